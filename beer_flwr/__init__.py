@@ -1,0 +1,1 @@
+"""Compressed decentralized learning with the BEER algorithm."""

@@ -1,0 +1,1 @@
+"""Arithmetic only: parameter layout, compressors, topology and the BEER step."""

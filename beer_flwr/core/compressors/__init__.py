@@ -1,0 +1,58 @@
+"""Contractive compressors, named as in a fleet file: `sign`, `quant:4`, `topk:5%`, ..."""
+
+import math
+import re
+from fractions import Fraction
+
+from beer_flwr.core.compressors.base import Compressor, Payload
+from beer_flwr.core.compressors.dense import Gsgd, Identity, Quantize, Sign
+from beer_flwr.core.compressors.sparse import RandomK, TopK
+from beer_flwr.core.layout import Layout
+from beer_flwr.errors import ConfigError, suggestion
+
+__all__ = ["Compressor", "Payload", "make_compressor", "normal_name"]
+
+_PLAIN: dict[str, type[Identity | Sign]] = {"none": Identity, "sign": Sign}
+_BY_WIDTH: dict[str, tuple[type[Quantize | Gsgd], range]] = {
+    "quant": (Quantize, range(2, 17)),
+    "gsgd": (Gsgd, range(1, 21)),
+}
+_BY_COUNT: dict[str, type[TopK | RandomK]] = {"topk": TopK, "randk": RandomK}
+
+
+def normal_name(name: str) -> str:
+    """`name` in lower case and without spaces, or a ConfigError if it names no compressor."""
+    name = "".join(name.lower().split())
+    make_compressor(name, Layout.flat(1))
+    return name
+
+
+def make_compressor(name: str, layout: Layout) -> Compressor:
+    kind, colon, argument = name.partition(":")
+    if kind in _PLAIN:
+        if colon:
+            raise ConfigError(f"{kind!r} takes no argument. Write just {kind!r}.")
+        return _PLAIN[kind](layout)
+    if kind in _BY_WIDTH:
+        quantizer, widths = _BY_WIDTH[kind]
+        if argument not in map(str, widths):
+            raise ConfigError(f"{name!r} needs {widths[0]} to {widths[-1]} bits, as in '{kind}:4'.")
+        return quantizer(layout, int(argument))
+    if kind in _BY_COUNT:
+        count = _count(kind, argument, layout.size())
+        return _BY_COUNT[kind](layout, count) if count else Identity(layout)
+    known = [*_PLAIN, *_BY_WIDTH, *_BY_COUNT]
+    raise ConfigError(f"{kind!r} is not a compressor. {suggestion(kind, known)}")
+
+
+def _count(kind: str, argument: str, dimension: int) -> int:
+    if re.fullmatch(r"[0-9]{1,18}", argument) and int(argument) > 0:
+        return min(int(argument), dimension)
+    if re.fullmatch(r"[0-9]{0,3}\.?[0-9]{1,12}%", argument):
+        share = Fraction(argument[:-1]) / 100
+        if 0 < share <= 1:
+            return math.ceil(share * dimension)
+    raise ConfigError(
+        f"{kind!r} needs a count from 1, as in '{kind}:3', or a share up to 100%, as in "
+        f"'{kind}:5%', not {argument!r}."
+    )

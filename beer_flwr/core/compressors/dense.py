@@ -1,0 +1,143 @@
+"""Compressors that refresh every coordinate in every message."""
+
+import math
+
+import numpy as np
+
+from beer_flwr.core import random
+from beer_flwr.core.compressors import bits
+from beer_flwr.core.compressors.base import Compressor, Payload
+from beer_flwr.core.layout import BLOCK, Array, Layout, Vector
+from beer_flwr.core.random import Seeds
+
+_FLOAT32 = np.finfo(np.float32)
+
+
+class Identity(Compressor):
+    """Float32, as it is."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self.size = 4 * self.dimension
+        self.alpha = 1.0
+
+    def encode(self, z: Vector, seeds: Seeds) -> Payload:
+        return bits.to_bytes(z, "<f4")
+
+    def _expand(self, payload: Payload) -> Vector:
+        return bits.from_bytes(payload, "<f4")
+
+    def gamma(self, lmax: float) -> float:
+        return 0.8
+
+
+class Sign(Compressor):
+    """For each block the power of two nearest its mean magnitude, then a sign bit per value.
+
+    The scale byte is a float32 exponent field, so decoding only moves bits.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._blocks = layout.block_count
+        self.size = self._blocks + bits.packed_size(self.dimension)
+        self.alpha = 0.75 / BLOCK
+
+    def encode(self, z: Vector, seeds: Seeds) -> Payload:
+        sums = np.add.reduceat(np.abs(z), self.layout.block_starts, axis=-1, dtype=np.float64)
+        means = (sums / self.layout.block_lengths).astype(np.float32)
+        exponents = np.minimum((means.view(np.uint32) + 0x400000) >> 23, 254).astype(np.uint8)
+        return np.concatenate([exponents, bits.pack_flags(z < 0)], axis=-1)
+
+    def _expand(self, payload: Payload) -> Vector:
+        scales = payload[..., : self._blocks].astype(np.uint32) << 23
+        values = bits.unpack_flags(payload[..., self._blocks :], self.dimension).astype(np.uint32)
+        values <<= 31
+        values |= np.repeat(scales, self.layout.block_lengths, axis=-1)
+        return values.view(np.float32)
+
+    def gamma(self, lmax: float) -> float:
+        return min(0.7, 0.95 / lmax)
+
+
+def _exact_step(step: Array, significant_bits: int, top_level: int) -> Vector:
+    """`step` rounded up to so few bits that its product with any level is an exact float32."""
+    clipped = np.clip(step, _FLOAT32.tiny, float(_FLOAT32.max) / top_level).astype(np.float32)
+    spare = np.uint32((1 << (24 - significant_bits)) - 1)
+    largest = (_FLOAT32.max / np.float32(top_level)).view(np.uint32) & ~spare
+    rounded: Array = np.minimum((clipped.view(np.uint32) + spare) & ~spare, largest)
+    return rounded.view(np.float32)
+
+
+class Quantize(Compressor):
+    """For each block a bfloat16 step, then each value's nearest multiple of it, in `width` bits.
+
+    Two's complement reaches one level further below zero than above, so the step takes the sign
+    that puts the block's largest value there.
+    """
+
+    def __init__(self, layout: Layout, width: int) -> None:
+        super().__init__(layout)
+        self._width = width
+        self._top = 1 << (width - 1)
+        self._header = 2 * layout.block_count
+        self.size = self._header + bits.packed_size(self.dimension, width)
+        self.alpha = max(0.75 / BLOCK, 1 - 1.02 * BLOCK / self._top**2)
+
+    def encode(self, z: Vector, seeds: Seeds) -> Payload:
+        highest = np.maximum.reduceat(z, self.layout.block_starts, axis=-1)
+        lowest = np.minimum.reduceat(z, self.layout.block_starts, axis=-1)
+        steps = _exact_step(np.maximum(highest, -lowest) / self._top, 8, self._top)
+        steps = np.where(highest > -lowest, -steps, steps)
+        levels = z / np.repeat(steps, self.layout.block_lengths, axis=-1)
+        np.clip(np.rint(levels, out=levels), -self._top, self._top - 1, out=levels)
+        header = bits.to_bytes(steps.view(np.uint32) >> 16, "<u2")
+        body = bits.pack_integers(levels.astype(np.min_scalar_type(-self._top)), self._width)
+        return np.concatenate([header, body], axis=-1)
+
+    def _expand(self, payload: Payload) -> Vector:
+        steps = bits.from_bytes(payload[..., : self._header], "<u2").astype(np.uint32) << 16
+        values = np.repeat(steps.view(np.float32), self.layout.block_lengths, axis=-1)
+        body = payload[..., self._header :]
+        values *= bits.unpack_integers(body, self.dimension, self._width, signed=True)
+        return values
+
+    def gamma(self, lmax: float) -> float:
+        return 0.8 if self._width > 3 else min(0.7, 0.95 / lmax)
+
+
+class Gsgd(Compressor):
+    """Random dithering (QSGD), shrunk by `tau` to be contractive: one step, then the levels.
+
+    From 3 bits on, at most one value can reach the top level, and the step's sign makes that one
+    negative. So the `2^width + 1` levels fit in `width` bits.
+    """
+
+    def __init__(self, layout: Layout, width: int) -> None:
+        super().__init__(layout)
+        self._top = 1 << (width - 1)
+        self._width = width if width >= 3 else width + 1
+        ratio = math.sqrt(self.dimension) / self._top
+        self._tau = 1 + min(ratio**2, ratio)
+        self.size = 4 + bits.packed_size(self.dimension, self._width)
+        self.alpha = 1 / self._tau
+
+    def encode(self, z: Vector, seeds: Seeds) -> Payload:
+        wide = z.astype(np.float64)
+        norm = np.linalg.norm(wide, axis=-1, keepdims=True)
+        step = _exact_step(norm / (self._top * self._tau), 24 - self._width, self._top)
+        highest = z.max(axis=-1, keepdims=True, initial=0)
+        step = np.where(highest > -z.min(axis=-1, keepdims=True, initial=0), -step, step)
+        wide /= step.astype(np.float64) * self._tau
+        levels = np.sign(wide) * np.floor(np.abs(wide) + random.uniform(seeds, self.dimension))
+        levels = np.clip(levels, -self._top, min(self._top, (1 << (self._width - 1)) - 1))
+        body = bits.pack_integers(levels.astype(np.int32), self._width)
+        return np.concatenate([bits.to_bytes(step, "<f4"), body], axis=-1)
+
+    def _expand(self, payload: Payload) -> Vector:
+        levels = bits.unpack_integers(payload[..., 4:], self.dimension, self._width, signed=True)
+        values: Vector = bits.from_bytes(payload[..., :4], "<f4") * levels.astype(np.float32)
+        return values
+
+    def gamma(self, lmax: float) -> float:
+        return min(0.8, 1 / self._tau)

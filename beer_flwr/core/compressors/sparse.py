@@ -1,0 +1,100 @@
+"""Compressors that send `count` coordinates exactly and leave the rest at zero."""
+
+import numpy as np
+
+from beer_flwr.core import random
+from beer_flwr.core.compressors import bits
+from beer_flwr.core.compressors.base import Compressor, Payload
+from beer_flwr.core.layout import Array, Layout, Vector
+from beer_flwr.core.random import Seeds
+from beer_flwr.errors import PayloadError
+
+
+class _Sparse(Compressor):
+    """The payload is the chosen values as float32, then whatever tells their places."""
+
+    def __init__(self, layout: Layout, count: int) -> None:
+        super().__init__(layout)
+        self._count = count
+        self.alpha = count / self.dimension
+
+    def _gather(self, z: Vector, indices: Array, places: Payload) -> Payload:
+        values = np.take_along_axis(z, indices, axis=-1)
+        return np.concatenate([bits.to_bytes(values, "<f4"), places], axis=-1)
+
+    def _scatter(self, payload: Payload, indices: Array) -> Vector:
+        z = np.zeros((*payload.shape[:-1], self.dimension), np.float32)
+        values = bits.from_bytes(payload[..., : 4 * self._count], "<f4")
+        np.put_along_axis(z, indices, values, axis=-1)
+        return z
+
+
+class TopK(_Sparse):
+    """The largest values by magnitude, lowest index first among equals.
+
+    Indices are in Elias-Fano code: the low bits of each, then the high bits in unary. That is
+    within a bit per index of their entropy, at a fixed size.
+    """
+
+    def __init__(self, layout: Layout, count: int) -> None:
+        super().__init__(layout, count)
+        self._low_width = (self.dimension // count).bit_length() - 1
+        self._high_flags = count + ((self.dimension - 1) >> self._low_width)
+        self._high_start = 4 * count + bits.packed_size(count, self._low_width)
+        self.size = self._high_start + bits.packed_size(self._high_flags)
+
+    def encode(self, z: Vector, seeds: Seeds) -> Payload:
+        magnitudes = np.abs(z)
+        cut = np.partition(magnitudes, -self._count, axis=-1)[..., -self._count, None]
+        above, level = magnitudes > cut, magnitudes == cut
+        room = self._count - above.sum(axis=-1, keepdims=True)
+        indices = self._positions(above | (level & (level.cumsum(axis=-1) <= room)))
+        high = np.zeros((*z.shape[:-1], self._high_flags), np.bool_)
+        np.put_along_axis(high, (indices >> self._low_width) + np.arange(self._count), True, -1)
+        places = [bits.pack_integers(indices, self._low_width), bits.pack_flags(high)]
+        return self._gather(z, indices, np.concatenate(places, axis=-1))
+
+    def _expand(self, payload: Payload) -> Vector:
+        high = bits.unpack_flags(payload[..., self._high_start :], self._high_flags)
+        if (high.sum(axis=-1) != self._count).any():
+            raise PayloadError(f"a top-k payload that does not hold {self._count} indices")
+        low = payload[..., 4 * self._count : self._high_start]
+        indices = (self._positions(high) - np.arange(self._count)) << self._low_width
+        indices |= bits.unpack_integers(low, self._count, self._low_width)
+        if (np.diff(indices, axis=-1, append=self.dimension) <= 0).any():
+            raise PayloadError("a top-k payload with indices out of order or out of range")
+        return self._scatter(payload, indices)
+
+    def _positions(self, flags: Array) -> Array:
+        return np.nonzero(flags)[-1].reshape(*flags.shape[:-1], self._count)
+
+    def gamma(self, lmax: float) -> float:
+        return min(0.8, 2 * self.alpha)
+
+
+class RandomK(_Sparse):
+    """Unscaled values at places drawn from a seed, which follows them.
+
+    The vector is cut into `count` even strata, turned by a random offset, and one place is drawn
+    in each. Every coordinate is equally likely, and the draw needs no memory and no rejection.
+    """
+
+    def __init__(self, layout: Layout, count: int) -> None:
+        super().__init__(layout, count)
+        self.size = 4 * count + 8
+
+    def encode(self, z: Vector, seeds: Seeds) -> Payload:
+        return self._gather(z, self._indices(seeds), bits.to_bytes(seeds[..., None], "<u8"))
+
+    def _expand(self, payload: Payload) -> Vector:
+        seeds = bits.from_bytes(payload[..., -8:], "<u8")[..., 0]
+        return self._scatter(payload, self._indices(seeds))
+
+    def _indices(self, seeds: Seeds) -> Array:
+        draws = random.outputs(seeds, self._count + 1)
+        bounds = np.arange(self._count + 1, dtype=np.uint64) * self.dimension // self._count
+        places = bounds[:-1] + draws[..., 1:] % np.diff(bounds)
+        return ((places + draws[..., :1] % self.dimension) % self.dimension).astype(np.intp)
+
+    def gamma(self, lmax: float) -> float:
+        return self.alpha / 2

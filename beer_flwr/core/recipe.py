@@ -1,0 +1,118 @@
+"""From the training settings that a user asks for to the numbers that every node works with."""
+
+import math
+from dataclasses import dataclass
+
+from beer_flwr.core.compressors import make_compressor
+from beer_flwr.core.layout import Layout
+
+DEFAULT_LR = 0.3
+CLOSING_GAMMA = 0.8
+_MANY_LOCAL_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Variant:
+    tracking: bool
+    compressed: bool
+
+
+# The algorithms that the one node computes, by switching its two ideas on and off.
+NODE_ALGORITHMS = {
+    "beer": Variant(tracking=True, compressed=True),
+    "choco": Variant(tracking=False, compressed=True),
+    "gt": Variant(tracking=True, compressed=False),
+    "dsgd": Variant(tracking=False, compressed=False),
+}
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The smallest nonzero and the largest eigenvalue of `I - W`."""
+
+    gap: float
+    lmax: float
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What holds for a whole run. A `None` is left to each node's task or optimizer."""
+
+    tracking: bool
+    compressor: str
+    closing_compressor: str
+    rounds: int
+    consensus_rounds: int
+    gamma: float
+    lr: float | None
+    momentum: float | None
+    decay: bool
+    local_steps: int
+    weigh_examples: bool
+    seed: int
+
+    @property
+    def last_round(self) -> int:
+        return self.rounds + self.consensus_rounds
+
+    def lr_factor(self, round_: int) -> float:
+        """The share of the base learning rate to use. Rounds count from 1."""
+        return min(1.0, 2 * (self.rounds - round_ + 1) / self.rounds) if self.decay else 1.0
+
+    def base_lr(self, preferred: float | None = None) -> float:
+        return next(lr for lr in (self.lr, preferred, DEFAULT_LR) if lr is not None)
+
+    def node_momentum(self, preferred: float | None = None) -> float:
+        usual = 0.7 if self.local_steps >= _MANY_LOCAL_STEPS else 0.9
+        return next(value for value in (self.momentum, preferred, usual) if value is not None)
+
+
+@dataclass(frozen=True)
+class Training:
+    """The `[training]` section of a fleet file. A `None` stands for "auto"."""
+
+    algorithm: str = "beer"
+    compressor: str = "sign"
+    rounds: int = 600
+    lr: float | None = None
+    schedule: str = "decay"
+    gamma: float | None = None
+    momentum: float | None = None
+    local_steps: int = 1
+    weighting: str = "uniform"
+    consensus_rounds: int | None = None
+    seed: int = 0
+
+    def resolve(self, layout: Layout, nodes: int, spectrum: Spectrum) -> Recipe:
+        variant = NODE_ALGORITHMS[self.algorithm]
+        name = self.compressor if variant.compressed else "none"
+        closing_name = "none" if name == "none" else "quant:4"
+        compressor = make_compressor(name, layout)
+
+        gamma = self.gamma
+        if gamma is None:
+            gamma = compressor.gamma(spectrum.lmax) if variant.compressed else 1.0
+        momentum = self.momentum
+        if momentum is None and (self.algorithm != "beer" or nodes == 1):
+            momentum = 0.0
+        consensus_rounds = self.consensus_rounds
+        if consensus_rounds is None:
+            training_bytes = self.rounds * compressor.size * (1 + variant.tracking)
+            affordable = training_bytes // max(1, make_compressor(closing_name, layout).size)
+            limit = max(10, min(self.rounds, affordable))
+            consensus_rounds = min(math.ceil(10 + 6 / spectrum.gap), limit) if nodes > 1 else 0
+
+        return Recipe(
+            tracking=variant.tracking,
+            compressor=name,
+            closing_compressor=closing_name,
+            rounds=self.rounds,
+            consensus_rounds=consensus_rounds,
+            gamma=gamma,
+            lr=self.lr,
+            momentum=momentum,
+            decay=self.schedule == "decay",
+            local_steps=self.local_steps,
+            weigh_examples=self.weighting == "examples",
+            seed=self.seed,
+        )
