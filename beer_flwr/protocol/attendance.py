@@ -1,0 +1,65 @@
+"""What the coordinator knows of one node's process. None of it is stored."""
+
+from dataclasses import dataclass, field
+
+from beer_flwr.core.layout import Layout
+from beer_flwr.wire import beer_pb2 as pb
+
+
+@dataclass
+class Attendance:
+    session: int
+    heard_at: float
+    moved_at: float  # when a report last showed any progress
+    layout: Layout | None = None
+    relays: set[str] = field(default_factory=set)  # two, for a moment, after a failover
+    report: pb.Report | None = None
+    reported: bool = False  # since its last eviction, so that a dead process is not let back in
+    restored: bool = False  # known from the stored membership alone, so it may have a round
+
+    @property
+    def can_join(self) -> bool:
+        """A node that is still computing would hold up the fleet that it joined."""
+        computing = self.report and self.report.activity == pb.Report.ACTIVITY_COMPUTING
+        return bool(self.relays) and self.reported and not computing
+
+    @property
+    def round(self) -> int:
+        return self.report.round if self.report else 0
+
+    def take(self, report: pb.Report, now: float) -> bool:
+        """Whether the report may change the membership."""
+        old, could_join = self.report or pb.Report(), self.can_join
+        self.report, self.reported, self.heard_at = report, True, now
+        if _progress(report) != _progress(old):
+            self.moved_at = now
+        joining = not report.has_round and (self.can_join, report.round) != (could_join, old.round)
+        return joining or _standing(report) != _standing(old) or not report.incarnation
+
+    def report_as(self, member: pb.Member) -> pb.Report | None:
+        """Its report, if that speaks of this very admission."""
+        return (
+            self.report if self.report and self.report.incarnation == member.incarnation else None
+        )
+
+    def may_have_round(self, member: pb.Member) -> bool:
+        report = self.report_as(member)
+        return report.has_round if report else member.seed or self.restored
+
+    def does(self, member: pb.Member) -> "pb.Report.Activity.ValueType":
+        report = self.report_as(member)
+        return report.activity if report else pb.Report.ACTIVITY_COMPUTING
+
+
+def _progress(report: pb.Report) -> object:
+    return (
+        report.incarnation,
+        report.round,
+        report.activity,
+        report.bytes_sent,
+        report.bytes_received,
+    )
+
+
+def _standing(report: pb.Report) -> object:
+    return report.incarnation, report.has_round, report.activity == pb.Report.ACTIVITY_FINISHED

@@ -1,0 +1,342 @@
+"""Who is a member, which links exist, who seeds, and when the run has ended."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from copy import copy
+from statistics import fmean
+
+from beer_flwr.core.layout import Layout
+from beer_flwr.core.recipe import Recipe, Spectrum
+from beer_flwr.protocol.attendance import Attendance
+from beer_flwr.protocol.graph import Pair, groups, links_among, pair
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import (
+    decode_layout,
+    decode_training,
+    encode_layout,
+    encode_recipe,
+    printable,
+)
+
+log = logging.getLogger(__name__)
+
+Dismiss = Callable[[str, pb.Dismissal, float], None]
+"""Has the named relay refuse a node's process."""
+
+
+class Coordinator:
+    """Events only take note. `decide` turns the notes into the next membership."""
+
+    def __init__(self, state: pb.RelayState, dismiss: Dismiss, now: float) -> None:
+        self.state = state
+        self.attendance = {
+            member.name: Attendance(member.session, now, now, restored=True)
+            for member in state.membership.members
+        }
+        self._members = {member.name: copy(member) for member in state.membership.members}
+        self._notices = dict(state.membership.notices)
+        self._dismiss = dismiss
+        self._layout: Layout | None = None
+        if state.membership.HasField("layout"):
+            self._layout = decode_layout(state.membership.layout)
+        self._misfits: set[str] = set()  # refused for their model, so not worth waiting for
+        self._offences: Counter[str] = Counter()
+        self._barred_until: dict[str, float] = {}
+        self._to_reopen: set[int] = set()
+        self._quorum_since: float | None = None
+        self._seed_due = False
+        self._stale = True
+        self.plan_changed()
+
+    @property
+    def plan(self) -> pb.Plan:
+        return self.state.plan
+
+    # Events
+
+    def arrived(self, relay: str, name: str, session: int, layout: Layout, now: float) -> None:
+        known = self.attendance.get(name)
+        if known and known.session != session and known.relays:
+            reason = f"another process is connected as {name}. Run each bundle once."
+            refusal = pb.Refusal(code=pb.Refusal.CODE_DUPLICATE, reason=reason)
+            self._dismiss(relay, pb.Dismissal(name=name, session=session, refusal=refusal), now)
+            return
+        if not known or known.session != session:
+            self._evict(name, "it was restarted")
+            known = self.attendance[name] = Attendance(session, now, now)
+        known.relays.add(relay)
+        known.layout, known.heard_at, known.moved_at = layout, now, now
+        self._misfits.discard(name)
+        self._stale = True
+        if self._layout:
+            self._refuse_misfit(name, self._layout, now)
+
+    def departed(self, relay: str, departure: pb.Departure, now: float) -> None:
+        known = self.attendance.get(departure.name)
+        if not known or known.session != departure.session or relay not in known.relays:
+            return
+        known.relays.remove(relay)
+        known.heard_at = max(known.heard_at, now - max(0, departure.silent_seconds))
+        self._stale = True
+        if departure.reason:
+            self._evict(departure.name, printable(departure.reason))
+
+    def reported(self, name: str, session: int, report: pb.Report, now: float) -> None:
+        known = self.attendance.get(name)
+        if not known or known.session != session or report.run != self.plan.run:
+            return
+        self._stale |= known.take(report, now)
+        member = self._members.get(name)
+        if member and known.report_as(member):
+            last_round = self.state.membership.recipe.rounds
+            last_round += self.state.membership.recipe.consensus_rounds
+            if self.state.newest_checkpoint < report.checkpoint <= last_round:
+                self.state.newest_checkpoint = report.checkpoint
+            if report.complaints:
+                self._hear_complaints(name, report.complaints, now)
+
+    def plan_changed(self) -> None:
+        for name in self.attendance.keys() - set(self.plan.nodes):
+            self._evict(name, "it was revoked")
+            del self.attendance[name]
+        self._stale = True
+
+    def decide(self, now: float) -> pb.Membership | None:
+        """The next membership, if it differs. Store it before anyone hears of it."""
+        old = self.state.membership
+        if old.ended:
+            return None
+        self._expire(now)
+        if not self._stale:
+            return None
+        self._stale = False
+        new = copy(old)
+        doing = {self.attendance[name].does(member) for name, member in self._members.items()}
+        if doing == {pb.Report.ACTIVITY_FINISHED}:
+            log.info("every member has finished: run %s has ended", old.run)
+            new.ended, new.paused = True, ""
+        else:
+            self._regroup(new, now)
+        if new == old:
+            return None
+        if new.paused and new.paused != old.paused:
+            log.info("paused: %s", new.paused)
+        if old.paused and not new.paused:
+            for known in self.attendance.values():
+                known.moved_at = now
+        new.version += 1
+        return new
+
+    # Leaving
+
+    def _evict(self, name: str, reason: str) -> None:
+        if self._members.pop(name, None) and not self.state.membership.ended:
+            log.warning("%s is out of the fleet: %s", name, reason)
+            self._notices[name] = reason
+            self.attendance[name].reported = self.attendance[name].restored = False
+            self._stale = True
+
+    def _expire(self, now: float) -> None:
+        grace, stall = self.plan.grace_seconds, self.plan.stall_seconds
+        still = []
+        for name in list(self._members):
+            known = self.attendance[name]
+            if not known.relays and now - known.heard_at >= grace:
+                self._evict(name, f"it was not heard from for {grace:g} s")
+            elif known.relays and now - known.moved_at >= stall:
+                still.append(name)
+        busy = [
+            name
+            for name in still
+            if self.attendance[name].does(self._members[name]) == pb.Report.ACTIVITY_COMPUTING
+        ]
+        if len(busy) < len(still) and not self.state.membership.paused:
+            for name in busy:
+                self._evict(name, f"it kept the others waiting for {stall:g} s")
+
+        for name in [name for name, until in self._barred_until.items() if until <= now]:
+            del self._barred_until[name]
+            self._stale = True
+        due = self._quorum_since is not None and now - self._quorum_since >= grace
+        self._stale |= due != self._seed_due
+        self._seed_due = due
+
+    def _hear_complaints(self, name: str, complaints: Iterable[pb.Complaint], now: float) -> None:
+        peers = {
+            link.id: link.b if link.a == name else link.a
+            for link in self.state.membership.links
+            if name in (link.a, link.b)
+        }
+        for complaint in complaints:
+            peer, reason = peers.get(complaint.link), printable(complaint.reason)
+            if peer not in self._members or complaint.link in self._to_reopen:
+                continue
+            if complaint.violation:
+                seconds = self.plan.grace_seconds * 2 ** min(self._offences[peer], 10)
+                self._offences[peer] += 1
+                self._barred_until[peer] = now + seconds
+                self._evict(peer, f"{name} says that it {reason}. It is barred for {seconds:g} s")
+            else:
+                log.warning("reopening the link from %s to %s: %s", peer, name, reason)
+                self._to_reopen.add(complaint.link)
+                self._stale = True
+
+    def _refuse_misfit(self, name: str, fleet: Layout, now: float) -> None:
+        known = self.attendance[name]
+        if known.layout and known.layout != fleet:
+            reason = f"the model of {name} differs: {known.layout.difference(fleet)}."
+            self._evict(name, reason)
+            self._notices[name] = reason
+            self._misfits.add(name)
+            del self.attendance[name]
+            refusal = pb.Refusal(code=pb.Refusal.CODE_LAYOUT, reason=reason)
+            for relay in sorted(known.relays):
+                dismissal = pb.Dismissal(name=name, session=known.session, refusal=refusal)
+                self._dismiss(relay, dismissal, now)
+
+    # Choosing members and links
+
+    def _regroup(self, new: pb.Membership, now: float) -> None:
+        plan = self.plan
+        planned = {pair(plan.nodes[e.a], plan.nodes[e.b]): e.weight for e in plan.edges}
+        layout = self._layout or self._elect_layout(now)
+        present = self._present()
+        online = sum(bool(self.attendance[name].relays) for name in present)
+        if online < plan.min_nodes:
+            self._quorum_since, self._seed_due = None, False
+        elif self._quorum_since is None:
+            self._quorum_since = now
+        links = links_among(present, planned, plan.bridge)
+
+        def merit(group: set[str]) -> tuple[bool, bool, int]:
+            has_round = self._has_round(group)
+            can_start = has_round or self._why_not_seed(group, present) is None
+            return len(group) >= plan.min_nodes and can_start, has_round, len(group)
+
+        group = max(groups(present, links), key=merit, default=set())
+        can_train, has_round, _ = merit(group)
+        new.paused = ""
+        if len(group) < plan.min_nodes:
+            absent = _some(name for name in plan.nodes if name not in group)
+            new.paused = (
+                f"{len(group)} of the {plan.min_nodes} nodes that min-nodes asks for are here. "
+                f"Waiting for {absent}."
+            )
+        elif not can_train:
+            new.paused = self._why_not_seed(group, present) or ""
+
+        for name in present - group:
+            self._notices[name] = "no link leads from it to the nodes that train"
+            self._evict(name, self._notices[name])
+        seed = None
+        if not has_round:
+            # One may have taken a round and not yet said so. New incarnations make all drop it.
+            self._members.clear()
+            seed = self._seed(group) if can_train else None
+        if seed and layout and not self._layout:
+            self._layout = layout
+            new.layout.CopyFrom(encode_layout(layout))
+            new.recipe.CopyFrom(encode_recipe(self._resolve(layout)))
+        self._admit(new, group if has_round or seed else set(), seed)
+        self._link(new, links)
+        new.notices.clear()
+        new.notices.update({n: self._notices[n] for n in plan.nodes if n in self._notices})
+
+    def _present(self) -> set[str]:
+        return {
+            name
+            for name in self.plan.nodes
+            if name in self._members or (name in self.attendance and self.attendance[name].can_join)
+        } - self._barred_until.keys()
+
+    def _has_round(self, group: set[str]) -> bool:
+        return any(
+            self.attendance[name].may_have_round(self._members[name])
+            for name in group & self._members.keys()
+        )
+
+    def _awaited(self, present: set[str]) -> list[str]:
+        """The nodes that a start would still wait for."""
+        absent = [n for n in self.plan.nodes if n not in present and n not in self._misfits]
+        return [] if self._seed_due else absent
+
+    def _elect_layout(self, now: float) -> Layout | None:
+        """The most common one, once voting is over. The first to connect may be the odd one out."""
+        present = self._present()
+        if not present or self._awaited(present):
+            return None
+        votes = Counter(self.attendance[name].layout for name in self.plan.nodes if name in present)
+        [(layout, _)] = votes.most_common(1)
+        assert layout
+        for name in list(self.attendance):
+            self._refuse_misfit(name, layout, now)
+        return layout
+
+    def _seed(self, group: set[str]) -> str | None:
+        online = [n for n in self.plan.nodes if n in group and self.attendance[n].can_join]
+        return max(online, key=lambda name: self.attendance[name].round, default=None)
+
+    def _why_not_seed(self, group: set[str], present: set[str]) -> str | None:
+        if awaited := self._awaited(present):
+            return f"waiting up to {self.plan.grace_seconds:g} s for {_some(awaited)}."
+        seed = self._seed(group)
+        newest = self.state.newest_checkpoint
+        if not seed or self.attendance[seed].round < newest - self.plan.checkpoint_rounds:
+            return (
+                f"the run had reached round {newest}, and no node here holds a model that new. "
+                "Waiting for one that does."
+            )
+        return None
+
+    def _resolve(self, layout: Layout) -> Recipe:
+        plan = self.plan
+        spectrum = Spectrum(plan.gap, plan.lmax)
+        return decode_training(plan.training).resolve(layout, len(plan.nodes), spectrum)
+
+    def _admit(self, new: pb.Membership, group: set[str], seed: str | None) -> None:
+        newcomers = [n for n in self.plan.nodes if n in group and n not in self._members]
+        for name in newcomers:
+            known = self.attendance[name]
+            known.restored = False
+            new.version += 1
+            self._notices.pop(name, None)
+            self._members[name] = pb.Member(
+                name=name,
+                session=known.session,
+                incarnation=new.version,
+                seed=name == seed,
+                examples=known.report.examples if known.report else 0,
+            )
+        if newcomers:
+            log.info("admitted %s", _some(newcomers))
+        if seed:
+            log.info("%s seeds run %s at round %d", seed, new.run, self.attendance[seed].round)
+        del new.members[:]
+        new.members.extend(self._members[name] for name in sorted(self._members))
+        new.mean_examples = fmean(m.examples for m in new.members) if new.members else 0
+
+    def _link(self, new: pb.Membership, weights: Mapping[Pair, float]) -> None:
+        old = self.state.membership
+        unchanged = {m.name for m in old.members if self._members.get(m.name) == m}
+        kept = {
+            (link.a, link.b, link.weight): link.id
+            for link in old.links
+            if link.a in unchanged and link.b in unchanged and link.id not in self._to_reopen
+        }
+        self._to_reopen.clear()
+        # A run keeps its gamma. If a changed graph calls for less, the weights make up for it.
+        scale = min(1, self._resolve(self._layout).gamma / new.recipe.gamma) if self._layout else 1
+        del new.links[:]
+        for (a, b), weight in sorted(weights.items()):
+            if a in self._members and b in self._members:
+                link = new.links.add(a=a, b=b, weight=weight * scale)
+                if (a, b, link.weight) not in kept:
+                    new.version += 1
+                link.id = kept.get((a, b, link.weight), new.version)
+
+
+def _some(names: Iterable[str]) -> str:
+    listed = list(names)
+    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
+    return ", ".join(listed[:8]) + more

@@ -1,0 +1,109 @@
+"""Layouts, recipes and vectors, to and from their wire form."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+
+from beer_flwr.core.compressors import Payload
+from beer_flwr.core.layout import Array, Layout, Role, Tensor, Vector, is_finite
+from beer_flwr.core.recipe import Recipe, Training
+from beer_flwr.errors import PayloadError
+from beer_flwr.wire import beer_pb2 as pb
+
+MAX_FRAME_BYTES = 16 << 20
+MAX_TENSORS = 65_536
+MAX_VALUES = 2**31 - 1
+_MAX_AXES = 32
+_MAX_NAME = 1024
+_MAX_TEXT = 500
+
+NOTHING: Payload = np.zeros(0, np.uint8)
+
+_ROLES = {
+    Role.TRAINED: pb.Tensor.ROLE_TRAINED,
+    Role.BUFFER: pb.Tensor.ROLE_BUFFER,
+    Role.FROZEN: pb.Tensor.ROLE_FROZEN,
+}
+
+
+def encode_layout(layout: Layout) -> pb.Layout:
+    return pb.Layout(
+        tensors=[
+            pb.Tensor(name=t.name, shape=t.shape, role=_ROLES[t.role], by_row=t.by_row)
+            for t in layout.tensors
+        ]
+    )
+
+
+def decode_layout(message: pb.Layout) -> Layout:
+    if len(message.tensors) > MAX_TENSORS:
+        raise PayloadError(f"a model of more than {MAX_TENSORS:,} tensors")
+    roles = {number: role for role, number in _ROLES.items()}
+    tensors = {}
+    for t in message.tensors:
+        if (
+            t.role not in roles
+            or t.name in tensors
+            or len(t.name) > _MAX_NAME
+            or not t.by_row <= len(t.shape) <= _MAX_AXES
+            or max(t.shape, default=0) > MAX_VALUES
+        ):
+            raise PayloadError(f"a model with the invalid tensor {t.name!r:.80}")
+        tensors[t.name] = Tensor(t.name, tuple(t.shape), roles[t.role], t.by_row)
+    layout = Layout(tuple(tensors.values()))
+    if not layout.size() or sum(map(layout.size, Role)) > MAX_VALUES:
+        raise PayloadError(f"a model with nothing to train, or with over {MAX_VALUES:,} values")
+    return layout
+
+
+def encode_recipe(recipe: Recipe) -> pb.Recipe:
+    return pb.Recipe(**asdict(recipe))
+
+
+def decode_recipe(message: pb.Recipe) -> Recipe:
+    return Recipe(**_values(message, Recipe))
+
+
+def encode_training(training: Training) -> pb.Training:
+    return pb.Training(**asdict(training))
+
+
+def decode_training(message: pb.Training) -> Training:
+    return Training(**_values(message, Training))
+
+
+def _values(message: Any, kind: type[Recipe | Training]) -> dict[str, Any]:
+    """A message's fields by the names of its twin dataclass, with None for an absent one."""
+    optional = {field.name for field in message.DESCRIPTOR.fields if field.has_presence}
+    return {
+        name: None if name in optional and not message.HasField(name) else getattr(message, name)
+        for name in (field.name for field in fields(kind))
+    }
+
+
+def encode_vector(vector: Vector) -> Payload:
+    """A view, not a copy."""
+    return vector.astype("<f4", copy=False).view(np.uint8)
+
+
+def decode_vector(payload: Payload) -> Vector:
+    vector: Vector = np.require(payload.view("<f4"), np.float32, ["ALIGNED", "WRITEABLE"])
+    if not is_finite(vector):
+        raise PayloadError("a non-finite value")
+    return vector
+
+
+def digest(arrays: Iterable[Array]) -> bytes:
+    """SHA-256 of the arrays as little-endian float32, end to end."""
+    hasher = hashlib.sha256()
+    for array in arrays:
+        hasher.update(np.asarray(array, "<f4", order="C").ravel().data)
+    return hasher.digest()
+
+
+def printable(text: str) -> str:
+    """Another party's words, made safe for one line of a log or a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:_MAX_TEXT])
