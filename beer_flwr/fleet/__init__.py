@@ -1,0 +1,1 @@
+"""What lives on disk: the fleet file, bundles, certificates, checkpoints and relay state."""

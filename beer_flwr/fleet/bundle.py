@@ -1,0 +1,135 @@
+"""A bundle: the read-only folder that one device, relay or admin needs."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format
+from platformdirs import user_state_path
+from pydantic import BaseModel, Field, JsonValue, ValidationError
+
+from beer_flwr.errors import ConfigError
+from beer_flwr.fleet.certificates import KeyPair, identify, mismatch
+from beer_flwr.fleet.task_source import TaskSource
+from beer_flwr.protocol.identity import Role, dns_name
+from beer_flwr.wire import beer_pb2 as pb
+
+FORMAT = 1
+
+MANIFEST_FILE = "bundle.json"
+PLAN_FILE = "plan.json"
+AUTHORITY_FILE = "ca.pem"
+AUTHORITY_KEY_FILE = "ca-key.pem"
+CERTIFICATE_FILE = "cert.pem"
+KEY_FILE = "key.pem"
+TASK_FOLDER = "task"
+
+_PLACES = {"node": "nodes/NAME", "relay": "relays/NAME", "admin": "admin"}
+
+
+class RelayAddress(BaseModel):
+    name: str
+    address: str
+
+
+class NodeSettings(BaseModel):
+    index: int
+    count: int
+    seed: int
+    use: str
+    folder: str = TASK_FOLDER  # what `use` is relative to
+    options: dict[str, JsonValue]
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    fleet: str = Field(pattern=r"^[0-9a-f]+$")
+    role: Role
+    name: str
+    relays: list[RelayAddress] = Field(min_length=1)  # for a node, its home relay first
+    node: NodeSettings | None = None
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    manifest: Manifest
+    authority: bytes
+    keys: KeyPair
+
+    @classmethod
+    def load(cls, path: Path | str, role: Role) -> "Bundle":
+        path = Path(path).expanduser().resolve()
+        wanted = f"Name the folder {_PLACES[role]} that `beer init` wrote."
+        if not (path / MANIFEST_FILE).is_file():
+            raise ConfigError(f"{path} is not a bundle: it has no {MANIFEST_FILE}. {wanted}")
+        try:
+            manifest = Manifest.model_validate(read_versioned(path / MANIFEST_FILE, FORMAT))
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"]))
+            raise _damaged(path, f"{key!r} in {MANIFEST_FILE} is missing or wrong") from None
+        if manifest.role != role:
+            raise ConfigError(f"{path} has the role {manifest.role!r}, not {role!r}. {wanted}")
+        authority = read(path / AUTHORITY_FILE)
+        keys = KeyPair(read(path / KEY_FILE), read(path / CERTIFICATE_FILE))
+        if fault := mismatch(keys, authority):
+            raise _damaged(path, fault)
+        return cls(path, manifest, authority, keys)
+
+    @property
+    def name(self) -> str:
+        return self.manifest.name
+
+    @property
+    def dns_name(self) -> str:
+        return dns_name(self.name, self.manifest.role)
+
+    @property
+    def node(self) -> NodeSettings:
+        if self.manifest.node is None:
+            raise _damaged(self.path, f"'node' in {MANIFEST_FILE} is missing")
+        return self.manifest.node
+
+    def require_own_certificate(self) -> None:
+        """For a relay, which has nobody to tell it. A relay checks the others."""
+        holder = identify(self.keys.certificate).dns_name
+        if holder != self.dns_name:
+            raise _damaged(self.path, f"its certificate is for {holder}, not {self.dns_name}")
+
+    def task(self) -> TaskSource:
+        return TaskSource.parse(self.node.use, self.path / self.node.folder)
+
+    def plan(self) -> pb.Plan:
+        try:
+            return json_format.Parse(read(self.path / PLAN_FILE).decode("utf-8-sig"), pb.Plan())
+        except (json_format.ParseError, UnicodeDecodeError):
+            raise _damaged(self.path, f"{PLAN_FILE} is damaged") from None
+
+    def default_state(self) -> Path:
+        return user_state_path("beer-flwr") / self.manifest.fleet / self.dns_name
+
+
+def read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object whose `format` this release knows."""
+    try:
+        document: dict[str, Any] = json.loads(read(path))
+        too_new = document["format"] > newest
+    except (ValueError, KeyError, TypeError):
+        raise ConfigError(f"{path} is damaged. Restore it from a copy.") from None
+    if too_new:
+        raise ConfigError(
+            f"{path} has format {document['format']}, from a newer release. Upgrade beer-flwr."
+        )
+    return document
+
+
+def _damaged(path: Path, fault: str) -> ConfigError:
+    return ConfigError(f"the bundle {path} is unusable: {fault}. Copy it again, whole.")

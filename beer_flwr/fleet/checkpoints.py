@@ -1,0 +1,104 @@
+"""A node's checkpoints in one run: the newest, and the one before it in case that is damaged."""
+
+import hashlib
+import logging
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from beer_flwr.core.layout import Array, Layout, Model
+from beer_flwr.errors import ConfigError
+from beer_flwr.fleet.storage import tensor_bytes, write_atomically
+from beer_flwr.wire.codec import encode_layout
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+_PRIVATE = "private/"
+
+
+@dataclass
+class Checkpoint:
+    round: int
+    model: Model
+    private: Mapping[str, Array]  # such as optimizer state. It never leaves the device
+
+
+class _Unusable(Exception):
+    pass
+
+
+class Checkpoints:
+    def __init__(self, state: Path, run: str, layout: Layout) -> None:
+        if not (run.isascii() and run.isalnum()):  # it comes from the network, and names a folder
+            raise ConfigError(f"the relay named its run {run!r:.80}, which is no valid name.")
+        self.folder = state / run
+        self._newest = self.folder / "checkpoint.safetensors"
+        self._previous = self.folder / "previous.safetensors"
+        description = encode_layout(layout).SerializeToString(deterministic=True)
+        self._identity = {"run": run, "layout": hashlib.sha256(description).hexdigest()}
+        self._newest_is_good = False
+        self._frozen: Mapping[str, Array] | None = None
+        self._frozen_file = ""
+
+    def load(self) -> Checkpoint | None:
+        for path in filter(Path.exists, (self._newest, self._previous)):
+            try:
+                tensors, metadata = self._read(path)
+                frozen_file = metadata["frozen"]
+                frozen = self._read(self.folder / frozen_file)[0] if frozen_file else {}
+            except _Unusable as error:
+                log.warning("ignoring the checkpoint %s: %s", path, error)
+                continue
+            self._newest_is_good = path == self._newest
+            model = Model(tensors.pop("x"), tensors.pop("buffers"), frozen)
+            private = {key.removeprefix(_PRIVATE): value for key, value in tensors.items()}
+            return Checkpoint(int(metadata["round"]), model, private)
+        return None
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Raises StorageError, with the earlier checkpoints whole, if the disk is full."""
+        model = checkpoint.model
+        if model.frozen and model.frozen is not self._frozen:  # large and constant: written once
+            frozen = dict(model.frozen)
+            self._frozen_file = f"frozen-{_checksum(frozen)}.safetensors"
+            write_atomically(self.folder / self._frozen_file, self._encode(frozen), private=True)
+            self._frozen = model.frozen
+        tensors: dict[str, Array] = {"x": model.x, "buffers": model.buffers}
+        tensors |= {_PRIVATE + key: value for key, value in checkpoint.private.items()}
+        content = self._encode(tensors, round=str(checkpoint.round), frozen=self._frozen_file)
+        previous = self._previous if self._newest_is_good else None
+        write_atomically(self._newest, content, private=True, keep_old_as=previous)
+        self._newest_is_good = True
+
+    def _encode(self, tensors: Mapping[str, Array], **metadata: str) -> bytes:
+        metadata |= self._identity | {"format": str(FORMAT), "crc32": _checksum(tensors)}
+        return tensor_bytes(tensors, metadata)
+
+    def _read(self, path: Path) -> tuple[dict[str, Array], dict[str, str]]:
+        try:
+            with safe_open(path, "numpy") as file:
+                metadata = file.metadata() or {}
+                tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        except (SafetensorError, OSError) as error:
+            raise _Unusable(f"{path.name} is cut short or unreadable ({error})") from None
+        version = metadata.get("format", "")
+        if version.isdecimal() and int(version) > FORMAT:
+            raise ConfigError(f"{path} is from a newer release. Upgrade beer-flwr.")
+        if metadata.get("crc32") != _checksum(tensors):
+            raise _Unusable(f"{path.name} is damaged: its checksum does not match")
+        if any(metadata.get(key) != value for key, value in self._identity.items()):
+            raise _Unusable("it is of another run, or of a model with other tensors")
+        return tensors, metadata
+
+
+def _checksum(tensors: Mapping[str, Array]) -> str:
+    crc = 0
+    for key in sorted(tensors):
+        crc = zlib.crc32(np.asarray(tensors[key], order="C").ravel().data, crc)
+    return f"{crc:08x}"

@@ -1,0 +1,169 @@
+"""Reading a fleet file and `--set` overrides, with one clear line for each mistake."""
+
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from beer_flwr.core.recipe import Training
+from beer_flwr.core.topology import Topology, listed_topology, named_topology
+from beer_flwr.errors import ConfigError, suggestion
+from beer_flwr.fleet.schema import (
+    FleetFile,
+    FleetSection,
+    Section,
+    TaskSection,
+    TrainingSection,
+)
+from beer_flwr.fleet.task_source import TaskSource
+
+MAX_FILE_BYTES = 4_000_000
+
+_SECTIONS: dict[str, type[Section]] = {
+    "task": TaskSection,
+    "fleet": FleetSection,
+    "training": TrainingSection,
+}
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """A checked fleet file, with its names, graph and task worked out."""
+
+    file: FleetFile
+    names: list[str]
+    topology: Topology
+    task: TaskSource
+    training: Training
+
+    def settings(self, recipe: Mapping[str, Any]) -> dict[str, Any]:
+        """For a run's summary: what was asked for, and the numbers that "auto" became."""
+        return {
+            "task": self.file.task.use,
+            "topology": self.file.fleet.topology,
+            "spectral_gap": self.topology.spectrum.gap,
+            **asdict(self.training),
+            **{key: recipe[key] for key in asdict(self.training) if key in recipe},
+        }
+
+
+def load_fleet(path: Path | None = None, overrides: Sequence[str] = ()) -> Fleet:
+    """The fleet of a file, or the default one. Each override is `KEY=VALUE`."""
+    document = _normal_keys(_read(path)) if path else {}
+    folder = path.parent if path else Path.cwd()
+    for override in overrides:
+        apply_override(document, override)
+    return build_fleet(document, folder)
+
+
+def build_fleet(document: dict[str, Any], folder: Path) -> Fleet:
+    """The fleet of a parsed fleet file whose paths are relative to `folder`."""
+    file = validate(document)
+    nodes, graph = file.fleet.nodes, file.fleet.topology
+    names = [f"node-{i}" for i in range(nodes)] if isinstance(nodes, int) else nodes
+    if (file.fleet.min_nodes or 0) > len(names):
+        raise ConfigError(f"fleet.min-nodes: must be at most {len(names)}, the number of nodes.")
+    with _at("fleet.topology"):
+        if isinstance(graph, str):
+            topology = named_topology(graph, len(names), file.training.seed)
+        else:
+            topology = listed_topology(graph, names)
+    with _at("task.use"):
+        task = TaskSource.parse(file.task.use, folder)
+    training = file.training.training("examples" if task.kind == "flower" else "uniform")
+    return Fleet(file, names, topology, task, training)
+
+
+def apply_override(document: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    parts = key.strip().split(".")
+    if not equals or not all(parts):
+        raise ConfigError(f"--set takes KEY=VALUE, as in training.lr=0.1, not {override!r}.")
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = text.strip()  # shells strip the quotes from text
+    *tables, last = [_normal_key(part) for part in parts[:2]] + parts[2:]
+    for table in tables:
+        document = document.setdefault(table, {})
+        if not isinstance(document, dict):
+            raise ConfigError(f"--set {key}: {table!r} is not a table, so it has no keys.")
+    document[last] = value
+
+
+def validate(document: dict[str, Any]) -> FleetFile:
+    # One key at a time, so that a validator's own error can be told with its key.
+    for name, table in document.items():
+        if name not in _SECTIONS:
+            raise ConfigError(_unknown(None, name))
+        if not isinstance(table, dict):
+            raise ConfigError(f"{name}: must be a section that begins with [{name}].")
+        fields = {field.alias: field for field in _SECTIONS[name].model_fields.values()}
+        for key, value in table.items():
+            if key not in fields:
+                raise ConfigError(_unknown(name, key))
+            with _at(f"{name}.{key}"):
+                try:
+                    _SECTIONS[name].model_validate({key: value})
+                except ValidationError:
+                    raise ConfigError(
+                        f"must be {fields[key].description}, not {value!r:.60}."
+                    ) from None
+    return FleetFile.model_validate(document)
+
+
+def _unknown(section: str | None, key: str) -> str:
+    keys = {
+        name: [str(field.alias) for field in model.model_fields.values()]
+        for name, model in _SECTIONS.items()
+    }
+    home = next((name for name in keys if key in keys[name]), None)
+    hint = suggestion(key, keys[section] if section else _SECTIONS)
+    if home:
+        hint = f"Did you mean '{home}.{key}', under [{home}]?"
+    return f"unknown key {f'{section}.{key}' if section else key!r}. {hint}"
+
+
+@contextmanager
+def _at(key: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {error}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ConfigError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read the fleet file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = ""
+        if "Unescaped" in str(error) or "hex value" in str(error):
+            hint = " Write paths with / or in 'single quotes'."
+        elif "Invalid value" in str(error):
+            hint = ' Text needs "straight quotes", and a decimal number a point, as in 0.5.'
+        raise ConfigError(f"{path} is not valid TOML: {error}.{hint}") from None
+
+
+def _normal_key(key: str) -> str:
+    return key.lower().replace("_", "-")
+
+
+def _normal_keys(table: dict[str, Any], depth: int = 2) -> dict[str, Any]:
+    """Sections and their keys in one spelling. What lies deeper belongs to the task."""
+    normal = {}
+    for key, value in table.items():
+        if _normal_key(key) in normal:
+            raise ConfigError(f"the key {key!r} stands twice, in two spellings. Remove one.")
+        deeper = depth > 1 and isinstance(value, dict)
+        normal[_normal_key(key)] = _normal_keys(value, depth - 1) if deeper else value
+    return normal

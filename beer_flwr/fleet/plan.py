@@ -1,0 +1,38 @@
+"""The plan: what relays need to know of a fleet file. It holds numbers and names, never code."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+
+from beer_flwr.fleet.config import Fleet
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import encode_training
+
+
+def relay_names(fleet: Fleet) -> list[str]:
+    return [f"relay-{i}" for i in range(len(fleet.file.fleet.relays))]
+
+
+def make_plan(fleet: Fleet, roster: Mapping[str, str]) -> pb.Plan:
+    """The caller gives it a run and a revision."""
+    section, spectrum = fleet.file.fleet, fleet.topology.spectrum
+    task = json.dumps([fleet.task.use, fleet.file.task.options], sort_keys=True)
+    return pb.Plan(
+        task_digest=hashlib.sha256(task.encode()).hexdigest(),
+        training=encode_training(fleet.training),
+        nodes=fleet.names,
+        edges=[pb.Edge(a=a, b=b, weight=w) for (a, b), w in fleet.topology.weights.items()],
+        bridge=isinstance(section.topology, str),
+        gap=spectrum.gap,
+        lmax=spectrum.lmax,
+        grace_seconds=section.grace,
+        stall_seconds=section.stall,
+        min_nodes=section.min_nodes or len(fleet.names) // 2 + 1,
+        checkpoint_rounds=section.checkpoint_rounds
+        or min(100, max(1, fleet.training.rounds // 20)),
+        relays=[
+            pb.RelayAddress(name=name, address=address)
+            for name, address in zip(relay_names(fleet), section.relays, strict=True)
+        ],
+        roster=roster,
+    )

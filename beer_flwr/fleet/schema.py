@@ -1,0 +1,155 @@
+"""The keys of a fleet file, with their types and defaults.
+
+Each field's description completes the sentence "must be ...", for error messages.
+"""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+
+from beer_flwr.core.compressors import normal_name
+from beer_flwr.core.recipe import NODE_ALGORITHMS, Training
+from beer_flwr.errors import ConfigError, suggestion
+
+MAX_NODES = 100_000
+MAX_ROUNDS = 1_000_000_000
+ALGORITHMS = [*NODE_ALGORITHMS]
+
+_DEFAULT = Training()
+
+
+def _word(*choices: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if value.strip().lower() not in choices:
+            raise ConfigError(f"{value!r} is not known. {suggestion(value, choices)}")
+        return value.strip().lower()
+
+    return AfterValidator(check)
+
+
+def _auto_is_none(value: object) -> object:
+    return None if isinstance(value, str) and value.strip().lower() == "auto" else value
+
+
+def _check_names(nodes: int | list[str]) -> int | list[str]:
+    seen = set()
+    for name in [] if isinstance(nodes, int) else nodes:
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
+            raise ConfigError(
+                f"{name!r} is no name for a node. Use up to 63 ASCII letters, digits, '-', '_' "
+                "and '.', and begin with a letter or digit."
+            )
+        if name.lower() in seen:
+            raise ConfigError(f"two nodes are named {name!r}. Give each its own name.")
+        seen.add(name.lower())
+    return nodes
+
+
+def check_address(address: str) -> str:
+    match = re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+):([0-9]{1,5})", address.strip())
+    if not match or int(match[2]) > 65535:
+        raise ConfigError(f"{address!r} is not HOST:PORT, as in 'relay.example.org:9470'.")
+    return match[0]
+
+
+def _check_relays(addresses: list[str]) -> list[str]:
+    addresses = [check_address(address) for address in addresses]
+    if len(set(addresses)) < len(addresses):
+        raise ConfigError("an address stands twice. Give each relay its own.")
+    return addresses
+
+
+_Auto = BeforeValidator(_auto_is_none)
+_Count = Annotated[int, Field(ge=1, le=MAX_ROUNDS)]
+_Seconds = Annotated[float, Field(gt=0, le=1e9, description="a number of seconds above 0")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        strict=True,
+        frozen=True,
+        allow_inf_nan=False,
+        alias_generator=lambda name: name.replace("_", "-"),
+    )
+
+
+class TaskSection(Section):
+    use: str = Field(default="digits", description="text, such as 'digits' or 'task.py:make'")
+    options: dict[str, JsonValue] = Field(
+        default={}, description="a table of text, numbers, booleans, lists and tables"
+    )
+
+
+class FleetSection(Section):
+    nodes: Annotated[
+        Annotated[int, Field(ge=1, le=MAX_NODES)]
+        | Annotated[list[str], Field(min_length=1, max_length=MAX_NODES)],
+        AfterValidator(_check_names),
+    ] = Field(default=8, description=f"a whole number from 1 to {MAX_NODES:,} or a list of names")
+    topology: str | list[list[int | str]] = Field(
+        default="ring",
+        description="a name such as 'ring' or a list of edges such as [[0, 1], [1, 2]]",
+    )
+    relays: Annotated[list[str], AfterValidator(_check_relays)] = Field(
+        default=["127.0.0.1:9470"],
+        min_length=1,
+        max_length=64,
+        description="a list of 1 to 64 addresses, such as ['127.0.0.1:9470']",
+    )
+    grace: _Seconds = 30
+    stall: _Seconds = 600
+    min_nodes: Annotated[_Count | None, _Auto] = Field(
+        default=None, description="a whole number from 1, or 'auto'"
+    )
+    checkpoint_rounds: Annotated[_Count | None, _Auto] = Field(
+        default=None, description="a whole number from 1, or 'auto'"
+    )
+
+
+class TrainingSection(Section):
+    algorithm: Annotated[str, _word(*ALGORITHMS)] = Field(
+        default=_DEFAULT.algorithm, description="a name such as 'beer'"
+    )
+    compressor: Annotated[str, AfterValidator(normal_name)] = Field(
+        default=_DEFAULT.compressor, description="a name such as 'sign' or 'topk:5%'"
+    )
+    rounds: _Count = Field(
+        default=_DEFAULT.rounds, description=f"a whole number from 1 to {MAX_ROUNDS:,}"
+    )
+    lr: Annotated[Annotated[float, Field(ge=0)] | None, _Auto] = Field(
+        default=None, description="a number from 0"
+    )
+    schedule: Annotated[str, _word("decay", "constant")] = Field(
+        default=_DEFAULT.schedule, description="'decay' or 'constant'"
+    )
+    gamma: Annotated[Annotated[float, Field(gt=0, le=1)] | None, _Auto] = Field(
+        default=None, description="a number above 0 and at most 1, or 'auto'"
+    )
+    momentum: Annotated[Annotated[float, Field(ge=0, lt=1)] | None, _Auto] = Field(
+        default=None, description="a number from 0 to below 1, or 'auto'"
+    )
+    local_steps: _Count = Field(default=_DEFAULT.local_steps, description="a whole number from 1")
+    weighting: Annotated[str | None, _word("uniform", "examples")] = Field(
+        default=None, description="'uniform' or 'examples'"
+    )
+    consensus_rounds: Annotated[Annotated[int, Field(ge=0, le=MAX_ROUNDS)] | None, _Auto] = Field(
+        default=None, description="a whole number from 0, or 'auto'"
+    )
+    seed: int = Field(
+        default=_DEFAULT.seed, ge=0, lt=2**32, description="a whole number from 0 to 2^32 - 1"
+    )
+
+    def training(self, default_weighting: Literal["uniform", "examples"]) -> Training:
+        values: dict[str, Any] = self.model_dump()
+        values["weighting"] = self.weighting or default_weighting
+        return Training(**values)
+
+
+class FleetFile(Section):
+    task: TaskSection = Field(default=TaskSection(), description="a section: [task]")
+    fleet: FleetSection = Field(default=FleetSection(), description="a section: [fleet]")
+    training: TrainingSection = Field(
+        default=TrainingSection(), description="a section: [training]"
+    )

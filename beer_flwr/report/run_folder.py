@@ -1,0 +1,144 @@
+"""The folder in which a run leaves its models, its summary and its metrics."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, ValidationError
+
+from beer_flwr.core.layout import Array
+from beer_flwr.errors import ConfigError
+from beer_flwr.fleet.storage import tensor_bytes, write_atomically, writing
+
+MODEL_FILE = "model.safetensors"
+SUMMARY_FILE = "summary.json"
+METRICS_FILE = "metrics.jsonl"
+
+# JSON has no NaN or infinity, so such a metric is stored as null.
+Metrics = dict[str, Annotated[float, BeforeValidator(lambda v: math.nan if v is None else v)]]
+
+
+class NodeSummary(BaseModel):
+    name: str
+    metrics: Metrics
+    bytes_sent: int
+    bytes_received: int
+    closing_bytes_sent: int = 0  # the part of `bytes_sent` that came after the training rounds
+
+
+class Summary(BaseModel):
+    format: Literal[1] = 1
+    run: str = ""
+    rounds: int
+    consensus_rounds: int
+    seconds: float
+    metrics: Metrics
+    nodes: list[NodeSummary]
+    parameters: int
+    disagreement: float | None = None
+    settings: dict[str, Any] = {}
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def create(cls, path: Path | None) -> "RunFolder":
+        """A folder that holds nothing yet: `path`, or else a new one under `runs/`."""
+        path = path or _new_folder(Path("runs"))
+        with writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+        if any(path.iterdir()):
+            raise ConfigError(
+                f"{path} is not empty, and a run never overwrites. Use another --out."
+            )
+        return cls(path)
+
+    def set_aside_other_runs(self, run: str) -> Path | None:
+        """Moves results that are not of `run` into a new folder under `earlier/`, and names it."""
+        with suppress(OSError, ValidationError):
+            if Summary.model_validate_json((self.path / SUMMARY_FILE).read_bytes()).run == run:
+                return None
+        results = [self.path / name for name in (MODEL_FILE, SUMMARY_FILE)]
+        if not any(path.exists() for path in results):
+            return None
+        aside = _new_folder(self.path / "earlier")
+        with writing(aside):
+            for path in filter(Path.exists, results):
+                path.rename(aside / path.name)
+        return aside
+
+    def discard_if_empty(self) -> None:
+        if not any(self.path.iterdir()):
+            self.path.rmdir()
+
+    def model_path(self, node: str | None = None) -> Path:
+        return (self.path / "nodes" / node if node else self.path) / MODEL_FILE
+
+    def write_model(self, tensors: Mapping[str, Array], node: str | None = None) -> None:
+        write_atomically(self.model_path(node), tensor_bytes(tensors))
+
+    def write_summary(self, summary: Summary) -> None:
+        write_atomically(
+            self.path / SUMMARY_FILE, f"{summary.model_dump_json(indent=2)}\n".encode()
+        )
+
+    def append_metrics(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        path = self.path / METRICS_FILE
+        with writing(path), path.open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def _new_folder(parent: Path) -> Path:
+    stamp = datetime.now().strftime("%Y-%m-%d-%H%M%S")
+    path, attempts = parent / stamp, count(2)
+    with writing(path):
+        parent.mkdir(exist_ok=True)
+        while True:
+            try:
+                path.mkdir()
+            except FileExistsError:
+                path = path.with_name(f"{stamp}-{next(attempts)}")
+            else:
+                return path
+
+
+def mean_model(models: Iterable[Mapping[str, Array]]) -> tuple[dict[str, Array], float]:
+    """The mean of the float tensors, with the first model's integer ones, and the disagreement.
+
+    That is the root mean square distance of the models from their mean, over the mean's norm.
+    Only one model is needed in memory at a time.
+    """
+    iterator = iter(models)
+    first = dict(next(iterator))
+    mean = {key: np.array(a, np.float64) for key, a in first.items() if a.dtype.kind == "f"}
+    seen, spread = 1, 0.0
+    for model in iterator:  # Welford's update, which leaves equal tensors exactly as they are
+        seen += 1
+        for key, average in mean.items():
+            offset = model[key] - average
+            average += offset / seen
+            spread += float(np.vdot(offset, offset)) * (seen - 1) / seen
+    norm = sum(float(np.vdot(average, average)) for average in mean.values())
+    tensors = first | {key: average.astype(first[key].dtype) for key, average in mean.items()}
+    return tensors, (spread / seen / norm) ** 0.5 if norm else 0.0
+
+
+def mean_metrics(metrics: Sequence[Metrics], weights: Sequence[float]) -> Metrics:
+    """The nodes' verdicts on one model as one. Where they all agree, that value is kept exactly."""
+    mean = {}
+    for key in dict.fromkeys(key for each in metrics for key in each):
+        values, shares = zip(
+            *((each[key], w) for each, w in zip(metrics, weights, strict=True) if key in each),
+            strict=True,
+        )
+        agreed = len(set(values)) == 1
+        mean[key] = values[0] if agreed else float(np.average(values, weights=shares))
+    return mean

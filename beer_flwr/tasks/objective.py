@@ -1,0 +1,166 @@
+"""A user's task as the step sees it: flat vectors in and out, and everything checked."""
+
+import math
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from beer_flwr.core.layout import (
+    Array,
+    Layout,
+    Model,
+    Role,
+    Tensor,
+    Vector,
+    is_finite,
+    rows_are_cheap,
+)
+from beer_flwr.errors import DivergedError, TaskError, suggestion
+from beer_flwr.tasks.loading import users_code
+from beer_flwr.tasks.task import Task
+
+_ROLES = {"embedding": Role.TRAINED, "buffer": Role.BUFFER, "frozen": Role.FROZEN}
+# A loss this many times its first value is on its way to infinity, even if the run ends first.
+_EXPLOSION = 1e10
+
+
+class Objective:
+    def __init__(self, task: Task, name: str) -> None:
+        self.task = task
+        self.name = name
+        for method in ("initial_parameters", "gradient"):
+            if not callable(getattr(task, method, None)):
+                raise self._fault(f"the factory returned {task!r:.60}, which has no {method}().")
+        with users_code(name):
+            initial = self._arrays("initial_parameters()", task.initial_parameters())
+            roles: Mapping[str, str] = getattr(task, "roles", {})
+            self.lr = self._number("lr")
+            self.momentum = self._number("momentum")
+            examples = getattr(task, "num_examples", None)
+        self.examples = int(examples) if isinstance(examples, Integral) else None
+        self._local = {key: array for key, array in initial.items() if array.dtype.kind != "f"}
+        self.layout = self._layout(initial, roles)
+        self.initial = Model(
+            self.layout.flatten(initial),
+            self.layout.flatten(initial, Role.BUFFER),
+            {tensor.name: initial[tensor.name] for tensor in self.layout.select(Role.FROZEN)},
+        )
+        for key, array in self.initial.named(self.layout).items():
+            if not is_finite(array):
+                raise self._fault(f"the initial parameter {key!r} is not finite in float32.")
+        self._shapes = {tensor.name: tensor.shape for tensor in self.layout.select(Role.TRAINED)}
+        self._loss_limit: float | None = None
+
+    def gradient(self, model: Model, lr: float, steps: int = 1) -> tuple[float, Vector]:
+        """The mean loss and the summed gradients along `steps` steps of SGD from `model`.
+
+        The task may update `model.buffers`. `model.x` stays as it is.
+        """
+        loss, total = self._one_gradient(model)
+        for _ in range(steps - 1):
+            with np.errstate(over="ignore", invalid="ignore"):
+                ahead = Model(model.x - np.float32(lr) * total, model.buffers, model.frozen)
+                next_loss, gradient = self._one_gradient(ahead)
+                total += gradient
+            loss += next_loss
+        return loss / steps, total
+
+    def evaluate(self, model: Model) -> dict[str, float]:
+        if not hasattr(self.task, "evaluate"):
+            return {}
+        with users_code(self.name):
+            metrics = self.task.evaluate(self._parameters(model.copy()))
+        try:
+            return {str(key): float(value) for key, value in metrics.items()}
+        except (AttributeError, TypeError, ValueError):
+            raise self._fault(
+                f"evaluate() must return a dict of numbers, not {metrics!r:.60}."
+            ) from None
+
+    def export(self, model: Model) -> dict[str, Array]:
+        """The tensors of the model's file."""
+        if not hasattr(self.task, "export"):
+            return self._parameters(model)
+        with users_code(self.name):
+            return self._arrays("export()", self.task.export(self._parameters(model)))
+
+    def _one_gradient(self, model: Model) -> tuple[float, Vector]:
+        with users_code(self.name), np.errstate(over="ignore", invalid="ignore"):
+            result: Any = self.task.gradient(self._parameters(model))
+        try:
+            loss, gradients = result
+            loss = float(loss)
+        except (TypeError, ValueError):
+            raise self._fault("gradient() must return the loss and a dict of gradients.") from None
+        gradient = self.layout.flatten(self._checked(self._arrays("gradient()", gradients)))
+        if not math.isfinite(loss) or not is_finite(gradient):
+            raise DivergedError("its loss or gradient is not finite")
+        self._loss_limit = self._loss_limit or _EXPLOSION * max(1, abs(loss))
+        if abs(loss) > self._loss_limit:
+            raise DivergedError(f"its loss has grown to {loss:.3g}")
+        return loss, gradient
+
+    def _checked(self, gradients: dict[str, Array]) -> dict[str, Array]:
+        for key in gradients.keys() - self._shapes.keys():
+            if key in self._local:
+                raise self._fault(f"{key!r} holds integers but has a gradient. Make it float.")
+            if all(tensor.name != key for tensor in self.layout.tensors):
+                hint = suggestion(key, self._shapes)
+                raise self._fault(f"gradient() returned {key!r}, which is no parameter. {hint}")
+        for key, shape in self._shapes.items():
+            if key not in gradients:
+                raise self._fault(
+                    f"gradient() returned nothing for {key!r}. Return zeros, "
+                    f"or give the task roles = {{{key!r}: 'frozen'}}."
+                )
+            if gradients[key].shape != shape:
+                raise self._fault(
+                    f"the gradient of {key!r} has shape {gradients[key].shape}, "
+                    f"but the parameter has shape {shape}."
+                )
+        return gradients
+
+    def _parameters(self, model: Model) -> dict[str, Array]:
+        x = model.x.view()
+        x.flags.writeable = False  # a task that wrote to it would silently break tracking
+        return Model(x, model.buffers, model.frozen).named(self.layout) | self._local
+
+    def _layout(self, initial: dict[str, Array], roles: Mapping[str, str]) -> Layout:
+        for key, role in roles.items():
+            if key not in initial:
+                raise self._fault(f"roles names no parameter {key!r}. {suggestion(key, initial)}")
+            if role not in _ROLES:
+                raise self._fault(f"{role!r} is not a role. {suggestion(role, _ROLES)}")
+        layout = Layout.of(
+            Tensor(
+                key,
+                array.shape,
+                _ROLES[roles[key]] if key in roles else Role.TRAINED,
+                by_row=array.ndim > 1
+                and (roles.get(key) == "embedding" or rows_are_cheap(array.shape)),
+            )
+            for key, array in initial.items()
+            if key not in self._local
+        )
+        if not layout.size():
+            raise self._fault("initial_parameters() returned no float array to train.")
+        return layout
+
+    def _arrays(self, origin: str, values: object) -> dict[str, Array]:
+        if not isinstance(values, Mapping) or not all(isinstance(key, str) for key in values):
+            raise self._fault(f"{origin} must give a dict from names to arrays.")
+        with users_code(self.name):
+            arrays = {key: np.asarray(value) for key, value in values.items()}
+        for key, array in arrays.items():
+            if array.dtype.kind not in "fiub":
+                raise self._fault(f"{origin} gave {key!r} as {array.dtype}, not as real numbers.")
+        return arrays
+
+    def _number(self, attribute: str) -> float | None:
+        value = getattr(self.task, attribute, None)
+        return float(value) if isinstance(value, Real) else None
+
+    def _fault(self, message: str) -> TaskError:
+        return TaskError(f"{self.name}: {message}")

@@ -1,0 +1,35 @@
+"""What a user writes: a factory that takes a NodeInfo and returns a Task."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from beer_flwr.core.layout import Array
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    """Which node a task is made for. `seed` is the run's, so it is the same on every node."""
+
+    name: str
+    index: int
+    count: int
+    seed: int = 0
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Task(Protocol):
+    """One node's model and data. A task may also have any of these:
+
+    - `evaluate(parameters) -> dict[str, float]`: metrics of a model.
+    - `lr`, `momentum`: defaults for a fleet file that leaves them open.
+    - `num_examples`: the size of this node's data, for `weighting = "examples"`.
+    - `roles`: names mapped to "embedding", "buffer" (changed in place by `gradient`) or "frozen".
+    - `export(parameters) -> dict[str, np.ndarray]`: what to save, if more than the parameters.
+    """
+
+    def initial_parameters(self) -> dict[str, Array]:
+        """The model to start from. Integer arrays stay on the node."""
+
+    def gradient(self, parameters: dict[str, Array]) -> tuple[float, dict[str, Array]]:
+        """The loss on the next batch, and its gradient for each trained parameter."""
