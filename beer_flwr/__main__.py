@@ -1,0 +1,3 @@
+from beer_flwr.cli import main
+
+main()

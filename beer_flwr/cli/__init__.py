@@ -1,0 +1,35 @@
+"""The `beer` command. Each command imports what it needs when it runs, so `--help` is quick."""
+
+import sys
+
+import typer
+
+from beer_flwr.cli import admin, deploy, simulate
+from beer_flwr.errors import BeerError
+
+app = typer.Typer(
+    help="Compressed decentralized learning with BEER. Start with `beer simulate`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    simulate.simulate,
+    deploy.init,
+    deploy.relay,
+    deploy.client,
+    admin.status,
+    admin.pull,
+    admin.apply,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="beer")
+    except BeerError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

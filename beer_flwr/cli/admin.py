@@ -1,0 +1,71 @@
+"""`beer status`, `beer pull` and `beer apply`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from beer_flwr.cli.common import Insecure
+
+if TYPE_CHECKING:
+    from beer_flwr.net.admin import Admin
+
+AdminPath = Annotated[Path, typer.Argument(help="The admin bundle that `beer init` wrote.")]
+
+
+def status(
+    admin: AdminPath,
+    as_json: Annotated[bool, typer.Option("--json", help="For programs.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C.")
+    ] = False,
+    insecure: Insecure = False,
+) -> None:
+    """Show each node's round, loss and bytes, and who is holding the fleet up."""
+    import asyncio
+
+    from beer_flwr.cli.status import show_status
+
+    asyncio.run(show_status(_connect(admin, insecure), as_json=as_json, watch=watch))
+
+
+def pull(
+    admin: AdminPath,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    node: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this node. May be repeated.")
+    ] = None,
+    insecure: Insecure = False,
+) -> None:
+    """Fetch the nodes' models, and their mean, through the relays."""
+    import asyncio
+
+    from beer_flwr.net.pull import pull_models
+    from beer_flwr.report.run_folder import RunFolder
+
+    connection, folder = _connect(admin, insecure), RunFolder.create(out)
+    try:
+        asyncio.run(pull_models(connection, folder, node or [], print))
+    finally:
+        folder.discard_if_empty()
+
+
+def apply(
+    admin: AdminPath,
+    replace_run: Annotated[
+        bool, typer.Option("--replace-run", help="Let a new run end one that is under way.")
+    ] = False,
+    insecure: Insecure = False,
+) -> None:
+    """Give the running fleet what `beer init` changed: devices, the graph, or a new run."""
+    import asyncio
+
+    changes = asyncio.run(_connect(admin, insecure).apply(replace_run=replace_run))
+    print("\n".join(changes) or "The fleet has this plan already. Run `beer init` to change it.")
+
+
+def _connect(path: Path, insecure: bool) -> "Admin":
+    from beer_flwr.fleet.bundle import Bundle
+    from beer_flwr.net.admin import Admin
+
+    return Admin(Bundle.load(path, "admin"), insecure=insecure)

@@ -1,0 +1,50 @@
+"""Options and output that several commands share."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+FleetFile = Annotated[
+    Path | None,
+    typer.Argument(metavar="[FLEET.toml]", help="Without one, every key has its default."),
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key, as in training.lr=0.1."),
+]
+State = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Where state is kept. Default: the user's state folder."),
+]
+Insecure = Annotated[
+    bool, typer.Option("--insecure", help="Plaintext, and names taken on trust. For debugging.")
+]
+
+
+def console(*, stderr: bool = False) -> "Console":
+    """Names and messages are shown as they are, never read as markup."""
+    from rich.console import Console
+
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
+    log = logging.getLogger("beer_flwr")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def size(count: float) -> str:
+    from rich.filesize import decimal
+
+    return decimal(round(count))

@@ -1,0 +1,107 @@
+"""`beer init`, `beer relay` and `beer client`."""
+
+import shlex
+import signal
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from beer_flwr.cli.common import Insecure, Overrides, State, start_logging
+from beer_flwr.errors import Terminated
+
+BundlePath = Annotated[Path, typer.Argument(help="A folder that `beer init` wrote.")]
+
+
+def init(
+    fleet_file: Annotated[Path, typer.Argument(metavar="FLEET.toml")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the bundles go.")],
+    overrides: Overrides = None,
+    new_run: Annotated[
+        bool,
+        typer.Option("--new-run", help="Start over, even if the task and training are the same."),
+    ] = False,
+) -> None:
+    """Write a bundle for each device and relay.
+
+    Run it again after changing the fleet file: it keeps the keys that it issued before.
+    """
+    from beer_flwr.fleet.config import load_fleet
+    from beer_flwr.fleet.provision import bundle_path, provision
+
+    fleet = load_fleet(fleet_file, overrides or [])
+    result = provision(fleet, out, new_run=new_run)
+    admin = shlex.quote(str(bundle_path(out, "admin")))
+    if result.first:
+        relay = shlex.quote(str(bundle_path(out, "relay", "relay-0")))
+        node = shlex.quote(str(bundle_path(out, "node", fleet.names[0])))
+        print(f"Wrote {len(result.created)} bundles to {out}, for run {result.run}.")
+        print("Copy each to its machine, and keep the admin bundle to yourself. Then:")
+        print(f"  beer relay {relay}\n  beer client {node}\n  beer status {admin}")
+        return
+    print(f"Run {result.run} {'is new' if result.new_run else 'goes on (--new-run starts over)'}.")
+    for label, names in (
+        ("New, to copy to their machines", result.created),
+        ("Changed, to copy again", result.updated),
+        ("Not in this folder, so left as they are", result.elsewhere),
+        ("Revoked", result.revoked),
+    ):
+        if names:
+            print(f"{label}: {', '.join(names)}")
+    if result.plan_changed:
+        print(f"Running relays learn of this from: beer apply {admin}")
+
+
+def relay(
+    bundle: BundlePath,
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="HOST:PORT. Default: the fleet file's port."),
+    ] = None,
+    state: State = None,
+    insecure: Insecure = False,
+) -> None:
+    """Forward messages between neighbours. The first relay also coordinates the fleet."""
+    import asyncio
+
+    from beer_flwr.fleet.bundle import Bundle
+    from beer_flwr.fleet.schema import check_address
+    from beer_flwr.net.relay_server import RelayServer
+
+    start_logging()
+    loaded = Bundle.load(bundle, "relay")
+    address = check_address(listen) if listen else None
+    server = RelayServer(loaded, state or loaded.default_state(), insecure=insecure)
+
+    async def serve() -> None:
+        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(stop.set))
+        await server.run(address, stop)
+
+    asyncio.run(serve())
+
+
+def client(
+    bundle: BundlePath,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="task.options.KEY=VALUE", help="An option for this device."),
+    ] = None,
+    state: State = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For the model. Default: the state folder.")
+    ] = None,
+    stay: Annotated[
+        bool, typer.Option("--stay", help="After the end, serve `beer pull` and join the next run.")
+    ] = False,
+    insecure: Insecure = False,
+) -> None:
+    """Train on this device, as one node of the fleet."""
+    from beer_flwr.net.device import run_client
+
+    start_logging()
+    with suppress(Terminated):  # it has checkpointed and left, as it was asked to
+        run_client(
+            bundle, overrides=overrides or [], state=state, out=out, stay=stay, insecure=insecure
+        )

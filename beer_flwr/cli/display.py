@@ -1,0 +1,96 @@
+"""What a simulation shows in the terminal."""
+
+import time
+
+from rich import box
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column, Table
+
+from beer_flwr.cli.common import console, size
+from beer_flwr.fleet.config import Fleet
+from beer_flwr.report.run_folder import Metrics, RunFolder, Summary
+from beer_flwr.simulate.observer import Observer
+
+_MAX_ROWS = 16
+_PLAIN_LINE_SECONDS = 5
+
+
+class LiveProgress(Observer):
+    """A bar on a terminal, and a line every few seconds anywhere else."""
+
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=self._console,
+            transient=True,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=None)
+        self._printed_at = 0.0
+
+    def __enter__(self) -> "LiveProgress":
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def round_done(self, round_: int, last_round: int, loss: float | None, sent: float) -> None:
+        state = "closing" if loss is None else f"loss {loss:<#7.4g}"
+        text = f"round {round_}/{last_round}  {state}  {size(sent)} sent a node"
+        self._bar.update(self._task, description=text, completed=round_, total=last_round)
+        if self._bar.disable and time.monotonic() - self._printed_at >= _PLAIN_LINE_SECONDS:
+            self._printed_at = time.monotonic()
+            left = self._bar.tasks[0].time_remaining
+            self._console.print(text + (f"  {left:.0f} s left" if left else ""))
+
+    def printed(self, who: str, line: str) -> None:
+        self._console.print(f"[{who}] {line}", soft_wrap=True)
+
+
+def show_fleet(fleet: Fleet) -> None:
+    graph, training = fleet.file.fleet.topology, fleet.training
+    nodes = "1 node" if len(fleet.names) == 1 else f"{len(fleet.names):,} nodes"
+    console(stderr=True).print(
+        f"{fleet.file.task.use}: {nodes}, {graph if isinstance(graph, str) else 'edge list'} "
+        f"(spectral gap {fleet.topology.spectrum.gap:.3g}), {training.algorithm}, "
+        f"{training.rounds:,} rounds"
+    )
+
+
+def show_result(summary: Summary, folder: RunFolder) -> None:
+    keys = list(summary.metrics)
+    headers = [Column(header, justify="right") for header in [*keys, "sent", "received"]]
+    table = Table("node", *headers, box=box.SIMPLE_HEAD)
+
+    def cells(metrics: Metrics) -> list[str]:
+        return [f"{metrics[key]:#.4g}" if key in metrics else "" for key in keys]
+
+    for node in summary.nodes[:_MAX_ROWS]:
+        table.add_row(
+            node.name, *cells(node.metrics), size(node.bytes_sent), size(node.bytes_received)
+        )
+    if summary.nodes[_MAX_ROWS:]:
+        table.add_row(f"and {len(summary.nodes) - _MAX_ROWS:,} more")
+    if keys:
+        table.add_row("mean model", *cells(summary.metrics), style="bold")
+
+    sent = sum(node.bytes_sent - node.closing_bytes_sent for node in summary.nodes)
+    bits = 8 * sent / len(summary.nodes) / summary.rounds / summary.parameters
+    out = console()
+    out.print(table)
+    out.print(
+        f"{summary.rounds:,} rounds and {summary.consensus_rounds:,} closing rounds "
+        f"in {summary.seconds:.1f} s, with {summary.settings['compressor']}: "
+        f"{bits:.2f} bits per parameter per round.",
+        f"The nodes' models differ from their mean by {summary.disagreement:.1e} of its norm.",
+        f"The run is in {folder.path}",
+        sep="\n",
+        soft_wrap=True,
+    )

@@ -1,0 +1,120 @@
+"""The fleet's status, as a table or as JSON."""
+
+import asyncio
+import json
+import math
+from typing import Any
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+
+from beer_flwr.cli.common import console, size
+from beer_flwr.net.admin import Admin, UnreachableError
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import printable
+
+_WATCH_SECONDS = 1
+
+
+async def show_status(admin: Admin, *, as_json: bool, watch: bool) -> None:
+    out = console()
+    if as_json:
+        print(json.dumps(describe(await admin.status()), indent=None if watch else 2), flush=True)
+        while watch:
+            await asyncio.sleep(_WATCH_SECONDS)
+            print(json.dumps(describe(await admin.status())), flush=True)
+    elif not watch:
+        out.print(_render(describe(await admin.status())))
+    else:
+        with Live(console=out, auto_refresh=False) as live:
+            while True:
+                try:
+                    live.update(_render(describe(await admin.status())), refresh=True)
+                except UnreachableError as error:
+                    live.update(str(error), refresh=True)
+                await asyncio.sleep(_WATCH_SECONDS)
+
+
+def describe(status: pb.StatusResponse) -> dict[str, Any]:
+    started = status.HasField("recipe")
+    state = "paused" if status.paused else "training"
+    rounds = [node.report.round for node in status.nodes if node.member and node.report.has_round]
+    return {
+        "run": status.run,
+        "plan": status.revision,
+        "state": "ended" if status.ended else state if started else "starting",
+        "reason": status.paused,
+        "round": min(rounds, default=None),
+        "rounds": status.recipe.rounds if started else None,
+        "consensus_rounds": status.recipe.consensus_rounds if started else None,
+        "relays": list(status.relays),
+        "holding_up": [node.name for node in status.nodes if node.holding_up],
+        "nodes": [_describe_node(node, status.ended) for node in status.nodes],
+    }
+
+
+def _describe_node(node: pb.NodeStatus, ended: bool) -> dict[str, Any]:
+    report = node.report
+    contact = node.HasField("last_contact_seconds")
+    return {
+        "name": node.name,
+        "state": _node_state(node, ended),
+        "member": node.member,
+        "relay": node.relay or None,
+        "round": report.round if node.HasField("report") else None,
+        "loss": report.loss if report.HasField("loss") and math.isfinite(report.loss) else None,
+        "checkpoint": report.checkpoint,
+        "bytes_sent": report.bytes_sent,
+        "bytes_received": report.bytes_received,
+        "last_contact_seconds": round(node.last_contact_seconds, 1) if contact else None,
+        "neighbours": list(node.neighbours),
+        "waiting_for": [
+            name for name in node.neighbours if node.relay and name in report.waiting_for
+        ],
+        "notice": printable(node.notice),
+    }
+
+
+def _node_state(node: pb.NodeStatus, ended: bool) -> str:
+    if ended and node.member:
+        return "finished"
+    if not node.relay:
+        return "disconnected" if node.member else "absent"
+    if not node.member:
+        return "outside"
+    return {
+        pb.Report.ACTIVITY_COMPUTING: "computing",
+        pb.Report.ACTIVITY_WAITING: "waiting",
+        pb.Report.ACTIVITY_FINISHED: "finished",
+    }.get(node.report.activity, "joining")
+
+
+def _render(fleet: dict[str, Any]) -> RenderableType:
+    headline = f"Run {fleet['run']}: {fleet['state']}"
+    if fleet["round"] is not None:
+        headline += f", round {fleet['round']:,} of {fleet['rounds'] + fleet['consensus_rounds']:,}"
+    lines = [f"{headline}. Relays up: {', '.join(fleet['relays'])}."]
+    if fleet["reason"]:
+        lines.append(f"Why: {fleet['reason']}")
+    if fleet["holding_up"]:
+        lines.append(f"Holding the fleet up: {', '.join(fleet['holding_up'])}")
+
+    numbers = [Column(h, justify="right") for h in ("round", "loss", "sent", "received", "heard")]
+    table = Table("node", "state", "relay", *numbers, "note", box=box.SIMPLE_HEAD)
+    for node in fleet["nodes"]:
+        heard, waiting = node["last_contact_seconds"], ", ".join(node["waiting_for"])
+        table.add_row(
+            node["name"],
+            node["state"],
+            node["relay"],
+            None if node["round"] is None else f"{node['round']:,}",
+            None if node["loss"] is None else f"{node['loss']:#.4g}",
+            size(node["bytes_sent"]),
+            size(node["bytes_received"]),
+            "never" if heard is None else f"{heard:.0f} s ago",
+            node["notice"] or (waiting and f"waits for {waiting}"),
+            style="yellow" if node["name"] in fleet["holding_up"] else None,
+        )
+    return Group(*lines, table)

@@ -1,0 +1,191 @@
+"""The node's state machine, shared by the training thread and the network thread."""
+
+import asyncio
+import logging
+import secrets
+import threading
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import CancelledError, Future
+from contextlib import asynccontextmanager, suppress
+from functools import cache
+
+import numpy as np
+
+from beer_flwr.core.layout import Array, Layout, Model
+from beer_flwr.errors import BeerError, RunOverError
+from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.storage import tensor_bytes
+from beer_flwr.net.channels import Dialer
+from beer_flwr.net.uplink import Uplink
+from beer_flwr.protocol.node import Node
+from beer_flwr.wire import VERSIONS
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import encode_layout, printable
+from beer_flwr.wire.parcels import CHUNK_BYTES, Parcel
+
+log = logging.getLogger(__name__)
+
+_GOODBYE_SECONDS = 1.5
+_STARTING = threading.Lock()
+
+
+class RunReplacedError(RunOverError):
+    """The admin has started a new run."""
+
+
+@cache
+def _network_loop() -> asyncio.AbstractEventLoop:
+    """One thread serves every node in the process, so heartbeats go on during a long gradient."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="beer-network", daemon=True).start()
+    return loop
+
+
+class Host:
+    """Hold `changed` to touch `node`, and call `flush` before letting go.
+
+    There is no node until a relay has named the run, since checkpoints belong to one run.
+    """
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        layout: Layout,
+        *,
+        make_node: Callable[[str], Node],
+        export: Callable[[Model], Mapping[str, Array]],
+        insecure: bool,
+    ) -> None:
+        self.changed = threading.Condition(threading.Lock())
+        self.node: Node | None = None
+        self.failure: BaseException | None = None
+        self._make_node = make_node
+        self._export = export
+        self._news: object = None
+        self._running: Future[None] | None = None
+        self._exports: set[asyncio.Task[None]] = set()
+        with _STARTING:
+            self._loop = _network_loop()
+        session = 1 + secrets.randbelow(2**64 - 1)
+        hello = pb.Hello(
+            versions=VERSIONS, name=bundle.name, session=session, layout=encode_layout(layout)
+        )
+        backlog = 256 + 8 * layout.size() // CHUNK_BYTES
+        dialer = Dialer(bundle, insecure=insecure)
+        self._uplink = Uplink(dialer, bundle.manifest.relays, hello, self, backlog)
+
+    # From the training thread
+
+    def start(self) -> None:
+        self._running = asyncio.run_coroutine_threadsafe(self._run(), self._loop)
+
+    def flush(self) -> None:
+        """Has the network thread send what the node has to say."""
+        self._loop.call_soon_threadsafe(self._send, self._urgent_report())
+
+    def leave(self, reason: str) -> None:
+        def say_goodbye() -> None:
+            if not self._uplink.leave(reason) and self._running:
+                self._running.cancel()
+
+        if self._running:
+            self._loop.call_soon_threadsafe(say_goodbye)
+            with suppress(TimeoutError, CancelledError):
+                self._running.result(_GOODBYE_SECONDS)
+            self._running.cancel()
+
+    # On the network thread
+
+    async def receive(self, frame: pb.RelayFrame, size: int) -> None:
+        kind = frame.WhichOneof("kind")
+        if kind == "view" and self.node is None:
+            self.node = await asyncio.to_thread(self._make_node, frame.view.run)
+        if (node := self.node) is None:
+            return
+        async with self._locked():
+            match kind:
+                case "chunk":
+                    node.receive_chunk(frame.chunk, size)
+                case "view":
+                    self._follow(node, frame.view)
+                case "resync":
+                    node.resync(frame.resync.links)
+                case "export_wanted":
+                    pull = frame.export_wanted.pull
+                    task = asyncio.create_task(self._send_export(node, node.model.copy(), pull))
+                    self._exports.add(task)
+                    task.add_done_callback(self._exports.discard)
+            report = self._urgent_report()
+            self._send(report)
+            if report or kind == "view" or node.ready():
+                self.changed.notify_all()
+
+    async def disconnected(self) -> None:
+        async with self._locked():
+            self._news = None
+            if self.node:
+                self.node.disconnected()
+
+    def beat(self) -> None:
+        if self.node and self.changed.acquire(timeout=0.05):
+            try:
+                self._send(self.node.report())
+            finally:
+                self.changed.release()
+
+    def next_frame(self) -> bytes | None:
+        return self.node.next_frame() if self.node else None
+
+    async def _run(self) -> None:
+        try:
+            await self._uplink.run()
+        except Exception as error:
+            async with self._locked():
+                self.failure = error
+                self.changed.notify_all()
+
+    @asynccontextmanager
+    async def _locked(self) -> AsyncIterator[None]:
+        # A short step is waited for. A long one must not hold up the heartbeats.
+        while not self.changed.acquire(timeout=0.005):
+            await asyncio.sleep(0.02)
+        try:
+            yield
+        finally:
+            self.changed.release()
+
+    def _follow(self, node: Node, view: pb.View) -> None:
+        old = node.view
+        if old.run and view.run != old.run:
+            raise RunReplacedError(f"run {old.run} has given way to run {printable(view.run)}.")
+        node.receive_view(view)
+        new = node.view
+        if new.notice and new.notice != old.notice and old.incarnation:
+            log.warning("%s is out of the fleet for now: %s", node.name, printable(new.notice))
+        if new.paused and new.paused != old.paused:
+            log.info("%s is paused: %s", node.name, printable(new.paused))
+        if new.neighbours != old.neighbours and new.incarnation:
+            names = ", ".join(printable(link.peer) for link in node.links.values())
+            log.info("%s has the neighbours %s", node.name, names or "(none)")
+
+    def _urgent_report(self) -> pb.Report | None:
+        if self.node is None or (news := self.node.news()) == self._news:
+            return None
+        self._news = news
+        return self.node.report()
+
+    def _send(self, report: pb.Report | None) -> None:
+        if report:
+            self._uplink.send(pb.NodeFrame(report=report))
+        self._uplink.wake()
+
+    async def _send_export(self, node: Node, model: Model, pull: int) -> None:
+        header = pb.Header(export=pb.Export(round=node.round))
+        try:
+            content = await asyncio.to_thread(lambda: tensor_bytes(self._export(model)))
+        except BeerError as error:
+            log.error("%s cannot hand over its model: %s", node.name, error)
+            content = b""
+        async with self._locked():
+            node.outbox.put(Parcel.of(header, np.frombuffer(content, np.uint8)), pull=pull)
+        self._uplink.wake()

@@ -1,0 +1,168 @@
+"""A relay's end of one stream: one reader, one writer, a bounded queue, and heartbeats."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, Generic, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from beer_flwr.protocol.connections import Stream
+from beer_flwr.protocol.identity import violation
+from beer_flwr.wire import beer_pb2 as pb
+
+Incoming = TypeVar("Incoming", pb.NodeFrame, pb.PeerFrame)
+
+BEATS_PER_SILENCE = 4
+_QUEUE_BYTES = 1 << 20  # past this, those who feed the queue are not read from
+_FAREWELL_SECONDS = 2
+# Writes complete in bursts as socket buffers empty, so they are a coarse sign of life.
+_WRITE_PATIENCE = 6
+
+STREAM_ERRORS = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
+
+
+async def until_one_ends(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Runs the jobs until the first returns or raises, and then stops the others."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    next(task for task in tasks if task in done).result()
+
+
+class Pipe(Generic[Incoming]):
+    """`call` is a gRPC call or servicer context. Both have `read` and `write`."""
+
+    def __init__(
+        self,
+        call: Any,
+        incoming: type[Incoming],
+        outgoing: type[pb.RelayFrame | pb.PeerFrame],
+        silence_seconds: float,
+    ) -> None:
+        self.refusal: pb.Refusal | None = None
+        self.frame_bytes = 0  # of the last frame read
+        self.sent = 0
+        self._call = call
+        self._incoming: type[Incoming] = incoming
+        self._outgoing = outgoing
+        self._beat_seconds = silence_seconds / BEATS_PER_SILENCE
+        self._queue: deque[bytes] = deque()
+        self._queued_bytes = 0
+        self._has_frames = asyncio.Event()
+        self._has_room = asyncio.Event()
+        self._has_room.set()
+        self._closed = asyncio.Event()
+        self._received = 0
+        self._alive_at = time.monotonic()
+        # Counted in beats, not seconds, so that a relay that was itself held up cuts nobody off.
+        self._silent_beats = 0
+        self._stuck_beats = 0
+        self._held_back = False
+
+    @property
+    def silent_seconds(self) -> float:
+        return time.monotonic() - self._alive_at
+
+    @property
+    def keeps_up(self) -> bool:
+        """Whether it holds back none of those who send to it."""
+        return self._has_room.is_set()
+
+    def send(self, frame: pb.RelayFrame | pb.PeerFrame) -> None:
+        if self.refusal is None:
+            self._queue.append(frame.SerializeToString())
+            self._queued_bytes += len(self._queue[-1])
+            self._has_frames.set()
+            if self._queued_bytes > _QUEUE_BYTES:
+                self._has_room.clear()
+
+    def close(self, refusal: pb.Refusal) -> None:
+        if self.refusal is None:
+            self._queue.clear()
+            self.send(self._outgoing(refusal=refusal))
+            self.refusal = refusal
+            self._has_room.set()
+            self._closed.set()
+
+    async def read(self) -> Incoming | None:
+        """The next frame, or None once the stream has ended."""
+        try:
+            data = await self._call.read()
+        except STREAM_ERRORS:
+            return None
+        if data is grpc.aio.EOF:
+            return None
+        self._received += 1
+        self.frame_bytes = len(data)
+        try:
+            return self._incoming.FromString(data)
+        except DecodeError:
+            raise violation("a frame that does not parse") from None
+
+    def note_life(self) -> None:
+        self._alive_at, self._silent_beats = time.monotonic(), 0
+
+    async def wait_for_room(self, streams: Iterable[Stream]) -> None:
+        """Backpressure. Not hearing the other end meanwhile is our doing, not its fault."""
+        for stream in streams:
+            assert isinstance(stream, Pipe)
+            if not stream.keeps_up:
+                self._held_back = True
+                await stream._has_room.wait()
+                self._held_back = False
+                self.note_life()
+
+    async def serve(
+        self, job: Coroutine[Any, Any, None], finish: Callable[[], object], *, listens: bool = True
+    ) -> None:
+        """Writes while `job` reads, until either ends, the pipe is closed or the peer is silent.
+
+        Then `finish` is called, and the refusal that it or anyone closed the pipe with goes out.
+        """
+        self._held_back = not listens
+        writer = asyncio.create_task(self._write())
+        try:
+            try:
+                await until_one_ends(
+                    job, self._watch(), self._closed.wait(), asyncio.wait([writer])
+                )
+            finally:
+                finish()
+                self.close(pb.Refusal(code=pb.Refusal.CODE_UNAVAILABLE, reason="the stream ended"))
+            await asyncio.wait([writer], timeout=_FAREWELL_SECONDS)
+        finally:
+            writer.cancel()
+
+    async def _write(self) -> None:
+        while self._queue or self.refusal is None:
+            if not self._queue:
+                self._has_frames.clear()
+                await self._has_frames.wait()
+            data = self._queue.popleft()
+            self.sent += 1
+            try:
+                await self._call.write(data)
+            except STREAM_ERRORS:
+                return
+            self._stuck_beats = 0
+            self._queued_bytes -= len(data)
+            if self._queued_bytes <= _QUEUE_BYTES // 2:
+                self._has_room.set()
+
+    async def _watch(self) -> None:
+        while (
+            self._silent_beats <= BEATS_PER_SILENCE
+            and self._stuck_beats <= BEATS_PER_SILENCE * _WRITE_PATIENCE
+        ):
+            await asyncio.sleep(self._beat_seconds)
+            if self._received or self._held_back:  # the first frame of ours is not a heartbeat
+                self.send(self._outgoing(heartbeat=pb.Heartbeat(received=self._received)))
+            self._silent_beats += not self._held_back
+            self._stuck_beats += self._held_back and not self.keeps_up

@@ -1,0 +1,179 @@
+"""A node's stream to a relay, kept up through failures and across relays."""
+
+import asyncio
+import logging
+import random
+import time
+from collections import deque
+from contextlib import suppress
+from itertools import cycle
+from typing import Protocol
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from beer_flwr.errors import RefusedError
+from beer_flwr.fleet.bundle import RelayAddress
+from beer_flwr.net.channels import FOREIGN, Dialer, StreamCall, explain
+from beer_flwr.net.pipe import BEATS_PER_SILENCE, STREAM_ERRORS, until_one_ends
+from beer_flwr.protocol.plans import LONGEST_SILENCE, SHORTEST_SILENCE
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import printable
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY_SECONDS = 0.05
+_LAST_RETRY_SECONDS = 1.0
+
+
+class Passenger(Protocol):
+    """What an uplink carries."""
+
+    async def receive(self, frame: pb.RelayFrame, size: int) -> None: ...
+    async def disconnected(self) -> None: ...
+    def beat(self) -> None: ...
+    def next_frame(self) -> bytes | None: ...
+
+
+class _Lost(Exception):
+    """This stream is over, and another may do better."""
+
+
+class Uplink:
+    """Runs on the network thread. Only the passenger's own work may take long."""
+
+    def __init__(
+        self,
+        dialer: Dialer,
+        relays: list[RelayAddress],
+        hello: pb.Hello,
+        passenger: Passenger,
+        backlog: int,
+    ) -> None:
+        self._dialer = dialer
+        self._relays = relays
+        self._hello = hello
+        self._passenger = passenger
+        self._backlog = backlog
+        self._silence = LONGEST_SILENCE  # until a relay has told us its own
+        self._control: deque[bytes] = deque()
+        self._wakeup = asyncio.Event()
+        self._welcomed = False
+        self._leaving = False
+        self._received = 0
+        self._silent_for = 0.0  # in beats' worth of seconds, so that being suspended is no silence
+        self._duplicate_since: float | None = None
+
+    def send(self, frame: pb.NodeFrame) -> None:
+        """Ahead of any chunks. Dropped while there is no stream."""
+        if self._welcomed:
+            self._control.append(frame.SerializeToString())
+            self.wake()
+
+    def wake(self) -> None:
+        """The passenger may have frames."""
+        self._wakeup.set()
+
+    def leave(self, reason: str) -> bool:
+        """Whether a relay will hear it. Then `run` returns when the relay has hung up."""
+        self._leaving = True
+        self.send(pb.NodeFrame(goodbye=pb.Goodbye(reason=reason)))
+        return self._welcomed
+
+    async def run(self) -> None:
+        """Until it has left. Raises RefusedError if trying again cannot help."""
+        name = self._hello.name
+        troubles: dict[str, str] = {}
+        delay, ever_welcomed = _FIRST_RETRY_SECONDS, False
+        for relay in cycle(self._relays):
+            trouble = await self._attempt(relay)
+            if self._leaving:
+                return
+            if self._welcomed:
+                log.warning("%s lost %s: %s. Reconnecting", name, relay.name, trouble)
+                delay, ever_welcomed, self._welcomed = _FIRST_RETRY_SECONDS, True, False
+                troubles.clear()
+                await self._passenger.disconnected()
+            elif troubles.get(relay.name) != trouble:
+                troubles[relay.name] = trouble
+                where = f"{relay.name} at {relay.address}"
+                if not ever_welcomed and [*troubles.values()] == [FOREIGN] * len(self._relays):
+                    raise RefusedError(f"{name} cannot use {where}: {trouble}.")
+                log.warning("%s cannot reach %s, and keeps trying: %s", name, where, trouble)
+            await asyncio.sleep(delay * random.uniform(0.5, 1))
+            delay = min(2 * delay, _LAST_RETRY_SECONDS)
+
+    async def _attempt(self, relay: RelayAddress) -> str:
+        """One stream, from dialing to its end. Returns why it ended."""
+        self._control = deque([pb.NodeFrame(hello=self._hello).SerializeToString()])
+        self._received, self._silent_for = 0, 0.0
+        # Reading goes on while the node is busy with a step, up to this bound.
+        inbox: asyncio.Queue[tuple[pb.RelayFrame, int]] = asyncio.Queue(self._backlog)
+        async with self._dialer.channel(relay.name, relay.address) as channel:
+            call = self._dialer.stream(channel, "Join")
+            try:
+                await until_one_ends(
+                    self._read(call, relay, inbox),
+                    self._write(call),
+                    self._deliver(inbox),
+                    self._watch(inbox),
+                )
+            except _Lost as lost:
+                return str(lost)
+            except grpc.aio.AioRpcError as error:
+                return explain(error)
+            except DecodeError:
+                return "it sent a frame that does not parse"
+        return "the connection was closed"
+
+    async def _read(
+        self, call: StreamCall, relay: RelayAddress, inbox: asyncio.Queue[tuple[pb.RelayFrame, int]]
+    ) -> None:
+        while (data := await call.read()) is not grpc.aio.EOF:
+            frame = pb.RelayFrame.FromString(data)
+            self._received += 1
+            self._silent_for = 0
+            match frame.WhichOneof("kind"):
+                case "welcome":
+                    log.info("%s is connected to %s", self._hello.name, relay.name)
+                    self._welcomed, self._silence = True, frame.welcome.silence_seconds
+                case "refusal":
+                    raise self._refused(relay, frame.refusal)
+                case "heartbeat":
+                    if self._received > BEATS_PER_SILENCE:  # so no coordinator objects
+                        self._duplicate_since = None
+                case _:
+                    await inbox.put((frame, len(data)))
+
+    def _refused(self, relay: RelayAddress, refusal: pb.Refusal) -> Exception:
+        reason = printable(refusal.reason)
+        if refusal.code == pb.Refusal.CODE_UNAVAILABLE:
+            return _Lost("the relay ended the stream")
+        if refusal.code == pb.Refusal.CODE_DUPLICATE:
+            # After a power cut, the other process is our own past self, until it times out.
+            self._duplicate_since = self._duplicate_since or time.monotonic()
+            if time.monotonic() - self._duplicate_since < 1.5 * self._silence:
+                return _Lost(reason)
+        return RefusedError(f"{relay.name} refused {self._hello.name}: {reason}")
+
+    async def _write(self, call: StreamCall) -> None:
+        with suppress(*STREAM_ERRORS):
+            while True:
+                self._wakeup.clear()
+                data = self._control.popleft() if self._control else self._passenger.next_frame()
+                await (self._wakeup.wait() if data is None else call.write(data))
+        await asyncio.Event().wait()  # the reader learns why
+
+    async def _deliver(self, inbox: asyncio.Queue[tuple[pb.RelayFrame, int]]) -> None:
+        while True:
+            await self._passenger.receive(*await inbox.get())
+
+    async def _watch(self, inbox: asyncio.Queue[tuple[pb.RelayFrame, int]]) -> None:
+        while self._silent_for <= self._silence:
+            # The relay's patience is not known before its welcome, and may be the shortest.
+            beat = (self._silence if self._welcomed else SHORTEST_SILENCE) / BEATS_PER_SILENCE
+            await asyncio.sleep(beat)
+            self._silent_for += 0 if inbox.full() else beat
+            self.send(pb.NodeFrame(heartbeat=pb.Heartbeat(received=self._received)))
+            self._passenger.beat()
+        raise _Lost(f"it was silent for {self._silence:g} s")

@@ -1,0 +1,9 @@
+"""What an engine tells whoever is watching."""
+
+
+class Observer:
+    def round_done(self, round_: int, last_round: int, loss: float | None, sent: float) -> None:
+        """Every node has taken this round. `loss` and `sent` bytes are means over the nodes."""
+
+    def printed(self, who: str, line: str) -> None:
+        """A task printed a line."""

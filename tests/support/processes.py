@@ -1,0 +1,153 @@
+"""Running the real `beer` command."""
+
+import asyncio
+import json
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from safetensors.numpy import load_file
+
+from beer_flwr.cli.status import describe
+from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.config import load_fleet
+from beer_flwr.fleet.provision import provision
+from beer_flwr.net.admin import Admin, UnreachableError
+
+ROOT = Path(__file__).parents[2]
+BEER = [sys.executable, "-m", "beer_flwr"]
+QUADRATIC = f"{Path(__file__).with_name('quadratic.py')}:Quadratic"
+PATIENCE = 120  # seconds. Only a failing test waits this long
+
+
+def beer(*arguments, cwd=None, status=0, timeout=280):
+    """Runs a command to its end, and checks its exit status."""
+    command = [*BEER, *map(str, arguments)]
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=timeout)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def settings(values):
+    """`--set` arguments from a dict, such as {"fleet.nodes": 3}."""
+    return [word for key, value in values.items() for word in ("--set", _override(key, value))]
+
+
+def _override(key, value):
+    return f"{key}={json.dumps(value)}"
+
+
+def simulate(out, values, *arguments):
+    """The summary of a `beer simulate` into the folder `out`."""
+    beer("simulate", *arguments, "--out", out, *settings(values))
+    return json.loads((out / "summary.json").read_text())
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def eventually(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.05)
+    return result
+
+
+class Process(subprocess.Popen):
+    def __init__(self, command, log_path, **options):
+        self.log_path = log_path
+        with log_path.open("w") as log:
+            super().__init__([*map(str, command)], stdout=log, stderr=subprocess.STDOUT, **options)
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    def says(self, text):
+        eventually(lambda: self.poll() is not None or text in self.log, repr(text))
+        assert text in self.log
+
+    def ends(self, status=0):
+        assert self.wait(PATIENCE) == status, self.log
+        return self.log
+
+    def crash(self):
+        self.kill()
+        self.wait()
+
+
+class Deployment:
+    """Bundles, state folders and processes under one folder."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.bundles = folder / "bundles"
+        self.values = {"task.use": QUADRATIC, "fleet.relays": [free_address()]}
+        self.processes = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.crash()
+            print(f"---- {process.log_path.name} ----\n{process.log[-4000:]}")
+
+    def init(self, values, **options):
+        """Writes the bundles. Called again, it changes only the given keys."""
+        self.values |= values
+        self.fleet = load_fleet(None, [_override(*item) for item in self.values.items()])
+        return provision(self.fleet, self.bundles, **options)
+
+    def start(self, label, command, **options):
+        log_path = self.folder / f"{len(self.processes):02}-{label}.log"
+        self.processes.append(Process(command, log_path, **options))
+        return self.processes[-1]
+
+    def relay(self, index=0, *arguments, prefix=()):
+        name = f"relay-{index}"
+        own = [self.bundles / "relays" / name, "--state", self.state(name), *arguments]
+        process = self.start(name, [*prefix, *BEER, "relay", *own])
+        process.says("listens on")
+        return process
+
+    def client(self, index, *arguments, prefix=()):
+        name = f"node-{index}"
+        own = [self.node_bundle(index), "--state", self.state(name), "--out", self.out(index)]
+        return self.start(name, [*prefix, *BEER, "client", *own, *arguments])
+
+    def clients(self, *arguments):
+        return [self.client(index, *arguments) for index in range(len(self.fleet.names))]
+
+    def node_bundle(self, index):
+        return self.bundles / "nodes" / f"node-{index}"
+
+    def state(self, name):
+        return self.folder / "state" / name
+
+    def out(self, index):
+        return self.folder / "out" / f"node-{index}"
+
+    def model(self, index):
+        return load_file(self.out(index) / "model.safetensors")
+
+    def summary(self, index):
+        return json.loads((self.out(index) / "summary.json").read_text())
+
+    def status(self):
+        """As `beer status --json` prints it, or None while the coordinator is down."""
+        try:
+            return describe(
+                asyncio.run(Admin(Bundle.load(self.bundles / "admin", "admin")).status())
+            )
+        except UnreachableError:
+            return None
+
+    def reach(self, round_):
+        """Waits until every member that has a round has reported this one."""
+        eventually(lambda: ((self.status() or {}).get("round") or 0) >= round_, f"round {round_}")
