@@ -26,6 +26,8 @@ class Task(Protocol):
     - `num_examples`: the size of this node's data, for `weighting = "examples"`.
     - `roles`: names mapped to "embedding", "buffer" (changed in place by `gradient`) or "frozen".
     - `export(parameters) -> dict[str, np.ndarray]`: what to save, if more than the parameters.
+    - `stack(tasks) -> Stack | None`: given every node's task in order, their gradients in one call.
+      The vector engine asks the first node's task. After None it asks node by node.
     """
 
     def initial_parameters(self) -> dict[str, Array]:
@@ -33,3 +35,14 @@ class Task(Protocol):
 
     def gradient(self, parameters: dict[str, Array]) -> tuple[float, dict[str, Array]]:
         """The loss on the next batch, and its gradient for each trained parameter."""
+
+
+class Stack(Protocol):
+    """The tasks of a whole fleet as one. It must draw the batches that they would draw alone."""
+
+    def gradient(self, parameters: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+        """Each node's loss and gradients.
+
+        Losses, gradients, trained parameters and buffers have a leading axis of nodes. Frozen
+        and integer arrays are the first node's, without that axis.
+        """
