@@ -1,6 +1,8 @@
 """What a simulation shows in the terminal."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich import box
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
@@ -8,7 +10,7 @@ from rich.table import Column, Table
 
 from beer_flwr.cli.common import console, size
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.report.run_folder import Metrics, RunFolder, Summary
+from beer_flwr.report.run_folder import METRICS_FILE, Metrics, RunFolder, Summary
 from beer_flwr.simulate.observer import Observer
 
 _MAX_ROWS = 16
@@ -94,3 +96,16 @@ def show_result(summary: Summary, folder: RunFolder) -> None:
         sep="\n",
         soft_wrap=True,
     )
+
+
+@contextmanager
+def reporting(folder: RunFolder) -> Iterator[None]:
+    """Writes report.html however the block ends, if the run began. An empty folder is removed."""
+    try:
+        yield
+    finally:
+        if (folder.path / METRICS_FILE).exists():
+            from beer_flwr.report.page import write_report
+
+            write_report(folder.path)
+        folder.discard_if_empty()

@@ -1,27 +1,26 @@
 """The folder in which a run leaves its models, its summary and its metrics."""
 
-import json
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from beer_flwr.core.layout import Array
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.storage import tensor_bytes, write_atomically, writing
+from beer_flwr.report.rows import Metrics as Metrics
+from beer_flwr.report.rows import Row
 
 MODEL_FILE = "model.safetensors"
 SUMMARY_FILE = "summary.json"
 METRICS_FILE = "metrics.jsonl"
-
-# JSON has no NaN or infinity, so such a metric is stored as null.
-Metrics = dict[str, Annotated[float, BeforeValidator(lambda v: math.nan if v is None else v)]]
+REPORT_FILE = "report.html"
+COMPARISON_FILE = "comparison.json"
 
 
 class NodeSummary(BaseModel):
@@ -90,10 +89,10 @@ class RunFolder:
             self.path / SUMMARY_FILE, f"{summary.model_dump_json(indent=2)}\n".encode()
         )
 
-    def append_metrics(self, rows: Iterable[Mapping[str, Any]]) -> None:
+    def append_metrics(self, rows: Iterable[Row]) -> None:
         path = self.path / METRICS_FILE
         with writing(path), path.open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+            file.writelines(row.model_dump_json() + "\n" for row in rows)
 
 
 def _new_folder(parent: Path) -> Path:

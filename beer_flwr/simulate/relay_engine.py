@@ -14,6 +14,8 @@ from safetensors.numpy import load_file, save_file
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.plan import relay_names
 from beer_flwr.fleet.provision import bundle_path, provision
+from beer_flwr.report.metrics_log import MetricsLog
+from beer_flwr.report.rows import Graph, Start
 from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary, mean_metrics, mean_model
 from beer_flwr.simulate.observer import Observer
 from beer_flwr.simulate.worker import MEAN, vectors_path
@@ -43,7 +45,7 @@ def run_with_relays(fleet: Fleet, folder: RunFolder, observer: Observer) -> Summ
             bundles = [bundle_path(scratch, "node", name) for name in hosted]
             workers.start(label, ["nodes", scratch, folder.path, *bundles])
 
-        log = _Log(names, folder, observer)
+        log = _Log(fleet, folder, observer)
         finished = log.until_all(workers, "finished")
         mean, disagreement = mean_model(load_file(vectors_path(scratch, name)) for name in names)
         save_file(mean, vectors_path(scratch, MEAN))
@@ -64,6 +66,8 @@ def run_with_relays(fleet: Fleet, folder: RunFolder, observer: Observer) -> Summ
         settings=fleet.settings(recipe),
     )
     folder.write_summary(summary)
+    assert log.metrics
+    log.metrics.end()
     return summary
 
 
@@ -88,7 +92,9 @@ def _on_loopback(fleet: Fleet) -> Fleet:
 class _Log:
     """Turns the workers' events into metrics and progress, a whole round at a time."""
 
-    def __init__(self, names: list[str], folder: RunFolder, observer: Observer) -> None:
+    def __init__(self, fleet: Fleet, folder: RunFolder, observer: Observer) -> None:
+        self.metrics: MetricsLog | None = None
+        self._fleet, names = fleet, fleet.names
         self.start: Event = {}
         self.seconds = 0.0
         self._names, self._folder, self._observer = names, folder, observer
@@ -101,8 +107,19 @@ class _Log:
             event = workers.next_event()
             if event["event"] == kind:
                 events[event["node"]] = event
-            elif event["event"] == "started":
-                self.start = self.start or event
+            elif event["event"] == "started" and not self.start:
+                self.start = event
+                start = Start(
+                    run=event["run"],
+                    engine="relay",
+                    nodes=len(self._names),
+                    rounds=event["recipe"]["rounds"],
+                    consensus_rounds=event["recipe"]["consensus_rounds"],
+                    parameters=event["parameters"],
+                    settings=self._fleet.settings(event["recipe"]),
+                    graph=Graph.of(self._fleet),
+                )
+                self.metrics = MetricsLog(self._folder, start)
             elif event["event"] == "round":
                 self._add(event)
         return [events[name] for name in self._names]
@@ -114,7 +131,9 @@ class _Log:
             return
         by_name = self._rounds.pop(event["round"])
         rows = [{key: by_name[name][key] for key in _ROW_KEYS} for name in self._names]
-        self._folder.append_metrics(rows)
         loss = None if event["loss"] is None else fmean(row["loss"] for row in rows)
         sent = fmean(row["bytes_sent"] for row in rows)
+        received = fmean(row["bytes_received"] for row in rows)
+        assert self.metrics
+        self.metrics.step(event["round"], loss, sent, received)
         self._observer.round_done(event["round"], event["last_round"], loss, sent)

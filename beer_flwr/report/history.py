@@ -1,0 +1,112 @@
+"""A run folder read back, whether its run has finished or not."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from pydantic import TypeAdapter, ValidationError
+
+from beer_flwr.errors import ConfigError
+from beer_flwr.report.rows import End, ErrorTerms, Evaluation, Fault, Row, Start, Step
+from beer_flwr.report.run_folder import METRICS_FILE, SUMMARY_FILE, Summary
+
+Axis = Literal["round", "bytes_sent", "bytes_received"]
+Stored = TypeVar("Stored")
+
+_ROW: TypeAdapter[Row] = TypeAdapter(Row)
+
+
+@dataclass(frozen=True)
+class History:
+    path: Path
+    start: Start
+    steps: list[Step]
+    evaluations: list[Evaluation]
+    errors: list[ErrorTerms]
+    faults: list[Fault]
+    end: End | None
+    summary: Summary | None
+
+    @classmethod
+    def load(cls, path: Path) -> "History":
+        *lines, last = read_text(path / METRICS_FILE).split("\n")
+        # A run that was killed may have written half of its last line.
+        numbered = enumerate([*lines, last] if _is_json(last) else lines, 1)
+        rows = [
+            parse(_ROW, line, f"line {number} of {path / METRICS_FILE}")
+            for number, line in numbered
+            if line.strip()
+        ]
+        if not rows or not isinstance(rows[0], Start):
+            raise ConfigError(f"{path / METRICS_FILE} does not begin with the start of a run.")
+        summary = None
+        if (file := path / SUMMARY_FILE).exists():
+            summary = parse(TypeAdapter(Summary), read_text(file), str(file))
+
+        def of(kind: type[Stored]) -> list[Stored]:
+            """By round. Where a device took a round twice, its later row holds."""
+            latest = {row.round: row for row in rows if isinstance(row, kind)}
+            return [latest[round_] for round_ in sorted(latest)]
+
+        return cls(
+            path,
+            start=rows[0],
+            steps=of(Step),
+            evaluations=of(Evaluation),
+            errors=of(ErrorTerms),
+            faults=[row for row in rows if isinstance(row, Fault)],
+            end=rows[-1] if isinstance(rows[-1], End) else None,
+            summary=summary if summary and summary.run == rows[0].run else None,
+        )
+
+    @property
+    def outcome(self) -> str:
+        return self.end.outcome if self.end else "unfinished"
+
+    @property
+    def round(self) -> int:
+        """The last one that was recorded."""
+        return self.steps[-1].round if self.steps else 0
+
+    def along(self, axis: Axis, rounds: ArrayLike) -> NDArray[np.float64]:
+        """These rounds as positions on an axis: themselves, or a node's mean bytes by then."""
+        if axis == "round":
+            return np.asarray(rounds, np.float64)
+        known = [0, *(step.round for step in self.steps)]
+        counts = [0, *(getattr(step, axis) for step in self.steps)]
+        return np.asarray(np.interp(np.asarray(rounds, np.float64), known, counts))
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+
+
+def parse(adapter: TypeAdapter[Stored], text: str, where: str) -> Stored:
+    try:
+        return adapter.validate_json(text)
+    except ValidationError as error:
+        problems = error.errors()
+    for problem in problems:
+        if problem["loc"][-1:] == ("format",):
+            raise ConfigError(
+                f"{where} has format {problem['input']!r:.20}, which this version cannot read. "
+                "Upgrade beer-flwr."
+            )
+    key = ".".join(map(str, problems[0]["loc"]))
+    raise ConfigError(f"{where} is damaged: {f'{key}: ' if key else ''}{problems[0]['msg']:.200}.")
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,86 @@
+"""Writing metrics.jsonl, which stays small however many nodes and rounds a run has.
+
+    with MetricsLog(folder, Start(...)) as log:
+        for round_ in ...:
+            log.step(round_, loss, sent, received)
+            if round_ in evaluation_rounds(rounds, last_round):
+                log.add(Evaluation.of(round_, mean, nodes), ErrorTerms(round=round_, ...))
+
+The way in which the block is left becomes the last row: a DivergedError marks the run as diverged.
+"""
+
+import math
+import time
+
+import numpy as np
+
+from beer_flwr.errors import DivergedError, Terminated
+from beer_flwr.report.rows import End, Outcome, Row, Start, Step
+from beer_flwr.report.run_folder import RunFolder
+
+_STEP_ROWS = 1000
+_WRITE_SECONDS = 1.0
+
+
+def evaluation_rounds(rounds: int, last_round: int, count: int = 40) -> list[int]:
+    """About `count` rounds, closer together early on. The last of each phase is among them."""
+    spaced = np.ceil(rounds * np.linspace(0, 1, count)[1:] ** 1.5)
+    return sorted({*map(int, spaced), rounds, last_round})
+
+
+class MetricsLog:
+    """A context manager that passes every exception on."""
+
+    def __init__(self, folder: RunFolder, start: Start) -> None:
+        self._folder, self._start = folder, start
+        self._last_round = start.rounds + start.consensus_rounds
+        self._stride = math.ceil(self._last_round / _STEP_ROWS)
+        self._round = start.round
+        self._bytes: tuple[float, float] | None = None  # None once they are in a row
+        self._loss_sum, self._losses = 0.0, 0
+        self._rows: list[Row] = []
+        self._written_at = 0.0
+        self.add(start)
+
+    def __enter__(self) -> "MetricsLog":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.end(error)
+
+    def step(self, round_: int, loss: float | None, sent: float, received: float) -> None:
+        """Call it for every round, with means over the nodes. The bytes count from the start."""
+        self._round, self._bytes = round_, (sent, received)
+        if loss is not None:
+            self._loss_sum += loss
+            self._losses += 1
+        # The early rounds are kept more densely: a run that diverges may have no others.
+        stride = min(self._stride, 1 << max(0, round_.bit_length() - 6))
+        if round_ % stride == 0 or round_ in (self._start.rounds, self._last_round):
+            self._close_step()
+            if time.monotonic() - self._written_at >= _WRITE_SECONDS:
+                self.add()
+
+    def add(self, *rows: Row) -> None:
+        pending, self._rows = [*self._rows, *rows], []
+        self._folder.append_metrics(pending)
+        self._written_at = time.monotonic()
+
+    def end(self, error: BaseException | None = None) -> None:
+        outcome: Outcome = "failed" if error else "finished"
+        if isinstance(error, DivergedError):
+            outcome = "diverged"
+        elif isinstance(error, KeyboardInterrupt | Terminated):
+            outcome = "interrupted"
+        self._close_step()
+        detail = str(error) if isinstance(error, Exception) else ""
+        self.add(End(round=self._round, outcome=outcome, detail=detail))
+
+    def _close_step(self) -> None:
+        if self._bytes:
+            sent, received = self._bytes
+            loss = self._loss_sum / self._losses if self._losses else None
+            self._rows.append(
+                Step(round=self._round, loss=loss, bytes_sent=sent, bytes_received=received)
+            )
+        self._bytes, self._loss_sum, self._losses = None, 0.0, 0

@@ -1,0 +1,166 @@
+"""Line charts, for a report's page and for image files."""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
+from numpy.typing import ArrayLike
+
+from beer_flwr.fleet.storage import write_atomically
+
+# Okabe and Ito's colours, which stay apart under colour blindness, and three more.
+COLOURS = (
+    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"),
+    *("#56b4e9", "#7b52ab", "#8c6d31", "#6b7280", "#a6b800"),
+)
+DASHES = ("solid", "dashed", "dotted", "dashdot")
+INK, GRID, ALARM = "#57606a", "#e4e7eb", "#cf222e"
+_LARGEST = 1e100  # past this, an axis's own arithmetic may overflow
+
+
+@dataclass(frozen=True)
+class Line:
+    """`colour` and `dash` index COLOURS and DASHES. By default they follow the line's position."""
+
+    label: str
+    x: ArrayLike
+    y: ArrayLike
+    band: tuple[ArrayLike, ArrayLike] | None = None
+    colour: int | None = None
+    dash: int | None = None
+
+
+@dataclass(frozen=True)
+class Chart:
+    lines: Sequence[Line]
+    x_label: str = "round"
+    y_label: str = ""
+    title: str = ""
+    log_x: bool = False
+    log_y: bool = False
+    x_in_bytes: bool = False
+    y_limits: tuple[float | None, float | None] | None = None
+    marks: Sequence[float] = ()  # faults, as positions along x
+    shaded: tuple[float, float] | None = None  # the closing rounds
+
+
+def save_figure(path: Path, charts: Sequence[Chart], *, columns: int = 3) -> None:
+    """Writes the charts in a grid, as PNG, SVG or PDF by the suffix. Equal legends are merged."""
+    columns = min(columns, len(charts))
+    rows = math.ceil(len(charts) / columns)
+    shared = len({tuple(line.label for line in chart.lines) for chart in charts}) == 1
+    with styled():
+        figure = Figure((4.4 * columns, 3.2 * rows + 0.3), layout="constrained")
+        for position, chart in enumerate(charts, 1):
+            axes = figure.add_subplot(rows, columns, position)
+            draw(axes, chart)
+            labels = [line.label for line in chart.lines]
+            handles = axes.get_lines()[: len(labels)]
+            if not shared:
+                axes.legend(handles, labels)
+        if shared and any(labels):
+            figure.legend(handles, labels, loc="outside lower center", ncols=2 * columns + 1)
+        write_atomically(path, encode(figure, path.suffix.lstrip(".").lower()))
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Our look, whatever the user's matplotlibrc says. A `$` in a label is just a `$`."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # a missing glyph, a chart with no extent
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(
+            {
+                "font.size": 9.5,
+                "text.parse_math": False,
+                "text.color": INK,
+                "axes.labelcolor": INK,
+                "axes.edgecolor": INK,
+                "axes.spines.top": False,
+                "axes.spines.right": False,
+                "axes.grid": True,
+                "axes.axisbelow": True,
+                "axes.titlesize": 10.5,
+                "axes.formatter.useoffset": False,
+                "grid.color": GRID,
+                "xtick.color": INK,
+                "ytick.color": INK,
+                "legend.frameon": False,
+                "svg.fonttype": "none",
+                "svg.hashsalt": "beer",  # the same run gives the same file
+            }
+        )
+        yield
+
+
+def encode(figure: Figure, format_: str) -> bytes:
+    buffer = io.BytesIO()
+    blank = dict.fromkeys(["Date", "Creator", "Format", "Type"]) if format_ == "svg" else None
+    figure.savefig(buffer, format=format_, dpi=130, metadata=blank)
+    return buffer.getvalue()
+
+
+def style_of(line: Line, position: int) -> tuple[str, str]:
+    lap, colour = divmod(position if line.colour is None else line.colour, len(COLOURS))
+    return COLOURS[colour], DASHES[(lap if line.dash is None else line.dash) % len(DASHES)]
+
+
+def draw(axes: Axes, chart: Chart) -> None:
+    def drawable(values: ArrayLike) -> ArrayLike:
+        array = np.asarray(values, np.float64)
+        usable = (np.abs(array) < _LARGEST) & ((array > 1 / _LARGEST) | (not chart.log_y))
+        return np.where(usable, array, np.nan)
+
+    for position, line in enumerate(chart.lines):
+        colour, dash = style_of(line, position)
+        x, y = np.asarray(line.x), drawable(line.y)
+        marker = "o" if np.isfinite(y).sum() <= 3 else ""
+        axes.plot(x, y, color=colour, linestyle=dash, linewidth=1.5, marker=marker, markersize=4)
+        if line.band:
+            low, high = map(drawable, line.band)
+            axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+    for mark in chart.marks:
+        axes.axvline(mark, color=ALARM, linewidth=0.8, linestyle="dotted")
+    if chart.shaded:
+        axes.axvspan(*chart.shaded, color=INK, alpha=0.08, linewidth=0)
+
+    axes.set(xlabel=chart.x_label, ylabel=chart.y_label, title=chart.title)
+    if chart.log_y and any(np.isfinite(drawable(line.y)).any() for line in chart.lines):
+        axes.set_yscale("log")
+        _plain_log_labels(axes, "y", chart.y_limits)
+    elif chart.y_limits:
+        axes.set_ylim(*chart.y_limits)
+    if chart.log_x:
+        axes.set_xscale("log", nonpositive="mask")
+        _plain_log_labels(axes, "x", None)
+    else:
+        axes.set_xlim(left=0)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    if chart.x_in_bytes:
+        axes.xaxis.set_major_formatter(EngFormatter("B"))
+
+
+def _plain_log_labels(
+    axes: Axes, name: str, limits: tuple[float | None, float | None] | None
+) -> None:
+    """Matplotlib's own labels for a log axis are mathematics, which is switched off."""
+    if limits:
+        axes.set(**{f"{name}lim": limits})
+    axis = axes.xaxis if name == "x" else axes.yaxis
+    low, high = axis.get_view_interval()
+    axis.set_minor_locator(NullLocator())
+    if high < 8 * low:
+        axis.set_major_locator(MaxNLocator(5))
+    elif high < 300 * low:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if name == "y" else (1, 3)))
+    axis.set_major_formatter(StrMethodFormatter("{x:g}"))

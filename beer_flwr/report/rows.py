@@ -1,0 +1,119 @@
+"""The rows of metrics.jsonl. Each has a `kind` and a `round`, and speaks for the whole fleet."""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator, Field
+
+from beer_flwr.fleet.config import Fleet
+
+MAX_DRAWN_EDGES = 25_000
+
+# JSON has no NaN or infinity, so such a number is stored as null.
+Number = Annotated[float, BeforeValidator(lambda v: math.nan if v is None else v)]
+Metrics = dict[str, Number]
+Outcome = Literal["finished", "diverged", "interrupted", "failed"]
+
+
+class Graph(BaseModel):
+    nodes: int = Field(ge=1)
+    edge_count: int
+    degrees: tuple[int, int]  # the least and the most
+    spectral_gap: float
+    edges: list[tuple[int, int]]  # none, if there are too many to draw
+    names: list[str] = []  # none, if they are node-0, node-1, ...
+
+    @classmethod
+    def of(cls, fleet: Fleet) -> "Graph":
+        topology = fleet.topology
+        degrees = np.bincount(np.array(topology.edges, int).ravel(), minlength=topology.nodes)
+        return cls(
+            nodes=topology.nodes,
+            edge_count=len(topology.edges),
+            degrees=(int(degrees.min()), int(degrees.max())),
+            spectral_gap=topology.spectrum.gap,
+            edges=list(topology.edges) if len(topology.edges) <= MAX_DRAWN_EDGES else [],
+            names=[] if isinstance(fleet.file.fleet.nodes, int) else fleet.names,
+        )
+
+
+class Start(BaseModel):
+    """The first row: all that a report needs besides the other rows, however the run ends."""
+
+    kind: Literal["start"] = "start"
+    round: int = 0
+    format: Literal[1] = 1
+    run: str = ""
+    engine: str  # "relay", "vector", or "client" for one device's own record
+    nodes: int
+    rounds: int = Field(ge=1)
+    consensus_rounds: int
+    parameters: int = Field(ge=1)
+    settings: dict[str, Any] = {}
+    graph: Graph | None = None  # none for a device, and for an algorithm with a server
+
+
+class Step(BaseModel):
+    """Means over the nodes: the loss since the previous row, and the bytes since the start."""
+
+    kind: Literal["round"] = "round"
+    round: int
+    loss: Number | None
+    bytes_sent: float
+    bytes_received: float
+
+
+class Evaluation(BaseModel):
+    """The metrics of the mean model, and their range over the nodes' own models."""
+
+    kind: Literal["evaluation"] = "evaluation"
+    round: int
+    mean: Metrics
+    lowest: Metrics = {}
+    highest: Metrics = {}
+
+    @classmethod
+    def of(cls, round_: int, mean: Metrics, nodes: Sequence[Metrics] = ()) -> "Evaluation":
+        keys = dict.fromkeys(key for each in nodes for key in each)
+        values = {key: [each[key] for each in nodes if key in each] for key in keys}
+        return cls(
+            round=round_,
+            mean=mean,
+            lowest={key: float(np.min(each)) for key, each in values.items()},
+            highest={key: float(np.max(each)) for key, each in values.items()},
+        )
+
+
+class ErrorTerms(BaseModel):
+    """The four errors of BEER's proof, as means over the nodes. An algorithm may lack some."""
+
+    kind: Literal["errors"] = "errors"
+    round: int
+    model_compression: Number | None = None  # |h - x|^2
+    tracker_compression: Number | None = None  # |g - v|^2
+    model_consensus: Number | None = None  # |x - mean x|^2
+    tracker_consensus: Number | None = None  # |v - mean v|^2
+
+
+class Fault(BaseModel):
+    """Something that befell a node, or what the fleet did about it."""
+
+    kind: Literal["fault"] = "fault"
+    round: int
+    node: str
+    what: str  # a word or two, such as "stopped" or "rejoined"
+    detail: str = ""
+
+
+class End(BaseModel):
+    """The last row. A run that is still going, or was killed, has none."""
+
+    kind: Literal["end"] = "end"
+    round: int
+    outcome: Outcome
+    detail: str = ""
+
+
+Row = Annotated[Start | Step | Evaluation | ErrorTerms | Fault | End, Field(discriminator="kind")]
