@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from beer_flwr.core.compressors import make_compressor
 from beer_flwr.core.layout import Layout
+from beer_flwr.errors import ConfigError
 
 DEFAULT_LR = 0.3
 CLOSING_GAMMA = 0.8
@@ -15,6 +16,7 @@ _MANY_LOCAL_STEPS = 5
 class Variant:
     tracking: bool
     compressed: bool
+    server: bool = False  # it has no use for the graph
 
 
 # The algorithms that the one node computes, by switching its two ideas on and off.
@@ -24,6 +26,16 @@ NODE_ALGORITHMS = {
     "gt": Variant(tracking=True, compressed=False),
     "dsgd": Variant(tracking=False, compressed=False),
 }
+# What BEER is compared with. Only the vector engine runs these.
+BASELINES = {
+    "deepsqueeze": Variant(tracking=False, compressed=True),
+    "squarm": Variant(tracking=False, compressed=True),
+    "direct": Variant(tracking=False, compressed=True, server=True),
+    "ef": Variant(tracking=False, compressed=True, server=True),
+    "ef21": Variant(tracking=False, compressed=True, server=True),
+    "fedavg": Variant(tracking=False, compressed=False, server=True),
+}
+ALGORITHMS = NODE_ALGORITHMS | BASELINES
 
 
 @dataclass(frozen=True)
@@ -83,8 +95,21 @@ class Training:
     consensus_rounds: int | None = None
     seed: int = 0
 
+    def require_real_nodes(self) -> None:
+        if self.algorithm not in NODE_ALGORITHMS:
+            raise ConfigError(
+                f"training.algorithm: {self.algorithm!r} is a baseline, which runs only in "
+                f"`beer simulate --engine vector` and `beer compare`. "
+                f"Real nodes run {', '.join(NODE_ALGORITHMS)}."
+            )
+
     def resolve(self, layout: Layout, nodes: int, spectrum: Spectrum) -> Recipe:
-        variant = NODE_ALGORITHMS[self.algorithm]
+        """The recipe for real nodes, which must not mistake a baseline for their own algorithm."""
+        self.require_real_nodes()
+        return self.resolve_any(layout, nodes, spectrum)
+
+    def resolve_any(self, layout: Layout, nodes: int, spectrum: Spectrum) -> Recipe:
+        variant = ALGORITHMS[self.algorithm]
         name = self.compressor if variant.compressed else "none"
         closing_name = "none" if name == "none" else "quant:4"
         compressor = make_compressor(name, layout)
@@ -95,7 +120,7 @@ class Training:
         momentum = self.momentum
         if momentum is None and (self.algorithm != "beer" or nodes == 1):
             momentum = 0.0
-        consensus_rounds = self.consensus_rounds
+        consensus_rounds = 0 if variant.server else self.consensus_rounds
         if consensus_rounds is None:
             training_bytes = self.rounds * compressor.size * (1 + variant.tracking)
             affordable = training_bytes // max(1, make_compressor(closing_name, layout).size)

@@ -9,9 +9,9 @@ from functools import cached_property
 from itertools import combinations
 
 import networkx as nx
-import numpy as np
 
 from beer_flwr.core.recipe import Spectrum
+from beer_flwr.core.spectrum import metropolis_spectrum
 from beer_flwr.errors import ConfigError, suggestion
 
 Edge = tuple[int, int]
@@ -35,15 +35,7 @@ class Topology:
 
     @cached_property
     def spectrum(self) -> Spectrum:
-        if self.nodes == 1:
-            return Spectrum(gap=1.0, lmax=1.0)
-        laplacian = np.zeros((self.nodes, self.nodes))
-        for (a, b), weight in self.weights.items():
-            laplacian[a, b] = laplacian[b, a] = -weight
-        np.fill_diagonal(laplacian, -laplacian.sum(axis=1))
-        eigenvalues = np.linalg.eigvalsh(laplacian)
-        # Rounded, so that the last bits of a LAPACK build cannot change a run.
-        return Spectrum(gap=float(f"{eigenvalues[1]:.6g}"), lmax=float(f"{eigenvalues[-1]:.6g}"))
+        return metropolis_spectrum(self.nodes, self.weights)
 
 
 def named_topology(name: str, nodes: int, seed: int = 0) -> Topology:

@@ -41,6 +41,7 @@ def provision(
     fleet: Fleet, out: Path, *, new_run: bool = False, copy_task: bool = True
 ) -> Provisioned:
     """A changed `[task]` or `[training]` starts a new run. A changed `[fleet]` does not."""
+    fleet.training.require_real_nodes()
     fleet_id, authority, old = _authority(out)
     code = {}
     if copy_task:

@@ -9,12 +9,11 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from beer_flwr.core.compressors import normal_name
-from beer_flwr.core.recipe import NODE_ALGORITHMS, Training
+from beer_flwr.core.recipe import ALGORITHMS, Training
 from beer_flwr.errors import ConfigError, suggestion
 
 MAX_NODES = 100_000
 MAX_ROUNDS = 1_000_000_000
-ALGORITHMS = [*NODE_ALGORITHMS]
 
 _DEFAULT = Training()
 
@@ -140,9 +139,10 @@ class TrainingSection(Section):
     seed: int = Field(
         default=_DEFAULT.seed, ge=0, lt=2**32, description="a whole number from 0 to 2^32 - 1"
     )
+    squarm_threshold: float = Field(default=1, ge=0, description="a number from 0")
 
     def training(self, default_weighting: Literal["uniform", "examples"]) -> Training:
-        values: dict[str, Any] = self.model_dump()
+        values: dict[str, Any] = self.model_dump(exclude={"squarm_threshold"})  # no node needs it
         values["weighting"] = self.weighting or default_weighting
         return Training(**values)
 

@@ -32,7 +32,8 @@ def partition(labels: ArrayLike, node: NodeInfo, scheme: str = "by-label") -> Ar
         raise ConfigError(f"{scheme!r} is not a partition. {suggestion(kind, known)}")
     size, larger = divmod(len(order), node.count)
     start = node.index * size + min(node.index, larger)
-    return order[start : start + size + (node.index < larger)]
+    # A copy: with a view, every node would keep the whole order in memory.
+    return order[start : start + size + (node.index < larger)].copy()
 
 
 def _concentration(argument: str) -> float:
