@@ -79,7 +79,9 @@ class Coordinator:
         known.relays.remove(relay)
         known.heard_at = max(known.heard_at, now - max(0, departure.silent_seconds))
         self._stale = True
-        if departure.reason:
+        if departure.violation:
+            self._bar(departure.name, printable(departure.reason), now)
+        elif departure.reason:
             self._evict(departure.name, printable(departure.reason))
 
     def reported(self, name: str, session: int, report: pb.Report, now: float) -> None:
@@ -137,6 +139,13 @@ class Coordinator:
             self.attendance[name].reported = self.attendance[name].restored = False
             self._stale = True
 
+    def _bar(self, name: str, reason: str, now: float) -> None:
+        """Each return costs its neighbours a snapshot, so each offence doubles the time out."""
+        seconds = self.plan.grace_seconds * 2 ** min(self._offences[name], 10)
+        self._offences[name] += 1
+        self._barred_until[name] = now + seconds
+        self._evict(name, f"{reason}. It is barred for {seconds:g} s")
+
     def _expire(self, now: float) -> None:
         grace, stall = self.plan.grace_seconds, self.plan.stall_seconds
         still = []
@@ -173,10 +182,7 @@ class Coordinator:
             if peer not in self._members or complaint.link in self._to_reopen:
                 continue
             if complaint.violation:
-                seconds = self.plan.grace_seconds * 2 ** min(self._offences[peer], 10)
-                self._offences[peer] += 1
-                self._barred_until[peer] = now + seconds
-                self._evict(peer, f"{name} says that it {reason}. It is barred for {seconds:g} s")
+                self._bar(peer, f"{name} says that it {reason}", now)
             else:
                 log.warning("reopening the link from %s to %s: %s", peer, name, reason)
                 self._to_reopen.add(complaint.link)

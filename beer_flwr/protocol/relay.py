@@ -142,7 +142,11 @@ class Relay:
         for admin in node.pulls.values():
             admin.close(gone)
         departure = pb.Departure(
-            name=node.name, session=node.hello.session, silent_seconds=silent, reason=reason
+            name=node.name,
+            session=node.hello.session,
+            silent_seconds=silent,
+            reason=reason,
+            violation=bool(refusal and refusal.code == pb.Refusal.CODE_VIOLATION),
         )
         for peer in self.peers.values():
             peer.stream.send(pb.PeerFrame(departure=departure))

@@ -1285,12 +1285,15 @@ class Departure(google.protobuf.message.Message):
     SESSION_FIELD_NUMBER: builtins.int
     SILENT_SECONDS_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    VIOLATION_FIELD_NUMBER: builtins.int
     name: builtins.str
     session: builtins.int
     silent_seconds: builtins.float
     """How long ago the node was last heard. Its grace period began then."""
     reason: builtins.str
     """Set if it gets no grace: it said goodbye or was refused."""
+    violation: builtins.bool
+    """It broke a rule, and is kept out for a while."""
     def __init__(
         self,
         *,
@@ -1298,8 +1301,9 @@ class Departure(google.protobuf.message.Message):
         session: builtins.int = ...,
         silent_seconds: builtins.float = ...,
         reason: builtins.str = ...,
+        violation: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "reason", b"reason", "session", b"session", "silent_seconds", b"silent_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "reason", b"reason", "session", b"session", "silent_seconds", b"silent_seconds", "violation", b"violation"]) -> None: ...
 
 global___Departure = Departure
 

@@ -1,0 +1,133 @@
+import numpy as np
+import pytest
+
+from beer_flwr.core.layout import Layout
+from beer_flwr.core.recipe import Training
+from beer_flwr.core.topology import listed_topology, named_topology
+from beer_flwr.errors import DivergedError
+from tests.support import quadratic
+from tests.support.lockstep import run_in_lockstep
+
+KITE = listed_topology([[0, 1], [0, 2], [1, 2], [2, 3], [3, 4]], list("abcde"))
+rng = np.random.default_rng(3)
+A, B, X0 = rng.normal(size=(5, 4, 8)) / 2, rng.normal(size=(5, 4)), rng.normal(size=8)
+
+
+def gradient(node, x):
+    return A[node].T @ (A[node] @ x - B[node]) + 0.1 * np.sin(x)
+
+
+def gradients(X):
+    return np.array([gradient(node, x) for node, x in enumerate(X)])
+
+
+def top_3(Z):
+    return Z * (abs(Z) >= np.sort(abs(Z), axis=1)[:, [-3]])
+
+
+def matrix_form(tracking, compress, gamma, momentum, lr, rounds):
+    """The paper's equations in float64, one row a node, with H starting at the initial model."""
+    mix = np.zeros((5, 5))
+    for (a, b), weight in KITE.weights.items():
+        mix[a, b] = mix[b, a] = weight
+    mix -= np.diag(mix.sum(axis=1))
+    X = H = np.tile(X0, (5, 1))
+    V = M = gradients(X)
+    G = 0 * V
+    for _ in range(rounds):
+        X = X + gamma * mix @ H - lr * V
+        H = H + compress(X - H)
+        M, old_M = momentum * M + (1 - momentum) * gradients(X), M
+        V = V + gamma * mix @ G + M - old_M if tracking else M
+        G = G + compress(V - G)
+    return X
+
+
+@pytest.mark.parametrize("rounds", [1, 2, 3, 30])
+@pytest.mark.parametrize(
+    ("algorithm", "compressor", "gamma", "momentum"),
+    [
+        ("beer", "topk:3", 0.4, 0),
+        ("beer", "topk:3", 0.4, 0.9),
+        ("beer", "none", 0.8, 0),
+        ("choco", "topk:3", 0.4, 0),
+        ("gt", "none", 1, 0),
+        ("dsgd", "none", 1, 0),
+    ],
+)
+def test_nodes_compute_the_matrix_form(algorithm, compressor, gamma, momentum, rounds):
+    training = Training(
+        algorithm, compressor, rounds, 0.05, "constant", gamma, momentum, consensus_rounds=0
+    )
+    compress = top_3 if compressor == "topk:3" else lambda Z: Z
+    expected = matrix_form(algorithm in ("beer", "gt"), compress, gamma, momentum, 0.05, rounds)
+    np.testing.assert_allclose(run_in_lockstep(KITE, training, X0, gradient), expected, atol=1e-5)
+
+
+def test_one_node_alone_is_plain_sgd_to_the_bit():
+    x = np.float32(X0)
+    for _ in range(20):
+        x = x - np.float32(0.1) * np.float32(gradient(0, x))
+    training = Training(rounds=20, lr=0.1, schedule="constant")
+    assert np.array_equal(run_in_lockstep(named_topology("ring", 1), training, X0, gradient)[0], x)
+
+
+def worst_error(graph, nodes, training):
+    """Normal, heavy-tailed and sparse points side by side, each with its own error."""
+    kinds, size = ("normal", "heavy", "sparse"), 96
+    points = [np.concatenate([quadratic.point(i, size, k) for k in kinds]) for i in range(nodes)]
+    models = run_in_lockstep(
+        named_topology(graph, nodes), training, 0 * points[0], lambda i, x: x - points[i]
+    )
+    return max(
+        quadratic.error(part, range(nodes), size, kind)
+        for x in models
+        for part, kind in zip(np.split(x, 3), kinds, strict=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("graph", "nodes"), [("ring", 2), ("ring", 8), ("star", 8), ("torus", 16), ("complete", 6)]
+)
+def test_defaults_reach_the_mean_of_the_points(graph, nodes):
+    assert worst_error(graph, nodes, Training()) < 1e-3
+
+
+@pytest.mark.parametrize("graph", ["star", "torus"])
+@pytest.mark.parametrize(
+    "compressor", ["none", "quant:2", "quant:4", "topk:20%", "randk:40%", "gsgd:5"]
+)
+def test_auto_gamma_suits_every_compressor(graph, compressor):
+    assert worst_error(graph, 4, Training(compressor=compressor, rounds=300)) < 1e-2
+
+
+def test_without_tracking_a_constant_step_leaves_the_optimum():
+    settings = {"schedule": "constant", "consensus_rounds": 0, "rounds": 300, "lr": 0.1}
+    assert worst_error("ring", 4, Training("dsgd", **settings)) > 0.1
+    assert worst_error("ring", 4, Training("gt", **settings)) < 1e-4
+
+
+def test_closing_rounds_cut_the_disagreement_a_hundredfold():
+    def spread(closing):
+        training = Training(
+            "choco", rounds=150, lr=0.05, schedule="constant", consensus_rounds=closing
+        )
+        return run_in_lockstep(KITE, training, X0, gradient).std(axis=0).max()
+
+    assert spread(None) < spread(0) / 100
+
+
+def test_closing_never_costs_much_more_than_training():
+    ring = named_topology("ring", 100)
+    recipe = Training(rounds=90).resolve(Layout.flat(3200), 100, ring.spectrum)
+    assert recipe.consensus_rounds == 50
+
+
+def test_decay_is_constant_for_half_the_run_and_then_linear():
+    recipe = Training(rounds=8).resolve(Layout.flat(1), 5, KITE.spectrum)
+    assert [recipe.lr_factor(t) for t in range(1, 9)] == [1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+
+
+def test_a_non_finite_value_is_never_published():
+    with pytest.raises(DivergedError):
+        run_in_lockstep(KITE, Training(lr=1e3), X0, lambda node, x: np.sign(x) * 1e38)

@@ -1,0 +1,139 @@
+"""Seeded fault schedules. To run many: python -m tests.protocol.schedules COUNT [FIRST]"""
+
+import logging
+import random
+import sys
+from collections import Counter
+
+from tests.protocol.world import GRACE, STALL, World
+
+_FAULT_SECONDS = 14
+FAULTS = ["cut"] * 4 + ["crash", "stop", "isolate", "relay"] * 2
+FAULTS += ["cut relay", "split relays", "slow relays", "hang", "outage", "power cut", "lost state"]
+
+
+def random_world(rng):
+    nodes = rng.choice([1, 2, 2, 3, 3, 3, 4, 4, 5, 6, 8, 12])
+    tree = [[rng.randrange(node), node] for node in range(1, nodes)]
+    graphs = ["ring", "ring", "star", "grid", tree] + ["complete"] * (nodes < 6)
+    return World(
+        rng.getrandbits(32),
+        nodes=nodes,
+        topology=rng.choice(graphs),
+        relays=rng.choice([1, 1, 2, 3]),
+        min_nodes=rng.choice(["auto", "auto", 1, nodes]),
+        unseeded=rng.random() < 0.5,
+        training={
+            "rounds": rng.choice([3, 12, 20]),
+            "consensus-rounds": rng.choice([0, 3]),
+            "algorithm": rng.choice(["beer", "beer", "beer", "choco", "gt"]),
+            "compressor": rng.choice(["sign", "sign", "topk:3", "randk:5"]),
+        },
+    )
+
+
+def inflict(kind, world, rng):
+    """Breaks something now, and returns what mends it."""
+    device = rng.choice(list(world.devices.values()))
+    host = rng.choice(list(world.relays.values()))
+    world.seen[kind] += 1
+    match kind:
+        case "cut" | "cut relay":
+            world.cut(device.name if kind == "cut" else host.name)
+            return lambda: None
+        case "crash" | "stop":
+            device.stop(politely=kind == "stop")
+            return device.start
+        case "isolate":
+            world.isolate(device.name)
+            return lambda: world.heal(device.name)
+        case "relay":
+            host.stop()
+            return host.start
+        case "lost state":
+            if not world.membership.ended:
+                host.stop()
+                host.disk.ClearField("membership")
+                host.disk.newest_checkpoint = 0
+            return host.start
+        case "split relays":
+            pair = host.name, rng.choice(list(world.relays))
+            world.isolate(*pair)
+            return lambda: world.heal(*pair)
+        case "slow relays":
+            for end in world.ends:
+                if end.owner == host.name and end.other.owner in world.relays:
+                    end.delay = rng.uniform(0, 1.5)
+            return lambda: None
+        case "hang":
+            device.hung = True
+            return lambda: setattr(device, "hung", False)
+        case "outage":
+            for name in world.devices:
+                world.isolate(name)
+            return lambda: [world.after(rng.uniform(0, 2), world.heal, n) for n in world.devices]
+    everything = [*world.devices.values(), *world.relays.values()]
+    for each in everything:
+        each.stop()
+    return lambda: [world.after(rng.uniform(0, 2 * GRACE), each.start) for each in everything]
+
+
+def run_schedule(seed):
+    """What it saw happen, by kind. Every fourth schedule has only faults that must cost no bit."""
+    return (run_any_faults if seed % 4 else run_harmless_faults)(random.Random(seed))
+
+
+def run_harmless_faults(rng):
+    settings = {"nodes": rng.randint(2, 5), "topology": rng.choice(["ring", "star"]), "grace": 1000}
+    settings |= {"stall": 1000, "relays": rng.randint(1, 3), "training": {"rounds": 12}}
+    calm, rough = (World(rng.getrandbits(32), **settings).start() for _ in range(2))
+
+    def strike():
+        kind = rng.choice(["cut", "cut relay", "relay", "split relays", "slow relays", "isolate"])
+        rough.after(rng.choice([0, 0.1, 1]), inflict(kind, rough, rng))
+
+    for _ in range(25):
+        rough.at(rng.uniform(0, _FAULT_SECONDS), strike)
+    calm.finish()
+    rough.finish()
+    for name, device in rough.devices.items():
+        assert device.result.x.tobytes() == calm.devices[name].result.x.tobytes()
+    return rough.seen
+
+
+def run_any_faults(rng):
+    world = random_world(rng)
+    for each in (*world.relays.values(), *world.devices.values()):
+        world.after(rng.uniform(0, 1) if rng.random() < 0.93 else rng.uniform(0, 15), each.start)
+    for device in world.devices.values():
+        device.seconds = rng.choice([0.05, 0.5, 1])
+
+    def strike():
+        lasts = rng.choice([0.1, 1, GRACE / 2, GRACE + 2, STALL + 3]) * rng.uniform(0.5, 1.2)
+        world.after(lasts, inflict(rng.choice(FAULTS), world, rng))
+
+    burst = rng.uniform(0, _FAULT_SECONDS)
+    for _ in range(rng.randint(1, 10)):
+        world.at(rng.choice([rng.uniform(0, _FAULT_SECONDS), burst + rng.uniform(0, 0.5)]), strike)
+    world.run(_FAULT_SECONDS + 1)
+    world.finish()
+
+    finishers = [device for device in world.devices.values() if device.result]
+    assert finishers, "the run ended, and nobody has its model"
+    if len(world.seedings) == 1:
+        assert len({device.result.frozen["f"].tobytes() for device in finishers}) == 1
+    return world.seen
+
+
+if __name__ == "__main__":
+    logging.disable()
+    number, first = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
+    seen, failed = Counter(), []
+    for seed in range(first, first + number):
+        try:
+            seen += run_schedule(seed)
+        except Exception as error:
+            print(f"seed {seed} failed: {error!r:.300}", flush=True)
+            failed.append(seed)
+    print(f"{number - len(failed)} passed, {len(failed)} failed\n{dict(seen)}")
+    sys.exit(bool(failed))

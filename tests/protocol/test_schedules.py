@@ -1,0 +1,17 @@
+from collections import Counter
+
+import pytest
+
+from tests.protocol.schedules import FAULTS, run_schedule
+
+
+@pytest.mark.parametrize("first", [0, 150])
+def test_fleets_come_through_random_faults(first):
+    seen = sum(map(run_schedule, range(first, first + 150)), Counter())
+    # The schedules are worth something only if they reach these states.
+    for event in [*FAULTS, "gap", "duplicate", "dense model", "dense snapshot", "flows compared"]:
+        assert seen[event], event
+
+
+def test_a_seed_replays_its_schedule():
+    assert run_schedule(1) == run_schedule(1)
