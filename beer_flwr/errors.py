@@ -16,6 +16,10 @@ class ConfigError(BeerError):
     exit_code = 2
 
 
+class MissingExtraError(ConfigError, ModuleNotFoundError):
+    """An optional library is not installed."""
+
+
 class TaskError(BeerError):
     """The user's task raised an exception or returned something unusable."""
 

@@ -1,22 +1,19 @@
 """A standalone client on a device: it logs its progress and saves its result."""
 
 import logging
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from beer_flwr.core.layout import Model
 from beer_flwr.errors import RunOverError
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.fleet.storage import require_writable
 from beer_flwr.net.client import Progress
 from beer_flwr.net.host import RunReplacedError
+from beer_flwr.net.results import Results
 from beer_flwr.net.training import TaskNode
-from beer_flwr.report.run_folder import Metrics, NodeSummary, RunFolder, Summary
+from beer_flwr.report.run_folder import Metrics, Summary
 
 log = logging.getLogger(__name__)
-
-_LOG_SECONDS = 10
 
 
 def run_client(
@@ -50,17 +47,14 @@ class _Device(TaskNode):
         overrides: Sequence[str],
         insecure: bool,
     ) -> None:
-        if out:
-            require_writable(out)  # now, not after a week of training
         super().__init__(bundle, state=state, overrides=overrides, insecure=insecure)
-        self._state, self._out = state, out
-        self._started_at = self._stepped_at = self._logged_at = time.monotonic()
+        self._results = Results(self.client, self.objective.layout, state, out)
         self._metrics: Metrics = {}
 
     def run(self, stay: bool) -> Summary:
         try:
             self.train()
-            summary = self._write_summary()  # again, now that every byte has been sent
+            summary = self._results.write_summary(self._metrics)  # again, with every byte sent
         except RunOverError as error:
             if not stay or isinstance(error, RunReplacedError):
                 raise
@@ -72,52 +66,13 @@ class _Device(TaskNode):
         return summary
 
     def started(self) -> None:
-        self._started_at = self._stepped_at = time.monotonic()
+        self._results.started()
 
     def stepped(self, progress: Progress, model: Model) -> None:
-        self._stepped_at = time.monotonic()
-        if self._stepped_at - self._logged_at >= _LOG_SECONDS:
-            self._logged_at = self._stepped_at
-            loss = "closing" if progress.loss is None else f"loss {progress.loss:.4g}"
-            log.info(
-                "%s is at round %d of %d: %s, %s bytes sent",
-                *(self.client.name, progress.round, progress.last_round, loss),
-                f"{progress.bytes_sent:,}",
-            )
+        self._results.stepped(progress)
 
     def finished(self, model: Model) -> None:
-        folder = self._folder()
-        if aside := folder.set_aside_other_runs(self.client.node.view.run):
-            log.info("moved an earlier run's result to %s", aside)
-        folder.write_model(self.objective.export(model))
+        self._results.write_model(self.objective.export(model))
         self._metrics = self.objective.evaluate(model)
-        self._write_summary()
-        metrics = "".join(f", {key} {value:.4g}" for key, value in self._metrics.items())
-        log.info(
-            "%s has finished%s. Its model is %s", self.client.name, metrics, folder.model_path()
-        )
-
-    def _folder(self) -> RunFolder:
-        return RunFolder(self._out or self._state / self.client.node.view.run)
-
-    def _write_summary(self) -> Summary:
-        node, progress = self.client.node, self.client.progress()
-        assert node.recipe
-        own = NodeSummary(
-            name=node.name,
-            metrics=self._metrics,
-            bytes_sent=progress.bytes_sent,
-            bytes_received=progress.bytes_received,
-            closing_bytes_sent=progress.closing_bytes_sent,
-        )
-        summary = Summary(
-            run=node.view.run,
-            rounds=node.recipe.rounds,
-            consensus_rounds=node.recipe.consensus_rounds,
-            seconds=self._stepped_at - self._started_at,
-            metrics=self._metrics,
-            nodes=[own],
-            parameters=self.objective.layout.size(),
-        )
-        self._folder().write_summary(summary)
-        return summary
+        self._results.write_summary(self._metrics)
+        self._results.announce(self._metrics)
