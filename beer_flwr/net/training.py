@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from beer_flwr.core.layout import Array, Layout, Model
+from beer_flwr.core.layout import Array, Layout, Model, Vector
 from beer_flwr.core.step import diverged, sgd
 from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.fleet.bundle import Bundle
@@ -43,6 +43,9 @@ class TaskNode(Hooks):
     def started(self) -> None:
         """Before the first gradient."""
 
+    def gradient(self, model: Model, lr: float, steps: int) -> tuple[float, Vector]:
+        return self.objective.gradient(model, lr, steps)
+
     def train(self) -> None:
         """Until the run has ended. Call it inside `with self.client`."""
         client, objective = self.client, self.objective
@@ -52,7 +55,7 @@ class TaskNode(Hooks):
             while round_:
                 lr = round_.recipe.base_lr(objective.lr) * round_.lr_factor
                 steps = round_.recipe.local_steps
-                client.step(round_, *objective.gradient(round_.model, lr, steps), sgd(lr))
+                client.step(round_, *self.gradient(round_.model, lr, steps), sgd(lr))
                 round_ = client.next_round()
         except DivergedError as error:
             recipe = client.node.recipe
