@@ -1,6 +1,7 @@
 """`beer simulate`."""
 
 import signal
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -9,27 +10,43 @@ import typer
 from beer_flwr.cli.common import FleetFile, Overrides
 
 
+class Engine(StrEnum):
+    RELAY = "relay"
+    VECTOR = "vector"
+
+
 def simulate(
     fleet_file: FleetFile = None,
     overrides: Overrides = None,
+    engine: Annotated[
+        Engine | None,
+        typer.Option(
+            case_sensitive=False,
+            help="relay: real processes and gRPC. vector: arrays in one process. "
+            "Default: relay, unless the algorithm is a baseline that only vector runs.",
+        ),
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The run folder. Default: a new one in runs/."),
     ] = None,
 ) -> None:
     """Train a whole fleet on this machine."""
-    from beer_flwr.cli.display import LiveProgress, show_fleet, show_result
+    from beer_flwr.cli.display import LiveProgress, reporting, show_fleet, show_result
+    from beer_flwr.core.recipe import BASELINES
     from beer_flwr.fleet.config import load_fleet
     from beer_flwr.report.run_folder import RunFolder
-    from beer_flwr.simulate.relay_engine import run_with_relays
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     fleet = load_fleet(fleet_file, overrides or [])
+    if engine is Engine.VECTOR or (engine is None and fleet.training.algorithm in BASELINES):
+        from beer_flwr.simulate.vector.engine import run_with_vectors as run
+    else:
+        fleet.training.require_real_nodes()
+        from beer_flwr.simulate.relay_engine import run_with_relays as run  # type: ignore[assignment]
+
     folder = RunFolder.create(out)
     show_fleet(fleet)
-    try:
-        with LiveProgress() as progress:
-            summary = run_with_relays(fleet, folder, progress)
-    finally:
-        folder.discard_if_empty()
+    with reporting(folder), LiveProgress() as progress:
+        summary = run(fleet, folder, progress)
     show_result(summary, folder)

@@ -15,6 +15,8 @@ Examples = tuple[Array, Array]
 class Classifier:
     """All nodes are given the same `train`, and each draws from its own `share` of it."""
 
+    shared_evaluation = True
+
     def __init__(
         self, node: NodeInfo, train: Examples, test: Examples, share: Share, hidden: int
     ) -> None:

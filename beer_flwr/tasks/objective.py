@@ -1,9 +1,9 @@
 """A user's task as the step sees it: flat vectors in and out, and everything checked."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,7 +23,22 @@ from beer_flwr.tasks.task import Task
 
 _ROLES = {"embedding": Role.TRAINED, "buffer": Role.BUFFER, "frozen": Role.FROZEN}
 # A loss this many times its first value is on its way to infinity, even if the run ends first.
-_EXPLOSION = 1e10
+EXPLOSION = 1e10
+
+Loss = TypeVar("Loss", float, Array)
+
+
+def along_local_steps(
+    one_gradient: Callable[[Model], tuple[Loss, Vector]], model: Model, lr: float, steps: int
+) -> tuple[Loss, Vector]:
+    loss, total = one_gradient(model)
+    for _ in range(steps - 1):
+        with np.errstate(over="ignore", invalid="ignore"):
+            ahead = Model(model.x - np.float32(lr) * total, model.buffers, model.frozen)
+            next_loss, gradient = one_gradient(ahead)
+            total += gradient
+        loss += next_loss
+    return loss / steps, total
 
 
 class Objective:
@@ -58,20 +73,21 @@ class Objective:
 
         The task may update `model.buffers`. `model.x` stays as it is.
         """
-        loss, total = self._one_gradient(model)
-        for _ in range(steps - 1):
-            with np.errstate(over="ignore", invalid="ignore"):
-                ahead = Model(model.x - np.float32(lr) * total, model.buffers, model.frozen)
-                next_loss, gradient = self._one_gradient(ahead)
-                total += gradient
-            loss += next_loss
-        return loss / steps, total
+        return along_local_steps(self._one_gradient, model, lr, steps)
+
+    def offers(self, shortcut: str, method: str) -> bool:
+        """Whether the task has `shortcut`, and no subclass has since replaced `method`."""
+        for owner in (self.task, *type(self.task).__mro__):
+            members = getattr(owner, "__dict__", {})
+            if shortcut in members or method in members:
+                return shortcut in members and bool(getattr(self.task, shortcut))
+        return False
 
     def evaluate(self, model: Model) -> dict[str, float]:
         if not hasattr(self.task, "evaluate"):
             return {}
         with users_code(self.name):
-            metrics = self.task.evaluate(self._parameters(model.copy()))
+            metrics = self.task.evaluate(self.parameters(model.copy()))
         try:
             return {str(key): float(value) for key, value in metrics.items()}
         except (AttributeError, TypeError, ValueError):
@@ -82,27 +98,29 @@ class Objective:
     def export(self, model: Model) -> dict[str, Array]:
         """The tensors of the model's file."""
         if not hasattr(self.task, "export"):
-            return self._parameters(model)
+            return self.parameters(model)
         with users_code(self.name):
-            return self._arrays("export()", self.task.export(self._parameters(model)))
+            return self._arrays("export()", self.task.export(self.parameters(model)))
 
     def _one_gradient(self, model: Model) -> tuple[float, Vector]:
         with users_code(self.name), np.errstate(over="ignore", invalid="ignore"):
-            result: Any = self.task.gradient(self._parameters(model))
+            result: Any = self.task.gradient(self.parameters(model))
         try:
             loss, gradients = result
             loss = float(loss)
         except (TypeError, ValueError):
             raise self._fault("gradient() must return the loss and a dict of gradients.") from None
-        gradient = self.layout.flatten(self._checked(self._arrays("gradient()", gradients)))
+        gradient = self.layout.flatten(self.checked(gradients))
         if not math.isfinite(loss) or not is_finite(gradient):
             raise DivergedError("its loss or gradient is not finite")
-        self._loss_limit = self._loss_limit or _EXPLOSION * max(1, abs(loss))
+        self._loss_limit = self._loss_limit or EXPLOSION * max(1, abs(loss))
         if abs(loss) > self._loss_limit:
             raise DivergedError(f"its loss has grown to {loss:.3g}")
         return loss, gradient
 
-    def _checked(self, gradients: dict[str, Array]) -> dict[str, Array]:
+    def checked(self, returned: object, leading: tuple[int, ...] = ()) -> dict[str, Array]:
+        """What `gradient()` returned, if it has each trained tensor, after the `leading` axes."""
+        gradients = self._arrays("gradient()", returned)
         for key in gradients.keys() - self._shapes.keys():
             if key in self._local:
                 raise self._fault(f"{key!r} holds integers but has a gradient. Make it float.")
@@ -115,14 +133,14 @@ class Objective:
                     f"gradient() returned nothing for {key!r}. Return zeros, "
                     f"or give the task roles = {{{key!r}: 'frozen'}}."
                 )
-            if gradients[key].shape != shape:
+            if gradients[key].shape != leading + shape:
                 raise self._fault(
                     f"the gradient of {key!r} has shape {gradients[key].shape}, "
-                    f"but the parameter has shape {shape}."
+                    f"but the parameter has shape {leading + shape}."
                 )
         return gradients
 
-    def _parameters(self, model: Model) -> dict[str, Array]:
+    def parameters(self, model: Model) -> dict[str, Array]:
         x = model.x.view()
         x.flags.writeable = False  # a task that wrote to it would silently break tracking
         return Model(x, model.buffers, model.frozen).named(self.layout) | self._local

@@ -28,6 +28,7 @@ class Task(Protocol):
     - `export(parameters) -> dict[str, np.ndarray]`: what to save, if more than the parameters.
     - `stack(tasks) -> Stack | None`: given every node's task in order, their gradients in one call.
       The vector engine asks the first node's task. After None it asks node by node.
+    - `shared_evaluation = True`: `evaluate` is the same on every node, so one can judge for all.
     """
 
     def initial_parameters(self) -> dict[str, Array]:

@@ -1,0 +1,101 @@
+"""Running a simulation to its end, and writing the run folder that the relay engine would."""
+
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from beer_flwr.core.layout import Array
+from beer_flwr.fleet.config import Fleet
+from beer_flwr.fleet.storage import tensor_bytes, writing
+from beer_flwr.report.metrics_log import MetricsLog, evaluation_rounds
+from beer_flwr.report.rows import ErrorTerms, Evaluation, Graph, Metrics, Start
+from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary, mean_model
+from beer_flwr.simulate.observer import Observer
+from beer_flwr.simulate.vector.objectives import row
+from beer_flwr.simulate.vector.simulation import Simulation
+
+# In a larger fleet, so many evenly spread nodes are evaluated on the way. At the end all are.
+_SAMPLE = 16
+
+
+def run_with_vectors(
+    fleet: Fleet, folder: RunFolder, observer: Observer, *, evaluations: int = 40
+) -> Summary:
+    simulation = Simulation(fleet)
+    recipe, traffic, count = simulation.recipe, simulation.traffic, len(fleet.names)
+    start = Start(
+        run=secrets.token_hex(6),
+        engine="vector",
+        nodes=count,
+        rounds=recipe.rounds,
+        consensus_rounds=recipe.consensus_rounds,
+        parameters=simulation.layout.size(),
+        settings=simulation.settings(),
+        graph=None if simulation.server else Graph.of(fleet),
+    )
+    due = set(evaluation_rounds(recipe.rounds, recipe.last_round, evaluations))
+    sample = np.linspace(0, count - 1, min(count, _SAMPLE)).round().astype(int).tolist()
+    seconds = 0.0
+    with MetricsLog(folder, start) as log:
+        for round_ in range(1, recipe.last_round + 1):
+            began = time.perf_counter()
+            loss = simulation.step()
+            seconds += time.perf_counter() - began
+            sent = int(traffic.sent.sum()) / count
+            log.step(round_, loss, sent, int(traffic.received.sum()) / count)
+            observer.round_done(round_, recipe.last_round, loss, sent)
+            if round_ in due:
+                judges = range(count) if round_ == recipe.last_round else sample
+                mean, own = _evaluate(simulation, judges)
+                log.add(Evaluation.of(round_, mean, own))
+                with np.errstate(over="ignore", invalid="ignore"):
+                    if errors := simulation.algorithm.errors():
+                        log.add(ErrorTerms.model_validate({"round": round_, **errors}))
+
+        folder.write_model(mean_model(_saved_models(simulation, folder))[0])
+        models = simulation.models
+        vectors = ({"x": x, "b": b} for x, b in zip(models.x, models.buffers, strict=True))
+        summary = Summary(
+            run=start.run,
+            rounds=recipe.rounds,
+            consensus_rounds=recipe.consensus_rounds,
+            seconds=seconds,
+            metrics=mean,
+            nodes=[
+                NodeSummary(
+                    name=name,
+                    metrics=own[index],
+                    bytes_sent=int(traffic.sent[index]),
+                    bytes_received=int(traffic.received[index]),
+                    closing_bytes_sent=int(traffic.closing_sent[index]),
+                )
+                for index, name in enumerate(fleet.names)
+            ],
+            parameters=start.parameters,
+            disagreement=mean_model(vectors)[1],
+            settings=start.settings,
+        )
+        folder.write_summary(summary)
+    return summary
+
+
+def _evaluate(simulation: Simulation, nodes: Sequence[int]) -> tuple[Metrics, list[Metrics]]:
+    """These nodes' verdict on the mean model, and each one's on its own."""
+    objectives = simulation.objectives
+    mean = objectives.judge(simulation.mean_model(), nodes)
+    if simulation.server and objectives.shared_evaluation:
+        return mean, [mean] * len(nodes)
+    return mean, [objectives.evaluate(index, row(simulation.models, index)) for index in nodes]
+
+
+def _saved_models(simulation: Simulation, folder: RunFolder) -> Iterator[dict[str, Array]]:
+    """Written plainly: the files are new, and syncing thousands would outlast the training."""
+    for index, name in enumerate(simulation.fleet.names):
+        tensors = simulation.objectives.export(index, row(simulation.models, index))
+        path = folder.model_path(name)
+        with writing(path):
+            path.parent.mkdir(parents=True)
+            path.write_bytes(tensor_bytes(tensors))
+        yield tensors

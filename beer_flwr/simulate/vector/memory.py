@@ -1,0 +1,47 @@
+"""How much memory a run will take, known before most of it is taken."""
+
+import psutil
+
+from beer_flwr.core.layout import Layout, Role
+from beer_flwr.core.recipe import Recipe
+from beer_flwr.core.topology import Topology
+from beer_flwr.simulate.memory import require_memory
+
+# Float32 vectors that a node has at the peak of a round, besides its flows. Tests hold these.
+_VECTORS = 10
+_COMPRESSING = {"none": 2, "sign": 3, "quant": 5, "topk": 6, "randk": 6, "gsgd": 11}
+_NODE_BYTES, _LINK_BYTES = 3000, 200
+_NOISE_BYTES = 32e6  # a process may grow by this much for reasons of its own
+
+
+def array_bytes(recipe: Recipe, layout: Layout, topology: Topology) -> int:
+    used = [recipe.compressor, recipe.closing_compressor]
+    vectors = _VECTORS + max(_COMPRESSING[name.partition(":")[0]] for name in used)
+    node = 4 * (vectors * layout.size() + 5 * layout.size(Role.BUFFER)) + _NODE_BYTES
+    link = 4 * layout.size() * recipe.tracking + _LINK_BYTES
+    return topology.nodes * node + 2 * len(topology.edges) * link
+
+
+class Budget:
+    """Made once the first task exists, with whatever data all tasks share."""
+
+    def __init__(self, recipe: Recipe, layout: Layout, topology: Topology) -> None:
+        self._arrays = array_bytes(recipe, layout, topology)
+        self._nodes = topology.nodes
+        self._what = (
+            f"{topology.nodes:,} nodes and {len(topology.edges):,} edges "
+            f"with {layout.size():,} parameters"
+        )
+        self._process = psutil.Process()
+        self._start = self._process.memory_info().rss
+
+    def check(self, tasks: int) -> None:
+        """Raises unless the arrays fit, and the remaining tasks if they are like those so far."""
+        grown = max(0, self._process.memory_info().rss - self._start - _NOISE_BYTES)
+        remaining = grown / max(1, tasks - 1) * (self._nodes - tasks)
+        advice = "Use fewer nodes, a sparser graph or a smaller model."
+        if remaining > self._arrays:
+            advice = (
+                "Most of that is the tasks' own: use fewer nodes, or let them share their data."
+            )
+        require_memory(self._arrays + remaining, self._what, advice)

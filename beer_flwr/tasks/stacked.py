@@ -1,0 +1,70 @@
+"""A task's gradients for all nodes at once, checked as one node's are."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from beer_flwr.core.layout import Array, Model, Vector, is_finite
+from beer_flwr.errors import DivergedError, TaskError
+from beer_flwr.tasks.loading import users_code
+from beer_flwr.tasks.objective import EXPLOSION, Objective, along_local_steps
+from beer_flwr.tasks.task import Stack
+
+_WHO = "the stack of all nodes"
+
+
+class NodeDivergedError(DivergedError):
+    def __init__(self, index: int, symptom: str) -> None:
+        super().__init__(symptom)
+        self.index = index
+
+
+class StackedObjective:
+    def __init__(self, first: Objective, stack: Stack) -> None:
+        self._first, self._stack = first, stack
+        self._loss_limits: Array | None = None
+
+    @classmethod
+    def of(cls, objectives: Sequence[Objective]) -> "StackedObjective | None":
+        """None, unless the tasks are of one class that offers a stack."""
+        first: Any = objectives[0].task
+        if not all(
+            type(each.task) is type(first) and each.offers("stack", "gradient")
+            for each in objectives
+        ):
+            return None
+        with users_code(_WHO):
+            stack = first.stack([objective.task for objective in objectives])
+        return None if stack is None else cls(objectives[0], stack)
+
+    def gradient(self, models: Model, lr: float, steps: int) -> tuple[Array, Vector]:
+        """As `Objective.gradient`, with a loss and a row for each node."""
+        return along_local_steps(self._one_gradient, models, lr, steps)
+
+    def _one_gradient(self, models: Model) -> tuple[Array, Vector]:
+        first, count = self._first, len(models.x)
+        with users_code(_WHO), np.errstate(over="ignore", invalid="ignore"):
+            result: Any = self._stack.gradient(first.parameters(models))
+        try:
+            losses, named = result
+            losses = np.array(losses, np.float64).reshape(count)
+        except (TypeError, ValueError):
+            raise TaskError(
+                f"{_WHO}: gradient() must return {count} losses and a dict of gradients."
+            ) from None
+        named = first.checked(named, leading=(count,))
+        gradients = np.empty_like(models.x)
+        with np.errstate(over="ignore"):
+            for name, view in first.layout.views(gradients).items():
+                view[...] = named[name]
+
+        if not is_finite(losses) or not is_finite(gradients):
+            finite = np.isfinite(losses) & np.isfinite(gradients).all(axis=1)
+            raise NodeDivergedError(int(finite.argmin()), "its loss or gradient is not finite")
+        if self._loss_limits is None:
+            self._loss_limits = EXPLOSION * np.maximum(1, np.abs(losses))
+        if (exploded := np.abs(losses) > self._loss_limits).any():
+            index = int(exploded.argmax())
+            raise NodeDivergedError(index, f"its loss has grown to {losses[index]:.3g}")
+        return losses, gradients
