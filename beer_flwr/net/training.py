@@ -55,6 +55,7 @@ class TaskNode(Hooks):
             while round_:
                 lr = round_.recipe.base_lr(objective.lr) * round_.lr_factor
                 steps = round_.recipe.local_steps
+                objective.begin_round(round_.number)
                 client.step(round_, *self.gradient(round_.model, lr, steps), sgd(lr))
                 round_ = client.next_round()
         except DivergedError as error:

@@ -68,6 +68,11 @@ class Objective:
         self._shapes = {tensor.name: tensor.shape for tensor in self.layout.select(Role.TRAINED)}
         self._loss_limit: float | None = None
 
+    def begin_round(self, number: int) -> None:
+        if hasattr(self.task, "begin_round"):
+            with users_code(self.name):
+                self.task.begin_round(number)
+
     def gradient(self, model: Model, lr: float, steps: int = 1) -> tuple[float, Vector]:
         """The mean loss and the summed gradients along `steps` steps of SGD from `model`.
 

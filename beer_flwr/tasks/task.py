@@ -25,6 +25,7 @@ class Task(Protocol):
     - `lr`, `momentum`: defaults for a fleet file that leaves them open.
     - `num_examples`: the size of this node's data, for `weighting = "examples"`.
     - `roles`: names mapped to "embedding", "buffer" (changed in place by `gradient`) or "frozen".
+    - `begin_round(number)`: told the fleet's round, which counts from 1, before its gradients.
     - `export(parameters) -> dict[str, np.ndarray]`: what to save, if more than the parameters.
     - `stack(tasks) -> Stack | None`: given every node's task in order, their gradients in one call.
       The vector engine asks the first node's task. After None it asks node by node.
