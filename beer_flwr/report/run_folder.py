@@ -29,6 +29,7 @@ class NodeSummary(BaseModel):
     bytes_sent: int
     bytes_received: int
     closing_bytes_sent: int = 0  # the part of `bytes_sent` that came after the training rounds
+    left_at: int | None = None  # its last round, if it did not take part to the end
 
 
 class Summary(BaseModel):

@@ -8,22 +8,27 @@ from rich.filesize import decimal
 
 from beer_flwr.errors import ConfigError
 
-_CGROUP = Path("/sys/fs/cgroup")
+# For cgroups 2 and 1: the limit's file, and the statistic of what cannot be reclaimed.
+_CGROUP_LIMITS = {
+    Path("/sys/fs/cgroup/memory.max"): "anon",
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"): "total_rss",
+}
 
 
 def available_memory() -> int:
     """Bytes that can still be had, within a container's limit if there is one."""
     available: int = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # no cgroup, or its limit is "max"
-        limit = int((_CGROUP / "memory.max").read_text())
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        available = min(available, limit - int(usage["anon"]))
+    for limit, used in _CGROUP_LIMITS.items():
+        with suppress(OSError, ValueError, KeyError):  # no such cgroup, or its limit is "max"
+            usage = dict(map(str.split, limit.with_name("memory.stat").read_text().splitlines()))
+            available = min(available, max(0, int(limit.read_text()) - int(usage[used])))
     return available
 
 
-def require_memory(needed: float, what: str, advice: str) -> None:
+def require_memory(needed: float, what: str, advice: str, available: int | None = None) -> None:
     """`what` is plural, as in "256 nodes with 2,410 parameters". `advice` is a sentence."""
-    if needed > (available := available_memory()):
+    available = available_memory() if available is None else available
+    if needed > available:
         raise ConfigError(
             f"{what} need about {decimal(round(needed))} of memory, "
             f"and {decimal(available)} is available. {advice}"

@@ -1,139 +1,200 @@
 """Simulating with real relays and real clients: separate processes, gRPC and TLS on loopback."""
 
-import os
 import socket
-from collections import defaultdict
+import time
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from statistics import fmean
 from tempfile import TemporaryDirectory
 
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
+from beer_flwr.errors import BeerError, DivergedError
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.plan import relay_names
-from beer_flwr.fleet.provision import bundle_path, provision
+from beer_flwr.fleet.provision import provision
 from beer_flwr.report.metrics_log import MetricsLog
-from beer_flwr.report.rows import Graph, Start
+from beer_flwr.report.rows import Evaluation, Graph, Metrics, Start
 from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary, mean_metrics, mean_model
+from beer_flwr.simulate.faults import Injection
+from beer_flwr.simulate.fleet_log import FleetLog
 from beer_flwr.simulate.observer import Observer
-from beer_flwr.simulate.worker import MEAN, vectors_path
-from beer_flwr.simulate.workers import Event, Workers
+from beer_flwr.simulate.placement import Footprint, Placement
+from beer_flwr.simulate.snapshots import FINAL, Snapshots
+from beer_flwr.simulate.workers import Event, Worker, Workers
 
-# Up to here each node has a process to itself, and with it its own global random state.
-_MAX_WORKERS = 16
-_ROW_KEYS = ("node", "round", "loss", "bytes_sent", "bytes_received")
+# Evaluating earlier rounds may take this share of the training time, or else these seconds.
+_CURVE_SHARE = 0.25
+_CURVE_SECONDS = 5
 
 
-def run_with_relays(fleet: Fleet, folder: RunFolder, observer: Observer) -> Summary:
-    names = fleet.names
-    hosts = min(len(names), _MAX_WORKERS)
-    threads = max(1, (os.cpu_count() or 1) // hosts)
+def run_with_relays(
+    fleet: Fleet,
+    folder: RunFolder,
+    observer: Observer,
+    *,
+    faults: Sequence[Injection] = (),
+    processes: int | None = None,
+) -> Summary:
+    """The nodes are spread over `processes`, or over as many as suit the fleet and the machine."""
+    placement = Placement(fleet, processes)
     with (
-        TemporaryDirectory(prefix="beer-") as temporary,
-        Workers(threads, observer.printed) as workers,
+        TemporaryDirectory(prefix="beer-") as scratch,
+        Workers(placement.threads, observer.printed) as workers,
     ):
-        scratch = Path(temporary)
-        provision(_on_loopback(fleet), scratch, copy_task=False)
-        for name in relay_names(fleet):
-            workers.start(
-                name, ["relay", scratch, folder.path, bundle_path(scratch, "relay", name)]
-            )
-        for hosted in (names[i::hosts] for i in range(hosts)):
-            label = hosted[0] + (f" and {len(hosted) - 1} more" if hosted[1:] else "")
-            bundles = [bundle_path(scratch, "node", name) for name in hosted]
-            workers.start(label, ["nodes", scratch, folder.path, *bundles])
-
-        log = _Log(fleet, folder, observer)
-        finished = log.until_all(workers, "finished")
-        mean, disagreement = mean_model(load_file(vectors_path(scratch, name)) for name in names)
-        save_file(mean, vectors_path(scratch, MEAN))
-        folder.write_model(mean_model(load_file(folder.model_path(name)) for name in names)[0])
-        workers.tell_all()
-        judged = log.until_all(workers, "judged")
-
-    recipe = log.start["recipe"]
-    summary = Summary(
-        run=log.start["run"],
-        rounds=recipe["rounds"],
-        consensus_rounds=recipe["consensus_rounds"],
-        seconds=log.seconds,
-        metrics=mean_metrics([e["metrics"] for e in judged], [e["weight"] for e in judged]),
-        nodes=[NodeSummary(name=event["node"], **event) for event in finished],
-        parameters=log.start["parameters"],
-        disagreement=disagreement,
-        settings=fleet.settings(recipe),
-    )
-    folder.write_summary(summary)
-    assert log.metrics
-    log.metrics.end()
-    return summary
+        run = _Run(fleet, folder, observer, workers, Path(scratch))
+        return run.train(run.set_up(placement, faults))
 
 
-def _on_loopback(fleet: Fleet) -> Fleet:
-    """With free ports. It waits for every node, so that a slow start changes no result."""
+class _Run:
+    def __init__(
+        self, fleet: Fleet, folder: RunFolder, observer: Observer, workers: Workers, scratch: Path
+    ) -> None:
+        self._fleet, self._folder, self._observer = fleet, folder, observer
+        self._workers, self._scratch = workers, scratch
+        self._snapshots = Snapshots(scratch)
+        self._hosts: list[Worker] = []
+        self._log: FleetLog | None = None
+        self._judging_seconds = 0.0
+
+    def set_up(self, placement: Placement, faults: Sequence[Injection]) -> Footprint:
+        """Makes every node's task. The first ones are measured, to see whether the rest fit."""
+        fleet, names, hosts = self._fleet, self._fleet.names, self._hosts
+
+        def start(role: str) -> Worker:
+            return self._workers.start([role, self._scratch, self._folder.path])
+
+        def host(worker: Worker, name: str) -> None:
+            worker.host(name, faults=[asdict(fault) for fault in faults if fault.node == name])
+
+        hosts += [start("nodes") for _ in range(placement.at_once)]
+        relays = {name: start("relay") for name in relay_names(fleet)}
+        provision(_on_loopback(fleet, bool(faults)), self._scratch, copy_task=False)
+        for name, relay in relays.items():
+            relay.host(name)
+
+        host(hosts[0], names[0])
+        [made] = self._collect("made", names[:1])
+        footprint = Footprint(**made["task"], process=hosts[0].memory())
+        count = placement.processes(footprint)
+        if count < len(names):
+            host(hosts[0], names[1])
+            self._collect("made", names[1:2])
+            footprint = replace(footprint, task=max(0, hosts[0].memory() - footprint.process))
+        placement.require_room(count, footprint)
+
+        hosts += [start("nodes") for _ in range(count - len(hosts))]
+        rest = names[len(hosts[0].names) :]
+        for position, name in enumerate(rest, len(names) - len(rest)):
+            host(hosts[position * count // len(names)], name)
+        self._collect("made", rest)
+        return footprint
+
+    def train(self, footprint: Footprint) -> Summary:
+        fleet, names = self._fleet, self._fleet.names
+        floats = footprint.parameters + footprint.buffers
+        kept = self._snapshots.affordable_rounds(fleet.training.rounds, len(names), floats)
+        self._order("train", keep=kept if footprint.evaluates else [])
+        started = self._workers.next_event()  # each node says so before all else
+        recipe = started["recipe"]
+        start = Start(
+            run=started["run"],
+            engine="relay",
+            nodes=len(names),
+            rounds=recipe["rounds"],
+            consensus_rounds=recipe["consensus_rounds"],
+            parameters=footprint.parameters,
+            settings=fleet.settings(recipe),
+            graph=Graph.of(fleet),
+        )
+        last_round = start.rounds + start.consensus_rounds
+        with MetricsLog(self._folder, start) as metrics:
+            log = self._log = FleetLog(names, last_round, metrics, self._observer)
+            try:
+                finished = self._collect("finished", names)
+            except DivergedError:
+                for event in self._workers.drain(self._hosts):  # the rounds that led up to it
+                    log.take(event)
+                raise
+            log.finish()
+            summary = self._sum_up(start, finished, max(0, log.stepped_at - started["time"]))
+            if summary.metrics:
+                own = [node.metrics for node in summary.nodes if node.left_at is None]
+                curve = self._curve([r for r in kept if r < last_round], summary)
+                metrics.add(*curve, Evaluation.of(last_round, summary.metrics, own))
+        return summary
+
+    def _sum_up(self, start: Start, finished: list[Event], seconds: float) -> Summary:
+        folder = self._folder
+        stayed = [event["node"] for event in finished if event["left_at"] is None]
+        folder.write_model(mean_model(load_file(folder.model_path(name)) for name in stayed)[0])
+        disagreement = self._snapshots.average(FINAL, stayed)
+        summary = Summary(
+            run=start.run,
+            rounds=start.rounds,
+            consensus_rounds=start.consensus_rounds,
+            seconds=seconds,
+            metrics=self._judge(FINAL)[0],
+            nodes=[NodeSummary(name=event["node"], **event) for event in finished],
+            parameters=start.parameters,
+            disagreement=disagreement,
+            settings=start.settings,
+        )
+        folder.write_summary(summary)
+        return summary
+
+    def _curve(self, rounds: list[int], summary: Summary) -> list[Evaluation]:
+        """As many of these rounds as there is time for. The result is already safe."""
+        deadline = time.monotonic() + max(_CURVE_SECONDS, _CURVE_SHARE * summary.seconds)
+        cost, curve = 2 * self._judging_seconds, []
+        for round_ in rounds:
+            if time.monotonic() + cost > deadline:
+                break
+            if self._snapshots.average(round_, self._fleet.names) is not None:
+                try:
+                    curve.append(Evaluation.of(round_, *self._judge(round_)))
+                except BeerError as error:
+                    self._observer.printed("report", f"round {round_} was not evaluated: {error}")
+                    break
+                cost = self._judging_seconds
+        return sorted(curve, key=lambda row: row.round)
+
+    def _judge(self, round_: int) -> tuple[Metrics, list[Metrics]]:
+        """The metrics of the mean model, and those of each node's own."""
+        began = time.monotonic()
+        self._order("judge", round_=round_)
+        events = self._collect("judged", self._fleet.names)
+        self._judging_seconds = time.monotonic() - began
+        mean = mean_metrics([e["mean"] for e in events], [e["weight"] for e in events])
+        return mean, [event["own"] for event in events]
+
+    def _order(self, order: str, **fields: object) -> None:
+        for host in self._hosts:
+            host.order(order, **fields)
+
+    def _collect(self, kind: str, names: list[str]) -> list[Event]:
+        """Each node's event of this kind, in the fleet's order."""
+        events: dict[str, Event] = {}
+        while len(events) < len(names):
+            event = self._workers.next_event()
+            if event["event"] == kind:
+                events[event["node"]] = event
+            elif self._log:
+                self._log.take(event)
+        return [events[name] for name in names]
+
+
+def _on_loopback(fleet: Fleet, faulty: bool) -> Fleet:
+    """With free ports. Without faults it waits for every node, so a slow one changes no result."""
     with ExitStack() as stack:
         listeners = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in relay_names(fleet)
         ]
         relays = [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
     patience = 1e9  # the parent sees a process die, and a busy machine is no reason to evict
-    changes = {
-        "relays": relays,
-        "min_nodes": len(fleet.names),
-        "grace": patience,
-        "stall": patience,
-    }
+    changes = {"relays": relays, "stall": patience}
+    if not faulty:
+        changes |= {"min_nodes": len(fleet.names), "grace": patience}
     section = fleet.file.fleet.model_copy(update=changes)
     return replace(fleet, file=fleet.file.model_copy(update={"fleet": section}))
-
-
-class _Log:
-    """Turns the workers' events into metrics and progress, a whole round at a time."""
-
-    def __init__(self, fleet: Fleet, folder: RunFolder, observer: Observer) -> None:
-        self.metrics: MetricsLog | None = None
-        self._fleet, names = fleet, fleet.names
-        self.start: Event = {}
-        self.seconds = 0.0
-        self._names, self._folder, self._observer = names, folder, observer
-        self._rounds: dict[int, dict[str, Event]] = defaultdict(dict)
-
-    def until_all(self, workers: Workers, kind: str) -> list[Event]:
-        """Each node's event of this kind, in the fleet's order."""
-        events: dict[str, Event] = {}
-        while len(events) < len(self._names):
-            event = workers.next_event()
-            if event["event"] == kind:
-                events[event["node"]] = event
-            elif event["event"] == "started" and not self.start:
-                self.start = event
-                start = Start(
-                    run=event["run"],
-                    engine="relay",
-                    nodes=len(self._names),
-                    rounds=event["recipe"]["rounds"],
-                    consensus_rounds=event["recipe"]["consensus_rounds"],
-                    parameters=event["parameters"],
-                    settings=self._fleet.settings(event["recipe"]),
-                    graph=Graph.of(self._fleet),
-                )
-                self.metrics = MetricsLog(self._folder, start)
-            elif event["event"] == "round":
-                self._add(event)
-        return [events[name] for name in self._names]
-
-    def _add(self, event: Event) -> None:
-        self.seconds = max(self.seconds, event["time"] - self.start["time"])
-        self._rounds[event["round"]][event["node"]] = event
-        if len(self._rounds[event["round"]]) < len(self._names):
-            return
-        by_name = self._rounds.pop(event["round"])
-        rows = [{key: by_name[name][key] for key in _ROW_KEYS} for name in self._names]
-        loss = None if event["loss"] is None else fmean(row["loss"] for row in rows)
-        sent = fmean(row["bytes_sent"] for row in rows)
-        received = fmean(row["bytes_received"] for row in rows)
-        assert self.metrics
-        self.metrics.step(event["round"], loss, sent, received)
-        self._observer.round_done(event["round"], event["last_round"], loss, sent)

@@ -1,136 +1,92 @@
 """A child process of the relay engine: one relay, or some nodes, as a deployment runs them.
 
-    python -m beer_flwr.simulate.worker relay|nodes SCRATCH RUN_FOLDER BUNDLE...
+    python -m beer_flwr.simulate.worker relay|nodes SCRATCH RUN_FOLDER
 
-Events go to the parent as JSON lines. The parent's one line of input says that the mean model
-is ready to be evaluated. When that input closes, the parent has gone, and so does the worker.
+It imports what it needs while the parent writes the bundles, and then waits for orders:
+`host` a relay or a node, and for all nodes `train` and `judge`. `flush` is answered at once.
 """
 
 import asyncio
-import json
+import gc
 import logging
-import os
+import queue
 import sys
 import threading
-import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
 
-import psutil
-from safetensors.numpy import load_file, save_file
+from beer_flwr.simulate.parent import Parent
 
-from beer_flwr.core.layout import Model
-from beer_flwr.errors import BeerError
-from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.net.client import Progress
-from beer_flwr.net.training import TaskNode
-from beer_flwr.report.run_folder import RunFolder
-
-MEAN = "mean of all"  # no node can have this name
+Order = dict[str, Any]
+Orders = queue.SimpleQueue[Order]
+Job = Callable[[Order, Orders], None]
 
 
-def vectors_path(scratch: Path, name: str) -> Path:
-    return scratch / f"{name}.safetensors"
-
-
-class Parent:
-    def __init__(self) -> None:
-        # The two pipes become ours alone: a task's prints go with its errors, and it reads nothing.
-        self._events = os.fdopen(os.dup(1), "w", buffering=1)
-        self._orders = os.dup(0)
-        os.dup2(2, 1)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        self._lock = threading.Lock()
-        self.mean_is_ready = threading.Event()
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def tell(self, event: str, **fields: object) -> None:
-        with self._lock:
-            self._events.write(json.dumps({"event": event, "time": time.time(), **fields}) + "\n")
-
-    def guard(self, job: Callable[[], object]) -> None:
-        try:
-            job()
-        except BeerError as error:
-            self.tell("error", message=str(error), exit_code=error.exit_code)
-        except BaseException:
-            self.tell("error", message=traceback.format_exc(), exit_code=1)
-
-    def _listen(self) -> NoReturn:
-        while os.read(self._orders, 1):
-            self.mean_is_ready.set()
-        for child in psutil.Process().children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
-        os._exit(1)
-
-
-class SimulatedNode(TaskNode):
-    def __init__(self, parent: Parent, scratch: Path, folder: RunFolder, bundle: Bundle) -> None:
-        super().__init__(bundle, state=None)
-        self._tell = partial(parent.tell, node=bundle.name)
-        self._parent, self._scratch, self._folder = parent, scratch, folder
-
-    def started(self) -> None:
-        recipe = self.client.node.recipe
-        assert recipe
-        self._tell(
-            "started",
-            run=self.client.node.view.run,
-            recipe=asdict(recipe)
-            | {
-                "lr": recipe.base_lr(self.objective.lr),
-                "momentum": recipe.node_momentum(self.objective.momentum),
-            },
-            parameters=self.objective.layout.size(),
-        )
-
-    def stepped(self, progress: Progress, model: Model) -> None:
-        self._tell("round", **asdict(progress))
-
-    def run(self) -> None:
-        with self.client:
-            self.train()
-        name, model = self.client.name, self.client.node.model
-        self._folder.write_model(self.objective.export(model), name)
-        save_file({"x": model.x, "buffers": model.buffers}, vectors_path(self._scratch, name))
-        metrics = self.objective.evaluate(model)
-        self._tell("finished", metrics=metrics, **asdict(self.client.progress()))
-
-        self._parent.mean_is_ready.wait()
-        mean = load_file(vectors_path(self._scratch, MEAN))
-        metrics = self.objective.evaluate(Model(mean["x"], mean["buffers"], model.frozen))
-        self._tell("judged", metrics=metrics, weight=self.client.node.weight)
-
-
-def _serve_relay(scratch: Path, path: str) -> None:
+def _relay_job(parent: Parent, scratch: Path, folder: Path) -> Job:
+    from beer_flwr.fleet.bundle import Bundle
+    from beer_flwr.fleet.provision import bundle_path
     from beer_flwr.net.relay_server import RelayServer
 
-    bundle = Bundle.load(path, "relay")
-    server = RelayServer(bundle, scratch / "state" / bundle.name)
-    asyncio.run(server.run(None, asyncio.Event()))
+    def job(order: Order, _: Orders) -> None:
+        bundle = Bundle.load(bundle_path(scratch, "relay", order["name"]), "relay")
+        server = RelayServer(bundle, scratch / "relay-state" / bundle.name)
+        asyncio.run(server.run(None, asyncio.Event()))
+
+    return job
 
 
-def _run_nodes(parent: Parent, scratch: Path, folder: RunFolder, paths: list[str]) -> None:
-    first, *others = (SimulatedNode(parent, scratch, folder, Bundle.load(p, "node")) for p in paths)
-    for node in others:
-        threading.Thread(target=parent.guard, args=[node.run], daemon=True).start()
-    first.run()
+def _node_job(parent: Parent, scratch: Path, folder: Path) -> Job:
+    from beer_flwr.report.run_folder import RunFolder
+    from beer_flwr.simulate.faults import Injection
+    from beer_flwr.simulate.hosted_node import HostedNode
+
+    def job(order: Order, orders: Orders) -> None:
+        faults = [Injection(**fault) for fault in order["faults"]]
+        HostedNode(parent, scratch, RunFolder(folder), order["name"], faults, orders).serve()
+
+    return job
 
 
-def main(role: str, scratch: str, folder: str, *bundles: str) -> None:
+def _allow_many_connections() -> None:
+    with suppress(ImportError, ValueError):  # not on Windows, nor past what macOS allows
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 10_240 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def main(role: str, scratch: str, folder: str) -> None:
     parent = Parent()
     logging.basicConfig(level=logging.WARNING, format="%(message)s")
     logging.getLogger("beer_flwr").setLevel(logging.ERROR)  # the parent reports what goes wrong
-    if role == "relay":
-        parent.guard(lambda: _serve_relay(Path(scratch), *bundles))
-    else:
-        parent.guard(lambda: _run_nodes(parent, Path(scratch), RunFolder(Path(folder)), [*bundles]))
+    _allow_many_connections()
+    gc.disable()  # imports make many objects and no garbage
+    job = (_relay_job if role == "relay" else _node_job)(parent, Path(scratch), Path(folder))
+    gc.freeze()
+    gc.enable()
+    inboxes: list[Orders] = []
+    first: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def obey(order: Order) -> None:
+        if order["order"] == "flush":
+            parent.tell("flushed")
+        elif order["order"] == "host":
+            inboxes.append(queue.SimpleQueue())
+            guarded = partial(parent.guard, partial(job, order, inboxes[-1]))
+            if len(inboxes) == 1:
+                first.put(guarded)  # the main thread is where a device would run it
+            else:
+                threading.Thread(target=guarded, daemon=True).start()
+        else:
+            for inbox in inboxes:
+                inbox.put(order)
+
+    parent.listen(obey)
+    first.get()()
     threading.Event().wait()  # the parent ends it
 
 

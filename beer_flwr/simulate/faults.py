@@ -1,0 +1,68 @@
+"""The faults that a user asks the relay engine to cause."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from beer_flwr.errors import ConfigError, suggestion
+from beer_flwr.fleet.config import Fleet
+from beer_flwr.protocol.graph import groups, links_among, pair
+
+
+@dataclass(frozen=True)
+class Injection:
+    """After this round the node leaves, as on SIGTERM. A restarted one then joins again."""
+
+    action: Literal["restart", "stop"]
+    node: str
+    round: int
+
+
+def parse_faults(fleet: Fleet, restarts: Sequence[str], stops: Sequence[str]) -> list[Injection]:
+    """From the words `NAME@ROUND`, in the order of their rounds."""
+    faults = [_parse(fleet, "restart", text) for text in restarts]
+    faults += [_parse(fleet, "stop", text) for text in stops]
+    faults.sort(key=lambda fault: (fault.round, fault.action == "restart"))
+    stopped: dict[str, int] = {}
+    for fault in faults:
+        if fault.node in stopped:
+            raise ConfigError(
+                f"--{fault.action} {fault.node}@{fault.round}: that node stops for good "
+                f"in round {stopped[fault.node]}. Remove one of the two."
+            )
+        if fault.action == "stop":
+            stopped[fault.node] = fault.round
+            _require_survivors(fleet, set(fleet.names) - stopped.keys(), fault.node)
+    return faults
+
+
+def _parse(fleet: Fleet, action: Literal["restart", "stop"], text: str) -> Injection:
+    match = re.fullmatch(r"\s*(\S+?)\s*@\s*([0-9]{1,12})\s*", text)
+    if not match:
+        raise ConfigError(f"--{action} takes NAME@ROUND, as in {fleet.names[0]}@1, not {text!r}.")
+    name = next((name for name in fleet.names if name.lower() == match[1].lower()), None)
+    if name is None:
+        hint = suggestion(match[1], fleet.names[:50])
+        raise ConfigError(f"--{action} {text}: there is no node {match[1]!r}. {hint}")
+    if not 1 <= int(match[2]) <= fleet.training.rounds:
+        raise ConfigError(f"--{action} {text}: the rounds run from 1 to {fleet.training.rounds}.")
+    return Injection(action, name, int(match[2]))
+
+
+def _require_survivors(fleet: Fleet, left: set[str], stopped: str) -> None:
+    names, section = fleet.names, fleet.file.fleet
+    planned = {pair(names[a], names[b]): w for (a, b), w in fleet.topology.weights.items()}
+    links = links_among(left, planned, bridge=isinstance(section.topology, str))
+    if cut_off := sorted(groups(left, links), key=len)[:-1]:
+        raise ConfigError(
+            f"--stop {stopped} would cut off {min(cut_off[0])}, as an edge list is never bridged. "
+            "Add an edge, or stop that node first."
+        )
+    needed = section.min_nodes or len(names) // 2 + 1
+    if len(left) < needed:
+        lower = f", or add --set fleet.min-nodes={len(left)}" if left else ""
+        raise ConfigError(
+            f"--stop would leave {len(left)} of the {needed} nodes that the fleet needs to go on. "
+            f"Stop fewer{lower}."
+        )

@@ -1,0 +1,184 @@
+"""One node of the relay engine, inside a worker: it trains, suffers its faults, and evaluates."""
+
+import io
+import queue
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+from safetensors.numpy import load_file
+
+from beer_flwr.core.layout import Model, Role, Vector
+from beer_flwr.errors import RunOverError
+from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.provision import bundle_path
+from beer_flwr.net.client import Progress
+from beer_flwr.net.training import TaskNode
+from beer_flwr.report.link_changes import LinkChanges
+from beer_flwr.report.rows import Fault
+from beer_flwr.report.run_folder import RunFolder
+from beer_flwr.simulate.faults import Injection
+from beer_flwr.simulate.isolation import Generators, own_import
+from beer_flwr.simulate.parent import Parent
+from beer_flwr.simulate.snapshots import FINAL, MEAN, Snapshots
+
+
+class _Leave(Exception):
+    """An injected fault is due."""
+
+
+class _Life(TaskNode):
+    """A node from one start to the next. Its task runs only while it holds the generators."""
+
+    def __init__(self, host: "HostedNode", bundle: Bundle, state: Path | None) -> None:
+        self._host = host
+        self.generators = Generators(bundle.node.seed, bundle.node.index)
+        with own_import(bundle.task(), bundle.name, self.generators):
+            super().__init__(bundle, state=state)
+
+    def gradient(self, model: Model, lr: float, steps: int) -> tuple[float, Vector]:
+        with self.generators:
+            return super().gradient(model, lr, steps)
+
+    def started(self) -> None:
+        self._host.started()
+
+    def stepped(self, progress: Progress, model: Model) -> None:
+        self._host.stepped(progress, model)
+
+
+class HostedNode:
+    """All of it runs on one thread, since a task may be bound to the thread that made it."""
+
+    def __init__(
+        self,
+        parent: Parent,
+        scratch: Path,
+        folder: RunFolder,
+        name: str,
+        faults: list[Injection],
+        orders: queue.SimpleQueue[dict[str, Any]],
+    ) -> None:
+        self._parent, self._folder, self._name = parent, folder, name
+        self._tell = partial(parent.tell, node=name)
+        self._faults, self._orders = faults, orders
+        self._snapshots = Snapshots(scratch)
+        bundle = Bundle.load(bundle_path(scratch, "node", name), "node")
+        restarts = any(fault.action == "restart" for fault in faults)
+        self._new_life = partial(
+            _Life, self, bundle, scratch / "state" / name if restarts else None
+        )
+        self._life = self._new_life()
+        self._links = LinkChanges(name)
+        self._left_at: int | None = None
+        self._kept_rounds: set[int] = set()
+        self._earlier: Progress | None = None  # at the end of its previous life
+
+    def serve(self) -> NoReturn:
+        objective = self._life.objective
+        task = {
+            "parameters": objective.layout.size(),
+            "buffers": objective.layout.size(Role.BUFFER),
+            "evaluates": hasattr(objective.task, "evaluate"),
+        }
+        self._tell("made", task=task)
+        jobs: dict[str, Callable[..., None]] = {"train": self._train, "judge": self._judge}
+        while True:
+            order = dict(self._orders.get())
+            jobs[order.pop("order")](**order)
+
+    def started(self) -> None:
+        node, objective = self._life.client.node, self._life.objective
+        assert node.recipe
+        self._links.note(node.round, (link.peer for link in node.links.values()))
+        if self._earlier:
+            away = node.round - self._earlier.round
+            self._record("rejoined", f"after {away:,} round{'s' * (away != 1)} away")
+            return
+        own = {
+            "lr": node.recipe.base_lr(objective.lr),
+            "momentum": node.recipe.node_momentum(objective.momentum),
+        }
+        self._tell("started", run=node.view.run, recipe=asdict(node.recipe) | own)
+
+    def stepped(self, progress: Progress, model: Model) -> None:
+        progress = self._in_all(progress)
+        self._parent.tell_step(
+            self._name, progress.round, progress.loss, progress.bytes_sent, progress.bytes_received
+        )
+        if progress.round in self._kept_rounds:
+            self._snapshots.save(progress.round, self._name, model)
+        links = self._life.client.node.links.values()
+        for row in self._links.note(progress.round, (link.peer for link in links)):
+            self._tell("fault", row=row.model_dump())
+        if self._faults and self._faults[0].round <= progress.round:
+            raise _Leave
+
+    def _train(self, keep: list[int]) -> None:
+        self._kept_rounds = set(keep)
+        complete = self._live()
+        client, objective = self._life.client, self._life.objective
+        model = client.node.model
+        if complete:
+            self._snapshots.save(FINAL, self._name, model)
+        else:
+            self._left_at = client.node.round
+        with self._life.generators:
+            self._folder.write_model(objective.export(model), self._name)
+            metrics = objective.evaluate(model)
+        progress = asdict(self._in_all(client.progress()))
+        self._tell("finished", metrics=metrics, left_at=self._left_at, **progress)
+
+    def _live(self) -> bool:
+        """Whether the node takes part to the end."""
+        while True:
+            try:
+                with self._life.client:
+                    self._life.train()
+                return True
+            except RunOverError:
+                self._record("missed the end", "the fleet finished without it")
+                return False
+            except _Leave:
+                if self._faults.pop(0).action == "stop":
+                    self._record("stopped", "by --stop")
+                    return False
+            self._record("restarted", "by --restart")
+            self._earlier = self._in_all(self._life.client.progress())
+            self._life = self._new_life()
+
+    def _judge(self, round_: int) -> None:
+        """Evaluates the mean model of a round, and its own if that is still unknown."""
+        life = self._life
+
+        def evaluate(name: str) -> dict[str, float]:
+            path = self._snapshots.path(round_, name)
+            if not path.exists():
+                return {}
+            vectors = load_file(path)
+            frozen = life.client.node.model.frozen
+            return life.objective.evaluate(Model(vectors["x"], vectors["buffers"], frozen))
+
+        with life.generators:
+            if self._left_at is not None and not 0 < round_ <= self._left_at:
+                mean, own = {}, {}
+            elif round_ == FINAL:
+                mean, own = evaluate(MEAN), {}
+            else:
+                with redirect_stdout(io.StringIO()):  # its prints would repeat for every round
+                    mean, own = evaluate(MEAN), evaluate(self._name)
+        self._tell("judged", mean=mean, own=own, weight=life.client.node.weight)
+
+    def _record(self, what: str, detail: str) -> None:
+        row = Fault(round=self._life.client.node.round, node=self._name, what=what, detail=detail)
+        self._tell("fault", row=row.model_dump())
+
+    def _in_all(self, progress: Progress) -> Progress:
+        """With the bytes of its earlier lives."""
+        if not (earlier := self._earlier):
+            return progress
+        counts = ("bytes_sent", "bytes_received", "closing_bytes_sent")
+        return replace(progress, **{c: getattr(progress, c) + getattr(earlier, c) for c in counts})

@@ -1,0 +1,134 @@
+"""Nodes that share a process each get the global random state that a process would give them."""
+
+import random
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any, ClassVar
+
+import numpy as np
+
+from beer_flwr.fleet.task_source import BUILT_IN, TaskSource
+from beer_flwr.tasks.loading import load_factory, users_code
+
+_GENERATOR_TYPES = {"Generator", "RandomState", "Random"}  # of NumPy, torch and the library
+_LIBRARY = Path(random.__file__).parent
+
+
+class Generators:
+    """One node's `random`, `np.random` and torch generators, seeded by the run and the node.
+
+    In a `with` block they are the process's own, and no other node's task runs.
+    """
+
+    _turn = threading.Lock()
+    _current: ClassVar["Generators | None"] = None
+
+    def __init__(self, seed: int, index: int) -> None:
+        self._seeds = [int(s) for s in np.random.SeedSequence([seed, index]).generate_state(3)]
+        self._python = random.Random(self._seeds[0]).getstate()
+        self._numpy: Any = np.random.RandomState(self._seeds[1]).get_state()
+        self._torch: Any = None
+        if _SeedTorchOnImport not in sys.meta_path:
+            sys.meta_path.insert(0, _SeedTorchOnImport)
+
+    def __enter__(self) -> None:
+        self._turn.acquire()
+        if (previous := Generators._current) is not self:
+            if previous:
+                previous._save()
+            self._restore()
+            Generators._current = self
+
+    def __exit__(self, *_: object) -> None:
+        self._turn.release()
+
+    def untouched(self) -> bool:
+        """Whether nothing has seeded them or drawn from them yet. Ask inside a `with` block."""
+        fresh = np.random.RandomState(self._seeds[1])
+        if torch := sys.modules.get("torch"):
+            state = torch.Generator().manual_seed(self._seeds[2]).get_state()
+            if not torch.equal(torch.get_rng_state(), state):
+                return False
+        return random.getstate() == random.Random(self._seeds[0]).getstate() and all(
+            map(np.array_equal, np.random.get_state(), fresh.get_state())
+        )
+
+    def _save(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+        # NumPy reads a key back from a list ten times as fast as from an array.
+        self._numpy = (self._numpy[0], self._numpy[1].tolist(), *self._numpy[2:])
+        if torch := sys.modules.get("torch"):
+            self._torch = torch.get_rng_state()
+
+    def _restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        self._restore_torch()
+
+    def _restore_torch(self) -> None:
+        if torch := sys.modules.get("torch"):
+            if self._torch is None:
+                torch.manual_seed(self._seeds[2])
+            else:
+                torch.set_rng_state(self._torch)
+
+
+class _SeedTorchOnImport:
+    """Only a task imports torch, and its very next line may draw a model."""
+
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == "torch" else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_seed(module: ModuleType) -> None:
+                execute(module)
+                if Generators._current:
+                    Generators._current._restore_torch()
+
+            spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]
+        return spec
+
+
+@contextmanager
+def own_import(source: TaskSource, name: str, generators: Generators) -> Iterator[None]:
+    """Make a node's task in this block.
+
+    Nodes share the task's modules, and so the data that those cache. But modules whose import
+    uses a global generator, or that keep one of their own, are imported anew for the next node.
+    """
+    known = set(sys.modules)
+    with generators:
+        with users_code(name):
+            factory = load_factory(source)
+        # A Flower app is imported by its factory, where we cannot tell what the import did.
+        stateful = source.kind == "flower" or not generators.untouched()
+        yield
+        if source.use in BUILT_IN.values():
+            return
+        own = {
+            key: module
+            for key, module in sys.modules.copy().items()
+            if key not in known and (key == factory.__module__ or _lies_in(module, source.folder))
+        }
+        values = (value for module in own.values() for value in vars(module).values())
+        if stateful or any(type(value).__name__ in _GENERATOR_TYPES for value in values):
+            load_factory.cache_clear()
+            for key in own:
+                del sys.modules[key]
+
+
+def _lies_in(module: ModuleType, folder: Path) -> bool:
+    """Python source of the user's own, not a library in a virtual environment beside it."""
+    path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+    installed = {"site-packages", "dist-packages"} & set(path.parts)
+    ours = path.is_relative_to(Path(__file__).parents[1]) or path.is_relative_to(_LIBRARY)
+    return path.suffix == ".py" and path.is_relative_to(folder) and not (installed or ours)

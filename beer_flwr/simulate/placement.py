@@ -1,0 +1,75 @@
+"""How many processes the relay engine spreads a fleet over, and whether they fit in memory."""
+
+import os
+from dataclasses import dataclass
+
+from beer_flwr.fleet.config import Fleet
+from beer_flwr.fleet.task_source import BUILT_IN
+from beer_flwr.simulate.memory import available_memory, require_memory
+
+OWN_PROCESS_NODES = 16
+
+# Measured with benchmarks/relay_scale.py, and rounded up.
+_PROCESS_BYTES = 90_000_000  # Python, NumPy and gRPC
+_CONNECTION_BYTES = 600_000  # a node's thread, and both ends of its TLS stream
+_LINK_BYTES = 20_000
+
+
+@dataclass(frozen=True)
+class Footprint:
+    parameters: int = 0
+    buffers: int = 0
+    evaluates: bool = False
+    process: int = _PROCESS_BYTES  # a worker that has made one task
+    task: int = 0  # what a second task adds to it
+
+
+class Placement:
+    """Raises ConfigError at once for a fleet that would not fit even with the smallest task."""
+
+    def __init__(self, fleet: Fleet, asked: int | None) -> None:
+        self._fleet, self._nodes = fleet, len(fleet.names)
+        self._available = available_memory()
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self._fewest = self._most = min(self._nodes, asked or cores or 1)
+        own_code = fleet.task.use not in BUILT_IN.values()
+        if not asked and own_code and self._nodes <= OWN_PROCESS_NODES:
+            self._most = self._nodes
+        self.threads = max(1, (cores or 1) // self._most)
+        self.at_once = min(self._fewest, cores or 1)  # these start before anything is measured
+        self.require_room(self._fewest, Footprint())
+
+    def processes(self, footprint: Footprint) -> int:
+        roomy = self.estimate(self._most, footprint) <= self._available / 2
+        return self._most if roomy else self._fewest
+
+    def require_room(self, processes: int, footprint: Footprint) -> None:
+        model = f" with {footprint.parameters:,} parameters" if footprint.parameters else ""
+        require_memory(
+            self.estimate(processes, footprint),
+            f"{self._nodes:,} nodes{model} and {len(self._fleet.topology.edges):,} links",
+            "Use fewer nodes or links, or --engine vector, which needs less.",
+            available=self._available,
+        )
+
+    def estimate(self, processes: int, footprint: Footprint) -> int:
+        """The peak over all processes, in bytes."""
+        fleet, ends = self._fleet, 2 * len(self._fleet.topology.edges)
+        training = fleet.training
+        tracking = training.algorithm in ("beer", "gt")
+        dense = training.algorithm in ("gt", "dsgd") or training.compressor == "none"
+        # A node holds m, h, a gradient and g. A link's end holds h, and g and a flow. A step
+        # needs a few more for a moment, and two messages wait at either end of every link.
+        message = (1 + tracking) * (1 if dense else 0.15)
+        vectors = self._nodes * (6 + tracking + 2 * message) + ends * (
+            1 + 2 * tracking + 2 * message
+        )
+        floats = vectors * footprint.parameters + 3 * (self._nodes + ends) * footprint.buffers
+        return round(
+            4 * floats
+            + processes * footprint.process
+            + (self._nodes - processes) * footprint.task
+            + (1 + len(fleet.file.fleet.relays)) * _PROCESS_BYTES
+            + self._nodes * _CONNECTION_BYTES
+            + ends * _LINK_BYTES
+        )
