@@ -42,6 +42,8 @@ class History:
         ]
         if not rows or not isinstance(rows[0], Start):
             raise ConfigError(f"{path / METRICS_FILE} does not begin with the start of a run.")
+        rows = _latest_run(rows)
+        assert isinstance(rows[0], Start)
         summary = None
         if (file := path / SUMMARY_FILE).exists():
             summary = parse(TypeAdapter(Summary), read_text(file), str(file))
@@ -75,9 +77,29 @@ class History:
         """These rounds as positions on an axis: themselves, or a node's mean bytes by then."""
         if axis == "round":
             return np.asarray(rounds, np.float64)
-        known = [0, *(step.round for step in self.steps)]
+        known = [self.start.round, *(step.round for step in self.steps)]
         counts = [0, *(getattr(step, axis) for step in self.steps)]
         return np.asarray(np.interp(np.asarray(rounds, np.float64), known, counts))
+
+
+def _latest_run(rows: list[Row]) -> list[Row]:
+    """A device adds a start for each new run, and for each restart, where its bytes begin anew."""
+    joined: list[Row] = []
+    run, before, last = None, (0.0, 0.0), (0.0, 0.0)
+    for row in rows:
+        if isinstance(row, Start) and row.run != run:
+            joined, run, before, last = [row], row.run, (0.0, 0.0), (0.0, 0.0)
+        elif isinstance(row, Start):
+            before, node = last, str(row.settings.get("node"))
+            if isinstance(end := joined[-1], End) and end.outcome != "finished":
+                joined.append(Fault(round=end.round, node=node, what=end.outcome))
+            joined.append(Fault(round=row.round, node=node, what="restarted"))
+        elif isinstance(row, Step):
+            last = before[0] + row.bytes_sent, before[1] + row.bytes_received
+            joined.append(row.model_copy(update={"bytes_sent": last[0], "bytes_received": last[1]}))
+        else:
+            joined.append(row)
+    return joined
 
 
 def read_text(path: Path) -> str:

@@ -1,27 +1,79 @@
 """report.html: one page that needs no network, for a run or for a comparison of runs."""
 
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from jinja2 import Template
-from pydantic import BaseModel
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from pydantic import BaseModel, Field, TypeAdapter
 
+from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.storage import write_atomically
-from beer_flwr.report.history import History
-from beer_flwr.report.run_folder import COMPARISON_FILE, REPORT_FILE
+from beer_flwr.report import curves, tables
+from beer_flwr.report.graph_drawing import draw_graph
+from beer_flwr.report.history import History, parse, read_text
+from beer_flwr.report.metrics import metric_names
+from beer_flwr.report.plots import inline_svg, style_of
+from beer_flwr.report.rows import Fault
+from beer_flwr.report.run_folder import COMPARISON_FILE, METRICS_FILE, REPORT_FILE
+
+_MAX_LANES = 12
+_MAX_GRAPHS = 8
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("beer_flwr.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {"number": tables.number}
+_TEMPLATES.globals |= {"inline_svg": inline_svg, "style_of": style_of, "draw_graph": draw_graph}
 
 
 class Comparison(BaseModel):
     format: Literal[1] = 1
-    runs: dict[str, list[str]]
+    runs: dict[str, list[str]] = Field(min_length=1)  # folders, relative to this file
     notes: list[str] = []
+
+
+def rebuild(folder: Path) -> Path:
+    """Writes the page of a run folder, a compare folder, or a client's --out folder."""
+    if (file := folder / COMPARISON_FILE).exists():
+        return _write_comparison(folder, parse(TypeAdapter(Comparison), read_text(file), str(file)))
+    if (folder / METRICS_FILE).exists():
+        return write_report(folder)
+    if not folder.is_dir():
+        hint = f"Did you mean {folder.parent}?" if folder.exists() else "Name a run's folder."
+        raise ConfigError(f"{folder} is not a folder. {hint}")
+    inside = sorted(folder.glob(f"*/{METRICS_FILE}"))
+    hint = "Name the --out folder of `beer simulate`, `beer compare` or `beer client`."
+    if inside:
+        hint = f"Did you mean a folder in it, such as {inside[-1].parent}?"
+    raise ConfigError(f"{folder} holds no {METRICS_FILE} and no {COMPARISON_FILE}. {hint}")
 
 
 def write_report(folder: Path) -> Path:
     """Writes the page of the run in `folder`, from its metrics and, if it has one, its summary."""
-    return _write(folder, {folder.name: [History.load(folder)]})
+    history = History.load(folder)
+    alone = {"": [history]}
+    return _write(
+        folder,
+        "run.html",
+        history=history,
+        start=history.start,
+        figures=tables.key_figures(history),
+        panels=curves.run_panels(history),
+        uncharted=len(metric_names(history.evaluations)[curves.MAX_METRICS :]),
+        errors=curves.error_panels(alone),
+        lanes=_lanes(history.faults),
+        faults=tables.fault_table(history),
+        troubled={fault.node for fault in history.faults if fault.what != "relinked"},
+        nodes=tables.node_table(history),
+        settings=tables.split_settings(alone)[0],
+    )
 
 
 def write_comparison(
@@ -36,14 +88,48 @@ def write_comparison(
         label: [Path(os.path.relpath(path, folder)).as_posix() for path in paths]
         for label, paths in runs.items()
     }
-    record = Comparison(runs=relative, notes=list(notes)).model_dump_json(indent=2)
-    write_atomically(folder / COMPARISON_FILE, f"{record}\n".encode())
-    return _write(folder, {label: [*map(History.load, paths)] for label, paths in runs.items()})
+    record = Comparison(runs=relative, notes=list(notes))
+    write_atomically(folder / COMPARISON_FILE, f"{record.model_dump_json(indent=2)}\n".encode())
+    return _write_comparison(folder, record)
 
 
-def _write(folder: Path, runs: Mapping[str, Sequence[History]]) -> Path:
-    text = "{% for label, each in runs.items() %}<p>{{ label }}: {{ each[0].outcome }}{% endfor %}"
-    write_atomically(
-        folder / REPORT_FILE, Template(text, autoescape=True).render(runs=runs).encode()
+def _write_comparison(folder: Path, record: Comparison) -> Path:
+    runs = {
+        label: [History.load(folder / path) for path in paths]
+        for label, paths in record.runs.items()
+        if paths
+    }
+    if not runs:
+        raise ConfigError(f"{folder / COMPARISON_FILE} names no run's folder.")
+    starts = [repeats[0].start for repeats in runs.values()]
+    graphs = {(s.nodes, str(s.settings.get("topology"))): s for s in starts if s.graph}
+    return _write(
+        folder,
+        "comparison.html",
+        runs=runs,
+        notes=record.notes,
+        results=tables.result_table(runs),
+        panels=curves.comparison_panels(runs),
+        errors=curves.error_panels(runs),
+        graphs=list(graphs.values())[:_MAX_GRAPHS],
+        differences=tables.difference_table(runs),
+        settings=tables.split_settings(runs)[0],
     )
+
+
+def _lanes(faults: Sequence[Fault]) -> dict[str, list[Fault]]:
+    """A time line for each node with a fault, and one for what the others did about it."""
+    lanes: dict[str, list[Fault]] = defaultdict(list)
+    for fault in faults:
+        if fault.what != "relinked":
+            room = fault.node in lanes or len(lanes) < _MAX_LANES
+            lanes[fault.node if room else "other nodes"].append(fault)
+    if relinked := {fault.round: fault for fault in faults if fault.what == "relinked"}:
+        lanes["links changed"] = list(relinked.values())
+    return lanes
+
+
+def _write(folder: Path, template: str, **context: object) -> Path:
+    page = _TEMPLATES.get_template(template).render(name=folder.resolve().name, **context)
+    write_atomically(folder / REPORT_FILE, page.encode(errors="replace"))
     return folder / REPORT_FILE

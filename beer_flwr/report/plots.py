@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -72,6 +73,22 @@ def save_figure(path: Path, charts: Sequence[Chart], *, columns: int = 3) -> Non
         write_atomically(path, encode(figure, path.suffix.lstrip(".").lower()))
 
 
+def inline_svg(chart: Chart, inches: tuple[float, float]) -> str:
+    """For a page, whose style sheet gives the colours of the axes. The page has the legend."""
+    width, height = inches
+    with styled():
+        figure = Figure(inches)
+        # Fixed margins line the charts up, and take half the time of a layout engine.
+        axes = figure.add_axes((0.62 / width, 0.48 / height, 1 - 0.87 / width, 1 - 0.6 / height))
+        draw(axes, chart)
+        svg = encode(figure, "svg", transparent=True).decode()
+    shapes = re.sub(r"<style.*</style>|(?<=<g) id=\"[^\"]*\"", "", svg.split("<svg", 1)[1])
+    shapes = re.sub(r"\s+", " ", shapes.split(">", 1)[1])
+    for colour, name in ((INK, "ink"), (GRID, "grid"), (ALARM, "alarm"), (COLOURS[0], "accent")):
+        shapes = shapes.replace(colour, f"var(--{name})")
+    return f'<svg class="chart" viewBox="0 0 {72 * width:g} {72 * height:g}">{shapes}'
+
+
 @contextmanager
 def styled() -> Iterator[None]:
     """Our look, whatever the user's matplotlibrc says. A `$` in a label is just a `$`."""
@@ -95,6 +112,7 @@ def styled() -> Iterator[None]:
                 "xtick.color": INK,
                 "ytick.color": INK,
                 "legend.frameon": False,
+                "path.simplify_threshold": 0.3,
                 "svg.fonttype": "none",
                 "svg.hashsalt": "beer",  # the same run gives the same file
             }
@@ -102,10 +120,10 @@ def styled() -> Iterator[None]:
         yield
 
 
-def encode(figure: Figure, format_: str) -> bytes:
+def encode(figure: Figure, format_: str, *, transparent: bool = False) -> bytes:
     buffer = io.BytesIO()
     blank = dict.fromkeys(["Date", "Creator", "Format", "Type"]) if format_ == "svg" else None
-    figure.savefig(buffer, format=format_, dpi=130, metadata=blank)
+    figure.savefig(buffer, format=format_, dpi=130, metadata=blank, transparent=transparent)
     return buffer.getvalue()
 
 
@@ -137,14 +155,16 @@ def draw(axes: Axes, chart: Chart) -> None:
     if chart.log_y and any(np.isfinite(drawable(line.y)).any() for line in chart.lines):
         axes.set_yscale("log")
         _plain_log_labels(axes, "y", chart.y_limits)
-    elif chart.y_limits:
-        axes.set_ylim(*chart.y_limits)
+    else:
+        axes.set_ylim(*chart.y_limits or ())
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:.5g}"))
     if chart.log_x:
         axes.set_xscale("log", nonpositive="mask")
         _plain_log_labels(axes, "x", None)
     else:
         axes.set_xlim(left=0)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 2.5, 5, 10]))
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     if chart.x_in_bytes:
         axes.xaxis.set_major_formatter(EngFormatter("B"))
@@ -161,6 +181,8 @@ def _plain_log_labels(
     axis.set_minor_locator(NullLocator())
     if high < 8 * low:
         axis.set_major_locator(MaxNLocator(5))
-    elif high < 300 * low:
+    elif high < 100 * low:
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if name == "y" else (1, 3)))
+    else:
+        axis.set_major_locator(LogLocator(numticks=7))
     axis.set_major_formatter(StrMethodFormatter("{x:g}"))

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, model_validator
 
 from beer_flwr.fleet.config import Fleet
+from beer_flwr.fleet.schema import MAX_NODES
 
 MAX_DRAWN_EDGES = 25_000
 
@@ -18,12 +19,20 @@ Outcome = Literal["finished", "diverged", "interrupted", "failed"]
 
 
 class Graph(BaseModel):
-    nodes: int = Field(ge=1)
+    nodes: int = Field(ge=1, le=MAX_NODES)
     edge_count: int
     degrees: tuple[int, int]  # the least and the most
     spectral_gap: float
     edges: list[tuple[int, int]]  # none, if there are too many to draw
     names: list[str] = []  # none, if they are node-0, node-1, ...
+
+    @model_validator(mode="after")
+    def _check_nodes(self) -> "Graph":
+        if len(self.names) not in (0, self.nodes) or any(
+            not 0 <= end < self.nodes for edge in self.edges for end in edge
+        ):
+            raise ValueError("its edges or names do not fit its nodes")
+        return self
 
     @classmethod
     def of(cls, fleet: Fleet) -> "Graph":
@@ -49,7 +58,7 @@ class Start(BaseModel):
     engine: str  # "relay", "vector", or "client" for one device's own record
     nodes: int
     rounds: int = Field(ge=1)
-    consensus_rounds: int
+    consensus_rounds: int = Field(ge=0)
     parameters: int = Field(ge=1)
     settings: dict[str, Any] = {}
     graph: Graph | None = None  # none for a device, and for an algorithm with a server
@@ -61,8 +70,8 @@ class Step(BaseModel):
     kind: Literal["round"] = "round"
     round: int
     loss: Number | None
-    bytes_sent: float
-    bytes_received: float
+    bytes_sent: FiniteFloat
+    bytes_received: FiniteFloat
 
 
 class Evaluation(BaseModel):

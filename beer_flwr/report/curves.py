@@ -1,0 +1,166 @@
+"""From the histories of runs to the charts that show them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from beer_flwr.report.history import Axis, History
+from beer_flwr.report.metrics import metric_names, worst, worst_end
+from beer_flwr.report.plots import Chart, Line
+
+Curve = Callable[[History], Mapping[int, float | None]]
+"""A quantity of a run, by round."""
+
+Runs = Mapping[str, Sequence[History]]
+"""Repeats of a run, by label."""
+
+MAX_METRICS = 6
+_MAX_MARKS = 30
+_AXES: dict[Axis, str] = {
+    "round": "round",
+    "bytes_sent": "sent by a node",
+    "bytes_received": "received by a node",
+}
+_ERRORS = {
+    "model_compression": "Model compression, ‖h - x‖²",
+    "tracker_compression": "Tracker compression, ‖g - v‖²",
+    "model_consensus": "Model consensus, ‖x - mean x‖²",
+    "tracker_consensus": "Tracker consensus, ‖v - mean v‖²",
+}
+
+
+@dataclass(frozen=True)
+class Panel:
+    """One quantity. Its charts have the same lines."""
+
+    title: str
+    charts: list[Chart]
+
+
+def training_loss(history: History) -> dict[int, float | None]:
+    return {step.round: step.loss for step in history.steps}
+
+
+def of_mean_model(metric: str) -> Curve:
+    return lambda history: {row.round: row.mean.get(metric) for row in history.evaluations}
+
+
+def of_worst_node(metric: str) -> Curve:
+    return lambda history: {row.round: worst(row, metric) for row in history.evaluations}
+
+
+def of_end(end: str, metric: str) -> Curve:
+    return lambda history: {r.round: getattr(r, end).get(metric) for r in history.evaluations}
+
+
+def of_error(term: str) -> Curve:
+    return lambda history: {row.round: getattr(row, term) for row in history.errors}
+
+
+def line(label: str, repeats: Sequence[History], curve: Curve, axis: Axis = "round") -> Line:
+    """The mean and the range of the repeats, in the rounds that they all have."""
+    repeats = counted(repeats)
+    curves = [curve(history) for history in repeats]
+    rounds = [r for r in curves[0] if all(each.get(r) is not None for each in curves)]
+    y = np.array([[each[r] for r in rounds] for each in curves], np.float64)
+    x = np.mean([history.along(axis, rounds) for history in repeats], axis=0)
+    with np.errstate(over="ignore", invalid="ignore"):
+        band = (y.min(axis=0), y.max(axis=0)) if len(repeats) > 1 else None
+        return Line(label, x, y.mean(axis=0), band)
+
+
+def counted(repeats: Sequence[History]) -> Sequence[History]:
+    """The repeats that finished, or else the one that got furthest."""
+    finished = [history for history in repeats if history.outcome == "finished"]
+    return finished or [max(repeats, key=lambda history: history.round)]
+
+
+def run_panels(history: History) -> list[Panel]:
+    def panel(title: str, curves: Mapping[str, Curve]) -> Panel:
+        charts = []
+        for axis in _AXES:
+            lines = [line(label, [history], curve, axis) for label, curve in curves.items()]
+            lines = lines[:1] + [each for each in lines[1:] if np.size(each.x)]
+            lines[1:] = [replace(each, dash=1) for each in lines[1:]]
+            charts.append(_with_events(_chart(lines, axis), history, axis))
+        return Panel(title, charts)
+
+    panels = []
+    several = history.start.nodes > 1
+    for metric in metric_names(history.evaluations)[:MAX_METRICS]:
+        curves = {"mean model" if several else "model": of_mean_model(metric)}
+        if several and worst_end(metric):
+            curves["worst node"] = of_worst_node(metric)
+        elif several:
+            curves |= {f"{end} node": of_end(end, metric) for end in ("lowest", "highest")}
+        panels.append(panel(metric, curves))
+    label = "mean over the nodes' own batches" if several else "on its batches"
+    return _drawn([*panels, panel("Training loss", {label: training_loss})])
+
+
+def comparison_panels(runs: Runs) -> list[Panel]:
+    curves: dict[str, Curve] = {}
+    evaluations = (row for each in runs.values() for h in each for row in h.evaluations)
+    for metric in metric_names(evaluations)[:MAX_METRICS]:
+        curves[f"{metric} of the mean model"] = of_mean_model(metric)
+        curves[f"{metric} of the worst node"] = of_worst_node(metric)
+    curves["Training loss"] = training_loss
+    return _drawn(
+        [
+            Panel(title, [comparison_chart(runs, curve, axis) for axis in _AXES])
+            for title, curve in curves.items()
+        ]
+    )
+
+
+def comparison_chart(runs: Runs, curve: Curve, axis: Axis = "round") -> Chart:
+    """A line for each label. A run that diverged leaves the chart, and does not squash the rest."""
+    lines = [line(label, repeats, curve, axis) for label, repeats in runs.items()]
+    sound = [
+        each
+        for each, repeats in zip(lines, runs.values(), strict=True)
+        if counted(repeats)[0].outcome != "diverged"
+    ]
+    chart = _chart(sound or lines, axis)
+    values = _finite(sound)
+    if len(sound) < len(lines) and values.size and (spread := np.ptp(values)):
+        low, high = values.min() - spread / 10, values.max() + spread / 10
+        if chart.log_y:
+            low, high = values[values > 0].min() / 2, values.max() * 4
+        chart = replace(chart, y_limits=(low, high))
+    ends = [np.max(each.x) for each in lines if np.size(each.x)]
+    far_apart = axis != "round" and bool(ends) and max(ends) > 5 * min(ends) > 0
+    return replace(chart, lines=lines, log_x=far_apart)
+
+
+def error_panels(runs: Runs) -> list[Panel]:
+    charts = {title: comparison_chart(runs, of_error(term)) for term, title in _ERRORS.items()}
+    return _drawn([Panel(title, [chart]) for title, chart in charts.items()])
+
+
+def _chart(lines: Sequence[Line], axis: Axis) -> Chart:
+    values = _finite(lines)
+    positive = values[values > 0]
+    log_y = positive.size and values.min() >= 0 and positive.max() / 50 > positive.min()
+    return Chart(lines, x_label=_AXES[axis], x_in_bytes=axis != "round", log_y=bool(log_y))
+
+
+def _with_events(chart: Chart, history: History, axis: Axis) -> Chart:
+    faults = sorted({fault.round for fault in history.faults if fault.what != "relinked"})
+    closing, end = history.along(axis, [history.start.rounds, history.round])
+    return replace(
+        chart,
+        marks=history.along(axis, faults).tolist() if len(faults) <= _MAX_MARKS else [],
+        shaded=(closing, end) if end > closing else None,
+    )
+
+
+def _finite(lines: Sequence[Line]) -> NDArray[np.float64]:
+    values = np.concatenate([[], *(np.asarray(each.y, np.float64) for each in lines)])
+    return np.asarray(values[np.isfinite(values)])
+
+
+def _drawn(panels: list[Panel]) -> list[Panel]:
+    return [panel for panel in panels if _finite(panel.charts[0].lines).size]
