@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from beer_flwr.cli import admin, deploy, simulate
+from beer_flwr.cli import admin, deploy, report, simulate
 from beer_flwr.errors import BeerError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 for command in (
     simulate.simulate,
+    report.report,
     deploy.init,
     deploy.relay,
     deploy.client,

@@ -1,16 +1,19 @@
 """What a simulation shows in the terminal."""
 
+import shlex
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from rich import box
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
 from beer_flwr.cli.common import console, size
+from beer_flwr.errors import BeerError
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.report.run_folder import METRICS_FILE, Metrics, RunFolder, Summary
+from beer_flwr.report.run_folder import METRICS_FILE, REPORT_FILE, Metrics, RunFolder, Summary
 from beer_flwr.simulate.observer import Observer
 
 _MAX_ROWS = 16
@@ -75,8 +78,9 @@ def show_result(summary: Summary, folder: RunFolder) -> None:
         return [f"{metrics[key]:#.4g}" if key in metrics else "" for key in keys]
 
     for node in summary.nodes[:_MAX_ROWS]:
+        left = "" if node.left_at is None else f" (left in round {node.left_at:,})"
         table.add_row(
-            node.name, *cells(node.metrics), size(node.bytes_sent), size(node.bytes_received)
+            node.name + left, *cells(node.metrics), size(node.bytes_sent), size(node.bytes_received)
         )
     if summary.nodes[_MAX_ROWS:]:
         table.add_row(f"and {len(summary.nodes) - _MAX_ROWS:,} more")
@@ -92,7 +96,7 @@ def show_result(summary: Summary, folder: RunFolder) -> None:
         f"in {summary.seconds:.1f} s, with {summary.settings['compressor']}: "
         f"{bits:.2f} bits per parameter per round.",
         f"The nodes' models differ from their mean by {summary.disagreement:.1e} of its norm.",
-        f"The run is in {folder.path}",
+        f"The run is in {folder.path}, and its report is {folder.path / REPORT_FILE}",
         sep="\n",
         soft_wrap=True,
     )
@@ -100,12 +104,25 @@ def show_result(summary: Summary, folder: RunFolder) -> None:
 
 @contextmanager
 def reporting(folder: RunFolder) -> Iterator[None]:
-    """Writes report.html however the block ends, if the run began. An empty folder is removed."""
+    """Writes report.html after the block, even if the run fails. An empty folder is removed."""
+
+    def write() -> Path:
+        from beer_flwr.report.page import write_report
+
+        return write_report(folder.path)
+
     try:
         yield
-    finally:
-        if (folder.path / METRICS_FILE).exists():
-            from beer_flwr.report.page import write_report
-
-            write_report(folder.path)
-        folder.discard_if_empty()
+    except BaseException as error:
+        if not (folder.path / METRICS_FILE).exists():
+            folder.discard_if_empty()
+        elif isinstance(error, Exception):
+            with suppress(BeerError):  # the run's own error is the one to tell
+                console(stderr=True).print(f"The report so far is {write()}", soft_wrap=True)
+        else:  # whoever pressed Ctrl-C does not want to wait
+            command = shlex.join(["beer", "report", str(folder.path)])
+            console(stderr=True).print(
+                f"Stopped. To see the rounds so far: {command}", soft_wrap=True
+            )
+        raise
+    write()

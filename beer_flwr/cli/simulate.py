@@ -2,12 +2,14 @@
 
 import signal
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from beer_flwr.cli.common import FleetFile, Overrides
+from beer_flwr.errors import ConfigError
 
 
 class Engine(StrEnum):
@@ -30,6 +32,18 @@ def simulate(
         Path | None,
         typer.Option(metavar="DIR", help="The run folder. Default: a new one in runs/."),
     ] = None,
+    restart: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME@ROUND", help="Restart a node after a round, as in node-3@100."),
+    ] = None,
+    stop: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME@ROUND", help="Stop a node for good after a round."),
+    ] = None,
+    processes: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="How many processes host the nodes. Default: auto."),
+    ] = None,
 ) -> None:
     """Train a whole fleet on this machine."""
     from beer_flwr.cli.display import LiveProgress, reporting, show_fleet, show_result
@@ -40,10 +54,16 @@ def simulate(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     fleet = load_fleet(fleet_file, overrides or [])
     if engine is Engine.VECTOR or (engine is None and fleet.training.algorithm in BASELINES):
+        if restart or stop or processes:
+            raise ConfigError("--restart, --stop and --processes need the relay engine's nodes.")
         from beer_flwr.simulate.vector.engine import run_with_vectors as run
     else:
         fleet.training.require_real_nodes()
-        from beer_flwr.simulate.relay_engine import run_with_relays as run  # type: ignore[assignment]
+        from beer_flwr.simulate.faults import parse_faults
+        from beer_flwr.simulate.relay_engine import run_with_relays
+
+        faults = parse_faults(fleet, restart or [], stop or [])
+        run = partial(run_with_relays, faults=faults, processes=processes)
 
     folder = RunFolder.create(out)
     show_fleet(fleet)

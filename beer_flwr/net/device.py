@@ -65,6 +65,13 @@ class _Device(TaskNode):
             self.client.linger()
         return summary
 
+    def train(self) -> None:
+        try:
+            super().train()
+        except BaseException as error:
+            self._results.cut_short(error)
+            raise
+
     def started(self) -> None:
         self._results.started()
 

@@ -3,11 +3,14 @@
 import logging
 import time
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 
 from beer_flwr.core.layout import Array, Layout
 from beer_flwr.fleet.storage import require_writable
 from beer_flwr.net.client import Client, Progress
+from beer_flwr.report.device_log import DeviceLog
+from beer_flwr.report.rows import Start
 from beer_flwr.report.run_folder import Metrics, NodeSummary, RunFolder, Summary
 
 log = logging.getLogger(__name__)
@@ -23,6 +26,7 @@ class Results:
             require_writable(out)  # now, not after a week of training
         self._client, self._layout = client, layout
         self._state, self._out = state, out
+        self._record = DeviceLog(client.name)
         self._started_at = self._stepped_at = self._logged_at = time.monotonic()
 
     @property
@@ -31,9 +35,29 @@ class Results:
 
     def started(self) -> None:
         self._started_at = self._stepped_at = time.monotonic()
+        node = self._client.node
+        assert node.recipe
+        start = Start(
+            round=node.round,
+            run=node.view.run,
+            engine="client",
+            nodes=1,
+            rounds=node.recipe.rounds,
+            consensus_rounds=node.recipe.consensus_rounds,
+            parameters=self._layout.size(),
+            settings={"node": node.name, **asdict(node.recipe)},
+        )
+        self._record.start(self.folder, start)
+
+    def cut_short(self, error: BaseException) -> None:
+        self._record.end(error)
 
     def stepped(self, progress: Progress) -> None:
         self._stepped_at = time.monotonic()
+        neighbours = (link.peer for link in self._client.node.links.values())
+        self._record.step(
+            progress.round, progress.loss, progress.bytes_sent, progress.bytes_received, neighbours
+        )
         if self._stepped_at - self._logged_at >= _LOG_SECONDS:
             self._logged_at = self._stepped_at
             recipe = self._client.node.recipe
@@ -73,6 +97,7 @@ class Results:
         return summary
 
     def announce(self, metrics: Metrics) -> None:
+        self._record.end(metrics)
         listed = "".join(f", {key} {value:.4g}" for key, value in metrics.items())
         path = self.folder.model_path()
         log.info("%s has finished%s. Its model is %s", self._client.name, listed, path)

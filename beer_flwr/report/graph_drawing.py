@@ -64,7 +64,9 @@ def draw_graph(graph: Graph, topology: str) -> Drawing:
     return Drawing(
         path="".join("M{:.0f} {:.0f}L{:.0f} {:.0f}".format(*segment) for segment in segments),
         links_drawn=len(edges),
-        line_width=4 if kind == "ring" else round(min(4, max(0.7, 25 / (1 + len(edges)) ** 0.5)), 1),
+        line_width=4
+        if kind == "ring"
+        else round(min(4, max(0.7, 25 / (1 + len(edges)) ** 0.5)), 1),
         dots=[(i, names[i], round(points[i, 0]), round(points[i, 1])) for i in range(shown)],
         radius=38 if graph.nodes <= _MAX_LABELS else round(max(3, 330 / crowd), 1),
         labelled=graph.nodes <= _MAX_LABELS,

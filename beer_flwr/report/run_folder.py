@@ -66,8 +66,8 @@ class RunFolder:
         with suppress(OSError, ValidationError):
             if Summary.model_validate_json((self.path / SUMMARY_FILE).read_bytes()).run == run:
                 return None
-        results = [self.path / name for name in (MODEL_FILE, SUMMARY_FILE)]
-        if not any(path.exists() for path in results):
+        results = [self.path / name for name in (MODEL_FILE, SUMMARY_FILE, REPORT_FILE)]
+        if not any(path.exists() for path in results[:2]):
             return None
         aside = _new_folder(self.path / "earlier")
         with writing(aside):
@@ -89,6 +89,15 @@ class RunFolder:
         write_atomically(
             self.path / SUMMARY_FILE, f"{summary.model_dump_json(indent=2)}\n".encode()
         )
+
+    def drop_torn_row(self) -> None:
+        """A power cut may have left half a line, which the next row must not continue."""
+        path = self.path / METRICS_FILE
+        with writing(path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            with path.open("a+b") as file:
+                file.seek(0)
+                file.truncate(file.read().rfind(b"\n") + 1)
 
     def append_metrics(self, rows: Iterable[Row]) -> None:
         path = self.path / METRICS_FILE

@@ -85,7 +85,9 @@ def node_table(history: History) -> Table | None:
         if ranked:
             sign = 1 if worst_end(ranked) == "lowest" else -1
             scores = np.array([sign * node.metrics.get(ranked, math.inf) for node in nodes])
-            nodes = [nodes[i] for i in np.argsort(np.nan_to_num(scores, nan=-math.inf), kind="stable")]
+            nodes = [
+                nodes[i] for i in np.argsort(np.nan_to_num(scores, nan=-math.inf), kind="stable")
+            ]
     rows = [
         [
             node.name + (f" (left in round {node.left_at:,})" if node.left_at is not None else ""),
@@ -154,7 +156,9 @@ def difference_table(runs: Runs) -> Table:
     rows = []
     for label, repeats in runs.items():
         values = [split_settings({label: [history]})[0] for history in repeats]
-        rows.append([label, *(", ".join(dict.fromkeys(v.get(k, "") for v in values)) for k in keys)])
+        rows.append(
+            [label, *(", ".join(dict.fromkeys(v.get(k, "") for v in values)) for k in keys)]
+        )
     return Table(["run", *(key.replace("_", "-") for key in keys)], rows if keys else [])
 
 

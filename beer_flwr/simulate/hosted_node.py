@@ -162,12 +162,12 @@ class HostedNode:
             frozen = life.client.node.model.frozen
             return life.objective.evaluate(Model(vectors["x"], vectors["buffers"], frozen))
 
+        mean: dict[str, float] = {}
+        own: dict[str, float] = {}
         with life.generators:
-            if self._left_at is not None and not 0 < round_ <= self._left_at:
-                mean, own = {}, {}
-            elif round_ == FINAL:
-                mean, own = evaluate(MEAN), {}
-            else:
+            if round_ == FINAL and self._left_at is None:
+                mean = evaluate(MEAN)
+            elif round_ != FINAL and (self._left_at is None or round_ <= self._left_at):
                 with redirect_stdout(io.StringIO()):  # its prints would repeat for every round
                     mean, own = evaluate(MEAN), evaluate(self._name)
         self._tell("judged", mean=mean, own=own, weight=life.client.node.weight)
