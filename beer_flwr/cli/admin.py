@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from beer_flwr.cli.common import Insecure
+from beer_flwr.cli.common import Insecure, quiet_grpc
 
 if TYPE_CHECKING:
     from beer_flwr.net.admin import Admin
@@ -65,6 +65,7 @@ def apply(
 
 
 def _connect(path: Path, insecure: bool) -> "Admin":
+    quiet_grpc()
     from beer_flwr.fleet.bundle import Bundle
     from beer_flwr.net.admin import Admin
 

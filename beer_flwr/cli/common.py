@@ -1,6 +1,7 @@
 """Options and output that several commands share."""
 
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -33,6 +34,11 @@ def console(*, stderr: bool = False) -> "Console":
 
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def quiet_grpc() -> None:
+    """We say why a connection failed, so gRPC's core need not."""
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 
 def start_logging() -> None:

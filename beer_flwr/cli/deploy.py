@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from beer_flwr.cli.common import Insecure, Overrides, State, start_logging
+from beer_flwr.cli.common import Insecure, Overrides, State, quiet_grpc, start_logging
 from beer_flwr.errors import Terminated
 
 BundlePath = Annotated[Path, typer.Argument(help="A folder that `beer init` wrote.")]
@@ -67,8 +67,10 @@ def relay(
 
     from beer_flwr.fleet.bundle import Bundle
     from beer_flwr.fleet.schema import check_address
+    from beer_flwr.net.handshakes import log_failed_handshakes
     from beer_flwr.net.relay_server import RelayServer
 
+    log_failed_handshakes()
     start_logging()
     loaded = Bundle.load(bundle, "relay")
     address = check_address(listen) if listen else None
@@ -98,6 +100,7 @@ def client(
     insecure: Insecure = False,
 ) -> None:
     """Train on this device, as one node of the fleet."""
+    quiet_grpc()
     from beer_flwr.net.device import run_client
 
     start_logging()

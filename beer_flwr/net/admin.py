@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from beer_flwr.core.layout import Array
 from beer_flwr.errors import BeerError, PayloadError, RefusedError
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.net.channels import SERVICE, Dialer, explain
+from beer_flwr.net.channels import SERVICE, Dialer
 from beer_flwr.protocol.plans import LONGEST_SILENCE
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import printable
@@ -52,7 +52,7 @@ class Admin:
                 assembly = await _receive(method(request, metadata=self._dialer.metadata), limit)
                 tensors = safetensors.numpy.load(assembly.parcel.parts[0].tobytes())
             except grpc.aio.AioRpcError as error:
-                raise self._failure(node.relay, error) from None
+                raise await self._failure(node.relay, error) from None
             except TimeoutError:
                 raise UnreachableError(f"{node.relay} went silent.") from None
             except (PayloadError, SafetensorError, KeyError) as error:
@@ -70,15 +70,15 @@ class Admin:
                     metadata=self._dialer.metadata,
                 )
             except grpc.aio.AioRpcError as error:
-                raise self._failure(coordinator.name, error) from None
+                raise await self._failure(coordinator.name, error) from None
         return answer
 
-    def _failure(self, relay: str, error: grpc.aio.AioRpcError) -> BeerError:
+    async def _failure(self, relay: str, error: grpc.aio.AioRpcError) -> BeerError:
         if error.code() == grpc.StatusCode.PERMISSION_DENIED:
             return RefusedError(f"{relay} refused: {printable(error.details() or '')}")
-        return UnreachableError(
-            f"cannot reach {relay} at {self._addresses[relay]}: {explain(error)}"
-        )
+        address = self._addresses[relay]
+        cause = await self._dialer.explain(address, error)
+        return UnreachableError(f"cannot reach {relay} at {address}: {cause}")
 
 
 async def _receive(call: Any, limit: int) -> Assembly:

@@ -1,5 +1,6 @@
 """Opening gRPC channels to relays, and saying why one failed."""
 
+import asyncio
 import ipaddress
 import re
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import grpc
 
 from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.net.handshakes import knock
 from beer_flwr.protocol.identity import dns_name
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import MAX_FRAME_BYTES, printable
@@ -17,6 +19,20 @@ SIZE_OPTIONS = [("grpc.max_receive_message_length", MAX_FRAME_BYTES)]
 
 # Frames cross gRPC as bytes: they are encoded once, counted, and parsed where errors can be told.
 StreamCall = Any
+
+CLOSED = "the connection was closed"
+_FOREIGN = "its certificate is from another fleet, so one of the two bundles is the wrong one"
+_TLS_ONLY = "it takes only TLS with a certificate. Leave out --insecure"
+INCURABLE = {_FOREIGN, _TLS_ONLY}
+_CAUSES = {
+    "Hostname Verification|not in peer certificate": "another relay of this fleet answers there",
+    "CERTIFICATE_VERIFY_FAILED": _FOREIGN,
+    "WRONG_VERSION_NUMBER": "it does not speak TLS. Is it a relay, and run without --insecure?",
+    "Connection refused": "nothing listens there. Is `beer relay` running?",
+    "DNS resolution|errors resolving": "its name does not resolve",
+    "unreachable|No route": "no route leads there",
+    "Socket closed|Connection reset|Stream removed|Cancelling all|Broken pipe": CLOSED,
+}
 
 
 def is_loopback(address: str) -> bool:
@@ -54,20 +70,15 @@ class Dialer:
     def stream(self, channel: grpc.aio.Channel, method: str) -> StreamCall:
         return channel.stream_stream(f"/{SERVICE}/{method}")(metadata=self.metadata)
 
-
-FOREIGN = "it belongs to another fleet, so one of the two bundles is the wrong one"
-_CAUSES = {
-    "CERTIFICATE_VERIFY_FAILED": FOREIGN,
-    "Hostname Verification|not in peer certificate": "another relay of this fleet answers there",
-    "WRONG_VERSION_NUMBER": "it does not speak TLS. Is it a relay, and run without --insecure?",
-    "Connection refused": "nothing listens there. Is `beer relay` running?",
-    "DNS resolution|errors resolving": "its name does not resolve",
-    "unreachable|No route": "no route leads there",
-    "Socket closed|Connection reset|Stream removed|Cancelling all": "the connection was closed",
-}
-
-
-def explain(error: grpc.aio.AioRpcError) -> str:
-    details = error.details() or error.code().name
-    causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, details))
-    return next(causes, printable(details))
+    async def explain(self, address: str, error: grpc.aio.AioRpcError) -> str:
+        """Why a call failed. Trying again cannot cure a cause that is in INCURABLE."""
+        details = error.details() or error.code().name
+        causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, details))
+        cause = next(causes, printable(details))
+        if cause == _FOREIGN:
+            await asyncio.to_thread(knock, address, as_stranger=True)
+        elif cause == CLOSED and self._insecure:
+            return (
+                _TLS_ONLY if await asyncio.to_thread(knock, address, as_stranger=False) else cause
+            )
+        return cause

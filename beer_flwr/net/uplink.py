@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from beer_flwr.errors import RefusedError
 from beer_flwr.fleet.bundle import RelayAddress
-from beer_flwr.net.channels import FOREIGN, Dialer, StreamCall, explain
+from beer_flwr.net.channels import CLOSED, INCURABLE, Dialer, StreamCall
 from beer_flwr.net.pipe import BEATS_PER_SILENCE, STREAM_ERRORS, until_one_ends
 from beer_flwr.protocol.plans import LONGEST_SILENCE, SHORTEST_SILENCE
 from beer_flwr.wire import beer_pb2 as pb
@@ -97,7 +97,8 @@ class Uplink:
             elif troubles.get(relay.name) != trouble:
                 troubles[relay.name] = trouble
                 where = f"{relay.name} at {relay.address}"
-                if not ever_welcomed and [*troubles.values()] == [FOREIGN] * len(self._relays):
+                hopeless = sum(each in INCURABLE for each in troubles.values())
+                if not ever_welcomed and hopeless == len(self._relays):
                     raise RefusedError(f"{name} cannot use {where}: {trouble}.")
                 log.warning("%s cannot reach %s, and keeps trying: %s", name, where, trouble)
             await asyncio.sleep(delay * random.uniform(0.5, 1))
@@ -121,10 +122,10 @@ class Uplink:
             except _Lost as lost:
                 return str(lost)
             except grpc.aio.AioRpcError as error:
-                return explain(error)
+                return await self._dialer.explain(relay.address, error)
             except DecodeError:
                 return "it sent a frame that does not parse"
-        return "the connection was closed"
+        return CLOSED
 
     async def _read(
         self, call: StreamCall, relay: RelayAddress, inbox: asyncio.Queue[tuple[pb.RelayFrame, int]]

@@ -142,11 +142,24 @@ class Deployment:
     def status(self):
         """As `beer status --json` prints it, or None while the coordinator is down."""
         try:
-            return describe(
-                asyncio.run(Admin(Bundle.load(self.bundles / "admin", "admin")).status())
-            )
+            return describe(asyncio.run(self._admin().status()))
         except UnreachableError:
             return None
+
+    def apply(self):
+        return asyncio.run(self._admin().apply())
+
+    def _admin(self):
+        return Admin(Bundle.load(self.bundles / "admin", "admin"))
+
+    def gate(self, at):
+        """Options that hold a client in its gradient number `at`, until `open_gate`."""
+        return settings(
+            {"task.options.gate": str(self.folder / "gate"), "task.options.gate-at": at}
+        )
+
+    def open_gate(self):
+        (self.folder / "gate").touch()
 
     def reach(self, round_):
         """Waits until every member that has a round has reported this one."""

@@ -1,0 +1,187 @@
+"""Real processes that crash, and real connections that break."""
+
+import signal
+import time
+
+import pytest
+
+from benchmarks.proxy import Proxy
+from tests.support import quadratic
+from tests.support.lockstep import run_in_lockstep
+from tests.support.processes import eventually, free_address
+
+FLEET = {"fleet.nodes": 3, "training.rounds": 300}
+
+
+def undisturbed(deployment):
+    """The same run with no network at all."""
+    fleet = deployment.fleet
+    points = [quadratic.point(index) for index in range(len(fleet.names))]
+    return run_in_lockstep(
+        fleet.topology, fleet.training, 0 * points[0], lambda i, x: x - points[i]
+    )
+
+
+def assert_not_a_bit_changed(deployment, clients):
+    for index, (client, expected) in enumerate(zip(clients, undisturbed(deployment), strict=True)):
+        client.ends()
+        assert deployment.model(index)["x"].tobytes() == expected.tobytes()
+
+
+def assert_at_optimum(deployment, clients):
+    for index, client in clients.items():
+        client.ends()
+        assert quadratic.error(deployment.model(index)["x"], clients) < 1e-3
+
+
+def start_held(deployment, at):
+    """All clients, with node-0 holding the fleet in its gradient number `at`."""
+    others = range(1, len(deployment.fleet.names))
+    clients = [deployment.client(0, *deployment.gate(at)), *map(deployment.client, others)]
+    deployment.reach(at - 1)
+    return clients
+
+
+def test_cut_connections_change_no_bit(deployment):
+    listen = free_address()
+    with Proxy(listen, delay=0.002) as proxy:
+        deployment.init(FLEET | {"fleet.relays": [proxy.address]})
+        deployment.relay(0, "--listen", listen)
+        clients = deployment.clients()
+        for client in clients:
+            client.says("has the neighbours")
+        for _ in range(12):
+            time.sleep(0.25)
+            proxy.cut()
+        assert_not_a_bit_changed(deployment, clients)
+    assert all(client.log.count("Reconnecting") >= 2 for client in clients)
+
+
+def test_a_killed_relay_changes_no_bit(deployment):
+    deployment.init(FLEET | {"task.options.seconds": 0.005})
+    relay = deployment.relay()
+    clients = start_held(deployment, 20)
+    deployment.open_gate()
+    time.sleep(0.1)
+    relay.crash()
+    relay = deployment.relay()
+    assert_not_a_bit_changed(deployment, clients)
+    assert "out of the fleet" not in relay.log
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_losing_a_relay_costs_only_a_reconnect(deployment, lost):
+    deployment.init(FLEET | {"fleet.relays": [free_address(), free_address()]})
+    relays = [deployment.relay(0), deployment.relay(1)]
+    clients = start_held(deployment, 20)
+    assert [node["relay"] for node in deployment.status()["nodes"]] == [
+        "relay-0",
+        "relay-1",
+        "relay-0",
+    ]
+    relays[lost].crash()
+    deployment.open_gate()
+    if lost == 0:  # training goes on without the coordinator, but only it can announce the end
+        for client in clients:
+            client.says("has finished")
+        deployment.relay(0)
+    assert_not_a_bit_changed(deployment, clients)
+
+
+def test_a_killed_client_rejoins(deployment):
+    deployment.init(FLEET)
+    relay = deployment.relay()
+    clients = start_held(deployment, 50)
+    clients[0].crash()
+    clients[0] = deployment.client(0)
+    assert_at_optimum(deployment, dict(enumerate(clients)))
+    assert "has a checkpoint of round 45" in clients[0].log
+    assert "node-0 is out of the fleet: it was restarted" in relay.log
+
+
+def test_a_power_cut_and_a_truncated_checkpoint(deployment):
+    run = deployment.init(FLEET).run
+    relay = deployment.relay()
+    for process in [relay, *start_held(deployment, 100)]:
+        process.crash()
+    newest = deployment.state("node-0") / run / "checkpoint.safetensors"
+    newest.write_bytes(newest.read_bytes()[:-10])
+
+    clients = deployment.clients()
+    relay = deployment.relay()
+    assert_at_optimum(deployment, dict(enumerate(clients)))
+    assert "checkpoint.safetensors is cut short" in clients[0].log
+    assert "has a checkpoint of round 75" in clients[0].log
+    assert f"node-1 seeds run {run} at round 90" in relay.log
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_the_rest_go_on_without_a_client_that_is_gone(deployment, how):
+    deployment.init(FLEET | {"fleet.nodes": 4, "fleet.grace": 5, "fleet.min-nodes": 4})
+    relay = deployment.relay()
+    clients = dict(enumerate(start_held(deployment, 20)))
+    deployment.init({"fleet.min-nodes": 3})
+    deployment.apply()
+    clients.pop(0).send_signal(how)
+    assert_at_optimum(deployment, clients)
+    assert "node-0 is out of the fleet: it was not heard from for 5 s" in relay.log
+
+    late = deployment.client(0, "--state", deployment.state("other"))
+    assert "missed the end" in late.ends(4)
+
+
+def test_sigterm_checkpoints_and_leaves_at_once(deployment):
+    deployment.init(FLEET | {"fleet.grace": 1000})
+    relay = deployment.relay()
+    clients = dict(enumerate(start_held(deployment, 38)))
+    clients[0].terminate()
+    clients.pop(0).ends()
+    assert_at_optimum(deployment, clients)
+    assert "node-0 is out of the fleet: it left: it was stopped" in relay.log
+    assert "has a checkpoint of round 37" in deployment.client(0).ends(4)
+
+
+def test_a_hung_client_is_evicted_and_returns_when_it_wakes(deployment):
+    deployment.init(FLEET | {"fleet.stall": 4, "fleet.grace": 9, "fleet.min-nodes": 3})
+    relay = deployment.relay()
+    clients = [
+        deployment.client(0, *deployment.gate(20)),
+        deployment.client(1),
+        deployment.client(2),
+    ]
+    relay.says("node-0 is out of the fleet: it kept the others waiting for 4 s")
+    eventually(lambda: deployment.status()["state"] == "paused")
+    deployment.open_gate()
+    assert_at_optimum(deployment, dict(enumerate(clients)))
+
+
+def test_a_gradient_of_several_graces_evicts_nobody(deployment):
+    deployment.init({"fleet.nodes": 2, "fleet.grace": 3, "training.rounds": 30})
+    relay = deployment.relay()
+    clients = start_held(deployment, 5)
+    time.sleep(10)
+    deployment.open_gate()
+    assert_not_a_bit_changed(deployment, clients)
+    assert "out of the fleet" not in relay.log
+
+
+def test_a_5_mb_message_at_1_mbit_evicts_nobody(deployment):
+    listen, size = free_address(), 1_250_000
+    with Proxy(listen, up=1e6, down=1e6) as proxy:
+        training = {
+            "training.algorithm": "dsgd",
+            "training.rounds": 2,
+            "training.consensus-rounds": 0,
+        }
+        fleet = {
+            "fleet.nodes": 2,
+            "fleet.relays": [proxy.address],
+            "fleet.grace": 6,
+            "fleet.stall": 10,
+        }
+        deployment.init(training | fleet | {"task.options.size": size})
+        relay = deployment.relay(0, "--listen", listen)
+        logs = [client.ends() for client in deployment.clients()]
+    assert deployment.summary(0)["nodes"][0]["bytes_received"] > 4 * size
+    assert "out of the fleet" not in relay.log
+    assert not any("Reconnecting" in log for log in logs)
