@@ -8,7 +8,7 @@ from beer_flwr.core.step import diverged, sgd
 from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import apply_override, validate
-from beer_flwr.net.client import Client, Hooks
+from beer_flwr.net.client import Client, Hooks, Round
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.loading import make_task
 from beer_flwr.tasks.objective import Objective
@@ -43,8 +43,10 @@ class TaskNode(Hooks):
     def started(self) -> None:
         """Before the first gradient."""
 
-    def gradient(self, model: Model, lr: float, steps: int) -> tuple[float, Vector]:
-        return self.objective.gradient(model, lr, steps)
+    def gradient(self, round_: Round, lr: float) -> tuple[float, Vector]:
+        """All of the task's work for one round."""
+        self.objective.begin_round(round_.number)
+        return self.objective.gradient(round_.model, lr, round_.recipe.local_steps)
 
     def train(self) -> None:
         """Until the run has ended. Call it inside `with self.client`."""
@@ -54,9 +56,7 @@ class TaskNode(Hooks):
             self.started()
             while round_:
                 lr = round_.recipe.base_lr(objective.lr) * round_.lr_factor
-                steps = round_.recipe.local_steps
-                objective.begin_round(round_.number)
-                client.step(round_, *self.gradient(round_.model, lr, steps), sgd(lr))
+                client.step(round_, *self.gradient(round_, lr), sgd(lr))
                 round_ = client.next_round()
         except DivergedError as error:
             recipe = client.node.recipe

@@ -15,7 +15,7 @@ from beer_flwr.core.layout import Model, Role, Vector
 from beer_flwr.errors import RunOverError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.provision import bundle_path
-from beer_flwr.net.client import Progress
+from beer_flwr.net.client import Progress, Round
 from beer_flwr.net.training import TaskNode
 from beer_flwr.report.link_changes import LinkChanges
 from beer_flwr.report.rows import Fault
@@ -39,9 +39,9 @@ class _Life(TaskNode):
         with own_import(bundle.task(), bundle.name, self.generators):
             super().__init__(bundle, state=state)
 
-    def gradient(self, model: Model, lr: float, steps: int) -> tuple[float, Vector]:
+    def gradient(self, round_: Round, lr: float) -> tuple[float, Vector]:
         with self.generators:
-            return super().gradient(model, lr, steps)
+            return super().gradient(round_, lr)
 
     def started(self) -> None:
         self._host.started()
