@@ -24,10 +24,10 @@ _AXES: dict[Axis, str] = {
     "bytes_received": "received by a node",
 }
 _ERRORS = {
-    "model_compression": "Model compression, ‖h - x‖²",
-    "tracker_compression": "Tracker compression, ‖g - v‖²",
-    "model_consensus": "Model consensus, ‖x - mean x‖²",
-    "tracker_consensus": "Tracker consensus, ‖v - mean v‖²",
+    "model_compression": "Model compression ‖h\u2212x‖²",
+    "tracker_compression": "Tracker compression ‖g\u2212v‖²",
+    "model_consensus": "Model consensus ‖x\u2212x̄‖²",
+    "tracker_consensus": "Tracker consensus ‖v\u2212v̄‖²",
 }
 
 
@@ -56,7 +56,10 @@ def of_end(end: str, metric: str) -> Curve:
 
 
 def of_error(term: str) -> Curve:
-    return lambda history: {row.round: getattr(row, term) for row in history.errors}
+    """In training. The closing rounds would add ten powers of ten that hide the rest."""
+    return lambda history: {
+        row.round: getattr(row, term) for row in history.errors if row.round <= history.start.rounds
+    }
 
 
 def line(label: str, repeats: Sequence[History], curve: Curve, axis: Axis = "round") -> Line:

@@ -43,7 +43,13 @@ def draw_graph(graph: Graph, topology: str) -> Drawing:
         start = dict(enumerate(_circle(graph.nodes)))
         network: nx.Graph[int] = nx.empty_graph(graph.nodes)
         network.add_edges_from(edges)
-        points = np.array([*nx.spring_layout(network, pos=start, iterations=100, seed=0).values()])
+        points = np.array(
+            [
+                *nx.spring_layout(
+                    network, k=3 / graph.nodes**0.5, pos=start, iterations=300, seed=0
+                ).values()
+            ]
+        )
     if not columns and kind != "ring":  # all the chords of a large graph are a grey disc
         edges = edges[:: -(-len(edges) // _MAX_CHORDS) or 1]
 

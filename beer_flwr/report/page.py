@@ -15,7 +15,7 @@ from beer_flwr.report import curves, tables
 from beer_flwr.report.graph_drawing import draw_graph
 from beer_flwr.report.history import History, parse, read_text
 from beer_flwr.report.metrics import metric_names
-from beer_flwr.report.plots import inline_svg, style_of
+from beer_flwr.report.plots import COLOURS, inline_svg, style_of
 from beer_flwr.report.rows import Fault
 from beer_flwr.report.run_folder import COMPARISON_FILE, METRICS_FILE, REPORT_FILE
 
@@ -30,7 +30,12 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters |= {"number": tables.number}
-_TEMPLATES.globals |= {"inline_svg": inline_svg, "style_of": style_of, "draw_graph": draw_graph}
+_TEMPLATES.globals |= {
+    "inline_svg": inline_svg,
+    "style_of": style_of,
+    "draw_graph": draw_graph,
+    "first_colour": COLOURS[0],
+}
 
 
 class Comparison(BaseModel):

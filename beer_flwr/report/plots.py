@@ -185,4 +185,4 @@ def _plain_log_labels(
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if name == "y" else (1, 3)))
     else:
         axis.set_major_locator(LogLocator(numticks=7))
-    axis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axis.set_major_formatter(lambda value, _: re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.4g}"))

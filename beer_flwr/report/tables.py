@@ -66,7 +66,8 @@ def key_figures(history: History) -> list[tuple[str, str, str]]:
         bits = 8 * history.along("bytes_sent", trained) / max(1, trained - start.round)
         rate = f"{bits / start.parameters:.3g} bits per parameter per round"
         figures.append(("sent by a node", size(sent), rate))
-        figures.append(("received by a node", size(received), "closing rounds included"))
+        closing = "closing rounds included" if history.round > start.rounds else ""
+        figures.append(("received by a node", size(received), closing))
     remark = f"of {start.rounds:,}"
     if history.summary:
         remark = f"and {start.consensus_rounds:,} closing, in {history.summary.seconds:,.1f} s"
