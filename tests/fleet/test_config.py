@@ -1,0 +1,111 @@
+import pytest
+
+from beer_flwr.errors import ConfigError
+from beer_flwr.fleet.config import load_fleet
+from tests.support.processes import beer
+
+CLEAN = """\
+[fleet]
+nodes = ["Kitchen_Pi", "b", "c"]
+topology = "ring"
+
+[training]
+compressor = "topk:5%"
+local-steps = 2
+gamma = "auto"
+schedule = "constant"
+"""
+
+
+def load(tmp_path, text, *overrides):
+    path = tmp_path / "fleet.toml"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load_fleet(path, overrides)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("ring", "Ring").replace("topk:5%", "TopK: 5 %").replace("auto", "AUTO"),
+        CLEAN.replace("[training]", "[Training]").replace("local-steps", "local_steps"),
+        CLEAN.replace("constant", " Constant "),
+    ],
+)
+def test_a_file_as_people_save_it_means_the_same(tmp_path, variant):
+    clean, other = load(tmp_path, CLEAN), load(tmp_path, variant)
+    assert (other.names, other.topology, other.training) == (
+        clean.names,
+        clean.topology,
+        clean.training,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[training]\nround = 5", "unknown key 'training.round'. Did you mean 'rounds'?"),
+        ("[traning]\nrounds = 5", "unknown key 'traning'. Did you mean 'training'?"),
+        ("lr = 0.1", "Did you mean 'training.lr'"),
+        ("[fleet]\nlr = 0.1", "Did you mean 'training.lr'"),
+        ("training = 3", "must be a section"),
+        ("[training]\nrounds = 'many'", "training.rounds: must be a whole number"),
+        ("[training]\nrounds = true", "training.rounds: must be a whole number"),
+        ("[training]\nlr = nan", "training.lr: must be a number"),
+        ("[training]\nlr = -1", "training.lr: must be a number"),
+        ("[training]\nlr = 0,5", "line 2"),
+        ("[training]\nmomentum = 1", "training.momentum: must be a number from 0 to below 1"),
+        (
+            "[training]\nalgorithm = 'bear'",
+            "training.algorithm: 'bear' is not known. Did you mean 'beer'?",
+        ),
+        ("[training]\ncompressor = 'topk'", "training.compressor: 'topk' needs a count"),
+        ("[training]\nlr = 1\nLR = 2", "stands twice"),
+        ("[fleet]\nnodes = 0", "fleet.nodes: must be a whole number from 1"),
+        ("[fleet]\nnodes = 10000000000", "fleet.nodes: must be a whole number from 1 to 100,000"),
+        ("[fleet]\nnodes = ['a', 'A']", "two nodes are named 'A'"),
+        ("[fleet]\nnodes = ['../a']", "'../a' is no name"),
+        ("[fleet]\nmin-nodes = 9", "at most 8"),
+        ("[fleet]\nrelays = ['example.org']", "is not HOST:PORT"),
+        (
+            "[fleet]\nnodes = 4\ntopology = [[0, 1], [2, 3]]",
+            "disconnected: no path leads from node-0 to node-2",
+        ),
+        ("[fleet]\nnodes = 2\ntopology = [[0, 2]]", "there is no node 2"),
+        ("[fleet]\nnodes = 2\ntopology = [[0, 'node1']]", "Did you mean 'node-1'?"),
+        ("[fleet]\nnodes = 2\ntopology = [[0, 'node-0']]", "two different nodes"),
+        ("[fleet]\ntopology = ring", "straight quotes"),
+        ("[task]\nuse = 'missing.py:make'", "missing.py does not exist"),
+        ("[task]\nuse = 'task.py'", "name the function"),
+        ("[task]\nuse = 'digit'", "Did you mean 'digits'?"),
+        ('[task]\nuse = "my\\code\\task.py:make"', "single quotes"),
+        (CLEAN.encode("utf-16"), "Save it again as UTF-8"),
+        (b"#" * 5_000_000, "over the limit"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_mistake_gets_one_line_that_names_it(tmp_path, text, message):
+    with pytest.raises(ConfigError) as raised:
+        load(tmp_path, text)
+    assert message in str(raised.value)
+    assert "\n" not in str(raised.value)
+
+
+def test_the_command_prints_that_line_alone(tmp_path):
+    result = beer("simulate", "--set", "training.rouds=5", cwd=tmp_path, status=2)
+    assert result.stderr == "error: unknown key 'training.rouds'. Did you mean 'rounds'?\n"
+    assert not list(tmp_path.iterdir())
+
+
+def test_overrides_are_toml_or_else_text(tmp_path):
+    overrides = ["training.lr=1e-2", "fleet.topology=star", "task.options.Data.path=C:\\my data"]
+    fleet = load(tmp_path, CLEAN, *overrides, "training.local_steps=3")
+    assert (fleet.training.lr, fleet.training.local_steps) == (0.01, 3)
+    assert fleet.topology.edges == ((0, 1), (0, 2))
+    assert fleet.file.task.options == {"Data": {"path": "C:\\my data"}}
+
+
+def test_a_task_file_is_relative_to_the_fleet_file(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/task.py").touch()
+    assert load(tmp_path, "[task]\nuse = 'code\\task.py:make'").task.folder == tmp_path / "code"

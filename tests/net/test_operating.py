@@ -1,0 +1,106 @@
+"""What an operator does while a fleet runs."""
+
+import json
+
+import numpy as np
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from safetensors.numpy import load_file
+
+from tests.support import quadratic
+from tests.support.processes import beer, eventually, free_address
+from tests.support.raw_node import secure_channel
+
+
+def test_status_and_pull_while_a_node_holds_the_fleet_up(deployment, tmp_path):
+    deployment.init({"fleet.nodes": 3, "fleet.relays": [free_address(), free_address()]})
+    admin = deployment.bundles / "admin"
+    assert "Is `beer relay` running?" in beer("status", admin, status=1).stderr
+    deployment.relay(0)
+    deployment.relay(1)
+    with secure_channel(admin, "admin") as channel:
+        health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+    assert health.status == health_pb2.HealthCheckResponse.SERVING
+
+    deployment.client(0), deployment.client(1, *deployment.gate(31)), deployment.client(2)
+    eventually(lambda: [node["round"] for node in deployment.status()["nodes"]] == [31, 30, 31])
+    eventually(lambda: deployment.status()["holding_up"] == ["node-1"])
+    status = json.loads(beer("status", admin, "--json").stdout)
+    assert (status["state"], status["round"], status["rounds"]) == ("training", 30, 600)
+    waiting = status["nodes"][0]
+    assert (waiting["state"], waiting["waiting_for"]) == ("waiting", ["node-1"])
+    assert (
+        waiting["loss"] > 0 and waiting["bytes_sent"] > 0 and waiting["last_contact_seconds"] < 30
+    )
+    assert "Holding the fleet up: node-1" in beer("status", admin).stdout
+
+    assert "node-1: round 30" in beer("pull", admin, "--out", tmp_path / "pulled").stdout
+    models = [load_file(path)["x"] for path in (tmp_path / "pulled/nodes").glob("*/*")]
+    mean = load_file(tmp_path / "pulled/model.safetensors")["x"]
+    assert len(models) == 3
+    np.testing.assert_allclose(mean, np.mean(models, axis=0), atol=1e-6)
+    assert "is not empty" in beer("pull", admin, "--out", tmp_path / "pulled", status=2).stderr
+
+
+def test_apply_adds_one_device_and_revokes_another(deployment):
+    deployment.init({"fleet.nodes": 3, "training.rounds": 300})
+    deployment.relay()
+    clients = [
+        deployment.client(0, *deployment.gate(20)),
+        deployment.client(1),
+        deployment.client(2),
+    ]
+    deployment.reach(19)
+
+    assert not deployment.init({"fleet.nodes": ["node-0", "node-1", "node-3"]}).new_run
+    changes = beer("apply", deployment.bundles / "admin").stdout
+    assert changes.splitlines() == ["revoked node-2", "added node-3"]
+    assert "it was revoked" in clients.pop().ends(3)
+    clients.append(deployment.client(3))
+    clients[-1].says("joins at round")
+    deployment.open_gate()
+    for client in clients:
+        client.ends()
+    assert quadratic.error(deployment.model(3)["x"], range(3)) < 1e-3  # it took the third index
+
+
+def test_a_new_run_on_the_same_certificates_starts_from_nothing(deployment, tmp_path):
+    first = deployment.init({"fleet.nodes": 2, "training.rounds": 100}).run
+    admin = deployment.bundles / "admin"
+    relay = deployment.relay()
+    clients = deployment.clients("--stay")
+    for client in clients:
+        client.says("stays")
+    trained = deployment.model(0)["x"]
+    beer("pull", admin, "--out", tmp_path / "pulled", "--node", "node-0")
+    assert np.array_equal(load_file(tmp_path / "pulled/model.safetensors")["x"], trained)
+
+    second = deployment.init({"training.lr": 0}).run
+    assert deployment.apply() == [f"started run {second}"]
+    eventually(lambda: all(client.log.count("stays") == 2 for client in clients))
+    assert f"seeds run {second} at round 0" in relay.log
+    assert not deployment.model(0)["x"].any()
+    [earlier] = (deployment.out(0) / "earlier").iterdir()
+    assert json.loads((earlier / "summary.json").read_text())["run"] == first != second
+    assert np.array_equal(load_file(earlier / "model.safetensors")["x"], trained)
+
+
+def test_a_new_run_does_not_end_a_live_one_unasked(deployment):
+    deployment.init({"fleet.nodes": 1})
+    admin = deployment.bundles / "admin"
+    deployment.relay()
+    client = deployment.client(0, "--set", "task.options.seconds=0.5")
+    client.says("seeds the fleet")
+    deployment.init({"training.lr": 0.1})
+    assert "--replace-run" in beer("apply", admin, status=3).stderr
+    beer("apply", admin, "--replace-run")
+    assert "has given way" in client.ends(4)
+
+
+def test_a_client_waits_for_its_relay_and_says_so(deployment):
+    deployment.init({"fleet.nodes": 1, "training.rounds": 5})
+    client = deployment.client(0, "--insecure")
+    client.says("nothing listens there")
+    deployment.relay(0, "--insecure")
+    client.ends()
+    taken = beer("relay", deployment.bundles / "relays/relay-0", status=2)
+    assert "the port is in use" in taken.stderr

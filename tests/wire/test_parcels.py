@@ -1,0 +1,70 @@
+from contextlib import suppress
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from beer_flwr.core.layout import Layout, Role, Tensor
+from beer_flwr.core.recipe import Spectrum, Training
+from beer_flwr.errors import PayloadError
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire import codec
+from beer_flwr.wire.parcels import CHUNK_BYTES, Assembly, Parcel, Sizes
+
+SIZES = st.sampled_from([0, 1, 7, CHUNK_BYTES - 1, CHUNK_BYTES, 2 * CHUNK_BYTES + 3])
+
+
+def parcel_of(*sizes):
+    rng = np.random.default_rng(sizes)
+    return Parcel.of(pb.Header(), *(rng.integers(256, size=size, dtype=np.uint8) for size in sizes))
+
+
+@given(st.lists(SIZES, max_size=3))
+def test_chunks_come_together_as_the_parts_they_were(sizes):
+    parcel = parcel_of(*sizes)
+    chunks = [pb.Chunk.FromString(chunk.SerializeToString()) for chunk in parcel.chunks(1)]
+    assembly = Assembly(chunks[0])
+    assert [assembly.add(chunk) for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
+    assert all(map(np.array_equal, assembly.parcel.parts, parcel.parts))
+
+
+def test_the_tail_of_another_parcel_is_not_spliced_on():
+    first, _ = parcel_of(2 * CHUNK_BYTES).chunks(1)
+    _, tail = parcel_of(2 * CHUNK_BYTES).chunks(2)
+    assembly = Assembly(first)
+    assert not assembly.add(first)
+    assert not assembly.add(tail)
+
+
+def test_settings_and_layouts_survive_the_wire():
+    layout = Layout.of([Tensor("e", (9, 4), by_row=True), Tensor("b", (), Role.BUFFER)])
+    assert codec.decode_layout(codec.encode_layout(layout)) == layout
+    for training in (Training(), Training(lr=0.0, momentum=0.0, consensus_rounds=0)):
+        recipe = training.resolve(layout, 3, Spectrum(1, 1))
+        assert codec.decode_training(codec.encode_training(training)) == training
+        assert codec.decode_recipe(codec.encode_recipe(recipe)) == recipe
+
+
+@given(
+    st.lists(
+        st.builds(
+            pb.Tensor,
+            name=st.text(max_size=2),
+            shape=st.lists(st.sampled_from([0, 1, 3, 2**15, 2**31 - 1, 2**63]), max_size=3),
+            role=st.sampled_from([0, 1, 1, 1, 2, 3, 9]),
+            by_row=st.booleans(),
+        ),
+        max_size=3,
+    ),
+    st.sampled_from(["sign", "quant:4", "randk:50%", "topk:3"]),
+)
+def test_any_layout_is_refused_or_costs_a_relay_no_memory(tensors, compressor):
+    with suppress(PayloadError):
+        layout = codec.decode_layout(pb.Layout(tensors=tensors))
+        Sizes(layout, Training(compressor=compressor).resolve(layout, 3, Spectrum(1, 1)))
+        assert 0 < layout.size() <= codec.MAX_VALUES
+        assert "block_starts" not in vars(layout)
+
+
+def test_a_peers_words_stay_on_one_line():
+    assert codec.printable("a\nb\x1b[31m") == "a\\nb\\x1b[31m"
