@@ -26,16 +26,16 @@ class NodeConnection:
     hello: pb.Hello
     report: pb.Report | None = None
     pulls: dict[int, Stream] = field(default_factory=dict)
+    header: pb.Header = field(default_factory=pb.Header)  # of the parcel that it is sending
     _serial: int = 0
     _offset: int = 0
-    _size: int = 0
 
     def follow(self, chunk: pb.Chunk) -> None:
         """Holds the node to one parcel at a time, no longer than its header says."""
         if chunk.HasField("header"):
             if chunk.header.ByteSize() > _MAX_HEADER_BYTES:
                 raise violation(f"a header of more than {_MAX_HEADER_BYTES} bytes")
-            self._serial, self._offset, self._size = chunk.serial, 0, sum(chunk.header.sizes)
+            self.header, self._serial, self._offset = chunk.header, chunk.serial, 0
         length = len(chunk.data)
         if length > CHUNK_BYTES:
             raise violation(f"a chunk of more than {CHUNK_BYTES} bytes")
@@ -44,7 +44,7 @@ class NodeConnection:
         ):
             raise violation("a chunk that does not continue its parcel")
         self._offset += length
-        if self._offset > self._size:
+        if self._offset > sum(self.header.sizes):
             raise violation("a parcel longer than its header says")
 
 

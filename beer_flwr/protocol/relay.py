@@ -190,11 +190,10 @@ class Relay:
         # A link that has just closed, or that the node heard of first, is nobody's fault.
         if not routes or not directory.sizes or not directory.member(node.name, node.hello.session):
             return []
-        if chunk.HasField("header"):
-            try:
-                directory.sizes.check(chunk.header)
-            except PayloadError as error:
-                raise violation(error) from None
+        try:
+            directory.sizes.check(node.header)  # on every chunk: the first may have gone nowhere
+        except PayloadError as error:
+            raise violation(error) from None
 
         streams = self._deliver(chunk, routes)
         for peer in self.peers.values():

@@ -114,6 +114,13 @@ def oversized(frame):
     return [frame]
 
 
+def header_along_no_link(frame):
+    body = pb.Chunk(links=frame.chunk.links, serial=frame.chunk.serial, data=b"x")
+    body.offset = len(frame.chunk.data)
+    frame.chunk.links[:] = [2**40]
+    return [*oversized(frame), pb.NodeFrame(chunk=body)]
+
+
 def numbered(frame, rounds):
     for serial, round_ in enumerate(rounds, frame.chunk.serial):
         frame.chunk.serial, frame.chunk.header.delta.round = serial, round_
@@ -139,6 +146,7 @@ def other_nodes_link(frame):
         (infinite_scale, "non-finite"),
         (nan_buffer, "non-finite"),
         (oversized, "where the model allows"),
+        (header_along_no_link, "where the model allows"),
         (flood, "flood"),
         (run_ahead, "before it could have heard"),
         (other_nodes_link, "non-neighbour"),
