@@ -8,7 +8,10 @@ from typing import Literal
 
 from beer_flwr.errors import ConfigError, suggestion
 
-BUILT_IN = {"digits": "beer_flwr.tasks.digits:Digits"}
+BUILT_IN = {
+    "digits": "beer_flwr.tasks.digits:Digits",
+    "conformance": "beer_flwr.tasks.conformance:Conformance",
+}
 
 
 @dataclass(frozen=True)
