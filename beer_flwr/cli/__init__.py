@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from beer_flwr.cli import admin, deploy, report, simulate
+from beer_flwr.cli import admin, conformance, deploy, report, simulate
 from beer_flwr.errors import BeerError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for command in (
     admin.status,
     admin.pull,
     admin.apply,
+    conformance.conformance,
 ):
     app.command()(command)
 

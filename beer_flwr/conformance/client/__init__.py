@@ -1,0 +1,1 @@
+"""Testing a client. The runner plays its relay and its neighbours."""

@@ -1,0 +1,277 @@
+"""The rules that a relay must keep at all times, checked on every frame of every case."""
+
+import secrets
+from collections import defaultdict, deque
+from copy import copy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format
+
+from beer_flwr.conformance.catalog import Case
+from beer_flwr.conformance.script import RUN, Failure, Script, Settings, parse, require, show
+from beer_flwr.conformance.streams import Stream
+from beer_flwr.fleet.certificates import identify
+from beer_flwr.protocol.identity import Role, dns_name
+from beer_flwr.tasks import NodeInfo
+from beer_flwr.tasks.conformance import Conformance
+from beer_flwr.wire import beer_pb2 as pb
+
+# Pinned, so that no change of a default changes a case.
+_TRAINING = {
+    "algorithm": "beer",
+    "compressor": "sign",
+    "rounds": 1000,
+    "lr": 0.125,
+    "schedule": "decay",
+    "gamma": 0.5,
+    "momentum": 0.75,
+    "local_steps": 2,
+    "weighting": "examples",
+    "consensus_rounds": 20,
+    "seed": 7,
+}
+_PLAN = {
+    "revision": 5,
+    "run": RUN,
+    "training": _TRAINING,
+    "gap": 0.2,
+    "lmax": 0.9,
+    "grace_seconds": 600,
+    "stall_seconds": 600,
+    "min_nodes": 2,
+    "checkpoint_rounds": 10,
+}
+
+
+@dataclass(eq=False)
+class Party:
+    """A node, relay or admin that the runner plays. A node at the other relay has no stream."""
+
+    label: str
+    stream: Stream | None = None
+    greeted: bool = False
+    refusal: pb.Refusal | None = None
+    heartbeats: list[pb.Heartbeat] = field(default_factory=list)
+    frames: list[Any] = field(default_factory=list)  # those that a step may wait for
+    # The chunks that it is owed, by their sender's name.
+    due: dict[str, deque[pb.Chunk]] = field(default_factory=lambda: defaultdict(deque))
+
+    def send(self, frame: pb.NodeFrame | pb.PeerFrame | bytes) -> None:
+        assert self.stream
+        self.stream.send(frame)
+
+
+@dataclass(eq=False)
+class Node(Party):
+    name: str = ""
+    session: int = field(default_factory=lambda: 1 + secrets.randbelow(2**64 - 1))
+    silence: float = 0
+    view: pb.View | None = None
+    marked: pb.View = field(default_factory=pb.View)
+    report: pb.Report | None = None  # the fields that a step has set. None keeps it from reporting
+    serial: int = 0
+
+    def link_to(self, name: str) -> int:
+        links = {entry.name: entry.link for entry in self.view.neighbours} if self.view else {}
+        require(name in links, None, f"{self.name} to have a link to {name}", self.view)
+        return links[name]
+
+
+class RelayWatch(Script):
+    def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
+        super().__init__(case, settings, folder)
+        self.layout = Conformance(NodeInfo("", 0, 1, options=case.options)).layout
+        self.plan = self._make_plan()
+        self.nodes: dict[str, Node] = {}
+        self.peer: Party | None = None
+        self.admin: Party | None = None
+        self.membership: pb.Membership | None = None  # as the other relay knows it
+        self._recipes: dict[str, pb.Recipe] = {}
+        self._incarnations: dict[tuple[int, int], int] = {}
+        self._links: dict[tuple[int, int], dict[str, object]] = defaultdict(dict)
+        plan = json_format.MessageToJson(self.plan, preserving_proto_field_name=True)
+        self.stage.write_bundle(case.subject, "relay", case.manifest, plan)
+
+    def _make_plan(self) -> pb.Plan:
+        plan = json_format.ParseDict(self.case.plan, json_format.ParseDict(_PLAN, pb.Plan()))
+        names = sorted({name for a, b, _ in self.case.edges for name in (a, b)})
+        plan.nodes.extend(names)
+        for a, b, weight in self.case.edges:
+            plan.edges.add(a=names.index(a), b=names.index(b), weight=weight)
+        holders: list[tuple[str, Role]] = [("admin", "admin")]
+        for relay in self.stage.relays:
+            plan.relays.add(name=relay.name, address=relay.address)
+            holders.append((relay.name, "relay"))
+        holders += [(name, "node") for name in names]
+        for name, role in holders:
+            fingerprint = identify(self.stage.keys(name, role).certificate).fingerprint
+            plan.roster[dns_name(name, role)] = fingerprint or ""
+        return plan
+
+    def check(self) -> None:
+        super().check()
+        for party in filter(None, [*self.nodes.values(), self.peer, self.admin]):
+            if party.stream and party.stream.ended and not party.stream.may_end:
+                seen = f"the Refusal {show(party.refusal)}" if party.refusal else "it ended"
+                raise Failure(f"the stream of {party.label} to stay open", seen)
+
+    def send_report(self, node: Node) -> None:
+        """By default a member has a round and waits, and any other node is joining."""
+        if node.view is None or node.report is None:
+            return
+        member = bool(node.view.incarnation)
+        report = pb.Report(
+            run=node.view.run,
+            incarnation=node.view.incarnation,
+            activity=pb.Report.ACTIVITY_WAITING if member else pb.Report.ACTIVITY_JOINING,
+            has_round=member,
+            examples=10 * (1 + self.plan.nodes[:].index(node.name)),
+        )
+        report.MergeFrom(node.report)
+        if node.stream:
+            node.send(pb.NodeFrame(report=report))
+        elif self.peer:
+            passed = pb.NodeReport(name=node.name, session=node.session, report=report)
+            self.peer.send(pb.PeerFrame(report=passed))
+
+    def to_node(self, node: Node, stream: Stream, data: bytes) -> None:
+        if stream is not node.stream:
+            return
+        with self.watching():
+            frame = parse(pb.RelayFrame, data)
+            kind = frame.WhichOneof("kind")
+            if kind != "refusal":
+                expected = "a Welcome first, and only then"
+                require((kind == "welcome") == (stream.received == 1), "S2", expected, frame)
+            if kind == "welcome":
+                require(frame.welcome.version == 1, "V2", "version 1", frame.welcome)
+                node.silence = frame.welcome.silence_seconds
+                require(node.silence > 0, "S4", "a silence above 0", frame.welcome)
+                node.greeted, stream.beating = True, not stream.may_end
+            elif kind == "view":
+                self.take_view(node, frame.view)
+            elif kind == "chunk":
+                ends = {entry.link: entry.name for entry in (node.view or pb.View()).neighbours}
+                sender = ends.get(frame.chunk.links[0], "") if frame.chunk.links else ""
+                self._chunk(node, sender, frame.chunk, "R2")
+            else:
+                self._other(node, frame)
+
+    def to_peer(self, peer: Party, data: bytes) -> None:
+        with self.watching():
+            assert peer.stream
+            frame = parse(pb.PeerFrame, data)
+            kind = frame.WhichOneof("kind")
+            if kind != "refusal":
+                expected = "a PeerHello first, and only then"
+                require((kind == "hello") == (peer.stream.received == 1), "X1", expected, frame)
+            if kind == "hello":
+                require(1 in frame.hello.versions, "V2", "version 1 among them", frame.hello)
+                peer.greeted, peer.stream.beating = True, not peer.stream.may_end
+            elif kind == "forward":
+                self._chunk(peer, frame.forward.sender, frame.forward.chunk, "X4")
+            else:
+                self._other(peer, frame)
+            if kind == "membership":
+                self.membership = frame.membership
+                for node in self.nodes.values():
+                    if not node.stream:
+                        self.take_view(node, self.view_of(node))
+
+    def to_admin(self, admin: Party, data: bytes) -> None:
+        with self.watching():
+            frame = parse(pb.RelayFrame, data)
+            if frame.HasField("chunk"):
+                self._chunk(admin, "", frame.chunk, "D4")
+            else:
+                self._other(admin, frame)
+
+    def view_of(self, node: Node) -> pb.View:
+        """Rule R1."""
+        fleet = self.membership
+        assert fleet
+        view = pb.View(
+            run=fleet.run,
+            epoch=fleet.epoch,
+            version=fleet.version,
+            recipe=fleet.recipe if fleet.HasField("recipe") else None,
+            paused=fleet.paused,
+            notice=fleet.notices.get(node.name, ""),
+            ended=fleet.ended,
+            mean_examples=fleet.mean_examples,
+            checkpoint_rounds=self.plan.checkpoint_rounds,
+        )
+        for member in fleet.members:
+            if (member.name, member.session) == (node.name, node.session):
+                view.incarnation, view.seed = member.incarnation, member.seed
+                for link in fleet.links:
+                    for own, far in ((link.a, link.b), (link.b, link.a)):
+                        if own == node.name:
+                            view.neighbours.add(link=link.id, name=far, weight=link.weight)
+        return view
+
+    def take_view(self, node: Node, view: pb.View) -> None:
+        old, node.view = node.view, view
+        require(view.run == self.plan.run, "R1", f"the run {self.plan.run}", view)
+        require(view.epoch, "K1", "a nonzero epoch", view)
+        if old and old.epoch == view.epoch and _standing(old) != _standing(view):
+            require(view.version > old.version, "K1", f"a version above {old.version}", view)
+        if view.HasField("recipe"):
+            recipe = self._recipes.setdefault(view.run, view.recipe)
+            require(view.recipe == recipe, "K4", f"the same recipe, {show(recipe)}", view.recipe)
+        if view.incarnation:
+            require(view.HasField("recipe"), "R1", "a recipe for a member", view)
+            holder = self._incarnations.setdefault((view.epoch, view.incarnation), node.session)
+            require(holder == node.session, "K1", "an incarnation that no other has had", view)
+        else:
+            require(not view.neighbours and not view.seed, "R1", "no links for a non-member", view)
+        for entry in view.neighbours:
+            self._link(node, view, entry)
+        if not old or (old.epoch, old.incarnation) != (view.epoch, view.incarnation):
+            self.send_report(node)
+
+    def _link(self, node: Node, view: pb.View, entry: pb.Neighbour) -> None:
+        ends = sorted((node.name, entry.name))
+        weights = {(a, b): weight for a, b, weight in self.case.edges}
+        if (planned := weights.get((ends[0], ends[1]))) is not None:
+            require(entry.weight == planned, "K5", f"the weight {planned}", entry)
+        else:
+            require(self.plan.bridge, "K5", f"no link between {ends[0]} and {ends[1]}", view)
+        facts = {
+            "ends": ends,
+            "weight": entry.weight,
+            f"incarnation of {node.name}": view.incarnation,
+        }
+        known = self._links[view.epoch, entry.link]
+        same = all(known.setdefault(key, value) == value for key, value in facts.items())
+        require(entry.link and same, "K1", f"link {entry.link} to keep {show(known)}", facts)
+
+    def _chunk(self, party: Party, sender: str, chunk: pb.Chunk, rule: str) -> None:
+        queue = party.due[sender]
+        require(queue, None, f"no chunk for {party.label}", _brief(chunk))
+        due = queue.popleft()
+        chunk.links.sort()
+        require(chunk == due, rule, f"for {party.label}, {_brief(due)}", _brief(chunk))
+
+    def _other(self, party: Party, frame: pb.RelayFrame | pb.PeerFrame) -> None:
+        assert party.stream
+        if frame.HasField("refusal"):
+            party.refusal = frame.refusal
+        elif frame.HasField("heartbeat"):
+            count, sent = frame.heartbeat.received, party.stream.sent
+            require(count <= sent + 1, "S4", f"`received` of at most {sent}", count)
+            party.heartbeats.append(frame.heartbeat)
+        else:
+            party.frames.append(frame)
+
+
+def _standing(view: pb.View) -> object:
+    return view.incarnation, sorted(entry.link for entry in view.neighbours), view.ended
+
+
+def _brief(chunk: pb.Chunk) -> str:
+    head = copy(chunk)
+    head.ClearField("data")
+    return f"{show(head)} and {len(chunk.data)} bytes {show(chunk.data[:8])}"
