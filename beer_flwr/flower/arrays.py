@@ -1,0 +1,146 @@
+"""An app's arrays: their order and types, and which of them BEER trains."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+import numpy as np
+from flwr import app as flower
+
+from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, is_finite, rows_are_cheap
+from beer_flwr.errors import ConfigError, DivergedError, TaskError, suggestion
+
+Arrays = dict[str, Array]
+
+_STATISTIC = re.compile(r"(running|moving)_(mean|var)|batch_stats")
+
+
+def from_record(record: flower.ArrayRecord) -> Arrays:
+    return {name: array.numpy() for name, array in record.items()}
+
+
+def to_record(arrays: Mapping[str, Array]) -> flower.ArrayRecord:
+    return flower.ArrayRecord({name: flower.Array(np.asarray(a)) for name, a in arrays.items()})
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    role: Role | None  # None for integers, which stay on their node
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The arrays in the app's own order, on which apps that pass plain lists rely."""
+
+    entries: tuple[Entry, ...]
+
+    @classmethod
+    def of(
+        cls, arrays: Arrays, *, buffers: Sequence[str] = (), frozen: Sequence[str] = ()
+    ) -> "Schema":
+        """`buffers` and `frozen` are patterns of names, such as "backbone.*"."""
+        roles = dict.fromkeys(_statistics(arrays), Role.BUFFER)
+        roles |= dict.fromkeys(_matching("buffers", buffers, arrays), Role.BUFFER)
+        roles |= dict.fromkeys(_matching("frozen", frozen, arrays), Role.FROZEN)
+        entries = []
+        for name, array in arrays.items():
+            if array.dtype.kind not in "fiub" or not is_finite(array):
+                raise ConfigError(f"the initial array {name!r} must hold finite real numbers.")
+            role = roles.get(name, Role.TRAINED) if array.dtype.kind == "f" else None
+            entries.append(Entry(name, array.shape, array.dtype.name, role))
+        schema = cls(tuple(entries))
+        if not schema.layout.size():
+            raise ConfigError("the initial arrays hold no floats to train.")
+        return schema
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.of(
+            Tensor(entry.name, entry.shape, entry.role, rows_are_cheap(entry.shape))
+            for entry in self.entries
+            if entry.role
+        )
+
+    def names(self, *roles: Role | None) -> list[str]:
+        return [entry.name for entry in self.entries if entry.role in roles]
+
+    def model(self, arrays: Arrays) -> Model:
+        """Its `frozen` also holds the integer arrays, so that `model.named` gives every array."""
+        rest = {name: arrays[name] for name in self.names(Role.FROZEN, None)}
+        return Model(self.layout.flatten(arrays), self.layout.flatten(arrays, Role.BUFFER), rest)
+
+    def for_app(self, values: Mapping[str, Array]) -> Arrays:
+        with np.errstate(over="ignore"):
+            return {e.name: np.asarray(values[e.name], e.dtype) for e in self.entries}
+
+    def integers(self, returned: Arrays) -> Arrays:
+        """The integer arrays of a reply, in their first shape and type."""
+        local = (entry for entry in self.entries if entry.role is None)
+        return {e.name: returned[e.name].astype(e.dtype).reshape(e.shape) for e in local}
+
+    def gradient(self, given: Arrays, returned: Arrays) -> Arrays:
+        """What a train handler took away from each trained array."""
+        self._check(given, returned)
+        wide = {name: np.result_type(given[name], np.float32) for name in self.names(Role.TRAINED)}
+        return {name: np.subtract(given[name], returned[name], dtype=wide[name]) for name in wide}
+
+    def _check(self, given: Arrays, returned: Arrays) -> None:
+        if odd := sorted(given.keys() ^ returned.keys()):
+            verb = "lacks" if odd[0] in given else "has the unknown"
+            raise TaskError(
+                f"the app's reply {verb} array {odd[0]!r}. It must return the arrays it was given."
+            )
+        for entry in self.entries:
+            array = returned[entry.name]
+            # PyTorch apps commonly turn a counter of shape () into one of shape (1,).
+            if array.shape != entry.shape and (entry.role or array.size != given[entry.name].size):
+                raise TaskError(
+                    f"the app returned {entry.name!r} with shape {array.shape}, "
+                    f"but was given shape {entry.shape}."
+                )
+            if not is_finite(array):
+                raise DivergedError(f"the app returned {entry.name!r} with non-finite values")
+            if entry.role is Role.FROZEN and not np.allclose(array, given[entry.name], 1e-6, 0):
+                raise TaskError(f"the app changed {entry.name!r}. Take it out of `frozen`.")
+
+
+def _matching(setting: str, patterns: Sequence[str], arrays: Arrays) -> list[str]:
+    if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
+        raise ConfigError(f"{setting}: must be a list of names or patterns, such as ['body.*'].")
+    names = []
+    for pattern in patterns:
+        matches = [name for name in arrays if name == pattern or fnmatchcase(name, pattern)]
+        if not matches:
+            hint = suggestion(pattern, [*arrays][:50])
+            raise ConfigError(f"{setting}: no array matches {pattern!r}. {hint}")
+        names += matches
+    return names
+
+
+def _statistics(arrays: Arrays) -> list[str]:
+    """BatchNorm's means and variances. Compressed, a variance could turn negative.
+
+    A plain list has no names, but PyTorch puts them before a counter, and Keras starts them at 0
+    and 1 after a scale of 1 and an offset of 0. A wrong guess costs only a few bytes.
+    """
+    if not all(name.isdigit() for name in arrays):
+        return [name for name in arrays if _STATISTIC.search(name)]
+    names, values = list(arrays), list(arrays.values())
+    found = []
+    for i in range(len(values) - 1):
+        mean, variance = values[i : i + 2]
+        if mean.ndim != 1 or mean.shape != variance.shape:
+            continue
+        counted = any(a.size == 1 and a.dtype.kind == "i" for a in values[i + 2 : i + 3])
+        fresh = i >= 2 and all(
+            array.shape == mean.shape and (array == start).all()
+            for array, start in zip(values[i - 2 : i + 2], (1, 0, 0, 1), strict=True)
+        )
+        if counted or fresh:
+            found += names[i : i + 2]
+    return found

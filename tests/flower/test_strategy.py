@@ -1,0 +1,267 @@
+"""BeerStrategy and wrapped apps while nothing goes wrong."""
+
+import numpy as np
+import pytest
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp.strategy import FedAvg
+
+from beer_flwr.errors import ConfigError, TaskError
+from beer_flwr.flower import BeerStrategy, wrap
+from beer_flwr.flower.arrays import from_record, to_record
+from beer_flwr.flower.messages import OWN, Collect, Join, read_answer
+from tests.flower import toy
+from tests.flower.grid import LocalGrid, train
+
+BOTH_APIS = pytest.mark.parametrize("make", [toy.message_app, toy.numpy_app])
+
+
+@BOTH_APIS
+def test_it_reaches_the_optimum_that_fedavg_reaches(make):
+    result = train(LocalGrid(wrap(make()), 4), 40, fraction_evaluate=0)
+    assert toy.error(result.arrays, range(4)) < 0.03
+
+
+def test_uniform_weighting_counts_each_node_once():
+    result = train(
+        LocalGrid(wrap(toy.message_app()), 3), 30, weighting="uniform", fraction_evaluate=0
+    )
+    assert toy.error(result.arrays, range(3), weighted=False) < 0.03
+
+
+def test_without_compression_or_momentum_its_mean_model_is_fedavgs():
+    fedavg = FedAvg().start(LocalGrid(wrap(toy.message_app()), 3), ArrayRecord(toy.initial()), 1)
+    beer = train(LocalGrid(wrap(toy.message_app()), 3), 1, algorithm="gt", schedule="constant")
+    np.testing.assert_allclose(toy.flat(beer.arrays), toy.flat(fedavg.arrays), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"compressor": name} for name in ("none", "quant:4", "topk:30%", "randk:50%", "gsgd:6")]
+    + [{"algorithm": "choco"}, {"algorithm": "dsgd"}, {"topology": "star"}],
+    ids=str,
+)
+def test_other_settings_learn_too(settings):
+    result = train(LocalGrid(wrap(toy.message_app()), 3), 20, fraction_evaluate=0, **settings)
+    start, end = (toy.flat(a) - toy.optimum(range(3)) for a in (toy.initial(), result.arrays))
+    assert np.linalg.norm(end) < 0.2 * np.linalg.norm(start)
+
+
+@pytest.mark.parametrize(
+    ("topology", "neighbours"),
+    [
+        ("ring", {0: {1, 4}, 1: {0, 2}, 2: {1, 3}, 3: {2, 4}, 4: {3, 0}}),
+        ([(0, 3), (3, 1), (3, 2), (2, 4)], {0: {3}, 1: {3}, 2: {3, 4}, 3: {0, 1, 2}, 4: {2}}),
+    ],
+)
+def test_a_delta_reaches_the_neighbours_and_nobody_else(topology, neighbours):
+    grid = LocalGrid(wrap(toy.message_app()), 5)
+    train(grid, 3, topology=topology)
+    author = {
+        read_answer(call.reply.content)[1].arrays[OWN].data: call.partition
+        for call in grid.calls
+        if call.is_step(2)
+    }
+    received = {
+        call.partition: {author[parcel.data] for parcel in call.body.arrays.values()}
+        for call in grid.calls
+        if call.is_step(3)
+    }
+    assert received == neighbours
+
+
+def test_dense_weights_travel_only_at_the_start_and_at_the_end():
+    app = toy.app_of(lambda arrays, partition: {"w": 0.9 * arrays["w"] + partition})
+    initial = {"w": np.random.default_rng(0).normal(size=20_000).astype(np.float32)}
+    grid, strategy, dense = LocalGrid(wrap(app), 4), BeerStrategy(), initial["w"].nbytes
+    strategy.start(grid, to_record(initial), 5, evaluate_fn=lambda *_: None)
+
+    def large(message):
+        return sum(r.count_bytes() for r in message.content.array_records.values()) > dense / 5
+
+    downloads = [type(call.order).__name__ for call in grid.calls if large(call.message)]
+    assert downloads == ["Join"] * 4 + ["Evaluate"] * 4
+    assert [type(call.order) for call in grid.calls if large(call.reply)] == [Collect] * 4
+    uploaded = strategy.traffic.uploaded
+    assert uploaded["training"] + uploaded["joining"] < 4 * 5 * dense / 10
+    assert 4 * dense < uploaded["closing"] < 4.1 * dense
+
+
+@BOTH_APIS
+def test_both_kinds_of_evaluation_work_and_end_on_the_returned_model(make):
+    def evaluate_fn(server_round, arrays):
+        return MetricRecord(
+            {"error": float(np.abs(toy.flat(arrays) - toy.optimum(range(3))).max())}
+        )
+
+    result = BeerStrategy().start(
+        LocalGrid(wrap(make()), 3), ArrayRecord(toy.initial()), 10, evaluate_fn=evaluate_fn
+    )
+    central, federated = result.evaluate_metrics_serverapp, result.evaluate_metrics_clientapp
+    assert list(central) == list(range(11))
+    assert central[0]["error"] > central[5]["error"] > central[10]["error"]
+    assert central[10] == evaluate_fn(10, result.arrays)
+    assert [metrics["round"] for metrics in federated.values()] == pytest.approx(range(1, 11))
+    losses = [toy.distance(result.arrays, partition) for partition in range(3)]
+    assert federated[10]["loss"] == pytest.approx(np.average(losses, weights=[10, 20, 30]))
+    assert result.train_metrics_clientapp[10]["loss"] < result.train_metrics_clientapp[1]["loss"]
+
+
+def test_the_app_trains_once_a_round_and_keeps_its_state():
+    metrics = train(LocalGrid(wrap(toy.message_app()), 3), 4).train_metrics_clientapp
+    assert [m["calls"] for m in metrics.values()] == pytest.approx([1, 2, 3, 4])
+    assert [m["round"] for m in metrics.values()] == pytest.approx([1, 2, 3, 4])
+
+
+@BOTH_APIS
+def test_the_apps_own_mods_see_ordinary_messages_and_only_their_own_state(make):
+    seen = []
+
+    def mod(message, context, call_next):
+        (record,) = message.content.array_records.values()
+        seen.append((message.metadata.message_type, len(record), [*context.state.array_records]))
+        context.state.clear()
+        return call_next(message, context)
+
+    train(LocalGrid(wrap(make([mod])), 2), 3)
+    assert sorted(seen) == [("evaluate", 2, [])] * 6 + [("train", 2, [])] * 6
+
+
+def test_wrapping_keeps_the_lifespan_and_later_handlers():
+    app, events = wrap(wrap(toy.message_app())), []
+
+    @app.lifespan()
+    def lifespan(context):
+        events.append("enter")
+        yield
+        events.append("exit")
+
+    @app.query()
+    def query(message, context):
+        return Message(RecordDict({"said": ConfigRecord({"hi": True})}), reply_to=message)
+
+    grid = LocalGrid(app, 1)
+    (reply,) = grid.send_and_receive([Message(RecordDict(), grid.node_of(0), "query")])
+    assert reply.content["said"]["hi"]
+    assert events == ["enter", "exit"]
+
+
+def test_a_subclass_sets_the_config_as_it_would_for_fedavg():
+    class Stopping(BeerStrategy):
+        def configure_train(self, server_round, arrays, config, grid):
+            config["lr"] = 0.0
+            return super().configure_train(server_round, arrays, config, grid)
+
+    result = Stopping().start(LocalGrid(wrap(toy.message_app()), 2), ArrayRecord(toy.initial()))
+    np.testing.assert_array_equal(toy.flat(result.arrays), toy.flat(toy.initial()))
+
+
+def test_an_apps_own_record_keys_are_kept():
+    app = ClientApp()
+
+    @app.train()
+    def step(message, context):
+        weights = message.content["model"].to_numpy_ndarrays()
+        weights[0] += message.content["settings"]["by"] * context.node_config["partition-id"]
+        count = MetricRecord({"n": 1 + 2 * context.node_config["partition-id"]})
+        return Message(RecordDict({"out": ArrayRecord(weights), "m": count}), reply_to=message)
+
+    keys = {"arrayrecord_key": "model", "configrecord_key": "settings", "weighted_by_key": "n"}
+    result = BeerStrategy(**keys).start(
+        LocalGrid(wrap(app), 2), ArrayRecord([np.zeros(1)]), 1, train_config=ConfigRecord({"by": 4})
+    )
+    assert toy.flat(result.arrays) == [3]
+    assert not result.evaluate_metrics_clientapp
+
+
+def test_a_strategy_can_start_again_on_the_same_nodes():
+    grid, strategy = LocalGrid(wrap(toy.message_app()), 3), BeerStrategy()
+    first, second = (strategy.start(grid, ArrayRecord(toy.initial()), 4) for _ in range(2))
+    np.testing.assert_array_equal(toy.flat(first.arrays), toy.flat(second.arrays))
+
+
+def test_each_kind_of_array_comes_back_as_it_should():
+    initial = {
+        "z.half": np.ones(40, np.float16),
+        "bn.running_var": np.ones(3, np.float32),
+        "bn.num_batches_tracked": np.array(0),
+        "scalar": np.array(1.0),
+        "empty": np.zeros((0, 4), np.float32),
+        "unused": np.random.default_rng(0).normal(size=100_000).astype(np.float32),
+    }
+
+    def step(arrays, partition):
+        assert [(k, a.dtype, a.shape) for k, a in arrays.items()] == [
+            (k, a.dtype, a.shape) for k, a in initial.items()
+        ]
+        assert (arrays["bn.running_var"] > 0).all()
+        return arrays | {
+            "z.half": arrays["z.half"] * np.float16(0.8),
+            "bn.running_var": np.full(3, [1e-6, 4][partition], np.float32),
+            "bn.num_batches_tracked": arrays["bn.num_batches_tracked"] + 5,
+            "scalar": arrays["scalar"] * 0.8,
+        }
+
+    strategy = BeerStrategy()
+    result = strategy.start(LocalGrid(wrap(toy.app_of(step)), 2), to_record(initial), 30)
+    final = from_record(result.arrays)
+    step(final, 0)
+    assert final["bn.num_batches_tracked"] == 150
+    np.testing.assert_allclose(final["bn.running_var"], 2, rtol=1e-3)
+    assert np.abs(final["z.half"]).max() < 0.05 > abs(final["scalar"])
+    np.testing.assert_array_equal(final["unused"], initial["unused"])
+    assert strategy.traffic.uploaded["training"] / 60 < 600  # not the 31,250 of 2.5 bits each
+
+
+def test_frozen_arrays_travel_only_with_the_join():
+    initial = {"body.w": np.arange(50_000, dtype=np.float32), "head.w": np.ones(4, np.float32)}
+    app = toy.app_of(lambda arrays, _: arrays | {"head.w": arrays["head.w"] / 2})
+    strategy, grid = BeerStrategy(frozen=["body.*"]), LocalGrid(wrap(app), 2)
+    final = from_record(strategy.start(grid, to_record(initial)).arrays)
+    np.testing.assert_array_equal(final["body.w"], initial["body.w"])
+    assert sum(strategy.traffic.uploaded.values()) < 5000
+    carrying = [type(call.order) for call in grid.calls if "body.w" in call.body.arrays]
+    assert carrying == [Join] * 2
+    with pytest.raises(TaskError, match=r"changed 'head.w'. Take it out of `frozen`"):
+        BeerStrategy(frozen=["head.w"]).start(LocalGrid(wrap(app), 2), to_record(initial))
+
+
+def test_settings_come_from_the_run_config():
+    run_config = {"lr": 9, "beer.topology": "[[0, 2], [2, 1]]", "beer.fraction-evaluate": 0.0}
+    grid = LocalGrid(wrap(toy.message_app()), 3)
+    strategy = BeerStrategy.from_run_config(run_config, topology="star", compressor="none")
+    result = strategy.start(grid, ArrayRecord(toy.initial()))
+    assert grid.heard(3) == {0: {2}, 1: {2}, 2: {0, 1}}
+    assert not result.evaluate_metrics_clientapp
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"topology": "rng"}, "topology: 'rng' is not a topology. Did you mean 'ring'?"),
+        ({"topology": [[0, 1], [2, 3]]}, "no path leads from partition 0 to partition 2"),
+        ({"topology": [["a", "b"]]}, "an edge list joins partition-ids"),
+        ({"compressor": "topk"}, "'topk' needs a count"),
+        ({"compresor": "sign"}, "Did you mean 'compressor'?"),
+        ({"gamma": 2}, "must be a number above 0 and at most 1"),
+        ({"fraction_train": 0.5}, "every node trains in every round"),
+        ({"rounds": 5}, "Pass num_rounds to start()."),
+        ({"algorithm": "fedavg"}, "choose from beer, choco, gt, dsgd"),
+        ({"retries": -1}, "retries: must be a whole number from 0"),
+    ],
+)
+def test_a_wrong_setting_is_refused_at_once(settings, message):
+    with pytest.raises(ConfigError) as error:
+        BeerStrategy(**settings)
+    assert message in str(error.value)
+
+
+def test_wrap_takes_only_a_client_app():
+    with pytest.raises(ConfigError, match=r"wrap\(ClientApp\(client_fn\)\)"):
+        wrap(toy.Client)
+
+
+@BOTH_APIS
+def test_an_app_that_was_not_wrapped_is_told_so(make):
+    with pytest.raises(TaskError, match="Is the ClientApp wrapped"):
+        train(LocalGrid(make(), 2), 3)
