@@ -1,0 +1,148 @@
+"""A Flower app's folder: its components, its run config, and the options that a fleet gives it."""
+
+import inspect
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Context, UserConfig
+from flwr.common.config import flatten_dict
+from flwr.supercore.object_ref import load_app
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from beer_flwr.errors import ConfigError, suggestion
+from beer_flwr.flower.arrays import Arrays, from_record
+
+_TABLES = ("run-config", "node-config", "train-config", "evaluate-config")
+_OPTIONS = ("initial", *_TABLES, "frozen", "buffers")
+
+
+class Project:
+    def __init__(self, folder: Path, options: Mapping[str, Any]) -> None:
+        self.folder = folder
+        self.options = _checked(options)
+        self._path = folder / "pyproject.toml"
+        try:
+            document = tomllib.loads(self._path.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot read {self._path}: {error}.") from None
+        app = document.get("tool", {}).get("flwr", {}).get("app", {})
+        self._components = app.get("components", {})
+        self.run_config = _flat(f"{self._path}: tool.flwr.app.config", app.get("config", {}))
+        for key, value in self.table("run-config").items():
+            if key not in self.run_config:  # as `flwr run` would refuse it
+                hint = suggestion(key, self.run_config) if self.run_config else "It has none."
+                raise ConfigError(f"task.options.run-config: the app has no key {key!r}. {hint}")
+            self.run_config[key] = value
+
+    def table(self, option: str) -> UserConfig:
+        return _flat(f"task.options.{option}", self.options.get(option, {}))
+
+    def config(self, option: str) -> ConfigRecord:
+        try:
+            return ConfigRecord(self.options.get(option, {}))
+        except TypeError:
+            raise ConfigError(
+                f"task.options.{option}: values must be text, numbers, booleans or lists of one."
+            ) from None
+
+    def has(self, component: str) -> bool:
+        return component in self._components
+
+    def load(self, component: str, kind: type) -> Any:
+        if not self.has(component):
+            raise ConfigError(
+                f"{self._path} names no {component} under [tool.flwr.app.components]."
+            )
+        app = self._import(f"{self._path}: {component}", self._components[component])
+        if not isinstance(app, kind):
+            raise ConfigError(f"{self._path}: {component} must name a {kind.__name__}.")
+        return app
+
+    def initial(self, context: Context) -> Arrays:
+        """The arrays that the option `initial` names, if it is given."""
+        source = self.options.get("initial")
+        if source is None:
+            return {}
+        if Path(source).suffix.lower() in (".npz", ".safetensors"):
+            return _read(self.folder / Path(source).expanduser())
+        module, _, name = source.rpartition(":")
+        if not module or not name:
+            raise ConfigError(
+                "task.options.initial: must be 'module:function', or a .npz or .safetensors file, "
+                f"not {source!r}."
+            )
+        module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
+        model = self._import("task.options.initial", f"{module}:{name}")
+        if callable(model) and (isinstance(model, type) or not hasattr(model, "state_dict")):
+            wants_context = "context" in inspect.signature(model).parameters
+            model = model(context=context) if wants_context else model()
+        return _arrays_of(model)
+
+    def _import(self, where: str, reference: str) -> Any:
+        try:
+            return load_app(reference, ConfigError, self.folder)
+        except ConfigError as error:
+            raise ConfigError(f"{where}: {str(error).splitlines()[0]}.") from None
+        except ModuleNotFoundError as error:
+            raise ConfigError(
+                f"{where}: {reference} needs the module {error.name!r}, which is not installed "
+                f"and not in {self.folder}."
+            ) from None
+
+
+def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    checked = {key.lower().replace("_", "-"): value for key, value in options.items()}
+    for key, value in checked.items():
+        if key not in _OPTIONS:
+            raise ConfigError(
+                f"task.options: a Flower app takes no option {key!r}. {suggestion(key, _OPTIONS)} "
+                "The app's own settings go under run-config."
+            )
+        if key in _TABLES and not isinstance(value, dict):
+            raise ConfigError(f"task.options.{key}: must be a table, such as {{ lr = 0.1 }}.")
+        if key == "initial" and not isinstance(value, str):
+            raise ConfigError("task.options.initial: must be text, such as 'my_app.task:Net'.")
+    return checked
+
+
+def _flat(where: str, table: dict[str, Any]) -> UserConfig:
+    try:
+        return flatten_dict(table)
+    except ValueError:
+        raise ConfigError(f"{where}: values must be text, numbers or booleans.") from None
+
+
+def _read(path: Path) -> Arrays:
+    try:
+        if path.suffix.lower() == ".npz":
+            with np.load(path) as file:
+                return {name.removeprefix("arr_"): file[name] for name in file}
+        arrays = load_file(path)
+    except (OSError, ValueError, TypeError, SafetensorError) as error:
+        raise ConfigError(f"task.options.initial: cannot read {path}: {error}.") from None
+    # This format keeps no order, and a plain list was saved under its positions.
+    return dict(sorted(arrays.items(), key=lambda item: (len(item[0]), item[0])))
+
+
+def _arrays_of(model: Any) -> Arrays:
+    if hasattr(model, "state_dict"):
+        model = model.state_dict()
+    elif hasattr(model, "get_weights"):
+        model = model.get_weights()
+    if isinstance(model, ArrayRecord):
+        return from_record(model)
+    if isinstance(model, list | tuple):
+        model = {str(i): array for i, array in enumerate(model)}
+    if not isinstance(model, Mapping) or not model:
+        raise ConfigError(
+            "task.options.initial: must give a model, an ArrayRecord, or a list or dict of "
+            f"arrays, not {model!r:.60}."
+        )
+    return {
+        name: np.asarray(array.detach().cpu() if hasattr(array, "detach") else array)
+        for name, array in model.items()
+    }
