@@ -1,0 +1,1 @@
+"""Fashion-MNIST with Flower, on FedAvg or on BEER."""

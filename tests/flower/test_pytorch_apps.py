@@ -1,0 +1,119 @@
+"""Apps written as Flower's own PyTorch templates are."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flwr.app import ArrayRecord, Context, RecordDict
+from flwr.client import NumPyClient
+from flwr.clientapp import ClientApp
+from flwr.clientapp.mod import LocalDpMod
+from flwr.serverapp import ServerApp
+
+from beer_flwr.core.layout import Role
+from beer_flwr.flower import BeerStrategy, wrap
+from beer_flwr.flower.arrays import Schema
+from beer_flwr.flower.project import Project
+from beer_flwr.flower.task import FlowerTask
+from beer_flwr.tasks import NodeInfo
+from tests.flower import toy
+from tests.flower.grid import LocalGrid, train
+from tests.flower.manual import apply_diff, sample
+from tests.support.processes import simulate
+
+torch = pytest.importorskip("torch")
+
+APP = Path(__file__).with_name("pytorch_app")
+
+
+@pytest.fixture
+def task(tmp_path, monkeypatch):
+    """The app's module `task`, from a copy that is in the working directory."""
+    shutil.copytree(APP, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    torch.manual_seed(0)
+    yield __import__("pytorchexample.task").task
+    for name in [name for name in sys.modules if name.startswith("pytorchexample")]:
+        del sys.modules[name]
+
+
+def accuracy(task, state):
+    model = task.Net()
+    model.load_state_dict(state, strict=True)
+    assert (state["1.running_var"] > 0).all()
+    return task.test(model, task.load_data(100, size=200))[1]
+
+
+def test_the_manuals_diff_moves_the_template_to_beer(task, tmp_path):
+    apply_diff(tmp_path / "pytorchexample")
+    project = Project(tmp_path, {})
+    grid = LocalGrid(project.load("clientapp", ClientApp), 3, project.run_config)
+    project.load("serverapp", ServerApp)(grid, Context(1, 1, {}, RecordDict(), project.run_config))
+    assert grid.heard(15) == {0: {1, 2}, 1: {0, 2}, 2: {0, 1}}
+    assert accuracy(task, torch.load("final_model.pt", weights_only=True)) > 0.95
+
+
+def test_the_unedited_template_runs_over_relays_with_no_option(task, tmp_path):
+    from safetensors.torch import load_file
+
+    values = {"task.use": "flower:.", "fleet.nodes": 2, "training.rounds": 15}
+    summary = simulate(tmp_path / "out", values)
+    state = load_file(tmp_path / "out" / "model.safetensors")
+    assert accuracy(task, state) > 0.95 < summary["metrics"]["eval_acc"]
+    assert state["1.num_batches_tracked"] == 15 * 2
+    assert not (tmp_path / "final_model.pt").exists()
+
+
+def test_nodes_draw_one_model_from_its_class(task, tmp_path):
+    options = {"initial": "pytorchexample.task:Net"}
+    tasks = [FlowerTask(tmp_path, NodeInfo(str(i), i, 2, options=options)) for i in range(2)]
+    np.testing.assert_array_equal(*(toy.flat(t.initial_parameters().values()) for t in tasks))
+    assert tasks[0].roles == {"1.running_mean": "buffer", "1.running_var": "buffer"}
+
+
+def test_the_older_numpy_client_template_runs_under_the_manuals_main(task):
+    def weights_of(net):
+        return [value.numpy() for value in net.state_dict().values()]
+
+    def state_of(weights):
+        return dict(zip(task.Net().state_dict(), map(torch.tensor, weights), strict=True))
+
+    class Client(NumPyClient):
+        def __init__(self, context):
+            self.loader = task.load_data(context.node_config["partition-id"])
+
+        def fit(self, parameters, config):
+            net = task.Net()
+            net.load_state_dict(state_of(parameters), strict=True)
+            loss = task.train(net, self.loader, 1, config["lr"] / 5)
+            return weights_of(net), len(self.loader.dataset), {"train_loss": loss}
+
+    saved = []
+    names = {"initial_weights": lambda: weights_of(task.Net()), "save": saved.extend}
+    exec(sample("python"), names)
+    grid = LocalGrid(wrap(ClientApp(lambda context: Client(context).to_client())), 3)
+    names["app"](grid, Context(1, 1, {}, RecordDict(), {"num-server-rounds": 15}))
+    assert accuracy(task, state_of(saved)) > 0.95
+
+
+def test_batchnorm_statistics_are_found_in_a_plain_list(task):
+    def buffers(arrays):
+        return Schema.of({str(i): array for i, array in enumerate(arrays)}).names(Role.BUFFER)
+
+    pretrained = [value.numpy() + 3 for value in task.Net().state_dict().values()]
+    assert buffers(map(np.asarray, pretrained)) == ["4", "5"]
+    keras = [np.ones((3, 4)), np.zeros(4), np.ones(4), np.zeros(4), np.zeros(4), np.ones(4)]
+    assert buffers(keras) == ["4", "5"]
+    assert buffers(keras[:4]) == []
+
+
+def test_flowers_local_privacy_mod_clips_what_the_neighbours_hear():
+    mod = LocalDpMod(clipping_norm=0.01, sensitivity=1e-9, epsilon=1, delta=0.1)
+    strategy = BeerStrategy(fraction_evaluate=0)
+    clipped = strategy.start(LocalGrid(wrap(toy.message_app([mod])), 2), ArrayRecord(toy.initial()))
+    free = train(LocalGrid(wrap(toy.message_app()), 2), 3)
+    moved = [np.linalg.norm(toy.flat(r.arrays) - toy.flat(toy.initial())) for r in (clipped, free)]
+    assert 0 < moved[0] < 0.03 < 1 < moved[1]

@@ -1,0 +1,121 @@
+"""The manual's commands, on a small copy of the example app, in Flower's real runtimes."""
+
+import gzip
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import ServerApp
+from safetensors.numpy import load_file
+
+from beer_flwr.flower.project import Project
+from tests.flower import toy
+from tests.flower.grid import LocalGrid
+from tests.flower.manual import sample
+from tests.support.processes import ROOT
+
+OFFLINE = ROOT / "scripts" / "offline"
+ROUNDS = 3
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch):
+    """A folder with clients/flower_app in it, set to a few rounds on a few made-up images."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    rng = np.random.default_rng(0)
+    pictures, labels = rng.integers(2, size=(10, 784)) * 255, np.arange(300) % 10
+    for split in ("train", "t10k"):
+        for name, header, values in (
+            ("images-idx3", 16, pictures[labels]),
+            ("labels-idx1", 8, labels),
+        ):
+            data = bytes(header) + values.astype(np.uint8).tobytes()
+            (tmp_path / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(data))
+
+    app = tmp_path / "clients" / "flower_app"
+    shutil.copytree(ROOT / "clients" / "flower_app", app)
+    for name, old, new in [
+        ("pyproject.toml", "rounds = 40", f"rounds = {ROUNDS}"),
+        ("pyproject.toml", "local-steps = 100", "local-steps = 5"),
+        ("pyproject.toml", "/usr/share/datasets/fashion-mnist", str(tmp_path)),
+        ("pyproject.toml", 'save-to = ""', f'save-to = "{tmp_path}/model.npz"'),
+        ("fleet.toml", "rounds = 40", f"rounds = {ROUNDS}\nconsensus-rounds = 0"),
+        ("fleet.toml", "nodes = 10", "nodes = 3"),
+    ]:
+        text = (app / name).read_text()
+        assert old in text
+        (app / name).write_text(text.replace(old, new))
+    return tmp_path
+
+
+def shell(folder, script, *, offline=True):
+    if offline:
+        probe = subprocess.run([OFFLINE, "true"], capture_output=True, text=True)
+        if probe.returncode:
+            pytest.skip(f"no network namespace with loopback alone can be made: {probe.stderr}")
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(ROOT),
+        "FLWR_HOME": str(folder / "flwr"),
+    }
+    command = [OFFLINE] * offline + ["bash", "-ec", script]
+    result = subprocess.run(
+        command, cwd=folder, env=environment, stdout=-1, stderr=subprocess.STDOUT, text=True
+    )
+    print(result.stdout)
+    assert result.returncode == 0
+    return result.stdout
+
+
+def saved_model(folder):
+    with np.load(folder / "model.npz") as file:
+        return toy.flat(file.values())
+
+
+def in_one_process(folder, nodes, **run_config):
+    project = Project(folder / "clients" / "flower_app", {"run-config": run_config})
+    grid = LocalGrid(project.load("clientapp", ClientApp), nodes, project.run_config)
+    project.load("serverapp", ServerApp)(grid, Context(1, 1, {}, RecordDict(), project.run_config))
+    return saved_model(folder)
+
+
+def test_the_simulation_runtime(example):
+    log = shell(example, sample("sh", "num-supernodes=10"))
+    assert log.count("Relayed the deltas of 10 nodes") == ROUNDS
+    np.testing.assert_array_equal(saved_model(example), in_one_process(example, 10))
+
+
+def test_a_superlink_with_supernodes(example):
+    (example / "flwr").mkdir()
+    (example / "flwr" / "config.toml").write_text(sample("toml", "superlink"))
+    log = shell(example, sample("sh", "flower-superlink"))
+    assert "Relayed the deltas of 2 nodes" in log
+    np.testing.assert_array_equal(saved_model(example), in_one_process(example, 2))
+
+
+def test_over_relays(example):
+    fleet_file = (ROOT / "clients" / "flower_app" / "fleet.toml").read_text()
+    assert tomllib.loads(sample("toml", "flower:")) == tomllib.loads(fleet_file)
+    shell(example, sample("sh", "beer simulate"), offline=False)
+    (run,) = (example / "runs").iterdir()
+    model = load_file(run / "model.safetensors")
+    assert not (example / "model.npz").exists()
+    np.testing.assert_array_equal(toy.flat([model[k] for k in "0123"]), in_one_process(example, 3))
+    assert json.loads((run / "summary.json").read_text())["metrics"]["accuracy"] > 0.3
+
+
+def test_one_setting_picks_fedavg(example):
+    fedavg = in_one_process(example, 3, strategy="fedavg", **{"num-server-rounds": 1})
+    beer = in_one_process(example, 3, **{"num-server-rounds": 1})
+    np.testing.assert_allclose(beer, fedavg, atol=1e-6)  # they part only from round 2 on
+    assert np.abs(in_one_process(example, 3, strategy="fedavg") - in_one_process(example, 3)).any()
