@@ -281,7 +281,7 @@ class Client:
         if recipe.weigh_examples and self._examples is None:
             raise ConfigError(
                 f"training.weighting is 'examples', but {self.name} does not know how many it has. "
-                "Give its task a whole number `num_examples`."
+                "Give its task a whole number `num_examples`, or pass `examples=` to `join`."
             )
 
     def _on_sigterm(self, *_: object) -> None:

@@ -1,0 +1,25 @@
+"""Making a node's log visible in a script, so that it never waits without saying why."""
+
+import logging
+import sys
+
+_log = logging.getLogger("beer_flwr")
+
+
+class _Fallback(logging.Handler):
+    """Writes to standard error for as long as the script has no handler of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if _log.handlers == [self] and not logging.root.handlers:
+            sys.stderr.write(self.format(record) + "\n")
+
+
+_fallback = _Fallback()
+_fallback.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
+
+
+def show_log() -> None:
+    """A level that the script has set on the "beer_flwr" logger is kept."""
+    if _log.level == logging.NOTSET and _log.getEffectiveLevel() > logging.INFO:
+        _log.setLevel(logging.INFO)
+    _log.addHandler(_fallback)  # a second call adds nothing

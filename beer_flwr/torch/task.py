@@ -1,0 +1,157 @@
+"""A Task made of a module, a loader and a loss, for `beer simulate` and `beer client`."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from beer_flwr.core.layout import Array, Role
+from beer_flwr.errors import ConfigError
+from beer_flwr.tasks import Stack
+from beer_flwr.torch.data import Call, cycle
+from beer_flwr.torch.mirror import Mirror
+from beer_flwr.torch.stack import stack_of
+
+Loss = Callable[[Any, Any], torch.Tensor]
+
+
+class TorchTask:
+    """Trains `model` by plain SGD, with the layout that `join` gives it.
+
+    A batch `(*inputs, target)` costs `loss(model(*inputs), target)`, a dict costs
+    `loss(model(**batch), batch)`, and anything else `loss(model(batch), batch)`.
+
+    Args:
+        test: a loader to evaluate on: the loss, and the accuracy of a classifier.
+        evaluate: metrics of your own, from the model in eval mode and without gradients.
+        lr: for a fleet file that sets none.
+        examples: the size of this node's data. Default: that of a DataLoader's data set.
+        constant: names or glob patterns of float buffers that never change, and so are sent once.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loader: Iterable[Any],
+        loss: Loss,
+        *,
+        test: Iterable[Any] | None = None,
+        evaluate: Callable[[nn.Module], Mapping[str, float]] | None = None,
+        lr: float = 0.05,
+        examples: int | None = None,
+        constant: Iterable[str] = (),
+    ) -> None:
+        if isinstance(test, Iterator):
+            raise ConfigError("`test` is read many times. Pass a DataLoader or a list.")
+        self.model, self.loss = model, loss
+        self.mirror = Mirror(model, constant=constant)
+        self.roles = self.mirror.roles
+        self.lr = lr
+        self.num_examples = _count(loader) if examples is None else examples
+        self._batches = cycle(loader)
+        self._test, self._evaluate = test, evaluate
+        self._frozen: dict[str, Array] = {}
+
+    def initial_parameters(self) -> dict[str, Array]:
+        model = self.mirror.model()
+        self._frozen = dict(model.frozen)
+        return model.named(self.mirror.layout) | self._frozen
+
+    def gradient(self, parameters: dict[str, Array]) -> tuple[float, dict[str, Array]]:
+        return self.gradient_on(self.next_call(), parameters)
+
+    def evaluate(self, parameters: dict[str, Array]) -> dict[str, float]:
+        self.load(parameters)
+        with torch.no_grad(), _evaluating(self.model):
+            metrics = {} if self._test is None else self._score(self._test)
+            return metrics | dict(self._evaluate(self.model) if self._evaluate else {})
+
+    def export(self, parameters: dict[str, Array]) -> dict[str, Array]:
+        return self.mirror.export(parameters)
+
+    @staticmethod
+    def stack(tasks: Sequence["TorchTask"]) -> Stack | None:
+        # A subclass may have a gradient of its own.
+        return stack_of(tasks) if all(type(task) is TorchTask for task in tasks) else None
+
+    def next_call(self) -> Call:
+        return Call.of(next(self._batches), self.mirror.device)
+
+    def gradient_on(
+        self, call: Call, parameters: Mapping[str, Array]
+    ) -> tuple[float, dict[str, Array]]:
+        self.load(parameters)
+        with torch.enable_grad():
+            loss = self.cost(call.on(self.model), call.target)
+            if loss.requires_grad:  # else this batch has reached no trained parameter
+                loss.backward()  # type: ignore[no-untyped-call]
+        gradients = self.mirror.layout.views(self.mirror.gradient())
+        self.model.zero_grad()
+        self.mirror.read({name: parameters[name] for name in self.mirror.names(Role.BUFFER)})
+        return loss.item(), {**gradients}
+
+    def cost(self, output: Any, target: Any) -> torch.Tensor:
+        loss = self.loss(output, target)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
+            raise ConfigError(f"the loss must be a tensor of one number, not {got}.")
+        return loss.reshape(())
+
+    def load(self, parameters: Mapping[str, Array]) -> None:
+        """Frozen tensors are copied only when they are others than last time."""
+        changed = {
+            tensor.name: parameters[tensor.name]
+            for tensor in self.mirror.layout.tensors
+            if parameters[tensor.name] is not self._frozen.get(tensor.name)
+        }
+        self.mirror.write(changed)
+        self._frozen |= {name: changed[name] for name in self._frozen.keys() & changed.keys()}
+
+    def _score(self, loader: Iterable[Any]) -> dict[str, float]:
+        loss = seen = right = labels = 0.0
+        for batch in loader:
+            call = Call.of(batch, self.mirror.device)
+            output, target = call.on(self.model), call.target
+            loss += self.cost(output, target).item() * call.size
+            seen += call.size
+            if _are_class_scores(output, target):
+                right += (output.argmax(1) == target).sum().item()
+                labels += (target >= 0).sum().item()  # -100 marks a label to ignore
+        if not seen:
+            raise ConfigError("the `test` loader gives no batch.")
+        return ({"accuracy": right / labels} if labels else {}) | {"loss": loss / seen}
+
+
+def _are_class_scores(output: object, target: object) -> bool:
+    """In the shapes that cross_entropy takes."""
+    return (
+        isinstance(output, torch.Tensor)
+        and isinstance(target, torch.Tensor)
+        and not target.is_floating_point()
+        and output.ndim > 1
+        and output.shape[1] > 1
+        and target.shape == output.shape[:1] + output.shape[2:]
+    )
+
+
+def _count(loader: object) -> int | None:
+    """A sampler may pick this node's share of a larger data set, or draw more than there is."""
+    if not isinstance(loader, DataLoader):
+        return None
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    return min((len(d) for d in (loader.dataset, sampler) if isinstance(d, Sized)), default=None)
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    """Afterwards each part is in its own mode again: a frozen BatchNorm stays frozen."""
+    modes = {part: part.training for part in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
