@@ -19,11 +19,11 @@ from beer_flwr.tasks import NodeInfo, partition
 
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 SOURCE = "https://github.com/zalandoresearch/fashion-mnist/raw/master/data/fashion"
-SHA256 = {
-    "train-images-idx3-ubyte": "b0564c3eedabfbf835052cff8503ea422014ce006caf5b757f851416ee8300c7",
-    "train-labels-idx1-ubyte": "0ae29f65d86684f32d1b9c85147786c547b9c6aebcaf235f0400a0cce308b056",
-    "t10k-images-idx3-ubyte": "cc1d090a38ace84dfa1aa66e3ada7c336ef481a96936906477e6dd344da56eaa",
-    "t10k-labels-idx1-ubyte": "8d3605d196f4be44669e46906da9733c8131fef761fdbfec72c424d5222f1a05",
+MD5 = {  # as published with the data
+    "train-images-idx3-ubyte.gz": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+    "train-labels-idx1-ubyte.gz": "25c81989df183df01b3e8a0aad5dffbe",
+    "t10k-images-idx3-ubyte.gz": "bef4ecab320f06d8554ea6380940ec79",
+    "t10k-labels-idx1-ubyte.gz": "bb300cfdad3c16e7a12a480ee83cd310",
 }
 MEAN, DEVIATION = 72.9, 90.0  # of the training pixels
 
@@ -59,9 +59,9 @@ def download(source: str = SOURCE) -> Path:
     """Once, into the user's cache folder."""
     folder = user_cache_path("fashion-mnist", ensure_exists=True)
     with FileLock(folder / "lock"):  # nodes on one machine start together
-        for name, digest in SHA256.items():
-            path, url = folder / f"{name}.gz", f"{source}/{name}.gz"
-            if path.exists() and hashlib.sha256(path.read_bytes()).hexdigest() == digest:
+        for name, digest in MD5.items():
+            path, url = folder / name, f"{source}/{name}"
+            if path.exists() and hashlib.md5(path.read_bytes()).hexdigest() == digest:
                 continue
             try:
                 with urlopen(url, timeout=60) as response:
@@ -71,7 +71,7 @@ def download(source: str = SOURCE) -> Path:
                     f"cannot download {url}: {error}. Name a folder that has the four IDX files, "
                     "or install Debian's dataset-fashion-mnist."
                 ) from None
-            if hashlib.sha256(content).hexdigest() != digest:
+            if hashlib.md5(content).hexdigest() != digest:
                 raise ConfigError(f"{url} is not the published file: its checksum differs.")
             path.write_bytes(content)
     return folder

@@ -1,0 +1,318 @@
+import logging
+import threading
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn, optim
+from torch.nn.functional import cross_entropy
+
+from beer_flwr.errors import ConfigError, RefusedError
+from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.torch import join, node_info
+from tests.support.processes import PATIENCE, beer
+from tests.torch.support import (
+    EXACT,
+    Point,
+    Zoo,
+    assert_same,
+    half_square,
+    pull_to,
+    seeded,
+    token_batches,
+    train,
+)
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        ("cpu", torch.float32),
+        ("cpu", torch.bfloat16),
+        ("cpu", torch.float16),
+        ("cpu", torch.float64),
+        pytest.param("cuda", torch.float32, marks=needs_cuda),
+        pytest.param("cuda", torch.bfloat16, marks=needs_cuda),
+    ],
+)
+def test_nodes_seeded_apart_learn_one_model(fleet, device, dtype):
+    models = [seeded(Zoo, seed).to(device, dtype) for seed in range(3)]
+    first = {key: value.cpu().clone() for key, value in models[0].state_dict().items()}
+    scratch = models[1].scratch.clone()
+    models[1].norm.num_batches_tracked += 1000
+    fleet.start(3, 60)
+
+    def node(index):
+        model, loader = models[index], token_batches(index, count=2 + index, device=device)
+        with fleet.join(index, model, optim.Adam(model.parameters(), lr=0.03)) as optimizer:
+            assert torch.equal(model.head.weight.cpu(), first["head.weight"])
+            train(optimizer, model, loader, cross_entropy)
+
+    fleet.run(node)
+    saved = [load_file(fleet.deployment.out(index) / "model.safetensors") for index in range(3)]
+    assert [each.pop("norm.num_batches_tracked") for each in map(dict, saved)] == [60, 1060, 60]
+    assert torch.equal(models[1].scratch, scratch)
+    for model, tensors in zip(models, saved, strict=True):
+        fresh = Zoo().to(device, dtype)
+        fresh.load_state_dict(tensors, strict=True)
+        assert_same(fresh, model)
+        assert model.conv.weight.is_contiguous(memory_format=torch.channels_last)
+        assert model.second.weight is model.first.weight
+        for key in tensors.keys() - {"norm.num_batches_tracked"}:
+            torch.testing.assert_close(tensors[key], saved[0][key], rtol=0, atol=1e-3)
+        for key in ("frozen.weight", "unused.weight"):
+            assert torch.equal(tensors[key].to(dtype), first[key])
+        assert torch.equal(tensors["embedding.weight"][4:].to(dtype), first["embedding.weight"][4:])
+        assert tensors["level"] > 0.5 and tensors["norm.running_mean"].any()
+        [(tokens, target)] = token_batches(9, 1, device)
+        assert (model.eval()(tokens).argmax(1) == target).float().mean() > 0.9
+
+
+@pytest.mark.parametrize(("weighting", "optimum"), [("uniform", 2.0), ("examples", 2.5)])
+@pytest.mark.parametrize("kind", [optim.SGD, optim.Adam])
+def test_nodes_with_different_data_reach_the_optimum(fleet, weighting, optimum, kind):
+    fleet.start(3, 150, {"training.weighting": weighting})
+
+    def node(index):
+        model, examples = Point(), [10, 10, 40][index]
+        with fleet.join(
+            index,
+            model,
+            kind(model.parameters(), lr=0.05 + 0.05 * (kind is optim.SGD)),
+            examples=examples,
+        ) as optimizer:
+            train(optimizer, model, pull_to(index + 1), half_square)
+        return model.x.detach().numpy()
+
+    assert np.array(fleet.run(node)) == pytest.approx(optimum, abs=0.02)
+
+
+def test_a_parameter_learns_from_the_nodes_that_have_its_gradient(fleet):
+    fleet.start(2, 150)
+
+    def node(index):
+        model = nn.ModuleList([Point(), Point()])
+        with fleet.join(index, model, optim.SGD(model.parameters(), lr=0.2)) as optimizer:
+            train(optimizer, model[index], pull_to(index + 1), half_square)
+        return [part.x.mean().item() for part in model]
+
+    assert np.array(fleet.run(node)) == pytest.approx(np.array([[1, 2], [1, 2]]), abs=0.01)
+
+
+def test_max_grad_norm_bounds_steps_and_keeps_the_optimum(fleet):
+    """Clipping each node's own gradient would stop at the median, 0."""
+    fleet.start(3, 200, EXACT)
+
+    def node(index):
+        model = Point(1)
+        inner = optim.SGD(model.parameters(), lr=0.1)
+        inner.register_step_pre_hook(lambda *_: handed.append(model.x.grad.abs().item()))
+        with fleet.join(index, model, inner, max_grad_norm=1.0) as optimizer:
+            train(optimizer, model, pull_to([0, 0, 9][index], 1), half_square)
+        return model.x.item()
+
+    handed = []
+    assert fleet.run(node) == pytest.approx([3, 3, 3], abs=0.01)
+    assert max(handed) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("make", "setting", "momentum"),
+    [
+        (optim.SGD, "auto", 0.9),
+        (optim.Adam, "auto", 0.5),
+        (lambda p: optim.SGD(p, momentum=0.9), "auto", 0.5),
+        (optim.Adam, 0.25, 0.25),
+    ],
+)
+def test_momentum_makes_room_for_the_optimizers_own(fleet, make, setting, momentum):
+    fleet.start(2, 2, {"training.momentum": setting})
+
+    def node(index):
+        model, handed = Point(1), []
+        inner = make(model.parameters())
+        inner.register_step_pre_hook(lambda *_: handed.append(model.x.grad.item()))
+        with fleet.join(index, model, inner) as optimizer:
+            for gradient in (1.0, 0.0):
+                model.x.grad = torch.tensor([gradient])
+                optimizer.step()
+        return handed
+
+    assert fleet.run(node) == [pytest.approx([1, momentum])] * 2
+
+
+def test_a_model_of_another_shape_is_refused_by_the_tensors_name(fleet):
+    fleet.start(3, 5)
+
+    def node(index):
+        model = Point(9 if index == 0 else 8)
+        try:
+            with fleet.join(index, model, optim.SGD(model.parameters())) as optimizer:
+                train(optimizer, model, pull_to(1))
+        except RefusedError as error:
+            return str(error)
+
+    refusal, *others = fleet.run(node)
+    assert "'x'" in refusal and "(9,)" in refusal and "(8,)" in refusal
+    assert others == [None, None]
+
+
+def test_frozen_parameters_and_constant_buffers_cost_no_bytes(fleet, caplog):
+    def node(index):
+        model = Point()
+        model.table = nn.Parameter(torch.ones(50_000), requires_grad=False)
+        model.register_buffer("positions", torch.ones(2_000))
+        with fleet.join(index, model, optim.SGD(model.parameters()), **options) as optimizer:
+            train(optimizer, model, pull_to(index))
+            optimizer.metrics["size"] = torch.tensor(3)
+        summary = fleet.deployment.summary(index)
+        assert summary["metrics"] == {"size": 3} and summary["parameters"] == 8
+        assert summary["nodes"][0]["bytes_sent"] == optimizer.bytes_sent
+        assert optimizer.bytes_received > 0
+        return optimizer.bytes_sent
+
+    fleet.start(2, 10)
+    options = {"constant": ["pos*"]}
+    assert max(fleet.run(node)) < 4_000
+    assert "did not change" not in caplog.text
+    fleet.start(2, 10)
+    options = {}
+    assert max(fleet.run(node)) > 80_000
+    assert "'positions' did not change, yet cost 8,000 bytes a round" in caplog.text
+
+
+def test_the_fleet_goes_on_without_a_node_that_leaves_and_takes_it_back(fleet, caplog):
+    fleet.start(3, 200)
+    passed, back = threading.Event(), threading.Event()
+
+    def node(index):
+        model, loader = Point(), pull_to(index + 1)
+        optimizer = optim.SGD(model.parameters(), lr=0.1)
+        if index == 2:
+            with fleet.join(index, model, optimizer) as optimizer:
+                train(optimizer, model, loader, half_square, until=10)
+            assert passed.wait(PATIENCE)
+        with fleet.join(index, model, optimizer) as optimizer:
+            if index == 2:
+                assert 28 <= optimizer.round <= 31
+                back.set()
+            else:
+                train(optimizer, model, loader, half_square, until=30)
+                passed.set()
+                assert back.wait(PATIENCE)
+            train(optimizer, model, loader, half_square)
+        return model.x.detach().numpy()
+
+    assert np.array(fleet.run(node)) == pytest.approx(2, abs=0.01)
+    assert "node-2 leaves the fleet after round 10 of 200" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_restart_goes_on_exactly_with_the_optimizers_state(fleet, dtype):
+    def run(seed, until=None):
+        model = seeded(Zoo, seed).to(dtype)
+        with fleet.join(0, model, optim.AdamW(model.parameters(), 0.01, fused=True)) as optimizer:
+            train(optimizer, model, token_batches(0, 1), cross_entropy, until)
+        return model
+
+    fleet.start(1, 12)
+    expected = run(0)
+    fleet.start(1, 12)
+    run(0, until=5)
+    assert_same(run(seed=1), expected)
+    assert_same(run(seed=2), expected)  # after the end, from the last checkpoint
+
+
+def test_a_restart_with_another_optimizer_starts_it_afresh(fleet, caplog):
+    fleet.start(1, 8)
+    for options, until in (({}, 3), ({"amsgrad": True}, None)):
+        model = Point()
+        with fleet.join(0, model, optim.Adam(model.parameters(), **options)) as optimizer:
+            train(optimizer, model, pull_to(1), until=until)
+    assert optimizer.state[model.x]["step"] == 5
+    assert "another optimizer" in caplog.text
+
+
+def test_state_that_cannot_be_stored_does_not_cost_the_checkpoint(fleet, caplog):
+    fleet.start(1, 8)
+    for until, start in ((3, 0), (None, 3)):
+        model = Point()
+        with fleet.join(0, model, optim.SGD(model.parameters())) as optimizer:
+            assert optimizer.round == start
+            optimizer.state[model.x]["odd"] = object()
+            train(optimizer, model, pull_to(1), until=until)
+    assert "leave out the optimizer's state" in caplog.text
+
+
+def test_pull_gets_a_loadable_model_in_mid_run(fleet, tmp_path):
+    model = seeded(Zoo).to(torch.bfloat16)
+    fleet.start(1, 10)
+    with fleet.join(0, model, optim.SGD(model.parameters(), lr=0.1)) as optimizer:
+        train(optimizer, model, token_batches(0), cross_entropy, until=4)
+        beer("pull", fleet.deployment.bundles / "admin", "--out", tmp_path / "pulled")
+    pulled = Zoo().to(torch.bfloat16)
+    pulled.load_state_dict(load_file(tmp_path / "pulled" / "model.safetensors"), strict=True)
+    assert_same(pulled, model)
+
+
+def test_results_go_to_the_users_state_folder_by_default(fleet):
+    fleet.start(1, 2, {"task.options.colour": "red", "training.seed": 7})
+    model, bundle = Point(), fleet.deployment.node_bundle(0)
+    with join(str(bundle), torch.compile(model), optim.SGD(model.parameters())) as optimizer:
+        train(optimizer, model, pull_to(1))
+    [path] = Bundle.load(bundle, "node").default_state().glob("*/model.safetensors")
+    assert torch.equal(load_file(path)["x"], model.x)
+    info = node_info(bundle)
+    assert (info.name, info.count, info.seed, info.options) == ("node-0", 1, 7, {"colour": "red"})
+
+
+def test_fleet_settings_that_cannot_hold_are_named(fleet, caplog):
+    model = Point()
+    fleet.start(1, 2, {"training.weighting": "examples", "training.lr": 0.3})
+    with (
+        pytest.raises(ConfigError, match="`examples=`"),
+        fleet.join(0, model, optim.SGD([model.x])),
+    ):
+        pass
+    with fleet.join(0, model, optim.SGD([model.x]), examples=np.int64(3)):
+        pass
+    warnings = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
+    assert any("training.lr = 0.3 is for tasks" in warning for warning in warnings)
+
+
+def aliased():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = nn.Parameter(model[0].weight.t())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "make_optimizer", "options", "message"),
+    [
+        (Point(), optim.LBFGS, {}, "LBFGS"),
+        (Point(), lambda _: optim.SGD(Point().parameters()), {}, "that the model lacks"),
+        (Point(), lambda _: optim.SGD, {}, "must be a torch.optim.Optimizer"),
+        (Point().requires_grad_(False), optim.SGD, {}, "nothing to train"),
+        (Point(start=torch.nan), optim.SGD, {}, "'x' is not finite"),
+        (Point(start=1j), optim.SGD, {}, "'x' is complex"),
+        (Point().to("meta"), optim.SGD, {}, "'x' is on the meta device"),
+        (nn.LazyLinear(2), optim.SGD, {}, "'weight' has no shape yet"),
+        (aliased(), optim.SGD, {}, "'0.weight' and '1.weight' are two parameters"),
+        (Point(), optim.SGD, {"examples": 0}, "examples must be"),
+        (Point(), optim.SGD, {"max_grad_norm": -1}, "max_grad_norm must be"),
+        (Zoo(), optim.SGD, {"constant": "levle"}, "Did you mean 'level'"),
+    ],
+)
+def test_bad_arguments_are_refused_before_dialling(
+    deployment, model, make_optimizer, options, message
+):
+    deployment.init({"fleet.nodes": 1})
+    optimizer = make_optimizer(model.parameters())
+    with (
+        pytest.raises(ConfigError, match=message),
+        join(deployment.node_bundle(0), model, optimizer, **options),
+    ):
+        pass
