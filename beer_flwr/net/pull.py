@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from safetensors.numpy import load_file
 
 from beer_flwr.core.layout import is_finite
@@ -24,8 +25,9 @@ async def pull_models(
     for name in dict.fromkeys(names or [n.name for n in status.nodes if _is_current(n, status)]):
         try:
             round_, tensors = await admin.pull(nodes[name], status.model_size)
-            own = {key: array.shape for key, array in tensors.items()}
-            if own != (shapes or own) or not all(map(is_finite, tensors.values())):
+            # A mask holds infinities, but then it does on every node.
+            own = {key: (array.shape, is_finite(array)) for key, array in tensors.items()}
+            if own != (shapes or own) or any(np.isnan(array).any() for array in tensors.values()):
                 raise UnreachableError("its tensors differ from the others', or are not finite.")
         except UnreachableError as error:
             if names:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from beer_flwr.core.layout import Array
+from beer_flwr.core.layout import Array, is_finite
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.storage import tensor_bytes, write_atomically, writing
 from beer_flwr.report.rows import Metrics as Metrics
@@ -127,7 +127,11 @@ def mean_model(models: Iterable[Mapping[str, Array]]) -> tuple[dict[str, Array],
     """
     iterator = iter(models)
     first = dict(next(iterator))
-    mean = {key: np.array(a, np.float64) for key, a in first.items() if a.dtype.kind == "f"}
+    mean = {
+        key: np.array(array, np.float64)
+        for key, array in first.items()
+        if array.dtype.kind == "f" and is_finite(array)  # one with infinities is a mask
+    }
     seen, spread = 1, 0.0
     for model in iterator:  # Welford's update, which leaves equal tensors exactly as they are
         seen += 1
