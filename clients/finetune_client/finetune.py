@@ -1,0 +1,115 @@
+"""Fine-tunes a pretrained Hugging Face text classifier, mostly frozen, as one node of a fleet."""
+
+import argparse
+import csv
+import sys
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from beer_flwr.errors import BeerError, ConfigError, suggestion
+from beer_flwr.torch import join, node_info
+
+
+def main(args: argparse.Namespace) -> None:
+    node = node_info(args.bundle)
+    for key in {"model", "labels", "trained"} - node.options.keys():
+        raise ConfigError(f"the fleet file has no task.options.{key}. See fleet.toml.")
+    labels = node.options["labels"]
+    train = read_examples(args.data, labels)
+    test = read_examples(args.test, labels) if args.test else None
+
+    torch.manual_seed(node.seed)  # optional: with equal new heads, the start costs no transfer
+    tokenizer, model = load_pretrained(node.options["model"], labels, node.options["trained"])
+    model.to(args.device).train()
+
+    def encode(examples):
+        texts, targets = zip(*examples, strict=True)
+        batch = tokenizer(list(texts), padding=True, truncation=True, return_tensors="pt")
+        return {**batch.to(args.device), "labels": torch.tensor(targets, device=args.device)}
+
+    loader = DataLoader(train, args.batch_size, shuffle=True, collate_fn=encode)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    with join(
+        args.bundle, model, optimizer, state=args.state, out=args.out, examples=len(train)
+    ) as optimizer:
+        for batch in optimizer.batches(loader):
+            optimizer.zero_grad()
+            loss = model(**batch).loss
+            loss.backward()
+            optimizer.step(loss=loss)
+        if test:
+            optimizer.metrics["accuracy"] = accuracy(model, DataLoader(test, 64, collate_fn=encode))
+
+    # Beside model.safetensors, these make a folder that `from_pretrained` loads.
+    model.config.save_pretrained(args.out)
+    tokenizer.save_pretrained(args.out)
+
+
+def load_pretrained(name: str, labels: list[str], trained: list[str]):
+    names = {"id2label": dict(enumerate(labels)), "label2id": {k: i for i, k in enumerate(labels)}}
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        model = AutoModelForSequenceClassification.from_pretrained(name, **names)
+    except OSError as error:
+        raise ConfigError(f"cannot load the model {name!r}: {error}") from None
+    model.requires_grad_(False)
+    parameters = dict(model.named_parameters())
+    for pattern in trained:
+        matches = [key for key in parameters if fnmatchcase(key, pattern)]
+        if not matches:
+            last = ", ".join(list(parameters)[-6:])
+            raise ConfigError(f"no parameter matches {pattern!r}. The last ones are {last}.")
+        for key in matches:
+            parameters[key].requires_grad_()
+    return tokenizer, model
+
+
+def read_examples(path: Path, labels: list[str]) -> list[tuple[str, int]]:
+    """From a CSV file with the columns `text` and `label`."""
+    numbers = {label.lower(): number for number, label in enumerate(labels)}
+    examples = []
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            rows = csv.DictReader(file, restval="")
+            rows.fieldnames = [name.strip().lower() for name in rows.fieldnames or []]
+            if not {"text", "label"} <= set(rows.fieldnames):
+                raise ConfigError(f"{path} must begin with the line 'text,label'.")
+            for row in rows:
+                label = row["label"].strip().lower()
+                if label not in numbers:
+                    fault = f"{label!r} is not in task.options.labels. {suggestion(label, labels)}"
+                    raise ConfigError(f"{path}, line {rows.line_num}: {fault}")
+                examples.append((row["text"], numbers[label]))
+    except (OSError, UnicodeDecodeError, csv.Error) as error:
+        raise ConfigError(f"cannot read {path} as CSV in UTF-8: {error}") from None
+    if not examples:
+        raise ConfigError(f"{path} has no examples.")
+    return examples
+
+
+@torch.no_grad()
+def accuracy(model, loader) -> float:
+    model.eval()
+    hits = [model(**batch).logits.argmax(1) == batch["labels"] for batch in loader]
+    return torch.cat(hits).double().mean().item()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("bundle", help="this node's folder, from `beer init`")
+    parser.add_argument("--data", type=Path, required=True, help="a CSV file: text,label")
+    parser.add_argument("--test", type=Path, help="another, to measure accuracy on at the end")
+    parser.add_argument("--out", type=Path, required=True, help="where the model goes")
+    parser.add_argument("--state", type=Path, help="where checkpoints go")
+    parser.add_argument("--lr", type=float, default=0.001)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        main(parser.parse_args())
+    except BeerError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)

@@ -1,0 +1,147 @@
+"""The example clients, by the commands in their READMEs, in a copy of their folder."""
+
+import gzip
+import hashlib
+import json
+import re
+import runpy
+import shlex
+import shutil
+import sys
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file
+
+from beer_flwr.errors import ConfigError
+from tests.support.processes import BEER, ROOT, free_address
+
+CLIENTS = ROOT / "clients"
+fashion_mnist = runpy.run_path(CLIENTS / "pytorch_client" / "fashion_mnist.py")
+needs_fashion_mnist = pytest.mark.skipif(
+    not fashion_mnist["DEBIAN"].is_dir(), reason="needs Debian's dataset-fashion-mnist"
+)
+
+
+def follow_readme(deployment, client, block):
+    """Only the relay's port differs from the page."""
+    folder = shutil.copytree(CLIENTS / client, deployment.folder / client)
+    fleet_file = folder / "fleet.toml"
+    relays = f'[fleet]\nrelays = ["{free_address()}"]\ngrace = 300'
+    fleet_file.write_text(fleet_file.read_text().replace("[fleet]", relays))
+    background = []
+    for line in re.findall(r"```sh\n(.*?)```", (folder / "README.md").read_text(), re.S)[
+        block
+    ].splitlines():
+        program, *arguments = shlex.split(line.removesuffix("&"))
+        command = [*{"beer": BEER, "python": [sys.executable]}[program], *arguments]
+        process = deployment.start(arguments[0], command, cwd=folder)
+        if not line.endswith("&"):
+            assert process.wait() == 0, process.log
+        elif arguments[0] != "relay":
+            background.append(process)
+    for process in background:
+        process.ends()
+    return folder
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+@needs_fashion_mnist
+def test_the_cnn_learns_under_simulate(deployment):
+    run = follow_readme(deployment, "pytorch_client", 0) / "run"
+    assert summary(run)["metrics"]["accuracy"] > 0.55  # a node has half of the classes
+    model = runpy.run_path(CLIENTS / "pytorch_client" / "models.py")["cnn"]()
+    model.load_state_dict(load_file(run / "model.safetensors"), strict=True)
+
+
+@needs_fashion_mnist
+def test_the_mlp_learns_through_join(deployment):
+    folder = follow_readme(deployment, "pytorch_client", 1)
+    for out in ("node-0", "node-1"):
+        assert summary(folder / "out" / out)["metrics"]["accuracy"] > 0.65
+
+
+def idx(array):
+    return bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.tobytes()
+
+
+IMAGES, LABELS = np.arange(8, dtype=np.uint8).reshape(2, 2, 2), np.array([3, 9], np.uint8)
+
+
+def test_idx_files_may_be_packed_or_not_and_damage_is_named(tmp_path):
+    read = fashion_mnist["read"].__wrapped__
+    with pytest.raises(ConfigError, match="has neither train-images"):
+        read(tmp_path, "train")
+    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(IMAGES)))
+    labels = tmp_path / "train-labels-idx1-ubyte"
+    labels.write_bytes(idx(LABELS))
+    assert [a.tolist() for a in read(tmp_path, "train")] == [IMAGES.tolist(), LABELS.tolist()]
+    for content, message in ((idx(LABELS)[:-1], "cut short"), (idx(LABELS[:1]), "but 1 labels")):
+        labels.write_bytes(content)
+        with pytest.raises(ConfigError, match=message):
+            read(tmp_path, "train")
+
+
+def test_a_download_is_checked_and_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    download, published = fashion_mnist["download"], fashion_mnist["MD5"]
+    with HTTPServer(
+        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        source = f"http://127.0.0.1:{server.server_port}"
+        with pytest.raises(ConfigError, match=r"cannot download .* Name a folder"):
+            download(source)
+        for name in published:
+            (tmp_path / name).write_bytes(
+                gzip.compress(idx(IMAGES if "images" in name else LABELS))
+            )
+        with pytest.raises(ConfigError, match="checksum differs"):
+            download(source)
+        for name in published:
+            digest = hashlib.md5((tmp_path / name).read_bytes()).hexdigest()
+            monkeypatch.setitem(published, name, digest)
+        folder = download(source)
+        server.shutdown()
+    assert download(source) == folder  # with the server gone
+    assert fashion_mnist["read"](folder, "t10k")[1].tolist() == [3, 9]
+
+
+@pytest.mark.timeout(600)
+def test_a_pretrained_model_is_fine_tuned_for_few_bytes(deployment):
+    transformers = pytest.importorskip("transformers")
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+    except OSError:
+        pytest.skip("needs huggingface.co")
+    out = follow_readme(deployment, "finetune_client", 0) / "out" / "node-1"
+    result = summary(out)
+    assert result["metrics"]["accuracy"] > 0.8  # a node has one label of three
+    assert result["nodes"][0]["bytes_sent"] < (out / "model.safetensors").stat().st_size / 4
+    classify = transformers.pipeline("text-classification", str(out))
+    assert classify("I forgot my password")[0]["label"] == "login"
+
+
+def test_csv_files_as_people_save_them(tmp_path):
+    pytest.importorskip("transformers")
+    read = runpy.run_path(CLIENTS / "finetune_client" / "finetune.py")["read_examples"]
+    path = tmp_path / "data.csv"
+    path.write_bytes('\ufeffLabel, Text\r\nLogin ,"café, please"\r\n\r\n'.encode())
+    assert read(path, ["billing", "login"]) == [("café, please", 1)]
+    for content, message in (
+        (b"text,label\nhello,logn\n", "line 2: 'logn'.*Did you mean 'login'"),
+        (b"text;label\n", "must begin with"),
+        (b"text,label\n", "no examples"),
+        (b"text,label\ncaf\xe9,login\n", "UTF-8"),
+    ):
+        path.write_bytes(content)
+        with pytest.raises(ConfigError, match=message):
+            read(path, ["login"])
