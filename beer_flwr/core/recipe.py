@@ -117,6 +117,8 @@ class Training:
         gamma = self.gamma
         if gamma is None:
             gamma = compressor.gamma(spectrum.lmax) if variant.compressed else 1.0
+            if (self.algorithm, name) == ("deepsqueeze", "sign"):
+                gamma = 0.3  # it compresses whole models, and mixes in that much more noise
         momentum = self.momentum
         if momentum is None and (self.algorithm != "beer" or nodes == 1):
             momentum = 0.0
