@@ -41,6 +41,12 @@ def along_local_steps(
     return loss / steps, total
 
 
+def _as_sent(frozen: Array) -> Array:
+    """The others get it as float32, and the node that seeds them must compute with the same."""
+    with np.errstate(over="ignore"):
+        return frozen.astype(np.float32) if frozen.itemsize > 4 else frozen
+
+
 class Objective:
     def __init__(self, task: Task, name: str) -> None:
         self.task = task
@@ -60,7 +66,7 @@ class Objective:
         self.initial = Model(
             self.layout.flatten(initial),
             self.layout.flatten(initial, Role.BUFFER),
-            {tensor.name: initial[tensor.name] for tensor in self.layout.select(Role.FROZEN)},
+            {t.name: _as_sent(initial[t.name]) for t in self.layout.select(Role.FROZEN)},
         )
         for key, array in self.initial.named(self.layout).items():
             if not is_finite(array):
