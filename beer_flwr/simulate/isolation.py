@@ -1,5 +1,6 @@
 """Nodes that share a process each get the global random state that a process would give them."""
 
+import ctypes
 import random
 import sys
 import threading
@@ -17,6 +18,17 @@ from beer_flwr.tasks.loading import load_factory, users_code
 
 _GENERATOR_TYPES = {"Generator", "RandomState", "Random"}  # of NumPy, torch and the library
 _LIBRARY = Path(random.__file__).parent
+_TWISTER = np.random.get_bit_generator()  # type: ignore[no-untyped-call]
+
+
+def _numpy_mark() -> bytes:
+    """The 624 words and the position behind `np.random`. `get_state` is 100 times slower."""
+    return ctypes.string_at(_TWISTER.ctypes.state_address, 4 * 625)
+
+
+def _with_list(state: Any) -> Any:
+    """NumPy reads a key back from a list ten times as fast as from an array."""
+    return (state[0], state[1].tolist(), *state[2:])
 
 
 class Generators:
@@ -25,13 +37,14 @@ class Generators:
     In a `with` block they are the process's own, and no other node's task runs.
     """
 
+    _restored = b""
     _turn = threading.Lock()
     _current: ClassVar["Generators | None"] = None
 
     def __init__(self, seed: int, index: int) -> None:
         self._seeds = [int(s) for s in np.random.SeedSequence([seed, index]).generate_state(3)]
         self._python = random.Random(self._seeds[0]).getstate()
-        self._numpy: Any = np.random.RandomState(self._seeds[1]).get_state()
+        self._numpy = _with_list(np.random.RandomState(self._seeds[1]).get_state())
         self._torch: Any = None
         if _SeedTorchOnImport not in sys.meta_path:
             sys.meta_path.insert(0, _SeedTorchOnImport)
@@ -59,15 +72,17 @@ class Generators:
         )
 
     def _save(self) -> None:
-        self._python, self._numpy = random.getstate(), np.random.get_state()
-        # NumPy reads a key back from a list ten times as fast as from an array.
-        self._numpy = (self._numpy[0], self._numpy[1].tolist(), *self._numpy[2:])
+        self._python = random.getstate()
+        spare_normal = self._numpy[3]  # drawing it leaves no mark
+        if spare_normal or _numpy_mark() != Generators._restored:
+            self._numpy = _with_list(np.random.get_state())
         if torch := sys.modules.get("torch"):
             self._torch = torch.get_rng_state()
 
     def _restore(self) -> None:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
+        Generators._restored = _numpy_mark()
         self._restore_torch()
 
     def _restore_torch(self) -> None:

@@ -9,7 +9,7 @@ from beer_flwr.simulate.memory import require_memory
 
 # Float32 vectors that a node has at the peak of a round, besides its flows. Tests hold these.
 _VECTORS = 10
-_COMPRESSING = {"none": 2, "sign": 3, "quant": 5, "topk": 6, "randk": 6, "gsgd": 11}
+_COMPRESSING = {"none": 2, "sign": 3, "quant": 6, "topk": 6, "randk": 6, "gsgd": 11}
 _NODE_BYTES, _LINK_BYTES = 3000, 200
 _NOISE_BYTES = 32e6  # a process may grow by this much for reasons of its own
 

@@ -1,7 +1,8 @@
 """Every node's task: gradients with a leading axis of nodes, and verdicts on models."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from statistics import fmean
 
 import numpy as np
@@ -10,11 +11,15 @@ from beer_flwr.core.layout import Array, Model, Vector
 from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.report.run_folder import Metrics, mean_metrics
-from beer_flwr.simulate.vector.random_state import RandomStates
+from beer_flwr.simulate.isolation import Generators, own_import
 from beer_flwr.tasks import NodeInfo
-from beer_flwr.tasks.loading import make_task, users_code
+from beer_flwr.tasks.loading import load_factory, make_task
 from beer_flwr.tasks.objective import Objective
 from beer_flwr.tasks.stacked import NodeDivergedError, StackedObjective
+
+# A node's own generators cost 50 kB, and a switch as much as a small gradient. So in a larger
+# fleet the nodes share one seeded set, unless their task uses it when made or in the first round.
+_ALWAYS_APART = 256
 
 
 class Objectives:
@@ -22,15 +27,15 @@ class Objectives:
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        with users_code(fleet.names[0]):
-            self._random = RandomStates(fleet.task, fleet.training.seed)
-        had_torch = "torch" in sys.modules
+        self._generators: dict[int, Generators] = {}
+        self._common = Generators(fleet.training.seed, len(fleet.names))
+        self._for_evaluation = Generators(fleet.training.seed, len(fleet.names) + 1)
+        self._plain = False  # making a task touches no generator, and its module keeps none
+        self._apart = True  # gradients need each node's own generators
         self.first = self._make(0)
-        if not had_torch and "torch" in sys.modules:  # imported too late to be seeded
-            self._random = RandomStates(fleet.task, fleet.training.seed)
-            self.first = self._make(0)
         self.shared_evaluation = self.first.offers("shared_evaluation", "evaluate")
         self._all = [self.first]
+        self._counting: list[int] = []
         self._stacked: StackedObjective | None = None
         self._weights = [1.0] * len(fleet.names)
         self._factors: Vector | None = None
@@ -47,16 +52,24 @@ class Objectives:
             objective.layout, objective.initial = self.first.layout, self.first.initial
             self._all.append(objective)
         check_memory(len(self._all))
-        with self._random.of(0):
+        self._counting = [i for i, o in enumerate(self._all) if hasattr(o.task, "begin_round")]
+        with self._common:
             self._stacked = StackedObjective.of(self._all)
         if self._fleet.training.weighting == "examples":
             self._weigh_examples()
 
+    def begin_round(self, number: int) -> None:
+        for index in self._counting:
+            with self._generators_of(index):
+                self._all[index].begin_round(number)
+
     def gradients(self, models: Model, lr: float, steps: int) -> Vector:
         if self._stacked:
-            losses, gradients = self._stacked.gradient(models, lr, steps)
+            with self._common:
+                losses, gradients = self._stacked.gradient(models, lr, steps)
         else:
             losses, gradients = self._one_by_one(models, lr, steps)
+        self._apart = bool(self._generators)
         self._losses.append(float(losses.mean()))
         if self._factors is not None:
             gradients *= self._factors
@@ -71,7 +84,7 @@ class Objectives:
         objective = self._all[index]
         if not hasattr(objective.task, "evaluate"):
             return {}
-        with self._random.borrowed(index), np.errstate(over="ignore", invalid="ignore"):
+        with self._for_evaluation, np.errstate(over="ignore", invalid="ignore"):
             return objective.evaluate(model)
 
     def judge(self, model: Model, judges: Sequence[int]) -> Metrics:
@@ -83,25 +96,47 @@ class Objectives:
         return mean_metrics(verdicts, weights if any(weights) else [1] * len(weights))
 
     def export(self, index: int, model: Model) -> dict[str, Array]:
-        return self._all[index].export(model)
+        with self._for_evaluation:
+            return self._all[index].export(model)
 
     def _make(self, index: int) -> Objective:
         fleet = self._fleet
         options = fleet.file.task.model_copy(deep=True).options  # a task may change its own
         node = NodeInfo(fleet.names[index], index, len(fleet.names), fleet.training.seed, options)
-        with self._random.of(index):
-            return Objective(make_task(fleet.task, node), node.name)
+        if self._plain:
+            with self._common:
+                return Objective(make_task(fleet.task, node), node.name)
+        generators = self._generators[index] = Generators(node.seed, index)
+        with own_import(fleet.task, node.name, generators):
+            objective = Objective(make_task(fleet.task, node), node.name)
+            module = load_factory(fleet.task).__module__
+            deciding = index == 0 and node.count > _ALWAYS_APART
+            unused = deciding and fleet.task.kind != "flower" and generators.untouched()
+        if unused and module in sys.modules:  # `own_import` drops one that the nodes cannot share
+            self._plain, self._generators = True, {}
+        return objective
+
+    @contextmanager
+    def _generators_of(self, index: int) -> Iterator[None]:
+        if known := self._generators.get(index) if self._apart else self._common:
+            with known:
+                yield
+            return
+        fresh = Generators(self._fleet.training.seed, index)
+        with fresh:
+            yield
+            if not fresh.untouched():
+                self._generators[index] = fresh
 
     def _one_by_one(self, models: Model, lr: float, steps: int) -> tuple[Array, Vector]:
         losses, gradients = np.empty(len(self._all)), np.empty_like(models.x)
         for index, objective in enumerate(self._all):
             try:
-                with self._random.of(index):
+                with self._generators_of(index):
                     own = row(models, index)
                     losses[index], gradients[index] = objective.gradient(own, lr, steps)
             except DivergedError as error:
                 raise NodeDivergedError(index, str(error)) from None
-        self._random.merge_if_unused()
         return losses, gradients
 
     def _weigh_examples(self) -> None:

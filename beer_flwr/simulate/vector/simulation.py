@@ -58,6 +58,7 @@ class Simulation:
         try:
             with np.errstate(over="ignore", invalid="ignore"):
                 if algorithm.round < self.recipe.rounds:
+                    self.objectives.begin_round(algorithm.round + 1)
                     algorithm.train(self.lr * self.recipe.lr_factor(algorithm.round + 1))
                     loss = self.objectives.take_loss()
                 else:

@@ -9,6 +9,7 @@ from beer_flwr.core.recipe import Recipe
 from beer_flwr.core.step import Compressors, Delta
 from beer_flwr.core.topology import Topology
 from beer_flwr.protocol.node import CHECKSUM_ROUNDS
+from beer_flwr.protocol.relay import EPOCHS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import encode_delta
 
@@ -25,7 +26,6 @@ class Traffic:
         edges = np.array(topology.edges, np.intp).reshape(-1, 2)
         self._from, self._to = np.concatenate([edges, edges[:, ::-1]]).T
         self._degrees = np.bincount(self._from, minlength=topology.nodes)
-        self._link = topology.nodes + len(edges) // 2 + 1  # links are numbered after the nodes
         self._frames = cache(self._encoded_size)
         self._uploads = cache(self._upload_sizes)
 
@@ -61,6 +61,6 @@ class Traffic:
         delta = Delta(round_, np.zeros(q_h, np.uint8), np.zeros(q_g, np.uint8), buffers)
         total = 0
         for chunk in encode_delta(delta, 0 if checksum else None).chunks(serial=round_):
-            chunk.links[:] = [self._link] * links
+            chunk.links[:] = [EPOCHS[0]] * links  # the ids of links count up from an epoch
             total += pb.NodeFrame(chunk=chunk).ByteSize()
         return total if links else 0
