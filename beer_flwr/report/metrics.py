@@ -24,6 +24,11 @@ def worst(evaluation: Evaluation, metric: str) -> float | None:
     return getattr(evaluation, end).get(metric) if end else None
 
 
+def ranking_metric(metrics: Iterable[str]) -> str | None:
+    """The one to rank models by: the first score, such as accuracy, or else the first error."""
+    return min(filter(worst_end, metrics), key=lambda m: worst_end(m) != "lowest", default=None)
+
+
 def metric_names(evaluations: Iterable[Evaluation]) -> list[str]:
     """In the task's order, but with a score such as accuracy first."""
     names = dict.fromkeys(name for evaluation in evaluations for name in evaluation.mean)

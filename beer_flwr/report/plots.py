@@ -159,7 +159,9 @@ def draw(axes: Axes, chart: Chart) -> None:
         axes.set_ylim(*chart.y_limits or ())
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:.5g}"))
-    if chart.log_x:
+    if chart.log_x and any(
+        (np.isfinite(drawable(line.y)) & (np.asarray(line.x) > 0)).any() for line in chart.lines
+    ):
         axes.set_xscale("log", nonpositive="mask")
         _plain_log_labels(axes, "x", None)
     else:

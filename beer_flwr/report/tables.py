@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from beer_flwr.report.curves import MAX_METRICS, Runs, counted
 from beer_flwr.report.history import History
 from beer_flwr.report.link_changes import some
-from beer_flwr.report.metrics import metric_names, worst, worst_end
+from beer_flwr.report.metrics import metric_names, ranking_metric, worst, worst_end
 
 MAX_NODE_ROWS = 32
 _MAX_FAULT_ROWS = 100
@@ -80,7 +80,7 @@ def node_table(history: History) -> Table | None:
     nodes, note = history.summary.nodes, ""
     metrics = metric_names(history.evaluations) or [*history.summary.metrics]
     if len(nodes) > MAX_NODE_ROWS:
-        ranked = next(filter(worst_end, metrics), None)
+        ranked = ranking_metric(metrics)
         which = f"{MAX_NODE_ROWS} with the worst {ranked}" if ranked else f"first {MAX_NODE_ROWS}"
         note = f"The {which}, of {len(nodes):,}. All are in summary.json."
         if ranked:
@@ -131,7 +131,7 @@ def split_settings(runs: Runs) -> tuple[dict[str, str], list[str]]:
 def result_table(runs: Runs) -> Table:
     metrics = metric_names(row for each in runs.values() for h in each for row in h.evaluations)
     metrics = metrics[:MAX_METRICS]
-    ranked = next(filter(worst_end, metrics), None)
+    ranked = ranking_metric(metrics)
     rows = []
     for label, repeats in runs.items():
         done = [history for history in repeats if history.outcome == "finished"]

@@ -1,0 +1,159 @@
+import math
+import shutil
+
+import numpy as np
+import pytest
+
+from beer_flwr.core.topology import named_topology
+from beer_flwr.errors import ConfigError, DivergedError
+from beer_flwr.report import curves, tables
+from beer_flwr.report.graph_drawing import SIZE, draw_graph
+from beer_flwr.report.history import History
+from beer_flwr.report.metrics import worst_end
+from beer_flwr.report.page import rebuild, write_comparison, write_report
+from beer_flwr.report.plots import Chart, Line, inline_svg, save_figure
+from beer_flwr.report.rows import ErrorTerms, Fault, Graph
+from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary
+
+MARKUP = '</svg><script src="//x">$\\frac{$</script>'
+
+
+def accuracies(round_):
+    return [{"accuracy": round_ / 25}, {"accuracy": round_ / 40}]
+
+
+def graph(topology, nodes):
+    edges = list(named_topology(topology, nodes).edges)
+    return Graph(nodes=nodes, edge_count=len(edges), degrees=(2, 2), spectral_gap=0.25, edges=edges)
+
+
+def test_a_run_shows_its_curves_errors_faults_and_graph(record, read_page):
+    rows = [
+        ErrorTerms(round=5, model_compression=1, model_consensus=2),
+        Fault(round=9, node="node-1", what="stopped"),
+    ]
+    path = record(metrics=accuracies, rows=rows, nodes=4, graph=graph("ring", 4))
+    page = read_page(write_report(path))
+    axes = ["round", "sent by a node", "received by a node"]
+    expected = [f"{title} against {x}" for title in ("accuracy", "Training loss") for x in axes]
+    assert page.charts()[:6] == expected
+    assert [title.split()[1] for title in page.charts()[6:]] == ["compression", "consensus"]
+    for words in ("accuracy 0.8 worst node 0.5", "4 bits per", "9 node-1 stopped", "gap 0.25"):
+        assert words in page.text
+    assert [a.get("class") for t, a in page.tags if t == "circle"] == [None, "troubled", None, None]
+
+
+def test_curves_stand_at_the_bytes_of_their_rounds(record):
+    by_round, sent, received = curves.run_panels(History.load(record(metrics=accuracies)))[0].charts
+    mean, worst = by_round.lines
+    assert np.allclose(mean.y, mean.x / 25) and np.allclose(worst.y, mean.x / 40)
+    assert np.allclose(sent.lines[0].x, 50 * mean.x)
+    assert np.allclose(received.lines[0].x, 100 * mean.x)
+
+
+def test_a_users_text_stays_text_and_nothing_is_fetched(record, read_page, tmp_path):
+    named = graph("ring", 2).model_copy(update={"names": [MARKUP, "b"]})
+    path = record(
+        metrics=lambda _: [{MARKUP: 1.0}],
+        rows=[Fault(round=1, node=MARKUP, what=MARKUP, detail=MARKUP)],
+        settings={"task": MARKUP, "topology": MARKUP, MARKUP: MARKUP},
+        graph=named,
+    )
+    failed = record("failed", error=DivergedError(MARKUP))
+    comparison = write_comparison(tmp_path, {MARKUP: [path]}, [MARKUP])
+    for page in map(read_page, [write_report(path), write_report(failed), comparison]):
+        assert MARKUP in page.text
+        for tag, attributes in page.tags:
+            assert tag not in ("script", "link", "img", "iframe") and "src" not in attributes
+            assert all(url.startswith("#") for key, url in attributes.items() if "href" in key)
+
+
+@pytest.mark.parametrize(
+    "values", [[], [0, 0], [1], [math.nan], [-1, 1e308, math.inf], [1e-320, 1]]
+)
+@pytest.mark.parametrize("log", [False, True])
+def test_any_numbers_can_be_drawn(values, log):
+    chart = Chart([Line("", np.arange(len(values)), values)], log_x=log, log_y=log)
+    svg = inline_svg(chart, (4, 3))
+    assert "<path" in svg and "nan" not in svg and "$" not in svg
+
+
+def test_a_diverged_run_without_metrics_says_what_happened(record, read_page):
+    path = record(error=DivergedError("lower lr"), loss=lambda r: 10.0 ** (40 * r), nodes=1)
+    text = read_page(rebuild(path)).text
+    assert "This run diverged. Its record ends at round 7 of 20. lower lr" in text
+
+
+def test_ten_thousand_nodes_make_a_small_page_that_names_the_worst(record, read_page):
+    ring = graph("ring", 10_000)
+    path = record(metrics=accuracies, nodes=10_000, graph=ring, settings={"topology": "ring"})
+    nodes = [
+        NodeSummary(name=f"n{i}", metrics={"accuracy": -i}, bytes_sent=1, bytes_received=1)
+        for i in range(10_000)
+    ]
+    sizes = {"rounds": 20, "consensus_rounds": 0, "parameters": 100, "seconds": 1}
+    RunFolder(path).write_summary(Summary(metrics={}, nodes=nodes, **sizes))
+    assert write_report(path).stat().st_size < 400_000
+    text = read_page(path / "report.html").text
+    assert "n9999 " in text and "n0 " not in text and "32 with the worst accuracy" in text
+
+
+@pytest.mark.parametrize("topology", ["ring", "star", "grid", "torus", "complete", "regular:4"])
+@pytest.mark.parametrize("nodes", [1, 2, 3, 12, 13])
+def test_each_node_of_a_graph_has_its_own_place(topology, nodes):
+    drawing = draw_graph(graph(topology, nodes), topology)
+    places = np.array([dot[2:] for dot in drawing.dots])
+    assert places.shape == (nodes, 2) and places.min() > 0 and places.max() < SIZE
+    distances = np.linalg.norm(places[:, None] - places, axis=2) + SIZE * np.eye(nodes)
+    assert distances.min() > 2 * drawing.radius
+
+
+@pytest.mark.parametrize(
+    ("metric", "end"),
+    [
+        ("eval_acc", "lowest"),
+        ("F1", "lowest"),
+        ("valLoss", "highest"),
+        ("reward error", "highest"),
+        ("normal", None),
+        ("num-examples", None),
+    ],
+)
+def test_the_worst_node_is_named_only_where_the_metric_tells(metric, end):
+    assert worst_end(metric) == end
+
+
+def test_a_comparison_averages_repeats_and_survives_a_move(record, read_page, tmp_path):
+    (tmp_path / "all").mkdir()
+    paths = {
+        "beer": [record(f"all/{a}", metrics=lambda _, a=a: [{"acc": a}]) for a in (0.5, 0.7)],
+        "direct": [record("all/x", error=DivergedError(), loss=lambda r: 10.0**r)],
+    }
+    first = write_comparison(tmp_path / "all", paths, ["Tuned."]).read_text()
+    runs = {label: [*map(History.load, each)] for label, each in paths.items()}
+    beer, direct = tables.result_table(runs).rows
+    assert beer[1:3] == ["2 finished", "0.6 ± 0.14"] and direct[1] == "diverged after round 7"
+    chart = curves.comparison_chart(runs, curves.training_loss)
+    assert len(chart.lines) == 2 and chart.y_limits[1] < 2
+
+    (tmp_path / "moved").mkdir()
+    moved = shutil.move(tmp_path / "all", tmp_path / "moved" / "all")
+    (moved / "report.html").unlink()
+    assert rebuild(moved).read_text() == first
+    assert "Tuned." in read_page(moved / "report.html").text
+
+
+def test_a_folder_without_a_run_is_refused_with_a_hint(record, tmp_path):
+    run = record()
+    with pytest.raises(ConfigError, match=f"such as {run}"):
+        rebuild(tmp_path)
+    with pytest.raises(ConfigError, match=f"Did you mean {run}"):
+        rebuild(run / "metrics.jsonl")
+
+
+def test_figures_are_saved_by_their_suffix(tmp_path):
+    charts = [Chart([Line("costs $1 or $2", [1, 2], [3, 4])])] * 2
+    save_figure(tmp_path / "a.png", charts)
+    save_figure(tmp_path / "a.svg", charts)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "a.svg").read_text().count(">costs $1 or $2<") == 1
