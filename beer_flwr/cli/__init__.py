@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from beer_flwr.cli import admin, conformance, deploy, report, simulate
+from beer_flwr.cli import admin, compare, conformance, deploy, report, simulate
 from beer_flwr.errors import BeerError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (
     simulate.simulate,
     report.report,
+    compare.compare,
     deploy.init,
     deploy.relay,
     deploy.client,

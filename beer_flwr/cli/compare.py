@@ -1,0 +1,75 @@
+"""`beer compare`."""
+
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from beer_flwr.cli.common import FleetFile
+
+
+def _repeated(flag: str, values: str, text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(flag, metavar=f"[ALG:]KEY={values}", help=text)
+    return option
+
+
+def compare(
+    fleet_file: FleetFile = None,
+    algorithms: Annotated[
+        str | None,
+        typer.Option(metavar="A,B,...", help="Or 'all'. Default: the fleet file's algorithm."),
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        _repeated("--set", "VALUE", "Override a key, as in training.lr=0.1 or dsgd:training.lr=1."),
+    ] = None,
+    vary: Annotated[
+        list[str] | None,
+        _repeated("--vary", "A,B,...", "A line for each value, as in fleet.topology=ring,star."),
+    ] = None,
+    tune: Annotated[
+        list[str] | None,
+        _repeated("--tune", "A,B,...", "Keep each line's best value, as in training.lr=0.1,0.3,1."),
+    ] = None,
+    best: Annotated[
+        str | None,
+        typer.Option(
+            metavar="min|max:METRIC",
+            help="What --tune seeks. Default: the highest accuracy, else the lowest loss.",
+        ),
+    ] = None,
+    seeds: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Repeat each run with N seeds in a row.")
+    ] = 1,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where the results go. Default: a new folder in runs/."),
+    ] = None,
+) -> None:
+    """Compare algorithms or settings on one task, in the vector engine."""
+    from beer_flwr.cli.comparison_display import StudyProgress, show_results
+    from beer_flwr.fleet.config import load_fleet
+    from beer_flwr.report.run_folder import RunFolder
+    from beer_flwr.simulate.compare import Goal, run_study
+    from beer_flwr.simulate.study import Study, for_all
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    goal = Goal.parse(best) if best else None
+    if algorithms is None:
+        algorithms = load_fleet(fleet_file, for_all(overrides or [])).training.algorithm
+    study = Study(
+        fleet_file,
+        algorithms,
+        overrides=overrides or [],
+        vary=vary or [],
+        tune=tune or [],
+        repeats=seeds,
+    )
+    folder = RunFolder.create(out)
+    try:
+        with StudyProgress() as progress:
+            outcome = run_study(study, folder, progress, goal=goal)
+    finally:
+        folder.discard_if_empty()
+    show_results(outcome, folder)

@@ -1,0 +1,134 @@
+import json
+
+import pytest
+
+from beer_flwr.errors import ConfigError, TaskError
+from beer_flwr.report import page
+from beer_flwr.report.history import History
+from beer_flwr.report.run_folder import RunFolder
+from beer_flwr.simulate.compare import Goal, Watcher, run_study
+from beer_flwr.simulate.study import Study
+from tests.simulate.vector.problems import use
+from tests.support.processes import QUADRATIC, beer
+
+SHORT = ["training.rounds=30", "fleet.nodes=4"]
+
+
+@pytest.fixture(autouse=True)
+def no_charts(monkeypatch):
+    """They would take most of the time. The test of the command draws them."""
+    monkeypatch.setitem(page._TEMPLATES.globals, "inline_svg", lambda *_: "")
+
+
+def compared(folder, algorithms, overrides=(), goal=None, watcher=None, **options):
+    study = Study(None, algorithms, overrides=[*SHORT, *overrides], **options)
+    return run_study(
+        study, RunFolder.create(folder), watcher or Watcher(), goal=goal, evaluations=3
+    )
+
+
+def test_the_command_compares_and_a_diverging_run_is_a_result(tmp_path):
+    out = tmp_path / "out"
+    shown = beer(
+        *("compare", "--algorithms", "beer, FedAvg,dsgd", "--set", "training.rounds=100"),
+        *("--set", "dsgd:training.lr=1e9", "--seeds", "2", "--out", out),
+    ).stdout
+    assert "diverged in round" in shown
+    assert "±" in shown
+    ours, fedavg, dsgd = (
+        r["best"] for r in json.loads((out / "results.json").read_text())["results"]
+    )
+    assert min(ours["metrics"]["accuracy"], fedavg["metrics"]["accuracy"]) > 0.8
+    assert ours["bytes_sent"] < fedavg["bytes_sent"] / 5
+    assert dsgd["diverged_in_round"]
+    summaries = [History.load(out / path).summary for path in ours["folders"]]
+    assert [summary.settings["seed"] for summary in summaries] == [0, 1]
+    first, second = (summary.metrics["loss"] for summary in summaries)
+    assert ours["metrics"]["loss"] == pytest.approx((first + second) / 2)
+    assert ours["spread"]["loss"] == pytest.approx(abs(first - second) / 2**0.5)
+    assert "fedavg" in (out / "report.html").read_text()
+
+
+def test_each_algorithm_is_tuned_on_its_own_values(tmp_path):
+    tune = ["training.lr=0.001,0.3,1e9", "choco:training.lr=0.0001,0.1"]
+    outcome = compared(tmp_path, "beer,choco", tune=tune)
+    assert [result.best.tuned for result in outcome.results] == [{"lr": "0.3"}, {"lr": "0.1"}]
+    assert outcome.notes == [
+        "beer: lr=0.3 had the highest accuracy of 3 tried, of which 1 diverged.",
+        "choco: lr=0.1 had the highest accuracy of 2 tried.",
+        "choco: that lr is at an end of those tried. Try beyond it.",
+    ]
+    drawn = json.loads((tmp_path / "comparison.json").read_text())["runs"]
+    assert drawn["beer"] == ["runs/002-beer-lr-0.3"]
+
+
+def test_tuning_follows_the_goal_and_asks_when_it_cannot_guess(tmp_path):
+    options = {"overrides": [f"task.use={QUADRATIC}"], "tune": ["training.lr=0,0.3"]}
+    for text, lr in (("min:norm", "0"), ("MAX:norm", "0.3"), ("min:training-loss", "0.3")):
+        outcome = compared(
+            tmp_path / text.replace(":", ""), "beer", goal=Goal.parse(text), **options
+        )
+        assert outcome.results[0].best.tuned == {"lr": lr}
+    with pytest.raises(ConfigError, match="--best min:luck"):
+        compared(tmp_path / "unsure", "beer", [f"task.use={use('Restless')}"], tune=options["tune"])
+    with pytest.raises(ConfigError, match="Did you mean 'norm'"):
+        compared(tmp_path / "wrong", "beer", goal=Goal.parse("min:nrom"), **options)
+
+
+def test_a_task_without_metrics_is_tuned_by_its_training_loss(tmp_path):
+    task = [f"task.use={use('LeastSquares')}", "fleet.nodes=1"]
+    task.append("task.options={A=[[[1.0]]], b=[[1.0]], x0=[0.0]}")
+    outcome = compared(tmp_path, "beer", task, tune=["training.lr=0.001,0.5"])
+    assert outcome.results[0].best.tuned == {"lr": "0.5"}
+
+
+def test_any_setting_can_be_varied(tmp_path):
+    vary = ["fleet.topology=star,[[0,1],[1,2],[2,3]]", "beer:training.compressor=sign,topk:5%"]
+    outcome = compared(tmp_path, "beer,dsgd", vary=vary)
+    assert [result.label for result in outcome.results] == [
+        "beer, topology=star, compressor=sign",
+        "beer, topology=star, compressor=topk:5%",
+        "beer, topology=[[0,1],[1,2],[2,3]], compressor=sign",
+        "beer, topology=[[0,1],[1,2],[2,3]], compressor=topk:5%",
+        "dsgd, topology=star",
+        "dsgd, topology=[[0,1],[1,2],[2,3]]",
+    ]
+    start = History.load(tmp_path / outcome.results[3].best.folders[0]).start
+    assert (start.settings["compressor"], start.graph.degrees) == ("topk:5%", (1, 2))
+
+
+def test_an_interrupted_comparison_keeps_its_finished_lines(tmp_path):
+    class Impatient(Watcher):
+        def run_began(self, number, total, label):
+            if number == 2:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        compared(tmp_path, "beer,choco", watcher=Impatient())
+    assert list(json.loads((tmp_path / "comparison.json").read_text())["runs"]) == ["beer"]
+
+
+def test_a_broken_task_stops_it_and_leaves_nothing(tmp_path):
+    with pytest.raises(TaskError, match="size"):
+        compared(tmp_path / "out", "beer,choco", [f"task.use={use('Wide')}"])
+    assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("algorithms", "options", "words"),
+    [
+        ("beer,chocco", {}, "Did you mean 'choco'"),
+        (",", {}, "Choose from"),
+        ("beer", {"vary": ["fleet.topology=ring,stra"]}, "Did you mean 'star'"),
+        ("beer", {"vary": ["fleet.topology"]}, "KEY=A,B"),
+        ("beer", {"tune": ["lr=0.1,0.2"]}, "training.lr"),
+        ("beer", {"vary": ["training.algorithm=gt,dsgd"]}, "--algorithms"),
+        ("beer", {"tune": ["training.seed=1,2"]}, "--seeds"),
+        ("beer", {"vary": ["training.lr=1,2"], "tune": ["Training.LR=1,2"]}, "both"),
+        ("beer", {"overrides": ["choco:training.lr=1"]}, "not among --algorithms"),
+        ("all", {"repeats": 101}, "1,010 runs are over the limit"),
+    ],
+)
+def test_mistakes_are_named_before_anything_runs(algorithms, options, words):
+    with pytest.raises(ConfigError, match=words):
+        Study(None, algorithms, **options)
