@@ -1,0 +1,141 @@
+"""Steps on the client's process and its stream."""
+
+import socket
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Literal
+
+from beer_flwr.conformance.catalog import Case
+from beer_flwr.conformance.client.impostor import first_words
+from beer_flwr.conformance.client.watch import Call, ClientWatch
+from beer_flwr.conformance.script import (
+    Settings,
+    describe,
+    matches,
+    refusal,
+    require,
+    show,
+)
+from beer_flwr.conformance.streams import UNKNOWN_FIELD, UNKNOWN_FRAME, listen
+from beer_flwr.wire import beer_pb2 as pb
+
+SILENCE = 10.0
+
+
+class StreamSteps(ClientWatch):
+    def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
+        super().__init__(case, settings, folder)
+        self._listening = False
+        self._first_refused = 0.0
+        self._silence = SILENCE
+        self._suffix = b""
+
+    async def do_listen(self, relay: int = 0) -> None:
+        own = self.stage.relays[relay]
+        keys, authority = self.stage.keys(own.name, "relay"), self.stage.authority.certificate
+        server = await listen(own.address, keys, authority, "Join", self.serve)
+        self.cleanup.push_async_callback(server.stop, None)
+        self._listening = True
+
+    async def do_expect_call(self) -> None:
+        """Starts the command if it is not running, and takes up its next stream."""
+        if not self._listening:
+            await self.do_listen()
+        if not self.subject.started:
+            await self.launch(lambda: self.calls, "a call of Join, with a Hello")
+        await self.until(lambda: self.calls, "a new call of Join", allow=self._silence)
+        if self.call:
+            self.call.close()
+        self.call = self.calls.popleft()
+        for neighbour in self.neighbours.values():
+            neighbour.inbox.clear()
+
+    async def do_accept(self, silence: float = SILENCE) -> None:
+        """A Welcome and the present view. Then it waits for a report."""
+        await self.do_expect_call()
+        self._silence = silence
+        self._send(pb.RelayFrame(welcome=pb.Welcome(version=1, silence_seconds=silence)))
+        self._stream.beating, self._stream.may_end = True, False
+        self._send(pb.RelayFrame(view=self.view))
+        await self.do_expect_report(run=self.view.run)
+
+    def do_refuse(self, code: str) -> None:
+        self._first_refused = self._first_refused or time.monotonic()
+        self._send(pb.RelayFrame(refusal=refusal(code)))
+        self._stream.close()
+
+    async def do_refuse_until_exit(self, code: str) -> None:
+        self.may_exit = True
+        self.do_refuse(code)
+
+        def gone() -> bool:
+            while self.calls:
+                self.call = self.calls.popleft()
+                self.do_refuse(code)
+            return self.subject.status is not None
+
+        patience = 1.5 * self._silence
+        await self.until(gone, "the command to exit", lambda: "it keeps trying", allow=patience)
+        seconds = time.monotonic() - self._first_refused
+        require(seconds >= patience, None, f"tries for {patience:g} s", f"{seconds:.1f} s")
+
+    def do_hang_up(self) -> None:
+        self._stream.close()
+
+    def do_fall_silent(self) -> None:
+        self._stream.beating, self._stream.may_end = False, True
+
+    def do_terminate(self) -> None:
+        self.may_exit = True
+        self.subject.terminate()
+
+    async def do_expect_goodbye(self) -> None:
+        await self.until(lambda: self._stream.goodbye, "a Goodbye")
+
+    async def do_expect_heartbeats(self, number: int) -> None:
+        call = self._stream
+        await self.until(
+            lambda: len(call.beats) >= number and call.acknowledged >= 2,
+            f"{number} heartbeats that count the frames read",
+            lambda: f"{len(call.beats)}, the last with received={call.acknowledged}",
+            allow=self._silence,
+        )
+        gap = max(later - earlier for earlier, later in pairwise(call.beats))
+        expected = f"a heartbeat every {self._silence / 4:g} s"
+        require(gap < self._silence, None, expected, f"a gap of {gap:.1f} s")
+
+    async def do_impostor(self, certificate: Literal["foreign", "misnamed"]) -> None:
+        stage, self.may_exit = self.stage, True
+        keys = stage.keys("relay-9", "relay")
+        if certificate == "foreign":
+            keys = stage.foreign_keys("relay-0", "relay")
+        host, _, port = stage.relays[0].address.partition(":")
+        listener = self.cleanup.enter_context(socket.create_server((host, int(port))))
+        words = self.spawn(first_words(listener, keys, stage.folder))
+        await self.launch(words.done, "a TLS handshake, and then a closed connection")
+        require(not words.result(), None, "a closed connection", repr(words.result()))
+
+    def do_speak_newer(self) -> None:
+        """A frame of an unknown kind, and from now on an unknown field in each frame."""
+        self._stream.send(UNKNOWN_FRAME)
+        self._suffix = UNKNOWN_FIELD
+
+    async def do_expect_report(self, **wanted: str) -> None:
+        """The latest one, once it speaks of the present incarnation."""
+        call, fields = self._stream, {"incarnation": self.view.incarnation, **wanted}
+        await self.until(
+            lambda: call.report is not None and matches(describe(call.report), fields),
+            f"a Report with {show(fields)}",
+            lambda: "no Report" if call.report is None else call.report,
+        )
+
+    @property
+    def _stream(self) -> Call:
+        assert self.call
+        return self.call
+
+    def _send(self, frame: pb.RelayFrame) -> None:
+        if self._suffix:
+            getattr(frame, frame.WhichOneof("kind") or "").MergeFromString(self._suffix)
+        self._stream.send(frame.SerializeToString() + self._suffix)

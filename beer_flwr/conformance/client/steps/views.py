@@ -1,0 +1,148 @@
+"""Steps that change the client's place in the fleet."""
+
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from beer_flwr.conformance.client.mirror import require_close
+from beer_flwr.conformance.client.neighbour import Neighbour
+from beer_flwr.conformance.client.steps.stream import StreamSteps
+from beer_flwr.conformance.script import (
+    Failure,
+    require,
+    show,
+)
+from beer_flwr.wire import beer_pb2 as pb
+
+
+class ViewSteps(StreamSteps):
+    def do_admit(self, *names: str, seed: bool = False) -> None:
+        """A new incarnation, with new links to these neighbours."""
+        self._drop_round()
+        self.view.version += 1
+        self.view.incarnation, self.view.seed = self.view.version, seed
+        self.view.recipe.CopyFrom(self.recipe)
+        self.view.mean_examples = 32
+        if self.recipe.weigh_examples:
+            self.mirror.weight = self.task.num_examples / self.view.mean_examples
+        if seed:
+            self.mirror.take_round()
+        self.do_links(*names)
+
+    def do_links(self, *names: str) -> None:
+        """Keeps or opens the links to these neighbours, and closes the others."""
+        self._close(*self.neighbours.keys() - set(names))
+        for name in names:
+            if name not in self.neighbours:
+                self.view.version += 1
+                self.neighbours[name] = Neighbour(name, self.view.version, self.mirror)
+        # Backwards, since sums go by name and not by the view's order.
+        self.view.ClearField("neighbours")
+        self.view.neighbours.extend(self.neighbours[name].entry for name in reversed(names))
+        self._send_view()
+
+    def do_reopen(self, name: str) -> None:
+        names = sorted(self.neighbours)
+        self._close(name)
+        self.do_links(*names)
+
+    def do_evict(self) -> None:
+        self._drop_round()
+        self.view.incarnation, self.view.seed = 0, False
+        self._send_view()
+
+    def do_new_epoch(self, *names: str) -> None:
+        """With a lower version and the same incarnation, so that only the epoch tells."""
+        self._drop_round()
+        self.view.epoch = self.view.version = 1000
+        self.view.seed = False
+        self.do_links(*names)
+
+    def do_stale_view(self, epoch: int | None = None) -> None:
+        """One that would evict the subject."""
+        version = self.view.version - 1 if epoch is None else self.view.version + 10_000
+        self._send(
+            pb.RelayFrame(view=pb.View(run=self.view.run, epoch=epoch or 5000, version=version))
+        )
+
+    def do_view(
+        self,
+        paused: bool | None = None,
+        ended: bool = False,
+        run: str | None = None,
+        checkpoint_rounds: int | None = None,
+    ) -> None:
+        """Changes these fields. Without a stream, the next one brings them."""
+        if paused is not None:
+            self.view.paused = "the conformance case says so" * paused
+        self.view.ended = ended
+        self.view.run = run or self.view.run
+        self.view.checkpoint_rounds = checkpoint_rounds or self.view.checkpoint_rounds
+        if self.call:
+            self._send_view()
+
+    def do_resync(self, name: str) -> None:
+        self.neighbours[name].inbox.clear()
+        self._send(pb.RelayFrame(resync=pb.Resync(links=[self.neighbours[name].link])))
+
+    def do_power_cut(self) -> None:
+        self._stream.close()
+        self.call = None
+        self.subject.kill()
+        self.forget_process()
+        self._drop_round()
+        self.view.incarnation, self.view.seed = 0, False
+        self.mirror.hold(0, self.mirror.models[0], known=True)
+
+    async def do_expect_restored(self, round: int) -> None:
+        await self.do_expect_report(has_round="false", round=str(round), checkpoint=str(round))
+        self.mirror.hold(round, self.mirror.models[round], known=False)
+
+    async def do_expect_fresh_start(self) -> None:
+        """The command exits, or calls again as a new process would."""
+        self.may_exit = True
+        self.forget_process()
+        await self.until(
+            lambda: self.calls or self.subject.status is not None, "an exit, or a new session"
+        )
+        if self.calls:
+            self.view = pb.View(run=self.view.run, epoch=1, version=1, checkpoint_rounds=1000)
+            await self.do_accept()
+            await self.do_expect_report(round="0")
+
+    async def do_expect_complaint(self, name: str, violation: bool = True) -> None:
+        call, wanted = self._stream, (self.neighbours[name].link, violation)
+        await self.until(
+            lambda: (
+                call.report and wanted in [(c.link, c.violation) for c in call.report.complaints]
+            ),
+            f"a Report with a Complaint of link {wanted[0]} and violation={show(violation)}",
+            lambda: call.report,
+        )
+
+    async def do_pull(self) -> None:
+        self._send(pb.RelayFrame(export_wanted=pb.ExportWanted(pull=77)))
+        await self.until(lambda: 77 in self.exports, "an Export with pull=77")
+        parcel, layout = self.exports.pop(77), self.task.layout
+        round_ = parcel.header.export.round
+        require(round_ == self.mirror.round, None, f"round {self.mirror.round}", round_)
+        try:
+            tensors = safetensors.numpy.load(parcel.parts[0].tobytes())
+        except (SafetensorError, KeyError) as error:
+            raise Failure("a safetensors file", show(error)) from None
+        shapes = {tensor.name: tensor.shape for tensor in layout.tensors}
+        seen = {name: array.shape for name, array in tensors.items()}
+        require(seen == shapes, None, f"the tensors {show(shapes)}", seen)
+        require_close(layout.flatten(tensors), self.mirror.x, None, "the exported x")
+
+    def _send_view(self) -> None:
+        self.view.version += 1
+        self._send(pb.RelayFrame(view=self.view))
+
+    def _close(self, *names: str) -> None:
+        self.closed_links |= {self.neighbours.pop(name).link for name in names}
+
+    def _drop_round(self) -> None:
+        self._close(*self.neighbours)
+        self.view.ClearField("neighbours")
+        self.published.clear()
+        self.mirror.publics = {}

@@ -1,0 +1,84 @@
+"""Steps that wait for the views that a relay hands out."""
+
+from functools import partial
+
+from beer_flwr.conformance.relay.steps.nodes import NodeSteps
+from beer_flwr.conformance.relay.watch import Node
+from beer_flwr.conformance.script import (
+    QUIET_SECONDS,
+    describe,
+    matches,
+    require,
+    show,
+)
+from beer_flwr.wire import beer_pb2 as pb
+
+
+class ViewSteps(NodeSteps):
+    def do_mark(self) -> None:
+        """`incarnation`, `links` and `epoch` are now `same` or `new` against these views."""
+        for node in self.nodes.values():
+            node.marked = node.view or pb.View()
+
+    async def do_expect_view(self, *labels: str, **wanted: str) -> None:
+        for node in map(self.nodes.__getitem__, labels):
+            await self.until(
+                partial(_has_view, node, wanted),
+                f"a View for {node.label} {show(wanted)}".strip(),
+                partial(_seen_view, node, wanted),
+                allow=min(5, self.plan.grace_seconds),
+            )
+
+    async def do_hold(self, *labels: str, **wanted: str) -> None:
+        """For a while these views must stay so, and no chunk must come that is not owed."""
+        await self.do_expect_view(*labels, **wanted)
+        nodes = [self.nodes[label] for label in labels]
+        await self.within(QUIET_SECONDS, lambda: not all(_has_view(n, wanted) for n in nodes))
+        for node in nodes:
+            expected = f"the View of {node.label} to keep {show(wanted)}"
+            require(_has_view(node, wanted), None, expected, _seen_view(node, wanted))
+
+    async def do_expect_recipe(self, label: str, **wanted: str) -> None:
+        await self.do_expect_view(label, member="true")
+        recipe = describe((self.nodes[label].view or pb.View()).recipe)
+        require(matches(recipe, wanted), None, f"a Recipe with {show(wanted)}", recipe)
+
+    def do_expect_weights(self, label: str, most: float) -> None:
+        weights = [entry.weight for entry in (self.nodes[label].view or pb.View()).neighbours]
+        fit = min(weights) > 0 and sum(weights) <= most + 1e-12
+        require(fit, None, f"positive weights at {label} that sum to at most {most}", weights)
+
+    async def do_start(self) -> None:
+        """Boots the subject, and has every planned node admitted with its planned links."""
+        await self.do_boot()
+        for name in self.plan.nodes:
+            self.do_connect(name)
+        await self.do_expect_fleet()
+
+    async def do_expect_fleet(self) -> None:
+        for name in self.plan.nodes:
+            others = [b if a == name else a for a, b, _ in self.case.edges if name in (a, b)]
+            await self.do_expect_view(name, neighbours=",".join(sorted(others)), paused="false")
+        self.do_mark()
+
+
+def _has_view(node: Node, wanted: dict[str, str]) -> bool:
+    return node.view is not None and matches(_describe(node, node.view), wanted)
+
+
+def _seen_view(node: Node, wanted: dict[str, str]) -> object:
+    if node.view is None:
+        return "no View"
+    return {key: value for key, value in _describe(node, node.view).items() if key in wanted}
+
+
+def _describe(node: Node, view: pb.View) -> dict[str, object]:
+    links, old = ({entry.link for entry in v.neighbours} for v in (view, node.marked))
+    return describe(view) | {
+        "member": bool(view.incarnation),
+        "neighbours": ",".join(sorted(entry.name for entry in view.neighbours)) or "none",
+        "paused": bool(view.paused),
+        "epoch": "same" if view.epoch == node.marked.epoch else "new",
+        "incarnation": "same" if view.incarnation == node.marked.incarnation else "new",
+        "links": "same" if links <= old else "new",
+    }
