@@ -1,0 +1,22 @@
+"""What this client trains. Put your own model and data here."""
+
+import numpy as np
+
+from wire import f32, pb
+
+
+class Task:
+    """The conformance task of section 17."""
+
+    def __init__(self, node):
+        size = node["options"].get("size", 70)
+        tensors = [("bias", [5], False), ("table", [3, 40], True), ("weight", [size], False)]
+        self.layout = pb.Layout()
+        for name, shape, by_row in tensors:  # M1
+            self.layout.tensors.add(name=name, shape=shape, role="ROLE_TRAINED", by_row=by_row)
+        i = np.arange(125 + size)
+        self.initial = (((7 * i) % 17 - 8) / 8).astype(f32)
+        self.target = (((5 * i + 11 * node["index"]) % 23 - 11) / 4).astype(f32)
+
+    def gradient(self, x):
+        return x - self.target
