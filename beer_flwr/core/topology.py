@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 
-import networkx as nx
-
 from beer_flwr.core.recipe import Spectrum
 from beer_flwr.core.spectrum import metropolis_spectrum
 from beer_flwr.errors import ConfigError, suggestion
@@ -76,6 +74,8 @@ def _normal_edges(edges: Iterable[Edge]) -> tuple[Edge, ...]:
 
 
 def _cut_off(nodes: int, edges: Iterable[Edge]) -> set[int]:
+    import networkx as nx  # not at the top: a device builds no graph, and starts sooner without it
+
     graph: nx.Graph[int] = nx.empty_graph(nodes)
     graph.add_edges_from(edges)
     return set(graph) - nx.node_connected_component(graph, 0)
@@ -122,6 +122,8 @@ def _first_connected(nodes: int, draw: Callable[[int], Iterable[Edge]], seed: in
 def _regular(nodes: int, argument: str, seed: int) -> Iterable[Edge]:
     if not re.fullmatch(r"[0-9]{0,9}", argument):
         raise ConfigError(f"'regular' takes a degree, as in 'regular:4', not {argument!r}.")
+    import networkx as nx
+
     degree = int(argument or 4)
     if degree >= nodes - 1:
         return _complete(nodes)
@@ -134,6 +136,8 @@ def _regular(nodes: int, argument: str, seed: int) -> Iterable[Edge]:
 
 
 def _erdos_renyi(nodes: int, argument: str, seed: int) -> Iterable[Edge]:
+    import networkx as nx
+
     if argument and not (re.fullmatch(r"[01]?\.?[0-9]+", argument) and float(argument) <= 1):
         raise ConfigError(f"{argument!r} is no edge probability. Write 'erdos-renyi:0.3', say.")
     chance = float(argument) if argument else min(1, 2 * math.log(nodes + 1) / nodes)
