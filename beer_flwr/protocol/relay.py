@@ -1,7 +1,8 @@
 """A relay: it admits certificates, hands out views, and forwards chunks along current links."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from copy import copy
 from itertools import count
 
@@ -82,10 +83,8 @@ class Relay:
         if hello.name != name:
             reason = f"it claims to be {hello.name!r:.80}, but its certificate is that of {name}."
             raise Refuse(pb.Refusal.CODE_IDENTITY, reason)
-        try:
+        with _blaming_the_sender():
             decode_layout(hello.layout)
-        except PayloadError as error:
-            raise violation(error) from None
         if old := self.nodes.get(name):
             if old.hello.session != hello.session:
                 reason = f"another process is connected as {name}. Run each bundle once."
@@ -248,7 +247,8 @@ class Relay:
             case "arrival":
                 peer.nodes[frame.arrival.name] = frame.arrival.session
                 self._resync_neighbours_of(frame.arrival.name)
-                self._arrived(peer.name, frame.arrival, now)
+                with _blaming_the_sender():
+                    self._arrived(peer.name, frame.arrival, now)
             case "departure":
                 peer.nodes.pop(frame.departure.name, None)
                 if self.coordinator:
@@ -259,7 +259,8 @@ class Relay:
             case "plan" if frame.plan.revision > self.state.plan.revision:
                 self._adopt_plan(frame.plan, now)
             case "membership":
-                self._adopt_membership(frame.membership)
+                with _blaming_the_sender():
+                    self._adopt_membership(frame.membership)
             case "dismissal":
                 self._dismiss(self.name, frame.dismissal, now)
         return []
@@ -387,6 +388,14 @@ class Relay:
     def _save(self) -> None:
         self._store(self.state)
         self._stored_checkpoint = self.state.newest_checkpoint
+
+
+@contextmanager
+def _blaming_the_sender() -> Iterator[None]:
+    try:
+        yield
+    except PayloadError as error:
+        raise violation(error) from None
 
 
 def _arrival(node: NodeConnection) -> pb.Arrival:

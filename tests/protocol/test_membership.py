@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from beer_flwr.core.layout import Layout, Role, Tensor
+from beer_flwr.protocol.identity import Refuse
 from beer_flwr.wire import beer_pb2 as pb
 from tests.protocol.world import GRACE, LAYOUT, SIZE, STALL, World
 from tests.support.quadratic import error
@@ -232,3 +233,18 @@ def test_a_new_plan_adds_one_node_and_revokes_another():
     world.finish()
     optimum = np.mean([world[i].target for i in (0, 2, 3)], axis=0)
     np.testing.assert_allclose(world[3].result.x, optimum, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("sender", "receiver", "frame"),
+    [
+        ("relay-1", "relay-0", pb.PeerFrame(arrival=pb.Arrival(name="node-0", session=1))),
+        ("relay-0", "relay-1", pb.PeerFrame(membership=pb.Membership(recipe=pb.Recipe()))),
+    ],
+)
+def test_a_relay_that_sends_an_invalid_layout_is_told_so(sender, receiver, frame):
+    world = World(nodes=3, relays=2).start()
+    relay = world.relays[receiver].relay
+    world.until(lambda: sender in relay.peers)
+    with pytest.raises(Refuse, match="it sent a model with nothing to train"):
+        relay.from_peer(relay.peers[sender], frame, world.now)
