@@ -1,6 +1,5 @@
 """`beer conformance`."""
 
-import os
 import signal
 from collections import Counter
 from enum import StrEnum
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from beer_flwr.cli.common import quiet_grpc
 from beer_flwr.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def conformance(
 
     Example: beer conformance client -- beer client
     """
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # refused handshakes are part of the cases
+    quiet_grpc()
     import asyncio
 
     from beer_flwr.conformance import catalog

@@ -12,7 +12,8 @@ from typing import Literal
 from beer_flwr.conformance.catalog import Case, Suite, rules
 from beer_flwr.conformance.client.steps import ClientScript
 from beer_flwr.conformance.relay.steps import RelayScript
-from beer_flwr.conformance.script import Failure, Script, Settings
+from beer_flwr.conformance.script import Failure, Script, Settings, show
+from beer_flwr.errors import ConfigError
 
 SCRIPTS: dict[Suite, type[Script]] = {"client": ClientScript, "relay": RelayScript}
 
@@ -85,10 +86,13 @@ async def _play(suite: Suite, case: Case, settings: Settings) -> tuple[Result, F
         script = SCRIPTS[suite](case, settings, Path(folder))
         try:
             await script.play()
-        except Failure as error:
-            failure = error
+        except ConfigError:
+            raise
+        except Exception as error:  # no subject, however strange, costs the other cases their turn
+            failure = Failure("behaviour that the runner can follow", show(repr(error)))
+            failure = error if isinstance(error, Failure) else failure
             await asyncio.sleep(0.2)  # a process that is dying has last words
-            details = _explain(script, error)
+            details = _explain(script, failure)
         finally:
             await script.close()
     seconds = time.monotonic() - began

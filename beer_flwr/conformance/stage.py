@@ -78,5 +78,5 @@ class Stage:
 
     def clear(self) -> None:
         """Where `beer` ignores XDG_STATE_HOME, it has kept state under this case's own fleet id."""
-        if self._default_state:
+        if self._default_state and self._default_state.parent.name == self.fleet:
             shutil.rmtree(self._default_state.parent, ignore_errors=True)

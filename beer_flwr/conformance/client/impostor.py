@@ -18,7 +18,6 @@ async def first_words(listener: socket.socket, keys: KeyPair, folder: Path) -> b
     context.set_alpn_protocols(["h2"])
 
     loop, reader = asyncio.get_running_loop(), asyncio.StreamReader()
-    listener.setblocking(False)
     connection, _ = await loop.sock_accept(listener)
     with suppress(OSError):
         transport, _ = await loop.connect_accepted_socket(

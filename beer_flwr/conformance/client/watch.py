@@ -205,8 +205,9 @@ class ClientWatch(Script):
             )
             if mirror.known or len(mirror.publics) > 1:
                 due = digest([mirror.publics[mirror.round].h])
+                rule = "A2" if len(mirror.publics) > 1 else "L1"  # its payloads have moved h
                 require(
-                    offer.digest == due, "L1", f"the digest of its h, {show(due)}", offer.digest
+                    offer.digest == due, rule, f"the digest of its h, {show(due)}", offer.digest
                 )
         if sync.HasField("model") and mirror.known and not mirror.publics:
             held = {"trained": digest([mirror.x]), "frozen": digest([mirror.frozen])}

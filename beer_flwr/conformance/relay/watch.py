@@ -119,7 +119,7 @@ class RelayWatch(Script):
 
     def send_report(self, node: Node) -> None:
         """By default a member has a round and waits, and any other node is joining."""
-        if node.view is None or node.report is None:
+        if node.view is None or node.report is None or node.name not in self.plan.nodes:
             return
         member = bool(node.view.incarnation)
         report = pb.Report(

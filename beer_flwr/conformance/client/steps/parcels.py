@@ -11,13 +11,7 @@ import numpy as np
 from beer_flwr.conformance.catalog import Case
 from beer_flwr.conformance.client.neighbour import Neighbour, golden
 from beer_flwr.conformance.client.steps.stream import StreamSteps
-from beer_flwr.conformance.script import (
-    QUIET_SECONDS,
-    Settings,
-    describe,
-    matches,
-    show,
-)
+from beer_flwr.conformance.script import QUIET_SECONDS, Settings, describe, matches, show
 from beer_flwr.conformance.streams import cut
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import NOTHING, digest, encode_vector

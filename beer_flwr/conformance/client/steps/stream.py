@@ -1,5 +1,6 @@
 """Steps on the client's process and its stream."""
 
+import asyncio
 import socket
 import time
 from itertools import pairwise
@@ -9,14 +10,7 @@ from typing import Literal
 from beer_flwr.conformance.catalog import Case
 from beer_flwr.conformance.client.impostor import first_words
 from beer_flwr.conformance.client.watch import Call, ClientWatch
-from beer_flwr.conformance.script import (
-    Settings,
-    describe,
-    matches,
-    refusal,
-    require,
-    show,
-)
+from beer_flwr.conformance.script import Settings, describe, matches, refusal, require, show
 from beer_flwr.conformance.streams import UNKNOWN_FIELD, UNKNOWN_FRAME, listen
 from beer_flwr.wire import beer_pb2 as pb
 
@@ -51,12 +45,15 @@ class StreamSteps(ClientWatch):
         for neighbour in self.neighbours.values():
             neighbour.inbox.clear()
 
-    async def do_accept(self, silence: float = SILENCE) -> None:
-        """A Welcome and the present view. Then it waits for a report."""
+    async def do_welcome(self, silence: float = SILENCE) -> None:
         await self.do_expect_call()
         self._silence = silence
         self._send(pb.RelayFrame(welcome=pb.Welcome(version=1, silence_seconds=silence)))
         self._stream.beating, self._stream.may_end = True, False
+
+    async def do_accept(self, silence: float = SILENCE) -> None:
+        """A Welcome and the present view. Then it waits for a report."""
+        await self.do_welcome(silence)
         self._send(pb.RelayFrame(view=self.view))
         await self.do_expect_report(run=self.view.run)
 
@@ -110,11 +107,23 @@ class StreamSteps(ClientWatch):
         keys = stage.keys("relay-9", "relay")
         if certificate == "foreign":
             keys = stage.foreign_keys("relay-0", "relay")
-        host, _, port = stage.relays[0].address.partition(":")
-        listener = self.cleanup.enter_context(socket.create_server((host, int(port))))
+        listener = self.cleanup.enter_context(self._plain_listener())
         words = self.spawn(first_words(listener, keys, stage.folder))
         await self.launch(words.done, "a TLS handshake, and then a closed connection")
         require(not words.result(), None, "a closed connection", repr(words.result()))
+
+    async def do_turn_away(self) -> None:
+        """Starts the command, and closes its first connection without a word."""
+        with self._plain_listener() as listener:
+            caller = self.spawn(asyncio.get_running_loop().sock_accept(listener))
+            await self.launch(caller.done, "a connection")
+            caller.result()[0].close()
+
+    def _plain_listener(self) -> socket.socket:
+        host, _, port = self.stage.relays[0].address.partition(":")
+        listener = socket.create_server((host, int(port)))
+        listener.setblocking(False)
+        return listener
 
     def do_speak_newer(self) -> None:
         """A frame of an unknown kind, and from now on an unknown field in each frame."""

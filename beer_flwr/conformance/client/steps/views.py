@@ -6,12 +6,9 @@ from safetensors import SafetensorError
 from beer_flwr.conformance.client.mirror import require_close
 from beer_flwr.conformance.client.neighbour import Neighbour
 from beer_flwr.conformance.client.steps.stream import StreamSteps
-from beer_flwr.conformance.script import (
-    Failure,
-    require,
-    show,
-)
+from beer_flwr.conformance.script import QUIET_SECONDS, Failure, require, show
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.parcels import Parcel
 
 
 class ViewSteps(StreamSteps):
@@ -119,10 +116,21 @@ class ViewSteps(StreamSteps):
             lambda: call.report,
         )
 
+    async def do_expect_standstill(self) -> None:
+        """Two exports, some time apart, tell its round. One round may have been under way."""
+        first = (await self._export()).header.export.round
+        await self.within(QUIET_SECONDS)
+        second = (await self._export()).header.export.round
+        require(second <= first + 1, None, f"it to stay at round {first}", f"round {second}")
+
+    async def _export(self) -> Parcel:
+        number = self._stream.sent + 1
+        self._send(pb.RelayFrame(export_wanted=pb.ExportWanted(pull=number)))
+        await self.until(lambda: number in self.exports, f"an Export with pull={number}")
+        return self.exports.pop(number)
+
     async def do_pull(self) -> None:
-        self._send(pb.RelayFrame(export_wanted=pb.ExportWanted(pull=77)))
-        await self.until(lambda: 77 in self.exports, "an Export with pull=77")
-        parcel, layout = self.exports.pop(77), self.task.layout
+        parcel, layout = await self._export(), self.task.layout
         round_ = parcel.header.export.round
         require(round_ == self.mirror.round, None, f"round {self.mirror.round}", round_)
         try:

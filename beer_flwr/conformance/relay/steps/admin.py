@@ -1,6 +1,5 @@
 """Steps of the admin."""
 
-from copy import copy
 from functools import partial
 from typing import Literal
 
@@ -10,20 +9,9 @@ from google.protobuf.message import Message
 
 from beer_flwr.conformance.relay.steps.nodes import Certificate, NodeSteps
 from beer_flwr.conformance.relay.watch import Party
-from beer_flwr.conformance.script import (
-    QUIET_SECONDS,
-    describe,
-    matches,
-    parse,
-    require,
-    show,
-)
-from beer_flwr.conformance.streams import (
-    Stream,
-    cut,
-)
+from beer_flwr.conformance.script import QUIET_SECONDS, describe, matches, parse, require, show
+from beer_flwr.conformance.streams import Stream, cut
 from beer_flwr.net.channels import SERVICE
-from beer_flwr.protocol.identity import dns_name
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import Parcel
 
@@ -55,10 +43,8 @@ class AdminSteps(NodeSteps):
         replace_run: bool = False,
         certificate: Certificate = "own",
     ) -> None:
-        plan = copy(self.plan)
-        plan.revision, plan.run = revision, run or plan.run
-        if revoke:
-            del plan.roster[dns_name(revoke, "node")]
+        plan = self._revised_plan(revision, revoke)
+        plan.run = run or plan.run
         if outcome == "changed":
             for node in self.nodes.values():
                 if run or node.name == revoke:

@@ -7,14 +7,8 @@ import numpy as np
 
 from beer_flwr.conformance.relay.steps.nodes import NodeSteps
 from beer_flwr.conformance.relay.watch import Node
-from beer_flwr.conformance.script import (
-    QUIET_SECONDS,
-    require,
-    show,
-)
-from beer_flwr.conformance.streams import (
-    cut,
-)
+from beer_flwr.conformance.script import QUIET_SECONDS, require, show
+from beer_flwr.conformance.streams import cut
 from beer_flwr.core.compressors import make_compressor
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import CHUNK_BYTES, Parcel

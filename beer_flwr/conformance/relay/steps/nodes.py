@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import suppress
+from copy import copy
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -9,20 +10,12 @@ from typing import Any, Literal
 
 from beer_flwr.conformance.catalog import Case
 from beer_flwr.conformance.relay.watch import Node, Party, RelayWatch
-from beer_flwr.conformance.script import (
-    Settings,
-    describe,
-    require,
-)
-from beer_flwr.conformance.streams import (
-    UNKNOWN_FIELD,
-    UNKNOWN_FRAME,
-    Stream,
-    dial,
-)
+from beer_flwr.conformance.script import Settings, describe, require
+from beer_flwr.conformance.streams import UNKNOWN_FIELD, UNKNOWN_FRAME, Stream, dial
 from beer_flwr.core.layout import Layout
 from beer_flwr.fleet.certificates import KeyPair, issue
 from beer_flwr.net.channels import SERVICE
+from beer_flwr.protocol.identity import dns_name
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import encode_layout
 
@@ -41,8 +34,8 @@ class NodeSteps(RelayWatch):
 
     async def do_restart(self) -> None:
         """As after a power cut. Every stream is lost."""
-        for label in self.nodes:
-            self.do_hang_up(label)
+        for party in filter(None, [*self.nodes.values(), self.peer]):
+            self.do_hang_up(party.label)
         self.subject.kill()
         await self.do_boot()
 
@@ -202,6 +195,13 @@ class NodeSteps(RelayWatch):
             case "node":
                 return stage.keys("a", "node")
         return None
+
+    def _revised_plan(self, revision: int, revoke: str | None) -> pb.Plan:
+        plan = copy(self.plan)
+        plan.revision = revision
+        if revoke:
+            del plan.roster[dns_name(revoke, "node")]
+        return plan
 
     def _layout(self, kind: str) -> pb.Layout:
         layout = encode_layout(self.layout)

@@ -2,22 +2,13 @@
 
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from beer_flwr.conformance.relay.steps.nodes import Certificate
 from beer_flwr.conformance.relay.steps.views import ViewSteps
 from beer_flwr.conformance.relay.watch import Node, Party
-from beer_flwr.conformance.script import (
-    describe,
-    matches,
-    refusal,
-    require,
-    show,
-)
-from beer_flwr.conformance.streams import (
-    Stream,
-    listen,
-)
+from beer_flwr.conformance.script import describe, matches, refusal, require, show
+from beer_flwr.conformance.streams import Stream, listen
 from beer_flwr.net.channels import SERVICE
 from beer_flwr.wire import beer_pb2 as pb
 
@@ -113,8 +104,18 @@ class PeerSteps(ViewSteps):
         dismissal = pb.Dismissal(name=name, session=self.nodes[name].session, refusal=refusal(code))
         self._party("peer").send(pb.PeerFrame(dismissal=dismissal))
 
-    def do_usurp(self) -> None:
-        self._party("peer").send(pb.PeerFrame(membership=pb.Membership(run="usurped", epoch=1)))
+    def do_send_plan(self, revision: int, revoke: str | None = None) -> None:
+        if revoke:
+            self._doom(self.nodes[revoke])
+        self._party("peer").send(pb.PeerFrame(plan=self._revised_plan(revision, revoke)))
+
+    def do_send_empty(self, kind: Literal["plan", "membership", "dismissal", "arrival"]) -> None:
+        """An empty Arrival has a planned name, and no layout."""
+        frame = pb.PeerFrame()
+        getattr(frame, kind).SetInParent()
+        if kind == "arrival":
+            frame.arrival.name = self.plan.nodes[0]
+        self._party("peer").send(frame)
 
     async def do_expect_frame(self, label: str, kind: str, **wanted: str) -> None:
         """Takes the first such frame. `to=b` is a link, and `code` that of a Dismissal."""
@@ -128,6 +129,8 @@ class PeerSteps(ViewSteps):
                 extra["to"] = ",".join(n.name for n in view.neighbours if n.link in message.links)
             elif kind == "arrival":
                 extra["layout"] = message.layout == self._layout("task")
+            elif kind == "departure":
+                extra["reason"] = bool(message.reason)
             elif kind == "dismissal":
                 extra = describe(message.refusal)
             elif kind == "report":

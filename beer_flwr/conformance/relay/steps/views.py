@@ -4,13 +4,7 @@ from functools import partial
 
 from beer_flwr.conformance.relay.steps.nodes import NodeSteps
 from beer_flwr.conformance.relay.watch import Node
-from beer_flwr.conformance.script import (
-    QUIET_SECONDS,
-    describe,
-    matches,
-    require,
-    show,
-)
+from beer_flwr.conformance.script import QUIET_SECONDS, describe, matches, require, show
 from beer_flwr.wire import beer_pb2 as pb
 
 
