@@ -1,0 +1,86 @@
+"""`beer relay` with one fault. Usage: python broken_relay.py FAULT BUNDLE"""
+
+import sys
+
+from beer_flwr.cli import main
+from beer_flwr.protocol import relay
+from beer_flwr.protocol.connections import NodeConnection
+from beer_flwr.protocol.directory import Directory
+from beer_flwr.protocol.identity import Identity, dns_name
+from beer_flwr.protocol.relay import Relay
+from beer_flwr.wire.parcels import Sizes
+
+FAULTS = {}
+
+
+def replaces(owner, name):
+    """The fault stands in for this attribute, and is handed the right one first."""
+
+    def register(fault):
+        right = getattr(owner, name)
+        FAULTS[fault.__name__] = owner, name, lambda *a, **k: fault(right, *a, **k)
+
+    return register
+
+
+@replaces(Relay, "admit_node")
+def trusts_a_claimed_name(right, self, stream, identity, frame, now):
+    return right(self, stream, Identity(dns_name(frame.hello.name, "node"), None), frame, now)
+
+
+@replaces(Identity, "require")
+def ignores_fingerprints(right, self, role, plan):
+    right(Identity(self.dns_name, None), role, plan)
+
+
+@replaces(Identity, "require")
+def takes_a_node_for_the_admin(right, self, role, plan):
+    if role != "admin":
+        right(self, role, plan)
+
+
+@replaces(Relay, "admit_node")
+def lets_a_second_process_take_over(right, self, stream, identity, frame, now):
+    if old := self.nodes.get(identity.name):
+        self.drop_node(old, now)
+    return right(self, stream, identity, frame, now)
+
+
+@replaces(relay, "_common_version")
+def speaks_any_version(right, offered):
+    return 1
+
+
+@replaces(Directory, "far_end")
+def forwards_to_a_non_neighbour(right, self, link, name):
+    return right(self, link, name) or self.ends[link][1]
+
+
+@replaces(Relay, "_deliver")
+def delivers_twice(right, self, chunk, routes):
+    return right(self, chunk, routes) + right(self, chunk, routes)
+
+
+@replaces(Sizes, "check")
+def forwards_any_size(right, self, header):
+    pass
+
+
+@replaces(NodeConnection, "follow")
+def forwards_a_gap(right, self, chunk):
+    if chunk.HasField("header"):
+        right(self, chunk)
+
+
+@replaces(Directory, "view")
+def rounds_weights(right, self, *arguments):
+    view = right(self, *arguments)
+    for neighbour in view.neighbours:
+        neighbour.weight = round(neighbour.weight, 1)
+    return view
+
+
+if __name__ == "__main__":
+    setattr(*FAULTS[sys.argv[1]])
+    sys.argv[1] = "relay"
+    main()

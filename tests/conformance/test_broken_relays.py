@@ -1,0 +1,27 @@
+"""Each fault of broken_relay.py is caught by the case meant for it."""
+
+import sys
+
+import pytest
+
+from tests.conformance import broken_relay
+from tests.conformance.support import assert_caught, play
+
+CAUGHT_BY = {
+    "trusts_a_claimed_name": ("claimed-name", "seen:     a Welcome"),
+    "ignores_fingerprints": ("certificate-off-the-roster", "seen:     a Welcome"),
+    "takes_a_node_for_the_admin": ("status", "Status to end with PERMISSION_DENIED"),
+    "lets_a_second_process_take_over": ("duplicate-process", "the stream of a to stay open"),
+    "speaks_any_version": ("versions", "seen:     a Welcome"),
+    "forwards_to_a_non_neighbour": ("non-neighbour", "no chunk for c"),
+    "delivers_twice": ("forwards-along-links", "seen:     links:"),
+    "forwards_any_size": ("parcels-that-do-not-fit-the-model", "no chunk for z"),
+    "forwards_a_gap": ("chunks-that-break-their-parcel", "no chunk for z"),
+    "rounds_weights": ("forwards-along-links", "the weight 0.25"),
+}
+
+
+@pytest.mark.parametrize("fault", broken_relay.FAULTS)
+def test_a_broken_relay_is_caught(fault):
+    case, symptom = CAUGHT_BY[fault]
+    assert_caught(play("relay", case, [sys.executable, broken_relay.__file__, fault]), symptom)

@@ -1,0 +1,57 @@
+"""`beer client` and `beer relay` pass every case, and the cases reach every rule."""
+
+import re
+import tomllib
+
+import pytest
+
+from beer_flwr.conformance import catalog
+from tests.conformance.support import MANUAL, run_documented
+from tests.support.processes import ROOT
+
+SUITES = ["client", "relay"]
+RULES_OF_BOTH = {"V3", "B1", "B2", "S4"}
+
+
+def named_rules(suite):
+    return {rule for case in catalog.cases(suite) for rule in case.rules}
+
+
+@pytest.mark.parametrize("suite", SUITES)
+def test_the_product_conforms(suite):
+    output = run_documented(MANUAL, f"beer conformance {suite} -- beer {suite}")
+    assert output.endswith(f"\n{len(catalog.cases(suite))} passed.\n")
+
+
+def test_every_rule_has_a_case_and_every_case_a_rule():
+    client, relay = map(named_rules, SUITES)
+    assert client | relay == set(catalog.rules())
+    assert client & relay == RULES_OF_BOTH
+    assert all(case.rules for suite in SUITES for case in catalog.cases(suite))
+
+
+def test_each_must_stands_in_a_rule_with_a_number_of_its_own():
+    text = (ROOT / "docs" / "protocol.md").read_text().partition("## 1. Overview")[2]
+    numbers = re.findall(r"^- \*\*([A-Z]\d+)\*\* ", text, re.MULTILINE)
+    assert numbers == list(catalog.rules())
+    assert text.count("MUST") == sum(rule.count("MUST") for rule in catalog.rules().values())
+
+
+def test_a_rule_of_a_feature_binds_only_those_who_declare_it():
+    for suite in SUITES:
+        for case in catalog.cases(suite):
+            for rule in case.rules:
+                features = re.findall(r"^\(feature `(.+?)`\)", catalog.rules()[rule])
+                assert set(features) <= set(case.features), case.name
+
+
+def test_the_manual_lists_the_features():
+    for suite in SUITES:
+        [row] = re.findall(f"^\\| A {suite} \\|(.*)", MANUAL.read_text(), re.MULTILINE)
+        assert sorted(re.findall("`(.+?)`", row)) == catalog.features(suite)
+
+
+def test_the_manuals_case_is_a_real_one():
+    [sample] = re.findall("```toml\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    [(name, keys)] = tomllib.loads(sample).items()
+    assert catalog.Case(name=name, **keys) in catalog.cases("client")
