@@ -82,21 +82,25 @@ class Layout:
         )
 
     @cached_property
-    def block_starts(self) -> NDArray[np.intp]:
-        """Where each block of the trained vector begins. Blocks never span two tensors."""
-        starts = [np.zeros(0, np.intp)]
+    def block_edges(self) -> NDArray[np.int64]:
+        """Where each block of the trained vector begins, and where the last ends."""
+        edges = []
         offset = 0
         for tensor in self.select(Role.TRAINED):
             if tensor.size:
                 row = tensor.row_length
                 rows = np.arange(offset, offset + tensor.size, row)
-                starts.append(np.add.outer(rows, np.arange(0, row, BLOCK)).ravel())
+                edges.append(np.add.outer(rows, np.arange(0, row, BLOCK)).ravel())
             offset += tensor.size
-        return np.concatenate(starts)
+        return np.concatenate([*edges, [offset]], dtype=np.int64)
+
+    @property
+    def block_starts(self) -> NDArray[np.int64]:
+        return self.block_edges[:-1]
 
     @cached_property
-    def block_lengths(self) -> NDArray[np.intp]:
-        return np.diff(self.block_starts, append=self.size())
+    def block_lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.block_edges)
 
     def flatten(self, arrays: Mapping[str, Array], role: Role = Role.TRAINED) -> Vector:
         vector = np.empty(self.size(role), np.float32)

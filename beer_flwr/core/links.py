@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from beer_flwr.core import kernels
 from beer_flwr.core.compressors import Compressor
-from beer_flwr.core.layout import Vector, is_finite
+from beer_flwr.core.layout import Vector
 from beer_flwr.core.step import Delta
-from beer_flwr.errors import PayloadError
 
 
 @dataclass
@@ -34,10 +34,7 @@ class Neighbour:
         """Applies the neighbour's next delta. After a PayloadError the copy is of no use."""
         for copy, payload in ((self.h, delta.q_h), (self.g, delta.q_g)):
             if payload is not None:
-                with np.errstate(over="ignore"):
-                    copy += compressor.decode(payload)
-                if not is_finite(copy):
-                    raise PayloadError("a delta that overflows")
+                compressor.add(copy, payload)
         self.buffers = delta.buffers
         self.round = delta.round
 
@@ -48,11 +45,8 @@ class Neighbours:
     def __init__(self, neighbours: Iterable[Neighbour]) -> None:
         self._neighbours = list(neighbours)
 
-    def mix_model(self, h: Vector) -> Vector:
-        total = np.zeros_like(h)
-        for neighbour in self._neighbours:
-            total += _pull(neighbour.weight, neighbour.h, h)
-        return total
+    def pull_model(self, x: Vector, h: Vector, gamma: float) -> None:
+        self._add_pulls(x, h, [each.h for each in self._neighbours], factor=gamma)
 
     def mix_buffers(self, buffers: Vector) -> Vector:
         total = np.zeros_like(buffers)
@@ -60,12 +54,35 @@ class Neighbours:
             total += _pull(neighbour.weight, neighbour.buffers, buffers)
         return total
 
-    def advance_flows(self, g: Vector, gamma: float) -> Vector:
-        total = np.zeros_like(g)
-        for neighbour in self._neighbours:
-            neighbour.flow += _pull(gamma * neighbour.weight, neighbour.g, g)
-            total += neighbour.flow
-        return total
+    def advance_flows(self, v: Vector, g: Vector, gamma: float) -> None:
+        theirs, flows = [n.g for n in self._neighbours], [n.flow for n in self._neighbours]
+        self._add_pulls(v, g, theirs, flows, scale=gamma)
+
+    def _add_pulls(
+        self,
+        total: Vector,
+        ours: Vector,
+        theirs: list[Vector],
+        flows: list[Vector] | None = None,
+        *,
+        scale: float = 1,
+        factor: float = 1,
+    ) -> None:
+        """`scale` is for each link's weight, and `factor` for the sum."""
+        weights = [scale * neighbour.weight for neighbour in self._neighbours]
+        if kernels.compiled:
+            rows = kernels.addresses([ours, *theirs, *(flows or ())])[1:]
+            ends, flow_rows = rows[: len(theirs)], rows[len(theirs) :] or None
+            kernels.compiled.add_pulls(
+                total, ours, [0, len(ends)], ends, flow_rows, weights, factor
+            )
+            return
+        terms = np.zeros_like(ours)
+        for link, weight in enumerate(weights):
+            term = _pull(weight, theirs[link], ours)
+            terms += np.add(flows[link], term, out=flows[link]) if flows else term
+        terms *= np.float32(factor)
+        total += terms
 
 
 def _pull(weight: float, theirs: Vector, ours: Vector) -> Vector:

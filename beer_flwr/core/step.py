@@ -6,12 +6,14 @@ from typing import Protocol
 
 import numpy as np
 
-from beer_flwr.core import random
+from beer_flwr.core import kernels, random
 from beer_flwr.core.compressors import Compressor, Payload, make_compressor
 from beer_flwr.core.layout import Layout, Model, Vector, is_finite
 from beer_flwr.core.random import Seeds
 from beer_flwr.core.recipe import CLOSING_GAMMA, Recipe
 from beer_flwr.errors import DivergedError
+
+NOT_FINITE = "its model is no longer finite"
 
 Descend = Callable[[Vector, Vector], None]
 """Moves `x` in place against the direction `v`, which it may overwrite."""
@@ -19,8 +21,10 @@ Descend = Callable[[Vector, Vector], None]
 
 def sgd(lr: float) -> Descend:
     def descend(x: Vector, v: Vector) -> None:
-        v *= np.float32(lr)
-        x -= v
+        if kernels.compiled:
+            kernels.compiled.descend(x, v, lr)
+        else:
+            x -= np.float32(lr) * v
 
     return descend
 
@@ -38,14 +42,14 @@ class Delta:
 class Neighbourhood(Protocol):
     """The neighbours' public state after the previous round."""
 
-    def mix_model(self, h: Vector) -> Vector:
-        """A new vector: `sum(w_j * (h_j - h))`."""
+    def pull_model(self, x: Vector, h: Vector, gamma: float) -> None:
+        """Adds `gamma * sum(w_j * (h_j - h))` to `x`."""
 
     def mix_buffers(self, buffers: Vector) -> Vector:
         """A new vector: `sum(w_j * (b_j - b))`."""
 
-    def advance_flows(self, g: Vector, gamma: float) -> Vector:
-        """Adds `gamma * w_j * (g_j - g)` to each link's flow, and returns the flows' sum anew."""
+    def advance_flows(self, v: Vector, g: Vector, gamma: float) -> None:
+        """Adds `gamma * w_j * (g_j - g)` to each link's flow, and then the flows' sum to `v`."""
 
 
 class Compressors:
@@ -80,7 +84,7 @@ class Learner:
         self.compressors = Compressors(recipe, layout)
         self.model = model
         self.round = round_  # the last one published
-        self.m: Vector | None = None
+        self.m: Vector | None = None  # empty without momentum
         self.h = model.x.copy()
         self.g = np.zeros(model.x.shape if recipe.tracking else 0, np.float32)
         self.public_buffers = model.buffers.copy()
@@ -90,24 +94,14 @@ class Learner:
     def train(self, neighbours: Neighbourhood, gradient: Vector, descend: Descend) -> Delta:
         """One training round. It takes over `gradient`, which was computed at `model.x`."""
         with np.errstate(over="ignore", invalid="ignore"):
-            first = self.m is None
-            if self.m is None or not self._momentum:
-                self.m = gradient
-            else:
-                gradient *= np.float32(1 - self._momentum)
-                self.m *= np.float32(self._momentum)
-                self.m += gradient
-
+            first, v = self.m is None, gradient
+            self._average(v)
             q_g = None
             if self.recipe.tracking:
-                v = neighbours.advance_flows(self.g, self.recipe.gamma)
-                v += self.m
+                neighbours.advance_flows(v, self.g, self.recipe.gamma)
                 if not first:
                     q_g = self._follow(self.g, v, stream=1)
-            else:
-                v = self.m.copy()
             descend(self.model.x, v)
-            del v  # one vector less at the peak
             return self._publish(neighbours, self.recipe.gamma, q_g)
 
     def gossip(self, neighbours: Neighbourhood) -> Delta:
@@ -115,31 +109,36 @@ class Learner:
         with np.errstate(over="ignore", invalid="ignore"):
             return self._publish(neighbours, CLOSING_GAMMA, None)
 
+    def _average(self, gradient: Vector) -> None:
+        """Takes the gradient into `m`, and overwrites it with `m`."""
+        if self.m is None:
+            self.m = gradient.copy() if self._momentum else np.zeros(0, np.float32)
+        elif self._momentum and kernels.compiled:
+            kernels.compiled.average(self.m, gradient, self._momentum)
+        elif self._momentum:
+            gradient *= np.float32(1 - self._momentum)
+            self.m *= np.float32(self._momentum)
+            self.m += gradient
+            gradient[...] = self.m
+
     def _publish(self, neighbours: Neighbourhood, gamma: float, q_g: Payload | None) -> Delta:
         model = self.model
-        model.x += np.float32(gamma) * neighbours.mix_model(self.h)
+        neighbours.pull_model(model.x, self.h, gamma)
         if model.buffers.size:
             model.buffers += np.float32(gamma) * neighbours.mix_buffers(model.buffers)
-            _require_finite(model.buffers)
+            if not is_finite(model.buffers):
+                raise DivergedError(NOT_FINITE)
             self.public_buffers = model.buffers.copy()
         q_h = self._follow(self.h, model.x, stream=0)
         self.round += 1
         return Delta(self.round, q_h, q_g, self.public_buffers)
 
     def _follow(self, public: Vector, private: Vector, stream: int) -> Payload:
-        """EF21: send the compressed difference, and move the copy by exactly what was sent."""
-        compressor = self.compressors[self.round + 1]
         seeds = random.outputs(self._seeds, 1, skip=2 * self.round + stream)[..., 0]
-        payload = compressor.encode(_require_finite(private - public), seeds)
-        public += compressor.decode(payload)
-        _require_finite(public)
+        payload = self.compressors[self.round + 1].follow(public, private, seeds)
+        if payload is None:
+            raise DivergedError(NOT_FINITE)
         return payload
-
-
-def _require_finite(values: Vector) -> Vector:
-    if not is_finite(values):
-        raise DivergedError("its model is no longer finite")
-    return values
 
 
 def diverged(name: str, round_: int, symptom: object, recipe: Recipe, lr: str) -> DivergedError:

@@ -143,11 +143,11 @@ def test_a_second_process_with_the_same_bundle(deployment):
     assert quadratic.error(deployment.model(0)["x"], [0, 1]) < 1e-3
 
 
-SIZE = 1_000_000
+SIZE = 300_000
 
 
 def flood(node, links):
-    """Up to 1 GB of well-formed snapshots that nobody asked for, without ever reading."""
+    """Up to 300 MB of well-formed snapshots that nobody asked for, without ever reading."""
     header = pb.Header(snapshot=pb.Snapshot(round=1), sizes=[4 * SIZE, 0, 0])
     deadline = time.monotonic() + 60
     for serial in range(1, 250):

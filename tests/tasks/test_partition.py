@@ -39,5 +39,5 @@ def test_the_schemes_differ_in_skew():
 
 @pytest.mark.parametrize("scheme", ["dirichlet", "dirichlet:0", "dirichlet:nan", "sorted"])
 def test_a_wrong_scheme_is_named(scheme):
-    with pytest.raises(ConfigError, match="dirichlet:0.3"):
+    with pytest.raises(ConfigError, match=r"dirichlet:0\.3"):
         shares(scheme, 2)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 from numpy.typing import NDArray
 
+from beer_flwr.core import kernels
 from beer_flwr.core.layout import Layout, Vector, is_finite
 from beer_flwr.core.random import Seeds
 from beer_flwr.errors import PayloadError
@@ -21,6 +22,7 @@ class Compressor(ABC):
 
     size: int
     alpha: float  # E|C(z) - z|^2 <= (1 - alpha) |z|^2
+    _kernel_width = 0  # bits a value, for those that have a compiled twin
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -32,13 +34,50 @@ class Compressor(ABC):
 
     def decode(self, payload: Payload) -> Vector:
         """A new, finite vector, or a PayloadError."""
-        if payload.shape[-1] != self.size:
-            raise PayloadError(f"a payload of {payload.shape[-1]} bytes where {self.size} are due")
+        self._require_size(payload)
         with np.errstate(over="ignore", invalid="ignore"):
             values = self._expand(payload)
         if not is_finite(values):
             raise PayloadError("a payload with a non-finite value")
         return values
+
+    def add(self, copy: Vector, payload: Payload) -> None:
+        """Adds the decoded payload to `copy`, which is of no use after a PayloadError."""
+        self._require_size(payload)
+        if kernels.compiled and self._kernel_width:
+            edges = self.layout.block_edges
+            finite = kernels.compiled.advance_copy(copy, None, payload, edges, self._kernel_width)
+        else:
+            finite = self._add(copy, payload)
+        if not finite:
+            raise PayloadError("a payload that is non-finite or overflows")
+
+    def follow(self, public: Vector, private: Vector, seeds: Seeds) -> Payload | None:
+        """EF21: compresses the difference, and moves `public` by exactly what is sent.
+
+        None if a value is no longer finite.
+        """
+        if kernels.compiled and self._kernel_width:
+            payload = np.zeros((*public.shape[:-1], self.size), np.uint8)
+            edges, width = self.layout.block_edges, self._kernel_width
+            finite = kernels.compiled.advance_copy(public, private, payload, edges, width)
+            return payload if finite else None
+        with np.errstate(over="ignore", invalid="ignore"):
+            lag = private - public
+        if not is_finite(lag):
+            return None
+        payload = self.encode(lag, seeds)
+        del lag  # one vector less at the peak
+        return payload if self._add(public, payload) else None
+
+    def _add(self, copy: Vector, payload: Payload) -> bool:
+        with np.errstate(over="ignore", invalid="ignore"):
+            copy += self._expand(payload)
+        return is_finite(copy)
+
+    def _require_size(self, payload: Payload) -> None:
+        if payload.shape[-1] != self.size:
+            raise PayloadError(f"a payload of {payload.shape[-1]} bytes where {self.size} are due")
 
     @abstractmethod
     def _expand(self, payload: Payload) -> Vector: ...

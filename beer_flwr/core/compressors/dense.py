@@ -40,6 +40,7 @@ class Sign(Compressor):
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self._blocks = layout.block_count
+        self._kernel_width = 1
         self.size = self._blocks + bits.packed_size(self.dimension)
         self.alpha = 0.75 / BLOCK
 
@@ -78,7 +79,7 @@ class Quantize(Compressor):
 
     def __init__(self, layout: Layout, width: int) -> None:
         super().__init__(layout)
-        self._width = width
+        self._width = self._kernel_width = width
         self._top = 1 << (width - 1)
         self._header = 2 * layout.block_count
         self.size = self._header + bits.packed_size(self.dimension, width)

@@ -14,7 +14,7 @@ from beer_flwr.core.compressors import make_compressor
 from beer_flwr.core.layout import Array, Layout, Model, Vector, is_finite
 from beer_flwr.core.random import Seeds
 from beer_flwr.core.recipe import NODE_ALGORITHMS, Recipe
-from beer_flwr.core.step import Learner
+from beer_flwr.core.step import NOT_FINITE, Learner, sgd
 from beer_flwr.errors import DivergedError
 from beer_flwr.simulate.vector.mixing import Mixer
 
@@ -82,7 +82,7 @@ class OnGraph(Algorithm):
         self.learner = Learner(
             setup.recipe, setup.layout, setup.model, momentum=setup.momentum, seeds=setup.seeds
         )
-        self.h, self.mix, self.gamma = self.learner.h, setup.mixer.mix_model, setup.recipe.gamma
+        self.h, self.mix, self.gamma = self.learner.h, setup.mixer.mix, setup.recipe.gamma
         setup.mixer.public_buffers = self.learner.public_buffers
 
     def share_buffers(self) -> None:
@@ -111,7 +111,7 @@ class Node(OnGraph):
     def step(self, lr: float) -> None:
         def descend(x: Vector, v: Vector) -> None:
             self._v = v
-            x -= np.float32(lr) * v
+            sgd(lr)(x, v)
 
         setup, self._v = self.setup, None
         gradient = setup.gradients(setup.model, lr, setup.recipe.local_steps)
@@ -244,5 +244,5 @@ def _spread(z: Vector) -> float:
 
 def _require_finite(values: Vector) -> Vector:
     if not is_finite(values):
-        raise DivergedError("its model is no longer finite")
+        raise DivergedError(NOT_FINITE)
     return values

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from beer_flwr.core import kernels
 from beer_flwr.core.layout import Array, Vector
 from beer_flwr.core.topology import Topology
 
@@ -35,25 +36,42 @@ class Mixer:
     """
 
     def __init__(self, topology: Topology, names: Sequence[str], dimension: int) -> None:
-        self._batches = list(_batches(topology, names, dimension))
-        self._flows: list[Vector] = []
+        links = _links(topology, names)
+        self._batches = list(_batches(links, dimension))
+        self._firsts = np.cumsum([0, *map(len, links)])
+        self._neighbours = np.array([other for own in links for other in own], np.intp)
+        self._weights = np.array([weight for own in links for weight in own.values()])
+        # A row for each link. Until it is written to, it takes no memory.
+        self._flows = np.zeros((len(self._neighbours), dimension), np.float32)
         self.public_buffers: Vector = np.zeros((topology.nodes, 0), np.float32)
 
-    def mix_model(self, h: Vector) -> Vector:
-        return self._mix(h, h)
+    def mix(self, z: Vector) -> Vector:
+        """A new array: `sum(w_j * (z_j - z))`."""
+        return self._mix(z, z)
 
     def mix_buffers(self, buffers: Vector) -> Vector:
         return self._mix(self.public_buffers, buffers)
 
-    def advance_flows(self, g: Vector, gamma: float) -> Vector:
-        self._flows = self._flows or [
-            np.zeros((*batch.neighbours.shape, g.shape[-1]), np.float32) for batch in self._batches
-        ]
-        total = np.empty_like(g)
-        for batch, flows in zip(self._batches, self._flows, strict=True):
-            flows += batch.pulls(g, g, gamma)
-            total[batch.nodes] = flows.sum(axis=0)
-        return total
+    def pull_model(self, x: Vector, h: Vector, gamma: float) -> None:
+        if kernels.compiled:
+            theirs = _rows(h)[self._neighbours]
+            kernels.compiled.add_pulls(
+                x, h, self._firsts, theirs, None, self._weights, factor=gamma
+            )
+        else:
+            x += np.float32(gamma) * self.mix(h)
+
+    def advance_flows(self, v: Vector, g: Vector, gamma: float) -> None:
+        if kernels.compiled:
+            theirs, flows = _rows(g)[self._neighbours], _rows(self._flows)
+            kernels.compiled.add_pulls(v, g, self._firsts, theirs, flows, gamma * self._weights)
+            return
+        rest = self._flows
+        for batch in self._batches:
+            pulls, count = batch.pulls(g, g, gamma), batch.neighbours.size
+            flows, rest = rest[:count].reshape(pulls.shape), rest[count:]
+            flows += pulls
+            v[batch.nodes] += flows.sum(axis=0)
 
     def _mix(self, theirs: Vector, ours: Vector) -> Vector:
         total = np.empty_like(ours)
@@ -62,10 +80,20 @@ class Mixer:
         return total
 
 
-def _batches(topology: Topology, names: Sequence[str], dimension: int) -> Iterator[_Batch]:
+def _rows(matrix: Vector) -> Array:
+    """The address of each row."""
+    return matrix.ctypes.data + matrix.strides[0] * np.arange(len(matrix), dtype=np.uintp)
+
+
+def _links(topology: Topology, names: Sequence[str]) -> list[dict[int, float]]:
+    """For each node its neighbours' weights, in the order of their names."""
     links: list[dict[int, float]] = [{} for _ in names]
     for (a, b), weight in topology.weights.items():
         links[a][b] = links[b][a] = weight
+    return [dict(sorted(own.items(), key=lambda link: names[link[0]])) for own in links]
+
+
+def _batches(links: list[dict[int, float]], dimension: int) -> Iterator[_Batch]:
     by_degree = defaultdict(list)
     for node, own in enumerate(links):
         by_degree[len(own)].append(node)
@@ -73,11 +101,9 @@ def _batches(topology: Topology, names: Sequence[str], dimension: int) -> Iterat
         size = max(1, _BATCH_VALUES // max(1, degree * dimension))
         for start in range(0, len(alike), size):
             nodes = alike[start : start + size]
-            rows = {node: sorted(links[node], key=names.__getitem__) for node in nodes}
-            weights = [[links[node][other] for other in row] for node, row in rows.items()]
             in_a_row = nodes[-1] - nodes[0] < len(nodes)  # then indexing need not copy
             yield _Batch(
                 slice(nodes[0], nodes[-1] + 1) if in_a_row else np.array(nodes),
-                np.array(list(rows.values()), np.intp).T.copy(),
-                np.array(weights).T[..., None].copy(),
+                np.array([list(links[node]) for node in nodes], np.intp).T.copy(),
+                np.array([list(links[node].values()) for node in nodes]).T[..., None].copy(),
             )

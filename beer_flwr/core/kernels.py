@@ -1,0 +1,80 @@
+"""The compiled twins of the step's loops, if the installation had a C compiler to build them.
+
+They give the same bits as the NumPy versions, make no temporary vectors, and release the GIL.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_float, c_int, c_int64, c_void_p
+from pathlib import Path
+
+import numpy as np
+
+from beer_flwr.core.layout import Array, Vector
+
+_SIGNATURES = {
+    "average": [c_void_p, c_void_p, c_int64, c_float, c_float],
+    "descend": [c_void_p, c_void_p, c_int64, c_float],
+    "add_pulls": [*[c_void_p] * 2, *[c_int64] * 2, *[c_void_p] * 4, c_float],
+    "advance_copy": [*[c_void_p] * 3, *[c_int64] * 2, c_void_p, c_int64, c_int],
+}
+
+
+class Kernels:
+    def __init__(self, path: Path) -> None:
+        self._library = ctypes.CDLL(str(path))
+        for name, arguments in _SIGNATURES.items():
+            getattr(self._library, name).argtypes = arguments
+
+    def average(self, mean: Vector, values: Vector, keep: float) -> None:
+        """Sets both to `keep * mean + (1 - keep) * values`."""
+        self._library.average(*addresses([mean, values]), mean.size, keep, 1 - keep)
+
+    def descend(self, x: Vector, v: Vector, lr: float) -> None:
+        self._library.descend(*addresses([x, v]), x.size, lr)
+
+    def add_pulls(
+        self,
+        total: Vector,
+        ours: Vector,
+        firsts: Sequence[int] | Array,
+        theirs: Sequence[int] | Array,
+        flows: Sequence[int] | Array | None,
+        weights: Sequence[float] | Array,
+        factor: float = 1,
+    ) -> None:
+        """`theirs` and `flows` hold, for each link, the address of a row like those of `ours`."""
+        tables = (
+            np.asarray(firsts, np.int64),
+            np.asarray(theirs, np.uintp),
+            None if flows is None else np.asarray(flows, np.uintp),
+            np.asarray(weights, np.float32),
+        )
+        rows, size = len(firsts) - 1, ours.shape[-1]
+        assert rows * size == ours.size and firsts[-1] == len(theirs) == len(weights)
+        pointers = (None if table is None else table.ctypes.data for table in tables)
+        self._library.add_pulls(*addresses([total, ours]), rows, size, *pointers, factor)
+
+    def advance_copy(
+        self, copy: Vector, private: Vector | None, payload: Array, edges: Array, width: int
+    ) -> bool:
+        """For `sign` (a width of 1) and `quant`. Returns whether all stayed finite."""
+        payload, size, blocks = np.ascontiguousarray(payload), copy.shape[-1], len(edges) - 1
+        payload_size = blocks * min(width, 2) + (size * width + 7) // 8
+        assert edges[-1] == size and payload.shape == (*copy.shape[:-1], payload_size)
+        vectors = [*addresses([copy]), None] if private is None else addresses([copy, private])
+        rows = payload.size // max(1, payload_size)
+        arguments = (payload.ctypes.data, rows, payload_size, edges.ctypes.data, blocks, width)
+        return bool(self._library.advance_copy(*vectors, *arguments))
+
+
+def addresses(vectors: Sequence[Vector]) -> list[int]:
+    """Of float32 arrays of one shape, each in one piece."""
+    for each in vectors:
+        if each.shape != vectors[0].shape or each.dtype != np.float32 or not each.flags.carray:
+            raise ValueError("a kernel needs writable, contiguous float32 arrays of one shape")
+    return [each.ctypes.data for each in vectors]
+
+
+_LIBRARY = Path(__file__).with_name("libkernels.so")
+compiled = Kernels(_LIBRARY) if _LIBRARY.exists() else None
