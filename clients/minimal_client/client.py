@@ -15,7 +15,6 @@ from pathlib import Path
 
 import grpc
 import numpy as np
-
 from node import Node
 from task import Task
 from wire import Violation, pb

@@ -4,7 +4,6 @@ import math
 import sys
 
 import numpy as np
-
 from wire import f32, finite
 
 

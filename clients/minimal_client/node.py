@@ -6,7 +6,6 @@ import queue
 import sys
 
 import numpy as np
-
 from compressors import Compressor
 from wire import Violation, checksum, digest, f32, finite, floats, pb
 

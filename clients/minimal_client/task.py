@@ -1,7 +1,6 @@
 """What this client trains. Put your own model and data here."""
 
 import numpy as np
-
 from wire import f32, pb
 
 
