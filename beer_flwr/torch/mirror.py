@@ -102,9 +102,8 @@ class Mirror:
     def read(self, arrays: Mapping[str, Array]) -> None:
         """Takes over what has changed since `write`. The rest keeps its float32 precision."""
         for name, array in arrays.items():
-            tensor, master = self[name], torch.from_numpy(array)
+            tensor, master = self[name].cpu(), torch.from_numpy(array)
             if tensor.dtype != torch.float32:
-                tensor = tensor.cpu()
                 tensor = torch.where(tensor == master.to(tensor.dtype), master, tensor)
             master.copy_(tensor)
 
@@ -114,7 +113,7 @@ class Mirror:
         gradient = np.zeros(self.layout.size(), np.float32)
         for name, view in self.layout.views(gradient).items():
             if (grad := self.trained[name].grad) is not None:
-                torch.from_numpy(view).copy_(grad.to_dense())
+                torch.from_numpy(view).copy_(grad.cpu().to_dense())
         return gradient
 
     def export(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
@@ -195,10 +194,11 @@ def _require_usable(
 def _require_trainable(trained: Mapping[str, torch.Tensor]) -> None:
     owners: dict[tuple[torch.device, int], str] = {}
     for name, p in trained.items():
-        if p.numel() and (other := owners.setdefault((p.device, p.data_ptr()), name)) != name:
+        address = p.data_ptr()  # 0 on a device that shows no addresses
+        if address and (other := owners.setdefault((p.device, address), name)) != name:
             raise ConfigError(
                 f"{other!r} and {name!r} are two parameters in the same memory. "
                 "Tie them by using one in both places, as in `b.weight = a.weight`."
             )
-    if not owners:
+    if not any(p.numel() for p in trained.values()):
         raise ConfigError("there is nothing to train: every parameter is frozen.")

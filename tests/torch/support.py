@@ -1,9 +1,11 @@
 """Nodes on threads of the test's own process, which imports torch once, and small models."""
 
 import asyncio
+import json
 import queue
 import threading
 
+import pytest
 import torch
 from torch import nn
 
@@ -14,6 +16,8 @@ from beer_flwr.torch import join
 from tests.support.processes import PATIENCE
 
 EXACT = {"training.compressor": "none", "training.momentum": 0, "training.schedule": "constant"}
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 class Fleet:
@@ -127,6 +131,10 @@ def token_batches(seed, count=4, device="cpu"):
     """For Zoo: the target is the first token. Tokens from 4 up never occur."""
     tokens = torch.randint(4, (count, 16, 4), generator=torch.Generator().manual_seed(seed))
     return [(batch.to(device), batch[:, 0].to(device)) for batch in tokens]
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
 
 
 def seeded(make, seed=0):
