@@ -30,6 +30,26 @@ def cycle(loader: Iterable[Batch]) -> Iterator[Batch]:
             )
 
 
+class Batches(Iterator[Batch]):
+    """A `cycle` whose shuffles depend on nothing else that draws from torch's global generator.
+
+    So a node gets the same batches alone as in a stack, where all nodes share that generator.
+    """
+
+    def __init__(self, loader: Iterable[Batch]) -> None:
+        self._source = cycle(loader)
+        self._state = torch.Generator().manual_seed(int(torch.randint(2**62, ()))).get_state()
+
+    def __next__(self) -> Batch:
+        outer = torch.get_rng_state()
+        torch.set_rng_state(self._state)
+        try:
+            return next(self._source)
+        finally:
+            self._state = torch.get_rng_state()
+            torch.set_rng_state(outer)
+
+
 @dataclass(frozen=True)
 class Call:
     """A batch, split into the model's arguments and the loss's target."""

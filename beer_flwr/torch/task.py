@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.tasks import Stack
-from beer_flwr.torch.data import Call, cycle
+from beer_flwr.torch.data import Batches, Call
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.stack import stack_of
 
@@ -51,7 +51,7 @@ class TorchTask:
         self.roles = self.mirror.roles
         self.lr = lr
         self.num_examples = _count(loader) if examples is None else examples
-        self._batches = cycle(loader)
+        self._batches = Batches(loader)
         self._test, self._evaluate = test, evaluate
         self._frozen: dict[str, Array] = {}
 

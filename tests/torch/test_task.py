@@ -123,7 +123,7 @@ def network(layer=nn.Linear):
 
 
 def small_task(index, layer=nn.Linear, penalty=0.0):
-    """Each node has its own frozen weights, its own loss, and a last batch of its own size."""
+    """Each node has its own frozen weights, loss and shuffle, and a last batch of its own size."""
     model = seeded(lambda: network(layer), index)
     data = TensorDataset(torch.randn(5 + index, 3), torch.randint(4, (5 + index,)))
 
@@ -131,7 +131,7 @@ def small_task(index, layer=nn.Linear, penalty=0.0):
         value = (index + 1) * cross_entropy(output, target)
         return value + penalty * model[4].weight.square().sum() if penalty else value
 
-    return TorchTask(model, DataLoader(data, batch_size=4), loss)
+    return TorchTask(model, DataLoader(data, batch_size=4, shuffle=True), loss)
 
 
 @pytest.mark.parametrize(
