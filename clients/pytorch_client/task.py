@@ -27,4 +27,6 @@ def parts(node: NodeInfo, **overrides):
 
 def make(node: NodeInfo) -> TorchTask:
     model, train, test = parts(node)
-    return TorchTask(model, train, nn.CrossEntropyLoss(), test=test)
+    task = TorchTask(model, train, nn.CrossEntropyLoss(), test=test)
+    task.shared_evaluation = True  # every node has the same test set, so one can judge for all
+    return task

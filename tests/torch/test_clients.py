@@ -2,22 +2,22 @@
 
 import gzip
 import hashlib
-import json
 import re
 import runpy
-import shlex
 import shutil
-import sys
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 from safetensors.torch import load_file
 
 from beer_flwr.errors import ConfigError
-from tests.support.processes import BEER, ROOT, free_address
+from tests.support.processes import ROOT
+from tests.torch.scripts import Script, follow, use_free_port
+from tests.torch.support import summary
 
 CLIENTS = ROOT / "clients"
 fashion_mnist = runpy.run_path(CLIENTS / "pytorch_client" / "fashion_mnist.py")
@@ -29,27 +29,10 @@ needs_fashion_mnist = pytest.mark.skipif(
 def follow_readme(deployment, client, block):
     """Only the relay's port differs from the page."""
     folder = shutil.copytree(CLIENTS / client, deployment.folder / client)
-    fleet_file = folder / "fleet.toml"
-    relays = f'[fleet]\nrelays = ["{free_address()}"]\ngrace = 300'
-    fleet_file.write_text(fleet_file.read_text().replace("[fleet]", relays))
-    background = []
-    for line in re.findall(r"```sh\n(.*?)```", (folder / "README.md").read_text(), re.S)[
-        block
-    ].splitlines():
-        program, *arguments = shlex.split(line.removesuffix("&"))
-        command = [*{"beer": BEER, "python": [sys.executable]}[program], *arguments]
-        process = deployment.start(arguments[0], command, cwd=folder)
-        if not line.endswith("&"):
-            assert process.wait() == 0, process.log
-        elif arguments[0] != "relay":
-            background.append(process)
-    for process in background:
-        process.ends()
+    use_free_port(folder / "fleet.toml")
+    blocks = re.findall(r"```sh\n(.*?)```", (folder / "README.md").read_text(), re.S)
+    follow(deployment, blocks[block], folder)
     return folder
-
-
-def summary(folder):
-    return json.loads((folder / "summary.json").read_text())
 
 
 @needs_fashion_mnist
@@ -114,9 +97,17 @@ def test_a_download_is_checked_and_kept(tmp_path, monkeypatch):
     assert fashion_mnist["read"](folder, "t10k")[1].tolist() == [3, 9]
 
 
+CLASSIFY = """
+import sys, transformers
+classify = transformers.pipeline("text-classification", sys.argv[1])
+print("label:", classify("I forgot my password")[0]["label"])
+"""
+
+
 @pytest.mark.timeout(600)
 def test_a_pretrained_model_is_fine_tuned_for_few_bytes(deployment):
-    transformers = pytest.importorskip("transformers")
+    if not find_spec("transformers"):
+        pytest.skip("needs transformers")
     hub = pytest.importorskip("huggingface_hub")
     try:
         hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
@@ -126,13 +117,12 @@ def test_a_pretrained_model_is_fine_tuned_for_few_bytes(deployment):
     result = summary(out)
     assert result["metrics"]["accuracy"] > 0.8  # a node has one label of three
     assert result["nodes"][0]["bytes_sent"] < (out / "model.safetensors").stat().st_size / 4
-    classify = transformers.pipeline("text-classification", str(out))
-    assert classify("I forgot my password")[0]["label"] == "login"
+    (deployment.folder / "classify.py").write_text(CLASSIFY)
+    assert "label: login" in Script(deployment, deployment.folder, "classify.py", out).ends()
 
 
 def test_csv_files_as_people_save_them(tmp_path):
-    pytest.importorskip("transformers")
-    read = runpy.run_path(CLIENTS / "finetune_client" / "finetune.py")["read_examples"]
+    read = runpy.run_path(CLIENTS / "finetune_client" / "labelled_texts.py")["read_examples"]
     path = tmp_path / "data.csv"
     path.write_bytes('\ufeffLabel, Text\r\nLogin ,"café, please"\r\n\r\n'.encode())
     assert read(path, ["billing", "login"]) == [("café, please", 1)]
