@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from beer_flwr.core.layout import Array, Layout, Model
-from beer_flwr.errors import ConfigError
+from beer_flwr.errors import ConfigError, Terminated
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.net.client import Client, Hooks, Progress
 from beer_flwr.net.results import Results
@@ -52,7 +52,7 @@ def join(
     Args:
         bundle: this node's folder, as `beer init` wrote it.
         state: where checkpoints go. Default: the user's state folder.
-        out: where `model.safetensors` and `summary.json` go. Default: beside the checkpoints.
+        out: where the model, summary and metrics go. Default: beside the checkpoints.
         examples: the size of this node's data, for `weighting = "examples"`.
         max_grad_norm: clips the gradient that `optimizer` is handed.
         constant: names or glob patterns of float buffers that never change, and so are sent once.
@@ -72,6 +72,10 @@ def join(
             fleet_optimizer = node.start()
             try:
                 yield fleet_optimizer
+            except BaseException as error:
+                if not fleet_optimizer.finished:
+                    node.results.cut_short(error)
+                raise
             finally:
                 node.stop(fleet_optimizer)
     finally:
@@ -106,13 +110,13 @@ class _Node(Hooks):
             momentum=descent.momentum,
             insecure=insecure,
         )
-        self._results = Results(self.client, self._mirror.layout, state, out)
+        self.results = Results(self.client, self._mirror.layout, state, out)
 
     def start(self) -> FleetOptimizer:
         self._descent.widen_state()
         optimizer = FleetOptimizer(self.client, self._descent, self._frozen)
         self._restore()
-        self._results.started()
+        self.results.started()
         lr = optimizer.recipe.lr
         if optimizer.finished:
             log.warning(
@@ -127,9 +131,10 @@ class _Node(Hooks):
         optimizer.close()
         if optimizer.finished:
             metrics = {str(key): float(value) for key, value in optimizer.metrics.items()}
-            self._results.write_summary(metrics)
-            self._results.announce(metrics)
+            self.results.write_summary(metrics)
+            self.results.announce(metrics)
         else:
+            self.results.cut_short(Terminated())  # unless an error is on record already
             name, done = self.client.name, optimizer.round
             log.warning("%s leaves the fleet after round %d of %d", name, done, optimizer.rounds)
 
@@ -141,11 +146,11 @@ class _Node(Hooks):
         return self._private.save()
 
     def stepped(self, progress: Progress, model: Model) -> None:
-        self._results.stepped(progress)
+        self.results.stepped(progress)
 
     def finished(self, model: Model) -> None:
-        self._results.write_model(self.export(self._mirror.layout, model))
-        self._results.write_summary({})
+        self.results.write_model(self.export(self._mirror.layout, model))
+        self.results.write_summary({})
 
     def _restore(self) -> None:
         restored, self.client.restored = self.client.restored, {}

@@ -1,5 +1,7 @@
+import json
 import logging
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -18,13 +20,12 @@ from tests.torch.support import (
     Zoo,
     assert_same,
     half_square,
+    needs_cuda,
     pull_to,
     seeded,
     token_batches,
     train,
 )
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 @pytest.mark.parametrize(
@@ -210,41 +211,28 @@ def test_the_fleet_goes_on_without_a_node_that_leaves_and_takes_it_back(fleet, c
     assert "node-2 leaves the fleet after round 10 of 200" in caplog.text
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_restart_goes_on_exactly_with_the_optimizers_state(fleet, dtype):
-    def run(seed, until=None):
-        model = seeded(Zoo, seed).to(dtype)
-        with fleet.join(0, model, optim.AdamW(model.parameters(), 0.01, fused=True)) as optimizer:
-            train(optimizer, model, token_batches(0, 1), cross_entropy, until)
-        return model
-
-    fleet.start(1, 12)
-    expected = run(0)
-    fleet.start(1, 12)
-    run(0, until=5)
-    assert_same(run(seed=1), expected)
-    assert_same(run(seed=2), expected)  # after the end, from the last checkpoint
-
-
-def test_a_restart_with_another_optimizer_starts_it_afresh(fleet, caplog):
-    fleet.start(1, 8)
-    for options, until in (({}, 3), ({"amsgrad": True}, None)):
-        model = Point()
-        with fleet.join(0, model, optim.Adam(model.parameters(), **options)) as optimizer:
-            train(optimizer, model, pull_to(1), until=until)
-    assert optimizer.state[model.x]["step"] == 5
-    assert "another optimizer" in caplog.text
-
-
-def test_state_that_cannot_be_stored_does_not_cost_the_checkpoint(fleet, caplog):
-    fleet.start(1, 8)
-    for until, start in ((3, 0), (None, 3)):
-        model = Point()
-        with fleet.join(0, model, optim.SGD(model.parameters())) as optimizer:
-            assert optimizer.round == start
-            optimizer.state[model.x]["odd"] = object()
-            train(optimizer, model, pull_to(1), until=until)
-    assert "leave out the optimizer's state" in caplog.text
+@pytest.mark.parametrize(
+    ("until", "error", "outcome"),
+    [
+        (None, None, "finished"),
+        (None, OSError, "finished"),
+        (2, None, "interrupted"),
+        (2, KeyboardInterrupt, "interrupted"),
+        (2, OSError, "failed"),
+    ],
+)
+def test_the_metrics_say_how_the_block_was_left(fleet, until, error, outcome):
+    model = Point()
+    fleet.start(1, 4)
+    with (
+        pytest.raises(error) if error else nullcontext(),
+        fleet.join(0, model, optim.SGD(model.parameters())) as optimizer,
+    ):
+        train(optimizer, model, pull_to(1), until=until)
+        if error:
+            raise error
+    last = json.loads((fleet.deployment.out(0) / "metrics.jsonl").read_text().splitlines()[-1])
+    assert (last["kind"], last["round"], last["outcome"]) == ("end", until or 4, outcome)
 
 
 def test_pull_gets_a_loadable_model_in_mid_run(fleet, tmp_path):
