@@ -43,6 +43,7 @@ class Descent:
         self._max_grad_norm = max_grad_norm
         self._optimized = parameters_of(optimizer)
         self._frozen_versions: dict[str, int] = {}
+        self._stepping = False
 
     @property
     def momentum(self) -> float | None:
@@ -78,8 +79,20 @@ class Descent:
             if isinstance(self.optimizer, SparseAdam):
                 for p in trained.values():
                     p.grad = None if p.grad is None else p.grad.to_sparse(1)
-            self.optimizer.step()
+            self._stepping = True
+            try:
+                self.optimizer.step()
+            finally:
+                self._stepping = False
             mirror.read(values)
+
+    def refuse_other_steps(self, *_: object) -> None:
+        """A hook for the user's optimizer, whose own steps would train alone and for ever."""
+        if not self._stepping:
+            raise ConfigError(
+                "step() was called on the optimizer given to `join`, which takes no round. "
+                "Call it on the one that `join` yields: `with join(...) as optimizer`."
+            )
 
     def note_frozen(self) -> None:
         names = self.mirror.names(Role.FROZEN)

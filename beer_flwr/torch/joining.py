@@ -68,7 +68,7 @@ def join(
     folders = _folder(state) or loaded.default_state(), _folder(out)
     node = _Node(loaded, descent, *folders, examples, insecure)
     try:
-        with node.client:
+        with node.client, optimizer.register_step_pre_hook(descent.refuse_other_steps):
             fleet_optimizer = node.start()
             try:
                 yield fleet_optimizer

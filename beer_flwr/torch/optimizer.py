@@ -21,6 +21,7 @@ from beer_flwr.torch.descent import Descent, Excursion
 log = logging.getLogger(__name__)
 
 _IDLE_BUFFER_BYTES = 4096  # a round. Less is not worth a warning
+_MANY_BATCHES = 1000  # more than a loop accumulates for one step
 
 
 class FleetOptimizer(Optimizer):
@@ -43,6 +44,7 @@ class FleetOptimizer(Optimizer):
         self._round: Round | None = None
         self._excursion: Excursion | None = None
         self._left = self._overran = self._stepped = False
+        self._batches_since_step = 0
         descent.note_frozen()
         self._advance()
 
@@ -90,6 +92,13 @@ class FleetOptimizer(Optimizer):
         source = cycle(loader)
         while not self.finished:
             yield next(source)
+            self._batches_since_step += 1
+            if self._batches_since_step == _MANY_BATCHES:
+                log.warning(
+                    "%d batches have passed without a step, and the fleet is waiting. "
+                    "Does the loop call step()? Does a GradScaler skip it for a loss of NaN?",
+                    _MANY_BATCHES,
+                )
 
     def step(
         self, closure: Callable[[], Any] | None = None, *, loss: torch.Tensor | float | None = None
@@ -100,6 +109,7 @@ class FleetOptimizer(Optimizer):
         """
         if self._left:
             raise ConfigError("this node has left the fleet. Call step() inside the `with` block.")
+        self._batches_since_step = 0
         result = None
         if closure:
             with torch.enable_grad():

@@ -142,6 +142,16 @@ def test_closures_hooks_and_edits_to_the_weights(fleet):
     compare(fleet, loop=loop)
 
 
+def test_a_layer_that_is_frozen_after_joining_can_be_trained_later(fleet):
+    def loop(model, optimizer, batches):
+        model.conv.requires_grad_(False)
+        for count, batch in enumerate(batches):
+            plain_loop(model, optimizer, [batch])
+            model.conv.requires_grad_(count >= 2)
+
+    compare(fleet, loop=loop)
+
+
 def test_sparse_adam(fleet):
     expected = seeded(lambda: nn.Embedding(5, 3, sparse=True))
     model, loader = deepcopy(expected), [(torch.tensor([i]), torch.ones(1, 3)) for i in range(3)]
@@ -226,6 +236,17 @@ def test_changes_that_the_fleet_would_never_hear_of_are_errors(fleet):
         optim.SGD([model.conv.bias]).step()
         with pytest.raises(ConfigError, match=r"'conv\.bias' has changed"):
             train(optimizer, model, loader, cross_entropy)
+
+
+def test_a_loop_that_takes_no_rounds_is_told_so(fleet, caplog):
+    model = Point()
+    inner = adam(model)
+    fleet.start(1, ROUNDS)
+    with fleet.join(0, model, inner) as optimizer:
+        with pytest.raises(ConfigError, match="the one that `join` yields"):
+            inner.step()
+        assert len(list(islice(optimizer.batches([None]), 2500))) == 2500
+    assert caplog.text.count("1000 batches have passed without a step") == 1
 
 
 @pytest.mark.parametrize(
