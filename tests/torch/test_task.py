@@ -5,12 +5,13 @@ from torch import nn, optim
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
-from beer_flwr.core.layout import Role
+from beer_flwr.core.layout import Model, Role
 from beer_flwr.core.step import sgd
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.net.client import Client
 from beer_flwr.tasks.objective import Objective
+from beer_flwr.tasks.stacked import StackedObjective
 from beer_flwr.torch import TorchTask
 from tests.torch.support import EXACT, Zoo, assert_same, seeded, token_batches, train
 
@@ -153,6 +154,21 @@ def test_the_stack_gives_what_each_node_would(options, vectorized, caplog):
             for name, gradient in expected.items():
                 assert gradients[name][index] == pytest.approx(gradient, abs=1e-5)
     assert ("nodes take turns" not in caplog.text) == vectorized
+
+
+def test_the_vector_engine_runs_one_forward_pass_with_a_dropout_mask_for_each_node():
+    def objective():
+        layers = nn.Embedding(9, 4), nn.Conv1d(4, 8, 2), nn.Dropout(), nn.Flatten()
+        model = nn.Sequential(*layers, nn.Linear(24, 2))
+        model.register_forward_hook(lambda *_: passes.append(1))
+        batch = torch.tensor([[1, 2, 3, 4]]), torch.tensor([1])
+        return Objective(TorchTask(model, [batch], cross_entropy), "node")
+
+    passes, objectives = [], [seeded(objective) for _ in range(3)]
+    models = Model(np.tile(objectives[0].initial.x, (3, 1)), np.zeros((3, 0), np.float32), {})
+    losses, gradients = StackedObjective.of(objectives).gradient(models, lr=0.1, steps=1)
+    assert len(passes) == 1
+    assert len(set(losses)) == 3 and gradients.any(axis=1).all()
 
 
 def test_modules_that_differ_or_keep_state_are_not_stacked():
