@@ -34,6 +34,8 @@ from beer_flwr.wire.parcels import Sizes
 Requests = Callable[[int], Request]
 """What the strategy asks of each node in one round."""
 
+# What a plain ClientApp of each API says to our first message.
+_FLOWERS_REFUSALS = ("No query function registered", f"Invalid message type: {messages.QUERY}")
 _WRAP_HINT = "Is the ClientApp wrapped, as in `app = beer_flwr.flower.wrap(app)`?"
 
 
@@ -54,7 +56,7 @@ class Hub:
         self._serials = count(1)
         self._members: dict[int, Member] = {}
         self._known: dict[int, Answer] = {}  # what each node said to Hello
-        self._failures: dict[int, Failure] = {}
+        self._last_failure: tuple[str, Failure] | None = None  # with the node's label
         self._strikes: Counter[int] = Counter()
         self._next_try: dict[int, int] = {}
 
@@ -129,7 +131,7 @@ class Hub:
             if isinstance(outcome, Reply):
                 self._known[node] = outcome.answer
             else:
-                unwrapped = "query" in outcome.reason  # as Flower's own refusals of it say
+                unwrapped = any(refusal in outcome.reason for refusal in _FLOWERS_REFUSALS)
                 self._drop(node, Failure("unusable", _WRAP_HINT) if unwrapped else outcome)
         return set(orders)
 
@@ -197,8 +199,10 @@ class Hub:
     def _drop(self, node: int, failure: Failure) -> None:
         """A node that keeps failing is tried ever more rarely, since each try sends it a model."""
         log(WARNING, "BEER: going on without %s: %s", self._label(node), failure.reason)
+        self._last_failure = self._label(node), failure
         self._members.pop(node, None)
-        self._failures[node] = failure
+        # Flower lists a dead node for a while. It must speak again before it can claim a seat.
+        self._known.pop(node, None)
         self._next_try[node] = self.round + 2 ** self._strikes[node]
         self._strikes[node] += 1
 
@@ -207,15 +211,13 @@ class Hub:
         return f"node {node}" + ("" if partition is None else f" (partition {partition})")
 
     def _no_node_left(self) -> BeerError:
-        if not self._failures:
+        if not self._last_failure:
             return BeerError(f"no node is connected in round {self.round}.")
-        node, failure = next(reversed(self._failures.items()))
+        label, failure = self._last_failure
         if failure.kind == "diverged":
             lr = "the app's learning rate or BeerStrategy's lr"
-            return diverged(self._label(node), self.round, failure.reason, self._recipe(), lr)
-        return TaskError(
-            f"no node could train in round {self.round}. {self._label(node)}: {failure.reason}"
-        )
+            return diverged(label, self.round, failure.reason, self._recipe(), lr)
+        return TaskError(f"no node could train in round {self.round}. {label}: {failure.reason}")
 
     # Rounds
 

@@ -139,6 +139,22 @@ def test_a_node_that_restarts_before_it_is_missed_still_gets_its_place():
     assert grid.heard(6) == grid.heard(3)
 
 
+@pytest.mark.parametrize("new_id", [2, 99_999])
+def test_a_dead_node_that_flower_still_lists_gets_neither_a_place_nor_a_model(new_id):
+    ghosts = []
+
+    def meddle(call, deliver):
+        if call.is_step(3, 2) and not ghosts:
+            ghosts.append(call.node)
+            grid.connect(2, new_id)
+        return None if call.node in ghosts else deliver(call)
+
+    grid = fleet(5, meddle)
+    train(grid, 7, fraction_evaluate=0)
+    assert grid.heard(4) == grid.heard(7) == grid.heard(2)
+    assert joins(grid) == [0, 1, 2, 3, 4, 2]
+
+
 def test_when_every_node_restarts_at_once_the_model_is_not_lost():
     def power_cut(call, deliver):
         for partition in range(4):
