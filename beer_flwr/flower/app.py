@@ -150,7 +150,9 @@ def _modern_metrics(reply: RecordDict, prefix: str, weighted_by: str) -> RecordD
     """None if the client lacks the method."""
     status = reply.config_records[f"{prefix}.status"]
     if status["code"] != Code.OK.value:
-        return None
+        if status["message"] == f"Client does not implement `{prefix.removesuffix('res')}`":
+            return None
+        raise RuntimeError(f"the app replied with an error: {status['message']!s}")
     own = reply.config_records[f"{prefix}.metrics"]
     metrics = {key: float(value) for key, value in own.items() if isinstance(value, int | float)}
     metrics |= metrics_of(reply)

@@ -21,7 +21,7 @@ FORMAT = 1
 QUERY = "query.beer"
 OWN = "own"  # the name of the parcel in an answer
 
-_HEAD, _ARRAYS = "beer", "beer.arrays"
+_HEAD, _ARRAYS = "beer.head", "beer.arrays"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Over relays there is no server, yet the initial model and the configs are writte
 """
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -21,6 +21,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from beer_flwr.errors import ConfigError
 from beer_flwr.flower.app import NUM_EXAMPLES, Request
 from beer_flwr.flower.arrays import Arrays, from_record
+from beer_flwr.flower.strategy import BeerStrategy
 from beer_flwr.tasks import NodeInfo
 
 Configure = Callable[[int], Request | None]
@@ -32,6 +33,7 @@ class ServerSide:
     initial: Arrays = field(default_factory=dict)
     train: Configure = lambda _: None
     evaluate: Configure = lambda _: None
+    patterns: Mapping[str, Sequence[str]] = field(default_factory=dict)  # a BeerStrategy's
 
 
 def node_id(index: int) -> int:
@@ -125,6 +127,7 @@ def _of_strategy(
         from_record(arrays),
         asking(strategy.configure_train, train_config or ConfigRecord()),
         asking(strategy.configure_evaluate, evaluate_config or ConfigRecord()),
+        strategy.patterns if isinstance(strategy, BeerStrategy) else {},
     )
 
 

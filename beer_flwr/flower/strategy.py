@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from logging import INFO
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.common import log
@@ -86,7 +86,9 @@ class BeerStrategy(FedAvg):
                 f"algorithm: inside Flower, choose from {', '.join(NODE_ALGORITHMS)}."
             )
         self._seating()  # a wrong graph is told now, not once the nodes are there
-        self._frozen, self._buffers, self._retries = frozen, buffers, retries
+        self.patterns = {"frozen": frozen, "buffers": buffers}
+        self._retries = retries
+        self._hub: Hub | None = None
         self.traffic = Traffic()
 
     @classmethod
@@ -123,7 +125,7 @@ class BeerStrategy(FedAvg):
     ) -> Result:
         """As FedAvg's. Before the last round `evaluate_fn` gets the mean of the public copies."""
         initial = from_record(initial_arrays)
-        schema = Schema.of(initial, buffers=self._buffers, frozen=self._frozen)
+        schema = Schema.of(initial, **self.patterns)
         plan = Plan(replace(self._training, rounds=num_rounds), schema, self._fleet.grace)
         self.traffic = Traffic()
         courier = Courier(grid, timeout, self._retries, self.traffic)
@@ -146,10 +148,22 @@ class BeerStrategy(FedAvg):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        if self._hub is None:
+            raise ConfigError(
+                "BeerStrategy runs only through its own start(). No other strategy or loop can "
+                "drive it, since no dense models reach the server."
+            )
         contents = [reply.content for reply in replies]
         log(INFO, "aggregate_train: Relayed the deltas of %d nodes", len(contents))
         metrics = self.train_metrics_aggr_fn(contents, self.weighted_by_key) if contents else None
         return to_record(self._hub.arrays()), metrics
+
+    def initialize_parameters(self, client_manager: object) -> NoReturn:
+        """The first thing that the server of a `server_fn` asks of its strategy."""
+        raise ConfigError(
+            "a server_fn cannot take BeerStrategy. Call BeerStrategy().start(grid, arrays) in a "
+            "function under @app.main() instead. The NumPyClient can stay as it is."
+        )
 
     def _seating(self) -> Seating:
         try:
@@ -181,11 +195,16 @@ class _ThroughHub:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._grid, name)
 
-    def send_and_receive(self, messages: Iterable[Message], **_: object) -> list[Message]:
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        messages = list(messages)
         requests = {m.metadata.dst_node_id: Request.of(m, self._weighted_by) for m in messages}
         if not requests:
             return []
         usual = next(iter(requests.values()))
+        if usual.message_type.startswith(MessageType.QUERY):  # a subclass's own question
+            return self._grid.send_and_receive(messages, timeout=timeout)
         if usual.message_type.startswith(MessageType.TRAIN):
             return self._hub.train(lambda node: requests.get(node, usual))
         return self._hub.evaluate(requests)

@@ -57,7 +57,8 @@ class FlowerTask:
         )
         self._app = App(unwrap(project.load("clientapp", ClientApp)), context)
         self._server, initial = self._find_model(project, node)
-        patterns = {key: project.options.get(key, ()) for key in ("buffers", "frozen")}
+        settings = {**self._server.patterns, **project.options}
+        patterns = {key: settings.get(key, ()) for key in ("buffers", "frozen")}
         self._schema = Schema.of(initial, **patterns)
         self._initial = self._schema.for_app(self._schema.model(initial).named(self._schema.layout))
         self._integers = self._schema.integers(initial)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.serverapp.strategy import FedAvg
+from flwr.server import Server, SimpleClientManager
+from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg
 
 from beer_flwr.errors import ConfigError, TaskError
 from beer_flwr.flower import BeerStrategy, wrap
@@ -156,17 +157,36 @@ def test_a_subclass_sets_the_config_as_it_would_for_fedavg():
     np.testing.assert_array_equal(toy.flat(result.arrays), toy.flat(toy.initial()))
 
 
+def test_a_subclass_can_ask_the_nodes_its_own_questions():
+    app, heard = toy.message_app(), []
+
+    @app.query()
+    def query(message, context):
+        return Message(RecordDict({"beer": ConfigRecord(context.node_config)}), reply_to=message)
+
+    class Asking(BeerStrategy):
+        def configure_train(self, server_round, arrays, config, grid):
+            questions = [Message(RecordDict(), node, "query") for node in grid.get_node_ids()]
+            heard.extend(
+                r.content["beer"]["partition-id"] for r in grid.send_and_receive(questions)
+            )
+            return super().configure_train(server_round, arrays, config, grid)
+
+    Asking().start(LocalGrid(wrap(app), 2), ArrayRecord(toy.initial()), 2)
+    assert heard == [0, 1, 0, 1]
+
+
 def test_an_apps_own_record_keys_are_kept():
     app = ClientApp()
 
     @app.train()
     def step(message, context):
         weights = message.content["model"].to_numpy_ndarrays()
-        weights[0] += message.content["settings"]["by"] * context.node_config["partition-id"]
+        weights[0] += message.content["beer"]["by"] * context.node_config["partition-id"]
         count = MetricRecord({"n": 1 + 2 * context.node_config["partition-id"]})
         return Message(RecordDict({"out": ArrayRecord(weights), "m": count}), reply_to=message)
 
-    keys = {"arrayrecord_key": "model", "configrecord_key": "settings", "weighted_by_key": "n"}
+    keys = {"arrayrecord_key": "model", "configrecord_key": "beer", "weighted_by_key": "n"}
     result = BeerStrategy(**keys).start(
         LocalGrid(wrap(app), 2), ArrayRecord([np.zeros(1)]), 1, train_config=ConfigRecord({"by": 4})
     )
@@ -254,6 +274,18 @@ def test_a_wrong_setting_is_refused_at_once(settings, message):
     with pytest.raises(ConfigError) as error:
         BeerStrategy(**settings)
     assert message in str(error.value)
+
+
+def test_it_cannot_be_driven_by_another_strategy():
+    private = DifferentialPrivacyServerSideFixedClipping(BeerStrategy(), 1, 1, 2)
+    with pytest.raises(ConfigError, match=r"only through its own start\(\)"):
+        private.start(LocalGrid(wrap(toy.message_app()), 2), ArrayRecord(toy.initial()))
+
+
+def test_the_server_of_a_server_fn_is_told_what_to_write():
+    server = Server(client_manager=SimpleClientManager(), strategy=BeerStrategy())
+    with pytest.raises(ConfigError, match=r"under @app.main\(\)"):
+        server.fit(num_rounds=1, timeout=None)
 
 
 def test_wrap_takes_only_a_client_app():

@@ -254,6 +254,34 @@ def test_unchanged_arrays_are_pointed_out_and_can_be_frozen(app, caplog):
     assert list(objective.export(objective.initial)) == ["0", "1"]
 
 
+def test_the_roles_that_a_beer_strategy_gives_hold_over_relays_too(app):
+    folder = app(starting("BeerStrategy(buffers=['1'])"))
+    assert task_of(folder).roles == {"1": "buffer"}
+    assert task_of(folder, buffers=[]).roles == {}
+
+
+def test_a_client_may_lack_evaluate_but_its_own_failure_is_told(app):
+    more = """
+        from flwr.client import NumPyClient
+        from flwr.clientapp import ClientApp
+
+        class OnlyFits(NumPyClient):
+            def fit(self, parameters, config):
+                return parameters, 1, {}
+
+        def full_disk(message, context, call_next):
+            reply = call_next(message, context)
+            if message.content.get("fitins.config", {}).get("server-round") == 2:
+                reply.content["fitres.status"].update(code=3, message="the disk is full")
+            return reply
+    """
+    client = "ClientApp(lambda context: OnlyFits().to_client(), [full_disk])"
+    task = task_of(app(starting(), client, more))
+    assert task.evaluate(task.initial_parameters()) == {}
+    with pytest.raises(RuntimeError, match="replied with an error: the disk is full"):
+        gradient_in(task, 2)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
