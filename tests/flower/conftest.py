@@ -1,7 +1,10 @@
 import logging
 import os
+import subprocess
 
 import pytest
+
+from tests.support.processes import ROOT
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
@@ -10,3 +13,13 @@ os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 @pytest.fixture(autouse=True)
 def quiet_flower(caplog):
     caplog.set_level(logging.WARNING, "flwr")
+
+
+@pytest.fixture
+def offline():
+    """The script through which Ray and Flower's servers must be started."""
+    script = ROOT / "scripts" / "offline"
+    probe = subprocess.run([script, "true"], capture_output=True, text=True)
+    if probe.returncode:
+        pytest.skip(f"no network namespace with loopback alone can be made: {probe.stderr}")
+    return script

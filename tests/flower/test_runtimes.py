@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,18 +12,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from flwr.app import Context, RecordDict
+from flwr.app import ArrayRecord, Context, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 from safetensors.numpy import load_file
 
+from beer_flwr.flower import BeerStrategy, wrap
 from beer_flwr.flower.project import Project
 from tests.flower import toy
 from tests.flower.grid import LocalGrid
 from tests.flower.manual import sample
 from tests.support.processes import ROOT
 
-OFFLINE = ROOT / "scripts" / "offline"
 ROUNDS = 3
 
 pytestmark = pytest.mark.timeout(900)
@@ -58,23 +59,22 @@ def example(tmp_path, monkeypatch):
     return tmp_path
 
 
-def shell(folder, script, *, offline=True):
-    if offline:
-        probe = subprocess.run([OFFLINE, "true"], capture_output=True, text=True)
-        if probe.returncode:
-            pytest.skip(f"no network namespace with loopback alone can be made: {probe.stderr}")
+def shell(folder, script, *through):
+    (folder / "flwr").mkdir()
+    if "flower-superlink" in script:
+        (folder / "flwr" / "config.toml").write_text(sample("toml", "superlink"))
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(ROOT),
         "FLWR_HOME": str(folder / "flwr"),
     }
-    command = [OFFLINE] * offline + ["bash", "-ec", script]
-    result = subprocess.run(
-        command, cwd=folder, env=environment, stdout=-1, stderr=subprocess.STDOUT, text=True
-    )
-    print(result.stdout)
-    assert result.returncode == 0
-    return result.stdout
+    command = [*through, "bash", "-ec", script]
+    try:
+        with (folder / "log").open("w") as log:
+            subprocess.run(command, cwd=folder, env=environment, stdout=log, stderr=log, check=True)
+    finally:  # after a timeout too
+        print(text := (folder / "log").read_text())
+    return text
 
 
 def saved_model(folder):
@@ -89,24 +89,43 @@ def in_one_process(folder, nodes, **run_config):
     return saved_model(folder)
 
 
-def test_the_simulation_runtime(example):
-    log = shell(example, sample("sh", "num-supernodes=10"))
+def test_the_simulation_runtime(example, offline):
+    log = shell(example, sample("sh", "num-supernodes=10"), offline)
     assert log.count("Relayed the deltas of 10 nodes") == ROUNDS
     np.testing.assert_array_equal(saved_model(example), in_one_process(example, 10))
 
 
-def test_a_superlink_with_supernodes(example):
-    (example / "flwr").mkdir()
-    (example / "flwr" / "config.toml").write_text(sample("toml", "superlink"))
-    log = shell(example, sample("sh", "flower-superlink"))
+def test_a_superlink_with_supernodes(example, offline):
+    log = shell(example, sample("sh", "flower-superlink"), offline)
     assert "Relayed the deltas of 2 nodes" in log
     np.testing.assert_array_equal(saved_model(example), in_one_process(example, 2))
+
+
+@pytest.mark.skipif(
+    "BEER_SLOW_TESTS" not in os.environ, reason="takes minutes; set BEER_SLOW_TESTS"
+)
+def test_late_replies_and_killed_supernodes_on_a_real_superlink(tmp_path, offline):
+    drill = shutil.copytree(Path(__file__).with_name("drill_app"), tmp_path / "app")
+    log = shell(tmp_path, (drill / "drill.sh").read_text(), offline)
+    assert log.count("again: it did not reply") == 3
+    assert re.findall(r"Relayed the deltas of (\d)", log) == ["3", "3", "1", "2", "2"]
+    assert "(partition 1) joins in round 4" in log
+
+    result, calm = json.loads((tmp_path / "result.json").read_text()), []
+    BeerStrategy().start(
+        LocalGrid(wrap(toy.message_app(noise=0.1)), 3),
+        ArrayRecord(toy.initial()),
+        5,
+        evaluate_fn=lambda _, arrays: calm.append(toy.flat(arrays).tolist()),
+    )
+    assert result["models"][:3] == calm[:3]
+    assert result["calls"][:3] == pytest.approx([1, 2, 3])
 
 
 def test_over_relays(example):
     fleet_file = (ROOT / "clients" / "flower_app" / "fleet.toml").read_text()
     assert tomllib.loads(sample("toml", "flower:")) == tomllib.loads(fleet_file)
-    shell(example, sample("sh", "beer simulate"), offline=False)
+    shell(example, sample("sh", "beer simulate"))
     (run,) = (example / "runs").iterdir()
     model = load_file(run / "model.safetensors")
     assert not (example / "model.npz").exists()
