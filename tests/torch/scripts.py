@@ -7,7 +7,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from tests.support.processes import BEER, PATIENCE, free_address
+from tests.support.processes import BEER, PATIENCE, ROOT, free_address
 
 _context = multiprocessing.get_context("forkserver")
 # Those that are not installed are passed over.
@@ -20,7 +20,7 @@ class Script:
     """`python SCRIPT ARGUMENTS...` in a process of its own, which ends with the deployment."""
 
     def __init__(self, deployment, folder, *command):
-        self.log_path = deployment.folder / f"{len(deployment.processes):02}-{command[0]}.log"
+        self.log_path = deployment.folder / f"{len(deployment.processes):02}-script.log"
         self.log_path.touch()
         arguments = [*map(str, command)], folder, dict(os.environ), self.log_path
         self._process = _context.Process(target=_run, args=arguments)
@@ -59,6 +59,8 @@ def follow(deployment, commands, folder):
         program, *arguments = shlex.split(line.removesuffix("&"))
         if program == "python":
             process = Script(deployment, folder, *arguments)
+        elif "--engine vector" in line:  # it imports torch too
+            process = Script(deployment, folder, ROOT / "beer_flwr" / "__main__.py", *arguments)
         else:
             assert program == "beer"
             process = deployment.start(arguments[0], [*BEER, *arguments], cwd=folder)

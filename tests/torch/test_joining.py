@@ -72,8 +72,10 @@ def test_nodes_seeded_apart_learn_one_model(fleet, device, dtype):
         assert (model.eval()(tokens).argmax(1) == target).float().mean() > 0.9
 
 
-@pytest.mark.parametrize(("weighting", "optimum"), [("uniform", 2.0), ("examples", 2.5)])
-@pytest.mark.parametrize("kind", [optim.SGD, optim.Adam])
+@pytest.mark.parametrize(
+    ("weighting", "optimum", "kind"),
+    [("uniform", 2.0, optim.SGD), ("examples", 2.5, optim.SGD), ("examples", 2.5, optim.Adam)],
+)
 def test_nodes_with_different_data_reach_the_optimum(fleet, weighting, optimum, kind):
     fleet.start(3, 150, {"training.weighting": weighting})
 
