@@ -14,6 +14,7 @@ from beer_flwr.cli.common import console, size
 from beer_flwr.errors import BeerError
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.report.run_folder import METRICS_FILE, REPORT_FILE, Metrics, RunFolder, Summary
+from beer_flwr.simulate.loss_watch import LossWatch
 from beer_flwr.simulate.observer import Observer
 
 _MAX_ROWS = 16
@@ -36,6 +37,7 @@ class LiveProgress(Observer):
         )
         self._task = self._bar.add_task("starting", total=None)
         self._printed_at = 0.0
+        self.losses = LossWatch()
 
     def __enter__(self) -> "LiveProgress":
         if self._console.is_terminal:
@@ -47,6 +49,8 @@ class LiveProgress(Observer):
             self._bar.stop()
 
     def round_done(self, round_: int, last_round: int, loss: float | None, sent: float) -> None:
+        if loss is not None:
+            self.losses.add(round_, loss)
         state = "closing" if loss is None else f"loss {loss:<#7.4g}"
         text = f"round {round_}/{last_round}  {state}  {size(sent)} sent a node"
         self._bar.update(self._task, description=text, completed=round_, total=last_round)

@@ -1,6 +1,7 @@
 """`beer simulate`."""
 
 import signal
+import sys
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -70,3 +71,5 @@ def simulate(
     with reporting(folder), LiveProgress() as progress:
         summary = run(fleet, folder, progress)
     show_result(summary, folder)
+    if doubt := progress.losses.doubt(summary.settings["lr"]):
+        print(f"warning: {doubt}", file=sys.stderr)

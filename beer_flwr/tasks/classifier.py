@@ -16,6 +16,7 @@ class Classifier:
     """All nodes are given the same `train`, and each draws from its own `share` of it."""
 
     shared_evaluation = True
+    max_loss = 100  # after such a step the ReLUs die, and the loss calms down to that of a guess
 
     def __init__(
         self, node: NodeInfo, train: Examples, test: Examples, share: Share, hidden: int

@@ -59,6 +59,7 @@ class Objective:
             roles: Mapping[str, str] = getattr(task, "roles", {})
             self.lr = self._number("lr")
             self.momentum = self._number("momentum")
+            self.max_loss = self._number("max_loss")
             examples = getattr(task, "num_examples", None)
         self.examples = int(examples) if isinstance(examples, Integral) else None
         self._local = {key: array for key, array in initial.items() if array.dtype.kind != "f"}
@@ -72,7 +73,7 @@ class Objective:
             if not is_finite(array):
                 raise self._fault(f"the initial parameter {key!r} is not finite in float32.")
         self._shapes = {tensor.name: tensor.shape for tensor in self.layout.select(Role.TRAINED)}
-        self._loss_limit: float | None = None
+        self._loss_limit = self.max_loss
 
     def begin_round(self, number: int) -> None:
         if hasattr(self.task, "begin_round"):

@@ -23,7 +23,7 @@ class NodeDivergedError(DivergedError):
 class StackedObjective:
     def __init__(self, first: Objective, stack: Stack) -> None:
         self._first, self._stack = first, stack
-        self._loss_limits: Array | None = None
+        self._loss_limits: Array | float | None = first.max_loss
 
     @classmethod
     def of(cls, objectives: Sequence[Objective]) -> "StackedObjective | None":
