@@ -62,6 +62,7 @@ class Recipe:
     local_steps: int
     weigh_examples: bool
     seed: int
+    tracker_interval: int
 
     @property
     def last_round(self) -> int:
@@ -70,6 +71,11 @@ class Recipe:
     def lr_factor(self, round_: int) -> float:
         """The share of the base learning rate to use. Rounds count from 1."""
         return min(1.0, 2 * (self.rounds - round_ + 1) / self.rounds) if self.decay else 1.0
+
+    def sends_tracker(self, round_: int) -> bool:
+        """Whether this round's delta has a `q_g`. Flows advance only in the round after one."""
+        due = (round_ - 2) % max(1, self.tracker_interval) == 0
+        return self.tracking and due and round_ <= self.rounds
 
     def base_lr(self, preferred: float | None = None) -> float:
         return next(lr for lr in (self.lr, preferred, DEFAULT_LR) if lr is not None)
@@ -94,6 +100,7 @@ class Training:
     weighting: str = "uniform"
     consensus_rounds: int | None = None
     seed: int = 0
+    tracker_interval: int = 1
 
     def require_real_nodes(self) -> None:
         if self.algorithm not in NODE_ALGORITHMS:
@@ -114,7 +121,7 @@ class Training:
         closing_name = "none" if name == "none" else "quant:4"
         compressor = make_compressor(name, layout)
 
-        gamma = self.gamma
+        gamma, interval = self.gamma, max(1, self.tracker_interval)
         if gamma is None:
             gamma = compressor.gamma(spectrum.lmax) if variant.compressed else 1.0
             if (self.algorithm, name) == ("deepsqueeze", "sign"):
@@ -124,8 +131,8 @@ class Training:
             momentum = 0.0
         consensus_rounds = 0 if variant.server else self.consensus_rounds
         if consensus_rounds is None:
-            training_bytes = self.rounds * compressor.size * (1 + variant.tracking)
-            affordable = training_bytes // max(1, make_compressor(closing_name, layout).size)
+            training_bytes = self.rounds * compressor.size * (1 + variant.tracking / interval)
+            affordable = int(training_bytes) // max(1, make_compressor(closing_name, layout).size)
             limit = max(10, min(self.rounds, affordable))
             consensus_rounds = min(math.ceil(10 + 6 / spectrum.gap), limit) if nodes > 1 else 0
 
@@ -142,4 +149,5 @@ class Training:
             local_steps=self.local_steps,
             weigh_examples=self.weighting == "examples",
             seed=self.seed,
+            tracker_interval=interval,
         )

@@ -98,8 +98,9 @@ class Learner:
             self._average(v)
             q_g = None
             if self.recipe.tracking:
-                neighbours.advance_flows(v, self.g, self.recipe.gamma)
-                if not first:
+                news = self.recipe.sends_tracker(self.round)  # a stale `g` must pull only once
+                neighbours.advance_flows(v, self.g, self.recipe.gamma * news)
+                if self.recipe.sends_tracker(self.round + 1) and not first:
                     q_g = self._follow(self.g, v, stream=1)
             descend(self.model.x, v)
             return self._publish(neighbours, self.recipe.gamma, q_g)

@@ -74,7 +74,7 @@ def build_fleet(document: dict[str, Any], folder: Path) -> Fleet:
             topology = listed_topology(graph, names)
     with _at("task.use"):
         task = TaskSource.parse(file.task.use, folder)
-    training = file.training.training("examples" if task.kind == "flower" else "uniform")
+    training = file.training.training(flower=task.kind == "flower")
     return Fleet(file, names, topology, task, training)
 
 

@@ -4,7 +4,7 @@ Each field's description completes the sentence "must be ...", for error message
 """
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
@@ -16,6 +16,7 @@ MAX_NODES = 100_000
 MAX_ROUNDS = 1_000_000_000
 
 _DEFAULT = Training()
+_LONG_ROUND_STEPS = 50
 
 
 def _word(*choices: str) -> AfterValidator:
@@ -139,11 +140,19 @@ class TrainingSection(Section):
     seed: int = Field(
         default=_DEFAULT.seed, ge=0, lt=2**32, description="a whole number from 0 to 2^32 - 1"
     )
+    tracker_interval: Annotated[_Count | None, _Auto] = Field(
+        default=None, description="a whole number from 1, or 'auto'"
+    )
     squarm_threshold: float = Field(default=1, ge=0, description="a number from 0")
 
-    def training(self, default_weighting: Literal["uniform", "examples"]) -> Training:
+    def training(self, *, flower: bool) -> Training:
+        """A Flower app has defaults of its own: its round is many steps, weighed as in FedAvg."""
         values: dict[str, Any] = self.model_dump(exclude={"squarm_threshold"})  # no node needs it
-        values["weighting"] = self.weighting or default_weighting
+        values["weighting"] = self.weighting or ("examples" if flower else "uniform")
+        # Tuned for these defaults alone. So `momentum = 0` gives the paper's iterates.
+        tuned = (self.algorithm, self.compressor, self.momentum) == ("beer", "sign", None)
+        long_rounds = flower or self.local_steps >= _LONG_ROUND_STEPS
+        values["tracker_interval"] = self.tracker_interval or (4 if tuned and long_rounds else 1)
         return Training(**values)
 
 

@@ -22,7 +22,16 @@ from beer_flwr.flower.seating import Seating
 
 Aggregate = Callable[[list[RecordDict], str], MetricRecord]
 
-_TRAINING = ("algorithm", "lr", "schedule", "gamma", "momentum", "weighting", "seed")
+_TRAINING = (
+    "algorithm",
+    "lr",
+    "schedule",
+    "gamma",
+    "momentum",
+    "tracker-interval",
+    "weighting",
+    "seed",
+)
 _ELSEWHERE = {
     "rounds": "Pass num_rounds to start().",
     "local-steps": "The app's train handler takes the local steps.",
@@ -80,7 +89,7 @@ class BeerStrategy(FedAvg):
                 "training": _training_keys(training) | {"compressor": compressor},
             }
         )
-        self._fleet, self._training = file.fleet, file.training.training("examples")
+        self._fleet, self._training = file.fleet, file.training.training(flower=True)
         if self._training.algorithm not in NODE_ALGORITHMS:
             raise ConfigError(
                 f"algorithm: inside Flower, choose from {', '.join(NODE_ALGORITHMS)}."

@@ -775,6 +775,7 @@ class Recipe(google.protobuf.message.Message):
     LOCAL_STEPS_FIELD_NUMBER: builtins.int
     WEIGH_EXAMPLES_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
+    TRACKER_INTERVAL_FIELD_NUMBER: builtins.int
     tracking: builtins.bool
     compressor: builtins.str
     closing_compressor: builtins.str
@@ -788,6 +789,8 @@ class Recipe(google.protobuf.message.Message):
     local_steps: builtins.int
     weigh_examples: builtins.bool
     seed: builtins.int
+    tracker_interval: builtins.int
+    """Rounds from one q_g to the next. 0 means 1."""
     def __init__(
         self,
         *,
@@ -803,9 +806,10 @@ class Recipe(google.protobuf.message.Message):
         local_steps: builtins.int = ...,
         weigh_examples: builtins.bool = ...,
         seed: builtins.int = ...,
+        tracker_interval: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lr", b"_lr", "_momentum", b"_momentum", "lr", b"lr", "momentum", b"momentum"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lr", b"_lr", "_momentum", b"_momentum", "closing_compressor", b"closing_compressor", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "decay", b"decay", "gamma", b"gamma", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "rounds", b"rounds", "seed", b"seed", "tracking", b"tracking", "weigh_examples", b"weigh_examples"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lr", b"_lr", "_momentum", b"_momentum", "closing_compressor", b"closing_compressor", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "decay", b"decay", "gamma", b"gamma", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "rounds", b"rounds", "seed", b"seed", "tracker_interval", b"tracker_interval", "tracking", b"tracking", "weigh_examples", b"weigh_examples"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lr", b"_lr"]) -> typing.Literal["lr"] | None: ...
     @typing.overload
@@ -919,6 +923,7 @@ class Training(google.protobuf.message.Message):
     WEIGHTING_FIELD_NUMBER: builtins.int
     CONSENSUS_ROUNDS_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
+    TRACKER_INTERVAL_FIELD_NUMBER: builtins.int
     algorithm: builtins.str
     compressor: builtins.str
     rounds: builtins.int
@@ -930,6 +935,7 @@ class Training(google.protobuf.message.Message):
     weighting: builtins.str
     consensus_rounds: builtins.int
     seed: builtins.int
+    tracker_interval: builtins.int
     def __init__(
         self,
         *,
@@ -944,9 +950,10 @@ class Training(google.protobuf.message.Message):
         weighting: builtins.str = ...,
         consensus_rounds: builtins.int | None = ...,
         seed: builtins.int = ...,
+        tracker_interval: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_consensus_rounds", b"_consensus_rounds", "_gamma", b"_gamma", "_lr", b"_lr", "_momentum", b"_momentum", "consensus_rounds", b"consensus_rounds", "gamma", b"gamma", "lr", b"lr", "momentum", b"momentum"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_consensus_rounds", b"_consensus_rounds", "_gamma", b"_gamma", "_lr", b"_lr", "_momentum", b"_momentum", "algorithm", b"algorithm", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "gamma", b"gamma", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "rounds", b"rounds", "schedule", b"schedule", "seed", b"seed", "weighting", b"weighting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_consensus_rounds", b"_consensus_rounds", "_gamma", b"_gamma", "_lr", b"_lr", "_momentum", b"_momentum", "algorithm", b"algorithm", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "gamma", b"gamma", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "rounds", b"rounds", "schedule", b"schedule", "seed", b"seed", "tracker_interval", b"tracker_interval", "weighting", b"weighting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_consensus_rounds", b"_consensus_rounds"]) -> typing.Literal["consensus_rounds"] | None: ...
     @typing.overload

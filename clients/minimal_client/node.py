@@ -286,10 +286,11 @@ class Node:
                 gradient = f32(momentum) * self.m + f32(1 - momentum) * gradient
             v = self.m = gradient
             if recipe.tracking:
-                for n in links:
+                k = recipe.tracker_interval or 1  # A12
+                for n in links if (t - 3) % k == 0 else ():
                     n.flow = n.flow + f32(gamma * n.weight) * (n.g - self.g)
                 v = sum(n.flow for n in links) + self.m
-                if not first:
+                if not first and (t - 2) % k == 0:
                     q_g = compressor.encode(finite(v - self.g))
                     self.g = compressor.apply(q_g, self.g)
             factor = min(1, 2 * (recipe.rounds - t + 1) / recipe.rounds) if recipe.decay else 1

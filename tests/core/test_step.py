@@ -131,3 +131,8 @@ def test_decay_is_constant_for_half_the_run_and_then_linear():
 def test_a_non_finite_value_is_never_published():
     with pytest.raises(DivergedError):
         run_in_lockstep(KITE, Training(lr=1e3), X0, lambda node, x: np.sign(x) * 1e38)
+
+
+@pytest.mark.parametrize("graph", ["ring", "star", "torus"])
+def test_a_tracker_sent_every_fourth_round_still_finds_the_optimum(graph):
+    assert worst_error(graph, 8, Training(lr=1, momentum=0.7, tracker_interval=4)) < 1e-3

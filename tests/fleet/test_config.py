@@ -109,3 +109,18 @@ def test_a_task_file_is_relative_to_the_fleet_file(tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/task.py").touch()
     assert load(tmp_path, "[task]\nuse = 'code\\task.py:make'").task.folder == tmp_path / "code"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "interval"),
+    [
+        ([], 1),
+        (["training.local-steps=100"], 4),
+        (["training.local-steps=100", "training.momentum=0"], 1),  # the paper's iterates
+        (["training.local-steps=100", "training.compressor=topk:5%"], 1),
+        (["training.local-steps=100", "training.algorithm=gt"], 1),
+        (["training.tracker-interval=3"], 3),
+    ],
+)
+def test_the_tracker_is_sent_less_often_only_where_that_was_tuned(overrides, interval):
+    assert load_fleet(None, overrides).training.tracker_interval == interval

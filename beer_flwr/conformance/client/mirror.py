@@ -94,7 +94,9 @@ class Mirror:
                 gamma = recipe.gamma
                 share = 2 * (recipe.rounds - self.round + 1) / recipe.rounds
                 lr = f32(recipe.lr * (min(1, share) if recipe.decay else 1))
-                may_skip = self._m is None or not recipe.tracking
+                due = recipe.tracking and self._is_tracker_round(self.round)
+                may_skip = self._m is None or not due
+                require(due or not q_g.size, "A12", f"no q_g in round {self.round}", "one")
                 require(q_g.size or may_skip, "A4", f"a q_g in round {self.round}", "none")
                 v = self._track(self._gradient(lr), own.g, pulls)
                 if q_g.size:
@@ -115,6 +117,9 @@ class Mirror:
         else:
             require(self.round % 16, "L12", f"a checksum in round {self.round}", "none")
 
+    def _is_tracker_round(self, round_: int) -> bool:
+        return (round_ - 2) % (self.recipe.tracker_interval or 1) == 0
+
     def _gradient(self, lr: np.float32) -> Vector:
         at = self.x
         total = at - self.task.target
@@ -132,9 +137,9 @@ class Mirror:
         self._m = gradient
         if not self.recipe.tracking:
             return gradient
+        gamma = self.recipe.gamma if self._is_tracker_round(self.round - 1) else 0
         self._flows = {
-            p.link: self._flows.get(p.link, 0)
-            + f32(self.recipe.gamma * p.weight) * (p.public.g - g)
+            p.link: self._flows.get(p.link, 0) + f32(gamma * p.weight) * (p.public.g - g)
             for p in pulls
         }
         return sum(self._flows.values(), np.zeros_like(g)) + gradient

@@ -38,7 +38,7 @@ class Traffic:
             self.sent += self._frames(number, False, size, 0)
             self.received += self._frames(number, False, 4 * self._layout.size(), 0)
         elif round_ < recipe.last_round:  # nobody has a use for the last delta
-            tracker = size if recipe.tracking and 1 < round_ <= recipe.rounds else 0
+            tracker = size if recipe.sends_tracker(round_) and round_ > 1 else 0
             header = (number, round_ % CHECKSUM_ROUNDS == 0)
             sent = self._uploads(*header, size, tracker)
             received = self._degrees * self._frames(*header, size, tracker)
