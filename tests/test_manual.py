@@ -1,0 +1,91 @@
+"""The commands and samples of the pages on fleet files, tasks, deployment and operating."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from beer_flwr.fleet.config import load_fleet
+from tests.support.manual import Page, follow
+from tests.support.processes import ROOT, eventually, free_address
+
+DEPLOYMENT = Page("docs/deployment.md")
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def write_fleet_file(folder, text):
+    """Only the relay's port differs from the page."""
+    (folder / "fleet.toml").write_text(text.replace("127.0.0.1:9470", free_address()))
+
+
+def test_the_fleet_file_page_shows_the_real_defaults(deployment, tmp_path):
+    page = Page("docs/fleet-file.md")
+    (tmp_path / "fleet.toml").write_text(page.sample("toml"))
+    assert load_fleet(tmp_path / "fleet.toml").file.model_dump() == load_fleet().file.model_dump()
+    follow(deployment, page.sample("sh"), tmp_path)
+    [run] = (tmp_path / "runs").iterdir()
+    assert summary(run)["settings"]["topology"] == "torus"
+
+
+def test_writing_a_task(deployment, tmp_path):
+    page = Page("docs/tasks.md")
+    (tmp_path / "task.py").write_text(page.sample("python"))
+    follow(deployment, page.sample("sh"), tmp_path)
+    assert summary(tmp_path / "run")["metrics"]["first"] == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(("block", "result"), [(0, "run"), (1, "attic")])
+def test_the_numpy_client(deployment, tmp_path, block, result):
+    folder = shutil.copytree(ROOT / "clients" / "numpy_client", tmp_path / "with spaces")
+    write_fleet_file(folder, (folder / "fleet.toml").read_text())
+    follow(deployment, Page("clients/numpy_client/README.md").samples("sh")[block], folder)
+    model = load_file(folder / result / "model.safetensors")
+    np.testing.assert_allclose([*model["weights"], model["bias"]], [2, -1, 0.5, 3], atol=0.05)
+
+
+def test_deploying(deployment, tmp_path):
+    write_fleet_file(tmp_path, DEPLOYMENT.sample("toml"))
+    follow(deployment, DEPLOYMENT.sample("sh", "beer init"), tmp_path)
+    assert summary(tmp_path / "result-0")["metrics"]["accuracy"] > 0.9
+
+
+def test_operating(deployment, tmp_path):
+    write_fleet_file(tmp_path, DEPLOYMENT.sample("toml"))
+    script = re.sub(r"(--out result-\d).*", r"\1 --stay &", DEPLOYMENT.sample("sh", "beer init"))
+    *_, kept, revoked = follow(deployment, script, tmp_path, wait=False)
+    kept.says("stays")
+    logs = "".join(
+        process.log
+        for block in Page("docs/operating.md").samples("sh")
+        for process in follow(deployment, block, tmp_path)
+    )
+    for expected in ('"state": "ended"', "The mean of 2", "added pi-2", "started run"):
+        assert expected in logs
+    assert "it was revoked" in revoked.ends(3)
+    eventually(lambda: "has given way" in kept.log)
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("clients/*/README.md")]
+    for page in pages:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name} links to {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+                assert anchor in anchors, f"{page.name} links to {path}#{anchor}"
+
+
+def test_the_readme_gives_the_commands_that_ci_runs():
+    run, test = Page("README.md").samples("sh")[:2]
+    assert run.strip().endswith("beer simulate")
+    command = test.strip().rpartition(".venv/bin/")[2]
+    assert subprocess.run(["grep", "-qxF", command, ROOT / ".ci" / "run"]).returncode == 0
