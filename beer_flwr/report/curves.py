@@ -1,13 +1,16 @@
 """From the histories of runs to the charts that show them."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
 from beer_flwr.report.history import Axis, History
 from beer_flwr.report.metrics import metric_names, worst, worst_end
+from beer_flwr.report.metrics_log import evaluation_rounds
 from beer_flwr.report.plots import Chart, Line
 
 Curve = Callable[[History], Mapping[int, float | None]]
@@ -41,6 +44,17 @@ class Panel:
 
 def training_loss(history: History) -> dict[int, float | None]:
     return {step.round: step.loss for step in history.steps}
+
+
+def smoothed_loss(history: History) -> dict[int, float | None]:
+    """Means over stretches of rounds. Several lines of single batches would hide one another."""
+    ends = evaluation_rounds(history.start.rounds, history.start.rounds, count=60)
+    steps = [(step.round, step.loss) for step in history.steps if step.loss is not None]
+    means: dict[int, float | None] = {}
+    for _, stretch in groupby(steps, lambda step: bisect_left(ends, step[0])):
+        rounds, losses = zip(*stretch, strict=True)
+        means[rounds[-1]] = sum(losses) / len(losses)
+    return means
 
 
 def of_mean_model(metric: str) -> Curve:
@@ -109,7 +123,7 @@ def comparison_panels(runs: Runs) -> list[Panel]:
     for metric in metric_names(evaluations)[:MAX_METRICS]:
         curves[f"{metric} of the mean model"] = of_mean_model(metric)
         curves[f"{metric} of the worst node"] = of_worst_node(metric)
-    curves["Training loss"] = training_loss
+    curves["Training loss, smoothed"] = smoothed_loss
     return _drawn(
         [
             Panel(title, [comparison_chart(runs, curve, axis) for axis in _AXES])

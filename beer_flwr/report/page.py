@@ -87,7 +87,7 @@ def write_comparison(
     """Writes comparison.json and the page, with one line in each chart for each label.
 
     A label's run folders are repeats, such as seeds: their mean is drawn, with their range.
-    `notes` are sentences for the top of the page.
+    `notes` are sentences to stand under the table.
     """
     relative = {
         label: [Path(os.path.relpath(path, folder)).as_posix() for path in paths]

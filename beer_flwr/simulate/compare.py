@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -127,7 +127,8 @@ def run_study(
             ranking = goal if goal and trials[1:] else Goal(TRAINING_LOSS, highest=False)
             result = Result(label=line.label, best=max(trials, key=ranking.score), trials=trials)
             outcome.results.append(result)
-            outcome.notes += _notes(result, ranking)
+            if trials[1:] and result.best.diverged_in_round is None:
+                outcome.notes.append(_note(result, ranking))
     finally:
         _write(outcome, folder)
     return outcome
@@ -176,21 +177,19 @@ def _trial(candidate: Candidate, histories: Sequence[History], root: Path) -> Tr
     )
 
 
-def _notes(result: Result, goal: Goal) -> Iterator[str]:
+def _note(result: Result, goal: Goal) -> str:
     best = result.best
-    if len(result.trials) == 1 or best.diverged_in_round is not None:
-        return
     lost = sum(trial.diverged_in_round is not None for trial in result.trials)
-    yield (
+    note = (
         f"{result.label}: {', '.join(_pairs(best.tuned))} had the "
         f"{'highest' if goal.highest else 'lowest'} {goal.metric} of {len(result.trials)} tried"
         + (f", of which {lost} diverged." if lost else ".")
     )
-    if "lr" in best.tuned:
-        with suppress(ValueError):  # "auto" is among them
-            tried = sorted(float(trial.tuned["lr"]) for trial in result.trials)
-            if tried[0] < tried[-1] and float(best.tuned["lr"]) in (tried[0], tried[-1]):
-                yield f"{result.label}: that lr is at an end of those tried. Try beyond it."
+    with suppress(KeyError, ValueError):  # lr was not tuned, or "auto" is among its values
+        tried = sorted(float(trial.tuned["lr"]) for trial in result.trials)
+        if tried[0] < tried[-1] and float(best.tuned["lr"]) in (tried[0], tried[-1]):
+            note += f" Try a {'lower' if float(best.tuned['lr']) == tried[0] else 'higher'} lr too."
+    return note
 
 
 def _pairs(tuned: dict[str, str]) -> list[str]:

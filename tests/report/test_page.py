@@ -51,6 +51,13 @@ def test_curves_stand_at_the_bytes_of_their_rounds(record):
     assert np.allclose(received.lines[0].x, 100 * mean.x)
 
 
+def test_a_comparison_smooths_the_training_loss(record):
+    history = History.load(record(rounds=900, loss=lambda r: 1 + (-1) ** r))
+    smoothed = curves.smoothed_loss(history)
+    assert 50 < len(smoothed) <= 60 and max(smoothed) == 900
+    assert all(abs(loss - 1) < 0.1 for round_, loss in smoothed.items() if round_ > 300)
+
+
 def test_a_users_text_stays_text_and_nothing_is_fetched(record, read_page, tmp_path):
     named = graph("ring", 2).model_copy(update={"names": [MARKUP, "b"]})
     path = record(

@@ -1,23 +1,38 @@
 import json
+import signal
 
 import pytest
+from typer.testing import CliRunner
 
+from beer_flwr.cli import app
 from beer_flwr.errors import ConfigError, TaskError
 from beer_flwr.report import page
 from beer_flwr.report.history import History
 from beer_flwr.report.run_folder import RunFolder
 from beer_flwr.simulate.compare import Goal, Watcher, run_study
 from beer_flwr.simulate.study import Study
+from tests.simulate import manual
 from tests.simulate.vector.problems import use
-from tests.support.processes import QUADRATIC, beer
+from tests.support.processes import QUADRATIC, settings
 
 SHORT = ["training.rounds=30", "fleet.nodes=4"]
 
 
 @pytest.fixture(autouse=True)
 def no_charts(monkeypatch):
-    """They would take most of the time. The test of the command draws them."""
+    """They would take most of the time, and tests/report draws them."""
     monkeypatch.setitem(page._TEMPLATES.globals, "inline_svg", lambda *_: "")
+
+
+def command(*arguments):
+    """What `beer` prints. In this process, so without charts."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    assert result.exit_code == 0, result.output
+    return result.output
 
 
 def compared(folder, algorithms, overrides=(), goal=None, watcher=None, **options):
@@ -29,10 +44,10 @@ def compared(folder, algorithms, overrides=(), goal=None, watcher=None, **option
 
 def test_the_command_compares_and_a_diverging_run_is_a_result(tmp_path):
     out = tmp_path / "out"
-    shown = beer(
+    shown = command(
         *("compare", "--algorithms", "beer, FedAvg,dsgd", "--set", "training.rounds=100"),
         *("--set", "dsgd:training.lr=1e9", "--seeds", "2", "--out", out),
-    ).stdout
+    )
     assert "diverged in round" in shown
     assert "±" in shown
     ours, fedavg, dsgd = (
@@ -49,14 +64,44 @@ def test_the_command_compares_and_a_diverging_run_is_a_result(tmp_path):
     assert "fedavg" in (out / "report.html").read_text()
 
 
+@pytest.mark.parametrize(("words", "lines", "runs"), [("--tune", 4, 16), ("--vary", 5, 10)])
+def test_the_comparisons_of_the_manual(tmp_path, words, lines, runs):
+    command(*manual.arguments(words), *settings({"training.rounds": 5}), "--out", tmp_path)
+    assert len(json.loads((tmp_path / "results.json").read_text())["results"]) == lines
+    assert len(list(tmp_path.glob("runs/*/summary.json"))) == runs
+
+
+def test_the_manuals_run_is_drawn_read_and_compared(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    command(*manual.arguments("--engine vector"), *settings({"training.rounds": 200}))
+    history = History.load(tmp_path / "runs" / "torus")
+    summary = history.summary
+    assert (history.outcome, history.start.engine) == ("finished", "vector")
+    assert history.evaluations[-1].mean == summary.metrics
+    worst = min(node.metrics["accuracy"] for node in summary.nodes)
+    assert history.evaluations[-1].lowest["accuracy"] == worst > 0.9
+    assert history.errors[0].tracker_compression > history.errors[-2].tracker_compression > 0
+
+    first = (report := history.path / "report.html").read_text()
+    report.unlink()
+    command(*manual.arguments("beer report"))
+    assert report.read_text() == first
+
+    exec(manual.sample("python"))
+    assert capsys.readouterr().out.split()[-1] == str(summary.metrics["accuracy"])
+
+    (tmp_path / "runs" / "comparison.json").write_text(manual.sample("json"))
+    command("report", "runs")
+    assert "on a torus" in (tmp_path / "runs" / "report.html").read_text()
+
+
 def test_each_algorithm_is_tuned_on_its_own_values(tmp_path):
     tune = ["training.lr=0.001,0.3,1e9", "choco:training.lr=0.0001,0.1"]
     outcome = compared(tmp_path, "beer,choco", tune=tune)
     assert [result.best.tuned for result in outcome.results] == [{"lr": "0.3"}, {"lr": "0.1"}]
     assert outcome.notes == [
         "beer: lr=0.3 had the highest accuracy of 3 tried, of which 1 diverged.",
-        "choco: lr=0.1 had the highest accuracy of 2 tried.",
-        "choco: that lr is at an end of those tried. Try beyond it.",
+        "choco: lr=0.1 had the highest accuracy of 2 tried. Try a higher lr too.",
     ]
     drawn = json.loads((tmp_path / "comparison.json").read_text())["runs"]
     assert drawn["beer"] == ["runs/002-beer-lr-0.3"]

@@ -97,10 +97,13 @@ class OnGraph(Algorithm):
         self.round += 1
 
     def errors(self) -> dict[str, float]:
-        return {
-            "model_compression": _mean_square(self.h - self.x),
-            "model_consensus": _spread(self.x),
-        }
+        return self._errors_of("model", self.x, self.h)
+
+    def _errors_of(self, name: str, private: Vector, public: Vector) -> dict[str, float]:
+        errors = {f"{name}_consensus": _spread(private)}
+        if self.setup.recipe.compressor != "none":  # else it is rounding alone
+            errors[f"{name}_compression"] = _mean_square(public - private)
+        return errors
 
 
 class Node(OnGraph):
@@ -124,10 +127,7 @@ class Node(OnGraph):
         recipe = self.setup.recipe
         if self._v is None or not recipe.tracking or self.round > recipe.rounds:
             return super().errors()
-        return super().errors() | {
-            "tracker_compression": _mean_square(self.learner.g - self._v),
-            "tracker_consensus": _spread(self._v),
-        }
+        return super().errors() | self._errors_of("tracker", self._v, self.learner.g)
 
 
 class DeepSqueeze(OnGraph):
