@@ -11,6 +11,7 @@ from beer_flwr.tasks import partition
 from beer_flwr.tasks.batches import Share, stacked_batches
 
 PENALTY = 0.05
+NODES_AT_ONCE = 40  # the batches of 10,000 would take 500 MB
 
 
 class A9a:
@@ -48,7 +49,13 @@ class Stack:
         self.batches = stacked_batches([task.share for task in tasks])
 
     def gradient(self, parameters):
-        return batch_gradient(parameters, self.train, next(self.batches))
+        x, batches = parameters["x"], next(self.batches)
+        losses, gradients = np.empty(len(x)), np.empty_like(x)
+        for start in range(0, len(x), NODES_AT_ONCE):
+            some = slice(start, start + NODES_AT_ONCE)
+            losses[some], named = batch_gradient({"x": x[some]}, self.train, batches[some])
+            gradients[some] = named["x"]
+        return losses, {"x": gradients}
 
 
 def batch_gradient(parameters, examples, batch):

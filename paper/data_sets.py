@@ -6,6 +6,7 @@ Kohavi). Fashion-MNIST is by Zalando Research (Xiao, Rasul and Vollgraf).
 
 import bz2
 import gzip
+import zlib
 from functools import cache
 from http.client import HTTPException
 from pathlib import Path
@@ -58,7 +59,7 @@ def _read(folder, name, url, parse):
     try:
         content = _download(url) if fresh else path.read_bytes()
         parsed = parse(_UNPACK.get(path.suffix, bytes)(content))
-    except (OSError, EOFError, ValueError, IndexError) as error:
+    except (OSError, EOFError, ValueError, IndexError, zlib.error) as error:
         origin = url if fresh else path
         raise ConfigError(f"{origin} is not a whole copy of {name}: {error}") from None
     if fresh:
@@ -78,6 +79,8 @@ def _download(url):
 
 def _libsvm(content):
     rows = [line.split() for line in content.decode("utf-8-sig").splitlines() if line.strip()]
+    if not rows:
+        raise ValueError("it is empty")
     features = np.zeros((len(rows), _A9A_FEATURES + 1), np.float32)
     for row, words in zip(features, rows, strict=True):
         for word in words[1:]:
