@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from beer_flwr.cli import app
 from beer_flwr.errors import ConfigError, TaskError
-from beer_flwr.report import page
+from beer_flwr.report import plots
 from beer_flwr.report.history import History
 from beer_flwr.report.run_folder import RunFolder
 from beer_flwr.simulate.compare import Goal, Watcher, run_study
@@ -21,7 +21,8 @@ SHORT = ["training.rounds=30", "fleet.nodes=4"]
 @pytest.fixture(autouse=True)
 def no_charts(monkeypatch):
     """They would take most of the time, and tests/report draws them."""
-    monkeypatch.setitem(page._TEMPLATES.globals, "inline_svg", lambda *_: "")
+    monkeypatch.setattr(plots, "draw", lambda *_: None)
+    monkeypatch.setattr(plots, "encode", lambda *_, **__: b"<svg></svg>")
 
 
 def command(*arguments):

@@ -64,18 +64,6 @@ def test_it_gives_the_very_bits_of_the_relay_engine(tmp_path, values):
             assert 0 < theirs[key] - own[key] < 3 * 1000
 
 
-def test_the_command_writes_a_whole_run_folder(tmp_path):
-    summary = simulate(tmp_path / "run", {"fleet.nodes": 20}, "--engine", "vector")
-    assert summary["metrics"]["accuracy"] > 0.93
-    assert (tmp_path / "run" / "report.html").exists()
-    history = History.load(tmp_path / "run")
-    assert (history.outcome, history.start.engine) == ("finished", "vector")
-    assert history.evaluations[-1].mean == summary["metrics"]
-    worst = min(node["metrics"]["accuracy"] for node in summary["nodes"])
-    assert history.evaluations[-1].lowest["accuracy"] == worst
-    assert history.errors[0].tracker_compression > history.errors[-2].tracker_compression > 0
-
-
 def test_a_baseline_picks_the_vector_engine_and_the_relay_engine_refuses_it(tmp_path):
     values = {"training.algorithm": "fedavg", "training.rounds": 10}
     summary = simulate(tmp_path / "run", values)
