@@ -18,7 +18,7 @@ from beer_flwr.tasks.loading import load_factory, users_code
 
 _GENERATOR_TYPES = {"Generator", "RandomState", "Random"}  # of NumPy, torch and the library
 _LIBRARY = Path(random.__file__).parent
-_TWISTER = np.random.get_bit_generator()  # type: ignore[attr-defined, no-untyped-call]
+_TWISTER = np.random.get_bit_generator()  # type: ignore[attr-defined]
 
 
 def _numpy_mark() -> bytes:

@@ -11,10 +11,11 @@ from beer_flwr.report.history import History
 from beer_flwr.report.run_folder import RunFolder
 from beer_flwr.simulate.compare import Goal, Watcher, run_study
 from beer_flwr.simulate.study import Study
-from tests.simulate import manual
 from tests.simulate.vector.problems import use
+from tests.support.manual import Page
 from tests.support.processes import QUADRATIC, settings
 
+MANUAL = Page("docs/simulation.md", "docs/run-folder.md")
 SHORT = ["training.rounds=30", "fleet.nodes=4"]
 
 
@@ -67,14 +68,14 @@ def test_the_command_compares_and_a_diverging_run_is_a_result(tmp_path):
 
 @pytest.mark.parametrize(("words", "lines", "runs"), [("--tune", 4, 16), ("--vary", 5, 10)])
 def test_the_comparisons_of_the_manual(tmp_path, words, lines, runs):
-    command(*manual.arguments(words), *settings({"training.rounds": 5}), "--out", tmp_path)
+    command(*MANUAL.arguments(words), *settings({"training.rounds": 5}), "--out", tmp_path)
     assert len(json.loads((tmp_path / "results.json").read_text())["results"]) == lines
     assert len(list(tmp_path.glob("runs/*/summary.json"))) == runs
 
 
 def test_the_manuals_run_is_drawn_read_and_compared(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    command(*manual.arguments("--engine vector"), *settings({"training.rounds": 200}))
+    command(*MANUAL.arguments("--engine vector"), *settings({"training.rounds": 200}))
     history = History.load(tmp_path / "runs" / "torus")
     summary = history.summary
     assert (history.outcome, history.start.engine) == ("finished", "vector")
@@ -85,13 +86,13 @@ def test_the_manuals_run_is_drawn_read_and_compared(tmp_path, monkeypatch, capsy
 
     first = (report := history.path / "report.html").read_text()
     report.unlink()
-    command(*manual.arguments("beer report"))
+    command(*MANUAL.arguments("beer report"))
     assert report.read_text() == first
 
-    exec(manual.sample("python"))
+    exec(MANUAL.sample("python"))
     assert capsys.readouterr().out.split()[-1] == str(summary.metrics["accuracy"])
 
-    (tmp_path / "runs" / "comparison.json").write_text(manual.sample("json"))
+    (tmp_path / "runs" / "comparison.json").write_text(MANUAL.sample("json"))
     command("report", "runs")
     assert "on a torus" in (tmp_path / "runs" / "report.html").read_text()
 

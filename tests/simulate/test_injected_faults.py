@@ -11,15 +11,16 @@ from beer_flwr.report.run_folder import RunFolder
 from beer_flwr.simulate.faults import Injection, parse_faults
 from beer_flwr.simulate.observer import Observer
 from beer_flwr.simulate.relay_engine import run_with_relays
-from tests.simulate import manual
 from tests.support import quadratic
+from tests.support.manual import Page
 from tests.support.processes import QUADRATIC, beer, simulate
 
 
 def test_a_restarted_node_returns_and_a_stopped_one_counts_no_more(tmp_path):
     values = {"task.use": QUADRATIC, "fleet.nodes": 5, "training.rounds": 200}
     values["fleet.min-nodes"] = 4  # so that the fleet waits for node-1, however long it takes
-    summary = simulate(tmp_path, values, *manual.arguments("--restart")[1:], "--processes", "1")
+    faults = Page("docs/simulation.md").arguments("--restart")[1:]
+    summary = simulate(tmp_path, values, *faults, "--processes", "1")
 
     left_at = [node["left_at"] for node in summary["nodes"]]
     assert left_at == [None, None, None, 10, None]
