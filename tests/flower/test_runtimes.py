@@ -96,6 +96,8 @@ def test_the_simulation_runtime(example, offline):
 
 
 def test_a_superlink_with_supernodes(example, offline):
+    with (example / "clients" / "flower_app" / "pyproject.toml").open("a") as settings:
+        settings.write("fraction-evaluate = 0.0\n")  # here each message costs a new process
     log = shell(example, sample("sh", "flower-superlink"), offline)
     assert "Relayed the deltas of 2 nodes" in log
     np.testing.assert_array_equal(saved_model(example), in_one_process(example, 2))
