@@ -99,7 +99,7 @@ class Client:
         self._state = state
         self._examples = examples
         self._checkpoints: Checkpoints | None = None
-        self._checkpoint_failed = False
+        self._checkpoint_due = self._checkpoint_failed = False
         self._announced_finish = False
         self._stepping = False
         self._terminate = False
@@ -162,6 +162,9 @@ class Client:
         Then `node.model` is final. Raises RunOverError if the run ended without this node.
         """
         while True:
+            if self._checkpoint_due:  # only now, when the gradient's memory is free again
+                self._checkpoint_due = False
+                self._checkpoint(self.node)
             with self._host.changed:
                 node = self._wait(_has_work)
                 learner, recipe = node.learner, node.recipe
@@ -246,8 +249,7 @@ class Client:
                 self._host.flush()
 
     def _after_step(self, node: Node, loss: float | None) -> None:
-        if node.round % max(1, node.view.checkpoint_rounds) == 0:
-            self._checkpoint(node)
+        self._checkpoint_due = node.round % max(1, node.view.checkpoint_rounds) == 0
         self._hooks.stepped(self.progress(loss), node.model)
 
     def _finish(self, node: Node) -> None:

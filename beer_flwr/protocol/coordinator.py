@@ -21,6 +21,8 @@ from beer_flwr.wire.codec import (
 
 log = logging.getLogger(__name__)
 
+_REWORD_SECONDS_A_NODE = 0.01
+
 Dismiss = Callable[[str, pb.Dismissal, float], None]
 """Has the named relay refuse a node's process."""
 
@@ -46,6 +48,7 @@ class Coordinator:
         self._to_reopen: set[int] = set()
         self._quorum_since: float | None = None
         self._seed_due = False
+        self._reword_at, self._rewording_due = now, False
         self._stale = True
         self.plan_changed()
 
@@ -110,6 +113,8 @@ class Coordinator:
         if old.ended:
             return None
         self._expire(now)
+        if self._rewording_due and now >= self._reword_at:
+            self._stale, self._rewording_due = True, False
         if not self._stale:
             return None
         self._stale = False
@@ -120,7 +125,7 @@ class Coordinator:
             new.ended, new.paused = True, ""
         else:
             self._regroup(new, now)
-        if new == old:
+        if new == old or self._put_off_rewording(old, new, now):
             return None
         if new.paused and new.paused != old.paused:
             log.info("paused: %s", new.paused)
@@ -129,6 +134,17 @@ class Coordinator:
                 known.moved_at = now
         new.version += 1
         return new
+
+    def _put_off_rewording(self, old: pb.Membership, new: pb.Membership, now: float) -> bool:
+        """While a large fleet gathers, telling every node of each arrival would swamp the relay."""
+        if now < self._reword_at and old.paused and new.paused:
+            as_before = copy(new)
+            as_before.paused = old.paused
+            if as_before == old:
+                self._rewording_due = True
+                return True
+        self._reword_at = now + len(self.plan.nodes) * _REWORD_SECONDS_A_NODE
+        return False
 
     # Leaving
 

@@ -248,3 +248,17 @@ def test_a_relay_that_sends_an_invalid_layout_is_told_so(sender, receiver, frame
     world.until(lambda: sender in relay.peers)
     with pytest.raises(Refuse, match="it sent a model with nothing to train"):
         relay.from_peer(relay.peers[sender], frame, world.now)
+
+
+def test_a_large_fleet_gathers_without_a_new_view_for_each_arrival():
+    world = World(nodes=200).start()
+    for index in range(1, 200):
+        world[index].stop()
+    world.run(0.5)
+    first = world.membership.version
+    for index in range(1, 21):
+        world[index].start()
+        world.run(0.2)
+    world.run(3)
+    assert world.membership.paused.startswith("21 of the 101 nodes")
+    assert world.membership.version - first <= 4
