@@ -9,12 +9,9 @@ protobuf. The third is `beer simulate`. Each final model is scored on the whole 
 import argparse
 import json
 import logging
-import socket
 import subprocess
 import sys
-import time
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,13 +19,12 @@ import numpy as np
 from flwr.clientapp import ClientApp
 from flwr.common.serde import recorddict_to_proto
 from flwr.serverapp import ServerApp
-from flwr.simulation import run_simulation
 from safetensors.numpy import load_file
 
 from beer_flwr.flower.project import Project
+from benchmarks.flower_runtime import simulate
 
 APP = Path(__file__).parents[1] / "clients" / "flower_app"
-ONE_WORKER = {"init_args": {"num_cpus": 1}, "client_resources": {"num_cpus": 1}}
 
 
 class Meter:
@@ -57,26 +53,13 @@ def size(messages):
 
 def inside_flower(strategy, settings, nodes, folder):
     saved = folder / f"{strategy}.npz"
-    project = Project(APP, {"run-config": settings | {"strategy": strategy, "save-to": str(saved)}})
-    run_config, meters = project.run_config, []
+    meters = []
 
-    # run_simulation takes no run config, so both apps are handed theirs here.
-    def configured(message, context, call_next):
-        app = Project(APP, {}).load("clientapp", ClientApp)
-        return app(message, replace(context, run_config=run_config))
-
-    client, server = ClientApp(mods=[configured]), ServerApp()
-    for register in (client.train(), client.evaluate(), client.query("beer")):
-        register(lambda message, context: message)
-
-    @server.main()
     def main(grid, context):
-        while len(list(grid.get_node_ids())) < nodes:  # else FedAvg may start with two
-            time.sleep(0.1)
         meters.append(Meter(grid))
-        project.load("serverapp", ServerApp)(meters[0], replace(context, run_config=run_config))
+        Project(APP, {}).load("serverapp", ServerApp)(meters[0], context)
 
-    run_simulation(server, client, nodes, backend_config=ONE_WORKER)
+    simulate(APP, settings | {"strategy": strategy, "save-to": str(saved)}, nodes, main, cores=1)
     run, closing = meters[0].run, meters[0].closing
     totals = run["up"], closing["up"], run["down"] + closing["down"]
     return list(np.load(saved).values()), *(total / nodes for total in totals)
@@ -105,8 +88,6 @@ def main():
     parser.add_argument("--nodes", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        parser.error("run this through scripts/offline, which keeps Ray off the network")
     settings = {"data-dir": given.data_dir, "num-server-rounds": given.rounds, "seed": given.seed}
     logging.getLogger("flwr").setLevel(logging.WARNING)
 

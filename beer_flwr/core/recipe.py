@@ -100,7 +100,7 @@ class Training:
     weighting: str = "uniform"
     consensus_rounds: int | None = None
     seed: int = 0
-    tracker_interval: int = 1
+    tracker_interval: int = 1  # 0 for the longest that the graph allows
 
     def require_real_nodes(self) -> None:
         if self.algorithm not in NODE_ALGORITHMS:
@@ -121,7 +121,9 @@ class Training:
         closing_name = "none" if name == "none" else "quant:4"
         compressor = make_compressor(name, layout)
 
-        gamma, interval = self.gamma, max(1, self.tracker_interval)
+        # The tracker must still cross the graph a few times in the run.
+        interval = self.tracker_interval or max(1, min(4, int(spectrum.gap * self.rounds / 3)))
+        gamma = self.gamma
         if gamma is None:
             gamma = compressor.gamma(spectrum.lmax) if variant.compressed else 1.0
             if (self.algorithm, name) == ("deepsqueeze", "sign"):

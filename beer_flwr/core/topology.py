@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -16,6 +16,7 @@ Edge = tuple[int, int]
 
 MAX_EDGES = 2_000_000
 _RANDOM_TRIES = 100
+_MAX_CHOSEN_ENDS = 400
 
 
 @dataclass(frozen=True)
@@ -109,14 +110,20 @@ def _lattice(nodes: int, shape: str, *, wrap: bool) -> Iterable[Edge]:
             yield node, (node + columns) % nodes
 
 
-def _first_connected(nodes: int, draw: Callable[[int], Iterable[Edge]], seed: int) -> list[Edge]:
+def _connected(
+    nodes: int, draw: Callable[[int], Iterable[Edge]], seed: int
+) -> Iterator[list[Edge]]:
+    """At least one of the random graphs that `draw` makes."""
+    found = False
     for attempt in range(_RANDOM_TRIES):
         edges = list(draw(seed * _RANDOM_TRIES + attempt))
         if not _cut_off(nodes, edges):
-            return edges
-    raise ConfigError(
-        f"the graph was disconnected in {_RANDOM_TRIES} random draws. Ask for more edges."
-    )
+            found = True
+            yield edges
+    if not found:
+        raise ConfigError(
+            f"the graph was disconnected in {_RANDOM_TRIES} random draws. Ask for more edges."
+        )
 
 
 def _regular(nodes: int, argument: str, seed: int) -> Iterable[Edge]:
@@ -132,7 +139,10 @@ def _regular(nodes: int, argument: str, seed: int) -> Iterable[Edge]:
             f"{nodes} nodes cannot each have {degree} neighbours. Use an even degree."
         )
     _check_size(nodes * degree / 2)
-    return _first_connected(nodes, lambda s: nx.random_regular_graph(degree, nodes, s).edges, seed)
+    draws = _connected(nodes, lambda s: nx.random_regular_graph(degree, nodes, s).edges, seed)
+    if nodes * degree > _MAX_CHOSEN_ENDS:
+        return next(draws)  # large random graphs all mix about equally well
+    return max(draws, key=lambda edges: Topology(nodes, _normal_edges(edges)).spectrum.gap)
 
 
 def _erdos_renyi(nodes: int, argument: str, seed: int) -> Iterable[Edge]:
@@ -142,7 +152,7 @@ def _erdos_renyi(nodes: int, argument: str, seed: int) -> Iterable[Edge]:
         raise ConfigError(f"{argument!r} is no edge probability. Write 'erdos-renyi:0.3', say.")
     chance = float(argument) if argument else min(1, 2 * math.log(nodes + 1) / nodes)
     _check_size(chance * nodes * (nodes - 1) / 2)
-    return _first_connected(nodes, lambda s: nx.fast_gnp_random_graph(nodes, chance, s).edges, seed)
+    return next(_connected(nodes, lambda s: nx.fast_gnp_random_graph(nodes, chance, s).edges, seed))
 
 
 _BUILDERS: dict[str, Callable[[int, str, int], Iterable[Edge]]] = {

@@ -152,7 +152,7 @@ class TrainingSection(Section):
         # Tuned for these defaults alone. So `momentum = 0` gives the paper's iterates.
         tuned = (self.algorithm, self.compressor, self.momentum) == ("beer", "sign", None)
         long_rounds = flower or self.local_steps >= _LONG_ROUND_STEPS
-        values["tracker_interval"] = self.tracker_interval or (4 if tuned and long_rounds else 1)
+        values["tracker_interval"] = self.tracker_interval or (0 if tuned and long_rounds else 1)
         return Training(**values)
 
 

@@ -17,7 +17,7 @@ from beer_flwr.core.step import Learner
 from beer_flwr.flower.arrays import Arrays, from_record, to_record
 from beer_flwr.flower.messages import Join, Stamp
 
-MOMENTUM = 0.7  # a round is many local steps, so the gradient average needs less of a past
+MOMENTUM = 0.5  # a round is many local steps, so the gradient average needs less of a past
 
 _JOIN = TypeAdapter(Join)
 _LEARNER_FIELDS = ("m", "h", "g", "public_buffers")

@@ -64,3 +64,8 @@ def test_random_graphs_follow_the_seed():
 def test_a_graph_that_cannot_be_says_why(name, nodes, hint):
     with pytest.raises(ConfigError, match=hint):
         named_topology(name, nodes)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_small_regular_graph_is_one_that_mixes_well(seed):
+    assert named_topology("regular:4", 10, seed).spectrum.gap > 0.45  # one draw may have 0.2

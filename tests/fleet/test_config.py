@@ -1,5 +1,6 @@
 import pytest
 
+from beer_flwr.core.layout import Layout
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.config import load_fleet
 from tests.support.processes import beer
@@ -116,6 +117,8 @@ def test_a_task_file_is_relative_to_the_fleet_file(tmp_path):
     [
         ([], 1),
         (["training.local-steps=100"], 4),
+        (["training.local-steps=100", "training.rounds=40"], 2),
+        (["training.local-steps=100", "training.rounds=40", "fleet.topology=star"], 1),
         (["training.local-steps=100", "training.momentum=0"], 1),  # the paper's iterates
         (["training.local-steps=100", "training.compressor=topk:5%"], 1),
         (["training.local-steps=100", "training.algorithm=gt"], 1),
@@ -123,4 +126,6 @@ def test_a_task_file_is_relative_to_the_fleet_file(tmp_path):
     ],
 )
 def test_the_tracker_is_sent_less_often_only_where_that_was_tuned(overrides, interval):
-    assert load_fleet(None, overrides).training.tracker_interval == interval
+    fleet = load_fleet(None, overrides)
+    recipe = fleet.training.resolve(Layout.flat(1), 8, fleet.topology.spectrum)
+    assert recipe.tracker_interval == interval

@@ -94,9 +94,9 @@ class Mirror:
                 gamma = recipe.gamma
                 share = 2 * (recipe.rounds - self.round + 1) / recipe.rounds
                 lr = f32(recipe.lr * (min(1, share) if recipe.decay else 1))
-                due = recipe.tracking and self._is_tracker_round(self.round)
-                may_skip = self._m is None or not due
-                require(due or not q_g.size, "A12", f"no q_g in round {self.round}", "one")
+                sends = recipe.tracking and self._is_tracker_round(self.round)
+                may_skip = self._m is None or not sends
+                require(sends or not q_g.size, "A12", f"no q_g in round {self.round}", "one")
                 require(q_g.size or may_skip, "A4", f"a q_g in round {self.round}", "none")
                 v = self._track(self._gradient(lr), own.g, pulls)
                 if q_g.size:

@@ -1,0 +1,19 @@
+"""A task of any size, whose gradient costs one pass over the model and `seconds` of waiting."""
+
+import time
+
+import numpy as np
+
+
+class Synthetic:
+    def __init__(self, node):
+        self._size, self._seconds = node.options["size"], node.options.get("seconds", 0)
+        self._target = np.float32(node.index + 1)
+
+    def initial_parameters(self):
+        return {"x": np.random.default_rng(0).standard_normal(self._size, np.float32)}
+
+    def gradient(self, parameters):
+        time.sleep(self._seconds)
+        offset = parameters["x"] - self._target
+        return float(offset[0] ** 2), {"x": offset}
