@@ -9,7 +9,8 @@ SECONDS, ROUNDS = 0.1, 100
 def measure() -> list[Result]:
     settings = {
         "task.use": SYNTHETIC,
-        "task.options": {"size": 50_000, "seconds": SECONDS},
+        "task.options.size": 50_000,
+        "task.options.seconds": SECONDS,
         "fleet.nodes": 4,
         "training.rounds": ROUNDS,
         "training.consensus-rounds": 0,

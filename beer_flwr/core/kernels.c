@@ -24,7 +24,6 @@ enum { LANES = 4, BLOCK = 32, QUADS = BLOCK / LANES, TILE = 256 };
 typedef float Floats __attribute__((vector_size(16), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(16)));
 typedef uint32_t Bits __attribute__((vector_size(16)));
-typedef double Doubles __attribute__((vector_size(32)));
 typedef union { float value; uint32_t bits; } Word;
 
 #define ACROSS(v, op) ((v[0] op v[2]) op (v[1] op v[3]))
@@ -108,18 +107,26 @@ INLINE void write_plane(Place p, int plane, uint32_t bits) {
         for (uint64_t k = 0; 8 * k < at % 8 + p.count; k++) p.planes[at / 8 + k] |= word >> 8 * k;
 }
 
+/* The bits of a mean, moved so that its exponent is that of the nearest power of two. */
+INLINE uint32_t rounded(float mean) { return (Word){mean}.bits + 0x400000; }
+
 INLINE Bits encode_signs(const Floats *copy, const Floats *private, Place p) {
     Bits signs = {0};
-    Doubles sums = {0};
+    Floats sums = {0};
     for (int q = 0; q < QUADS; q++) {
         Floats lag = private[q] - copy[q];
         signs |= (Bits)(lag < 0) & flags(q);
-        sums += __builtin_convertvector((Floats)((Bits)lag & ~SIGN), Doubles);
+        sums += (Floats)((Bits)lag & ~SIGN);
     }
-    double sum = ACROSS(sums, +);
-    float mean = p.count == BLOCK ? sum / BLOCK : sum / p.count;
-    uint32_t nearest = ((Word){mean}.bits + 0x400000) >> 23;
-    *p.scale = nearest < 254 ? nearest : 254;
+    float mean = ACROSS(sums, +) * (1.0f / BLOCK);
+    /* The sum is due in float64, but float32 gives the same power unless it is near a tie. */
+    if (p.count < BLOCK || !(mean <= FLT_MAX) || ((rounded(mean) + 64) & 0x7FFFFF) < 128) {
+        double sum = 0;
+        for (int i = 0; i < p.count; i++)
+            sum += __builtin_fabsf(((const float *)private)[i] - ((const float *)copy)[i]);
+        mean = sum / p.count;
+    }
+    *p.scale = rounded(mean) >> 23 < 254 ? rounded(mean) >> 23 : 254;
     write_plane(p, 0, ACROSS(signs, |));
     return poison((Floats){mean});
 }

@@ -936,6 +936,7 @@ class Training(google.protobuf.message.Message):
     consensus_rounds: builtins.int
     seed: builtins.int
     tracker_interval: builtins.int
+    """0 stands for "auto"."""
     def __init__(
         self,
         *,
