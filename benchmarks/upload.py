@@ -17,8 +17,6 @@ from benchmarks.results import Result
 
 GOAL, SEEDS = 0.83, (0, 1, 2)
 NAMES = {"beer": "BEER", "fedavg": "FedAvg", "choco": "CHOCO-SGD", "ef21": "EF21"}
-# The Petersen graph: of degree 3, it mixes faster than most graphs of degree 4 on ten nodes.
-PETERSEN = [e for i in range(5) for e in ([i, (i + 1) % 5], [i, i + 5], [i + 5, (i + 2) % 5 + 5])]
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class Trial:
             "task.use": FASHION,
             "task.options.partition": self.partition,
             "fleet.nodes": 10,
-            "fleet.topology": PETERSEN,
+            "fleet.topology": "regular:4",
             "training.algorithm": self.algorithm,
             "training.rounds": self.rounds,
             "training.lr": self.lr,

@@ -19,7 +19,7 @@
 #endif
 #define INLINE static inline __attribute__((always_inline))
 
-enum { LANES = 4, BLOCK = 32, QUADS = BLOCK / LANES, TILE = 256 };
+enum { LANES = 4, BLOCK = 32, QUADS = BLOCK / LANES, TILE = 512 };
 
 typedef float Floats __attribute__((vector_size(16), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(16)));
@@ -61,9 +61,9 @@ KERNEL void descend(float *restrict x, const float *restrict v, int64_t size, fl
 KERNEL void add_pulls(float *total, const float *ours, int64_t rows, int64_t size,
                       const int64_t *firsts, const float *const *theirs, float *const *flows,
                       const float *weights, float factor) {
-    for (int64_t at = 0; at < size; at += TILE) { /* all rows of a tile, while it is in the cache */
-        int count = size - at < TILE ? size - at : TILE;
-        for (int64_t row = 0; row < rows; row++) {
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t at = 0; at < size; at += TILE) {
+            int count = size - at < TILE ? size - at : TILE;
             const float *restrict own = ours + row * size + at;
             float sum[TILE];
             for (int i = 0; i < count; i++) sum[i] = 0;

@@ -12,6 +12,7 @@ import numpy as np
 
 from beer_flwr.core.layout import Array, Vector
 
+_NO_BYTES = ctypes.c_char * 0
 _SIGNATURES = {
     "average": [c_void_p, c_void_p, c_int64, c_float, c_float],
     "descend": [c_void_p, c_void_p, c_int64, c_float],
@@ -52,7 +53,7 @@ class Kernels:
         )
         rows, size = len(firsts) - 1, ours.shape[-1]
         assert rows * size == ours.size and firsts[-1] == len(theirs) == len(weights)
-        pointers = (None if table is None else table.ctypes.data for table in tables)
+        pointers = (None if table is None else table.tobytes() for table in tables)
         self._library.add_pulls(*addresses([total, ours]), rows, size, *pointers, factor)
 
     def advance_copy(
@@ -64,7 +65,7 @@ class Kernels:
         assert edges[-1] == size and payload.shape == (*copy.shape[:-1], payload_size)
         vectors = [*addresses([copy]), None] if private is None else addresses([copy, private])
         rows = payload.size // max(1, payload_size)
-        arguments = (payload.ctypes.data, rows, payload_size, edges.ctypes.data, blocks, width)
+        arguments = (payload.ctypes.data, rows, payload_size, _address(edges), blocks, width)
         return bool(self._library.advance_copy(*vectors, *arguments))
 
 
@@ -73,7 +74,12 @@ def addresses(vectors: Sequence[Vector]) -> list[int]:
     for each in vectors:
         if each.shape != vectors[0].shape or each.dtype != np.float32 or not each.flags.carray:
             raise ValueError("a kernel needs writable, contiguous float32 arrays of one shape")
-    return [each.ctypes.data for each in vectors]
+    return [_address(each) for each in vectors]
+
+
+def _address(array: Array) -> int:
+    """Several times as fast as `array.ctypes.data`, which shows in a small model's round."""
+    return ctypes.addressof(_NO_BYTES.from_buffer(array))
 
 
 _LIBRARY = Path(__file__).with_name("libkernels.so")

@@ -29,7 +29,7 @@ class Tensor:
     role: Role = Role.TRAINED
     by_row: bool = False  # no block spans two rows, so an embedding's unused rows stay put
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 

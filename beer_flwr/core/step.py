@@ -135,8 +135,10 @@ class Learner:
         return Delta(self.round, q_h, q_g, self.public_buffers)
 
     def _follow(self, public: Vector, private: Vector, stream: int) -> Payload:
-        seeds = random.outputs(self._seeds, 1, skip=2 * self.round + stream)[..., 0]
-        payload = self.compressors[self.round + 1].follow(public, private, seeds)
+        compressor, seeds = self.compressors[self.round + 1], self._seeds
+        if compressor.draws:
+            seeds = random.outputs(seeds, 1, skip=2 * self.round + stream)[..., 0]
+        payload = compressor.follow(public, private, seeds)
         if payload is None:
             raise DivergedError(NOT_FINITE)
         return payload

@@ -32,6 +32,7 @@ _REDIAL_SECONDS = 0.5
 _SERVER_OPTIONS = [
     *SIZE_OPTIONS,
     ("grpc.so_reuseport", 0),  # else a second relay would silently share the port
+    ("grpc.enable_channelz", 0),
     ("grpc.max_concurrent_streams", 4),
     ("grpc.max_connection_idle_ms", 60_000),
 ]

@@ -1,6 +1,7 @@
 """What a relay keeps about each stream, and what it needs from whoever carries the stream."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 from beer_flwr.protocol.identity import Identity, violation
@@ -29,22 +30,26 @@ class NodeConnection:
     header: pb.Header = field(default_factory=pb.Header)  # of the parcel that it is sending
     _serial: int = 0
     _offset: int = 0
+    _size: int = 0
+
+    @cached_property
+    def session(self) -> int:
+        return self.hello.session
 
     def follow(self, chunk: pb.Chunk) -> None:
         """Holds the node to one parcel at a time, no longer than its header says."""
-        if chunk.HasField("header"):
-            if chunk.header.ByteSize() > _MAX_HEADER_BYTES:
+        serial, first, length = chunk.serial, chunk.HasField("header"), len(chunk.data)
+        if first:
+            header = self.header = chunk.header
+            if header.ByteSize() > _MAX_HEADER_BYTES:
                 raise violation(f"a header of more than {_MAX_HEADER_BYTES} bytes")
-            self.header, self._serial, self._offset = chunk.header, chunk.serial, 0
-        length = len(chunk.data)
+            self._serial, self._offset, self._size = serial, 0, sum(header.sizes)
         if length > CHUNK_BYTES:
             raise violation(f"a chunk of more than {CHUNK_BYTES} bytes")
-        if (chunk.serial, chunk.offset) != (self._serial, self._offset) or not (
-            length or chunk.HasField("header")
-        ):
+        if (serial, chunk.offset) != (self._serial, self._offset) or not (length or first):
             raise violation("a chunk that does not continue its parcel")
         self._offset += length
-        if self._offset > sum(self.header.sizes):
+        if self._offset > self._size:
             raise violation("a parcel longer than its header says")
 
 

@@ -86,7 +86,7 @@ class Relay:
         with _blaming_the_sender():
             decode_layout(hello.layout)
         if old := self.nodes.get(name):
-            if old.hello.session != hello.session:
+            if old.session != hello.session:
                 reason = f"another process is connected as {name}. Run each bundle once."
                 raise Refuse(pb.Refusal.CODE_DUPLICATE, reason)
             self.drop_node(old, now, refusal=_REPLACED)
@@ -142,7 +142,7 @@ class Relay:
             admin.close(gone)
         departure = pb.Departure(
             name=node.name,
-            session=node.hello.session,
+            session=node.session,
             silent_seconds=silent,
             reason=reason,
             violation=bool(refusal and refusal.code == pb.Refusal.CODE_VIOLATION),
@@ -155,16 +155,16 @@ class Relay:
     def _send_view(self, node: NodeConnection) -> None:
         if self.state.membership.run:  # else the coordinator has not been heard from yet
             interval = self.state.plan.checkpoint_rounds
-            view = self._directory.view(node.name, node.hello.session, interval)
+            view = self._directory.view(node.name, node.session, interval)
             node.stream.send(pb.RelayFrame(view=view))
 
     def _pass_report(self, node: NodeConnection, now: float) -> None:
         if not node.report:
             return
         if self.coordinator:
-            self.coordinator.reported(node.name, node.hello.session, node.report, now)
+            self.coordinator.reported(node.name, node.session, node.report, now)
         elif peer := self.peers.get(self._coordinator_name):
-            report = pb.NodeReport(name=node.name, session=node.hello.session, report=node.report)
+            report = pb.NodeReport(name=node.name, session=node.session, report=node.report)
             peer.stream.send(pb.PeerFrame(report=report))
 
     # Chunks
@@ -187,7 +187,7 @@ class Relay:
                 a, b = directory.ends[link]
                 raise violation(f"a message for a non-neighbour, along the link of {a} and {b}")
         # A link that has just closed, or that the node heard of first, is nobody's fault.
-        if not routes or not directory.sizes or not directory.member(node.name, node.hello.session):
+        if not routes or not directory.sizes or not directory.member(node.name, node.session):
             return []
         try:
             directory.sizes.check(node.header)  # on every chunk: the first may have gone nowhere
@@ -204,11 +204,11 @@ class Relay:
 
     def _deliver(self, chunk: pb.Chunk, routes: dict[int, str]) -> list[Stream]:
         frame = pb.RelayFrame(chunk=chunk)
-        streams = []
+        links, streams = frame.chunk.links, []
         for link, name in routes.items():
             node = self.nodes.get(name)
-            if node and self._directory.member(name, node.hello.session):
-                frame.chunk.links[:] = [link]
+            if node and self._directory.member(name, node.session):
+                links[:] = [link]
                 node.stream.send(frame)
                 streams.append(node.stream)
         return streams
@@ -349,7 +349,7 @@ class Relay:
         node = self.nodes.get(dismissal.name)
         if relay != self.name:
             self.peers[relay].stream.send(pb.PeerFrame(dismissal=dismissal))
-        elif node and node.hello.session == dismissal.session:
+        elif node and node.session == dismissal.session:
             self.drop_node(node, now, refusal=dismissal.refusal)
 
     def _adopt_plan(self, plan: pb.Plan, now: float) -> None:
@@ -399,7 +399,7 @@ def _blaming_the_sender() -> Iterator[None]:
 
 
 def _arrival(node: NodeConnection) -> pb.Arrival:
-    return pb.Arrival(name=node.name, session=node.hello.session, layout=node.hello.layout)
+    return pb.Arrival(name=node.name, session=node.session, layout=node.hello.layout)
 
 
 def _common_version(offered: Iterable[int]) -> int:

@@ -63,9 +63,13 @@ class Sizes:
         self._recipe = recipe
         self._compressors = Compressors(recipe, layout)
         self._trained, self._buffers, self._frozen = (4 * layout.size(role) for role in Role)
+        self._passed: set[tuple[object, ...]] = set()  # a relay checks every chunk
 
     def check(self, header: pb.Header) -> None:
         kind = header.WhichOneof("kind")
+        shape = (kind, header.delta.round <= self._recipe.rounds, *header.sizes)
+        if shape in self._passed:
+            return
         tracking = self._recipe.tracking
         allowed: list[tuple[int, ...]]
         match kind:
@@ -88,6 +92,7 @@ class Sizes:
                 f"a {kind} with parts of {header.sizes[:4]} bytes, "
                 f"where the model allows {[max(choices) for choices in allowed]}"
             )
+        self._passed.add(shape)
 
 
 class Assembly:

@@ -22,6 +22,7 @@ class Compressor(ABC):
 
     size: int
     alpha: float  # E|C(z) - z|^2 <= (1 - alpha) |z|^2
+    draws = False  # whether it has a use for seeds
     _kernel_width = 0  # bits a value, for those that have a compiled twin
 
     def __init__(self, layout: Layout) -> None:

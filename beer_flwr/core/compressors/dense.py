@@ -114,6 +114,8 @@ class Gsgd(Compressor):
     negative. So the `2^width + 1` levels fit in `width` bits.
     """
 
+    draws = True
+
     def __init__(self, layout: Layout, width: int) -> None:
         super().__init__(layout)
         self._top = 1 << (width - 1)

@@ -79,6 +79,8 @@ class RandomK(_Sparse):
     in each. Every coordinate is equally likely, and the draw needs no memory and no rejection.
     """
 
+    draws = True
+
     def __init__(self, layout: Layout, count: int) -> None:
         super().__init__(layout, count)
         self.size = 4 * count + 8

@@ -26,6 +26,7 @@ def load_split(folder, split):
     return read("images-idx3", 16).reshape(-1, LAYERS[0]), read("labels-idx1", 8)
 
 
+@cache
 def load_partition(folder, split, index, count, alpha, seed):
     """One node's examples. It has the same share of each class in both splits."""
     images, labels = load_split(folder, split)
