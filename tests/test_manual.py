@@ -1,8 +1,6 @@
 """The commands and samples of the pages on fleet files, tasks, deployment and operating."""
 
-import json
 import re
-import shutil
 import subprocess
 
 import numpy as np
@@ -10,19 +8,15 @@ import pytest
 from safetensors.numpy import load_file
 
 from beer_flwr.fleet.config import load_fleet
-from tests.support.manual import Page, follow
-from tests.support.processes import ROOT, eventually, free_address
+from tests.support.manual import Page, follow, follow_readme, use_free_port
+from tests.support.processes import ROOT, eventually, summary
 
 DEPLOYMENT = Page("docs/deployment.md")
 
 
-def summary(folder):
-    return json.loads((folder / "summary.json").read_text())
-
-
-def write_fleet_file(folder, text):
-    """Only the relay's port differs from the page."""
-    (folder / "fleet.toml").write_text(text.replace("127.0.0.1:9470", free_address()))
+def write_fleet_file(folder):
+    (folder / "fleet.toml").write_text(DEPLOYMENT.sample("toml"))
+    use_free_port(folder / "fleet.toml")
 
 
 def test_the_fleet_file_page_shows_the_real_defaults(deployment, tmp_path):
@@ -42,22 +36,20 @@ def test_writing_a_task(deployment, tmp_path):
 
 
 @pytest.mark.parametrize(("block", "result"), [(0, "run"), (1, "attic")])
-def test_the_numpy_client(deployment, tmp_path, block, result):
-    folder = shutil.copytree(ROOT / "clients" / "numpy_client", tmp_path / "with spaces")
-    write_fleet_file(folder, (folder / "fleet.toml").read_text())
-    follow(deployment, Page("clients/numpy_client/README.md").samples("sh")[block], folder)
+def test_the_numpy_client(deployment, block, result):
+    folder = follow_readme(deployment, "numpy_client", block)
     model = load_file(folder / result / "model.safetensors")
     np.testing.assert_allclose([*model["weights"], model["bias"]], [2, -1, 0.5, 3], atol=0.05)
 
 
 def test_deploying(deployment, tmp_path):
-    write_fleet_file(tmp_path, DEPLOYMENT.sample("toml"))
+    write_fleet_file(tmp_path)
     follow(deployment, DEPLOYMENT.sample("sh", "beer init"), tmp_path)
     assert summary(tmp_path / "result-0")["metrics"]["accuracy"] > 0.9
 
 
 def test_operating(deployment, tmp_path):
-    write_fleet_file(tmp_path, DEPLOYMENT.sample("toml"))
+    write_fleet_file(tmp_path)
     script = re.sub(r"(--out result-\d).*", r"\1 --stay &", DEPLOYMENT.sample("sh", "beer init"))
     *_, kept, revoked = follow(deployment, script, tmp_path, wait=False)
     kept.says("stays")

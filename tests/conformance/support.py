@@ -1,20 +1,18 @@
 import asyncio
-import re
-import shlex
 import subprocess
 
 from beer_flwr.conformance import catalog
 from beer_flwr.conformance.runner import run
+from tests.support.manual import Page
 from tests.support.processes import PATIENCE, ROOT
 
 MINIMAL_CLIENT = ROOT / "clients" / "minimal_client"
-MANUAL = ROOT / "docs" / "conformance.md"
+MANUAL = Page("docs/conformance.md")
 
 
 def run_documented(page, start, *options):
     """The output of the page's one command that starts so. It must succeed."""
-    [line] = re.findall(f"^{re.escape(start)}.*$", page.read_text(), re.MULTILINE)
-    words = shlex.split(line, comments=True)
+    words = page.command(start)
     words[3:3] = map(str, options)
     result = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

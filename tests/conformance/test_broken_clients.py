@@ -112,6 +112,6 @@ def without_numbers(text):
 
 def test_the_manual_shows_a_real_failure(tmp_path):
     result = play_broken(FAULTS["keeps-a-closed-links-flow"], tmp_path / "client")
-    shown = without_numbers(MANUAL.read_text())
+    shown = without_numbers(MANUAL.text)
     for line in result.details[1:]:
         assert without_numbers(line) in shown, result.details

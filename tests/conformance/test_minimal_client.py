@@ -7,10 +7,11 @@ import numpy as np
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.conformance import Conformance
 from tests.conformance.support import MINIMAL_CLIENT, run_documented
+from tests.support.manual import Page
 
 
 def test_it_conforms():
-    output = run_documented(MINIMAL_CLIENT / "README.md", "beer conformance client")
+    output = run_documented(Page(MINIMAL_CLIENT / "README.md"), "beer conformance client")
     assert re.search(r"^passed +whole-run", output, re.MULTILINE)
     assert re.search(r"^skipped +compressor-topk +it needs topk", output, re.MULTILINE)
 

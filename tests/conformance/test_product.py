@@ -47,11 +47,11 @@ def test_a_rule_of_a_feature_binds_only_those_who_declare_it():
 
 def test_the_manual_lists_the_features():
     for suite in SUITES:
-        [row] = re.findall(f"^\\| A {suite} \\|(.*)", MANUAL.read_text(), re.MULTILINE)
+        [row] = re.findall(f"^\\| A {suite} \\|(.*)", MANUAL.text, re.MULTILINE)
         assert sorted(re.findall("`(.+?)`", row)) == catalog.features(suite)
 
 
 def test_the_manuals_case_is_a_real_one():
-    [sample] = re.findall("```toml\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    sample = MANUAL.sample("toml")
     [(name, keys)] = tomllib.loads(sample).items()
     assert catalog.Case(name=name, **keys) in catalog.cases("client")

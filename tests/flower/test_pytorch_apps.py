@@ -20,11 +20,12 @@ from beer_flwr.flower.task import FlowerTask
 from beer_flwr.tasks import NodeInfo
 from tests.flower import toy
 from tests.flower.grid import LocalGrid, train
-from tests.flower.manual import apply_diff, sample
+from tests.support.manual import Page
 from tests.support.processes import simulate
 
 torch = pytest.importorskip("torch")
 
+MANUAL = Page("docs/flower.md")
 APP = Path(__file__).with_name("pytorch_app")
 
 
@@ -48,7 +49,7 @@ def accuracy(task, state):
 
 
 def test_the_manuals_diff_moves_the_template_to_beer(task, tmp_path):
-    apply_diff(tmp_path / "pytorchexample")
+    MANUAL.apply_diff(tmp_path / "pytorchexample")
     project = Project(tmp_path, {})
     grid = LocalGrid(project.load("clientapp", ClientApp), 3, project.run_config)
     project.load("serverapp", ServerApp)(grid, Context(1, 1, {}, RecordDict(), project.run_config))
@@ -93,7 +94,7 @@ def test_the_older_numpy_client_template_runs_under_the_manuals_main(task):
 
     saved = []
     names = {"initial_weights": lambda: weights_of(task.Net()), "save": saved.extend}
-    exec(sample("python"), names)
+    exec(MANUAL.sample("python"), names)
     grid = LocalGrid(wrap(ClientApp(lambda context: Client(context).to_client())), 3)
     names["app"](grid, Context(1, 1, {}, RecordDict(), {"num-server-rounds": 15}))
     assert accuracy(task, state_of(saved)) > 0.95

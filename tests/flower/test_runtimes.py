@@ -21,8 +21,10 @@ from beer_flwr.flower import BeerStrategy, wrap
 from beer_flwr.flower.project import Project
 from tests.flower import toy
 from tests.flower.grid import LocalGrid
-from tests.flower.manual import sample
-from tests.support.processes import ROOT
+from tests.support.manual import Page
+from tests.support.processes import ROOT, summary
+
+MANUAL = Page("docs/flower.md")
 
 ROUNDS = 3
 
@@ -62,7 +64,7 @@ def example(tmp_path, monkeypatch):
 def shell(folder, script, *through):
     (folder / "flwr").mkdir()
     if "flower-superlink" in script:
-        (folder / "flwr" / "config.toml").write_text(sample("toml", "superlink"))
+        (folder / "flwr" / "config.toml").write_text(MANUAL.sample("toml", "superlink"))
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(ROOT),
@@ -90,7 +92,7 @@ def in_one_process(folder, nodes, **run_config):
 
 
 def test_the_simulation_runtime(example, offline):
-    log = shell(example, sample("sh", "num-supernodes=10"), offline)
+    log = shell(example, MANUAL.sample("sh", "num-supernodes=10"), offline)
     assert log.count("Relayed the deltas of 10 nodes") == ROUNDS
     np.testing.assert_array_equal(saved_model(example), in_one_process(example, 10))
 
@@ -98,7 +100,7 @@ def test_the_simulation_runtime(example, offline):
 def test_a_superlink_with_supernodes(example, offline):
     with (example / "clients" / "flower_app" / "pyproject.toml").open("a") as settings:
         settings.write("fraction-evaluate = 0.0\n")  # here each message costs a new process
-    log = shell(example, sample("sh", "flower-superlink"), offline)
+    log = shell(example, MANUAL.sample("sh", "flower-superlink"), offline)
     assert "Relayed the deltas of 2 nodes" in log
     np.testing.assert_array_equal(saved_model(example), in_one_process(example, 2))
 
@@ -126,13 +128,13 @@ def test_late_replies_and_killed_supernodes_on_a_real_superlink(tmp_path, offlin
 
 def test_over_relays(example):
     fleet_file = (ROOT / "clients" / "flower_app" / "fleet.toml").read_text()
-    assert tomllib.loads(sample("toml", "flower:")) == tomllib.loads(fleet_file)
-    shell(example, sample("sh", "beer simulate"))
+    assert tomllib.loads(MANUAL.sample("toml", "flower:")) == tomllib.loads(fleet_file)
+    shell(example, MANUAL.sample("sh", "beer simulate"))
     (run,) = (example / "runs").iterdir()
     model = load_file(run / "model.safetensors")
     assert not (example / "model.npz").exists()
     np.testing.assert_array_equal(toy.flat([model[k] for k in "0123"]), in_one_process(example, 3))
-    assert json.loads((run / "summary.json").read_text())["metrics"]["accuracy"] > 0.3
+    assert summary(run)["metrics"]["accuracy"] > 0.3
 
 
 def test_one_setting_picks_fedavg(example):

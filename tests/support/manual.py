@@ -2,9 +2,10 @@
 
 import re
 import shlex
+import shutil
 import sys
 
-from tests.support.processes import BEER, ROOT
+from tests.support.processes import BEER, ROOT, free_address
 
 
 class Page:
@@ -22,22 +23,61 @@ class Page:
         """Those of the one command that has these words."""
         return shlex.split(self.sample("sh", containing).replace("\\\n", ""))[1:]
 
+    def command(self, start):
+        """The words of the one line that starts so."""
+        [line] = re.findall(f"^{re.escape(start)}.*$", self.text, re.MULTILINE)
+        return shlex.split(line, comments=True)
 
-def follow(deployment, script, folder, *, wait=True):
+    def write_files(self, folder):
+        """The samples whose first line is a comment with a file's name."""
+        for block in [*self.samples("python"), *self.samples("toml")]:
+            if named := re.match(r"# (\S+)\n", block):
+                (folder / named[1]).write_text(block)
+
+    def apply_diff(self, folder):
+        for part in self.sample("diff").split("--- ")[1:]:
+            name, _, hunks = part.partition("\n")
+            text = (folder / name).read_text()
+            for lines in (hunk.splitlines(keepends=True) for hunk in hunks.split("@@\n")):
+                old, new = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
+                assert text.count(old) == 1
+                text = text.replace(old, new)
+            (folder / name).write_text(text)
+
+
+def use_free_port(fleet_file):
+    """And a long grace, so that a slow machine starts no run before every node is there."""
+    text = re.sub(r"^relays = .*\n", "", fleet_file.read_text(), flags=re.MULTILINE)
+    section = f'[fleet]\nrelays = ["{free_address()}"]\ngrace = 300'
+    fleet_file.write_text(text.replace("[fleet]", section))
+
+
+def start_plainly(deployment, line, folder):
+    program, *arguments = shlex.split(line)
+    known = {"beer": [*BEER, *arguments], "python": [sys.executable, *arguments]}
+    return deployment.start(program, known.get(program, ["sh", "-c", line]), cwd=folder)
+
+
+def follow(deployment, script, folder, *, wait=True, start=start_plainly):
     """Runs each line in `folder`, and returns the processes. A line with & runs beside the next.
 
     With `wait`, all but the relays must then succeed.
     """
     processes, clients = [], []
     for line in script.splitlines():
-        program, *arguments = shlex.split(line.removesuffix("&"))
-        known = {"beer": [*BEER, *arguments], "python": [sys.executable, *arguments]}
-        process = deployment.start(program, known.get(program, ["sh", "-c", line]), cwd=folder)
-        processes.append(process)
+        processes.append(process := start(deployment, line.removesuffix("&"), folder))
         if not line.endswith("&"):
-            assert process.wait() == 0, process.log
-        elif arguments[0] != "relay":
+            process.ends()
+        elif not line.startswith("beer relay"):
             clients.append(process)
     for process in clients if wait else ():
         process.ends()
     return processes
+
+
+def follow_readme(deployment, client, block, *, start=start_plainly):
+    """In a copy of the client's folder, which it returns."""
+    folder = shutil.copytree(ROOT / "clients" / client, deployment.folder / f"my {client}")
+    use_free_port(folder / "fleet.toml")
+    follow(deployment, Page(folder / "README.md").samples("sh")[block], folder, start=start)
+    return folder

@@ -19,7 +19,7 @@ from beer_flwr.net.admin import Admin, UnreachableError
 ROOT = Path(__file__).parents[2]
 BEER = [sys.executable, "-m", "beer_flwr"]
 QUADRATIC = f"{Path(__file__).with_name('quadratic.py')}:Quadratic"
-PATIENCE = 120  # seconds. Only a failing test waits this long
+PATIENCE = 240  # seconds. Only a failing test waits this long
 
 
 def beer(*arguments, cwd=None, status=0, timeout=280):
@@ -42,7 +42,11 @@ def _override(key, value):
 def simulate(out, values, *arguments):
     """The summary of a `beer simulate` into the folder `out`."""
     beer("simulate", *arguments, "--out", out, *settings(values))
-    return json.loads((out / "summary.json").read_text())
+    return summary(out)
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
 
 
 def free_address():
@@ -137,7 +141,7 @@ class Deployment:
         return load_file(self.out(index) / "model.safetensors")
 
     def summary(self, index):
-        return json.loads((self.out(index) / "summary.json").read_text())
+        return summary(self.out(index))
 
     def status(self):
         """As `beer status --json` prints it, or None while the coordinator is down."""

@@ -1,13 +1,13 @@
-"""Running a page's commands. Python scripts fork from a server that has imported torch once."""
+"""Python scripts that fork from a server that has imported torch once."""
 
 import multiprocessing
 import os
 import runpy
 import shlex
 import sys
-from pathlib import Path
 
-from tests.support.processes import BEER, PATIENCE, ROOT, free_address
+from tests.support.manual import start_plainly
+from tests.support.processes import PATIENCE, ROOT
 
 _context = multiprocessing.get_context("forkserver")
 # Those that are not installed are passed over.
@@ -32,7 +32,7 @@ class Script:
         return self.log_path.read_text()
 
     def ends(self, status=0):
-        self._process.join(2 * PATIENCE)
+        self._process.join(PATIENCE)
         assert self._process.exitcode == status, self.log
         return self.log
 
@@ -52,27 +52,11 @@ def _run(command, folder, environment, log_path):
     runpy.run_path(command[0], run_name="__main__")
 
 
-def follow(deployment, commands, folder):
-    """Returns when every command but a relay has ended well."""
-    background = []
-    for line in commands.splitlines():
-        program, *arguments = shlex.split(line.removesuffix("&"))
-        if program == "python":
-            process = Script(deployment, folder, *arguments)
-        elif "--engine vector" in line:  # it imports torch too
-            process = Script(deployment, folder, ROOT / "beer_flwr" / "__main__.py", *arguments)
-        else:
-            assert program == "beer"
-            process = deployment.start(arguments[0], [*BEER, *arguments], cwd=folder)
-        if not line.endswith("&"):
-            process.ends()
-        elif arguments[0] != "relay":
-            background.append(process)
-    for process in background:
-        process.ends()
-
-
-def use_free_port(fleet_file: Path):
-    """And a long grace, so that a slow machine starts no run before every node is there."""
-    relays = f'[fleet]\nrelays = ["{free_address()}"]\ngrace = 300'
-    fleet_file.write_text(fleet_file.read_text().replace("[fleet]", relays))
+def start_forked(deployment, line, folder):
+    """For `follow`: a command that imports torch becomes a Script."""
+    program, *arguments = shlex.split(line)
+    if program == "python":
+        return Script(deployment, folder, *arguments)
+    if "--engine vector" in line:
+        return Script(deployment, folder, ROOT / "beer_flwr" / "__main__.py", *arguments)
+    return start_plainly(deployment, line, folder)

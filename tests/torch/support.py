@@ -1,7 +1,6 @@
 """Nodes on threads of the test's own process, which imports torch once, and small models."""
 
 import asyncio
-import json
 import queue
 import threading
 
@@ -131,10 +130,6 @@ def token_batches(seed, count=4, device="cpu"):
     """For Zoo: the target is the first token. Tokens from 4 up never occur."""
     tokens = torch.randint(4, (count, 16, 4), generator=torch.Generator().manual_seed(seed))
     return [(batch.to(device), batch[:, 0].to(device)) for batch in tokens]
-
-
-def summary(folder):
-    return json.loads((folder / "summary.json").read_text())
 
 
 def seeded(make, seed=0):

@@ -2,9 +2,7 @@
 
 import gzip
 import hashlib
-import re
 import runpy
-import shutil
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -15,9 +13,9 @@ import pytest
 from safetensors.torch import load_file
 
 from beer_flwr.errors import ConfigError
-from tests.support.processes import ROOT
-from tests.torch.scripts import Script, follow, use_free_port
-from tests.torch.support import summary
+from tests.support.manual import follow_readme
+from tests.support.processes import ROOT, summary
+from tests.torch.scripts import Script, start_forked
 
 CLIENTS = ROOT / "clients"
 fashion_mnist = runpy.run_path(CLIENTS / "pytorch_client" / "fashion_mnist.py")
@@ -26,18 +24,9 @@ needs_fashion_mnist = pytest.mark.skipif(
 )
 
 
-def follow_readme(deployment, client, block):
-    """Only the relay's port differs from the page."""
-    folder = shutil.copytree(CLIENTS / client, deployment.folder / client)
-    use_free_port(folder / "fleet.toml")
-    blocks = re.findall(r"```sh\n(.*?)```", (folder / "README.md").read_text(), re.S)
-    follow(deployment, blocks[block], folder)
-    return folder
-
-
 @needs_fashion_mnist
 def test_the_cnn_learns_under_simulate(deployment):
-    run = follow_readme(deployment, "pytorch_client", 0) / "run"
+    run = follow_readme(deployment, "pytorch_client", 0, start=start_forked) / "run"
     assert summary(run)["metrics"]["accuracy"] > 0.55  # a node has half of the classes
     model = runpy.run_path(CLIENTS / "pytorch_client" / "models.py")["cnn"]()
     model.load_state_dict(load_file(run / "model.safetensors"), strict=True)
@@ -45,7 +34,7 @@ def test_the_cnn_learns_under_simulate(deployment):
 
 @needs_fashion_mnist
 def test_the_mlp_learns_through_join(deployment):
-    folder = follow_readme(deployment, "pytorch_client", 1)
+    folder = follow_readme(deployment, "pytorch_client", 1, start=start_forked)
     for out in ("node-0", "node-1"):
         assert summary(folder / "out" / out)["metrics"]["accuracy"] > 0.65
 
@@ -113,7 +102,7 @@ def test_a_pretrained_model_is_fine_tuned_for_few_bytes(deployment):
         hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
     except OSError:
         pytest.skip("needs huggingface.co")
-    out = follow_readme(deployment, "finetune_client", 0) / "out" / "node-1"
+    out = follow_readme(deployment, "finetune_client", 0, start=start_forked) / "out" / "node-1"
     result = summary(out)
     assert result["metrics"]["accuracy"] > 0.8  # a node has one label of three
     assert result["nodes"][0]["bytes_sent"] < (out / "model.safetensors").stat().st_size / 4

@@ -1,6 +1,5 @@
 """The samples of docs/pytorch.md. Each file's name is in its first line."""
 
-import re
 import runpy
 import subprocess
 import sys
@@ -10,20 +9,18 @@ import torch
 from safetensors.torch import load_file
 
 from beer_flwr.torch import join
-from tests.support.processes import ROOT
-from tests.torch.scripts import follow, use_free_port
-from tests.torch.support import summary
+from tests.support.manual import Page, follow, use_free_port
+from tests.support.processes import summary
+from tests.torch.scripts import start_forked
 
-PAGE = (ROOT / "docs" / "pytorch.md").read_text()
-JOIN, SIMULATE = re.findall(r"```sh\n(beer .*?)```", PAGE, re.S)
+MANUAL = Page("docs/pytorch.md")
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     folder = tmp_path / "manual"
     folder.mkdir()
-    for text, name in re.findall(r"```(?:python|toml)\n(# (\S+)\n.*?)```", PAGE, re.S):
-        (folder / name).write_text(text)
+    MANUAL.write_files(folder)
     use_free_port(folder / "fleet.toml")
     monkeypatch.chdir(folder)
     monkeypatch.syspath_prepend(folder)
@@ -37,7 +34,7 @@ def accuracy(model):
 
 def test_the_loop_trains_unseeded_nodes_whose_loaders_have_workers(deployment, folder):
     assert "num_workers=1" in (folder / "mine.py").read_text()
-    follow(deployment, JOIN, folder)
+    follow(deployment, MANUAL.sample("sh", "beer init"), folder, start=start_forked)
     assert accuracy(runpy.run_path("load.py")["model"]) > 0.9  # a node has one class of two
     first, second = (load_file(f"out-{index}/model.safetensors") for index in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=1e-3)
@@ -56,7 +53,7 @@ def test_the_mixed_precision_loop(fleet, folder):
 
 
 def test_the_engines_agree_on_the_task(deployment, folder):
-    follow(deployment, SIMULATE, folder)
+    follow(deployment, MANUAL.sample("sh", "beer simulate"), folder, start=start_forked)
     assert summary(folder / "run")["metrics"]["accuracy"] > 0.9
     relay, vector = (load_file(f"{run}/model.safetensors") for run in ("run", "vector-run"))
     torch.testing.assert_close(vector, relay, rtol=0, atol=1e-3)
