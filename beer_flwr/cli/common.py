@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from beer_flwr.text import LOG_FORMAT
+
 if TYPE_CHECKING:
     from rich.console import Console
 
-FleetFile = Annotated[
+FleetPath = Annotated[
     Path | None,
     typer.Argument(metavar="[FLEET.toml]", help="Without one, every key has its default."),
 ]
@@ -43,14 +45,8 @@ def quiet_grpc() -> None:
 
 def start_logging() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
+    handler.setFormatter(LOG_FORMAT)
     log = logging.getLogger("beer_flwr")
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
-
-
-def size(count: float) -> str:
-    from rich.filesize import decimal
-
-    return decimal(round(count))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from beer_flwr.cli.common import FleetFile
+from beer_flwr.cli.common import FleetPath
 
 
 def _repeated(flag: str, values: str, text: str) -> typer.models.OptionInfo:
@@ -15,7 +15,7 @@ def _repeated(flag: str, values: str, text: str) -> typer.models.OptionInfo:
 
 
 def compare(
-    fleet_file: FleetFile = None,
+    fleet_file: FleetPath = None,
     algorithms: Annotated[
         str | None,
         typer.Option(metavar="A,B,...", help="Or 'all'. Default: the fleet file's algorithm."),

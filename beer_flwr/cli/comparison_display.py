@@ -3,13 +3,14 @@
 from rich import box
 from rich.table import Column, Table
 
-from beer_flwr.cli.common import console, size
+from beer_flwr.cli.common import console
 from beer_flwr.cli.display import LiveProgress
 from beer_flwr.report.run_folder import REPORT_FILE, RunFolder
-from beer_flwr.simulate.compare import Results, Trial, Watcher
+from beer_flwr.simulate.compare import Results, StudyObserver, Trial
+from beer_flwr.text import size
 
 
-class StudyProgress(LiveProgress, Watcher):
+class StudyProgress(LiveProgress, StudyObserver):
     def __enter__(self) -> "StudyProgress":
         super().__enter__()
         return self

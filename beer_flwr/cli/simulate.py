@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from beer_flwr.cli.common import FleetFile, Overrides
+from beer_flwr.cli.common import FleetPath, Overrides
 from beer_flwr.errors import ConfigError
 
 
@@ -19,7 +19,7 @@ class Engine(StrEnum):
 
 
 def simulate(
-    fleet_file: FleetFile = None,
+    fleet_file: FleetPath = None,
     overrides: Overrides = None,
     engine: Annotated[
         Engine | None,

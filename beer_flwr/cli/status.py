@@ -10,8 +10,9 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.table import Column, Table
 
-from beer_flwr.cli.common import console, size
+from beer_flwr.cli.common import console
 from beer_flwr.net.admin import Admin, UnreachableError
+from beer_flwr.text import size
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import printable
 

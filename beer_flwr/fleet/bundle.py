@@ -1,9 +1,7 @@
 """A bundle: the read-only folder that one device, relay or admin needs."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from google.protobuf import json_format
 from platformdirs import user_state_path
@@ -11,6 +9,7 @@ from pydantic import BaseModel, Field, JsonValue, ValidationError
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.certificates import KeyPair, identify, mismatch
+from beer_flwr.fleet.storage import read_bytes, read_versioned
 from beer_flwr.fleet.task_source import TaskSource
 from beer_flwr.protocol.identity import Role, dns_name
 from beer_flwr.wire import beer_pb2 as pb
@@ -71,8 +70,8 @@ class Bundle:
             raise _damaged(path, f"{key!r} in {MANIFEST_FILE} is missing or wrong") from None
         if manifest.role != role:
             raise ConfigError(f"{path} has the role {manifest.role!r}, not {role!r}. {wanted}")
-        authority = read(path / AUTHORITY_FILE)
-        keys = KeyPair(read(path / KEY_FILE), read(path / CERTIFICATE_FILE))
+        authority = read_bytes(path / AUTHORITY_FILE)
+        keys = KeyPair(read_bytes(path / KEY_FILE), read_bytes(path / CERTIFICATE_FILE))
         if fault := mismatch(keys, authority):
             raise _damaged(path, fault)
         return cls(path, manifest, authority, keys)
@@ -102,33 +101,14 @@ class Bundle:
 
     def plan(self) -> pb.Plan:
         try:
-            return json_format.Parse(read(self.path / PLAN_FILE).decode("utf-8-sig"), pb.Plan())
+            return json_format.Parse(
+                read_bytes(self.path / PLAN_FILE).decode("utf-8-sig"), pb.Plan()
+            )
         except (json_format.ParseError, UnicodeDecodeError):
             raise _damaged(self.path, f"{PLAN_FILE} is damaged") from None
 
     def default_state(self) -> Path:
         return user_state_path("beer-flwr") / self.manifest.fleet / self.dns_name
-
-
-def read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
-
-
-def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """A JSON object whose `format` this release knows."""
-    try:
-        document: dict[str, Any] = json.loads(read(path))
-        too_new = document["format"] > newest
-    except (ValueError, KeyError, TypeError):
-        raise ConfigError(f"{path} is damaged. Restore it from a copy.") from None
-    if too_new:
-        raise ConfigError(
-            f"{path} has format {document['format']}, from a newer release. Upgrade beer-flwr."
-        )
-    return document
 
 
 def _damaged(path: Path, fault: str) -> ConfigError:

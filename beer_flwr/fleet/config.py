@@ -40,6 +40,15 @@ class Fleet:
     task: TaskSource
     training: Training
 
+    @property
+    def min_nodes(self) -> int:
+        return self.file.fleet.min_nodes or len(self.names) // 2 + 1
+
+    @property
+    def bridged(self) -> bool:
+        """Whether links may go around a missing node. An edge list says who may hear whom."""
+        return isinstance(self.file.fleet.topology, str)
+
     def settings(self, recipe: Mapping[str, Any]) -> dict[str, Any]:
         """For a run's summary: what was asked for, and the numbers that "auto" became."""
         return {
@@ -80,14 +89,14 @@ def build_fleet(document: dict[str, Any], folder: Path) -> Fleet:
 
 def apply_override(document: dict[str, Any], override: str) -> None:
     key, equals, text = override.partition("=")
-    parts = key.strip().split(".")
+    parts = key_parts(key)
     if not equals or not all(parts):
         raise ConfigError(f"--set takes KEY=VALUE, as in training.lr=0.1, not {override!r}.")
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text.strip()  # shells strip the quotes from text
-    *tables, last = [_normal_key(part) for part in parts[:2]] + parts[2:]
+    *tables, last = parts
     for table in tables:
         document = document.setdefault(table, {})
         if not isinstance(document, dict):
@@ -154,7 +163,13 @@ def _read(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not valid TOML: {error}.{hint}") from None
 
 
-def _normal_key(key: str) -> str:
+def key_parts(key: str) -> list[str]:
+    """Of a dotted key, with its section and name in their one spelling."""
+    parts = key.strip().split(".")
+    return [*map(normal_key, parts[:2]), *parts[2:]]
+
+
+def normal_key(key: str) -> str:
     return key.lower().replace("_", "-")
 
 
@@ -162,8 +177,8 @@ def _normal_keys(table: dict[str, Any], depth: int = 2) -> dict[str, Any]:
     """Sections and their keys in one spelling. What lies deeper belongs to the task."""
     normal = {}
     for key, value in table.items():
-        if _normal_key(key) in normal:
+        if normal_key(key) in normal:
             raise ConfigError(f"the key {key!r} stands twice, in two spellings. Remove one.")
         deeper = depth > 1 and isinstance(value, dict)
-        normal[_normal_key(key)] = _normal_keys(value, depth - 1) if deeper else value
+        normal[normal_key(key)] = _normal_keys(value, depth - 1) if deeper else value
     return normal

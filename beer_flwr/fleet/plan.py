@@ -22,12 +22,12 @@ def make_plan(fleet: Fleet, roster: Mapping[str, str]) -> pb.Plan:
         training=encode_training(fleet.training),
         nodes=fleet.names,
         edges=[pb.Edge(a=a, b=b, weight=w) for (a, b), w in fleet.topology.weights.items()],
-        bridge=isinstance(section.topology, str),
+        bridge=fleet.bridged,
         gap=spectrum.gap,
         lmax=spectrum.lmax,
         grace_seconds=section.grace,
         stall_seconds=section.stall,
-        min_nodes=section.min_nodes or len(fleet.names) // 2 + 1,
+        min_nodes=fleet.min_nodes,
         checkpoint_rounds=section.checkpoint_rounds
         or min(100, max(1, fleet.training.rounds // 20)),
         relays=[

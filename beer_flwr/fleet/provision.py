@@ -8,11 +8,11 @@ from google.protobuf import json_format
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet import bundle as files
-from beer_flwr.fleet.bundle import Bundle, Manifest, NodeSettings, RelayAddress, read
+from beer_flwr.fleet.bundle import Bundle, Manifest, NodeSettings, RelayAddress
 from beer_flwr.fleet.certificates import KeyPair, identify, issue, new_authority
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.plan import make_plan, relay_names
-from beer_flwr.fleet.storage import write_atomically
+from beer_flwr.fleet.storage import read_bytes, write_atomically
 from beer_flwr.protocol.identity import Identity, Role, dns_name
 from beer_flwr.wire import beer_pb2 as pb
 
@@ -46,7 +46,7 @@ def provision(
     code = {}
     if copy_task:
         code = {
-            str(files.TASK_FOLDER / path.relative_to(fleet.task.folder)): read(path)
+            str(files.TASK_FOLDER / path.relative_to(fleet.task.folder)): read_bytes(path)
             for path in fleet.task.files()
         }
     result = Provisioned(first=not old.run)
@@ -106,7 +106,7 @@ def _authority(out: Path) -> tuple[str, KeyPair, pb.Plan]:
     """The fleet's id, its authority and its last plan: those in `out`, or new ones."""
     if bundle_path(out, "admin").exists():
         admin = Bundle.load(bundle_path(out, "admin"), "admin")
-        key = read(admin.path / files.AUTHORITY_KEY_FILE)
+        key = read_bytes(admin.path / files.AUTHORITY_KEY_FILE)
         return admin.manifest.fleet, KeyPair(key, admin.authority), admin.plan()
     if (out / "nodes").exists() or (out / "relays").exists():
         raise ConfigError(
@@ -132,7 +132,7 @@ def _write_changes(folder: Path, contents: dict[str, bytes]) -> bool:
     changes = {
         name: content
         for name, content in contents.items()
-        if not (folder / name).exists() or read(folder / name) != content
+        if not (folder / name).exists() or read_bytes(folder / name) != content
     }
     for name, content in changes.items():
         secret = name in (files.KEY_FILE, files.AUTHORITY_KEY_FILE)

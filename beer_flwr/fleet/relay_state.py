@@ -6,8 +6,8 @@ from pathlib import Path
 from google.protobuf import json_format
 
 from beer_flwr.errors import ConfigError
-from beer_flwr.fleet.bundle import Bundle, read_versioned
-from beer_flwr.fleet.storage import write_atomically
+from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.storage import read_versioned, write_atomically
 from beer_flwr.wire import beer_pb2 as pb
 
 FORMAT = 1

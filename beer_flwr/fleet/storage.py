@@ -1,17 +1,49 @@
-"""Writing files so that a crash or a full disk leaves the old content whole."""
+"""Files: errors that name them, and writes that a crash or a full disk cannot leave half done."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from filelock import BaseFileLock, FileLock, Timeout
+from pydantic import BaseModel
 
 from beer_flwr.core.layout import Array
 from beer_flwr.errors import ConfigError, StorageError
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
+
+
+def read_text(path: Path) -> str:
+    """With or without a BOM."""
+    try:
+        return read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """A JSON object whose `format` this release knows."""
+    try:
+        document: dict[str, Any] = json.loads(read_bytes(path))
+        too_new = document["format"] > newest
+    except (ValueError, KeyError, TypeError):
+        raise ConfigError(f"{path} is damaged. Restore it from a copy.") from None
+    if too_new:
+        raise ConfigError(
+            f"{path} has format {document['format']}, from a newer release. Upgrade beer-flwr."
+        )
+    return document
 
 
 @contextmanager
@@ -48,6 +80,10 @@ def write_atomically(
                 os.fsync(folder)
             finally:
                 os.close(folder)
+
+
+def write_json(path: Path, record: BaseModel) -> None:
+    write_atomically(path, f"{record.model_dump_json(indent=2)}\n".encode())
 
 
 def tensor_bytes(tensors: Mapping[str, Array], metadata: dict[str, str] | None = None) -> bytes:

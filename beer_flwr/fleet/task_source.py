@@ -51,9 +51,13 @@ class TaskSource:
         """As a `task.use` value that is relative to `folder`."""
         return "flower:." if self.kind == "flower" else f"{self.name}:{self.factory}"
 
+    @property
+    def built_in(self) -> bool:
+        return self.use in BUILT_IN.values()
+
     def files(self) -> set[Path]:
         """The code in `folder` that a device needs. Never data: that is private."""
-        if self.use in BUILT_IN.values():
+        if self.built_in:
             return set()
         if self.kind == "flower":
             return {self.folder / "pyproject.toml", *_code_under(self.folder)}

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from beer_flwr.errors import ConfigError, suggestion
+from beer_flwr.fleet.config import normal_key
 from beer_flwr.flower.arrays import Arrays, from_record
 
 _TABLES = ("run-config", "node-config", "train-config", "evaluate-config")
@@ -95,7 +96,7 @@ class Project:
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
-    checked = {key.lower().replace("_", "-"): value for key, value in options.items()}
+    checked = {normal_key(key): value for key, value in options.items()}
     for key, value in checked.items():
         if key not in _OPTIONS:
             raise ConfigError(

@@ -10,6 +10,7 @@ from beer_flwr.core.layout import Layout
 from beer_flwr.core.recipe import Recipe, Spectrum
 from beer_flwr.protocol.attendance import Attendance
 from beer_flwr.protocol.graph import Pair, groups, links_among, pair
+from beer_flwr.text import some
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import (
     decode_layout,
@@ -240,7 +241,7 @@ class Coordinator:
         can_train, has_round, _ = merit(group)
         new.paused = ""
         if len(group) < plan.min_nodes:
-            absent = _some(name for name in plan.nodes if name not in group)
+            absent = some(name for name in plan.nodes if name not in group)
             new.paused = (
                 f"{len(group)} of the {plan.min_nodes} nodes that min-nodes asks for are here. "
                 f"Waiting for {absent}."
@@ -301,7 +302,7 @@ class Coordinator:
 
     def _why_not_seed(self, group: set[str], present: set[str]) -> str | None:
         if awaited := self._awaited(present):
-            return f"waiting up to {self.plan.grace_seconds:g} s for {_some(awaited)}."
+            return f"waiting up to {self.plan.grace_seconds:g} s for {some(awaited)}."
         seed = self._seed(group)
         newest = self.state.newest_checkpoint
         if not seed or self.attendance[seed].round < newest - self.plan.checkpoint_rounds:
@@ -331,7 +332,7 @@ class Coordinator:
                 examples=known.report.examples if known.report else 0,
             )
         if newcomers:
-            log.info("admitted %s", _some(newcomers))
+            log.info("admitted %s", some(newcomers))
         if seed:
             log.info("%s seeds run %s at round %d", seed, new.run, self.attendance[seed].round)
         del new.members[:]
@@ -356,9 +357,3 @@ class Coordinator:
                 if (a, b, link.weight) not in kept:
                     new.version += 1
                 link.id = kept.get((a, b, link.weight), new.version)
-
-
-def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    more = f" and {len(listed) - 8} more" if len(listed) > 8 else ""
-    return ", ".join(listed[:8]) + more

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import TypeAdapter, ValidationError
 
 from beer_flwr.errors import ConfigError
+from beer_flwr.fleet.storage import read_text
 from beer_flwr.report.rows import End, ErrorTerms, Evaluation, Fault, Row, Start, Step
 from beer_flwr.report.run_folder import METRICS_FILE, SUMMARY_FILE, Summary
 
@@ -100,15 +101,6 @@ def _latest_run(rows: list[Row]) -> list[Row]:
         else:
             joined.append(row)
     return joined
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
 
 
 def parse(adapter: TypeAdapter[Stored], text: str, where: str) -> Stored:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from beer_flwr.report.rows import Fault
+from beer_flwr.text import some
 
 _NAMED = 4
 
@@ -19,13 +20,8 @@ class LinkChanges:
         if old is None or old == new:
             return []
         changes = [
-            f"{verb} {some(sorted(names))}"
+            f"{verb} {some(sorted(names), _NAMED)}"
             for verb, names in (("lost", old - new), ("linked to", new - old))
             if names
         ]
         return [Fault(round=round_, node=self._node, what="relinked", detail="; ".join(changes))]
-
-
-def some(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMED:,} more" if names[_NAMED:] else ""
-    return ", ".join(names[:_NAMED]) + more

@@ -10,10 +10,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic import BaseModel, Field, TypeAdapter
 
 from beer_flwr.errors import ConfigError
-from beer_flwr.fleet.storage import write_atomically
+from beer_flwr.fleet.storage import read_text, write_atomically, write_json
 from beer_flwr.report import curves, tables
 from beer_flwr.report.graph_drawing import draw_graph
-from beer_flwr.report.history import History, parse, read_text
+from beer_flwr.report.history import History, parse
 from beer_flwr.report.metrics import metric_names
 from beer_flwr.report.plots import COLOURS, inline_svg, style_of
 from beer_flwr.report.rows import Fault
@@ -94,7 +94,7 @@ def write_comparison(
         for label, paths in runs.items()
     }
     record = Comparison(runs=relative, notes=list(notes))
-    write_atomically(folder / COMPARISON_FILE, f"{record.model_dump_json(indent=2)}\n".encode())
+    write_json(folder / COMPARISON_FILE, record)
     return _write_comparison(folder, record)
 
 

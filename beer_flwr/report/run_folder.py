@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from beer_flwr.core.layout import Array, is_finite
 from beer_flwr.errors import ConfigError
-from beer_flwr.fleet.storage import tensor_bytes, write_atomically, writing
+from beer_flwr.fleet.storage import tensor_bytes, write_atomically, write_json, writing
 from beer_flwr.report.rows import Metrics as Metrics
 from beer_flwr.report.rows import Row
 
@@ -86,9 +86,7 @@ class RunFolder:
         write_atomically(self.model_path(node), tensor_bytes(tensors))
 
     def write_summary(self, summary: Summary) -> None:
-        write_atomically(
-            self.path / SUMMARY_FILE, f"{summary.model_dump_json(indent=2)}\n".encode()
-        )
+        write_json(self.path / SUMMARY_FILE, summary)
 
     def drop_torn_row(self) -> None:
         """A power cut may have left half a line, which the next row must not continue."""

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
-from rich.filesize import decimal
 
 from beer_flwr.report.curves import MAX_METRICS, Runs, counted
 from beer_flwr.report.history import History
-from beer_flwr.report.link_changes import some
 from beer_flwr.report.metrics import metric_names, ranking_metric, worst, worst_end
+from beer_flwr.text import size, some
 
 MAX_NODE_ROWS = 32
 _MAX_FAULT_ROWS = 100
@@ -40,10 +39,6 @@ def number(value: object) -> str:
         case list():
             return f"{len(value):,} listed edges"
     return str(value)
-
-
-def size(count: float) -> str:
-    return decimal(round(count))
 
 
 def key_figures(history: History) -> list[tuple[str, str, str]]:
@@ -108,7 +103,7 @@ def fault_table(history: History) -> Table:
     for (round_, what), same in groupby(faults, lambda fault: (fault.round, fault.what)):
         group = list(same)
         if len(group) > 4:
-            rows.append([f"{round_:,}", some([fault.node for fault in group]), what, ""])
+            rows.append([f"{round_:,}", some((fault.node for fault in group), 4), what, ""])
         else:
             rows += [[f"{round_:,}", fault.node, what, fault.detail] for fault in group]
     note = f"The first {_MAX_FAULT_ROWS}. All are in metrics.jsonl." * (len(rows) > _MAX_FAULT_ROWS)

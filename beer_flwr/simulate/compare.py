@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from beer_flwr.errors import ConfigError, DivergedError, suggestion
-from beer_flwr.fleet.storage import write_atomically
+from beer_flwr.fleet.storage import write_json
 from beer_flwr.report.history import History
 from beer_flwr.report.metrics import ranking_metric, worst_end
 from beer_flwr.report.page import write_comparison
@@ -52,7 +52,7 @@ class Results(BaseModel):
     notes: list[str] = []
 
 
-class Watcher(Observer):
+class StudyObserver(Observer):
     def run_began(self, number: int, total: int, label: str) -> None:
         """The rounds that follow are this run's."""
 
@@ -100,7 +100,7 @@ class Goal:
 def run_study(
     study: Study,
     folder: RunFolder,
-    watcher: Watcher,
+    observer: StudyObserver,
     *,
     goal: Goal | None = None,
     evaluations: int = 40,
@@ -116,10 +116,10 @@ def run_study(
                     begun += 1
                     label = ", ".join([line.label, *_pairs(candidate.tuned)])
                     label += f", seed={seed}" if study.repeats > 1 else ""
-                    watcher.run_began(begun, study.size, label)
+                    observer.run_began(begun, study.size, label)
                     name = f"{begun:03}-{re.sub(r'[^A-Za-z0-9.]+', '-', label)[:80].strip('-.')}"
                     own = RunFolder.create(folder.path / "runs" / name)
-                    histories.append(_run(study, candidate, seed, own, watcher, evaluations))
+                    histories.append(_run(study, candidate, seed, own, observer, evaluations))
                 trials.append(_trial(candidate, histories, folder.path))
                 if len(line.candidates) > 1 and trials[-1].diverged_in_round is None:
                     goal = goal or Goal.usual(trials[-1].metrics)
@@ -139,11 +139,11 @@ def _run(
     candidate: Candidate,
     seed: int,
     folder: RunFolder,
-    watcher: Watcher,
+    observer: StudyObserver,
     evaluations: int,
 ) -> History:
     try:
-        run_with_vectors(study.fleet(candidate, seed), folder, watcher, evaluations=evaluations)
+        run_with_vectors(study.fleet(candidate, seed), folder, observer, evaluations=evaluations)
     except DivergedError:
         pass  # its metrics say so
     finally:
@@ -198,8 +198,7 @@ def _pairs(tuned: dict[str, str]) -> list[str]:
 
 def _write(outcome: Results, folder: RunFolder) -> None:
     if outcome.results:
-        content = f"{outcome.model_dump_json(indent=2)}\n".encode()
-        write_atomically(folder.path / RESULTS_FILE, content)
+        write_json(folder.path / RESULTS_FILE, outcome)
         runs = {r.label: [folder.path / path for path in r.best.folders] for r in outcome.results}
         write_comparison(folder.path, runs, outcome.notes)
     elif (folder.path / "runs").is_dir():

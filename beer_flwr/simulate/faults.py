@@ -51,15 +51,14 @@ def _parse(fleet: Fleet, action: Literal["restart", "stop"], text: str) -> Injec
 
 
 def _require_survivors(fleet: Fleet, left: set[str], stopped: str) -> None:
-    names, section = fleet.names, fleet.file.fleet
+    names, needed = fleet.names, fleet.min_nodes
     planned = {pair(names[a], names[b]): w for (a, b), w in fleet.topology.weights.items()}
-    links = links_among(left, planned, bridge=isinstance(section.topology, str))
+    links = links_among(left, planned, bridge=fleet.bridged)
     if cut_off := sorted(groups(left, links), key=len)[:-1]:
         raise ConfigError(
             f"--stop {stopped} would cut off {min(cut_off[0])}, as an edge list is never bridged. "
             "Add an edge, or stop that node first."
         )
-    needed = section.min_nodes or len(names) // 2 + 1
     if len(left) < needed:
         lower = f", or add --set fleet.min-nodes={len(left)}" if left else ""
         raise ConfigError(

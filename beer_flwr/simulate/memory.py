@@ -4,9 +4,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from rich.filesize import decimal
 
 from beer_flwr.errors import ConfigError
+from beer_flwr.text import size
 
 # For cgroups 2 and 1: the limit's file, and the statistic of what cannot be reclaimed.
 _CGROUP_LIMITS = {
@@ -30,6 +30,6 @@ def require_memory(needed: float, what: str, advice: str, available: int | None 
     available = available_memory() if available is None else available
     if needed > available:
         raise ConfigError(
-            f"{what} need about {decimal(round(needed))} of memory, "
-            f"and {decimal(available)} is available. {advice}"
+            f"{what} need about {size(needed)} of memory, "
+            f"and {size(available)} is available. {advice}"
         )

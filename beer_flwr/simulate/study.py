@@ -9,7 +9,7 @@ from pathlib import Path
 
 from beer_flwr.core.recipe import ALGORITHMS
 from beer_flwr.errors import ConfigError, suggestion
-from beer_flwr.fleet.config import Fleet, load_fleet
+from beer_flwr.fleet.config import Fleet, key_parts, load_fleet
 
 MAX_RUNS = 1000
 
@@ -122,8 +122,7 @@ def _choices(flag: str, options: Sequence[str], algorithm: str) -> _Choices:
     choices = {}
     for option in _holding_for(algorithm, options):
         typed, _, text = option.partition("=")
-        parts = typed.strip().split(".")
-        key = ".".join([*(part.lower().replace("_", "-") for part in parts[:2]), *parts[2:]])
+        key = ".".join(parts := key_parts(typed))
         if not all(parts) or not _values(text):
             raise ConfigError(
                 f"{flag} takes KEY=A,B,..., as in training.lr=0.03,0.1, not {option!r}."

@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from beer_flwr.errors import BeerError, ConfigError, TaskError, Terminated, suggestion
-from beer_flwr.fleet.task_source import BUILT_IN, TaskSource
+from beer_flwr.fleet.task_source import TaskSource
 from beer_flwr.tasks.task import NodeInfo, Task
 
 Factory = Callable[[NodeInfo], Task]
@@ -51,7 +51,7 @@ def load_factory(source: TaskSource) -> Factory:
         # By name, so that only a fleet that asks for a Flower app imports Flower.
         adapter = importlib.import_module("beer_flwr.flower.task")
         return partial(adapter.FlowerTask, source.folder)
-    if source.use not in BUILT_IN.values():
+    if not source.built_in:
         sys.path.insert(0, str(source.folder))  # as `python FILE` would
     path = source.folder / source.name
     module = _import_file(path) if source.kind == "file" else _import(source.name)

@@ -3,6 +3,8 @@
 import logging
 import sys
 
+from beer_flwr.text import LOG_FORMAT
+
 _log = logging.getLogger("beer_flwr")
 
 
@@ -15,7 +17,7 @@ class _Fallback(logging.Handler):
 
 
 _fallback = _Fallback()
-_fallback.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
+_fallback.setFormatter(LOG_FORMAT)
 
 
 def show_log() -> None:

@@ -9,7 +9,7 @@ from beer_flwr.errors import ConfigError, TaskError
 from beer_flwr.report import plots
 from beer_flwr.report.history import History
 from beer_flwr.report.run_folder import RunFolder
-from beer_flwr.simulate.compare import Goal, Watcher, run_study
+from beer_flwr.simulate.compare import Goal, StudyObserver, run_study
 from beer_flwr.simulate.study import Study
 from tests.simulate.vector.problems import use
 from tests.support.manual import Page
@@ -37,10 +37,10 @@ def command(*arguments):
     return result.output
 
 
-def compared(folder, algorithms, overrides=(), goal=None, watcher=None, **options):
+def compared(folder, algorithms, overrides=(), goal=None, observer=None, **options):
     study = Study(None, algorithms, overrides=[*SHORT, *overrides], **options)
     return run_study(
-        study, RunFolder.create(folder), watcher or Watcher(), goal=goal, evaluations=3
+        study, RunFolder.create(folder), observer or StudyObserver(), goal=goal, evaluations=3
     )
 
 
@@ -145,13 +145,13 @@ def test_any_setting_can_be_varied(tmp_path):
 
 
 def test_an_interrupted_comparison_keeps_its_finished_lines(tmp_path):
-    class Impatient(Watcher):
+    class Impatient(StudyObserver):
         def run_began(self, number, total, label):
             if number == 2:
                 raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        compared(tmp_path, "beer,choco", watcher=Impatient())
+        compared(tmp_path, "beer,choco", observer=Impatient())
     assert list(json.loads((tmp_path / "comparison.json").read_text())["runs"]) == ["beer"]
 
 

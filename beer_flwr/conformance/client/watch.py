@@ -53,7 +53,6 @@ class Call(Stream):
         self.acknowledged = 0
         self.goodbye = False
         self.assembly: Assembly | None = None
-        self.first_chunk = pb.Chunk()
         self.offset = 0
 
 
@@ -145,7 +144,7 @@ class ClientWatch(Script):
             )
             self._serial = chunk.serial
             self._check_sizes(chunk)
-            call.assembly, call.first_chunk, call.offset = Assembly(chunk), chunk, 0
+            call.assembly, call.offset = Assembly(chunk), 0
         else:
             require(size and call.assembly, "P1", "a header, or more of a parcel", chunk)
         assert call.assembly
