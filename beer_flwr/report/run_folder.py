@@ -12,7 +12,13 @@ from pydantic import BaseModel, ValidationError
 
 from beer_flwr.core.layout import Array, is_finite
 from beer_flwr.errors import ConfigError
-from beer_flwr.fleet.storage import tensor_bytes, write_atomically, write_json, writing
+from beer_flwr.fleet.storage import (
+    require_writable,
+    tensor_bytes,
+    write_atomically,
+    write_json,
+    writing,
+)
 from beer_flwr.report.rows import Metrics as Metrics
 from beer_flwr.report.rows import Row
 
@@ -55,10 +61,12 @@ class RunFolder:
         path = path or _new_folder(Path("runs"))
         with writing(path):
             path.mkdir(parents=True, exist_ok=True)
-        if any(path.iterdir()):
+            used = any(path.iterdir())
+        if used:
             raise ConfigError(
                 f"{path} is not empty, and a run never overwrites. Use another --out."
             )
+        require_writable(path)  # now, not after the work
         return cls(path)
 
     def set_aside_other_runs(self, run: str) -> Path | None:
@@ -76,7 +84,8 @@ class RunFolder:
         return aside
 
     def discard_if_empty(self) -> None:
-        if not any(self.path.iterdir()):
+        """Never raises, since it follows a failure. A mount point or a link just stays."""
+        with suppress(OSError):
             self.path.rmdir()
 
     def model_path(self, node: str | None = None) -> Path:

@@ -201,5 +201,5 @@ def _write(outcome: Results, folder: RunFolder) -> None:
         write_json(folder.path / RESULTS_FILE, outcome)
         runs = {r.label: [folder.path / path for path in r.best.folders] for r in outcome.results}
         write_comparison(folder.path, runs, outcome.notes)
-    elif (folder.path / "runs").is_dir():
+    else:
         RunFolder(folder.path / "runs").discard_if_empty()
