@@ -29,6 +29,7 @@ def init(
     """
     from beer_flwr.fleet.config import load_fleet
     from beer_flwr.fleet.provision import bundle_path, provision
+    from beer_flwr.net.channels import is_loopback
 
     fleet = load_fleet(fleet_file, overrides or [])
     result = provision(fleet, out, new_run=new_run)
@@ -37,6 +38,11 @@ def init(
         relay = shlex.quote(str(bundle_path(out, "relay", "relay-0")))
         node = shlex.quote(str(bundle_path(out, "node", fleet.names[0])))
         print(f"Wrote {len(result.created)} bundles to {out}, for run {result.run}.")
+        if local := [*filter(is_loopback, fleet.file.fleet.relays)]:
+            print(
+                f"Only its own machine can reach a relay at {local[0]}. For devices elsewhere, "
+                "put an address that they can reach in fleet.relays, and run this again."
+            )
         print("Copy each to its machine, and keep the admin bundle to yourself. Then:")
         print(f"  beer relay {relay}\n  beer client {node}\n  beer status {admin}")
         return

@@ -9,7 +9,7 @@ from google.protobuf import json_format
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet import bundle as files
 from beer_flwr.fleet.bundle import Bundle, Manifest, NodeSettings, RelayAddress
-from beer_flwr.fleet.certificates import KeyPair, identify, issue, new_authority
+from beer_flwr.fleet.certificates import KeyPair, identify, issue, mismatch, new_authority
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.plan import make_plan, relay_names
 from beer_flwr.fleet.storage import read_bytes, write_atomically
@@ -106,8 +106,11 @@ def _authority(out: Path) -> tuple[str, KeyPair, pb.Plan]:
     """The fleet's id, its authority and its last plan: those in `out`, or new ones."""
     if bundle_path(out, "admin").exists():
         admin = Bundle.load(bundle_path(out, "admin"), "admin")
-        key = read_bytes(admin.path / files.AUTHORITY_KEY_FILE)
-        return admin.manifest.fleet, KeyPair(key, admin.authority), admin.plan()
+        path = admin.path / files.AUTHORITY_KEY_FILE
+        authority = KeyPair(read_bytes(path), admin.authority)
+        if mismatch(authority, admin.authority):  # it would issue certificates that nobody accepts
+            raise ConfigError(f"{path} is damaged, or of another fleet. Restore it from a copy.")
+        return admin.manifest.fleet, authority, admin.plan()
     if (out / "nodes").exists() or (out / "relays").exists():
         raise ConfigError(
             f"{out} holds bundles, but not the admin bundle that issued them. "

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from beer_flwr.cli import deploy
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import load_fleet
@@ -121,3 +122,22 @@ def test_a_relay_keeps_a_revocation_that_its_bundle_predates(tmp_path):
     assert "node-2.node.beer" not in store("old").load().plan.roster
     with pytest.raises(ConfigError, match="Use another --state"):
         store("b/relays/relay-0").load()
+
+
+@pytest.mark.parametrize("foreign", [False, True])
+def test_a_bad_authority_key_issues_nothing(tmp_path, foreign):
+    init(tmp_path / "ours")
+    init(tmp_path / "theirs")
+    key = (tmp_path / "theirs/admin/ca-key.pem").read_bytes()
+    (tmp_path / "ours/admin/ca-key.pem").write_bytes(key if foreign else key[:100])
+    before = contents(tmp_path)
+    with pytest.raises(ConfigError, match=r"ca-key\.pem is damaged, or of another fleet"):
+        init(tmp_path / "ours", "fleet.nodes=4")
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(("host", "told"), [("127.0.0.1", True), ("relay.example.org", False)])
+def test_init_says_when_no_other_machine_can_reach_a_relay(tmp_path, capsys, host, told):
+    (tmp_path / "fleet.toml").write_text(f'[fleet]\nnodes = 1\nrelays = ["{host}:9470"]')
+    deploy.init(tmp_path / "fleet.toml", tmp_path / "bundles")
+    assert ("Only its own machine can reach" in capsys.readouterr().out) == told
