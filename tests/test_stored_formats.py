@@ -1,0 +1,86 @@
+"""What each earlier release wrote, in tests/fixtures, still opens and resumes."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.checkpoints import Checkpoints
+from beer_flwr.fleet.config import load_fleet
+from beer_flwr.fleet.provision import provision
+from beer_flwr.report.history import History
+from beer_flwr.report.page import rebuild
+from tests.support.processes import ROOT, free_address
+
+RELEASES = sorted((ROOT / "tests" / "fixtures").glob("[0-9]*"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def old(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+
+
+def run_of(folder):
+    return Bundle.load(folder / "bundles" / "admin", "admin").plan().run
+
+
+def move_relay(bundles, address):
+    for path in bundles.rglob("bundle.json"):
+        manifest = json.loads(path.read_text())
+        manifest["relays"][0]["address"] = address
+        path.write_text(json.dumps(manifest))
+
+
+def test_a_stopped_fleet_resumes(old, deployment):
+    move_relay(deployment.bundles, free_address())
+    relay = deployment.relay()
+    # The relay knows this from its stored state alone.
+    assert deployment.status()["rounds"] == 60
+    for client in [deployment.client(index) for index in range(2)]:
+        assert "has a checkpoint of round 20" in client.ends()
+    assert f"seeds run {run_of(old)} at round 20" in relay.log
+
+    for index in range(2):
+        model = deployment.model(index)
+        np.testing.assert_allclose(model["x"], 0.5, atol=0.05)
+        for name in ("idle", "buffer", "frozen"):  # a fresh task would start these at 0
+            np.testing.assert_allclose(model[name], 7, atol=1e-3)
+        history = History.load(deployment.out(index))
+        assert [step.round for step in history.steps][:60] == [*range(1, 61)]
+        assert history.outcome == "finished"
+
+
+def test_init_goes_on_with_the_old_run_and_keys(old):
+    run, keys = run_of(old), {path: path.read_bytes() for path in old.rglob("*.pem")}
+    result = provision(load_fleet(old / "fleet.toml", ["fleet.nodes=3"]), old / "bundles")
+    assert (result.run, result.created) == (run, ["nodes/node-2"])
+    assert all(path.read_bytes() == key for path, key in keys.items())
+    newcomer = Bundle.load(old / "bundles" / "nodes" / "node-2", "node")
+    assert newcomer.authority == keys[old / "bundles" / "admin" / "ca.pem"]
+
+
+def test_a_run_folder_is_read_and_drawn(old):
+    history = History.load(old / "run")
+    assert (history.outcome, history.summary.rounds) == ("finished", 20)
+    assert history.evaluations[-1].mean == history.summary.metrics
+    assert "restarted" in rebuild(old / "run").read_text()
+
+
+def test_a_comparison_is_drawn(old):
+    assert "Tracker consensus" in rebuild(old / "comparison").read_text()
+
+
+def test_a_torch_optimizer_gets_its_state_back(old):
+    torch = pytest.importorskip("torch")
+    from beer_flwr.torch.descent import Descent
+    from beer_flwr.torch.mirror import Mirror
+    from beer_flwr.torch.private_state import PrivateState
+
+    model = torch.nn.Linear(2, 1)
+    descent = Descent(Mirror(model), torch.optim.Adam(model.parameters()), None)
+    checkpoint = Checkpoints(old / "state", "adam", descent.mirror.layout).load()
+    PrivateState(descent).restore(checkpoint.private)
+    state = descent.optimizer.state[model.bias]
+    assert (state["step"], state["exp_avg"].item()) == (3, pytest.approx(1 - 0.9**3))
