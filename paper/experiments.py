@@ -9,7 +9,6 @@ from beer_flwr.report.plots import Chart, Line
 AUTHORS = {"beer": (0.0023, 0.790), "choco": (0.068, 0.766), "dsgd": (0.056, 0.768)}
 _RIVALS = ("beer", "choco")
 _TARGET = 0.83
-_DOUBLE_RING = [[node, (node + step) % 10] for node in range(10) for step in (1, 2)]
 
 
 def a9a_table(data):
@@ -61,8 +60,7 @@ def fashion_by_label(data, quick):
     runs = {
         "BEER, ring": {},
         "BEER, ring, no momentum": {"momentum": 0, "lr": 0.02},
-        "BEER, random 4-regular": {"fleet.topology": "regular:4", "lr": 0.1},
-        "BEER, double ring": {"fleet.topology": _DOUBLE_RING, "lr": 0.1},
+        "BEER, 4-regular": {"fleet.topology": "regular:4", "lr": 0.1},
         "CHOCO-SGD, ring": {"algorithm": "choco", "lr": 0.02},
         "FedAvg": {"algorithm": "fedavg", "lr": 0.2, "rounds": 1500},
     }
