@@ -16,7 +16,6 @@ class Proxy:
         self, target: str, *, up: float = math.inf, down: float = math.inf, delay: float = 0
     ) -> None:
         self.address = ""
-        self.connections = 0
         self.bytes = {"up": 0, "down": 0}
         self._target = target.rpartition(":")
         self._rates = {"up": up, "down": down}
@@ -54,7 +53,6 @@ class Proxy:
             far_reader, far_writer = await asyncio.open_connection(host, port)
             ends.append(far_writer)
             self._open.update(ends)
-            self.connections += 1
             async with asyncio.TaskGroup() as jobs:
                 for way, source, sink in (("up", reader, far_writer), ("down", far_reader, writer)):
                     line: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue(_BUFFERED_PIECES)

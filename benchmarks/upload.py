@@ -54,12 +54,12 @@ class Reach:
 
 MILD = Trial("dirichlet:0.3", rounds=40, every=1, local_steps=100)
 EXTREME = Trial("by-label", rounds=1000, every=5)
-MILD_CHOICES = {name: [(lr, 100) for lr in (0.05, 0.1, 0.15)] for name in NAMES}
+MILD_CHOICES = {name: [(lr, 100) for lr in (0.1, 0.15, 0.2)] for name in NAMES}
 EXTREME_CHOICES = {
-    "beer": [(0.03, 1), (0.05, 1), (0.08, 1)],
+    "beer": [(0.02, 1), (0.035, 1), (0.05, 1)],
     "fedavg": [(0.1, 1), (0.2, 1), (0.3, 1), (0.1, 3), (0.2, 3), (0.05, 10)],
     "choco": [(0.02, 1), (0.05, 1)],
-    "ef21": [(0.05, 1), (0.1, 1), (0.2, 1)],
+    "ef21": [(0.1, 1), (0.2, 1), (0.3, 1)],
 }
 
 

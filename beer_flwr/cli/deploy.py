@@ -1,8 +1,9 @@
 """`beer init`, `beer relay` and `beer client`."""
 
+import os
 import shlex
 import signal
-from contextlib import suppress
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -43,6 +44,8 @@ def init(
                 f"Only its own machine can reach a relay at {local[0]}. For devices elsewhere, "
                 "put an address that they can reach in fleet.relays, and run this again."
             )
+        if not fleet.task.built_in:
+            print("They hold the task's Python files, but no data or other file that it reads.")
         print("Copy each to its machine, and keep the admin bundle to yourself. Then:")
         print(f"  beer relay {relay}\n  beer client {node}\n  beer status {admin}")
         return
@@ -108,9 +111,21 @@ def client(
     """Train on this device, as one node of the fleet."""
     quiet_grpc()
     from beer_flwr.net.device import run_client
+    from beer_flwr.net.host import RunReplacedError
 
     start_logging()
-    with suppress(Terminated):  # it has checkpointed and left, as it was asked to
+    folder = Path.cwd()
+    try:
         run_client(
             bundle, overrides=overrides or [], state=state, out=out, stay=stay, insecure=insecure
         )
+    except Terminated:
+        pass  # it has checkpointed and left, as it was asked to
+    except RunReplacedError as error:
+        if not stay:
+            raise
+        # As a new process, since the new run may have other code, and Python cannot unload any.
+        print(f"{error} Starting again.", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        os.chdir(folder)
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -13,7 +13,8 @@ from rich.table import Column, Table
 from beer_flwr.cli.common import console
 from beer_flwr.errors import BeerError
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.report.run_folder import METRICS_FILE, REPORT_FILE, Metrics, RunFolder, Summary
+from beer_flwr.report.rows import Metrics
+from beer_flwr.report.run_folder import METRICS_FILE, REPORT_FILE, RunFolder, Summary
 from beer_flwr.simulate.loss_watch import LossWatch
 from beer_flwr.simulate.observer import Observer
 from beer_flwr.text import size

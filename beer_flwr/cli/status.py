@@ -22,23 +22,28 @@ _WATCH_SECONDS = 1
 async def show_status(admin: Admin, *, as_json: bool, watch: bool) -> None:
     out = console()
     if as_json:
-        print(json.dumps(describe(await admin.status()), indent=None if watch else 2), flush=True)
+        print(json.dumps(await describe_fleet(admin), indent=None if watch else 2), flush=True)
         while watch:
             await asyncio.sleep(_WATCH_SECONDS)
-            print(json.dumps(describe(await admin.status())), flush=True)
+            print(json.dumps(await describe_fleet(admin)), flush=True)
     elif not watch:
-        out.print(_render(describe(await admin.status())))
+        out.print(_render(await describe_fleet(admin)))
     else:
         with Live(console=out, auto_refresh=False) as live:
             while True:
                 try:
-                    live.update(_render(describe(await admin.status())), refresh=True)
+                    live.update(_render(await describe_fleet(admin)), refresh=True)
                 except UnreachableError as error:
                     live.update(str(error), refresh=True)
                 await asyncio.sleep(_WATCH_SECONDS)
 
 
-def describe(status: pb.StatusResponse) -> dict[str, Any]:
+async def describe_fleet(admin: Admin) -> dict[str, Any]:
+    status = await admin.status()
+    return _describe(status) | {"unapplied_plan": admin.revision > status.revision}
+
+
+def _describe(status: pb.StatusResponse) -> dict[str, Any]:
     started = status.HasField("recipe")
     state = "paused" if status.paused else "training"
     rounds = [node.report.round for node in status.nodes if node.member and node.report.has_round]
@@ -99,6 +104,10 @@ def _render(fleet: dict[str, Any]) -> RenderableType:
     lines = [f"{headline}. Relays up: {', '.join(fleet['relays'])}."]
     if fleet["reason"]:
         lines.append(f"Why: {fleet['reason']}")
+    if diverged := [node["name"] for node in fleet["nodes"] if "it diverged" in node["notice"]]:
+        lines.append(f"Diverged: {', '.join(diverged)}. Start a new run with a lower lr.")
+    if fleet["unapplied_plan"]:
+        lines.append("This admin bundle has a newer plan, which waits for `beer apply`.")
     if fleet["holding_up"]:
         lines.append(f"Holding the fleet up: {', '.join(fleet['holding_up'])}")
 

@@ -5,6 +5,7 @@ They give the same bits as the NumPy versions, make no temporary vectors, and re
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import suppress
 from ctypes import c_float, c_int, c_int64, c_void_p
 from pathlib import Path
 
@@ -79,8 +80,9 @@ def addresses(vectors: Sequence[Vector]) -> list[int]:
 
 def _address(array: Array) -> int:
     """Several times as fast as `array.ctypes.data`, which shows in a small model's round."""
-    return ctypes.addressof(_NO_BYTES.from_buffer(array))
+    return ctypes.addressof(_NO_BYTES.from_buffer(array.data))
 
 
-_LIBRARY = Path(__file__).with_name("libkernels.so")
-compiled = Kernels(_LIBRARY) if _LIBRARY.exists() else None
+compiled: Kernels | None = None
+with suppress(OSError):  # never built, or built for another kind of machine
+    compiled = Kernels(Path(__file__).with_name("libkernels.so"))

@@ -10,6 +10,9 @@ from beer_flwr.errors import ConfigError
 DEFAULT_LR = 0.3
 CLOSING_GAMMA = 0.8
 _MANY_LOCAL_STEPS = 5
+LONG_ROUND_STEPS = 50
+LONG_ROUND_MOMENTUM = 0.5
+_LONG_ROUND_OUTER_LR = 1.5  # nodes that solve their own problem exactly diverge from 2.5 on
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Recipe:
     weigh_examples: bool
     seed: int
     tracker_interval: int
+    outer_lr: float
 
     @property
     def last_round(self) -> int:
@@ -82,6 +86,7 @@ class Recipe:
 
     def node_momentum(self, preferred: float | None = None) -> float:
         usual = 0.7 if self.local_steps >= _MANY_LOCAL_STEPS else 0.9
+        usual = LONG_ROUND_MOMENTUM if self.local_steps >= LONG_ROUND_STEPS else usual
         return next(value for value in (self.momentum, preferred, usual) if value is not None)
 
 
@@ -101,6 +106,7 @@ class Training:
     consensus_rounds: int | None = None
     seed: int = 0
     tracker_interval: int = 1  # 0 for the longest that the graph allows
+    outer_lr: float = 1  # 0 for the one that suits long rounds
 
     def require_real_nodes(self) -> None:
         if self.algorithm not in NODE_ALGORITHMS:
@@ -152,4 +158,5 @@ class Training:
             weigh_examples=self.weighting == "examples",
             seed=self.seed,
             tracker_interval=interval,
+            outer_lr=self.outer_lr or (_LONG_ROUND_OUTER_LR if nodes > 1 else 1),
         )

@@ -95,6 +95,8 @@ class Learner:
         """One training round. It takes over `gradient`, which was computed at `model.x`."""
         with np.errstate(over="ignore", invalid="ignore"):
             first, v = self.m is None, gradient
+            if self.recipe.outer_lr not in (0, 1):
+                v *= np.float32(self.recipe.outer_lr)
             self._average(v)
             q_g = None
             if self.recipe.tracking:

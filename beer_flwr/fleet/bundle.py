@@ -39,6 +39,7 @@ class NodeSettings(BaseModel):
     use: str
     folder: str = TASK_FOLDER  # what `use` is relative to
     options: dict[str, JsonValue]
+    task_digest: str = ""
 
 
 class Manifest(BaseModel):
@@ -95,6 +96,13 @@ class Bundle:
         holder = identify(self.keys.certificate).dns_name
         if holder != self.dns_name:
             raise _damaged(self.path, f"its certificate is for {holder}, not {self.dns_name}")
+
+    def require_task(self, digest: str) -> None:
+        if digest and self.node.task_digest not in ("", digest):
+            raise ConfigError(
+                f"the bundle {self.path} has another task or seed than the fleet's run. Copy it "
+                "again from where `beer init` last wrote it, or `beer apply` if it is the newer one."
+            )
 
     def task(self) -> TaskSource:
         return TaskSource.parse(self.node.use, self.path / self.node.folder)

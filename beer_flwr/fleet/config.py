@@ -1,9 +1,10 @@
 """Reading a fleet file and `--set` overrides, with one clear line for each mistake."""
 
+import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from beer_flwr.core.recipe import Training
 from beer_flwr.core.topology import Topology, listed_topology, named_topology
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.schema import (
+    MAX_ROUNDS,
     FleetFile,
     FleetSection,
     Section,
@@ -84,7 +86,19 @@ def build_fleet(document: dict[str, Any], folder: Path) -> Fleet:
     with _at("task.use"):
         task = TaskSource.parse(file.task.use, folder)
     training = file.training.training(flower=task.kind == "flower")
+    if task.kind == "flower" and "rounds" not in file.training.model_fields_set:
+        training = replace(training, rounds=_apps_rounds(file, task) or training.rounds)
     return Fleet(file, names, topology, task, training)
+
+
+def _apps_rounds(file: FleetFile, task: TaskSource) -> int | None:
+    """By the name that Flower's templates give the setting."""
+    app = _read(task.folder / "pyproject.toml").get("tool", {}).get("flwr", {}).get("app", {})
+    for config in (file.task.options.get("run-config"), app.get("config")):
+        rounds = config.get("num-server-rounds") if isinstance(config, dict) else None
+        if type(rounds) is int and 0 < rounds <= MAX_ROUNDS:
+            return rounds
+    return None
 
 
 def apply_override(document: dict[str, Any], override: str) -> None:
@@ -119,8 +133,10 @@ def validate(document: dict[str, Any]) -> FleetFile:
                 try:
                     _SECTIONS[name].model_validate({key: value})
                 except ValidationError:
+                    quoted = isinstance(value, str) and re.fullmatch(r"[0-9.e-]+", value)
+                    hint = " Write a number without quotes." if quoted else ""
                     raise ConfigError(
-                        f"must be {fields[key].description}, not {value!r:.60}."
+                        f"must be {fields[key].description}, not {value!r:.60}.{hint}"
                     ) from None
     return FleetFile.model_validate(document)
 

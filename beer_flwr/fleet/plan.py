@@ -13,12 +13,17 @@ def relay_names(fleet: Fleet) -> list[str]:
     return [f"relay-{i}" for i in range(len(fleet.file.fleet.relays))]
 
 
+def task_digest(fleet: Fleet, code: Mapping[str, bytes]) -> str:
+    """Of all that a node's bundle says about what to train."""
+    files = {name: hashlib.sha256(text).hexdigest() for name, text in code.items()}
+    task = [fleet.task.use, fleet.file.task.options, fleet.training.seed, files]
+    return hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()
+
+
 def make_plan(fleet: Fleet, roster: Mapping[str, str]) -> pb.Plan:
-    """The caller gives it a run and a revision."""
+    """The caller gives it a run, a revision and the task's digest."""
     section, spectrum = fleet.file.fleet, fleet.topology.spectrum
-    task = json.dumps([fleet.task.use, fleet.file.task.options], sort_keys=True)
     return pb.Plan(
-        task_digest=hashlib.sha256(task.encode()).hexdigest(),
         training=encode_training(fleet.training),
         nodes=fleet.names,
         edges=[pb.Edge(a=a, b=b, weight=w) for (a, b), w in fleet.topology.weights.items()],

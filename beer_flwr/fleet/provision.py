@@ -11,7 +11,7 @@ from beer_flwr.fleet import bundle as files
 from beer_flwr.fleet.bundle import Bundle, Manifest, NodeSettings, RelayAddress
 from beer_flwr.fleet.certificates import KeyPair, identify, issue, mismatch, new_authority
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.fleet.plan import make_plan, relay_names
+from beer_flwr.fleet.plan import make_plan, relay_names, task_digest
 from beer_flwr.fleet.storage import read_bytes, write_atomically
 from beer_flwr.protocol.identity import Identity, Role, dns_name
 from beer_flwr.wire import beer_pb2 as pb
@@ -40,7 +40,7 @@ def bundle_path(out: Path, role: Role, name: str = _ADMIN) -> Path:
 def provision(
     fleet: Fleet, out: Path, *, new_run: bool = False, copy_task: bool = True
 ) -> Provisioned:
-    """A changed `[task]` or `[training]` starts a new run. A changed `[fleet]` does not."""
+    """A changed task or `[training]` starts a new run. A changed `[fleet]` does not."""
     fleet.training.require_real_nodes()
     fleet_id, authority, old = _authority(out)
     code = {}
@@ -64,6 +64,7 @@ def provision(
     result.revoked = sorted(Identity(name, None).name for name in old.roster if name not in roster)
 
     plan = make_plan(fleet, roster)
+    plan.task_digest = task_digest(fleet, code)
     result.new_run = new_run or (plan.training, plan.task_digest) != (old.training, old.task_digest)
     plan.run = result.run = secrets.token_hex(6) if result.new_run else old.run
     plan.revision = old.revision
@@ -87,6 +88,7 @@ def provision(
             home = indices[name] % len(relays)
             manifest.relays = relays[home:] + relays[:home]
             manifest.node = _node_settings(fleet, indices[name], copy_task)
+            manifest.node.task_digest = plan.task_digest
             contents |= code
         else:
             contents[files.PLAN_FILE] = f"{plan_json}\n".encode()

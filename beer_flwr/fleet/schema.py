@@ -9,14 +9,13 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from beer_flwr.core.compressors import normal_name
-from beer_flwr.core.recipe import ALGORITHMS, Training
+from beer_flwr.core.recipe import ALGORITHMS, LONG_ROUND_STEPS, Training
 from beer_flwr.errors import ConfigError, suggestion
 
 MAX_NODES = 100_000
 MAX_ROUNDS = 1_000_000_000
 
 _DEFAULT = Training()
-_LONG_ROUND_STEPS = 50
 
 
 def _word(*choices: str) -> AfterValidator:
@@ -143,6 +142,9 @@ class TrainingSection(Section):
     tracker_interval: Annotated[_Count | None, _Auto] = Field(
         default=None, description="a whole number from 1, or 'auto'"
     )
+    outer_lr: Annotated[Annotated[float, Field(gt=0)] | None, _Auto] = Field(
+        default=None, description="a number above 0, or 'auto'"
+    )
     squarm_threshold: float = Field(default=1, ge=0, description="a number from 0")
 
     def training(self, *, flower: bool) -> Training:
@@ -151,8 +153,10 @@ class TrainingSection(Section):
         values["weighting"] = self.weighting or ("examples" if flower else "uniform")
         # Tuned for these defaults alone. So `momentum = 0` gives the paper's iterates.
         tuned = (self.algorithm, self.compressor, self.momentum) == ("beer", "sign", None)
-        long_rounds = flower or self.local_steps >= _LONG_ROUND_STEPS
+        long_rounds = flower or self.local_steps >= LONG_ROUND_STEPS
         values["tracker_interval"] = self.tracker_interval or (0 if tuned and long_rounds else 1)
+        scaled = flower and self.lr is not None  # for a Flower app, `lr` is the same thing
+        values["outer_lr"] = self.outer_lr or (0 if tuned and long_rounds and not scaled else 1)
         return Training(**values)
 
 

@@ -12,12 +12,10 @@ from pydantic import TypeAdapter
 from beer_flwr.core.layout import Array, Model
 from beer_flwr.core.links import Neighbour, checksum
 from beer_flwr.core.random import node_seed
-from beer_flwr.core.recipe import Recipe
+from beer_flwr.core.recipe import LONG_ROUND_MOMENTUM, Recipe
 from beer_flwr.core.step import Learner
 from beer_flwr.flower.arrays import Arrays, from_record, to_record
 from beer_flwr.flower.messages import Join, Stamp
-
-MOMENTUM = 0.5  # a round is many local steps, so the gradient average needs less of a past
 
 _JOIN = TypeAdapter(Join)
 _LEARNER_FIELDS = ("m", "h", "g", "public_buffers")
@@ -49,7 +47,7 @@ class Memory:
             recipe,
             self.join.schema.layout,
             self.model,
-            momentum=recipe.node_momentum(MOMENTUM),
+            momentum=recipe.node_momentum(LONG_ROUND_MOMENTUM),
             seeds=node_seed(recipe.seed, self.join.seat),
             round_=round_,
         )

@@ -18,10 +18,10 @@ from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import ServerApp
 
 from beer_flwr.core.layout import Role
+from beer_flwr.core.recipe import LONG_ROUND_MOMENTUM
 from beer_flwr.errors import ConfigError, DivergedError, TaskError
 from beer_flwr.flower.app import App, Request, examples_of, metrics_of
 from beer_flwr.flower.arrays import Arrays, Schema
-from beer_flwr.flower.memory import MOMENTUM
 from beer_flwr.flower.node import unwrap
 from beer_flwr.flower.project import Project
 from beer_flwr.flower.server_side import Configure, ServerSide, node_id, rehearse
@@ -39,7 +39,7 @@ class FlowerTask:
     """The gradient is the model less what the app's train handler makes of it."""
 
     lr = 1.0
-    momentum = MOMENTUM
+    momentum = LONG_ROUND_MOMENTUM
 
     def __init__(self, app_folder: Path, node: NodeInfo) -> None:
         self._name = node.name

@@ -1,6 +1,7 @@
 """The admin's calls: the fleet's status, a new plan, and the nodes' models."""
 
 import asyncio
+from functools import cached_property
 from typing import Any
 
 import grpc
@@ -32,6 +33,11 @@ class Admin:
         self._bundle = bundle
         self._dialer = Dialer(bundle, insecure=insecure)
         self._addresses = {relay.name: relay.address for relay in bundle.manifest.relays}
+
+    @cached_property
+    def revision(self) -> int:
+        """Of the plan that `beer init` wrote last."""
+        return self._bundle.plan().revision
 
     async def status(self) -> pb.StatusResponse:
         return pb.StatusResponse.FromString(await self._ask("Status", pb.StatusRequest()))

@@ -11,7 +11,8 @@ from beer_flwr.net.client import Progress
 from beer_flwr.net.host import RunReplacedError
 from beer_flwr.net.results import Results
 from beer_flwr.net.training import TaskNode
-from beer_flwr.report.run_folder import Metrics, Summary
+from beer_flwr.report.rows import Metrics
+from beer_flwr.report.run_folder import Summary
 
 log = logging.getLogger(__name__)
 
@@ -25,17 +26,14 @@ def run_client(
     stay: bool = False,
     insecure: bool = False,
 ) -> Summary:
-    """Trains the bundle's task to the end of the run. With `stay`, of every later run too."""
-    while True:
-        loaded = Bundle.load(bundle, "node")  # anew for each run, which may have another bundle
-        device = _Device(loaded, state or loaded.default_state(), out, overrides, insecure)
-        try:
-            with device.client:
-                return device.run(stay)
-        except RunReplacedError as error:
-            if not stay:
-                raise
-            log.info("%s", error)
+    """Trains the bundle's task to the end of the run.
+
+    With `stay` it then serves `beer pull`, until a new run begins and raises RunReplacedError.
+    """
+    loaded = Bundle.load(bundle, "node")
+    device = _Device(loaded, state or loaded.default_state(), out, overrides, insecure)
+    with device.client:
+        return device.run(stay)
 
 
 class _Device(TaskNode):

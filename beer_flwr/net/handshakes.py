@@ -37,6 +37,8 @@ def log_failed_handshakes() -> None:
 def _translate(reader: int, original: TextIO) -> None:
     told: dict[str, float] = {}
     for line in os.fdopen(reader, errors="replace"):
+        if "add_port.cc" in line:
+            continue  # the relay says in its own words that it cannot listen
         if "Handshake failed" not in line:
             original.write(line)
             continue

@@ -59,6 +59,7 @@ class Host:
         self.changed = threading.Condition(threading.Lock())
         self.node: Node | None = None
         self.failure: BaseException | None = None
+        self._bundle = bundle
         self._make_node = make_node
         self._export = export
         self._news: object = None
@@ -99,6 +100,7 @@ class Host:
     async def receive(self, frame: pb.RelayFrame, size: int) -> None:
         kind = frame.WhichOneof("kind")
         if kind == "view" and self.node is None:
+            self._bundle.require_task(frame.view.task_digest)
             self.node = await asyncio.to_thread(self._make_node, frame.view.run)
         if (node := self.node) is None:
             return
@@ -163,7 +165,7 @@ class Host:
         if new.notice and new.notice != old.notice and old.incarnation:
             log.warning("%s is out of the fleet for now: %s", node.name, printable(new.notice))
         if new.paused and new.paused != old.paused:
-            log.info("%s is paused: %s", node.name, printable(new.paused))
+            log.info("the fleet is paused: %s", printable(new.paused))
         if new.neighbours != old.neighbours and new.incarnation:
             names = ", ".join(printable(link.peer) for link in node.links.values())
             log.info("%s has the neighbours %s", node.name, names or "(none)")

@@ -10,8 +10,8 @@ from beer_flwr.core.layout import Array, Layout
 from beer_flwr.fleet.storage import require_writable
 from beer_flwr.net.client import Client, Progress
 from beer_flwr.report.device_log import DeviceLog
-from beer_flwr.report.rows import Start
-from beer_flwr.report.run_folder import Metrics, NodeSummary, RunFolder, Summary
+from beer_flwr.report.rows import Metrics, Start
+from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary
 
 log = logging.getLogger(__name__)
 

@@ -100,7 +100,7 @@ class Uplink:
                 hopeless = sum(each in INCURABLE for each in troubles.values())
                 if not ever_welcomed and hopeless == len(self._relays):
                     raise RefusedError(f"{name} cannot use {where}: {trouble}.")
-                log.warning("%s cannot reach %s, and keeps trying: %s", name, where, trouble)
+                log.warning("%s is not connected to %s, and tries again: %s", name, where, trouble)
             await asyncio.sleep(delay * random.uniform(0.5, 1))
             delay = min(2 * delay, _LAST_RETRY_SECONDS)
 

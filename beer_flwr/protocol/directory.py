@@ -38,6 +38,7 @@ class Directory:
         membership, member = self.membership, self.member(name, session)
         return pb.View(
             run=membership.run,
+            task_digest=membership.task_digest,
             epoch=membership.epoch,
             version=membership.version,
             recipe=membership.recipe if self.sizes else None,

@@ -331,8 +331,9 @@ class Relay:
         if self.state.membership.run != self.state.plan.run:
             epoch = self._draw_epoch()
             self.state.newest_checkpoint = 0
+            run, task = self.state.plan.run, self.state.plan.task_digest
             self._adopt_membership(
-                pb.Membership(run=self.state.plan.run, epoch=epoch, version=epoch)
+                pb.Membership(run=run, task_digest=task, epoch=epoch, version=epoch)
             )
         self.coordinator = Coordinator(self.state, self._dismiss, now)
         for node in list(self.nodes.values()):  # they come back with the new run's model

@@ -19,8 +19,7 @@ from beer_flwr.fleet.storage import (
     write_json,
     writing,
 )
-from beer_flwr.report.rows import Metrics as Metrics
-from beer_flwr.report.rows import Row
+from beer_flwr.report.rows import Metrics, Row
 
 MODEL_FILE = "model.safetensors"
 SUMMARY_FILE = "summary.json"
@@ -64,7 +63,7 @@ class RunFolder:
             used = any(path.iterdir())
         if used:
             raise ConfigError(
-                f"{path} is not empty, and a run never overwrites. Use another --out."
+                f"{path} is not empty, and results are never overwritten. Use another --out."
             )
         require_writable(path)  # now, not after the work
         return cls(path)

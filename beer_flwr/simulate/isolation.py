@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from beer_flwr.fleet.task_source import BUILT_IN, TaskSource
+from beer_flwr.fleet.task_source import TaskSource
 from beer_flwr.tasks.loading import load_factory, users_code
 
 _GENERATOR_TYPES = {"Generator", "RandomState", "Random"}  # of NumPy, torch and the library
@@ -127,7 +127,7 @@ def own_import(source: TaskSource, name: str, generators: Generators) -> Iterato
         # A Flower app is imported by its factory, where we cannot tell what the import did.
         stateful = source.kind == "flower" or not generators.untouched()
         yield
-        if source.use in BUILT_IN.values():
+        if source.built_in:
             return
         own = {
             key: module

@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass
 
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.fleet.task_source import BUILT_IN
 from beer_flwr.simulate.memory import available_memory, require_memory
 
 OWN_PROCESS_NODES = 16
@@ -32,7 +31,7 @@ class Placement:
         self._available = available_memory()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self._fewest = self._most = min(self._nodes, asked or cores or 1)
-        own_code = fleet.task.use not in BUILT_IN.values()
+        own_code = not fleet.task.built_in
         if not asked and own_code and self._nodes <= OWN_PROCESS_NODES:
             self._most = self._nodes
         self.threads = max(1, (cores or 1) // self._most)

@@ -255,6 +255,7 @@ class View(google.protobuf.message.Message):
     ENDED_FIELD_NUMBER: builtins.int
     MEAN_EXAMPLES_FIELD_NUMBER: builtins.int
     CHECKPOINT_ROUNDS_FIELD_NUMBER: builtins.int
+    TASK_DIGEST_FIELD_NUMBER: builtins.int
     run: builtins.str
     epoch: builtins.int
     """Changes only when the coordinator starts from nothing. Versions compare within one epoch."""
@@ -271,6 +272,8 @@ class View(google.protobuf.message.Message):
     mean_examples: builtins.float
     """Over the members, for weighting by examples."""
     checkpoint_rounds: builtins.int
+    task_digest: builtins.str
+    """Of the run's task, to hold against the bundle's. May be empty."""
     @property
     def recipe(self) -> global___Recipe:
         """Absent until the run has started."""
@@ -292,9 +295,10 @@ class View(google.protobuf.message.Message):
         ended: builtins.bool = ...,
         mean_examples: builtins.float = ...,
         checkpoint_rounds: builtins.int = ...,
+        task_digest: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["recipe", b"recipe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint_rounds", b"checkpoint_rounds", "ended", b"ended", "epoch", b"epoch", "incarnation", b"incarnation", "mean_examples", b"mean_examples", "neighbours", b"neighbours", "notice", b"notice", "paused", b"paused", "recipe", b"recipe", "run", b"run", "seed", b"seed", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_rounds", b"checkpoint_rounds", "ended", b"ended", "epoch", b"epoch", "incarnation", b"incarnation", "mean_examples", b"mean_examples", "neighbours", b"neighbours", "notice", b"notice", "paused", b"paused", "recipe", b"recipe", "run", b"run", "seed", b"seed", "task_digest", b"task_digest", "version", b"version"]) -> None: ...
 
 global___View = View
 
@@ -776,6 +780,7 @@ class Recipe(google.protobuf.message.Message):
     WEIGH_EXAMPLES_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     TRACKER_INTERVAL_FIELD_NUMBER: builtins.int
+    OUTER_LR_FIELD_NUMBER: builtins.int
     tracking: builtins.bool
     compressor: builtins.str
     closing_compressor: builtins.str
@@ -791,6 +796,8 @@ class Recipe(google.protobuf.message.Message):
     seed: builtins.int
     tracker_interval: builtins.int
     """Rounds from one q_g to the next. 0 means 1."""
+    outer_lr: builtins.float
+    """Multiplies each round's gradient. 0 means 1."""
     def __init__(
         self,
         *,
@@ -807,9 +814,10 @@ class Recipe(google.protobuf.message.Message):
         weigh_examples: builtins.bool = ...,
         seed: builtins.int = ...,
         tracker_interval: builtins.int = ...,
+        outer_lr: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lr", b"_lr", "_momentum", b"_momentum", "lr", b"lr", "momentum", b"momentum"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lr", b"_lr", "_momentum", b"_momentum", "closing_compressor", b"closing_compressor", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "decay", b"decay", "gamma", b"gamma", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "rounds", b"rounds", "seed", b"seed", "tracker_interval", b"tracker_interval", "tracking", b"tracking", "weigh_examples", b"weigh_examples"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lr", b"_lr", "_momentum", b"_momentum", "closing_compressor", b"closing_compressor", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "decay", b"decay", "gamma", b"gamma", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "rounds", b"rounds", "seed", b"seed", "tracker_interval", b"tracker_interval", "tracking", b"tracking", "weigh_examples", b"weigh_examples"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lr", b"_lr"]) -> typing.Literal["lr"] | None: ...
     @typing.overload
@@ -924,6 +932,7 @@ class Training(google.protobuf.message.Message):
     CONSENSUS_ROUNDS_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     TRACKER_INTERVAL_FIELD_NUMBER: builtins.int
+    OUTER_LR_FIELD_NUMBER: builtins.int
     algorithm: builtins.str
     compressor: builtins.str
     rounds: builtins.int
@@ -936,7 +945,8 @@ class Training(google.protobuf.message.Message):
     consensus_rounds: builtins.int
     seed: builtins.int
     tracker_interval: builtins.int
-    """0 stands for "auto"."""
+    """In these two, 0 stands for "auto"."""
+    outer_lr: builtins.float
     def __init__(
         self,
         *,
@@ -952,9 +962,10 @@ class Training(google.protobuf.message.Message):
         consensus_rounds: builtins.int | None = ...,
         seed: builtins.int = ...,
         tracker_interval: builtins.int = ...,
+        outer_lr: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_consensus_rounds", b"_consensus_rounds", "_gamma", b"_gamma", "_lr", b"_lr", "_momentum", b"_momentum", "consensus_rounds", b"consensus_rounds", "gamma", b"gamma", "lr", b"lr", "momentum", b"momentum"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_consensus_rounds", b"_consensus_rounds", "_gamma", b"_gamma", "_lr", b"_lr", "_momentum", b"_momentum", "algorithm", b"algorithm", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "gamma", b"gamma", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "rounds", b"rounds", "schedule", b"schedule", "seed", b"seed", "tracker_interval", b"tracker_interval", "weighting", b"weighting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_consensus_rounds", b"_consensus_rounds", "_gamma", b"_gamma", "_lr", b"_lr", "_momentum", b"_momentum", "algorithm", b"algorithm", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "gamma", b"gamma", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "rounds", b"rounds", "schedule", b"schedule", "seed", b"seed", "tracker_interval", b"tracker_interval", "weighting", b"weighting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_consensus_rounds", b"_consensus_rounds"]) -> typing.Literal["consensus_rounds"] | None: ...
     @typing.overload
@@ -1040,6 +1051,7 @@ class Membership(google.protobuf.message.Message):
     NOTICES_FIELD_NUMBER: builtins.int
     ENDED_FIELD_NUMBER: builtins.int
     MEAN_EXAMPLES_FIELD_NUMBER: builtins.int
+    TASK_DIGEST_FIELD_NUMBER: builtins.int
     run: builtins.str
     epoch: builtins.int
     version: builtins.int
@@ -1047,6 +1059,7 @@ class Membership(google.protobuf.message.Message):
     paused: builtins.str
     ended: builtins.bool
     mean_examples: builtins.float
+    task_digest: builtins.str
     @property
     def layout(self) -> global___Layout:
         """Both absent until the run has started."""
@@ -1073,9 +1086,10 @@ class Membership(google.protobuf.message.Message):
         notices: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         ended: builtins.bool = ...,
         mean_examples: builtins.float = ...,
+        task_digest: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["layout", b"layout", "recipe", b"recipe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ended", b"ended", "epoch", b"epoch", "layout", b"layout", "links", b"links", "mean_examples", b"mean_examples", "members", b"members", "notices", b"notices", "paused", b"paused", "recipe", b"recipe", "run", b"run", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ended", b"ended", "epoch", b"epoch", "layout", b"layout", "links", b"links", "mean_examples", b"mean_examples", "members", b"members", "notices", b"notices", "paused", b"paused", "recipe", b"recipe", "run", b"run", "task_digest", b"task_digest", "version", b"version"]) -> None: ...
 
 global___Membership = Membership
 

@@ -280,6 +280,7 @@ class Node:
         gamma, q_g, compressor = 0.8, b"", self.compressor(t)
         if t <= recipe.rounds:
             gamma, first, gradient = recipe.gamma, self.m is None, self.task.gradient(self.x)
+            gradient = gradient * f32(recipe.outer_lr or 1)  # A13
             lr = recipe.lr if recipe.HasField("lr") else 0.3
             momentum = recipe.momentum if recipe.HasField("momentum") else 0.9
             if not first and momentum:

@@ -135,4 +135,6 @@ def test_a_non_finite_value_is_never_published():
 
 @pytest.mark.parametrize("graph", ["ring", "star", "torus"])
 def test_a_tracker_sent_every_fourth_round_still_finds_the_optimum(graph):
-    assert worst_error(graph, 8, Training(lr=1, momentum=0.7, tracker_interval=4)) < 1e-3
+    assert (
+        worst_error(graph, 8, Training(lr=1, momentum=0.5, tracker_interval=4, outer_lr=1.5)) < 1e-3
+    )

@@ -1,6 +1,8 @@
 """What an operator does while a fleet runs."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -82,6 +84,25 @@ def test_a_new_run_on_the_same_certificates_starts_from_nothing(deployment, tmp_
     [earlier] = (deployment.out(0) / "earlier").iterdir()
     assert json.loads((earlier / "summary.json").read_text())["run"] == first != second
     assert np.array_equal(load_file(earlier / "model.safetensors")["x"], trained)
+
+
+def test_a_new_run_trains_the_new_code_and_never_the_old(deployment, tmp_path):
+    task, source = tmp_path / "task.py", Path(quadratic.__file__).read_text()
+    task.write_text(source)
+    fleet = {"fleet.nodes": 2, "fleet.min-nodes": 1, "fleet.grace": 3, "training.rounds": 5}
+    deployment.init(fleet | {"task.use": f"{task}:Quadratic"})
+    outdated = shutil.copytree(deployment.node_bundle(1), tmp_path / "outdated")
+    deployment.relay()
+    client = deployment.client(0, "--stay")
+    client.says("stays")
+
+    task.write_text(source.replace('"norm"', '"length"'))
+    assert deployment.init({}).new_run
+    assert deployment.status()["unapplied_plan"]
+    deployment.apply()
+    assert "has another task or seed" in beer("client", outdated, status=2).stderr
+    eventually(lambda: client.log.count("stays") == 2)
+    assert list(deployment.summary(0)["metrics"]) == ["length"]
 
 
 def test_a_new_run_does_not_end_a_live_one_unasked(deployment):

@@ -29,7 +29,7 @@ def test_with_no_arguments_every_node_learns_all_digits(tmp_path):
     mean = load_file(out / "model.safetensors")["hidden.weight"]
     np.testing.assert_allclose(mean, node_models(out, "hidden.weight").mean(axis=0), atol=1e-6)
 
-    assert "never overwrites" in beer("simulate", "--out", out, status=2).stderr
+    assert "never overwritten" in beer("simulate", "--out", out, status=2).stderr
     assert json.loads((out / "summary.json").read_text()) == summary
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safetensors.numpy import load_file
 
-from beer_flwr.cli.status import describe
+from beer_flwr.cli.status import describe_fleet
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.provision import provision
@@ -146,7 +146,7 @@ class Deployment:
     def status(self):
         """As `beer status --json` prints it, or None while the coordinator is down."""
         try:
-            return describe(asyncio.run(self._admin().status()))
+            return asyncio.run(describe_fleet(self._admin()))
         except UnreachableError:
             return None
 

@@ -128,7 +128,7 @@ class Mirror:
             total = total + (at - self.task.target)
         if self.b.size:
             self.b = np.concatenate([at[:1], self.b[1:]])
-        return total * f32(self.weight)
+        return total * f32(self.weight) * f32(self.recipe.outer_lr or 1)
 
     def _track(self, gradient: Vector, g: Vector, pulls: Sequence[Pull]) -> Vector:
         momentum = self.recipe.momentum

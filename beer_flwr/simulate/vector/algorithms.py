@@ -60,6 +60,7 @@ class Algorithm(ABC):
         """With `momentum`, a moving average, as in the node. The caller must not change it."""
         setup = self.setup
         gradient = setup.gradients(setup.model, lr, setup.recipe.local_steps)
+        gradient *= np.float32(setup.recipe.outer_lr)
         if self._m is not None and setup.momentum:
             gradient = setup.momentum * self._m + (1 - setup.momentum) * gradient
         self._m = gradient
