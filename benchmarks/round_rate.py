@@ -14,7 +14,7 @@ from benchmarks.fleet import BEER, FASHION, ROOT, Settings, overrides
 from benchmarks.results import Result
 
 APP = ROOT / "clients" / "flower_app"
-NODES, FLOWER_ROUNDS, ROUNDS = 10, 60, 1000
+NODES, FLOWER_ROUNDS, ROUNDS = 10, 60, 500
 TASKS = {
     "the Flower app": {"task.use": f"flower:{APP}", "task.options.run-config.local-steps": 1},
     "a plain task": {"task.use": FASHION, "training.lr": 0.02},
