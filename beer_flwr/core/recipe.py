@@ -129,6 +129,7 @@ class Training:
 
         # The tracker must still cross the graph a few times in the run.
         interval = self.tracker_interval or max(1, min(4, int(spectrum.gap * self.rounds / 3)))
+        may_overshoot = nodes > 1 and self.rounds >= 10  # a shorter run could not correct it
         gamma = self.gamma
         if gamma is None:
             gamma = compressor.gamma(spectrum.lmax) if variant.compressed else 1.0
@@ -158,5 +159,5 @@ class Training:
             weigh_examples=self.weighting == "examples",
             seed=self.seed,
             tracker_interval=interval,
-            outer_lr=self.outer_lr or (_LONG_ROUND_OUTER_LR if nodes > 1 else 1),
+            outer_lr=self.outer_lr or (_LONG_ROUND_OUTER_LR if may_overshoot else 1),
         )

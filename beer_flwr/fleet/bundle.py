@@ -101,7 +101,7 @@ class Bundle:
         if digest and self.node.task_digest not in ("", digest):
             raise ConfigError(
                 f"the bundle {self.path} has another task or seed than the fleet's run. Copy it "
-                "again from where `beer init` last wrote it, or `beer apply` if it is the newer one."
+                "again from where `beer init` last wrote it, or `beer apply` if it is newer."
             )
 
     def task(self) -> TaskSource:

@@ -27,6 +27,8 @@ _KNOCK_SECONDS = 3
 
 def log_failed_handshakes() -> None:
     """From now on, the core's lines about them become lines of our log. For a relay's process."""
+    if os.environ.get("GRPC_VERBOSITY", "").upper() in ("ERROR", "NONE"):
+        del os.environ["GRPC_VERBOSITY"]  # any parent that imported Flower has set it
     original = sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     reader, writer = os.pipe()
     os.dup2(writer, 2)

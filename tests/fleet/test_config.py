@@ -134,14 +134,15 @@ def test_the_tracker_is_sent_less_often_only_where_that_was_tuned(overrides, int
 @pytest.mark.parametrize(
     ("overrides", "rounds", "outer_lr"),
     [
-        ([], 8, 1.5),
-        (["task.options.run-config.num-server-rounds=5", "training.lr=1"], 5, 1),
+        ([], 12, 1.5),
+        (["task.options.run-config.num-server-rounds=50", "training.lr=1"], 50, 1),
         (["training.rounds=600", "training.momentum=0"], 600, 1),
-        (["fleet.nodes=1"], 8, 1),
+        (["fleet.nodes=1"], 12, 1),
+        (["training.rounds=3"], 3, 1),
     ],
 )
 def test_the_defaults_of_a_flower_app(tmp_path, overrides, rounds, outer_lr):
-    (tmp_path / "pyproject.toml").write_text("[tool.flwr.app.config]\nnum-server-rounds = 8")
+    (tmp_path / "pyproject.toml").write_text("[tool.flwr.app.config]\nnum-server-rounds = 12")
     fleet = load_fleet(None, [f"task.use=flower:{tmp_path}", *overrides])
     recipe = fleet.training.resolve(Layout.flat(1), len(fleet.names), fleet.topology.spectrum)
     assert (recipe.rounds, recipe.outer_lr) == (rounds, outer_lr)
