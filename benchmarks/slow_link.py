@@ -22,9 +22,11 @@ def measure() -> list[Result]:
             for name in ("beer", "fedavg")
         )
     settings = replace(ours, rounds=int(our_reach.round)).settings("constant")
-    with deploy(
-        settings | {"training.consensus-rounds": 0}, up=UP, down=DOWN, delay=ROUND_TRIP / 2
-    ) as fleet:
+    recipe = Simulation(make_fleet(ours.settings("constant"))).recipe  # `auto` heeds the rounds
+    settings["training.tracker-interval"] = recipe.tracker_interval
+    settings["training.outer-lr"] = recipe.outer_lr
+    settings["training.consensus-rounds"] = 0
+    with deploy(settings, up=UP, down=DOWN, delay=ROUND_TRIP / 2) as fleet:
         seconds = max(summary.seconds for summary in fleet.train())
         paths = [RunFolder(fleet.folder / "out" / name).model_path() for name in fleet.fleet.names]
         mean = mean_model(map(load_file, paths))[0]

@@ -62,7 +62,7 @@ class Node:
         self._published: deque[Parcel] = deque(maxlen=2)  # neighbours are at most a round apart
         self._donor: Link | None = None
         self._frozen_digest: bytes | None = None
-        self._past_epochs: set[int] = set()
+        self._past_epochs: dict[int, int] = {}  # the last version seen of each
         self._relayed: set[int] | None = None  # the links that our relay knows; None if offline
 
     @property
@@ -79,10 +79,7 @@ class Node:
     # From and to the relay
 
     def receive_view(self, view: pb.View) -> None:
-        stale = view.epoch in self._past_epochs or (
-            view.epoch == self.view.epoch and view.version < self.view.version
-        )
-        if not stale:
+        if not self._is_stale(view):
             self._follow(view)
         known = set() if view.epoch != self.view.epoch else {n.link for n in view.neighbours}
         newly_known = known - (self._relayed or set())
@@ -197,9 +194,16 @@ class Node:
 
     # Membership
 
+    def _is_stale(self, view: pb.View) -> bool:
+        if view.epoch == self.view.epoch:
+            return view.version < self.view.version
+        # A lagging relay may have lured us out of the live epoch. If that admits us, it is alive.
+        news = view.version if view.ended else view.incarnation
+        return news <= self._past_epochs.get(view.epoch, -1)
+
     def _follow(self, view: pb.View) -> None:
         if view.epoch != self.view.epoch:
-            self._past_epochs.add(self.view.epoch)
+            self._past_epochs[self.view.epoch] = self.view.version
         reborn = (view.epoch, view.incarnation) != (self.view.epoch, self.view.incarnation)
         if reborn:
             self._drop_round()

@@ -25,7 +25,8 @@ def fleet(tmp_path_factory):
     with Deployment(tmp_path_factory.mktemp("trust")) as deployment:
         deployment.init({"fleet.nodes": 4})
         deployment.init({"fleet.nodes": 3})
-        deployment.running = deployment.relay()
+        # As under a parent that has imported Flower. The relay must still log failed handshakes.
+        deployment.running = deployment.relay(prefix=["env", "GRPC_VERBOSITY=error"])
         yield deployment
 
 

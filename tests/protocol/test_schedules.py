@@ -15,3 +15,7 @@ def test_fleets_come_through_random_faults(first):
 
 def test_a_seed_replays_its_schedule():
     assert run_schedule(1) == run_schedule(1)
+
+
+def test_a_node_returns_to_the_live_epoch_after_a_lagging_relay_showed_it_a_dead_one():
+    assert run_schedule(5526)["lost state"]
