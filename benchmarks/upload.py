@@ -17,6 +17,7 @@ from benchmarks.results import Result
 
 GOAL, SEEDS = 0.83, (0, 1, 2)
 NAMES = {"beer": "BEER", "fedavg": "FedAvg", "choco": "CHOCO-SGD", "ef21": "EF21"}
+PETERSEN = [e for i in range(5) for e in ([i, (i + 1) % 5], [i, i + 5], [i + 5, (i + 2) % 5 + 5])]
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Trial:
     partition: str
     rounds: int
     every: int  # rounds between evaluations
+    topology: str | list[list[int]]
     algorithm: str = "beer"
     lr: float = 0.1
     local_steps: int = 1
@@ -34,7 +36,7 @@ class Trial:
             "task.use": FASHION,
             "task.options.partition": self.partition,
             "fleet.nodes": 10,
-            "fleet.topology": "regular:4",
+            "fleet.topology": self.topology,
             "training.algorithm": self.algorithm,
             "training.rounds": self.rounds,
             "training.lr": self.lr,
@@ -52,11 +54,11 @@ class Reach:
     round: float = math.inf
 
 
-MILD = Trial("dirichlet:0.3", rounds=40, every=1, local_steps=100)
-EXTREME = Trial("by-label", rounds=1000, every=5)
+MILD = Trial("dirichlet:0.3", rounds=40, every=1, topology="regular:4", local_steps=100)
+EXTREME = Trial("by-label", rounds=1000, every=5, topology=PETERSEN)
 MILD_CHOICES = {name: [(lr, 100) for lr in (0.1, 0.15, 0.2)] for name in NAMES}
 EXTREME_CHOICES = {
-    "beer": [(0.02, 1), (0.035, 1), (0.05, 1)],
+    "beer": [(0.035, 1), (0.05, 1), (0.07, 1)],
     "fedavg": [(0.1, 1), (0.2, 1), (0.3, 1), (0.1, 3), (0.2, 3), (0.05, 10)],
     "choco": [(0.02, 1), (0.05, 1)],
     "ef21": [(0.1, 1), (0.2, 1), (0.3, 1)],

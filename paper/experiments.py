@@ -57,10 +57,12 @@ def a9a_compressors(data, quick):
 
 
 def fashion_by_label(data, quick):
+    double_ring = [[node, (node + step) % 10] for node in range(10) for step in (1, 2)]
     runs = {
         "BEER, ring": {},
         "BEER, ring, no momentum": {"momentum": 0, "lr": 0.02},
-        "BEER, 4-regular": {"fleet.topology": "regular:4", "lr": 0.1},
+        "BEER, 4-regular": {"fleet.topology": "regular:4", "gamma": "auto"},
+        "BEER, double ring": {"fleet.topology": double_ring, "lr": 0.1},
         "CHOCO-SGD, ring": {"algorithm": "choco", "lr": 0.02},
         "FedAvg": {"algorithm": "fedavg", "lr": 0.2, "rounds": 1500},
     }
