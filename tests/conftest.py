@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -23,6 +24,16 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 @pytest.fixture(autouse=True)
 def private_state_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "default-state"))
+
+
+@pytest.fixture(autouse=True)
+def forget_the_tests_modules(tmp_path):
+    """Several tests write a module of the same name."""
+    yield
+    own = str(tmp_path)
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(own):
+            del sys.modules[name]
 
 
 @pytest.fixture

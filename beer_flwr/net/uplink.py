@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS = 0.05
 _LAST_RETRY_SECONDS = 1.0
+_JITTER = random.SystemRandom()  # a draw from the global generator would change a seeded task
 
 
 class Passenger(Protocol):
@@ -101,7 +102,7 @@ class Uplink:
                 if not ever_welcomed and hopeless == len(self._relays):
                     raise RefusedError(f"{name} cannot use {where}: {trouble}.")
                 log.warning("%s is not connected to %s, and tries again: %s", name, where, trouble)
-            await asyncio.sleep(delay * random.uniform(0.5, 1))
+            await asyncio.sleep(delay * _JITTER.uniform(0.5, 1))
             delay = min(2 * delay, _LAST_RETRY_SECONDS)
 
     async def _attempt(self, relay: RelayAddress) -> str:

@@ -120,8 +120,8 @@ def own_import(source: TaskSource, name: str, generators: Generators) -> Iterato
     Nodes share the task's modules, and so the data that those cache. But modules whose import
     uses a global generator, or that keep one of their own, are imported anew for the next node.
     """
-    known = set(sys.modules)
     with generators:
+        known = set(sys.modules)  # only now, when no other node is in mid-import
         with users_code(name):
             factory = load_factory(source)
         # A Flower app is imported by its factory, where we cannot tell what the import did.

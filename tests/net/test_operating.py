@@ -1,13 +1,17 @@
 """What an operator does while a fleet runs."""
 
 import json
+import random
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from safetensors.numpy import load_file
 
+from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.net.training import TaskNode
 from tests.support import quadratic
 from tests.support.processes import beer, eventually, free_address
 from tests.support.raw_node import secure_channel
@@ -125,3 +129,12 @@ def test_a_client_waits_for_its_relay_and_says_so(deployment):
     client.ends()
     taken = beer("relay", deployment.bundles / "relays/relay-0", status=2)
     assert "the port is in use" in taken.stderr
+
+
+def test_dialing_again_leaves_the_global_generator_alone(deployment):
+    deployment.init({"fleet.nodes": 1})
+    node = TaskNode(Bundle.load(deployment.node_bundle(0), "node"), state=None)
+    before = random.getstate()
+    with node.client:
+        time.sleep(1)
+    assert random.getstate() == before
