@@ -2,11 +2,13 @@
 
 import re
 import tomllib
+from itertools import chain, repeat
 
 import pytest
 
 from beer_flwr.conformance import catalog
-from tests.conformance.support import MANUAL, run_documented
+from tests.conformance.lagging import lagging
+from tests.conformance.support import MANUAL, play, run_documented
 from tests.support.processes import ROOT
 
 SUITES = ["client", "relay"]
@@ -21,6 +23,19 @@ def named_rules(suite):
 def test_the_product_conforms(suite):
     output = run_documented(MANUAL, f"beer conformance {suite} -- beer {suite}")
     assert output.endswith(f"\n{len(catalog.cases(suite))} passed.\n")
+
+
+@pytest.mark.parametrize(
+    ("case", "delays"),
+    [
+        ("apply", [(0, 0), (0, 0), (0.3, 0)]),  # c hears of the old run when the new has begun
+        ("non-neighbour", [(0, 0), (0, 0.3), (0, 0.3)]),  # only a has reported when it is refused
+    ],
+)
+def test_a_right_relay_passes_when_streams_lag(case, delays):
+    with lagging(chain(delays, repeat((0, 0))).__next__):
+        result = play("relay", case, ["beer", "relay"])
+    assert result.verdict == "passed", "\n".join(result.details)
 
 
 def test_every_rule_has_a_case_and_every_case_a_rule():

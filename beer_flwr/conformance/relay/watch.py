@@ -68,6 +68,7 @@ class Node(Party):
     name: str = ""
     session: int = field(default_factory=lambda: 1 + secrets.randbelow(2**64 - 1))
     silence: float = 0
+    run: str = RUN  # when it dialed. Views of that run may be on their way when the next begins
     view: pb.View | None = None
     marked: pb.View = field(default_factory=pb.View)
     report: pb.Report | None = None  # the fields that a step has set. None keeps it from reporting
@@ -131,7 +132,8 @@ class RelayWatch(Script):
         )
         report.MergeFrom(node.report)
         if node.stream:
-            node.send(pb.NodeFrame(report=report))
+            if not node.stream.may_end:  # gRPC may lose a Refusal to a write that fails
+                node.send(pb.NodeFrame(report=report))
         elif self.peer:
             passed = pb.NodeReport(name=node.name, session=node.session, report=report)
             self.peer.send(pb.PeerFrame(report=passed))
@@ -214,7 +216,7 @@ class RelayWatch(Script):
 
     def take_view(self, node: Node, view: pb.View) -> None:
         old, node.view = node.view, view
-        require(view.run == self.plan.run, "R1", f"the run {self.plan.run}", view)
+        require(view.run in (node.run, self.plan.run), "R1", f"the run {self.plan.run}", view)
         require(view.epoch, "K1", "a nonzero epoch", view)
         if old and old.epoch == view.epoch and _standing(old) != _standing(view):
             require(view.version > old.version, "K1", f"a version above {old.version}", view)

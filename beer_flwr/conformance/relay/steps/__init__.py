@@ -1,9 +1,8 @@
 """The steps of the relay cases."""
 
 from beer_flwr.conformance.relay.steps.admin import AdminSteps
-from beer_flwr.conformance.relay.steps.chunks import ChunkSteps
 from beer_flwr.conformance.relay.steps.peer import PeerSteps
 
 
-class RelayScript(ChunkSteps, PeerSteps, AdminSteps):
+class RelayScript(PeerSteps, AdminSteps):
     """Only the steps named `expect-...`, and whole passages such as `start`, wait."""

@@ -52,7 +52,7 @@ class NodeSteps(RelayWatch):
         node = self.nodes[label]
         channel = self._channel(self._keys(certificate, node.name, "node"))
         stream = node.stream = Stream(channel.stream_stream(f"/{SERVICE}/Join")(), pb.NodeFrame)
-        node.greeted, node.refusal, node.view = False, None, None
+        node.greeted, node.refusal, node.view, node.run = False, None, None, self.plan.run
         self.spawn(stream.run(partial(self.to_node, node, stream)))
 
     def do_connect(

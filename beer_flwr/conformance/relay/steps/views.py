@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from beer_flwr.conformance.relay.steps.nodes import NodeSteps
+from beer_flwr.conformance.relay.steps.chunks import ChunkSteps
 from beer_flwr.conformance.relay.watch import Node
 from beer_flwr.conformance.script import QUIET_SECONDS, describe, matches, require, show
 from beer_flwr.wire import beer_pb2 as pb
 
 
-class ViewSteps(NodeSteps):
+class ViewSteps(ChunkSteps):
     def do_mark(self) -> None:
         """`incarnation`, `links` and `epoch` are now `same` or `new` against these views."""
         for node in self.nodes.values():
@@ -54,6 +54,11 @@ class ViewSteps(NodeSteps):
             others = [b if a == name else a for a, b, _ in self.case.edges if name in (a, b)]
             await self.do_expect_view(name, neighbours=",".join(sorted(others)), paused="false")
         self.do_mark()
+        # Nothing answers a report. Once a chunk behind it has come through, it has been read.
+        for name, node in self.nodes.items():
+            if node.stream and node.view and node.view.neighbours:
+                self.do_send(name, node.view.neighbours[0].name, kind="sync")
+        await self.do_expect_delivery()
 
 
 def _has_view(node: Node, wanted: dict[str, str]) -> bool:
