@@ -19,11 +19,14 @@
 #endif
 #define INLINE static inline __attribute__((always_inline))
 
-enum { LANES = 4, BLOCK = 32, QUADS = BLOCK / LANES, TILE = 512 };
+enum { LANES = 4, BLOCK = 32, QUADS = BLOCK / LANES, OCTETS = BLOCK / 8 };
 
 typedef float Floats __attribute__((vector_size(16), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(16)));
 typedef uint32_t Bits __attribute__((vector_size(16)));
+/* Eight lanes serve where nothing is compared. Then two registers of four do as well as one. */
+typedef float Floats8 __attribute__((vector_size(32), aligned(4), may_alias));
+typedef uint32_t Bits8 __attribute__((vector_size(32)));
 typedef union { float value; uint32_t bits; } Word;
 
 #define ACROSS(v, op) ((v[0] op v[2]) op (v[1] op v[3]))
@@ -55,30 +58,42 @@ KERNEL void descend(float *restrict x, const float *restrict v, int64_t size, fl
     for (int64_t i = 0; i < size; i++) x[i] -= lr * v[i];
 }
 
+/* `count` values of `type` from `at` on. So few that their sums stay in registers. */
+#define PULL(type, count)                                                                      \
+    {                                                                                          \
+        type sum[count] = {0};                                                                 \
+        const type *own = (const type *)(ours + at);                                           \
+        for (int64_t link = firsts[row]; link < firsts[row + 1]; link++) {                     \
+            const type *other = (const type *)(theirs[link] + at);                             \
+            float w = weights[link];                                                           \
+            if (flows) {                                                                       \
+                type *flow = (type *)(flows[link] + at);                                       \
+                for (int i = 0; i < count; i++) sum[i] += flow[i] += w * (other[i] - own[i]);  \
+            } else {                                                                           \
+                for (int i = 0; i < count; i++) sum[i] += w * (other[i] - own[i]);             \
+            }                                                                                  \
+        }                                                                                      \
+        for (int i = 0; i < count; i++) ((type *)(total + at))[i] += factor * sum[i];          \
+    }
+
 /* Row r has the links firsts[r] to firsts[r + 1] - 1. It adds factor * sum(w_j * (theirs_j - ours))
  * to `total`. With `flows`, each term is first added to its link's flow, and the flows are summed.
  */
 KERNEL void add_pulls(float *total, const float *ours, int64_t rows, int64_t size,
                       const int64_t *firsts, const float *const *theirs, float *const *flows,
                       const float *weights, float factor) {
-    for (int64_t row = 0; row < rows; row++) {
-        for (int64_t at = 0; at < size; at += TILE) {
-            int count = size - at < TILE ? size - at : TILE;
-            const float *restrict own = ours + row * size + at;
-            float sum[TILE];
-            for (int i = 0; i < count; i++) sum[i] = 0;
-            for (int64_t link = firsts[row]; link < firsts[row + 1]; link++) {
-                const float *restrict other = theirs[link] + at, w = weights[link];
-                if (flows) {
-                    float *restrict flow = flows[link] + at;
-                    for (int i = 0; i < count; i++) sum[i] += flow[i] += w * (other[i] - own[i]);
-                } else {
-                    for (int i = 0; i < count; i++) sum[i] += w * (other[i] - own[i]);
-                }
-            }
-            for (int i = 0; i < count; i++) total[row * size + at + i] += factor * sum[i];
-        }
+    for (int64_t row = 0; row < rows; row++, total += size, ours += size) {
+        int64_t at = 0;
+        for (; at + BLOCK <= size; at += BLOCK) PULL(Floats8, OCTETS)
+        for (; at < size; at++) PULL(float, 1)
     }
+}
+
+/* Whether no value is infinite or NaN. */
+KERNEL int is_finite(const uint32_t *values, int64_t size) {
+    uint32_t bad = 0;
+    for (int64_t i = 0; i < size; i++) bad |= (values[i] & ~SIGN) + 0x800000;
+    return !(bad & SIGN);
 }
 
 /* ---- The compressors with a scale for each block ---- */
@@ -110,33 +125,41 @@ INLINE void write_plane(Place p, int plane, uint32_t bits) {
 /* The bits of a mean, moved so that its exponent is that of the nearest power of two. */
 INLINE uint32_t rounded(float mean) { return (Word){mean}.bits + 0x400000; }
 
-INLINE Bits encode_signs(const Floats *copy, const Floats *private, Place p) {
-    Bits signs = {0};
-    Floats sums = {0};
-    for (int q = 0; q < QUADS; q++) {
-        Floats lag = private[q] - copy[q];
-        signs |= (Bits)(lag < 0) & flags(q);
-        sums += (Floats)((Bits)lag & ~SIGN);
+#define LOW(v) ((Bits){v[0], v[1], v[2], v[3]})
+#define HIGH(v) ((Bits){v[4], v[5], v[6], v[7]})
+#define SIGN_SHIFTS(o) ((Bits8){31, 30, 29, 28, 27, 26, 25, 24} - 8 * (o))
+
+INLINE Bits encode_signs(const float *copy, const float *private, Place p) {
+    Bits8 signs = {0};
+    Floats8 sums = {0};
+    for (int o = 0; o < OCTETS; o++) {
+        /* Adding zero turns -0.0, which is not below zero, into 0.0. */
+        Bits8 lag = (Bits8)(((const Floats8 *)private)[o] - ((const Floats8 *)copy)[o] + 0.0f);
+        signs |= (lag & SIGN) >> SIGN_SHIFTS(o);
+        sums += (Floats8)(lag & ~SIGN);
     }
-    float mean = ACROSS(sums, +) * (1.0f / BLOCK);
+    Floats quad = (Floats)LOW(((Bits8)sums)) + (Floats)HIGH(((Bits8)sums));
+    float mean = ACROSS(quad, +) * (1.0f / BLOCK);
     /* The sum is due in float64, but float32 gives the same power unless it is near a tie. */
     if (p.count < BLOCK || !(mean <= FLT_MAX) || ((rounded(mean) + 64) & 0x7FFFFF) < 128) {
         double sum = 0;
-        for (int i = 0; i < p.count; i++)
-            sum += __builtin_fabsf(((const float *)private)[i] - ((const float *)copy)[i]);
+        for (int i = 0; i < p.count; i++) sum += __builtin_fabsf(private[i] - copy[i]);
         mean = sum / p.count;
     }
     *p.scale = rounded(mean) >> 23 < 254 ? rounded(mean) >> 23 : 254;
-    write_plane(p, 0, ACROSS(signs, |));
+    Bits word = LOW(signs) | HIGH(signs);
+    write_plane(p, 0, ACROSS(word, |));
     return poison((Floats){mean});
 }
 
-INLINE Bits add_signs(Floats *copy, Place p) {
-    uint32_t signs = read_plane(p, 0), scale = (uint32_t)*p.scale << 23;
-    Bits bad = {0};
-    for (int q = 0; q < QUADS; q++)
-        bad |= poison(copy[q] += (Floats)((is_set(signs, q) & SIGN) | scale));
-    return bad;
+INLINE Bits add_signs(float *copy, Place p) {
+    Bits8 signs = (Bits8){0} + read_plane(p, 0), bad = {0};
+    uint32_t scale = (uint32_t)*p.scale << 23;
+    for (int o = 0; o < OCTETS; o++) {
+        Floats8 sum = ((Floats8 *)copy)[o] += (Floats8)((signs << SIGN_SHIFTS(o) & SIGN) | scale);
+        bad |= (Bits8)(sum - sum);
+    }
+    return LOW(bad) | HIGH(bad);
 }
 
 INLINE Bits encode_levels(const Floats *copy, const Floats *private, Place p, int width) {
@@ -179,21 +202,14 @@ INLINE Bits add_levels(Floats *copy, Place p, int width) {
     return bad;
 }
 
-INLINE Bits advance_block(float *copy, const float *private, Place p, int width) {
-    Floats *ours = (Floats *)copy;
-    const Floats *target = (const Floats *)private;
-    Bits bad = {0};
-    if (private)
-        bad = width == 1 ? encode_signs(ours, target, p) : encode_levels(ours, target, p, width);
-    return bad | (width == 1 ? add_signs(ours, p) : add_levels(ours, p, width));
+INLINE Bits code_block(float *copy, const float *private, Place p, int width) {
+    if (width == 1) return private ? encode_signs(copy, private, p) : add_signs(copy, p);
+    return private ? encode_levels((Floats *)copy, (const Floats *)private, p, width)
+                   : add_levels((Floats *)copy, p, width);
 }
 
-/* Adds what a payload stands for to `copy`. Given `private`, it first fills the zeroed payload
- * from `private - copy`. Block b is the values edges[b] to edges[b + 1] - 1. A `width` of 1 is
- * `sign`, and any other is `quant`. Returns whether all that it read and wrote is finite.
- */
-KERNEL int advance_copy(float *copy, const float *private, uint8_t *payload, int64_t rows,
-                        int64_t payload_size, const int64_t *edges, int64_t blocks, int width) {
+INLINE int code_blocks(float *copy, const float *private, uint8_t *payload, int64_t rows,
+                       int64_t payload_size, const int64_t *edges, int64_t blocks, int width) {
     int64_t size = edges[blocks], scale_size = width == 1 ? 1 : 2;
     Bits bad = {0};
     for (int64_t row = 0; row < rows; row++, payload += payload_size) {
@@ -201,16 +217,29 @@ KERNEL int advance_copy(float *copy, const float *private, uint8_t *payload, int
             Place p = {payload + scale_size * b, payload + scale_size * blocks, edges[b], size,
                        edges[b + 1] - edges[b]};
             int64_t at = row * size + p.at;
-            if (p.count == BLOCK) {
-                bad |= advance_block(copy + at, private ? private + at : 0, p, width);
+            if (__builtin_expect(p.count == BLOCK, 1)) {
+                bad |= code_block(copy + at, private ? private + at : 0, p, width);
                 continue;
             }
             float ours[BLOCK] = {0}, target[BLOCK] = {0}; /* padding encodes to zero bits */
             memcpy(ours, copy + at, p.count * sizeof(float));
             if (private) memcpy(target, private + at, p.count * sizeof(float));
-            bad |= advance_block(ours, private ? target : 0, p, width);
-            memcpy(copy + at, ours, p.count * sizeof(float));
+            bad |= code_block(ours, private ? target : 0, p, width);
+            if (!private) memcpy(copy + at, ours, p.count * sizeof(float));
         }
     }
     return !ACROSS(bad, |);
+}
+
+/* Given `private`, fills the zeroed payload from `private - copy`. Else adds what the payload
+ * stands for to `copy`. Block b is the values edges[b] to edges[b + 1] - 1. A `width` of 1 is
+ * `sign`, and any other is `quant`. Returns whether all that it read and wrote is finite.
+ */
+KERNEL int code(float *copy, const float *private, uint8_t *payload, int64_t rows,
+                int64_t payload_size, const int64_t *edges, int64_t blocks, int width) {
+    /* With constants, each way of `sign` gets a loop of its own. */
+    if (width == 1 && private)
+        return code_blocks(copy, private, payload, rows, payload_size, edges, blocks, 1);
+    if (width == 1) return code_blocks(copy, 0, payload, rows, payload_size, edges, blocks, 1);
+    return code_blocks(copy, private, payload, rows, payload_size, edges, blocks, width);
 }

@@ -3,22 +3,27 @@
 They give the same bits as the NumPy versions, make no temporary vectors, and release the GIL.
 """
 
+from __future__ import annotations
+
 import ctypes
 from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import c_float, c_int, c_int64, c_void_p
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from beer_flwr.core.layout import Array, Vector
+if TYPE_CHECKING:
+    from beer_flwr.core.layout import Array, Vector
 
 _NO_BYTES = ctypes.c_char * 0
 _SIGNATURES = {
     "average": [c_void_p, c_void_p, c_int64, c_float, c_float],
     "descend": [c_void_p, c_void_p, c_int64, c_float],
     "add_pulls": [*[c_void_p] * 2, *[c_int64] * 2, *[c_void_p] * 4, c_float],
-    "advance_copy": [*[c_void_p] * 3, *[c_int64] * 2, c_void_p, c_int64, c_int],
+    "is_finite": [c_void_p, c_int64],
+    "code": [*[c_void_p] * 3, *[c_int64] * 2, c_void_p, c_int64, c_int],
 }
 
 
@@ -34,6 +39,9 @@ class Kernels:
 
     def descend(self, x: Vector, v: Vector, lr: float) -> None:
         self._library.descend(*addresses([x, v]), x.size, lr)
+
+    def is_finite(self, values: Vector) -> bool:
+        return bool(self._library.is_finite(*addresses([values]), values.size))
 
     def add_pulls(
         self,
@@ -57,17 +65,20 @@ class Kernels:
         pointers = (None if table is None else table.tobytes() for table in tables)
         self._library.add_pulls(*addresses([total, ours]), rows, size, *pointers, factor)
 
-    def advance_copy(
+    def code(
         self, copy: Vector, private: Vector | None, payload: Array, edges: Array, width: int
     ) -> bool:
-        """For `sign` (a width of 1) and `quant`. Returns whether all stayed finite."""
+        """Encodes `private - copy` into the payload or, without `private`, adds it to `copy`.
+
+        For `sign` (a width of 1) and `quant`. Returns whether all was finite.
+        """
         payload, size, blocks = np.ascontiguousarray(payload), copy.shape[-1], len(edges) - 1
         payload_size = blocks * min(width, 2) + (size * width + 7) // 8
         assert edges[-1] == size and payload.shape == (*copy.shape[:-1], payload_size)
         vectors = [*addresses([copy]), None] if private is None else addresses([copy, private])
         rows = payload.size // max(1, payload_size)
         arguments = (payload.ctypes.data, rows, payload_size, _address(edges), blocks, width)
-        return bool(self._library.advance_copy(*vectors, *arguments))
+        return bool(self._library.code(*vectors, *arguments))
 
 
 def addresses(vectors: Sequence[Vector]) -> list[int]:
@@ -84,5 +95,5 @@ def _address(array: Array) -> int:
 
 
 compiled: Kernels | None = None
-with suppress(OSError):  # never built, or built for another kind of machine
+with suppress(OSError, AttributeError):  # never built, or for another machine or release
     compiled = Kernels(Path(__file__).with_name("libkernels.so"))

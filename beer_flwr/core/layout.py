@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from beer_flwr.core import kernels
+
 Array = NDArray[Any]
 Vector = NDArray[np.float32]
 
@@ -151,4 +153,6 @@ class Model:
 
 
 def is_finite(values: Array) -> bool:
+    if kernels.compiled and values.dtype == np.float32 and values.flags.carray:
+        return kernels.compiled.is_finite(values)
     return bool(np.isfinite(values).all())

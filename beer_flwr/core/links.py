@@ -48,6 +48,9 @@ class Neighbours:
     def pull_model(self, x: Vector, h: Vector, gamma: float) -> None:
         self._add_pulls(x, h, [each.h for each in self._neighbours], factor=gamma)
 
+    def pull_tracker(self, v: Vector, g: Vector, factor: float) -> None:
+        self._add_pulls(v, g, [each.g for each in self._neighbours], factor=factor)
+
     def mix_buffers(self, buffers: Vector) -> Vector:
         total = np.zeros_like(buffers)
         for neighbour in self._neighbours:

@@ -1,7 +1,8 @@
 """From the training settings that a user asks for to the numbers that every node works with."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from beer_flwr.core.compressors import make_compressor
 from beer_flwr.core.layout import Layout
@@ -9,6 +10,8 @@ from beer_flwr.errors import ConfigError
 
 DEFAULT_LR = 0.3
 CLOSING_GAMMA = 0.8
+_MOMENTUM = 0.9
+_DAMPING = 1.4
 _MANY_LOCAL_STEPS = 5
 LONG_ROUND_STEPS = 50
 LONG_ROUND_MOMENTUM = 0.5
@@ -67,6 +70,7 @@ class Recipe:
     seed: int
     tracker_interval: int
     outer_lr: float
+    damping: float | None
 
     @property
     def last_round(self) -> int:
@@ -85,9 +89,24 @@ class Recipe:
         return next(lr for lr in (self.lr, preferred, DEFAULT_LR) if lr is not None)
 
     def node_momentum(self, preferred: float | None = None) -> float:
-        usual = 0.7 if self.local_steps >= _MANY_LOCAL_STEPS else 0.9
+        usual = 0.7 if self.local_steps >= _MANY_LOCAL_STEPS else _MOMENTUM
         usual = LONG_ROUND_MOMENTUM if self.local_steps >= LONG_ROUND_STEPS else usual
         return next(value for value in (self.momentum, preferred, usual) if value is not None)
+
+    def node_damping(self, momentum: float) -> float:
+        """Tuned for the defaults alone. With less momentum, it would narrow the stable lrs."""
+        if not self.tracking:
+            return 0.0
+        if self.damping is not None:
+            return self.damping
+        tuned = (self.compressor, self.momentum) == ("sign", None) and momentum >= _MOMENTUM
+        return _DAMPING if tuned else 0.0
+
+    def as_run(self, lr: float | None, momentum: float | None) -> dict[str, Any]:
+        """The numbers that a node works with whose task prefers these."""
+        momentum = self.node_momentum(momentum)
+        chosen = {"lr": self.base_lr(lr), "momentum": momentum}
+        return asdict(self) | chosen | {"damping": self.node_damping(momentum)}
 
 
 @dataclass(frozen=True)
@@ -105,8 +124,9 @@ class Training:
     weighting: str = "uniform"
     consensus_rounds: int | None = None
     seed: int = 0
-    tracker_interval: int = 1  # 0 for the longest that the graph allows
-    outer_lr: float = 1  # 0 for the one that suits long rounds
+    tracker_interval: int | None = 1  # None for the longest that the graph allows
+    outer_lr: float | None = 1  # None for the one that suits long rounds
+    damping: float | None = None
 
     def require_real_nodes(self) -> None:
         if self.algorithm not in NODE_ALGORITHMS:
@@ -160,4 +180,5 @@ class Training:
             seed=self.seed,
             tracker_interval=interval,
             outer_lr=self.outer_lr or (_LONG_ROUND_OUTER_LR if may_overshoot else 1),
+            damping=self.damping,
         )

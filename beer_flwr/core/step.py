@@ -11,7 +11,7 @@ from beer_flwr.core.compressors import Compressor, Payload, make_compressor
 from beer_flwr.core.layout import Layout, Model, Vector, is_finite
 from beer_flwr.core.random import Seeds
 from beer_flwr.core.recipe import CLOSING_GAMMA, Recipe
-from beer_flwr.errors import DivergedError
+from beer_flwr.errors import DivergedError, PayloadError
 
 NOT_FINITE = "its model is no longer finite"
 
@@ -42,8 +42,11 @@ class Delta:
 class Neighbourhood(Protocol):
     """The neighbours' public state after the previous round."""
 
-    def pull_model(self, x: Vector, h: Vector, gamma: float) -> None:
+    def pull_model(self, x: Vector, h: Vector, gamma: float, /) -> None:
         """Adds `gamma * sum(w_j * (h_j - h))` to `x`."""
+
+    def pull_tracker(self, v: Vector, g: Vector, factor: float, /) -> None:
+        """Adds `factor * sum(w_j * (g_j - g))` to `v`."""
 
     def mix_buffers(self, buffers: Vector) -> Vector:
         """A new vector: `sum(w_j * (b_j - b))`."""
@@ -88,6 +91,7 @@ class Learner:
         self.h = model.x.copy()
         self.g = np.zeros(model.x.shape if recipe.tracking else 0, np.float32)
         self.public_buffers = model.buffers.copy()
+        self.damping = recipe.node_damping(momentum)
         self._momentum = momentum
         self._seeds = seeds
 
@@ -98,12 +102,7 @@ class Learner:
             if self.recipe.outer_lr not in (0, 1):
                 v *= np.float32(self.recipe.outer_lr)
             self._average(v)
-            q_g = None
-            if self.recipe.tracking:
-                news = self.recipe.sends_tracker(self.round)  # a stale `g` must pull only once
-                neighbours.advance_flows(v, self.g, self.recipe.gamma * news)
-                if self.recipe.sends_tracker(self.round + 1) and not first:
-                    q_g = self._follow(self.g, v, stream=1)
+            q_g = self._track(neighbours, v, first) if self.recipe.tracking else None
             descend(self.model.x, v)
             return self._publish(neighbours, self.recipe.gamma, q_g)
 
@@ -112,8 +111,23 @@ class Learner:
         with np.errstate(over="ignore", invalid="ignore"):
             return self._publish(neighbours, CLOSING_GAMMA, None)
 
+    def _track(self, neighbours: Neighbourhood, v: Vector, first: bool) -> Payload | None:
+        """Turns `v` from `m` into the tracker, which `g` follows, and then into the direction."""
+        recipe, q_g = self.recipe, None
+        gamma = recipe.gamma * recipe.sends_tracker(self.round)  # a stale `g` pulls only once
+        neighbours.advance_flows(v, self.g, gamma)
+        if recipe.sends_tracker(self.round + 1) and not first:
+            q_g = self._encode_lag(self.g, v, stream=1)
+        if gamma and self.damping:
+            neighbours.pull_tracker(v, self.g, self.damping * gamma)
+        if q_g is not None:
+            self._apply(self.g, q_g)
+        return q_g
+
     def _average(self, gradient: Vector) -> None:
         """Takes the gradient into `m`, and overwrites it with `m`."""
+        if self.m is None and self._momentum and self.damping:
+            self.m = np.zeros_like(gradient)  # so that it grows no faster than the flows can
         if self.m is None:
             self.m = gradient.copy() if self._momentum else np.zeros(0, np.float32)
         elif self._momentum and kernels.compiled:
@@ -132,18 +146,26 @@ class Learner:
             if not is_finite(model.buffers):
                 raise DivergedError(NOT_FINITE)
             self.public_buffers = model.buffers.copy()
-        q_h = self._follow(self.h, model.x, stream=0)
+        q_h = self._encode_lag(self.h, model.x, stream=0)
+        self._apply(self.h, q_h)
         self.round += 1
         return Delta(self.round, q_h, q_g, self.public_buffers)
 
-    def _follow(self, public: Vector, private: Vector, stream: int) -> Payload:
+    def _encode_lag(self, public: Vector, private: Vector, stream: int) -> Payload:
         compressor, seeds = self.compressors[self.round + 1], self._seeds
         if compressor.draws:
             seeds = random.outputs(seeds, 1, skip=2 * self.round + stream)[..., 0]
-        payload = compressor.follow(public, private, seeds)
+        payload = compressor.encode_lag(public, private, seeds)
         if payload is None:
             raise DivergedError(NOT_FINITE)
         return payload
+
+    def _apply(self, public: Vector, payload: Payload) -> None:
+        """EF21: a public copy moves by exactly what is sent."""
+        try:
+            self.compressors[self.round + 1].add(public, payload)
+        except PayloadError:
+            raise DivergedError(NOT_FINITE) from None
 
 
 def diverged(name: str, round_: int, symptom: object, recipe: Recipe, lr: str) -> DivergedError:

@@ -145,6 +145,9 @@ class TrainingSection(Section):
     outer_lr: Annotated[Annotated[float, Field(gt=0)] | None, _Auto] = Field(
         default=None, description="a number above 0, or 'auto'"
     )
+    damping: Annotated[Annotated[float, Field(ge=0, le=10)] | None, _Auto] = Field(
+        default=None, description="a number from 0 to 10, or 'auto'"
+    )
     squarm_threshold: float = Field(default=1, ge=0, description="a number from 0")
 
     def training(self, *, flower: bool) -> Training:
@@ -153,10 +156,12 @@ class TrainingSection(Section):
         values["weighting"] = self.weighting or ("examples" if flower else "uniform")
         # Tuned for these defaults alone. So `momentum = 0` gives the paper's iterates.
         tuned = (self.algorithm, self.compressor, self.momentum) == ("beer", "sign", None)
-        long_rounds = flower or self.local_steps >= LONG_ROUND_STEPS
-        values["tracker_interval"] = self.tracker_interval or (0 if tuned and long_rounds else 1)
+        long_rounds = tuned and (flower or self.local_steps >= LONG_ROUND_STEPS)
         scaled = flower and self.lr is not None  # for a Flower app, `lr` is the same thing
-        values["outer_lr"] = self.outer_lr or (0 if tuned and long_rounds and not scaled else 1)
+        if not long_rounds:
+            values["tracker_interval"] = self.tracker_interval or 1
+        if scaled or not long_rounds:
+            values["outer_lr"] = self.outer_lr or 1
         return Training(**values)
 
 

@@ -44,7 +44,7 @@ class Member:
         parcel = messages.unpack(self.delta, sizes) if self.delta else None
         if parcel is None or parcel.header.delta.round != self.public.round + 1:
             raise PayloadError("no delta of this round")
-        self.public.absorb(decode_delta(parcel), compressor)
+        self.public.absorb(decode_delta(parcel, compressor), compressor)
         self.stamp = messages.Stamp(serial, checksum(self.public.h, self.public.g))
         if self.stamp.checksum != parcel.header.delta.checksum:
             raise PayloadError("a delta whose checksum does not match")

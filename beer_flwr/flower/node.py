@@ -128,7 +128,8 @@ class _Turn:
         lr = recipe.base_lr(1.0) * recipe.lr_factor(order.round)
         delta = learner.train(Neighbours(memory.neighbours.values()), gradient, sgd(lr))
         memory.keep(learner)
-        parcel = messages.pack(encode_delta(delta, checksum(learner.h, learner.g)))
+        crc, compressor = checksum(learner.h, learner.g), learner.compressors.training
+        parcel = messages.pack(encode_delta(delta, crc, pack_as=compressor))
         answer = messages.write(Answer(), {messages.OWN: parcel}, records)
         return self._commit(memory, order.serial, answer)
 
@@ -140,12 +141,12 @@ class _Turn:
 def _neighbours(order: Step, body: Body, memory: Memory, learner: Learner) -> dict[str, Neighbour]:
     """The links of this round. One that the order leaves out is closed, and its flow dropped."""
     sizes = Sizes(memory.join.schema.layout, order.recipe)
-    neighbours = {}
+    neighbours, compressor = {}, learner.compressors.training
     for link, weight in order.links.items():
         parcel = messages.unpack(body.arrays[link], sizes) if link in body.arrays else None
         if parcel and parcel.header.HasField("delta"):
             neighbour = memory.neighbours[link]
-            neighbour.absorb(decode_delta(parcel), learner.compressors.training)
+            neighbour.absorb(decode_delta(parcel, compressor), compressor)
             neighbour.weight = weight
         else:
             own = (learner.h, learner.g, learner.public_buffers)

@@ -29,6 +29,8 @@ _TRAINING = (
     "gamma",
     "momentum",
     "tracker-interval",
+    "outer-lr",
+    "damping",
     "weighting",
     "seed",
 )

@@ -105,7 +105,8 @@ class Link:
         assert self.neighbour
         if self.neighbour.round < learner.round:
             parcel = self._deltas.popleft()
-            self.neighbour.absorb(decode_delta(parcel), learner.compressors[learner.round])
+            compressor = learner.compressors[learner.round]
+            self.neighbour.absorb(decode_delta(parcel, compressor), compressor)
             header = parcel.header.delta
             if header.HasField("checksum") and header.checksum != checksum(
                 self.neighbour.h, self.neighbour.g

@@ -186,7 +186,8 @@ class Node:
             raise
         if delta.round < learner.recipe.last_round:  # nobody has a use for the last one
             due = delta.round % CHECKSUM_ROUNDS == 0
-            parcel = encode_delta(delta, checksum(learner.h, learner.g) if due else None)
+            crc = checksum(learner.h, learner.g) if due else None
+            parcel = encode_delta(delta, crc, pack_as=learner.compressors[delta.round])
             self._published.append(parcel)
             self._send(parcel, *counting)
             self._take_snapshots(self.links.values())

@@ -98,11 +98,8 @@ class HostedNode:
             away = node.round - self._earlier.round
             self._record("rejoined", f"after {away:,} round{'s' * (away != 1)} away")
             return
-        own = {
-            "lr": node.recipe.base_lr(objective.lr),
-            "momentum": node.recipe.node_momentum(objective.momentum),
-        }
-        self._tell("started", run=node.view.run, recipe=asdict(node.recipe) | own)
+        numbers = node.recipe.as_run(objective.lr, objective.momentum)
+        self._tell("started", run=node.view.run, recipe=numbers)
 
     def stepped(self, progress: Progress, model: Model) -> None:
         progress = self._in_all(progress)

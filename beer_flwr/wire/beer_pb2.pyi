@@ -536,7 +536,7 @@ class Header(google.protobuf.message.Message):
 
     @property
     def delta(self) -> global___Delta:
-        """Parts: q_h, q_g, buffers."""
+        """Parts: q_h, q_g, buffers. A payload that is shorter than its compressor says is packed."""
 
     @property
     def export(self) -> global___Export:
@@ -781,6 +781,7 @@ class Recipe(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     TRACKER_INTERVAL_FIELD_NUMBER: builtins.int
     OUTER_LR_FIELD_NUMBER: builtins.int
+    DAMPING_FIELD_NUMBER: builtins.int
     tracking: builtins.bool
     compressor: builtins.str
     closing_compressor: builtins.str
@@ -798,6 +799,8 @@ class Recipe(google.protobuf.message.Message):
     """Rounds from one q_g to the next. 0 means 1."""
     outer_lr: builtins.float
     """Multiplies each round's gradient. 0 means 1."""
+    damping: builtins.float
+    """How far a step leans towards the neighbours' trackers. Where absent, each node chooses."""
     def __init__(
         self,
         *,
@@ -815,9 +818,12 @@ class Recipe(google.protobuf.message.Message):
         seed: builtins.int = ...,
         tracker_interval: builtins.int = ...,
         outer_lr: builtins.float = ...,
+        damping: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_lr", b"_lr", "_momentum", b"_momentum", "lr", b"lr", "momentum", b"momentum"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lr", b"_lr", "_momentum", b"_momentum", "closing_compressor", b"closing_compressor", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "decay", b"decay", "gamma", b"gamma", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "rounds", b"rounds", "seed", b"seed", "tracker_interval", b"tracker_interval", "tracking", b"tracking", "weigh_examples", b"weigh_examples"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_damping", b"_damping", "_lr", b"_lr", "_momentum", b"_momentum", "damping", b"damping", "lr", b"lr", "momentum", b"momentum"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_damping", b"_damping", "_lr", b"_lr", "_momentum", b"_momentum", "closing_compressor", b"closing_compressor", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "damping", b"damping", "decay", b"decay", "gamma", b"gamma", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "rounds", b"rounds", "seed", b"seed", "tracker_interval", b"tracker_interval", "tracking", b"tracking", "weigh_examples", b"weigh_examples"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_damping", b"_damping"]) -> typing.Literal["damping"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lr", b"_lr"]) -> typing.Literal["lr"] | None: ...
     @typing.overload
@@ -933,6 +939,7 @@ class Training(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     TRACKER_INTERVAL_FIELD_NUMBER: builtins.int
     OUTER_LR_FIELD_NUMBER: builtins.int
+    DAMPING_FIELD_NUMBER: builtins.int
     algorithm: builtins.str
     compressor: builtins.str
     rounds: builtins.int
@@ -945,8 +952,8 @@ class Training(google.protobuf.message.Message):
     consensus_rounds: builtins.int
     seed: builtins.int
     tracker_interval: builtins.int
-    """In these two, 0 stands for "auto"."""
     outer_lr: builtins.float
+    damping: builtins.float
     def __init__(
         self,
         *,
@@ -961,19 +968,26 @@ class Training(google.protobuf.message.Message):
         weighting: builtins.str = ...,
         consensus_rounds: builtins.int | None = ...,
         seed: builtins.int = ...,
-        tracker_interval: builtins.int = ...,
-        outer_lr: builtins.float = ...,
+        tracker_interval: builtins.int | None = ...,
+        outer_lr: builtins.float | None = ...,
+        damping: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_consensus_rounds", b"_consensus_rounds", "_gamma", b"_gamma", "_lr", b"_lr", "_momentum", b"_momentum", "consensus_rounds", b"consensus_rounds", "gamma", b"gamma", "lr", b"lr", "momentum", b"momentum"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_consensus_rounds", b"_consensus_rounds", "_gamma", b"_gamma", "_lr", b"_lr", "_momentum", b"_momentum", "algorithm", b"algorithm", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "gamma", b"gamma", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "rounds", b"rounds", "schedule", b"schedule", "seed", b"seed", "tracker_interval", b"tracker_interval", "weighting", b"weighting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_consensus_rounds", b"_consensus_rounds", "_damping", b"_damping", "_gamma", b"_gamma", "_lr", b"_lr", "_momentum", b"_momentum", "_outer_lr", b"_outer_lr", "_tracker_interval", b"_tracker_interval", "consensus_rounds", b"consensus_rounds", "damping", b"damping", "gamma", b"gamma", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "tracker_interval", b"tracker_interval"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_consensus_rounds", b"_consensus_rounds", "_damping", b"_damping", "_gamma", b"_gamma", "_lr", b"_lr", "_momentum", b"_momentum", "_outer_lr", b"_outer_lr", "_tracker_interval", b"_tracker_interval", "algorithm", b"algorithm", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "damping", b"damping", "gamma", b"gamma", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "rounds", b"rounds", "schedule", b"schedule", "seed", b"seed", "tracker_interval", b"tracker_interval", "weighting", b"weighting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_consensus_rounds", b"_consensus_rounds"]) -> typing.Literal["consensus_rounds"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_damping", b"_damping"]) -> typing.Literal["damping"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_gamma", b"_gamma"]) -> typing.Literal["gamma"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lr", b"_lr"]) -> typing.Literal["lr"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_momentum", b"_momentum"]) -> typing.Literal["momentum"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_outer_lr", b"_outer_lr"]) -> typing.Literal["outer_lr"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tracker_interval", b"_tracker_interval"]) -> typing.Literal["tracker_interval"] | None: ...
 
 global___Training = Training
 

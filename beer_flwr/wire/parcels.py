@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import contains
 
 import numpy as np
 
-from beer_flwr.core.compressors import Payload
+from beer_flwr.core.compressors import Compressor, Payload
 from beer_flwr.core.layout import Layout, Role
 from beer_flwr.core.recipe import Recipe
 from beer_flwr.core.step import Compressors, Delta
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import NOTHING, decode_vector, encode_vector
+from beer_flwr.wire.packing import pack, unpack
 
 # Small enough that a slow link shows a sign of life many times in a silence period.
 CHUNK_BYTES = 32 << 10
@@ -42,57 +44,53 @@ def _window(parts: Sequence[Payload], offset: int, length: int) -> Iterator[Payl
         offset -= part.size
 
 
-def encode_delta(delta: Delta, checksum: int | None = None) -> Parcel:
-    return Parcel.of(
-        pb.Header(delta=pb.Delta(round=delta.round, checksum=checksum)),
-        delta.q_h,
-        NOTHING if delta.q_g is None else delta.q_g,
-        encode_vector(delta.buffers),
+def encode_delta(
+    delta: Delta, checksum: int | None = None, *, pack_as: Compressor | None = None
+) -> Parcel:
+    payloads = (
+        NOTHING if payload is None else pack(payload, pack_as) if pack_as else payload
+        for payload in (delta.q_h, delta.q_g)
     )
+    header = pb.Header(delta=pb.Delta(round=delta.round, checksum=checksum))
+    return Parcel.of(header, *payloads, encode_vector(delta.buffers))
 
 
-def decode_delta(parcel: Parcel) -> Delta:
+def decode_delta(parcel: Parcel, compressor: Compressor) -> Delta:
     q_h, q_g, buffers = parcel.parts
-    return Delta(parcel.header.delta.round, q_h, q_g if q_g.size else None, decode_vector(buffers))
+    return Delta(
+        parcel.header.delta.round,
+        unpack(q_h, compressor.size),
+        unpack(q_g, compressor.size) if q_g.size else None,
+        decode_vector(buffers),
+    )
 
 
 class Sizes:
     """The sizes that each part of a parcel may have in a run."""
 
     def __init__(self, layout: Layout, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._compressors = Compressors(recipe, layout)
-        self._trained, self._buffers, self._frozen = (4 * layout.size(role) for role in Role)
-        self._passed: set[tuple[object, ...]] = set()  # a relay checks every chunk
+        self._rounds = recipe.rounds
+        trained, buffers, frozen = (4 * layout.size(role) for role in Role)
+        compressors = Compressors(recipe, layout)
+        training, closing = compressors.training.size, compressors.closing.size
+        self._allowed: dict[str | None, Sequence[Sequence[int]]] = {
+            "sync": [],
+            "model": [(0, trained), (buffers,), (0, frozen)],
+            "snapshot": [(0, trained), (0, trained * recipe.tracking), (buffers,)],
+            "delta": [range(1, training + 1), range(training * recipe.tracking + 1), (buffers,)],
+        }
+        self._closing = [range(1, closing + 1), (0,), (buffers,)]
 
     def check(self, header: pb.Header) -> None:
-        kind = header.WhichOneof("kind")
-        shape = (kind, header.delta.round <= self._recipe.rounds, *header.sizes)
-        if shape in self._passed:
-            return
-        tracking = self._recipe.tracking
-        allowed: list[tuple[int, ...]]
-        match kind:
-            case "sync":
-                allowed = []
-            case "model":
-                allowed = [(0, self._trained), (self._buffers,), (0, self._frozen)]
-            case "snapshot":
-                allowed = [(0, self._trained), (0, self._trained * tracking), (self._buffers,)]
-            case "delta":
-                size = self._compressors[header.delta.round].size
-                tracking &= header.delta.round <= self._recipe.rounds
-                allowed = [(size,), (0, size * tracking), (self._buffers,)]
-            case _:
-                raise PayloadError("a parcel of a kind that does not travel along links")
-        if len(header.sizes) != len(allowed) or any(
-            size not in choices for size, choices in zip(header.sizes, allowed, strict=True)
-        ):
+        kind, sizes = header.WhichOneof("kind"), header.sizes
+        allowed = self._closing if header.delta.round > self._rounds else self._allowed.get(kind)
+        if allowed is None:
+            raise PayloadError("a parcel of a kind that does not travel along links")
+        if len(sizes) != len(allowed) or not all(map(contains, allowed, sizes)):
             raise PayloadError(
-                f"a {kind} with parts of {header.sizes[:4]} bytes, "
-                f"where the model allows {[max(choices) for choices in allowed]}"
+                f"a {kind} with parts of {sizes[:4]} bytes, "
+                f"where the model allows {[choices[-1] for choices in allowed]}"
             )
-        self._passed.add(shape)
 
 
 class Assembly:

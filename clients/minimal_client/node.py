@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import operator
 import queue
 import sys
 
@@ -190,14 +191,15 @@ class Node:
 
     def check_sizes(self, header):  # P3
         dense, t, tracking = 4 * self.x.size, header.delta.round, self.recipe.tracking
-        size = self.compressor(t).size
+        size, training = self.compressor(t).size, t <= self.recipe.rounds
         allowed = {
             "sync": [],
             "model": [(0, dense), (0,), (0,)],
             "snapshot": [(0, dense), (0, dense * tracking), (0,)],
-            "delta": [(size,), (0, size * (tracking and t <= self.recipe.rounds)), (0,)],
+            "delta": [range(1, size + 1), range(size * (tracking and training) + 1), (0,)],
         }.get(header.WhichOneof("kind"))
-        if allowed is None or tuple(header.sizes) not in itertools.product(*allowed):
+        fits = allowed is not None and len(allowed) == len(header.sizes)
+        if not fits or not all(map(operator.contains, allowed, header.sizes)):
             raise Violation("a parcel of the wrong kind or size")
 
     def on_sync(self, link, sync):
@@ -283,17 +285,26 @@ class Node:
             gradient = gradient * f32(recipe.outer_lr or 1)  # A13
             lr = recipe.lr if recipe.HasField("lr") else 0.3
             momentum = recipe.momentum if recipe.HasField("momentum") else 0.9
-            if not first and momentum:
+            damping = (
+                recipe.damping * recipe.tracking
+            )  # A14. Where it is absent, this client takes 0
+            if first and damping:
+                self.m = np.zeros_like(gradient)
+            if self.m is not None and momentum:
                 gradient = f32(momentum) * self.m + f32(1 - momentum) * gradient
             v = self.m = gradient
             if recipe.tracking:
                 k = recipe.tracker_interval or 1  # A12
-                for n in links if (t - 3) % k == 0 else ():
+                heard = links if (t - 3) % k == 0 else ()
+                for n in heard:
                     n.flow = n.flow + f32(gamma * n.weight) * (n.g - self.g)
                 v = sum(n.flow for n in links) + self.m
+                lean = sum(f32(n.weight) * (n.g - self.g) for n in heard)
                 if not first and (t - 2) % k == 0:
                     q_g = compressor.encode(finite(v - self.g))
                     self.g = compressor.apply(q_g, self.g)
+                if damping:
+                    v = v + f32(damping * gamma) * lean
             factor = min(1, 2 * (recipe.rounds - t + 1) / recipe.rounds) if recipe.decay else 1
             self.x = self.x - f32(lr * factor) * v
         self.x = self.x + f32(gamma) * sum(f32(n.weight) * (n.h - self.h) for n in links)

@@ -47,6 +47,10 @@ FAULTS = {
     ),
     "truncates-levels": Fault("np.rint(", "np.trunc(", "reference-bits-dense", "rule C4"),
     "ignores-decay": Fault("if recipe.decay", "if False", "step-with-decay", "q_h of round 5"),
+    "ignores-damping": Fault("if damping:", "if False:", "step-with-damping", "q_h of round 1"),
+    "takes-packed-bytes-as-they-are": Fault(
+        "self.unpack(part)", "part.ljust(self.size)", "packed-payloads", "a checksum differs"
+    ),
     "sends-no-checksum": Fault("None if t % 16", "None if t", "whole-run", "rule L12"),
     "ignores-a-checksum": Fault(
         "delta.checksum != checksum(link.h, link.g)", "False", "wrong-checksum", "rule L13"

@@ -9,6 +9,7 @@ import math
 import re
 import struct
 import zlib
+from contextlib import suppress
 from fractions import Fraction
 from itertools import pairwise
 
@@ -223,6 +224,16 @@ def test_every_message_has_bytes_that_match_its_json():
         kind = getattr(pb, types[entry["type"]])
         parsed = kind.FromString(bytes.fromhex(entry["bytes"]))
         assert parsed == json_format.ParseDict(entry["json"], kind())
+
+
+def test_parts_unpack_as_specified():
+    for entry in vectors("packing"):
+        part, inflater, payload = bytes.fromhex(entry["part"]), zlib.decompressobj(-15), b""
+        with suppress(zlib.error):
+            payload = inflater.decompress(part) + inflater.unused_data
+        assert len(part) < entry["size"]
+        valid = inflater.eof and len(payload) == entry["size"]
+        assert (payload.hex() if valid else None) == entry["payload"], entry["name"]
 
 
 def test_frames_carry_their_parcels():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from beer_flwr.core import kernels
 from beer_flwr.core.compressors import make_compressor
-from beer_flwr.core.layout import Layout, Tensor
+from beer_flwr.core.layout import Layout, Tensor, is_finite
 from beer_flwr.core.recipe import Training
 from beer_flwr.core.topology import named_topology
 from beer_flwr.errors import PayloadError
@@ -37,18 +37,17 @@ def both_ways(function):
 
 @pytest.mark.parametrize("exponent", [-44, -38, -3, 0, 30, 38])
 @given(name=names, layout=layouts, seed=st.integers(0, 1000))
-def test_following(name, layout, seed, exponent):
+def test_encoding_a_lag(name, layout, seed, exponent):
     rng = np.random.default_rng(seed)
     shape = (2, 2, layout.size())
     values = rng.standard_cauchy(shape) * (rng.random(shape) < 0.8) * 10.0**exponent
     start, private = np.clip(values, -3e38, 3e38).astype(np.float32)
 
-    def follow():
-        public = start.copy()
-        payload = make_compressor(name, layout).follow(public, private, SEEDS)
-        return None if payload is None else (payload.tobytes(), public.tobytes())
+    def encode():
+        payload = make_compressor(name, layout).encode_lag(start, private, SEEDS)
+        return None if payload is None else payload.tobytes()
 
-    compiled, plain = both_ways(follow)
+    compiled, plain = both_ways(encode)
     assert compiled == plain
 
 
@@ -78,8 +77,21 @@ def test_a_value_that_is_not_finite_is_never_sent(name, bad, place):
     private = np.ones(40, np.float32)
     private[place] = bad
     compressor = make_compressor(name, Layout.flat(40))
-    sent = both_ways(lambda: compressor.follow(np.zeros_like(private), private, SEEDS[0]))
+    sent = both_ways(lambda: compressor.encode_lag(np.zeros_like(private), private, SEEDS[0]))
     assert sent == (None, None)
+
+
+@given(st.lists(st.floats(width=32), max_size=40))
+def test_telling_what_is_finite(values):
+    compiled, plain = both_ways(lambda: is_finite(np.float32(values)))
+    assert compiled == plain
+
+
+@pytest.mark.parametrize("name", ["sign", "quant:4"])
+def test_a_lag_of_minus_zero_is_not_negative(name):
+    compressor, zeros = make_compressor(name, Layout.flat(40)), np.zeros(40, np.float32)
+    compiled, plain = both_ways(lambda: compressor.encode_lag(zeros, -zeros, SEEDS[0]).tobytes())
+    assert compiled == plain
 
 
 @pytest.mark.parametrize("algorithm", ["beer", "choco", "gt"])

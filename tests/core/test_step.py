@@ -25,20 +25,21 @@ def top_3(Z):
     return Z * (abs(Z) >= np.sort(abs(Z), axis=1)[:, [-3]])
 
 
-def matrix_form(tracking, compress, gamma, momentum, lr, rounds):
+def matrix_form(tracking, compress, gamma, momentum, lr, rounds, damping=0):
     """The paper's equations in float64, one row a node, with H starting at the initial model."""
     mix = np.zeros((5, 5))
     for (a, b), weight in KITE.weights.items():
         mix[a, b] = mix[b, a] = weight
     mix -= np.diag(mix.sum(axis=1))
     X = H = np.tile(X0, (5, 1))
-    V = M = gradients(X)
-    G = 0 * V
+    V = M = gradients(X) * (1 - momentum if damping else 1)
+    G = lean = 0 * V
     for _ in range(rounds):
-        X = X + gamma * mix @ H - lr * V
+        X = X + gamma * mix @ H - lr * (V + damping * lean)
         H = H + compress(X - H)
         M, old_M = momentum * M + (1 - momentum) * gradients(X), M
-        V = V + gamma * mix @ G + M - old_M if tracking else M
+        lean = gamma * mix @ G
+        V = V + lean + M - old_M if tracking else M
         G = G + compress(V - G)
     return X
 
@@ -62,6 +63,45 @@ def test_nodes_compute_the_matrix_form(algorithm, compressor, gamma, momentum, r
     compress = top_3 if compressor == "topk:3" else lambda Z: Z
     expected = matrix_form(algorithm in ("beer", "gt"), compress, gamma, momentum, 0.05, rounds)
     np.testing.assert_allclose(run_in_lockstep(KITE, training, X0, gradient), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("rounds", [1, 2, 3, 4, 30])
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_damped_nodes_compute_the_matrix_form(momentum, rounds):
+    training = Training(
+        "beer", "topk:3", rounds, 0.05, "constant", 0.4, momentum, consensus_rounds=0, damping=1.4
+    )
+    expected = matrix_form(True, top_3, 0.4, momentum, 0.05, rounds, damping=1.4)
+    np.testing.assert_allclose(run_in_lockstep(KITE, training, X0, gradient), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "preferred_momentum", "damping"),
+    [
+        ({}, None, 1.4),
+        ({"momentum": 0.9}, None, 0),
+        ({"local_steps": 5}, None, 0),
+        ({}, 0.5, 0),
+        ({"compressor": "topk:3"}, None, 0),
+        ({"momentum": 0, "damping": 1}, None, 1),
+        ({"algorithm": "choco", "damping": 1}, None, 0),
+    ],
+)
+def test_only_the_defaults_are_damped_unasked(settings, preferred_momentum, damping):
+    recipe = Training(**settings).resolve(Layout.flat(8), 5, KITE.spectrum)
+    assert recipe.as_run(None, preferred_momentum)["damping"] == damping
+
+
+def test_damping_holds_nodes_together_whose_own_losses_curve_down():
+    """The mean loss is convex, but on each coordinate some nodes' losses are not."""
+    curvatures = 1 + 3 * np.cos(np.pi / 3 * np.add.outer(np.arange(6), np.arange(96)))
+
+    def distance(damping):
+        training = Training(rounds=300, lr=0.1, schedule="constant", damping=damping)
+        graph, start = named_topology("complete", 6), np.linspace(1, 2, 96)
+        return abs(run_in_lockstep(graph, training, start, lambda i, x: curvatures[i] * x)).max()
+
+    assert distance(None) < 1e-4 < distance(0)
 
 
 def test_one_node_alone_is_plain_sgd_to_the_bit():

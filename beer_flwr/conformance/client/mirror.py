@@ -18,6 +18,7 @@ from beer_flwr.core.links import checksum
 from beer_flwr.errors import PayloadError
 from beer_flwr.tasks.conformance import Conformance
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.packing import unpack
 from beer_flwr.wire.parcels import Parcel
 
 INDEX = 1  # of the subject, in its bundle
@@ -101,6 +102,9 @@ class Mirror:
                 v = self._track(self._gradient(lr), own.g, pulls)
                 if q_g.size:
                     g = self._apply(q_g, v, own.g, "q_g")
+                if recipe.tracking and recipe.damping and self._is_tracker_round(self.round - 1):
+                    lean = sum(f32(p.weight) * (p.public.g - own.g) for p in pulls)
+                    v = v + f32(recipe.damping * gamma) * lean
                 self.x = self.x - lr * v
             self.x = self.x + f32(gamma) * sum(f32(p.weight) * (p.public.h - own.h) for p in pulls)
             self.b = self.b + f32(gamma) * sum(f32(p.weight) * (p.public.b - self.b) for p in pulls)
@@ -132,6 +136,8 @@ class Mirror:
 
     def _track(self, gradient: Vector, g: Vector, pulls: Sequence[Pull]) -> Vector:
         momentum = self.recipe.momentum
+        if self._m is None and self.recipe.tracking and self.recipe.damping:
+            self._m = np.zeros_like(gradient)
         if self._m is not None and momentum:
             gradient = f32(momentum) * self._m + f32(1 - momentum) * gradient
         self._m = gradient
@@ -147,6 +153,10 @@ class Mirror:
     def _apply(self, payload: Payload, private: Vector, public: Vector, name: str) -> Vector:
         compressor, z = self.compressor(self.round), private - public
         what = f"the {name} of round {self.round}"
+        try:
+            payload = unpack(payload, compressor.size)
+        except PayloadError as error:
+            raise Failure(f"a payload as {what}", str(error), "P7") from None
         try:
             decoded = compressor.decode(payload)
         except PayloadError as error:

@@ -35,6 +35,7 @@ _RECIPE = {
     "gamma": 0.6,
     "lr": 0.1,
     "momentum": 0.7,
+    "damping": 0,
     "local_steps": 1,
     "seed": 7,
 }

@@ -22,6 +22,7 @@ class Compressor(ABC):
 
     size: int
     alpha: float  # E|C(z) - z|^2 <= (1 - alpha) |z|^2
+    scale_bytes = 0  # those at the start of a payload, which take few distinct values
     draws = False  # whether it has a use for seeds
     _kernel_width = 0  # bits a value, for those that have a compiled twin
 
@@ -47,34 +48,25 @@ class Compressor(ABC):
         self._require_size(payload)
         if kernels.compiled and self._kernel_width:
             edges = self.layout.block_edges
-            finite = kernels.compiled.advance_copy(copy, None, payload, edges, self._kernel_width)
+            finite = kernels.compiled.code(copy, None, payload, edges, self._kernel_width)
         else:
-            finite = self._add(copy, payload)
+            with np.errstate(over="ignore", invalid="ignore"):
+                copy += self._expand(payload)
+            finite = is_finite(copy)
         if not finite:
             raise PayloadError("a payload that is non-finite or overflows")
 
-    def follow(self, public: Vector, private: Vector, seeds: Seeds) -> Payload | None:
-        """EF21: compresses the difference, and moves `public` by exactly what is sent.
-
-        None if a value is no longer finite.
-        """
+    def encode_lag(self, public: Vector, private: Vector, seeds: Seeds) -> Payload | None:
+        """Encodes `private - public`. None if that is not finite."""
         if kernels.compiled and self._kernel_width:
             payload = np.zeros((*public.shape[:-1], self.size), np.uint8)
             edges, width = self.layout.block_edges, self._kernel_width
-            finite = kernels.compiled.advance_copy(public, private, payload, edges, width)
-            return payload if finite else None
+            return (
+                payload if kernels.compiled.code(public, private, payload, edges, width) else None
+            )
         with np.errstate(over="ignore", invalid="ignore"):
             lag = private - public
-        if not is_finite(lag):
-            return None
-        payload = self.encode(lag, seeds)
-        del lag  # one vector less at the peak
-        return payload if self._add(public, payload) else None
-
-    def _add(self, copy: Vector, payload: Payload) -> bool:
-        with np.errstate(over="ignore", invalid="ignore"):
-            copy += self._expand(payload)
-        return is_finite(copy)
+        return self.encode(lag, seeds) if is_finite(lag) else None
 
     def _require_size(self, payload: Payload) -> None:
         if payload.shape[-1] != self.size:

@@ -39,9 +39,9 @@ class Sign(Compressor):
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
-        self._blocks = layout.block_count
+        self.scale_bytes = layout.block_count
         self._kernel_width = 1
-        self.size = self._blocks + bits.packed_size(self.dimension)
+        self.size = self.scale_bytes + bits.packed_size(self.dimension)
         self.alpha = 0.75 / BLOCK
 
     def encode(self, z: Vector, seeds: Seeds) -> Payload:
@@ -51,8 +51,10 @@ class Sign(Compressor):
         return np.concatenate([exponents, bits.pack_flags(z < 0)], axis=-1)
 
     def _expand(self, payload: Payload) -> Vector:
-        scales = payload[..., : self._blocks].astype(np.uint32) << 23
-        values = bits.unpack_flags(payload[..., self._blocks :], self.dimension).astype(np.uint32)
+        scales = payload[..., : self.scale_bytes].astype(np.uint32) << 23
+        values = bits.unpack_flags(payload[..., self.scale_bytes :], self.dimension).astype(
+            np.uint32
+        )
         values <<= 31
         values |= np.repeat(scales, self.layout.block_lengths, axis=-1)
         return values.view(np.float32)
@@ -81,8 +83,8 @@ class Quantize(Compressor):
         super().__init__(layout)
         self._width = self._kernel_width = width
         self._top = 1 << (width - 1)
-        self._header = 2 * layout.block_count
-        self.size = self._header + bits.packed_size(self.dimension, width)
+        self.scale_bytes = 2 * layout.block_count
+        self.size = self.scale_bytes + bits.packed_size(self.dimension, width)
         self.alpha = max(0.75 / BLOCK, 1 - 1.02 * BLOCK / self._top**2)
 
     def encode(self, z: Vector, seeds: Seeds) -> Payload:
@@ -97,9 +99,9 @@ class Quantize(Compressor):
         return np.concatenate([header, body], axis=-1)
 
     def _expand(self, payload: Payload) -> Vector:
-        steps = bits.from_bytes(payload[..., : self._header], "<u2").astype(np.uint32) << 16
+        steps = bits.from_bytes(payload[..., : self.scale_bytes], "<u2").astype(np.uint32) << 16
         values = np.repeat(steps.view(np.float32), self.layout.block_lengths, axis=-1)
-        body = payload[..., self._header :]
+        body = payload[..., self.scale_bytes :]
         values *= bits.unpack_integers(body, self.dimension, self._width, signed=True)
         return values
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from beer_flwr.core import random
-from beer_flwr.core.compressors import make_compressor
+from beer_flwr.core.compressors import Payload, make_compressor
 from beer_flwr.core.layout import Array, Layout, Model, Vector, is_finite
 from beer_flwr.core.random import Seeds
 from beer_flwr.core.recipe import NODE_ALGORITHMS, Recipe
@@ -35,12 +35,17 @@ class Setup:
 
 
 class Algorithm(ABC):
-    """`round` counts the rounds taken. `senders` marks who sent a payload, if not all did."""
+    """`round` counts the rounds taken.
+
+    `payloads` are those of the last one, with a row a node. `senders` marks who sent theirs, if
+    not all did.
+    """
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.x = setup, setup.model.x
         self.compressor = make_compressor(setup.recipe.compressor, setup.layout)
         self.round = 0
+        self.payloads: list[Payload] = []
         self.senders: Array | None = None
         self._m: Vector | None = None
 
@@ -68,7 +73,8 @@ class Algorithm(ABC):
 
     def compress(self, z: Vector) -> Vector:
         seeds = random.outputs(self.setup.seeds, 1, skip=2 * self.round)[..., 0]
-        return self.compressor.decode(self.compressor.encode(_require_finite(z), seeds))
+        self.payloads = [self.compressor.encode(_require_finite(z), seeds)]
+        return self.compressor.decode(self.payloads[0])
 
     def errors(self) -> dict[str, float]:
         """Those of the four errors in BEER's proof that this algorithm has."""
@@ -94,7 +100,8 @@ class OnGraph(Algorithm):
 
     def gossip(self) -> None:
         self.learner.round, self.senders = self.round, None
-        self.setup.mixer.public_buffers = self.learner.gossip(self.setup.mixer).buffers
+        delta = self.learner.gossip(self.setup.mixer)
+        self.payloads, self.setup.mixer.public_buffers = [delta.q_h], delta.buffers
         self.round += 1
 
     def errors(self) -> dict[str, float]:
@@ -119,7 +126,8 @@ class Node(OnGraph):
 
         setup, self._v = self.setup, None
         gradient = setup.gradients(setup.model, lr, setup.recipe.local_steps)
-        self.learner.train(setup.mixer, gradient, descend)
+        delta = self.learner.train(setup.mixer, gradient, descend)
+        self.payloads = [payload for payload in (delta.q_h, delta.q_g) if payload is not None]
 
     def share_buffers(self) -> None:
         self.setup.mixer.public_buffers = self.learner.public_buffers
@@ -128,7 +136,11 @@ class Node(OnGraph):
         recipe = self.setup.recipe
         if self._v is None or not recipe.tracking or self.round > recipe.rounds:
             return super().errors()
-        return super().errors() | self._errors_of("tracker", self._v, self.learner.g)
+        learner, v = self.learner, self._v
+        if learner.damping and learner.m is not None and learner.m.size:
+            v = learner.m.copy()  # the direction is not quite the tracker
+            self.setup.mixer.advance_flows(v, learner.g, 0)
+        return super().errors() | self._errors_of("tracker", v, learner.g)
 
 
 class DeepSqueeze(OnGraph):
@@ -216,6 +228,7 @@ class FedAvg(WithServer):
 
     def step(self, lr: float) -> None:
         self.x -= lr * _mean(self.gradient(lr))
+        self.payloads = [self.x.view(np.uint8)]  # as large as the models that came up
 
 
 IMPLEMENTATIONS: dict[str, Callable[[Setup], Algorithm]] = {

@@ -52,14 +52,16 @@ class Mixer:
     def mix_buffers(self, buffers: Vector) -> Vector:
         return self._mix(self.public_buffers, buffers)
 
-    def pull_model(self, x: Vector, h: Vector, gamma: float) -> None:
+    def pull_model(self, total: Vector, public: Vector, factor: float) -> None:
         if kernels.compiled:
-            theirs = _rows(h)[self._neighbours]
+            theirs = _rows(public)[self._neighbours]
             kernels.compiled.add_pulls(
-                x, h, self._firsts, theirs, None, self._weights, factor=gamma
+                total, public, self._firsts, theirs, None, self._weights, factor
             )
         else:
-            x += np.float32(gamma) * self.mix(h)
+            total += np.float32(factor) * self.mix(public)
+
+    pull_tracker = pull_model  # here the neighbours' copies are rows of the same array
 
     def advance_flows(self, v: Vector, g: Vector, gamma: float) -> None:
         if kernels.compiled:

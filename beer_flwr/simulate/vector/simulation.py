@@ -1,6 +1,5 @@
 """A fleet in memory, a round at a time."""
 
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -66,7 +65,7 @@ class Simulation:
                     algorithm.gossip()
         except DivergedError as error:
             raise self._explained(error) from None
-        self.traffic.count(algorithm.round, algorithm.senders)
+        self.traffic.count(algorithm.round, algorithm.payloads, algorithm.senders)
         return loss
 
     def mean_model(self) -> Model:
@@ -77,8 +76,8 @@ class Simulation:
         return Model(x, buffers, self.models.frozen)
 
     def settings(self) -> dict[str, Any]:
-        numbers = asdict(self.recipe) | {"lr": self.lr, "momentum": self.algorithm.setup.momentum}
-        settings = self.fleet.settings(numbers)
+        first = self.objectives.first
+        settings = self.fleet.settings(self.recipe.as_run(first.lr, first.momentum))
         if self.fleet.training.algorithm == "squarm":
             settings["squarm_threshold"] = self.algorithm.setup.squarm_threshold
         if self.server:

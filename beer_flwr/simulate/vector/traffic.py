@@ -1,9 +1,11 @@
-"""Counting bytes by encoding each kind of message once, with the codec of the real nodes."""
+"""Counting bytes with the codec of the real nodes. It packs each payload, and frames each size."""
 
-from functools import cache
+from collections.abc import Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 
+from beer_flwr.core.compressors import Payload
 from beer_flwr.core.layout import Array, Layout, Role
 from beer_flwr.core.recipe import Recipe
 from beer_flwr.core.step import Compressors, Delta
@@ -11,7 +13,10 @@ from beer_flwr.core.topology import Topology
 from beer_flwr.protocol.node import CHECKSUM_ROUNDS
 from beer_flwr.protocol.relay import EPOCHS
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.packing import may_pack, pack
 from beer_flwr.wire.parcels import encode_delta
+
+_REMEMBERED_SIZES = 1 << 15
 
 
 class Traffic:
@@ -25,36 +30,34 @@ class Traffic:
         self._compressors = Compressors(recipe, layout)
         edges = np.array(topology.edges, np.intp).reshape(-1, 2)
         self._from, self._to = np.concatenate([edges, edges[:, ::-1]]).T
-        self._degrees = np.bincount(self._from, minlength=topology.nodes)
-        self._frames = cache(self._encoded_size)
-        self._uploads = cache(self._upload_sizes)
+        self._degrees = np.bincount(self._from, minlength=topology.nodes).tolist()
+        self._frames = lru_cache(_REMEMBERED_SIZES)(self._encoded_size)
 
-    def count(self, round_: int, senders: Array | None = None) -> None:
+    def count(self, round_: int, payloads: Sequence[Payload], senders: Array | None) -> None:
         """A node that is not among `senders` sends a message without a payload."""
-        recipe, size = self._recipe, self._compressors[round_].size
+        if round_ == self._recipe.last_round and not self._server:
+            return  # nobody has a use for the last delta
+        sizes = np.zeros((2, len(self.sent)), np.int64)
+        for own, rows in zip(sizes, payloads, strict=False):
+            compressor = self._compressors[round_]
+            packing = may_pack(compressor)
+            own[:] = [pack(row, compressor).size for row in rows] if packing else compressor.size
+        if senders is not None:
+            sizes *= senders
         # A header's length depends on the round only through the length of its varint.
         number = 1 << (round_.bit_length() - 1) // 7 * 7
+        checksum = round_ % CHECKSUM_ROUNDS == 0 and not self._server
+        frames, (q_h, q_g) = partial(self._frames, number, checksum), sizes.tolist()
+        delivered = np.array(list(map(frames, q_h, q_g)))
         if self._server:
-            self.sent += self._frames(number, False, size, 0)
-            self.received += self._frames(number, False, 4 * self._layout.size(), 0)
-        elif round_ < recipe.last_round:  # nobody has a use for the last delta
-            tracker = size if recipe.sends_tracker(round_) and round_ > 1 else 0
-            header = (number, round_ % CHECKSUM_ROUNDS == 0)
-            sent = self._uploads(*header, size, tracker)
-            received = self._degrees * self._frames(*header, size, tracker)
-            if senders is not None:
-                sent = np.where(senders, sent, self._uploads(*header, 0, 0))
-                silent = np.bincount(self._to[~senders[self._from]], minlength=len(sent))
-                received -= silent * (self._frames(*header, size, 0) - self._frames(*header, 0, 0))
-            self.sent += sent
-            self.received += received
-            if round_ > recipe.rounds:
-                self.closing_sent += sent
-
-    def _upload_sizes(self, round_: int, checksum: bool, q_h: int, q_g: int) -> Array:
-        degrees, which = np.unique(self._degrees, return_inverse=True)
-        sizes = [self._frames(round_, checksum, q_h, q_g, int(degree)) for degree in degrees]
-        return np.array(sizes)[which]
+            self.sent += delivered
+            self.received += frames(4 * self._layout.size(), 0)
+            return
+        sent = np.array(list(map(frames, q_h, q_g, self._degrees)))
+        self.sent += sent
+        np.add.at(self.received, self._to, delivered[self._from])
+        if round_ > self._recipe.rounds:
+            self.closing_sent += sent
 
     def _encoded_size(self, round_: int, checksum: bool, q_h: int, q_g: int, links: int = 1) -> int:
         buffers = np.zeros(self._layout.size(Role.BUFFER), np.float32)

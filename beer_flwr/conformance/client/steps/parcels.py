@@ -1,5 +1,6 @@
 """Steps in which a neighbour sends a parcel, or waits for one."""
 
+import zlib
 from copy import copy
 from dataclasses import replace
 from itertools import count
@@ -13,11 +14,19 @@ from beer_flwr.conformance.client.neighbour import Neighbour, golden
 from beer_flwr.conformance.client.steps.stream import StreamSteps
 from beer_flwr.conformance.script import QUIET_SECONDS, Settings, describe, matches, show
 from beer_flwr.conformance.streams import cut
+from beer_flwr.core.compressors import Payload
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import NOTHING, digest, encode_vector
+from beer_flwr.wire.packing import deflate_start
 from beer_flwr.wire.parcels import Parcel, encode_delta
 
 Kind = Literal["sync", "model", "snapshot", "delta"]
+Packing = Literal["huffman", "fixed", "whole"]
+_STRATEGIES = {
+    "huffman": zlib.Z_HUFFMAN_ONLY,
+    "fixed": zlib.Z_FIXED,
+    "whole": zlib.Z_DEFAULT_STRATEGY,
+}
 
 
 class ParcelSteps(StreamSteps):
@@ -98,6 +107,7 @@ class ParcelSteps(StreamSteps):
         name: str,
         tracker: bool = True,
         checksum: Literal["right", "wrong", "none"] = "right",
+        packed: Packing | None = None,
     ) -> None:
         """Its next one."""
         neighbour = self.neighbours[name]
@@ -110,7 +120,10 @@ class ParcelSteps(StreamSteps):
             neighbour.broken_rule = "L13"
         elif checksum == "none":
             header.delta.ClearField("checksum")
-        self._post(neighbour, Parcel(header, parcel.parts))
+        *payloads, buffers = parcel.parts
+        if packed:
+            payloads = [self._pack(payload, packed) for payload in payloads]
+        self._post(neighbour, Parcel.of(header, *payloads, buffers))
 
     def do_repeat(self, name: str, round: int) -> None:
         """A delta that it has sent before, as a new parcel."""
@@ -141,8 +154,14 @@ class ParcelSteps(StreamSteps):
         neighbour.supplied += 1
         delta, excess = neighbour.invent(neighbour.supplied), b""
         match fault:
-            case "short":
-                delta = replace(delta, q_h=delta.q_h[:-4])
+            case "long":
+                delta = replace(delta, q_h=np.append(delta.q_h, np.uint8(0)))
+            case "packed-short":
+                delta = replace(delta, q_h=self._pack(delta.q_h[:-1], "huffman"))
+            case "packed-long":
+                delta = replace(delta, q_h=self._pack(np.append(delta.q_h, np.uint8(0)), "huffman"))
+            case "packed-damaged":  # a block of the type that RFC 1951 reserves
+                delta = replace(delta, q_h=np.full(delta.q_h.size - 1, 0xFF, np.uint8))
             case "overlong":
                 excess = b"\0"
             case "nan-buffers":
@@ -201,6 +220,13 @@ class ParcelSteps(StreamSteps):
 
     async def do_wait(self) -> None:
         await self.within(QUIET_SECONDS)
+
+    def _pack(self, payload: Payload, how: Packing) -> Payload:
+        compressor = self.mirror.compressor(1)
+        length = payload.size if how == "whole" else compressor.scale_bytes
+        packed = deflate_start(payload, length, _STRATEGIES[how])
+        assert packed.size < compressor.size, "the case needs a larger model"
+        return packed
 
     def _post(self, neighbour: Neighbour, parcel: Parcel) -> None:
         for chunk in parcel.chunks(next(self._serials)):

@@ -13,7 +13,7 @@ from beer_flwr.core.compressors import make_compressor
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import CHUNK_BYTES, Parcel
 
-Kind = Literal["sync", "model", "snapshot", "delta"]
+Kind = Literal["sync", "model", "snapshot", "delta", "packed"]
 _MAX_QUEUE_BYTES = 64 << 20
 _IN_TRANSIT_BYTES = 32 << 20  # in sockets and in gRPC's windows, generously
 
@@ -103,6 +103,7 @@ class ChunkSteps(NodeSteps):
             "model": (pb.Header(model=pb.Model(round=2)), [dense, 0, 0]),
             "snapshot": (pb.Header(snapshot=pb.Snapshot(round=2)), [dense, dense, 0]),
             "delta": (pb.Header(delta=pb.Delta(round=3, checksum=5)), [payload, payload, 0]),
+            "packed": (pb.Header(delta=pb.Delta(round=3)), [payload - 1, 9, 0]),
         }[kind]
         parts = (np.frombuffer(self._random.randbytes(size), np.uint8) for size in sizes)
         parcel = Parcel.of(header, *parts)
