@@ -1,47 +1,83 @@
-"""Wall time to 83% with real clients on slow links, against the least that FedAvg could take."""
+"""Wall time to 83% with real clients on slow links, against the least that FedAvg could take.
 
+Ten nodes that share a machine's cores wait for each other's gradients, as devices do not. So both
+sides are also measured with a core for each node: the clients then replay recorded gradients.
+"""
+
+import os
 import time
 from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
 
 from safetensors.numpy import load_file
 
 from beer_flwr.core.layout import Model
 from beer_flwr.report.run_folder import RunFolder, mean_model
 from beer_flwr.simulate.vector.simulation import Simulation
-from benchmarks import upload
-from benchmarks.fleet import deploy, make_fleet
+from beer_flwr.tasks.objective import Objective
+from benchmarks import replay, upload
+from benchmarks.fleet import Settings, deploy, make_fleet
 from benchmarks.results import Result
 
-UP, DOWN, ROUND_TRIP = 1e6, 10e6, 0.05
+UP, DOWN, ROUND_TRIP, NODES = 1e6, 10e6, 0.05, 10
+
+
+def until_the_goal(trial: upload.Trial, rounds: int) -> Settings:
+    """With the numbers that `auto` has in the whole run, since it heeds the rounds."""
+    numbers = Simulation(make_fleet(trial.settings("constant"))).settings()
+    pinned = ("momentum", "tracker_interval", "outer_lr")
+    settings = replace(trial, rounds=rounds).settings("constant")
+    settings |= {f"training.{key.replace('_', '-')}": numbers[key] for key in pinned}
+    return settings | {"training.consensus-rounds": 0}
+
+
+def training_seconds(settings: Settings, judge: Objective) -> float:
+    with deploy(settings, up=UP, down=DOWN, delay=ROUND_TRIP / 2) as fleet:
+        seconds = max(summary.seconds for summary in fleet.train())
+        paths = [RunFolder(fleet.folder / "out" / name).model_path() for name in fleet.fleet.names]
+        mean = mean_model(map(load_file, paths))[0]
+    model = Model(judge.layout.flatten(mean), judge.initial.buffers, {})
+    accuracy = judge.evaluate(model)["accuracy"]
+    assert accuracy >= upload.GOAL, f"the real fleet reached only {accuracy:.1%}"
+    return seconds
+
+
+def gradient_seconds(objective: Objective, trial: upload.Trial) -> float:
+    began = time.perf_counter()
+    objective.gradient(objective.initial, trial.lr, trial.local_steps)
+    return time.perf_counter() - began
 
 
 def measure() -> list[Result]:
     with upload.workers() as pool:
         (ours, our_reach), (theirs, their_reach) = (
             upload.tuned(pool, upload.MILD, name, upload.MILD_CHOICES[name])
-            for name in ("beer", "fedavg")
+            for name in ("BEER", "FedAvg")
         )
-    settings = replace(ours, rounds=int(our_reach.round)).settings("constant")
-    recipe = Simulation(make_fleet(ours.settings("constant"))).recipe  # `auto` heeds the rounds
-    settings["training.tracker-interval"] = recipe.tracker_interval
-    settings["training.outer-lr"] = recipe.outer_lr
-    settings["training.consensus-rounds"] = 0
-    with deploy(settings, up=UP, down=DOWN, delay=ROUND_TRIP / 2) as fleet:
-        seconds = max(summary.seconds for summary in fleet.train())
-        paths = [RunFolder(fleet.folder / "out" / name).model_path() for name in fleet.fleet.names]
-        mean = mean_model(map(load_file, paths))[0]
+    settings = until_the_goal(ours, int(our_reach.round))
+    objective = Simulation(make_fleet(settings)).objectives.first
+    gradient = median(gradient_seconds(objective, theirs) for _ in range(15))
+    shared = training_seconds(settings, objective)
+    with TemporaryDirectory() as folder:
+        replay.record(Simulation(make_fleet(settings)), Path(folder))
+        task = {
+            "task.use": f"{replay.__file__}:Replay",
+            "task.options.folder": folder,
+            "task.options.seconds": gradient,
+            "training.local-steps": 1,
+        }
+        apart = training_seconds(settings | task, objective)
 
-    objective = Simulation(make_fleet(theirs.settings("constant"))).objectives.first
-    model = Model(objective.layout.flatten(mean), objective.initial.buffers, {})
-    accuracy = objective.evaluate(model)["accuracy"]
-    assert accuracy >= upload.GOAL, f"the real fleet reached only {accuracy:.1%}"
-
-    began = time.perf_counter()  # as if every FedAvg node had a core to itself
-    for _ in range(int(their_reach.round)):
-        objective.gradient(objective.initial, theirs.lr, theirs.local_steps)
-    bound = time.perf_counter() - began + their_reach.round * ROUND_TRIP
-    bound += 8 * their_reach.sent / UP + 8 * their_reach.received / DOWN
-    name = "Time to 83% at 1 Mbit/s up, 10 down and 50 ms"
-    return [
-        Result(name, f"{seconds:.1f} s", f"{bound:.1f} s or more on FedAvg", bound / seconds, 5)
-    ]
+    cores, results = min(NODES, len(os.sched_getaffinity(0))), []
+    transfer = 8 * their_reach.sent / UP + 8 * their_reach.received / DOWN
+    for label, seconds, turns in (
+        (f"{NODES} nodes on {cores} cores", shared, NODES / cores),
+        ("a core for each node", apart, 1),
+    ):
+        bound = transfer + their_reach.round * (ROUND_TRIP + turns * gradient)
+        name = f"Time to 83% at 1 Mbit/s up, 10 down and 50 ms, {label}"
+        figures = f"{seconds:.1f} s", f"{bound:.1f} s or more on FedAvg"
+        results.append(Result(name, *figures, bound / seconds, 5))
+    return results

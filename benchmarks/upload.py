@@ -16,7 +16,14 @@ from benchmarks.fleet import FASHION, Settings, make_fleet
 from benchmarks.results import Result
 
 GOAL, SEEDS = 0.83, (0, 1, 2)
-NAMES = {"beer": "BEER", "fedavg": "FedAvg", "choco": "CHOCO-SGD", "ef21": "EF21"}
+BOLD = "BEER, gamma 1"  # past what is safe for every task, and so no default
+ARMS = {
+    "BEER": {"algorithm": "beer"},
+    BOLD: {"algorithm": "beer", "gamma": 1},
+    "FedAvg": {"algorithm": "fedavg"},
+    "CHOCO-SGD": {"algorithm": "choco"},
+    "EF21": {"algorithm": "ef21"},
+}
 PETERSEN = [e for i in range(5) for e in ([i, (i + 1) % 5], [i, i + 5], [i + 5, (i + 2) % 5 + 5])]
 
 
@@ -29,6 +36,7 @@ class Trial:
     algorithm: str = "beer"
     lr: float = 0.1
     local_steps: int = 1
+    gamma: float | str = "auto"
     seed: int = 0
 
     def settings(self, schedule: str) -> Settings:
@@ -41,6 +49,7 @@ class Trial:
             "training.rounds": self.rounds,
             "training.lr": self.lr,
             "training.local-steps": self.local_steps,
+            "training.gamma": self.gamma,
             "training.schedule": schedule,
             "training.seed": self.seed,
         }
@@ -56,12 +65,13 @@ class Reach:
 
 MILD = Trial("dirichlet:0.3", rounds=40, every=1, topology="regular:4", local_steps=100)
 EXTREME = Trial("by-label", rounds=1000, every=5, topology=PETERSEN)
-MILD_CHOICES = {name: [(lr, 100) for lr in (0.1, 0.15, 0.2)] for name in NAMES}
+MILD_CHOICES = {arm: [(lr, 100) for lr in (0.1, 0.15, 0.2)] for arm in ARMS if arm != BOLD}
 EXTREME_CHOICES = {
-    "beer": [(0.035, 1), (0.05, 1), (0.07, 1)],
-    "fedavg": [(0.1, 1), (0.2, 1), (0.3, 1), (0.1, 3), (0.2, 3), (0.05, 10)],
-    "choco": [(0.02, 1), (0.05, 1)],
-    "ef21": [(0.1, 1), (0.2, 1), (0.3, 1)],
+    "BEER": [(0.07, 1), (0.1, 1), (0.14, 1)],
+    BOLD: [(0.1, 1), (0.14, 1), (0.2, 1)],
+    "FedAvg": [(0.1, 1), (0.2, 1), (0.3, 1), (0.1, 3), (0.2, 3), (0.05, 10)],
+    "CHOCO-SGD": [(0.02, 1), (0.05, 1)],
+    "EF21": [(0.1, 1), (0.2, 1), (0.3, 1)],
 }
 
 
@@ -98,9 +108,9 @@ def workers() -> ProcessPoolExecutor:
 
 
 def tuned(
-    pool: ProcessPoolExecutor, base: Trial, algorithm: str, choices: list[tuple[float, int]]
+    pool: ProcessPoolExecutor, base: Trial, arm: str, choices: list[tuple[float, int]]
 ) -> tuple[Trial, Reach]:
-    trials = [replace(base, algorithm=algorithm, lr=lr, local_steps=k) for lr, k in choices]
+    trials = [replace(base, **ARMS[arm], lr=lr, local_steps=k) for lr, k in choices]
     return min(zip(trials, pool.map(reach, trials), strict=True), key=lambda pair: pair[1])
 
 
@@ -108,17 +118,15 @@ def compare(name: str, base: Trial, choices: dict[str, list], target: float) -> 
     head = ["", "lr, local steps", "Rounds", "Upload", "Download", "Worst node at the end"]
     table, uploads = [head], {}
     with workers() as pool:
-        for algorithm, label in NAMES.items():
-            trial, first = tuned(pool, base, algorithm, choices[algorithm])
+        for arm, own_choices in choices.items():
+            trial, first = tuned(pool, base, arm, own_choices)
             final = pool.submit(worst_node, trial)
             runs = [first, *pool.map(reach, [replace(trial, seed=seed) for seed in SEEDS[1:]])]
-            uploads[algorithm] = sent = median(run.sent for run in runs)
+            uploads[arm] = sent = median(run.sent for run in runs)
             rounds = ", ".join(f"{run.round:g}".replace("inf", "never") for run in runs)
             sizes = map(megabytes, (sent, median(run.received for run in runs)))
-            table.append(
-                [label, f"{trial.lr}, {trial.local_steps}", rounds, *sizes, final.result()]
-            )
-    ours, theirs = uploads["beer"], uploads["fedavg"]
+            table.append([arm, f"{trial.lr}, {trial.local_steps}", rounds, *sizes, final.result()])
+    ours, theirs = uploads["BEER"], uploads["FedAvg"]
     figures = megabytes(ours), f"{megabytes(theirs)} on FedAvg"
     return Result(f"Upload to reach 83%, {name}", *figures, theirs / ours, target, table=table)
 

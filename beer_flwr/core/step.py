@@ -20,6 +20,8 @@ Descend = Callable[[Vector, Vector], None]
 
 
 def sgd(lr: float) -> Descend:
+    """It leaves `v` as it is."""
+
     def descend(x: Vector, v: Vector) -> None:
         if kernels.compiled:
             kernels.compiled.descend(x, v, lr)
@@ -108,6 +110,7 @@ class Learner:
 
     def gossip(self, neighbours: Neighbourhood) -> Delta:
         """One closing round, which only draws the models together."""
+        self.m = None  # its memory makes up for the larger payloads
         with np.errstate(over="ignore", invalid="ignore"):
             return self._publish(neighbours, CLOSING_GAMMA, None)
 

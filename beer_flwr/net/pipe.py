@@ -60,6 +60,7 @@ class Pipe(Generic[Incoming]):
         self._has_room.set()
         self._closed = asyncio.Event()
         self._received = 0
+        self._quiet = True  # nothing has been queued since the last beat
         self._alive_at = time.monotonic()
         # Counted in beats, not seconds, so that a relay that was itself held up cuts nobody off.
         self._silent_beats = 0
@@ -79,6 +80,7 @@ class Pipe(Generic[Incoming]):
         if self.refusal is None:
             self._queue.append(frame.SerializeToString())
             self._queued_bytes += len(self._queue[-1])
+            self._quiet = False
             self._has_frames.set()
             if self._queued_bytes > _QUEUE_BYTES:
                 self._has_room.clear()
@@ -162,7 +164,9 @@ class Pipe(Generic[Incoming]):
             and self._stuck_beats <= BEATS_PER_SILENCE * _WRITE_PATIENCE
         ):
             await asyncio.sleep(self._beat_seconds)
-            if self._received or self._held_back:  # the first frame of ours is not a heartbeat
+            # Any frame is a sign of life, so only a quiet stream needs a heartbeat.
+            if self._quiet and (self._received or self._held_back):  # never as our first frame
                 self.send(self._outgoing(heartbeat=pb.Heartbeat(received=self._received)))
+            self._quiet = True
             self._silent_beats += not self._held_back
             self._stuck_beats += self._held_back and not self.keeps_up

@@ -142,8 +142,7 @@ class Uplink:
                 case "refusal":
                     raise self._refused(relay, frame.refusal)
                 case "heartbeat":
-                    if self._received > BEATS_PER_SILENCE:  # so no coordinator objects
-                        self._duplicate_since = None
+                    pass
                 case _:
                     await inbox.put((frame, len(data)))
 
@@ -171,10 +170,14 @@ class Uplink:
             await self._passenger.receive(*await inbox.get())
 
     async def _watch(self, inbox: asyncio.Queue[tuple[pb.RelayFrame, int]]) -> None:
+        welcome_beats = 0
         while self._silent_for <= self._silence:
             # The relay's patience is not known before its welcome, and may be the shortest.
             beat = (self._silence if self._welcomed else SHORTEST_SILENCE) / BEATS_PER_SILENCE
             await asyncio.sleep(beat)
+            welcome_beats += self._welcomed
+            if welcome_beats >= BEATS_PER_SILENCE:  # so no coordinator objects
+                self._duplicate_since = None
             self._silent_for += 0 if inbox.full() else beat
             self.send(pb.NodeFrame(heartbeat=pb.Heartbeat(received=self._received)))
             self._passenger.beat()

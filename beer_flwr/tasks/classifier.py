@@ -22,6 +22,7 @@ class Classifier:
         self, node: NodeInfo, train: Examples, test: Examples, share: Share, hidden: int
     ) -> None:
         self.train, self.share = train, share
+        self._batches = share.one_by_one()
         self.num_examples = len(share.indices)
         self._test, self._hidden, self._seed = test, hidden, node.seed
 
@@ -36,7 +37,7 @@ class Classifier:
         }
 
     def gradient(self, parameters: dict[str, Array]) -> tuple[float, dict[str, Array]]:
-        loss, gradients = _gradient(parameters, self.train, self.share.batches(1)[0])
+        loss, gradients = _gradient(parameters, self.train, next(self._batches))
         return float(loss), gradients
 
     def evaluate(self, parameters: dict[str, Array]) -> dict[str, float]:
@@ -44,7 +45,7 @@ class Classifier:
         _, log_probabilities = _forward(parameters, features)
         return {
             "accuracy": float(np.mean(log_probabilities.argmax(axis=1) == labels)),
-            "loss": float(_cross_entropy(log_probabilities, labels)),
+            "loss": float(_cross_entropy(log_probabilities, _one_hot(labels, log_probabilities))),
         }
 
     @staticmethod
@@ -67,11 +68,12 @@ def _gradient(
 ) -> tuple[Array, dict[str, Array]]:
     features, labels = examples[0][batch], examples[1][batch]
     hidden, log_probabilities = _forward(parameters, features)
+    right = _one_hot(labels, log_probabilities)
     output_error = np.exp(log_probabilities)
-    output_error -= labels[..., None] == np.arange(output_error.shape[-1])
+    output_error -= right
     output_error /= batch.shape[-1]
     hidden_error = (output_error @ _turned(parameters["output.weight"])) * (hidden > 0)
-    return _cross_entropy(log_probabilities, labels), {
+    return _cross_entropy(log_probabilities, right), {
         "hidden.weight": _turned(features) @ hidden_error,
         "hidden.bias": hidden_error.sum(axis=-2),
         "output.weight": _turned(hidden) @ output_error,
@@ -87,8 +89,13 @@ def _forward(parameters: dict[str, Array], features: Array) -> tuple[Array, Arra
     return hidden, logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
 
 
-def _cross_entropy(log_probabilities: Array, labels: Array) -> Array:
-    losses: Array = -np.take_along_axis(log_probabilities, labels[..., None], -1).mean((-2, -1))
+def _one_hot(labels: Array, like: Array) -> Array:
+    right: Array = labels[..., None] == np.arange(like.shape[-1])
+    return right
+
+
+def _cross_entropy(log_probabilities: Array, right: Array) -> Array:
+    losses: Array = log_probabilities.sum((-2, -1), where=right) / -right.shape[-2]
     return losses
 
 

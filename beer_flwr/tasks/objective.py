@@ -17,6 +17,7 @@ from beer_flwr.core.layout import (
     is_finite,
     rows_are_cheap,
 )
+from beer_flwr.core.step import sgd
 from beer_flwr.errors import DivergedError, TaskError, suggestion
 from beer_flwr.tasks.loading import users_code
 from beer_flwr.tasks.task import Task
@@ -32,12 +33,15 @@ def along_local_steps(
     one_gradient: Callable[[Model], tuple[Loss, Vector]], model: Model, lr: float, steps: int
 ) -> tuple[Loss, Vector]:
     loss, total = one_gradient(model)
-    for _ in range(steps - 1):
+    if steps > 1:
+        ahead, descend = Model(np.empty_like(model.x), model.buffers, model.frozen), sgd(lr)
         with np.errstate(over="ignore", invalid="ignore"):
-            ahead = Model(model.x - np.float32(lr) * total, model.buffers, model.frozen)
-            next_loss, gradient = one_gradient(ahead)
-            total += gradient
-        loss += next_loss
+            for _ in range(steps - 1):
+                ahead.x[...] = model.x
+                descend(ahead.x, total)
+                next_loss, gradient = one_gradient(ahead)
+                total += gradient
+                loss += next_loss
     return loss / steps, total
 
 
