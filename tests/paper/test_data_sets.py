@@ -51,7 +51,11 @@ def test_a9a_is_read_however_it_was_saved(tmp_path, data_sets, suffix, pack):
 
 @pytest.mark.parametrize(
     "content",
-    [gzip.compress(ROWS)[:-9], gzip.compress(b""), gzip.compress(ROWS)[:10] + b"\xff" * 9],
+    [
+        gzip.compress(ROWS, mtime=0)[:-9],
+        gzip.compress(b"", mtime=0),
+        gzip.compress(ROWS, mtime=0)[:10] + b"\xff" * 9,
+    ],
 )
 def test_a_damaged_file_is_named(tmp_path, data_sets, content):
     (tmp_path / "a9a.gz").write_bytes(content)
