@@ -102,7 +102,12 @@ def test_no_process_is_left_behind(deployment, tmp_path, ending):
     values = {"task.use": "my task.py:Task", "task.options.fail": ending == "exception"}
     values |= {"fleet.nodes": 2, "training.rounds": 10**8}
     simulation = deployment.start(
-        "simulate", [*BEER, "simulate", *settings(values)], cwd=tmp_path, stdin=subprocess.DEVNULL
+        "simulate",
+        [*BEER, "simulate", *settings(values)],
+        cwd=tmp_path,
+        stdin=subprocess.DEVNULL,
+        # A shell that runs the tests in the background has them ignore SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     if ending != "exception":
         simulation.says("third step")

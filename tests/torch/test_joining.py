@@ -132,7 +132,7 @@ def test_max_grad_norm_bounds_steps_and_keeps_the_optimum(fleet):
     ],
 )
 def test_momentum_makes_room_for_the_optimizers_own(fleet, make, setting, momentum):
-    fleet.start(2, 2, {"training.momentum": setting})
+    fleet.start(2, 2, {"training.momentum": setting, "training.damping": 0})
 
     def node(index):
         model, handed = Point(1), []
