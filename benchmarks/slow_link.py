@@ -8,7 +8,7 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import median, median_low
 from tempfile import TemporaryDirectory
 
 from safetensors.numpy import load_file
@@ -22,6 +22,11 @@ from benchmarks.fleet import Settings, deploy, make_fleet
 from benchmarks.results import Result
 
 UP, DOWN, ROUND_TRIP, NODES = 1e6, 10e6, 0.05, 10
+
+
+def median_run(trial: upload.Trial, runs: list[upload.Reach]) -> tuple[upload.Trial, upload.Reach]:
+    run = median_low(runs)
+    return replace(trial, seed=upload.SEEDS[runs.index(run)]), run
 
 
 def until_the_goal(trial: upload.Trial, rounds: int) -> Settings:
@@ -53,8 +58,8 @@ def gradient_seconds(objective: Objective, trial: upload.Trial) -> float:
 def measure() -> list[Result]:
     with upload.workers() as pool:
         (ours, our_reach), (theirs, their_reach) = (
-            upload.tuned(pool, upload.MILD, name, upload.MILD_CHOICES[name])
-            for name in ("BEER", "FedAvg")
+            median_run(*upload.tuned(pool, upload.MILD, arm, upload.MILD_CHOICES[arm]))
+            for arm in ("BEER", "FedAvg")
         )
     settings = until_the_goal(ours, int(our_reach.round))
     objective = Simulation(make_fleet(settings)).objectives.first

@@ -1,13 +1,14 @@
 """The bytes that a node uploads until the mean model reaches 83% on Fashion-MNIST.
 
-Every algorithm has its lr tuned on the first seed. The vector engine counts what the codec sends.
+Every algorithm has its lr tuned for the median of three seeds. The vector engine counts what the
+codec sends.
 """
 
 import math
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from multiprocessing import get_context
-from statistics import median
+from statistics import median, median_low
 
 from beer_flwr.errors import DivergedError
 from beer_flwr.simulate.vector.objectives import row
@@ -65,7 +66,7 @@ class Reach:
 
 MILD = Trial("dirichlet:0.3", rounds=40, every=1, topology="regular:4", local_steps=100)
 EXTREME = Trial("by-label", rounds=1000, every=5, topology=PETERSEN)
-MILD_CHOICES = {arm: [(lr, 100) for lr in (0.1, 0.15, 0.2)] for arm in ARMS if arm != BOLD}
+MILD_CHOICES = {arm: [(lr, 100) for lr in (0.07, 0.1, 0.15, 0.2)] for arm in ARMS if arm != BOLD}
 EXTREME_CHOICES = {
     "BEER": [(0.07, 1), (0.1, 1), (0.14, 1)],
     BOLD: [(0.1, 1), (0.14, 1), (0.2, 1)],
@@ -109,9 +110,11 @@ def workers() -> ProcessPoolExecutor:
 
 def tuned(
     pool: ProcessPoolExecutor, base: Trial, arm: str, choices: list[tuple[float, int]]
-) -> tuple[Trial, Reach]:
+) -> tuple[Trial, list[Reach]]:
+    """The choice with the best median, and its run for each seed."""
     trials = [replace(base, **ARMS[arm], lr=lr, local_steps=k) for lr, k in choices]
-    return min(zip(trials, pool.map(reach, trials), strict=True), key=lambda pair: pair[1])
+    runs = [pool.map(reach, [replace(trial, seed=seed) for seed in SEEDS]) for trial in trials]
+    return min(zip(trials, map(list, runs), strict=True), key=lambda pair: median_low(pair[1]))
 
 
 def compare(name: str, base: Trial, choices: dict[str, list], target: float) -> Result:
@@ -119,9 +122,8 @@ def compare(name: str, base: Trial, choices: dict[str, list], target: float) -> 
     table, uploads = [head], {}
     with workers() as pool:
         for arm, own_choices in choices.items():
-            trial, first = tuned(pool, base, arm, own_choices)
+            trial, runs = tuned(pool, base, arm, own_choices)
             final = pool.submit(worst_node, trial)
-            runs = [first, *pool.map(reach, [replace(trial, seed=seed) for seed in SEEDS[1:]])]
             uploads[arm] = sent = median(run.sent for run in runs)
             rounds = ", ".join(f"{run.round:g}".replace("inf", "never") for run in runs)
             sizes = map(megabytes, (sent, median(run.received for run in runs)))
