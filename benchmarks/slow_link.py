@@ -4,7 +4,6 @@ Ten nodes that share a machine's cores wait for each other's gradients, as devic
 sides are also measured with a core for each node: the clients then replay recorded gradients.
 """
 
-import os
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,9 @@ from tempfile import TemporaryDirectory
 from safetensors.numpy import load_file
 
 from beer_flwr.core.layout import Model
-from beer_flwr.report.run_folder import RunFolder, mean_model
+from beer_flwr.report.averages import mean_model
+from beer_flwr.report.run_folder import RunFolder
+from beer_flwr.simulate.placement import usable_cores
 from beer_flwr.simulate.vector.simulation import Simulation
 from beer_flwr.tasks.objective import Objective
 from benchmarks import replay, upload
@@ -75,7 +76,7 @@ def measure() -> list[Result]:
         }
         apart = training_seconds(settings | task, objective)
 
-    cores, results = min(NODES, len(os.sched_getaffinity(0))), []
+    cores, results = min(NODES, usable_cores()), []
     transfer = 8 * their_reach.sent / UP + 8 * their_reach.received / DOWN
     for label, seconds, turns in (
         (f"{NODES} nodes on {cores} cores", shared, NODES / cores),

@@ -1,7 +1,6 @@
 """Running cases side by side, each with a process of its own."""
 
 import asyncio
-import os
 import time
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from beer_flwr.conformance.client.steps import ClientScript
 from beer_flwr.conformance.relay.steps import RelayScript
 from beer_flwr.conformance.script import Failure, Script, Settings, show
 from beer_flwr.errors import ConfigError
+from beer_flwr.simulate.placement import usable_cores
 
 SCRIPTS: dict[Suite, type[Script]] = {"client": ClientScript, "relay": RelayScript}
 
@@ -44,7 +44,7 @@ async def run(
     announce: Callable[[Result], None],
 ) -> list[Result]:
     """In the order of `cases`. A command that never answers, or keeps hanging, ends the run."""
-    settings = Settings(command, features, timeout, asyncio.Semaphore(_cores()))
+    settings = Settings(command, features, timeout, asyncio.Semaphore(usable_cores()))
     results: dict[str, Result] = {}
     queue = iter(cases)
     timeouts, given_up = 0, ""
@@ -112,7 +112,3 @@ def _explain(script: Script, failure: Failure) -> list[str]:
     if output := script.subject.last_output():
         lines += ["Its last output:", *(f"  {line}" for line in output)]
     return lines
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

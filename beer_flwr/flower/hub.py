@@ -28,7 +28,7 @@ from beer_flwr.flower.courier import Courier, Failure, Phase, Reply
 from beer_flwr.flower.member import Member
 from beer_flwr.flower.messages import Answer, Collect, Evaluate, Hello, Join, Keys, Stamp, Step
 from beer_flwr.flower.seating import Seating
-from beer_flwr.report.run_folder import mean_model
+from beer_flwr.report.averages import mean_model
 from beer_flwr.wire.parcels import Sizes
 
 Requests = Callable[[int], Request]

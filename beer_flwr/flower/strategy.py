@@ -29,7 +29,6 @@ _TRAINING = (
     "gamma",
     "momentum",
     "tracker-interval",
-    "outer-lr",
     "damping",
     "weighting",
     "seed",

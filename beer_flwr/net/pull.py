@@ -8,7 +8,8 @@ from safetensors.numpy import load_file
 from beer_flwr.core.layout import is_finite
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.net.admin import Admin, UnreachableError
-from beer_flwr.report.run_folder import RunFolder, mean_model
+from beer_flwr.report.averages import mean_model
+from beer_flwr.report.run_folder import RunFolder
 from beer_flwr.wire import beer_pb2 as pb
 
 

@@ -14,6 +14,10 @@ _CONNECTION_BYTES = 600_000  # a node's thread, and both ends of its TLS stream
 _LINK_BYTES = 20_000
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @dataclass(frozen=True)
 class Footprint:
     parameters: int = 0
@@ -29,13 +33,13 @@ class Placement:
     def __init__(self, fleet: Fleet, asked: int | None) -> None:
         self._fleet, self._nodes = fleet, len(fleet.names)
         self._available = available_memory()
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._fewest = self._most = min(self._nodes, asked or cores or 1)
+        cores = usable_cores()
+        self._fewest = self._most = min(self._nodes, asked or cores)
         own_code = not fleet.task.built_in
         if not asked and own_code and self._nodes <= OWN_PROCESS_NODES:
             self._most = self._nodes
-        self.threads = max(1, (cores or 1) // self._most)
-        self.at_once = min(self._fewest, cores or 1)  # these start before anything is measured
+        self.threads = max(1, cores // self._most)
+        self.at_once = min(self._fewest, cores)  # these start before anything is measured
         self.require_room(self._fewest, Footprint())
 
     def processes(self, footprint: Footprint) -> int:

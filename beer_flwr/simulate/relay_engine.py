@@ -14,9 +14,10 @@ from beer_flwr.errors import BeerError, DivergedError
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.plan import relay_names
 from beer_flwr.fleet.provision import provision
+from beer_flwr.report.averages import mean_metrics, mean_model
 from beer_flwr.report.metrics_log import MetricsLog
 from beer_flwr.report.rows import Evaluation, Graph, Metrics, Start
-from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary, mean_metrics, mean_model
+from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary
 from beer_flwr.simulate.faults import Injection
 from beer_flwr.simulate.fleet_log import FleetLog
 from beer_flwr.simulate.observer import Observer

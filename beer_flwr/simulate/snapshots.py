@@ -8,8 +8,8 @@ from safetensors.numpy import load_file
 
 from beer_flwr.core.layout import Model
 from beer_flwr.fleet.storage import tensor_bytes, writing
+from beer_flwr.report.averages import mean_model
 from beer_flwr.report.metrics_log import evaluation_rounds
-from beer_flwr.report.run_folder import mean_model
 
 FINAL = 0  # stands for the last round, whichever that is
 MEAN = "mean of all"  # no node can have this name

@@ -9,9 +9,10 @@ import numpy as np
 from beer_flwr.core.layout import Array
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.storage import tensor_bytes, writing
+from beer_flwr.report.averages import mean_model
 from beer_flwr.report.metrics_log import MetricsLog, evaluation_rounds
 from beer_flwr.report.rows import ErrorTerms, Evaluation, Graph, Metrics, Start
-from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary, mean_model
+from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary
 from beer_flwr.simulate.observer import Observer
 from beer_flwr.simulate.vector.objectives import row
 from beer_flwr.simulate.vector.simulation import Simulation

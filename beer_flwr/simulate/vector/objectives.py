@@ -10,8 +10,8 @@ import numpy as np
 from beer_flwr.core.layout import Array, Model, Vector
 from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.fleet.config import Fleet
+from beer_flwr.report.averages import mean_metrics
 from beer_flwr.report.rows import Metrics
-from beer_flwr.report.run_folder import mean_metrics
 from beer_flwr.simulate.isolation import Generators, own_import
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.loading import load_factory, make_task

@@ -1,0 +1,46 @@
+"""One model, and one verdict, from those of all nodes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from beer_flwr.core.layout import Array, is_finite
+from beer_flwr.report.rows import Metrics
+
+
+def mean_model(models: Iterable[Mapping[str, Array]]) -> tuple[dict[str, Array], float]:
+    """The mean of the float tensors, with the first model's integer ones, and the disagreement.
+
+    That is the root mean square distance of the models from their mean, over the mean's norm.
+    Only one model is needed in memory at a time.
+    """
+    iterator = iter(models)
+    first = dict(next(iterator))
+    mean = {
+        key: np.array(array, np.float64)
+        for key, array in first.items()
+        if array.dtype.kind == "f" and is_finite(array)  # one with infinities is a mask
+    }
+    seen, spread = 1, 0.0
+    for model in iterator:  # Welford's update, which leaves equal tensors exactly as they are
+        seen += 1
+        for key, average in mean.items():
+            offset = model[key] - average
+            average += offset / seen
+            spread += float(np.vdot(offset, offset)) * (seen - 1) / seen
+    norm = sum(float(np.vdot(average, average)) for average in mean.values())
+    tensors = first | {key: average.astype(first[key].dtype) for key, average in mean.items()}
+    return tensors, (spread / seen / norm) ** 0.5 if norm else 0.0
+
+
+def mean_metrics(metrics: Sequence[Metrics], weights: Sequence[float]) -> Metrics:
+    """The nodes' verdicts on one model as one. Where they all agree, that value is kept exactly."""
+    mean = {}
+    for key in dict.fromkeys(key for each in metrics for key in each):
+        values, shares = zip(
+            *((each[key], w) for each, w in zip(metrics, weights, strict=True) if key in each),
+            strict=True,
+        )
+        agreed = len(set(values)) == 1
+        mean[key] = values[0] if agreed else float(np.average(values, weights=shares))
+    return mean
