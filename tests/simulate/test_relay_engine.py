@@ -41,11 +41,11 @@ def test_the_same_seed_gives_the_same_bits(tmp_path):
     assert a == b != c
 
 
-def test_sign_costs_at_most_2_7_bits_on_the_wire(tmp_path):
+def test_sign_costs_at_most_2_2_bits_on_the_wire(tmp_path):
     values = {"task.use": QUADRATIC, "task.options.size": 50_000, "fleet.nodes": 3}
     summary = simulate(tmp_path, values | {"training.rounds": 100, "training.consensus-rounds": 0})
     for node in summary["nodes"]:
-        assert 1.25 < 8 * node["bytes_sent"] / 50_000 / 100 <= 2.7
+        assert 1 < 8 * node["bytes_sent"] / 50_000 / 100 <= 2.2
         assert node["bytes_received"] == pytest.approx(2 * node["bytes_sent"], rel=0.01)
 
 
