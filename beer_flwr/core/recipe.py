@@ -88,6 +88,13 @@ class Recipe:
     def base_lr(self, preferred: float | None = None) -> float:
         return next(lr for lr in (self.lr, preferred, DEFAULT_LR) if lr is not None)
 
+    def require_examples(self, node: str, examples: int | None) -> None:
+        if self.weigh_examples and examples is None:
+            raise ConfigError(
+                f"training.weighting is 'examples', but {node} does not know how many it has. "
+                "Give its task a whole number `num_examples`, or pass `examples=` to `join`."
+            )
+
     def node_momentum(self, preferred: float | None = None) -> float:
         usual = 0.7 if self.local_steps >= _MANY_LOCAL_STEPS else _MOMENTUM
         usual = LONG_ROUND_MOMENTUM if self.local_steps >= LONG_ROUND_STEPS else usual

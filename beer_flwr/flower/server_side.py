@@ -15,7 +15,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType, R
 from flwr.common import Parameters, parameters_to_ndarrays
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import Grid, ServerApp
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import FedAvg, Strategy
 from flwr.supercore.task_identity import TaskIdentity
 
 from beer_flwr.errors import ConfigError
@@ -26,6 +26,8 @@ from beer_flwr.tasks import NodeInfo
 
 Configure = Callable[[int], Request | None]
 """The request of a round, if the strategy makes one."""
+
+_SAME_IN_EVERY_ROUND = (FedAvg.configure_train, FedAvg.configure_evaluate)  # but for its number
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,10 @@ def _of_strategy(
             message = sent.get(node_id(node.index)) or next(iter(sent.values()), None)
             return Request.of(message, weighted_by) if message else None
 
+        # Asking makes a message for every node, so a fleet's round would cost the nodes squared.
+        if getattr(configure, "__func__", None) in _SAME_IN_EVERY_ROUND:
+            first = request(1)
+            return lambda _: first
         return request
 
     return ServerSide(

@@ -15,7 +15,6 @@ from beer_flwr.core.layout import Array, Layout, Model, Vector, is_finite
 from beer_flwr.core.recipe import Recipe
 from beer_flwr.core.step import Descend, Learner
 from beer_flwr.errors import (
-    ConfigError,
     DivergedError,
     RunOverError,
     StorageError,
@@ -173,7 +172,7 @@ class Client:
                     break
                 assert learner
                 if node.round < recipe.rounds:
-                    self._require_examples(recipe)
+                    recipe.require_examples(self.name, self._examples)
                     node.computing = True
                     return Round(node.round + 1, node.model, recipe, learner)
                 stepped = node.round < recipe.last_round and self._take(node.gossip)
@@ -278,13 +277,6 @@ class Client:
         with self._host.changed:
             node.checkpoint = round_
             self._host.flush()
-
-    def _require_examples(self, recipe: Recipe) -> None:
-        if recipe.weigh_examples and self._examples is None:
-            raise ConfigError(
-                f"training.weighting is 'examples', but {self.name} does not know how many it has. "
-                "Give its task a whole number `num_examples`, or pass `examples=` to `join`."
-            )
 
     def _on_sigterm(self, *_: object) -> None:
         self._terminate = True

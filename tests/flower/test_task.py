@@ -170,6 +170,14 @@ def test_a_strategy_still_configures_each_round(app):
     assert app.seen()[-1] == {"lr": 0.125, "proximal-mu": 0.1, "server-round": 3}
 
 
+@pytest.mark.parametrize("strategy", ["strategy.FedAvg()", "BeerStrategy()"])
+def test_a_round_makes_no_messages_for_the_other_nodes(app, monkeypatch, strategy):
+    task = task_of(app(starting(strategy)))
+    monkeypatch.delattr("flwr.serverapp.strategy.fedavg.Message")
+    gradient_in(task, 5)
+    assert app.seen()[-1] == {"lr": 0.2, "server-round": 5}
+
+
 def test_options_override_the_apps_settings(app):
     options = {
         "run-config": {"lr": 0.5, "model": {"width": 4}},

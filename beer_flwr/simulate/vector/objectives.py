@@ -8,6 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from beer_flwr.core.layout import Array, Model, Vector
+from beer_flwr.core.recipe import Recipe
 from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.report.averages import mean_metrics
@@ -42,7 +43,7 @@ class Objectives:
         self._factors: Vector | None = None
         self._losses: list[float] = []
 
-    def make_the_rest(self, check_memory: Callable[[int], None]) -> None:
+    def make_the_rest(self, recipe: Recipe, check_memory: Callable[[int], None]) -> None:
         for index, name in enumerate(self._fleet.names[1:], 1):
             if index.bit_count() == 1:
                 check_memory(index)
@@ -56,7 +57,9 @@ class Objectives:
         self._counting = [i for i, o in enumerate(self._all) if hasattr(o.task, "begin_round")]
         with self._common:
             self._stacked = StackedObjective.of(self._all)
-        if self._fleet.training.weighting == "examples":
+        for objective in self._all:
+            recipe.require_examples(objective.name, objective.examples)
+        if recipe.weigh_examples:
             self._weigh_examples()
 
     def begin_round(self, number: int) -> None:
@@ -141,12 +144,6 @@ class Objectives:
         return losses, gradients
 
     def _weigh_examples(self) -> None:
-        for objective in self._all:
-            if objective.examples is None:
-                raise ConfigError(
-                    f"training.weighting is 'examples', but {objective.name} does not know how "
-                    "many it has. Give its task a whole number `num_examples`."
-                )
         counts = [objective.examples or 0 for objective in self._all]
         if mean := fmean(counts):
             self._weights = [count / mean for count in counts]

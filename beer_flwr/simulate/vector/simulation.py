@@ -28,7 +28,7 @@ class Simulation:
         first = self.objectives.first
         self.layout = layout = first.layout
         self.recipe = recipe = training.resolve_any(layout, topology.nodes, topology.spectrum)
-        self.objectives.make_the_rest(Budget(recipe, layout, topology).check)
+        self.objectives.make_the_rest(recipe, Budget(recipe, layout, topology).check)
 
         self.lr = recipe.base_lr(first.lr)
         self.server = ALGORITHMS[training.algorithm].server
