@@ -63,6 +63,7 @@ class Host:
         self._make_node = make_node
         self._export = export
         self._news: object = None
+        self._last_report: pb.Report | None = None
         self._running: Future[None] | None = None
         self._exports: set[asyncio.Task[None]] = set()
         with _STARTING:
@@ -129,11 +130,18 @@ class Host:
                 self.node.disconnected()
 
     def beat(self) -> None:
-        if self.node and self.changed.acquire(timeout=0.05):
+        if not self.node:
+            return
+        if self.changed.acquire(timeout=0.05):
             try:
                 self._send(self.node.report())
             finally:
                 self.changed.release()
+        elif (report := self._last_report) and report.has_round and not self.node.finished:
+            # A step holds the node. If an optimizer hangs there, that must count as a stall.
+            report.activity = pb.Report.ACTIVITY_COMPUTING
+            del report.waiting_for[:]
+            self._send(report)
 
     def next_frame(self) -> bytes | None:
         return self.node.next_frame() if self.node else None
@@ -178,6 +186,7 @@ class Host:
 
     def _send(self, report: pb.Report | None) -> None:
         if report:
+            self._last_report = report
             self._uplink.send(pb.NodeFrame(report=report))
         self._uplink.wake()
 

@@ -50,6 +50,10 @@ class Attendance:
         report = self.report_as(member)
         return report.activity if report else pb.Report.ACTIVITY_COMPUTING
 
+    def still_seconds(self, member: pb.Member, now: float) -> float:
+        """Up to its last report: on a slow link, the next may be queued behind a long upload."""
+        return (self.heard_at if self.report_as(member) else now) - self.moved_at
+
 
 def _progress(report: pb.Report) -> object:
     return (

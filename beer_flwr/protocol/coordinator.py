@@ -166,11 +166,11 @@ class Coordinator:
     def _expire(self, now: float) -> None:
         grace, stall = self.plan.grace_seconds, self.plan.stall_seconds
         still = []
-        for name in list(self._members):
+        for name, member in list(self._members.items()):
             known = self.attendance[name]
             if not known.relays and now - known.heard_at >= grace:
                 self._evict(name, f"it was not heard from for {grace:g} s")
-            elif known.relays and now - known.moved_at >= stall:
+            elif known.relays and known.still_seconds(member, now) >= stall:
                 still.append(name)
         busy = [
             name

@@ -4,6 +4,7 @@ import sys
 
 from beer_flwr.cli import main
 from beer_flwr.protocol import relay
+from beer_flwr.protocol.attendance import Attendance
 from beer_flwr.protocol.connections import NodeConnection
 from beer_flwr.protocol.directory import Directory
 from beer_flwr.protocol.identity import Identity, dns_name
@@ -78,6 +79,11 @@ def rounds_weights(right, self, *arguments):
     for neighbour in view.neighbours:
         neighbour.weight = round(neighbour.weight, 1)
     return view
+
+
+@replaces(Attendance, "still_seconds")
+def takes_a_late_report_for_a_stall(right, self, member, now):
+    return now - self.moved_at
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ CAUGHT_BY = {
     "forwards_any_size": ("parcels-that-do-not-fit-the-model", "no chunk for z"),
     "forwards_a_gap": ("chunks-that-break-their-parcel", "no chunk for z"),
     "rounds_weights": ("forwards-along-links", "the weight 0.25"),
+    "takes_a_late_report_for_a_stall": ("late-report-is-no-stall", "the View of a to keep"),
 }
 
 

@@ -5,6 +5,8 @@ import time
 
 import pytest
 
+from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.net.training import TaskNode
 from benchmarks.proxy import Proxy
 from tests.support import quadratic
 from tests.support.lockstep import run_in_lockstep
@@ -153,6 +155,21 @@ def test_a_hung_client_is_evicted_and_returns_when_it_wakes(deployment):
     eventually(lambda: deployment.status()["state"] == "paused")
     deployment.open_gate()
     assert_at_optimum(deployment, dict(enumerate(clients)))
+
+
+def test_a_client_whose_optimizer_hangs_is_evicted(deployment):
+    deployment.init(FLEET | {"fleet.stall": 2, "fleet.grace": 9, "fleet.min-nodes": 3})
+    relay = deployment.relay()
+    for index in (1, 2):
+        deployment.client(index)
+    node = TaskNode(Bundle.load(deployment.node_bundle(0), "node"), state=None)
+
+    def hang(x, v):
+        relay.says("node-0 is out of the fleet: it kept the others waiting for 2 s")
+
+    with node.client as client:
+        round_ = client.next_round()
+        assert client.step(round_, *node.gradient(round_, 0.1), hang)
 
 
 def test_a_gradient_of_several_graces_evicts_nobody(deployment):

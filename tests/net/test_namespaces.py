@@ -53,7 +53,7 @@ def test_packet_loss_and_a_partition_that_heals(deployment, hosts):
     for host in hosts:
         drop(host, lossy)
     relay = deployment.relay(prefix=hosts[0])
-    clients = {i: deployment.client(i, *deployment.gate(20), prefix=hosts[i + 1]) for i in range(3)}
+    clients = {i: deployment.client(i, *deployment.gate(30), prefix=hosts[i + 1]) for i in range(3)}
     eventually(lambda: any(deployment.state("node-2").glob("*/previous.safetensors")))
 
     drop(hosts[3], "")

@@ -1,5 +1,6 @@
 """Steps on the relay's process and on the streams of nodes."""
 
+import asyncio
 import socket
 from contextlib import suppress
 from copy import copy
@@ -115,6 +116,15 @@ class NodeSteps(RelayWatch):
         doing = pb.Report.Activity.Value(f"ACTIVITY_{activity}")
         node.report = pb.Report(activity=doing, round=round, checkpoint=checkpoint)
         self.send_report(node)
+
+    def do_keep_reporting(self, *labels: str) -> None:
+        async def repeat() -> None:
+            while True:
+                await asyncio.sleep(self.plan.stall_seconds / 4)
+                for label in labels:
+                    self.send_report(self.nodes[label])
+
+        self.spawn(repeat())
 
     def do_complain(self, label: str, of: str, violation: bool, link_of: str | None = None) -> None:
         """`link-of` names another node, whose link it complains of."""

@@ -23,11 +23,11 @@ class ViewSteps(ChunkSteps):
                 allow=min(5, self.plan.grace_seconds),
             )
 
-    async def do_hold(self, *labels: str, **wanted: str) -> None:
+    async def do_hold(self, *labels: str, seconds: float = QUIET_SECONDS, **wanted: str) -> None:
         """For a while these views must stay so, and no chunk must come that is not owed."""
         await self.do_expect_view(*labels, **wanted)
         nodes = [self.nodes[label] for label in labels]
-        await self.within(QUIET_SECONDS, lambda: not all(_has_view(n, wanted) for n in nodes))
+        await self.within(seconds, lambda: not all(_has_view(n, wanted) for n in nodes))
         for node in nodes:
             expected = f"the View of {node.label} to keep {show(wanted)}"
             require(_has_view(node, wanted), None, expected, _seen_view(node, wanted))
