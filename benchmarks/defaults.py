@@ -1,4 +1,4 @@
-"""What each tuned default does for a CNN and for a language model. Needs torch.
+"""What each tuned default, and topsign, does for a CNN and for a language model. Needs torch.
 
 python -m benchmarks.defaults
 """
@@ -9,18 +9,20 @@ from itertools import product
 from beer_flwr.simulate.vector.simulation import Simulation
 from benchmarks.fleet import ROOT, Settings, make_fleet
 from benchmarks.results import markdown
-from benchmarks.upload import workers
+from benchmarks.upload import HALF, workers
 
 FLEET = {"fleet.nodes": 6, "fleet.topology": "regular:3"}
 CNN = {"task.use": f"{ROOT / 'clients/pytorch_client/task.py'}:make", "task.options.model": "cnn"}
 TRANSFORMER = {"task.use": f"{ROOT / 'benchmarks/language_model.py'}:make"}
+
+TOPSIGN = {HALF: {"training.compressor": HALF}}
 
 SHORT = {"training.rounds": 400}
 SHORT_TASKS = {
     "CNN, one class a node": CNN | SHORT | {"training.lr": 0.15},
     "Transformer": TRANSFORMER | SHORT | {"training.lr": 2},
 }
-SHORT_VARIANTS = {"the defaults": {}, "damping 0": {"training.damping": 0}}
+SHORT_VARIANTS = {"the defaults": {}, "damping 0": {"training.damping": 0}} | TOPSIGN
 
 LONG = {"training.rounds": 24, "training.local-steps": 50}
 MILD_SKEW = {"task.options.partition": "dirichlet:0.3"}
@@ -32,7 +34,7 @@ LONG_VARIANTS = {
     "the defaults": {},
     "tracker-interval 1": {"training.tracker-interval": 1},
     "outer-lr 1": {"training.outer-lr": 1},
-}
+} | TOPSIGN
 
 
 def figures(settings: Settings) -> list[str]:

@@ -17,14 +17,8 @@ from benchmarks.fleet import FASHION, Settings, make_fleet
 from benchmarks.results import Result
 
 GOAL, SEEDS = 0.83, (0, 1, 2)
-BOLD = "BEER, gamma 1"  # past what is safe for every task, and so no default
-ARMS = {
-    "BEER": {"algorithm": "beer"},
-    BOLD: {"algorithm": "beer", "gamma": 1},
-    "FedAvg": {"algorithm": "fedavg"},
-    "CHOCO-SGD": {"algorithm": "choco"},
-    "EF21": {"algorithm": "ef21"},
-}
+ALGORITHMS = {"BEER": "beer", "FedAvg": "fedavg", "CHOCO-SGD": "choco", "EF21": "ef21"}
+HALF = "topsign:50%"
 PETERSEN = [e for i in range(5) for e in ([i, (i + 1) % 5], [i, i + 5], [i + 5, (i + 2) % 5 + 5])]
 
 
@@ -37,7 +31,7 @@ class Trial:
     algorithm: str = "beer"
     lr: float = 0.1
     local_steps: int = 1
-    gamma: float | str = "auto"
+    compressor: str = "sign"
     seed: int = 0
 
     def settings(self, schedule: str) -> Settings:
@@ -50,7 +44,7 @@ class Trial:
             "training.rounds": self.rounds,
             "training.lr": self.lr,
             "training.local-steps": self.local_steps,
-            "training.gamma": self.gamma,
+            "training.compressor": self.compressor,
             "training.schedule": schedule,
             "training.seed": self.seed,
         }
@@ -66,10 +60,9 @@ class Reach:
 
 MILD = Trial("dirichlet:0.3", rounds=40, every=1, topology="regular:4", local_steps=100)
 EXTREME = Trial("by-label", rounds=1000, every=5, topology=PETERSEN)
-MILD_CHOICES = {arm: [(lr, 100) for lr in (0.07, 0.1, 0.15, 0.2)] for arm in ARMS if arm != BOLD}
+MILD_CHOICES = {arm: [(lr, 100) for lr in (0.07, 0.1, 0.15, 0.2)] for arm in ALGORITHMS}
 EXTREME_CHOICES = {
-    "BEER": [(0.07, 1), (0.1, 1), (0.14, 1)],
-    BOLD: [(0.1, 1), (0.14, 1), (0.2, 1)],
+    "BEER": [(0.05, 1), (0.07, 1), (0.1, 1), (0.14, 1)],
     "FedAvg": [(0.1, 1), (0.2, 1), (0.3, 1), (0.1, 3), (0.2, 3), (0.05, 10)],
     "CHOCO-SGD": [(0.02, 1), (0.05, 1)],
     "EF21": [(0.1, 1), (0.2, 1), (0.3, 1)],
@@ -112,25 +105,33 @@ def tuned(
     pool: ProcessPoolExecutor, base: Trial, arm: str, choices: list[tuple[float, int]]
 ) -> tuple[Trial, list[Reach]]:
     """The choice with the best median, and its run for each seed."""
-    trials = [replace(base, **ARMS[arm], lr=lr, local_steps=k) for lr, k in choices]
+    trials = [replace(base, algorithm=ALGORITHMS[arm], lr=lr, local_steps=k) for lr, k in choices]
     runs = [pool.map(reach, [replace(trial, seed=seed) for seed in SEEDS]) for trial in trials]
     return min(zip(trials, map(list, runs), strict=True), key=lambda pair: median_low(pair[1]))
 
 
-def compare(name: str, base: Trial, choices: dict[str, list], target: float) -> Result:
-    head = ["", "lr, local steps", "Rounds", "Upload", "Download", "Worst node at the end"]
-    table, uploads = [head], {}
+def compare(name: str, base: Trial, choices: dict[str, list], target: float) -> list[Result]:
+    table = [["", "Compressor", "lr, local steps", "Rounds", "Upload", "Download", "Worst node"]]
+    lines = [(arm, "none" if arm == "FedAvg" else "sign") for arm in choices]
+    lines += [(arm, HALF) for arm in choices if arm != "FedAvg"]
+    uploads = {}
     with workers() as pool:
-        for arm, own_choices in choices.items():
-            trial, runs = tuned(pool, base, arm, own_choices)
-            final = pool.submit(worst_node, trial)
-            uploads[arm] = sent = median(run.sent for run in runs)
+        for arm, compressor in lines:
+            trial, runs = tuned(pool, replace(base, compressor=compressor), arm, choices[arm])
+            uploads[arm, compressor] = sent = median(run.sent for run in runs)
             rounds = ", ".join(f"{run.round:g}".replace("inf", "never") for run in runs)
             sizes = map(megabytes, (sent, median(run.received for run in runs)))
-            table.append([arm, f"{trial.lr}, {trial.local_steps}", rounds, *sizes, final.result()])
-    ours, theirs = uploads["BEER"], uploads["FedAvg"]
-    figures = megabytes(ours), f"{megabytes(theirs)} on FedAvg"
-    return Result(f"Upload to reach 83%, {name}", *figures, theirs / ours, target, table=table)
+            setting = f"{trial.lr}, {trial.local_steps}"
+            table.append([arm, compressor, setting, rounds, *sizes, pool.submit(worst_node, trial)])
+        for line in table[1:]:
+            line[-1] = line[-1].result()
+    theirs, results = uploads["FedAvg", "none"], []
+    for compressor in ("sign", HALF):
+        ours, measure = uploads["BEER", compressor], f"Upload to reach 83%, {name}, {compressor}"
+        figures = megabytes(ours), f"{megabytes(theirs)} on FedAvg"
+        results.append(Result(measure, *figures, theirs / ours, target))
+    results[-1].table = table
+    return results
 
 
 def megabytes(count: float) -> str:
@@ -139,6 +140,6 @@ def megabytes(count: float) -> str:
 
 def measure() -> list[Result]:
     return [
-        compare("Dirichlet 0.3 and 100 local steps", MILD, MILD_CHOICES, 20),
-        compare("one class a node", EXTREME, EXTREME_CHOICES, 12),
+        *compare("Dirichlet 0.3 and 100 local steps", MILD, MILD_CHOICES, 20),
+        *compare("one class a node", EXTREME, EXTREME_CHOICES, 12),
     ]

@@ -44,6 +44,11 @@ BASELINES = {
 ALGORITHMS = NODE_ALGORITHMS | BASELINES
 
 
+def sends_signs(compressor: str) -> bool:
+    """These are the compressors that damping and long rounds were tuned with."""
+    return compressor.partition(":")[0] in ("sign", "topsign")
+
+
 @dataclass(frozen=True)
 class Spectrum:
     """The smallest nonzero and the largest eigenvalue of `I - W`."""
@@ -106,7 +111,7 @@ class Recipe:
             return 0.0
         if self.damping is not None:
             return self.damping
-        tuned = (self.compressor, self.momentum) == ("sign", None) and momentum >= _MOMENTUM
+        tuned = sends_signs(self.compressor) and self.momentum is None and momentum >= _MOMENTUM
         return _DAMPING if tuned else 0.0
 
     def as_run(self, lr: float | None, momentum: float | None) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from beer_flwr.core.compressors import normal_name
-from beer_flwr.core.recipe import ALGORITHMS, LONG_ROUND_STEPS, Training
+from beer_flwr.core.recipe import ALGORITHMS, LONG_ROUND_STEPS, Training, sends_signs
 from beer_flwr.errors import ConfigError, suggestion
 
 MAX_NODES = 100_000
@@ -155,7 +155,7 @@ class TrainingSection(Section):
         values: dict[str, Any] = self.model_dump(exclude={"squarm_threshold"})  # no node needs it
         values["weighting"] = self.weighting or ("examples" if flower else "uniform")
         # Tuned for these defaults alone. So `momentum = 0` gives the paper's iterates.
-        tuned = (self.algorithm, self.compressor, self.momentum) == ("beer", "sign", None)
+        tuned = (self.algorithm, self.momentum) == ("beer", None) and sends_signs(self.compressor)
         long_rounds = tuned and (flower or self.local_steps >= LONG_ROUND_STEPS)
         scaled = flower and self.lr is not None  # for a Flower app, `lr` is the same thing
         if not long_rounds:

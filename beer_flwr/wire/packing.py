@@ -23,7 +23,9 @@ def pack(payload: Payload, compressor: Compressor) -> Payload:
     if not may_pack(compressor):
         return payload
     length, strategy = compressor.scale_bytes, zlib.Z_HUFFMAN_ONLY
-    if np.count_nonzero(payload) < 0.8 * payload.size:  # such as an embedding's unused rows
+    if np.count_nonzero(payload[length:]) < 0.8 * (
+        payload.size - length
+    ):  # an embedding's idle rows
         length, strategy = payload.size, zlib.Z_RLE
     packed = deflate_start(payload, length, strategy)
     return packed if packed.size < payload.size else payload

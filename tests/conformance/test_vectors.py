@@ -81,9 +81,9 @@ class Compressor:
         kind, _, argument = entry["compressor"].partition(":")
         self.blocks = blocks(LAYOUTS[entry["layout"]])
         self.d = d = self.blocks[-1].stop
-        share = argument.endswith("%")
-        self.B = math.ceil(d * Fraction(argument[:-1]) / 100) if share else int(argument or 1)
-        self.k = min(self.B, d)
+        share, n = argument.endswith("%"), len(self.blocks) if kind == "topsign" else d
+        self.B = math.ceil(n * Fraction(argument[:-1]) / 100) if share else int(argument or 1)
+        self.k = min(self.B, n)
         self.encode = getattr(self, f"encode_{kind}")
         self.decode = getattr(self, f"decode_{kind}")
 
@@ -110,6 +110,22 @@ class Compressor:
         means = [math.fsum(abs(z[block])) / len(block) for block in self.blocks]
         e = bytes(min((bits_of(mean) + 0x400000) >> 23, 254) for mean in means)
         return e + planes([int(x < 0) for x in z], 1)
+
+    def decode_topsign(self, payload):
+        nb, z = len(self.blocks), np.zeros(self.d, f32)
+        scaled = [(e, block) for e, block in zip(payload, self.blocks, strict=False) if e]
+        words = struct.unpack(f"<{self.k}I", payload[nb:])
+        for (e, block), word in zip(scaled, words, strict=False):
+            z[block] = [from_bits((word >> i & 1) << 31 | e << 23) for i in range(len(block))]
+        return z if len(scaled) <= self.k else None
+
+    def encode_topsign(self, z, seed):
+        means = [f32(math.fsum(abs(z[block])) / len(block)) for block in self.blocks]
+        chosen = sorted(range(len(means)), key=lambda b: -means[b])[: self.k]
+        e = bytes(x * (b in chosen) for b, x in enumerate(self.encode_sign(z, seed)[: len(means)]))
+        sent = [z[block] for x, block in zip(e, self.blocks, strict=True) if x]
+        words = [sum(int(x < 0) << i for i, x in enumerate(values)) for values in sent]
+        return e + struct.pack(f"<{len(words)}I", *words).ljust(4 * self.k, b"\0")
 
     def decode_quant(self, payload):
         nb = len(self.blocks)

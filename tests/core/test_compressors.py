@@ -15,6 +15,7 @@ from beer_flwr.errors import ConfigError, PayloadError
 
 NAMES = ["none", "sign", "quant:2", "quant:4", "quant:8", "quant:16", "topk:3", "topk:10%"]
 NAMES += ["topk:100%", "randk:3", "randk:25%", "gsgd:1", "gsgd:2", "gsgd:5", "gsgd:20"]
+NAMES += ["topsign:1", "topsign:50%", "topsign:100%"]
 LAYOUT = Layout.of(
     [
         Tensor("a", (5, 9), by_row=True),
@@ -124,7 +125,14 @@ def test_a_payload_of_another_size_is_refused(name, extra):
 
 @pytest.mark.parametrize(
     ("name", "bits"),
-    [("none", 32), ("sign", 1.25), ("quant:4", 4.5), ("gsgd:5", 5), ("randk:5%", 1.6)],
+    [
+        ("none", 32),
+        ("sign", 1.25),
+        ("quant:4", 4.5),
+        ("gsgd:5", 5),
+        ("randk:5%", 1.6),
+        ("topsign:50%", 0.75),
+    ],
 )
 def test_bits_per_value(name, bits):
     assert make_compressor(name, Layout.flat(64_000)).size / 8_000 == pytest.approx(bits, abs=0.002)
@@ -146,6 +154,12 @@ def test_sign_scales_each_row_by_its_own_nearest_power_of_two():
     compressor = make_compressor("sign", Layout.of([Tensor("e", (3, 2), by_row=True)]))
     z = np.float32([1, -1.9, 0, 0, -6, 7])
     assert compressor.decode(compressor.encode(z, SEED)).tolist() == [1, -1, 0, 0, -8, 8]
+
+
+def test_topsign_ranks_blocks_before_it_rounds_their_scales():
+    compressor = make_compressor("topsign:2", Layout.of([Tensor("e", (4, 2), by_row=True)]))
+    z = np.float32([1, -1, -1.2, 1.2, -5, -3, 1.1, 1.1])
+    assert compressor.decode(compressor.encode(z, SEED)).tolist() == [0, 0, -1, 1, -4, -4, 0, 0]
 
 
 def test_gsgd_is_unbiased_but_for_tau():

@@ -135,7 +135,7 @@ def test_defaults_reach_the_mean_of_the_points(graph, nodes):
 
 @pytest.mark.parametrize("graph", ["star", "torus"])
 @pytest.mark.parametrize(
-    "compressor", ["none", "quant:2", "quant:4", "topk:20%", "randk:40%", "gsgd:5"]
+    "compressor", ["none", "quant:2", "quant:4", "topk:20%", "randk:40%", "gsgd:5", "topsign:30%"]
 )
 def test_auto_gamma_suits_every_compressor(graph, compressor):
     assert worst_error(graph, 4, Training(compressor=compressor, rounds=300)) < 1e-2

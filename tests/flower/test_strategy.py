@@ -38,7 +38,10 @@ def test_without_compression_or_momentum_its_mean_model_is_fedavgs():
 
 @pytest.mark.parametrize(
     "settings",
-    [{"compressor": name} for name in ("none", "quant:4", "topk:30%", "randk:50%", "gsgd:6")]
+    [
+        {"compressor": name}
+        for name in ("none", "quant:4", "topk:30%", "randk:50%", "gsgd:6", "topsign:50%")
+    ]
     + [{"algorithm": "choco"}, {"algorithm": "dsgd"}, {"topology": "star"}],
     ids=str,
 )

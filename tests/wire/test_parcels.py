@@ -56,7 +56,7 @@ def test_settings_and_layouts_survive_the_wire():
         ),
         max_size=3,
     ),
-    st.sampled_from(["sign", "quant:4", "randk:50%", "topk:3"]),
+    st.sampled_from(["sign", "quant:4", "randk:50%", "topk:3", "topsign:1"]),
 )
 def test_any_layout_is_refused_or_costs_a_relay_no_memory(tensors, compressor):
     with suppress(PayloadError):

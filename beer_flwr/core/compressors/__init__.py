@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from beer_flwr.core.compressors.base import Compressor, Payload
 from beer_flwr.core.compressors.dense import Gsgd, Identity, Quantize, Sign
-from beer_flwr.core.compressors.sparse import RandomK, TopK
+from beer_flwr.core.compressors.sparse import RandomK, TopK, TopSign
 from beer_flwr.core.layout import Layout
 from beer_flwr.errors import ConfigError, suggestion
 
@@ -17,7 +17,11 @@ _BY_WIDTH: dict[str, tuple[type[Quantize | Gsgd], range]] = {
     "quant": (Quantize, range(2, 17)),
     "gsgd": (Gsgd, range(1, 21)),
 }
-_BY_COUNT: dict[str, type[TopK | RandomK]] = {"topk": TopK, "randk": RandomK}
+_BY_COUNT: dict[str, type[TopK | RandomK | TopSign]] = {
+    "topk": TopK,
+    "randk": RandomK,
+    "topsign": TopSign,
+}
 
 
 def normal_name(name: str) -> str:
@@ -39,7 +43,7 @@ def make_compressor(name: str, layout: Layout) -> Compressor:
             raise ConfigError(f"{name!r} needs {widths[0]} to {widths[-1]} bits, as in '{kind}:4'.")
         return quantizer(layout, int(argument))
     if kind in _BY_COUNT:
-        count = _count(kind, argument, layout.size())
+        count = _count(kind, argument, layout.block_count if kind == "topsign" else layout.size())
         return _BY_COUNT[kind](layout, count) if count else Identity(layout)
     known = [*_PLAIN, *_BY_WIDTH, *_BY_COUNT]
     raise ConfigError(f"{kind!r} is not a compressor. {suggestion(kind, known)}")

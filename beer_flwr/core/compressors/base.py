@@ -23,6 +23,7 @@ class Compressor(ABC):
     size: int
     alpha: float  # E|C(z) - z|^2 <= (1 - alpha) |z|^2
     scale_bytes = 0  # those at the start of a payload, which take few distinct values
+    temporaries = 6  # float32 vectors' worth that it allocates at most, for estimates of memory
     draws = False  # whether it has a use for seeds
     _kernel_width = 0  # bits a value, for those that have a compiled twin
 

@@ -16,6 +16,8 @@ _FLOAT32 = np.finfo(np.float32)
 class Identity(Compressor):
     """Float32, as it is."""
 
+    temporaries = 2
+
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self.size = 4 * self.dimension
@@ -37,6 +39,8 @@ class Sign(Compressor):
     The scale byte is a float32 exponent field, so decoding only moves bits.
     """
 
+    temporaries = 3
+
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
         self.scale_bytes = layout.block_count
@@ -45,10 +49,8 @@ class Sign(Compressor):
         self.alpha = 0.75 / BLOCK
 
     def encode(self, z: Vector, seeds: Seeds) -> Payload:
-        sums = np.add.reduceat(np.abs(z), self.layout.block_starts, axis=-1, dtype=np.float64)
-        means = (sums / self.layout.block_lengths).astype(np.float32)
-        exponents = np.minimum((means.view(np.uint32) + 0x400000) >> 23, 254).astype(np.uint8)
-        return np.concatenate([exponents, bits.pack_flags(z < 0)], axis=-1)
+        scales = nearest_exponents(block_means(z, self.layout))
+        return np.concatenate([scales, bits.pack_flags(z < 0)], axis=-1)
 
     def _expand(self, payload: Payload) -> Vector:
         scales = payload[..., : self.scale_bytes].astype(np.uint32) << 23
@@ -61,6 +63,17 @@ class Sign(Compressor):
 
     def gamma(self, lmax: float) -> float:
         return min(0.7, 0.95 / lmax)
+
+
+def block_means(z: Vector, layout: Layout) -> Vector:
+    sums = np.add.reduceat(np.abs(z), layout.block_starts, axis=-1, dtype=np.float64)
+    means: Vector = (sums / layout.block_lengths).astype(np.float32)
+    return means
+
+
+def nearest_exponents(means: Vector) -> Payload:
+    exponents: Array = np.minimum((means.view(np.uint32) + 0x400000) >> 23, 254)
+    return exponents.astype(np.uint8)
 
 
 def _exact_step(step: Array, significant_bits: int, top_level: int) -> Vector:
@@ -116,6 +129,7 @@ class Gsgd(Compressor):
     negative. So the `2^width + 1` levels fit in `width` bits.
     """
 
+    temporaries = 11
     draws = True
 
     def __init__(self, layout: Layout, width: int) -> None:

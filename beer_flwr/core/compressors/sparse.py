@@ -1,13 +1,25 @@
-"""Compressors that send `count` coordinates exactly and leave the rest at zero."""
+"""Compressors that send `count` coordinates or blocks, and leave the rest at zero."""
+
+from functools import cached_property
 
 import numpy as np
 
 from beer_flwr.core import random
 from beer_flwr.core.compressors import bits
 from beer_flwr.core.compressors.base import Compressor, Payload
-from beer_flwr.core.layout import Array, Layout, Vector
+from beer_flwr.core.compressors.dense import Sign, block_means, nearest_exponents
+from beer_flwr.core.layout import BLOCK, Array, Layout, Vector
 from beer_flwr.core.random import Seeds
 from beer_flwr.errors import PayloadError
+
+
+def _largest(magnitudes: Vector, count: int) -> Array:
+    """Marks so many, the lowest index first among equals."""
+    cut = np.partition(magnitudes, -count, axis=-1)[..., -count, None]
+    above, level = magnitudes > cut, magnitudes == cut
+    room = count - above.sum(axis=-1, keepdims=True)
+    marks: Array = above | (level & (level.cumsum(axis=-1) <= room))
+    return marks
 
 
 class _Sparse(Compressor):
@@ -30,7 +42,7 @@ class _Sparse(Compressor):
 
 
 class TopK(_Sparse):
-    """The largest values by magnitude, lowest index first among equals.
+    """The largest values by magnitude.
 
     Indices are in Elias-Fano code: the low bits of each, then the high bits in unary. That is
     within a bit per index of their entropy, at a fixed size.
@@ -44,11 +56,7 @@ class TopK(_Sparse):
         self.size = self._high_start + bits.packed_size(self._high_flags)
 
     def encode(self, z: Vector, seeds: Seeds) -> Payload:
-        magnitudes = np.abs(z)
-        cut = np.partition(magnitudes, -self._count, axis=-1)[..., -self._count, None]
-        above, level = magnitudes > cut, magnitudes == cut
-        room = self._count - above.sum(axis=-1, keepdims=True)
-        indices = self._positions(above | (level & (level.cumsum(axis=-1) <= room)))
+        indices = self._positions(_largest(np.abs(z), self._count))
         high = np.zeros((*z.shape[:-1], self._high_flags), np.bool_)
         np.put_along_axis(high, (indices >> self._low_width) + np.arange(self._count), True, -1)
         places = [bits.pack_integers(indices, self._low_width), bits.pack_flags(high)]
@@ -100,3 +108,64 @@ class RandomK(_Sparse):
 
     def gamma(self, lmax: float) -> float:
         return self.alpha / 2
+
+
+class TopSign(Compressor):
+    """`sign` for the blocks of the largest mean magnitude. The others get a scale of zero.
+
+    All the scales are followed by `count` words, with the signs of the blocks that have a scale.
+    They are ranked before rounding: with ties between equal scales broken blindly, runs diverge.
+    """
+
+    def __init__(self, layout: Layout, count: int) -> None:
+        super().__init__(layout)
+        self._count, self._sign = count, Sign(layout)
+        self._share = count / layout.block_count
+        self.scale_bytes = layout.block_count
+        self.size = self.scale_bytes + count * BLOCK // 8
+        self.alpha = self._share * 0.75 / BLOCK**2  # a block of one may displace a full one
+
+    def encode(self, z: Vector, seeds: Seeds) -> Payload:
+        means = block_means(z, self.layout)
+        scales = nearest_exponents(means) * _largest(means, self._count)
+        flags = np.zeros((*scales.shape, BLOCK), np.bool_)
+        flags[self._in_use(scales)] = (z < 0).ravel()
+        words = bits.from_bytes(bits.pack_flags(flags.reshape(*z.shape[:-1], -1)), "<u4")
+        sent = np.take_along_axis(words * (scales > 0), self._senders(scales), axis=-1)
+        return np.concatenate([scales, bits.to_bytes(sent, "<u4")], axis=-1)
+
+    def add(self, copy: Vector, payload: Payload) -> None:
+        self._require_size(payload)
+        self._sign.add(copy, self._as_sign(payload))
+
+    def _expand(self, payload: Payload) -> Vector:
+        return self._sign.decode(self._as_sign(payload))
+
+    def _as_sign(self, payload: Payload) -> Payload:
+        scales = payload[..., : self.scale_bytes]
+        if (np.count_nonzero(scales, axis=-1) > self._count).any():
+            raise PayloadError(f"a topsign payload with more than {self._count} scales")
+        words = np.zeros(scales.shape, np.uint32)
+        sent = bits.from_bytes(payload[..., self.scale_bytes :], "<u4")
+        np.put_along_axis(words, self._senders(scales), sent, axis=-1)
+        flags = bits.unpack_flags(
+            bits.to_bytes(words * (scales > 0), "<u4"), self.scale_bytes * BLOCK
+        )
+        flags = flags.reshape(*scales.shape, BLOCK)[self._in_use(scales)]
+        signs = bits.pack_flags(flags.reshape(*scales.shape[:-1], self.dimension))
+        return np.concatenate([scales, signs], axis=-1)
+
+    def _senders(self, scales: Payload) -> Array:
+        """The block of each word. Spare words fall to blocks without a scale."""
+        return np.argsort(scales == 0, axis=-1, kind="stable")[..., : self._count]
+
+    def _in_use(self, scales: Payload) -> Array:
+        """Which bits of each block's word stand for a value."""
+        return np.broadcast_to(self._places, (*scales.shape, BLOCK))
+
+    @cached_property
+    def _places(self) -> Array:
+        return np.arange(BLOCK) < self.layout.block_lengths[:, None]
+
+    def gamma(self, lmax: float) -> float:
+        return self._sign.gamma(lmax) * min(1, 2 * self._share)

@@ -2,21 +2,21 @@
 
 import psutil
 
+from beer_flwr.core.compressors import make_compressor
 from beer_flwr.core.layout import Layout, Role
 from beer_flwr.core.recipe import Recipe
 from beer_flwr.core.topology import Topology
 from beer_flwr.simulate.memory import require_memory
 
-# Float32 vectors that a node has at the peak of a round, besides its flows. Tests hold these.
+# Float32 vectors that a node has at the peak of a round, besides its flows and its compressor's.
 _VECTORS = 10
-_COMPRESSING = {"none": 2, "sign": 3, "quant": 6, "topk": 6, "randk": 6, "gsgd": 11}
 _NODE_BYTES, _LINK_BYTES = 3000, 200
 _NOISE_BYTES = 32e6  # a process may grow by this much for reasons of its own
 
 
 def array_bytes(recipe: Recipe, layout: Layout, topology: Topology) -> int:
     used = [recipe.compressor, recipe.closing_compressor]
-    vectors = _VECTORS + max(_COMPRESSING[name.partition(":")[0]] for name in used)
+    vectors = _VECTORS + max(make_compressor(name, layout).temporaries for name in used)
     node = 4 * (vectors * layout.size() + 5 * layout.size(Role.BUFFER)) + _NODE_BYTES
     link = 4 * layout.size() * recipe.tracking + _LINK_BYTES
     return topology.nodes * node + 2 * len(topology.edges) * link

@@ -203,6 +203,7 @@ def test_tasks_that_cannot_fit_are_refused_before_most_are_made(monkeypatch):
         ("beer", "topk:10%", "complete"),
         ("beer", "randk:50%", "ring"),
         ("beer", "quant:16", "ring"),
+        ("beer", "topsign:50%", "ring"),
         ("gt", "none", "star"),
         ("squarm", "gsgd:5", "ring"),
         ("deepsqueeze", "sign", "ring"),
