@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, beer
 
 HEAVY = {"torch", "flwr", "matplotlib", "scipy"}
 
@@ -53,3 +53,8 @@ def test_nothing_heavy_is_imported(module, unwanted):
     script = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not unwanted & set(loaded)
+
+
+def test_help_is_plain_and_whole():
+    assert "...\n" not in beer("--help").stdout.partition("Commands:")[2]
+    assert " [required]" in beer("client", "--help").stdout

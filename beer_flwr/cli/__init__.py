@@ -8,6 +8,8 @@ import typer
 from beer_flwr.cli import admin, compare, conformance, deploy, report, simulate
 from beer_flwr.errors import BeerError
 
+typer.core.HAS_RICH = False  # or typer 0.20 escapes the brackets in plain help, as in `\[required]`
+
 app = typer.Typer(
     help="Compressed decentralized learning with BEER. Start with `beer simulate`.",
     no_args_is_help=True,

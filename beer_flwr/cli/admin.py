@@ -21,7 +21,7 @@ def status(
     ] = False,
     insecure: Insecure = False,
 ) -> None:
-    """Show each node's round, loss and bytes, and who is holding the fleet up."""
+    """Show each node's progress, and who holds the fleet up."""
     import asyncio
 
     from beer_flwr.cli.status import show_status
@@ -57,7 +57,10 @@ def apply(
     ] = False,
     insecure: Insecure = False,
 ) -> None:
-    """Give the running fleet what `beer init` changed: devices, the graph, or a new run."""
+    """Give the running fleet what `beer init` changed.
+
+    That may be its devices, its graph, or a new run.
+    """
     import asyncio
 
     changes = asyncio.run(_connect(admin, insecure).apply(replace_run=replace_run))

@@ -47,7 +47,7 @@ def compare(
         typer.Option(metavar="DIR", help="Where the results go. Default: a new folder in runs/."),
     ] = None,
 ) -> None:
-    """Compare algorithms or settings on one task, in the vector engine."""
+    """Compare algorithms or settings on one task."""
     from beer_flwr.cli.comparison_display import StudyProgress, show_results
     from beer_flwr.fleet.config import load_fleet
     from beer_flwr.report.run_folder import RunFolder

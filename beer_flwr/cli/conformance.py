@@ -44,7 +44,7 @@ def conformance(
         bool, typer.Option("--list", help="Show the cases with their rules and features.")
     ] = False,
 ) -> None:
-    """Test a client or a relay against the protocol's specification.
+    """Test a client or a relay against the protocol.
 
     Example: beer conformance client -- beer client
     """

@@ -58,6 +58,11 @@ KERNEL void descend(float *restrict x, const float *restrict v, int64_t size, fl
     for (int64_t i = 0; i < size; i++) x[i] -= lr * v[i];
 }
 
+/* A later block's two cache lines. With so many streams, the processor's own guesses come late. */
+INLINE void fetch_ahead(const float *block) {
+    __builtin_prefetch(block + 12 * BLOCK), __builtin_prefetch(block + 12 * BLOCK + BLOCK / 2);
+}
+
 /* `count` values of `type` from `at` on. So few that their sums stay in registers. */
 #define PULL(type, count)                                                                      \
     {                                                                                          \
@@ -84,7 +89,14 @@ KERNEL void add_pulls(float *total, const float *ours, int64_t rows, int64_t siz
                       const float *weights, float factor) {
     for (int64_t row = 0; row < rows; row++, total += size, ours += size) {
         int64_t at = 0;
-        for (; at + BLOCK <= size; at += BLOCK) PULL(Floats8, OCTETS)
+        for (; at + BLOCK <= size; at += BLOCK) {
+            fetch_ahead(total + at), fetch_ahead(ours + at);
+            for (int64_t link = firsts[row]; link < firsts[row + 1]; link++) {
+                fetch_ahead(theirs[link] + at);
+                if (flows) fetch_ahead(flows[link] + at);
+            }
+            PULL(Floats8, OCTETS)
+        }
         for (; at < size; at++) PULL(float, 1)
     }
 }
