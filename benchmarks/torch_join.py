@@ -1,8 +1,9 @@
 """Trains clients/pytorch_client through `join`: a relay, and a train.py process for each node.
 
-python -m benchmarks.torch_join [ARGUMENTS OF train.py]
+python -m benchmarks.torch_join [--compressor NAME] [ARGUMENTS OF train.py]
 """
 
+import argparse
 import os
 import sys
 
@@ -13,8 +14,11 @@ CLIENT = ROOT / "clients" / "pytorch_client"
 
 def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
-    with deploy({}, CLIENT / "fleet.toml") as fleet:
-        summaries = fleet.train(sys.executable, CLIENT / "train.py", *sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compressor", default="sign")
+    own, rest = parser.parse_known_args()
+    with deploy({"training.compressor": own.compressor}, CLIENT / "fleet.toml") as fleet:
+        summaries = fleet.train(sys.executable, CLIENT / "train.py", *rest)
     nodes = [summary.nodes[0] for summary in summaries]
     accuracies = [node.metrics["accuracy"] for node in nodes]
     sender = max(nodes, key=lambda node: node.bytes_sent)

@@ -74,8 +74,8 @@ def fashion_by_label(data, quick):
     )
     if not quick:
         finding.claims["BEER on a ring ends above 84%"] = results["BEER, ring"]["worst"] > 0.84
-        finding.claims["BEER reaches 83% on under half of FedAvg's upload, on every graph"] = all(
-            results[label]["upload"] < results["FedAvg"]["upload"] / 2
+        finding.claims["BEER reaches 83% on a third of FedAvg's upload, on every graph"] = all(
+            results[label]["upload"] < results["FedAvg"]["upload"] / 3
             for label in runs
             if label.startswith("BEER")
         )
@@ -93,8 +93,8 @@ def fashion_local_steps(data, quick):
         "Fashion-MNIST, Dirichlet 0.3, 100 local steps", data, runs, every=1
     )
     if not quick:
-        finding.claims["BEER reaches 83% on a fifth of FedAvg's upload"] = (
-            results["BEER, 4-regular"]["upload"] < results["FedAvg"]["upload"] / 5
+        finding.claims["BEER reaches 83% on a tenth of FedAvg's upload"] = (
+            results["BEER, 4-regular"]["upload"] < results["FedAvg"]["upload"] / 10
         )
     return finding
 

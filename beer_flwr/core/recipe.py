@@ -11,7 +11,7 @@ from beer_flwr.errors import ConfigError
 DEFAULT_LR = 0.3
 CLOSING_GAMMA = 0.8
 _MOMENTUM = 0.9
-_DAMPING = 1.4
+_LEAST_DAMPING, _MOST_DAMPING = 0.7, 1.4  # on a graph that mixes slowly, much of it causes swings
 _MANY_LOCAL_STEPS = 5
 LONG_ROUND_STEPS = 50
 LONG_ROUND_MOMENTUM = 0.5
@@ -76,6 +76,7 @@ class Recipe:
     tracker_interval: int
     outer_lr: float
     damping: float | None
+    gap: float
 
     @property
     def last_round(self) -> int:
@@ -112,7 +113,7 @@ class Recipe:
         if self.damping is not None:
             return self.damping
         tuned = sends_signs(self.compressor) and self.momentum is None and momentum >= _MOMENTUM
-        return _DAMPING if tuned else 0.0
+        return min(_MOST_DAMPING, max(_LEAST_DAMPING, 4 * self.gap)) if tuned else 0.0
 
     def as_run(self, lr: float | None, momentum: float | None) -> dict[str, Any]:
         """The numbers that a node works with whose task prefers these."""
@@ -193,4 +194,5 @@ class Training:
             tracker_interval=interval,
             outer_lr=self.outer_lr or (_LONG_ROUND_OUTER_LR if may_overshoot else 1),
             damping=self.damping,
+            gap=spectrum.gap,
         )

@@ -782,6 +782,7 @@ class Recipe(google.protobuf.message.Message):
     TRACKER_INTERVAL_FIELD_NUMBER: builtins.int
     OUTER_LR_FIELD_NUMBER: builtins.int
     DAMPING_FIELD_NUMBER: builtins.int
+    GAP_FIELD_NUMBER: builtins.int
     tracking: builtins.bool
     compressor: builtins.str
     closing_compressor: builtins.str
@@ -801,6 +802,8 @@ class Recipe(google.protobuf.message.Message):
     """Multiplies each round's gradient. 0 means 1."""
     damping: builtins.float
     """How far a step leans towards the neighbours' trackers. Where absent, each node chooses."""
+    gap: builtins.float
+    """Plan.gap when the run began. It serves only what a node chooses for itself."""
     def __init__(
         self,
         *,
@@ -819,9 +822,10 @@ class Recipe(google.protobuf.message.Message):
         tracker_interval: builtins.int = ...,
         outer_lr: builtins.float = ...,
         damping: builtins.float | None = ...,
+        gap: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_damping", b"_damping", "_lr", b"_lr", "_momentum", b"_momentum", "damping", b"damping", "lr", b"lr", "momentum", b"momentum"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_damping", b"_damping", "_lr", b"_lr", "_momentum", b"_momentum", "closing_compressor", b"closing_compressor", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "damping", b"damping", "decay", b"decay", "gamma", b"gamma", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "rounds", b"rounds", "seed", b"seed", "tracker_interval", b"tracker_interval", "tracking", b"tracking", "weigh_examples", b"weigh_examples"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_damping", b"_damping", "_lr", b"_lr", "_momentum", b"_momentum", "closing_compressor", b"closing_compressor", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "damping", b"damping", "decay", b"decay", "gamma", b"gamma", "gap", b"gap", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "rounds", b"rounds", "seed", b"seed", "tracker_interval", b"tracker_interval", "tracking", b"tracking", "weigh_examples", b"weigh_examples"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_damping", b"_damping"]) -> typing.Literal["damping"] | None: ...
     @typing.overload

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from beer_flwr.core.layout import Layout
-from beer_flwr.core.recipe import Training
+from beer_flwr.core.recipe import Spectrum, Training
 from beer_flwr.core.topology import listed_topology, named_topology
 from beer_flwr.errors import DivergedError
 from tests.support import quadratic
@@ -88,8 +88,14 @@ def test_damped_nodes_compute_the_matrix_form(momentum, rounds):
     ],
 )
 def test_only_the_defaults_are_damped_unasked(settings, preferred_momentum, damping):
-    recipe = Training(**settings).resolve(Layout.flat(8), 5, KITE.spectrum)
+    recipe = Training(**settings).resolve(Layout.flat(8), 5, Spectrum(1, 1))
     assert recipe.as_run(None, preferred_momentum)["damping"] == damping
+
+
+@pytest.mark.parametrize(("gap", "damping"), [(0.01, 0.7), (0.25, 1), (0.5, 1.4)])
+def test_a_graph_that_mixes_slowly_gets_less_damping(gap, damping):
+    recipe = Training().resolve(Layout.flat(8), 5, Spectrum(gap, 1))
+    assert recipe.as_run(None, None)["damping"] == damping
 
 
 def test_damping_holds_nodes_together_whose_own_losses_curve_down():
