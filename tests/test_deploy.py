@@ -25,7 +25,7 @@ def unit(name):
 @pytest.mark.parametrize("path", sorted(DEPLOY.glob("systemd/*")), ids=lambda path: path.name)
 def test_systemd_accepts_the_unit(path, tmp_path):
     copy = tmp_path / path.name
-    copy.write_text(path.read_text().replace("/opt/beer/bin/beer", sys.executable))
+    copy.write_text(path.read_text().replace("/opt/beer/bin/beer", f'"{sys.executable}"'))
     result = subprocess.run(["systemd-analyze", "verify", copy], capture_output=True, text=True)
     assert result.returncode == 0 and path.name not in result.stderr, result.stderr
 

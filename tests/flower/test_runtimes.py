@@ -91,6 +91,7 @@ def in_one_process(folder, nodes, **run_config):
     return saved_model(folder)
 
 
+@pytest.mark.skipif(" " in sys.prefix, reason="Flower fails when installed in a path with a space")
 def test_the_simulation_runtime(example, offline):
     log = shell(example, MANUAL.sample("sh", "num-supernodes=10"), offline)
     assert log.count("Relayed the deltas of 10 nodes") == ROUNDS
