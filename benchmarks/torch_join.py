@@ -15,9 +15,10 @@ CLIENT = ROOT / "clients" / "pytorch_client"
 def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--compressor", default="sign")
+    parser.add_argument("--compressor")
     own, rest = parser.parse_known_args()
-    with deploy({"training.compressor": own.compressor}, CLIENT / "fleet.toml") as fleet:
+    settings = {"training.compressor": own.compressor} if own.compressor else {}
+    with deploy(settings, CLIENT / "fleet.toml") as fleet:
         summaries = fleet.train(sys.executable, CLIENT / "train.py", *rest)
     nodes = [summary.nodes[0] for summary in summaries]
     accuracies = [node.metrics["accuracy"] for node in nodes]
