@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-SOURCE, LIBRARY = "beer_flwr/core/kernels.c", "beer_flwr/core/libkernels.so"
+SOURCES, LIBRARY = "beer_flwr/core", "beer_flwr/core/libkernels.so"
 FLAGS = ["-O3", "-ffp-contract=off", "-shared", "-fPIC"]
 
 
@@ -16,8 +16,10 @@ class Kernels(BuildHookInterface):
     def initialize(self, version, build_data):
         compiler = shlex.split(os.environ.get("CC", "cc"))
         Path(self.root, LIBRARY).unlink(missing_ok=True)
+        sources = sorted(Path(self.root, SOURCES).rglob("*.c"))
+        command = [*compiler, *FLAGS, *sources, "-o", LIBRARY, "-lm"]
         try:
-            subprocess.run([*compiler, *FLAGS, SOURCE, "-o", LIBRARY], cwd=self.root, check=True)
+            subprocess.run(command, cwd=self.root, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"No compiled kernels, so NumPy does their work: {error}")
             return

@@ -31,6 +31,8 @@ class DivergedError(BeerError):
 class PayloadError(BeerError):
     """Received bytes are not a valid encoding. The sender is at fault."""
 
+    index: int = 0  # among several payloads, the position of the invalid one
+
 
 class StorageError(BeerError):
     """A file could not be written or read back."""

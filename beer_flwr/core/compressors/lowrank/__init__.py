@@ -1,0 +1,5 @@
+"""`lowrank`: few bytes that keep a share of a vector's energy. docs/lowrank.md has the format."""
+
+from beer_flwr.core.compressors.lowrank.compressor import LowRank
+
+__all__ = ["LowRank"]

@@ -1,0 +1,408 @@
+/* Writes and decodes lowrank payloads, as docs/lowrank.md specifies them. The twin of coder.py,
+ * stream.py and expand.py, so build it without fused multiply-add (-ffp-contract=off).
+ *
+ * One description of the stream serves both ways: each code_ function takes what to write, which
+ * a reader ignores, and returns what the stream holds.
+ */
+
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common.h"
+
+enum { MAX_RANK = 128, MAX_PATCH = 64, MAX_LEVEL = 32767, GAIN_LIMIT = 1024 };
+enum { FIRST_GAIN = -64, DIRECT_OFFSET = 24 };
+enum { RUN = 16, QUIET = 1024, UNARY = 15, CLASSES = 24, MAX_PREFIX = 16 };
+enum { DIRECTIONS, COEFFICIENTS, DIRECT, KINDS };
+
+typedef struct { int64_t rows, columns; } Shape;
+typedef struct {
+    int64_t rank, patch, gains, directions, coefficients; /* the last three are addresses */
+    int64_t gain, levels;                                 /* an address, or 0 for no levels */
+} Part;
+#define AT(type, address) ((type *)(uintptr_t)(address))
+
+INLINE int bit_length(uint32_t x) { return x ? 32 - __builtin_clz(x) : 0; }
+
+/* ---- The range coder ---- */
+
+#define CERTAIN (1u << 24)
+
+typedef struct { uint32_t zero, seen; } Context; /* `zero` is the chance of a 0 */
+typedef struct {
+    uint32_t low, high, value;
+    uint8_t *bytes;
+    int64_t size, at;
+    int invalid;
+} Coder;
+
+INLINE uint32_t next_byte(Coder *c) { return c->at++ < c->size ? c->bytes[c->at - 1] : 0; }
+INLINE void put_byte(Coder *c, uint32_t byte) {
+    if (c->at++ < c->size) c->bytes[c->at - 1] = byte;
+}
+
+INLINE int code_chance(Coder *c, int writing, uint32_t zero, int bit) {
+    uint32_t split = c->low + (uint32_t)((uint64_t)(c->high - c->low) * zero >> 24);
+    if (!writing) bit = c->value > split;
+    if (bit) c->low = split + 1;
+    else c->high = split;
+    while ((c->low ^ c->high) >> 24 == 0) {
+        if (writing) put_byte(c, c->low >> 24);
+        else c->value = c->value << 8 | next_byte(c);
+        c->low <<= 8, c->high = c->high << 8 | 255;
+    }
+    return bit;
+}
+
+INLINE int code_bit(Coder *c, int writing, Context *context, int bit) {
+    bit = code_chance(c, writing, context->zero, bit);
+    int shift = bit_length(context->seen) - 1;
+    if (bit) context->zero -= context->zero >> shift;
+    else context->zero += (CERTAIN - context->zero) >> shift;
+    context->seen += context->seen < 256;
+    return bit;
+}
+
+INLINE int code_plain(Coder *c, int writing, int count, int number) {
+    int result = 0;
+    while (count--) result = 2 * result + code_chance(c, writing, CERTAIN / 2, number >> count & 1);
+    return result;
+}
+
+/* An Exp-Golomb code of order 2, whose prefix adapts. */
+INLINE int code_number(Coder *c, int writing, Context *prefix, int number) {
+    int width = 2;
+    while (code_bit(c, writing, prefix + width - 2, (number + 4) >> (width + 1) != 0))
+        if (++width - 2 == MAX_PREFIX) return c->invalid = 1, 0;
+    return (1 << width) + code_plain(c, writing, width, number + 4) - 4;
+}
+
+/* ---- The stream ---- */
+
+typedef struct { Context run[CLASSES], above[3][CLASSES], sign[3]; } LevelContexts;
+typedef struct {
+    Coder coder;
+    LevelContexts levels[KINDS];
+    Context more[2], direct, patch[MAX_PREFIX], gains[MAX_PREFIX], escape[MAX_PREFIX];
+    int gain;
+} Stream;
+
+static void fill(Context *contexts, int count, int seen) {
+    while (count--) contexts[count] = (Context){CERTAIN / 2, seen};
+}
+
+static Context prior(uint64_t zeros, uint64_t ones) {
+    return (Context){CERTAIN * zeros / (zeros + ones), 24};
+}
+
+static void start(Stream *s, uint8_t *bytes, int64_t size) {
+    s->coder = (Coder){.high = UINT32_MAX, .bytes = bytes, .size = size};
+    s->gain = FIRST_GAIN;
+    fill(s->more, 2, 4), fill(&s->direct, 1, 4), fill(s->patch, MAX_PREFIX, 4);
+    fill(s->gains, MAX_PREFIX, 4), fill(s->escape, MAX_PREFIX, 4);
+    for (LevelContexts *each = s->levels; each < s->levels + KINDS; each++) {
+        fill(each->sign, 3, 32);
+        for (int k = 0; k < CLASSES; k++) {
+            uint64_t mean = (uint64_t)(2 + k % 2) << k / 2; /* in units of 1/256 */
+            each->run[k] = prior(256, mean);
+            each->above[0][k] = prior(192, mean + 4);
+            each->above[1][k] = each->above[2][k] = prior(384, mean + 16);
+        }
+    }
+}
+
+/* Two classes to an octave, from 2 on. */
+INLINE int class_of(uint32_t x) {
+    int octave = bit_length(x | 2) - 2;
+    return least(2 * octave + (x >> octave & 1), CLASSES - 1);
+}
+
+/* `sums` has, for each of `period` columns, the magnitudes that earlier lines had there. A
+ * reader's levels begin as zeros. */
+INLINE void code_levels(Stream *s, int writing, int kind, int16_t *levels, int64_t count,
+                        uint16_t *sums, int64_t period) {
+    Coder coder = s->coder, *c = &coder; /* a copy that can stay in registers */
+    LevelContexts *contexts = s->levels + kind;
+    uint32_t recent = 1 << 15, usual = (sums[0] + 3) << 8;
+    int last_sign = 0;
+    for (int64_t i = 0, column = 0; i < count; i++, column++) {
+        int known = 0;
+        if (recent < QUIET && count - i >= RUN) {
+            int first = 0;
+            while (writing && first < RUN && !levels[i + first]) first++;
+            known = code_bit(c, writing, contexts->run + class_of(recent >> 4), first < RUN);
+            first = known ? code_plain(c, writing, 4, first) : RUN - 1;
+            i += first, column += first, last_sign = 0;
+            if (!known) {
+                recent -= recent >> 2;
+                continue;
+            }
+        }
+        if (column >= period) column %= period;
+        uint32_t here = sums[column] + 3;
+        usual += (here << 4) - (usual >> 4);
+        int class = class_of((recent + 512) * ((here << 14) / usual) >> 14);
+        int level = writing ? levels[i] : 0, wanted = abs(level), size = known;
+        while (size < UNARY &&
+               code_bit(c, writing, &contexts->above[least(size, 2)][class], wanted > size))
+            size++;
+        recent += (size << 12) - (recent >> 4);
+        if (!size) {
+            last_sign = 0;
+            continue;
+        }
+        sums[column] = least(sums[column] + size, 60000);
+        if (size == UNARY) size += code_number(c, writing, s->escape, wanted - UNARY);
+        if (size > MAX_LEVEL) c->invalid = 1;
+        if (c->invalid) break;
+        int negative = code_bit(c, writing, contexts->sign + last_sign, level < 0);
+        last_sign = 1 + negative;
+        if (!writing) levels[i] = negative ? -size : size;
+    }
+    s->coder = coder;
+}
+
+INLINE int code_gain(Stream *s, int writing, int gain) {
+    int change = gain - s->gain;
+    int number = code_number(&s->coder, writing, s->gains, change < 0 ? ~change * 2 + 1 : change * 2);
+    s->gain += number % 2 ? ~(number / 2) : number / 2;
+    return s->gain;
+}
+
+/* The columns by which direct levels are told apart: one for a vector. */
+INLINE int64_t period_of(Shape shape) { return shape.rows > 1 ? shape.columns : 1; }
+INLINE int64_t max_rank(Shape shape) {
+    int64_t shorter = least(shape.rows, shape.columns);
+    return shorter > 1 ? least(shorter, MAX_RANK) : 0;
+}
+
+/* `sums` has room for the rows and the columns. */
+INLINE void code_factors(Stream *s, int writing, Shape shape, Part *part, uint16_t *sums) {
+    Coder *c = &s->coder;
+    int64_t shorter = least(shape.rows, shape.columns), longer = most(shape.rows, shape.columns), k;
+    for (k = 0; k < max_rank(shape) && code_bit(c, writing, s->more + (k > 0), k < part->rank); k++) {
+        if (k == 0) {
+            memset(sums, 0, (shorter + longer) * sizeof *sums);
+            part->patch = 1 + code_number(c, writing, s->patch, part->patch - 1);
+            if (part->patch > MAX_PATCH || longer % (part->patch * part->patch)) c->invalid = 1;
+        }
+        int32_t *gain = AT(int32_t, part->gains) + k;
+        int16_t *direction = AT(int16_t, part->directions) + k * shorter;
+        int16_t *coefficients = AT(int16_t, part->coefficients) + k * longer;
+        *gain = code_gain(s, writing, writing ? *gain : 0);
+        if (abs(*gain) >= GAIN_LIMIT) c->invalid = 1;
+        if (c->invalid) return;
+        if (!writing) memset(direction, 0, 2 * shorter), memset(coefficients, 0, 2 * longer);
+        code_levels(s, writing, DIRECTIONS, direction, shorter, sums, shorter);
+        code_levels(s, writing, COEFFICIENTS, coefficients, longer, sums + shorter, longer);
+    }
+    part->rank = k;
+}
+
+/* Whether the tensor has direct levels. */
+INLINE int code_direct(Stream *s, int writing, Shape shape, Part *part, uint16_t *sums) {
+    int64_t size = shape.rows * shape.columns;
+    if (!code_bit(&s->coder, writing, &s->direct, part->levels != 0)) return 0;
+    part->gain = code_gain(s, writing, part->gain - DIRECT_OFFSET) + DIRECT_OFFSET;
+    if (llabs(part->gain) >= GAIN_LIMIT) return s->coder.invalid = 1, 0;
+    memset(sums, 0, period_of(shape) * sizeof *sums);
+    if (!writing) memset(AT(int16_t, part->levels), 0, 2 * size);
+    code_levels(s, writing, DIRECT, AT(int16_t, part->levels), size, sums, period_of(shape));
+    return 1;
+}
+
+static uint16_t *room_for_sums(const Shape *shapes, int64_t count) {
+    int64_t size = 1;
+    for (int64_t t = 0; t < count; t++) size = most(size, shapes[t].rows + period_of(shapes[t]));
+    return malloc(size * sizeof(uint16_t));
+}
+
+/* The payload's length, or INVALID if it would exceed `limit`. */
+int64_t lowrank_write(const Shape *shapes, int64_t count, Part *parts, uint8_t *bytes,
+                      int64_t limit) {
+    Stream s;
+    Coder *c = &s.coder;
+    uint16_t *sums = room_for_sums(shapes, count);
+    if (!sums) return NO_MEMORY;
+    start(&s, bytes, limit);
+    for (int64_t t = 0; t < count; t++) {
+        code_factors(&s, 1, shapes[t], parts + t, sums);
+        code_direct(&s, 1, shapes[t], parts + t, sums);
+    }
+    free(sums);
+    /* A reader supplies zeros after the end, so one byte names a value between low and high. */
+    put_byte(c, c->low ? c->high >> 24 : 0);
+    if (c->invalid || c->at > limit) return INVALID;
+    while (c->at > 1 && !bytes[c->at - 1]) c->at--;
+    return c->at;
+}
+
+/* ---- From levels to values ---- */
+
+static void fill_basis(double *basis, int side) {
+    for (int f = 0; f < side; f++)
+        for (int x = 0; x < side; x++) {
+            double cosine = cos(3.141592653589793 * f * (2 * x + 1) / (2 * side));
+            basis[f * side + x] = rint(32768 * sqrt((f ? 2.0 : 1.0) / side) * cosine) / 32768;
+        }
+}
+
+/* Undoes the cosine transform of one line. No sum is rounded, so their order does not matter. */
+INLINE void restore(double *restrict line, const int16_t *levels, int64_t length, int side,
+                    const double *basis, const int *order) {
+    int64_t patches = length / (side * side);
+    memset(line, 0, length * sizeof *line);
+    for (int64_t p = 0; p < patches; p++, line += side * side)
+        for (int a = 0; a < side; a++) {
+            double row[MAX_PATCH];
+            int any = 0;
+            for (int x = 0; x < side; x++) row[x] = 0;
+            for (int b = 0; b < side; b++) {
+                int level = levels[order[a * side + b] * patches + p];
+                if (!level) continue;
+                any = 1;
+                for (int x = 0; x < side; x++) row[x] += level * basis[b * side + x];
+            }
+            for (int y = 0; any && y < side; y++)
+                for (int x = 0; x < side; x++) line[y * side + x] += basis[a * side + y] * row[x];
+        }
+}
+
+/* The coefficients of all products, times their scales. */
+KERNEL static void expand(double *lines, const Part *part, int64_t length) {
+    int side = part->patch, order[MAX_PATCH * MAX_PATCH], next = 0;
+    double basis[MAX_PATCH * MAX_PATCH];
+    fill_basis(basis, side);
+    for (int sum = 0; sum < 2 * side - 1; sum++)
+        for (int a = most(0, sum - side + 1); a < side && a <= sum; a++)
+            order[a * side + sum - a] = next++;
+    for (int64_t k = 0; k < part->rank; k++) {
+        const int16_t *levels = AT(int16_t, part->coefficients) + k * length;
+        double *line = lines + k * length, scale = scale_of(AT(int32_t, part->gains)[k]);
+        if (side == 1)
+            for (int64_t i = 0; i < length; i++) line[i] = levels[i];
+        else if (side == 3) /* the usual filter, whose loops the compiler then unrolls */
+            restore(line, levels, length, 3, basis, order);
+        else
+            restore(line, levels, length, side, basis, order);
+        for (int64_t i = 0; i < length; i++) line[i] *= scale;
+    }
+}
+
+/* Turns both factors into integers whose product is exact in float32. Returns what 1 stands for. */
+KERNEL static double to_integers(float *directions, float *coefficients, const double *lines,
+                                 const Part *part, int64_t shorter, int64_t longer) {
+    const int16_t *levels = AT(int16_t, part->directions);
+    double bound = 0;
+    for (int64_t k = 0; k < part->rank; k++) {
+        int top = 1;
+        union { int64_t bits; double value; } peak = {0}; /* magnitudes order as their bits do */
+        for (int64_t i = k * shorter; i < (k + 1) * shorter; i++)
+            directions[i] = levels[i], top = abs(levels[i]) > top ? abs(levels[i]) : top;
+        for (int64_t i = k * longer; i < (k + 1) * longer; i++) {
+            int64_t bits;
+            memcpy(&bits, lines + i, sizeof bits);
+            peak.bits = most(peak.bits, bits & INT64_MAX);
+        }
+        bound += top * peak.value;
+    }
+    int exponent;
+    frexp(bound, &exponent);
+    double inverse = ldexp(1, 24 - exponent);
+    for (int64_t i = 0; i < part->rank * longer; i++) coefficients[i] = (int32_t)(lines[i] * inverse);
+    return 1 / inverse;
+}
+
+/* Adds to `width` values of a row. Returns other than 0 if one of them is then not finite. */
+INLINE uint32_t add_span(float *restrict total, int width, const float *factors,
+                         const float *const *lines, int count, int64_t from, float scale) {
+    float sums[64];
+    uint32_t poison = 0;
+    for (int j = 0; j < width; j++) sums[j] = 0;
+    for (int k = 0; k < count; k++)
+        for (int j = 0; j < width; j++) sums[j] += factors[k] * lines[k][from + j];
+    for (int j = 0; j < width; j++) {
+        float value = total[from + j] += scale * sums[j];
+        poison |= !(fabsf(value) < INFINITY);
+    }
+    return poison;
+}
+
+KERNEL static int add_product(float *total, Shape shape, int64_t rank, const float *left,
+                              const float *right, float scale) {
+    uint32_t poison = 0;
+    for (int64_t i = 0; i < shape.rows; i++, total += shape.columns) {
+        float factors[MAX_RANK];
+        const float *lines[MAX_RANK];
+        int count = 0;
+        for (int64_t k = 0; k < rank; k++) { /* many are zero, and need no work */
+            factors[count] = left[k * shape.rows + i], lines[count] = right + k * shape.columns;
+            count += factors[count] != 0;
+        }
+        int64_t j = 0;
+        for (; j + 64 <= shape.columns; j += 64)
+            poison |= add_span(total, 64, factors, lines, count, j, scale);
+        if (j < shape.columns)
+            poison |= add_span(total, shape.columns - j, factors, lines, count, j, scale);
+    }
+    return !poison;
+}
+
+int64_t lowrank_add_factors(float *total, int64_t rows, int64_t columns, const Part *part,
+                            double weight) {
+    int64_t shorter = least(rows, columns), longer = most(rows, columns), rank = part->rank;
+    double *lines = malloc(rank * (longer * sizeof(double) + (longer + shorter) * sizeof(float)));
+    if (!lines) return NO_MEMORY;
+    float *coefficients = (float *)(lines + rank * longer), *directions = coefficients + rank * longer;
+    expand(lines, part, longer);
+    float scale = weight * to_integers(directions, coefficients, lines, part, shorter, longer);
+    float *left = rows > columns ? coefficients : directions;
+    float *right = rows > columns ? directions : coefficients;
+    int finite = add_product(total, (Shape){rows, columns}, rank, left, right, scale);
+    free(lines);
+    return finite ? 0 : INVALID;
+}
+
+KERNEL static int64_t add_direct(float *restrict total, const int16_t *restrict levels,
+                                 int64_t size, float scale) {
+    uint32_t poison = 0;
+    for (int64_t i = 0; i < size; i++) {
+        float value = total[i] += scale * levels[i];
+        poison |= !(fabsf(value) < INFINITY);
+    }
+    return poison ? INVALID : 0;
+}
+
+/* Adds `weight` times the payload to `total`. Returns 0, INVALID or NO_MEMORY. */
+int64_t lowrank_add(float *total, const Shape *shapes, int64_t count, uint8_t *bytes, int64_t size,
+                    double weight) {
+    Stream s;
+    Coder *c = &s.coder;
+    int32_t gains[MAX_RANK];
+    int64_t room = 1;
+    for (const Shape *each = shapes; each < shapes + count; each++) {
+        room = most(room, each->rows * each->columns);
+        room = most(room, max_rank(*each) * (each->rows + each->columns));
+    }
+    uint16_t *sums = room_for_sums(shapes, count);
+    int16_t *levels = malloc(room * sizeof *levels);
+    int64_t result = sums && levels ? 0 : NO_MEMORY;
+    start(&s, bytes, size);
+    while (c->at < 4) c->value = c->value << 8 | next_byte(c);
+    for (int64_t t = 0; t < count && !result; t++) {
+        Shape shape = shapes[t];
+        int16_t *coefficients = levels + max_rank(shape) * least(shape.rows, shape.columns);
+        Part part = {.gains = (uintptr_t)gains, .directions = (uintptr_t)levels,
+                     .coefficients = (uintptr_t)coefficients, .levels = (uintptr_t)levels};
+        code_factors(&s, 0, shape, &part, sums);
+        if (c->invalid) break;
+        if (part.rank) result = lowrank_add_factors(total, shape.rows, shape.columns, &part, weight);
+        if (!result && code_direct(&s, 0, shape, &part, sums))
+            result = add_direct(total, levels, shape.rows * shape.columns, weight * scale_of(part.gain));
+        total += shape.rows * shape.columns;
+    }
+    free(sums), free(levels);
+    return result ? result : c->invalid || c->at < size ? INVALID : 0;
+}

@@ -1,0 +1,86 @@
+"""Calls into the compiled twins. Each function here has a namesake in Python with the same bits."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_double, c_int64, c_void_p
+from functools import cache
+
+import numpy as np
+
+from beer_flwr.core import kernels
+from beer_flwr.core.compressors.lowrank.parts import Factors, Part, Shape
+from beer_flwr.core.layout import Array, Vector
+
+_NO_BYTES = ctypes.c_char * 0
+_INVALID, _NO_MEMORY = -1, -2
+_SIGNATURES = {
+    "lowrank_write": [c_void_p, c_int64, c_void_p, c_void_p, c_int64],
+    "lowrank_add": [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_double],
+    "lowrank_add_factors": [c_void_p, c_int64, c_int64, c_void_p, c_double],
+    "lowrank_measure": [c_void_p, c_int64, c_void_p],
+    "lowrank_quantize": [c_void_p, c_int64, c_int64, c_void_p, c_void_p, c_double, *[c_void_p] * 4],
+}
+
+
+def is_built() -> bool:
+    return _library() is not None
+
+
+def _library() -> ctypes.CDLL | None:
+    return _declared(kernels.compiled._library if kernels.compiled else None)
+
+
+@cache
+def _declared(library: ctypes.CDLL | None) -> ctypes.CDLL | None:
+    if not all(hasattr(library, name) for name in _SIGNATURES):
+        return None  # never built, or by an earlier release
+    for name, arguments in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.argtypes, function.restype = arguments, c_int64
+    return library
+
+
+def call(name: str, *arguments: Array | float | None) -> int:
+    """Arrays go by address. The caller answers for their types and sizes."""
+    plain = [_address(each) if isinstance(each, np.ndarray) else each for each in arguments]
+    result: int = getattr(_library(), f"lowrank_{name}")(*plain)
+    if result == _NO_MEMORY:
+        raise MemoryError
+    return result
+
+
+def write(shapes: Sequence[Shape], parts: Sequence[Part], limit: int) -> Array | None:
+    table = np.array([_describe(part) for part in parts], np.int64)
+    room = np.empty(limit, np.uint8)
+    length = call("write", np.array(shapes, np.int64), len(shapes), table, room, limit)
+    return None if length == _INVALID else room[:length].copy()
+
+
+def add(total: Vector, shapes: Array, payload: Array, weight: float) -> bool:
+    """Whether the payload was valid."""
+    payload = np.ascontiguousarray(payload)
+    return call("add", total, shapes, len(shapes), payload, payload.size, weight) != _INVALID
+
+
+def add_factors(matrix: Vector, factors: Factors, weight: float) -> bool:
+    table = np.array(_describe(Part(factors)), np.int64)
+    return call("add_factors", matrix, *matrix.shape, table, weight) != _INVALID
+
+
+def _describe(part: Part) -> list[int]:
+    """The fields of `Part` in codec.c."""
+    factors, direct = [0] * 5, [0] * 2
+    if part.factors:
+        gains, directions, coefficients, patch = part.factors
+        factors = [len(gains), patch, _address(gains), _address(directions), _address(coefficients)]
+    if part.direct:
+        direct = [part.direct.gain, _address(part.direct.levels)]
+    return factors + direct
+
+
+def _address(array: Array) -> int:
+    if array.flags.carray:  # several times as fast as the other way, which shows in a small model
+        return ctypes.addressof(_NO_BYTES.from_buffer(array.data))
+    if not array.flags.c_contiguous:
+        raise ValueError("a kernel needs contiguous arrays")
+    return array.ctypes.data

@@ -1,0 +1,79 @@
+"""What a payload holds for each tensor, and the limits that docs/lowrank.md sets on it."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from beer_flwr.core.layout import Layout, Role
+
+Levels = NDArray[np.int16]
+Gains = NDArray[np.int32]
+
+MAX_RANK = 128
+MAX_PATCH = 64
+MAX_LEVEL = 32767
+GAIN_LIMIT = 1024  # a gain lies strictly between minus this and this
+GAINS_PER_OCTAVE = 8
+
+
+class Shape(NamedTuple):
+    """A tensor seen as a matrix: its first axis by the rest. A vector is one row."""
+
+    rows: int
+    columns: int
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def is_tall(self) -> bool:
+        return self.rows > self.columns
+
+    @property
+    def max_rank(self) -> int:
+        return min(*self, MAX_RANK) if min(self) > 1 else 0
+
+
+def shapes_of(layout: Layout) -> list[Shape]:
+    """Of the trained tensors that have values."""
+    tensors = [tensor for tensor in layout.select(Role.TRAINED) if tensor.size]
+    rows = [tensor.shape[0] if len(tensor.shape) > 1 else 1 for tensor in tensors]
+    return [Shape(count, each.size // count) for count, each in zip(rows, tensors, strict=True)]
+
+
+class Factors(NamedTuple):
+    """A sum of outer products. Each array has one entry or row for each of them."""
+
+    gains: Gains
+    directions: Levels  # along the shorter side
+    coefficients: Levels  # along the longer side, as the cosine transform of square patches
+    patch: int  # the side of those patches. With 1 there is no transform
+
+
+class Direct(NamedTuple):
+    """One level for each value of the tensor."""
+
+    gain: int
+    levels: Levels
+
+
+@dataclass(frozen=True)
+class Part:
+    """A tensor is the sum of whichever of the two it has."""
+
+    factors: Factors | None = None
+    direct: Direct | None = None
+
+
+def scale_of(gain: int) -> float:
+    """The number that a gain stands for: 1 for a gain of 0, and twice as much 8 gains on."""
+    return math.ldexp(8 + gain % 8, gain // 8 - 3)
+
+
+def nearest_gain(scale: float) -> int:
+    fraction, exponent = math.frexp(scale)
+    return 8 * exponent + int(16 * fraction + 0.5) - 16

@@ -1,0 +1,126 @@
+"""Rounds lines of values to levels, weighing the energy that each keeps against its bits.
+
+One number, the step, sets the exchange rate for the whole model: a bit must keep
+`PRICE * step**2` of energy. The compiled twin is quantize.c.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from beer_flwr.core.compressors.lowrank import native
+from beer_flwr.core.compressors.lowrank.parts import (
+    MAX_LEVEL,
+    Gains,
+    Levels,
+    nearest_gain,
+    scale_of,
+)
+from beer_flwr.core.layout import Array, Vector
+
+Doubles = NDArray[np.float64]
+
+PRICE = 0.125
+BUSY = 0.5  # in steps. No smaller value gets a level
+
+_BLOCK = 32
+_ROUNDING = 0.4
+_LEVEL_BITS = 2.5  # for each doubling of a level
+_LINE_BITS = 8.0
+# The estimated bits of a block with so many levels other than zero: their number, places and signs.
+_BLOCK_BITS = np.array(
+    [math.log2(math.comb(_BLOCK, n)) + n + 2 * (n > 0) for n in range(_BLOCK + 1)], np.float32
+)
+# The dead zone in steps, by the number of busy values in the block. A lone level costs more bits.
+_THRESHOLDS = np.array(
+    [
+        0.5 + PRICE / 2 * max(0.5, 1 + math.log2((_BLOCK + 1) / (n + 1e-9) * 2 - 2 + 1e-9))
+        for n in range(_BLOCK + 1)
+    ],
+    np.float32,
+)
+_RULE = np.array(
+    [BUSY, _ROUNDING, PRICE, _LEVEL_BITS, _LINE_BITS, *_THRESHOLDS, *_BLOCK_BITS], np.float32
+)
+
+
+class Quantized(NamedTuple):
+    """One entry or row for each line. One that keeps no energy is not to be sent."""
+
+    levels: Levels
+    gains: Gains
+    kept: Doubles
+    bits: Doubles
+
+
+def measure(values: Vector) -> tuple[float, float]:
+    """The sum of the squares, and the largest magnitude."""
+    if native.is_built():
+        results = np.empty(2)
+        native.call("measure", values, values.size, results)
+        return float(results[0]), float(results[1])
+    sizes = _block_magnitudes(values)
+    return _sum(np.square(sizes, dtype=np.float64)), float(sizes.max())
+
+
+def quantize(
+    lines: Vector, step: float, extra_bits: Doubles | None = None, gram: Doubles | None = None
+) -> Quantized:
+    """With `extra_bits`, a line is dropped unless it pays for its own bits and those.
+
+    With `gram`, the lines are a matrix's products with directions that have this Gram matrix.
+    Those need not be orthogonal: each line makes up for what the earlier ones have left.
+    """
+    count, length = lines.shape
+    levels, gains = np.empty(lines.shape, np.int16), np.zeros(count, np.int32)
+    results = np.zeros((2, count))
+    quantized = Quantized(levels, gains, results[0], results[1])
+    if native.is_built():
+        inputs = (lines, count, length, gram, extra_bits, step, _RULE)
+        native.call("quantize", *inputs, levels, gains, results)
+        return quantized
+    for k, line in enumerate(lines):
+        weight = 1.0
+        if gram is not None:
+            weight = float(gram[k, k])
+            for j in np.flatnonzero(quantized.kept[:k] * gram[k, :k]):
+                line = line - np.float32(gram[k, j] * scale_of(int(gains[j]))) * levels[j]
+        norm = math.sqrt(weight)
+        grid = scale_of(nearest_gain(step / norm)) * weight
+        levels[k], dot, square, bits = _round_line(line, step * norm, 1 / grid)
+        if not square:
+            continue
+        gain = nearest_gain(dot / (square * weight))
+        scale = scale_of(gain)
+        energy = scale * (2 * dot - scale * weight * square)
+        bits = bits + _LINE_BITS + (0 if extra_bits is None else extra_bits[k])
+        if extra_bits is None or energy > PRICE * step * step * bits:
+            gains[k], results[:, k] = gain, (energy, bits)
+    return quantized
+
+
+def _round_line(line: Vector, step: float, inverse: float) -> tuple[Array, float, float, float]:
+    """The levels, their product with the line and with themselves, and their estimated bits."""
+    sizes = _block_magnitudes(line)
+    candidates = (sizes > np.float32(BUSY) * np.float32(step)).sum(axis=1)
+    is_sent = sizes > (_THRESHOLDS[candidates] * np.float32(step))[:, None]
+    rounded = np.floor(np.clip(sizes * np.float32(inverse) + np.float32(_ROUNDING), 1, MAX_LEVEL))
+    levels = rounded.astype(np.float64) * is_sent
+    blocks = np.bincount(is_sent.sum(axis=1), minlength=_BLOCK + 1)
+    octaves = int((np.frexp(rounded[is_sent])[1] - 1).sum())
+    bits = float(np.cumsum(blocks * _BLOCK_BITS.astype(np.float64))[-1]) + octaves * _LEVEL_BITS
+    signed = np.copysign(levels.ravel()[: line.size], line)
+    return signed, _sum(levels * sizes), _sum(levels * levels), bits
+
+
+def _block_magnitudes(values: Vector) -> Vector:
+    sizes = np.zeros((-(-values.size // _BLOCK), _BLOCK), np.float32)
+    np.abs(values.ravel(), out=sizes.ravel()[: values.size])
+    return sizes
+
+
+def _sum(blocks: Doubles) -> float:
+    """In the order of the compiled twin: down each lane, and then across the lanes."""
+    return float(np.cumsum(blocks.sum(axis=0))[-1])
