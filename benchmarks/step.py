@@ -6,7 +6,8 @@ from statistics import fmean, median
 import numpy as np
 
 from beer_flwr.core import kernels
-from beer_flwr.core.layout import Layout, Model, is_finite
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Layout, Model
 from beer_flwr.core.recipe import Spectrum, Training
 from beer_flwr.core.step import sgd
 from beer_flwr.protocol.node import CHECKSUM_ROUNDS, Node

@@ -58,6 +58,7 @@ def compare(
     goal = Goal.parse(best) if best else None
     if algorithms is None:
         algorithms = load_fleet(fleet_file, for_all(overrides or [])).training.algorithm
+        assert algorithms
     study = Study(
         fleet_file,
         algorithms,

@@ -66,10 +66,10 @@ class LiveProgress(Observer):
 
 
 def show_fleet(fleet: Fleet) -> None:
-    graph, training = fleet.file.fleet.topology, fleet.training
+    graph, training = fleet.graph, fleet.training
     nodes = "1 node" if len(fleet.names) == 1 else f"{len(fleet.names):,} nodes"
     console(stderr=True).print(
-        f"{fleet.file.task.use}: {nodes}, {graph if isinstance(graph, str) else 'edge list'} "
+        f"{fleet.file.task.use}: {nodes}, {graph or 'edge list'} "
         f"(spectral gap {fleet.topology.spectrum.gap:.3g}), {training.algorithm}, "
         f"{training.rounds:,} rounds"
     )

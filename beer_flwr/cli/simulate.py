@@ -48,7 +48,7 @@ def simulate(
 ) -> None:
     """Train a whole fleet on this machine."""
     from beer_flwr.cli.display import LiveProgress, reporting, show_fleet, show_result
-    from beer_flwr.core.recipe import BASELINES
+    from beer_flwr.core.step.settings import BASELINES
     from beer_flwr.fleet.config import load_fleet
     from beer_flwr.report.run_folder import RunFolder
 

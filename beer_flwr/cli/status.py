@@ -54,7 +54,7 @@ def _describe(status: pb.StatusResponse) -> dict[str, Any]:
         "reason": status.paused,
         "round": min(rounds, default=None),
         "rounds": status.recipe.rounds if started else None,
-        "consensus_rounds": status.recipe.consensus_rounds if started else None,
+        "consensus_rounds": int(status.recipe.closes) if started else None,
         "relays": list(status.relays),
         "holding_up": [node.name for node in status.nodes if node.holding_up],
         "nodes": [_describe_node(node, status.ended) for node in status.nodes],
@@ -93,6 +93,7 @@ def _node_state(node: pb.NodeStatus, ended: bool) -> str:
     return {
         pb.Report.ACTIVITY_COMPUTING: "computing",
         pb.Report.ACTIVITY_WAITING: "waiting",
+        pb.Report.ACTIVITY_TRAINED: "waiting",
         pb.Report.ACTIVITY_FINISHED: "finished",
     }.get(node.report.activity, "joining")
 

@@ -73,7 +73,9 @@ INLINE void fetch_ahead(const float *block) {
             float w = weights[link];                                                           \
             if (flows) {                                                                       \
                 type *flow = (type *)(flows[link] + at);                                       \
-                for (int i = 0; i < count; i++) sum[i] += flow[i] += w * (other[i] - own[i]);  \
+                float share = shares[link];                                                    \
+                for (int i = 0; i < count; i++)                                                \
+                    sum[i] += share * (flow[i] += w * (other[i] - own[i]));                    \
             } else {                                                                           \
                 for (int i = 0; i < count; i++) sum[i] += w * (other[i] - own[i]);             \
             }                                                                                  \
@@ -82,11 +84,12 @@ INLINE void fetch_ahead(const float *block) {
     }
 
 /* Row r has the links firsts[r] to firsts[r + 1] - 1. It adds factor * sum(w_j * (theirs_j - ours))
- * to `total`. With `flows`, each term is first added to its link's flow, and the flows are summed.
+ * to `total`. With `flows`, each term is first added to its link's flow, and the sum is over the
+ * flows times their `shares`.
  */
 KERNEL void add_pulls(float *total, const float *ours, int64_t rows, int64_t size,
-                      const int64_t *firsts, const float *const *theirs, float *const *flows,
-                      const float *weights, float factor) {
+                      const int64_t *firsts, const float *const *theirs, const float *weights,
+                      float *const *flows, const float *shares, float factor) {
     for (int64_t row = 0; row < rows; row++, total += size, ours += size) {
         int64_t at = 0;
         for (; at + BLOCK <= size; at += BLOCK) {

@@ -1,68 +1,128 @@
-"""The compiled twins of the step's loops, if the installation had a C compiler to build them.
+"""The step's loops behind one interface, chosen once: in C if installing could compile it.
 
-They give the same bits as the NumPy versions, make no temporary vectors, and release the GIL.
+Both give the same bits. The compiled ones make no temporary vectors, and release the GIL.
 """
-
-from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import c_float, c_int, c_int64, c_void_p
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from beer_flwr.core.layout import Array, Vector
+from beer_flwr.core.layout import Array, Vector
 
 _NO_BYTES = ctypes.c_char * 0
 _SIGNATURES = {
     "average": [c_void_p, c_void_p, c_int64, c_float, c_float],
     "descend": [c_void_p, c_void_p, c_int64, c_float],
-    "add_pulls": [*[c_void_p] * 2, *[c_int64] * 2, *[c_void_p] * 4, c_float],
+    "add_pulls": [*[c_void_p] * 2, *[c_int64] * 2, *[c_void_p] * 5, c_float],
     "is_finite": [c_void_p, c_int64],
     "code": [*[c_void_p] * 3, *[c_int64] * 2, c_void_p, c_int64, c_int],
 }
 
 
+@dataclass(frozen=True)
+class Rows:
+    """A vector for each link: those of `vectors` that `picks` names, or all in their order."""
+
+    vectors: Sequence[Vector] | Vector
+    picks: Array | None = None
+
+    def __getitem__(self, link: int) -> Vector:
+        return self.vectors[link if self.picks is None else self.picks[link]]
+
+    def addresses(self, size: int) -> Array:
+        if not isinstance(self.vectors, np.ndarray):
+            assert all(vector.shape == (size,) for vector in self.vectors)
+            return np.array(addresses(self.vectors), np.uintp)
+        assert self.vectors.shape[1] == size
+        picks = np.arange(len(self.vectors)) if self.picks is None else self.picks
+        rows: Array = addresses([self.vectors])[0] + 4 * size * picks.astype(np.uintp)
+        return rows
+
+
 class Kernels:
-    def __init__(self, path: Path) -> None:
-        self._library = ctypes.CDLL(str(path))
-        for name, arguments in _SIGNATURES.items():
-            getattr(self._library, name).argtypes = arguments
+    """In NumPy."""
 
     def average(self, mean: Vector, values: Vector, keep: float) -> None:
         """Sets both to `keep * mean + (1 - keep) * values`."""
-        self._library.average(*addresses([mean, values]), mean.size, keep, 1 - keep)
+        values *= np.float32(1 - keep)
+        mean *= np.float32(keep)
+        mean += values
+        values[...] = mean
 
     def descend(self, x: Vector, v: Vector, lr: float) -> None:
-        self._library.descend(*addresses([x, v]), x.size, lr)
+        x -= np.float32(lr) * v
 
-    def is_finite(self, values: Vector) -> bool:
-        return bool(self._library.is_finite(*addresses([values]), values.size))
+    def is_finite(self, values: Array) -> bool:
+        return bool(np.isfinite(values).all())
 
     def add_pulls(
         self,
         total: Vector,
         ours: Vector,
         firsts: Sequence[int] | Array,
-        theirs: Sequence[int] | Array,
-        flows: Sequence[int] | Array | None,
-        weights: Sequence[float] | Array,
+        theirs: Rows,
+        weights: Array,
         factor: float = 1,
+        flows: tuple[Rows, Array] | None = None,
     ) -> None:
-        """`theirs` and `flows` hold, for each link, the address of a row like those of `ours`."""
-        tables = (
-            np.asarray(firsts, np.int64),
-            np.asarray(theirs, np.uintp),
-            None if flows is None else np.asarray(flows, np.uintp),
-            np.asarray(weights, np.float32),
-        )
+        """Adds `factor * sum(w_j * (theirs_j - ours))` to each row of `total`.
+
+        Row `r` has the links from `firsts[r]` to before `firsts[r + 1]`. With `flows`, each term
+        goes into its link's flow, and the sum is over the flows, each times its own factor.
+        """
+        for row, own, ends in zip(*np.atleast_2d(total, ours), pairwise(firsts), strict=True):
+            terms = np.zeros_like(own)
+            for link in range(*ends):
+                term = theirs[link] - own
+                term *= np.float32(weights[link])
+                if flows:
+                    flow = flows[0][link]
+                    flow += term
+                    np.multiply(flow, np.float32(flows[1][link]), out=term)
+                terms += term
+            terms *= np.float32(factor)
+            row += terms
+
+
+class Compiled(Kernels):
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        for name, arguments in _SIGNATURES.items():
+            getattr(library, name).argtypes = arguments
+
+    def average(self, mean: Vector, values: Vector, keep: float) -> None:
+        self._library.average(*addresses([mean, values]), mean.size, keep, 1 - keep)
+
+    def descend(self, x: Vector, v: Vector, lr: float) -> None:
+        self._library.descend(*addresses([x, v]), x.size, lr)
+
+    def is_finite(self, values: Array) -> bool:
+        if values.dtype == np.float32 and values.flags.carray:
+            return bool(self._library.is_finite(_address(values), values.size))
+        return super().is_finite(values)
+
+    def add_pulls(
+        self,
+        total: Vector,
+        ours: Vector,
+        firsts: Sequence[int] | Array,
+        theirs: Rows,
+        weights: Array,
+        factor: float = 1,
+        flows: tuple[Rows, Array] | None = None,
+    ) -> None:
         rows, size = len(firsts) - 1, ours.shape[-1]
-        assert rows * size == ours.size and firsts[-1] == len(theirs) == len(weights)
-        pointers = (None if table is None else table.tobytes() for table in tables)
+        tables = [np.asarray(firsts, np.int64), theirs.addresses(size), weights.astype(np.float32)]
+        if flows:
+            tables += [flows[0].addresses(size), flows[1].astype(np.float32)]
+        assert rows * size == ours.size and all(len(each) == firsts[-1] for each in tables[1:])
+        pointers = [*(table.tobytes() for table in tables), None, None][:5]
         self._library.add_pulls(*addresses([total, ours]), rows, size, *pointers, factor)
 
     def code(
@@ -70,7 +130,8 @@ class Kernels:
     ) -> bool:
         """Encodes `private - copy` into the payload or, without `private`, adds it to `copy`.
 
-        For `sign` (a width of 1) and `quant`. Returns whether all was finite.
+        For `sign` (a width of 1) and `quant`, whose classes are the NumPy twins. Returns whether
+        all was finite.
         """
         payload, size, blocks = np.ascontiguousarray(payload), copy.shape[-1], len(edges) - 1
         payload_size = blocks * min(width, 2) + (size * width + 7) // 8
@@ -94,6 +155,12 @@ def _address(array: Array) -> int:
     return ctypes.addressof(_NO_BYTES.from_buffer(array.data))
 
 
-compiled: Kernels | None = None
+def is_finite(values: Array) -> bool:
+    return chosen.is_finite(values)
+
+
+library: ctypes.CDLL | None = None
+chosen = Kernels()
 with suppress(OSError, AttributeError):  # never built, or for another machine or release
-    compiled = Kernels(Path(__file__).with_name("libkernels.so"))
+    chosen = Compiled(_loaded := ctypes.CDLL(str(Path(__file__).with_name("libkernels.so"))))
+    library = _loaded

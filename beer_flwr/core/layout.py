@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from beer_flwr.core import kernels
-
 Array = NDArray[Any]
 Vector = NDArray[np.float32]
+Payload = NDArray[np.uint8]
 
 BLOCK = 32
 
@@ -150,9 +149,3 @@ class Model:
 
     def named(self, layout: Layout) -> dict[str, Array]:
         return {**layout.views(self.x), **layout.views(self.buffers, Role.BUFFER), **self.frozen}
-
-
-def is_finite(values: Array) -> bool:
-    if kernels.compiled and values.dtype == np.float32 and values.flags.carray:
-        return kernels.compiled.is_finite(values)
-    return bool(np.isfinite(values).all())

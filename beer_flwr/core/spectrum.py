@@ -5,15 +5,23 @@ NumPy has no sparse eigensolver, and devices have no SciPy. Hence the Lanczos it
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 
 from beer_flwr.core.layout import Array
-from beer_flwr.core.recipe import Spectrum
 
 _MAX_DENSE_NODES = 500
 _MAX_WORK = 1e9  # steps times (nodes + edges): some seconds. Past it, the gap is an upper bound
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The smallest nonzero and the largest eigenvalue of `I - W`."""
+
+    gap: float
+    lmax: float
 
 
 def metropolis_spectrum(nodes: int, weights: Mapping[tuple[int, int], float]) -> Spectrum:

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 
-from beer_flwr.core.recipe import Spectrum
-from beer_flwr.core.spectrum import metropolis_spectrum
+from beer_flwr.core.spectrum import Spectrum, metropolis_spectrum
 from beer_flwr.errors import ConfigError, suggestion
 
 Edge = tuple[int, int]
@@ -37,9 +36,13 @@ class Topology:
         return metropolis_spectrum(self.nodes, self.weights)
 
 
+def normal_topology(name: str) -> str:
+    return "".join(name.lower().split())
+
+
 def named_topology(name: str, nodes: int, seed: int = 0) -> Topology:
     """`ring`, `star`, `grid[:RxC]`, `torus[:RxC]`, `complete`, `regular:D` or `erdos-renyi:P`."""
-    kind, _, argument = "".join(name.lower().split()).partition(":")
+    kind, _, argument = normal_topology(name).partition(":")
     kind = _OTHER_SPELLINGS.get(kind, kind)
     if kind not in _BUILDERS:
         raise ConfigError(f"{kind!r} is not a topology. {suggestion(kind, _BUILDERS)}")

@@ -14,7 +14,7 @@ from beer_flwr.fleet.task_source import TaskSource
 from beer_flwr.protocol.identity import Role, dns_name
 from beer_flwr.wire import beer_pb2 as pb
 
-FORMAT = 1
+FORMAT = 2
 
 MANIFEST_FILE = "bundle.json"
 PLAN_FILE = "plan.json"

@@ -10,8 +10,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from beer_flwr.core.recipe import Training
-from beer_flwr.core.topology import Topology, listed_topology, named_topology
+from beer_flwr.core.step.settings import Training, choose_route
+from beer_flwr.core.topology import Topology, listed_topology, named_topology, normal_topology
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.schema import (
     MAX_ROUNDS,
@@ -39,8 +39,39 @@ class Fleet:
     file: FleetFile
     names: list[str]
     topology: Topology
+    graph: str | None  # its name, or None for an edge list
     task: TaskSource
-    training: Training
+    training: Training  # with its algorithm
+
+    @classmethod
+    def of(cls, file: FleetFile, task: TaskSource) -> "Fleet":
+        nodes, edges = file.fleet.nodes, file.fleet.topology
+        names = [f"node-{i}" for i in range(nodes)] if isinstance(nodes, int) else nodes
+        if (file.fleet.min_nodes or 0) > len(names):
+            raise ConfigError(
+                f"fleet.min-nodes: must be at most {len(names)}, the number of nodes."
+            )
+        training = file.training.training()
+        asked = normal_topology(edges) if isinstance(edges, str) else None
+        algorithm, graph = choose_route(training, asked, len(names))
+        with _at("fleet.topology"):
+            if isinstance(edges, str):
+                topology = named_topology(graph or edges, len(names), training.seed)
+            else:
+                topology = listed_topology(edges, names)
+        training = replace(training, algorithm=algorithm)
+        if task.kind == "flower" and "rounds" not in file.training.model_fields_set:
+            training = replace(training, rounds=_apps_rounds(file, task) or training.rounds)
+        return cls(file, names, topology, graph, task, training)
+
+    @property
+    def automatic(self) -> list[str]:
+        """The keys that the file leaves at "auto"."""
+        keys = [
+            key for key, value in asdict(self.file.training.training()).items() if value is None
+        ]
+        edges = self.file.fleet.topology
+        return ["topology"] * (isinstance(edges, str) and normal_topology(edges) == "auto") + keys
 
     @property
     def min_nodes(self) -> int:
@@ -49,16 +80,16 @@ class Fleet:
     @property
     def bridged(self) -> bool:
         """Whether links may go around a missing node. An edge list says who may hear whom."""
-        return isinstance(self.file.fleet.topology, str)
+        return self.graph is not None
 
-    def settings(self, recipe: Mapping[str, Any]) -> dict[str, Any]:
-        """For a run's summary: what was asked for, and the numbers that "auto" became."""
+    def settings(self, resolved: Mapping[str, Any]) -> dict[str, Any]:
+        """For a run's summary, with what `Recipe.settings` says that each "auto" became."""
         return {
             "task": self.file.task.use,
-            "topology": self.file.fleet.topology,
+            "topology": self.graph or self.file.fleet.topology,
             "spectral_gap": self.topology.spectrum.gap,
-            **asdict(self.training),
-            **{key: recipe[key] for key in asdict(self.training) if key in recipe},
+            "algorithm": self.training.algorithm,
+            **resolved,
         }
 
 
@@ -74,21 +105,9 @@ def load_fleet(path: Path | None = None, overrides: Sequence[str] = ()) -> Fleet
 def build_fleet(document: dict[str, Any], folder: Path) -> Fleet:
     """The fleet of a parsed fleet file whose paths are relative to `folder`."""
     file = validate(document)
-    nodes, graph = file.fleet.nodes, file.fleet.topology
-    names = [f"node-{i}" for i in range(nodes)] if isinstance(nodes, int) else nodes
-    if (file.fleet.min_nodes or 0) > len(names):
-        raise ConfigError(f"fleet.min-nodes: must be at most {len(names)}, the number of nodes.")
-    with _at("fleet.topology"):
-        if isinstance(graph, str):
-            topology = named_topology(graph, len(names), file.training.seed)
-        else:
-            topology = listed_topology(graph, names)
     with _at("task.use"):
         task = TaskSource.parse(file.task.use, folder)
-    training = file.training.training(flower=task.kind == "flower")
-    if task.kind == "flower" and "rounds" not in file.training.model_fields_set:
-        training = replace(training, rounds=_apps_rounds(file, task) or training.rounds)
-    return Fleet(file, names, topology, task, training)
+    return Fleet.of(file, task)
 
 
 def _apps_rounds(file: FleetFile, task: TaskSource) -> int | None:

@@ -3,10 +3,20 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 
+from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import encode_training
+from beer_flwr.wire.codec import decode_training, encode_training
+
+_FIRST_DEFAULTS = {
+    "algorithm": "beer",
+    "compressor": "sign",
+    "schedule": "decay",
+    "tracker_interval": 1,
+    "outer_lr": 1,
+}
 
 
 def relay_names(fleet: Fleet) -> list[str]:
@@ -40,4 +50,33 @@ def make_plan(fleet: Fleet, roster: Mapping[str, str]) -> pb.Plan:
             for name, address in zip(relay_names(fleet), section.relays, strict=True)
         ],
         roster=roster,
+        topology=fleet.graph or "",
+        automatic=fleet.automatic,
     )
+
+
+def as_in_run(fleet: Fleet, old: pb.Plan) -> Fleet | None:
+    """The fleet with each "auto" as the run of `old` has it. None if it asks for another run.
+
+    So neither a larger fleet nor a later release's defaults end a run that is under way.
+    """
+    was, kept = decode_training(old.training), set(old.automatic) & set(fleet.automatic)
+    section = fleet.file.training.model_copy(
+        update={key: getattr(was, key) for key in kept - {"topology"}}
+    )
+    graph = {"topology": old.topology} if "topology" in kept else {}
+    changes = {"training": section, "fleet": fleet.file.fleet.model_copy(update=graph)}
+    with suppress(ConfigError):  # such as a mesh that is given another graph
+        if (
+            going_on := Fleet.of(fleet.file.model_copy(update=changes), fleet.task)
+        ).training == was:
+            return going_on
+    return None
+
+
+def upgrade(plan: pb.Plan) -> None:
+    """A plan of format 1 has the defaults of its release in place of "auto"."""
+    was = decode_training(plan.training)
+    plan.topology = "ring"
+    plan.automatic[:] = ["topology", "weighting"]
+    plan.automatic.extend(k for k, default in _FIRST_DEFAULTS.items() if getattr(was, k) == default)

@@ -11,7 +11,7 @@ from beer_flwr.fleet import bundle as files
 from beer_flwr.fleet.bundle import Bundle, Manifest, NodeSettings, RelayAddress
 from beer_flwr.fleet.certificates import KeyPair, identify, issue, mismatch, new_authority
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.fleet.plan import make_plan, relay_names, task_digest
+from beer_flwr.fleet.plan import as_in_run, make_plan, relay_names, task_digest, upgrade
 from beer_flwr.fleet.storage import read_bytes, write_atomically
 from beer_flwr.protocol.identity import Identity, Role, dns_name
 from beer_flwr.wire import beer_pb2 as pb
@@ -24,6 +24,7 @@ class Provisioned:
     """What changed. Bundles are named by their path within the output folder."""
 
     run: str = ""
+    plan: pb.Plan = field(default_factory=pb.Plan)
     first: bool = False
     new_run: bool = False
     plan_changed: bool = False
@@ -63,9 +64,11 @@ def provision(
         roster[identity.dns_name] = identity.fingerprint or ""
     result.revoked = sorted(Identity(name, None).name for name in old.roster if name not in roster)
 
-    plan = make_plan(fleet, roster)
-    plan.task_digest = task_digest(fleet, code)
-    result.new_run = new_run or (plan.training, plan.task_digest) != (old.training, old.task_digest)
+    digest = task_digest(fleet, code)
+    going_on = as_in_run(fleet, old) if digest == old.task_digest and not new_run else None
+    plan = result.plan = make_plan(going_on or fleet, roster)
+    plan.task_digest, plan.automatic[:] = digest, fleet.automatic
+    result.new_run = not going_on
     plan.run = result.run = secrets.token_hex(6) if result.new_run else old.run
     plan.revision = old.revision
     result.plan_changed = plan != old
@@ -112,7 +115,10 @@ def _authority(out: Path) -> tuple[str, KeyPair, pb.Plan]:
         authority = KeyPair(read_bytes(path), admin.authority)
         if mismatch(authority, admin.authority):  # it would issue certificates that nobody accepts
             raise ConfigError(f"{path} is damaged, or of another fleet. Restore it from a copy.")
-        return admin.manifest.fleet, authority, admin.plan()
+        plan = admin.plan()
+        if admin.manifest.format == 1:
+            upgrade(plan)
+        return admin.manifest.fleet, authority, plan
     if (out / "nodes").exists() or (out / "relays").exists():
         raise ConfigError(
             f"{out} holds bundles, but not the admin bundle that issued them. "

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from google.protobuf import json_format
 
@@ -10,7 +11,7 @@ from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.storage import read_versioned, write_atomically
 from beer_flwr.wire import beer_pb2 as pb
 
-FORMAT = 1
+FORMAT = 2
 
 
 class RelayStore:
@@ -30,9 +31,12 @@ class RelayStore:
                     f"not of {self._owner}. Use another --state."
                 )
             try:
-                json_format.ParseDict(document["state"], state)
+                first = document["format"] == 1
+                json_format.ParseDict(document["state"], state, ignore_unknown_fields=first)
             except (json_format.ParseError, KeyError):
                 raise ConfigError(f"{self._path} is damaged. Restore it from a copy.") from None
+            if first:
+                _upgrade(state, document["state"].get("membership", {}).get("recipe", {}))
         plan = self._bundle.plan()
         if plan.revision > state.plan.revision:
             state.plan.CopyFrom(plan)
@@ -44,3 +48,15 @@ class RelayStore:
         content = json_format.MessageToDict(state, preserving_proto_field_name=True)
         document = {"format": FORMAT, "owner": self._owner, "state": content}
         write_atomically(self._path, json.dumps(document).encode())
+
+
+def _upgrade(state: pb.RelayState, old_recipe: dict[str, Any]) -> None:
+    """Format 1 had members that spoke version 1, and closed a run in many rounds."""
+    membership = state.membership
+    if not old_recipe:
+        return
+    recipe = membership.recipe
+    recipe.closes = "consensus_rounds" in old_recipe
+    state.newest_checkpoint = min(state.newest_checkpoint, recipe.rounds + recipe.closes)
+    if not membership.ended:
+        del membership.members[:], membership.links[:]

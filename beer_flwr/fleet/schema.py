@@ -4,12 +4,12 @@ Each field's description completes the sentence "must be ...", for error message
 """
 
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from beer_flwr.core.compressors import normal_name
-from beer_flwr.core.recipe import ALGORITHMS, LONG_ROUND_STEPS, Training, sends_signs
+from beer_flwr.core.step.settings import ALGORITHMS, Training
 from beer_flwr.errors import ConfigError, suggestion
 
 MAX_NODES = 100_000
@@ -88,8 +88,8 @@ class FleetSection(Section):
         AfterValidator(_check_names),
     ] = Field(default=8, description=f"a whole number from 1 to {MAX_NODES:,} or a list of names")
     topology: str | list[list[int | str]] = Field(
-        default="ring",
-        description="a name such as 'ring' or a list of edges such as [[0, 1], [1, 2]]",
+        default="auto",
+        description="a name such as 'auto' or 'ring', or a list of edges such as [[0, 1], [1, 2]]",
     )
     relays: Annotated[list[str], AfterValidator(_check_relays)] = Field(
         default=["127.0.0.1:9470"],
@@ -108,11 +108,11 @@ class FleetSection(Section):
 
 
 class TrainingSection(Section):
-    algorithm: Annotated[str, _word(*ALGORITHMS)] = Field(
-        default=_DEFAULT.algorithm, description="a name such as 'beer'"
+    algorithm: Annotated[Annotated[str, _word(*ALGORITHMS)] | None, _Auto] = Field(
+        default=None, description="a name such as 'beer', or 'auto'"
     )
-    compressor: Annotated[str, AfterValidator(normal_name)] = Field(
-        default=_DEFAULT.compressor, description="a name such as 'sign' or 'topk:5%'"
+    compressor: Annotated[Annotated[str, AfterValidator(normal_name)] | None, _Auto] = Field(
+        default=None, description="a name such as 'sign' or 'lowrank:20%', or 'auto'"
     )
     rounds: _Count = Field(
         default=_DEFAULT.rounds, description=f"a whole number from 1 to {MAX_ROUNDS:,}"
@@ -120,8 +120,8 @@ class TrainingSection(Section):
     lr: Annotated[Annotated[float, Field(ge=0)] | None, _Auto] = Field(
         default=None, description="a number from 0"
     )
-    schedule: Annotated[str, _word("decay", "constant")] = Field(
-        default=_DEFAULT.schedule, description="'decay' or 'constant'"
+    schedule: Annotated[Annotated[str, _word("decay", "constant")] | None, _Auto] = Field(
+        default=None, description="'decay', 'constant' or 'auto'"
     )
     gamma: Annotated[Annotated[float, Field(gt=0, le=1)] | None, _Auto] = Field(
         default=None, description="a number above 0 and at most 1, or 'auto'"
@@ -130,8 +130,8 @@ class TrainingSection(Section):
         default=None, description="a number from 0 to below 1, or 'auto'"
     )
     local_steps: _Count = Field(default=_DEFAULT.local_steps, description="a whole number from 1")
-    weighting: Annotated[str | None, _word("uniform", "examples")] = Field(
-        default=None, description="'uniform' or 'examples'"
+    weighting: Annotated[Annotated[str, _word("uniform", "examples")] | None, _Auto] = Field(
+        default=None, description="'uniform', 'examples' or 'auto'"
     )
     consensus_rounds: Annotated[Annotated[int, Field(ge=0, le=MAX_ROUNDS)] | None, _Auto] = Field(
         default=None, description="a whole number from 0, or 'auto'"
@@ -150,19 +150,8 @@ class TrainingSection(Section):
     )
     squarm_threshold: float = Field(default=1, ge=0, description="a number from 0")
 
-    def training(self, *, flower: bool) -> Training:
-        """A Flower app has defaults of its own: its round is many steps, weighed as in FedAvg."""
-        values: dict[str, Any] = self.model_dump(exclude={"squarm_threshold"})  # no node needs it
-        values["weighting"] = self.weighting or ("examples" if flower else "uniform")
-        # Tuned for these defaults alone. So `momentum = 0` gives the paper's iterates.
-        tuned = (self.algorithm, self.momentum) == ("beer", None) and sends_signs(self.compressor)
-        long_rounds = tuned and (flower or self.local_steps >= LONG_ROUND_STEPS)
-        scaled = flower and self.lr is not None  # for a Flower app, `lr` is the same thing
-        if not long_rounds:
-            values["tracker_interval"] = self.tracker_interval or 1
-        if scaled or not long_rounds:
-            values["outer_lr"] = self.outer_lr or 1
-        return Training(**values)
+    def training(self) -> Training:
+        return Training(**self.model_dump(exclude={"squarm_threshold"}))  # no node needs that
 
 
 class FleetFile(Section):

@@ -9,7 +9,8 @@ from functools import cached_property
 import numpy as np
 from flwr import app as flower
 
-from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, is_finite, rows_are_cheap
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, rows_are_cheap
 from beer_flwr.errors import ConfigError, DivergedError, TaskError, suggestion
 
 Arrays = dict[str, Array]

@@ -5,30 +5,33 @@ Rounds are synchronous here, so both ends of a link open, reweigh and close it i
 
 import secrets
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from logging import INFO, WARNING
-from statistics import fmean
 
 import numpy as np
-from flwr.app import Message, RecordDict
+from flwr.app import Array, ArrayRecord, Message, RecordDict
 from flwr.common import log
 
-from beer_flwr.core.layout import Model, Role, is_finite
-from beer_flwr.core.links import Neighbour
-from beer_flwr.core.recipe import Recipe, Training
-from beer_flwr.core.step import Compressors, diverged
-from beer_flwr.errors import BeerError, ConfigError, PayloadError, TaskError
+from beer_flwr.core.layout import Role
+from beer_flwr.core.step.settings import (
+    MESH,
+    Preferences,
+    Recipe,
+    Training,
+    require_examples,
+    resolve,
+)
+from beer_flwr.errors import BeerError, ConfigError, DivergedError, PayloadError, TaskError
 from beer_flwr.flower import messages
 from beer_flwr.flower.app import Request, examples_of
 from beer_flwr.flower.arrays import Arrays, Schema, from_record, to_record
 from beer_flwr.flower.courier import Courier, Failure, Phase, Reply
-from beer_flwr.flower.member import Member
+from beer_flwr.flower.exchange import Exchange, Member, OnGraph, OnMesh
 from beer_flwr.flower.messages import Answer, Collect, Evaluate, Hello, Join, Keys, Stamp, Step
 from beer_flwr.flower.seating import Seating
-from beer_flwr.report.averages import mean_model
+from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.wire.parcels import Sizes
 
 Requests = Callable[[int], Request]
@@ -36,6 +39,8 @@ Requests = Callable[[int], Request]
 
 # What a plain ClientApp of each API says to our first message.
 _FLOWERS_REFUSALS = ("No query function registered", f"Invalid message type: {messages.QUERY}")
+_PREFERENCES = Preferences(lr=1.0, app=True)
+_LR = "the app's learning rate or BeerStrategy's lr"
 _WRAP_HINT = "Is the ClientApp wrapped, as in `app = beer_flwr.flower.wrap(app)`?"
 
 
@@ -49,7 +54,8 @@ class Plan:
 class Hub:
     def __init__(self, plan: Plan, initial: Arrays, seating: Seating, courier: Courier) -> None:
         self.round = 0
-        self.model = plan.schema.model(initial)  # the mean of the nodes' public copies
+        # The algorithm is chosen once the nodes are counted. Until then this only holds the model.
+        self._exchange: Exchange = OnGraph(plan.schema.layout, plan.schema.model(initial))
         self._plan, self._schema = plan, plan.schema
         self._seating, self._courier = seating, courier
         self._session = secrets.token_hex(8)
@@ -57,46 +63,62 @@ class Hub:
         self._members: dict[int, Member] = {}
         self._known: dict[int, Answer] = {}  # what each node said to Hello
         self._last_failure: tuple[str, Failure] | None = None  # with the node's label
-        self._strikes: Counter[int] = Counter()
-        self._next_try: dict[int, int] = {}
+        self._backoff: Backoff[int] = Backoff()
+        self._last_round: list[Member] = []  # who took part in it, in the order of their seats
 
     @property
     def finished(self) -> bool:
         return self.round == self._plan.training.rounds
 
+    @property
+    def algorithm(self) -> str | None:
+        return self._plan.training.algorithm
+
+    @property
+    def recipe(self) -> Recipe:
+        """A graph's gamma follows the graph, which grows with the fleet."""
+        topology, training = self._seating.topology, self._plan.training
+        recipe = resolve(
+            training, _PREFERENCES, topology.nodes, topology.spectrum, self._schema.layout
+        )
+        return replace(recipe, closes=not recipe.mesh)
+
     def arrays(self) -> Arrays:
-        return self._schema.for_app(self.model.named(self._schema.layout))
+        return self._schema.for_app(self._exchange.model.named(self._schema.layout))
 
     def train(self, requests: Requests) -> list[Message]:
         """One round. The replies hold the apps' metrics."""
         self.round += 1
-        for _ in range(2):  # if a round loses every node, all may join again from `model`
+        for _ in range(2):  # if a round loses every node, all may join again
             self._admit(requests)
             if not self._members:
                 break
             if replies := self._step(requests):
-                self.model = self._mean()
                 if self.finished:
                     self._collect()
                 return replies
         raise self._no_node_left()
 
     def evaluate(self, requests: Mapping[int, Request]) -> list[Message]:
-        """Each node judges its own model, and after the last round the mean model."""
-        final = self.arrays() if self.finished else {}
-        frozen = self._schema.names(Role.FROZEN)
-        arrays = to_record({name: array for name, array in final.items() if name not in frozen})
-        orders = {
-            node: (ask.message_type, messages.write(Evaluate(_keys(ask)), arrays, ask.records))
-            for node, ask in requests.items()
-            if node in self._members
-        }
-        phase: Phase = "closing" if self.finished else "evaluation"
+        """Each node judges its own model. After a graph's last round, that is the mean model."""
+        final = None
+        if self.finished and isinstance(self._exchange, OnGraph):
+            frozen = self._schema.names(Role.FROZEN)
+            final = to_record({name: a for name, a in self.arrays().items() if name not in frozen})
+        orders = {}
+        for node, ask in requests.items():
+            if member := self._members.get(node):
+                mix, parcels = (None, final) if final else self._mail(member)
+                order = Evaluate(_keys(ask), member.stamp, mix)
+                orders[node] = ask.message_type, messages.write(order, parcels, ask.records)
+        phase: Phase = "closing" if final else "evaluation"
         replies = []
         for node, outcome in self._courier.ask(phase, orders, once=True).items():
             if isinstance(outcome, Failure):
                 log(WARNING, "BEER: %s did not evaluate: %s", self._label(node), outcome.reason)
-            elif outcome.body.records:
+                continue
+            self._members[node].unmixed = False
+            if outcome.body.records:
                 replies.append(_as_from_the_app(outcome))
         return replies
 
@@ -106,11 +128,9 @@ class Hub:
         connected = self._courier.connected()
         for node in self._members.keys() - connected:
             self._drop(node, Failure("missing", "it is no longer connected"))
-        due = [
-            node
-            for node in connected - self._members.keys()
-            if self._next_try.get(node, 0) <= self.round or not self._members
-        ]
+        self._backoff.release(self.round)
+        barred = self._backoff.barred.keys() if self._members else set()
+        due = list(connected - self._members.keys() - barred)
         greeted = self._greet(due)
         if self.round == 1:
             due = self._gather(connected)
@@ -147,7 +167,13 @@ class Hub:
         nodes = [node for node in now if node in self._known]
         # A graph that is mostly gaps would mix badly.
         if nodes:
-            self._seating.plan(promised if len(nodes) <= promised <= 2 * len(nodes) else len(nodes))
+            seats = promised if len(nodes) <= promised <= 2 * len(nodes) else len(nodes)
+            algorithm = self._seating.choose(self._plan.training, seats)
+            self._plan = replace(
+                self._plan, training=replace(self._plan.training, algorithm=algorithm)
+            )
+            kind = OnMesh if algorithm == MESH else OnGraph
+            self._exchange = kind(self._schema.layout, self._exchange.model)
         return nodes
 
     def _seat(self, nodes: list[int], just_greeted: set[int]) -> dict[int, int]:
@@ -174,37 +200,36 @@ class Hub:
         if not seats:
             return
         serial, orders = next(self._serials), {}
-        record, start = to_record(self.arrays()), self._schema.model(self.arrays())
+        # After a step, the app's own types may be too narrow for the model.
+        exact = self._exchange.model.named(self._schema.layout)
+        record = to_record(self.arrays() if self.round == 1 else exact)
         for node, seat in seats.items():
             ask = requests(node)
             order = Join(self._session, serial, self._schema, seat, _keys(ask))
             orders[node] = ask.message_type, messages.write(order, record, ask.records)
-        tracked = self._schema.layout.size() if self._recipe().tracking else 0
+        recipe, weights = self.recipe, []
         for node, outcome in self._courier.ask("joining", orders).items():
             if isinstance(outcome, Failure):
                 self._drop(node, outcome)
                 continue
-            g = np.zeros(tracked, np.float32)
+            examples = examples_of(outcome.body.records, requests(node).weighted_by)
+            weights.append(float(np.float32(recipe.weight(self._label(node), examples))))
             self._members[node] = Member(
-                name=f"{seats[node]}.{serial}",
-                seat=seats[node],
-                examples=examples_of(outcome.body.records, requests(node).weighted_by),
-                public=Neighbour(0, self.round - 1, start.x.copy(), g, start.buffers),
-                stamp=Stamp(serial),
-                joined=(start, outcome),
+                f"{seats[node]}.{serial}", seats[node], Stamp(serial), outcome
             )
+            self._exchange.admit(self._members[node], recipe, self.round - 1, weights[-1])
             if self.round > 1:
                 log(INFO, "BEER: %s joins in round %d.", self._label(node), self.round)
+        if self.round == 1 and weights:
+            require_examples(weights)
 
     def _drop(self, node: int, failure: Failure) -> None:
-        """A node that keeps failing is tried ever more rarely, since each try sends it a model."""
         log(WARNING, "BEER: going on without %s: %s", self._label(node), failure.reason)
         self._last_failure = self._label(node), failure
         self._members.pop(node, None)
         # Flower lists a dead node for a while. It must speak again before it can claim a seat.
         self._known.pop(node, None)
-        self._next_try[node] = self.round + 2 ** self._strikes[node]
-        self._strikes[node] += 1
+        self._backoff.strike(node, self.round, 1)
 
     def _label(self, node: int) -> str:
         partition = self._known[node].partition if node in self._known else None
@@ -215,95 +240,104 @@ class Hub:
             return BeerError(f"no node is connected in round {self.round}.")
         label, failure = self._last_failure
         if failure.kind == "diverged":
-            lr = "the app's learning rate or BeerStrategy's lr"
-            return diverged(label, self.round, failure.reason, self._recipe(), lr)
+            return self.recipe.diverged(label, self.round, failure.reason, _LR)
         return TaskError(f"no node could train in round {self.round}. {label}: {failure.reason}")
 
     # Rounds
 
-    def _recipe(self) -> Recipe:
-        topology = self._seating.topology
-        return self._plan.training.resolve(self._schema.layout, topology.nodes, topology.spectrum)
-
     def _step(self, requests: Requests) -> list[Message]:
-        recipe, layout = self._recipe(), self._schema.layout
-        sizes, compressor = Sizes(layout, recipe), Compressors(recipe, layout).training
-        serial, replies = next(self._serials), []
-        orders = self._orders(serial, recipe, requests)
-        for node, outcome in self._courier.ask("training", orders).items():
+        recipe, serial, replies = self.recipe, next(self._serials), {}
+        sizes = Sizes(self._schema.layout, recipe)
+        for node, outcome in self._courier.ask("training", self._orders(serial, requests)).items():
             if isinstance(outcome, Failure):
                 self._drop(node, outcome)
                 continue
             member = self._members[node]
-            report = member.joined[1] if member.joined else outcome
+            report, member.delta = member.joined or outcome, outcome.body.arrays.get(messages.OWN)
             try:
-                member.follow(serial, outcome, sizes, compressor)
-                member.examples = examples_of(report.body.records, requests(node).weighted_by)
+                delta = messages.unpack(member.delta, sizes, "delta")
+                if delta.header.delta.round != self.round:
+                    raise PayloadError("no delta of this round")
+                self._exchange.follow(member, delta)
             except PayloadError as error:
                 self._drop(node, Failure("unusable", f"it sent {error}"))
-            except TaskError as error:
-                self._drop(node, Failure("unusable", str(error)))
-            else:
-                replies.append(_as_from_the_app(report))
-                if report is outcome:
-                    del self._strikes[node]
-        return replies
+                continue
+            member.stamp, member.joined, member.unmixed = Stamp.of(serial, delta), None, True
+            replies[node] = _as_from_the_app(report)
+            if report is outcome:
+                self._backoff.forgive(node)
+        self._complete()
+        return [reply for node, reply in replies.items() if node in self._members]
 
-    def _orders(
-        self, serial: int, recipe: Recipe, requests: Requests
-    ) -> dict[int, tuple[str, RecordDict]]:
-        seated = {member.seat: member for member in self._members.values()}
-        peers: dict[int, list[tuple[Member, float]]] = {seat: [] for seat in seated}
-        for (seat, other), weight in sorted(self._seating.links(seated.keys()).items()):
-            peers[seat].append((seated[other], weight))
-        mean_examples = fmean(member.examples for member in seated.values())
-        weighted = recipe.weigh_examples and mean_examples
-        orders = {}
+    def _complete(self) -> None:
+        while nodes := sorted(self._members, key=lambda node: self._members[node].seat):
+            self._last_round = [self._members[node] for node in nodes]
+            try:
+                return self._exchange.complete(self._last_round)
+            except PayloadError as error:
+                self._drop(nodes[error.index], Failure("unusable", f"it sent {error}"))
+            except DivergedError as error:
+                raise self.recipe.diverged("the fleet", self.round, error, _LR) from None
+        return None
+
+    def _orders(self, serial: int, requests: Requests) -> dict[int, tuple[str, RecordDict]]:
+        recipe, seated = self.recipe, {member.seat: member for member in self._members.values()}
+        peers: dict[int, dict[int, float]] = {seat: {} for seat in seated}
+        if not recipe.mesh:
+            for (seat, other), weight in sorted(self._seating.links(seated.keys()).items()):
+                peers[seat][other] = weight
+        restart, orders = any(member.joined for member in seated.values()), {}
         for node, member in sorted(self._members.items(), key=lambda item: item[1].seat):
-            ask = requests(node)
-            order = Step(
-                session=self._session,
-                serial=serial,
-                round=self.round,
-                after=member.stamp,
-                recipe=recipe,
-                weight=member.examples / mean_examples if weighted else 1.0,
-                links={peer.name: weight for peer, weight in peers[member.seat]},
-                keys=_keys(ask),
+            ask, (mix, parcels) = requests(node), self._mail(member)
+            links = {seated[seat].name: weight for seat, weight in peers[member.seat].items()}
+            parcels |= self._exchange.snapshots(
+                member, [seated[seat] for seat in peers[member.seat]]
             )
-            parcels = {
-                peer.name: parcel
-                for peer, _ in peers[member.seat]
-                if (parcel := peer.parcel_for(member))
-            }
-            member.hears = set(order.links)
+            member.hears = set(links)
+            order = Step(
+                self._session,
+                serial,
+                self.round,
+                member.stamp,
+                recipe,
+                mix,
+                links,
+                restart,
+                _keys(ask),
+            )
             orders[node] = ask.message_type, messages.write(order, parcels, ask.records)
         return orders
 
-    def _mean(self) -> Model:
-        members = sorted(self._members.values(), key=lambda member: member.seat)
-        mean, _ = mean_model({"x": m.public.h, "buffers": m.public.buffers} for m in members)
-        return Model(mean["x"], mean["buffers"], self.model.frozen)
+    def _mail(self, member: Member) -> tuple[list[str] | None, dict[str, Array]]:
+        """The senders and the deltas of the last round, unless the node has had them."""
+        if not member.unmixed:
+            return None, {}
+        senders = self._exchange.senders(member, self._last_round)
+        parcels = {each.name: each.delta for each in senders if each.delta and each is not member}
+        return [messages.OWN if each is member else each.name for each in senders], parcels
 
     def _collect(self) -> None:
         """The public copy stands in for the model of a node that fails now."""
-        layout = self._schema.layout
+        exchange, integers = self._exchange, None
+        if isinstance(exchange, OnMesh) and not self._schema.names(None):
+            return
         orders = {
             node: (messages.QUERY, messages.write(Collect(member.stamp)))
             for node, member in self._members.items()
         }
-        shapes = {e.name: e.shape for e in self._schema.entries if e.role is not Role.FROZEN}
-        integers: Arrays = {}
+        sizes = Sizes(self._schema.layout, self.recipe)
         for node, outcome in self._courier.ask("closing", orders).items():
-            arrays = from_record(outcome.body.arrays) if isinstance(outcome, Reply) else {}
-            if {name: a.shape for name, a in arrays.items() if is_finite(a)} != shapes:
+            arrays = dict(outcome.body.arrays) if isinstance(outcome, Reply) else {}
+            try:
+                if isinstance(exchange, OnGraph):
+                    parcel = messages.unpack(arrays.pop(messages.OWN, None), sizes, "mean")
+                    exchange.hand_in(self._members[node], parcel)
+                integers = integers or self._schema.integers(from_record(ArrayRecord(arrays)))
+            except (PayloadError, KeyError, ValueError):
                 log(WARNING, "BEER: %s did not hand in its model.", self._label(node))
-                continue
-            public = self._members[node].public
-            public.h, public.buffers = layout.flatten(arrays), layout.flatten(arrays, Role.BUFFER)
-            integers = integers or self._schema.integers(arrays)
-        self.model = self._mean()
-        self.model.frozen = {**self.model.frozen, **integers}
+        if isinstance(exchange, OnGraph):
+            exchange.complete(self._last_round)
+        exchange.model.frozen = {**exchange.model.frozen, **(integers or {})}
 
 
 def _keys(request: Request) -> Keys:

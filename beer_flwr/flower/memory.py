@@ -1,7 +1,8 @@
 """All that a node knows between two messages. Flower may start a new process for each."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from flwr.app import ArrayRecord, RecordDict
@@ -10,58 +11,41 @@ from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
 from pydantic import TypeAdapter
 
 from beer_flwr.core.layout import Array, Model
-from beer_flwr.core.links import Neighbour, checksum
-from beer_flwr.core.random import node_seed
-from beer_flwr.core.recipe import LONG_ROUND_MOMENTUM, Recipe
-from beer_flwr.core.step import Learner
+from beer_flwr.core.step.settings import Recipe
 from beer_flwr.flower.arrays import Arrays, from_record, to_record
 from beer_flwr.flower.messages import Join, Stamp
 
-_JOIN = TypeAdapter(Join)
-_LEARNER_FIELDS = ("m", "h", "g", "public_buffers")
-_LINK_FIELDS = ("h", "g", "buffers", "flow")
+
+@dataclass
+class Standing:
+    join: Join
+    stamp: Stamp
+    examples: float  # by the app's last reply
+    recipe: Recipe | None = None  # that of its last Step
+    unmixed: bool = False  # it has published a round, and not yet heard the others' deltas of it
+
+
+_STANDING = TypeAdapter(Standing)
 
 
 @dataclass
 class Memory:
     """Changing it changes nothing in Flower's state until `dump`'s record is stored there."""
 
-    join: Join  # with the serial of the last order that was carried out
+    standing: Standing
     model: Model
     trained: Arrays = field(default_factory=dict)  # what the app returned at the Join
-    learned: Arrays = field(default_factory=dict)
-    neighbours: dict[str, Neighbour] = field(default_factory=dict)
-    answer: RecordDict = field(default_factory=RecordDict)
+    learned: Arrays = field(default_factory=dict)  # the state of the step
+    answer: RecordDict = field(default_factory=RecordDict)  # to the last Join or Step
 
-    @property
-    def stamp(self) -> Stamp:
-        learned = self.learned
-        return Stamp(self.join.serial, checksum(learned["h"], learned["g"]) if learned else None)
+    def arrays(self, model: Model) -> Arrays:
+        schema = self.standing.join.schema
+        return schema.for_app(model.named(schema.layout))
 
-    def arrays(self) -> Arrays:
-        schema = self.join.schema
-        return schema.for_app(self.model.named(schema.layout))
-
-    def learner(self, recipe: Recipe, round_: int) -> Learner:
-        learner = Learner(
-            recipe,
-            self.join.schema.layout,
-            self.model,
-            momentum=recipe.node_momentum(LONG_ROUND_MOMENTUM),
-            seeds=node_seed(recipe.seed, self.join.seat),
-            round_=round_,
-        )
-        vars(learner).update(self.learned)
-        return learner
-
-    def keep(self, learner: Learner) -> None:
-        self.learned = {name: getattr(learner, name) for name in _LEARNER_FIELDS}
-        self.trained = {}
-
-    def dump(self, serial: int, answer: RecordDict) -> ArrayRecord:
+    def dump(self) -> ArrayRecord:
         texts = {
-            "join": _JOIN.dump_json(replace(self.join, serial=serial)),
-            "answer": recorddict_to_proto(answer).SerializeToString(),
+            "standing": _STANDING.dump_json(self.standing),
+            "answer": recorddict_to_proto(self.answer).SerializeToString(),
         }
         groups: dict[str, Mapping[str, Array]] = {
             "text": {name: np.frombuffer(text, np.uint8) for name, text in texts.items()},
@@ -70,30 +54,27 @@ class Memory:
             "trained": self.trained,
             "learned": self.learned,
         }
-        for link, neighbour in self.neighbours.items():
-            groups[f"link-{link}"] = {name: getattr(neighbour, name) for name in _LINK_FIELDS}
-        return to_record(
-            {f"{group}/{name}": a for group, each in groups.items() for name, a in each.items()}
-        )
+        return to_record(join_groups(groups))
 
     @classmethod
     def load(cls, record: ArrayRecord) -> "Memory":
-        groups: dict[str, Arrays] = {"rest": {}, "trained": {}, "learned": {}}
-        for key, array in from_record(record).items():
-            group, _, name = key.partition("/")
-            groups.setdefault(group, {})[name] = array
-        memory = cls(
-            _JOIN.validate_json(groups["text"]["join"].tobytes()),
+        groups = split_groups(from_record(record))
+        return cls(
+            _STANDING.validate_json(groups["text"]["standing"].tobytes()),
             Model(**groups["model"], frozen=groups["rest"]),
             groups["trained"],
             groups["learned"],
-            answer=recorddict_from_proto(
-                RecordDictProto.FromString(groups["text"]["answer"].tobytes())
-            ),
+            recorddict_from_proto(RecordDictProto.FromString(groups["text"]["answer"].tobytes())),
         )
-        for group, saved in groups.items():
-            if group.startswith("link-"):
-                neighbour = Neighbour(0, 0, saved["h"], saved["g"], saved["buffers"])
-                neighbour.flow = saved["flow"]
-                memory.neighbours[group.removeprefix("link-")] = neighbour
-        return memory
+
+
+def join_groups(groups: Mapping[str, Mapping[str, Array]]) -> Arrays:
+    return {f"{group}/{name}": a for group, each in groups.items() for name, a in each.items()}
+
+
+def split_groups(arrays: Arrays) -> defaultdict[str, Arrays]:
+    groups: defaultdict[str, Arrays] = defaultdict(dict)
+    for key, array in arrays.items():
+        group, _, name = key.partition("/")
+        groups[group][name] = array
+    return groups

@@ -5,21 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from google.protobuf.message import DecodeError
 from pydantic import Field, TypeAdapter, ValidationError
 
-from beer_flwr.core.recipe import Recipe
+from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import PayloadError
 from beer_flwr.flower.app import without
 from beer_flwr.flower.arrays import Schema
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.parcels import Parcel, Sizes
+from beer_flwr.wire.parcels import Parcel, Sizes, decode_whole
 
-FORMAT = 1
+FORMAT = 2
 QUERY = "query.beer"
-OWN = "own"  # the name of the parcel in an answer
+OWN = "beer.own"  # a node's own parcel: in its answer, or among the senders of a round
 
 _HEAD, _ARRAYS = "beer.head", "beer.arrays"
 
@@ -39,13 +38,17 @@ class Keys:
 
 @dataclass(frozen=True)
 class Stamp:
-    """Names a node's state: the last order that it carried out, and its public copies then.
+    """Names a node's state: the last order that it carried out, and what it had published then.
 
     In a simulation, a call that timed out may end later and put another state in its place.
     """
 
     serial: int
     checksum: int | None = None
+
+    @classmethod
+    def of(cls, serial: int, delta: Parcel) -> "Stamp":
+        return cls(serial, zlib.crc32(delta.parts[0].data, delta.header.delta.checksum))
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,10 @@ class Join:
 
 @dataclass(frozen=True)
 class Step:
-    """Comes with a parcel from each neighbour: a delta, or a snapshot that opens the link.
+    """Has the node train and publish. `mix` is as in Evaluate, unless that has been answered.
 
-    A link without a parcel opens between two nodes that have just joined with one model.
+    A link that is new comes with a snapshot, except between two nodes that have just joined with
+    one model. On the mesh there are no links, and `restart` says that there are new members.
     """
 
     session: str
@@ -72,22 +76,30 @@ class Step:
     round: int
     after: Stamp
     recipe: Recipe
-    weight: float
+    mix: list[str] | None
     links: dict[str, float]
+    restart: bool
     keys: Keys
     kind: Literal["step"] = "step"
 
 
 @dataclass(frozen=True)
 class Evaluate:
-    """Of the model that comes with it, or else of the node's own."""
+    """Of the model that comes with it, or else of the node's own, once that is mixed.
+
+    `mix` names the senders of the round's deltas, which come with it, in the order of their sum.
+    """
 
     keys: Keys
+    after: Stamp
+    mix: list[str] | None = None
     kind: Literal["evaluate"] = "evaluate"
 
 
 @dataclass(frozen=True)
 class Collect:
+    """Asks for the integer arrays, and on a graph for the model as in closing."""
+
     after: Stamp
     kind: Literal["collect"] = "collect"
 
@@ -160,21 +172,15 @@ def _body(content: RecordDict) -> Body:
 
 
 def pack(parcel: Parcel) -> Array:
-    """Deflated, so that the zeros of arrays which the app never changes cost next to nothing."""
-    body = zlib.compress(b"".join(part.data for part in parcel.parts), level=1)
-    data = pb.Chunk(header=parcel.header, data=body).SerializeToString()
+    data = parcel.whole().SerializeToString()
     return Array("uint8", (len(data),), "beer.parcel", data)
 
 
-def unpack(array: Array, sizes: Sizes) -> Parcel:
+def unpack(array: Array | None, sizes: Sizes, kind: str) -> Parcel:
     try:
-        chunk = pb.Chunk.FromString(array.data)
-        sizes.check(chunk.header)
-        total = sum(chunk.header.sizes)
-        body = bytearray(zlib.decompressobj().decompress(chunk.data, total + 1))
-    except (DecodeError, zlib.error):
+        chunk = pb.Chunk.FromString(array.data if array else b"")
+    except DecodeError:
         raise PayloadError("a parcel that cannot be read") from None
-    if len(body) != total:
-        raise PayloadError("a parcel whose length is not the one in its header")
-    ends = np.cumsum(list(chunk.header.sizes), dtype=np.intp)
-    return Parcel(chunk.header, np.split(np.frombuffer(body, np.uint8), ends[:-1]))
+    if chunk.header.WhichOneof("kind") != kind:
+        raise PayloadError(f"no {kind}")
+    return decode_whole(chunk, sizes)

@@ -5,16 +5,22 @@ from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from beer_flwr.core.layout import Role
-from beer_flwr.core.links import Neighbour, Neighbours, checksum
-from beer_flwr.core.step import Learner, sgd
 from beer_flwr.errors import BeerError, ConfigError, DivergedError
 from beer_flwr.flower import messages
 from beer_flwr.flower.app import App, Request, examples_of
 from beer_flwr.flower.arrays import from_record, to_record
-from beer_flwr.flower.memory import Memory
-from beer_flwr.flower.messages import Answer, Body, Collect, Evaluate, Hello, Join, Keys, Step
-from beer_flwr.wire.codec import decode_vector
-from beer_flwr.wire.parcels import Sizes, decode_delta, encode_delta
+from beer_flwr.flower.memory import Memory, Standing
+from beer_flwr.flower.messages import (
+    Answer,
+    Body,
+    Evaluate,
+    Hello,
+    Join,
+    Keys,
+    Stamp,
+    Step,
+)
+from beer_flwr.flower.stepping import Stepping
 
 _STATE = "beer.memory"
 _LOST = Answer("lost", "it no longer holds its state")
@@ -72,26 +78,22 @@ class _Turn:
         if isinstance(order, Hello):
             return messages.write(self._introduction())
         memory = None if self.saved is None else Memory.load(self.saved)
-        if isinstance(order, Join | Step) and memory and memory.join.session == order.session:
-            if order.serial == memory.join.serial:
-                return memory.answer  # training again would send a delta that `h` never saw
-            if order.serial < memory.join.serial:
-                return messages.write(_LOST)  # overtaken, so nobody is waiting for this
+        if isinstance(order, Join | Step) and memory:
+            standing = memory.standing
+            if standing.join.session == order.session and order.serial <= standing.stamp.serial:
+                # Training again would send another delta than the one that the node goes on from.
+                repeated = order.serial == standing.stamp.serial
+                return memory.answer if repeated else messages.write(_LOST)
+        if isinstance(order, Join):
+            return self._join(order, body)
+        if not memory or memory.standing.stamp != order.after:
+            return messages.write(_LOST)
         match order:
-            case Join():
-                return self._join(order, body)
-            case Step() if memory and memory.stamp == order.after:
+            case Step():
                 return self._step(order, body, memory)
-            case Evaluate() if memory:
-                arrays = memory.arrays() | from_record(body.arrays)
-                records = self._app.evaluate(self._request(order.keys, body), arrays)
-                return messages.write(Answer(), records=records)
-            case Collect() if memory and memory.stamp == order.after:
-                schema = memory.join.schema
-                named = memory.model.named(schema.layout)
-                changing = schema.names(Role.TRAINED, Role.BUFFER, None)
-                return messages.write(Answer(), to_record({name: named[name] for name in changing}))
-        return messages.write(_LOST)
+            case Evaluate():
+                return self._evaluate(order, body, memory)
+        return self._hand_in(memory)
 
     def _introduction(self) -> Answer:
         def number(key: str) -> int | None:
@@ -104,54 +106,61 @@ class _Turn:
         return Request(self._message_type, body.records, keys.arrays, keys.weighted_by)
 
     def _join(self, order: Join, body: Body) -> RecordDict:
-        memory = Memory(order, order.schema.model(from_record(body.arrays)))
-        given = memory.arrays()
+        memory = Memory(
+            Standing(order, Stamp(order.serial), 0), order.schema.model(from_record(body.arrays))
+        )
+        given = memory.arrays(memory.model)
         memory.trained, records = self._app.train(self._request(order.keys, body), given)
         order.schema.gradient(given, memory.trained)  # an unfit node fails before it gets links
-        examples_of(records, order.keys.weighted_by)
-        return self._commit(memory, order.serial, messages.write(Answer(), records=records))
+        memory.standing.examples = examples_of(records, order.keys.weighted_by)
+        return self._commit(memory, messages.write(Answer(), records=records))
 
     def _step(self, order: Step, body: Body, memory: Memory) -> RecordDict:
-        schema, recipe = memory.join.schema, order.recipe
-        learner = memory.learner(recipe, order.round - 1)
-        memory.neighbours = _neighbours(order, body, memory, learner)
+        standing, schema = memory.standing, memory.standing.join.schema
+        stepping = Stepping.of(memory, order.recipe, order.round - 1)
+        if standing.unmixed and order.mix is None:  # a late call has put an older state back
+            return messages.write(_LOST)
+        if standing.unmixed and order.mix is not None:
+            stepping.mix(order.mix, body.arrays)
 
-        given = memory.arrays()
+        given = memory.arrays(stepping.begin(order, body.arrays))
         returned, records = memory.trained, None
         if not returned:
             returned, records = self._app.train(self._request(order.keys, body), given)
-        gradient = schema.layout.flatten(schema.gradient(given, returned))
-        gradient *= np.float32(order.weight)
-        memory.model.buffers = schema.layout.flatten(returned, Role.BUFFER)
+            standing.examples = examples_of(records, order.keys.weighted_by)
+        parcel = stepping.publish(
+            schema.layout.flatten(schema.gradient(given, returned)),
+            schema.layout.flatten(returned, Role.BUFFER),
+            float(np.float32(order.recipe.weight("", standing.examples))),
+        )
         memory.model.frozen = {**memory.model.frozen, **schema.integers(returned)}
+        memory.trained, memory.learned = {}, stepping.state()
+        standing.recipe, standing.unmixed = order.recipe, True
+        standing.stamp = Stamp.of(order.serial, parcel)
+        answer = messages.write(Answer(), {messages.OWN: messages.pack(parcel)}, records)
+        return self._commit(memory, answer)
 
-        lr = recipe.base_lr(1.0) * recipe.lr_factor(order.round)
-        delta = learner.train(Neighbours(memory.neighbours.values()), gradient, sgd(lr))
-        memory.keep(learner)
-        crc, compressor = checksum(learner.h, learner.g), learner.compressors.training
-        parcel = messages.pack(encode_delta(delta, crc, pack_as=compressor))
-        answer = messages.write(Answer(), {messages.OWN: parcel}, records)
-        return self._commit(memory, order.serial, answer)
+    def _evaluate(self, order: Evaluate, body: Body, memory: Memory) -> RecordDict:
+        standing = memory.standing
+        if order.mix is not None and standing.unmixed and standing.recipe:
+            stepping = Stepping.of(memory, standing.recipe)
+            stepping.mix(order.mix, body.arrays)
+            memory.learned, standing.unmixed = stepping.state(), False
+            self._commit(memory, memory.answer)
+        final = from_record(body.arrays) if order.mix is None else {}
+        arrays = memory.arrays(memory.model) | final
+        records = self._app.evaluate(self._request(order.keys, body), arrays)
+        return messages.write(Answer(), records=records)
 
-    def _commit(self, memory: Memory, serial: int, answer: RecordDict) -> RecordDict:
-        self.saved = memory.dump(serial, answer)
+    def _hand_in(self, memory: Memory) -> RecordDict:
+        standing = memory.standing
+        assert standing.recipe
+        integers = {name: memory.model.frozen[name] for name in standing.join.schema.names(None)}
+        parcel = Stepping.of(memory, standing.recipe).hand_in()
+        own = {messages.OWN: messages.pack(parcel)} if parcel else {}
+        return messages.write(Answer(), {**to_record(integers), **own})
+
+    def _commit(self, memory: Memory, answer: RecordDict) -> RecordDict:
+        memory.answer = answer
+        self.saved = memory.dump()
         return answer
-
-
-def _neighbours(order: Step, body: Body, memory: Memory, learner: Learner) -> dict[str, Neighbour]:
-    """The links of this round. One that the order leaves out is closed, and its flow dropped."""
-    sizes = Sizes(memory.join.schema.layout, order.recipe)
-    neighbours, compressor = {}, learner.compressors.training
-    for link, weight in order.links.items():
-        parcel = messages.unpack(body.arrays[link], sizes) if link in body.arrays else None
-        if parcel and parcel.header.HasField("delta"):
-            neighbour = memory.neighbours[link]
-            neighbour.absorb(decode_delta(parcel, compressor), compressor)
-            neighbour.weight = weight
-        else:
-            own = (learner.h, learner.g, learner.public_buffers)
-            h, g, buffers = map(decode_vector, parcel.parts) if parcel else map(np.copy, own)
-            g = g if g.size else np.zeros_like(learner.g)
-            neighbour = Neighbour(weight, learner.round, h, g, buffers)
-        neighbours[link] = neighbour
-    return neighbours

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence, Set
 
-from beer_flwr.core.topology import Edge, listed_topology, named_topology
+from beer_flwr.core.step.settings import Training, choose_route
+from beer_flwr.core.topology import Edge, listed_topology, named_topology, normal_topology
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.schema import MAX_NODES
 from beer_flwr.protocol.graph import Pair, groups, links_among, pair
@@ -13,9 +14,9 @@ class Seating:
 
     def __init__(self, graph: str | Sequence[Sequence[int | str]], seed: int) -> None:
         self._seed = seed
-        self._name = graph if isinstance(graph, str) else None
-        if isinstance(graph, str):
-            kind = graph.partition(":")[0]
+        self.name = normal_topology(graph) if isinstance(graph, str) else None
+        if self.name is not None:
+            kind = "complete" if self.name == "auto" else self.name.partition(":")[0]
             self.topology = named_topology(kind, 1, seed)  # a misspelling shows at once
             return
         ends = [end for edge in graph for end in edge]
@@ -26,11 +27,17 @@ class Seating:
 
     @property
     def is_listed(self) -> bool:
-        return self._name is None
+        return self.name is None
+
+    def choose(self, training: Training, nodes: int) -> str:
+        """Plans the graph for the fleet's first nodes, and returns its algorithm."""
+        algorithm, self.name = choose_route(training, self.name, nodes)
+        self.plan(nodes)
+        return algorithm
 
     def plan(self, nodes: int) -> None:
-        if self._name is not None:
-            self.topology = named_topology(self._name, nodes, self._seed)
+        if self.name is not None:
+            self.topology = named_topology(self.name, nodes, self._seed)
 
     def fits(self, partition: int | None, taken: Set[int]) -> bool:
         return partition in range(self.topology.nodes) and partition not in taken

@@ -11,7 +11,7 @@ from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
-from beer_flwr.core.recipe import NODE_ALGORITHMS
+from beer_flwr.core.step.settings import BASELINES, NODE_ALGORITHMS, choose_route
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.config import validate
 from beer_flwr.flower.app import NUM_EXAMPLES, Request
@@ -53,8 +53,8 @@ class BeerStrategy(FedAvg):
     def __init__(
         self,
         *,
-        topology: str | Sequence[Sequence[int]] = "ring",
-        compressor: str = "sign",
+        topology: str | Sequence[Sequence[int]] = "auto",
+        compressor: str = "auto",
         frozen: Sequence[str] = (),
         buffers: Sequence[str] = (),
         retries: int = 2,
@@ -90,12 +90,13 @@ class BeerStrategy(FedAvg):
                 "training": _training_keys(training) | {"compressor": compressor},
             }
         )
-        self._fleet, self._training = file.fleet, file.training.training(flower=True)
-        if self._training.algorithm not in NODE_ALGORITHMS:
+        self._fleet, self._training = file.fleet, file.training.training()
+        if self._training.algorithm in BASELINES:
             raise ConfigError(
                 f"algorithm: inside Flower, choose from {', '.join(NODE_ALGORITHMS)}."
             )
-        self._seating()  # a wrong graph is told now, not once the nodes are there
+        # A wrong graph is told now, not once the nodes are there.
+        choose_route(self._training, self._seating().name, 1)
         self.patterns = {"frozen": frozen, "buffers": buffers}
         self._retries = retries
         self._hub: Hub | None = None
@@ -119,9 +120,9 @@ class BeerStrategy(FedAvg):
 
     def summary(self) -> None:
         training = self._training
-        log(INFO, "\t├──> Algorithm: %s, weighting: %s", training.algorithm, training.weighting)
+        log(INFO, "\t├──> Algorithm: %s", training.algorithm or "auto")
         log(INFO, "\t├──> Topology: %s", self._fleet.topology)
-        log(INFO, "\t└──> Compressor: %s", training.compressor)
+        log(INFO, "\t└──> Compressor: %s", training.compressor or "auto")
 
     def start(
         self,
@@ -133,7 +134,7 @@ class BeerStrategy(FedAvg):
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
-        """As FedAvg's. Before the last round `evaluate_fn` gets the mean of the public copies."""
+        """As FedAvg's. On a graph, `evaluate_fn` gets the public copies' mean until the end."""
         initial = from_record(initial_arrays)
         schema = Schema.of(initial, **self.patterns)
         plan = Plan(replace(self._training, rounds=num_rounds), schema, self._fleet.grace)

@@ -18,7 +18,6 @@ from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp import ServerApp
 
 from beer_flwr.core.layout import Role
-from beer_flwr.core.recipe import LONG_ROUND_MOMENTUM
 from beer_flwr.errors import ConfigError, DivergedError, TaskError
 from beer_flwr.flower.app import App, Request, examples_of, metrics_of
 from beer_flwr.flower.arrays import Arrays, Schema
@@ -26,7 +25,7 @@ from beer_flwr.flower.node import unwrap
 from beer_flwr.flower.project import Project
 from beer_flwr.flower.server_side import Configure, ServerSide, node_id, rehearse
 from beer_flwr.tasks import NodeInfo
-from beer_flwr.tasks.loading import users_code
+from beer_flwr.tasks.users_code import users_code
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ class FlowerTask:
     """The gradient is the model less what the app's train handler makes of it."""
 
     lr = 1.0
-    momentum = LONG_ROUND_MOMENTUM
+    is_app = True
 
     def __init__(self, app_folder: Path, node: NodeInfo) -> None:
         self._name = node.name
@@ -72,9 +71,10 @@ class FlowerTask:
         # now. If the node then starts elsewhere, that call and the state it left are dropped.
         self._state_before = copy.deepcopy(context.state)
         request = self._request(MessageType.TRAIN, self._server.train)
+        self._weighted_by = request.weighted_by
         self._ahead: tuple[Arrays, RecordDict] | None = self._app.train(request, self._initial)
         with self._naming_the_node():
-            self.num_examples = round(examples_of(self._ahead[1], request.weighted_by))
+            self.num_examples = examples_of(self._ahead[1], request.weighted_by)
             self._suggest_freezing(self._schema.gradient(self._initial, self._ahead[0]))
 
     def initial_parameters(self) -> Arrays:
@@ -89,6 +89,7 @@ class FlowerTask:
         with self._naming_the_node():
             returned, records = self._train(given)
             gradient = self._schema.gradient(given, returned)
+            self.num_examples = examples_of(records, self._weighted_by)
         for name in self._schema.names(Role.BUFFER):
             parameters[name][...] = returned[name]
         self._integers = self._schema.integers(returned)

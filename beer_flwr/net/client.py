@@ -1,73 +1,59 @@
-"""A node as a training loop sees it: ask for a round, compute a gradient, step."""
+"""A node as a training loop sees it: ask for a round, compute a gradient, submit it."""
 
 import logging
-import signal
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
 
-import numpy as np
-
-from beer_flwr.core.layout import Array, Layout, Model, Vector, is_finite
-from beer_flwr.core.recipe import Recipe
-from beer_flwr.core.step import Descend, Learner
-from beer_flwr.errors import (
-    DivergedError,
-    RunOverError,
-    StorageError,
-    Terminated,
-)
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Array, Layout, Model, Vector
+from beer_flwr.core.step.settings import Preferences, Recipe
+from beer_flwr.errors import DivergedError, RunOverError, StorageError, Terminated
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.checkpoints import Checkpoint, Checkpoints
 from beer_flwr.fleet.storage import lock_folder
 from beer_flwr.net.host import Host
-from beer_flwr.protocol.node import Node
+from beer_flwr.net.signals import Termination
+from beer_flwr.protocol import driver
+from beer_flwr.protocol.exchange import Optimizer, Round, Seat
+from beer_flwr.protocol.node import Duty, Node
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Round:
-    """A training round to compute a gradient for. `model` is another object after a join."""
-
-    number: int
-    model: Model
-    recipe: Recipe
-    _learner: Learner
-
-    @property
-    def lr_factor(self) -> float:
-        return self.recipe.lr_factor(self.number)
-
-
-@dataclass(frozen=True)
 class Progress:
-    """A node's standing after a round. Closing rounds have no loss."""
+    """A node's standing. The closing round has no loss, and has a `drift`: how far the node's
+    own model was from the final one, over its norm."""
 
     round: int
-    last_round: int
     loss: float | None
     bytes_sent: int
     bytes_received: int
     closing_bytes_sent: int
+    neighbours: list[str]
+    weight: float
+    drift: float | None
 
 
 class Hooks:
-    """What a client asks of the model's owner. All but `export` run on the training thread."""
+    """What a client asks of the model's owner. `export` and `restore` run on other threads."""
 
     def export(self, layout: Layout, model: Model) -> Mapping[str, Array]:
         """The tensors of the model's file, for `beer pull`."""
         return model.named(layout)
 
     def private_state(self) -> Mapping[str, Array]:
-        """What a checkpoint holds besides the model. It comes back as `Client.restored`."""
+        """What a checkpoint holds besides the model."""
         return {}
 
+    def restore(self, private_state: Mapping[str, Array]) -> None:
+        """From a checkpoint, while the training thread waits for its first round."""
+
     def stepped(self, progress: Progress, model: Model) -> None:
-        """After each round, the closing ones included."""
+        """After each round, the closing one included."""
 
     def finished(self, model: Model) -> None:
         """Save the model here: the fleet is told only afterwards."""
@@ -88,219 +74,160 @@ class Client:
         *,
         state: Path | None,
         hooks: Hooks | None = None,
-        examples: int | None = None,
-        momentum: float | None = None,
+        preferences: Preferences = Preferences(),  # noqa: B008
+        optimizer: Optimizer | None = None,
+        examples: float | None = None,
         insecure: bool = False,
     ) -> None:
         self.name = bundle.name
-        self.restored: Mapping[str, Array] = {}  # known once `next_round` has returned
-        self._hooks = hooks or Hooks()
         self._state = state
-        self._examples = examples
-        self._checkpoints: Checkpoints | None = None
-        self._checkpoint_due = self._checkpoint_failed = False
-        self._announced_finish = False
-        self._stepping = False
-        self._terminate = False
         self._cleanup = ExitStack()
+        hooks = hooks or Hooks()
 
         def make_node(run: str) -> Node:
-            self._checkpoints = Checkpoints(state, run, layout) if state else None
-            saved = self._checkpoints.load() if self._checkpoints else None
-            if saved:
-                log.info("%s has a checkpoint of round %d", self.name, saved.round)
-                self.restored = saved.private
+            saved = self._chores.open(Checkpoints(state, run, layout)) if state else None
+            round_, held = (saved.round, saved.model) if saved else (0, model)
             return Node(
-                self.name,
-                bundle.node.index,
-                layout,
-                saved.model if saved else model,
-                checkpoint=saved.round if saved else 0,
-                examples=examples or 0,
-                momentum=momentum,
+                Seat(self.name, bundle.node.index, layout, held, round_, examples, optimizer)
             )
 
         self._host = Host(
             bundle,
             layout,
+            preferences,
             make_node=make_node,
-            export=lambda model: self._hooks.export(layout, model),
+            export=lambda model: hooks.export(layout, model),
             insecure=insecure,
         )
+        self._chores = _Chores(self, self._host, hooks)
 
     def __enter__(self) -> "Client":
         if self._state:
             self._cleanup.callback(lock_folder(self._state).release)
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        if on_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, self._on_sigterm)
-            self._cleanup.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
+        self._cleanup.enter_context(self._chores.termination.installed())
         self._host.start()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._stepping = True  # a second signal must not cut the checkpoint short
+        self._chores.termination.ignore()  # a second signal must not cut the checkpoint short
         with self._cleanup:
             try:
                 if self._host.node and not isinstance(error, DivergedError):
-                    self._checkpoint(self._host.node)
+                    driver.checkpoint(self._host.node, self._chores)
             finally:
                 self._host.leave(_farewell(error))
 
+    # These are known once `next_round` has returned.
+
     @property
-    def node(self) -> Node:
-        """For reading, once `next_round` has returned."""
-        assert self._host.node
-        return self._host.node
+    def run(self) -> str:
+        return self._node.view.run
+
+    @property
+    def recipe(self) -> Recipe:
+        assert self._node.recipe
+        return self._node.recipe
+
+    @property
+    def model(self) -> Model:
+        return self._node.model
+
+    def progress(self) -> Progress:
+        node, seat = self._node, self._node.seat
+        return Progress(
+            round=node.round,
+            loss=node.loss if node.round <= self.recipe.rounds else None,
+            bytes_sent=seat.outbox.bytes_sent,
+            bytes_received=node.bytes_received,
+            closing_bytes_sent=seat.outbox.closing_bytes_sent,
+            neighbours=[link.peer for link in node.links],
+            weight=self.recipe.weight(self.name, seat.examples or 0),
+            drift=seat.drift,
+        )
 
     def next_round(self) -> Round | None:
-        """Waits for a training round. After the last, closes the run and returns None.
+        """Takes the round that was submitted, and waits for the next. None after the last.
 
-        Then `node.model` is final. Raises RunOverError if the run ended without this node.
+        Then `model` is final. Raises RunOverError if the run ended without this node.
         """
         while True:
-            if self._checkpoint_due:  # only now, when the gradient's memory is free again
-                self._checkpoint_due = False
-                self._checkpoint(self.node)
-            with self._host.changed:
-                node = self._wait(_has_work)
-                learner, recipe = node.learner, node.recipe
-                assert recipe
-                if node.view.ended:
-                    break
-                assert learner
-                if node.round < recipe.rounds:
-                    recipe.require_examples(self.name, self._examples)
-                    node.computing = True
-                    return Round(node.round + 1, node.model, recipe, learner)
-                stepped = node.round < recipe.last_round and self._take(node.gossip)
-            if stepped:
-                self._after_step(node, None)
-            elif learner.round == recipe.last_round:
-                self._finish(node)
-                with self._host.changed:
-                    node.finished = node.learner is learner
-                    self._host.flush()
-        if node.round < recipe.last_round:
-            raise RunOverError(
-                f"{self.name} missed the end of run {node.view.run}: the fleet finished without it."
-            )
-        if not self._announced_finish:
-            self._finish(node)
-        return None
+            node = self._host.wait(lambda node: node.duty() is not Duty.WAIT)
+            outcome = driver.advance(node, self._chores)
+            if isinstance(outcome, Round):
+                self.recipe.weight(self.name, node.seat.examples)  # or say that it is unknown
+                return outcome
+            if outcome is Duty.LEAVE and node.is_final:
+                return None
+            if outcome is Duty.LEAVE:
+                raise RunOverError(
+                    f"{self.name} missed the end of run {self.run}: the fleet finished without it."
+                )
 
-    def step(self, round_: Round, loss: float | None, gradient: Vector, descend: Descend) -> bool:
-        """Waits for the neighbours and takes the round, with a gradient that it takes over.
-
-        False if the node lost its round meanwhile. `next_round` then rejoins.
-        """
+    def submit(self, gradient: Vector, loss: float | None, examples: float | None) -> None:
+        """The gradient of the round that `next_round` gave. The client takes it over."""
         if not is_finite(gradient):
             raise DivergedError("its gradient is not finite")
-        with self._host.changed:
-            node = self.node
-            node.computing, node.loss = False, loss
-            if (weight := node.weight) != 1:
-                gradient *= np.float32(weight)
-            while True:
-                self._wait(lambda n: n.learner is not round_._learner or n.ready() or n.view.ended)
-                if node.learner is not round_._learner or node.view.ended:
-                    return False
-                if self._take(lambda: node.train(gradient, descend)):
-                    break
-        self._after_step(node, loss)
-        return True
-
-    def progress(self, loss: float | None = None) -> Progress:
-        node = self.node
-        assert node.recipe
-        return Progress(
-            node.round,
-            node.recipe.last_round,
-            loss,
-            node.outbox.bytes_sent,
-            node.bytes_received,
-            node.outbox.closing_bytes_sent,
-        )
+        with self._chores.holding():
+            self._node.submit(gradient, loss, examples)
 
     def linger(self) -> None:
         """Serves `beer pull` after the end. Raises RunReplacedError when a new run begins."""
-        with self._host.changed:
-            self._wait(lambda _: False)
+        self._host.wait(lambda _: False)
 
-    def _wait(self, condition: Callable[[Node], bool]) -> Node:
-        host = self._host
-        if host.node and host.node.learner is None:
-            host.node.computing = False
-            host.flush()
-        while not host.failure:
-            if host.node and condition(host.node):
-                return host.node
-            host.changed.wait()
-        raise host.failure
+    @property
+    def _node(self) -> Node:
+        assert self._host.node
+        return self._host.node
 
-    def _take(self, step: Callable[[], bool]) -> bool:
-        with self._uninterrupted():
+
+class _Chores:
+    """What the driver has done for it on the training thread."""
+
+    def __init__(self, client: Client, host: Host, hooks: Hooks) -> None:
+        self.termination = Termination()
+        self._client, self._host, self._hooks = client, host, hooks
+        self._checkpoints: Checkpoints | None = None
+        self._failing = False
+
+    def open(self, checkpoints: Checkpoints) -> Checkpoint | None:
+        self._checkpoints = checkpoints
+        if saved := checkpoints.load():
+            log.info("%s has a checkpoint of round %d", self._client.name, saved.round)
+            self._hooks.restore(saved.private)
+        return saved
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        with self._host.changed, self.termination.deferred():
             try:
-                return step()
+                yield
             finally:
                 self._host.flush()
 
-    def _after_step(self, node: Node, loss: float | None) -> None:
-        self._checkpoint_due = node.round % max(1, node.view.checkpoint_rounds) == 0
-        self._hooks.stepped(self.progress(loss), node.model)
-
-    def _finish(self, node: Node) -> None:
-        self._checkpoint(node)
-        self._hooks.finished(node.model)
-        self._announced_finish = True
-
-    def _checkpoint(self, node: Node) -> None:
-        with self._host.changed:  # only this thread changes a model's values, so no copy is needed
-            round_, model = node.round, node.model
-        if not self._checkpoints or round_ == node.checkpoint:
-            return
-        if not (is_finite(model.x) and is_finite(model.buffers)):
-            return
+    def store(self, round_: int, model: Model) -> bool:
+        if not self._checkpoints:
+            return False
         try:
             self._checkpoints.save(Checkpoint(round_, model, self._hooks.private_state()))
         except StorageError as error:
-            if not self._checkpoint_failed:
+            if not self._failing:
+                assert self._host.node
                 log.error(
                     "%s: %s Training goes on, and the checkpoint of round %d stays.",
-                    *(self.name, error, node.checkpoint),
+                    *(self._client.name, error, self._host.node.checkpoint),
                 )
-            self._checkpoint_failed = True
-            return
-        self._checkpoint_failed = False
-        with self._host.changed:
-            node.checkpoint = round_
-            self._host.flush()
-
-    def _on_sigterm(self, *_: object) -> None:
-        self._terminate = True
-        if not self._stepping:
-            raise Terminated
-
-    @contextmanager
-    def _uninterrupted(self) -> Iterator[None]:
-        self._stepping = True
-        try:
-            yield
-        finally:
-            self._stepping = False
-        if self._terminate:
-            raise Terminated
-
-
-def _has_work(node: Node) -> bool:
-    if node.view.ended:
+            self._failing = True
+            return False
+        self._failing = False
         return True
-    if not node.learner or not node.recipe or node.finished:
-        return False
-    # A gradient needs no neighbour: their messages travel while it is computed.
-    return node.round < node.recipe.rounds or node.round == node.recipe.last_round or node.ready()
+
+    def stepped(self, round_: int, model: Model) -> None:
+        self._hooks.stepped(self._client.progress(), model)
+
+    def save(self, model: Model) -> None:
+        self._hooks.finished(model)
 
 
 def _farewell(error: BaseException | None) -> str:

@@ -12,20 +12,22 @@ from functools import cache
 import numpy as np
 
 from beer_flwr.core.layout import Array, Layout, Model
+from beer_flwr.core.step.settings import Preferences
 from beer_flwr.errors import BeerError, RunOverError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.storage import tensor_bytes
 from beer_flwr.net.channels import Dialer
 from beer_flwr.net.uplink import Uplink
-from beer_flwr.protocol.node import Node
+from beer_flwr.protocol.node import Duty, Node
 from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import encode_layout, printable
+from beer_flwr.wire.codec import encode_layout, encode_preferences, printable
 from beer_flwr.wire.parcels import CHUNK_BYTES, Parcel
 
 log = logging.getLogger(__name__)
 
 _GOODBYE_SECONDS = 1.5
+_FINISHED = pb.Report.ACTIVITY_FINISHED
 _STARTING = threading.Lock()
 
 
@@ -51,6 +53,7 @@ class Host:
         self,
         bundle: Bundle,
         layout: Layout,
+        preferences: Preferences,
         *,
         make_node: Callable[[str], Node],
         export: Callable[[Model], Mapping[str, Array]],
@@ -70,7 +73,12 @@ class Host:
             self._loop = _network_loop()
         session = 1 + secrets.randbelow(2**64 - 1)
         hello = pb.Hello(
-            versions=VERSIONS, name=bundle.name, session=session, layout=encode_layout(layout)
+            versions=VERSIONS,
+            name=bundle.name,
+            session=session,
+            layout=encode_layout(layout),
+            preferences=encode_preferences(preferences),
+            batches=True,
         )
         backlog = 256 + 8 * layout.size() // CHUNK_BYTES
         dialer = Dialer(bundle, insecure=insecure)
@@ -83,7 +91,18 @@ class Host:
 
     def flush(self) -> None:
         """Has the network thread send what the node has to say."""
-        self._loop.call_soon_threadsafe(self._send, self._urgent_report())
+        report = self._urgent_report()
+        if report or (self.node and self.node.seat.outbox.has_frames):
+            self._loop.call_soon_threadsafe(self._send, report)
+
+    def wait(self, condition: Callable[[Node], bool]) -> Node:
+        """Raises what has ended the node's streams for good."""
+        with self.changed:
+            while not self.failure:
+                if self.node and condition(self.node):
+                    return self.node
+                self.changed.wait()
+        raise self.failure
 
     def leave(self, reason: str) -> None:
         def say_goodbye() -> None:
@@ -114,20 +133,20 @@ class Host:
                 case "resync":
                     node.resync(frame.resync.links)
                 case "export_wanted":
-                    pull = frame.export_wanted.pull
-                    task = asyncio.create_task(self._send_export(node, node.model.copy(), pull))
+                    export = self._send_export(node.round, node.model.copy(), frame.export_wanted)
+                    task = asyncio.create_task(export)
                     self._exports.add(task)
                     task.add_done_callback(self._exports.discard)
             report = self._urgent_report()
             self._send(report)
-            if report or kind == "view" or node.ready():
+            if node.duty() is not Duty.WAIT:
                 self.changed.notify_all()
 
     async def disconnected(self) -> None:
         async with self._locked():
             self._news = None
             if self.node:
-                self.node.disconnected()
+                self.node.seat.outbox.disconnect()
 
     def beat(self) -> None:
         if not self.node:
@@ -137,14 +156,14 @@ class Host:
                 self._send(self.node.report())
             finally:
                 self.changed.release()
-        elif (report := self._last_report) and report.has_round and not self.node.finished:
+        elif (report := self._last_report) and report.has_round and report.activity != _FINISHED:
             # A step holds the node. If an optimizer hangs there, that must count as a stall.
             report.activity = pb.Report.ACTIVITY_COMPUTING
             del report.waiting_for[:]
             self._send(report)
 
     def next_frame(self) -> bytes | None:
-        return self.node.next_frame() if self.node else None
+        return self.node.seat.outbox.next_frame() if self.node else None
 
     async def _run(self) -> None:
         try:
@@ -171,12 +190,15 @@ class Host:
         node.receive_view(view)
         new = node.view
         if new.notice and new.notice != old.notice and old.incarnation:
-            log.warning("%s is out of the fleet for now: %s", node.name, printable(new.notice))
+            log.warning(
+                "%s is out of the fleet for now: %s", self._bundle.name, printable(new.notice)
+            )
         if new.paused and new.paused != old.paused:
             log.info("the fleet is paused: %s", printable(new.paused))
-        if new.neighbours != old.neighbours and new.incarnation:
-            names = ", ".join(printable(link.peer) for link in node.links.values())
-            log.info("%s has the neighbours %s", node.name, names or "(none)")
+        before, now = ({entry.name for entry in each.neighbours} for each in (old, new))
+        if new.incarnation and (now != before or not old.incarnation):
+            names = ", ".join(map(printable, sorted(now)))
+            log.info("%s has the neighbours %s", self._bundle.name, names or "(none)")
 
     def _urgent_report(self) -> pb.Report | None:
         if self.node is None or (news := self.node.news()) == self._news:
@@ -190,13 +212,15 @@ class Host:
             self._uplink.send(pb.NodeFrame(report=report))
         self._uplink.wake()
 
-    async def _send_export(self, node: Node, model: Model, pull: int) -> None:
-        header = pb.Header(export=pb.Export(round=node.round))
+    async def _send_export(self, round_: int, model: Model, wanted: pb.ExportWanted) -> None:
+        assert self.node
+        header = pb.Header(export=pb.Export(round=round_))
         try:
             content = await asyncio.to_thread(lambda: tensor_bytes(self._export(model)))
         except BeerError as error:
-            log.error("%s cannot hand over its model: %s", node.name, error)
+            log.error("%s cannot hand over its model: %s", self._bundle.name, error)
             content = b""
         async with self._locked():
-            node.outbox.put(Parcel.of(header, np.frombuffer(content, np.uint8)), pull=pull)
+            parcel = Parcel.of(header, np.frombuffer(content, np.uint8))
+            self.node.seat.outbox.put(parcel, pull=wanted.pull)
         self._uplink.wake()

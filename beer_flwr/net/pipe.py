@@ -17,6 +17,7 @@ Incoming = TypeVar("Incoming", pb.NodeFrame, pb.PeerFrame)
 
 BEATS_PER_SILENCE = 4
 _QUEUE_BYTES = 1 << 20  # past this, those who feed the queue are not read from
+_BATCH_BYTES = 32 << 10
 _FAREWELL_SECONDS = 2
 # Writes complete in bursts as socket buffers empty, so they are a coarse sign of life.
 _WRITE_PATIENCE = 6
@@ -36,6 +37,11 @@ async def until_one_ends(*jobs: Coroutine[Any, Any, object]) -> None:
     next(task for task in tasks if task in done).result()
 
 
+def _batch(frames: list[bytes]) -> bytes:
+    batch = pb.Batch(frames=map(pb.RelayFrame.FromString, frames))
+    return pb.RelayFrame(batch=batch).SerializeToString()
+
+
 class Pipe(Generic[Incoming]):
     """`call` is a gRPC call or servicer context. Both have `read` and `write`."""
 
@@ -49,6 +55,7 @@ class Pipe(Generic[Incoming]):
         self.refusal: pb.Refusal | None = None
         self.frame_bytes = 0  # of the last frame read
         self.sent = 0
+        self.batches = False  # whether the other end reads them
         self._call = call
         self._incoming: type[Incoming] = incoming
         self._outgoing = outgoing
@@ -147,16 +154,25 @@ class Pipe(Generic[Incoming]):
             if not self._queue:
                 self._has_frames.clear()
                 await self._has_frames.wait()
-            data = self._queue.popleft()
+            frames = self._take_frames()
             self.sent += 1
             try:
-                await self._call.write(data)
+                await self._call.write(_batch(frames) if frames[1:] else frames[0])
             except STREAM_ERRORS:
                 return
             self._stuck_beats = 0
-            self._queued_bytes -= len(data)
+            self._queued_bytes -= sum(map(len, frames))
             if self._queued_bytes <= _QUEUE_BYTES // 2:
                 self._has_room.set()
+
+    def _take_frames(self) -> list[bytes]:
+        """A write costs far more than a small frame, of which a mesh has many for each node."""
+        frames = [self._queue.popleft()]
+        room = (_BATCH_BYTES - len(frames[0])) * (self.batches and self.sent > 0)
+        while self._queue and len(self._queue[0]) < room:
+            frames.append(self._queue.popleft())
+            room -= len(frames[-1])
+        return frames
 
     async def _watch(self) -> None:
         while (

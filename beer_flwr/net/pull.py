@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from safetensors.numpy import load_file
 
-from beer_flwr.core.layout import is_finite
+from beer_flwr.core.kernels import is_finite
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.net.admin import Admin, UnreachableError
 from beer_flwr.report.averages import mean_model
@@ -54,5 +54,5 @@ async def pull_models(
 
 
 def _is_current(node: pb.NodeStatus, status: pb.StatusResponse) -> bool:
-    final = node.report.round == status.recipe.rounds + status.recipe.consensus_rounds
+    final = node.report.round >= status.recipe.rounds + status.recipe.closes
     return bool(node.relay) and (final if status.ended else node.member and node.report.has_round)

@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 
 from beer_flwr.core.layout import Array, Layout
@@ -31,21 +30,20 @@ class Results:
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(self._out or self._state / self._client.node.view.run)
+        return RunFolder(self._out or self._state / self._client.run)
 
     def started(self) -> None:
         self._started_at = self._stepped_at = time.monotonic()
-        node = self._client.node
-        assert node.recipe
+        client, recipe = self._client, self._client.recipe
         start = Start(
-            round=node.round,
-            run=node.view.run,
+            round=client.progress().round,
+            run=client.run,
             engine="client",
             nodes=1,
-            rounds=node.recipe.rounds,
-            consensus_rounds=node.recipe.consensus_rounds,
+            rounds=recipe.rounds,
+            consensus_rounds=recipe.closes,
             parameters=self._layout.size(),
-            settings={"node": node.name, **asdict(node.recipe)},
+            settings={"node": client.name, **recipe.settings()},
         )
         self._record.start(self.folder, start)
 
@@ -54,40 +52,43 @@ class Results:
 
     def stepped(self, progress: Progress) -> None:
         self._stepped_at = time.monotonic()
-        neighbours = (link.peer for link in self._client.node.links.values())
         self._record.step(
-            progress.round, progress.loss, progress.bytes_sent, progress.bytes_received, neighbours
+            progress.round,
+            progress.loss,
+            progress.bytes_sent,
+            progress.bytes_received,
+            progress.neighbours,
         )
         if self._stepped_at - self._logged_at >= _LOG_SECONDS:
             self._logged_at = self._stepped_at
-            recipe = self._client.node.recipe
-            doing = "closing" if recipe and progress.round > recipe.rounds else "training"
+            recipe = self._client.recipe
+            doing = "closing" if progress.round > recipe.rounds else "training"
             log.info(
                 "%s is at round %d of %d: %s, %s bytes sent",
-                *(self._client.name, progress.round, progress.last_round),
+                *(self._client.name, progress.round, recipe.last_round),
                 doing if progress.loss is None else f"loss {progress.loss:.4g}",
                 f"{progress.bytes_sent:,}",
             )
 
     def write_model(self, tensors: Mapping[str, Array]) -> None:
-        if aside := self.folder.set_aside_other_runs(self._client.node.view.run):
+        if aside := self.folder.set_aside_other_runs(self._client.run):
             log.info("moved an earlier run's result to %s", aside)
         self.folder.write_model(tensors)
 
     def write_summary(self, metrics: Metrics) -> Summary:
-        node, progress = self._client.node, self._client.progress()
-        assert node.recipe
+        client, progress = self._client, self._client.progress()
         own = NodeSummary(
-            name=node.name,
+            name=client.name,
             metrics=metrics,
             bytes_sent=progress.bytes_sent,
             bytes_received=progress.bytes_received,
             closing_bytes_sent=progress.closing_bytes_sent,
+            drift=progress.drift,
         )
         summary = Summary(
-            run=node.view.run,
-            rounds=node.recipe.rounds,
-            consensus_rounds=node.recipe.consensus_rounds,
+            run=client.run,
+            rounds=client.recipe.rounds,
+            consensus_rounds=client.recipe.closes,
             seconds=self._stepped_at - self._started_at,
             metrics=metrics,
             nodes=[own],

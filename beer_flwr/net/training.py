@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from beer_flwr.core.layout import Array, Layout, Model, Vector
-from beer_flwr.core.step import diverged, sgd
 from beer_flwr.errors import ConfigError, DivergedError
+from beer_flwr.factories import make_task
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import apply_override, validate
-from beer_flwr.net.client import Client, Hooks, Round
+from beer_flwr.net.client import Client, Hooks
+from beer_flwr.protocol.exchange import Round
 from beer_flwr.tasks import NodeInfo
-from beer_flwr.tasks.loading import make_task
-from beer_flwr.tasks.objective import Objective
+from beer_flwr.tasks.objective import LocalSteps, Objective
 
 
 class TaskNode(Hooks):
@@ -33,7 +33,7 @@ class TaskNode(Hooks):
             state=state,
             hooks=self,
             examples=self.objective.examples,
-            momentum=self.objective.momentum,
+            preferences=self.objective.preferences,
             insecure=insecure,
         )
 
@@ -43,26 +43,28 @@ class TaskNode(Hooks):
     def started(self) -> None:
         """Before the first gradient."""
 
-    def gradient(self, round_: Round, lr: float) -> tuple[float, Vector]:
+    def gradient(self, round_: Round) -> tuple[float, Vector]:
         """All of the task's work for one round."""
         self.objective.begin_round(round_.number)
-        return self.objective.gradient(round_.model, lr, round_.recipe.local_steps)
+        recipe = round_.recipe
+        steps = LocalSteps(recipe.lr * round_.lr_factor, recipe.local_steps, round_.correction)
+        return self.objective.gradient(round_.model, steps)
 
     def train(self) -> None:
         """Until the run has ended. Call it inside `with self.client`."""
-        client, objective = self.client, self.objective
+        client = self.client
         try:
             round_ = client.next_round()
             self.started()
             while round_:
-                lr = round_.recipe.base_lr(objective.lr) * round_.lr_factor
-                client.step(round_, *self.gradient(round_, lr), sgd(lr))
+                loss, gradient = self.gradient(round_)
+                client.submit(gradient, loss, self.objective.examples)
+                del gradient, round_  # the step frees their memory
                 round_ = client.next_round()
         except DivergedError as error:
-            recipe = client.node.recipe
-            assert recipe
-            setting = f"training.lr (now {recipe.base_lr(objective.lr):g})"
-            raise diverged(client.name, client.node.round + 1, error, recipe, setting) from None
+            recipe, number = client.recipe, client.progress().round + 1
+            setting = f"training.lr (now {recipe.lr:g})"
+            raise recipe.diverged(client.name, number, error, setting) from None
 
 
 def _info(bundle: Bundle, overrides: Sequence[str]) -> NodeInfo:

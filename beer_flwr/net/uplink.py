@@ -132,19 +132,20 @@ class Uplink:
         self, call: StreamCall, relay: RelayAddress, inbox: asyncio.Queue[tuple[pb.RelayFrame, int]]
     ) -> None:
         while (data := await call.read()) is not grpc.aio.EOF:
-            frame = pb.RelayFrame.FromString(data)
+            outer = pb.RelayFrame.FromString(data)
             self._received += 1
             self._silent_for = 0
-            match frame.WhichOneof("kind"):
-                case "welcome":
-                    log.info("%s is connected to %s", self._hello.name, relay.name)
-                    self._welcomed, self._silence = True, frame.welcome.silence_seconds
-                case "refusal":
-                    raise self._refused(relay, frame.refusal)
-                case "heartbeat":
-                    pass
-                case _:
-                    await inbox.put((frame, len(data)))
+            for frame in outer.batch.frames or [outer]:
+                match frame.WhichOneof("kind"):
+                    case "welcome":
+                        log.info("%s is connected to %s", self._hello.name, relay.name)
+                        self._welcomed, self._silence = True, frame.welcome.silence_seconds
+                    case "refusal":
+                        raise self._refused(relay, frame.refusal)
+                    case "heartbeat":
+                        pass
+                    case _:
+                        await inbox.put((frame, len(data) if frame is outer else frame.ByteSize()))
 
     def _refused(self, relay: RelayAddress, refusal: pb.Refusal) -> Exception:
         reason = printable(refusal.reason)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from beer_flwr.core.layout import Layout
+from beer_flwr.core.step.settings import Preferences
 from beer_flwr.wire import beer_pb2 as pb
 
 
@@ -12,6 +13,7 @@ class Attendance:
     heard_at: float
     moved_at: float  # when a report last showed any progress
     layout: Layout | None = None
+    preferences: Preferences = field(default_factory=Preferences)
     relays: set[str] = field(default_factory=set)  # two, for a moment, after a failover
     report: pb.Report | None = None
     reported: bool = False  # since its last eviction, so that a dead process is not let back in
@@ -26,6 +28,10 @@ class Attendance:
     @property
     def round(self) -> int:
         return self.report.round if self.report else 0
+
+    @property
+    def has_no_examples(self) -> bool:
+        return bool(self.report and self.report.HasField("examples") and not self.report.examples)
 
     def take(self, report: pb.Report, now: float) -> bool:
         """Whether the report may change the membership."""
@@ -50,6 +56,11 @@ class Attendance:
         report = self.report_as(member)
         return report.activity if report else pb.Report.ACTIVITY_COMPUTING
 
+    def at_the_end(self, member: pb.Member, era: int) -> "pb.Report.Activity.ValueType | None":
+        """FINISHED or TRAINED, if it has said so of this era."""
+        report = self.report_as(member)
+        return report.activity if report and report.era == era and _is_done(report) else None
+
     def still_seconds(self, member: pb.Member, now: float) -> float:
         """Up to its last report: on a slow link, the next may be queued behind a long upload."""
         return (self.heard_at if self.report_as(member) else now) - self.moved_at
@@ -66,4 +77,8 @@ def _progress(report: pb.Report) -> object:
 
 
 def _standing(report: pb.Report) -> object:
-    return report.incarnation, report.has_round, report.activity == pb.Report.ACTIVITY_FINISHED
+    return report.incarnation, report.has_round, _is_done(report) and (report.activity, report.era)
+
+
+def _is_done(report: pb.Report) -> bool:
+    return report.activity in (pb.Report.ACTIVITY_FINISHED, pb.Report.ACTIVITY_TRAINED)

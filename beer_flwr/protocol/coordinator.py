@@ -2,20 +2,24 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from copy import copy
-from statistics import fmean
 
 from beer_flwr.core.layout import Layout
-from beer_flwr.core.recipe import Recipe, Spectrum
+from beer_flwr.core.spectrum import Spectrum
+from beer_flwr.core.step.settings import NO_EXAMPLES, Preferences, Recipe, resolve
 from beer_flwr.protocol.attendance import Attendance
-from beer_flwr.protocol.graph import Pair, groups, links_among, pair
+from beer_flwr.protocol.backoff import Backoff
+from beer_flwr.protocol.graph import groups, links_among, pair
+from beer_flwr.protocol.wiring import rewire
 from beer_flwr.text import some
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import (
     decode_layout,
+    decode_preferences,
     decode_training,
     encode_layout,
+    encode_preferences,
     encode_recipe,
     printable,
 )
@@ -44,9 +48,9 @@ class Coordinator:
         if state.membership.HasField("layout"):
             self._layout = decode_layout(state.membership.layout)
         self._misfits: set[str] = set()  # refused for their model, so not worth waiting for
-        self._offences: Counter[str] = Counter()
-        self._barred_until: dict[str, float] = {}
+        self._backoff: Backoff[str] = Backoff()
         self._to_reopen: set[int] = set()
+        self._renew = False
         self._quorum_since: float | None = None
         self._seed_due = False
         self._reword_at, self._rewording_due = now, False
@@ -59,7 +63,9 @@ class Coordinator:
 
     # Events
 
-    def arrived(self, relay: str, name: str, session: int, layout: Layout, now: float) -> None:
+    def arrived(self, relay: str, arrival: pb.Arrival, now: float) -> None:
+        name, session, layout = arrival.name, arrival.session, decode_layout(arrival.layout)
+        preferences = decode_preferences(arrival.preferences)
         known = self.attendance.get(name)
         if known and known.session != session and known.relays:
             reason = f"another process is connected as {name}. Run each bundle once."
@@ -70,7 +76,8 @@ class Coordinator:
             self._evict(name, "it was restarted")
             known = self.attendance[name] = Attendance(session, now, now)
         known.relays.add(relay)
-        known.layout, known.heard_at, known.moved_at = layout, now, now
+        known.layout, known.preferences = layout, preferences
+        known.heard_at = known.moved_at = now
         self._misfits.discard(name)
         self._stale = True
         if self._layout:
@@ -95,8 +102,7 @@ class Coordinator:
         self._stale |= known.take(report, now)
         member = self._members.get(name)
         if member and known.report_as(member):
-            last_round = self.state.membership.recipe.rounds
-            last_round += self.state.membership.recipe.consensus_rounds
+            last_round = self.state.membership.recipe.rounds + self.state.membership.recipe.closes
             if self.state.newest_checkpoint < report.checkpoint <= last_round:
                 self.state.newest_checkpoint = report.checkpoint
             if report.complaints:
@@ -120,7 +126,9 @@ class Coordinator:
             return None
         self._stale = False
         new = copy(old)
-        doing = {self.attendance[name].does(member) for name, member in self._members.items()}
+        doing = {self.attendance[n].at_the_end(m, old.era) for n, m in self._members.items()}
+        if doing == {pb.Report.ACTIVITY_TRAINED}:  # a new era has them compare their models
+            self._renew = True
         if doing == {pb.Report.ACTIVITY_FINISHED}:
             log.info("every member has finished: run %s has ended", old.run)
             new.ended, new.paused = True, ""
@@ -157,10 +165,7 @@ class Coordinator:
             self._stale = True
 
     def _bar(self, name: str, reason: str, now: float) -> None:
-        """Each return costs its neighbours a snapshot, so each offence doubles the time out."""
-        seconds = self.plan.grace_seconds * 2 ** min(self._offences[name], 10)
-        self._offences[name] += 1
-        self._barred_until[name] = now + seconds
+        seconds = self._backoff.strike(name, now, self.plan.grace_seconds)
         self._evict(name, f"{reason}. It is barred for {seconds:g} s")
 
     def _expire(self, now: float) -> None:
@@ -181,9 +186,7 @@ class Coordinator:
             for name in busy:
                 self._evict(name, f"it kept the others waiting for {stall:g} s")
 
-        for name in [name for name, until in self._barred_until.items() if until <= now]:
-            del self._barred_until[name]
-            self._stale = True
+        self._stale |= self._backoff.release(now)
         due = self._quorum_since is not None and now - self._quorum_since >= grace
         self._stale |= due != self._seed_due
         self._seed_due = due
@@ -209,14 +212,16 @@ class Coordinator:
         known = self.attendance[name]
         if known.layout and known.layout != fleet:
             reason = f"the model of {name} differs: {known.layout.difference(fleet)}."
-            self._evict(name, reason)
-            self._notices[name] = reason
             self._misfits.add(name)
-            del self.attendance[name]
-            refusal = pb.Refusal(code=pb.Refusal.CODE_LAYOUT, reason=reason)
-            for relay in sorted(known.relays):
-                dismissal = pb.Dismissal(name=name, session=known.session, refusal=refusal)
-                self._dismiss(relay, dismissal, now)
+            self._refuse(name, pb.Refusal(code=pb.Refusal.CODE_LAYOUT, reason=reason), now)
+
+    def _refuse(self, name: str, refusal: pb.Refusal, now: float) -> None:
+        self._evict(name, refusal.reason)
+        self._notices[name] = refusal.reason
+        known = self.attendance.pop(name)
+        for relay in sorted(known.relays):
+            dismissal = pb.Dismissal(name=name, session=known.session, refusal=refusal)
+            self._dismiss(relay, dismissal, now)
 
     # Choosing members and links
 
@@ -257,12 +262,20 @@ class Coordinator:
             # One may have taken a round and not yet said so. New incarnations make all drop it.
             self._members.clear()
             seed = self._seed(group) if can_train else None
-        if seed and layout and not self._layout:
-            self._layout = layout
-            new.layout.CopyFrom(encode_layout(layout))
-            new.recipe.CopyFrom(encode_recipe(self._resolve(layout)))
+        # A run that release 0.1.0 stored has no preferences, and gets its numbers now.
+        if seed and layout and not new.HasField("preferences") and not self._settle(new, layout):
+            seed, new.paused = None, "no node here has any examples. Waiting for one that does."
+            if len(group) == len(plan.nodes):
+                for name in sorted(group):
+                    refusal = pb.Refusal(code=pb.Refusal.CODE_NO_DATA, reason=NO_EXAMPLES)
+                    self._refuse(name, refusal, now)
         self._admit(new, group if has_round or seed else set(), seed)
-        self._link(new, links)
+        # A run keeps its gamma. If a changed graph calls for less, the weights make up for it.
+        if new.members and new.recipe.gamma and layout:
+            gamma = self._resolve(layout, decode_preferences(new.preferences)).gamma
+            links = {ends: w * min(1, gamma / new.recipe.gamma) for ends, w in links.items()}
+        rewire(self.state.membership, new, links, self._to_reopen, renew=self._renew)
+        self._to_reopen, self._renew = set(), False
         new.notices.clear()
         new.notices.update({n: self._notices[n] for n in plan.nodes if n in self._notices})
 
@@ -271,7 +284,7 @@ class Coordinator:
             name
             for name in self.plan.nodes
             if name in self._members or (name in self.attendance and self.attendance[name].can_join)
-        } - self._barred_until.keys()
+        } - self._backoff.barred.keys()
 
     def _has_round(self, group: set[str]) -> bool:
         return any(
@@ -312,10 +325,24 @@ class Coordinator:
             )
         return None
 
-    def _resolve(self, layout: Layout) -> Recipe:
+    def _settle(self, new: pb.Membership, layout: Layout) -> bool:
+        """Fixes the run's layout and recipe, unless the nodes present have nothing to train on."""
+        present = self._present()
+        voters = [self.attendance[name] for name in self.plan.nodes if name in present]
+        preferences = Preferences.of_fleet([each.preferences for each in voters])
+        recipe = self._resolve(layout, preferences)
+        if recipe.weigh_examples and all(each.has_no_examples for each in voters):
+            return False
+        self._layout = layout
+        new.layout.CopyFrom(encode_layout(layout))
+        new.recipe.CopyFrom(encode_recipe(recipe))
+        new.preferences.CopyFrom(encode_preferences(preferences))
+        return True
+
+    def _resolve(self, layout: Layout, preferences: Preferences) -> Recipe:
         plan = self.plan
-        spectrum = Spectrum(plan.gap, plan.lmax)
-        return decode_training(plan.training).resolve(layout, len(plan.nodes), spectrum)
+        training, spectrum = decode_training(plan.training), Spectrum(plan.gap, plan.lmax)
+        return resolve(training, preferences, len(plan.nodes), spectrum, layout)
 
     def _admit(self, new: pb.Membership, group: set[str], seed: str | None) -> None:
         newcomers = [n for n in self.plan.nodes if n in group and n not in self._members]
@@ -329,7 +356,6 @@ class Coordinator:
                 session=known.session,
                 incarnation=new.version,
                 seed=name == seed,
-                examples=known.report.examples if known.report else 0,
             )
         if newcomers:
             log.info("admitted %s", some(newcomers))
@@ -337,23 +363,3 @@ class Coordinator:
             log.info("%s seeds run %s at round %d", seed, new.run, self.attendance[seed].round)
         del new.members[:]
         new.members.extend(self._members[name] for name in sorted(self._members))
-        new.mean_examples = fmean(m.examples for m in new.members) if new.members else 0
-
-    def _link(self, new: pb.Membership, weights: Mapping[Pair, float]) -> None:
-        old = self.state.membership
-        unchanged = {m.name for m in old.members if self._members.get(m.name) == m}
-        kept = {
-            (link.a, link.b, link.weight): link.id
-            for link in old.links
-            if link.a in unchanged and link.b in unchanged and link.id not in self._to_reopen
-        }
-        self._to_reopen.clear()
-        # A run keeps its gamma. If a changed graph calls for less, the weights make up for it.
-        scale = min(1, self._resolve(self._layout).gamma / new.recipe.gamma) if self._layout else 1
-        del new.links[:]
-        for (a, b), weight in sorted(weights.items()):
-            if a in self._members and b in self._members:
-                link = new.links.add(a=a, b=b, weight=weight * scale)
-                if (a, b, link.weight) not in kept:
-                    new.version += 1
-                link.id = kept.get((a, b, link.weight), new.version)

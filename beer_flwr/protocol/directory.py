@@ -1,6 +1,7 @@
 """A membership, indexed for a relay's use."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_layout, decode_recipe
@@ -17,16 +18,20 @@ class Directory:
         self._members = {member.name: member for member in membership.members}
         self.neighbours: dict[str, list[pb.Neighbour]] = defaultdict(list)
         for link in membership.links:
-            self.neighbours[link.a].append(
-                pb.Neighbour(link=link.id, name=link.b, weight=link.weight)
-            )
-            self.neighbours[link.b].append(
-                pb.Neighbour(link=link.id, name=link.a, weight=link.weight)
-            )
+            for name, other in ((link.a, link.b), (link.b, link.a)):
+                entry = pb.Neighbour(link=link.id, name=other, weight=link.weight)
+                if link.parent:
+                    entry.kin = entry.KIN_PARENT if link.parent == other else entry.KIN_CHILD
+                self.neighbours[name].append(entry)
+        self._everyone = [membership.era] if membership.recipe.mesh else None
 
     def member(self, name: str, session: int) -> pb.Member | None:
         member = self._members.get(name)
         return member if member and member.session == session else None
+
+    def addressed(self, links: Sequence[int], name: str) -> Sequence[int]:
+        """The links that a chunk of `name` is for. On the mesh, the era stands for all of them."""
+        return [entry.link for entry in self.neighbours[name]] if links == self._everyone else links
 
     def far_end(self, link: int, name: str) -> str | None:
         """Where a current link of `name` leads."""
@@ -48,6 +53,6 @@ class Directory:
             paused=membership.paused,
             notice=membership.notices.get(name, ""),
             ended=membership.ended,
-            mean_examples=membership.mean_examples,
+            era=membership.era,
             checkpoint_rounds=checkpoint_rounds,
         )

@@ -1,7 +1,7 @@
 """Which links the nodes that are present should have."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from itertools import combinations
 
 import networkx as nx
@@ -60,3 +60,10 @@ def groups(nodes: Set[str], links: Mapping[Pair, float]) -> list[set[str]]:
     graph: nx.Graph[str] = nx.empty_graph(sorted(nodes))
     graph.add_edges_from((a, b) for a, b in links if a in nodes and b in nodes)
     return list(nx.connected_components(graph))
+
+
+def spanning_tree(links: Iterable[Pair]) -> dict[str, str]:
+    """Each node's parent, from the root down. Leaves send least, so a hub is the best root."""
+    graph: nx.Graph[str] = nx.Graph(sorted(links))
+    root = min(graph, key=lambda name: (-graph.degree[name], name), default=None)
+    return dict(nx.bfs_predecessors(graph, root)) if root else {}

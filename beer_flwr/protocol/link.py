@@ -1,115 +1,99 @@
-"""One end of a link. It expects the peer's offer, its snapshot, and then its deltas in order."""
+"""One end of a link in a graph.
 
-from collections import deque
+    state     it lacks                 ends with
+    JOINING   our offer                `offer`, once the node has a round
+    OFFERED   the peer's offer         `accept_offer`
+    STARTED   the peer's snapshot      `accept_snapshot`
+    RUNNING   the peer's next delta    the link's closing
 
-import numpy as np
+The larger round of the two offers is the link's start. Both ends take a snapshot there, and the
+link counts from the next round on. A complaint stops the link in any state.
+"""
 
-from beer_flwr.core.links import Neighbour, checksum
-from beer_flwr.core.step import Learner
+from enum import Enum, auto
+
+from beer_flwr.core.step.links import Learner, Neighbour
 from beer_flwr.errors import PayloadError
+from beer_flwr.protocol.channel import Channel
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import decode_vector
-from beer_flwr.wire.parcels import Assembly, Parcel, Sizes, decode_delta
-
-# An honest peer repeats itself a few times per reconnect. This many times in a row is a flood.
-MAX_PARCELS_WITHOUT_PROGRESS = 200
+from beer_flwr.wire.parcels import Parcel, decode_snapshot, follow_delta
 
 
-class Link:
+class State(Enum):
+    JOINING = auto()
+    OFFERED = auto()
+    STARTED = auto()
+    RUNNING = auto()
+
+
+class Link(Channel):
     def __init__(self, entry: pb.Neighbour) -> None:
-        self.id = entry.link
-        self.peer = entry.name
+        super().__init__(entry)
+        self.state = State.JOINING
         self.weight = entry.weight
-        self.offer: pb.Offer | None = None
-        self.peer_offer: pb.Offer | None = None
+        self.kin = entry.kin
+        self.own_offer: pb.Offer | None = None
+        self.start: int | None = None  # from STARTED on
+        self.neighbour: Neighbour | None = None  # once RUNNING
         self.snapshot: Parcel | None = None  # ours, kept until the peer's next delta confirms it
         self.snapshot_wanted = False
-        self.neighbour: Neighbour | None = None
-        self.complaint: pb.Complaint | None = None
-        self._deltas: deque[Parcel] = deque()
-        self._assembly: Assembly | None = None
-        self._serial = 0
-        self._without_progress = 0
-
-    @property
-    def start(self) -> int | None:
-        """The round that the snapshots stand in for. The link counts from the next one on."""
-        if self.offer is None or self.peer_offer is None:
-            return None
-        return max(self.offer.round, self.peer_offer.round)
+        self.mean: Parcel | None = None  # the newest that the peer has sent, in closing
 
     @property
     def next_delta(self) -> int | None:
-        return self.neighbour.round + len(self._deltas) + 1 if self.neighbour else None
+        return self.neighbour.public.round + len(self.deltas) + 1 if self.neighbour else None
 
     @property
     def same_h(self) -> bool:
         """Whether both ends start from one `h`, which then need not travel."""
-        return self.offer == self.peer_offer
+        return self.own_offer == self.peer_offer
 
     def counts_in(self, round_: int) -> bool:
         return self.start is not None and self.start < round_
 
     def allows(self, round_: int) -> bool:
         """Whether all that `round_` needs from this link is here."""
-        if self.complaint or self.start is None:
+        if self.complaint or self.state in (State.JOINING, State.OFFERED):
             return False
         return not self.counts_in(round_) or (self.next_delta or 0) >= round_
 
-    def assemble(self, chunk: pb.Chunk, sizes: Sizes) -> Parcel | None:
-        if chunk.HasField("header"):
-            self._without_progress += 1
-            if self._without_progress > MAX_PARCELS_WITHOUT_PROGRESS:
-                raise PayloadError("a flood of parcels that were not due")
-            if chunk.serial <= self._serial:
-                return None  # overtaken, on the way through a relay that the peer has left
-            sizes.check(chunk.header)
-            self._serial = chunk.serial
-            self._assembly = Assembly(chunk)
-        if self._assembly is None or not self._assembly.add(chunk):
-            return None
-        parcel, self._assembly = self._assembly.parcel, None
-        return parcel
+    def offer(self, offer: pb.Offer) -> None:
+        self.state, self.own_offer = State.OFFERED, offer
+        self._start_if_offered()
 
-    def accept_offer(self, offer: pb.Offer, last_round: int) -> None:
-        if offer.round > last_round:
-            raise PayloadError(f"an offer of round {offer.round}, which is past the run's end")
-        self.peer_offer = pb.Offer(round=offer.round, digest=offer.digest)
+    def accept_offer(self, sync: pb.Sync, rounds: int) -> bool:
+        first = super().accept_offer(sync, rounds)
+        self._start_if_offered()
+        return first
 
     def accept_snapshot(self, parcel: Parcel, learner: Learner) -> None:
-        if self.neighbour or parcel.header.snapshot.round != self.start:
+        if self.state is not State.STARTED or parcel.header.snapshot.round != self.start:
             return
-        h, g, buffers = map(decode_vector, parcel.parts)
-        if not h.size and not self.same_h:
+        if not parcel.parts[0].size and not self.same_h:
             raise PayloadError("a snapshot without h, although the offers differ")
-        self.neighbour = Neighbour(
-            self.weight,
-            parcel.header.snapshot.round,
-            h if h.size else learner.h.copy(),
-            g if g.size else np.zeros_like(learner.g),
-            buffers,
-        )
+        self.neighbour = Neighbour(self.weight, decode_snapshot(parcel, learner.public))
+        self.state = State.RUNNING
 
     def accept_delta(self, parcel: Parcel, published: int) -> None:
-        round_ = parcel.header.delta.round
-        if round_ != self.next_delta:
-            return
-        if round_ > published + 1:
-            raise PayloadError(f"round {round_} before it could have heard round {round_ - 1}")
-        self._deltas.append(parcel)
-        self.snapshot = None
-        self._without_progress = 0
+        if parcel.header.delta.round == self.next_delta:
+            self.queue_delta(parcel, published)
+            self.snapshot = None
+
+    def accept_mean(self, parcel: Parcel) -> None:
+        if not self.mean or parcel.header.mean.era > self.mean.header.mean.era:
+            self.mean = parcel
 
     def catch_up(self, learner: Learner) -> None:
-        """Brings the copy of the neighbour to the learner's round, or raises PayloadError."""
+        """Brings the copy of the neighbour to the learner's round."""
         assert self.neighbour
-        if self.neighbour.round < learner.round:
-            parcel = self._deltas.popleft()
-            compressor = learner.compressors[learner.round]
-            self.neighbour.absorb(decode_delta(parcel, compressor), compressor)
-            header = parcel.header.delta
-            if header.HasField("checksum") and header.checksum != checksum(
-                self.neighbour.h, self.neighbour.g
+        copy = self.neighbour.public
+        with self.blaming():
+            if copy.round < learner.public.round and not follow_delta(
+                copy, self.deltas.popleft(), learner.compressor
             ):
-                reason = f"the checksum of round {header.round} does not match"
-                self.complaint = pb.Complaint(link=self.id, reason=reason)
+                self.ask_to_reopen(f"the checksum of round {copy.round} does not match")
+
+    def _start_if_offered(self) -> None:
+        if self.state is State.OFFERED and self.own_offer and self.peer_offer:
+            self.state = State.STARTED
+            self.start = max(self.own_offer.round, self.peer_offer.round)

@@ -1,7 +1,7 @@
 """A relay: it admits certificates, hands out views, and forwards chunks along current links."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from itertools import count
@@ -15,7 +15,7 @@ from beer_flwr.protocol.plans import review, silence_seconds
 from beer_flwr.protocol.status import fleet_status
 from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import decode_layout, printable
+from beer_flwr.wire.codec import decode_layout, decode_preferences, printable
 
 log = logging.getLogger(__name__)
 
@@ -85,6 +85,7 @@ class Relay:
             raise Refuse(pb.Refusal.CODE_IDENTITY, reason)
         with _blaming_the_sender():
             decode_layout(hello.layout)
+            decode_preferences(hello.preferences)
         if old := self.nodes.get(name):
             if old.session != hello.session:
                 reason = f"another process is connected as {name}. Run each bundle once."
@@ -180,7 +181,7 @@ class Relay:
 
         directory = self._directory
         routes = {}
-        for link in chunk.links:
+        for link in directory.addressed(chunk.links, node.name):
             if receiver := directory.far_end(link, node.name):
                 routes[link] = receiver
             elif link in directory.ends:
@@ -286,7 +287,7 @@ class Relay:
     def _announce(self, node: NodeConnection, peer: PeerConnection) -> None:
         arrival = _arrival(node)
         if peer.name != self._coordinator_name:
-            arrival.ClearField("layout")
+            arrival = pb.Arrival(name=arrival.name, session=arrival.session)
         peer.stream.send(pb.PeerFrame(arrival=arrival))
 
     def _resync_neighbours_of(self, name: str) -> None:
@@ -343,8 +344,7 @@ class Relay:
 
     def _arrived(self, relay: str, arrival: pb.Arrival, now: float) -> None:
         if self.coordinator and arrival.name in self.state.plan.nodes:
-            layout = decode_layout(arrival.layout)
-            self.coordinator.arrived(relay, arrival.name, arrival.session, layout, now)
+            self.coordinator.arrived(relay, arrival, now)
 
     def _dismiss(self, relay: str, dismissal: pb.Dismissal, now: float) -> None:
         node = self.nodes.get(dismissal.name)
@@ -377,14 +377,19 @@ class Relay:
         return None
 
     def _adopt_membership(self, membership: pb.Membership) -> None:
+        new_era = membership.era != self._directory.membership.era
         self._directory = Directory(membership)
         self.state.membership.CopyFrom(membership)
         self._save()
         if self.name == self._coordinator_name:
             for peer in self.peers.values():
                 peer.stream.send(pb.PeerFrame(membership=membership))
+        # Offers that came from a third relay before we knew their era have gone nowhere.
+        lagging = membership.recipe.mesh and new_era and self.name != self._coordinator_name
         for node in self.nodes.values():
             self._send_view(node)
+            if lagging and (entries := self._directory.neighbours[node.name]):
+                node.stream.send(pb.RelayFrame(resync=pb.Resync(links=[n.link for n in entries])))
 
     def _save(self) -> None:
         self._store(self.state)
@@ -400,11 +405,15 @@ def _blaming_the_sender() -> Iterator[None]:
 
 
 def _arrival(node: NodeConnection) -> pb.Arrival:
-    return pb.Arrival(name=node.name, session=node.session, layout=node.hello.layout)
+    layout, preferences = node.hello.layout, node.hello.preferences
+    return pb.Arrival(name=node.name, session=node.session, layout=layout, preferences=preferences)
 
 
-def _common_version(offered: Iterable[int]) -> int:
+def _common_version(offered: Sequence[int]) -> int:
     if common := set(offered) & set(VERSIONS):
         return max(common)
-    reason = f"this relay speaks the protocol versions {list(VERSIONS)}. Upgrade the older side."
+    older = "the relay" if max(offered, default=0) > max(VERSIONS) else "this machine"
+    reason = (
+        f"the relay speaks version {max(VERSIONS)} of the protocol. Upgrade beer-flwr on {older}."
+    )
     raise Refuse(pb.Refusal.CODE_VERSION, reason)

@@ -15,8 +15,9 @@ from beer_flwr.core.layout import Model, Role, Vector
 from beer_flwr.errors import RunOverError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.provision import bundle_path
-from beer_flwr.net.client import Progress, Round
+from beer_flwr.net.client import Progress
 from beer_flwr.net.training import TaskNode
+from beer_flwr.protocol.exchange import Round
 from beer_flwr.report.link_changes import LinkChanges
 from beer_flwr.report.rows import Fault
 from beer_flwr.report.run_folder import RunFolder
@@ -39,9 +40,9 @@ class _Life(TaskNode):
         with own_import(bundle.task(), bundle.name, self.generators):
             super().__init__(bundle, state=state)
 
-    def gradient(self, round_: Round, lr: float) -> tuple[float, Vector]:
+    def gradient(self, round_: Round) -> tuple[float, Vector]:
         with self.generators:
-            return super().gradient(round_, lr)
+            return super().gradient(round_)
 
     def started(self) -> None:
         self._host.started()
@@ -91,15 +92,14 @@ class HostedNode:
             jobs[order.pop("order")](**order)
 
     def started(self) -> None:
-        node, objective = self._life.client.node, self._life.objective
-        assert node.recipe
-        self._links.note(node.round, (link.peer for link in node.links.values()))
+        client = self._life.client
+        progress = client.progress()
+        self._links.note(progress.round, progress.neighbours)
         if self._earlier:
-            away = node.round - self._earlier.round
+            away = progress.round - self._earlier.round
             self._record("rejoined", f"after {away:,} round{'s' * (away != 1)} away")
             return
-        numbers = node.recipe.as_run(objective.lr, objective.momentum)
-        self._tell("started", run=node.view.run, recipe=numbers)
+        self._tell("started", run=client.run, settings=client.recipe.settings())
 
     def stepped(self, progress: Progress, model: Model) -> None:
         progress = self._in_all(progress)
@@ -108,8 +108,7 @@ class HostedNode:
         )
         if progress.round in self._kept_rounds:
             self._snapshots.save(progress.round, self._name, model)
-        links = self._life.client.node.links.values()
-        for row in self._links.note(progress.round, (link.peer for link in links)):
+        for row in self._links.note(progress.round, progress.neighbours):
             self._tell("fault", row=row.model_dump())
         if self._faults and self._faults[0].round <= progress.round:
             raise _Leave
@@ -118,11 +117,11 @@ class HostedNode:
         self._kept_rounds = set(keep)
         complete = self._live()
         client, objective = self._life.client, self._life.objective
-        model = client.node.model
+        model = client.model
         if complete:
             self._snapshots.save(FINAL, self._name, model)
         else:
-            self._left_at = client.node.round
+            self._left_at = client.progress().round
         with self._life.generators:
             self._folder.write_model(objective.export(model), self._name)
             metrics = objective.evaluate(model)
@@ -156,7 +155,7 @@ class HostedNode:
             if not path.exists():
                 return {}
             vectors = load_file(path)
-            frozen = life.client.node.model.frozen
+            frozen = life.client.model.frozen
             return life.objective.evaluate(Model(vectors["x"], vectors["buffers"], frozen))
 
         mean: dict[str, float] = {}
@@ -167,10 +166,11 @@ class HostedNode:
             elif round_ != FINAL and (self._left_at is None or round_ <= self._left_at):
                 with redirect_stdout(io.StringIO()):  # its prints would repeat for every round
                     mean, own = evaluate(MEAN), evaluate(self._name)
-        self._tell("judged", mean=mean, own=own, weight=life.client.node.weight)
+        self._tell("judged", mean=mean, own=own)
 
     def _record(self, what: str, detail: str) -> None:
-        row = Fault(round=self._life.client.node.round, node=self._name, what=what, detail=detail)
+        round_ = self._life.client.progress().round
+        row = Fault(round=round_, node=self._name, what=what, detail=detail)
         self._tell("fault", row=row.model_dump())
 
     def _in_all(self, progress: Progress) -> Progress:

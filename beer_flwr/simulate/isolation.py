@@ -13,8 +13,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from beer_flwr.factories import load_factory
 from beer_flwr.fleet.task_source import TaskSource
-from beer_flwr.tasks.loading import load_factory, users_code
+from beer_flwr.tasks.users_code import users_code
 
 _GENERATOR_TYPES = {"Generator", "RandomState", "Random"}  # of NumPy, torch and the library
 _LIBRARY = Path(random.__file__).parent

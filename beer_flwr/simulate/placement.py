@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from beer_flwr.core.step.settings import MESH
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.simulate.memory import available_memory, require_memory
 
@@ -67,6 +68,8 @@ class Placement:
         vectors = self._nodes * (6 + tracking + 2 * message) + ends * (
             1 + 2 * tracking + 2 * message
         )
+        if training.algorithm == MESH:  # x, G, g, e, a gradient, and those of a step
+            vectors = self._nodes * 9
         floats = vectors * footprint.parameters + 3 * (self._nodes + ends) * footprint.buffers
         return round(
             4 * floats

@@ -58,6 +58,7 @@ class _Run:
         self._hosts: list[Worker] = []
         self._log: FleetLog | None = None
         self._judging_seconds = 0.0
+        self._weights: dict[str, float] = {}  # what each node counted for in the end
 
     def set_up(self, placement: Placement, faults: Sequence[Injection]) -> Footprint:
         """Makes every node's task. The first ones are measured, to see whether the rest fit."""
@@ -98,7 +99,7 @@ class _Run:
         kept = self._snapshots.affordable_rounds(fleet.training.rounds, len(names), floats)
         self._order("train", keep=kept if footprint.evaluates else [])
         started = self._workers.next_event()  # each node says so before all else
-        recipe = started["recipe"]
+        recipe = started["settings"]
         start = Start(
             run=started["run"],
             engine="relay",
@@ -128,8 +129,10 @@ class _Run:
 
     def _sum_up(self, start: Start, finished: list[Event], seconds: float) -> Summary:
         folder = self._folder
-        stayed = [event["node"] for event in finished if event["left_at"] is None]
-        folder.write_model(mean_model(load_file(folder.model_path(name)) for name in stayed)[0])
+        self._weights = {event["node"]: event["weight"] for event in finished}
+        stayed = {e["node"]: e["weight"] for e in finished if e["left_at"] is None}
+        models = (load_file(folder.model_path(name)) for name in stayed)
+        folder.write_model(mean_model(models, [*stayed.values()])[0])
         disagreement = self._snapshots.average(FINAL, stayed)
         summary = Summary(
             run=start.run,
@@ -152,7 +155,7 @@ class _Run:
         for round_ in rounds:
             if time.monotonic() + cost > deadline:
                 break
-            if self._snapshots.average(round_, self._fleet.names) is not None:
+            if self._snapshots.average(round_, self._weights) is not None:
                 try:
                     curve.append(Evaluation.of(round_, *self._judge(round_)))
                 except BeerError as error:
@@ -167,7 +170,7 @@ class _Run:
         self._order("judge", round_=round_)
         events = self._collect("judged", self._fleet.names)
         self._judging_seconds = time.monotonic() - began
-        mean = mean_metrics([e["mean"] for e in events], [e["weight"] for e in events])
+        mean = mean_metrics([e["mean"] for e in events], [*self._weights.values()])
         return mean, [event["own"] for event in events]
 
     def _order(self, order: str, **fields: object) -> None:

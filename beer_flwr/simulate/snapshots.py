@@ -1,7 +1,7 @@
 """Models that nodes leave on scratch disk, so that they can be evaluated after training."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors.numpy import load_file
@@ -37,11 +37,11 @@ class Snapshots:
         with writing(path := self.path(round_, name)):
             path.write_bytes(tensor_bytes({"x": model.x, "buffers": model.buffers}))
 
-    def average(self, round_: int, names: Iterable[str]) -> float | None:
+    def average(self, round_: int, weights: Mapping[str, float]) -> float | None:
         """Saves the mean of those who took this round, and returns their disagreement."""
-        paths = [path for name in names if (path := self.path(round_, name)).exists()]
+        paths = {p: w for name, w in weights.items() if (p := self.path(round_, name)).exists()}
         if not paths:
             return None
-        mean, disagreement = mean_model(map(load_file, paths))
+        mean, disagreement = mean_model(map(load_file, paths), [*paths.values()])
         self.save(round_, MEAN, Model(mean["x"], mean["buffers"], {}))
         return disagreement

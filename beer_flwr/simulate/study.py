@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from beer_flwr.core.recipe import ALGORITHMS
+from beer_flwr.core.step.settings import ALGORITHMS
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.config import Fleet, key_parts, load_fleet
 

@@ -2,25 +2,19 @@
 
 import math
 from collections.abc import Callable, Mapping
-from numbers import Integral, Real
+from dataclasses import dataclass
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
 
-from beer_flwr.core.layout import (
-    Array,
-    Layout,
-    Model,
-    Role,
-    Tensor,
-    Vector,
-    is_finite,
-    rows_are_cheap,
-)
-from beer_flwr.core.step import sgd
+from beer_flwr.core import kernels
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, Vector, rows_are_cheap
+from beer_flwr.core.step.settings import Preferences
 from beer_flwr.errors import DivergedError, TaskError, suggestion
-from beer_flwr.tasks.loading import users_code
 from beer_flwr.tasks.task import Task
+from beer_flwr.tasks.users_code import users_code
 
 _ROLES = {"embedding": Role.TRAINED, "buffer": Role.BUFFER, "frozen": Role.FROZEN}
 # A loss this many times its first value is on its way to infinity, even if the run ends first.
@@ -29,20 +23,31 @@ EXPLOSION = 1e10
 Loss = TypeVar("Loss", float, Array)
 
 
-def along_local_steps(
-    one_gradient: Callable[[Model], tuple[Loss, Vector]], model: Model, lr: float, steps: int
-) -> tuple[Loss, Vector]:
-    loss, total = one_gradient(model)
-    if steps > 1:
-        ahead, descend = Model(np.empty_like(model.x), model.buffers, model.frozen), sgd(lr)
-        with np.errstate(over="ignore", invalid="ignore"):
-            for _ in range(steps - 1):
-                ahead.x[...] = model.x
-                descend(ahead.x, total)
-                next_loss, gradient = one_gradient(ahead)
-                total += gradient
-                loss += next_loss
-    return loss / steps, total
+@dataclass(frozen=True)
+class LocalSteps:
+    """A round's steps of SGD. Each adds `correction` to its gradient."""
+
+    lr: float
+    count: int = 1
+    correction: Vector | None = None
+
+    def take(
+        self, one_gradient: Callable[[Model], tuple[Loss, Vector]], model: Model
+    ) -> tuple[Loss, Vector]:
+        """The mean loss and the summed gradients along the way, less the corrections."""
+        loss, total = one_gradient(model)
+        if self.count > 1:
+            ahead = Model(np.empty_like(model.x), model.buffers, model.frozen)
+            with np.errstate(over="ignore", invalid="ignore"):
+                for taken in range(1, self.count):
+                    ahead.x[...] = model.x
+                    kernels.chosen.descend(ahead.x, total, self.lr)
+                    if self.correction is not None:
+                        kernels.chosen.descend(ahead.x, self.correction, self.lr * taken)
+                    next_loss, gradient = one_gradient(ahead)
+                    total += gradient
+                    loss += next_loss
+        return loss / self.count, total
 
 
 def _as_sent(frozen: Array) -> Array:
@@ -61,11 +66,11 @@ class Objective:
         with users_code(name):
             initial = self._arrays("initial_parameters()", task.initial_parameters())
             roles: Mapping[str, str] = getattr(task, "roles", {})
-            self.lr = self._number("lr")
-            self.momentum = self._number("momentum")
+            lr, momentum = self._number("lr"), self._number("momentum")
             self.max_loss = self._number("max_loss")
-            examples = getattr(task, "num_examples", None)
-        self.examples = int(examples) if isinstance(examples, Integral) else None
+        if not (0 <= (lr or 0) < math.inf and 0 <= (momentum or 0) < 1):
+            raise self._fault("a task's lr must be from 0, and its momentum from 0 to below 1.")
+        self.preferences = Preferences(lr, momentum, app=getattr(task, "is_app", False))
         self._local = {key: array for key, array in initial.items() if array.dtype.kind != "f"}
         self.layout = self._layout(initial, roles)
         self.initial = Model(
@@ -79,17 +84,23 @@ class Objective:
         self._shapes = {tensor.name: tensor.shape for tensor in self.layout.select(Role.TRAINED)}
         self._loss_limit = self.max_loss
 
+    @property
+    def examples(self) -> float | None:
+        """As many as the task has now."""
+        with users_code(self.name):
+            examples = self._number("num_examples")
+        if not 0 <= (examples or 0) < 1e18:
+            raise self._fault(f"num_examples must be a count from 0, not {examples}.")
+        return examples
+
     def begin_round(self, number: int) -> None:
         if hasattr(self.task, "begin_round"):
             with users_code(self.name):
                 self.task.begin_round(number)
 
-    def gradient(self, model: Model, lr: float, steps: int = 1) -> tuple[float, Vector]:
-        """The mean loss and the summed gradients along `steps` steps of SGD from `model`.
-
-        The task may update `model.buffers`. `model.x` stays as it is.
-        """
-        return along_local_steps(self._one_gradient, model, lr, steps)
+    def gradient(self, model: Model, steps: LocalSteps) -> tuple[float, Vector]:
+        """The task may update `model.buffers`. `model.x` stays as it is."""
+        return steps.take(self._one_gradient, model)
 
     def offers(self, shortcut: str, method: str) -> bool:
         """Whether the task has `shortcut`, and no subclass has since replaced `method`."""

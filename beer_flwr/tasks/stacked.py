@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from beer_flwr.core.layout import Array, Model, Vector, is_finite
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Array, Model, Vector
 from beer_flwr.errors import DivergedError, TaskError
-from beer_flwr.tasks.loading import users_code
-from beer_flwr.tasks.objective import EXPLOSION, Objective, along_local_steps
+from beer_flwr.tasks.objective import EXPLOSION, LocalSteps, Objective
 from beer_flwr.tasks.task import Stack
+from beer_flwr.tasks.users_code import users_code
 
 _WHO = "the stack of all nodes"
 
@@ -38,9 +39,9 @@ class StackedObjective:
             stack = first.stack([objective.task for objective in objectives])
         return None if stack is None else cls(objectives[0], stack)
 
-    def gradient(self, models: Model, lr: float, steps: int) -> tuple[Array, Vector]:
+    def gradient(self, models: Model, steps: LocalSteps) -> tuple[Array, Vector]:
         """As `Objective.gradient`, with a loss and a row for each node."""
-        return along_local_steps(self._one_gradient, models, lr, steps)
+        return steps.take(self._one_gradient, models)
 
     def _one_gradient(self, models: Model) -> tuple[Array, Vector]:
         first, count = self._first, len(models.x)

@@ -24,7 +24,7 @@ class Task(Protocol):
     - `evaluate(parameters) -> dict[str, float]`: metrics of a model.
     - `lr`, `momentum`: defaults for a fleet file that leaves them open.
     - `max_loss`: a loss past this means that the run has diverged.
-    - `num_examples`: the size of this node's data, for `weighting = "examples"`.
+    - `num_examples`: the size of this node's data, for `weighting = "examples"`. Read each round.
     - `roles`: names mapped to "embedding", "buffer" (changed in place by `gradient`) or "frozen".
     - `begin_round(number)`: told the fleet's round, which counts from 1, before its gradients.
     - `export(parameters) -> dict[str, np.ndarray]`: what to save, if more than the parameters.

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
+from beer_flwr.core import kernels
 from beer_flwr.core.layout import Role, Vector
+from beer_flwr.core.step.settings import Preferences
 from beer_flwr.errors import ConfigError
+from beer_flwr.protocol.exchange import Round
 from beer_flwr.torch.mirror import Mirror
-
-# Two long averages in a row, the node's and the optimizer's, make training oscillate.
-_MOMENTUM_BESIDE_ANOTHER = 0.5
 
 
 def parameters_of(optimizer: Optimizer) -> set[torch.Tensor]:
@@ -46,11 +46,14 @@ class Descent:
         self._stepping = False
 
     @property
-    def momentum(self) -> float | None:
-        """What `training.momentum = "auto"` should mean beside this optimizer."""
+    def preferences(self) -> Preferences:
+        """Its `lr` is the unit in which a round of several steps is measured, so it is never 0."""
         groups = self.optimizer.param_groups
-        own = any(group.get("momentum") or group.get("betas", [0])[0] for group in groups)
-        return _MOMENTUM_BESIDE_ANOTHER if own else None
+        return Preferences(
+            lr=max(float(group.get("initial_lr", group["lr"])) for group in groups) or 1.0,
+            own_optimizer=True,
+            own_momentum=any(g.get("momentum") or g.get("betas", [0])[0] for g in groups),
+        )
 
     def rates(self) -> dict[str, float]:
         """The learning rate of each trained parameter."""
@@ -59,13 +62,18 @@ class Descent:
         return {name: rates[p] for name, p in self.mirror.trained.items()}
 
     @torch.no_grad()
-    def step(self, x: Vector, direction: Vector, lr_factor: float) -> None:
-        """Moves `x`, which the module holds, as the optimizer would for that gradient."""
+    def step(self, x: Vector, direction: Vector, lr_factor: float, *, alike: bool) -> None:
+        """Moves `x`, which the module holds, as the optimizer would for that gradient.
+
+        With `alike`, other nodes take the very same step, so nothing of this one's may decide it.
+        """
         mirror, trained = self.mirror, self.mirror.trained
         values, directions = mirror.layout.views(x), mirror.layout.views(direction)
         # Like any torch optimizer, pass over a parameter that nothing has a gradient for.
         moving = [
-            name for name, p in trained.items() if p.grad is not None or directions[name].any()
+            name
+            for name, p in trained.items()
+            if (p.grad is not None and not alike) or directions[name].any()
         ]
         rounded = {name: values[name] for name, p in trained.items() if p.dtype != torch.float32}
         mirror.read(rounded)
@@ -170,36 +178,28 @@ class Descent:
 class Excursion:
     """A round of several local steps, which the user's optimizer takes on a copy of the model.
 
-    The way travelled, over the learning rate, stands in for the gradient. With plain SGD that
-    is the sum of the gradients along the way, as it is for a Task.
+    The round's gradient is the change of the model divided by the run's learning rate. With plain
+    SGD that is the sum of the gradients along the way, as it is for a Task.
     """
 
-    def __init__(self, descent: Descent, x: Vector, lr_factor: float) -> None:
+    def __init__(self, descent: Descent, round_: Round) -> None:
         self.steps = 0
-        self._descent = descent
-        self._views = descent.mirror.layout.views
-        self._start, self._ahead = x, x.copy()
-        self._lr_factor = lr_factor
-        self._rate_sums = dict.fromkeys(descent.mirror.trained, 0.0)
+        self._descent, self._round = descent, round_
+        self._ahead = round_.model.x.copy()
+        self._lr = round_.recipe.lr * round_.lr_factor
 
     def step(self, gradient: Vector) -> None:
-        for name, rate in self._descent.rates().items():
-            self._rate_sums[name] += rate
-        self._descent.step(self._ahead, gradient, self._lr_factor)
-        self._descent.mirror.write(self._views(self._ahead))
+        round_, mirror = self._round, self._descent.mirror
+        self._descent.step(self._ahead, gradient, round_.lr_factor, alike=False)
+        if round_.correction is not None:  # beside the optimizer, which would rescale it
+            kernels.chosen.descend(self._ahead, round_.correction, self._lr)
+        mirror.write(mirror.layout.views(self._ahead))
         self.steps += 1
 
+    @np.errstate(over="ignore", invalid="ignore")  # the client checks the result
     def gradient(self) -> Vector:
-        with np.errstate(over="ignore", invalid="ignore"):  # the client checks the result
-            way = self._start - self._ahead
-            for name, view in self._views(way).items():
-                view /= self._rate(name) or np.inf
-        return way
-
-    def descend(self, x: Vector, v: Vector) -> None:
-        for name, view in self._views(v).items():
-            view *= self._rate(name)
-        x -= v
-
-    def _rate(self, name: str) -> float:
-        return self._lr_factor * self._rate_sums[name] / self.steps
+        gradient = np.subtract(self._round.model.x, self._ahead, out=self._ahead)
+        gradient /= np.float32(self._lr or np.inf)
+        if self._round.correction is not None:
+            kernels.chosen.descend(gradient, self._round.correction, self.steps)
+        return gradient

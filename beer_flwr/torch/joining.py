@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import nn
 from torch.optim import Optimizer
 
-from beer_flwr.core.layout import Array, Layout, Model
+from beer_flwr.core.layout import Array, Layout, Model, Payload, Vector
 from beer_flwr.errors import ConfigError, Terminated
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.net.client import Client, Hooks, Progress
@@ -67,6 +67,7 @@ def join(
     descent = Descent(Mirror(model, parameters_of(optimizer), constant), optimizer, max_grad_norm)
     folders = _folder(state) or loaded.default_state(), _folder(out)
     node = _Node(loaded, descent, *folders, examples, insecure)
+    descent.widen_state()
     try:
         with node.client, optimizer.register_step_pre_hook(descent.refuse_other_steps):
             fleet_optimizer = node.start()
@@ -99,32 +100,38 @@ class _Node(Hooks):
         self._descent, self._mirror = descent, descent.mirror
         self._private = PrivateState(descent)
         initial = self._mirror.model()
-        self._frozen = initial.frozen
+        self._frozen, self._examples = initial.frozen, examples and int(examples)
         self.client = Client(
             bundle,
             self._mirror.layout,
             initial,
             state=state,
             hooks=self,
-            examples=examples and int(examples),
-            momentum=descent.momentum,
+            preferences=descent.preferences,
+            optimizer=self,
+            examples=self._examples,
             insecure=insecure,
         )
         self.results = Results(self.client, self._mirror.layout, state, out)
 
     def start(self) -> FleetOptimizer:
-        self._descent.widen_state()
-        optimizer = FleetOptimizer(self.client, self._descent, self._frozen)
-        self._restore()
+        optimizer = FleetOptimizer(self.client, self._descent, self._frozen, self._examples)
         self.results.started()
-        lr = optimizer.recipe.lr
+        recipe = optimizer.recipe
         if optimizer.finished:
             log.warning(
                 "this run's training is over, so the model is the fleet's final one. "
                 "`beer init --new-run` starts another."
             )
-        elif lr is not None and lr not in self._descent.rates().values():
-            log.warning("training.lr = %g is for tasks. This node keeps its optimizer's lr.", lr)
+        elif recipe.mesh and recipe.local_steps == 1 and not recipe.own_optimizer:
+            raise ConfigError(
+                "this run began among tasks, which descend by plain SGD, and on the mesh all nodes "
+                "must descend alike. Start the run with this node in it, or use `beer client`."
+            )
+        elif recipe.lr != self._descent.preferences.lr:
+            log.warning(
+                "the run's lr of %g is for tasks. This node keeps its optimizer's lr.", recipe.lr
+            )
         return optimizer
 
     def stop(self, optimizer: FleetOptimizer) -> None:
@@ -142,8 +149,10 @@ class _Node(Hooks):
         return self._mirror.export(model.named(layout))
 
     def private_state(self) -> Mapping[str, Array]:
-        self._restore()  # a checkpoint may fall due while the node is still joining
         return self._private.save()
+
+    def restore(self, private_state: Mapping[str, Array]) -> None:
+        self._private.restore(private_state)
 
     def stepped(self, progress: Progress, model: Model) -> None:
         self.results.stepped(progress)
@@ -152,6 +161,13 @@ class _Node(Hooks):
         self.results.write_model(self.export(self._mirror.layout, model))
         self.results.write_summary({})
 
-    def _restore(self) -> None:
-        restored, self.client.restored = self.client.restored, {}
-        self._private.restore(restored)
+    # As the step's optimizer
+
+    def descend(self, x: Vector, v: Vector, factor: float) -> None:
+        self._descent.step(x, v, factor, alike=self.client.recipe.mesh)
+
+    def shared_state(self) -> Payload:
+        return self._private.encode()
+
+    def adopt_state(self, state: Payload) -> None:
+        self._private.decode(state)

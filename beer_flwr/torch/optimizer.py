@@ -3,18 +3,18 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from beer_flwr.core.layout import Role, Vector, is_finite
-from beer_flwr.core.recipe import Recipe
-from beer_flwr.core.step import Descend, diverged
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Role, Vector
+from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError, DivergedError
-from beer_flwr.net.client import Client, Round
+from beer_flwr.net.client import Client
+from beer_flwr.protocol.exchange import Round
 from beer_flwr.torch.data import Batch, cycle
 from beer_flwr.torch.descent import Descent, Excursion
 
@@ -31,7 +31,9 @@ class FleetOptimizer(Optimizer):
     the gradients itself, and never calls `step` with infinite ones.
     """
 
-    def __init__(self, client: Client, descent: Descent, frozen: object) -> None:
+    def __init__(
+        self, client: Client, descent: Descent, frozen: object, examples: int | None
+    ) -> None:
         """Waits until the module holds the fleet's model. `frozen` is what it holds already."""
         # Optimizer.__init__ would make groups and state of its own.
         self.wrapped = descent.optimizer
@@ -41,6 +43,7 @@ class FleetOptimizer(Optimizer):
         self._descent = descent
         self._mirror = descent.mirror
         self._frozen = frozen
+        self._examples = examples
         self._round: Round | None = None
         self._excursion: Excursion | None = None
         self._left = self._overran = self._stepped = False
@@ -72,7 +75,7 @@ class FleetOptimizer(Optimizer):
     @property
     def recipe(self) -> Recipe:
         """The training settings of the run."""
-        return self._recipe
+        return self._client.recipe
 
     @property
     def finished(self) -> bool:
@@ -81,11 +84,11 @@ class FleetOptimizer(Optimizer):
 
     @property
     def bytes_sent(self) -> int:
-        return self._client.node.outbox.bytes_sent
+        return self._client.progress().bytes_sent
 
     @property
     def bytes_received(self) -> int:
-        return self._client.node.bytes_received
+        return self._client.progress().bytes_received
 
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """Cycles through `loader` until the run has ended."""
@@ -120,7 +123,7 @@ class FleetOptimizer(Optimizer):
             except DivergedError as error:
                 setting = f"the optimizer's lr (now {max(self._descent.rates().values()):g})"
                 name, number = self._client.name, self.round + 1
-                raise diverged(name, number, error, self.recipe, setting) from None
+                raise self.recipe.diverged(name, number, error, setting) from None
         else:
             self._ignore_step()
         return result
@@ -144,21 +147,21 @@ class FleetOptimizer(Optimizer):
     def _train(self, round_: Round, loss: float | None) -> None:
         self._descent.require_still_frozen()
         gradient = self._mirror.gradient()
-        descend: Descend = partial(self._descent.step, lr_factor=round_.lr_factor)
         if round_.recipe.local_steps > 1:
             excursion = self._local_step(round_, gradient)
             if excursion.steps < round_.recipe.local_steps:
                 return
-            gradient, descend = excursion.gradient(), excursion.descend
+            gradient = excursion.gradient()
         self._read_buffers(round_.model.buffers)
-        self._client.step(round_, loss, gradient, descend)
+        self._client.submit(gradient, loss, self._examples)
+        del gradient  # the step frees its memory
         self._advance()
 
     def _local_step(self, round_: Round, gradient: Vector) -> Excursion:
         if not is_finite(gradient):
             raise DivergedError("its gradient is not finite")
         if self._excursion is None:
-            self._excursion = Excursion(self._descent, round_.model.x, round_.lr_factor)
+            self._excursion = Excursion(self._descent, round_)
         self._excursion.step(gradient)
         return self._excursion
 
@@ -178,15 +181,13 @@ class FleetOptimizer(Optimizer):
     def _advance(self) -> None:
         self._excursion = None
         self._round = self._client.next_round()
-        recipe = self._round.recipe if self._round else self._client.node.recipe
-        assert recipe
-        self._recipe = recipe
         self._show_model()
 
     def _show_model(self) -> None:
         mirror = self._mirror
-        model = self._round.model if self._round else self._client.node.model
-        mirror.write(mirror.layout.views(model.x) | mirror.layout.views(model.buffers, Role.BUFFER))
+        model = self._client.model
+        shown = self._round.model if self._round else model
+        mirror.write(mirror.layout.views(shown.x) | mirror.layout.views(shown.buffers, Role.BUFFER))
         if model.frozen is not self._frozen:
             mirror.write(model.frozen)
             self._frozen = model.frozen = mirror.arrays(Role.FROZEN)  # the module's copy will do

@@ -1,4 +1,4 @@
-"""What a node keeps to itself across a restart: optimizer state and the module's counters.
+"""What a node keeps across a restart: optimizer state and the module's counters.
 
 It is a set of arrays, one of which holds a JSON index to the others.
 """
@@ -9,10 +9,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 import torch
+from safetensors import SafetensorError
 
-from beer_flwr.core.layout import Array
-from beer_flwr.errors import ConfigError
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Array, Payload
+from beer_flwr.errors import ConfigError, PayloadError
+from beer_flwr.fleet.storage import tensor_bytes
 from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.mirror import to_array, to_tensor
 
@@ -72,6 +76,19 @@ class PrivateState:
         state = {i: index["state"][name] for i, name in enumerate(order) if name in index["state"]}
         # The groups stay as the script has made them, so that a restart can change `lr`.
         self._descent.load_state(optimizer.state_dict() | {"state": state})
+
+    def encode(self) -> Payload:
+        """For a node that joins a mesh, where the state follows from shared values alone."""
+        return np.frombuffer(tensor_bytes(self.save()), np.uint8)
+
+    def decode(self, payload: Payload) -> None:
+        try:
+            arrays = safetensors.numpy.load(payload.tobytes())
+            if not all(map(is_finite, arrays.values())):
+                raise ValueError("it is not finite")
+            self.restore(arrays)
+        except (SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
+            raise PayloadError(f"an optimizer state that cannot be loaded ({error})") from None
 
     def _kind(self) -> list[object]:
         """The optimizer's class, and the settings that decide which entries its state has."""

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,15 +13,26 @@ from torch.func import functional_call, vmap
 from beer_flwr.core.layout import Array, Role
 from beer_flwr.tasks import Stack
 from beer_flwr.torch.data import Call
-from beer_flwr.torch.mirror import to_array, to_tensor
-
-if TYPE_CHECKING:
-    from beer_flwr.torch.task import TorchTask
+from beer_flwr.torch.mirror import Mirror, to_array, to_tensor
 
 log = logging.getLogger(__name__)
 
 
-def stack_of(tasks: Sequence["TorchTask"]) -> Stack | None:
+class Part(Protocol):
+    """What a stack needs of each node's TorchTask."""
+
+    model: nn.Module
+    mirror: Mirror
+
+    def next_call(self) -> Call: ...
+    def cost(self, output: Any, target: Any) -> torch.Tensor: ...
+    def load(self, parameters: Mapping[str, Array]) -> None: ...
+    def gradient_on(
+        self, call: Call, parameters: Mapping[str, Array]
+    ) -> tuple[float, dict[str, Array]]: ...
+
+
+def stack_of(tasks: Sequence[Part]) -> Stack | None:
     """None unless the first node's module can stand in for all: equal ones, with no state."""
     first = tasks[0].mirror
     shared = {tensor.name for tensor in first.layout.tensors} - {*first.names(Role.BUFFER)}
@@ -45,7 +56,7 @@ def _comparable(value: object) -> object:
 class _Stack:
     """Only the forward pass is shared. Each node keeps its loader and its loss."""
 
-    def __init__(self, tasks: Sequence["TorchTask"]) -> None:
+    def __init__(self, tasks: Sequence[Part]) -> None:
         self._tasks = tasks
         self._trained = tasks[0].mirror.trained
         self._vectorized = True

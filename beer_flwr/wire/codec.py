@@ -1,6 +1,7 @@
 """Layouts, recipes and vectors, to and from their wire form."""
 
 import hashlib
+import math
 from collections.abc import Iterable
 from dataclasses import asdict, fields
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from beer_flwr.core.compressors import Payload
-from beer_flwr.core.layout import Array, Layout, Role, Tensor, Vector, is_finite
-from beer_flwr.core.recipe import Recipe, Training
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Array, Layout, Role, Tensor, Vector
+from beer_flwr.core.step.settings import Preferences, Recipe, Training
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
 
@@ -75,7 +77,17 @@ def decode_training(message: pb.Training) -> Training:
     return Training(**_values(message, Training))
 
 
-def _values(message: Any, kind: type[Recipe | Training]) -> dict[str, Any]:
+def encode_preferences(preferences: Preferences) -> pb.Preferences:
+    return pb.Preferences(**asdict(preferences))
+
+
+def decode_preferences(message: pb.Preferences) -> Preferences:
+    if not (0 <= message.lr < math.inf and 0 <= message.momentum < 1):
+        raise PayloadError("a preferred lr or momentum that is out of range")
+    return Preferences(**_values(message, Preferences))
+
+
+def _values(message: Any, kind: type[Recipe | Training | Preferences]) -> dict[str, Any]:
     """A message's fields by the names of its twin dataclass, with None for an absent one."""
     optional = {field.name for field in message.DESCRIPTOR.fields if field.has_presence}
     return {

@@ -1,20 +1,27 @@
 """What neighbours send each other: parcels, cut into chunks and put together again."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from operator import contains
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
-from beer_flwr.core.compressors import Compressor, Payload
+from beer_flwr.core.compressors import Compressor, Payload, make_codec
+from beer_flwr.core.compressors.packing import pack, unpack
 from beer_flwr.core.layout import Layout, Role
-from beer_flwr.core.recipe import Recipe
-from beer_flwr.core.step import Compressors, Delta
+from beer_flwr.core.step.closing import Closing, Mean
+from beer_flwr.core.step.settings import Recipe
+from beer_flwr.core.step.state import Delta, PublicCopy
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire import frozen
 from beer_flwr.wire.codec import NOTHING, decode_vector, encode_vector
-from beer_flwr.wire.packing import pack, unpack
 
+CHECKSUM_ROUNDS = 16
+# An optimizer's state: so many vectors like the model, and the names and counters of each tensor.
+_OPTIMIZER_VECTORS, _OPTIMIZER_TENSOR_BYTES = 8, 8192
 # Small enough that a slow link shows a sign of life many times in a silence period.
 CHUNK_BYTES = 32 << 10
 
@@ -36,6 +43,10 @@ class Parcel:
             header = None if offset else self.header
             yield pb.Chunk(serial=serial, offset=offset, header=header, data=data)
 
+    def whole(self) -> pb.Chunk:
+        """As one chunk of any length, to be carried inside another message."""
+        return pb.Chunk(header=self.header, data=b"".join(part.data for part in self.parts))
+
 
 def _window(parts: Sequence[Payload], offset: int, length: int) -> Iterator[Payload]:
     """Views of the bytes `offset .. offset + length` of the parts laid end to end."""
@@ -47,50 +58,140 @@ def _window(parts: Sequence[Payload], offset: int, length: int) -> Iterator[Payl
 def encode_delta(
     delta: Delta, checksum: int | None = None, *, pack_as: Compressor | None = None
 ) -> Parcel:
-    payloads = (
-        NOTHING if payload is None else pack(payload, pack_as) if pack_as else payload
-        for payload in (delta.q_h, delta.q_g)
-    )
-    header = pb.Header(delta=pb.Delta(round=delta.round, checksum=checksum))
-    return Parcel.of(header, *payloads, encode_vector(delta.buffers))
+    payloads = [NOTHING if payload is None else payload for payload in (delta.q, delta.q_g)]
+    if pack_as:
+        payloads = [pack(each, pack_as.scale_bytes) if each.size else each for each in payloads]
+    head = pb.Delta(round=delta.round, checksum=checksum, weight=_unless_one(delta))
+    return Parcel.of(pb.Header(delta=head), *payloads, encode_vector(delta.buffers))
 
 
-def decode_delta(parcel: Parcel, compressor: Compressor) -> Delta:
-    q_h, q_g, buffers = parcel.parts
-    return Delta(
-        parcel.header.delta.round,
-        unpack(q_h, compressor.size),
-        unpack(q_g, compressor.size) if q_g.size else None,
-        decode_vector(buffers),
-    )
+def decode_delta(parcel: Parcel, *, unpack_as: Compressor | None = None) -> Delta:
+    q, q_g, buffers = parcel.parts
+    if unpack_as:
+        q, q_g = (unpack(each, unpack_as.size) if each.size else each for each in (q, q_g))
+    head = parcel.header.delta
+    return Delta(head.round, q, q_g if q_g.size else None, decode_vector(buffers), _weight(head))
+
+
+def follow_delta(copy: PublicCopy, parcel: Parcel, compressor: Compressor) -> bool:
+    """Applies a neighbour's next delta. False if its checksum says that the copy has gone wrong."""
+    copy.absorb(decode_delta(parcel, unpack_as=compressor), compressor)
+    head = parcel.header.delta
+    return not head.HasField("checksum") or head.checksum == copy.checksum()
+
+
+def encode_snapshot(copy: PublicCopy, *, with_h: bool = True) -> Parcel:
+    """The parcel shares the copy's memory."""
+    header = pb.Header(snapshot=pb.Snapshot(round=copy.round, weight=_unless_one(copy)))
+    h = encode_vector(copy.h) if with_h else NOTHING
+    g = encode_vector(copy.g) if copy.g.any() else NOTHING
+    return Parcel.of(header, h, g, encode_vector(copy.buffers))
+
+
+def decode_snapshot(parcel: Parcel, own: PublicCopy) -> PublicCopy:
+    """An `h` that is left out is the receiver's own."""
+    h, g, buffers = map(decode_vector, parcel.parts)
+    head = parcel.header.snapshot
+    h, g = h if h.size else own.h.copy(), g if g.size else np.zeros_like(own.g)
+    return PublicCopy(head.round, h, g, buffers, _weight(head))
+
+
+def encode_mean(mean: Mean, era: int) -> Parcel:
+    header = pb.Header(mean=pb.Mean(era=era, weight=mean.weight))
+    return Parcel.of(header, mean.payload, encode_vector(mean.buffers))
+
+
+def decode_mean(parcel: Parcel) -> Mean:
+    payload, buffers = parcel.parts
+    return Mean(payload, decode_vector(buffers), _checked(parcel.header.mean.weight))
+
+
+def encode_replay(deltas: Sequence[Parcel]) -> Parcel:
+    body = pb.Deltas(deltas=[delta.whole() for delta in deltas]).SerializeToString()
+    header = pb.Header(replay=pb.Replay(round=deltas[0].header.delta.round))
+    return Parcel.of(header, np.frombuffer(body, np.uint8))
+
+
+def decode_replay(parcel: Parcel, sizes: "Sizes") -> list[Parcel]:
+    try:
+        chunks = pb.Deltas.FromString(parcel.parts[0].tobytes()).deltas
+    except DecodeError:
+        raise PayloadError("a replay that does not parse") from None
+    if {chunk.header.delta.round for chunk in chunks} != {parcel.header.replay.round}:
+        raise PayloadError("a replay that holds other than the deltas of its round")
+    return [decode_whole(chunk, sizes) for chunk in chunks]
+
+
+def decode_whole(chunk: pb.Chunk, sizes: "Sizes") -> Parcel:
+    """The parcel that `Parcel.whole` made this chunk of."""
+    sizes.check(chunk.header)
+    assembly = Assembly(chunk)
+    if not assembly.add(chunk):
+        raise PayloadError("a parcel shorter than its header says")
+    return assembly.parcel
+
+
+def _unless_one(sender: Delta | PublicCopy) -> float | None:
+    return None if sender.weight == 1 else float(sender.weight)
+
+
+def _weight(head: pb.Delta | pb.Snapshot) -> float:
+    return _checked(head.weight) if head.HasField("weight") else 1.0
+
+
+def _checked(weight: float) -> float:
+    if not 0 <= weight < math.inf:
+        raise PayloadError(f"a weight of {weight}")
+    return weight
 
 
 class Sizes:
     """The sizes that each part of a parcel may have in a run."""
 
     def __init__(self, layout: Layout, recipe: Recipe) -> None:
-        self._rounds = recipe.rounds
-        trained, buffers, frozen = (4 * layout.size(role) for role in Role)
-        compressors = Compressors(recipe, layout)
-        training, closing = compressors.training.size, compressors.closing.size
+        trained, buffers = 4 * layout.size(), 4 * layout.size(Role.BUFFER)
+        self._marks = [(frozen.MARK_BYTES * len(layout.select(Role.FROZEN)),)]
+        payload = make_codec(recipe.compressor, layout).size
+        optimizer = _OPTIMIZER_VECTORS * trained + _OPTIMIZER_TENSOR_BYTES * len(layout.tensors)
+        optimizer *= recipe.mesh and recipe.own_optimizer
         self._allowed: dict[str | None, Sequence[Sequence[int]]] = {
             "sync": [],
-            "model": [(0, trained), (buffers,), (0, frozen)],
-            "snapshot": [(0, trained), (0, trained * recipe.tracking), (buffers,)],
-            "delta": [range(1, training + 1), range(training * recipe.tracking + 1), (buffers,)],
+            "model": [
+                (0, trained),
+                (buffers,),
+                range(frozen.most_bytes(layout) + 1),
+                range(optimizer + 1),
+            ],
+            "delta": [range(1, payload + 1), range(payload * recipe.tracking + 1), (buffers,)],
         }
-        self._closing = [range(1, closing + 1), (0,), (buffers,)]
+        if recipe.mesh:  # a longer replay would cost more than the model
+            self._allowed["replay"] = [range(1, trained + buffers + 1)]
+        else:
+            self._allowed["snapshot"] = [(0, trained), (0, trained * recipe.tracking), (buffers,)]
+        if recipe.closes:
+            self._allowed["mean"] = [range(1, Closing(layout).size + 1), (buffers,)]
+
+    def allow(self, header: pb.Header) -> bool:
+        allowed = self._choices(header)
+        if allowed is None or len(allowed) != len(header.sizes):
+            return False
+        return all(map(contains, allowed, header.sizes))
 
     def check(self, header: pb.Header) -> None:
-        kind, sizes = header.WhichOneof("kind"), header.sizes
-        allowed = self._closing if header.delta.round > self._rounds else self._allowed.get(kind)
-        if allowed is None:
-            raise PayloadError("a parcel of a kind that does not travel along links")
-        if len(sizes) != len(allowed) or not all(map(contains, allowed, sizes)):
-            raise PayloadError(
-                f"a {kind} with parts of {sizes[:4]} bytes, "
-                f"where the model allows {[choices[-1] for choices in allowed]}"
-            )
+        if self.allow(header):
+            return
+        if (allowed := self._choices(header)) is None:
+            raise PayloadError("a parcel of a kind that does not travel along this run's links")
+        raise PayloadError(
+            f"a {header.WhichOneof('kind')} with parts of {header.sizes[:5]} bytes, "
+            f"where the model allows {[choices[-1] for choices in allowed]}"
+        )
+
+    def _choices(self, header: pb.Header) -> Sequence[Sequence[int]] | None:
+        kind = header.WhichOneof("kind")
+        if kind == "sync" and header.sync.WhichOneof("need") in ("model", "replay"):
+            return self._marks
+        return self._allowed.get(kind)
 
 
 class Assembly:

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from beer_flwr.core import kernels
 from beer_flwr.core.compressors import make_compressor
-from beer_flwr.core.layout import Layout, Tensor, is_finite
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Layout, Tensor
 from beer_flwr.core.recipe import Training
 from beer_flwr.core.topology import named_topology
 from beer_flwr.errors import PayloadError

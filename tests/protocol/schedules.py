@@ -1,4 +1,7 @@
-"""Seeded fault schedules. To run many: python -m tests.protocol.schedules COUNT [FIRST]"""
+"""Seeded fault schedules. To run many:
+
+python -m tests.protocol.schedules COUNT [FIRST_SEED [SHARE_ON_THE_MESH]]
+"""
 
 import logging
 import random
@@ -7,6 +10,7 @@ from collections import Counter
 
 from tests.protocol.world import GRACE, STALL, World
 
+MESH_SHARE = 0.5
 _FAULT_SECONDS = 14
 FAULTS = ["cut"] * 4 + ["crash", "stop", "isolate", "relay"] * 2
 FAULTS += ["cut relay", "split relays", "slow relays", "hang", "outage", "power cut", "lost state"]
@@ -14,21 +18,31 @@ FAULTS += ["cut relay", "split relays", "slow relays", "hang", "outage", "power 
 
 def random_world(rng):
     nodes = rng.choice([1, 2, 2, 3, 3, 3, 4, 4, 5, 6, 8, 12])
-    tree = [[rng.randrange(node), node] for node in range(1, nodes)]
-    graphs = ["ring", "ring", "star", "grid", tree] + ["complete"] * (nodes < 6)
+    training = {
+        "rounds": rng.choice([3, 12, 20]),
+        "local-steps": rng.choice([1, 1, 2]),
+        "weighting": rng.choice(["uniform", "examples"]),
+    }
+    if rng.random() < MESH_SHARE:
+        nodes, topology = min(nodes, 6), "complete"
+        training["compressor"] = rng.choice(["auto", "auto", "sign", "topk:3"])
+    else:
+        tree = [[rng.randrange(node), node] for node in range(1, nodes)]
+        topology = rng.choice(["ring", "ring", "star", "grid", tree] + ["complete"] * (nodes < 6))
+        training |= {
+            "consensus-rounds": rng.choice([0, "auto", "auto"]),
+            "algorithm": rng.choice(["beer", "beer", "beer", "choco", "gt"]),
+            "compressor": rng.choice(["sign", "sign", "topk:3", "randk:5"]),
+        }
     return World(
         rng.getrandbits(32),
         nodes=nodes,
-        topology=rng.choice(graphs),
+        topology=topology,
         relays=rng.choice([1, 1, 2, 3]),
         min_nodes=rng.choice(["auto", "auto", 1, nodes]),
         unseeded=rng.random() < 0.5,
-        training={
-            "rounds": rng.choice([3, 12, 20]),
-            "consensus-rounds": rng.choice([0, 3]),
-            "algorithm": rng.choice(["beer", "beer", "beer", "choco", "gt"]),
-            "compressor": rng.choice(["sign", "sign", "topk:3", "randk:5"]),
-        },
+        size=rng.choice([20, 70]),
+        training=training,
     )
 
 
@@ -84,8 +98,10 @@ def run_schedule(seed):
 
 
 def run_harmless_faults(rng):
-    settings = {"nodes": rng.randint(2, 5), "topology": rng.choice(["ring", "star"]), "grace": 1000}
-    settings |= {"stall": 1000, "relays": rng.randint(1, 3), "training": {"rounds": 12}}
+    settings = {"nodes": rng.randint(2, 5), "grace": 1000, "stall": 1000}
+    settings["topology"] = "auto" if rng.random() < MESH_SHARE else rng.choice(["ring", "star"])
+    settings["training"] = {"rounds": 12, "local-steps": rng.choice([1, 2])}
+    settings["relays"] = rng.randint(1, 3)
     calm, rough = (World(rng.getrandbits(32), **settings).start() for _ in range(2))
 
     def strike():
@@ -120,6 +136,9 @@ def run_any_faults(rng):
 
     finishers = [device for device in world.devices.values() if device.result]
     assert finishers, "the run ended, and nobody has its model"
+    if world.membership.recipe.mesh or world.membership.recipe.closes:
+        results = [world.devices[member.name].result for member in world.membership.members]
+        assert len({each.x.tobytes() + each.buffers.tobytes() for each in results}) == 1
     if len(world.seedings) == 1:
         assert len({device.result.frozen["f"].tobytes() for device in finishers}) == 1
     return world.seen
@@ -128,6 +147,7 @@ def run_any_faults(rng):
 if __name__ == "__main__":
     logging.disable()
     number, first = int(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
+    MESH_SHARE = float(sys.argv[3]) if sys.argv[3:] else MESH_SHARE
     seen, failed = Counter(), []
     for seed in range(first, first + number):
         try:

@@ -1,11 +1,13 @@
 """A whole fleet of real state machines on a simulated clock and network. A seed replays a run.
 
-Every step is checked as it happens: copies equal their owners, and flows are opposite.
+Every step is checked as it happens. On a graph, copies equal their owners and flows are opposite.
+On the mesh, all members hold the same bits.
 """
 
 import heapq
 import random
 from collections import Counter
+from contextlib import contextmanager
 from copy import copy
 from itertools import count
 from pathlib import Path
@@ -14,11 +16,13 @@ from unittest.mock import patch
 import numpy as np
 
 from beer_flwr.core.layout import Layout, Model, Role, Tensor
-from beer_flwr.core.step import sgd
 from beer_flwr.fleet.config import build_fleet
 from beer_flwr.fleet.plan import make_plan, relay_names
+from beer_flwr.protocol import driver
+from beer_flwr.protocol.exchange import Round, Seat
 from beer_flwr.protocol.identity import Identity, Refuse, dns_name
-from beer_flwr.protocol.node import Node
+from beer_flwr.protocol.node import Duty, Node
+from beer_flwr.protocol.on_mesh import OnMesh
 from beer_flwr.protocol.relay import EPOCHS, Relay
 from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
@@ -143,18 +147,20 @@ class RelayHost:
 
 
 class Device:
-    """Drives a Node as the real client does."""
+    """A Node under the real driver, whose chores it does on the simulated clock."""
 
     def __init__(self, world, name, index):
         self.world, self.name, self.index = world, name, index
         self.seconds, self.jitter = 0.2, 0.5  # of a gradient
         self.hung = False
         self.tamper = None  # may change or drop each chunk that it sends
-        self.layout = LAYOUT
+        self.layout = world.layout
+        self.examples = 1 + index % 3
         self.disk = None
         self.node = self.end = self.outcome = self.result = None
-        self.target = point(index, SIZE)
-        self._session = self._gradient = None
+        self.target = point(index, world.layout.size())
+        self.optimizer = None
+        self._session = self._computing = None
 
     def start(self):
         if self.node:
@@ -162,18 +168,19 @@ class Device:
         world = self.world
         # Each process starts from other values, as if its author had forgotten to seed it.
         values = np.float32([world.rng.random() if world.unseeded else 0] * 2)
-        initial = Model(np.full(SIZE, values[0]), np.ones(1, np.float32), {"f": values})
+        initial = Model(np.full(self.target.size, values[0]), np.ones(1, np.float32), {"f": values})
         round_, model = self.disk or (0, initial)
-        self.node = Node(self.name, self.index, LAYOUT, model.copy(), checkpoint=round_)
+        seat = Seat(self.name, self.index, world.layout, model.copy(), round_, self.examples)
+        seat.optimizer, self.node = self.optimizer, Node(seat)
         self._session = world.rng.getrandbits(63) + 1
-        self._gradient = self._news = self.outcome = None
+        self._news = self.outcome = None
         self.hung = False
         self._attempts = count(self.index)
         self._dial(self.node)
 
     def stop(self, *, politely=False):
         if self.node and politely:
-            self._checkpoint()
+            driver.checkpoint(self.node, self)
             self.report()
             self.end.send(pb.NodeFrame(goodbye=pb.Goodbye(reason="stopped")))
             self.end.hang_up()
@@ -200,10 +207,11 @@ class Device:
         host.serve(far, self.name, "node")
         layout = encode_layout(self.layout)
         hello = pb.Hello(versions=VERSIONS, name=self.name, session=self._session, layout=layout)
+        hello.preferences.own_optimizer = bool(self.optimizer)
         self.end.send(pb.NodeFrame(hello=hello))
 
     def _on_end(self, node):
-        node.disconnected()
+        node.seat.outbox.disconnect()
         self._news = None
         self.world.after(self.world.rng.uniform(0.05, 0.4), self._dial, node)
 
@@ -222,33 +230,36 @@ class Device:
         node = self.node
         if not node or not node.view.run:
             return
-        if node.view.ended and not node.computing:
-            finished = node.round == node.recipe.last_round
-            self.outcome = "finished" if finished else "missed the end"
+        if self._computing is node:  # only its network thread is at work
+            with self.holding():
+                return
+        outcome = driver.advance(node, self)
+        if isinstance(outcome, Round):
+            gradient = outcome.model.x - self.target
+            outcome.model.buffers[0] = gradient[0]
+            seconds = self.seconds * self.world.rng.uniform(1 - self.jitter, 1)
+            self._computing = node
+            self.world.after(seconds, self._computed, node, gradient)
+        elif outcome is Duty.LEAVE:
+            self.outcome = "finished" if node.is_final else "missed the end"
             self.stop()
-            return
+
+    def _computed(self, node, gradient):
+        if node is self.node and self.hung:
+            self.world.after(0.5, self._computed, node, gradient)
+        elif node is self.node:
+            self._computing = None
+            node.submit(gradient, None, self.examples)
+            self.work()
+
+    # The driver's chores
+
+    @contextmanager
+    def holding(self):
+        yield
+        node = self.node
         self.world.record(node)
-        while node.learner and not node.computing and not node.finished:
-            if self._gradient and self._gradient[0] is not node.learner:
-                self._gradient = None
-            if node.round == node.recipe.last_round:
-                self._checkpoint()
-                self.result, node.finished = node.model.copy(), True
-            elif node.round < node.recipe.rounds and not self._gradient:
-                node.computing = True
-                self._gradient = node.learner, node.model.x - self.target
-                self.world.after(
-                    self.seconds * self.world.rng.uniform(1 - self.jitter, 1), self._computed, node
-                )
-            elif not node.ready():
-                break
-            elif node.train(self._gradient[1], sgd(0.3)) if self._gradient else node.gossip():
-                self._gradient = None
-                self.world.record(node)
-                self.world.check_links(node)
-                if node.round % node.view.checkpoint_rounds == 0:
-                    self._checkpoint()
-        while data := node.next_frame():
+        while data := node.seat.outbox.next_frame():
             frame = pb.NodeFrame.FromString(data)
             for each in self.tamper(frame) if self.tamper else [frame]:
                 self.end.send(each)
@@ -256,23 +267,23 @@ class Device:
             self._news = node.news()
             self.report()
 
-    def _computed(self, node):
-        if node is self.node and self.hung:
-            self.world.after(0.5, self._computed, node)
-        elif node is self.node:
-            node.computing = False
-            self.work()
+    def store(self, round_, model):
+        self.disk = round_, model.copy()
+        return True
 
-    def _checkpoint(self):
-        self.disk = self.node.round, self.node.model.copy()
-        self.node.checkpoint = self.node.round
+    def stepped(self, round_, model):
+        self.world.check_round(self.node)
+
+    def save(self, model):
+        self.result = model.copy()
 
 
 class World:
-    def __init__(self, seed=0, *, relays=1, unseeded=False, training=(), **fleet):
+    def __init__(self, seed=0, *, relays=1, unseeded=False, size=SIZE, training=(), **fleet):
         self.rng = random.Random(seed)
         self.now = 0.0
         self.unseeded = unseeded
+        self.layout = Layout.of([*LAYOUT.tensors[:2], Tensor("x", (size,))])
         self.offline = set()  # names, and pairs of names that cannot reach each other
         self.refusals = Counter()
         self.seen = Counter()
@@ -282,10 +293,10 @@ class World:
         self._events, self._order = [], count()
         self._public, self._flows, self._holders = {}, {}, {}
 
-        section = {"grace": GRACE, "stall": STALL, "checkpoint-rounds": 4}
+        section = {"topology": "ring", "grace": GRACE, "stall": STALL, "checkpoint-rounds": 4}
         section["relays"] = [f"127.0.0.1:{port + 1}" for port in range(relays)]
         section |= {key.replace("_", "-"): value for key, value in fleet.items()}
-        self.training = {"rounds": 60, "consensus-rounds": 3, **dict(training)}
+        self.training = {"rounds": 60, **dict(training)}
         self.plan = self.make_plan(section)
         self.relays = {relay.name: RelayHost(self, relay.name) for relay in self.plan.relays}
         self.devices = {name: Device(self, name, i) for i, name in enumerate(self.plan.nodes)}
@@ -355,7 +366,7 @@ class World:
         assert self.run(600, condition), self.describe()
 
     def reach(self, index, round_):
-        self.until(lambda: self[index].node.learner and self[index].node.round >= round_)
+        self.until(lambda: self[index].node.has_round and self[index].node.round >= round_)
 
     def is_over(self):
         return self.membership.ended and not any(device.node for device in self.devices.values())
@@ -406,40 +417,57 @@ class World:
     # What must always hold
 
     def record(self, node):
-        learner = node.learner
-        if not learner:
+        if not node.has_round:
             return
         owner = node.view.epoch, node.view.incarnation
         if node.view.seed and owner not in self._public:
             self.seedings.append(node.round)
         states = self._public.setdefault(owner, {})
-        state = learner.h.tobytes(), learner.g.tobytes(), learner.public_buffers.tobytes()
-        assert states.setdefault(node.round, state) == state, "a published state changed"
-        for link in node.links.values():
-            self._holders[link.id, node.name] = owner
+        for link in node.links:
+            self._holders[link.id, node.seat.name] = owner
             assert not (self.strict and link.complaint), link.complaint
+        if not isinstance(node.exchange, OnMesh):
+            own = node.exchange.learner.public
+            assert states.setdefault(own.round, _bits(own)) == _bits(own), "a public copy changed"
 
-    def check_links(self, node):
-        for link in node.links.values():
-            if not link.counts_in(node.round) or not self.strict:
+    def check_round(self, node):
+        if self.strict and isinstance(node.exchange, OnMesh):
+            self._check_mesh(node)
+        elif self.strict and node.round <= node.recipe.rounds:
+            self._check_links(node)
+
+    def _check_mesh(self, node):
+        common = node.exchange.member.common
+        model = () if node.seat.optimizer else common.model.x.tobytes()
+        state = model, common.G.tobytes(), common.model.buffers.tobytes()
+        key = node.view.epoch, node.view.era, node.round
+        assert self._flows.setdefault(key, state) == state, "members of the mesh differ"
+        self.seen["mesh rounds"] += 1
+
+    def _check_links(self, node):
+        for link in node.links:
+            if not link.counts_in(node.round):
                 continue
-            theirs = link.neighbour
-            copied = theirs.h.tobytes(), theirs.g.tobytes(), theirs.buffers.tobytes()
-            assert theirs.round == node.round - 1
-            assert copied == self._public[self._holders[link.id, link.peer]][theirs.round]
+            theirs, flow = link.neighbour.public, link.neighbour.flow
+            assert theirs.round == node.round - (not node.recipe.mix_after)
+            assert _bits(theirs) == self._public[self._holders[link.id, link.peer]][theirs.round]
             opposite = self._flows.pop((link.id, node.round), None)
             if opposite is None:
-                self._flows[link.id, node.round] = theirs.flow.copy()
+                self._flows[link.id, node.round] = flow.copy()
             else:
-                assert np.array_equal(theirs.flow, -opposite), "flows are not opposite"
+                assert np.array_equal(flow, -opposite), "flows are not opposite"
                 self.seen["flows compared"] += 1
 
     def note_chunk(self, node, chunk):
-        link = node.links.get(chunk.links[0])
+        link = next((link for link in node.links if link.id == chunk.links[0]), None)
         kind = chunk.header.WhichOneof("kind")
         self.seen[kind] += 1
         if kind in ("model", "snapshot"):
             self.seen[f"dense {kind}"] += chunk.header.sizes[0] > 0
-        if kind == "delta" and link and link.next_delta:
+        if kind == "delta" and getattr(link, "next_delta", None):
             self.seen["gap"] += chunk.header.delta.round > link.next_delta
             self.seen["duplicate"] += chunk.header.delta.round < link.next_delta
+
+
+def _bits(copy):
+    return copy.h.tobytes(), copy.g.tobytes(), copy.buffers.tobytes(), copy.weight

@@ -8,7 +8,7 @@ from beer_flwr.errors import ConfigError, DivergedError, TaskError
 from beer_flwr.fleet.task_source import TaskSource
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.digits import Digits
-from beer_flwr.tasks.loading import make_task
+from beer_flwr.factories import make_task
 from beer_flwr.tasks.objective import Objective
 
 NODE = NodeInfo("node-3", 3, 8)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from beer_flwr.core.compressors import make_compressor
 from beer_flwr.core.layout import Layout
 from beer_flwr.errors import PayloadError
-from beer_flwr.wire.packing import deflate_start, pack, unpack
+from beer_flwr.core.compressors.packing import deflate_start, pack, unpack
 
 SEED = np.array(0, np.uint64)
 

@@ -13,12 +13,12 @@ from beer_flwr.conformance.script import Failure, require
 from beer_flwr.core import random
 from beer_flwr.core.compressors import Compressor, Payload, make_compressor
 from beer_flwr.core.compressors.dense import Gsgd, Identity
+from beer_flwr.core.compressors.packing import unpack
 from beer_flwr.core.layout import Role, Vector
 from beer_flwr.core.links import checksum
 from beer_flwr.errors import PayloadError
 from beer_flwr.tasks.conformance import Conformance
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.packing import unpack
 from beer_flwr.wire.parcels import Parcel
 
 INDEX = 1  # of the subject, in its bundle

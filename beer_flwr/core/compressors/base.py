@@ -1,16 +1,31 @@
 """What all compressors share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from beer_flwr.core import kernels
-from beer_flwr.core.layout import Layout, Vector, is_finite
+from beer_flwr.core.compressors.packing import pack, unpack
+from beer_flwr.core.kernels import Compiled, is_finite
+from beer_flwr.core.layout import Array, Layout, Vector
+from beer_flwr.core.layout import Payload as Payload
 from beer_flwr.core.random import Seeds
 from beer_flwr.errors import PayloadError
 
-Payload = NDArray[np.uint8]
+
+class Codec(Protocol):
+    """What the mesh needs of a compressor. Its payloads are as they travel, at most `size` long."""
+
+    size: int
+    alpha: float
+
+    def compress(self, z: Vector, seed: Seeds, hints: dict[str, Array]) -> Payload:
+        """`z` must be finite. `hints` is what the sender's encoder remembers between rounds."""
+
+    def add_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
+        """Adds their weighted sum. A PayloadError has the `index` of the one at fault."""
 
 
 class Compressor(ABC):
@@ -47,9 +62,9 @@ class Compressor(ABC):
     def add(self, copy: Vector, payload: Payload) -> None:
         """Adds the decoded payload to `copy`, which is of no use after a PayloadError."""
         self._require_size(payload)
-        if kernels.compiled and self._kernel_width:
+        if isinstance(kernels.chosen, Compiled) and self._kernel_width:
             edges = self.layout.block_edges
-            finite = kernels.compiled.code(copy, None, payload, edges, self._kernel_width)
+            finite = kernels.chosen.code(copy, None, payload, edges, self._kernel_width)
         else:
             with np.errstate(over="ignore", invalid="ignore"):
                 copy += self._expand(payload)
@@ -59,15 +74,26 @@ class Compressor(ABC):
 
     def encode_lag(self, public: Vector, private: Vector, seeds: Seeds) -> Payload | None:
         """Encodes `private - public`. None if that is not finite."""
-        if kernels.compiled and self._kernel_width:
+        if isinstance(kernels.chosen, Compiled) and self._kernel_width:
             payload = np.zeros((*public.shape[:-1], self.size), np.uint8)
             edges, width = self.layout.block_edges, self._kernel_width
-            return (
-                payload if kernels.compiled.code(public, private, payload, edges, width) else None
-            )
+            return payload if kernels.chosen.code(public, private, payload, edges, width) else None
         with np.errstate(over="ignore", invalid="ignore"):
             lag = private - public
         return self.encode(lag, seeds) if is_finite(lag) else None
+
+    def compress(self, z: Vector, seed: Seeds, hints: dict[str, Array]) -> Payload:
+        return pack(self.encode(z, seed), self.scale_bytes)
+
+    def add_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
+        for index, (payload, weight) in enumerate(zip(payloads, weights, strict=True)):
+            try:
+                values = self.decode(unpack(payload, self.size))
+            except PayloadError as error:
+                error.index = index
+                raise
+            values *= np.float32(weight)
+            total += values
 
     def _require_size(self, payload: Payload) -> None:
         if payload.shape[-1] != self.size:

@@ -31,7 +31,7 @@ def run_with_vectors(
         engine="vector",
         nodes=count,
         rounds=recipe.rounds,
-        consensus_rounds=recipe.consensus_rounds,
+        consensus_rounds=recipe.closes,
         parameters=simulation.layout.size(),
         settings=simulation.settings(),
         graph=None if simulation.server else Graph.of(fleet),
@@ -55,13 +55,14 @@ def run_with_vectors(
                     if errors := simulation.algorithm.errors():
                         log.add(ErrorTerms.model_validate({"round": round_, **errors}))
 
-        folder.write_model(mean_model(_saved_models(simulation, folder))[0])
+        weights = simulation.objectives.weights.tolist()
+        folder.write_model(mean_model(_saved_models(simulation, folder), weights)[0])
         models = simulation.models
         vectors = ({"x": x, "b": b} for x, b in zip(models.x, models.buffers, strict=True))
         summary = Summary(
             run=start.run,
             rounds=recipe.rounds,
-            consensus_rounds=recipe.consensus_rounds,
+            consensus_rounds=recipe.closes,
             seconds=seconds,
             metrics=mean,
             nodes=[
@@ -71,11 +72,12 @@ def run_with_vectors(
                     bytes_sent=int(traffic.sent[index]),
                     bytes_received=int(traffic.received[index]),
                     closing_bytes_sent=int(traffic.closing_sent[index]),
+                    drift=simulation.algorithm.drifts.get(index),
                 )
                 for index, name in enumerate(fleet.names)
             ],
             parameters=start.parameters,
-            disagreement=mean_model(vectors)[1],
+            disagreement=mean_model(vectors, weights)[1],
             settings=start.settings,
         )
         folder.write_summary(summary)
@@ -86,7 +88,7 @@ def _evaluate(simulation: Simulation, nodes: Sequence[int]) -> tuple[Metrics, li
     """These nodes' verdict on the mean model, and each one's on its own."""
     objectives = simulation.objectives
     mean = objectives.judge(simulation.mean_model(), nodes)
-    if simulation.server and objectives.shared_evaluation:
+    if (simulation.server or simulation.recipe.mesh) and objectives.shared_evaluation:
         return mean, [mean] * len(nodes)
     return mean, [objectives.evaluate(index, row(simulation.models, index)) for index in nodes]
 

@@ -2,9 +2,9 @@
 
 import psutil
 
-from beer_flwr.core.compressors import make_compressor
+from beer_flwr.core.compressors import Compressor, make_codec
 from beer_flwr.core.layout import Layout, Role
-from beer_flwr.core.recipe import Recipe
+from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.topology import Topology
 from beer_flwr.simulate.memory import require_memory
 
@@ -15,8 +15,8 @@ _NOISE_BYTES = 32e6  # a process may grow by this much for reasons of its own
 
 
 def array_bytes(recipe: Recipe, layout: Layout, topology: Topology) -> int:
-    used = [recipe.compressor, recipe.closing_compressor]
-    vectors = _VECTORS + max(make_compressor(name, layout).temporaries for name in used)
+    codec = make_codec(recipe.compressor, layout)
+    vectors = _VECTORS + (codec.temporaries if isinstance(codec, Compressor) else 0)
     node = 4 * (vectors * layout.size() + 5 * layout.size(Role.BUFFER)) + _NODE_BYTES
     link = 4 * layout.size() * recipe.tracking + _LINK_BYTES
     return topology.nodes * node + 2 * len(topology.edges) * link

@@ -3,20 +3,21 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
 
 from beer_flwr.core.layout import Array, Model, Vector
-from beer_flwr.core.recipe import Recipe
+from beer_flwr.core.step.settings import Preferences, Recipe
 from beer_flwr.errors import ConfigError, DivergedError
+from beer_flwr.factories import load_factory, make_task
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.report.averages import mean_metrics
 from beer_flwr.report.rows import Metrics
 from beer_flwr.simulate.isolation import Generators, own_import
 from beer_flwr.tasks import NodeInfo
-from beer_flwr.tasks.loading import load_factory, make_task
-from beer_flwr.tasks.objective import Objective
+from beer_flwr.tasks.objective import LocalSteps, Objective
 from beer_flwr.tasks.stacked import NodeDivergedError, StackedObjective
 
 # A node's own generators cost 50 kB, and a switch as much as a small gradient. So in a larger
@@ -39,11 +40,10 @@ class Objectives:
         self._all = [self.first]
         self._counting: list[int] = []
         self._stacked: StackedObjective | None = None
-        self._weights = [1.0] * len(fleet.names)
-        self._factors: Vector | None = None
+        self.weights: Array = np.ones(len(fleet.names))  # what each node counts for now
         self._losses: list[float] = []
 
-    def make_the_rest(self, recipe: Recipe, check_memory: Callable[[int], None]) -> None:
+    def make_the_rest(self, check_memory: Callable[[int], None]) -> None:
         for index, name in enumerate(self._fleet.names[1:], 1):
             if index.bit_count() == 1:
                 check_memory(index)
@@ -57,26 +57,31 @@ class Objectives:
         self._counting = [i for i, o in enumerate(self._all) if hasattr(o.task, "begin_round")]
         with self._common:
             self._stacked = StackedObjective.of(self._all)
-        for objective in self._all:
-            recipe.require_examples(objective.name, objective.examples)
+
+    @property
+    def preferences(self) -> Preferences:
+        return Preferences.of_fleet([objective.preferences for objective in self._all])
+
+    def weigh(self, recipe: Recipe) -> Array:
+        """Asks the tasks for their counts, and rounds them as they would travel."""
         if recipe.weigh_examples:
-            self._weigh_examples()
+            counts = [recipe.weight(each.name, each.examples) for each in self._all]
+            self.weights = np.array(counts, np.float32).astype(np.float64)
+        return self.weights
 
     def begin_round(self, number: int) -> None:
         for index in self._counting:
             with self._generators_of(index):
                 self._all[index].begin_round(number)
 
-    def gradients(self, models: Model, lr: float, steps: int) -> Vector:
+    def gradients(self, models: Model, steps: LocalSteps) -> Vector:
         if self._stacked:
             with self._common:
-                losses, gradients = self._stacked.gradient(models, lr, steps)
+                losses, gradients = self._stacked.gradient(models, steps)
         else:
-            losses, gradients = self._one_by_one(models, lr, steps)
+            losses, gradients = self._one_by_one(models, steps)
         self._apart = bool(self._generators)
         self._losses.append(float(losses.mean()))
-        if self._factors is not None:
-            gradients *= self._factors
         return gradients
 
     def take_loss(self) -> float:
@@ -95,9 +100,9 @@ class Objectives:
         """The verdicts of these nodes on one model, as one."""
         if self.shared_evaluation:
             return self.evaluate(0, model)
-        weights = [self._weights[index] for index in judges]
+        weights = [self.weights[index] for index in judges]
         verdicts = [self.evaluate(index, model) for index in judges]
-        return mean_metrics(verdicts, weights if any(weights) else [1] * len(weights))
+        return mean_metrics(verdicts, weights)
 
     def export(self, index: int, model: Model) -> dict[str, Array]:
         with self._for_evaluation:
@@ -132,22 +137,18 @@ class Objectives:
             if not fresh.untouched():
                 self._generators[index] = fresh
 
-    def _one_by_one(self, models: Model, lr: float, steps: int) -> tuple[Array, Vector]:
+    def _one_by_one(self, models: Model, steps: LocalSteps) -> tuple[Array, Vector]:
         losses, gradients = np.empty(len(self._all)), np.empty_like(models.x)
         for index, objective in enumerate(self._all):
             try:
                 with self._generators_of(index):
-                    own = row(models, index)
-                    losses[index], gradients[index] = objective.gradient(own, lr, steps)
+                    own = None if steps.correction is None else steps.correction[index]
+                    losses[index], gradients[index] = objective.gradient(
+                        row(models, index), replace(steps, correction=own)
+                    )
             except DivergedError as error:
                 raise NodeDivergedError(index, str(error)) from None
         return losses, gradients
-
-    def _weigh_examples(self) -> None:
-        counts = [objective.examples or 0 for objective in self._all]
-        if mean := fmean(counts):
-            self._weights = [count / mean for count in counts]
-            self._factors = np.array(self._weights, np.float32)[:, None]
 
 
 def row(models: Model, index: int) -> Model:

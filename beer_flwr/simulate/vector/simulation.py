@@ -6,13 +6,12 @@ import numpy as np
 
 from beer_flwr.core import random
 from beer_flwr.core.layout import Model
-from beer_flwr.core.recipe import ALGORITHMS
-from beer_flwr.core.step import diverged
+from beer_flwr.core.step.settings import ALGORITHMS, Recipe, require_examples, resolve
 from beer_flwr.errors import DivergedError
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.simulate.vector.algorithms import IMPLEMENTATIONS, OnGraph, Setup
+from beer_flwr.simulate.vector.algorithms import IMPLEMENTATIONS
+from beer_flwr.simulate.vector.base import Setup, mean_of
 from beer_flwr.simulate.vector.memory import Budget
-from beer_flwr.simulate.vector.mixing import Mixer
 from beer_flwr.simulate.vector.objectives import Objectives
 from beer_flwr.simulate.vector.traffic import Traffic
 from beer_flwr.tasks.stacked import NodeDivergedError
@@ -27,68 +26,58 @@ class Simulation:
         self.objectives = Objectives(fleet)
         first = self.objectives.first
         self.layout = layout = first.layout
-        self.recipe = recipe = training.resolve_any(layout, topology.nodes, topology.spectrum)
-        self.objectives.make_the_rest(recipe, Budget(recipe, layout, topology).check)
 
-        self.lr = recipe.base_lr(first.lr)
+        def resolved() -> Recipe:
+            preferences = self.objectives.preferences
+            return resolve(training, preferences, topology.nodes, topology.spectrum, layout)
+
+        self.objectives.make_the_rest(Budget(resolved(), layout, topology).check)
+        self.recipe = recipe = resolved()  # now that every node has had its say
+        require_examples(self.objectives.weigh(recipe))
+
+        assert training.algorithm
         self.server = ALGORITHMS[training.algorithm].server
+        self.traffic = Traffic(recipe, layout, topology)
         self.models = Model(
             np.tile(first.initial.x, (topology.nodes, 1)),
             np.tile(first.initial.buffers, (topology.nodes, 1)),
             first.initial.frozen,
         )
-        self.algorithm = IMPLEMENTATIONS[training.algorithm](
-            Setup(
-                recipe,
-                layout,
-                self.models,
-                self.objectives.gradients,
-                Mixer(topology, fleet.names, layout.size()),
-                seeds=random.outputs(np.array(recipe.seed, np.uint64), topology.nodes),
-                momentum=recipe.node_momentum(first.momentum),
-                squarm_threshold=fleet.file.training.squarm_threshold,
-            )
-        )
-        self.traffic = Traffic(recipe, layout, topology, server=self.server)
+        seeds = random.outputs(np.array(recipe.seed, np.uint64), topology.nodes)
+        setup = Setup(fleet, recipe, layout, self.models, self.objectives, self.traffic, seeds)
+        self.algorithm = IMPLEMENTATIONS[training.algorithm](setup)
 
     def step(self) -> float | None:
-        """Takes the next round. Returns the nodes' mean loss, which a closing round lacks."""
-        algorithm, loss = self.algorithm, None
+        """Takes the next round. Returns the nodes' mean loss, which the closing round lacks."""
+        algorithm = self.algorithm
         try:
             with np.errstate(over="ignore", invalid="ignore"):
-                if algorithm.round < self.recipe.rounds:
-                    self.objectives.begin_round(algorithm.round + 1)
-                    algorithm.train(self.lr * self.recipe.lr_factor(algorithm.round + 1))
-                    loss = self.objectives.take_loss()
-                else:
-                    assert isinstance(algorithm, OnGraph)
-                    algorithm.gossip()
+                if algorithm.round == self.recipe.rounds:
+                    algorithm.close()
+                    return None
+                self.objectives.begin_round(algorithm.round + 1)
+                algorithm.train()
+                return self.objectives.take_loss()
         except DivergedError as error:
             raise self._explained(error) from None
-        self.traffic.count(algorithm.round, algorithm.payloads, algorithm.senders)
-        return loss
 
     def mean_model(self) -> Model:
-        x, buffers = (
-            values.mean(axis=0, dtype=np.float64).astype(np.float32)
-            for values in (self.models.x, self.models.buffers)
-        )
-        return Model(x, buffers, self.models.frozen)
+        models, weights = self.models, self.objectives.weights
+        return Model(mean_of(models.x, weights), mean_of(models.buffers, weights), models.frozen)
 
     def settings(self) -> dict[str, Any]:
-        first = self.objectives.first
-        settings = self.fleet.settings(self.recipe.as_run(first.lr, first.momentum))
+        settings = self.fleet.settings(self.recipe.settings())
         if self.fleet.training.algorithm == "squarm":
-            settings["squarm_threshold"] = self.algorithm.setup.squarm_threshold
+            settings["squarm_threshold"] = self.fleet.file.training.squarm_threshold
         if self.server:
             settings["topology"] = "server"
             del settings["spectral_gap"], settings["gamma"]
         return settings
 
     def _explained(self, error: DivergedError) -> DivergedError:
-        round_, setting = self.algorithm.round + 1, f"training.lr (now {self.lr:g})"
+        round_, setting = self.algorithm.round + 1, f"training.lr (now {self.recipe.lr:g})"
         if self.server:
             return DivergedError(f"the run diverged in round {round_}: {error}. Lower {setting}.")
         worst = int(np.abs(self.models.x).max(axis=1).argmax())  # NaN counts as the largest
         index = error.index if isinstance(error, NodeDivergedError) else worst
-        return diverged(self.fleet.names[index], round_, error, self.recipe, setting)
+        return self.recipe.diverged(self.fleet.names[index], round_, error, setting)

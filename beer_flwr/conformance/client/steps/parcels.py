@@ -15,9 +15,9 @@ from beer_flwr.conformance.client.steps.stream import StreamSteps
 from beer_flwr.conformance.script import QUIET_SECONDS, Settings, describe, matches, show
 from beer_flwr.conformance.streams import cut
 from beer_flwr.core.compressors import Payload
+from beer_flwr.core.compressors.packing import deflate_start
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import NOTHING, digest, encode_vector
-from beer_flwr.wire.packing import deflate_start
 from beer_flwr.wire.parcels import Parcel, encode_delta
 
 Kind = Literal["sync", "model", "snapshot", "delta"]

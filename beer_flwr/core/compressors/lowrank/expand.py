@@ -6,7 +6,8 @@ import numpy as np
 
 from beer_flwr.core.compressors.lowrank import native, patches
 from beer_flwr.core.compressors.lowrank.parts import Direct, Factors, scale_of
-from beer_flwr.core.layout import Vector, is_finite
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Vector
 
 
 def add_factors(matrix: Vector, factors: Factors, weight: float) -> bool:

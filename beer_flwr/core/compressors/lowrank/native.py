@@ -27,7 +27,7 @@ def is_built() -> bool:
 
 
 def _library() -> ctypes.CDLL | None:
-    return _declared(kernels.compiled._library if kernels.compiled else None)
+    return _declared(kernels.library)
 
 
 @cache

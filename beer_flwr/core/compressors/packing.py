@@ -7,28 +7,30 @@ import zlib
 
 import numpy as np
 
-from beer_flwr.core.compressors import Compressor, Payload
+from beer_flwr.core.layout import Payload
 from beer_flwr.errors import PayloadError
 
 _RAW_DEFLATE = -15
 _FEWEST_SCALE_BYTES = 64  # the code's own table would take most of the gain
 
 
-def may_pack(compressor: Compressor) -> bool:
-    return compressor.scale_bytes >= _FEWEST_SCALE_BYTES
+def may_pack(scale_bytes: int) -> bool:
+    return scale_bytes >= _FEWEST_SCALE_BYTES
 
 
-def pack(payload: Payload, compressor: Compressor) -> Payload:
+def pack(payload: Payload, scale_bytes: int) -> Payload:
     """The payload itself, unless packing makes it shorter."""
-    if not may_pack(compressor):
+    if not may_pack(scale_bytes):
         return payload
-    length, strategy = compressor.scale_bytes, zlib.Z_HUFFMAN_ONLY
-    if np.count_nonzero(payload[length:]) < 0.8 * (
-        payload.size - length
-    ):  # an embedding's idle rows
-        length, strategy = payload.size, zlib.Z_RLE
-    packed = deflate_start(payload, length, strategy)
-    return packed if packed.size < payload.size else payload
+    rest = payload[scale_bytes:]
+    if np.count_nonzero(rest) < 0.8 * rest.size:  # such as an embedding's idle rows
+        return pack_whole(payload)
+    return min(payload, deflate_start(payload, scale_bytes, zlib.Z_HUFFMAN_ONLY), key=len)
+
+
+def pack_whole(payload: Payload) -> Payload:
+    """For a payload with long runs of one byte."""
+    return min(payload, deflate_start(payload, payload.size, zlib.Z_RLE), key=len)
 
 
 def deflate_start(payload: Payload, length: int, strategy: int) -> Payload:

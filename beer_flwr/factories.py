@@ -1,43 +1,20 @@
-"""Importing a task's factory, and showing the user their own exceptions."""
+"""From a fleet's `task.use` to the function that makes each node's task."""
 
 import importlib
 import importlib.util
 import sys
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
-from beer_flwr.errors import BeerError, ConfigError, TaskError, Terminated, suggestion
+from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.task_source import TaskSource
-from beer_flwr.tasks.task import NodeInfo, Task
+from beer_flwr.tasks import NodeInfo, Task
+from beer_flwr.tasks.users_code import users_code
 
 Factory = Callable[[NodeInfo], Task]
-
-_PLUMBING = (
-    str(Path(__file__).parent.parent),
-    "<frozen importlib",
-    contextmanager.__code__.co_filename,
-)
-
-
-@contextmanager
-def users_code(node: str) -> Iterator[None]:
-    """Turns an exception into a TaskError with the node's name and the user's frames alone."""
-    try:
-        yield
-    except (BeerError, Terminated):
-        raise
-    except (Exception, SystemExit) as error:
-        trace = traceback.TracebackException.from_exception(error)
-        own = [frame for frame in trace.stack if not frame.filename.startswith(_PLUMBING)]
-        trace.stack = traceback.StackSummary.from_list(own)
-        raise TaskError(
-            f"the task failed on {node}:\n{''.join(trace.format()).rstrip()}"
-        ) from error
 
 
 def make_task(source: TaskSource, node: NodeInfo) -> Task:
@@ -48,9 +25,9 @@ def make_task(source: TaskSource, node: NodeInfo) -> Task:
 @cache
 def load_factory(source: TaskSource) -> Factory:
     if source.kind == "flower":
-        # By name, so that only a fleet that asks for a Flower app imports Flower.
-        adapter = importlib.import_module("beer_flwr.flower.task")
-        return partial(adapter.FlowerTask, source.folder)
+        from beer_flwr.flower.task import FlowerTask  # only a fleet that asks imports Flower
+
+        return partial(FlowerTask, source.folder)
     if not source.built_in:
         sys.path.insert(0, str(source.folder))  # as `python FILE` would
     path = source.folder / source.name

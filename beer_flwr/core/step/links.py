@@ -1,0 +1,156 @@
+"""BEER on a graph. Its arrays hold one node, or a whole fleet along a leading axis.
+
+A node has a model `x`, and public copies `h` of it and `g` of its tracker `v`. Link `j` has the
+weight `w_j` and a flow. With `n` for what a node counts for, `r_j = min(1, n_j / n)`.
+
+    m       = the average of the gradients
+    flow_j += tracker_gamma * w_j * (g_j - g)       after a round that sent trackers
+    v       = m + sum(r_j * flow_j)
+    g      += C(v - g)                              every tracker_interval rounds
+    x      -= lr * (v + damping * tracker_gamma * sum(r_j * w_j * (g_j - g)))
+    x      += gamma * sum(r_j * w_j * (h_j - h))    the mixing
+    h      += C(x - h)
+
+The two ends of a link hold exactly opposite flows, and `n * r_j` is the same at both. So pulls and
+flows cancel in the weighted mean, whatever the counts are and however they change, and no step
+grows with them. Dropping a link at both ends, at any time, keeps that true.
+
+With `mix_after`, the last two lines swap: a node publishes, waits for its neighbours' deltas of
+the same round, and then mixes. Without it, their deltas travel while a gradient is computed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from beer_flwr.core import kernels
+from beer_flwr.core.compressors import Payload, make_compressor
+from beer_flwr.core.kernels import Rows, is_finite
+from beer_flwr.core.layout import Array, Layout, Model, Vector
+from beer_flwr.core.random import Seeds
+from beer_flwr.core.step.settings import Recipe
+from beer_flwr.core.step.stages import Average, Descend, round_seeds
+from beer_flwr.core.step.state import NOT_FINITE, Delta, PublicCopy, Weight
+from beer_flwr.errors import DivergedError, PayloadError
+
+
+@dataclass
+class Neighbour:
+    """What a node keeps for one link."""
+
+    weight: float
+    public: PublicCopy
+    flow: Vector = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.flow = np.zeros(self.public.g.shape, np.float32)
+
+
+@dataclass(frozen=True)
+class Links:
+    """Those of one node or of all. Sums run in their order, which fixes the rounding."""
+
+    firsts: Sequence[int] | Array  # where each node's links begin, and where the last's end
+    weights: Array
+    ratios: Array
+    h: Rows
+    g: Rows
+    buffers: Rows
+    flows: Rows
+
+    @classmethod
+    def of(cls, own: PublicCopy, neighbours: Sequence[Neighbour]) -> "Links":
+        copies = [each.public for each in neighbours]
+        return cls(
+            [0, len(copies)],
+            np.array([each.weight for each in neighbours]),
+            ratios(own.weight, np.array([copy.weight for copy in copies])),
+            Rows([copy.h for copy in copies]),
+            Rows([copy.g for copy in copies]),
+            Rows([copy.buffers for copy in copies]),
+            Rows([each.flow for each in neighbours]),
+        )
+
+    def pull(self, total: Vector, ours: Vector, theirs: Rows, factor: float) -> None:
+        """Adds `factor * sum(r_j * w_j * (theirs_j - ours))`."""
+        weights = self.ratios * self.weights
+        kernels.chosen.add_pulls(total, ours, self.firsts, theirs, weights, factor)
+
+    def advance_flows(self, v: Vector, g: Vector, gamma: float) -> None:
+        """And then adds `sum(r_j * flow_j)` to `v`."""
+        flows = self.flows, self.ratios
+        kernels.chosen.add_pulls(v, g, self.firsts, self.g, gamma * self.weights, flows=flows)
+
+
+def ratios(ours: Weight, theirs: Array) -> Array:
+    """A node without examples follows its neighbours, and pulls at none that has some."""
+    shares: Array = np.divide(theirs, ours, out=np.ones(theirs.shape), where=theirs < ours)
+    return shares
+
+
+class Learner:
+    """It updates `model` in place. After a DivergedError it is of no further use."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        layout: Layout,
+        model: Model,
+        *,
+        seeds: Seeds,
+        round_: int = 0,
+        weight: Weight = 1.0,
+    ) -> None:
+        self.recipe = recipe
+        self.compressor = make_compressor(recipe.compressor, layout)
+        self.model = model
+        self.average = Average(recipe)
+        g = np.zeros(model.x.shape if recipe.tracking else 0, np.float32)
+        self.public = PublicCopy(round_, model.x.copy(), g, model.buffers.copy(), weight)
+        self.first_round = round_ + 1
+        self._seeds = seeds
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def train(self, links: Links, gradient: Vector, weight: Weight, descend: Descend) -> Delta:
+        """Takes over `gradient`, which was computed at `model.x`, and publishes the next round."""
+        recipe, model, round_ = self.recipe, self.model, self.public.round + 1
+        v = self.average(gradient)
+        q_g = self._track(links, v, round_) if recipe.tracking else None
+        descend(model.x, v, recipe.lr_factor(round_))
+        if not recipe.mix_after:
+            self.mix(links)
+        q_h = self._encode_lag(self.public.h, model.x, round_, stream=0)
+        delta = Delta(round_, q_h, q_g, model.buffers.copy(), weight)
+        if not is_finite(delta.buffers):
+            raise DivergedError(NOT_FINITE)
+        try:
+            self.public.absorb(delta, self.compressor)
+        except PayloadError:
+            raise DivergedError(NOT_FINITE) from None
+        return delta
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def mix(self, links: Links) -> None:
+        model, gamma = self.model, self.recipe.gamma
+        links.pull(model.x, self.public.h, links.h, gamma)
+        if model.buffers.size:
+            links.pull(model.buffers, model.buffers.copy(), links.buffers, gamma)
+
+    def _track(self, links: Links, v: Vector, round_: int) -> Payload | None:
+        """Turns `v` from `m` into the tracker, which `g` follows, and then into the direction."""
+        recipe, g, q_g = self.recipe, self.public.g, None
+        gamma = recipe.tracker_gamma * recipe.sends_tracker(round_ - 1)  # a `g` pulls only once
+        links.advance_flows(v, g, gamma)
+        if recipe.sends_tracker(round_) and round_ > self.first_round:
+            q_g = self._encode_lag(g, v, round_, stream=1)
+        if gamma and recipe.damping:
+            links.pull(v, g, links.g, recipe.damping * gamma)
+        return q_g
+
+    def _encode_lag(self, public: Vector, private: Vector, round_: int, stream: int) -> Payload:
+        seeds = round_seeds(self._seeds, round_, stream) if self.compressor.draws else self._seeds
+        payload = self.compressor.encode_lag(public, private, seeds)
+        if payload is None:
+            raise DivergedError(NOT_FINITE)
+        return payload

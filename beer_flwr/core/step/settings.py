@@ -1,0 +1,309 @@
+"""From the training settings that a user asks for to the numbers that every node works with.
+
+An `auto` follows from the values of the other keys, never from where those were set. So writing
+into the fleet file what an `auto` became changes nothing.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, TypeVar
+
+from beer_flwr.core.compressors import LOWRANK, make_codec, make_compressor
+from beer_flwr.core.layout import Layout
+from beer_flwr.core.spectrum import Spectrum
+from beer_flwr.errors import ConfigError, DivergedError
+
+T = TypeVar("T")
+
+MESH = "beer-mesh"
+MAX_MESH_NODES = 32  # up to here, hearing all the others takes fewer bytes than a dense model
+DEFAULT_LR = 0.3
+
+_MOMENTUM = 0.9
+_MOMENTUM_BESIDE_ANOTHER = 0.5  # two long averages in a row make training oscillate
+_LEAST_DAMPING, _MOST_DAMPING = 0.7, 1.4  # on a graph that mixes slowly, much of it causes swings
+_LONG_TRACKER_GAMMA = 0.5
+
+
+@dataclass(frozen=True)
+class Variant:
+    tracking: bool
+    compressed: bool
+    server: bool = False  # it has no use for the graph
+
+
+# What real nodes compute. On a graph, they switch BEER's two ideas on and off.
+NODE_ALGORITHMS = {
+    MESH: Variant(tracking=True, compressed=True),
+    "beer": Variant(tracking=True, compressed=True),
+    "choco": Variant(tracking=False, compressed=True),
+    "gt": Variant(tracking=True, compressed=False),
+    "dsgd": Variant(tracking=False, compressed=False),
+}
+# What BEER is compared with. Only the vector engine runs these.
+BASELINES = {
+    "deepsqueeze": Variant(tracking=False, compressed=True),
+    "squarm": Variant(tracking=False, compressed=True),
+    "direct": Variant(tracking=False, compressed=True, server=True),
+    "ef": Variant(tracking=False, compressed=True, server=True),
+    "ef21": Variant(tracking=False, compressed=True, server=True),
+    "fedavg": Variant(tracking=False, compressed=False, server=True),
+}
+ALGORITHMS = NODE_ALGORITHMS | BASELINES
+
+
+@dataclass(frozen=True)
+class Training:
+    """The `[training]` section of a fleet file. A `None` stands for "auto"."""
+
+    algorithm: str | None = None
+    compressor: str | None = None
+    rounds: int = 600
+    lr: float | None = None
+    schedule: str | None = None
+    gamma: float | None = None
+    momentum: float | None = None
+    local_steps: int = 1
+    weighting: str | None = None
+    consensus_rounds: int | None = None
+    seed: int = 0
+    tracker_interval: int | None = None
+    outer_lr: float | None = None
+    damping: float | None = None
+
+    def require_real_nodes(self) -> None:
+        if self.algorithm in BASELINES:
+            raise ConfigError(
+                f"training.algorithm: {self.algorithm!r} is a baseline, which runs only in "
+                f"`beer simulate --engine vector` and `beer compare`. "
+                f"Real nodes run {', '.join(NODE_ALGORITHMS)}."
+            )
+
+
+@dataclass(frozen=True)
+class Preferences:
+    """What a node's task or optimizer asks for, where the fleet file says "auto"."""
+
+    lr: float | None = None
+    momentum: float | None = None
+    app: bool = False  # its gradient is a whole local training, on a schedule of its own
+    own_optimizer: bool = False
+    own_momentum: bool = False  # of that optimizer
+
+    @classmethod
+    def of_fleet(cls, nodes: Sequence["Preferences"]) -> "Preferences":
+        """The most common, and among equals the first. One optimizer is enough to be served."""
+        [(common, _)] = Counter(nodes).most_common(1)
+        return replace(common, own_optimizer=any(each.own_optimizer for each in nodes))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Every number that changes the arithmetic. It holds for a whole run, on every node."""
+
+    mesh: bool
+    compressor: str
+    rounds: int
+    lr: float
+    decay: bool
+    momentum: float
+    local_steps: int
+    outer_lr: float
+    weigh_examples: bool
+    seed: int
+    own_optimizer: bool  # nodes that have an optimizer hand it the step's direction
+    # On a graph: see links.py
+    tracking: bool = False
+    mix_after: bool = False
+    gamma: float = 0
+    tracker_gamma: float = 0
+    tracker_interval: int = 1
+    damping: float = 0
+    closes: bool = False
+    # On the mesh: see mesh.py
+    beta: float = 0
+    kappa: float = 0
+    ahead: float = 0
+
+    @property
+    def last_round(self) -> int:
+        """Closing counts as one round."""
+        return self.rounds + self.closes
+
+    def lr_factor(self, round_: int) -> float:
+        """The share of `lr` to use. Rounds count from 1."""
+        return min(1.0, 2 * (self.rounds - round_ + 1) / self.rounds) if self.decay else 1.0
+
+    def sends_tracker(self, round_: int) -> bool:
+        """Whether this round's delta has a `q_g`. Flows advance only in the round after one."""
+        return self.tracking and (round_ - 2) % self.tracker_interval == 0
+
+    def weight(self, node: str, examples: float | None) -> float:
+        """What a node with so many examples counts for."""
+        if not self.weigh_examples:
+            return 1.0
+        if examples is None:
+            raise ConfigError(
+                f"training.weighting is 'examples', but {node} does not know how many it has. "
+                "Give its task a whole number `num_examples`, or pass `examples=` to `join`."
+            )
+        return examples
+
+    def settings(self) -> dict[str, Any]:
+        """By the keys of a fleet file, less those that this run has no use for."""
+        keys = ["compressor", "rounds", "lr", "momentum", "local_steps", "outer_lr", "seed"]
+        keys += ["beta", "kappa", "ahead"] if self.mesh else ["gamma"]
+        keys += ["tracker_interval", "damping"] * self.tracking
+        return {key: value for key, value in asdict(self).items() if key in keys} | {
+            "schedule": "decay" if self.decay else "constant",
+            "weighting": "examples" if self.weigh_examples else "uniform",
+            "consensus_rounds": int(self.closes),
+        }
+
+    def diverged(self, name: str, round_: int, symptom: object, lr: str) -> DivergedError:
+        """The full message for the user. `lr` names the learning rate where the user sets it."""
+        gamma = f"; if that does not help, lower training.gamma (now {self.gamma:.3g})"
+        advice = f"Lower {lr}{gamma * (not self.mesh)}."
+        return DivergedError(f"{name} diverged in round {round_}: {symptom}. {advice}")
+
+
+NO_EXAMPLES = (
+    "every node has 0 examples, so there is nothing to train on. "
+    "Check where the nodes look for their data, and the count that they report."
+)
+
+
+def require_examples(weights: Iterable[float]) -> None:
+    """At the start of a run."""
+    if not any(weights):
+        raise ConfigError(NO_EXAMPLES)
+
+
+def choose_route(training: Training, topology: str | None, nodes: int) -> tuple[str, str | None]:
+    """The algorithm and the graph's name. `topology` may be "auto", or None for an edge list."""
+    algorithm = training.algorithm
+    per_link = (training.gamma, training.damping, training.tracker_interval) != (None, None, None)
+    if algorithm is None:
+        fits = topology == "complete" or (topology == "auto" and nodes <= MAX_MESH_NODES)
+        asked = fits or (topology == "auto" and _is_lowrank(training.compressor))
+        algorithm = MESH if asked and not per_link else "beer"
+    if topology == "auto":
+        topology = "complete" if algorithm == MESH else "regular:4"
+    if algorithm == MESH and topology != "complete":
+        raise ConfigError(
+            f"training.algorithm: in {MESH!r} every node hears every other. Leave fleet.topology "
+            "at 'auto', or use the algorithm 'beer' on this graph."
+        )
+    variant = ALGORITHMS[algorithm]
+    on_graph = algorithm != MESH and variant.compressed and not variant.server
+    if on_graph and _is_lowrank(training.compressor):
+        raise ConfigError(
+            f"training.compressor: {LOWRANK!r} does not suit {algorithm!r}, where a node passes "
+            f"on its neighbours' news, which has full rank. Use 'sign', or the algorithm {MESH!r}."
+        )
+    return algorithm, topology
+
+
+def resolve(
+    training: Training, preferences: Preferences, nodes: int, spectrum: Spectrum, layout: Layout
+) -> Recipe:
+    """`training` has the algorithm that `choose_route` gave."""
+    assert training.algorithm
+    algorithm, app = training.algorithm, preferences.app
+    variant = ALGORITHMS[algorithm]
+    long_rounds = app or training.local_steps > 1
+
+    compressor = training.compressor or (LOWRANK if algorithm == MESH else "sign")
+    if not variant.compressed:
+        compressor = "none"
+    elif compressor == LOWRANK:
+        compressor = f"{LOWRANK}:{_lowrank_percent(training.rounds, long_rounds)}%"
+
+    # Averaging calms the noise of single gradients, which a graph's tracker would pass around.
+    momentum = 0.0
+    if algorithm == "beer" and nodes > 1 and not long_rounds:
+        momentum = _MOMENTUM_BESIDE_ANOTHER if preferences.own_momentum else _MOMENTUM
+    if algorithm in ("beer", MESH):
+        momentum = _or(preferences.momentum, momentum)
+
+    recipe = Recipe(
+        mesh=algorithm == MESH,
+        compressor=compressor,
+        rounds=training.rounds,
+        lr=_or(training.lr, _or(preferences.lr, DEFAULT_LR)),
+        decay=training.schedule == "decay" if training.schedule else not app,
+        momentum=_or(training.momentum, momentum),
+        local_steps=training.local_steps,
+        outer_lr=_or(training.outer_lr, 1.0),
+        weigh_examples=training.weighting == "examples" if training.weighting else app,
+        seed=training.seed,
+        own_optimizer=preferences.own_optimizer and not long_rounds,
+    )
+    if recipe.mesh:
+        return _on_the_mesh(recipe, layout, long_rounds)
+    if variant.server:
+        return recipe
+    return _on_a_graph(recipe, training, nodes, spectrum, layout, long_rounds)
+
+
+def _on_a_graph(
+    recipe: Recipe,
+    training: Training,
+    nodes: int,
+    spectrum: Spectrum,
+    layout: Layout,
+    long_rounds: bool,
+) -> Recipe:
+    variant = ALGORITHMS[training.algorithm or ""]
+    gamma = 1.0
+    if variant.compressed:
+        gamma = make_compressor(recipe.compressor, layout).gamma(spectrum.lmax)
+    if (training.algorithm, recipe.compressor) == ("deepsqueeze", "sign"):
+        gamma = 0.3  # it compresses whole models, and mixes in that much more noise
+    gamma = _or(training.gamma, gamma)
+    recipe = replace(
+        recipe,
+        mix_after=long_rounds,
+        gamma=gamma,
+        closes=nodes > 1 and training.consensus_rounds != 0,
+    )
+    if not variant.tracking:
+        return recipe
+
+    interval, damping = 1, 0.0
+    if long_rounds:  # the tracker must still cross the graph a few times in the run
+        interval = max(1, min(4, int(spectrum.gap * recipe.rounds / 3)))
+    elif recipe.compressor.startswith(("sign", "topsign")) and recipe.momentum >= _MOMENTUM:
+        # With less momentum, damping would narrow the range of stable lrs.
+        damping = min(_MOST_DAMPING, max(_LEAST_DAMPING, 4 * spectrum.gap))
+    return replace(
+        recipe,
+        tracking=True,
+        tracker_gamma=min(gamma, _LONG_TRACKER_GAMMA) if long_rounds else gamma,
+        tracker_interval=_or(training.tracker_interval, interval),
+        damping=_or(training.damping, damping),
+    )
+
+
+def _on_the_mesh(recipe: Recipe, layout: Layout, long_rounds: bool) -> Recipe:
+    kept = make_codec(recipe.compressor, layout).alpha
+    return replace(
+        recipe,
+        beta=min(0.1, kept / 4),  # an estimate that outran the compressor would diverge
+        kappa=1.0 if long_rounds else 0.5,
+        ahead=0.8 if long_rounds else 0.0,
+    )
+
+
+def _lowrank_percent(rounds: int, long_rounds: bool) -> int:
+    """What is held back in one round is sent in the next ones, and a short run has few of them."""
+    return max(20, min(90, round(400 / rounds)))
+
+
+def _is_lowrank(compressor: str | None) -> bool:
+    return bool(compressor and compressor.startswith(LOWRANK))
+
+
+def _or(given: T | None, otherwise: T) -> T:
+    return otherwise if given is None else given

@@ -1,0 +1,45 @@
+"""What happens to a gradient before it is shared, on a graph and on the mesh."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from beer_flwr.core import kernels, random
+from beer_flwr.core.layout import Vector
+from beer_flwr.core.random import Seeds
+from beer_flwr.core.step.settings import Recipe
+
+Descend = Callable[[Vector, Vector, float], None]
+"""Moves `x` in place against the direction `v`, at a share of its usual learning rate."""
+
+
+def sgd(lr: float) -> Descend:
+    return lambda x, v, factor: kernels.chosen.descend(x, v, lr * factor)
+
+
+def round_seeds(seeds: Seeds, round_: int, stream: int = 0) -> Seeds:
+    """What a node's compressor draws from in a round. A tracker's payload is stream 1."""
+    return random.outputs(seeds, 1, skip=2 * (round_ - 1) + stream)[..., 0]
+
+
+class Average:
+    """m = momentum * m + (1 - momentum) * outer_lr * grad"""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.m: Vector | None = None  # until the first gradient, and for ever without momentum
+        self._recipe = recipe
+
+    def __call__(self, gradient: Vector) -> Vector:
+        """Takes the gradient into `m`, and returns it overwritten with `m`."""
+        recipe = self._recipe
+        if recipe.outer_lr != 1:
+            gradient *= np.float32(recipe.outer_lr)
+        if not recipe.momentum:
+            return gradient
+        if self.m is None and not recipe.damping:
+            self.m = gradient.copy()
+            return gradient
+        if self.m is None:
+            self.m = np.zeros_like(gradient)  # so that it grows no faster than the flows can
+        kernels.chosen.average(self.m, gradient, recipe.momentum)
+        return gradient

@@ -1,0 +1,50 @@
+"""What a node publishes, and the copy of its state that its neighbours keep."""
+
+import zlib
+from dataclasses import dataclass, replace
+
+from beer_flwr.core.compressors import Compressor, Payload
+from beer_flwr.core.layout import Array, Vector
+
+NOT_FINITE = "its model is no longer finite"
+
+Weight = float | Array
+"""What a node counts for: its examples, or 1. An array has one for each node of a fleet."""
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What a node publishes in one round. On the mesh, `q` is its whole news."""
+
+    round: int
+    q: Payload
+    q_g: Payload | None
+    buffers: Vector
+    weight: Weight = 1.0
+
+
+@dataclass
+class PublicCopy:
+    """A node's model `h` and tracker `g` as its deltas up to `round` tell them.
+
+    The node holds one itself and changes it by `absorb` alone, so all copies are equal to the bit.
+    """
+
+    round: int
+    h: Vector
+    g: Vector  # empty without tracking
+    buffers: Vector
+    weight: Weight
+
+    def absorb(self, delta: Delta, compressor: Compressor) -> None:
+        """Applies the next delta. After a PayloadError the copy is of no use."""
+        for copy, payload in ((self.h, delta.q), (self.g, delta.q_g)):
+            if payload is not None:
+                compressor.add(copy, payload)
+        self.round, self.buffers, self.weight = delta.round, delta.buffers, delta.weight
+
+    def snapshot(self) -> "PublicCopy":
+        return replace(self, h=self.h.copy(), g=self.g.copy())
+
+    def checksum(self) -> int:
+        return zlib.crc32(self.g.data, zlib.crc32(self.h.data))

@@ -1,0 +1,74 @@
+"""What any link has at one end: parcels that come in pieces, and deltas that come in order."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from beer_flwr.errors import PayloadError
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.parcels import Assembly, Parcel, Sizes
+
+log = logging.getLogger(__name__)
+
+# An honest peer repeats itself a few times per reconnect. This many times in a row is a flood.
+MAX_PARCELS_WITHOUT_PROGRESS = 200
+
+
+class Channel:
+    def __init__(self, entry: pb.Neighbour) -> None:
+        self.id = entry.link
+        self.peer = entry.name
+        self.peer_offer: pb.Offer | None = None
+        self.complaint: pb.Complaint | None = None
+        self.deltas: deque[Parcel] = deque()
+        self._assembly: Assembly | None = None
+        self._serial = 0
+        self._without_progress = 0
+
+    def assemble(self, chunk: pb.Chunk, sizes: Sizes) -> Parcel | None:
+        if chunk.HasField("header"):
+            self._without_progress += 1
+            if self._without_progress > MAX_PARCELS_WITHOUT_PROGRESS:
+                raise PayloadError("a flood of parcels that were not due")
+            if chunk.serial <= self._serial:
+                return None  # overtaken, on the way through a relay that the peer has left
+            sizes.check(chunk.header)
+            self._serial = chunk.serial
+            self._assembly = Assembly(chunk)
+        if self._assembly is None or not self._assembly.add(chunk):
+            return None
+        parcel, self._assembly = self._assembly.parcel, None
+        return parcel
+
+    def accept_offer(self, sync: pb.Sync, rounds: int) -> bool:
+        """Whether this is the peer's first, which alone counts."""
+        if self.peer_offer is not None or not sync.HasField("offer"):
+            return False
+        offer = sync.offer
+        if offer.round > rounds:
+            raise PayloadError(f"an offer of round {offer.round}, which is past the run's end")
+        self.peer_offer = pb.Offer(round=offer.round, digest=offer.digest, joining=offer.joining)
+        return True
+
+    def queue_delta(self, parcel: Parcel, published: int) -> None:
+        """The delta that is due next. `published` is the last round that the peer knows of."""
+        round_ = parcel.header.delta.round
+        if round_ > published + 1:
+            raise PayloadError(f"round {round_} before it could have heard round {round_ - 1}")
+        self.deltas.append(parcel)
+        self._without_progress = 0
+
+    def accuse(self, fault: PayloadError) -> None:
+        log.warning("reporting %s, which sent %s", self.peer, fault)
+        self.complaint = pb.Complaint(link=self.id, violation=True, reason=f"sent {fault}")
+
+    def ask_to_reopen(self, reason: str) -> None:
+        self.complaint = pb.Complaint(link=self.id, reason=reason)
+
+    @contextmanager
+    def blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except PayloadError as error:
+            self.accuse(error)

@@ -1,0 +1,56 @@
+"""The one loop that does a node's duties, for the real client and for the fault simulator."""
+
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Model
+from beer_flwr.protocol.exchange import Round
+from beer_flwr.protocol.node import Duty, Node
+
+
+class Chores(Protocol):
+    """All but `holding` run while the node is free to hear its relay.
+
+    Only the driver's steps change a model's values, so the chores need no copy of it.
+    """
+
+    def holding(self) -> AbstractContextManager[None]:
+        """Gives sole use of the node, and afterwards sends what it has to say."""
+
+    def store(self, round_: int, model: Model) -> bool:
+        """Whether the checkpoint is on disk now."""
+
+    def stepped(self, round_: int, model: Model) -> None: ...
+
+    def save(self, model: Model) -> None:
+        """The run's result. The fleet is told only afterwards."""
+
+
+def advance(node: Node, chores: Chores) -> Round | Duty:
+    """Until there is a gradient to compute, or the duty is to WAIT or to LEAVE."""
+    while True:
+        with chores.holding():
+            duty = node.duty()
+            if duty is Duty.COMPUTE:
+                return node.begin_round()
+            if duty in (Duty.WAIT, Duty.LEAVE):
+                return duty
+            completed = duty is Duty.STEP and node.step()
+            round_, model, ending = node.round, node.model, node.ending
+        if completed:
+            chores.stepped(round_, model)
+        if duty is not Duty.STEP:
+            checkpoint(node, chores)
+        if duty is Duty.SAVE:
+            chores.save(model)
+            with chores.holding():
+                node.saved(ending)
+
+
+def checkpoint(node: Node, chores: Chores) -> None:
+    with chores.holding():
+        round_, model, due = node.round, node.model, node.may_checkpoint
+    stored = due and is_finite(model.x) and is_finite(model.buffers) and chores.store(round_, model)
+    with chores.holding():
+        node.checkpointed(round_ if stored else None)

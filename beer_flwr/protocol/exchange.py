@@ -1,0 +1,177 @@
+"""What a node does with its links during one admission. Graph and mesh each have their way."""
+
+from abc import ABC, abstractmethod
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from beer_flwr.core.compressors import Payload
+from beer_flwr.core.layout import Layout, Model, Vector
+from beer_flwr.core.random import Seeds, node_seed
+from beer_flwr.core.step.settings import Recipe
+from beer_flwr.core.step.stages import Descend, sgd
+from beer_flwr.protocol.channel import Channel
+from beer_flwr.protocol.outbox import Outbox
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire import frozen
+from beer_flwr.wire.codec import NOTHING, decode_vector, digest, encode_vector
+from beer_flwr.wire.parcels import Parcel, Sizes
+
+
+class Stage(Enum):
+    JOINING = auto()  # it has no round, and fetches the fleet's model
+    MEETING = auto()  # on the mesh: the members of a new era agree on where they stand
+    TRAINING = auto()  # its next step takes a gradient, and publishes a delta
+    MIXING = auto()  # its next step takes the others' deltas of the round that it has published
+    CLOSING = auto()  # it has trained, and the nodes come to one model
+    DONE = auto()
+
+
+class Optimizer(Protocol):
+    """A user's own, in place of the step's descent."""
+
+    def descend(self, x: Vector, v: Vector, factor: float) -> None: ...
+
+    def shared_state(self) -> Payload:
+        """On the mesh it follows from shared values alone, so a joiner takes it with the model."""
+
+    def adopt_state(self, state: Payload) -> None:
+        """Raises PayloadError if it is not what `shared_state` gives."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """A training round to compute a gradient for, at `model`. The task may change its buffers."""
+
+    number: int
+    model: Model
+    recipe: Recipe
+    owner: object  # the gradient is of use for as long as this is the exchange's `owner`
+    correction: Vector | None = None  # for each local step to add to its gradient
+
+    @property
+    def lr_factor(self) -> float:
+        return self.recipe.lr_factor(self.number)
+
+
+@dataclass(frozen=True)
+class Gradient:
+    round: Round
+    values: Vector
+    weight: float
+
+
+@dataclass
+class Seat:
+    """What a node has whether or not it is a member."""
+
+    name: str
+    index: int
+    layout: Layout
+    model: Model
+    round: int  # of `model`
+    examples: float | None = None
+    optimizer: Optimizer | None = None
+    drift: float | None = None  # how far closing has moved the model, over its norm
+    outbox: Outbox = field(default_factory=Outbox)
+    _marks: bytes | None = None
+
+    @property
+    def marks(self) -> bytes:
+        """Of its frozen tensors."""
+        if self._marks is None:
+            self._marks = frozen.marks(self.layout, self.model.frozen)
+        return self._marks
+
+    def asking(self, sync: pb.Sync, need: pb.Holdings) -> Parcel:
+        """`sync`, with what this node holds already in `need`, which is a field of it."""
+        need.trained = digest([self.model.x])
+        return Parcel.of(pb.Header(sync=sync), np.frombuffer(self.marks, np.uint8))
+
+    def model_parcel(
+        self, round_: int, x: Vector, buffers: Vector, request: Parcel, state: Payload = NOTHING
+    ) -> Parcel:
+        """For a joiner, less what its request says that it holds already."""
+        sync = request.header.sync
+        held = sync.model.trained or sync.replay.trained
+        trained = NOTHING if held == digest([x]) else encode_vector(x.copy())
+        differing = frozen.encode_frozen(
+            self.layout, self.model.frozen, self.marks, request.parts[0]
+        )
+        header = pb.Header(model=pb.Model(round=round_))
+        return Parcel.of(header, trained, encode_vector(buffers.copy()), differing, state)
+
+    def read_model(self, parcel: Parcel) -> tuple[Model, bytes]:
+        """The model that a donor sent, and its marks."""
+        x, buffers = map(decode_vector, parcel.parts[:2])
+        model = Model(x if x.size else self.model.x, buffers, self.model.frozen)
+        if not parcel.parts[2].size:
+            return model, self.marks
+        theirs: Any = frozen.decode_frozen(self.layout, parcel.parts[2])
+        model.frozen = ChainMap(theirs, cast(Any, model.frozen))  # it copies none of our own
+        return model, frozen.marks(self.layout, model.frozen)
+
+    def adopt(self, round_: int, model: Model, marks: bytes) -> None:
+        self.round, self.model, self._marks = round_, model, marks
+
+
+class Exchange(ABC):
+    """Parcels and views only prepare. The model's values change in `step` alone."""
+
+    links: Mapping[int, Channel]  # in the order of the neighbours' names
+
+    def __init__(self, seat: Seat, recipe: Recipe) -> None:
+        self.seat, self.recipe = seat, recipe
+        self.stage = Stage.JOINING
+        self.era = 0
+        self.sizes = Sizes(seat.layout, recipe)
+        self._seed: Seeds = node_seed(recipe.seed, seat.index)
+        self._descend: Descend = sgd(recipe.lr)
+        # The members of a mesh stay equal only if all descend alike.
+        may_differ = recipe.own_optimizer or (not recipe.mesh and recipe.local_steps == 1)
+        if seat.optimizer and may_differ:
+            self._descend = seat.optimizer.descend
+
+    @property
+    @abstractmethod
+    def owner(self) -> object:
+        """The state that its rounds belong to. None while it has no round."""
+
+    @abstractmethod
+    def seed(self) -> None:
+        """Takes up the round of the model that the node holds."""
+
+    @abstractmethod
+    def follow(self, view: pb.View) -> None: ...
+
+    @abstractmethod
+    def greet(self, links: Iterable[int], *, repair: bool) -> None:
+        """Says where we stand on links that have a route. With `repair`, parcels may be lost."""
+
+    @abstractmethod
+    def receive(self, link: int, parcel: Parcel) -> None:
+        """Raises PayloadError if the sender broke a rule."""
+
+    @abstractmethod
+    def waits_for(self) -> list[Channel]:
+        """The links that keep it from its next step."""
+
+    @abstractmethod
+    def begin_round(self) -> Round: ...
+
+    @abstractmethod
+    def step(self, gradient: Gradient | None) -> bool:
+        """Whether that completed a round. In TRAINING it takes a gradient, or else complains."""
+
+    def can_step(self) -> bool:
+        return self.stage not in (Stage.JOINING, Stage.DONE) and not self.waits_for()
+
+    def complained(self) -> None:  # noqa: B027
+        """A link has drawn a complaint."""
+
+    def _send(self, parcel: Parcel, *links: Channel) -> None:
+        self.seat.outbox.put(parcel, [link.id for link in links])

@@ -1,0 +1,283 @@
+"""A member of a graph: it opens links one by one, trains with those that count, and closes.
+
+    JOINING --model--> TRAINING --last round--> CLOSING --final model--> DONE
+                        |    ^                     ^                      |
+                        v    |                     +------ new era -------+
+                        MIXING  (in long rounds)
+
+Nothing is acknowledged and nothing is sent on a timer. A parcel can be lost only along with a
+stream or a route, and then a Sync says what its sender needs next.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from beer_flwr.core.step.closing import Closing, Mean
+from beer_flwr.core.step.links import Learner, Links
+from beer_flwr.core.step.settings import Recipe
+from beer_flwr.errors import PayloadError
+from beer_flwr.protocol.channel import Channel
+from beer_flwr.protocol.exchange import Exchange, Gradient, Round, Seat, Stage
+from beer_flwr.protocol.link import Link, State
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import digest
+from beer_flwr.wire.parcels import (
+    CHECKSUM_ROUNDS,
+    Parcel,
+    decode_mean,
+    encode_delta,
+    encode_mean,
+    encode_snapshot,
+)
+
+log = logging.getLogger(__name__)
+
+_PARENT, _CHILD = pb.Neighbour.KIN_PARENT, pb.Neighbour.KIN_CHILD
+
+
+class OnGraph(Exchange):
+    links: dict[int, Link]
+
+    def __init__(self, seat: Seat, recipe: Recipe) -> None:
+        super().__init__(seat, recipe)
+        self.links = {}
+        self.learner: Learner | None = None
+        self._donor: Link | None = None
+        self._published: deque[Parcel] = deque(maxlen=2)  # neighbours are at most a round apart
+        self._means: dict[int, Parcel] = {}  # what it has sent in closing this era, by kin
+
+    @property
+    def owner(self) -> object:
+        return self.learner
+
+    def seed(self) -> None:
+        self._start(min(self.seat.round, self.recipe.rounds))
+
+    def follow(self, view: pb.View) -> None:
+        entries = sorted(view.neighbours, key=lambda entry: entry.name)
+        self.links = {entry.link: self.links.get(entry.link) or Link(entry) for entry in entries}
+        for entry in entries:
+            self.links[entry.link].kin = entry.kin
+        if view.era != self.era:
+            self.era, self._means = view.era, {}
+            if self.stage is Stage.DONE and self.recipe.closes:
+                self.stage = Stage.CLOSING
+        self._make_offers()
+
+    def greet(self, links: Iterable[int], *, repair: bool) -> None:
+        for link in sorted(links):
+            self._send_sync(self.links[link], ask=True)
+        self._choose_donor()
+
+    def complained(self) -> None:
+        self._choose_donor()
+
+    def receive(self, link: int, parcel: Parcel) -> None:
+        end = self.links[link]
+        match parcel.header.WhichOneof("kind"):
+            case "sync":
+                self._receive_sync(end, parcel)
+            case "model" if end is self._donor:
+                self._receive_model(end, parcel)
+            case "snapshot" if self.learner:
+                end.accept_snapshot(parcel, self.learner)
+            case "delta" if self.learner:
+                end.accept_delta(parcel, self.learner.public.round)
+            case "mean":
+                end.accept_mean(parcel)
+
+    # Stepping
+
+    def waits_for(self) -> list[Channel]:
+        if not self.learner:
+            return [link for link in self.links.values() if self._donor in (None, link)]
+        round_ = self.learner.public.round + 1
+        due = (_PARENT if _PARENT in self._means else _CHILD) if self.stage is Stage.CLOSING else -1
+        return [
+            link
+            for link in self.links.values()
+            if not link.allows(round_)
+            or (link.kin == due and not (link.mean and link.mean.header.mean.era == self.era))
+        ]
+
+    def begin_round(self) -> Round:
+        assert self.learner
+        return Round(self.learner.public.round + 1, self.seat.model, self.recipe, self.learner)
+
+    def step(self, gradient: Gradient | None) -> bool:
+        learner = self.learner
+        assert learner
+        counting = [n for n in self.links.values() if n.counts_in(learner.public.round + 1)]
+        for link in counting:
+            link.catch_up(learner)
+        if any(link.complaint for link in counting):
+            return False
+        if self.stage is Stage.CLOSING:
+            return self._close(learner)
+        links = Links.of(learner.public, [link.neighbour for link in counting if link.neighbour])
+        if self.stage is Stage.MIXING:
+            learner.mix(links)
+        else:
+            assert gradient
+            self._publish(learner, links, gradient, counting)
+            if self.recipe.mix_after:
+                self.stage = Stage.MIXING
+                return False
+        self._go_on(learner)
+        return True
+
+    def _publish(self, learner: Learner, links: Links, gradient: Gradient, to: list[Link]) -> None:
+        delta = learner.train(links, gradient.values, gradient.weight, self._descend)
+        self.seat.round = delta.round
+        checksum = None if delta.round % CHECKSUM_ROUNDS else learner.public.checksum()
+        self._published.append(encode_delta(delta, checksum, pack_as=learner.compressor))
+        self._send(self._published[-1], *to)
+        self._take_snapshots(self.links.values())
+
+    def _go_on(self, learner: Learner) -> None:
+        self.stage = Stage.TRAINING
+        if learner.public.round == self.recipe.rounds:
+            learner.average.m = None  # its memory makes up for closing's
+            self.stage = Stage.CLOSING if self.recipe.closes else Stage.DONE
+
+    # Closing
+
+    def _close(self, learner: Learner) -> bool:
+        """Up the tree once the children have sent their means, and down once the parent has."""
+        closing, seat, own = Closing(self.seat.layout), self.seat, learner.public
+        parents, children = self._kin(_PARENT), self._kin(_CHILD)
+        going_up = _PARENT not in self._means
+        senders, heard = children if going_up else parents, []
+        for link in senders:
+            assert link.mean and link.neighbour
+            with link.blaming():
+                heard.append((decode_mean(link.mean), link.neighbour.public.h))
+        if len(heard) < len(senders):
+            return False
+        try:
+            if going_up:
+                heard = [(closing.gather(seat.model, float(own.weight), own.h, heard), own.h)]
+            if going_up and parents:
+                self._send_mean(heard[0][0], _PARENT)
+                return False
+            final, drift = closing.adopt(seat.model, *heard[0], own.h if children else None)
+        except PayloadError as error:
+            senders[error.index].accuse(error)
+            return False
+        self._send_mean(final, _CHILD)
+        first = seat.round < self.recipe.last_round
+        seat.round, seat.drift = self.recipe.last_round, max(drift, seat.drift or 0)
+        self.stage = Stage.DONE
+        return first
+
+    def _kin(self, kin: int) -> list[Link]:
+        return [link for link in self.links.values() if link.kin == kin]
+
+    def _send_mean(self, mean: Mean, kin: int) -> None:
+        self._means[kin] = encode_mean(mean, self.era)
+        self._send(self._means[kin], *self._kin(kin))
+
+    # Joining
+
+    def _start(self, round_: int) -> None:
+        seat, recipe = self.seat, self.recipe
+        # A node that comes after the last round has added nothing to the mean.
+        weight = 0 if round_ == recipe.rounds else recipe.weight(seat.name, seat.examples or 0)
+        self.learner = Learner(
+            recipe,
+            seat.layout,
+            seat.model,
+            seeds=self._seed,
+            round_=round_,
+            weight=float(np.float32(weight)),
+        )
+        seat.round, self._donor = round_, None
+        self._go_on(self.learner)
+
+    def _choose_donor(self, told: Link | None = None) -> None:
+        """Without a round, ask one neighbour that has offered for its model."""
+        usable = [link for link in self.links.values() if link.peer_offer and not link.complaint]
+        if not self.learner and self._donor not in usable:
+            self._donor = usable[0] if usable else None
+            if self._donor and self._donor is not told:
+                self._send_sync(self._donor)
+
+    def _receive_model(self, link: Link, parcel: Parcel) -> None:
+        assert link.peer_offer
+        round_, (model, marks) = parcel.header.model.round, self.seat.read_model(parcel)
+        if (round_, digest([model.x])) != (link.peer_offer.round, link.peer_offer.digest):
+            raise PayloadError("a model that is not the one it offered")
+        log.info("%s joins at round %d with the model of %s", self.seat.name, round_, link.peer)
+        self.seat.adopt(round_, model, marks)
+        self._start(round_)
+        self._make_offers()
+        for each in self.links.values():
+            self._send_sync(each)
+
+    # Opening and repairing links
+
+    def _make_offers(self) -> None:
+        new = [link for link in self.links.values() if link.state is State.JOINING]
+        if self.learner and new:
+            own = self.learner.public
+            offer = pb.Offer(round=own.round, digest=digest([own.h]))
+            for link in new:
+                link.offer(offer)
+            self._take_snapshots(new)
+
+    def _take_snapshots(self, links: Iterable[Link]) -> None:
+        """For those of `links` that start at the present round. Called once for each."""
+        own = self.learner.public if self.learner else None
+        due = [link for link in links if own and link.start == own.round]
+        if not own or not due:
+            return
+        if own.round == self.recipe.rounds:  # nobody has a use for its tracker any more
+            own = replace(own, g=own.g[:0])
+        copy = own.snapshot()
+        for link in due:
+            link.snapshot = encode_snapshot(copy, with_h=not link.same_h)
+            if link.snapshot_wanted:
+                self._send(link.snapshot, link)
+
+    def _receive_sync(self, link: Link, parcel: Parcel) -> None:
+        sync = parcel.header.sync
+        if first_offer := link.accept_offer(sync, self.recipe.rounds):
+            self._take_snapshots([link])
+            self._choose_donor(told=link)
+        if sync.ask or (first_offer and (self.learner or link is self._donor)):
+            self._send_sync(link)
+        match sync.WhichOneof("need"):
+            # An unanswered offer holds this node at its round, so `h` is still the offered one.
+            case "model" if self.learner and link.state is State.OFFERED:
+                own = self.learner.public
+                self._send(self.seat.model_parcel(own.round, own.h, own.buffers, parcel), link)
+            case "snapshot":
+                link.snapshot_wanted = True
+                if link.snapshot:
+                    self._send(link.snapshot, link)
+                    self._resend(link, 0)
+            case "delta":
+                self._resend(link, sync.delta)
+
+    def _send_sync(self, link: Link, *, ask: bool = False) -> None:
+        sync = pb.Sync(offer=link.own_offer, ask=ask)
+        if link is self._donor:
+            self._send(self.seat.asking(sync, sync.model), link)
+            return
+        if link.next_delta:
+            sync.delta = link.next_delta
+        elif link.state is State.STARTED:
+            sync.snapshot = True
+        self._send(Parcel.of(pb.Header(sync=sync)), link)
+
+    def _resend(self, link: Link, first: int) -> None:
+        for parcel in self._published:
+            round_ = parcel.header.delta.round
+            if round_ >= first and link.counts_in(round_):
+                self._send(parcel, link)
+        if link.kin in self._means:
+            self._send(self._means[link.kin], link)

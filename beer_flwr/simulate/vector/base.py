@@ -1,0 +1,80 @@
+"""What every algorithm of the vector engine is given, and what it does in each round."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Array, Layout, Model, Vector
+from beer_flwr.core.random import Seeds
+from beer_flwr.core.step.settings import Recipe
+from beer_flwr.core.step.stages import Average
+from beer_flwr.core.step.state import NOT_FINITE
+from beer_flwr.errors import DivergedError
+from beer_flwr.fleet.config import Fleet
+from beer_flwr.simulate.vector.objectives import Objectives
+from beer_flwr.simulate.vector.traffic import Traffic
+from beer_flwr.tasks.objective import LocalSteps
+
+
+@dataclass(frozen=True)
+class Setup:
+    fleet: Fleet
+    recipe: Recipe
+    layout: Layout
+    model: Model  # with a row for each node. The algorithm moves it in place
+    objectives: Objectives
+    traffic: Traffic  # the algorithm counts what it sends
+    seeds: Seeds
+
+
+class Algorithm(ABC):
+    """`round` counts the rounds taken."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.recipe, self.x = setup, setup.recipe, setup.model.x
+        self.round = 0
+        self.weights = setup.objectives.weights  # what each node counts for in this round
+        self.drifts: dict[int, float] = {}  # how far closing has moved each node's model
+        self._average = Average(setup.recipe)
+
+    @abstractmethod
+    def step(self, lr: float) -> None:
+        """One round for all nodes."""
+
+    def train(self) -> None:
+        self.step(self.recipe.lr * self.recipe.lr_factor(self.round + 1))
+        require_finite(self.x)
+        require_finite(self.setup.model.buffers)
+        self.round += 1
+
+    def close(self) -> None:
+        raise NotImplementedError("only the nodes of a graph end with different models")
+
+    def gradients(self, steps: LocalSteps) -> Vector:
+        """Each node's, summed along its steps."""
+        gradients = self.setup.objectives.gradients(self.setup.model, steps)
+        self.weights = self.setup.objectives.weigh(self.recipe)
+        return gradients
+
+    def direction(self, lr: float) -> Vector:
+        """The round's gradients. With `momentum`, their moving average, as in a real node."""
+        return self._average(self.gradients(LocalSteps(lr, self.recipe.local_steps)))
+
+    def errors(self) -> dict[str, float]:
+        """Those of the four errors in BEER's proof that this algorithm has."""
+        return {}
+
+
+def mean_of(z: Vector, weights: Array) -> Vector:
+    """Of the rows. Summed one by one in float32, the mean of thousands would lose digits."""
+    shares = weights / weights.sum() if weights.any() else np.full(len(z), 1 / len(z))
+    mean: Vector = np.einsum("n,nd->d", shares, z).astype(np.float32)
+    return mean
+
+
+def require_finite(values: Vector) -> Vector:
+    if not is_finite(values):
+        raise DivergedError(NOT_FINITE)
+    return values

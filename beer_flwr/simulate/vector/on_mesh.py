@@ -1,0 +1,39 @@
+"""`beer-mesh`: the real members' step, of core/step/mesh.py. What they share is held once."""
+
+import numpy as np
+
+from beer_flwr.core.step.mesh import Common, Member
+from beer_flwr.core.step.stages import sgd
+from beer_flwr.simulate.vector.base import Algorithm, Setup
+from beer_flwr.simulate.vector.objectives import row
+from beer_flwr.tasks.objective import LocalSteps
+
+
+class Mesh(Algorithm):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.common = Common(setup.recipe, setup.layout, row(setup.model, 0).copy())
+        self.members = [Member(self.common, seed[0, ...]) for seed in setup.seeds[:, None]]
+        self._by_name = np.argsort(setup.fleet.names)
+        setup.traffic.count_offers(0)
+
+    def step(self, lr: float) -> None:
+        model, members, traffic = self.setup.model, self.members, self.setup.traffic
+        for index, member in enumerate(members):
+            model.x[index] = member.start().x
+        corrections = [each for member in members if (each := member.correction()) is not None]
+        steps = LocalSteps(
+            lr, self.recipe.local_steps, np.stack(corrections) if corrections else None
+        )
+        gradients = self.gradients(steps)
+        deltas = [
+            member.publish(gradients[index], model.buffers[index], self.weights[index])
+            for index, member in enumerate(members)
+        ]
+        self.common.apply([deltas[index] for index in self._by_name], sgd(self.recipe.lr))
+        for member in members:
+            member.settle()
+        model.x[:], model.buffers[:] = self.common.model.x, self.common.model.buffers
+        traffic.count_deltas(self.round + 1, self.weights, [delta.q.size for delta in deltas])
+        if self.common.round == self.recipe.rounds:
+            traffic.count_offers(self.common.round)
