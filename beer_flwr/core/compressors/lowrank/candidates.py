@@ -5,18 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beer_flwr.core.compressors.lowrank import patches
 from beer_flwr.core.compressors.lowrank.directions import Leading
 from beer_flwr.core.compressors.lowrank.expand import add_factors
-from beer_flwr.core.compressors.lowrank.parts import Direct, Factors, Levels, Part
-from beer_flwr.core.compressors.lowrank.quantize import BUSY, PRICE, Doubles, quantize
+from beer_flwr.core.compressors.lowrank.parts import Direct, Factors, Part, nearest_gain
+from beer_flwr.core.compressors.lowrank.products import Products
+from beer_flwr.core.compressors.lowrank.quantize import BUSY, PRICE, quantize
 from beer_flwr.core.layout import Vector
 
-_NO_EXTRA_BITS = np.zeros(1)
-_DIRECTION_STEP = 1.0
-_STALE = 1.3  # the factor by which the step may move before directions are rounded again
+_DIRECT_PRICE = 0.09  # low enough that noise comes in by degrees as the step falls
 _NOISE_STEPS = 3.0
-_STANDS_OUT = 1.5
+_STANDS_OUT = 2.5  # in steps. Without such a value, what the products leave is not worth a look
 
 
 class Choice(NamedTuple):
@@ -41,71 +39,50 @@ class Plain:
         return _direct(self.matrix, step) if self._peak > BUSY * step else _NOTHING
 
 
-class _Projection(NamedTuple):
-    """A matrix's products with its rounded directions."""
-
-    directions: Levels
-    bits: Doubles
-    gram: Doubles
-    lines: Vector
-
-
 class Rotated(Plain):
     """A matrix that is sent as outer products and what they leave, if that is better."""
 
     def __init__(
-        self, matrix: Vector, energy: float, peak: float, leading: Leading, patch: int
+        self, matrix: Vector, energy: float, peak: float, leading: Leading, patch: int, refits: int
     ) -> None:
         super().__init__(matrix, peak)
-        self._leading, self._patch = leading, patch
-        rest = max(0, energy - float(leading.strengths @ leading.strengths))
+        directions, strengths, _ = leading
+        wide = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+        self._products = Products(wide, directions * strengths[:, None], patch, refits)
+        self._patch = patch
+        rest = max(0, energy - float(strengths @ strengths))
         # Below this, bits are better spent on the values that the products leave.
         self._finest_step = _NOISE_STEPS * math.sqrt(rest / matrix.size)
-        self._rounded_at = math.inf
-        self._projection: _Projection | None = None
 
     def at(self, step: float) -> Choice:
-        products = self._products(max(step, self._finest_step))
+        products = self._as_products(max(step, self._finest_step))
         factors = products.part.factors
+        if self._peak < _STANDS_OUT * step and (factors or step > self._finest_step):
+            return products
         if factors is None:
             return super().at(step)
-        if self._peak < _STANDS_OUT * step:
-            return products
         rest = self.matrix.copy()
         add_factors(rest, factors, -1)
         part, kept, bits = _direct(rest, step)
         both = Choice(Part(factors, part.direct), products.kept + kept, products.bits + bits)
         return max(both, super().at(step), key=lambda choice: choice.worth(step))
 
-    def _products(self, step: float) -> Choice:
-        if not 1 / _STALE < step / self._rounded_at < _STALE:
-            self._rounded_at, self._projection = step, self._project(step)
-        if self._projection is None:
+    def _as_products(self, step: float) -> Choice:
+        found = self._products.at(step)
+        if found is None:
             return _NOTHING
-        directions, direction_bits, gram, lines = self._projection
-        levels, gains, kept, bits = quantize(lines, step, direction_bits, gram)
+        directions, (levels, scales, kept, bits) = found
         sent = kept.nonzero()[0]
         if not sent.size:
             return _NOTHING
-        factors = Factors(gains[sent], directions[sent], levels[sent], self._patch)
-        return Choice(Part(factors), float(kept.sum()), float(bits.sum()))
-
-    def _project(self, step: float) -> _Projection | None:
-        """A stronger direction is rounded more finely, since its errors lose more."""
-        directions, strengths, _ = self._leading
-        rounded = quantize(directions * strengths[:, None], _DIRECTION_STEP * step)
-        useful = (rounded.kept > PRICE * step * step * rounded.bits).nonzero()[0]
-        if not useful.size:
-            return None
-        levels = rounded.levels[useful]
-        wide = self.matrix.T if self.matrix.shape[0] > self.matrix.shape[1] else self.matrix
-        lines = patches.transform(levels.astype(np.float32) @ wide, self._patch)
-        exact = levels.astype(np.float64)
-        return _Projection(levels, rounded.bits[useful], exact @ exact.T, lines)
+        gains = np.array([nearest_gain(scale) for scale in scales[sent].tolist()], np.int32)
+        factors = Factors(gains, directions[sent], levels[sent], self._patch)
+        return Choice(Part(factors), sum(kept.tolist()), sum(bits.tolist()))
 
 
 def _direct(matrix: Vector, step: float) -> Choice:
-    levels, gains, kept, bits = quantize(matrix.reshape(1, -1), step, _NO_EXTRA_BITS)
+    levels, scales, kept, bits = quantize(matrix.reshape(1, -1), step, _DIRECT_PRICE)
     if not kept[0]:
         return _NOTHING
-    return Choice(Part(direct=Direct(int(gains[0]), levels[0])), float(kept[0]), float(bits[0]))
+    direct = Direct(nearest_gain(scales[0]), levels[0])
+    return Choice(Part(direct=direct), float(kept[0]), float(bits[0]))

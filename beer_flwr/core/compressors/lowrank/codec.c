@@ -1,28 +1,19 @@
-/* Writes and decodes lowrank payloads, as docs/lowrank.md specifies them. The twin of coder.py,
- * stream.py and expand.py, so build it without fused multiply-add (-ffp-contract=off).
+/* Writes and decodes lowrank payloads, as docs/lowrank.md specifies them. The twin of coder.py
+ * and stream.py.
  *
  * One description of the stream serves both ways: each code_ function takes what to write, which
  * a reader ignores, and returns what the stream holds.
  */
 
-#include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "common.h"
 
-enum { MAX_RANK = 128, MAX_PATCH = 64, MAX_LEVEL = 32767, GAIN_LIMIT = 1024 };
 enum { FIRST_GAIN = -64, DIRECT_OFFSET = 24 };
-enum { RUN = 16, QUIET = 1024, UNARY = 15, CLASSES = 24, MAX_PREFIX = 16 };
+enum { RUN = 16, QUIET = 4096, UNARY = 15, CLASSES = 24, MAX_PREFIX = 16 };
 enum { DIRECTIONS, COEFFICIENTS, DIRECT, KINDS };
-
-typedef struct { int64_t rows, columns; } Shape;
-typedef struct {
-    int64_t rank, patch, gains, directions, coefficients; /* the last three are addresses */
-    int64_t gain, levels;                                 /* an address, or 0 for no levels */
-} Part;
-#define AT(type, address) ((type *)(uintptr_t)(address))
 
 INLINE int bit_length(uint32_t x) { return x ? 32 - __builtin_clz(x) : 0; }
 
@@ -46,8 +37,8 @@ INLINE void put_byte(Coder *c, uint32_t byte) {
 INLINE int code_chance(Coder *c, int writing, uint32_t zero, int bit) {
     uint32_t split = c->low + (uint32_t)((uint64_t)(c->high - c->low) * zero >> 24);
     if (!writing) bit = c->value > split;
-    if (bit) c->low = split + 1;
-    else c->high = split;
+    uint32_t one = -bit; /* a mask, since a branch on a sign would be a guess */
+    c->low += (split + 1 - c->low) & one, c->high = split + ((c->high - split) & one);
     while ((c->low ^ c->high) >> 24 == 0) {
         if (writing) put_byte(c, c->low >> 24);
         else c->value = c->value << 8 | next_byte(c);
@@ -59,8 +50,8 @@ INLINE int code_chance(Coder *c, int writing, uint32_t zero, int bit) {
 INLINE int code_bit(Coder *c, int writing, Context *context, int bit) {
     bit = code_chance(c, writing, context->zero, bit);
     int shift = bit_length(context->seen) - 1;
-    if (bit) context->zero -= context->zero >> shift;
-    else context->zero += (CERTAIN - context->zero) >> shift;
+    uint32_t zero = context->zero, one = -bit;
+    context->zero += ((CERTAIN - zero) >> shift & ~one) - (zero >> shift & one);
     context->seen += context->seen < 256;
     return bit;
 }
@@ -140,7 +131,7 @@ INLINE void code_levels(Stream *s, int writing, int kind, int16_t *levels, int64
                 continue;
             }
         }
-        if (column >= period) column %= period;
+        if (column >= period) column = period > 1 ? column % period : 0;
         uint32_t here = sums[column] + 3;
         usual += (here << 4) - (usual >> 4);
         int class = class_of((recent + 512) * ((here << 14) / usual) >> 14);
@@ -153,13 +144,13 @@ INLINE void code_levels(Stream *s, int writing, int kind, int16_t *levels, int64
             last_sign = 0;
             continue;
         }
-        sums[column] = least(sums[column] + size, 60000);
+        if (period > 1) sums[column] = least(sums[column] + size, 60000);
         if (size == UNARY) size += code_number(c, writing, s->escape, wanted - UNARY);
         if (size > MAX_LEVEL) c->invalid = 1;
         if (c->invalid) break;
         int negative = code_bit(c, writing, contexts->sign + last_sign, level < 0);
         last_sign = 1 + negative;
-        if (!writing) levels[i] = negative ? -size : size;
+        if (!writing) levels[i] = size * (1 - 2 * negative);
     }
     s->coder = coder;
 }
@@ -171,7 +162,7 @@ INLINE int code_gain(Stream *s, int writing, int gain) {
     return s->gain;
 }
 
-/* The columns by which direct levels are told apart: one for a vector. */
+/* No column of a vector comes twice, so one sum that stays zero serves for them all. */
 INLINE int64_t period_of(Shape shape) { return shape.rows > 1 ? shape.columns : 1; }
 INLINE int64_t max_rank(Shape shape) {
     int64_t shorter = least(shape.rows, shape.columns);
@@ -239,142 +230,6 @@ int64_t lowrank_write(const Shape *shapes, int64_t count, Part *parts, uint8_t *
     return c->at;
 }
 
-/* ---- From levels to values ---- */
-
-static void fill_basis(double *basis, int side) {
-    for (int f = 0; f < side; f++)
-        for (int x = 0; x < side; x++) {
-            double cosine = cos(3.141592653589793 * f * (2 * x + 1) / (2 * side));
-            basis[f * side + x] = rint(32768 * sqrt((f ? 2.0 : 1.0) / side) * cosine) / 32768;
-        }
-}
-
-/* Undoes the cosine transform of one line. No sum is rounded, so their order does not matter. */
-INLINE void restore(double *restrict line, const int16_t *levels, int64_t length, int side,
-                    const double *basis, const int *order) {
-    int64_t patches = length / (side * side);
-    memset(line, 0, length * sizeof *line);
-    for (int64_t p = 0; p < patches; p++, line += side * side)
-        for (int a = 0; a < side; a++) {
-            double row[MAX_PATCH];
-            int any = 0;
-            for (int x = 0; x < side; x++) row[x] = 0;
-            for (int b = 0; b < side; b++) {
-                int level = levels[order[a * side + b] * patches + p];
-                if (!level) continue;
-                any = 1;
-                for (int x = 0; x < side; x++) row[x] += level * basis[b * side + x];
-            }
-            for (int y = 0; any && y < side; y++)
-                for (int x = 0; x < side; x++) line[y * side + x] += basis[a * side + y] * row[x];
-        }
-}
-
-/* The coefficients of all products, times their scales. */
-KERNEL static void expand(double *lines, const Part *part, int64_t length) {
-    int side = part->patch, order[MAX_PATCH * MAX_PATCH], next = 0;
-    double basis[MAX_PATCH * MAX_PATCH];
-    fill_basis(basis, side);
-    for (int sum = 0; sum < 2 * side - 1; sum++)
-        for (int a = most(0, sum - side + 1); a < side && a <= sum; a++)
-            order[a * side + sum - a] = next++;
-    for (int64_t k = 0; k < part->rank; k++) {
-        const int16_t *levels = AT(int16_t, part->coefficients) + k * length;
-        double *line = lines + k * length, scale = scale_of(AT(int32_t, part->gains)[k]);
-        if (side == 1)
-            for (int64_t i = 0; i < length; i++) line[i] = levels[i];
-        else if (side == 3) /* the usual filter, whose loops the compiler then unrolls */
-            restore(line, levels, length, 3, basis, order);
-        else
-            restore(line, levels, length, side, basis, order);
-        for (int64_t i = 0; i < length; i++) line[i] *= scale;
-    }
-}
-
-/* Turns both factors into integers whose product is exact in float32. Returns what 1 stands for. */
-KERNEL static double to_integers(float *directions, float *coefficients, const double *lines,
-                                 const Part *part, int64_t shorter, int64_t longer) {
-    const int16_t *levels = AT(int16_t, part->directions);
-    double bound = 0;
-    for (int64_t k = 0; k < part->rank; k++) {
-        int top = 1;
-        union { int64_t bits; double value; } peak = {0}; /* magnitudes order as their bits do */
-        for (int64_t i = k * shorter; i < (k + 1) * shorter; i++)
-            directions[i] = levels[i], top = abs(levels[i]) > top ? abs(levels[i]) : top;
-        for (int64_t i = k * longer; i < (k + 1) * longer; i++) {
-            int64_t bits;
-            memcpy(&bits, lines + i, sizeof bits);
-            peak.bits = most(peak.bits, bits & INT64_MAX);
-        }
-        bound += top * peak.value;
-    }
-    int exponent;
-    frexp(bound, &exponent);
-    double inverse = ldexp(1, 24 - exponent);
-    for (int64_t i = 0; i < part->rank * longer; i++) coefficients[i] = (int32_t)(lines[i] * inverse);
-    return 1 / inverse;
-}
-
-/* Adds to `width` values of a row. Returns other than 0 if one of them is then not finite. */
-INLINE uint32_t add_span(float *restrict total, int width, const float *factors,
-                         const float *const *lines, int count, int64_t from, float scale) {
-    float sums[64];
-    uint32_t poison = 0;
-    for (int j = 0; j < width; j++) sums[j] = 0;
-    for (int k = 0; k < count; k++)
-        for (int j = 0; j < width; j++) sums[j] += factors[k] * lines[k][from + j];
-    for (int j = 0; j < width; j++) {
-        float value = total[from + j] += scale * sums[j];
-        poison |= !(fabsf(value) < INFINITY);
-    }
-    return poison;
-}
-
-KERNEL static int add_product(float *total, Shape shape, int64_t rank, const float *left,
-                              const float *right, float scale) {
-    uint32_t poison = 0;
-    for (int64_t i = 0; i < shape.rows; i++, total += shape.columns) {
-        float factors[MAX_RANK];
-        const float *lines[MAX_RANK];
-        int count = 0;
-        for (int64_t k = 0; k < rank; k++) { /* many are zero, and need no work */
-            factors[count] = left[k * shape.rows + i], lines[count] = right + k * shape.columns;
-            count += factors[count] != 0;
-        }
-        int64_t j = 0;
-        for (; j + 64 <= shape.columns; j += 64)
-            poison |= add_span(total, 64, factors, lines, count, j, scale);
-        if (j < shape.columns)
-            poison |= add_span(total, shape.columns - j, factors, lines, count, j, scale);
-    }
-    return !poison;
-}
-
-int64_t lowrank_add_factors(float *total, int64_t rows, int64_t columns, const Part *part,
-                            double weight) {
-    int64_t shorter = least(rows, columns), longer = most(rows, columns), rank = part->rank;
-    double *lines = malloc(rank * (longer * sizeof(double) + (longer + shorter) * sizeof(float)));
-    if (!lines) return NO_MEMORY;
-    float *coefficients = (float *)(lines + rank * longer), *directions = coefficients + rank * longer;
-    expand(lines, part, longer);
-    float scale = weight * to_integers(directions, coefficients, lines, part, shorter, longer);
-    float *left = rows > columns ? coefficients : directions;
-    float *right = rows > columns ? directions : coefficients;
-    int finite = add_product(total, (Shape){rows, columns}, rank, left, right, scale);
-    free(lines);
-    return finite ? 0 : INVALID;
-}
-
-KERNEL static int64_t add_direct(float *restrict total, const int16_t *restrict levels,
-                                 int64_t size, float scale) {
-    uint32_t poison = 0;
-    for (int64_t i = 0; i < size; i++) {
-        float value = total[i] += scale * levels[i];
-        poison |= !(fabsf(value) < INFINITY);
-    }
-    return poison ? INVALID : 0;
-}
-
 /* Adds `weight` times the payload to `total`. Returns 0, INVALID or NO_MEMORY. */
 int64_t lowrank_add(float *total, const Shape *shapes, int64_t count, uint8_t *bytes, int64_t size,
                     double weight) {
@@ -400,7 +255,7 @@ int64_t lowrank_add(float *total, const Shape *shapes, int64_t count, uint8_t *b
         if (c->invalid) break;
         if (part.rank) result = lowrank_add_factors(total, shape.rows, shape.columns, &part, weight);
         if (!result && code_direct(&s, 0, shape, &part, sums))
-            result = add_direct(total, levels, shape.rows * shape.columns, weight * scale_of(part.gain));
+            result = lowrank_add_direct(total, shape.rows * shape.columns, &part, weight);
         total += shape.rows * shape.columns;
     }
     free(sums), free(levels);

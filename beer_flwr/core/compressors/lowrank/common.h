@@ -8,16 +8,27 @@
 #endif
 #if defined(__x86_64__) && defined(__GLIBC__)
 #define KERNEL __attribute__((target_clones("avx512f", "avx2", "default")))
+#define HAS_16_LANES __builtin_cpu_supports("avx512f")
 #else
 #define KERNEL
+#define HAS_16_LANES 0
 #endif
 #define INLINE static inline __attribute__((always_inline))
 
 enum { INVALID = -1, NO_MEMORY = -2 };
+enum { MAX_RANK = 128, MAX_PATCH = 64, MAX_LEVEL = 32767, GAIN_LIMIT = 1024 };
+
+typedef struct { int64_t rows, columns; } Shape;
+typedef struct {
+    int64_t rank, patch, gains, directions, coefficients; /* the last three are addresses */
+    int64_t gain, levels;                                 /* an address, or 0 for no levels */
+} Part;
+#define AT(type, address) ((type *)(uintptr_t)(address))
+
+/* Both return 0, INVALID if a sum is not finite, or NO_MEMORY. */
+int64_t lowrank_add_factors(float *total, int64_t rows, int64_t columns, const Part *part,
+                            double weight);
+int64_t lowrank_add_direct(float *total, int64_t size, const Part *part, double weight);
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-
-static inline double scale_of(int gain) {
-    return __builtin_ldexp(8 + (gain & 7), (gain - (gain & 7)) / 8 - 3);
-}

@@ -1,12 +1,15 @@
-"""Finds a matrix's leading directions by power steps."""
+"""Finds a matrix's leading directions by power steps from the last round's."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from beer_flwr.core import random
+from beer_flwr.core.compressors.lowrank.parts import Hints, Shape
 from beer_flwr.core.layout import Vector
 
+_FRESH = 2  # random directions, which find what is orthogonal to all of the last round's
+_LARGE_MATRIX = 2**18  # from so many values on, a second power step is not worth its time
 _NEGLIGIBLE = 1e-12  # of the largest eigenvalue. Below it, float32 products hold only noise
 
 
@@ -18,24 +21,40 @@ class Leading(NamedTuple):
     coefficients: Vector  # along the directions before the last step
 
 
-def starting_directions(
-    earlier: Vector | None, rank: int, length: int, seed: random.Seeds
-) -> Vector:
-    """Those of an earlier round, and random ones for the rest."""
-    known = np.empty((0, length), np.float32) if earlier is None else earlier[:rank]
+def find(
+    name: str, matrix: Vector, share: float, seed: random.Seeds, hints: Hints
+) -> Leading | None:
+    """Along the shorter side, where a line of zeros gets exact zeros. None if there are none."""
+    shape = Shape(*matrix.shape)
+    length = min(shape)
+    known, used = hints.pop(f"directions/{name}", None), hints.get(f"rank/{name}")
+    if known is None or used is None:
+        known, rank, steps = np.empty((0, length), np.float32), int(8 + 120 * share**3), 3
+    else:
+        rank, steps = 3 * int(used) // 2 + 5, 1 if shape.size >= _LARGE_MATRIX else 2
+    rank = min(rank, shape.max_rank)
+    known = known[: rank - _FRESH]
     fresh = (random.uniform(seed, (rank - len(known)) * length) - 0.5) * (12 / length) ** 0.5
-    return np.concatenate([known, fresh.reshape(-1, length)], dtype=np.float32)
+    start = np.concatenate([known, fresh.reshape(-1, length)], dtype=np.float32)
+    leading = _power_steps(matrix.T if shape.is_tall else matrix, start, steps)
+    if leading:
+        hints[f"directions/{name}"] = leading.directions
+    return leading
 
 
-def leading(matrix: Vector, directions: Vector, steps: int) -> Leading | None:
-    """Along the matrix's first axis. A row of zeros gets exact zeros. None if nothing is found."""
+def note_rank(name: str, rank: int, hints: Hints) -> None:
+    """The next round looks for somewhat more directions than this one sent."""
+    hints[f"rank/{name}"] = np.array(rank)
+
+
+def _power_steps(matrix: Vector, directions: Vector, steps: int) -> Leading | None:
     for _ in range(steps):
         coefficients = directions @ matrix
-        images = (matrix @ coefficients.T).astype(np.float64)
-        values, vectors = np.linalg.eigh(images.T @ images)
+        images = (coefficients @ matrix.T).astype(np.float64)
+        values, vectors = np.linalg.eigh(images @ images.T)
         count = np.count_nonzero(values > max(values[-1] * _NEGLIGIBLE, 0))
         if not count:
             return None
         values, vectors = values[::-1][:count], vectors[:, ::-1][:, :count]
-        directions = ((vectors / np.sqrt(values)).T @ images.T).astype(np.float32)
+        directions = ((vectors / np.sqrt(values)).T @ images).astype(np.float32)
     return Leading(directions, (values**0.25).astype(np.float32), coefficients)

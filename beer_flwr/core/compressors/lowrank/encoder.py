@@ -5,32 +5,31 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from beer_flwr.core.compressors.lowrank import patches
+from beer_flwr.core.compressors.lowrank import directions, patches
 from beer_flwr.core.compressors.lowrank.candidates import Plain, Rotated
-from beer_flwr.core.compressors.lowrank.directions import leading, starting_directions
-from beer_flwr.core.compressors.lowrank.parts import GAINS_PER_OCTAVE, Part, Shape
+from beer_flwr.core.compressors.lowrank.parts import GAINS_PER_OCTAVE, Hints, Part
 from beer_flwr.core.compressors.lowrank.quantize import measure
-from beer_flwr.core.layout import Array, Tensor, Vector
+from beer_flwr.core.layout import Tensor, Vector
 from beer_flwr.core.random import Seeds
-
-Hints = dict[str, Array]
 
 _CODED_PEAKS = (2.0**-80, 2.0**100)  # beyond these, a decoder's float32 could run out of range
 _SAFE_PEAKS = (2.0**-20, 2.0**20)  # and beyond these, the power steps' could
 _MAX_ROTATED_SHARE = 0.995
 _ROTATION_MARGIN = 3e-4  # the energy that products keep is known to a smaller fraction than this
 _MIN_ROTATED_SIDE = 4
-_LARGE_MATRIX = 2**18  # from so many values on, a second power step is not worth its time
-_TOLERANCE = 0.04
-_PATIENCE, _MAX_TRIES = 6, 40
+_REFITS = 4
+_REFITTED_MODELS = range(2**13, 2**21)  # sizes at which the bytes saved are worth the time
+_REFITTED_SHARE = 0.02  # and the least share of the energy at which a matrix's are
+_TOLERANCE = 0.06  # of the share or the rest, whichever is less. So much more may be kept
+_PATIENCE, _MAX_TRIES = 5, 40
 
 
 def choose_parts(
     tensors: Sequence[Tensor], matrices: Sequence[Vector], share: float, seed: Seeds, hints: Hints
 ) -> list[Part] | None:
     """None if only the exact values will do."""
-    energies, peaks = zip(*map(measure, matrices), strict=True)
-    energy, peak = sum(energies), max(peaks)
+    measures = [measure(matrix) for matrix in matrices]
+    energy, peak = sum(own for own, _ in measures), max(own for _, own in measures)
     if peak == 0:
         return [Part()] * len(matrices)
     if not _CODED_PEAKS[0] < peak < _CODED_PEAKS[1]:
@@ -42,57 +41,23 @@ def choose_parts(
         return parts and [_amplified(part, GAINS_PER_OCTAVE * octaves) for part in parts]
 
     rotates = share <= _MAX_ROTATED_SHARE
+    refits = _REFITS if sum(matrix.size for matrix in matrices) in _REFITTED_MODELS else 0
     candidates = []
-    for tensor, matrix, own_energy, own_peak in zip(
-        tensors, matrices, energies, peaks, strict=True
-    ):
-        rotated = None
+    for tensor, matrix, (own_energy, own_peak) in zip(tensors, matrices, measures, strict=True):
+        candidate = Plain(matrix, own_peak)
         if rotates and min(matrix.shape) >= _MIN_ROTATED_SIDE and own_energy > 1e-9 * energy:
-            rotated = _rotate(tensor, matrix, own_energy, own_peak, share, seed, hints)
-        candidates.append(rotated or Plain(matrix, own_peak))
+            leading = directions.find(tensor.name, matrix, share, seed, hints)
+            if leading:
+                patch = patches.choose_side(tensor, leading.coefficients, hints)
+                own_refits = refits if own_energy > _REFITTED_SHARE * energy else 0
+                candidate = Rotated(matrix, own_energy, own_peak, leading, patch, own_refits)
+        candidates.append(candidate)
     target = share * (1 + _ROTATION_MARGIN) if rotates else share + 0.01 * (1 - share)
     parts = _search(candidates, energy, target, hints)
-    for tensor, part in zip(tensors, parts or (), strict=False):
-        if f"directions/{tensor.name}" in hints:
-            hints[f"rank/{tensor.name}"] = np.array(len(part.factors.gains) if part.factors else 0)
+    for tensor, candidate, part in zip(tensors, candidates, parts or (), strict=False):
+        if isinstance(candidate, Rotated):
+            directions.note_rank(tensor.name, len(part.factors.gains) if part.factors else 0, hints)
     return parts
-
-
-def _rotate(
-    tensor: Tensor,
-    matrix: Vector,
-    energy: float,
-    peak: float,
-    share: float,
-    seed: Seeds,
-    hints: Hints,
-) -> Rotated | None:
-    shape = Shape(*matrix.shape)
-    earlier, used = hints.get(f"directions/{tensor.name}"), hints.get(f"rank/{tensor.name}")
-    if earlier is None or used is None:
-        rank, earlier, steps = int(8 + 120 * share**3), None, 3
-    else:
-        rank, steps = 3 * int(used) // 2 + 4, 1 if shape.size >= _LARGE_MATRIX else 2
-    rank = min(rank, shape.max_rank)
-    # A few random directions find what is orthogonal to all earlier ones.
-    start = starting_directions(earlier, rank, min(shape), seed)
-    found = leading(matrix.T if shape.is_tall else matrix, start, steps)
-    if found is None:
-        hints.pop(f"directions/{tensor.name}", None)
-        return None
-    hints[f"directions/{tensor.name}"] = found.directions[: max(1, rank - 2)]
-    return Rotated(matrix, energy, peak, found, _patch(tensor, shape, found.coefficients, hints))
-
-
-def _patch(tensor: Tensor, shape: Shape, coefficients: Vector, hints: Hints) -> int:
-    sides = patches.possible_sides(max(shape))
-    # The transform would smear values into an embedding's unused rows.
-    if not sides or (shape.is_tall and (tensor.by_row or not coefficients[0].all())):
-        return 1
-    scores = patches.likeness(coefficients[:4], sides)
-    earlier = hints.get(f"likeness/{tensor.name}", scores)
-    scores = hints[f"likeness/{tensor.name}"] = 0.9 * earlier + 0.1 * scores
-    return patches.best_side(scores, sides)
 
 
 def _search(

@@ -1,4 +1,4 @@
-"""Adds the values that a part stands for to a tensor. The compiled twin is in codec.c."""
+"""Adds the values that a part stands for to a tensor. The compiled twin is expand.c."""
 
 import math
 

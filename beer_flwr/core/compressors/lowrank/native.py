@@ -1,4 +1,4 @@
-"""Calls into the compiled twins. Each function here has a namesake in Python with the same bits."""
+"""Calls into the compiled twins."""
 
 import ctypes
 from collections.abc import Sequence
@@ -18,7 +18,14 @@ _SIGNATURES = {
     "lowrank_add": [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_double],
     "lowrank_add_factors": [c_void_p, c_int64, c_int64, c_void_p, c_double],
     "lowrank_measure": [c_void_p, c_int64, c_void_p],
-    "lowrank_quantize": [c_void_p, c_int64, c_int64, c_void_p, c_void_p, c_double, *[c_void_p] * 4],
+    "lowrank_quantize": [
+        c_void_p,
+        c_int64,
+        c_int64,
+        *[c_void_p] * 2,
+        *[c_double] * 2,
+        *[c_void_p] * 3,
+    ],
 }
 
 
@@ -68,7 +75,7 @@ def add_factors(matrix: Vector, factors: Factors, weight: float) -> bool:
 
 
 def _describe(part: Part) -> list[int]:
-    """The fields of `Part` in codec.c."""
+    """The fields of `Part` in common.h."""
     factors, direct = [0] * 5, [0] * 2
     if part.factors:
         gains, directions, coefficients, patch = part.factors

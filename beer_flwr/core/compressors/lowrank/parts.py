@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from beer_flwr.core.layout import Layout, Role
+from beer_flwr.core.layout import Array, Layout, Role
 
 Levels = NDArray[np.int16]
 Gains = NDArray[np.int32]
+Hints = dict[str, Array]  # what a sender remembers between rounds
 
 MAX_RANK = 128
 MAX_PATCH = 64
@@ -20,7 +21,7 @@ GAINS_PER_OCTAVE = 8
 
 
 class Shape(NamedTuple):
-    """A tensor seen as a matrix: its first axis by the rest. A vector is one row."""
+    """A tensor seen as a matrix: its first axis by the rest. A single column becomes a row."""
 
     rows: int
     columns: int
@@ -40,9 +41,12 @@ class Shape(NamedTuple):
 
 def shapes_of(layout: Layout) -> list[Shape]:
     """Of the trained tensors that have values."""
-    tensors = [tensor for tensor in layout.select(Role.TRAINED) if tensor.size]
-    rows = [tensor.shape[0] if len(tensor.shape) > 1 else 1 for tensor in tensors]
-    return [Shape(count, each.size // count) for count, each in zip(rows, tensors, strict=True)]
+    shapes = []
+    for tensor in layout.select(Role.TRAINED):
+        if tensor.size:
+            rows = tensor.shape[0] if math.prod(tensor.shape[1:]) > 1 else 1
+            shapes.append(Shape(rows, tensor.size // rows))
+    return shapes
 
 
 class Factors(NamedTuple):

@@ -8,8 +8,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from beer_flwr.core.compressors.lowrank.parts import MAX_PATCH, Levels
-from beer_flwr.core.layout import Array, Vector
+from beer_flwr.core.compressors.lowrank.parts import MAX_PATCH, Hints, Levels
+from beer_flwr.core.layout import Array, Tensor, Vector
 
 _ONE = 2**15  # the integer that stands for 1 in the basis
 _MIN_LIKENESS = 0.1
@@ -43,8 +43,9 @@ def transform(lines: Vector, side: int) -> Vector:
     if side <= 8:  # one product for a line is quicker than two for each small patch
         return (_whole_basis(side) @ lines.reshape(count, -1, area).mT).reshape(lines.shape)
     cosines = basis(side).astype(np.float32)
-    spectra = (cosines @ lines.reshape(-1, side, side) @ cosines.T).reshape(count, -1, area)
-    return np.ascontiguousarray(spectra.mT[:, _order(side)]).reshape(lines.shape)
+    across = (lines.reshape(-1, side) @ cosines.T).reshape(-1, side, side)
+    spectra = (cosines @ across).reshape(count, -1, area)
+    return spectra.mT.take(_order(side), axis=1).reshape(lines.shape)
 
 
 def restore(levels: Levels, side: int) -> NDArray[np.float64]:
@@ -54,18 +55,22 @@ def restore(levels: Levels, side: int) -> NDArray[np.float64]:
     return (basis(side).T @ spectra.reshape(-1, side, side) @ basis(side)).reshape(levels.shape)
 
 
-def possible_sides(length: int) -> list[int]:
-    return [side for side in range(2, MAX_PATCH + 1) if length % side**2 == 0]
-
-
-def likeness(lines: Vector, sides: list[int]) -> Vector:
-    """For each side, how much a value resembles the one below it in a patch of that side."""
-    flat = lines.ravel()
+def choose_side(tensor: Tensor, lines: Vector, hints: Hints) -> int:
+    """The side at which values most resemble those one row of a patch away, or else 1."""
+    sides = _possible_sides(lines.shape[1])
+    runs_over_rows = lines.shape[1] == tensor.shape[0]
+    # The transform would smear values into an embedding's unused rows.
+    if not sides or (runs_over_rows and (tensor.by_row or not lines[0].all())):
+        return 1
+    flat = lines[:4].ravel()
     products = [flat[side:] @ flat[:-side] * (1 - 1 / side) for side in sides]
-    scores: Vector = np.array(products, np.float32) / (flat @ flat)
-    return scores
+    scores = np.array(products) / (flat @ flat)
+    # Averaged, since a round's input lacks the smooth part that the last round has sent.
+    name = f"likeness/{tensor.name}"
+    scores = hints[name] = 0.9 * hints.get(name, scores) + 0.1 * scores
+    return sides[int(scores.argmax())] if scores.max() > _MIN_LIKENESS else 1
 
 
-def best_side(scores: Vector, sides: list[int]) -> int:
-    best = int(scores.argmax())
-    return sides[best] if scores[best] > _MIN_LIKENESS else 1
+@cache
+def _possible_sides(length: int) -> list[int]:
+    return [side for side in range(2, MAX_PATCH + 1) if length % side**2 == 0]

@@ -8,10 +8,10 @@
 
 #include "common.h"
 
-enum { BLOCK = 32, MAX_LEVEL = 32767 };
+enum { BLOCK = 32 };
 
 typedef struct {
-    float busy, rounding, price, level_bits, line_bits;
+    float busy, rounding, level_bits, line_bits;
     float thresholds[BLOCK + 1], block_bits[BLOCK + 1];
 } Rule;
 typedef struct { double dot, square, bits; } Sums;
@@ -80,17 +80,17 @@ KERNEL static void subtract(float *restrict line, const int16_t *restrict levels
     for (int64_t i = 0; i < length; i++) line[i] -= factor * levels[i];
 }
 
-static int nearest_gain(double scale) {
+static double nearest_scale(double scale) {
     int exponent;
     double fraction = frexp(scale, &exponent);
-    return 8 * exponent + (int)(16 * fraction + 0.5) - 16;
+    return ldexp((int)(16 * fraction + 0.5), exponent - 4);
 }
 
-/* `results` gets the energy kept by each line, and then the bits of each. */
+/* `results` gets the scale of each line, then the energy that each keeps, then the bits of each. */
 int64_t lowrank_quantize(const float *lines, int64_t count, int64_t length, const double *gram,
-                         const double *extra_bits, double step, const Rule *rule, int16_t *levels,
-                         int32_t *gains, double *results) {
-    double *kept = results, *bits = results + count;
+                         const double *extra_bits, double step, double price, const Rule *rule,
+                         int16_t *levels, double *results) {
+    double *scales = results, *kept = scales + count, *bits = kept + count;
     float *rest = gram ? malloc(length * sizeof *rest) : NULL;
     if (gram && !rest) return NO_MEMORY;
     for (int64_t k = 0; k < count; k++) {
@@ -99,16 +99,15 @@ int64_t lowrank_quantize(const float *lines, int64_t count, int64_t length, cons
         if (gram) line = memcpy(rest, line, length * sizeof *rest);
         for (int64_t j = 0; gram && j < k; j++)
             if (kept[j] && gram[k * count + j])
-                subtract(rest, levels + j * length, length, gram[k * count + j] * scale_of(gains[j]));
-        double grid = scale_of(nearest_gain(step / norm)) * weight;
+                subtract(rest, levels + j * length, length, gram[k * count + j] * scales[j]);
+        double grid = nearest_scale(step / norm) * weight;
         Sums sums = round_line(levels + k * length, line, length, step * norm, 1 / grid, rule);
-        gains[k] = 0, kept[k] = bits[k] = 0;
+        scales[k] = kept[k] = bits[k] = 0;
         if (!sums.square) continue;
-        int gain = nearest_gain(sums.dot / (sums.square * weight));
-        double scale = scale_of(gain), energy = scale * (2 * sums.dot - scale * weight * sums.square);
-        double cost = sums.bits + rule->line_bits;
-        if (extra_bits && energy <= rule->price * step * step * (cost + extra_bits[k])) continue;
-        gains[k] = gain, kept[k] = energy, bits[k] = cost + (extra_bits ? extra_bits[k] : 0);
+        double scale = nearest_scale(sums.dot / (sums.square * weight));
+        double energy = scale * (2 * sums.dot - scale * weight * sums.square);
+        double cost = sums.bits + rule->line_bits + (extra_bits ? extra_bits[k] : 0);
+        if (energy > price * step * step * cost) scales[k] = scale, kept[k] = energy, bits[k] = cost;
     }
     free(rest);
     return 0;

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from beer_flwr.core.compressors.lowrank import native
 from beer_flwr.core.compressors.lowrank.parts import (
     MAX_LEVEL,
-    Gains,
     Levels,
     nearest_gain,
     scale_of,
@@ -26,31 +25,24 @@ PRICE = 0.125
 BUSY = 0.5  # in steps. No smaller value gets a level
 
 _BLOCK = 32
-_ROUNDING = 0.4
+_ROUNDING = 0.4  # below a half, since the smaller of two levels costs fewer bits
 _LEVEL_BITS = 2.5  # for each doubling of a level
-_LINE_BITS = 8.0
+_LINE_BITS = 8.0  # for a gain and a flag
+_COUNTS = range(_BLOCK + 1)
 # The estimated bits of a block with so many levels other than zero: their number, places and signs.
-_BLOCK_BITS = np.array(
-    [math.log2(math.comb(_BLOCK, n)) + n + 2 * (n > 0) for n in range(_BLOCK + 1)], np.float32
-)
-# The dead zone in steps, by the number of busy values in the block. A lone level costs more bits.
-_THRESHOLDS = np.array(
-    [
-        0.5 + PRICE / 2 * max(0.5, 1 + math.log2((_BLOCK + 1) / (n + 1e-9) * 2 - 2 + 1e-9))
-        for n in range(_BLOCK + 1)
-    ],
-    np.float32,
-)
-_RULE = np.array(
-    [BUSY, _ROUNDING, PRICE, _LEVEL_BITS, _LINE_BITS, *_THRESHOLDS, *_BLOCK_BITS], np.float32
-)
+_BLOCK_BITS = np.array([math.log2(math.comb(_BLOCK, n)) + n + 2 * (n > 0) for n in _COUNTS], "f4")
+# The bits that a 1 costs more than a 0, by the number of busy values in its block. About every
+# second busy value gets a level.
+_PREMIUMS = np.array([max(0.5, 2 + math.log2((_BLOCK + 1) / max(n, 1) - 1)) for n in _COUNTS])
+_THRESHOLDS = (0.5 + PRICE / 2 * _PREMIUMS).astype(np.float32)  # the dead zone, in steps
+_RULE = np.array([BUSY, _ROUNDING, _LEVEL_BITS, _LINE_BITS, *_THRESHOLDS, *_BLOCK_BITS], np.float32)
 
 
 class Quantized(NamedTuple):
     """One entry or row for each line. One that keeps no energy is not to be sent."""
 
     levels: Levels
-    gains: Gains
+    scales: Doubles
     kept: Doubles
     bits: Doubles
 
@@ -66,38 +58,40 @@ def measure(values: Vector) -> tuple[float, float]:
 
 
 def quantize(
-    lines: Vector, step: float, extra_bits: Doubles | None = None, gram: Doubles | None = None
+    lines: Vector,
+    step: float,
+    price: float,
+    extra_bits: Doubles | None = None,
+    gram: Doubles | None = None,
 ) -> Quantized:
-    """With `extra_bits`, a line is dropped unless it pays for its own bits and those.
+    """A line is dropped unless it pays `price` for each of its own bits and its `extra_bits`.
 
     With `gram`, the lines are a matrix's products with directions that have this Gram matrix.
     Those need not be orthogonal: each line makes up for what the earlier ones have left.
     """
     count, length = lines.shape
-    levels, gains = np.empty(lines.shape, np.int16), np.zeros(count, np.int32)
-    results = np.zeros((2, count))
-    quantized = Quantized(levels, gains, results[0], results[1])
+    levels, results = np.empty(lines.shape, np.int16), np.zeros((3, count))
+    quantized = Quantized(levels, results[0], results[1], results[2])
     if native.is_built():
-        inputs = (lines, count, length, gram, extra_bits, step, _RULE)
-        native.call("quantize", *inputs, levels, gains, results)
+        inputs = (lines, count, length, gram, extra_bits, step, price, _RULE)
+        native.call("quantize", *inputs, levels, results)
         return quantized
     for k, line in enumerate(lines):
         weight = 1.0
         if gram is not None:
             weight = float(gram[k, k])
             for j in np.flatnonzero(quantized.kept[:k] * gram[k, :k]):
-                line = line - np.float32(gram[k, j] * scale_of(int(gains[j]))) * levels[j]
+                line = line - np.float32(gram[k, j] * quantized.scales[j]) * levels[j]
         norm = math.sqrt(weight)
         grid = scale_of(nearest_gain(step / norm)) * weight
         levels[k], dot, square, bits = _round_line(line, step * norm, 1 / grid)
         if not square:
             continue
-        gain = nearest_gain(dot / (square * weight))
-        scale = scale_of(gain)
+        scale = scale_of(nearest_gain(dot / (square * weight)))
         energy = scale * (2 * dot - scale * weight * square)
         bits = bits + _LINE_BITS + (0 if extra_bits is None else extra_bits[k])
-        if extra_bits is None or energy > PRICE * step * step * bits:
-            gains[k], results[:, k] = gain, (energy, bits)
+        if energy > price * step * step * bits:
+            results[:, k] = scale, energy, bits
     return quantized
 
 

@@ -28,7 +28,7 @@ from beer_flwr.errors import PayloadError
 _FIRST_GAIN = -64
 _DIRECT_OFFSET = 24  # a direct gain is about so far above those of products
 _RUN = 16
-_QUIET = 1024
+_QUIET = 4096
 _UNARY = 15
 _CLASSES = 24
 
@@ -36,7 +36,7 @@ _CLASSES = 24
 def write(shapes: Sequence[Shape], parts: Sequence[Part], limit: int) -> Array | None:
     """None if that takes more than `limit` bytes."""
     writer = Writer()
-    stream = _Stream(writer)
+    stream = Stream(writer)
     for shape, part in zip(shapes, parts, strict=True):
         stream.part(shape, part)
     content = writer.finish()
@@ -47,7 +47,7 @@ def write(shapes: Sequence[Shape], parts: Sequence[Part], limit: int) -> Array |
 
 def read(shapes: Sequence[Shape], payload: Array) -> Iterator[Part]:
     reader = Reader(payload.tobytes())
-    stream = _Stream(reader)
+    stream = Stream(reader)
     for shape in shapes:
         yield stream.part(shape, Part())
     reader.finish()
@@ -74,7 +74,7 @@ class _LevelContexts:
         self.sign = [Context(seen=32) for _ in range(3)]
 
 
-class _Stream:
+class Stream:
     """Each method takes what to write, which a reader ignores, and returns what is there."""
 
     def __init__(self, coder: Coder) -> None:
@@ -92,6 +92,7 @@ class _Stream:
             return Part(factors)
         gain, levels = part.direct or (0, None)
         gain = self._gain(gain, _DIRECT_OFFSET)
+        # No column of a vector comes twice, so one sum that stays zero serves for them all.
         sums = [0] * (shape.columns if shape.rows > 1 else 1)
         return Part(factors, Direct(gain, self._levels(self._direct, levels, shape.size, sums)))
 
@@ -151,7 +152,8 @@ class _Stream:
                 size += 1
             recent += (size << 12) - (recent >> 4)
             if size:
-                sums[column] = min(sums[column] + size, 60000)
+                if len(sums) > 1:
+                    sums[column] = min(sums[column] + size, 60000)
                 if size == _UNARY:
                     size += self._coder.number(self._escapes, abs(level) - _UNARY)
                 if size > MAX_LEVEL:
