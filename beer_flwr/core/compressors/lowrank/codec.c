@@ -157,7 +157,8 @@ INLINE void code_levels(Stream *s, int writing, int kind, int16_t *levels, int64
 
 INLINE int code_gain(Stream *s, int writing, int gain) {
     int change = gain - s->gain;
-    int number = code_number(&s->coder, writing, s->gains, change < 0 ? ~change * 2 + 1 : change * 2);
+    int folded = change < 0 ? ~change * 2 + 1 : change * 2;
+    int number = code_number(&s->coder, writing, s->gains, folded);
     s->gain += number % 2 ? ~(number / 2) : number / 2;
     return s->gain;
 }
@@ -173,7 +174,8 @@ INLINE int64_t max_rank(Shape shape) {
 INLINE void code_factors(Stream *s, int writing, Shape shape, Part *part, uint16_t *sums) {
     Coder *c = &s->coder;
     int64_t shorter = least(shape.rows, shape.columns), longer = most(shape.rows, shape.columns), k;
-    for (k = 0; k < max_rank(shape) && code_bit(c, writing, s->more + (k > 0), k < part->rank); k++) {
+    for (k = 0; k < max_rank(shape); k++) {
+        if (!code_bit(c, writing, s->more + (k > 0), k < part->rank)) break;
         if (k == 0) {
             memset(sums, 0, (shorter + longer) * sizeof *sums);
             part->patch = 1 + code_number(c, writing, s->patch, part->patch - 1);
@@ -253,7 +255,8 @@ int64_t lowrank_add(float *total, const Shape *shapes, int64_t count, uint8_t *b
                      .coefficients = (uintptr_t)coefficients, .levels = (uintptr_t)levels};
         code_factors(&s, 0, shape, &part, sums);
         if (c->invalid) break;
-        if (part.rank) result = lowrank_add_factors(total, shape.rows, shape.columns, &part, weight);
+        if (part.rank)
+            result = lowrank_add_factors(total, shape.rows, shape.columns, &part, weight);
         if (!result && code_direct(&s, 0, shape, &part, sums))
             result = lowrank_add_direct(total, shape.rows * shape.columns, &part, weight);
         total += shape.rows * shape.columns;

@@ -80,7 +80,8 @@ KERNEL static double to_integers(float *directions, float *coefficients, const d
     int exponent;
     frexp(bound, &exponent);
     double inverse = ldexp(1, 24 - exponent);
-    for (int64_t i = 0; i < part->rank * longer; i++) coefficients[i] = (int32_t)(lines[i] * inverse);
+    for (int64_t i = 0; i < part->rank * longer; i++)
+        coefficients[i] = (int32_t)(lines[i] * inverse);
     return 1 / inverse;
 }
 
@@ -137,7 +138,8 @@ int64_t lowrank_add_factors(float *total, int64_t rows, int64_t columns, const P
     int64_t shorter = least(rows, columns), longer = most(rows, columns), rank = part->rank;
     double *lines = malloc(rank * (longer * sizeof(double) + (longer + shorter) * sizeof(float)));
     if (!lines) return NO_MEMORY;
-    float *coefficients = (float *)(lines + rank * longer), *directions = coefficients + rank * longer;
+    float *coefficients = (float *)(lines + rank * longer);
+    float *directions = coefficients + rank * longer;
     expand(lines, part, longer);
     float scale = weight * to_integers(directions, coefficients, lines, part, shorter, longer);
     float *left = rows > columns ? coefficients : directions;

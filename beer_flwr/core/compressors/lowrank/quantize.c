@@ -71,7 +71,8 @@ KERNEL static Sums round_line(int16_t *levels, const float *values, int64_t leng
         if (at + BLOCK <= length) memcpy(levels + at, block, sizeof block);
         else memcpy(levels + at, block, (length - at) * sizeof *levels);
     }
-    for (int count = 0; count <= BLOCK; count++) bits += blocks[count] * (double)rule->block_bits[count];
+    for (int count = 0; count <= BLOCK; count++)
+        bits += blocks[count] * (double)rule->block_bits[count];
     return (Sums){across(dots), across(squares), bits + octaves * (double)rule->level_bits};
 }
 
@@ -107,7 +108,8 @@ int64_t lowrank_quantize(const float *lines, int64_t count, int64_t length, cons
         double scale = nearest_scale(sums.dot / (sums.square * weight));
         double energy = scale * (2 * sums.dot - scale * weight * sums.square);
         double cost = sums.bits + rule->line_bits + (extra_bits ? extra_bits[k] : 0);
-        if (energy > price * step * step * cost) scales[k] = scale, kept[k] = energy, bits[k] = cost;
+        if (energy > price * step * step * cost)
+            scales[k] = scale, kept[k] = energy, bits[k] = cost;
     }
     free(rest);
     return 0;
