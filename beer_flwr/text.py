@@ -17,3 +17,12 @@ def some(names: Iterable[str], most: int = 8) -> str:
     listed = list(names)
     more = f" and {len(listed) - most:,} more" if listed[most:] else ""
     return ", ".join(listed[:most]) + more
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def plain(text: str) -> str:
+    """With control characters spelled out, so that a terminal obeys none. Lines and tabs stay."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

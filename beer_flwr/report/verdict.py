@@ -1,0 +1,207 @@
+"""How a run ended: whether its nodes agreed, whether it learned, and what it moved.
+
+    verdict = judge(
+        traffic(sent, received, rounds=3, values=parameters + buffers),
+        agreement(drifts, own_metrics, final_metrics),
+        learning(losses, local_steps=APP_STEPS, first=initial_metrics, last=metrics),
+    )
+    print(*verdict.lines, sep="\\n")
+
+Leave out whatever is not known. A finding that cannot be made is None, and says so.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median, pstdev
+
+from pydantic import BaseModel
+
+from beer_flwr.core.step.settings import MAX_MESH_NODES
+from beer_flwr.report.metrics import ranking_metric, worst_end
+from beer_flwr.report.rows import Metrics
+from beer_flwr.text import counted, plain, size
+
+APP_STEPS = 1000  # stands for the local steps of a Flower app, which nobody counts
+
+_CLOSE, _FAR = 0.01, 0.2  # drifts. Between them, only the metrics can tell
+_CLEARLY, _SLIGHTLY = 0.1, 0.01  # gains of a metric
+_UNCHANGED = 1e-3
+_BLOWN_UP = 5  # times the first loss
+_MIX_FASTER = (
+    f"Use a graph that mixes faster, such as fleet.topology = 'auto' (the mesh up to "
+    f"{MAX_MESH_NODES} nodes, and 'regular:4' above) or 'regular:8', "
+    "or lower the learning rate and train for more rounds."
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    holds: bool | None
+    text: str
+
+
+@dataclass(frozen=True)
+class Traffic:
+    sent: float
+    received: float
+    fedavg: float
+    text: str
+
+
+class Verdict(BaseModel):
+    agreed: bool | None
+    learned: bool | None
+    bytes_sent: int  # by one node, closing included
+    bytes_received: int
+    fedavg_bytes: int  # in each direction
+    findings: list[str]
+    warnings: list[str]  # each says what to change
+
+    @property
+    def lines(self) -> list[str]:
+        return [*self.findings, *(f"Warning: {warning}" for warning in self.warnings)]
+
+
+def judge(moved: Traffic, agreed: Finding, learned: Finding, *others: Finding) -> Verdict:
+    findings = [learned, *others, agreed]
+    return Verdict(
+        agreed=agreed.holds,
+        learned=learned.holds,
+        bytes_sent=round(moved.sent),
+        bytes_received=round(moved.received),
+        fedavg_bytes=round(moved.fedavg),
+        findings=[moved.text, *(each.text for each in findings if each.holds is not False)],
+        warnings=[each.text for each in findings if each.holds is False],
+    )
+
+
+def traffic(
+    sent: float, received: float, *, rounds: int, values: int, who: str = "A node"
+) -> Traffic:
+    """One node's bytes in all. FedAvg moves the model's `values` up and down in each round."""
+    fedavg = 4 * values * rounds
+
+    def beside(count: float) -> str:
+        if not count:
+            return "nothing"
+        times = max(fedavg / count, count / fedavg)
+        if times < 1.05:
+            return f"{size(count)} (about as much as FedAvg)"
+        digits = int(times < 10)
+        return f"{size(count)} ({times:,.{digits}f} times {'less' if count < fedavg else 'more'})"
+
+    text = (
+        f"{who} sent {beside(sent)} and received {beside(received)} in all, where FedAvg moves "
+        f"{size(fedavg)} each way in {counted(rounds, 'round')}."
+    )
+    return Traffic(sent, received, fedavg, text)
+
+
+def agreement(
+    drifts: Sequence[float] = (),
+    own: Sequence[Metrics] = (),
+    final: Sequence[Metrics] = (),
+    *,
+    closed: bool = True,
+) -> Finding:
+    """Without `drifts`, the nodes held one model all along, as on the mesh.
+
+    A drift is how far a node's own model was from the final one, over that one's norm. `own` and
+    `final` have each node's metrics of those two models, so nodes may test on different data.
+    """
+    if not drifts:
+        return Finding(True, "The nodes agree: all hold the same model.")
+    drift, when = max(drifts), " before closing" * closed
+    facts = f"their own models were up to {_percent(drift)} from the mean model"
+    apart = not drift < _FAR
+    pairs = [(a, b) for a, b in zip(own, final, strict=False) if a and b]
+    if metric := ranking_metric(k for k in (pairs[0][0] if pairs else ()) if k in pairs[0][1]):
+        values = [(a[metric], b[metric]) for a, b in pairs if metric in a and metric in b]
+        gap = median(abs(_gain(metric, a, b, floor=_UNCHANGED)) for a, b in values)
+        apart = drift > _CLOSE and not gap < (_CLEARLY if worst_end(metric) == "lowest" else 0.5)
+        theirs, mean = [a for a, _ in values], fmean(b for _, b in values)
+        facts += f", with {plain(metric)} {min(theirs):.4g} to {max(theirs):.4g} against {mean:.4g}"
+    if apart:
+        return Finding(False, f"The nodes disagreed{when}: {facts}. {_MIX_FASTER}")
+    return Finding(True, f"The nodes agreed{when}: {facts}.")
+
+
+def own_agreement(drift: float | None, *, one_model: bool) -> Finding:
+    """What one device knows. With `one_model`, the run was on the mesh, or has closed."""
+    if drift is None:
+        if one_model:
+            return Finding(True, "It holds the fleet's final model.")
+        return Finding(None, "The run has no closing, so other nodes may hold other models.")
+    facts = f"before closing, its own model was {_percent(drift)} from the final one"
+    if drift < _FAR:
+        return Finding(True, f"It agreed with the fleet: {facts}.")
+    return Finding(False, f"The nodes disagreed: {facts}. {_MIX_FASTER}")
+
+
+def learning(
+    losses: Sequence[float] = (),
+    *,
+    local_steps: int = 1,
+    first: Metrics | None = None,
+    last: Metrics | None = None,
+    lr: str = "the learning rate",
+    alone: bool = False,
+) -> Finding:
+    """`losses` are the rounds' means over the nodes, or with `alone` those of a single device.
+
+    `first` and `last` are the metrics of the initial and the final model. They are needed only
+    where the losses do not show that the run learned. `lr` names the setting for the user.
+    """
+    facts, fell, flat, blew_up = "", False, False, False
+    if losses[1:] and any(losses):
+        start, tenth = losses[0], math.ceil(len(losses) / 10)
+        end, noise = fmean(losses[-tenth:]), pstdev(losses[-tenth:])
+        least = _UNCHANGED * abs(start)
+        changes = [
+            (start - end) / (3 * noise + least or 1),
+            (fmean(losses[:tenth]) - end) / (4 * noise / tenth**0.5 + least or 1),
+        ]
+        # A round's loss is a mean along its local steps, which may each have left little of it.
+        blew_up = 0 < _BLOWN_UP * local_steps * start < max(losses) and not end < start / 2
+        fell, flat = changes[0] > 1 or (changes[1] > 1 and end < start), max(map(abs, changes)) < 1
+        peak = f" up to {max(losses):.3g} and then" * (blew_up and max(losses) > 2 * end)
+        facts = f"its training loss went from {start:.3g}{peak} to {end:.3g}"
+    subject = "The run" if not alone else "It"
+    if fell and not blew_up:
+        return Finding(True, f"{subject} learned: {facts}.")
+
+    # A node's own loss need not fall on the way to the fleet's optimum, nor need their mean
+    # when it is taken along local steps.
+    failed = not alone and bool(facts) and (blew_up or flat or local_steps == 1)
+    if first and last and (metric := ranking_metric(key for key in last if key in first)):
+        moved = f"its {plain(metric)} went from {first[metric]:.4g} to {last[metric]:.4g}"
+        enough = _CLEARLY if blew_up or worst_end(metric) == "lowest" else _SLIGHTLY
+        gain = _gain(metric, first[metric], last[metric])
+        if gain > enough:
+            return Finding(True, f"{subject} learned: {moved}.")
+        failed = failed or not (alone or gain > _UNCHANGED)
+        facts = f"{facts}, and {moved}" if facts else moved
+    if failed:
+        advice = f"Check the gradients, and try other values of {lr} or more rounds."
+        if blew_up or (losses[1:] and not flat):
+            advice = f"Lower {lr}."
+        return Finding(False, f"The run has not learned: {facts}. {advice}")
+    reason = f"{facts}, and a node's own loss need not fall where the nodes' data differ"
+    return Finding(
+        None, f"Whether the run learned is not known: {reason if facts else 'it has no losses'}."
+    )
+
+
+def _gain(metric: str, before: float, after: float, floor: float = 0) -> float:
+    """As a share of the larger value. For a score from 0 to 1, of what was left to gain."""
+    change = after - before if worst_end(metric) == "lowest" else before - after
+    if abs(change) <= floor:
+        return 0.0
+    if worst_end(metric) == "lowest" and 0 <= before <= 1 and 0 <= after <= 1:
+        return change if floor else change / (1 - min(before, after))
+    return change / max(abs(before), abs(after))
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.995 else f"{100 * share:,.0f}%"
