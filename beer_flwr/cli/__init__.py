@@ -7,6 +7,7 @@ import typer
 
 from beer_flwr.cli import admin, compare, conformance, deploy, report, simulate
 from beer_flwr.errors import BeerError
+from beer_flwr.text import plain
 
 typer.core.HAS_RICH = False  # or typer 0.20 escapes the brackets in plain help, as in `\[required]`
 
@@ -54,5 +55,5 @@ def main() -> None:
     try:
         app(prog_name="beer")
     except BeerError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(plain(f"error: {error}"), file=sys.stderr)
         sys.exit(error.exit_code)
