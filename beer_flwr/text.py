@@ -1,7 +1,7 @@
 """Numbers and names in words, the same in logs, tables and reports."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from rich.filesize import decimal
 
@@ -26,3 +26,11 @@ def counted(number: int, noun: str) -> str:
 def plain(text: str) -> str:
     """With control characters spelled out, so that a terminal obeys none. Lines and tabs stay."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def assignments(settings: Mapping[str, object]) -> str:
+    """By the keys of a fleet file."""
+    return ", ".join(
+        f"{key.replace('_', '-')} = {f'{value:.4g}' if isinstance(value, float) else value}"
+        for key, value in settings.items()
+    )

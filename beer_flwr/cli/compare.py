@@ -57,7 +57,11 @@ def compare(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     goal = Goal.parse(best) if best else None
     if algorithms is None:
-        algorithms = load_fleet(fleet_file, for_all(overrides or [])).training.algorithm
+        fleet = load_fleet(fleet_file, for_all(overrides or []))
+        # With "auto", each line gets the algorithm that suits its own graph.
+        options = [*(overrides or []), *(vary or []), *(tune or [])]
+        follows = "algorithm" in fleet.automatic and for_all(options) == options
+        algorithms = "auto" if follows else fleet.training.algorithm
         assert algorithms
     study = Study(
         fleet_file,

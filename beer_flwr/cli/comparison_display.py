@@ -7,7 +7,7 @@ from beer_flwr.cli.common import console
 from beer_flwr.cli.display import LiveProgress
 from beer_flwr.report.run_folder import REPORT_FILE, RunFolder
 from beer_flwr.simulate.compare import Results, StudyObserver, Trial
-from beer_flwr.text import size
+from beer_flwr.text import plain, size
 
 
 class StudyProgress(LiveProgress, StudyObserver):
@@ -24,7 +24,7 @@ def show_results(outcome: Results, folder: RunFolder) -> None:
     tuned = [*dict.fromkeys(key for trial in trials for key in trial.tuned)]
     keys = [*dict.fromkeys(key for trial in trials for key in trial.metrics)]
     headers = [*tuned, *(keys or ["training loss"]), "sent a node", "received"]
-    columns = [Column(header, justify="right", overflow="fold") for header in headers]
+    columns = [Column(plain(header), justify="right", overflow="fold") for header in headers]
     table = Table(Column("run", overflow="fold"), *columns, box=box.SIMPLE_HEAD)
     for result, trial in zip(outcome.results, trials, strict=True):
         table.add_row(
@@ -33,7 +33,10 @@ def show_results(outcome: Results, folder: RunFolder) -> None:
     out = console()
     out.print(table)
     out.print(
-        *outcome.notes, f"The report is {folder.path / REPORT_FILE}", sep="\n", soft_wrap=True
+        *map(plain, outcome.notes),
+        f"The report is {folder.path / REPORT_FILE}",
+        sep="\n",
+        soft_wrap=True,
     )
 
 

@@ -4,13 +4,18 @@ import os
 import shlex
 import signal
 import sys
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from beer_flwr.cli.common import Insecure, Overrides, State, quiet_grpc, start_logging
 from beer_flwr.errors import Terminated
+
+if TYPE_CHECKING:
+    from beer_flwr.fleet.config import Fleet
+    from beer_flwr.fleet.provision import Provisioned
 
 BundlePath = Annotated[Path, typer.Argument(help="A folder that `beer init` wrote.")]
 
@@ -39,6 +44,7 @@ def init(
         relay = shlex.quote(str(bundle_path(out, "relay", "relay-0")))
         node = shlex.quote(str(bundle_path(out, "node", fleet.names[0])))
         print(f"Wrote {len(result.created)} bundles to {out}, for run {result.run}.")
+        print(_route(fleet, result))
         if local := [*filter(is_loopback, fleet.file.fleet.relays)]:
             print(
                 f"Only its own machine can reach a relay at {local[0]}. For devices elsewhere, "
@@ -50,6 +56,7 @@ def init(
         print(f"  beer relay {relay}\n  beer client {node}\n  beer status {admin}")
         return
     print(f"Run {result.run} {'is new' if result.new_run else 'goes on (--new-run starts over)'}.")
+    print(_route(fleet, result))
     for label, names in (
         ("New, to copy to their machines", result.created),
         ("Changed, to copy again", result.updated),
@@ -60,6 +67,25 @@ def init(
             print(f"{label}: {', '.join(names)}")
     if result.plan_changed:
         print(f"Running relays learn of this from: beer apply {admin}")
+
+
+def _route(fleet: "Fleet", result: "Provisioned") -> str:
+    """The algorithm and graph of the plan, which in a stored run may not be today's "auto"."""
+    from beer_flwr.text import assignments
+    from beer_flwr.wire.codec import decode_training
+
+    training, listed = decode_training(result.plan.training), "the listed edges"
+    planned = {"algorithm": training.algorithm, "topology": result.plan.topology or listed}
+    fresh = {"algorithm": fleet.training.algorithm, "topology": fleet.graph or listed}
+    kept = {key: value for key, value in planned.items() if value != fresh[key]}
+    for key, value in asdict(training).items():
+        if key not in planned and value != getattr(fleet.training, key):
+            kept[key] = value
+    text = f"The run has {assignments(planned)}."
+    if kept:
+        text += f" For 'auto' it keeps what it began with: {assignments(kept)}."
+        text += " --new-run would choose afresh."
+    return text
 
 
 def relay(

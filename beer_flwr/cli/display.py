@@ -1,8 +1,9 @@
 """What a simulation shows in the terminal."""
 
+import re
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -11,22 +12,25 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
 from beer_flwr.cli.common import console
+from beer_flwr.core.step.settings import ALGORITHMS, MESH
 from beer_flwr.errors import BeerError
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.report.rows import Metrics
+from beer_flwr.report.rows import Metrics, Start
 from beer_flwr.report.run_folder import METRICS_FILE, REPORT_FILE, RunFolder, Summary
-from beer_flwr.simulate.loss_watch import LossWatch
 from beer_flwr.simulate.observer import Observer
-from beer_flwr.text import size
+from beer_flwr.text import assignments, counted, plain, size
 
 _MAX_ROWS = 16
 _PLAIN_LINE_SECONDS = 5
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")  # Flower's log has them, even in a pipe
 
 
 class LiveProgress(Observer):
     """A bar on a terminal, and a line every few seconds anywhere else."""
 
-    def __init__(self) -> None:
+    def __init__(self, automatic: Sequence[str] = ()) -> None:
+        """`automatic` are the keys whose values it shows when the run starts."""
+        self._automatic = automatic
         self._console = console(stderr=True)
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
@@ -39,7 +43,6 @@ class LiveProgress(Observer):
         )
         self._task = self._bar.add_task("starting", total=None)
         self._printed_at = 0.0
-        self.losses = LossWatch()
 
     def __enter__(self) -> "LiveProgress":
         if self._console.is_terminal:
@@ -50,9 +53,13 @@ class LiveProgress(Observer):
         if self._console.is_terminal:
             self._bar.stop()
 
+    def started(self, start: Start) -> None:
+        became = {key: start.settings[key] for key in self._automatic if key in start.settings}
+        became.pop("consensus_rounds", None)  # it only turns closing off
+        if became:
+            self._console.print(f"auto: {assignments(became)}", soft_wrap=True)
+
     def round_done(self, round_: int, last_round: int, loss: float | None, sent: float) -> None:
-        if loss is not None:
-            self.losses.add(round_, loss)
         state = "closing" if loss is None else f"loss {loss:<#7.4g}"
         text = f"round {round_}/{last_round}  {state}  {size(sent)} sent a node"
         self._bar.update(self._task, description=text, completed=round_, total=last_round)
@@ -62,22 +69,25 @@ class LiveProgress(Observer):
             self._console.print(text + (f"  {left:.0f} s left" if left else ""))
 
     def printed(self, who: str, line: str) -> None:
-        self._console.print(f"[{who}] {line}", soft_wrap=True)
+        self._console.print(plain(f"[{who}] {_COLOURS.sub('', line)}"), soft_wrap=True)
 
 
 def show_fleet(fleet: Fleet) -> None:
-    graph, training = fleet.graph, fleet.training
-    nodes = "1 node" if len(fleet.names) == 1 else f"{len(fleet.names):,} nodes"
+    algorithm = fleet.training.algorithm or ""
+    where = f"{fleet.graph or 'edge list'} (spectral gap {fleet.topology.spectrum.gap:.3g})"
+    if algorithm == MESH or ALGORITHMS[algorithm].server:
+        where = "all hear each other" if algorithm == MESH else "with a server"
+    nodes, rounds = counted(len(fleet.names), "node"), counted(fleet.training.rounds, "round")
     console(stderr=True).print(
-        f"{fleet.file.task.use}: {nodes}, {graph or 'edge list'} "
-        f"(spectral gap {fleet.topology.spectrum.gap:.3g}), {training.algorithm}, "
-        f"{training.rounds:,} rounds"
+        plain(f"{fleet.file.task.use}: {nodes}, {where}, {algorithm}, {rounds}")
     )
 
 
 def show_result(summary: Summary, folder: RunFolder) -> None:
     keys = list(summary.metrics)
-    headers = [Column(header, justify="right") for header in [*keys, "sent", "received"]]
+    headers = [
+        Column(header, justify="right") for header in [*map(plain, keys), "sent", "received"]
+    ]
     table = Table("node", *headers, box=box.SIMPLE_HEAD)
 
     def cells(metrics: Metrics) -> list[str]:
@@ -98,11 +108,11 @@ def show_result(summary: Summary, folder: RunFolder) -> None:
     out = console()
     out.print(table)
     out.print(
-        f"{summary.rounds:,} rounds and {summary.consensus_rounds:,} closing rounds "
-        f"in {summary.seconds:.1f} s, with {summary.settings['compressor']}: "
-        f"{bits:.2f} bits per parameter per round.",
-        f"The nodes' models differ from their mean by {summary.disagreement:.1e} of its norm.",
+        f"{counted(summary.rounds, 'round')}{' and closing' * bool(summary.consensus_rounds)} "
+        f"took {summary.seconds:.1f} s. With {summary.settings['compressor']}, training sent "
+        f"{bits:.3g} bits per parameter per round.",
         f"The run is in {folder.path}, and its report is {folder.path / REPORT_FILE}",
+        *(summary.verdict.lines if summary.verdict else []),
         sep="\n",
         soft_wrap=True,
     )

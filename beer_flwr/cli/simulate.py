@@ -1,7 +1,6 @@
 """`beer simulate`."""
 
 import signal
-import sys
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
@@ -68,8 +67,6 @@ def simulate(
 
     folder = RunFolder.create(out)
     show_fleet(fleet)
-    with reporting(folder), LiveProgress() as progress:
+    with reporting(folder), LiveProgress(fleet.automatic) as progress:
         summary = run(fleet, folder, progress)
     show_result(summary, folder)
-    if doubt := progress.losses.doubt(summary.settings["lr"]):
-        print(f"warning: {doubt}", file=sys.stderr)

@@ -3,14 +3,20 @@
 import logging
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from beer_flwr.core.layout import Array, Layout
+from beer_flwr.core.layout import Array, Layout, Role
+from beer_flwr.errors import BeerError
 from beer_flwr.fleet.storage import require_writable
 from beer_flwr.net.client import Client, Progress
+from beer_flwr.report import verdict
 from beer_flwr.report.device_log import DeviceLog
-from beer_flwr.report.rows import Metrics, Start
+from beer_flwr.report.history import History
+from beer_flwr.report.rows import Metrics, Start, Step
 from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary
+from beer_flwr.report.verdict import Verdict
+from beer_flwr.text import assignments, plain
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +33,9 @@ class Results:
         self._state, self._out = state, out
         self._record = DeviceLog(client.name)
         self._started_at = self._stepped_at = self._logged_at = time.monotonic()
+        self._has_stepped = False
+        self._earlier_bytes = (0, 0)  # sent and received in this run, before this process
+        self._verdict: Verdict | None = None
 
     @property
     def folder(self) -> RunFolder:
@@ -46,12 +55,19 @@ class Results:
             settings={"node": client.name, **recipe.settings()},
         )
         self._record.start(self.folder, start)
+        if steps := self._steps():
+            self._earlier_bytes = (
+                round(max(step.bytes_sent for step in steps)),
+                round(max(step.bytes_received for step in steps)),
+            )
+        where = "the mesh (beer-mesh)" if recipe.mesh else "a graph"
+        log.info("%s trains on %s, with %s", client.name, where, assignments(recipe.settings()))
 
     def cut_short(self, error: BaseException) -> None:
         self._record.end(error)
 
     def stepped(self, progress: Progress) -> None:
-        self._stepped_at = time.monotonic()
+        self._stepped_at, self._has_stepped = time.monotonic(), True
         self._record.step(
             progress.round,
             progress.loss,
@@ -76,29 +92,62 @@ class Results:
         self.folder.write_model(tensors)
 
     def write_summary(self, metrics: Metrics) -> Summary:
-        client, progress = self._client, self._client.progress()
-        own = NodeSummary(
-            name=client.name,
-            metrics=metrics,
-            bytes_sent=progress.bytes_sent,
-            bytes_received=progress.bytes_received,
-            closing_bytes_sent=progress.closing_bytes_sent,
-            drift=progress.drift,
-        )
-        summary = Summary(
-            run=client.run,
-            rounds=client.recipe.rounds,
-            consensus_rounds=client.recipe.closes,
-            seconds=self._stepped_at - self._started_at,
-            metrics=metrics,
-            nodes=[own],
-            parameters=self._layout.size(),
-        )
+        """A node that was started again after the end keeps the figures that it had."""
+        summary = None if self._has_stepped else self.folder.summary_of(self._client.run)
+        if summary:
+            summary.metrics = summary.nodes[0].metrics = metrics or summary.metrics
+        summary = summary or self._summary(metrics)
+        self._verdict = summary.verdict
         self.folder.write_summary(summary)
         return summary
 
     def announce(self, metrics: Metrics) -> None:
         self._record.end(metrics)
-        listed = "".join(f", {key} {value:.4g}" for key, value in metrics.items())
+        listed = "".join(f", {plain(key)} {value:.4g}" for key, value in metrics.items())
         path = self.folder.model_path()
         log.info("%s has finished%s. Its model is %s", self._client.name, listed, path)
+        if self._verdict:
+            for finding in self._verdict.findings:
+                log.info("%s", finding)
+            for warning in self._verdict.warnings:
+                log.warning("%s", warning)
+
+    def _summary(self, metrics: Metrics) -> Summary:
+        client, progress, recipe = self._client, self._client.progress(), self._client.recipe
+        own = NodeSummary(
+            name=client.name,
+            metrics=metrics,
+            bytes_sent=self._earlier_bytes[0] + progress.bytes_sent,
+            bytes_received=self._earlier_bytes[1] + progress.bytes_received,
+            closing_bytes_sent=progress.closing_bytes_sent,
+            drift=progress.drift,
+        )
+        self._record.flush()
+        losses = [step.loss for step in self._steps() if step.loss is not None]
+        values = self._layout.size() + self._layout.size(Role.BUFFER)
+        moved = verdict.traffic(
+            own.bytes_sent, own.bytes_received, rounds=recipe.rounds, values=values, who=own.name
+        )
+        one_model = recipe.mesh or recipe.closes or not progress.neighbours
+        return Summary(
+            run=client.run,
+            rounds=recipe.rounds,
+            consensus_rounds=recipe.closes,
+            seconds=self._stepped_at - self._started_at,
+            metrics=metrics,
+            nodes=[own],
+            parameters=self._layout.size(),
+            settings=recipe.settings(),
+            verdict=verdict.judge(
+                moved,
+                verdict.own_agreement(own.drift, one_model=one_model),
+                verdict.learning(losses, local_steps=recipe.local_steps, alone=True),
+            ),
+        )
+
+    def _steps(self) -> list[Step]:
+        """This run's rounds on record, across restarts. The record is not needed to train."""
+        with suppress(BeerError):
+            history = History.load(self.folder.path)
+            return history.steps if history.start.run == self._client.run else []
+        return []

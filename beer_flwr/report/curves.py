@@ -70,7 +70,7 @@ def of_end(end: str, metric: str) -> Curve:
 
 
 def of_error(term: str) -> Curve:
-    """In training. The closing rounds would add ten powers of ten that hide the rest."""
+    """In training. Closing would add ten powers of ten that hide the rest."""
     return lambda history: {
         row.round: getattr(row, term) for row in history.errors if row.round <= history.start.rounds
     }

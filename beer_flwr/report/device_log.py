@@ -43,6 +43,11 @@ class DeviceLog:
             if faults:
                 self._metrics.add(*faults)
 
+    def flush(self) -> None:
+        if self._metrics:
+            with self._writing():
+                self._metrics.add()
+
     def end(self, result: Metrics | BaseException) -> None:
         metrics, self._metrics = self._metrics, None
         if not metrics:

@@ -74,6 +74,12 @@ class History:
         """The last one that was recorded."""
         return self.steps[-1].round if self.steps else 0
 
+    @property
+    def before_closing(self) -> Evaluation | None:
+        """The last evaluation in which the nodes had models of their own."""
+        trained = [row for row in self.evaluations if row.round == self.start.rounds]
+        return next(reversed(trained or self.evaluations), None)
+
     def along(self, axis: Axis, rounds: ArrayLike) -> NDArray[np.float64]:
         """These rounds as positions on an axis: themselves, or a node's mean bytes by then."""
         if axis == "round":

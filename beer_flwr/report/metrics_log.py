@@ -38,6 +38,7 @@ class MetricsLog:
         self._round = start.round
         self._bytes: tuple[float, float] | None = None  # None once they are in a row
         self._loss_sum, self._losses = 0.0, 0
+        self.losses: list[float] = []  # of single rounds: the first, and others evenly spread
         self._rows: list[Row] = []
         self._written_at = 0.0
         self.add(start)
@@ -54,6 +55,8 @@ class MetricsLog:
         if loss is not None:
             self._loss_sum += loss
             self._losses += 1
+            if round_ % self._stride == 0 or not self.losses:
+                self.losses.append(loss)
         # The early rounds are kept more densely: a run that diverges may have no others.
         stride = min(self._stride, 1 << max(0, round_.bit_length() - 6))
         if round_ % stride == 0 or round_ in (self._start.rounds, self._last_round):

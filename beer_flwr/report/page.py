@@ -9,6 +9,7 @@ from typing import Literal
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic import BaseModel, Field, TypeAdapter
 
+from beer_flwr.core.step.settings import MESH
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.storage import read_text, write_atomically, write_json
 from beer_flwr.report import curves, tables
@@ -34,6 +35,7 @@ _TEMPLATES.globals |= {
     "inline_svg": inline_svg,
     "style_of": style_of,
     "draw_graph": draw_graph,
+    "MESH": MESH,
     "first_colour": COLOURS[0],
 }
 
@@ -107,7 +109,11 @@ def _write_comparison(folder: Path, record: Comparison) -> Path:
     if not runs:
         raise ConfigError(f"{folder / COMPARISON_FILE} names no run's folder.")
     starts = [repeats[0].start for repeats in runs.values()]
-    graphs = {(s.nodes, str(s.settings.get("topology"))): s for s in starts if s.graph}
+    graphs = {
+        (s.nodes, str(s.settings.get("topology")), s.settings.get("algorithm") == MESH): s
+        for s in starts
+        if s.graph
+    }
     return _write(
         folder,
         "comparison.html",

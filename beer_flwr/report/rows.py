@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, model_validator
 
+from beer_flwr.core.step.settings import MESH
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.schema import MAX_NODES
 
@@ -23,7 +24,7 @@ class Graph(BaseModel):
     edge_count: int
     degrees: tuple[int, int]  # the least and the most
     spectral_gap: float
-    edges: list[tuple[int, int]]  # none, if there are too many to draw
+    edges: list[tuple[int, int]]  # none on the mesh, or if there are too many to draw
     names: list[str] = []  # none, if they are node-0, node-1, ...
 
     @model_validator(mode="after")
@@ -37,13 +38,14 @@ class Graph(BaseModel):
     @classmethod
     def of(cls, fleet: Fleet) -> "Graph":
         topology = fleet.topology
+        drawn = len(topology.edges) <= MAX_DRAWN_EDGES and fleet.training.algorithm != MESH
         degrees = np.bincount(np.array(topology.edges, int).ravel(), minlength=topology.nodes)
         return cls(
             nodes=topology.nodes,
             edge_count=len(topology.edges),
             degrees=(int(degrees.min()), int(degrees.max())),
             spectral_gap=topology.spectrum.gap,
-            edges=list(topology.edges) if len(topology.edges) <= MAX_DRAWN_EDGES else [],
+            edges=list(topology.edges) if drawn else [],
             names=[] if isinstance(fleet.file.fleet.nodes, int) else fleet.names,
         )
 

@@ -19,6 +19,7 @@ from beer_flwr.fleet.storage import (
     writing,
 )
 from beer_flwr.report.rows import Metrics, Row
+from beer_flwr.report.verdict import Verdict
 
 MODEL_FILE = "model.safetensors"
 SUMMARY_FILE = "summary.json"
@@ -48,6 +49,7 @@ class Summary(BaseModel):
     parameters: int
     disagreement: float | None = None
     settings: dict[str, Any] = {}
+    verdict: Verdict | None = None  # release 0.1.0 wrote none
 
 
 class RunFolder:
@@ -68,11 +70,16 @@ class RunFolder:
         require_writable(path)  # now, not after the work
         return cls(path)
 
+    def summary_of(self, run: str) -> Summary | None:
+        with suppress(OSError, ValidationError):
+            summary = Summary.model_validate_json((self.path / SUMMARY_FILE).read_bytes())
+            return summary if summary.run == run else None
+        return None
+
     def set_aside_other_runs(self, run: str) -> Path | None:
         """Moves results that are not of `run` into a new folder under `earlier/`, and names it."""
-        with suppress(OSError, ValidationError):
-            if Summary.model_validate_json((self.path / SUMMARY_FILE).read_bytes()).run == run:
-                return None
+        if self.summary_of(run):
+            return None
         results = [self.path / name for name in (MODEL_FILE, SUMMARY_FILE, REPORT_FILE)]
         if not any(path.exists() for path in results[:2]):
             return None

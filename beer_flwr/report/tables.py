@@ -45,12 +45,13 @@ def key_figures(history: History) -> list[tuple[str, str, str]]:
     """Each is a title, a value and a remark."""
     start, figures = history.start, []
     for metric in metric_names(history.evaluations[-1:])[:3]:
-        last = history.evaluations[-1]
+        last, own = history.evaluations[-1], history.before_closing
         remark = f"in round {last.round:,}" if history.outcome != "finished" else ""
-        if not remark and start.nodes > 1 and metric in last.lowest:
-            remark = f"nodes {number(last.lowest[metric])} to {number(last.highest[metric])}"
+        if not remark and own and start.nodes > 1 and metric in own.lowest:
+            remark = f"nodes {number(own.lowest[metric])} to {number(own.highest[metric])}"
             if worst_end(metric):
-                remark = f"worst node {number(worst(last, metric))}"
+                remark = f"worst node {number(worst(own, metric))}"
+            remark += " before closing" * (own.round < last.round)
         figures.append((metric, number(last.mean[metric]), remark))
     losses = [step for step in history.steps if step.loss is not None]
     if losses and not figures:
@@ -61,11 +62,13 @@ def key_figures(history: History) -> list[tuple[str, str, str]]:
         bits = 8 * history.along("bytes_sent", trained) / max(1, trained - start.round)
         rate = f"{bits / start.parameters:.3g} bits per parameter per round"
         figures.append(("sent by a node", size(sent), rate))
-        closing = "closing rounds included" if history.round > start.rounds else ""
+        closing = "closing included" if history.round > start.rounds else ""
         figures.append(("received by a node", size(received), closing))
     remark = f"of {start.rounds:,}"
     if history.summary:
-        remark = f"and {start.consensus_rounds:,} closing, in {history.summary.seconds:,.1f} s"
+        remark = (
+            f"{'and closing, ' * bool(start.consensus_rounds)}in {history.summary.seconds:,.1f} s"
+        )
     return [*figures, ("rounds", f"{min(history.round, start.rounds):,}", remark)]
 
 
@@ -84,16 +87,20 @@ def node_table(history: History) -> Table | None:
             nodes = [
                 nodes[i] for i in np.argsort(np.nan_to_num(scores, nan=-math.inf), kind="stable")
             ]
+    drifts = any(node.drift is not None for node in nodes)
+    if drifts:
+        note += " Drift is how far its own model was from the final one before closing."
     rows = [
         [
             node.name + (f" (left in round {node.left_at:,})" if node.left_at is not None else ""),
             *(number(node.metrics.get(metric)) for metric in metrics),
+            *[number(node.drift)] * drifts,
             size(node.bytes_sent),
             size(node.bytes_received),
         ]
         for node in nodes[:MAX_NODE_ROWS]
     ]
-    return Table(["node", *metrics, "sent", "received"], rows, note)
+    return Table(["node", *metrics, *["drift"] * drifts, "sent", "received"], rows, note)
 
 
 def fault_table(history: History) -> Table:
@@ -134,7 +141,7 @@ def result_table(runs: Runs) -> Table:
         steps = [history.steps[-1] for history in counted(repeats) if history.steps]
         scores = [[row.mean.get(metric) for row in finals] for metric in metrics]
         if ranked:
-            scores.append([worst(row, ranked) for row in finals])
+            scores.append([worst(row, ranked) for h in done if (row := h.before_closing)])
         traffic = ["", ""]
         if steps:
             sent, received = np.mean([(s.bytes_sent, s.bytes_received) for s in steps], axis=0)
@@ -142,6 +149,8 @@ def result_table(runs: Runs) -> Table:
         rows.append([label, _outcome(repeats), *map(_spread, scores), *traffic])
     headers = ["run", "outcome", *metrics, *([f"worst node's {ranked}"] if ranked else [])]
     note = "Metrics are those of the mean model, and bytes those of one node."
+    if ranked and any(repeats[0].start.consensus_rounds for repeats in runs.values()):
+        note += " The worst node's is from before closing."
     if any(len(repeats) > 1 for repeats in runs.values()):
         note += " Repeats that finished are averaged, with their standard deviation."
     return Table([*headers, "sent", "received"], rows, note)

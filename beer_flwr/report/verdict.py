@@ -13,7 +13,7 @@ Leave out whatever is not known. A finding that cannot be made is None, and says
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, median, pstdev
+from statistics import fmean, pstdev
 
 from pydantic import BaseModel
 
@@ -25,7 +25,7 @@ from beer_flwr.text import counted, plain, size
 APP_STEPS = 1000  # stands for the local steps of a Flower app, which nobody counts
 
 _CLOSE, _FAR = 0.01, 0.2  # drifts. Between them, only the metrics can tell
-_CLEARLY, _SLIGHTLY = 0.1, 0.01  # gains of a metric
+_SLIGHTLY, _CLEARLY, _HALF = 0.01, 0.1, 0.5  # gains of a metric
 _UNCHANGED = 1e-3
 _BLOWN_UP = 5  # times the first loss
 _MIX_FASTER = (
@@ -77,7 +77,7 @@ def judge(moved: Traffic, agreed: Finding, learned: Finding, *others: Finding) -
 
 
 def traffic(
-    sent: float, received: float, *, rounds: int, values: int, who: str = "A node"
+    sent: float, received: float, *, rounds: int, values: int, who: str = "a node"
 ) -> Traffic:
     """One node's bytes in all. FedAvg moves the model's `values` up and down in each round."""
     fedavg = 4 * values * rounds
@@ -88,11 +88,11 @@ def traffic(
         times = max(fedavg / count, count / fedavg)
         if times < 1.05:
             return f"{size(count)} (about as much as FedAvg)"
-        digits = int(times < 10)
-        return f"{size(count)} ({times:,.{digits}f} times {'less' if count < fedavg else 'more'})"
+        how = "less than" if count < fedavg else "as much as"
+        return f"{size(count)} ({times:,.{int(times < 10)}f} times {how} FedAvg)"
 
     text = (
-        f"{who} sent {beside(sent)} and received {beside(received)} in all, where FedAvg moves "
+        f"In all, {who} sent {beside(sent)} and received {beside(received)}. FedAvg moves "
         f"{size(fedavg)} each way in {counted(rounds, 'round')}."
     )
     return Traffic(sent, received, fedavg, text)
@@ -115,16 +115,26 @@ def agreement(
     drift, when = max(drifts), " before closing" * closed
     facts = f"their own models were up to {_percent(drift)} from the mean model"
     apart = not drift < _FAR
-    pairs = [(a, b) for a, b in zip(own, final, strict=False) if a and b]
-    if metric := ranking_metric(k for k in (pairs[0][0] if pairs else ()) if k in pairs[0][1]):
-        values = [(a[metric], b[metric]) for a, b in pairs if metric in a and metric in b]
-        gap = median(abs(_gain(metric, a, b, floor=_UNCHANGED)) for a, b in values)
-        apart = drift > _CLOSE and not gap < (_CLEARLY if worst_end(metric) == "lowest" else 0.5)
-        theirs, mean = [a for a, _ in values], fmean(b for _, b in values)
-        facts += f", with {plain(metric)} {min(theirs):.4g} to {max(theirs):.4g} against {mean:.4g}"
+    if compared := _compare(own, final):
+        differ, metrics = compared
+        apart, facts = drift > _CLOSE and differ, f"{facts}, with {metrics}"
     if apart:
         return Finding(False, f"The nodes disagreed{when}: {facts}. {_MIX_FASTER}")
     return Finding(True, f"The nodes agreed{when}: {facts}.")
+
+
+def statistics(own: Sequence[Metrics], shared: Sequence[Metrics]) -> list[Finding]:
+    """From nodes' metrics of the final model, with their own BatchNorm statistics and the fleet's.
+
+    Nothing else differs between the two, so a gap shows that the choice of statistics matters.
+    """
+    differ, metrics = _compare(own, shared) or (False, "")
+    text = (
+        "BatchNorm's statistics differ widely between the nodes: with a node's own, the model has "
+        f"{metrics} with the fleet's. Each node trains with its own, so the model is not trained "
+        "as it is used. Use GroupNorm or LayerNorm in its place."
+    )
+    return [Finding(False, text)] * differ
 
 
 def own_agreement(drift: float | None, *, one_model: bool) -> Finding:
@@ -167,9 +177,8 @@ def learning(
         fell, flat = changes[0] > 1 or (changes[1] > 1 and end < start), max(map(abs, changes)) < 1
         peak = f" up to {max(losses):.3g} and then" * (blew_up and max(losses) > 2 * end)
         facts = f"its training loss went from {start:.3g}{peak} to {end:.3g}"
-    subject = "The run" if not alone else "It"
     if fell and not blew_up:
-        return Finding(True, f"{subject} learned: {facts}.")
+        return Finding(True, f"The run learned: {facts}.")
 
     # A node's own loss need not fall on the way to the fleet's optimum, nor need their mean
     # when it is taken along local steps.
@@ -179,7 +188,7 @@ def learning(
         enough = _CLEARLY if blew_up or worst_end(metric) == "lowest" else _SLIGHTLY
         gain = _gain(metric, first[metric], last[metric])
         if gain > enough:
-            return Finding(True, f"{subject} learned: {moved}.")
+            return Finding(True, f"The run learned: {moved}.")
         failed = failed or not (alone or gain > _UNCHANGED)
         facts = f"{facts}, and {moved}" if facts else moved
     if failed:
@@ -187,20 +196,33 @@ def learning(
         if blew_up or (losses[1:] and not flat):
             advice = f"Lower {lr}."
         return Finding(False, f"The run has not learned: {facts}. {advice}")
-    reason = f"{facts}, and a node's own loss need not fall where the nodes' data differ"
-    return Finding(
-        None, f"Whether the run learned is not known: {reason if facts else 'it has no losses'}."
+    reason = f"{facts}. A node's own loss need not fall where the nodes' data differ"
+    reason = reason if facts else "it has too few losses, and no metric such as accuracy or loss"
+    return Finding(None, f"Whether the run learned is not known: {reason}.")
+
+
+def _compare(own: Sequence[Metrics], final: Sequence[Metrics]) -> tuple[bool, str] | None:
+    """Whether the nodes' metrics of two models differ clearly, and their values in words."""
+    pairs = [(a, b) for a, b in zip(own, final, strict=False) if a and b]
+    metric = ranking_metric(key for a, b in pairs[:1] for key in a if key in b)
+    if not metric:
+        return None
+    values = [(a[metric], b[metric]) for a, b in pairs if metric in a and metric in b]
+    gap = fmean(0 if abs(a - b) < _UNCHANGED else abs(_gain(metric, a, b)) for a, b in values)
+    theirs, mean = [a for a, _ in values], sum(b for _, b in values) / len(values)
+    return (
+        not gap < (_CLEARLY if worst_end(metric) == "lowest" else _HALF),
+        f"{plain(metric)} {min(theirs):.4g} to {max(theirs):.4g}, against {mean:.4g}",
     )
 
 
-def _gain(metric: str, before: float, after: float, floor: float = 0) -> float:
-    """As a share of the larger value. For a score from 0 to 1, of what was left to gain."""
-    change = after - before if worst_end(metric) == "lowest" else before - after
-    if abs(change) <= floor:
-        return 0.0
-    if worst_end(metric) == "lowest" and 0 <= before <= 1 and 0 <= after <= 1:
-        return change if floor else change / (1 - min(before, after))
-    return change / max(abs(before), abs(after))
+def _gain(metric: str, before: float, after: float) -> float:
+    """As a share of the larger value, but in points for a score from 0 to 1."""
+    score = worst_end(metric) == "lowest"
+    change = after - before if score else before - after
+    if score and 0 <= before <= 1 and 0 <= after <= 1:
+        return change
+    return change / (max(abs(before), abs(after)) or 1)
 
 
 def _percent(share: float) -> str:

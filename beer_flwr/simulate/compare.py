@@ -38,6 +38,7 @@ class Trial(BaseModel):
     training_loss: Number | None = None  # over the last tenth of the rounds
     bytes_sent: float | None = None
     bytes_received: float | None = None
+    warnings: list[str] = []  # of the first seed whose verdict has any
 
 
 class Result(BaseModel):
@@ -129,6 +130,7 @@ def run_study(
             outcome.results.append(result)
             if trials[1:] and result.best.diverged_in_round is None:
                 outcome.notes.append(_note(result, ranking))
+            outcome.notes += [f"{line.label}: {warning}" for warning in result.best.warnings]
     finally:
         _write(outcome, folder)
     return outcome
@@ -161,9 +163,11 @@ def _trial(candidate: Candidate, histories: Sequence[History], root: Path) -> Tr
     with np.errstate(over="ignore", invalid="ignore"):
         metrics = {key: float(each.mean()) for key, each in values.items()}
         spread = {key: float(each.std(ddof=1)) for key, each in values.items() if each.size > 1}
+    verdicts = [h.summary.verdict for h in histories if h.summary and h.summary.verdict]
     return Trial(
         tuned=candidate.tuned,
         folders=folders,
+        warnings=next((verdict.warnings for verdict in verdicts if verdict.warnings), []),
         metrics=metrics,
         spread=spread,
         training_loss=fmean(

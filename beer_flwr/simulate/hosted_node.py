@@ -3,7 +3,7 @@
 import io
 import queue
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from safetensors.numpy import load_file
 
 from beer_flwr.core.layout import Model, Role, Vector
-from beer_flwr.errors import RunOverError
+from beer_flwr.errors import BeerError, RunOverError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.provision import bundle_path
 from beer_flwr.net.client import Progress
@@ -21,10 +21,13 @@ from beer_flwr.protocol.exchange import Round
 from beer_flwr.report.link_changes import LinkChanges
 from beer_flwr.report.rows import Fault
 from beer_flwr.report.run_folder import RunFolder
+from beer_flwr.simulate.conclusion import has_batch_norm
 from beer_flwr.simulate.faults import Injection
 from beer_flwr.simulate.isolation import Generators, own_import
 from beer_flwr.simulate.parent import Parent
-from beer_flwr.simulate.snapshots import FINAL, MEAN, Snapshots
+from beer_flwr.simulate.snapshots import FINAL, INITIAL, MEAN, Snapshots
+from beer_flwr.tasks.objective import LocalSteps
+from beer_flwr.text import counted
 
 
 class _Leave(Exception):
@@ -68,6 +71,7 @@ class HostedNode:
         self._faults, self._orders = faults, orders
         self._snapshots = Snapshots(scratch)
         bundle = Bundle.load(bundle_path(scratch, "node", name), "node")
+        self._is_first = bundle.node.index == 0
         restarts = any(fault.action == "restart" for fault in faults)
         self._new_life = partial(
             _Life, self, bundle, scratch / "state" / name if restarts else None
@@ -84,9 +88,14 @@ class HostedNode:
             "parameters": objective.layout.size(),
             "buffers": objective.layout.size(Role.BUFFER),
             "evaluates": hasattr(objective.task, "evaluate"),
+            "batch_norm": has_batch_norm(objective.layout),
         }
         self._tell("made", task=task)
-        jobs: dict[str, Callable[..., None]] = {"train": self._train, "judge": self._judge}
+        jobs: dict[str, Callable[..., None]] = {
+            "train": self._train,
+            "judge": self._judge,
+            "settle": self._settle,
+        }
         while True:
             order = dict(self._orders.get())
             jobs[order.pop("order")](**order)
@@ -97,8 +106,10 @@ class HostedNode:
         self._links.note(progress.round, progress.neighbours)
         if self._earlier:
             away = progress.round - self._earlier.round
-            self._record("rejoined", f"after {away:,} round{'s' * (away != 1)} away")
+            self._record("rejoined", f"after {counted(away, 'round')} away")
             return
+        if self._kept_rounds and self._is_first:
+            self._snapshots.save(INITIAL, MEAN, client.model)
         self._tell("started", run=client.run, settings=client.recipe.settings())
 
     def stepped(self, progress: Progress, model: Model) -> None:
@@ -167,6 +178,16 @@ class HostedNode:
                 with redirect_stdout(io.StringIO()):  # its prints would repeat for every round
                     mean, own = evaluate(MEAN), evaluate(self._name)
         self._tell("judged", mean=mean, own=own)
+
+    def _settle(self, batches: int) -> None:
+        """Evaluates its final model with the buffers that its own data give."""
+        life, metrics = self._life, {}
+        if self._left_at is None:
+            model = life.client.model.copy()
+            with life.generators, redirect_stdout(io.StringIO()), suppress(BeerError):
+                life.objective.gradient(model, LocalSteps(0, batches))
+                metrics = life.objective.evaluate(model)
+        self._tell("settled", metrics=metrics)
 
     def _record(self, what: str, detail: str) -> None:
         round_ = self._life.client.progress().round

@@ -1,7 +1,12 @@
 """What an engine tells whoever is watching."""
 
+from beer_flwr.report.rows import Start
+
 
 class Observer:
+    def started(self, start: Start) -> None:
+        """Every "auto" has its value now, and the first round begins."""
+
     def round_done(self, round_: int, last_round: int, loss: float | None, sent: float) -> None:
         """Every node has taken this round. `loss` and `sent` bytes are means over the nodes."""
 

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from beer_flwr.core.compressors import LOWRANK
 from beer_flwr.core.step.settings import MESH
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.simulate.memory import available_memory, require_memory
@@ -13,6 +14,7 @@ OWN_PROCESS_NODES = 16
 _PROCESS_BYTES = 90_000_000  # Python, NumPy and gRPC
 _CONNECTION_BYTES = 600_000  # a node's thread, and both ends of its TLS stream
 _LINK_BYTES = 20_000
+_LOWRANK_MESSAGE = 0.05  # of a vector: 1.6 bits a value
 
 
 def usable_cores() -> int:
@@ -24,6 +26,7 @@ class Footprint:
     parameters: int = 0
     buffers: int = 0
     evaluates: bool = False
+    batch_norm: bool = False
     process: int = _PROCESS_BYTES  # a worker that has made one task
     task: int = 0  # what a second task adds to it
 
@@ -68,8 +71,10 @@ class Placement:
         vectors = self._nodes * (6 + tracking + 2 * message) + ends * (
             1 + 2 * tracking + 2 * message
         )
-        if training.algorithm == MESH:  # x, G, g, e, a gradient, and those of a step
-            vectors = self._nodes * 9
+        if training.algorithm == MESH:
+            # x, G, g, e, a gradient and those of a step, and each other member's next message.
+            lowrank = (training.compressor or LOWRANK).startswith(LOWRANK)
+            vectors = self._nodes * 9 + ends * (_LOWRANK_MESSAGE if lowrank else message)
         floats = vectors * footprint.parameters + 3 * (self._nodes + ends) * footprint.buffers
         return round(
             4 * floats

@@ -18,11 +18,12 @@ from beer_flwr.report.averages import mean_metrics, mean_model
 from beer_flwr.report.metrics_log import MetricsLog
 from beer_flwr.report.rows import Evaluation, Graph, Metrics, Start
 from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary
+from beer_flwr.simulate.conclusion import conclude
 from beer_flwr.simulate.faults import Injection
 from beer_flwr.simulate.fleet_log import FleetLog
 from beer_flwr.simulate.observer import Observer
 from beer_flwr.simulate.placement import Footprint, Placement
-from beer_flwr.simulate.snapshots import FINAL, Snapshots
+from beer_flwr.simulate.snapshots import FINAL, INITIAL, MEAN, Snapshots
 from beer_flwr.simulate.workers import Event, Worker, Workers
 
 # Evaluating earlier rounds may take this share of the training time, or else these seconds.
@@ -58,6 +59,7 @@ class _Run:
         self._hosts: list[Worker] = []
         self._log: FleetLog | None = None
         self._judging_seconds = 0.0
+        self._judged: dict[int, tuple[Metrics, list[Metrics]] | None] = {}
         self._weights: dict[str, float] = {}  # what each node counted for in the end
 
     def set_up(self, placement: Placement, faults: Sequence[Injection]) -> Footprint:
@@ -111,6 +113,7 @@ class _Run:
             graph=Graph.of(fleet),
         )
         last_round = start.rounds + start.consensus_rounds
+        self._observer.started(start)
         with MetricsLog(self._folder, start) as metrics:
             log = self._log = FleetLog(names, last_round, metrics, self._observer)
             try:
@@ -121,11 +124,34 @@ class _Run:
                 raise
             log.finish()
             summary = self._sum_up(start, finished, max(0, log.stepped_at - started["time"]))
+            summary.verdict = conclude(
+                fleet,
+                summary,
+                metrics.losses,
+                self,
+                buffers=footprint.buffers,
+                batch_norm=footprint.batch_norm,
+            )
+            self._folder.write_summary(summary)
             if summary.metrics:
                 own = [node.metrics for node in summary.nodes if node.left_at is None]
                 curve = self._curve([r for r in kept if r < last_round], summary)
                 metrics.add(*curve, Evaluation.of(last_round, summary.metrics, own))
         return summary
+
+    def before_closing(self) -> dict[str, Metrics]:
+        judged = self._judge_earlier(self._fleet.training.rounds)
+        return dict(zip(self._fleet.names, judged[1], strict=True)) if judged else {}
+
+    def at_the_start(self) -> Metrics:
+        judged = self._judge_earlier(INITIAL)
+        return judged[0] if judged else {}
+
+    def with_own_statistics(self, batches: int) -> dict[str, Metrics]:
+        if None in self._judged.values():  # the node whose evaluation failed takes no more orders
+            return {}
+        self._order("settle", batches=batches)
+        return {e["node"]: e["metrics"] for e in self._collect("settled", self._fleet.names)}
 
     def _sum_up(self, start: Start, finished: list[Event], seconds: float) -> Summary:
         folder = self._folder
@@ -151,18 +177,25 @@ class _Run:
     def _curve(self, rounds: list[int], summary: Summary) -> list[Evaluation]:
         """As many of these rounds as there is time for. The result is already safe."""
         deadline = time.monotonic() + max(_CURVE_SECONDS, _CURVE_SHARE * summary.seconds)
-        cost, curve = 2 * self._judging_seconds, []
+        cost = 2 * self._judging_seconds
         for round_ in rounds:
-            if time.monotonic() + cost > deadline:
-                break
-            if self._snapshots.average(round_, self._weights) is not None:
-                try:
-                    curve.append(Evaluation.of(round_, *self._judge(round_)))
-                except BeerError as error:
-                    self._observer.printed("report", f"round {round_} was not evaluated: {error}")
-                    break
+            if time.monotonic() + cost <= deadline and self._judge_earlier(round_):
                 cost = self._judging_seconds
-        return sorted(curve, key=lambda row: row.round)
+        known = ((round_, self._judged.get(round_)) for round_ in sorted(rounds))
+        return [Evaluation.of(round_, *judged) for round_, judged in known if judged]
+
+    def _judge_earlier(self, round_: int) -> tuple[Metrics, list[Metrics]] | None:
+        """None if that round's models were not kept, or an evaluation has failed."""
+        if round_ not in self._judged and None not in self._judged.values():
+            self._snapshots.average(round_, self._weights)
+            if self._snapshots.path(round_, MEAN).exists():
+                try:
+                    self._judged[round_] = self._judge(round_)
+                except BeerError as error:
+                    self._judged[round_] = None
+                    which = max(0, round_)
+                    self._observer.printed("report", f"round {which} was not evaluated: {error}")
+        return self._judged.get(round_)
 
     def _judge(self, round_: int) -> tuple[Metrics, list[Metrics]]:
         """The metrics of the mean model, and those of each node's own."""

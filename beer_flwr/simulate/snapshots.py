@@ -12,6 +12,7 @@ from beer_flwr.report.averages import mean_model
 from beer_flwr.report.metrics_log import evaluation_rounds
 
 FINAL = 0  # stands for the last round, whichever that is
+INITIAL = -1
 MEAN = "mean of all"  # no node can have this name
 
 MAX_BYTES = 256_000_000

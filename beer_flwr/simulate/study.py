@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
-from beer_flwr.core.step.settings import ALGORITHMS
+from beer_flwr.core.step.settings import ALGORITHMS, MESH
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.config import Fleet, key_parts, load_fleet
 
@@ -58,6 +58,8 @@ class Study:
         plans = {
             name: (_choices("--vary", vary, name), _choices("--tune", tune, name)) for name in names
         }
+        for choices in plans.get(MESH, ()):
+            choices.pop("fleet.topology", None)
         self.size = repeats * sum(
             math.prod(map(len, [*varied.values(), *tuned.values()]))
             for varied, tuned in plans.values()
@@ -85,11 +87,13 @@ class Study:
             candidates = []
             for tried in _combinations(tuned):
                 chosen = {**own, **tried, "training.algorithm": algorithm}
+                if algorithm == MESH:  # a graph that is named is meant for the others
+                    chosen["fleet.topology"] = "auto"
                 settings = [*overrides, *(f"{key}={value}" for key, value in chosen.items())]
-                seed = load_fleet(self._path, settings).training.seed
-                candidates.append(Candidate(settings, _shortened(tried), seed))
+                training = load_fleet(self._path, settings).training
+                candidates.append(Candidate(settings, _shortened(tried), training.seed))
             pairs = (f"{key}={value}" for key, value in _shortened(own).items())
-            yield Line(", ".join([algorithm, *pairs]), candidates)
+            yield Line(", ".join([training.algorithm or algorithm, *pairs]), candidates)
 
 
 def for_all(options: Sequence[str]) -> list[str]:
@@ -100,7 +104,7 @@ def for_all(options: Sequence[str]) -> list[str]:
 def _algorithms(text: str) -> list[str]:
     names = [*ALGORITHMS] if text.strip().lower() == "all" else _values(text.lower()) or [""]
     for name in names:
-        if name not in ALGORITHMS:
+        if name not in (*ALGORITHMS, "auto"):
             raise ConfigError(
                 f"--algorithms: {name!r} is not known. {suggestion(name, ALGORITHMS)}"
             )

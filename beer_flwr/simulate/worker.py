@@ -3,7 +3,8 @@
     python -m beer_flwr.simulate.worker relay|nodes SCRATCH RUN_FOLDER
 
 It imports what it needs while the parent writes the bundles, and then waits for orders:
-`host` a relay or a node, and for all nodes `train` and `judge`. `flush` is answered at once.
+`host` a relay or a node, and for all nodes `train`, `judge` and `settle`.
+`flush` is answered at once.
 """
 
 import asyncio

@@ -3,19 +3,24 @@
 import secrets
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
-from beer_flwr.core.layout import Array
+from beer_flwr.core.layout import Array, Role
+from beer_flwr.errors import BeerError
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.storage import tensor_bytes, writing
 from beer_flwr.report.averages import mean_model
 from beer_flwr.report.metrics_log import MetricsLog, evaluation_rounds
 from beer_flwr.report.rows import ErrorTerms, Evaluation, Graph, Metrics, Start
 from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary
+from beer_flwr.simulate.conclusion import conclude, has_batch_norm
 from beer_flwr.simulate.observer import Observer
 from beer_flwr.simulate.vector.objectives import row
 from beer_flwr.simulate.vector.simulation import Simulation
+from beer_flwr.tasks.objective import LocalSteps
 
 # In a larger fleet, so many evenly spread nodes are evaluated on the way. At the end all are.
 _SAMPLE = 16
@@ -39,6 +44,8 @@ def run_with_vectors(
     due = set(evaluation_rounds(recipe.rounds, recipe.last_round, evaluations))
     sample = np.linspace(0, count - 1, min(count, _SAMPLE)).round().astype(int).tolist()
     seconds = 0.0
+    evidence = _Evidence(simulation, sample)
+    observer.started(start)
     with MetricsLog(folder, start) as log:
         for round_ in range(1, recipe.last_round + 1):
             began = time.perf_counter()
@@ -51,6 +58,8 @@ def run_with_vectors(
                 judges = range(count) if round_ == recipe.last_round else sample
                 mean, own = _evaluate(simulation, judges)
                 log.add(Evaluation.of(round_, mean, own))
+                if round_ == recipe.rounds:
+                    evidence.trained = {fleet.names[i]: m for i, m in zip(judges, own, strict=True)}
                 with np.errstate(over="ignore", invalid="ignore"):
                     if errors := simulation.algorithm.errors():
                         log.add(ErrorTerms.model_validate({"round": round_, **errors}))
@@ -81,7 +90,43 @@ def run_with_vectors(
             settings=start.settings,
         )
         folder.write_summary(summary)
+        summary.verdict = conclude(
+            fleet,
+            summary,
+            log.losses,
+            evidence,
+            buffers=simulation.layout.size(Role.BUFFER),
+            batch_norm=has_batch_norm(simulation.layout),
+        )
+        folder.write_summary(summary)
     return summary
+
+
+class _Evidence:
+    """For the verdict, from a sample of the nodes. A task that fails here just gives none."""
+
+    def __init__(self, simulation: Simulation, sample: list[int]) -> None:
+        self._simulation, self._sample = simulation, sample
+        self._initial = row(simulation.models, 0).copy()
+        self.trained: dict[str, Metrics] = {}
+
+    def before_closing(self) -> dict[str, Metrics]:
+        return self.trained
+
+    def at_the_start(self) -> Metrics:
+        with suppress(BeerError):
+            return self._simulation.objectives.judge(self._initial, self._sample)
+        return {}
+
+    def with_own_statistics(self, batches: int) -> dict[str, Metrics]:
+        simulation, names = self._simulation, self._simulation.fleet.names
+        models = replace(simulation.models, buffers=simulation.models.buffers.copy())
+        with suppress(BeerError):
+            simulation.objectives.gradients(models, LocalSteps(0, batches))
+            return {
+                names[i]: simulation.objectives.evaluate(i, row(models, i)) for i in self._sample
+            }
+        return {}
 
 
 def _evaluate(simulation: Simulation, nodes: Sequence[int]) -> tuple[Metrics, list[Metrics]]:
