@@ -140,7 +140,7 @@ def _fashion(title, data, runs, every):
         up, down = (each[key][reached].min(initial=np.inf) for key in ("sent", "received"))
         worst = min(of_each_node(simulation, "accuracy"))
         results[label] = {"worst": worst, "upload": up}
-        cells = [label, f"{simulation.lr}", f"{simulation.recipe.rounds:,}"]
+        cells = [label, f"{simulation.recipe.lr}", f"{simulation.recipe.rounds:,}"]
         cells += [f"{each['accuracy'][-1]:.1%}", f"{worst:.1%}"]
         cells += [f"{n / 1e6:.3g} MB" if reached.any() else "not reached" for n in (up, down)]
         table.append(cells)

@@ -15,7 +15,7 @@ def counter_example():
     }
     traces = {name: trace(simulation, every=10) for name, simulation in simulations.items()}
     direct = traces["direct"]
-    predicted = 3**0.5 * (1 + 5 * simulations["direct"].lr) ** direct["round"]
+    predicted = 3**0.5 * (1 + 5 * simulations["direct"].recipe.lr) ** direct["round"]
     table = [["", "Rounds", "Distance from the optimum"]]
     table += [[n, f"{t['round'][-1]:,}", f"{t['distance'][-1]:.5g}"] for n, t in traces.items()]
     table.append(["`(1 + 5 lr)^t` times the start", "1,000", f"{predicted[-1]:.5g}"])
@@ -34,14 +34,17 @@ def counter_example():
 
 def linear_compressor():
     shrink = np.diag([0.9, 0.5, 0.2]).astype(np.float32)
-    linear = SimpleNamespace(encode=lambda z, seeds: z @ shrink, decode=lambda payload: payload)
+    linear = SimpleNamespace(
+        compress=lambda z, seed, hints: z @ shrink,
+        add_all=lambda total, payloads, weights: np.add(total, np.dot(weights, payloads), total),
+    )
     gaps = {}
     for label, compressor in (("`C(z) = diag(0.9, 0.5, 0.2) z`", linear), ("top-1", None)):
         pair = [start("toys.toml", {"algorithm": name}) for name in ("ef", "ef21")]
         gaps[label] = 0
         for _ in range(200):
             for simulation in pair:
-                simulation.algorithm.compressor = compressor or simulation.algorithm.compressor
+                simulation.algorithm.codec = compressor or simulation.algorithm.codec
                 simulation.step()
             gaps[label] = max(gaps[label], np.abs(pair[0].models.x - pair[1].models.x).max())
     with_linear, with_top = gaps.values()

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 from beer_flwr.core.layout import Layout, Model
-from beer_flwr.core.step import sgd
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.net.client import Client
 
@@ -44,9 +43,9 @@ def test_trajectory(deployment, case, run):
             while round_ := client.next_round():
                 x = round_.model.x
                 gradient = A.T @ (A @ x - b) + 0.1 * x / (1 + x**2) ** 2
-                client.step(round_, None, np.float32(gradient), sgd(round_.recipe.base_lr()))
-                models[str(round_.number)] = x.copy()
-        return models
+                models[str(round_.number - 1)] = x.copy()
+                client.submit(np.float32(gradient), None, None)
+            return models | {"40": client.model.x}
 
     with ThreadPoolExecutor(len(case["A"])) as pool:
         nodes = list(pool.map(trajectory, range(len(case["A"]))))
