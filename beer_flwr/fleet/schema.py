@@ -107,6 +107,10 @@ class FleetSection(Section):
     )
 
 
+# The one key that each of these baselines has to itself. No real node needs them.
+BASELINE_KEYS = {"squarm": "squarm_threshold", "stc": "stc_share", "powersgd": "powersgd_rank"}
+
+
 class TrainingSection(Section):
     algorithm: Annotated[Annotated[str, _word(*ALGORITHMS)] | None, _Auto] = Field(
         default=None, description="a name such as 'beer', or 'auto'"
@@ -149,9 +153,11 @@ class TrainingSection(Section):
         default=None, description="a number from 0 to 10, or 'auto'"
     )
     squarm_threshold: float = Field(default=1, ge=0, description="a number from 0")
+    stc_share: float = Field(default=0.01, gt=0, le=1, description="a number above 0 and at most 1")
+    powersgd_rank: _Count = Field(default=2, description="a whole number from 1")
 
     def training(self) -> Training:
-        return Training(**self.model_dump(exclude={"squarm_threshold"}))  # no node needs that
+        return Training(**self.model_dump(exclude=set(BASELINE_KEYS.values())))
 
 
 class FleetFile(Section):

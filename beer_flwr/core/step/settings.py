@@ -29,7 +29,7 @@ _LONG_TRACKER_GAMMA = 0.5
 @dataclass(frozen=True)
 class Variant:
     tracking: bool
-    compressed: bool
+    compressed: bool  # by `training.compressor`
     server: bool = False  # it has no use for the graph
 
 
@@ -48,6 +48,8 @@ BASELINES = {
     "direct": Variant(tracking=False, compressed=True, server=True),
     "ef": Variant(tracking=False, compressed=True, server=True),
     "ef21": Variant(tracking=False, compressed=True, server=True),
+    "stc": Variant(tracking=False, compressed=False, server=True),
+    "powersgd": Variant(tracking=False, compressed=False, server=True),
     "fedavg": Variant(tracking=False, compressed=False, server=True),
 }
 ALGORITHMS = NODE_ALGORITHMS | BASELINES

@@ -9,6 +9,7 @@ from beer_flwr.core.layout import Model
 from beer_flwr.core.step.settings import ALGORITHMS, Recipe, require_examples, resolve
 from beer_flwr.errors import DivergedError
 from beer_flwr.fleet.config import Fleet
+from beer_flwr.fleet.schema import BASELINE_KEYS
 from beer_flwr.simulate.vector.algorithms import IMPLEMENTATIONS
 from beer_flwr.simulate.vector.base import Setup, mean_of
 from beer_flwr.simulate.vector.memory import Budget
@@ -67,8 +68,8 @@ class Simulation:
 
     def settings(self) -> dict[str, Any]:
         settings = self.fleet.settings(self.recipe.settings())
-        if self.fleet.training.algorithm == "squarm":
-            settings["squarm_threshold"] = self.fleet.file.training.squarm_threshold
+        if key := BASELINE_KEYS.get(self.fleet.training.algorithm or ""):
+            settings[key] = getattr(self.fleet.file.training, key)
         if self.server:
             settings["topology"] = "server"
             del settings["spectral_gap"], settings["gamma"]

@@ -1,22 +1,24 @@
 """Baselines with a server. `C` is the compressor, and a mean is weighted like the nodes."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
 
-from beer_flwr.core.compressors import make_codec
-from beer_flwr.core.layout import Array, Vector
+from beer_flwr.core.compressors import Codec, make_codec
+from beer_flwr.core.layout import Array, Role, Vector
 from beer_flwr.core.step.stages import round_seeds
 from beer_flwr.simulate.vector.base import Algorithm, Setup, mean_of, require_finite
+from beer_flwr.simulate.vector.ternary import SparseTernary
 
 
 class WithServer(Algorithm):
-    """Every row of `x` is the server's model, which it sends out dense."""
+    """Every row of `x` is the server's model. It travels dense, unless a subclass knows better."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.codec = make_codec(setup.recipe.compressor, setup.layout)
+        self.codec: Codec = make_codec(setup.recipe.compressor, setup.layout)
         self.download = 4 * setup.layout.size()
         self.uploads: Sequence[int] = [self.download] * len(self.x)
         self._hints: list[dict[str, Array]] = [{} for _ in self.x]
@@ -65,6 +67,61 @@ class ErrorFeedback(WithServer):
         c = self.compress(self.e)
         self.e -= c
         return self.mean(c)
+
+
+class Stc(ErrorFeedback):
+    """Error feedback with sparse ternary compression.
+
+    The server passes the uploads on while they are shorter than the model. The method's authors
+    compress their mean again, which saves download and costs rounds.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.codec = SparseTernary(setup.layout.size(), setup.fleet.file.training.stc_share)
+
+    def update(self, lr: float) -> Vector:
+        update = super().update(lr)
+        others = round((len(self.x) - 1) * np.mean(self.uploads))
+        self.download = min(others, 4 * update.size)
+        return update
+
+
+class PowerSgd(WithServer):
+    """For each matrix:  e += lr * grad;  P = orthonormal(mean e Q);  Q = mean e' P
+
+    Then:  x -= P Q';  e -= P P' e.  Vectors, and matrices that it would not shorten, travel whole.
+    (Vogels, Karimireddy and Jaggi, 2019.) All values are float32, and a round has two exchanges.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.e = np.zeros_like(self.x)
+        self.q: dict[str, Vector] = {}
+        rank = setup.fleet.file.training.powersgd_rank
+        rng = np.random.default_rng(setup.recipe.seed)
+        for tensor in setup.layout.select(Role.TRAINED):
+            rows, columns = (tensor.shape or [1])[0], math.prod(tensor.shape[1:])
+            if (saved := tensor.size - rank * (rows + columns)) > 0:
+                self.q[tensor.name] = rng.standard_normal((columns, rank), np.float32)
+                self.download -= 4 * saved
+        self.uploads = [self.download] * len(self.x)
+
+    def update(self, lr: float) -> Vector:
+        self.e += lr * self.direction(lr)
+        update, layout = self.mean(require_finite(self.e)), self.setup.layout
+        means = layout.views(update)
+        for name, errors in layout.views(self.e).items():
+            if name not in self.q:
+                errors[...] = 0
+                continue
+            mean = means[name].reshape(-1, len(self.q[name]))
+            p = np.linalg.qr(mean @ self.q[name])[0]
+            q = mean.T @ p
+            self.q[name] = np.where(q.any(axis=0), q, self.q[name])  # zeros would stay for ever
+            mean[...] = p @ q.T
+            errors -= (p @ (p.T @ errors.reshape(-1, *mean.shape))).reshape(errors.shape)
+        return update
 
 
 class Ef21(WithServer):

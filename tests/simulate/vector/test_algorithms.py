@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from beer_flwr.core.recipe import ALGORITHMS
+from beer_flwr.core.step.settings import ALGORITHMS, MESH
 from tests.simulate.vector.problems import (
     REFERENCE_DATA,
     finished,
@@ -36,10 +36,11 @@ def grad(x):
     return np.einsum("nij,ni->nj", A, residuals) + 0.1 * x / (1 + x**2) ** 2
 
 
-def mix(z):
+def mix(z, counts=(1,) * 5):
     degree, w = np.bincount(np.ravel(EDGES)), np.zeros((5, 5))
     for a, b in EDGES:
         w[a, b] = w[b, a] = 1 / (1 + max(degree[a], degree[b]))
+    w *= np.minimum(1, np.divide.outer(counts, counts).T)
     return w @ z - w.sum(axis=1, keepdims=True) * z
 
 
@@ -104,6 +105,27 @@ def ef21(s):
     s.x = s.x - LR * s.g.mean(axis=0)
 
 
+def beer_mesh(s):
+    ahead, correction = s.x - s.recipe.ahead * LR * s.e, (s.g.mean(axis=0) - s.g) / 2
+    first = grad(ahead)
+    new = first + grad(ahead - LR * (first + correction)) - s.g
+    q = top(s.recipe.kappa * s.e + new)
+    s.e = s.e + new - q
+    s.x = s.x - LR * (s.g + q).mean(axis=0)
+    s.g = s.g + s.recipe.beta * q
+
+
+def stc(s):
+    s.e = s.e + LR * grad(s.x)
+    c = np.sign(top(s.e)) * np.abs(top(s.e)).sum(axis=1, keepdims=True) / KEPT
+    s.e = s.e - c
+    s.x = s.x - c.mean(axis=0)
+
+
+def powersgd(s):
+    s.x = s.x - LR * grad(s.x).mean(axis=0)  # a vector travels whole
+
+
 def fedavg(s):
     for _ in range(3):
         s.x = s.x - LR * grad(s.x)
@@ -111,6 +133,8 @@ def fedavg(s):
 
 
 OWN = {
+    MESH: {"training.gamma": "auto", "fleet.topology": "auto", "training.local-steps": 2},
+    "stc": {"training.stc-share": KEPT / 8},
     "gt": {"training.gamma": "auto"},
     "dsgd": {"training.gamma": "auto"},
     "squarm": {
@@ -131,12 +155,30 @@ def start():
 def test_it_follows_its_equations(name):
     values = {"training.algorithm": name, "training.gamma": GAMMA} | OWN.get(name, {})
     run, state = simulation(PROBLEM | values), start()
+    state.recipe = run.recipe
     for _ in range(40):
         run.step()
-        globals()[name](state)
+        globals()[name.replace("-", "_")](state)
         np.testing.assert_allclose(run.models.x, state.x, atol=1e-5)
     if name == "squarm":
         assert 0.2 < np.mean(state.sent) < 0.9  # the threshold both held and let pass
+
+
+def test_long_rounds_mix_after_the_step_and_by_weight():
+    values = {"training.local-steps": 2, "training.weighting": "examples", "training.gamma": GAMMA}
+    run, s = simulation(PROBLEM | values | {"training.tracker-interval": 3}), start()
+    flows, counts = 0 * s.x, np.arange(1.0, 6)
+    for round_ in range(1, 41):
+        run.step()
+        first = grad(s.x)
+        v = first + grad(s.x - LR * first) + flows
+        s.x = s.x - LR * v
+        s.h = s.h + top(s.x - s.h)
+        s.x = s.x + GAMMA * mix(s.h, counts)
+        if round_ % 3 == 2:
+            s.g = s.g + top(v - s.g)
+            flows = flows + run.recipe.tracker_gamma * mix(s.g, counts)
+        np.testing.assert_allclose(run.models.x, s.x, atol=1e-5)
 
 
 def test_the_four_errors_are_those_of_the_proof():
@@ -169,6 +211,7 @@ def test_a_baseline_with_momentum_takes_a_moving_average():
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_it_ends_with_one_model_and_shared_buffers(name):
     values = {"task.use": use("Everything"), "fleet.nodes": 4, "training.rounds": 150}
+    values |= {"fleet.topology": "complete" if name == MESH else "ring", "training.stc-share": 0.3}
     models = finished(values | {"training.algorithm": name, "training.lr": 0.1}).models
     assert np.ptp(models.x, axis=0).max() < 0.01
     np.testing.assert_allclose(models.buffers, 1.5, atol=0.01)

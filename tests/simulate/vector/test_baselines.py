@@ -1,0 +1,59 @@
+"""The two baselines that bring a compression of their own."""
+
+import numpy as np
+import pytest
+
+from beer_flwr.simulate.vector.ternary import SparseTernary
+from tests.simulate.vector.problems import finished, simulation
+
+ONE_ROUND = {"fleet.nodes": 4, "training.rounds": 1}
+FRAMING = 45
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000, 50_001])
+@pytest.mark.parametrize("share", [1e-6, 0.01, 0.5, 1])
+def test_a_ternary_payload_holds_the_largest_values_signs(size, share):
+    z = np.random.default_rng(size).standard_cauchy(size).astype(np.float32)
+    codec, decoded = SparseTernary(size, share), np.zeros_like(z)
+    payload = codec.compress(z, None, {})
+    codec.add_all(decoded, [payload], [2.0])
+    kept = np.abs(z) >= np.sort(np.abs(z))[-int(np.ceil(share * size))]
+    np.testing.assert_allclose(decoded, 2 * kept * np.sign(z) * np.abs(z[kept]).mean(), rtol=1e-5)
+    assert payload.size <= codec.size
+
+
+@pytest.mark.parametrize("share", [0.001, 0.01, 0.05])
+def test_a_ternary_payload_is_close_to_its_entropy(share):
+    z = np.random.default_rng(0).standard_normal(200_000, np.float32)
+    places = -(share * np.log2(share) + (1 - share) * np.log2(1 - share))
+    payload = SparseTernary(z.size, share).compress(z, None, {})
+    assert 8 * payload.size == pytest.approx(z.size * (places + share), rel=0.03)
+
+
+def test_stc_counts_its_payloads_and_passes_them_on():
+    run = finished(ONE_ROUND | {"training.algorithm": "stc"})
+    uploads = np.array(run.algorithm.uploads)
+    assert (uploads < 0.01 * 12 / 8 * run.layout.size() + 8).all()
+    assert (abs(run.traffic.sent - uploads) < FRAMING).all()
+    assert (abs(run.traffic.received - 3 * uploads.mean()) < FRAMING).all()
+
+
+def test_powersgd_sends_two_thin_factors_of_each_matrix():
+    run = finished(ONE_ROUND | {"training.algorithm": "powersgd", "training.powersgd-rank": 3})
+    values = sum(3 * sum(t.shape) if t.shape[1:] else t.size for t in run.layout.tensors)
+    for count in (*run.traffic.sent, *run.traffic.received):
+        assert 0 < count - 4 * values < FRAMING
+    assert run.settings()["powersgd_rank"] == 3
+
+
+def test_powersgd_steps_by_a_power_iteration_and_keeps_the_rest():
+    ours, exact = (
+        simulation(ONE_ROUND | {"training.algorithm": a}) for a in ("powersgd", "fedavg")
+    )
+    start, q = ours.models.x[0].copy(), ours.algorithm.q["hidden.weight"].astype(float)
+    ours.step()
+    exact.step()
+    step, whole = start - ours.models.x[0], start - exact.models.x[0]
+    np.testing.assert_allclose(step + ours.algorithm.e.mean(axis=0), whole, atol=1e-6)
+    step, whole = (ours.layout.views(each)["hidden.weight"] for each in (step, whole))
+    np.testing.assert_allclose(step, whole @ q @ np.linalg.pinv(whole @ q) @ whole, atol=1e-6)
