@@ -23,7 +23,14 @@ BEER = [sys.executable, "-m", "beer_flwr"]
 FASHION = f"{ROOT / 'paper' / 'fashion.py'}:make"
 SYNTHETIC = f"{ROOT / 'benchmarks' / 'synthetic.py'}:Synthetic"
 
+SEEDS = (0, 1, 2)
+
 Settings = dict[str, Any]
+
+
+def qualified(settings: Settings) -> Settings:
+    """A key without a section is in [training]."""
+    return {key if "." in key else f"training.{key}": value for key, value in settings.items()}
 
 
 def overrides(settings: Settings) -> list[str]:

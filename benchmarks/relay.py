@@ -116,7 +116,7 @@ async def _join(call: grpc.aio.StreamStreamCall) -> list[int]:
 
 
 def rates(count: int, *, bare: bool) -> tuple[float, float]:
-    with deploy({"fleet.nodes": count}) as fleet:
+    with deploy({"fleet.nodes": count, "fleet.topology": "ring"}) as fleet:
         if bare:
             bundle = bundle_path(fleet.folder, "relay", "relay-0")
             relay = fleet.start(

@@ -1,7 +1,6 @@
 """A task that stands in for a device: it waits as long as a gradient took, and returns it."""
 
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +11,14 @@ from beer_flwr.fleet.storage import tensor_bytes
 
 def record(simulation, folder: Path) -> None:
     """Runs the simulation's training rounds, and stores each node's gradients."""
-    rounds, setup, layout = [], simulation.algorithm.setup, simulation.layout
+    rounds, original, layout = [], simulation.objectives.gradients, simulation.layout
 
     def gradients(*arguments):
-        rounds.append(setup.gradients(*arguments))
+        rounds.append(original(*arguments))
         return rounds[-1].copy()
 
     (folder / "initial").write_bytes(tensor_bytes(layout.views(simulation.models.x[0])))
-    simulation.algorithm.setup = replace(setup, gradients=gradients)
+    simulation.objectives.gradients = gradients
     for _ in range(simulation.recipe.rounds):
         simulation.step()
     for index, own in enumerate(np.stack(rounds, axis=1)):
@@ -27,6 +26,8 @@ def record(simulation, folder: Path) -> None:
 
 
 class Replay:
+    is_app = True  # each gradient stands for a whole local training
+
     def __init__(self, node):
         self._folder, self._seconds = Path(node.options["folder"]), node.options["seconds"]
         self._gradients = load_file(self._folder / str(node.index))

@@ -1,5 +1,7 @@
 """What a benchmark returns."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -15,12 +17,30 @@ class Result:
     at_most: bool = False
     table: list[list[str]] = field(default_factory=list)
 
+    @classmethod
+    def within(
+        cls,
+        measure: str,
+        ours: float,
+        allowed: float,
+        text: Callable[[float], str],
+        table: list[list[str]] | None = None,
+    ) -> "Result":
+        figures = text(ours), f"{text(allowed)} allowed"
+        return cls(measure, *figures, ours / allowed, 1, at_most=True, table=table or [])
+
     @property
     def row(self) -> list[str]:
         met = self.ratio <= self.target if self.at_most else self.ratio >= self.target
         target = f"{'at most' if self.at_most else 'at least'} {self.target:g}"
         verdict = "met" if met else "**missed**"
         return [self.measure, self.ours, self.baseline, f"{self.ratio:.3g}", target, verdict]
+
+
+def size(count: float) -> str:
+    if count == math.inf:
+        return "not reached"
+    return f"{count / 1e3:.3g} kB" if count < 999_500 else f"{count / 1e6:.3g} MB"
 
 
 def markdown(table: list[list[str]]) -> str:

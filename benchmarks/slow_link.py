@@ -5,7 +5,6 @@ sides are also measured with a core for each node: the clients then replay recor
 """
 
 import time
-from dataclasses import replace
 from pathlib import Path
 from statistics import median, median_low
 from tempfile import TemporaryDirectory
@@ -17,7 +16,7 @@ from beer_flwr.report.averages import mean_model
 from beer_flwr.report.run_folder import RunFolder
 from beer_flwr.simulate.placement import usable_cores
 from beer_flwr.simulate.vector.simulation import Simulation
-from beer_flwr.tasks.objective import Objective
+from beer_flwr.tasks.objective import LocalSteps, Objective
 from benchmarks import replay, upload
 from benchmarks.fleet import Settings, deploy, make_fleet
 from benchmarks.results import Result
@@ -25,18 +24,12 @@ from benchmarks.results import Result
 UP, DOWN, ROUND_TRIP, NODES = 1e6, 10e6, 0.05, 10
 
 
-def median_run(trial: upload.Trial, runs: list[upload.Reach]) -> tuple[upload.Trial, upload.Reach]:
-    run = median_low(runs)
-    return replace(trial, seed=upload.SEEDS[runs.index(run)]), run
-
-
-def until_the_goal(trial: upload.Trial, rounds: int) -> Settings:
-    """With the numbers that `auto` has in the whole run, since it heeds the rounds."""
-    numbers = Simulation(make_fleet(trial.settings("constant"))).settings()
-    pinned = ("momentum", "tracker_interval", "outer_lr")
-    settings = replace(trial, rounds=rounds).settings("constant")
-    settings |= {f"training.{key.replace('_', '-')}": numbers[key] for key in pinned}
-    return settings | {"training.consensus-rounds": 0}
+def until_the_goal(label: str) -> tuple[Settings, upload.Reach]:
+    """The median run, with the compressor that it had as a whole, since `auto` heeds the rounds."""
+    reach = median_low(upload.MILD.runs(label))
+    settings = upload.MILD.settings(upload.MILD.lines[label], reach.seed)
+    compressor = Simulation(make_fleet(settings)).recipe.compressor
+    return settings | {"training.rounds": reach.round, "training.compressor": compressor}, reach
 
 
 def training_seconds(settings: Settings, judge: Objective) -> float:
@@ -50,19 +43,16 @@ def training_seconds(settings: Settings, judge: Objective) -> float:
     return seconds
 
 
-def gradient_seconds(objective: Objective, trial: upload.Trial) -> float:
+def gradient_seconds(objective: Objective, settings: Settings) -> float:
+    steps = LocalSteps(settings["training.lr"], settings["training.local-steps"])
     began = time.perf_counter()
-    objective.gradient(objective.initial, trial.lr, trial.local_steps)
+    objective.gradient(objective.initial, steps)
     return time.perf_counter() - began
 
 
 def measure() -> list[Result]:
-    with upload.workers() as pool:
-        (ours, our_reach), (theirs, their_reach) = (
-            median_run(*upload.tuned(pool, upload.MILD, arm, upload.MILD_CHOICES[arm]))
-            for arm in ("BEER", "FedAvg")
-        )
-    settings = until_the_goal(ours, int(our_reach.round))
+    settings, _ = until_the_goal(upload.DEFAULTS)
+    theirs, their_reach = until_the_goal(upload.FEDAVG)
     objective = Simulation(make_fleet(settings)).objectives.first
     gradient = median(gradient_seconds(objective, theirs) for _ in range(15))
     shared = training_seconds(settings, objective)
@@ -73,6 +63,7 @@ def measure() -> list[Result]:
             "task.options.folder": folder,
             "task.options.seconds": gradient,
             "training.local-steps": 1,
+            "training.weighting": "uniform",
         }
         apart = training_seconds(settings | task, objective)
 

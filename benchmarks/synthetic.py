@@ -4,16 +4,19 @@ import time
 
 import numpy as np
 
+COLUMNS = 1000
+
 
 class Synthetic:
     def __init__(self, node):
-        self._size, self._seconds = node.options["size"], node.options.get("seconds", 0)
+        self._shape = node.options["size"] // COLUMNS, COLUMNS
+        self._seconds = node.options.get("seconds", 0)
         self._target = np.float32(node.index + 1)
 
     def initial_parameters(self):
-        return {"x": np.random.default_rng(0).standard_normal(self._size, np.float32)}
+        return {"x": np.random.default_rng(0).standard_normal(self._shape, np.float32)}
 
     def gradient(self, parameters):
         time.sleep(self._seconds)
         offset = parameters["x"] - self._target
-        return float(offset[0] ** 2), {"x": offset}
+        return float(offset[0, 0] ** 2), {"x": offset}
