@@ -228,12 +228,15 @@ def test_smooth_images_are_sent_as_patches():
     assert part.factors.patch == 28 and payload.size < 150
 
 
-@pytest.mark.parametrize(("share", "bits"), [(0.2, 0.33), (0.8, 1.6), (0.95, 2.6)])
-def test_noise_costs_little_more_than_it_must(share, bits):
-    """No code can do with less than 0.16, 1.16 and 2.16 bits a value."""
+@pytest.mark.parametrize(("share", "excess"), [(0.2, 0.1), (0.8, 0.3), (0.95, 0.3)])
+def test_noise_costs_little_more_than_it_must(share, excess):
+    """Rounding values one by one costs up to a quarter of a bit more than Shannon's bound."""
     layout = Layout.flat(20_000)
-    payload = LowRank(layout, share).compress(draw("normal", layout), SEED, {})
-    assert 8 * payload.size < bits * layout.size()
+    compressor, z = LowRank(layout, share), draw("normal", layout)
+    payload = compressor.compress(z, SEED, {})
+    lost = energy(z - decode(compressor, payload)) / energy(z)
+    assert lost > 0.85 * (1 - share)
+    assert 8 * payload.size / z.size < -np.log2(lost) / 2 + excess
 
 
 def test_the_same_input_and_hints_give_the_same_bytes():

@@ -55,11 +55,11 @@ class Products:
             sent = scales.nonzero()[0]
             if not sent.size:
                 break
-            lines = levels[sent] * scales[sent, None].astype(np.float32)
-            overlaps = lines @ lines.T
+            rounded = np.multiply(levels[sent], scales[sent, None], dtype=np.float32)
+            overlaps = rounded @ rounded.T
             norms = np.sqrt(overlaps.diagonal())
             np.fill_diagonal(overlaps, 0)
-            own = lines @ self._wide.T - overlaps @ directions[sent]
+            own = rounded @ self._wide.T - overlaps @ directions[sent]
             projection = self._project(own / norms[:, None], step)
             if projection and projection.directions.tobytes() == directions.tobytes():
                 break
