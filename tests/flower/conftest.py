@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from tests.flower.grid import MESH, RING
 from tests.support.processes import ROOT
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
@@ -13,6 +14,12 @@ os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 @pytest.fixture(autouse=True)
 def quiet_flower(caplog):
     caplog.set_level(logging.WARNING, "flwr")
+
+
+@pytest.fixture(params=[MESH, RING], ids=["mesh", "ring"])
+def route(request):
+    """Settings of BeerStrategy."""
+    return request.param
 
 
 @pytest.fixture

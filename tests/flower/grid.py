@@ -1,7 +1,6 @@
 """Flower's Grid in one process, with faults on demand. Messages and state travel encoded."""
 
 import copy
-from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count
 
@@ -17,6 +16,10 @@ from flwr.supercore.task_identity import TaskIdentity
 from beer_flwr.flower import BeerStrategy
 from beer_flwr.flower.messages import Step, is_beer, read_order
 from tests.flower import toy
+
+# The toy's targets are noise of full rank, of which a small share would take many rounds to send.
+MESH = {"topology": "complete", "compressor": "lowrank:80%"}
+RING = {"topology": "ring"}
 
 
 @dataclass
@@ -88,12 +91,14 @@ class LocalGrid:
             return Message(Error(0, repr(error)), reply_to=call.message)
 
     def heard(self, round_):
-        """For each partition that was told to take this round, the seats of its neighbours."""
-        heard = defaultdict(set)
-        for call in self.calls:
-            if call.is_step(round_):
-                heard[call.partition] = {int(name.split(".")[0]) for name in call.order.links}
-        return dict(heard)
+        """For each partition that was told to take this round, the seats of those it hears."""
+        steps = {call.partition: call.order for call in self.calls if call.is_step(round_)}
+        return {
+            partition: steps.keys() - {partition}
+            if order.recipe.mesh
+            else {int(name.split(".")[0]) for name in order.links}
+            for partition, order in steps.items()
+        }
 
     def _partition(self, node):
         return (

@@ -9,10 +9,10 @@ from flwr.app import Array, ArrayRecord
 
 from beer_flwr.errors import DivergedError, TaskError
 from beer_flwr.flower import BeerStrategy, wrap
-from beer_flwr.flower.memory import Memory
-from beer_flwr.flower.messages import Collect, Evaluate, Hello, Join, Step
+from beer_flwr.flower.memory import Memory, split_groups
+from beer_flwr.flower.messages import OWN, Collect, Evaluate, Hello, Join, Step
 from tests.flower import toy
-from tests.flower.grid import LocalGrid, train
+from tests.flower.grid import MESH, RING, LocalGrid, train
 
 
 def fleet(nodes=4, meddle=None, **app):
@@ -36,12 +36,19 @@ def error(result, partitions):
     return toy.error(result.arrays, partitions)
 
 
+def neighbours(route, seats):
+    """Whom each of these seats should hear."""
+    if route is MESH:
+        return {seat: set(seats) - {seat} for seat in seats}
+    return {seat: {seats[i - 1], seats[(i + 1) % len(seats)]} for i, seat in enumerate(seats)}
+
+
 def joins(grid):
     return [call.partition for call in grid.calls if isinstance(call.order, Join)]
 
 
 @pytest.mark.parametrize("fault", ["request lost", "reply lost", "delivered twice", "overtaken"])
-def test_a_lost_or_late_message_changes_no_bit(fault):
+def test_a_lost_or_late_message_changes_no_bit(fault, route):
     asked, late = set(), {}
 
     def meddle(call, deliver):
@@ -64,12 +71,15 @@ def test_a_lost_or_late_message_changes_no_bit(fault):
             deliver(call)
         return None
 
-    calm, troubled = train(fleet(3, noise=0.1), 5), train(fleet(3, meddle, noise=0.1), 5)
+    calm, troubled = (
+        train(fleet(3, noise=0.1), 5, **route),
+        train(fleet(3, meddle, noise=0.1), 5, **route),
+    )
     np.testing.assert_array_equal(toy.flat(troubled.arrays), toy.flat(calm.arrays))
     assert troubled.train_metrics_clientapp[5]["calls"] == pytest.approx(5)
 
 
-def test_an_exception_in_the_app_is_tried_again_and_changes_no_bit():
+def test_an_exception_in_the_app_is_tried_again_and_changes_no_bit(route):
     failed = set()
 
     def flaky(message, context, call_next):
@@ -79,11 +89,11 @@ def test_an_exception_in_the_app_is_tried_again_and_changes_no_bit():
             raise OSError("the disk was busy")
         return call_next(message, context)
 
-    calm, troubled = train(fleet(3), 4), train(fleet(3, mods=[flaky]), 4)
+    calm, troubled = train(fleet(3), 4, **route), train(fleet(3, mods=[flaky]), 4, **route)
     np.testing.assert_array_equal(toy.flat(troubled.arrays), toy.flat(calm.arrays))
 
 
-def test_a_timed_out_call_that_overwrites_newer_state_makes_its_node_rejoin():
+def test_a_timed_out_call_that_overwrites_newer_state_makes_its_node_rejoin(route):
     """In a simulation both calls start from one state, and the later to end is kept."""
 
     def race(call, deliver):
@@ -95,34 +105,34 @@ def test_a_timed_out_call_that_overwrites_newer_state_makes_its_node_rejoin():
         return reply
 
     grid = fleet(meddle=at_step(3, 1, race), noise=1.0)
-    result = train(grid, 40, fraction_evaluate=0)
+    result = train(grid, 40, fraction_evaluate=0, **route)
     assert joins(grid) == [0, 1, 2, 3, 1]
     assert error(result, range(4)) < 0.03
 
 
-def test_a_dead_node_is_left_behind_and_its_gap_is_bridged(caplog):
+def test_a_dead_node_is_left_behind_and_its_gap_is_bridged(caplog, route):
     grid = fleet(5, at_step(4, 2, lambda call, deliver: grid.kill(2) or deliver(call)))
-    result = train(grid, 40, fraction_evaluate=0)
-    assert grid.heard(5) == {0: {1, 4}, 1: {0, 3}, 3: {1, 4}, 4: {3, 0}}
+    result = train(grid, 40, fraction_evaluate=0, **route)
+    assert grid.heard(5) == neighbours(route, [0, 1, 3, 4])
     assert error(result, [0, 1, 3, 4]) < 0.03
     assert "(partition 2): Node Unavailable" in caplog.text
 
 
 @pytest.mark.parametrize("same_id", [False, True])
-def test_a_restarted_node_rejoins_in_its_old_place(same_id):
+def test_a_restarted_node_rejoins_in_its_old_place(same_id, route):
     def restart(call, deliver):
         grid.kill(2)
         grid.connect(2, call.node if same_id else None)
         return deliver(call)
 
     grid = fleet(5, at_step(4, 2, restart))
-    result = train(grid, 40, fraction_evaluate=0)
+    result = train(grid, 40, fraction_evaluate=0, **route)
     assert grid.heard(5) == grid.heard(3)
     assert error(result, range(5)) < 0.03
     assert result.train_metrics_clientapp[5]["round"] == pytest.approx(5)
 
 
-def test_a_node_that_restarts_before_it_is_missed_still_gets_its_place():
+def test_a_node_that_restarts_before_it_is_missed_still_gets_its_place(route):
     ghosts = []
 
     def meddle(call, deliver):
@@ -135,12 +145,12 @@ def test_a_node_that_restarts_before_it_is_missed_still_gets_its_place():
         return reply
 
     grid = fleet(5, meddle)
-    train(grid, 6, fraction_evaluate=0)
+    train(grid, 6, fraction_evaluate=0, **route)
     assert grid.heard(6) == grid.heard(3)
 
 
 @pytest.mark.parametrize("new_id", [2, 99_999])
-def test_a_dead_node_that_flower_still_lists_gets_neither_a_place_nor_a_model(new_id):
+def test_a_dead_node_that_flower_still_lists_gets_neither_a_place_nor_a_model(new_id, route):
     ghosts = []
 
     def meddle(call, deliver):
@@ -150,12 +160,12 @@ def test_a_dead_node_that_flower_still_lists_gets_neither_a_place_nor_a_model(ne
         return None if call.node in ghosts else deliver(call)
 
     grid = fleet(5, meddle)
-    train(grid, 7, fraction_evaluate=0)
+    train(grid, 7, fraction_evaluate=0, **route)
     assert grid.heard(4) == grid.heard(7) == grid.heard(2)
     assert joins(grid) == [0, 1, 2, 3, 4, 2]
 
 
-def test_when_every_node_restarts_at_once_the_model_is_not_lost():
+def test_when_every_node_restarts_at_once_the_model_is_not_lost(route):
     def power_cut(call, deliver):
         for partition in range(4):
             grid.kill(partition)
@@ -163,20 +173,28 @@ def test_when_every_node_restarts_at_once_the_model_is_not_lost():
         return deliver(call)
 
     grid = fleet(meddle=at_step(25, 0, power_cut))
-    result = train(grid, 26, fraction_evaluate=0)
+    result = train(grid, 26, fraction_evaluate=0, **route)
     assert list(result.train_metrics_clientapp) == list(range(1, 27))
     assert error(result, range(4)) < 0.1
 
 
-def test_a_newcomer_widens_the_ring():
+def test_a_newcomer_widens_the_fleet(route):
     grid = fleet(3, at_step(4, 0, lambda call, deliver: grid.connect(3) and deliver(call)))
-    result = train(grid, 40, fraction_evaluate=0)
-    assert grid.heard(5) == {0: {1, 3}, 1: {0, 2}, 2: {1, 3}, 3: {2, 0}}
+    result = train(grid, 40, fraction_evaluate=0, **route)
+    assert grid.heard(5) == neighbours(route, range(4))
     assert error(result, range(4)) < 0.03
 
 
+def test_a_fleet_grows_from_one_node_to_two(route):
+    grid = fleet(1, at_step(4, 0, lambda call, deliver: grid.connect(1) and deliver(call)))
+    result = train(grid, 40, min_available_nodes=1, **route)
+    assert joins(grid) == [0, 1]
+    assert grid.heard(5) == {0: {1}, 1: {0}}
+    assert error(result, range(2)) < 0.03
+
+
 @pytest.mark.parametrize("comes", [True, False])
-def test_the_start_waits_for_promised_nodes_but_not_for_ever(comes):
+def test_the_start_waits_for_promised_nodes_but_not_for_ever(comes, route):
     def meddle(call, deliver):
         if comes and isinstance(call.order, Hello) and len(grid.contexts) == 3:
             grid.connect(3)
@@ -184,8 +202,8 @@ def test_the_start_waits_for_promised_nodes_but_not_for_ever(comes):
 
     grid = fleet(4, meddle)
     grid.kill(3)
-    train(grid, 1, grace=100 if comes else 0.01)
-    assert grid.heard(1)[0] == ({1, 3} if comes else {1, 2})
+    train(grid, 1, grace=100 if comes else 0.01, **route)
+    assert grid.heard(1) == neighbours(route, range(4 if comes else 3))
 
 
 def test_nodes_without_a_partition_id_are_seated_anyhow_but_not_on_an_edge_list():
@@ -217,13 +235,13 @@ def test_an_edge_list_is_never_bridged():
     assert grid.heard(5) == grid.heard(1) == {0: {1}, 1: {0, 2}, 2: {1, 3}, 3: {2}}
 
 
-def test_a_node_that_always_fails_is_tried_ever_more_rarely():
+def test_a_node_that_always_fails_is_tried_ever_more_rarely(route):
     def broken(message, context, call_next):
         assert context.node_config["partition-id"] != 1, "no data here"
         return call_next(message, context)
 
     grid = fleet(mods=[broken])
-    result = train(grid, 40, retries=0, fraction_evaluate=0)
+    result = train(grid, 40, retries=0, fraction_evaluate=0, **route)
     assert joins(grid).count(1) == 6
     assert error(result, [0, 2, 3]) < 0.03
 
@@ -231,16 +249,16 @@ def test_a_node_that_always_fails_is_tried_ever_more_rarely():
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:-9], lambda data: b"\xff" * 20, lambda _: b""]
 )
-def test_a_damaged_delta_never_reaches_a_neighbour(damage, caplog):
+def test_a_damaged_delta_never_reaches_a_neighbour(damage, caplog, route):
     def spoil(call, deliver):
         reply = deliver(call)
         parcels = reply.content["beer.arrays"]
-        parcels["own"] = Array("uint8", (1,), "beer.parcel", damage(parcels["own"].data))
+        parcels[OWN] = Array("uint8", (1,), "beer.parcel", damage(parcels[OWN].data))
         return reply
 
     grid = fleet(meddle=at_step(3, 1, spoil))
-    train(grid, 5)
-    assert "(partition 1): it sent a parcel" in caplog.text
+    train(grid, 5, **route)
+    assert "(partition 1): it sent " in caplog.text
     assert joins(grid) == [0, 1, 2, 3, 1]
 
 
@@ -248,7 +266,7 @@ def test_a_node_that_fails_at_the_collection_costs_only_precision():
     def meddle(call, deliver):
         return None if isinstance(call.order, Collect) and call.partition == 0 else deliver(call)
 
-    assert error(train(fleet(meddle=meddle), 40, fraction_evaluate=0), range(4)) < 0.03
+    assert error(train(fleet(meddle=meddle), 40, fraction_evaluate=0, **RING), range(4)) < 0.03
 
 
 @pytest.mark.parametrize(
@@ -270,10 +288,8 @@ def test_a_reply_without_a_count_is_named():
         BeerStrategy(weighted_by_key="samples").start(fleet(2), ArrayRecord(toy.initial()))
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_after_any_faults_the_flows_sum_to_zero(seed):
-    """This is what makes the nodes track the mean gradient."""
-    rng = random.Random(seed)
+def after_random_faults(rng, **settings):
+    """The result of 20 rounds, of which 9 are troubled, and what each node then remembers."""
 
     def meddle(call, deliver):
         if (
@@ -289,12 +305,25 @@ def test_after_any_faults_the_flows_sum_to_zero(seed):
         return reply if luck < 0.7 else None
 
     grid = fleet(6, meddle, noise=0.1)
-    train(grid, 20, topology=rng.choice(["ring", "star", "regular:3"]), fraction_evaluate=0)
+    result = train(grid, 20, **settings)
     assert len(joins(grid)) > 6
-    memories = [
-        Memory.load(grid.contexts[grid.node_of(p)].state["beer.memory"]) for p in grid.heard(20)
-    ]
-    flows = np.array([link.flow for memory in memories for link in memory.neighbours.values()])
-    assert len(memories) == 6
+    assert len(grid.heard(20)) == 6
+    return result, [Memory.load(each.state["beer.memory"]) for each in grid.contexts.values()]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_after_any_faults_the_flows_sum_to_zero(seed):
+    """This is what makes the nodes of a graph track the mean gradient."""
+    rng = random.Random(seed)
+    _, memories = after_random_faults(rng, topology=rng.choice(["ring", "star", "regular:3"]))
+    links = [each for memory in memories for each in split_groups(memory.learned).values()]
+    flows = np.array([link["flow"] for link in links if "flow" in link])
     assert np.abs(flows).max() > 0.01
     assert not flows.sum(axis=0, dtype=np.float64).round(9).any()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_after_any_faults_every_member_of_a_mesh_holds_the_returned_model(seed):
+    result, memories = after_random_faults(random.Random(seed))
+    for memory in memories:
+        np.testing.assert_array_equal(memory.model.x, toy.flat(result.arrays))

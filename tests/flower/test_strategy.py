@@ -12,20 +12,20 @@ from beer_flwr.flower import BeerStrategy, wrap
 from beer_flwr.flower.arrays import from_record, to_record
 from beer_flwr.flower.messages import OWN, Collect, Join, read_answer
 from tests.flower import toy
-from tests.flower.grid import LocalGrid, train
+from tests.flower.grid import RING, LocalGrid, train
 
 BOTH_APIS = pytest.mark.parametrize("make", [toy.message_app, toy.numpy_app])
 
 
 @BOTH_APIS
-def test_it_reaches_the_optimum_that_fedavg_reaches(make):
-    result = train(LocalGrid(wrap(make()), 4), 40, fraction_evaluate=0)
+def test_it_reaches_the_optimum_that_fedavg_reaches(make, route):
+    result = train(LocalGrid(wrap(make()), 4), 40, fraction_evaluate=0, **route)
     assert toy.error(result.arrays, range(4)) < 0.03
 
 
-def test_uniform_weighting_counts_each_node_once():
+def test_uniform_weighting_counts_each_node_once(route):
     result = train(
-        LocalGrid(wrap(toy.message_app()), 3), 30, weighting="uniform", fraction_evaluate=0
+        LocalGrid(wrap(toy.message_app()), 3), 30, weighting="uniform", fraction_evaluate=0, **route
     )
     assert toy.error(result.arrays, range(3), weighted=False) < 0.03
 
@@ -39,10 +39,11 @@ def test_without_compression_or_momentum_its_mean_model_is_fedavgs():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"compressor": name}
+        {"compressor": name, **RING}
         for name in ("none", "quant:4", "topk:30%", "randk:50%", "gsgd:6", "topsign:50%")
     ]
-    + [{"algorithm": "choco"}, {"algorithm": "dsgd"}, {"topology": "star"}],
+    + [{"algorithm": "choco"}, {"algorithm": "dsgd"}, {"topology": "star"}]
+    + [{}, {"compressor": "none"}, {"compressor": "topk:30%"}],
     ids=str,
 )
 def test_other_settings_learn_too(settings):
@@ -55,12 +56,13 @@ def test_other_settings_learn_too(settings):
     ("topology", "neighbours"),
     [
         ("ring", {0: {1, 4}, 1: {0, 2}, 2: {1, 3}, 3: {2, 4}, 4: {3, 0}}),
+        ("auto", {node: set(range(5)) - {node} for node in range(5)}),
         ([(0, 3), (3, 1), (3, 2), (2, 4)], {0: {3}, 1: {3}, 2: {3, 4}, 3: {0, 1, 2}, 4: {2}}),
     ],
 )
 def test_a_delta_reaches_the_neighbours_and_nobody_else(topology, neighbours):
     grid = LocalGrid(wrap(toy.message_app()), 5)
-    train(grid, 3, topology=topology)
+    train(grid, 3, topology=topology, fraction_evaluate=0)
     author = {
         read_answer(call.reply.content)[1].arrays[OWN].data: call.partition
         for call in grid.calls
@@ -74,31 +76,31 @@ def test_a_delta_reaches_the_neighbours_and_nobody_else(topology, neighbours):
     assert received == neighbours
 
 
-def test_dense_weights_travel_only_at_the_start_and_at_the_end():
+def test_on_a_graph_dense_weights_travel_only_at_the_start_and_at_the_end():
     app = toy.app_of(lambda arrays, partition: {"w": 0.9 * arrays["w"] + partition})
     initial = {"w": np.random.default_rng(0).normal(size=20_000).astype(np.float32)}
-    grid, strategy, dense = LocalGrid(wrap(app), 4), BeerStrategy(), initial["w"].nbytes
+    grid, strategy, dense = LocalGrid(wrap(app), 4), BeerStrategy(**RING), initial["w"].nbytes
     strategy.start(grid, to_record(initial), 5, evaluate_fn=lambda *_: None)
 
     def large(message):
-        return sum(r.count_bytes() for r in message.content.array_records.values()) > dense / 5
+        return sum(r.count_bytes() for r in message.content.array_records.values()) > dense / 8
 
     downloads = [type(call.order).__name__ for call in grid.calls if large(call.message)]
     assert downloads == ["Join"] * 4 + ["Evaluate"] * 4
     assert [type(call.order) for call in grid.calls if large(call.reply)] == [Collect] * 4
     uploaded = strategy.traffic.uploaded
     assert uploaded["training"] + uploaded["joining"] < 4 * 5 * dense / 10
-    assert 4 * dense < uploaded["closing"] < 4.1 * dense
+    assert uploaded["closing"] < 4 * dense
 
 
 @BOTH_APIS
-def test_both_kinds_of_evaluation_work_and_end_on_the_returned_model(make):
+def test_both_kinds_of_evaluation_work_and_end_on_the_returned_model(make, route):
     def evaluate_fn(server_round, arrays):
         return MetricRecord(
             {"error": float(np.abs(toy.flat(arrays) - toy.optimum(range(3))).max())}
         )
 
-    result = BeerStrategy().start(
+    result = BeerStrategy(**route).start(
         LocalGrid(wrap(make()), 3), ArrayRecord(toy.initial()), 10, evaluate_fn=evaluate_fn
     )
     central, federated = result.evaluate_metrics_serverapp, result.evaluate_metrics_clientapp
@@ -203,7 +205,7 @@ def test_a_strategy_can_start_again_on_the_same_nodes():
     np.testing.assert_array_equal(toy.flat(first.arrays), toy.flat(second.arrays))
 
 
-def test_each_kind_of_array_comes_back_as_it_should():
+def test_each_kind_of_array_comes_back_as_it_should(route):
     initial = {
         "z.half": np.ones(40, np.float16),
         "bn.running_var": np.ones(3, np.float32),
@@ -225,7 +227,7 @@ def test_each_kind_of_array_comes_back_as_it_should():
             "scalar": arrays["scalar"] * 0.8,
         }
 
-    strategy = BeerStrategy()
+    strategy = BeerStrategy(**route)
     result = strategy.start(LocalGrid(wrap(toy.app_of(step)), 2), to_record(initial), 30)
     final = from_record(result.arrays)
     step(final, 0)
@@ -269,7 +271,7 @@ def test_settings_come_from_the_run_config():
         ({"gamma": 2}, "must be a number above 0 and at most 1"),
         ({"fraction_train": 0.5}, "every node trains in every round"),
         ({"rounds": 5}, "Pass num_rounds to start()."),
-        ({"algorithm": "fedavg"}, "choose from beer, choco, gt, dsgd"),
+        ({"algorithm": "fedavg"}, "choose from beer-mesh, beer, choco, gt, dsgd"),
         ({"retries": -1}, "retries: must be a whole number from 0"),
     ],
 )

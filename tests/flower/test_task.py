@@ -12,7 +12,7 @@ from beer_flwr.errors import ConfigError, DivergedError, TaskError
 from beer_flwr.flower import wrap
 from beer_flwr.flower.task import FlowerTask
 from beer_flwr.tasks import NodeInfo
-from beer_flwr.tasks.objective import Objective
+from beer_flwr.tasks.objective import LocalSteps, Objective
 from tests.flower import toy
 from tests.flower.grid import LocalGrid, train
 from tests.support.processes import ROOT, beer, settings, simulate
@@ -257,7 +257,7 @@ def test_unchanged_arrays_are_pointed_out_and_can_be_frozen(app, caplog):
     assert "left 99% of the model unchanged (0)" in caplog.text
     objective = Objective(task_of(folder, frozen=["0"]), "node-1")
     assert objective.layout.size() == 7
-    assert objective.gradient(objective.initial, 1)[0] == pytest.approx(0.25 * 7**0.5)
+    assert objective.gradient(objective.initial, LocalSteps(1))[0] == pytest.approx(0.25 * 7**0.5)
     assert objective.evaluate(objective.initial) == {}
     assert list(objective.export(objective.initial)) == ["0", "1"]
 
