@@ -82,6 +82,12 @@ class OnGraph(Exchange):
         Closing(self._layout).adopt(model, decode_mean(parcel), copy.h, None)
         copy.h, copy.buffers = model.x, model.buffers
 
+    def drifts(self) -> list[float]:
+        """How far each node is from `model`, over the norm of that."""
+        x = self.model.x.astype(np.float64)
+        norm = np.linalg.norm(x) or 1
+        return [float(np.linalg.norm(copy.h - x) / norm) for copy in self._copies.values()]
+
     def complete(self, members: Sequence[Member]) -> None:
         self._copies = {member.name: self._copies[member.name] for member in members}
         copies = self._copies.values()

@@ -6,7 +6,7 @@ Rounds are synchronous here, so both ends of a link open, reweigh and close it i
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from logging import INFO, WARNING
 
@@ -32,6 +32,7 @@ from beer_flwr.flower.exchange import Exchange, Member, OnGraph, OnMesh
 from beer_flwr.flower.messages import Answer, Collect, Evaluate, Hello, Join, Keys, Stamp, Step
 from beer_flwr.flower.seating import Seating
 from beer_flwr.protocol.backoff import Backoff
+from beer_flwr.text import assignments
 from beer_flwr.wire.parcels import Sizes
 
 Requests = Callable[[int], Request]
@@ -64,6 +65,7 @@ class Hub:
         self._known: dict[int, Answer] = {}  # what each node said to Hello
         self._last_failure: tuple[str, Failure] | None = None  # with the node's label
         self._backoff: Backoff[int] = Backoff()
+        self._most_members = 1
         self._last_round: list[Member] = []  # who took part in it, in the order of their seats
 
     @property
@@ -71,8 +73,14 @@ class Hub:
         return self.round == self._plan.training.rounds
 
     @property
-    def algorithm(self) -> str | None:
-        return self._plan.training.algorithm
+    def nodes(self) -> int:
+        """The size of the fleet at its largest."""
+        return self._most_members
+
+    @property
+    def drifts(self) -> list[float]:
+        """None on the mesh, where all hold one model."""
+        return self._exchange.drifts() if isinstance(self._exchange, OnGraph) else []
 
     @property
     def recipe(self) -> Recipe:
@@ -93,6 +101,7 @@ class Hub:
             self._admit(requests)
             if not self._members:
                 break
+            self._most_members = max(self._most_members, len(self._members))
             if replies := self._step(requests):
                 if self.finished:
                     self._collect()
@@ -168,13 +177,21 @@ class Hub:
         # A graph that is mostly gaps would mix badly.
         if nodes:
             seats = promised if len(nodes) <= promised <= 2 * len(nodes) else len(nodes)
-            algorithm = self._seating.choose(self._plan.training, seats)
-            self._plan = replace(
-                self._plan, training=replace(self._plan.training, algorithm=algorithm)
-            )
-            kind = OnMesh if algorithm == MESH else OnGraph
-            self._exchange = kind(self._schema.layout, self._exchange.model)
+            self._choose_route(seats)
         return nodes
+
+    def _choose_route(self, seats: int) -> None:
+        asked = {"topology": None if self._seating.name == "auto" else ""}
+        asked |= asdict(self._plan.training)
+        algorithm = self._seating.choose(self._plan.training, seats)
+        self._plan = replace(self._plan, training=replace(self._plan.training, algorithm=algorithm))
+        kind = OnMesh if algorithm == MESH else OnGraph
+        self._exchange = kind(self._schema.layout, self._exchange.model)
+        chosen = {"topology": self._seating.name, "algorithm": algorithm, **self.recipe.settings()}
+        became = {key: value for key, value in chosen.items() if asked.get(key, "") is None}
+        became.pop("consensus_rounds", None)
+        if became:
+            log(INFO, "BEER auto: %s", assignments(became))
 
     def _seat(self, nodes: list[int], just_greeted: set[int]) -> dict[int, int]:
         seated = {member.seat for member in self._members.values()}

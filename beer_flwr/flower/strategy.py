@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from logging import INFO
+from logging import INFO, WARNING
 from typing import Any, NoReturn, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -16,9 +16,11 @@ from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.config import validate
 from beer_flwr.flower.app import NUM_EXAMPLES, Request
 from beer_flwr.flower.arrays import Schema, from_record, to_record
+from beer_flwr.flower.conclusion import conclude
 from beer_flwr.flower.courier import Courier, Traffic
 from beer_flwr.flower.hub import Hub, Plan
 from beer_flwr.flower.seating import Seating
+from beer_flwr.report.verdict import Verdict
 
 Aggregate = Callable[[list[RecordDict], str], MetricRecord]
 
@@ -101,6 +103,7 @@ class BeerStrategy(FedAvg):
         self._retries = retries
         self._hub: Hub | None = None
         self.traffic = Traffic()
+        self.verdict: Verdict | None = None
 
     @classmethod
     def from_run_config(cls, run_config: Mapping[str, Any], **arguments: Any) -> "BeerStrategy":
@@ -154,6 +157,11 @@ class BeerStrategy(FedAvg):
         for phase, downloaded in self.traffic.downloaded.items():
             sizes = f"{self.traffic.uploaded[phase]:,}", f"{downloaded:,}"
             log(INFO, "BEER %s: the nodes uploaded %s bytes and downloaded %s", phase, *sizes)
+        self.verdict = conclude(self._hub, schema.layout, self.traffic, result)
+        for finding in self.verdict.findings:
+            log(INFO, "BEER: %s", finding)
+        for warning in self.verdict.warnings:
+            log(WARNING, "BEER: %s", warning)
         return result
 
     def aggregate_train(

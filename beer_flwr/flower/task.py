@@ -21,6 +21,7 @@ from beer_flwr.core.layout import Role
 from beer_flwr.errors import ConfigError, DivergedError, TaskError
 from beer_flwr.flower.app import App, Request, examples_of, metrics_of
 from beer_flwr.flower.arrays import Arrays, Schema
+from beer_flwr.flower.metrics import training_loss
 from beer_flwr.flower.node import unwrap
 from beer_flwr.flower.project import Project
 from beer_flwr.flower.server_side import Configure, ServerSide, node_id, rehearse
@@ -179,11 +180,8 @@ class FlowerTask:
 
 def _loss(metrics: dict[str, float], gradient: Arrays) -> float:
     """The app's training loss. If it reports none, the length of its step stands in."""
-    losses = sorted(
-        (key for key in metrics if "loss" in key.lower()), key=lambda k: "train" not in k
-    )
-    if losses:
-        return metrics[losses[0]]
+    if (loss := training_loss(metrics)) is not None:
+        return loss
     return float(sum(np.vdot(array, array) for array in gradient.values()) ** 0.5)
 
 

@@ -52,7 +52,7 @@ def example(tmp_path, monkeypatch):
         ("pyproject.toml", "local-steps = 100", "local-steps = 5"),
         ("pyproject.toml", "/usr/share/datasets/fashion-mnist", str(tmp_path)),
         ("pyproject.toml", 'save-to = ""', f'save-to = "{tmp_path}/model.npz"'),
-        ("fleet.toml", "rounds = 40", f"rounds = {ROUNDS}\nconsensus-rounds = 0"),
+        ("fleet.toml", "rounds = 40", f"rounds = {ROUNDS}"),
         ("fleet.toml", "nodes = 10", "nodes = 3"),
     ]:
         text = (app / name).read_text()
@@ -139,7 +139,7 @@ def test_over_relays(example):
 
 
 def test_one_setting_picks_fedavg(example):
-    fedavg = in_one_process(example, 3, strategy="fedavg", **{"num-server-rounds": 1})
-    beer = in_one_process(example, 3, **{"num-server-rounds": 1})
-    np.testing.assert_allclose(beer, fedavg, atol=1e-6)  # they part only from round 2 on
-    assert np.abs(in_one_process(example, 3, strategy="fedavg") - in_one_process(example, 3)).any()
+    fedavg = in_one_process(example, 3, strategy="fedavg")
+    uncompressed = in_one_process(example, 3, **{"beer.compressor": "none"})
+    np.testing.assert_allclose(uncompressed, fedavg, atol=1e-5)
+    assert np.abs(in_one_process(example, 3) - fedavg).max() > 1e-3

@@ -1,5 +1,7 @@
 """BeerStrategy and wrapped apps while nothing goes wrong."""
 
+import logging
+
 import numpy as np
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -249,6 +251,28 @@ def test_frozen_arrays_travel_only_with_the_join():
     assert carrying == [Join] * 2
     with pytest.raises(TaskError, match=r"changed 'head.w'. Take it out of `frozen`"):
         BeerStrategy(frozen=["head.w"]).start(LocalGrid(wrap(app), 2), to_record(initial))
+
+
+def test_the_log_tells_what_each_auto_became_and_ends_with_the_verdict(caplog):
+    caplog.set_level(logging.INFO, "flwr")
+    strategy = BeerStrategy(momentum=0)
+    strategy.start(LocalGrid(wrap(toy.message_app()), 3), ArrayRecord(toy.initial()), 10)
+    [became] = [line for line in caplog.messages if line.startswith("BEER auto: ")]
+    assert all(word in became for word in ("complete", "beer-mesh", "lowrank:", "examples"))
+    assert "momentum" not in became
+    verdict = strategy.verdict
+    assert caplog.messages[-3:] == [f"BEER: {line}" for line in verdict.lines]
+    assert verdict.agreed and verdict.learned
+    assert verdict.bytes_sent == round(strategy.traffic.uploaded.total() / 3)
+    assert verdict.bytes_received == round(strategy.traffic.downloaded.total() / 3)
+    assert verdict.fedavg_bytes == 10 * 4 * 647
+
+
+def test_the_verdict_warns_of_nodes_that_were_far_apart(caplog):
+    strategy = BeerStrategy(topology="ring", fraction_evaluate=0)
+    strategy.start(LocalGrid(wrap(toy.message_app()), 12), ArrayRecord(toy.initial()), 3)
+    assert strategy.verdict.agreed is False
+    assert "The nodes disagreed before closing" in caplog.messages[-1]
 
 
 def test_settings_come_from_the_run_config():
