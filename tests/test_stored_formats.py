@@ -56,6 +56,10 @@ def test_init_goes_on_with_the_old_run_and_keys(old):
     run, keys = run_of(old), {path: path.read_bytes() for path in old.rglob("*.pem")}
     result = provision(load_fleet(old / "fleet.toml", ["fleet.nodes=3"]), old / "bundles")
     assert (result.run, result.created) == (run, ["nodes/node-2"])
+    for again in (result, provision(load_fleet(old / "fleet.toml"), old / "bundles")):
+        plan = again.plan
+        assert (plan.run, plan.topology) == (run, "ring")
+        assert (plan.training.algorithm, plan.training.compressor) == ("beer", "sign")
     assert all(path.read_bytes() == key for path, key in keys.items())
     newcomer = Bundle.load(old / "bundles" / "nodes" / "node-2", "node")
     assert newcomer.authority == keys[old / "bundles" / "admin" / "ca.pem"]

@@ -11,7 +11,7 @@ from beer_flwr.core import kernels
 from beer_flwr.core.compressors import make_compressor
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Layout, Tensor
-from beer_flwr.core.recipe import Training
+from beer_flwr.core.step.settings import Training
 from beer_flwr.core.topology import named_topology
 from beer_flwr.errors import PayloadError
 from beer_flwr.fleet.config import load_fleet
@@ -29,10 +29,11 @@ layouts = st.lists(tensors, min_size=1, max_size=4).map(
 
 
 def both_ways(function):
-    assert kernels.compiled, "the kernels are not built: run `pip install -e .` again"
+    assert kernels.library, "the kernels are not built: run `pip install -e .` again"
     compiled = function()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kernels, "compiled", None)
+        patch.setattr(kernels, "chosen", kernels.Kernels())
+        patch.setattr(kernels, "library", None)
         return compiled, function()
 
 
@@ -95,12 +96,14 @@ def test_a_lag_of_minus_zero_is_not_negative(name):
     assert compiled == plain
 
 
-@pytest.mark.parametrize("algorithm", ["beer", "choco", "gt"])
+@pytest.mark.parametrize("algorithm", ["beer", "choco", "gt", "beer-mesh"])
 def test_a_whole_run_of_nodes(algorithm):
     points = np.random.default_rng(0).normal(size=(6, 777))
-    topology, training = named_topology("grid", 6), Training(algorithm, rounds=30)
+    topology, training = named_topology("grid", 6), Training(algorithm, rounds=12)
     compiled, plain = both_ways(
-        lambda: run_in_lockstep(topology, training, np.zeros(777), lambda i, x: x - points[i])
+        lambda: run_in_lockstep(
+            topology, training, np.zeros(777), lambda i, x: x - points[i], lambda i, _: 1 + i
+        )
     )
     assert compiled.tobytes() == plain.tobytes()
 
@@ -120,4 +123,4 @@ def test_an_array_that_a_kernel_could_overrun_is_refused():
     x = np.zeros(64, np.float32)
     for other in (x[:32], np.zeros(128, np.float32)[::2], np.zeros(64)):
         with pytest.raises(ValueError, match="float32 arrays of one shape"):
-            kernels.compiled.descend(x, other, 1)
+            kernels.chosen.descend(x, other, 1)

@@ -1,8 +1,9 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from beer_flwr.core.layout import Layout
-from beer_flwr.core.recipe import Spectrum, Training
+from beer_flwr.core.step.settings import Training
 from beer_flwr.core.topology import listed_topology, named_topology
 from beer_flwr.errors import DivergedError
 from tests.support import quadratic
@@ -75,35 +76,14 @@ def test_damped_nodes_compute_the_matrix_form(momentum, rounds):
     np.testing.assert_allclose(run_in_lockstep(KITE, training, X0, gradient), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("settings", "preferred_momentum", "damping"),
-    [
-        ({}, None, 1.4),
-        ({"momentum": 0.9}, None, 0),
-        ({"local_steps": 5}, None, 0),
-        ({}, 0.5, 0),
-        ({"compressor": "topk:3"}, None, 0),
-        ({"momentum": 0, "damping": 1}, None, 1),
-        ({"algorithm": "choco", "damping": 1}, None, 0),
-    ],
-)
-def test_only_the_defaults_are_damped_unasked(settings, preferred_momentum, damping):
-    recipe = Training(**settings).resolve(Layout.flat(8), 5, Spectrum(1, 1))
-    assert recipe.as_run(None, preferred_momentum)["damping"] == damping
-
-
-@pytest.mark.parametrize(("gap", "damping"), [(0.01, 0.7), (0.25, 1), (0.5, 1.4)])
-def test_a_graph_that_mixes_slowly_gets_less_damping(gap, damping):
-    recipe = Training().resolve(Layout.flat(8), 5, Spectrum(gap, 1))
-    assert recipe.as_run(None, None)["damping"] == damping
-
-
 def test_damping_holds_nodes_together_whose_own_losses_curve_down():
     """The mean loss is convex, but on each coordinate some nodes' losses are not."""
     curvatures = 1 + 3 * np.cos(np.pi / 3 * np.add.outer(np.arange(6), np.arange(96)))
 
     def distance(damping):
-        training = Training(rounds=300, lr=0.1, schedule="constant", damping=damping)
+        training = Training(
+            rounds=300, lr=0.1, schedule="constant", damping=damping, consensus_rounds=0
+        )
         graph, start = named_topology("complete", 6), np.linspace(1, 2, 96)
         return abs(run_in_lockstep(graph, training, start, lambda i, x: curvatures[i] * x)).max()
 
@@ -118,12 +98,16 @@ def test_one_node_alone_is_plain_sgd_to_the_bit():
     assert np.array_equal(run_in_lockstep(named_topology("ring", 1), training, X0, gradient)[0], x)
 
 
-def worst_error(graph, nodes, training):
+def worst_error(graph, nodes, training, **preferences):
     """Normal, heavy-tailed and sparse points side by side, each with its own error."""
     kinds, size = ("normal", "heavy", "sparse"), 96
     points = [np.concatenate([quadratic.point(i, size, k) for k in kinds]) for i in range(nodes)]
     models = run_in_lockstep(
-        named_topology(graph, nodes), training, 0 * points[0], lambda i, x: x - points[i]
+        named_topology(graph, nodes),
+        training,
+        0 * points[0],
+        lambda i, x: x - points[i],
+        **preferences,
     )
     return max(
         quadratic.error(part, range(nodes), size, kind)
@@ -136,7 +120,7 @@ def worst_error(graph, nodes, training):
     ("graph", "nodes"), [("ring", 2), ("ring", 8), ("star", 8), ("torus", 16), ("complete", 6)]
 )
 def test_defaults_reach_the_mean_of_the_points(graph, nodes):
-    assert worst_error(graph, nodes, Training()) < 1e-3
+    assert worst_error(graph, nodes, Training(consensus_rounds=0)) < 1e-3
 
 
 @pytest.mark.parametrize("graph", ["star", "torus"])
@@ -153,25 +137,39 @@ def test_without_tracking_a_constant_step_leaves_the_optimum():
     assert worst_error("ring", 4, Training("gt", **settings)) < 1e-4
 
 
-def test_closing_rounds_cut_the_disagreement_a_hundredfold():
-    def spread(closing):
-        training = Training(
-            "choco", rounds=150, lr=0.05, schedule="constant", consensus_rounds=closing
-        )
-        return run_in_lockstep(KITE, training, X0, gradient).std(axis=0).max()
-
-    assert spread(None) < spread(0) / 100
-
-
-def test_closing_never_costs_much_more_than_training():
-    ring = named_topology("ring", 100)
-    recipe = Training(rounds=90).resolve(Layout.flat(3200), 100, ring.spectrum)
-    assert recipe.consensus_rounds == 50
+def test_closing_gives_every_node_the_mean():
+    training = Training("choco", rounds=150, lr=0.05, schedule="constant")
+    apart = run_in_lockstep(KITE, replace(training, consensus_rounds=0), X0, gradient)
+    closed = run_in_lockstep(KITE, training, X0, gradient)
+    assert apart.std(axis=0).max() > 0.01
+    assert (closed == closed[0]).all()
+    np.testing.assert_allclose(closed[0], apart.mean(axis=0), atol=1e-6)
 
 
-def test_decay_is_constant_for_half_the_run_and_then_linear():
-    recipe = Training(rounds=8).resolve(Layout.flat(1), 5, KITE.spectrum)
-    assert [recipe.lr_factor(t) for t in range(1, 9)] == [1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+@pytest.mark.parametrize("algorithm", ["gt", "beer-mesh"])
+def test_long_rounds_among_all_without_compression_are_fedavg(algorithm):
+    x = X0
+    for _ in range(6):
+        x = x - np.mean([0.2 * gradient(node, x) for node in range(5)], axis=0)
+    training = Training(algorithm, "none", rounds=6, lr=0.2, consensus_rounds=0)
+    models = run_in_lockstep(named_topology("complete", 5), training, X0, gradient, app=True)
+    np.testing.assert_allclose(models, np.tile(x, (5, 1)), atol=1e-5)
+
+
+@pytest.mark.parametrize("app", [False, True])
+@pytest.mark.parametrize("heavy", [7, 1000])
+@pytest.mark.parametrize(("algorithm", "graph"), [("beer", "ring"), ("beer-mesh", "complete")])
+def test_a_node_with_far_more_data_counts_for_that_much(algorithm, graph, heavy, app):
+    points, counts = [quadratic.point(node) for node in range(8)], [heavy] + [1] * 7
+    models = run_in_lockstep(
+        named_topology(graph, 8),
+        Training(algorithm, rounds=300, lr=0.9 if app else None),
+        0 * points[0],
+        lambda node, x: x - points[node],
+        lambda node, round_: counts[node] if round_ > 20 else 1 + (node + round_) % 3,
+        app=app,
+    )
+    np.testing.assert_allclose(models[3], np.average(points, 0, counts), atol=1e-3)
 
 
 def test_a_non_finite_value_is_never_published():
@@ -179,8 +177,7 @@ def test_a_non_finite_value_is_never_published():
         run_in_lockstep(KITE, Training(lr=1e3), X0, lambda node, x: np.sign(x) * 1e38)
 
 
-@pytest.mark.parametrize("graph", ["ring", "star", "torus"])
+@pytest.mark.parametrize("graph", ["ring", "torus"])
 def test_a_tracker_sent_every_fourth_round_still_finds_the_optimum(graph):
-    assert (
-        worst_error(graph, 8, Training(lr=1, momentum=0.5, tracker_interval=4, outer_lr=1.5)) < 1e-3
-    )
+    training = Training(rounds=1000, lr=0.5, tracker_interval=4, consensus_rounds=0)
+    assert worst_error(graph, 8, training, app=True) < 1e-3

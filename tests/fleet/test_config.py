@@ -1,6 +1,5 @@
 import pytest
 
-from beer_flwr.core.layout import Layout
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.config import load_fleet
 from tests.support.processes import beer
@@ -113,36 +112,16 @@ def test_a_task_file_is_relative_to_the_fleet_file(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "interval"),
-    [
-        ([], 1),
-        (["training.local-steps=100"], 4),
-        (["training.local-steps=100", "training.rounds=40"], 2),
-        (["training.local-steps=100", "training.rounds=40", "fleet.topology=star"], 1),
-        (["training.local-steps=100", "training.momentum=0"], 1),  # the paper's iterates
-        (["training.local-steps=100", "training.compressor=topk:5%"], 1),
-        (["training.local-steps=100", "training.algorithm=gt"], 1),
-        (["training.tracker-interval=3"], 3),
-    ],
+    ("overrides", "rounds"),
+    [([], 12), (["task.options.run-config.num-server-rounds=50"], 50), (["training.rounds=3"], 3)],
 )
-def test_the_tracker_is_sent_less_often_only_where_that_was_tuned(overrides, interval):
-    fleet = load_fleet(None, overrides)
-    recipe = fleet.training.resolve(Layout.flat(1), 8, fleet.topology.spectrum)
-    assert recipe.tracker_interval == interval
-
-
-@pytest.mark.parametrize(
-    ("overrides", "rounds", "outer_lr"),
-    [
-        ([], 12, 1.5),
-        (["task.options.run-config.num-server-rounds=50", "training.lr=1"], 50, 1),
-        (["training.rounds=600", "training.momentum=0"], 600, 1),
-        (["fleet.nodes=1"], 12, 1),
-        (["training.rounds=3"], 3, 1),
-    ],
-)
-def test_the_defaults_of_a_flower_app(tmp_path, overrides, rounds, outer_lr):
+def test_a_flower_app_tells_its_rounds(tmp_path, overrides, rounds):
     (tmp_path / "pyproject.toml").write_text("[tool.flwr.app.config]\nnum-server-rounds = 12")
-    fleet = load_fleet(None, [f"task.use=flower:{tmp_path}", *overrides])
-    recipe = fleet.training.resolve(Layout.flat(1), len(fleet.names), fleet.topology.spectrum)
-    assert (recipe.rounds, recipe.outer_lr) == (rounds, outer_lr)
+    assert load_fleet(None, [f"task.use=flower:{tmp_path}", *overrides]).training.rounds == rounds
+
+
+def test_auto_may_be_written_in_any_case():
+    keys = ["fleet.topology", "training.algorithm", "training.compressor", "training.schedule"]
+    fleet, default = load_fleet(None, [f"{key}=Auto" for key in keys]), load_fleet()
+    assert (fleet.training, fleet.graph) == (default.training, "complete")
+    assert fleet.automatic == default.automatic

@@ -97,7 +97,7 @@ def test_a_wrong_bundle_says_what_is_wrong(tmp_path):
     refused(node, "from another fleet")
     (node / "cert.pem").write_text("")
     refused(node, "empty or damaged")
-    (node / "bundle.json").write_text(json.dumps({"format": 2}))
+    (node / "bundle.json").write_text(json.dumps({"format": 99}))
     refused(node, "Upgrade beer-flwr")
 
 
@@ -141,3 +141,23 @@ def test_init_says_when_no_other_machine_can_reach_a_relay(tmp_path, capsys, hos
     (tmp_path / "fleet.toml").write_text(f'[fleet]\nnodes = 1\nrelays = ["{host}:9470"]')
     deploy.init(tmp_path / "fleet.toml", tmp_path / "bundles")
     assert ("Only its own machine can reach" in capsys.readouterr().out) == told
+
+
+def test_a_run_keeps_what_each_auto_became(tmp_path):
+    def write(*overrides, **options):
+        result = provision(load_fleet(None, overrides), tmp_path, **options)
+        return result.new_run, result.plan.training.algorithm, result.plan.topology
+
+    assert write("fleet.nodes=32") == (True, "beer-mesh", "complete")
+    assert write("fleet.nodes=34") == (False, "beer-mesh", "complete")
+    assert write("fleet.nodes=35") == (False, "beer-mesh", "complete")
+    assert write("fleet.nodes=35", new_run=True) == (True, "beer", "regular:4")
+    assert write("fleet.nodes=6") == (False, "beer", "regular:4")
+    assert write("fleet.nodes=6", "fleet.topology=ring") == (False, "beer", "ring")
+    assert write("fleet.nodes=6", "training.rounds=9") == (True, "beer-mesh", "complete")
+    assert write("fleet.nodes=6", "training.rounds=9", "fleet.topology=ring")[:2] == (True, "beer")
+
+
+def test_a_key_that_goes_back_to_auto_starts_a_new_run(tmp_path):
+    provision(load_fleet(None, ["training.algorithm=choco"]), tmp_path)
+    assert provision(load_fleet(), tmp_path).plan.training.algorithm == "beer-mesh"

@@ -2,17 +2,23 @@
 
 import signal
 import time
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
+from beer_flwr.core.layout import Layout, Model
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.net.training import TaskNode
+from beer_flwr.net.client import Client
 from benchmarks.proxy import Proxy
 from tests.support import quadratic
 from tests.support.lockstep import run_in_lockstep
-from tests.support.processes import eventually, free_address
+from tests.support.processes import QUADRATIC, eventually, free_address, simulate
 
 FLEET = {"fleet.nodes": 3, "training.rounds": 300}
+RING = FLEET | {"fleet.topology": "ring"}
+on_both = pytest.mark.parametrize("fleet", [FLEET, RING], ids=["mesh", "ring"])
 
 
 def undisturbed(deployment):
@@ -34,6 +40,7 @@ def assert_at_optimum(deployment, clients):
     for index, client in clients.items():
         client.ends()
         assert quadratic.error(deployment.model(index)["x"], clients) < 1e-3
+    assert len({deployment.model(index)["x"].tobytes() for index in clients}) == 1
 
 
 def start_held(deployment, at):
@@ -44,10 +51,11 @@ def start_held(deployment, at):
     return clients
 
 
-def test_cut_connections_change_no_bit(deployment):
+@on_both
+def test_cut_connections_change_no_bit(deployment, fleet):
     listen = free_address()
     with Proxy(listen, delay=0.002) as proxy:
-        deployment.init(FLEET | {"fleet.relays": [proxy.address]})
+        deployment.init(fleet | {"fleet.relays": [proxy.address]})
         deployment.relay(0, "--listen", listen)
         clients = deployment.clients()
         for client in clients:
@@ -59,8 +67,9 @@ def test_cut_connections_change_no_bit(deployment):
     assert all(client.log.count("Reconnecting") >= 2 for client in clients)
 
 
-def test_a_killed_relay_changes_no_bit(deployment):
-    deployment.init(FLEET | {"task.options.seconds": 0.005})
+@on_both
+def test_a_killed_relay_changes_no_bit(deployment, fleet):
+    deployment.init(fleet | {"task.options.seconds": 0.005})
     relay = deployment.relay()
     clients = start_held(deployment, 20)
     deployment.open_gate()
@@ -73,7 +82,7 @@ def test_a_killed_relay_changes_no_bit(deployment):
 
 @pytest.mark.parametrize("lost", [0, 1])
 def test_losing_a_relay_costs_only_a_reconnect(deployment, lost):
-    deployment.init(FLEET | {"fleet.relays": [free_address(), free_address()]})
+    deployment.init((FLEET if lost else RING) | {"fleet.relays": [free_address(), free_address()]})
     relays = [deployment.relay(0), deployment.relay(1)]
     clients = start_held(deployment, 20)
     assert [node["relay"] for node in deployment.status()["nodes"]] == [
@@ -90,8 +99,9 @@ def test_losing_a_relay_costs_only_a_reconnect(deployment, lost):
     assert_not_a_bit_changed(deployment, clients)
 
 
-def test_a_killed_client_rejoins(deployment):
-    deployment.init(FLEET)
+@on_both
+def test_a_killed_client_rejoins(deployment, fleet):
+    deployment.init(fleet)
     relay = deployment.relay()
     clients = start_held(deployment, 50)
     clients[0].crash()
@@ -101,8 +111,9 @@ def test_a_killed_client_rejoins(deployment):
     assert "node-0 is out of the fleet: it was restarted" in relay.log
 
 
-def test_a_power_cut_and_a_truncated_checkpoint(deployment):
-    run = deployment.init(FLEET).run
+@on_both
+def test_a_power_cut_and_a_truncated_checkpoint(deployment, fleet):
+    run = deployment.init(fleet).run
     relay = deployment.relay()
     for process in [relay, *start_held(deployment, 100)]:
         process.crash()
@@ -117,9 +128,9 @@ def test_a_power_cut_and_a_truncated_checkpoint(deployment):
     assert f"node-1 seeds run {run} at round 90" in relay.log
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
-def test_the_rest_go_on_without_a_client_that_is_gone(deployment, how):
-    deployment.init(FLEET | {"fleet.nodes": 4, "fleet.grace": 5, "fleet.min-nodes": 4})
+@pytest.mark.parametrize(("how", "fleet"), [(signal.SIGKILL, FLEET), (signal.SIGSTOP, RING)])
+def test_the_rest_go_on_without_a_client_that_is_gone(deployment, how, fleet):
+    deployment.init(fleet | {"fleet.nodes": 4, "fleet.grace": 5, "fleet.min-nodes": 4})
     relay = deployment.relay()
     clients = dict(enumerate(start_held(deployment, 20)))
     deployment.init({"fleet.min-nodes": 3})
@@ -158,18 +169,19 @@ def test_a_hung_client_is_evicted_and_returns_when_it_wakes(deployment):
 
 
 def test_a_client_whose_optimizer_hangs_is_evicted(deployment):
-    deployment.init(FLEET | {"fleet.stall": 2, "fleet.grace": 9, "fleet.min-nodes": 3})
+    deployment.init(RING | {"fleet.stall": 2, "fleet.grace": 9, "fleet.min-nodes": 3})
     relay = deployment.relay()
     for index in (1, 2):
         deployment.client(index)
-    node = TaskNode(Bundle.load(deployment.node_bundle(0), "node"), state=None)
-
-    def hang(x, v):
-        relay.says("node-0 is out of the fleet: it kept the others waiting for 2 s")
-
-    with node.client as client:
-        round_ = client.next_round()
-        assert client.step(round_, *node.gradient(round_, 0.1), hang)
+    evicted = "node-0 is out of the fleet: it kept the others waiting for 2 s"
+    optimizer = SimpleNamespace(descend=lambda x, v, factor: relay.says(evicted))
+    bundle, layout = Bundle.load(deployment.node_bundle(0), "node"), Layout.flat(40)
+    model = Model(np.zeros(40, np.float32), np.zeros(0, np.float32), {})
+    with Client(bundle, layout, model, state=None, optimizer=optimizer) as client:
+        client.next_round()
+        client.submit(np.ones(40, np.float32), None, None)
+        client.next_round()
+    assert evicted in relay.log
 
 
 def test_a_gradient_of_several_graces_evicts_nobody(deployment):
@@ -187,7 +199,8 @@ def test_a_5_mb_message_at_1_mbit_evicts_nobody(deployment):
     with Proxy(listen, up=1e6, down=1e6) as proxy:
         training = {
             "training.algorithm": "dsgd",
-            "training.rounds": 2,
+            "training.rounds": 1,
+            "training.local-steps": 2,  # so that each waits for the other's delta
             "training.consensus-rounds": 0,
         }
         fleet = {
@@ -202,3 +215,10 @@ def test_a_5_mb_message_at_1_mbit_evicts_nobody(deployment):
     assert deployment.summary(0)["nodes"][0]["bytes_received"] > 4 * size
     assert "out of the fleet" not in relay.log
     assert not any("Reconnecting" in log for log in logs)
+
+
+def test_32_clients_train_through_one_relay(tmp_path):
+    settings = {"task.use": QUADRATIC, "fleet.nodes": 32, "training.rounds": 12, "training.lr": 1}
+    summary = simulate(tmp_path / "run", settings | {"training.schedule": "constant"})
+    assert (summary["settings"]["algorithm"], summary["disagreement"]) == ("beer-mesh", 0)
+    assert quadratic.error(load_file(tmp_path / "run/model.safetensors")["x"], range(32)) < 1e-2

@@ -6,7 +6,7 @@ from copy import copy
 import numpy as np
 import pytest
 
-from beer_flwr.protocol.link import MAX_PARCELS_WITHOUT_PROGRESS
+from beer_flwr.protocol.channel import MAX_PARCELS_WITHOUT_PROGRESS
 from beer_flwr.wire import beer_pb2 as pb
 from tests.protocol.world import SIZE, World
 from tests.support.quadratic import error
@@ -32,16 +32,17 @@ def test_a_lost_delta_is_sent_again_though_the_next_came_first():
     assert same_bits_as_undisturbed(world, nodes=2)
 
 
-def test_an_offer_that_reaches_a_relay_before_the_link_does_is_repeated():
-    world = World(nodes=3, relays=3, topology="complete").start()
+@pytest.mark.parametrize("topology", ["ring", "auto"])
+def test_an_offer_that_reaches_a_relay_before_the_link_does_is_repeated(topology):
+    world = World(nodes=3, relays=3, topology=topology).start()
     world.run(0.3)
     for end in world.ends:
         if (end.owner, end.other.owner) == ("relay-0", "relay-2"):
             end.delay = 2
-    world.until(lambda: world[1].node.learner)
+    world.until(lambda: world[1].node.links)
     world.run(0.5)
     assert not world.relays["relay-2"].disk.membership.links
-    assert same_bits_as_undisturbed(world, nodes=3, topology="complete")
+    assert same_bits_as_undisturbed(world, nodes=3, topology=topology)
 
 
 def test_a_donor_that_restarts_between_its_offer_and_its_model_is_replaced():
@@ -55,7 +56,7 @@ def test_a_donor_that_restarts_between_its_offer_and_its_model_is_replaced():
                 donors.append(device)
                 world.after(0, device.stop)
                 world.after(0.5, device.start)
-            return [] if device in donors and not world[1].node.learner else [frame]
+            return [] if device in donors and not world[1].node.has_round else [frame]
 
         return tamper
 
@@ -70,10 +71,10 @@ def test_a_donor_that_restarts_between_its_offer_and_its_model_is_replaced():
     assert error(world[1].result.x, range(4), SIZE) < 1e-3
 
 
-def test_a_finished_node_still_serves_a_neighbour_that_lost_its_last_delta():
+def test_a_finished_node_still_serves_a_neighbour_that_lost_the_final_model():
     world = World(nodes=2).start()
-    world[0].tamper = lambda frame: [] if frame.chunk.header.delta.round == 62 else [frame]
-    world.until(lambda: world[0].node.finished)
+    world[0].tamper = lambda frame: [] if world[0].node.round > 60 else [frame]
+    world.until(lambda: world[0].result)
     world.run(2)
     assert not world.membership.ended
     world[0].tamper = None

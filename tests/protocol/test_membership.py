@@ -74,10 +74,10 @@ def test_a_node_evicted_while_offline_drops_its_old_round():
     world.reach(1, 5)
     world.isolate("node-1")
     world.reach(0, 40)
-    old = world[1].node.learner
-    assert old.round < 10
+    old = world[1].node.exchange
+    assert world[1].node.round < 10
     world.heal("node-1")
-    world.until(lambda: world[1].node.learner not in (old, None))
+    world.until(lambda: world[1].node.exchange is not old and world[1].node.has_round)
     assert world[1].node.round >= 38
     world.finish()
     assert error(world[1].result.x, range(4), SIZE) < 1e-3
@@ -89,7 +89,7 @@ def test_a_listed_path_that_loses_its_middle_is_never_bridged():
     world[1].stop()
     world.reach(0, 30)
     assert (world.members, links(world)) == ([0], {})
-    assert world[2].node.learner is None
+    assert not world[2].node.has_round
     assert "no link" in world[2].node.view.notice
     world[1].start()
     world.finish()

@@ -4,12 +4,14 @@ import pytest
 
 from tests.protocol.schedules import FAULTS, run_schedule
 
+COMPARED = ["flows compared", "mesh rounds", "mean"]
+
 
 @pytest.mark.parametrize("first", [0, 150])
 def test_fleets_come_through_random_faults(first):
     seen = sum(map(run_schedule, range(first, first + 150)), Counter())
     # The schedules are worth something only if they reach these states.
-    for event in [*FAULTS, "gap", "duplicate", "dense model", "dense snapshot", "flows compared"]:
+    for event in [*FAULTS, "gap", "duplicate", "dense model", "dense snapshot", *COMPARED]:
         assert seen[event], event
 
 

@@ -160,6 +160,7 @@ class Device:
         self.node = self.end = self.outcome = self.result = None
         self.target = point(index, world.layout.size())
         self.optimizer = None
+        self.gradients = 0
         self._session = self._computing = None
 
     def start(self):
@@ -238,7 +239,7 @@ class Device:
             gradient = outcome.model.x - self.target
             outcome.model.buffers[0] = gradient[0]
             seconds = self.seconds * self.world.rng.uniform(1 - self.jitter, 1)
-            self._computing = node
+            self._computing, self.gradients = node, self.gradients + 1
             self.world.after(seconds, self._computed, node, gradient)
         elif outcome is Duty.LEAVE:
             self.outcome = "finished" if node.is_final else "missed the end"

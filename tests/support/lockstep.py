@@ -1,45 +1,99 @@
-"""Learners joined by real per-link state, stepped in one loop with no protocol between them."""
+"""Nodes with their real state, stepped in one loop with no protocol between them."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from beer_flwr.core.layout import Layout, Model
-from beer_flwr.core.links import Neighbour, Neighbours
 from beer_flwr.core.random import node_seed
-from beer_flwr.core.step import Learner, sgd
+from beer_flwr.core.step.closing import Closing
+from beer_flwr.core.step.links import Learner, Links, Neighbour
+from beer_flwr.core.step.mesh import Common, Member
+from beer_flwr.core.step.settings import Preferences, resolve
+from beer_flwr.core.step.stages import sgd
+from beer_flwr.protocol.graph import pair, spanning_tree
+
+NOTHING = np.zeros(0, np.float32)
 
 
-def run_in_lockstep(topology, training, x0, gradient):
-    """Every node's final model. `gradient` takes a node's index and its model."""
+def recipe_for(training, topology, layout, **preferences):
+    training = replace(training, algorithm=training.algorithm or "beer")
+    return resolve(training, Preferences(**preferences), topology.nodes, topology.spectrum, layout)
+
+
+def run_in_lockstep(topology, training, x0, gradient, weights=None, **preferences):
+    """Every node's final model. `gradient` takes a node's index and its model.
+
+    `weights` takes a node's index and the round.
+    """
     layout = Layout.flat(len(x0))
-    recipe = training.resolve(layout, topology.nodes, topology.spectrum)
-    nothing = np.zeros(0, np.float32)
+    recipe = recipe_for(training, topology, layout, **preferences)
+    models = [Model(np.array(x0, np.float32), NOTHING, {}) for _ in range(topology.nodes)]
+    run = _on_the_mesh if recipe.mesh else _on_a_graph
+    run(topology, recipe, layout, models, gradient, weights or (lambda node, round_: 1.0))
+    return np.array([model.x for model in models])
+
+
+def _on_the_mesh(topology, recipe, layout, models, gradient, weights):
+    members = [
+        Member(Common(recipe, layout, model), node_seed(recipe.seed, index))
+        for index, model in enumerate(models)
+    ]
+    for round_ in range(1, recipe.rounds + 1):
+        deltas = [
+            member.publish(np.float32(gradient(i, member.start().x)), NOTHING, weights(i, round_))
+            for i, member in enumerate(members)
+        ]
+        for member in members:
+            member.common.apply(deltas, sgd(recipe.lr))
+            member.settle()
+
+
+def _on_a_graph(topology, recipe, layout, models, gradient, weights):
     learners = [
-        Learner(
-            recipe,
-            layout,
-            Model(np.array(x0, np.float32), nothing, {}),
-            momentum=recipe.node_momentum(),
-            seeds=node_seed(recipe.seed, index),
-        )
-        for index in range(topology.nodes)
+        Learner(recipe, layout, model, seeds=node_seed(recipe.seed, i), weight=weights(i, 1))
+        for i, model in enumerate(models)
     ]
     copies = [{} for _ in learners]
     for (a, b), weight in topology.weights.items():
         for own, other in ((a, b), (b, a)):
-            h, g = learners[other].h.copy(), learners[other].g.copy()
-            copies[own][other] = Neighbour(weight, 0, h, g, nothing)
+            copies[own][other] = Neighbour(weight, learners[other].public.snapshot())
 
-    for round_ in range(1, recipe.last_round + 1):
-        descend = sgd(recipe.base_lr() * recipe.lr_factor(round_))
+    def links(index):
+        return Links.of(learners[index].public, [n for _, n in sorted(copies[index].items())])
+
+    for round_ in range(1, recipe.rounds + 1):
         deltas = [
             learner.train(
-                Neighbours(own.values()), np.float32(gradient(i, learner.model.x)), descend
+                links(i), np.float32(gradient(i, models[i].x)), weights(i, round_), sgd(recipe.lr)
             )
-            if round_ <= recipe.rounds
-            else learner.gossip(Neighbours(own.values()))
-            for i, (learner, own) in enumerate(zip(learners, copies, strict=True))
+            for i, learner in enumerate(learners)
         ]
-        for own in copies:
-            for other, neighbour in own.items():
-                neighbour.absorb(deltas[other], learners[other].compressors[round_])
-    return np.array([learner.model.x for learner in learners])
+        for index, learner in enumerate(learners):
+            for other, neighbour in copies[index].items():
+                neighbour.public.absorb(deltas[other], learner.compressor)
+            if recipe.mix_after:
+                learner.mix(links(index))
+    if recipe.closes:
+        _close(topology, Closing(layout), learners)
+
+
+def _close(topology, closing, learners):
+    tree = spanning_tree(pair(f"{a:05}", f"{b:05}") for a, b in topology.edges)
+    parents = {int(child): int(parent) for child, parent in tree.items()}
+
+    def children(node):
+        return sorted(child for child, parent in parents.items() if parent == node)
+
+    def up(node):
+        own, below = learners[node], [(up(c), learners[c].public.h) for c in children(node)]
+        return closing.gather(own.model, own.public.weight, own.public.h, below)
+
+    def down(node, final, its_h):
+        own = learners[node]
+        final, _ = closing.adopt(own.model, final, its_h, own.public.h)
+        for child in children(node):
+            down(child, final, own.public.h)
+
+    root = next(iter(parents.values()))
+    down(root, up(root), learners[root].public.h)

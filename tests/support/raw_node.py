@@ -7,6 +7,7 @@ import grpc
 from beer_flwr.core.layout import Layout
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.net.channels import SERVICE
+from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import encode_layout
 from tests.support.processes import PATIENCE
@@ -53,7 +54,7 @@ class RawNode:
 
     def hello(self, size=40, **changes):
         layout = encode_layout(Layout.flat(size))
-        hello = {"versions": [1], "name": self.name, "session": 7, "layout": layout}
+        hello = {"versions": VERSIONS, "name": self.name, "session": 7, "layout": layout}
         self.send(hello=pb.Hello(**hello | changes))
 
     def expect(self, kind, condition=lambda _: True):

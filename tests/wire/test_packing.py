@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from beer_flwr.core.compressors import make_compressor
+from beer_flwr.core.compressors.packing import deflate_start, pack, unpack
 from beer_flwr.core.layout import Layout
 from beer_flwr.errors import PayloadError
-from beer_flwr.core.compressors.packing import deflate_start, pack, unpack
 
 SEED = np.array(0, np.uint64)
 
@@ -19,7 +19,7 @@ def packed_bits(name, z):
     """For each value, after a check that nothing is lost."""
     compressor = make_compressor(name, Layout.flat(z.size))
     payload = compressor.encode(np.float32(z), SEED)
-    part = pack(payload, compressor)
+    part = pack(payload, compressor.scale_bytes)
     assert 0 < part.size <= payload.size
     np.testing.assert_array_equal(unpack(part, compressor.size), payload)
     return 8 * part.size / z.size

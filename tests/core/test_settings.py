@@ -1,0 +1,101 @@
+"""What each `auto` becomes."""
+
+from dataclasses import fields, replace
+from itertools import product
+
+import pytest
+
+from beer_flwr.core.layout import Layout
+from beer_flwr.core.spectrum import Spectrum
+from beer_flwr.core.step.settings import Preferences, Training, choose_route, resolve
+from beer_flwr.errors import ConfigError
+
+LAYOUT = Layout.flat(5000)
+
+
+def recipe(gap=1.0, preferences=None, **settings):
+    training = Training(**{"algorithm": "beer"} | settings)
+    return resolve(training, preferences or Preferences(), 5, Spectrum(gap, 1), LAYOUT)
+
+
+@pytest.mark.parametrize(
+    ("settings", "topology", "nodes", "route"),
+    [
+        ({}, "auto", 32, ("beer-mesh", "complete")),
+        ({}, "auto", 33, ("beer", "regular:4")),
+        ({}, "complete", 50, ("beer-mesh", "complete")),
+        ({}, "ring", 3, ("beer", "ring")),
+        ({}, None, 3, ("beer", None)),
+        ({"gamma": 0.5}, "auto", 8, ("beer", "regular:4")),
+        ({"damping": 0}, "complete", 8, ("beer", "complete")),
+        ({"tracker_interval": 2}, "auto", 8, ("beer", "regular:4")),
+        ({"algorithm": "choco"}, "auto", 8, ("choco", "regular:4")),
+        ({"algorithm": "beer-mesh"}, "auto", 50, ("beer-mesh", "complete")),
+        ({"compressor": "lowrank:20%"}, "auto", 50, ("beer-mesh", "complete")),
+    ],
+)
+def test_the_route(settings, topology, nodes, route):
+    assert choose_route(Training(**settings), topology, nodes) == route
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [({"algorithm": "beer-mesh"}, "every node hears"), ({"compressor": "lowrank"}, "Use 'sign'")],
+)
+def test_what_only_the_mesh_can_do_is_refused_on_a_ring(settings, advice):
+    with pytest.raises(ConfigError, match=advice):
+        choose_route(Training(**settings), "ring", 8)
+
+
+def test_writing_down_what_an_auto_became_changes_nothing():
+    keys = {field.name for field in fields(Training)}
+    tasks = [Preferences(), Preferences(0.1, 0.5), Preferences(1, app=True)]
+    tasks.append(Preferences(0.1, own_optimizer=True, own_momentum=True))
+    for algorithm, steps, preferences in product(["beer", "beer-mesh", "choco"], [1, 50], tasks):
+        asked = {"algorithm": algorithm, "local_steps": steps, "preferences": preferences}
+        automatic = recipe(0.3, **asked)
+        for key, value in automatic.settings().items():
+            if key in keys:
+                assert recipe(0.3, **asked | {key: value}) == automatic, key
+
+
+@pytest.mark.parametrize("algorithm", ["beer", "beer-mesh"])
+@pytest.mark.parametrize("steps", [1, 50])
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_a_tasks_momentum_is_as_good_as_the_files(algorithm, steps, momentum):
+    settings = {"algorithm": algorithm, "local_steps": steps}
+    preferred = recipe(preferences=Preferences(momentum=momentum), **settings)
+    assert preferred == recipe(momentum=momentum, **settings)
+
+
+def test_an_app_keeps_its_own_schedule_and_weights():
+    app = recipe(preferences=Preferences(1, app=True), rounds=10)
+    assert (app.decay, app.momentum, app.outer_lr) == (False, 0, 1)
+    assert app.mix_after and app.weigh_examples
+
+
+@pytest.mark.parametrize(
+    ("settings", "damping"),
+    [
+        ({}, 1.4),
+        ({"gap": 0.25}, 1),
+        ({"gap": 0.01}, 0.7),
+        ({"momentum": 0}, 0),
+        ({"local_steps": 5}, 0),
+        ({"compressor": "topk:3"}, 0),
+        ({"momentum": 0, "damping": 1}, 1),
+        ({"algorithm": "choco", "damping": 1}, 0),
+    ],
+)
+def test_damping(settings, damping):
+    assert recipe(**settings).damping == damping
+
+
+def test_the_fleet_takes_the_most_common_preferences():
+    odd, usual = Preferences(0.5, own_optimizer=True), Preferences(0.1, 0.9)
+    assert Preferences.of_fleet([odd, usual, usual]) == replace(usual, own_optimizer=True)
+    assert Preferences.of_fleet([odd, usual]) == odd
+
+
+def test_decay_is_constant_for_half_the_run_and_then_linear():
+    assert [recipe(rounds=8).lr_factor(t) for t in range(1, 9)] == [1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
