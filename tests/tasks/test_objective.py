@@ -9,7 +9,7 @@ from beer_flwr.fleet.task_source import TaskSource
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.digits import Digits
 from beer_flwr.factories import make_task
-from beer_flwr.tasks.objective import Objective
+from beer_flwr.tasks.objective import LocalSteps, Objective
 
 NODE = NodeInfo("node-3", 3, 8)
 W = np.ones((2, 3))
@@ -24,7 +24,7 @@ def objective(gradient, initial=None, **attributes):
 
 def one_gradient(*arguments, **attributes):
     made = objective(*arguments, **attributes)
-    return made.gradient(made.initial, 0.1)
+    return made.gradient(made.initial, LocalSteps(0.1))
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_roles_decide_what_travels():
 def test_the_digits_gradient_matches_finite_differences():
     def at(x):
         made = Objective(Digits(NODE), "")  # anew, so that it draws the same batch
-        return made.gradient(Model(np.float32(x), made.initial.buffers, {}), 0)
+        return made.gradient(Model(np.float32(x), made.initial.buffers, {}), LocalSteps(0))
 
     x = Objective(Digits(NODE), "").initial.x
     gradient = at(x)[1]
