@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 from flwr.app import Array
 
-from beer_flwr.core.compressors import make_compressor
 from beer_flwr.core.layout import Layout, Model
 from beer_flwr.core.step.closing import Closing
 from beer_flwr.core.step.mesh import Common
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import sgd
-from beer_flwr.core.step.state import Delta, PublicCopy
+from beer_flwr.core.step.state import Compressors, Delta, PublicCopy
 from beer_flwr.errors import PayloadError
 from beer_flwr.flower import messages
 from beer_flwr.flower.courier import Reply
@@ -69,10 +68,10 @@ class OnGraph(Exchange):
         x, buffers = self.model.x.copy(), self.model.buffers
         g = np.zeros(x.size * recipe.tracking, np.float32)
         self._copies[member.name] = PublicCopy(round_, x, g, buffers, weight)
-        self._compressor = make_compressor(recipe.compressor, self._layout)
+        self._compressors = Compressors.of(recipe, self._layout)
 
     def follow(self, member: Member, delta: Parcel) -> None:
-        if not follow_delta(self._copies[member.name], delta, self._compressor):
+        if not follow_delta(self._copies[member.name], delta, self._compressors):
             raise PayloadError("a delta whose checksum does not match")
 
     def hand_in(self, member: Member, parcel: Parcel) -> None:

@@ -89,7 +89,7 @@ class OnGraph(Stepping):
         """A link without a delta is closed, and its flow dropped."""
         self._neighbours = {name: self._neighbours[name] for name in senders}
         for name, neighbour in self._neighbours.items():
-            follow_delta(neighbour.public, self._delta(parcels[name]), self._learner.compressor)
+            follow_delta(neighbour.public, self._delta(parcels[name]), self._learner.compressors)
         self._learner.mix(self._links())
 
     def begin(self, order: Step, parcels: Parcels) -> Model:
@@ -105,7 +105,7 @@ class OnGraph(Stepping):
     def publish(self, gradient: Vector, buffers: Vector, weight: float) -> Parcel:
         learner, self._model.buffers = self._learner, buffers
         delta = learner.train(self._links(), gradient, weight, sgd(self._recipe.lr))
-        return encode_delta(delta, learner.public.checksum(), pack_as=learner.compressor)
+        return encode_delta(delta, learner.public.checksum(), pack_as=learner.compressors)
 
     def hand_in(self) -> Parcel:
         own = self._learner.public

@@ -89,7 +89,7 @@ class Link(Channel):
         copy = self.neighbour.public
         with self.blaming():
             if copy.round < learner.public.round and not follow_delta(
-                copy, self.deltas.popleft(), learner.compressor
+                copy, self.deltas.popleft(), learner.compressors
             ):
                 self.ask_to_reopen(f"the checksum of round {copy.round} does not match")
 

@@ -134,7 +134,7 @@ class OnGraph(Exchange):
         delta = learner.train(links, gradient.values, gradient.weight, self._descend)
         self.seat.round = delta.round
         checksum = None if delta.round % CHECKSUM_ROUNDS else learner.public.checksum()
-        self._published.append(encode_delta(delta, checksum, pack_as=learner.compressor))
+        self._published.append(encode_delta(delta, checksum, pack_as=learner.compressors))
         self._send(self._published[-1], *to)
         self._take_snapshots(self.links.values())
 

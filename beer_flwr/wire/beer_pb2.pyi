@@ -972,6 +972,7 @@ class Recipe(google.protobuf.message.Message):
     TRACKING_FIELD_NUMBER: builtins.int
     MIX_AFTER_FIELD_NUMBER: builtins.int
     GAMMA_FIELD_NUMBER: builtins.int
+    TRACKER_COMPRESSOR_FIELD_NUMBER: builtins.int
     TRACKER_GAMMA_FIELD_NUMBER: builtins.int
     TRACKER_INTERVAL_FIELD_NUMBER: builtins.int
     DAMPING_FIELD_NUMBER: builtins.int
@@ -997,6 +998,8 @@ class Recipe(google.protobuf.message.Message):
     mix_after: builtins.bool
     """A node mixes once it has its neighbours' deltas of the round that it has just published."""
     gamma: builtins.float
+    tracker_compressor: builtins.str
+    """For q_g. Empty if that is `compressor` too."""
     tracker_gamma: builtins.float
     tracker_interval: builtins.int
     """Rounds from one q_g to the next."""
@@ -1025,6 +1028,7 @@ class Recipe(google.protobuf.message.Message):
         tracking: builtins.bool = ...,
         mix_after: builtins.bool = ...,
         gamma: builtins.float = ...,
+        tracker_compressor: builtins.str = ...,
         tracker_gamma: builtins.float = ...,
         tracker_interval: builtins.int = ...,
         damping: builtins.float = ...,
@@ -1033,7 +1037,7 @@ class Recipe(google.protobuf.message.Message):
         kappa: builtins.float = ...,
         ahead: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "beta", b"beta", "closes", b"closes", "compressor", b"compressor", "damping", b"damping", "decay", b"decay", "gamma", b"gamma", "kappa", b"kappa", "local_steps", b"local_steps", "lr", b"lr", "mesh", b"mesh", "mix_after", b"mix_after", "momentum", b"momentum", "outer_lr", b"outer_lr", "own_optimizer", b"own_optimizer", "rounds", b"rounds", "seed", b"seed", "tracker_gamma", b"tracker_gamma", "tracker_interval", b"tracker_interval", "tracking", b"tracking", "weigh_examples", b"weigh_examples"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "beta", b"beta", "closes", b"closes", "compressor", b"compressor", "damping", b"damping", "decay", b"decay", "gamma", b"gamma", "kappa", b"kappa", "local_steps", b"local_steps", "lr", b"lr", "mesh", b"mesh", "mix_after", b"mix_after", "momentum", b"momentum", "outer_lr", b"outer_lr", "own_optimizer", b"own_optimizer", "rounds", b"rounds", "seed", b"seed", "tracker_compressor", b"tracker_compressor", "tracker_gamma", b"tracker_gamma", "tracker_interval", b"tracker_interval", "tracking", b"tracking", "weigh_examples", b"weigh_examples"]) -> None: ...
 
 global___Recipe = Recipe
 

@@ -8,12 +8,12 @@ from operator import contains
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from beer_flwr.core.compressors import Compressor, Payload, make_codec
+from beer_flwr.core.compressors import Payload, make_codec
 from beer_flwr.core.compressors.packing import pack, unpack
 from beer_flwr.core.layout import Layout, Role
 from beer_flwr.core.step.closing import Closing, Mean
 from beer_flwr.core.step.settings import Recipe
-from beer_flwr.core.step.state import Delta, PublicCopy
+from beer_flwr.core.step.state import Compressors, Delta, PublicCopy
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import frozen
@@ -56,26 +56,30 @@ def _window(parts: Sequence[Payload], offset: int, length: int) -> Iterator[Payl
 
 
 def encode_delta(
-    delta: Delta, checksum: int | None = None, *, pack_as: Compressor | None = None
+    delta: Delta, checksum: int | None = None, *, pack_as: Compressors | None = None
 ) -> Parcel:
     payloads = [NOTHING if payload is None else payload for payload in (delta.q, delta.q_g)]
     if pack_as:
-        payloads = [pack(each, pack_as.scale_bytes) if each.size else each for each in payloads]
+        payloads = [
+            pack(each, compressor.scale_bytes) if each.size else each
+            for each, compressor in zip(payloads, pack_as, strict=True)
+        ]
     head = pb.Delta(round=delta.round, checksum=checksum, weight=_unless_one(delta))
     return Parcel.of(pb.Header(delta=head), *payloads, encode_vector(delta.buffers))
 
 
-def decode_delta(parcel: Parcel, *, unpack_as: Compressor | None = None) -> Delta:
+def decode_delta(parcel: Parcel, *, unpack_as: Compressors | None = None) -> Delta:
     q, q_g, buffers = parcel.parts
     if unpack_as:
-        q, q_g = (unpack(each, unpack_as.size) if each.size else each for each in (q, q_g))
+        q = unpack(q, unpack_as.model.size)
+        q_g = unpack(q_g, unpack_as.tracker.size) if q_g.size else q_g
     head = parcel.header.delta
     return Delta(head.round, q, q_g if q_g.size else None, decode_vector(buffers), _weight(head))
 
 
-def follow_delta(copy: PublicCopy, parcel: Parcel, compressor: Compressor) -> bool:
+def follow_delta(copy: PublicCopy, parcel: Parcel, compressors: Compressors) -> bool:
     """Applies a neighbour's next delta. False if its checksum says that the copy has gone wrong."""
-    copy.absorb(decode_delta(parcel, unpack_as=compressor), compressor)
+    copy.absorb(decode_delta(parcel, unpack_as=compressors), compressors)
     head = parcel.header.delta
     return not head.HasField("checksum") or head.checksum == copy.checksum()
 
@@ -152,6 +156,7 @@ class Sizes:
         trained, buffers = 4 * layout.size(), 4 * layout.size(Role.BUFFER)
         self._marks = [(frozen.MARK_BYTES * len(layout.select(Role.FROZEN)),)]
         payload = make_codec(recipe.compressor, layout).size
+        tracker = Compressors.of(recipe, layout).tracker.size if recipe.tracking else 0
         optimizer = _OPTIMIZER_VECTORS * trained + _OPTIMIZER_TENSOR_BYTES * len(layout.tensors)
         optimizer *= recipe.mesh and recipe.own_optimizer
         self._allowed: dict[str | None, Sequence[Sequence[int]]] = {
@@ -162,7 +167,7 @@ class Sizes:
                 range(frozen.most_bytes(layout) + 1),
                 range(optimizer + 1),
             ],
-            "delta": [range(1, payload + 1), range(payload * recipe.tracking + 1), (buffers,)],
+            "delta": [range(1, payload + 1), range(tracker + 1), (buffers,)],
         }
         if recipe.mesh:  # a longer replay would cost more than the model
             self._allowed["replay"] = [range(1, trained + buffers + 1)]

@@ -18,7 +18,8 @@ from tests.support.raw_node import secure_channel
 
 
 def test_status_and_pull_while_a_node_holds_the_fleet_up(deployment, tmp_path):
-    deployment.init({"fleet.nodes": 3, "fleet.relays": [free_address(), free_address()]})
+    relays = [free_address(), free_address()]
+    deployment.init({"fleet.nodes": 3, "fleet.topology": "ring", "fleet.relays": relays})
     admin = deployment.bundles / "admin"
     assert "Is `beer relay` running?" in beer("status", admin, status=1).stderr
     deployment.relay(0)

@@ -71,7 +71,7 @@ def _on_a_graph(topology, recipe, layout, models, gradient, weights):
         ]
         for index, learner in enumerate(learners):
             for other, neighbour in copies[index].items():
-                neighbour.public.absorb(deltas[other], learner.compressor)
+                neighbour.public.absorb(deltas[other], learner.compressors)
             if recipe.mix_after:
                 learner.mix(links(index))
     if recipe.closes:

@@ -25,13 +25,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from beer_flwr.core import kernels
-from beer_flwr.core.compressors import Payload, make_compressor
+from beer_flwr.core.compressors import Payload
 from beer_flwr.core.kernels import Rows, is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Vector
 from beer_flwr.core.random import Seeds
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import Average, Descend, round_seeds
-from beer_flwr.core.step.state import NOT_FINITE, Delta, PublicCopy, Weight
+from beer_flwr.core.step.state import NOT_FINITE, Compressors, Delta, PublicCopy, Weight
 from beer_flwr.errors import DivergedError, PayloadError
 
 
@@ -103,7 +103,7 @@ class Learner:
         weight: Weight = 1.0,
     ) -> None:
         self.recipe = recipe
-        self.compressor = make_compressor(recipe.compressor, layout)
+        self.compressors = Compressors.of(recipe, layout)
         self.model = model
         self.average = Average(recipe)
         g = np.zeros(model.x.shape if recipe.tracking else 0, np.float32)
@@ -125,7 +125,7 @@ class Learner:
         if not is_finite(delta.buffers):
             raise DivergedError(NOT_FINITE)
         try:
-            self.public.absorb(delta, self.compressor)
+            self.public.absorb(delta, self.compressors)
         except PayloadError:
             raise DivergedError(NOT_FINITE) from None
         return delta
@@ -149,8 +149,9 @@ class Learner:
         return q_g
 
     def _encode_lag(self, public: Vector, private: Vector, round_: int, stream: int) -> Payload:
-        seeds = round_seeds(self._seeds, round_, stream) if self.compressor.draws else self._seeds
-        payload = self.compressor.encode_lag(public, private, seeds)
+        compressor = self.compressors[stream]
+        seeds = round_seeds(self._seeds, round_, stream) if compressor.draws else self._seeds
+        payload = compressor.encode_lag(public, private, seeds)
         if payload is None:
             raise DivergedError(NOT_FINITE)
         return payload

@@ -119,6 +119,7 @@ class Recipe:
     tracking: bool = False
     mix_after: bool = False
     gamma: float = 0
+    tracker_compressor: str = ""  # empty if it is `compressor`
     tracker_gamma: float = 0
     tracker_interval: int = 1
     damping: float = 0
@@ -282,6 +283,8 @@ def _on_a_graph(
     return replace(
         recipe,
         tracking=True,
+        # Without momentum to smooth it, the flows would add up the error of a tracker's signs.
+        tracker_compressor="quant:2" if long_rounds and "sign" in recipe.compressor else "",
         tracker_gamma=min(gamma, _LONG_TRACKER_GAMMA) if long_rounds else gamma,
         tracker_interval=_or(training.tracker_interval, interval),
         damping=_or(training.damping, damping),

@@ -2,14 +2,28 @@
 
 import zlib
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from beer_flwr.core.compressors import Compressor, Payload
-from beer_flwr.core.layout import Array, Vector
+from beer_flwr.core.compressors import Compressor, Payload, make_compressor
+from beer_flwr.core.layout import Array, Layout, Vector
+from beer_flwr.core.step.settings import Recipe
 
 NOT_FINITE = "its model is no longer finite"
 
 Weight = float | Array
 """What a node counts for: its examples, or 1. An array has one for each node of a fleet."""
+
+
+class Compressors(NamedTuple):
+    """Of the two payloads of a delta on a graph."""
+
+    model: Compressor
+    tracker: Compressor
+
+    @classmethod
+    def of(cls, recipe: Recipe, layout: Layout) -> "Compressors":
+        names = recipe.compressor, recipe.tracker_compressor or recipe.compressor
+        return cls(*(make_compressor(name, layout) for name in names))
 
 
 @dataclass(frozen=True)
@@ -36,11 +50,11 @@ class PublicCopy:
     buffers: Vector
     weight: Weight
 
-    def absorb(self, delta: Delta, compressor: Compressor) -> None:
+    def absorb(self, delta: Delta, compressors: Compressors) -> None:
         """Applies the next delta. After a PayloadError the copy is of no use."""
-        for copy, payload in ((self.h, delta.q), (self.g, delta.q_g)):
-            if payload is not None:
-                compressor.add(copy, payload)
+        compressors.model.add(self.h, delta.q)
+        if delta.q_g is not None:
+            compressors.tracker.add(self.g, delta.q_g)
         self.round, self.buffers, self.weight = delta.round, delta.buffers, delta.weight
 
     def snapshot(self) -> "PublicCopy":

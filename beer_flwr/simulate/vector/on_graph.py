@@ -57,10 +57,10 @@ class OnGraph(Algorithm):
 
     def count(self, *payloads: Payload | None, senders: Array | bool = True) -> None:
         """A node that is not among `senders` sends a message without a payload."""
-        scale_bytes = self.learner.compressor.scale_bytes
         sizes = np.zeros((len(payloads), len(self.x)), np.int64)
-        for own, rows in zip(sizes, payloads, strict=True):
+        for own, rows, compressor in zip(sizes, payloads, self.learner.compressors, strict=False):
             if rows is not None:
+                scale_bytes = compressor.scale_bytes
                 packs = may_pack(scale_bytes)
                 own[:] = [pack(each, scale_bytes).size for each in rows] if packs else rows.shape[1]
         self.setup.traffic.count_deltas(self.round + 1, self.weights, *(sizes * senders).tolist())
@@ -132,7 +132,8 @@ class Baseline(OnGraph):
         return total
 
     def compress(self, z: Vector, senders: Array | bool = True) -> Vector:
-        compressor, seeds = self.learner.compressor, round_seeds(self.setup.seeds, self.round + 1)
+        compressor = self.learner.compressors.model
+        seeds = round_seeds(self.setup.seeds, self.round + 1)
         payloads = compressor.encode(require_finite(z), seeds)
         self.count(payloads, senders=senders)
         return compressor.decode(payloads)
