@@ -72,9 +72,10 @@ class Placement:
             1 + 2 * tracking + 2 * message
         )
         if training.algorithm == MESH:
-            # x, G, g, e, a gradient and those of a step, and each other member's next message.
+            # x, G, g, e, a gradient and those of a step, and each other member's messages:
+            # those of two rounds, and one as it is put together.
             lowrank = (training.compressor or LOWRANK).startswith(LOWRANK)
-            vectors = self._nodes * 9 + ends * (_LOWRANK_MESSAGE if lowrank else message)
+            vectors = self._nodes * 12 + 3 * ends * (_LOWRANK_MESSAGE if lowrank else message)
         floats = vectors * footprint.parameters + 3 * (self._nodes + ends) * footprint.buffers
         return round(
             4 * floats

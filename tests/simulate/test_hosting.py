@@ -100,9 +100,18 @@ def test_256_nodes_over_grpc_stay_within_the_estimate_and_2_gb():
     assert measured["peak_megabytes"] * 1e6 < estimate < 2e9
 
 
+@pytest.mark.parametrize("compressor", ["lowrank", "none"])
+def test_the_mesh_stays_within_its_estimate(compressor):
+    values = {"task.use": QUADRATIC, "task.options.size": 500_000, "fleet.nodes": 12}
+    values |= {"training.rounds": 3, "training.compressor": compressor}
+    command = [sys.executable, ROOT / "benchmarks" / "relay_scale.py", "--processes", "1"]
+    peak = json.loads(subprocess.check_output([*command, *settings(values)]))["peak_megabytes"]
+    assert peak * 1e6 < Placement(fleet(values), 1).estimate(1, Footprint(500_000)) < peak * 3e6
+
+
 def test_a_model_too_large_for_the_fleet_is_refused_before_the_nodes_are_made(tmp_path):
     values = {"task.use": QUADRATIC, "task.options.size": 10**7, "fleet.nodes": 150}
-    large = fleet(values | {"fleet.topology": "complete"})
+    large = fleet(values | {"fleet.topology": "complete", "training.algorithm": "beer"})
     words = "150 nodes with 10,000,000 parameters and 11,175 links need about .* TB of memory"
     with pytest.raises(ConfigError, match=words):
         run_with_relays(large, RunFolder(tmp_path), Observer(), processes=1)

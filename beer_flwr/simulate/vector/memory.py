@@ -10,6 +10,7 @@ from beer_flwr.simulate.memory import require_memory
 
 # Float32 vectors that a node has at the peak of a round, besides its flows and its compressor's.
 _VECTORS = 10
+_MESH_VECTORS = 3  # what has not been sent, and the correction of local steps twice
 _NODE_BYTES, _LINK_BYTES = 3000, 200
 _NOISE_BYTES = 32e6  # a process may grow by this much for reasons of its own
 
@@ -17,6 +18,7 @@ _NOISE_BYTES = 32e6  # a process may grow by this much for reasons of its own
 def array_bytes(recipe: Recipe, layout: Layout, topology: Topology) -> int:
     codec = make_codec(recipe.compressor, layout)
     vectors = _VECTORS + (codec.temporaries if isinstance(codec, Compressor) else 0)
+    vectors += _MESH_VECTORS * recipe.mesh
     node = 4 * (vectors * layout.size() + 5 * layout.size(Role.BUFFER)) + _NODE_BYTES
     link = 4 * layout.size() * recipe.tracking + _LINK_BYTES
     return topology.nodes * node + 2 * len(topology.edges) * link

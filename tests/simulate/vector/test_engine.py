@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from beer_flwr.core.recipe import BASELINES
+from beer_flwr.core.step.settings import BASELINES
 from beer_flwr.errors import ConfigError, DivergedError, TaskError
 from beer_flwr.fleet.provision import provision
 from beer_flwr.report.history import History
@@ -26,7 +26,16 @@ def run(folder, values, **options):
 @pytest.mark.parametrize(
     "values",
     [
+        {"fleet.nodes": 3, "training.rounds": 150, "fleet.topology": "ring"},
         {"fleet.nodes": 3, "training.rounds": 150},
+        {
+            "task.use": use("Everything"),
+            "fleet.nodes": ["zed", "b", "a", "c"],
+            "training.rounds": 40,
+            "training.lr": 0.1,
+            "training.local-steps": 3,
+            "training.weighting": "examples",
+        },
         {
             "task.use": use("Everything"),
             "fleet.nodes": ["zed", "b", "a", "c"],  # sums follow the names, not the indices
@@ -39,7 +48,7 @@ def run(folder, values, **options):
             "training.seed": 3,
         },
     ],
-    ids=["digits", "everything"],
+    ids=["digits on a ring", "digits on the mesh", "everything on the mesh", "everything"],
 )
 def test_it_gives_the_very_bits_of_the_relay_engine(tmp_path, values):
     real = run_with_relays(
@@ -52,6 +61,8 @@ def test_it_gives_the_very_bits_of_the_relay_engine(tmp_path, values):
         assert ours[key] == real[key]
     assert ours["metrics"] == pytest.approx(real["metrics"])
     assert ours["disagreement"] == pytest.approx(real["disagreement"])
+    for key in ("agreed", "learned", "fedavg_bytes", "warnings"):
+        assert ours["verdict"][key] == real["verdict"][key]
     files = sorted((tmp_path / "relay").rglob("*.safetensors"))
     assert len(files) == len(real["nodes"]) + 1
     for path in files:
@@ -59,9 +70,10 @@ def test_it_gives_the_very_bits_of_the_relay_engine(tmp_path, values):
         np.testing.assert_equal(twin, load_file(path))
     for own, theirs in zip(ours["nodes"], real["nodes"], strict=True):
         assert (own["name"], own["metrics"]) == (theirs["name"], theirs["metrics"])
+        assert own["drift"] == theirs["drift"]
         assert own["closing_bytes_sent"] == pytest.approx(theirs["closing_bytes_sent"], rel=0.002)
         for key in ("bytes_sent", "bytes_received"):  # less the opening of up to three links
-            assert 0 < theirs[key] - own[key] < 3 * 1000
+            assert 0 <= theirs[key] - own[key] < 3 * 1000
 
 
 def test_a_baseline_picks_the_vector_engine_and_the_relay_engine_refuses_it(tmp_path):
@@ -168,7 +180,7 @@ def test_models_that_differ_and_missing_counts_are_refused():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["beer", *BASELINES])
+@pytest.mark.parametrize("name", ["beer", "beer-mesh", *BASELINES])
 def test_divergence_is_named_and_recorded(tmp_path, name):
     values = {"task.use": use("Wide"), "task.options.size": 4, "training.lr": 1000}
     with pytest.raises(DivergedError, match=r"diverged in round \d+: .* Lower training.lr"):
@@ -178,6 +190,7 @@ def test_divergence_is_named_and_recorded(tmp_path, name):
 
 def test_a_fleet_that_cannot_fit_is_refused_with_the_estimate(tmp_path):
     values = {"task.use": use("Wide"), "task.options.size": 10**7, "fleet.nodes": 50_000}
+    values["fleet.topology"] = "ring"
     refused = beer("simulate", "--engine", "vector", *settings(values), cwd=tmp_path, status=2)
     assert "50,000 nodes and 50,000 edges with 10,000,000 parameters need about" in refused.stderr
     assert " TB of memory" in refused.stderr
@@ -204,6 +217,9 @@ def test_tasks_that_cannot_fit_are_refused_before_most_are_made(monkeypatch):
         ("beer", "randk:50%", "ring"),
         ("beer", "quant:16", "ring"),
         ("beer", "topsign:50%", "ring"),
+        ("beer-mesh", "lowrank", "complete"),
+        ("beer-mesh", "sign", "complete"),
+        ("beer-mesh", "none", "complete"),
         ("gt", "none", "star"),
         ("squarm", "gsgd:5", "ring"),
         ("deepsqueeze", "sign", "ring"),
