@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 
 import pytest
@@ -19,6 +20,27 @@ settings.load_profile("seeded")
 # Many processes share few cores, where BLAS threads would only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def fail_unexpected_skip(report):
+    """With BEER_EXPECTED_SKIPS, a regular expression, a skip for any other reason is a failure."""
+    expected = os.environ.get("BEER_EXPECTED_SKIPS")
+    if expected is not None and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if not (expected and re.search(expected, reason)):
+            report.outcome = "failed"
+            report.longrepr = f"BEER_EXPECTED_SKIPS does not allow this. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_unexpected_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_unexpected_skip((yield))
 
 
 @pytest.fixture(autouse=True)

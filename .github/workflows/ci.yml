@@ -11,7 +11,7 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-24.04
-    timeout-minutes: 40
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
@@ -22,4 +22,5 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       # As root, since some tests make network namespaces.
-      - run: sudo env "PATH=$PATH" .ci/run
+      # The tests that take minutes run under one Python only.
+      - run: sudo env "PATH=$PATH" ${{ matrix.python == '3.13' && 'BEER_SLOW_TESTS=1' || '' }} .ci/run
