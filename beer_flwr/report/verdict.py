@@ -39,6 +39,11 @@ _MIX_FASTER = (
 class Finding:
     holds: bool | None
     text: str
+    harmless: bool = False
+
+    @property
+    def warns(self) -> bool:
+        return self.holds is False and not self.harmless
 
 
 @dataclass(frozen=True)
@@ -71,8 +76,8 @@ def judge(moved: Traffic, agreed: Finding, learned: Finding, *others: Finding) -
         bytes_sent=round(moved.sent),
         bytes_received=round(moved.received),
         fedavg_bytes=round(moved.fedavg),
-        findings=[moved.text, *(each.text for each in findings if each.holds is not False)],
-        warnings=[each.text for each in findings if each.holds is False],
+        findings=[moved.text, *(each.text for each in findings if not each.warns)],
+        warnings=[each.text for each in findings if each.warns],
     )
 
 
@@ -104,11 +109,13 @@ def agreement(
     final: Sequence[Metrics] = (),
     *,
     closed: bool = True,
+    solved: bool = False,
 ) -> Finding:
     """Without `drifts`, the nodes held one model all along, as on the mesh.
 
     A drift is how far a node's own model was from the final one, over that one's norm. `own` and
     `final` have each node's metrics of those two models, so nodes may test on different data.
+    If closing gave them a model that has `solved` the task, being apart before did no harm.
     """
     if not drifts:
         return Finding(True, "The nodes agree: all hold the same model.")
@@ -116,11 +123,24 @@ def agreement(
     facts = f"their own models were up to {_percent(drift)} from the mean model"
     apart = not drift < _FAR
     if compared := _compare(own, final):
-        differ, metrics = compared
-        apart, facts = drift > _CLOSE and differ, f"{facts}, with {metrics}"
+        gap, metrics = compared
+        # Models far apart may all be poor, and their mean no better, so there less is enough.
+        apart = drift > _CLOSE and not gap < (0.2 if apart else 1)
+        facts += f", with {metrics}"
+    if apart and closed and solved:
+        text = f"The nodes were apart{when}, which did the final model no harm: {facts}."
+        return Finding(False, text, harmless=True)
     if apart:
         return Finding(False, f"The nodes disagreed{when}: {facts}. {_MIX_FASTER}")
     return Finding(True, f"The nodes agreed{when}: {facts}.")
+
+
+def has_solved(first: Metrics, last: Metrics) -> bool:
+    """Whether next to nothing is left of the initial model's error."""
+    metric = ranking_metric(key for key in last if key in first)
+    if not metric or worst_end(metric) != "highest":
+        return False
+    return 0 <= last[metric] < _UNCHANGED * first[metric]
 
 
 def statistics(own: Sequence[Metrics], shared: Sequence[Metrics]) -> list[Finding]:
@@ -128,13 +148,13 @@ def statistics(own: Sequence[Metrics], shared: Sequence[Metrics]) -> list[Findin
 
     Nothing else differs between the two, so a gap shows that the choice of statistics matters.
     """
-    differ, metrics = _compare(own, shared) or (False, "")
+    gap, metrics = _compare(own, shared) or (0, "")
     text = (
         "BatchNorm's statistics differ widely between the nodes: with a node's own, the model has "
         f"{metrics} with the fleet's. Each node trains with its own, so the model is not trained "
         "as it is used. Use GroupNorm or LayerNorm in its place."
     )
-    return [Finding(False, text)] * differ
+    return [Finding(False, text)] * (gap >= 1)
 
 
 def own_agreement(drift: float | None, *, one_model: bool) -> Finding:
@@ -201,8 +221,8 @@ def learning(
     return Finding(None, f"Whether the run learned is not known: {reason}.")
 
 
-def _compare(own: Sequence[Metrics], final: Sequence[Metrics]) -> tuple[bool, str] | None:
-    """Whether the nodes' metrics of two models differ clearly, and their values in words."""
+def _compare(own: Sequence[Metrics], final: Sequence[Metrics]) -> tuple[float, str] | None:
+    """The gap between the nodes' metrics of two models, clear from 1 up, and those in words."""
     pairs = [(a, b) for a, b in zip(own, final, strict=False) if a and b]
     metric = ranking_metric(key for a, b in pairs[:1] for key in a if key in b)
     if not metric:
@@ -211,7 +231,7 @@ def _compare(own: Sequence[Metrics], final: Sequence[Metrics]) -> tuple[bool, st
     gap = fmean(0 if abs(a - b) < _UNCHANGED else abs(_gain(metric, a, b)) for a, b in values)
     theirs, mean = [a for a, _ in values], sum(b for _, b in values) / len(values)
     return (
-        not gap < (_CLEARLY if worst_end(metric) == "lowest" else _HALF),
+        gap / (_CLEARLY if worst_end(metric) == "lowest" else _HALF),
         f"{plain(metric)} {min(theirs):.4g} to {max(theirs):.4g}, against {mean:.4g}",
     )
 

@@ -1,6 +1,7 @@
 """The verdict on a simulated run, from what either engine can find out after its last round."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Protocol
 
 from beer_flwr.core.layout import Layout, Role
@@ -43,6 +44,7 @@ def conclude(
 ) -> Verdict:
     stayed = [node for node in summary.nodes if node.left_at is None] or summary.nodes
     final = {node.name: node.metrics for node in stayed}
+    at_the_start = cache(evidence.at_the_start)
 
     def beside_the_final(own: dict[str, Metrics]) -> tuple[list[Metrics], list[Metrics]]:
         names = [name for name in own if name in final]
@@ -57,7 +59,11 @@ def conclude(
 
     algorithm = fleet.training.algorithm or ""
     if drifts := [node.drift for node in stayed if node.drift is not None]:
-        agreed = verdict.agreement(drifts, *beside_the_final(evidence.before_closing()))
+        compared = beside_the_final(evidence.before_closing())
+        agreed = verdict.agreement(drifts, *compared)
+        if agreed.warns and summary.metrics:
+            solved = verdict.has_solved(at_the_start(), summary.metrics)
+            agreed = verdict.agreement(drifts, *compared, solved=solved)
     elif algorithm == MESH or ALGORITHMS[algorithm].server or not summary.disagreement:
         agreed = verdict.agreement()
     else:
@@ -79,9 +85,9 @@ def conclude(
 
     learned = learning(losses)
     if summary.metrics and not learned.holds:
-        learned = learning(losses, evidence.at_the_start())
+        learned = learning(losses, at_the_start())
     elif summary.metrics and not agreed.holds:  # nodes that drift apart fit their own data well
-        by_metrics = learning([], evidence.at_the_start())
+        by_metrics = learning([], at_the_start())
         learned = learned if by_metrics.holds is None else by_metrics
 
     others = []

@@ -5,6 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from beer_flwr.cli import app
+from beer_flwr.core.step.settings import ALGORITHMS
 from beer_flwr.errors import ConfigError, TaskError
 from beer_flwr.report import plots
 from beer_flwr.report.history import History
@@ -101,7 +102,7 @@ def test_each_algorithm_is_tuned_on_its_own_values(tmp_path):
     tune = ["training.lr=0.001,0.3,1e9", "choco:training.lr=0.0001,0.1"]
     outcome = compared(tmp_path, "beer,choco", tune=tune)
     assert [result.best.tuned for result in outcome.results] == [{"lr": "0.3"}, {"lr": "0.1"}]
-    assert outcome.notes == [
+    assert [note for note in outcome.notes if "tried" in note] == [
         "beer: lr=0.3 had the highest accuracy of 3 tried, of which 1 diverged.",
         "choco: lr=0.1 had the highest accuracy of 2 tried. Try a higher lr too.",
     ]
@@ -144,6 +145,33 @@ def test_any_setting_can_be_varied(tmp_path):
     assert (start.settings["compressor"], start.graph.degrees) == ("topk:5%", (1, 2))
 
 
+@pytest.mark.parametrize(("topology", "graph"), [("auto", "regular:4"), ("ring", "ring")])
+def test_the_mesh_stands_beside_algorithms_on_a_graph(tmp_path, topology, graph):
+    file, out = tmp_path / "fleet.toml", tmp_path / "out"
+    file.write_text(f'[fleet]\ntopology = "{topology}"\n[training]\nrounds = 3\n')
+    command("compare", file, "--algorithms", "all", "--out", out)
+    starts = [History.load(path).start for path in out.glob("runs/*")]
+    graphs = {start.settings["algorithm"]: start.settings["topology"] for start in starts}
+    assert graphs.keys() == ALGORITHMS.keys()
+    assert (graphs["beer-mesh"], graphs["beer"], graphs["fedavg"]) == ("complete", graph, "server")
+    page = (out / "report.html").read_text()
+    assert "The mesh" in page and f"Graph: {graph}" in page
+
+
+def test_a_varied_graph_chooses_its_algorithm_and_leaves_the_mesh_alone(tmp_path):
+    vary = "fleet.topology=ring,complete"
+    shown = command("compare", "--vary", vary, "--set", "training.rounds=3", "--out", tmp_path)
+    assert "beer, topology=ring" in shown and "beer-mesh, topology=complete" in shown
+    lines = Study(None, "beer-mesh,dsgd", vary=[vary]).lines
+    assert [line.label.partition(",")[0] for line in lines] == ["beer-mesh", "dsgd", "dsgd"]
+
+
+def test_a_line_whose_nodes_disagreed_gets_a_note(tmp_path):
+    outcome = compared(tmp_path, "beer-mesh,dsgd", ["dsgd:training.gamma=0.001"])
+    assert outcome.notes[-1].startswith("dsgd: The nodes disagreed")
+    assert not any(note.startswith("beer-mesh") for note in outcome.notes)
+
+
 def test_an_interrupted_comparison_keeps_its_finished_lines(tmp_path):
     class Impatient(StudyObserver):
         def run_began(self, number, total, label):
@@ -173,7 +201,7 @@ def test_a_broken_task_stops_it_and_leaves_nothing(tmp_path):
         ("beer", {"tune": ["training.seed=1,2"]}, "--seeds"),
         ("beer", {"vary": ["training.lr=1,2"], "tune": ["Training.LR=1,2"]}, "both"),
         ("beer", {"overrides": ["choco:training.lr=1"]}, "not among --algorithms"),
-        ("all", {"repeats": 101}, "1,010 runs are over the limit"),
+        ("all", {"repeats": 101}, f"{101 * len(ALGORITHMS):,} runs are over the limit"),
     ],
 )
 def test_mistakes_are_named_before_anything_runs(algorithms, options, words):

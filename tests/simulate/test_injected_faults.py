@@ -16,9 +16,11 @@ from tests.support.manual import Page
 from tests.support.processes import QUADRATIC, beer, simulate
 
 
-def test_a_restarted_node_returns_and_a_stopped_one_counts_no_more(tmp_path):
+@pytest.mark.parametrize("topology", ["auto", "ring"])
+def test_a_restarted_node_returns_and_a_stopped_one_counts_no_more(tmp_path, topology):
     values = {"task.use": QUADRATIC, "fleet.nodes": 5, "training.rounds": 200}
     values["fleet.min-nodes"] = 4  # so that the fleet waits for node-1, however long it takes
+    values["fleet.topology"] = topology
     faults = Page("docs/simulation.md").arguments("--restart")[1:]
     summary = simulate(tmp_path, values, *faults, "--processes", "1")
 
@@ -34,15 +36,20 @@ def test_a_restarted_node_returns_and_a_stopped_one_counts_no_more(tmp_path):
         ("node-1", "rejoined"),
         ("node-3", "stopped"),
     }
-    assert any(f.node == "node-2" and "linked to node-4" in f.detail for f in history.faults)
+    change = "linked to node-4" if topology == "ring" else "lost node-3"
+    assert any(f.node == "node-2" and change in f.detail for f in history.faults)
+    assert summary["verdict"]["agreed"]
     assert history.round == summary["rounds"] + summary["consensus_rounds"]
     assert (np.diff([step.bytes_sent for step in history.steps]) >= 0).all()
     page = (tmp_path / "report.html").read_text()
     assert "round 40: node-1 restarted" in page and "left in round 10" in page
 
 
-def test_a_restart_in_the_last_round_does_not_hang_the_run(tmp_path):
-    fleet = load_fleet(None, ["fleet.nodes=3", "training.rounds=5", "training.consensus-rounds=0"])
+@pytest.mark.parametrize(
+    "route", [[], ["fleet.topology=ring"], ["fleet.topology=ring", "training.consensus-rounds=0"]]
+)
+def test_a_restart_in_the_last_round_does_not_hang_the_run(tmp_path, route):
+    fleet = load_fleet(None, ["fleet.nodes=3", "training.rounds=5", *route])
     faults = parse_faults(fleet, ["node-0@5"], [])
     summary = run_with_relays(fleet, RunFolder(tmp_path), Observer(), faults=faults, processes=1)
     assert [node.left_at for node in summary.nodes][1:] == [None, None]

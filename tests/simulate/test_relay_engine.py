@@ -20,12 +20,15 @@ def node_models(out, key="x"):
 
 
 def test_with_no_arguments_every_node_learns_all_digits(tmp_path):
-    printed = beer("simulate", cwd=tmp_path).stdout
+    shown = beer("simulate", cwd=tmp_path)
+    printed = shown.stdout
+    assert "auto: topology = complete, algorithm = beer-mesh, compressor = lowrank:" in shown.stderr
     [out] = (tmp_path / "runs").iterdir()
     summary = json.loads((out / "summary.json").read_text())
     assert (summary["rounds"], len(summary["nodes"])) == (600, 8)
     assert min(node["metrics"]["accuracy"] for node in summary["nodes"]) >= 0.93
     assert f"{summary['metrics']['accuracy']:.4f}" in printed
+    assert printed.splitlines()[-3:] == summary["verdict"]["findings"] and "closing" not in printed
     mean = load_file(out / "model.safetensors")["hidden.weight"]
     np.testing.assert_allclose(mean, node_models(out, "hidden.weight").mean(axis=0), atol=1e-6)
 
@@ -43,14 +46,17 @@ def test_the_same_seed_gives_the_same_bits(tmp_path):
 
 def test_sign_costs_at_most_2_2_bits_on_the_wire(tmp_path):
     values = {"task.use": QUADRATIC, "task.options.size": 50_000, "fleet.nodes": 3}
+    values["fleet.topology"] = "ring"
     summary = simulate(tmp_path, values | {"training.rounds": 100, "training.consensus-rounds": 0})
     for node in summary["nodes"]:
         assert 1 < 8 * node["bytes_sent"] / 50_000 / 100 <= 2.2
         assert node["bytes_received"] == pytest.approx(2 * node["bytes_sent"], rel=0.01)
 
 
-def test_one_node_with_local_steps_is_plain_sgd(tmp_path):
-    values = {"task.use": QUADRATIC, "fleet.nodes": 1, "training.schedule": "constant"}
+@pytest.mark.parametrize("route", [{"fleet.topology": "ring"}, {"training.compressor": "none"}])
+def test_one_node_with_local_steps_is_plain_sgd(tmp_path, route):
+    """On the mesh, a node applies its own delta as it was compressed."""
+    values = {"task.use": QUADRATIC, "fleet.nodes": 1, "training.schedule": "constant"} | route
     simulate(
         tmp_path, values | {"training.rounds": 4, "training.local-steps": 3, "training.lr": 0.1}
     )
