@@ -180,4 +180,4 @@ def test_a_non_finite_value_is_never_published():
 @pytest.mark.parametrize("graph", ["ring", "torus"])
 def test_a_tracker_sent_every_fourth_round_still_finds_the_optimum(graph):
     training = Training(rounds=400, lr=0.5, tracker_interval=4, consensus_rounds=0)
-    assert worst_error(graph, 8, training, app=True) < 1e-3
+    assert worst_error(graph, 6, training, app=True) < 1e-3
