@@ -1,10 +1,11 @@
 """`join`: a node's life around a training loop, from the first dial to the saved model."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from pathlib import Path
+from typing import Literal
 
 from torch import nn
 from torch.optim import Optimizer
@@ -12,14 +13,19 @@ from torch.optim import Optimizer
 from beer_flwr.core.layout import Array, Layout, Model, Payload, Vector
 from beer_flwr.errors import ConfigError, Terminated
 from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.storage import writing
 from beer_flwr.net.client import Client, Hooks, Progress
 from beer_flwr.net.results import Results
 from beer_flwr.tasks import NodeInfo
-from beer_flwr.torch.descent import Descent, parameters_of
+from beer_flwr.torch.descent import Descent
+from beer_flwr.torch.inventory import Choices
 from beer_flwr.torch.logs import show_log
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.optimizer import FleetOptimizer
+from beer_flwr.torch.optimizers import Optimizers
+from beer_flwr.torch.privacy import require_noise_first
 from beer_flwr.torch.private_state import PrivateState
+from beer_flwr.torch.rounds import Rounds
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +41,16 @@ def node_info(bundle: Path | str) -> NodeInfo:
 def join(
     bundle: Path | str,
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     *,
     state: Path | str | None = None,
     out: Path | str | None = None,
     examples: int | None = None,
     max_grad_norm: float | None = None,
     constant: Iterable[str] = (),
+    averaged: Iterable[str] = (),
+    local: Iterable[str] = (),
+    save: Literal["all", "trained"] = "all",
     insecure: bool = False,
 ) -> Iterator[FleetOptimizer]:
     """Trains `model` as one node of a fleet. Entering waits until it holds the fleet's weights.
@@ -51,28 +60,39 @@ def join(
 
     Args:
         bundle: this node's folder, as `beer init` wrote it.
+        optimizer: one, which may wrap another, or a list of several.
         state: where checkpoints go. Default: the user's state folder.
         out: where the model, summary and metrics go. Default: beside the checkpoints.
         examples: the size of this node's data, for `weighting = "examples"`.
         max_grad_norm: clips the gradient that `optimizer` is handed.
         constant: names or glob patterns of float buffers that never change, and so are sent once.
+        averaged: those of untrained parameters or integer buffers that change, and have a mean.
+        local: those of whatever in the `state_dict` stays on this node.
+        save: "trained" leaves frozen tensors out of the file, and saves a PEFT model's adapter.
         insecure: plaintext, to a relay that runs with `--insecure`.
     """
     if isinstance(optimizer, FleetOptimizer):  # as left in the variable by an earlier block
         optimizer = optimizer.wrapped
     if examples is not None and not (isinstance(examples, Integral) and examples > 0):
         raise ConfigError(f"examples must be a whole number from 1, not {examples!r}.")
+    if save not in ("all", "trained"):
+        raise ConfigError(f"save must be 'all' or 'trained', not {save!r}.")
     show_log()
     loaded = Bundle.load(bundle, "node")
-    descent = Descent(Mirror(model, parameters_of(optimizer), constant), optimizer, max_grad_norm)
+    optimizers = Optimizers(optimizer)
+    mirror = Mirror(model, optimizers.parameters, Choices(constant, averaged, local))
+    if optimizers.private:
+        require_noise_first(mirror, wrapped=bool(optimizers.wrappers))
+    descent = Descent(mirror, optimizers, max_grad_norm)
     folders = _folder(state) or loaded.default_state(), _folder(out)
-    node = _Node(loaded, descent, *folders, examples, insecure)
+    node = _Node(loaded, descent, *folders, examples, save == "all", insecure)
     descent.widen_state()
     try:
-        with node.client, optimizer.register_step_pre_hook(descent.refuse_other_steps):
+        with node.client:
             fleet_optimizer = node.start()
             try:
-                yield fleet_optimizer
+                with fleet_optimizer.in_charge():
+                    yield fleet_optimizer
             except BaseException as error:
                 if not fleet_optimizer.finished:
                     node.results.cut_short(error)
@@ -95,12 +115,14 @@ class _Node(Hooks):
         state: Path,
         out: Path | None,
         examples: int | None,
+        saves_frozen: bool,
         insecure: bool,
     ) -> None:
         self._descent, self._mirror = descent, descent.mirror
         self._private = PrivateState(descent)
         initial = self._mirror.model()
-        self._frozen, self._examples = initial.frozen, examples and int(examples)
+        self._saves_frozen = saves_frozen
+        examples = examples and int(examples)
         self.client = Client(
             bundle,
             self._mirror.layout,
@@ -109,13 +131,15 @@ class _Node(Hooks):
             hooks=self,
             preferences=descent.preferences,
             optimizer=self,
-            examples=self._examples,
+            examples=examples,
             insecure=insecure,
         )
         self.results = Results(self.client, self._mirror.layout, state, out)
+        self._rounds = Rounds(self.client, descent, self._private, initial.frozen, examples)
 
     def start(self) -> FleetOptimizer:
-        optimizer = FleetOptimizer(self.client, self._descent, self._frozen, self._examples)
+        self._rounds.advance()
+        optimizer = FleetOptimizer(self._rounds)
         self.results.started()
         recipe = optimizer.recipe
         if optimizer.finished:
@@ -126,16 +150,18 @@ class _Node(Hooks):
         elif recipe.mesh and recipe.local_steps == 1 and not recipe.own_optimizer:
             raise ConfigError(
                 "this run began among tasks, which descend by plain SGD, and on the mesh all nodes "
-                "must descend alike. Start the run with this node in it, or use `beer client`."
+                "must descend alike. Start a run in which all nodes have the optimizer, or set "
+                "training.algorithm = 'beer'."
             )
         elif recipe.lr != self._descent.preferences.lr:
             log.warning(
-                "the run's lr of %g is for tasks. This node keeps its optimizer's lr.", recipe.lr
+                "the run's lr is %g, from the fleet file or from the nodes that began it. This "
+                "node keeps its optimizer's lr of %g, which should be the same on all nodes.",
+                *(recipe.lr, self._descent.preferences.lr),
             )
         return optimizer
 
     def stop(self, optimizer: FleetOptimizer) -> None:
-        optimizer.close()
         if optimizer.finished:
             metrics = {str(key): float(value) for key, value in optimizer.metrics.items()}
             self.results.write_summary(metrics)
@@ -146,7 +172,7 @@ class _Node(Hooks):
             log.warning("%s leaves the fleet after round %d of %d", name, done, optimizer.rounds)
 
     def export(self, layout: Layout, model: Model) -> Mapping[str, Array]:
-        return self._mirror.export(model.named(layout))
+        return self._mirror.export(model.named(layout), frozen=self._saves_frozen)
 
     def private_state(self) -> Mapping[str, Array]:
         return self._private.save()
@@ -158,7 +184,13 @@ class _Node(Hooks):
         self.results.stepped(progress)
 
     def finished(self, model: Model) -> None:
-        self.results.write_model(self.export(self._mirror.layout, model))
+        self._rounds.show_final(model)
+        mirror = self._mirror
+        self.results.write_model({**self.export(mirror.layout, model), **mirror.export_local()})
+        if not self._saves_frozen and type(mirror.module).__module__.startswith("peft."):
+            folder = self.results.folder.model_path().parent
+            with writing(folder):
+                mirror.module.save_pretrained(folder)  # type: ignore[operator]
         self.results.write_summary({})
 
     # As the step's optimizer
@@ -167,7 +199,9 @@ class _Node(Hooks):
         self._descent.step(x, v, factor, alike=self.client.recipe.mesh)
 
     def shared_state(self) -> Payload:
-        return self._private.encode()
+        return self._private.optimizer.encode()
 
     def adopt_state(self, state: Payload) -> None:
-        self._private.decode(state)
+        recipe = self.client.recipe
+        needed = self.client.progress().round < recipe.rounds
+        self._private.optimizer.decode(state, needed=needed)

@@ -2,75 +2,76 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import operator
+from collections import ChainMap
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, SupportsIndex
 
-import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from beer_flwr.core.kernels import is_finite
-from beer_flwr.core.layout import Role, Vector
 from beer_flwr.core.step.settings import Recipe
-from beer_flwr.errors import ConfigError, DivergedError
-from beer_flwr.net.client import Client
-from beer_flwr.protocol.exchange import Round
+from beer_flwr.errors import ConfigError
 from beer_flwr.torch.data import Batch, cycle
-from beer_flwr.torch.descent import Descent, Excursion
+from beer_flwr.torch.optimizers import Closure, Group
+from beer_flwr.torch.privacy import require_noise_first
+from beer_flwr.torch.private_state import Stateful
+from beer_flwr.torch.rounds import Rounds
+from beer_flwr.torch.schedulers import instances
 
 log = logging.getLogger(__name__)
 
-_IDLE_BUFFER_BYTES = 4096  # a round. Less is not worth a warning
 _MANY_BATCHES = 1000  # more than a loop accumulates for one step
 
 
 class FleetOptimizer(Optimizer):
-    """Shares its groups, state and hooks with the optimizer that it wraps.
+    """Shares its groups, state, hooks and other public members with what it wraps.
 
     It does not pass on a fused optimizer's `_step_supports_amp_scaling`, so GradScaler unscales
     the gradients itself, and never calls `step` with infinite ones.
     """
 
-    def __init__(
-        self, client: Client, descent: Descent, frozen: object, examples: int | None
-    ) -> None:
-        """Waits until the module holds the fleet's model. `frozen` is what it holds already."""
+    def __init__(self, rounds: Rounds) -> None:
         # Optimizer.__init__ would make groups and state of its own.
-        self.wrapped = descent.optimizer
-        vars(self).update({k: v for k, v in vars(self.wrapped).items() if k.endswith("_hooks")})
-        self.metrics: dict[str, float] = {}  # for summary.json
-        self._client = client
-        self._descent = descent
-        self._mirror = descent.mirror
-        self._frozen = frozen
-        self._examples = examples
-        self._round: Round | None = None
-        self._excursion: Excursion | None = None
-        self._left = self._overran = self._stepped = False
+        self._rounds, self._client = rounds, rounds.client
+        self._optimizers = optimizers = rounds.descent.optimizers
+        self._several = len(optimizers.given) > 1
+        hooks = {k: v for k, v in vars(optimizers.cores[0]).items() if k.endswith("_hooks")}
+        self.wrapped: Any
+        self.metrics: dict[str, float]  # for summary.json
+        vars(self).update(hooks, metrics={}, wrapped=optimizers.as_given)
+        self._loss: torch.Tensor | float | None = None
+        self._left = self._overran = self._has_stepped = self._in_wrapper = False
         self._batches_since_step = 0
-        descent.note_frozen()
-        self._advance()
 
     @property
-    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return self.wrapped.param_groups
+    def param_groups(self) -> list[Group]:  # type: ignore[override]
+        return self._optimizers.groups
 
     @property
     def state(self) -> Any:  # type: ignore[override]
-        return self.wrapped.state
+        states = [core.state for core in self._optimizers.cores]
+        return ChainMap(*map(dict, states)) if len(states) > 1 else states[0]
 
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
-        return self.wrapped.defaults
+        return self._optimizers.cores[0].defaults
 
     @property
     def round(self) -> int:
         """How many training rounds the model has behind it, those before this node joined too."""
-        return self._round.number - 1 if self._round else self.rounds
+        current = self._rounds.current
+        return current.number - 1 if current else self.rounds
 
     @property
     def rounds(self) -> int:
         return self.recipe.rounds
+
+    @property
+    def steps_left(self) -> int:
+        """How many calls of `step` the run still has, if this node misses no round."""
+        return self.rounds * self.recipe.local_steps - self._rounds.steps
 
     @property
     def recipe(self) -> Recipe:
@@ -80,7 +81,7 @@ class FleetOptimizer(Optimizer):
     @property
     def finished(self) -> bool:
         """Whether the run has ended, and the module holds the final model."""
-        return self._round is None
+        return self._rounds.current is None
 
     @property
     def bytes_sent(self) -> int:
@@ -93,6 +94,7 @@ class FleetOptimizer(Optimizer):
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """Cycles through `loader` until the run has ended."""
         source = cycle(loader)
+        self._rounds.private.schedulers.notice()
         while not self.finished:
             yield next(source)
             self._batches_since_step += 1
@@ -102,96 +104,111 @@ class FleetOptimizer(Optimizer):
                     "Does the loop call step()? Does a GradScaler skip it for a loss of NaN?",
                     _MANY_BATCHES,
                 )
+        self._show_final()
 
-    def step(
-        self, closure: Callable[[], Any] | None = None, *, loss: torch.Tensor | float | None = None
-    ) -> Any:
+    def step(self, closure: Closure = None, *, loss: torch.Tensor | float | None = None) -> Any:
         """Takes a round, or one of its local steps. The last one also closes the run.
 
         `loss`, or the closure's result, is what `beer status` shows for this node.
         """
         if self._left:
             raise ConfigError("this node has left the fleet. Call step() inside the `with` block.")
-        self._batches_since_step = 0
+        self._loss, result = loss, None
+
+        def evaluate() -> Any:
+            nonlocal result
+            with torch.enable_grad():
+                self._loss = result = closure and closure()
+            return result
+
+        if closure and self._several:
+            evaluate()
+        try:
+            for optimizer in self._optimizers.given:
+                self._in_wrapper = optimizer in self._optimizers.wrappers
+                optimizer.step(*[evaluate] * bool(closure and not self._several))
+        finally:
+            self._in_wrapper, self._loss = False, None
+        self._show_final()
+        return result
+
+    def keep(self, **things: Stateful) -> None:
+        """Puts their `state_dict` into this node's checkpoints, and restores it after a restart."""
+        for name, thing in things.items():
+            self._rounds.private.keep(name, thing)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._rounds.private.schedulers.notice()
+        for optimizer in self._optimizers.given:
+            optimizer.zero_grad(*args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        states: list[dict[str, Any]] = [core.state_dict() for core in self._optimizers.cores]
+        return {"optimizers": states} if len(states) > 1 else states[0]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        descent, states = self._rounds.descent, state_dict.get("optimizers", [state_dict])
+        with descent.loading_state():
+            for core, state in zip(self._optimizers.cores, states, strict=True):
+                core.load_state_dict(state)
+        if self._left:
+            descent.narrow_state()
+
+    def add_param_group(self, param_group: Group) -> None:
+        raise ConfigError("nodes agree on the parameters when they join. Add the group before.")
+
+    @contextmanager
+    def in_charge(self) -> Iterator[None]:
+        """For the time of `join`'s block."""
+        try:
+            with self._optimizers.diverted(self._step_of_core):
+                yield
+        finally:
+            self._left = True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._optimizers.given[0], name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        theirs = name[0] != "_" and name != "step" and name in vars(self._optimizers.given[0])
+        object.__setattr__(self._optimizers.given[0] if theirs else self, name, value)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A copy or a pickle is one of the user's optimizer, and is no member of the fleet."""
+        return operator.getitem, ([self.wrapped], 0)
+
+    def _step_of_core(self, core: Optimizer, closure: Closure) -> Any:
         result = None
         if closure:
             with torch.enable_grad():
-                loss = result = closure()
-        if self._round:
-            try:
-                self._train(self._round, _finite_number(loss))
-            except DivergedError as error:
-                setting = f"the optimizer's lr (now {max(self._descent.rates().values()):g})"
-                name, number = self._client.name, self.round + 1
-                raise self.recipe.diverged(name, number, error, setting) from None
-        else:
+                self._loss = result = closure()
+        self._batches_since_step = 0
+        if self.finished:
             self._ignore_step()
+            return result
+        loss = _finite_number(self._loss)
+        if self._optimizers.private:
+            require_noise_first(self._rounds.descent.mirror, wrapped=self._in_wrapper)
+            loss = None  # it has no noise
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._keep_scalers()
+        self._rounds.step(core, loss)
         return result
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.wrapped.zero_grad(set_to_none)
+    def _keep_scalers(self) -> None:
+        """A GradScaler knows an optimizer only while it steps it."""
+        ours = {id(each) for each in (self, *self._optimizers.given)}
+        for scaler in instances(torch.amp.GradScaler):
+            if ours & getattr(scaler, "_per_optimizer_states", {}).keys():
+                self.keep(GradScaler=scaler)
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.wrapped.state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        (self.wrapped.load_state_dict if self._left else self._descent.load_state)(state_dict)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise ConfigError("nodes agree on the parameters when they join. Add the group before.")
-
-    def close(self) -> None:
-        """`join` calls this when its block is left."""
-        self._left = True
-
-    def _train(self, round_: Round, loss: float | None) -> None:
-        self._descent.require_still_frozen()
-        gradient = self._mirror.gradient()
-        if round_.recipe.local_steps > 1:
-            excursion = self._local_step(round_, gradient)
-            if excursion.steps < round_.recipe.local_steps:
-                return
-            gradient = excursion.gradient()
-        self._read_buffers(round_.model.buffers)
-        self._client.submit(gradient, loss, self._examples)
-        del gradient  # the step frees its memory
-        self._advance()
-
-    def _local_step(self, round_: Round, gradient: Vector) -> Excursion:
-        if not is_finite(gradient):
-            raise DivergedError("its gradient is not finite")
-        if self._excursion is None:
-            self._excursion = Excursion(self._descent, round_)
-        self._excursion.step(gradient)
-        return self._excursion
-
-    def _read_buffers(self, buffers: Vector) -> None:
-        views = self._mirror.layout.views(buffers, Role.BUFFER)
-        before = {} if self._stepped else {name: view.copy() for name, view in views.items()}
-        self._stepped = True
-        self._mirror.read(views)
-        idle = [name for name, old in before.items() if np.array_equal(old, views[name])]
-        if (cost := sum(views[name].nbytes for name in idle)) > _IDLE_BUFFER_BYTES:
-            log.warning(
-                "buffers such as %r did not change, yet cost %s bytes a round. "
-                "If they never do, name them in join(..., constant=[...]).",
-                *(max(idle, key=lambda name: views[name].size), f"{cost:,}"),
-            )
-
-    def _advance(self) -> None:
-        self._excursion = None
-        self._round = self._client.next_round()
-        self._show_model()
-
-    def _show_model(self) -> None:
-        mirror = self._mirror
-        model = self._client.model
-        shown = self._round.model if self._round else model
-        mirror.write(mirror.layout.views(shown.x) | mirror.layout.views(shown.buffers, Role.BUFFER))
-        if model.frozen is not self._frozen:
-            mirror.write(model.frozen)
-            self._frozen = model.frozen = mirror.arrays(Role.FROZEN)  # the module's copy will do
-            self._descent.note_frozen()
+    def _show_final(self) -> None:
+        """Since the last round, a wrapper or a forward pass may have changed the module."""
+        if self.finished:
+            self._rounds.show_final(self._client.model)
 
     def _ignore_step(self) -> None:
         if not self._overran:
@@ -200,7 +217,7 @@ class FleetOptimizer(Optimizer):
                 "optimizer.batches(loader), or stop once optimizer.finished is true."
             )
         self._overran = True
-        self._show_model()  # the forward pass may have moved its buffers
+        self._show_final()
 
 
 def _finite_number(loss: torch.Tensor | float | None) -> float | None:

@@ -1,106 +1,97 @@
-"""What a node keeps across a restart: optimizer state and the module's counters.
+"""What a node keeps across a restart, besides the fleet's model."""
 
-It is a set of arrays, one of which holds a JSON index to the others.
-"""
-
-import json
-import logging
+import io
+import pickle
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-import safetensors.numpy
 import torch
-from safetensors import SafetensorError
 
-from beer_flwr.core.kernels import is_finite
-from beer_flwr.core.layout import Array, Payload
-from beer_flwr.errors import ConfigError, PayloadError
-from beer_flwr.fleet.storage import tensor_bytes
+from beer_flwr.core.layout import Array
+from beer_flwr.errors import ConfigError
 from beer_flwr.torch.descent import Descent
-from beer_flwr.torch.mirror import to_array, to_tensor
+from beer_flwr.torch.mirror import Mirror
+from beer_flwr.torch.optimizer_state import OptimizerState
+from beer_flwr.torch.schedulers import Schedulers
 
-log = logging.getLogger(__name__)
+_KEPT = "kept/"
+_LOCAL = "the model's local entries"
 
-FORMAT = 1
 
-_INDEX = "torch"
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 class PrivateState:
     def __init__(self, descent: Descent) -> None:
-        self._descent = descent
-        self._warned = False
+        self.optimizer = OptimizerState(descent)
+        self.schedulers = Schedulers(descent.optimizers)
+        self._mirror = descent.mirror
+        self._kept: dict[str, Stateful] = {}
+        self._unclaimed: dict[str, Array] = {}  # from the checkpoint, for what is kept later
+        if self._mirror.inventory.local:
+            self.keep(_LOCAL, _Local(self._mirror))
+
+    def keep(self, name: str, thing: Stateful) -> None:
+        """From now on it is in the checkpoints. It gets the state that it had in the last one."""
+        try:
+            _loaded(_stored(thing))
+        except (AttributeError, TypeError, pickle.PickleError):
+            raise ConfigError(
+                f"a checkpoint cannot hold {name}: it needs a state_dict() of tensors, numbers "
+                "and strings, and lists and dicts of those."
+            ) from None
+        if not any(thing is each for each in self._kept.values()):
+            self._kept[name] = thing
+            self._claim(name)
 
     def save(self) -> dict[str, Array]:
-        arrays: dict[str, Array] = {}
-
-        def refer(value: object) -> dict[str, str]:
-            if not isinstance(value, torch.Tensor):
-                raise TypeError(f"it holds a {type(value).__name__}")
-            key = str(len(arrays))
-            arrays[key] = to_array(value)
-            return {"$tensor": key}
-
-        optimizer, trained = self._descent.optimizer, self._descent.mirror.trained
-        state = {name: optimizer.state[p] for name, p in trained.items() if p in optimizer.state}
-        index = {"format": FORMAT, "optimizer": self._kind(), "counters": self._counters()}
-        try:
-            text = json.dumps(index | {"state": state}, default=refer)
-        except TypeError as error:
-            if not self._warned:
-                log.warning("checkpoints leave out the optimizer's state, since %s", error)
-            self._warned = True
-            arrays.clear()
-            text = json.dumps(index | {"state": {}}, default=refer)
-        return arrays | {_INDEX: np.frombuffer(text.encode(), np.uint8)}
+        counters = {name: self._mirror[name] for name in self._mirror.inventory.batch_counters}
+        kept = self._unclaimed | {name: _stored(thing) for name, thing in self._kept.items()}
+        arrays = self.optimizer.save(counters=counters, schedulers=self.schedulers.save())
+        return arrays | {_KEPT + name: content for name, content in kept.items()}
 
     def restore(self, arrays: Mapping[str, Array]) -> None:
-        if _INDEX not in arrays:
+        index = self.optimizer.restore(arrays)
+        self.schedulers.restore(index.get("schedulers", {}))
+        for name in index.get("counters", {}).keys() & self._mirror.inventory.batch_counters:
+            self._mirror[name].copy_(index["counters"][name])
+        kept = (key for key in arrays if key.startswith(_KEPT))
+        self._unclaimed = {key.removeprefix(_KEPT): arrays[key] for key in kept}
+        for name in self._kept:
+            self._claim(name)
+
+    def _claim(self, name: str) -> None:
+        if name not in self._unclaimed:
             return
-
-        def resolve(entry: dict[str, Any]) -> Any:
-            return to_tensor(arrays[entry["$tensor"]]) if "$tensor" in entry else entry
-
-        index = json.loads(arrays[_INDEX].tobytes(), object_hook=resolve)
-        if index["format"] > FORMAT:
-            raise ConfigError("the checkpoint is from a newer release. Upgrade beer-flwr.")
-        for name, counter in self._counters().items():
-            counter.copy_(index["counters"].get(name, counter))
-        if index["optimizer"] != self._kind():
-            log.warning("the checkpoint is of another optimizer, so this one starts afresh")
-            return
-        optimizer = self._descent.optimizer
-        names = {p: name for name, p in self._descent.mirror.trained.items()}
-        order = [names.get(p) for group in optimizer.param_groups for p in group["params"]]
-        state = {i: index["state"][name] for i, name in enumerate(order) if name in index["state"]}
-        # The groups stay as the script has made them, so that a restart can change `lr`.
-        self._descent.load_state(optimizer.state_dict() | {"state": state})
-
-    def encode(self) -> Payload:
-        """For a node that joins a mesh, where the state follows from shared values alone."""
-        return np.frombuffer(tensor_bytes(self.save()), np.uint8)
-
-    def decode(self, payload: Payload) -> None:
         try:
-            arrays = safetensors.numpy.load(payload.tobytes())
-            if not all(map(is_finite, arrays.values())):
-                raise ValueError("it is not finite")
-            self.restore(arrays)
-        except (SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
-            raise PayloadError(f"an optimizer state that cannot be loaded ({error})") from None
+            self._kept[name].load_state_dict(_loaded(self._unclaimed[name]))
+        except (LookupError, RuntimeError, ValueError, pickle.PickleError) as error:
+            raise ConfigError(
+                f"the checkpoint does not fit {name}: {error}. To start afresh on this node, "
+                "give `join` another `state` folder."
+            ) from None
+        del self._unclaimed[name]
 
-    def _kind(self) -> list[object]:
-        """The optimizer's class, and the settings that decide which entries its state has."""
-        optimizer = self._descent.optimizer
-        switches = {
-            key
-            for group in optimizer.param_groups
-            for key in ("momentum", "amsgrad", "centered")
-            if group.get(key)
-        }
-        return [type(optimizer).__name__, *sorted(switches)]
 
-    def _counters(self) -> dict[str, torch.Tensor]:
-        buffers = self._descent.mirror.module.named_buffers()
-        return {name: b for name, b in buffers if b.ndim == 0 and b.dtype == torch.int64}
+class _Local:
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._mirror.local_entries()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._mirror.module.load_state_dict(state, strict=False)
+
+
+def _stored(thing: Stateful) -> Array:
+    file = io.BytesIO()
+    torch.save(thing.state_dict(), file)
+    return np.frombuffer(file.getvalue(), np.uint8)
+
+
+def _loaded(content: Array) -> Any:
+    return torch.load(io.BytesIO(content.tobytes()), map_location="cpu", weights_only=True)

@@ -12,6 +12,7 @@ from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.tasks import Stack
 from beer_flwr.torch.data import Batches, Call
+from beer_flwr.torch.inventory import Choices
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.stack import stack_of
 
@@ -47,7 +48,7 @@ class TorchTask:
         if isinstance(test, Iterator):
             raise ConfigError("`test` is read many times. Pass a DataLoader or a list.")
         self.model, self.loss = model, loss
-        self.mirror = Mirror(model, constant=constant)
+        self.mirror = Mirror(model, choices=Choices(constant))
         self.roles = self.mirror.roles
         self.lr = lr
         self.num_examples = _count(loader) if examples is None else examples

@@ -149,6 +149,10 @@ def _checked(weight: float) -> float:
     return weight
 
 
+def most_optimizer_bytes(layout: Layout) -> int:
+    return _OPTIMIZER_VECTORS * 4 * layout.size() + _OPTIMIZER_TENSOR_BYTES * len(layout.tensors)
+
+
 class Sizes:
     """The sizes that each part of a parcel may have in a run."""
 
@@ -157,8 +161,7 @@ class Sizes:
         self._marks = [(frozen.MARK_BYTES * len(layout.select(Role.FROZEN)),)]
         payload = make_codec(recipe.compressor, layout).size
         tracker = Compressors.of(recipe, layout).tracker.size if recipe.tracking else 0
-        optimizer = _OPTIMIZER_VECTORS * trained + _OPTIMIZER_TENSOR_BYTES * len(layout.tensors)
-        optimizer *= recipe.mesh and recipe.own_optimizer
+        optimizer = most_optimizer_bytes(layout) * (recipe.mesh and recipe.own_optimizer)
         self._allowed: dict[str | None, Sequence[Sequence[int]]] = {
             "sync": [],
             "model": [

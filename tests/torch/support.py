@@ -16,6 +16,9 @@ from tests.support.processes import PATIENCE
 
 EXACT = {"training.compressor": "none", "training.momentum": 0, "training.schedule": "constant"}
 
+# Alone on a graph, a node hands its optimizer the very gradient that the loop has computed.
+ALONE = {"training.algorithm": "beer", "training.schedule": "constant"}
+
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 

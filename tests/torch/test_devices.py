@@ -61,7 +61,7 @@ def test_a_node_joins_trains_and_restarts(fleet, device, dtype, tolerance):
         def network(seed):
             return seeded(Network, seed).to(dtype).to(device)
 
-        fleet.start(2, 3, {"training.compressor": "none", "training.consensus-rounds": 1})
+        fleet.start(2, 3, {"training.compressor": "none"})
         models = [network(0), network(1)]
         together = fleet.run(lambda index: node(index, models[index], device))
         fleet.start(1, 3, {"training.local-steps": 2})

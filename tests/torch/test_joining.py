@@ -29,22 +29,22 @@ from tests.torch.support import (
 
 
 @pytest.mark.parametrize(
-    ("device", "dtype"),
+    ("device", "dtype", "topology"),
     [
-        ("cpu", torch.float32),
-        ("cpu", torch.bfloat16),
-        ("cpu", torch.float16),
-        ("cpu", torch.float64),
-        pytest.param("cuda", torch.float32, marks=needs_cuda),
-        pytest.param("cuda", torch.bfloat16, marks=needs_cuda),
+        ("cpu", torch.float32, "ring"),
+        ("cpu", torch.bfloat16, "ring"),
+        ("cpu", torch.float16, "complete"),
+        ("cpu", torch.float64, "complete"),
+        pytest.param("cuda", torch.float32, "complete", marks=needs_cuda),
+        pytest.param("cuda", torch.bfloat16, "ring", marks=needs_cuda),
     ],
 )
-def test_nodes_seeded_apart_learn_one_model(fleet, device, dtype):
+def test_nodes_seeded_apart_learn_one_model(fleet, device, dtype, topology):
     models = [seeded(Zoo, seed).to(device, dtype) for seed in range(3)]
     first = {key: value.cpu().clone() for key, value in models[0].state_dict().items()}
     scratch = models[1].scratch.clone()
     models[1].norm.num_batches_tracked += 1000
-    fleet.start(3, 60)
+    fleet.start(3, 60, {"fleet.topology": topology})
 
     def node(index):
         model, loader = models[index], token_batches(index, count=2 + index, device=device)
@@ -54,7 +54,7 @@ def test_nodes_seeded_apart_learn_one_model(fleet, device, dtype):
 
     fleet.run(node)
     saved = [load_file(fleet.deployment.out(index) / "model.safetensors") for index in range(3)]
-    assert [each.pop("norm.num_batches_tracked") for each in map(dict, saved)] == [60, 1060, 60]
+    assert saved[1]["norm.num_batches_tracked"] == 60
     assert torch.equal(models[1].scratch, scratch)
     for model, tensors in zip(models, saved, strict=True):
         fresh = Zoo().to(device, dtype)
@@ -62,11 +62,12 @@ def test_nodes_seeded_apart_learn_one_model(fleet, device, dtype):
         assert_same(fresh, model)
         assert model.conv.weight.is_contiguous(memory_format=torch.channels_last)
         assert model.second.weight is model.first.weight
-        for key in tensors.keys() - {"norm.num_batches_tracked"}:
-            torch.testing.assert_close(tensors[key], saved[0][key], rtol=0, atol=1e-3)
+        torch.testing.assert_close(tensors, saved[0], rtol=0, atol=0)
         for key in ("frozen.weight", "unused.weight"):
             assert torch.equal(tensors[key].to(dtype), first[key])
-        assert torch.equal(tensors["embedding.weight"][4:].to(dtype), first["embedding.weight"][4:])
+        unseen = (each["embedding.weight"][4:].to(dtype) for each in (tensors, first))
+        # A graph's closing round drops the low bits of a tensor that has been trained.
+        torch.testing.assert_close(*unseen, rtol=2**-8 * (topology == "ring"), atol=0)
         assert tensors["level"] > 0.5 and tensors["norm.running_mean"].any()
         [(tokens, target)] = token_batches(9, 1, device)
         assert (model.eval()(tokens).argmax(1) == target).float().mean() > 0.9
@@ -270,7 +271,7 @@ def test_fleet_settings_that_cannot_hold_are_named(fleet, caplog):
     with fleet.join(0, model, optim.SGD([model.x]), examples=np.int64(3)):
         pass
     warnings = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
-    assert any("training.lr = 0.3 is for tasks" in warning for warning in warnings)
+    assert any("the run's lr is 0.3" in warning for warning in warnings)
 
 
 def aliased():

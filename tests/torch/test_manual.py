@@ -37,7 +37,7 @@ def test_the_loop_trains_unseeded_nodes_whose_loaders_have_workers(deployment, f
     follow(deployment, MANUAL.sample("sh", "beer init"), folder, start=start_forked)
     assert accuracy(runpy.run_path("load.py")["model"]) > 0.9  # a node has one class of two
     first, second = (load_file(f"out-{index}/model.safetensors") for index in range(2))
-    torch.testing.assert_close(first, second, rtol=0, atol=1e-3)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 def test_the_mixed_precision_loop(fleet, folder):

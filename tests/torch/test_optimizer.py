@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 
 from beer_flwr.errors import ConfigError, DivergedError
 from tests.torch.support import (
+    ALONE,
     Point,
     Zoo,
     assert_same,
@@ -24,7 +25,6 @@ from tests.torch.support import (
 pytestmark = pytest.mark.filterwarnings("error:.*lr_scheduler.step")
 
 ROUNDS = 6
-CONSTANT = {"training.schedule": "constant"}
 
 
 def dense_zoo():
@@ -54,9 +54,10 @@ def compare(fleet, make_optimizer=adam, loop=plain_loop, batches=ROUNDS, **optio
     expected, model = dense_zoo(), dense_zoo()
     loader = token_batches(0)
     loop(expected, make_optimizer(expected), islice(cycle(loader), batches))
-    fleet.start(1, ROUNDS, CONSTANT)
+    fleet.start(1, ROUNDS, ALONE)
     with fleet.join(0, model, make_optimizer(model), **options) as optimizer:
         loop(model, optimizer, optimizer.batches(loader))
+    expected.norm.num_batches_tracked.fill_(ROUNDS)
     assert_same(model, expected)
     assert not torch.equal(model.head.weight, dense_zoo().head.weight)
 
@@ -160,7 +161,7 @@ def test_sparse_adam(fleet):
         plain.zero_grad()
         half_square(expected(tokens), target).backward()
         plain.step()
-    fleet.start(1, ROUNDS, CONSTANT)
+    fleet.start(1, ROUNDS, ALONE)
     with fleet.join(0, model, optim.SparseAdam(model.parameters(), lr=0.1)) as optimizer:
         train(optimizer, model, loader, half_square)
     assert_same(model, expected)
@@ -168,7 +169,7 @@ def test_sparse_adam(fleet):
 
 def test_the_fleets_schedule_scales_the_rate_without_changing_it(fleet):
     model = Point(1)
-    fleet.start(1, 4, {"training.lr": 5.0})
+    fleet.start(1, 4, {"training.lr": 5.0, "training.algorithm": "beer"})
     with fleet.join(0, model, optim.SGD(model.parameters(), lr=0.5)) as optimizer:
         for _ in optimizer.batches([None]):
             model.x.grad = torch.ones(1)
@@ -184,7 +185,7 @@ def test_updates_too_small_for_the_dtype_add_up(fleet, dtype, local_steps):
     model = Point(start=1.0).to(dtype)
     assert torch.tensor(1.0, dtype=dtype) + 2e-4 == 1
     inner = optim.Adam(model.parameters(), lr=2e-4)
-    fleet.start(1, 100 // local_steps, CONSTANT | {"training.local-steps": local_steps})
+    fleet.start(1, 100 // local_steps, ALONE | {"training.local-steps": local_steps})
     with fleet.join(0, model, inner) as optimizer:
         train(optimizer, model, pull_to(100, dtype=dtype), nn.functional.l1_loss)
         optimizer.load_state_dict(optimizer.state_dict())
@@ -198,11 +199,10 @@ def test_updates_too_small_for_the_dtype_add_up(fleet, dtype, local_steps):
 def test_a_loop_without_batches_may_outlast_the_run(fleet, caplog):
     expected, model = dense_zoo(), dense_zoo()
     plain_loop(expected, adam(expected), token_batches(0, ROUNDS))
-    fleet.start(1, ROUNDS, CONSTANT)
+    fleet.start(1, ROUNDS, ALONE)
     with fleet.join(0, model, adam(model)) as optimizer:
         plain_loop(model, optimizer, token_batches(0, ROUNDS) * 2)
         assert optimizer.finished and optimizer.round == optimizer.rounds == ROUNDS
-    expected.norm.num_batches_tracked *= 2
     assert_same(model, expected)
     assert caplog.text.count("no longer changes the model") == 1
     with pytest.raises(ConfigError, match="has left the fleet"):
@@ -233,18 +233,16 @@ def test_changes_that_the_fleet_would_never_hear_of_are_errors(fleet):
         with pytest.raises(ConfigError, match=r"'frozen\.bias' was frozen when the node joined"):
             train(optimizer, model, loader, cross_entropy)
         model.frozen.bias.requires_grad_(False)
-        optim.SGD([model.conv.bias]).step()
-        with pytest.raises(ConfigError, match=r"'conv\.bias' has changed"):
+        cross_entropy(model(loader[0][0]), loader[0][1]).backward()
+        optim.SGD([model.first.bias]).step()
+        with pytest.raises(ConfigError, match=r"'first\.bias' has changed"):
             train(optimizer, model, loader, cross_entropy)
 
 
 def test_a_loop_that_takes_no_rounds_is_told_so(fleet, caplog):
     model = Point()
-    inner = adam(model)
     fleet.start(1, ROUNDS)
-    with fleet.join(0, model, inner) as optimizer:
-        with pytest.raises(ConfigError, match="the one that `join` yields"):
-            inner.step()
+    with fleet.join(0, model, adam(model)) as optimizer:
         assert len(list(islice(optimizer.batches([None]), 2500))) == 2500
     assert caplog.text.count("1000 batches have passed without a step") == 1
 

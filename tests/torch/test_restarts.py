@@ -8,7 +8,16 @@ from torch import nn, optim
 from torch.nn.functional import cross_entropy
 
 from tests.torch.scripts import Script
-from tests.torch.support import Point, Zoo, assert_same, pull_to, seeded, token_batches, train
+from tests.torch.support import (
+    ALONE,
+    Point,
+    Zoo,
+    assert_same,
+    pull_to,
+    seeded,
+    token_batches,
+    train,
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -19,9 +28,9 @@ def test_a_restart_goes_on_exactly_with_the_optimizers_state(fleet, dtype):
             train(optimizer, model, token_batches(0, 1), cross_entropy, until)
         return model
 
-    fleet.start(1, 12)
+    fleet.start(1, 12, ALONE)
     expected = run(0)
-    fleet.start(1, 12)
+    fleet.start(1, 12, ALONE)
     run(0, until=5)
     assert_same(run(seed=1), expected)
     assert_same(run(seed=2), expected)  # after the end, from the last checkpoint
@@ -78,7 +87,7 @@ def test_each_kind_of_optimizer_state_comes_back(fleet, name):
         plain.zero_grad()
         nn.functional.mse_loss(expected(inputs), target).backward()
         plain.step()
-    fleet.start(1, 6, {"training.schedule": "constant"})
+    fleet.start(1, 6, ALONE)
     for seed, until in ((0, 3), (1, None)):
         model, inner = make(seed)
         with fleet.join(0, model, inner) as optimizer:
@@ -115,12 +124,12 @@ def test_a_killed_process_goes_on_from_its_checkpoint(fleet, number, status, che
         return first, model
 
     deployment = fleet.deployment
-    fleet.start(1, 12, {"fleet.checkpoint-rounds": 5})
+    fleet.start(1, 12, ALONE | {"fleet.checkpoint-rounds": 5})
     arguments = [deployment.node_bundle(0), deployment.state("node-0"), int(number)]
     (deployment.folder / "loop.py").write_text(STOPS_ITSELF)
     process = Script(deployment, deployment.folder, "loop.py", *arguments)
     assert "Traceback" not in process.ends(status)
     first, model = run()
     assert first == checkpoint
-    fleet.start(1, 12)
+    fleet.start(1, 12, ALONE)
     assert_same(model, run()[1])

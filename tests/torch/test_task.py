@@ -6,11 +6,10 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from beer_flwr.core.layout import Model, Role
-from beer_flwr.core.step import sgd
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.net.client import Client
-from beer_flwr.tasks.objective import Objective
+from beer_flwr.tasks.objective import LocalSteps, Objective
 from beer_flwr.tasks.stacked import StackedObjective
 from beer_flwr.torch import TorchTask
 from tests.torch.support import EXACT, Zoo, assert_same, seeded, token_batches, train
@@ -28,10 +27,9 @@ def test_the_layout_has_each_shared_tensor_once():
     assert Zoo().state_dict().keys() - tensors.keys() == {
         "second.weight",
         "norm.num_batches_tracked",
-        "mask",
     }
     assert [name for name, tensor in tensors.items() if tensor.by_row] == ["embedding.weight"]
-    assert task.mirror.names(Role.FROZEN) == ["frozen.bias", "frozen.weight"]
+    assert task.mirror.names(Role.FROZEN) == ["frozen.bias", "frozen.weight", "mask"]
     assert task.mirror.names(Role.BUFFER) == ["level", "norm.running_mean", "norm.running_var"]
 
 
@@ -40,7 +38,7 @@ def test_tasks_and_loops_are_interchangeable_in_one_fleet(fleet, local_steps):
     def run(task_nodes):
         tasks = [zoo_task(index) for index in range(2)]
         values = {"training.local-steps": local_steps, "training.schedule": "decay"}
-        fleet.start(2, 8, EXACT | values | {"training.momentum": 0.5})
+        fleet.start(2, 8, EXACT | values | {"training.momentum": 0.5, "fleet.topology": "ring"})
         return fleet.run(lambda i: (as_task if i in task_nodes else as_loop)(i, tasks[i]))
 
     def as_loop(index, task):
@@ -51,12 +49,14 @@ def test_tasks_and_loops_are_interchangeable_in_one_fleet(fleet, local_steps):
     def as_task(index, task):
         objective = Objective(task, "node")
         bundle = Bundle.load(fleet.deployment.node_bundle(index), "node")
-        with Client(bundle, objective.layout, objective.initial, state=None) as client:
+        options = {"state": None, "preferences": objective.preferences}
+        with Client(bundle, objective.layout, objective.initial, **options) as client:
             while round_ := client.next_round():
-                lr = objective.lr * round_.lr_factor
-                client.step(round_, *objective.gradient(round_.model, lr, local_steps), sgd(lr))
+                lr = round_.recipe.lr * round_.lr_factor
+                loss, gradient = objective.gradient(round_.model, LocalSteps(lr, local_steps))
+                client.submit(gradient, loss, None)
         model = Zoo()
-        tensors = objective.export(client.node.model)
+        tensors = objective.export(client.model)
         model.load_state_dict({key: torch.tensor(a) for key, a in tensors.items()}, strict=True)
         return model
 
@@ -166,7 +166,7 @@ def test_the_vector_engine_runs_one_forward_pass_with_a_dropout_mask_for_each_no
 
     passes, objectives = [], [seeded(objective) for _ in range(3)]
     models = Model(np.tile(objectives[0].initial.x, (3, 1)), np.zeros((3, 0), np.float32), {})
-    losses, gradients = StackedObjective.of(objectives).gradient(models, lr=0.1, steps=1)
+    losses, gradients = StackedObjective.of(objectives).gradient(models, LocalSteps(0.1))
     assert len(passes) == 1
     assert len(set(losses)) == 3 and gradients.any(axis=1).all()
 

@@ -1,0 +1,185 @@
+"""What becomes of each thing that a module holds: it is trained, shared, kept local or refused."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+import torch
+from torch import nn
+
+from beer_flwr.core.layout import Role
+from beer_flwr.errors import ConfigError, suggestion
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The user's names or glob patterns, for tensors whose default treatment is not right."""
+
+    constant: Iterable[str] = ()
+    averaged: Iterable[str] = ()
+    local: Iterable[str] = ()
+
+
+class Inventory:
+    """A tied tensor is listed once, under its first name.
+
+    A parameter is trained if it requires a gradient and, where `optimized` is given, is among
+    those. A buffer that the module leaves out of its `state_dict` is none of the fleet's business.
+    """
+
+    def __init__(
+        self, module: nn.Module, optimized: Collection[torch.Tensor] | None, choices: Choices
+    ) -> None:
+        self._parts = dict(module.named_modules(remove_duplicate=False))
+        parameters = dict(module.named_parameters())
+        buffers = {name: b for name, b in module.named_buffers() if self._persists(name)}
+        tensors: dict[str, torch.Tensor] = {**parameters, **buffers}
+        _require_values(tensors)
+        if optimized is not None and not set(optimized) <= set(parameters.values()):
+            raise ConfigError(
+                "the optimizer has a parameter that the model lacks. Make the optimizer from this "
+                "model, or gather all modules in one, such as an nn.ModuleDict."
+            )
+        # Each key of the state_dict, with the name of the tensor that it holds, or else itself.
+        self.saved_as = _sources(module, tensors)
+        everything = {name: name for name in tensors} | self.saved_as
+        self.local = self._matching("local", choices.local, everything, "tensor")
+        learning = {
+            name: p
+            for name, p in parameters.items()
+            if p.requires_grad and (optimized is None or p in optimized)
+        }
+        self.trained = {name: p for name, p in learning.items() if name not in self.local}
+        self.trained_locally = {name: p for name, p in learning.items() if name in self.local}
+        _require_trainable(self.trained)
+        # They have no effect on a trained model, so they are not worth any bytes.
+        self.batch_counters = [name for name in buffers if name.endswith("num_batches_tracked")]
+
+        others = {
+            key: name
+            for key, name in everything.items()
+            if name not in self.local and name not in self.trained
+        }
+        for name in (*self.trained, *others.values()):
+            self._require_shareable(name, tensors.get(name))
+        constant = self._matching("constant", choices.constant, others, "untrained tensor")
+        averaged = self._matching("averaged", choices.averaged, others, "untrained tensor")
+        averaged |= {n for n in buffers if n in others and self._has_mean(n, buffers[n])} - constant
+        self.roles = dict.fromkeys(self.trained, Role.TRAINED) | {
+            name: Role.BUFFER if name in averaged else Role.FROZEN
+            for name in others.values()
+            if name not in self.batch_counters
+        }
+
+    def place(self, name: str) -> tuple[nn.Module, str]:
+        path, _, attribute = name.rpartition(".")
+        return self._parts[path], attribute
+
+    def _persists(self, name: str) -> bool:
+        owner, attribute = self.place(name)
+        return attribute not in owner._non_persistent_buffers_set
+
+    def _observes(self, name: str) -> bool:
+        """Whether it is a statistic of quantization-aware training."""
+        return hasattr(self.place(name)[0], "calculate_qparams")
+
+    def _has_mean(self, name: str, buffer: torch.Tensor) -> bool:
+        """Masks and tables of indices have none. A lone integer is a counter or a flag."""
+        if buffer.is_floating_point():
+            return is_plain(buffer)
+        counts = buffer.numel() == 1 and abs(buffer.item()) < _EXACT_IN_FLOAT32
+        return counts or self._observes(name)
+
+    def _require_shareable(self, name: str, tensor: torch.Tensor | None) -> None:
+        keep = f"To let each node keep its own, pass local=[{name!r}]."
+        if tensor is None:
+            raise ConfigError(
+                f"{name!r} is in the model's state_dict, but is no parameter or buffer, "
+                f"so the fleet cannot share it. {keep}"
+            )
+        if tensor.is_complex():
+            raise ConfigError(
+                f"{name!r} is complex. Keep it as a real tensor, and call torch.view_as_complex "
+                f"on it in `forward`. {keep}"
+            )
+        if not is_dense(tensor):
+            kind = "quantized" if tensor.is_quantized else "sparse or nested"
+            raise ConfigError(f"{name!r} is {kind}, and the fleet shares dense tensors. {keep}")
+        unset = tensor.is_floating_point() and self._observes(name)
+        if unset and not (tensor.numel() and is_plain(tensor)):
+            raise ConfigError(
+                f"{name!r} belongs to a quantization observer that has seen no data, and will "
+                "change its shape. Run the model on one batch first."
+            )
+
+    @staticmethod
+    def _matching(
+        option: str, patterns: Iterable[str], names: Mapping[str, str], kind: str
+    ) -> set[str]:
+        matches: set[str] = set()
+        for pattern in [patterns] if isinstance(patterns, str) else patterns:
+            found = {n for key, n in names.items() if key == pattern or fnmatchcase(key, pattern)}
+            if not found:
+                hint = suggestion(pattern, names) if names else "The model has none."
+                raise ConfigError(f"{option}: {pattern!r} matches no {kind}. {hint}")
+            matches |= found
+        return matches
+
+
+def is_dense(value: object) -> bool:
+    """Whether it is a tensor that NumPy, and so a model's file, can hold."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout is torch.strided
+        and not (value.is_complex() or value.is_quantized or value.is_nested)
+    )
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it holds finite floats, as the wire needs them."""
+    return is_dense(tensor) and tensor.is_floating_point() and bool(tensor.float().isfinite().all())
+
+
+def _sources(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """A hook may rename the entries of a state_dict, or put copies in their place."""
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    by_key: dict[str, torch.Tensor] = {
+        **dict(module.named_parameters(remove_duplicate=False)),
+        **dict(module.named_buffers(remove_duplicate=False)),
+    }
+    sources = {}
+    for key, entry in module.state_dict(keep_vars=True).items():
+        own = by_key.get(key)
+        if own is not None and own is not entry and is_dense(own) and is_dense(entry):
+            entry = own if torch.equal(own.to(entry), entry) else entry
+        source = names.get(id(entry), key)
+        if source in tensors and id(entry) not in names:
+            raise ConfigError(
+                f"a state_dict hook changes the values of {key!r}, so the saved model would be "
+                "wrong. Register the hook after training."
+            )
+        sources[key] = source
+    return sources
+
+
+def _require_values(tensors: Mapping[str, torch.Tensor]) -> None:
+    for name, tensor in tensors.items():
+        if nn.parameter.is_lazy(tensor):
+            raise ConfigError(f"{name!r} has no shape yet. Run the model on one batch first.")
+        if tensor.is_meta:
+            raise ConfigError(f"{name!r} is on the meta device. Load the model's weights first.")
+
+
+def _require_trainable(trained: Mapping[str, torch.Tensor]) -> None:
+    owners: dict[tuple[torch.device, int], str] = {}
+    for name, p in trained.items():
+        address = is_dense(p) and p.data_ptr()  # 0 on a device that shows no addresses
+        if address and (other := owners.setdefault((p.device, address), name)) != name:
+            raise ConfigError(
+                f"{other!r} and {name!r} are two parameters in the same memory. "
+                "Tie them by using one in both places, as in `b.weight = a.weight`."
+            )
+    if not any(p.numel() for p in trained.values()):
+        raise ConfigError("there is nothing to train: every parameter is frozen or local.")

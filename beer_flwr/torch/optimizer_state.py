@@ -1,0 +1,173 @@
+"""The optimizers' state, for a checkpoint and for a node that joins a mesh.
+
+It is a set of arrays, one of which holds a JSON index to the others. Nothing is pickled, since a
+joiner gets it from another device.
+"""
+
+import json
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+from safetensors import SafetensorError
+
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Array, Payload
+from beer_flwr.errors import ConfigError, PayloadError
+from beer_flwr.fleet.storage import tensor_bytes
+from beer_flwr.torch.descent import Descent
+from beer_flwr.torch.mirror import to_array, to_tensor
+from beer_flwr.torch.rates import Rates
+from beer_flwr.wire.codec import printable
+from beer_flwr.wire.parcels import most_optimizer_bytes
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+_INDEX = "torch"
+
+
+class OptimizerState:
+    def __init__(self, descent: Descent) -> None:
+        self.rates = Rates()
+        self._descent, self._optimizers = descent, descent.optimizers
+        inventory = descent.mirror.inventory
+        self._shared, self._all = inventory.trained, inventory.trained | inventory.trained_locally
+        self._warned = False
+
+    def save(self, **more: object) -> dict[str, Array]:
+        """For a checkpoint. `more` is JSON with tensors in it, which `restore` hands back."""
+        try:
+            return self._arrays(self._state(self._all) | more)
+        except TypeError as error:
+            if not self._warned:
+                log.warning("checkpoints leave out the optimizer's state, since %s", error)
+            self._warned = True
+            return self._arrays({"state": {}} | more)
+
+    def restore(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
+        if _INDEX not in arrays:
+            return {}
+        index = _index(arrays)
+        if index["format"] > FORMAT:
+            raise ConfigError("the checkpoint is from a newer release. Upgrade beer-flwr.")
+        if index["optimizer"] == self._kind():
+            self._load(index, self._all)
+            self.rates.hear(index.get("rates"), from_donor=False)
+        else:
+            log.warning("the checkpoint is of another optimizer, so this one starts afresh")
+        return index
+
+    def encode(self) -> Payload:
+        """For a joiner. On the mesh, the state of shared parameters follows from shared values."""
+        with self._descent.loading:
+            try:
+                content = tensor_bytes(self._arrays(self._state(self._shared)))
+            except TypeError:
+                content = b""
+        if not 0 < len(content) <= most_optimizer_bytes(self._descent.mirror.layout):
+            content = tensor_bytes(self._arrays({"state": None}))
+        return np.frombuffer(content, np.uint8)
+
+    def decode(self, payload: Payload, *, needed: bool) -> None:
+        """It is no longer `needed` after the last round."""
+        try:
+            arrays = safetensors.numpy.load(payload.tobytes())
+            if not all(map(is_finite, arrays.values())):
+                raise ValueError("it is not finite")
+            index = _index(arrays)
+            if not (obstacle := self._obstacle(index)):
+                self._load(index, self._shared)
+                self.rates.hear(index["rates"], from_donor=True)
+        except (
+            SafetensorError,
+            AttributeError,
+            LookupError,
+            TypeError,
+            ValueError,
+            RuntimeError,
+        ) as error:
+            raise PayloadError(f"an optimizer state that cannot be loaded ({error})") from None
+        if obstacle and needed:
+            raise ConfigError(obstacle)
+        if obstacle:
+            log.warning("%s", obstacle)
+
+    def _obstacle(self, index: Mapping[str, Any]) -> str | None:
+        if index["optimizer"] != self._kind():
+            ours, theirs = (" ".join(kind) for kind in (self._kind(), index["optimizer"]))
+            return (
+                f"this node's optimizer is {ours}, and the fleet's is {printable(theirs)}. "
+                "On the mesh, all nodes need the same one."
+            )
+        if index["state"] is None and index["rates"]:
+            return (
+                "the state of the fleet's optimizer is too large to hand to a node that joins, or "
+                "holds more than tensors and numbers. Use training.algorithm = 'beer'."
+            )
+        return None
+
+    def _state(self, parameters: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+        keys = self._descent.state_in_groups
+        return {
+            "state": {
+                name: core.state[p]
+                for core in self._optimizers.cores
+                for name, p in parameters.items()
+                if p in core.state
+            },
+            "groups": [{k: g[k] for k in sorted(keys & g.keys())} for g in self._optimizers.groups],
+        }
+
+    def _arrays(self, content: Mapping[str, object]) -> dict[str, Array]:
+        arrays: dict[str, Array] = {}
+
+        def refer(value: object) -> dict[str, str]:
+            if not isinstance(value, torch.Tensor):
+                raise TypeError(f"it holds a {type(value).__name__}")
+            key = str(len(arrays))
+            arrays[key] = to_array(value.to_dense())
+            return {"$tensor": key}
+
+        index = {"format": FORMAT, "optimizer": self._kind(), "rates": self.rates.record}
+        text = json.dumps({**index, **content}, default=refer)
+        return arrays | {_INDEX: np.frombuffer(text.encode(), np.uint8)}
+
+    def _load(self, index: Mapping[str, Any], parameters: Mapping[str, torch.Tensor]) -> None:
+        """The groups' settings stay as the script has made them, so a restart can change `lr`."""
+        names, entries = {p: name for name, p in parameters.items()}, index["state"] or {}
+        with self._descent.loading_state():
+            for core in self._optimizers.cores:
+                order = enumerate(p for group in core.param_groups for p in group["params"])
+                states = {
+                    i: entries.get(names[p]) if p in names else core.state.get(p) for i, p in order
+                }
+                state = {i: each for i, each in states.items() if each}
+                core.load_state_dict(core.state_dict() | {"state": state})
+        for group, saved in zip(self._optimizers.groups, index.get("groups", ()), strict=False):
+            group.update({key: saved[key] for key in saved.keys() - {"params", "lr"}})
+            self._descent.state_in_groups |= saved.keys() - {"params", "lr"}
+
+    def _kind(self) -> list[str]:
+        """Each optimizer's class, and the settings that decide which entries its state has."""
+        switches = ("amsgrad", "centered", "momentum")
+        return [
+            word
+            for core in self._optimizers.cores
+            for word in (
+                type(core).__name__,
+                *(key for key in switches if any(group.get(key) for group in core.param_groups)),
+            )
+        ]
+
+
+def _index(arrays: Mapping[str, Array]) -> dict[str, Any]:
+    def resolve(entry: dict[str, Any]) -> Any:
+        return to_tensor(arrays[entry["$tensor"]]) if "$tensor" in entry else entry
+
+    index: dict[str, Any] = json.loads(arrays[_INDEX].tobytes(), object_hook=resolve)
+    return index

@@ -1,0 +1,122 @@
+"""The user's optimizers: one or several, each of which may wrap another.
+
+The fleet's round takes the place of the innermost `step`. So whatever a wrapper does to a gradient,
+such as Opacus's clipping and noise, is done before anything leaves the node.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from types import MethodType
+from typing import Any
+
+import torch
+from torch.optim import LBFGS, Optimizer
+
+from beer_flwr.errors import ConfigError
+
+Group = dict[str, Any]
+Closure = Callable[[], Any] | None
+
+
+class Optimizers:
+    """`given` are the user's, and `cores` those within them that move the parameters."""
+
+    def __init__(self, given: Optimizer | Sequence[Optimizer]) -> None:
+        self.as_given = given
+        self.given: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
+        found = [_cores(each) for each in self.given]
+        if not (found and all(found)):
+            raise ConfigError(
+                f"the optimizer must be a torch.optim.Optimizer, or a list, not {given!r:.60}."
+            )
+        self.cores = list(dict.fromkeys(core for cores in found for core in cores))
+        for core in self.cores:
+            _require_follower(core)
+        self.parameters_of = {
+            core: {p for group in core.param_groups for p in group["params"]} for core in self.cores
+        }
+        self.parameters: set[torch.Tensor] = set().union(*self.parameters_of.values())
+        if sum(map(len, self.parameters_of.values())) > len(self.parameters):
+            raise ConfigError(
+                "two optimizers have the same parameter, and a round has one gradient for each. "
+                "Give every parameter to one optimizer."
+            )
+        self._real_steps: dict[Optimizer, Callable[[], Any]] = {}
+
+    @property
+    def groups(self) -> list[Group]:
+        return [group for core in self.cores for group in core.param_groups]
+
+    @property
+    def wrappers(self) -> list[Any]:
+        return [each for each in self.given if each not in self.cores]
+
+    @property
+    def private(self) -> bool:
+        """Whether Opacus, or a library like it, keeps each example's gradient."""
+        return any(hasattr(p, "grad_sample") or hasattr(p, "summed_grad") for p in self.parameters)
+
+    def rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.groups]
+
+    def really_step(self, core: Optimizer) -> None:
+        self._real_steps.get(core, core.step)()
+
+    @contextmanager
+    def diverted(self, instead: Callable[[Optimizer, Closure], Any]) -> Iterator[None]:
+        """Meanwhile a core's `step` calls `instead`, whoever calls it."""
+        with ExitStack() as undo:
+            undo.callback(self._real_steps.clear)
+            for core in self.cores:
+                self._real_steps[core] = core.step
+
+                @wraps(core.step)  # a scheduler looks for the marks that it has left there
+                def step(core: Optimizer, closure: Closure = None) -> Any:
+                    return instead(core, closure)
+
+                undo.enter_context(_replaced(core, "step", MethodType(step, core)))
+                # Or GradScaler would leave it to a fused optimizer to unscale the gradients.
+                undo.enter_context(_replaced(core, "_step_supports_amp_scaling", False))
+            yield
+
+
+def _cores(optimizer: object, outer: tuple[object, ...] = ()) -> list[Optimizer]:
+    """A wrapper need not be an Optimizer itself, and may hold several."""
+    inner: list[object] = []
+    for value in getattr(optimizer, "__dict__", {}).values():
+        values = value.values() if isinstance(value, Mapping) else value
+        inner += values if isinstance(value, Mapping | list | tuple) else [value]
+    path = (*outer, optimizer)
+    cores = [
+        core
+        for each in inner
+        if hasattr(each, "param_groups") and not any(each is seen for seen in path)
+        for core in _cores(each, path)
+    ]
+    return cores or ([optimizer] if isinstance(optimizer, Optimizer) else [])
+
+
+def _require_follower(core: Optimizer) -> None:
+    """It must follow a direction that it is handed."""
+    if isinstance(core, LBFGS):
+        raise ConfigError(
+            "LBFGS searches along one node's loss, so it cannot follow the fleet's gradient. "
+            "Use another optimizer, such as Adam."
+        )
+    if any(group.get("lr") is None for group in core.param_groups):
+        raise ConfigError(
+            f"{type(core).__name__} has no `lr` for the fleet's schedule to scale. Set one."
+        )
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    own = vars(owner)
+    before = {name: own[name]} if name in own else {}
+    own[name] = value
+    try:
+        yield
+    finally:
+        own.pop(name, None)
+        own.update(before)

@@ -1,0 +1,150 @@
+"""Turning the steps of a training loop into the fleet's rounds."""
+
+import logging
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any, cast
+
+import numpy as np
+from torch.optim import Optimizer
+
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Array, Model, Role, Vector
+from beer_flwr.errors import ConfigError, DivergedError
+from beer_flwr.net.client import Client
+from beer_flwr.protocol.exchange import Round
+from beer_flwr.tasks.excursion import Excursion
+from beer_flwr.torch.descent import Descent
+from beer_flwr.torch.frozen_watch import FrozenWatch
+from beer_flwr.torch.private_state import PrivateState
+
+log = logging.getLogger(__name__)
+
+_IDLE_BUFFER_BYTES = 4096  # a round. Less is not worth a warning
+
+
+class Rounds:
+    """`current` is the round to train for, and None before `advance` and after the last."""
+
+    def __init__(
+        self,
+        client: Client,
+        descent: Descent,
+        private: PrivateState,
+        frozen: Mapping[str, Array],
+        examples: int | None,
+    ) -> None:
+        """`frozen` is what the module holds already."""
+        self.client, self.descent, self.private = client, descent, private
+        self.current: Round | None = None
+        self._mirror, self._optimizers = descent.mirror, descent.optimizers
+        self._frozen, self._examples = frozen, examples
+        self._watch = FrozenWatch(self._mirror, self._optimizers.parameters)
+        self._excursion: Excursion | None = None
+        self._gradients: dict[Optimizer, Vector] = {}  # of those that have stepped
+        self._has_read_buffers = False
+
+    @property
+    def steps(self) -> int:
+        """How many the fleet has taken, local ones included."""
+        recipe = self.client.recipe
+        rounds = self.current.number - 1 if self.current else recipe.rounds
+        return rounds * recipe.local_steps + (self._excursion.steps if self._excursion else 0)
+
+    def step(self, core: Optimizer, loss: float | None) -> None:
+        """In place of its own. Once each optimizer has stepped, that is a step of the fleet's."""
+        round_ = self.current
+        assert round_
+        if core in self._gradients:
+            raise ConfigError(
+                f"{type(core).__name__} has stepped twice before another optimizer has stepped "
+                "once. A round takes one step of each."
+            )
+        if not self._gradients:
+            self._prepare(round_)
+        self._gradients[core] = self._mirror.gradient(self._optimizers.parameters_of[core])
+        self.descent.step_locally(core, round_.lr_factor)
+        if len(self._gradients) == len(self._optimizers.cores):
+            try:
+                self._train(round_, loss)
+            except DivergedError as error:
+                setting = f"the optimizer's lr (now {max(self._optimizers.rates()):g})"
+                raise round_.recipe.diverged(
+                    self.client.name, round_.number, error, setting
+                ) from None
+
+    def advance(self) -> None:
+        """Waits until the module holds the next round's model, or the final one."""
+        self._excursion = None
+        self.current = self.client.next_round()
+        if self.current:
+            self._show(self.current.model)
+        else:
+            self.show_final(self.client.model)
+
+    def show_final(self, model: Model) -> None:
+        self._show(model)
+        recipe = self.client.recipe
+        for name in self._mirror.inventory.batch_counters:  # nodes have seen different numbers
+            self._mirror[name].fill_(recipe.rounds * recipe.local_steps)
+
+    def _prepare(self, round_: Round) -> None:
+        recipe, schedulers, steps = round_.recipe, self.private.schedulers, self.steps
+        self._watch.check(last=steps + 1 == recipe.rounds * recipe.local_steps)
+        alike = recipe.mesh and recipe.own_optimizer and bool(self.client.progress().neighbours)
+        schedulers.align(steps, alike=alike)
+        for number, plateau in enumerate(schedulers.take_plateaus()):
+            self.private.keep(f"ReduceLROnPlateau {number}", plateau)
+        check = alike and not schedulers.found
+        self.private.optimizer.rates.note(steps, self._optimizers.rates(), check=check)
+
+    def _train(self, round_: Round, loss: float | None) -> None:
+        gradient = self._gradients.popitem()[1]
+        while self._gradients:
+            gradient += self._gradients.popitem()[1]
+        if round_.recipe.local_steps > 1:
+            excursion = self._local_step(round_, gradient)
+            if excursion.steps < round_.recipe.local_steps:
+                return
+            gradient = excursion.gradient()
+        self._read_buffers(round_.model.buffers)
+        self.client.submit(gradient, loss, self._examples)
+        del gradient  # the step frees its memory
+        self.advance()
+
+    def _local_step(self, round_: Round, gradient: Vector) -> Excursion:
+        if not is_finite(gradient):
+            raise DivergedError("its gradient is not finite")
+        if self._excursion is None:
+            lr = round_.recipe.lr * round_.lr_factor
+            self._excursion = Excursion(round_.model.x, lr, round_.correction)
+        excursion = self._excursion
+        self.descent.step(excursion.x, gradient, round_.lr_factor)
+        excursion.stepped()
+        self._mirror.write(self._mirror.layout.views(excursion.x))
+        return excursion
+
+    def _read_buffers(self, buffers: Vector) -> None:
+        views = self._mirror.layout.views(buffers, Role.BUFFER)
+        before = {} if self._has_read_buffers else {n: view.copy() for n, view in views.items()}
+        self._has_read_buffers = True
+        self._mirror.read(views)
+        idle = [name for name, old in before.items() if np.array_equal(old, views[name])]
+        if (cost := sum(views[name].nbytes for name in idle)) > _IDLE_BUFFER_BYTES:
+            log.warning(
+                "buffers such as %r did not change, yet cost %s bytes a round. "
+                "If they never do, name them in join(..., constant=[...]).",
+                *(max(idle, key=lambda name: views[name].size), f"{cost:,}"),
+            )
+
+    def _show(self, shown: Model) -> None:
+        mirror, model = self._mirror, self.client.model
+        mirror.write(mirror.layout.views(shown.x) | mirror.layout.views(shown.buffers, Role.BUFFER))
+        if model.frozen is self._frozen:
+            return
+        mirror.write(model.frozen)
+        # The module's copy will do, unless its dtype has rounded the fleet's values.
+        own = mirror.arrays(Role.FROZEN)
+        finer = {n: a for n, a in model.frozen.items() if not np.array_equal(a, own[n])}
+        self._frozen = model.frozen = ChainMap(finer, cast(Any, own))
+        self._watch.note()

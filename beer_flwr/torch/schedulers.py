@@ -1,0 +1,173 @@
+"""Keeping the learning rate of a node that restarts, or joins late, at the fleet's.
+
+A scheduler that counts steps is moved to the fleet's count by stepping it. That needs none of its
+state, so a restart can still change its settings.
+"""
+
+import gc
+import warnings
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any, TypeVar
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from beer_flwr.errors import ConfigError
+from beer_flwr.torch.optimizers import Group, Optimizers
+from beer_flwr.torch.rates import ONE_RATE
+
+T = TypeVar("T")
+
+_STEADY = 2  # so many steps in a row that each moved a scheduler by one show its pace
+_HASTY = 8  # GradScaler does not skip a step between each two of so many
+_WAY_OUT = "or train on a graph, with training.algorithm = 'beer'."
+
+
+def instances(kind: type[T]) -> list[T]:
+    """An optimizer does not know its schedulers, and frameworks make them out of a user's sight."""
+    kinds = [kind]
+    for each in kinds:
+        kinds += each.__subclasses__()
+    # Not gc.get_objects, which would also take hold of what another thread is still building.
+    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+
+
+class Schedulers:
+    def __init__(self, optimizers: Optimizers) -> None:
+        self._plateaus: list[Plateau] = []
+        self._optimizers = optimizers
+        self._counting: list[LRScheduler] = []
+        self._looked = self._plateaus_taken = False
+        self._saved: dict[str, Any] = {}  # from the checkpoint
+        self._positions: list[int] | None = None  # at the previous step
+        self._steady = self._hasty = 0
+        self._origin: _Snapshot | None = None
+        self._latest: _Snapshot | None = None
+
+    @property
+    def found(self) -> bool:
+        return bool(self._counting)
+
+    def notice(self) -> None:
+        """Early, before a step that GradScaler skips has moved a scheduler."""
+        if not self._looked and any("initial_lr" in group for group in self._optimizers.groups):
+            self._look()
+
+    def align(self, steps: int, *, alike: bool) -> None:
+        """Before a step, when the fleet has taken `steps`. With `alike`, all take the same one."""
+        first = self._positions is None
+        if first:
+            self._look()
+        if alike and self._plateaus:
+            raise ConfigError(
+                f"ReduceLROnPlateau follows this node's own metric. {ONE_RATE} "
+                f"Use a scheduler that counts steps, {_WAY_OUT}"
+            )
+        if self._counting and not first:
+            self._note_pace(alike)
+        if alike:
+            self._rewind_to(steps)
+        if alike or self._steady >= _STEADY:
+            self._advance_to([steps] * len(self._counting))
+        elif first and len(self._saved.get("positions", ())) == len(self._counting):
+            self._advance_to(self._saved.get("positions", ()))
+        self._positions = [each.last_epoch for each in self._counting]
+        if alike and self._counting:
+            self._latest = _Snapshot(self._counting, self._optimizers.groups)
+
+    def take_plateaus(self) -> list["Plateau"]:
+        """Once, for the checkpoints."""
+        taken, self._plateaus_taken = self._plateaus_taken, True
+        return [] if taken else self._plateaus
+
+    def save(self) -> dict[str, Any]:
+        if self._positions is None:
+            return self._saved
+        return {"positions": self._positions, "steady": self._steady}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._saved, self._steady = saved, saved.get("steady", 0)
+
+    def _look(self) -> None:
+        groups = {id(group) for group in self._optimizers.groups}
+
+        def is_ours(scheduler: LRScheduler) -> bool:
+            its = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
+            return any(id(group) in groups for group in its)
+
+        # A ChainedScheduler has no count, so its parts are stepped. A SequentialLR steps its own.
+        ours = [s for s in instances(LRScheduler) if hasattr(s, "last_epoch") and is_ours(s)]
+        parts = [part for each in ours for part in getattr(each, "_schedulers", ())]
+        ours = sorted((s for s in ours if s not in parts), key=lambda s: type(s).__name__)
+        self._plateaus = [Plateau(s) for s in ours if isinstance(s, ReduceLROnPlateau)]
+        counting = [s for s in ours if not isinstance(s, ReduceLROnPlateau)]
+        if counting != self._counting:
+            self._counting, self._origin = counting, _Snapshot(counting, self._optimizers.groups)
+        self._looked = True
+
+    def _note_pace(self, alike: bool) -> None:
+        assert self._positions
+        moves = [s.last_epoch - old for s, old in zip(self._counting, self._positions, strict=True)]
+        self._hasty = self._hasty + 1 if max(moves) > 1 else 0
+        if min(moves) < 1 or self._hasty >= _HASTY:
+            self._steady = 0
+            if alike:
+                odd = next(s for s, move in zip(self._counting, moves, strict=True) if move != 1)
+                raise self._out_of_pace(odd)
+        elif not self._hasty:
+            self._steady += 1
+
+    def _rewind_to(self, steps: int) -> None:
+        for snapshot in (self._latest, self._origin, None):
+            if not (ahead := [each for each in self._counting if each.last_epoch > steps]):
+                return
+            if snapshot:
+                snapshot.restore()
+        raise self._out_of_pace(ahead[0])
+
+    def _advance_to(self, positions: Sequence[int]) -> None:
+        lags = [at - s.last_epoch for s, at in zip(self._counting, positions, strict=True)]
+        if max(lags, default=0) <= 0:
+            return
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the optimizer has not stepped yet
+            for done in range(max(lags)):
+                for scheduler, lag in zip(self._counting, lags, strict=True):
+                    if done < lag:
+                        scheduler.step()
+
+    def _out_of_pace(self, scheduler: LRScheduler) -> ConfigError:
+        return ConfigError(
+            f"{type(scheduler).__name__} does not count the optimizer's steps, and epochs differ "
+            f"from node to node. {ONE_RATE} Give the scheduler its lengths in steps and call its "
+            f"step() once after each of the optimizer's, {_WAY_OUT}"
+        )
+
+
+class Plateau:
+    """A ReduceLROnPlateau with the rates that it has set, which its own state leaves out."""
+
+    def __init__(self, scheduler: ReduceLROnPlateau) -> None:
+        self._scheduler = scheduler
+
+    def state_dict(self) -> dict[str, Any]:
+        rates = [group["lr"] for group in self._scheduler.optimizer.param_groups]
+        return {"state": self._scheduler.state_dict(), "rates": rates}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._scheduler.load_state_dict(saved["state"])
+        for group, lr in zip(self._scheduler.optimizer.param_groups, saved["rates"], strict=False):
+            group["lr"] = lr
+
+
+class _Snapshot:
+    def __init__(self, schedulers: Sequence[LRScheduler], groups: Sequence[Group]) -> None:
+        self._states = [(each, deepcopy(each.state_dict())) for each in schedulers]
+        scheduled = ("lr", "momentum", "betas")
+        self._groups = [(g, deepcopy({k: g[k] for k in scheduled if k in g})) for g in groups]
+
+    def restore(self) -> None:
+        for scheduler, state in self._states:
+            scheduler.load_state_dict(deepcopy(state))
+        for group, settings in self._groups:
+            group.update(deepcopy(settings))
