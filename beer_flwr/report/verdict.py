@@ -217,7 +217,8 @@ def learning(
             advice = f"Lower {lr}."
         return Finding(False, f"The run has not learned: {facts}. {advice}")
     reason = f"{facts}. A node's own loss need not fall where the nodes' data differ"
-    reason = reason if facts else "it has too few losses, and no metric such as accuracy or loss"
+    if not facts:
+        reason = "it recorded too few losses" + ", and no metric such as accuracy" * (not alone)
     return Finding(None, f"Whether the run learned is not known: {reason}.")
 
 
