@@ -16,6 +16,7 @@ import hashlib
 import logging
 from collections import Counter, deque
 from collections.abc import Iterable
+from functools import cache
 
 from beer_flwr.core.layout import Model
 from beer_flwr.core.step.mesh import Common, Member
@@ -136,9 +137,10 @@ class OnMesh(Exchange):
 
     def _mix(self, member: Member) -> bool:
         own, senders = self._published[-1], list(self.links.values())
+        checksum = cache(member.common.checksum)  # a member may send one in any round
         for link in senders:
             head = link.deltas[0].header.delta
-            if head.HasField("checksum") and own.header.delta.checksum != head.checksum:
+            if head.HasField("checksum") and head.checksum != checksum():
                 link.ask_to_reopen(f"the checksum of round {head.round} does not match")
                 return False
         parcels = [link.deltas[0] for link in senders]

@@ -20,6 +20,7 @@ An optimizer of the user's takes `G + Q` in place of the fifth line, and the fac
 
 import zlib
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -60,7 +61,8 @@ class Common:
         A PayloadError has the `index` of the delta at fault, and leaves everything as it was.
         """
         recipe, model, round_ = self.recipe, self.model, self.round + 1
-        total = sum(float(delta.weight) for delta in deltas)
+        # Not `sum`, which rounds differently from Python 3.12 on.
+        *_, total = accumulate(float(delta.weight) for delta in deltas)
         shares = [float(delta.weight) / total if total else 0.0 for delta in deltas]
         Q = np.zeros_like(self.G)
         self.codec.add_all(Q, [delta.q for delta in deltas], shares)
