@@ -31,10 +31,12 @@ class Case(BaseModel):
     relays: int = 1
     # For a client
     recipe: dict[str, JsonValue] = {}
+    defaults: dict[str, Any] | None = None
     # For a relay
     subject: str = "relay-0"
     edges: list[tuple[str, str, float]] = [("a", "b", 0.25), ("b", "c", 0.2)]
     plan: dict[str, JsonValue] = {}
+    unset: list[str] = []
 
     @property
     def lines(self) -> list[str]:

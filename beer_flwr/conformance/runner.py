@@ -9,13 +9,12 @@ from tempfile import TemporaryDirectory
 from typing import Literal
 
 from beer_flwr.conformance.catalog import Case, Suite, rules
-from beer_flwr.conformance.client.steps import ClientScript
+from beer_flwr.conformance.client.graph.steps import GraphScript
+from beer_flwr.conformance.client.mesh.steps import MeshScript
 from beer_flwr.conformance.relay.steps import RelayScript
 from beer_flwr.conformance.script import Failure, Script, Settings, show
 from beer_flwr.errors import ConfigError
 from beer_flwr.simulate.placement import usable_cores
-
-SCRIPTS: dict[Suite, type[Script]] = {"client": ClientScript, "relay": RelayScript}
 
 _MAX_TIMEOUTS = 5
 
@@ -83,7 +82,7 @@ async def _play(suite: Suite, case: Case, settings: Settings) -> tuple[Result, F
         return Result(case, "skipped", f"it needs {', '.join(lacking)}"), None
     began, failure = time.monotonic(), None
     with TemporaryDirectory(prefix="beer-conformance-", ignore_cleanup_errors=True) as folder:
-        script = SCRIPTS[suite](case, settings, Path(folder))
+        script = _script_type(suite, case)(case, settings, Path(folder))
         try:
             await script.play()
         except ConfigError:
@@ -102,11 +101,17 @@ async def _play(suite: Suite, case: Case, settings: Settings) -> tuple[Result, F
     return Result(case, "passed", seconds=seconds), None
 
 
+def _script_type(suite: Suite, case: Case) -> type[Script]:
+    if suite == "relay":
+        return RelayScript
+    return MeshScript if "mesh" in case.features else GraphScript
+
+
 def _explain(script: Script, failure: Failure) -> list[str]:
     numbers = [failure.rule] if failure.rule else script.case.rules
     lines = [f"rule {number}: {rules()[number]}" for number in numbers]
     lines += [f"step:     {script.step}", f"expected: {failure.expected}"]
-    lines += [f"seen:     {failure.seen}"]
+    lines += [f"seen:     {failure.seen}", *script.circumstances()]
     if (status := script.subject.status) is not None:
         lines.append(f"The command has exited with status {status}.")
     if output := script.subject.last_output():

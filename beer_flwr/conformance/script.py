@@ -25,6 +25,7 @@ from beer_flwr.wire.codec import printable
 
 M = TypeVar("M", bound=Message)
 
+VERSION = 2
 RUN = "c0ffee"
 # How long something that must not happen is watched for. On a slow machine a fault may slip
 # through that, but a correct subject never fails by it.
@@ -130,6 +131,10 @@ class Script:
         finally:
             await self.subject.stop()
             self.stage.clear()
+
+    def circumstances(self) -> list[str]:
+        """What else one needs to know to understand a failure."""
+        return []
 
     def check(self) -> None:
         """Raises what has gone wrong in the background."""

@@ -23,14 +23,14 @@ from wire import Violation, pb
 class Client:
     def __init__(self, bundle):
         self.manifest = manifest = json.loads((bundle / "bundle.json").read_bytes())
-        if manifest["format"] > 1:
+        if manifest["format"] > 2:
             sys.exit("this bundle is of a later format")  # B1
         files = [(bundle / name).read_bytes() for name in ("ca.pem", "key.pem", "cert.pem")]
         self.credentials = grpc.ssl_channel_credentials(*files)  # T1
-        self.node = node = Node(Task(manifest["node"]))
+        self.node = node = Node(manifest["name"], manifest["node"]["index"], Task(manifest["node"]))
         session = 1 + secrets.randbelow(2**64 - 1)
         self.hello = pb.Hello(
-            versions=[1], name=manifest["name"], session=session, layout=node.task.layout
+            versions=[2], name=node.name, session=session, layout=node.task.layout, batches=True
         )
         self.silence, self.duplicate_since = 10.0, None
 
@@ -50,7 +50,7 @@ class Client:
                     self.node.outbox.put(None)
                     self.node.disconnect()
             if self.node.view.ended:
-                return self.node.round == self.node.last  # N8, N9
+                return self.node.final  # N8, N9
             time.sleep(0.2)
 
     def converse(self, channel):
@@ -73,7 +73,7 @@ class Client:
                 if frame is None or not self.on_frame(frame):
                     return
             if node.ready():
-                node.step()  # short here. A long gradient would need a thread of its own (S4)
+                node.exchange.step()  # a long gradient would need a thread of its own (S4)
             if due := received and time.monotonic() - beaten >= self.silence / 4:  # S4
                 node.outbox.put(pb.NodeFrame(heartbeat=pb.Heartbeat(received=received)))
                 beaten = time.monotonic()
@@ -84,6 +84,8 @@ class Client:
         match frame.WhichOneof("kind"):  # V3
             case "welcome":
                 self.silence = frame.welcome.silence_seconds
+            case "batch":  # S12
+                return all(map(self.on_frame, frame.batch.frames))
             case "heartbeat":
                 self.duplicate_since = None
             case "view":

@@ -2,10 +2,9 @@
 
 import math
 import sys
-import zlib
 
 import numpy as np
-from wire import Violation, f32, finite
+from wire import f32, finite, unpack
 
 
 class Compressor:
@@ -59,17 +58,7 @@ class Compressor:
             head, planes = words.astype("<u2"), (levels >> np.arange(self.width)[:, None]) & 1
         return head.tobytes() + np.packbits(planes, bitorder="little").tobytes()
 
-    def unpack(self, part):  # P7. This client packs nothing itself
-        if len(part) == self.size:
-            return part
-        inflater = zlib.decompressobj(-15)
-        try:
-            payload = inflater.decompress(part, self.size + 1) + inflater.unused_data
-        except zlib.error:
-            payload = b""
-        if not inflater.eof or len(payload) != self.size:
-            raise Violation("a payload that does not unpack")
-        return payload
-
-    def apply(self, part, vector):  # C1, C2
-        return finite(vector + self.decode(self.unpack(part))) if part else vector
+    def apply(self, part, vector, share=1):  # C1, C2
+        if not part:
+            return vector
+        return finite(vector + f32(share) * self.decode(unpack(part, self.size)))

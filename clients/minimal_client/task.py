@@ -5,7 +5,7 @@ from wire import f32, pb
 
 
 class Task:
-    """The conformance task of section 17."""
+    """The conformance task of section 21."""
 
     def __init__(self, node):
         size = node["options"].get("size", 70)
@@ -13,6 +13,7 @@ class Task:
         self.layout = pb.Layout()
         for name, shape, by_row in tensors:  # M1
             self.layout.tensors.add(name=name, shape=shape, role="ROLE_TRAINED", by_row=by_row)
+        self.examples = 10 * (node["index"] + 1)
         i = np.arange(125 + size)
         self.initial = (((7 * i) % 17 - 8) / 8).astype(f32)
         self.target = (((5 * i + 11 * node["index"]) % 23 - 11) / 4).astype(f32)

@@ -1,6 +1,7 @@
 """The messages, and what any vector on the wire goes through."""
 
 import hashlib
+import itertools
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,8 +25,36 @@ def digest(vector):  # M2
     return hashlib.sha256(vector.tobytes()).digest()
 
 
-def checksum(h, g):  # M3
-    return zlib.crc32(h.tobytes() + g.tobytes())
+def checksum(*vectors):  # M3
+    return zlib.crc32(b"".join(vector.tobytes() for vector in vectors))
+
+
+def weight_of(head):  # A10
+    return valid_weight(head.weight) if head.HasField("weight") else 1
+
+
+def valid_weight(weight):
+    if not 0 <= weight < np.inf:
+        raise Violation("a weight that is out of range")
+    return weight
+
+
+def split(header, body):
+    ends = [0, *itertools.accumulate(header.sizes)]
+    return [body[a:b] for a, b in itertools.pairwise(ends)]
+
+
+def unpack(part, size):  # P7. This client packs nothing itself
+    if len(part) == size:
+        return part
+    inflater = zlib.decompressobj(-15)
+    try:
+        payload = inflater.decompress(part, size + 1) + inflater.unused_data
+    except zlib.error:
+        payload = b""
+    if not inflater.eof or len(payload) != size:
+        raise Violation("a payload that does not unpack")
+    return payload
 
 
 def finite(vector):

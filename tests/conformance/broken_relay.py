@@ -3,7 +3,9 @@
 import sys
 
 from beer_flwr.cli import main
-from beer_flwr.protocol import relay
+from beer_flwr.core.step.settings import Preferences
+from beer_flwr.net.pipe import Pipe
+from beer_flwr.protocol import relay, wiring
 from beer_flwr.protocol.attendance import Attendance
 from beer_flwr.protocol.connections import NodeConnection
 from beer_flwr.protocol.directory import Directory
@@ -49,7 +51,7 @@ def lets_a_second_process_take_over(right, self, stream, identity, frame, now):
 
 @replaces(relay, "_common_version")
 def speaks_any_version(right, offered):
-    return 1
+    return 2
 
 
 @replaces(Directory, "far_end")
@@ -84,6 +86,33 @@ def rounds_weights(right, self, *arguments):
 @replaces(Attendance, "still_seconds")
 def takes_a_late_report_for_a_stall(right, self, member, now):
     return now - self.moved_at
+
+
+@replaces(Pipe, "_take_frames")
+def batches_for_everyone(right, self):
+    self.batches = True
+    return right(self)
+
+
+@replaces(Attendance, "at_the_end")
+def ignores_the_era_of_a_report(right, self, member, era):
+    return right(self, member, self.report.era if self.report else era)
+
+
+@replaces(Directory, "addressed")
+def broadcasts_in_a_past_era(right, self, links, name):
+    past = len(links) == 1 and links[0] not in self.ends
+    return right(self, [self.membership.era] if past else links, name)
+
+
+@replaces(wiring, "spanning_tree")
+def leaves_a_member_out_of_the_tree(right, links):
+    return dict([*right(links).items()][:-1])
+
+
+@replaces(Preferences, "of_fleet")
+def takes_the_first_nodes_preferences(right, nodes):
+    return nodes[0]
 
 
 if __name__ == "__main__":

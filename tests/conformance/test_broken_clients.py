@@ -31,25 +31,89 @@ FAULTS = {
         "no delta before round 3 of a",
     ),
     "updates-h-from-the-uncompressed-value": Fault(
-        "compressor.apply(q_h, self.h), t",
-        "self.x, t",
+        "self.codec.apply(q, self.h), self",
+        "node.x, self",
         "own-copies-follow-payloads",
         "rule A2",
     ),
     "keeps-a-closed-links-flow": Fault(
-        "v = sum(n.flow for n in links)",
-        "v = sum(n.flow for n in vars(self).setdefault('ever', {*links}))",
+        "n.flow for n in links)",
+        "n.flow for n in vars(self).setdefault('ever', {*links}))",
         "closed-link-loses-its-flow",
         "of the q_g of round 5",
     ),
     "reads-bits-backwards": Fault(
         '"u1"), bitorder="little")', '"u1"), bitorder="big")', "compressor-sign", "checksum differs"
     ),
-    "truncates-levels": Fault("np.rint(", "np.trunc(", "reference-bits-dense", "rule C4"),
-    "ignores-decay": Fault("if recipe.decay", "if False", "step-with-decay", "q_h of round 5"),
-    "ignores-damping": Fault("if damping:", "if False:", "step-with-damping", "q_h of round 1"),
+    "truncates-levels": Fault("np.rint(z", "np.trunc(z", "reference-bits-dense", "rule C4"),
+    "ignores-decay": Fault("if self.recipe.decay", "if False", "step-with-decay", "q of round 5"),
+    "ignores-damping": Fault(
+        "- 1) and recipe.damping:", "- 1) and False:", "step-with-damping", "q of round 1"
+    ),
+    "leaves-the-flows-out-of-round-1": Fault(
+        "and (t - 2) %", "and t >= 2 and (t - 2) %", "step-with-damping", "q of round 1"
+    ),
+    "takes-a-momentum-of-its-own": Fault(
+        "if self.m is not None and recipe.momentum:",
+        "recipe.momentum = recipe.momentum or 0.9\n        if self.m is not None:",
+        "mesh-default-recipe",
+        "rule Z8",
+    ),
+    "ignores-local-steps": Fault(
+        "range(1, recipe.local_steps)", "()", "step-with-local-steps", "q of round 1"
+    ),
+    "ignores-its-examples": Fault(
+        "if self.recipe.weigh_examples", "if False", "step-with-weights", "rule A10"
+    ),
+    "ignores-its-neighbours-examples": Fault(
+        "if link.n < self.n", "if False", "step-with-weights", "q of round 1"
+    ),
+    "never-mixes-after": Fault(
+        "self.weight, recipe.mix_after", "self.weight, False", "step-mixes-after", "q_g of round 2"
+    ),
+    "counts-only-heartbeats": Fault(
+        "received, heard = received + 1,",
+        "received, heard = max(1, received + bool(frame and frame.HasField('heartbeat'))),",
+        "heartbeats-and-byte-counts",
+        "rule S4",
+    ),
+    "reports-no-bytes": Fault(
+        "= self.bytes_sent, self.bytes_received\n",
+        "= 0, 0\n",
+        "heartbeats-and-byte-counts",
+        "rule N14",
+    ),
+    "trains-on-when-cut-off": Fault("not cut_off and ", "", "alone-without-a-view", "rule N6"),
     "takes-packed-bytes-as-they-are": Fault(
-        "self.unpack(part)", "part.ljust(self.size)", "packed-payloads", "a checksum differs"
+        "unpack(part, self.size)", "part.ljust(self.size)", "packed-payloads", "a checksum differs"
+    ),
+    "closes-without-weights": Fault(
+        "weight / total if total else 0) * (", "0.5) * (", "closing-as-an-inner-node", "rule F2"
+    ),
+    "uses-a-mean-of-a-past-era": Fault(
+        "n.mean and n.mean[0] == self.era", "n.mean", "closing-in-a-new-era", "rule F4"
+    ),
+    "restarts-without-its-estimate": Fault(
+        "self.e = self.e + f32(self.phi(self.node.round + 1)) * self.g",
+        "pass",
+        "mesh-crash-cuts-a-round-short",
+        "q of round 4",
+    ),
+    "keeps-its-estimates-when-shares-change": Fault(
+        "if self.shares in (None, shares):", "if True:", "mesh-weights", "checksum"
+    ),
+    "counts-a-joiners-offer": Fault(" if not offer.joining]", "]", "mesh-another-joins", "rule E3"),
+    "never-asks-for-a-replay": Fault(
+        'return "replay" if self.own and',
+        'return "model" if self.own and',
+        "mesh-catches-up-by-replay",
+        "rule E3",
+    ),
+    "skips-the-final-era": Fault(
+        'rounds else "trained"', 'rounds else "finished"', "mesh-final-era", "rule E10"
+    ),
+    "misreads-lowrank-patches": Fault(
+        "(side**2, -1).T", "(-1, side**2)", "mesh-lowrank", "checksum"
     ),
     "sends-no-checksum": Fault("None if t % 16", "None if t", "whole-run", "rule L12"),
     "ignores-a-checksum": Fault(
@@ -57,10 +121,10 @@ FAULTS = {
     ),
     "ignores-a-pause": Fault(" or self.view.paused", "", "pause", "no delta during a pause"),
     "donates-x-for-h": Fault(
-        '(self.h.tobytes(), b"", b"")',
-        '(self.x.tobytes(), b"", b"")',
+        "self.send_model(link, self.h)",
+        "self.send_model(link, self.node.x)",
         "donates-its-model",
-        "of the h of the Model",
+        "of the trained values of the Model",
     ),
     "takes-a-model-that-was-not-offered": Fault(
         'raise Violation("a model that it did not offer")',
@@ -68,7 +132,7 @@ FAULTS = {
         "join-loses-its-donor",
         "rule J1",
     ),
-    "follows-a-stale-view": Fault("if not behind and", "if", "stale-views", "its offer"),
+    "follows-a-stale-view": Fault("if not stale:", "if True:", "stale-views", "its offer"),
     "ignores-offsets": Fault(
         "(chunk.serial, chunk.offset) != (link.serial, len(link.body))",
         "chunk.serial != link.serial",
@@ -83,7 +147,7 @@ FAULTS = {
         "{relay['name']}.relay", "relay-9.relay", "relay-of-another-name", "PRI * HTTP/2.0"
     ),
     "claims-success-early": Fault(
-        "return self.node.round == self.node.last",
+        "return self.node.final",
         "return True",
         "missed-the-end",
         "an exit status that means failure",

@@ -19,6 +19,11 @@ CAUGHT_BY = {
     "forwards_a_gap": ("chunks-that-break-their-parcel", "no chunk for z"),
     "rounds_weights": ("forwards-along-links", "the weight 0.25"),
     "takes_a_late_report_for_a_stall": ("late-report-is-no-stall", "the View of a to keep"),
+    "batches_for_everyone": ("batches", "rule S13"),
+    "ignores_the_era_of_a_report": ("ends-when-all-have-finished", "ended=false"),
+    "broadcasts_in_a_past_era": ("mesh-broadcast", "seen:     links:"),
+    "leaves_a_member_out_of_the_tree": ("eras-and-the-tree", "rule K18"),
+    "takes_the_first_nodes_preferences": ("preferences-elect-the-recipe", "a Recipe with lr=0.25"),
 }
 
 

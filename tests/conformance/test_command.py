@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from beer_flwr.conformance import catalog
-from beer_flwr.conformance.client.steps import ClientScript
+from beer_flwr.conformance.client.graph.steps import GraphScript
 from beer_flwr.errors import ConfigError
 from tests.conformance.support import MANUAL, assert_caught, play, run_documented
 from tests.support.processes import BEER, PATIENCE, beer, eventually
@@ -77,7 +77,7 @@ def test_being_terminated_leaves_no_process_behind(tmp_path):
 
 
 def test_what_the_runner_cannot_follow_fails_that_case_alone(monkeypatch):
-    monkeypatch.setattr(ClientScript, "do_start", lambda self, name: {}[name])
+    monkeypatch.setattr(GraphScript, "do_start", lambda self, name: {}[name])
     assert_caught(play("client", "pause", [sys.executable]), "KeyError('a')")
 
 

@@ -11,7 +11,7 @@ import struct
 import zlib
 from contextlib import suppress
 from fractions import Fraction
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import numpy as np
 import pytest
@@ -22,8 +22,9 @@ from beer_flwr.wire import beer_pb2 as pb
 from tests.support.processes import ROOT
 
 f32 = np.float32
+# `lowrank` has a page and tests of its own.
 KINDS = re.findall(
-    r"\*\*Z\d+\*\*.*? [Aa] `(\w+)\S*` payload", (ROOT / "docs/protocol.md").read_text()
+    r"\*\*Z\d+\*\*.*? [Aa] `(?!lowrank)(\w+)\S*` payload", (ROOT / "docs/protocol.md").read_text()
 )
 LAYOUTS = vectors("primitives")["layouts"]
 
@@ -224,13 +225,24 @@ def test_primitives_are_as_specified():
         assert [str(draw(int(entry["seed"]), i)) for i in range(4)] == entry["draws"]
     for entry in primitives["encoder_seeds"]:
         own, t = draw(int(entry["seed"]), entry["index"]), entry["round"]
-        assert [str(draw(own, 2 * (t - 1) + s)) for s in (0, 1)] == [entry["q_h"], entry["q_g"]]
+        assert [str(draw(own, 2 * (t - 1) + s)) for s in (0, 1)] == [entry["q"], entry["q_g"]]
     for layout in LAYOUTS.values():
         assert [block.start for block in blocks(layout)] == layout["block_starts"]
     for entry in primitives["digests"]:
         assert hashlib.sha256(bytes.fromhex(entry["vector"])).hexdigest() == entry["digest"]
     for entry in primitives["checksums"]:
         assert zlib.crc32(bytes.fromhex(entry["h"] + entry["g"])) == entry["checksum"]
+
+
+def test_frozen_values_travel_as_specified():
+    entry = vectors("primitives")["frozen"]
+    tensors, theirs = [*map(bytes.fromhex, entry["tensors"])], bytes.fromhex(entry["asker_marks"])
+    differ = [
+        hashlib.sha256(tensor).digest()[:16] != theirs[16 * i : 16 * i + 16]
+        for i, tensor in enumerate(tensors)
+    ]
+    assert 0 < sum(differ) < len(differ)
+    assert (planes(differ, 1) + b"".join(compress(tensors, differ))).hex() == entry["part"]
 
 
 def test_every_message_has_bytes_that_match_its_json():

@@ -4,16 +4,33 @@ import time
 from collections import deque
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
-from google.protobuf import json_format
 
 from beer_flwr.conformance.catalog import Case
-from beer_flwr.conformance.client.mirror import INDEX, Mirror, Pull, require_close
+from beer_flwr.conformance.client.mirror import (
+    INDEX,
+    Mirror,
+    frozen_part,
+    marks,
+    require_bits,
+    require_bytes,
+)
 from beer_flwr.conformance.client.neighbour import Neighbour
-from beer_flwr.conformance.script import RUN, Failure, Script, Settings, parse, require, show
+from beer_flwr.conformance.client.recipes import NODES, SEED, recipe_of
+from beer_flwr.conformance.script import (
+    RUN,
+    VERSION,
+    Failure,
+    Script,
+    Settings,
+    parse,
+    require,
+    show,
+)
 from beer_flwr.conformance.streams import Stream
+from beer_flwr.core.layout import Vector
 from beer_flwr.errors import PayloadError
 from beer_flwr.fleet.bundle import NodeSettings
 from beer_flwr.fleet.certificates import identify
@@ -23,22 +40,10 @@ from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_recipe, digest, encode_layout
 from beer_flwr.wire.parcels import CHUNK_BYTES, Assembly, Parcel, Sizes
 
+N = TypeVar("N", bound=Neighbour)
+
 NAME = "subject"
 
-# Pinned, so that no change of a default changes a case. `none` shows each value of the step.
-_RECIPE = {
-    "tracking": True,
-    "compressor": "none",
-    "closing_compressor": "none",
-    "rounds": 40,
-    "consensus_rounds": 3,
-    "gamma": 0.6,
-    "lr": 0.1,
-    "momentum": 0.7,
-    "damping": 0,
-    "local_steps": 1,
-    "seed": 7,
-}
 _MAX_EXPORT_BYTES = 1 << 24
 
 
@@ -50,33 +55,56 @@ class Call(Stream):
         self.may_end = True  # until it is welcomed
         self.hello: pb.Hello | None = None
         self.report: pb.Report | None = None
+        self.reports = 0
         self.beats: list[float] = []
         self.acknowledged = 0
+        self.answered = 0  # frames that it has read for certain, since it has answered the last
         self.goodbye = False
         self.assembly: Assembly | None = None
         self.offset = 0
 
 
-class ClientWatch(Script):
+class Traffic:
+    """The chunks of links that went one way."""
+
+    def __init__(self) -> None:
+        self.data = self.frames = 0
+
+    def add(self, chunk: pb.Chunk) -> None:
+        self.data += len(chunk.data)
+        self.frames += chunk.ByteSize() + 8
+
+
+class ClientWatch(Script, Generic[N]):
+    """The graph and the mesh each add a mirror, neighbours, and the rules of their parcels."""
+
+    mirror_type: type[Mirror]
+    neighbour_type: type[N]
+
     def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
         super().__init__(case, settings, folder)
-        self.recipe = json_format.ParseDict(_RECIPE | case.recipe, pb.Recipe())
-        self.task = Conformance(NodeInfo(NAME, INDEX, 4, self.recipe.seed, case.options))
-        self.mirror = Mirror(self.task, self.recipe, exact="reference-bits" in case.features)
+        self.task = Conformance(NodeInfo(NAME, INDEX, NODES, SEED, case.options))
+        self.recipe = recipe_of(case, self.task.layout)
+        exact = "reference-bits" in case.features
+        self.mirror = self.mirror_type(self.task, self.recipe, exact=exact)
         self.view = pb.View(run=RUN, epoch=5000, version=5000, checkpoint_rounds=1000)
         self.calls: deque[Call] = deque()  # those that no step has answered yet
         self.call: Call | None = None
-        self.neighbours: dict[str, Neighbour] = {}
+        self.neighbours: dict[str, N] = {}
         self.closed_links: set[int] = set()
         self.exports: dict[int, Parcel] = {}
         self.session: int | None = None
         self.past_sessions = {0}
         self.published: dict[int, Parcel] = {}
+        self.sent, self.delivered = Traffic(), Traffic()
         self._serial = 0
         node = NodeSettings(
-            index=INDEX, count=4, seed=self.recipe.seed, use="conformance", options=case.options
+            index=INDEX, count=NODES, seed=SEED, use="conformance", options=case.options
         )
         self.stage.write_bundle(NAME, "node", {"node": node.model_dump()} | case.manifest)
+
+    def circumstances(self) -> list[str]:
+        return [f"recipe:   {show(self.recipe)}"]
 
     def check(self) -> None:
         super().check()
@@ -119,7 +147,8 @@ class ClientWatch(Script):
                 call.close()
 
     def _hello(self, call: Call, hello: pb.Hello) -> None:
-        require(1 in hello.versions, "V1", "version 1 among the versions", list(hello.versions))
+        versions = list(hello.versions)
+        require(VERSION in versions, "V1", f"version {VERSION} among the versions", versions)
         require(hello.name == NAME, "S1", f"the name {NAME}", repr(hello.name))
         layout = encode_layout(self.task.layout)
         require(hello.layout == layout, "M1", show(layout), hello.layout)
@@ -131,7 +160,7 @@ class ClientWatch(Script):
         self.calls.append(call)
 
     def _report(self, call: Call, report: pb.Report) -> None:
-        call.report = report
+        call.report, call.reports = report, call.reports + 1
         excused = self.closed_links | {n.link for n in self.neighbours.values() if n.broken_rule}
         for complaint in report.complaints:
             require(complaint.link in excused, None, "no complaint of this link", complaint)
@@ -153,6 +182,8 @@ class ClientWatch(Script):
         seen = {"serial": chunk.serial, "offset": chunk.offset}
         require(seen == place, "P1", f"a chunk with {show(place)}", seen)
         call.offset += size
+        if not chunk.pull:
+            self.sent.add(chunk)
         try:
             whole = call.assembly.add(chunk)
         except PayloadError as error:
@@ -162,7 +193,7 @@ class ClientWatch(Script):
             if chunk.pull:
                 self.exports[chunk.pull] = parcel
             else:
-                self._parcel(parcel, list(chunk.links))
+                self._parcel(parcel, self._addressed(list(chunk.links)))
 
     def _check_sizes(self, chunk: pb.Chunk) -> None:
         header = chunk.header
@@ -176,101 +207,48 @@ class ClientWatch(Script):
         except PayloadError as error:
             raise Failure("the sizes of section 9", str(error), "P3") from None
 
-    def _parcel(self, parcel: Parcel, links: list[int]) -> None:
+    def _addressed(self, links: list[int]) -> list[N]:
         known = {n.link for n in self.neighbours.values()} | self.closed_links
         require(links and known.issuperset(links), "L3", "links that a view has named", links)
-        receivers = [n for n in self.neighbours.values() if n.link in links]
-        kind = parcel.header.WhichOneof("kind")
-        if kind == "delta" and receivers:
-            self._delta(parcel, receivers)
+        return [n for n in self.neighbours.values() if n.link in links]
+
+    def _parcel(self, parcel: Parcel, receivers: list[N]) -> None:
+        if receivers:
+            self._judge(parcel, receivers)
         for neighbour in receivers:
-            if kind == "sync":
-                self._sync(neighbour, parcel.header.sync)
-            elif kind == "snapshot":
-                self._snapshot(neighbour, parcel)
-            elif kind == "model":
-                self._model(neighbour, parcel)
             neighbour.inbox.append(parcel)
 
-    def _sync(self, neighbour: Neighbour, sync: pb.Sync) -> None:
-        mirror = self.mirror
-        if neighbour.subject_offer is not None:
-            same = sync.HasField("offer") and sync.offer == neighbour.subject_offer
-            require(same, "L2", f"its offer {show(neighbour.subject_offer)}", sync)
-        elif sync.HasField("offer"):
-            require(mirror.publics, "J1", "no offer from a node without a round", sync)
-            offer = neighbour.subject_offer = sync.offer
-            require(
-                offer.round == mirror.round, "L1", f"an offer of round {mirror.round}", offer.round
-            )
-            if mirror.known or len(mirror.publics) > 1:
-                due = digest([mirror.publics[mirror.round].h])
-                rule = "A2" if len(mirror.publics) > 1 else "L1"  # its payloads have moved h
-                require(
-                    offer.digest == due, rule, f"the digest of its h, {show(due)}", offer.digest
-                )
-        if sync.HasField("model") and mirror.known and not mirror.publics:
-            held = {"trained": digest([mirror.x]), "frozen": digest([mirror.frozen])}
-            seen = {"trained": sync.model.trained, "frozen": sync.model.frozen}
-            require(seen == held, "J1", f"the digests {show(held)}", seen)
+    def _judge(self, parcel: Parcel, receivers: list[N]) -> None:
+        raise NotImplementedError
 
-    def _snapshot(self, neighbour: Neighbour, parcel: Parcel) -> None:
-        mirror, round_ = self.mirror, parcel.header.snapshot.round
-        due = round_ == neighbour.start and round_ in mirror.publics
-        require(due, "L6", f"a snapshot at the link's start, {neighbour.start}", f"round {round_}")
-        h, g, buffers = (part.view("<f4") for part in parcel.parts)
-        same = neighbour.offer == neighbour.subject_offer
-        require(h.size or same, "L7", "a snapshot with h, since the offers differ", "no h")
-        if h.size and not mirror.known and len(mirror.publics) == 1:
-            # It has seeded with a model that the mirror knows only to within rounding.
-            require_close(h, mirror.x, "N3", "the h that it seeds with")
-            mirror.hold(round_, h, known=True)
-            mirror.take_round()
-        own = mirror.publics[round_]
-        require(g.size or not own.g.any(), "L7", "a snapshot with g, which is not zero", "no g")
-        for name, seen, expected in (("h", h, own.h), ("g", g, own.g), ("buffers", buffers, own.b)):
-            if seen.size:
-                self._require_bits(seen, expected, "A2", f"the {name} of the snapshot")
-
-    def _model(self, neighbour: Neighbour, parcel: Parcel) -> None:
-        mirror, round_ = self.mirror, parcel.header.model.round
-        offer = neighbour.subject_offer
-        require(offer and offer.round == round_, "J2", "a Model of its offer's round", round_)
-        own, held = mirror.publics[round_], neighbour.held
-        h, buffers, frozen = (part.view("<f4") for part in parcel.parts)
-        self._require_bits(buffers, own.b, "J2", "the buffers of the Model")
-        if h.size or held.trained != digest([own.h]):
-            self._require_bits(h, own.h, "J2", "the h of the Model")
-        if frozen.size or held.frozen != digest([mirror.frozen]):
-            self._require_bits(frozen, mirror.frozen, "J2", "the frozen values of the Model")
-
-    def _delta(self, parcel: Parcel, receivers: list[Neighbour]) -> None:
-        mirror, round_ = self.mirror, parcel.header.delta.round
-        counting = [n for _, n in sorted(self.neighbours.items()) if n.counts_in(round_)]
-        seen = f"delta {round_} for {sorted(n.name for n in receivers)}"
-        require(mirror.publics, "N2", "no delta from a node without a round", seen)
+    def _is_repeat(self, parcel: Parcel, rule: str) -> bool:
+        """Whether this delta has been published before. It must then be the same."""
+        round_ = parcel.header.delta.round
         if earlier := self.published.get(round_):
             same = all(map(np.array_equal, earlier.parts, parcel.parts))
-            require(same, "L11", f"delta {round_} again, unchanged", "other bytes")
-            require(set(receivers) <= set(counting), "L11", "only links that count in it", seen)
-            return
-        require(round_ == mirror.round + 1, None, f"delta {mirror.round + 1} next", seen)
+            require(same, rule, f"delta {round_} again, unchanged", "other bytes")
+        return bool(earlier)
+
+    def _require_free_to_step(self, seen: str) -> None:
         require(not self.view.paused, "N4", "no delta during a pause", seen)
         for n in self.neighbours.values():
-            require(
-                not n.broken_rule, n.broken_rule, f"a complaint of {n.name}, and no delta", seen
-            )
-            require(n.start is not None, "L5", f"no delta before the offer of {n.name}", seen)
-        for n in counting:
-            heard = n.supplied is not None and n.supplied >= round_ - 1
-            require(heard, "L8", f"no delta before round {round_ - 1} of {n.name}", seen)
-        expected = f"one parcel for {[n.name for n in counting]}"
-        require(set(receivers) == set(counting), "L10", expected, seen)
-        pulls = [Pull(n.link, n.entry.weight, n.publics[round_ - 1]) for n in counting]
-        mirror.follow(parcel, pulls)
-        self.published[round_] = parcel
+            expected = f"a complaint of {n.name}, and no delta"
+            require(not n.broken_rule, n.broken_rule, expected, seen)
 
-    def _require_bits(self, seen: Any, expected: Any, rule: str, what: str) -> None:
-        require(seen.size == expected.size, rule, f"{expected.size} values in {what}", seen.size)
-        for i in np.flatnonzero(seen.view("<u4") != expected.view("<u4"))[:1]:
-            raise Failure(f"{expected[i]:.9g} at index {i} of {what}", f"{seen[i]:.9g}", rule)
+    def _require_holdings(self, request: Parcel, rule: str) -> None:
+        sync, mirror = request.header.sync, self.mirror
+        due = {"trained": digest([mirror.x]), "marks": marks(mirror.frozen)}
+        seen = {
+            "trained": sync.model.trained or sync.replay.trained,
+            "marks": request.parts[0].tobytes(),
+        }
+        require(seen == due, rule, f"the holdings {show(due)}", seen)
+
+    def _require_model(self, to: N, parcel: Parcel, x: Vector, b: Vector, rule: str) -> None:
+        trained, buffers, frozen, _ = parcel.parts
+        require_bits(buffers.view("<f4"), b, rule, "the buffers of the Model")
+        if trained.size or "x" not in to.holds:
+            require_bits(trained.view("<f4"), x, rule, "the trained values of the Model")
+        if frozen.size or "frozen" not in to.holds:
+            due = frozen_part(self.mirror.frozen)
+            require_bytes(frozen, due, "P8", "the frozen values of the Model")

@@ -10,7 +10,16 @@ from typing import Any
 from google.protobuf import json_format
 
 from beer_flwr.conformance.catalog import Case
-from beer_flwr.conformance.script import RUN, Failure, Script, Settings, parse, require, show
+from beer_flwr.conformance.script import (
+    RUN,
+    VERSION,
+    Failure,
+    Script,
+    Settings,
+    parse,
+    require,
+    show,
+)
 from beer_flwr.conformance.streams import Stream
 from beer_flwr.fleet.certificates import identify
 from beer_flwr.protocol.identity import Role, dns_name
@@ -29,7 +38,7 @@ _TRAINING = {
     "momentum": 0.75,
     "local_steps": 2,
     "weighting": "examples",
-    "consensus_rounds": 20,
+    "consensus_rounds": 1,
     "seed": 7,
 }
 _PLAN = {
@@ -43,6 +52,7 @@ _PLAN = {
     "min_nodes": 2,
     "checkpoint_rounds": 10,
 }
+_MAX_FRAME_BYTES, _BYTES_A_LINK = 64 << 10, 128
 
 
 @dataclass(eq=False)
@@ -73,6 +83,8 @@ class Node(Party):
     marked: pb.View = field(default_factory=pb.View)
     report: pb.Report | None = None  # the fields that a step has set. None keeps it from reporting
     serial: int = 0
+    batches: bool = False
+    examples: int | None = None
 
     def link_to(self, name: str) -> int:
         links = {entry.name: entry.link for entry in self.view.neighbours} if self.view else {}
@@ -92,11 +104,14 @@ class RelayWatch(Script):
         self._recipes: dict[str, pb.Recipe] = {}
         self._incarnations: dict[tuple[int, int], int] = {}
         self._links: dict[tuple[int, int], dict[str, object]] = defaultdict(dict)
+        self._eras: dict[tuple[int, int, str], object] = {}
         plan = json_format.MessageToJson(self.plan, preserving_proto_field_name=True)
         self.stage.write_bundle(case.subject, "relay", case.manifest, plan)
 
     def _make_plan(self) -> pb.Plan:
         plan = json_format.ParseDict(self.case.plan, json_format.ParseDict(_PLAN, pb.Plan()))
+        for key in self.case.unset:
+            plan.training.ClearField(key)  # type: ignore[arg-type]
         names = sorted({name for a, b, _ in self.case.edges for name in (a, b)})
         plan.nodes.extend(names)
         for a, b, weight in self.case.edges:
@@ -111,6 +126,9 @@ class RelayWatch(Script):
             plan.roster[dns_name(name, role)] = fingerprint or ""
         return plan
 
+    def circumstances(self) -> list[str]:
+        return [f"recipe:   {show(recipe)}" for recipe in self._recipes.values()]
+
     def check(self) -> None:
         super().check()
         for party in filter(None, [*self.nodes.values(), self.peer, self.admin]):
@@ -123,12 +141,14 @@ class RelayWatch(Script):
         if node.view is None or node.report is None or node.name not in self.plan.nodes:
             return
         member = bool(node.view.incarnation)
+        usual = 10 * (1 + self.plan.nodes[:].index(node.name))
         report = pb.Report(
             run=node.view.run,
             incarnation=node.view.incarnation,
             activity=pb.Report.ACTIVITY_WAITING if member else pb.Report.ACTIVITY_JOINING,
             has_round=member,
-            examples=10 * (1 + self.plan.nodes[:].index(node.name)),
+            era=node.view.era,
+            examples=usual if node.examples is None else node.examples,
         )
         report.MergeFrom(node.report)
         if node.stream:
@@ -143,23 +163,33 @@ class RelayWatch(Script):
             return
         with self.watching():
             frame = parse(pb.RelayFrame, data)
-            kind = frame.WhichOneof("kind")
-            if kind != "refusal":
-                expected = "a Welcome first, and only then"
-                require((kind == "welcome") == (stream.received == 1), "S2", expected, frame)
-            if kind == "welcome":
-                require(frame.welcome.version == 1, "V2", "version 1", frame.welcome)
-                node.silence = frame.welcome.silence_seconds
-                require(node.silence > 0, "S4", "a silence above 0", frame.welcome)
-                node.greeted, stream.beating = True, not stream.may_end
-            elif kind == "view":
-                self.take_view(node, frame.view)
-            elif kind == "chunk":
-                ends = {entry.link: entry.name for entry in (node.view or pb.View()).neighbours}
-                sender = ends.get(frame.chunk.links[0], "") if frame.chunk.links else ""
-                self._chunk(node, sender, frame.chunk, "R2")
-            else:
-                self._other(node, frame)
+            if frame.HasField("batch"):
+                flat = not any(inner.HasField("batch") for inner in frame.batch.frames)
+                allowed = node.batches and flat and stream.received > 1
+                require(allowed, "S13", f"no such Batch for {node.label}", "one")
+            for inner in frame.batch.frames or [frame]:
+                self._node_frame(node, stream, inner)
+            most = _MAX_FRAME_BYTES + _BYTES_A_LINK * len(node.view.neighbours if node.view else [])
+            require(len(data) <= most, "S14", f"a frame of at most {most} bytes", len(data))
+
+    def _node_frame(self, node: Node, stream: Stream, frame: pb.RelayFrame) -> None:
+        kind = frame.WhichOneof("kind")
+        if kind != "refusal":
+            expected = "a Welcome first, and only then"
+            require((kind == "welcome") == (stream.received == 1), "S2", expected, frame)
+        if kind == "welcome":
+            require(frame.welcome.version == VERSION, "V2", f"version {VERSION}", frame.welcome)
+            node.silence = frame.welcome.silence_seconds
+            require(node.silence > 0, "S4", "a silence above 0", frame.welcome)
+            node.greeted, stream.beating = True, not stream.may_end
+        elif kind == "view":
+            self.take_view(node, frame.view)
+        elif kind == "chunk":
+            ends = {entry.link: entry.name for entry in (node.view or pb.View()).neighbours}
+            sender = ends.get(frame.chunk.links[0], "") if frame.chunk.links else ""
+            self._chunk(node, sender, frame.chunk, "R2")
+        else:
+            self._other(node, frame)
 
     def to_peer(self, peer: Party, data: bytes) -> None:
         with self.watching():
@@ -170,7 +200,8 @@ class RelayWatch(Script):
                 expected = "a PeerHello first, and only then"
                 require((kind == "hello") == (peer.stream.received == 1), "X1", expected, frame)
             if kind == "hello":
-                require(1 in frame.hello.versions, "V2", "version 1 among them", frame.hello)
+                spoken = VERSION in frame.hello.versions
+                require(spoken, "V2", f"version {VERSION} among them", frame.hello)
                 peer.greeted, peer.stream.beating = True, not peer.stream.may_end
             elif kind == "forward":
                 self._chunk(peer, frame.forward.sender, frame.forward.chunk, "X4")
@@ -202,7 +233,8 @@ class RelayWatch(Script):
             paused=fleet.paused,
             notice=fleet.notices.get(node.name, ""),
             ended=fleet.ended,
-            mean_examples=fleet.mean_examples,
+            era=fleet.era,
+            task_digest=fleet.task_digest,
             checkpoint_rounds=self.plan.checkpoint_rounds,
         )
         for member in fleet.members:
@@ -211,7 +243,8 @@ class RelayWatch(Script):
                 for link in fleet.links:
                     for own, far in ((link.a, link.b), (link.b, link.a)):
                         if own == node.name:
-                            view.neighbours.add(link=link.id, name=far, weight=link.weight)
+                            kin = {far: "KIN_PARENT", own: "KIN_CHILD"}.get(link.parent)
+                            view.neighbours.add(link=link.id, name=far, weight=link.weight, kin=kin)
         return view
 
     def take_view(self, node: Node, view: pb.View) -> None:
@@ -227,12 +260,21 @@ class RelayWatch(Script):
             require(view.HasField("recipe"), "R1", "a recipe for a member", view)
             holder = self._incarnations.setdefault((view.epoch, view.incarnation), node.session)
             require(holder == node.session, "K1", "an incarnation that no other has had", view)
+            self._era(node, old, view)
         else:
             require(not view.neighbours and not view.seed, "R1", "no links for a non-member", view)
         for entry in view.neighbours:
             self._link(node, view, entry)
         if not old or (old.epoch, old.incarnation) != (view.epoch, view.incarnation):
             self.send_report(node)
+
+    def _era(self, node: Node, old: pb.View | None, view: pb.View) -> None:
+        links = sorted((entry.link, entry.kin) for entry in view.neighbours)
+        known = self._eras.setdefault((view.epoch, view.era, node.name), (view.incarnation, links))
+        require(known == (view.incarnation, links), "K17", "a new era for other links", view)
+        least = old.era if old and old.epoch == view.epoch else 1
+        fresh = view.era >= least and view.era not in dict(links)
+        require(fresh, "K17", f"an era from {least} on, which is no link's id", view)
 
     def _link(self, node: Node, view: pb.View, entry: pb.Neighbour) -> None:
         ends = sorted((node.name, entry.name))
@@ -247,6 +289,9 @@ class RelayWatch(Script):
             f"incarnation of {node.name}": view.incarnation,
         }
         known = self._links[view.epoch, entry.link]
+        if view.recipe.mesh:
+            era = known.setdefault("era", view.era)
+            require(era == view.era, "K19", "new links in a new era", f"link {entry.link} again")
         same = all(known.setdefault(key, value) == value for key, value in facts.items())
         require(entry.link and same, "K1", f"link {entry.link} to keep {show(known)}", facts)
 

@@ -1,7 +1,6 @@
-"""Steps in which a neighbour sends a parcel, or waits for one."""
+"""Steps in which a neighbour sends a parcel, or waits for one, on a graph and on the mesh."""
 
 import zlib
-from copy import copy
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -10,17 +9,20 @@ from typing import Literal
 import numpy as np
 
 from beer_flwr.conformance.catalog import Case
-from beer_flwr.conformance.client.neighbour import Neighbour, golden
+from beer_flwr.conformance.client.mirror import frozen_part, marks
+from beer_flwr.conformance.client.neighbour import golden
 from beer_flwr.conformance.client.steps.stream import StreamSteps
+from beer_flwr.conformance.client.watch import N
 from beer_flwr.conformance.script import QUIET_SECONDS, Settings, describe, matches, show
 from beer_flwr.conformance.streams import cut
-from beer_flwr.core.compressors import Payload
+from beer_flwr.core.compressors import Compressor, Payload
 from beer_flwr.core.compressors.packing import deflate_start
+from beer_flwr.core.layout import Vector
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import NOTHING, digest, encode_vector
-from beer_flwr.wire.parcels import Parcel, encode_delta
+from beer_flwr.wire.parcels import Parcel
 
-Kind = Literal["sync", "model", "snapshot", "delta"]
+Kind = Literal["sync", "model", "snapshot", "delta", "mean", "replay"]
 Packing = Literal["huffman", "fixed", "whole"]
 _STRATEGIES = {
     "huffman": zlib.Z_HUFFMAN_ONLY,
@@ -29,74 +31,31 @@ _STRATEGIES = {
 }
 
 
-class ParcelSteps(StreamSteps):
+class ParcelSteps(StreamSteps[N]):
     def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
         super().__init__(case, settings, folder)
         self._serials = count(2)  # 1 is kept for a stale one
 
-    def do_offer(
-        self, name: str, round: int | None = None, same: bool = False, need: str = "none"
-    ) -> None:
-        """By default of the subject's round. With `same`, of the subject's h too."""
-        neighbour, mirror = self.neighbours[name], self.mirror
-        if same:
-            h = mirror.publics[mirror.round].h if mirror.publics else mirror.x
-            neighbour.first = replace(neighbour.first, h=h)
-        round_ = mirror.round if round is None else round
-        neighbour.offer = pb.Offer(round=round_, digest=digest([neighbour.first.h]))
-        if round_ > mirror.last_round:
-            neighbour.broken_rule = "L14"
-        self.do_sync(name, need)
-
-    def do_sync(
-        self, name: str, need: str = "none", ask: bool = False, holds: bool = False
-    ) -> None:
-        """`need` is `model`, `snapshot` or a round. `holds`: the model that it needs."""
-        neighbour, mirror = self.neighbours[name], self.mirror
-        sync = pb.Sync(offer=neighbour.offer, ask=ask)
-        if need == "model":
-            own = [mirror.publics[mirror.round].h, mirror.frozen]
-            trained, frozen = (digest([vector + np.float32(not holds)]) for vector in own)
-            neighbour.held = pb.Holdings(trained=trained, frozen=frozen)
-            sync.model.CopyFrom(neighbour.held)
+    def do_sync(self, name: str, need: str = "none", ask: bool = False, holds: str = "") -> None:
+        """`need` is `model`, `replay`, `snapshot` or a round. It `holds` the `x` and `frozen`."""
+        neighbour = self.neighbours[name]
+        sync, parts = pb.Sync(offer=neighbour.offer, ask=ask), []
+        if need in ("model", "replay"):
+            neighbour.holds = set(holds.split(","))
+            x = self._donated() + np.float32("x" not in neighbour.holds)
+            frozen = self.mirror.frozen + np.float32("frozen" not in neighbour.holds)
+            getattr(sync, need).trained = digest([x])
+            parts = [np.frombuffer(marks(frozen), np.uint8)]
         elif need == "snapshot":
             sync.snapshot = True
         elif need != "none":
             sync.delta = int(need)
         neighbour.inbox.clear()
-        self._post(neighbour, Parcel.of(pb.Header(sync=sync)))
+        self._post(neighbour, Parcel.of(pb.Header(sync=sync), *parts))
 
-    def do_model(self, name: str, fault: Literal["", "unasked", "digest"] = "") -> None:
-        """What the joiner holds already is left out."""
-        neighbour, mirror = self.neighbours[name], self.mirror
-        assert neighbour.offer
-        own, frozen = neighbour.first, neighbour.noise(mirror.frozen.size)
-        h = encode_vector(own.h + np.float32(1) if fault == "digest" else own.h)
-        h = NOTHING if own.h is mirror.x else h
-        header = pb.Header(model=pb.Model(round=neighbour.offer.round))
-        self._post(neighbour, Parcel.of(header, h, encode_vector(own.b), encode_vector(frozen)))
-        if fault == "digest":
-            neighbour.broken_rule = "J5"
-        elif not fault:
-            mirror.hold(neighbour.offer.round, own.h, known=True)
-            mirror.b, mirror.frozen = own.b, frozen
-            mirror.take_round()
-
-    def do_snapshot(
-        self, name: str, bare: bool = False, fault: Literal["", "no-h", "nan"] = ""
-    ) -> None:
-        """A `bare` one leaves out h and g."""
-        neighbour = self.neighbours[name]
-        assert neighbour.start is not None
-        own = neighbour.first
-        if bare:
-            own = replace(own, g=np.zeros_like(own.g))
-        h = NOTHING if bare or fault == "no-h" else encode_vector(own.h)
-        g = NOTHING if bare else encode_vector(own.g * np.float32("nan" if fault == "nan" else 1))
-        header = pb.Header(snapshot=pb.Snapshot(round=neighbour.start))
-        self._post(neighbour, Parcel.of(header, h, g, encode_vector(own.b)))
-        neighbour.publics[neighbour.start], neighbour.supplied = own, neighbour.start
-        neighbour.broken_rule = "L14" if fault else None
+    def do_examples(self, name: str, count: float) -> None:
+        """What it counts for in its next deltas."""
+        self.neighbours[name].examples = count
 
     def do_golden(self, name: str) -> None:
         """From now on its payloads are the golden vectors of the recipe's compressor."""
@@ -113,21 +72,20 @@ class ParcelSteps(StreamSteps):
         neighbour = self.neighbours[name]
         assert neighbour.supplied is not None
         neighbour.supplied += 1
-        parcel = neighbour.delta(neighbour.supplied, tracker=tracker)
-        header = copy(parcel.header)
+        delta = neighbour.delta(neighbour.supplied, tracker=tracker)
         if checksum == "wrong":
-            header.delta.checksum ^= 1
-            neighbour.broken_rule = "L13"
+            delta = replace(delta, checksum=(delta.checksum or 0) ^ 1)
+            neighbour.broken_rule = "A19" if self.recipe.mesh else "L13"
         elif checksum == "none":
-            header.delta.ClearField("checksum")
-        *payloads, buffers = parcel.parts
+            delta = replace(delta, checksum=None)
         if packed:
-            payloads = [self._pack(payload, packed) for payload in payloads]
-        self._post(neighbour, Parcel.of(header, *payloads, buffers))
+            q_g = self._pack(delta.q_g, packed) if delta.q_g.size else NOTHING
+            delta = replace(delta, q=self._pack(delta.q, packed), q_g=q_g)
+        self._post(neighbour, delta.parcel())
 
     def do_repeat(self, name: str, round: int) -> None:
         """A delta that it has sent before, as a new parcel."""
-        self._post(self.neighbours[name], self.neighbours[name].delta(round))
+        self._post(self.neighbours[name], self.neighbours[name].delta(round).parcel())
 
     def do_stray(
         self,
@@ -138,11 +96,10 @@ class ParcelSteps(StreamSteps):
         link: int | None = None,
     ) -> None:
         """A well-formed parcel of other values, which the subject has to drop."""
-        neighbour = self.neighbours[name]
-        parcel = encode_delta(neighbour.invent(round))
+        neighbour, mirror = self.neighbours[name], self.mirror
+        parcel = neighbour.invent(round).parcel()
         if kind == "snapshot":
-            own = neighbour.first
-            parts = (encode_vector(neighbour.noise(v.size)) for v in (own.h, own.g, own.b))
+            parts = (encode_vector(neighbour.noise(v.size)) for v in (mirror.x, mirror.x, mirror.b))
             parcel = Parcel.of(pb.Header(snapshot=pb.Snapshot(round=round)), *parts)
         for chunk in parcel.chunks(serial or next(self._serials)):
             self._deliver(link or neighbour.link, chunk)
@@ -155,23 +112,27 @@ class ParcelSteps(StreamSteps):
         delta, excess = neighbour.invent(neighbour.supplied), b""
         match fault:
             case "long":
-                delta = replace(delta, q_h=np.append(delta.q_h, np.uint8(0)))
+                delta = replace(delta, q=np.append(delta.q, np.uint8(0)))
             case "packed-short":
-                delta = replace(delta, q_h=self._pack(delta.q_h[:-1], "huffman"))
+                delta = replace(delta, q=self._pack(delta.q[:-1], "huffman"))
             case "packed-long":
-                delta = replace(delta, q_h=self._pack(np.append(delta.q_h, np.uint8(0)), "huffman"))
+                delta = replace(delta, q=self._pack(np.append(delta.q, np.uint8(0)), "huffman"))
             case "packed-damaged":  # a block of the type that RFC 1951 reserves
-                delta = replace(delta, q_h=np.full(delta.q_h.size - 1, 0xFF, np.uint8))
+                delta = replace(delta, q=np.full(delta.q.size - 1, 0xFF, np.uint8))
             case "overlong":
                 excess = b"\0"
             case "nan-buffers":
-                delta = replace(delta, buffers=delta.buffers * np.float32("nan"))
-            case "early":
+                delta = replace(delta, b=delta.b * np.float32("nan"))
+            case "negative-weight":
+                delta = replace(delta, n=-1)
+            case "early" | "kind":
                 pass
             case _:
-                delta = replace(delta, q_h=golden(self.recipe.compressor, valid=False)[fault])
+                delta = replace(delta, q=golden(self.recipe.compressor, valid=False)[fault])
         neighbour.broken_rule = "L14"
-        [chunk] = encode_delta(delta).chunks(next(self._serials))
+        [chunk] = delta.parcel().chunks(next(self._serials))
+        if fault == "kind":
+            chunk.header.ClearField("delta")
         chunk.data += excess
         self._deliver(neighbour.link, chunk)
 
@@ -179,7 +140,7 @@ class ParcelSteps(StreamSteps):
         """Prepares its next delta as a new parcel of this many chunks."""
         neighbour = self.neighbours[name]
         assert neighbour.supplied is not None
-        parcel = neighbour.delta(neighbour.supplied + 1)
+        parcel = neighbour.delta(neighbour.supplied + 1).parcel()
         neighbour.pieces = cut(parcel, next(self._serials), pieces)
         neighbour.due_pieces.clear()
         neighbour.due_pieces.extend(range(pieces))
@@ -210,30 +171,61 @@ class ParcelSteps(StreamSteps):
             if matches(_describe(parcel.header), wanted):
                 return
 
-    async def do_hold(self) -> None:
-        """Gives the subject time to take a round that it must not take."""
+    async def do_probe(self) -> None:
+        """The answers to these Syncs show that the subject has read all before them."""
         for name, neighbour in self.neighbours.items():
-            if not neighbour.broken_rule:  # an answer shows that it has read all before it
+            if not neighbour.broken_rule:
                 self.do_sync(name, ask=True)
+                frames = self._stream.sent
                 await self.do_expect(name, "sync")
+                self._stream.answered = frames
+
+    async def do_hold(self) -> None:
+        """Gives the subject time to take a step that it must not take."""
+        await self.do_probe()
         await self.do_wait()
 
     async def do_wait(self) -> None:
         await self.within(QUIET_SECONDS)
 
+    def _donated(self) -> Vector:
+        """The trained values that the subject would give a joiner."""
+        return self.mirror.x
+
+    def _model_parcel(self, round_: int, x: Vector, b: Vector, frozen: Vector) -> Parcel:
+        """What the subject holds already is left out."""
+        trained = NOTHING if x is self.mirror.x else encode_vector(x)
+        differing = NOTHING if frozen is self.mirror.frozen else frozen_part(frozen)
+        header = pb.Header(model=pb.Model(round=round_))
+        return Parcel.of(header, trained, encode_vector(b), differing, NOTHING)
+
+    async def _await_delta(self, round_: int) -> None:
+        await self.until(
+            lambda: round_ in self.published,
+            f"delta {round_}",
+            lambda: f"no delta. Its last report: {show(self._stream.report)}",
+        )
+
+    def _supply(self, round_: int) -> None:
+        for name, neighbour in self.neighbours.items():
+            if neighbour.supplied is not None and neighbour.supplied < round_:
+                self.do_delta(name)
+
     def _pack(self, payload: Payload, how: Packing) -> Payload:
-        compressor = self.mirror.compressor(1)
+        compressor = self.mirror.codec
+        assert isinstance(compressor, Compressor)
         length = payload.size if how == "whole" else compressor.scale_bytes
         packed = deflate_start(payload, length, _STRATEGIES[how])
         assert packed.size < compressor.size, "the case needs a larger model"
         return packed
 
-    def _post(self, neighbour: Neighbour, parcel: Parcel) -> None:
+    def _post(self, neighbour: N, parcel: Parcel) -> None:
         for chunk in parcel.chunks(next(self._serials)):
             self._deliver(neighbour.link, chunk)
 
     def _deliver(self, link: int, chunk: pb.Chunk) -> None:
         chunk.links[:] = [link]
+        self.delivered.add(chunk)
         self._send(pb.RelayFrame(chunk=chunk))
 
 
@@ -245,5 +237,6 @@ def _describe(header: pb.Header) -> dict[str, object]:
     return {
         "offer": sync.offer.round if sync.HasField("offer") else "none",
         "need": sync.delta if need == "delta" else need,
+        "joining": sync.offer.joining,
         "ask": sync.ask,
     }

@@ -9,21 +9,30 @@ from typing import Literal
 
 from beer_flwr.conformance.catalog import Case
 from beer_flwr.conformance.client.impostor import first_words
-from beer_flwr.conformance.client.watch import Call, ClientWatch
-from beer_flwr.conformance.script import Settings, describe, matches, refusal, require, show
+from beer_flwr.conformance.client.watch import Call, ClientWatch, N
+from beer_flwr.conformance.script import (
+    VERSION,
+    Settings,
+    describe,
+    matches,
+    refusal,
+    require,
+    show,
+)
 from beer_flwr.conformance.streams import UNKNOWN_FIELD, UNKNOWN_FRAME, listen
 from beer_flwr.wire import beer_pb2 as pb
 
 SILENCE = 10.0
 
 
-class StreamSteps(ClientWatch):
+class StreamSteps(ClientWatch[N]):
     def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
         super().__init__(case, settings, folder)
         self._listening = False
         self._first_refused = 0.0
         self._silence = SILENCE
         self._suffix = b""
+        self._batch: pb.Batch | None = None
 
     async def do_listen(self, relay: int = 0) -> None:
         own = self.stage.relays[relay]
@@ -48,7 +57,7 @@ class StreamSteps(ClientWatch):
     async def do_welcome(self, silence: float = SILENCE) -> None:
         await self.do_expect_call()
         self._silence = silence
-        self._send(pb.RelayFrame(welcome=pb.Welcome(version=1, silence_seconds=silence)))
+        self._send(pb.RelayFrame(welcome=pb.Welcome(version=VERSION, silence_seconds=silence)))
         self._stream.beating, self._stream.may_end = True, False
 
     async def do_accept(self, silence: float = SILENCE) -> None:
@@ -91,16 +100,56 @@ class StreamSteps(ClientWatch):
         await self.until(lambda: self._stream.goodbye, "a Goodbye")
 
     async def do_expect_heartbeats(self, number: int) -> None:
+        """After a step that has shown that the subject has read every frame so far."""
         call = self._stream
+        read, earlier = call.answered, len(call.beats)
         await self.until(
-            lambda: len(call.beats) >= number and call.acknowledged >= 2,
-            f"{number} heartbeats that count the frames read",
-            lambda: f"{len(call.beats)}, the last with received={call.acknowledged}",
+            lambda: len(call.beats) >= earlier + number,
+            f"{number} heartbeats",
+            lambda: len(call.beats) - earlier,
             allow=self._silence,
         )
+        expected = f"`received` of at least {read}, for the frames of every kind"
+        require(call.acknowledged >= read, "S4", expected, call.acknowledged)
         gap = max(later - earlier for earlier, later in pairwise(call.beats))
         expected = f"a heartbeat every {self._silence / 4:g} s"
         require(gap < self._silence, None, expected, f"a gap of {gap:.1f} s")
+
+    async def do_expect_byte_counts(self) -> None:
+        """Once the links are quiet."""
+        report = await self._later_report()
+        for field, traffic in (("bytes_sent", self.sent), ("bytes_received", self.delivered)):
+            count, expected = (
+                getattr(report, field),
+                f"{field} from {traffic.data} to {traffic.frames}",
+            )
+            require(traffic.data <= count <= traffic.frames, "N14", expected, count)
+
+    async def do_expect_standstill(self) -> None:
+        """One round may have been under way."""
+        first = (await self._later_report(1)).round
+        second = (await self._later_report(1)).round
+        require(second <= first + 1, "N6", f"it to stay at round {first}", f"round {second}")
+
+    async def _later_report(self, count: int = 2) -> pb.Report:
+        """The next one may be on its way already, so the one after it is made after now."""
+        call = self._stream
+        due = call.reports + count
+        await self.until(
+            lambda: call.reports >= due, "a Report with each heartbeat", allow=self._silence
+        )
+        assert call.report
+        return call.report
+
+    def do_batch(self) -> None:
+        """Frames are held until `flush`, if the subject has said that it reads batches."""
+        if self._stream.hello and self._stream.hello.batches:
+            self._batch = pb.Batch()
+
+    def do_flush(self) -> None:
+        batch, self._batch = self._batch, None
+        if batch:
+            self._send(pb.RelayFrame(batch=batch))
 
     async def do_impostor(self, certificate: Literal["foreign", "misnamed"]) -> None:
         stage, self.may_exit = self.stage, True
@@ -131,8 +180,10 @@ class StreamSteps(ClientWatch):
         self._suffix = UNKNOWN_FIELD
 
     async def do_expect_report(self, **wanted: str) -> None:
-        """The latest one, once it speaks of the present incarnation."""
+        """The latest one, once it speaks of the present incarnation, and an activity's era."""
         call, fields = self._stream, {"incarnation": self.view.incarnation, **wanted}
+        if "activity" in wanted:
+            fields["era"] = self.view.era
         await self.until(
             lambda: call.report is not None and matches(describe(call.report), fields),
             f"a Report with {show(fields)}",
@@ -145,6 +196,9 @@ class StreamSteps(ClientWatch):
         return self.call
 
     def _send(self, frame: pb.RelayFrame) -> None:
+        if self._batch is not None:
+            self._batch.frames.append(frame)
+            return
         if self._suffix:
             getattr(frame, frame.WhichOneof("kind") or "").MergeFromString(self._suffix)
         self._stream.send(frame.SerializeToString() + self._suffix)

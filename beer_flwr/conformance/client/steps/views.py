@@ -4,25 +4,22 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from beer_flwr.conformance.client.mirror import require_close
-from beer_flwr.conformance.client.neighbour import Neighbour
 from beer_flwr.conformance.client.steps.stream import StreamSteps
-from beer_flwr.conformance.script import QUIET_SECONDS, Failure, require, show
+from beer_flwr.conformance.client.watch import N
+from beer_flwr.conformance.script import Failure, require, show
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import Parcel
 
 
-class ViewSteps(StreamSteps):
+class ViewSteps(StreamSteps[N]):
     def do_admit(self, *names: str, seed: bool = False) -> None:
         """A new incarnation, with new links to these neighbours."""
         self._drop_round()
         self.view.version += 1
         self.view.incarnation, self.view.seed = self.view.version, seed
         self.view.recipe.CopyFrom(self.recipe)
-        self.view.mean_examples = 32
-        if self.recipe.weigh_examples:
-            self.mirror.weight = self.task.num_examples / self.view.mean_examples
         if seed:
-            self.mirror.take_round()
+            self.mirror.take_up()
         self.do_links(*names)
 
     def do_links(self, *names: str) -> None:
@@ -31,10 +28,15 @@ class ViewSteps(StreamSteps):
         for name in names:
             if name not in self.neighbours:
                 self.view.version += 1
-                self.neighbours[name] = Neighbour(name, self.view.version, self.mirror)
+                self.neighbours[name] = self.neighbour_type(name, self.view.version, self.mirror)
+        self._new_era()
+
+    def _new_era(self) -> None:
+        self.view.version += 1
+        self.view.era = self.view.version
         # Backwards, since sums go by name and not by the view's order.
         self.view.ClearField("neighbours")
-        self.view.neighbours.extend(self.neighbours[name].entry for name in reversed(names))
+        self.view.neighbours.extend(n.entry for _, n in sorted(self.neighbours.items())[::-1])
         self._send_view()
 
     def do_reopen(self, name: str) -> None:
@@ -88,11 +90,11 @@ class ViewSteps(StreamSteps):
         self.forget_process()
         self._drop_round()
         self.view.incarnation, self.view.seed = 0, False
-        self.mirror.hold(0, self.mirror.models[0], known=True)
+        self.mirror.restore(0)
 
     async def do_expect_restored(self, round: int) -> None:
         await self.do_expect_report(has_round="false", round=str(round), checkpoint=str(round))
-        self.mirror.hold(round, self.mirror.models[round], known=False)
+        self.mirror.restore(round)
 
     async def do_expect_fresh_start(self) -> None:
         """The command exits, or calls again as a new process would."""
@@ -116,23 +118,17 @@ class ViewSteps(StreamSteps):
             lambda: call.report,
         )
 
-    async def do_expect_standstill(self) -> None:
-        """Two exports, some time apart, tell its round. One round may have been under way."""
-        first = (await self._export()).header.export.round
-        await self.within(QUIET_SECONDS)
-        second = (await self._export()).header.export.round
-        require(second <= first + 1, None, f"it to stay at round {first}", f"round {second}")
-
     async def _export(self) -> Parcel:
         number = self._stream.sent + 1
         self._send(pb.RelayFrame(export_wanted=pb.ExportWanted(pull=number)))
         await self.until(lambda: number in self.exports, f"an Export with pull={number}")
         return self.exports.pop(number)
 
-    async def do_pull(self) -> None:
+    async def do_pull(self, round: int | None = None) -> None:
         parcel, layout = await self._export(), self.task.layout
         round_ = parcel.header.export.round
-        require(round_ == self.mirror.round, None, f"round {self.mirror.round}", round_)
+        due = self.mirror.round if round is None else round
+        require(round_ == due, None, f"round {due}", round_)
         try:
             tensors = safetensors.numpy.load(parcel.parts[0].tobytes())
         except (SafetensorError, KeyError) as error:
@@ -153,4 +149,4 @@ class ViewSteps(StreamSteps):
         self._close(*self.neighbours)
         self.view.ClearField("neighbours")
         self.published.clear()
-        self.mirror.publics = {}
+        self.mirror.has_round = False

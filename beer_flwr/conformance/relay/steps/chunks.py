@@ -9,11 +9,11 @@ from beer_flwr.conformance.relay.steps.nodes import NodeSteps
 from beer_flwr.conformance.relay.watch import Node
 from beer_flwr.conformance.script import QUIET_SECONDS, require, show
 from beer_flwr.conformance.streams import cut
-from beer_flwr.core.compressors import make_compressor
+from beer_flwr.core.compressors import make_codec
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import CHUNK_BYTES, Parcel
 
-Kind = Literal["sync", "model", "snapshot", "delta", "packed"]
+Kind = Literal["sync", "request", "model", "snapshot", "delta", "packed", "mean", "replay"]
 _MAX_QUEUE_BYTES = 64 << 20
 _IN_TRANSIT_BYTES = 32 << 20  # in sockets and in gRPC's windows, generously
 
@@ -34,6 +34,26 @@ class ChunkSteps(NodeSteps):
         for chunk in self._chunks(node, kind, pieces):
             self._owe(node, chunk, routes)
             self._emit(node, chunk, [*closed, *routes])
+
+    def do_broadcast(
+        self,
+        label: str,
+        kind: Kind = "delta",
+        pieces: int | None = None,
+        era: Literal["present", "marked"] = "present",
+    ) -> None:
+        """One parcel addressed to an era. Only the present era of a mesh leads anywhere."""
+        node = self.nodes[label]
+        assert node.view
+        routes = {entry.link: self.nodes[entry.name] for entry in node.view.neighbours}
+        for chunk in self._chunks(node, kind, pieces):
+            self._owe(node, chunk, routes if era == "present" and node.view.recipe.mesh else {})
+            self._emit(node, chunk, [(node.view if era == "present" else node.marked).era])
+
+    def do_misfit(self, label: str, receiver: str, kind: Kind) -> None:
+        """A parcel of a kind that does not travel in this run."""
+        node = self.nodes[label]
+        self._emit(node, self._chunks(node, kind)[0], [node.link_to(receiver)])
 
     def do_trespass(self, label: str, a: str, b: str) -> None:
         """A parcel along the link of two other nodes."""
@@ -97,13 +117,23 @@ class ChunkSteps(NodeSteps):
 
     def _chunks(self, node: Node, kind: Kind, pieces: int | None = None) -> list[pb.Chunk]:
         dense = 4 * self.layout.size()
-        payload = make_compressor(self.plan.training.compressor, self.layout).size
+        assert node.view
+        recipe = node.view.recipe
+        payload = make_codec(recipe.compressor, self.layout).size
+        tracker = make_codec(recipe.tracker_compressor or recipe.compressor, self.layout).size
+        tracker *= recipe.tracking
         header, sizes = {
             "sync": (pb.Header(sync=pb.Sync(ask=True, delta=3)), []),
-            "model": (pb.Header(model=pb.Model(round=2)), [dense, 0, 0]),
+            "request": (pb.Header(sync=pb.Sync(model=pb.Holdings())), [0]),
+            "model": (pb.Header(model=pb.Model(round=2)), [dense, 0, 0, 0]),
             "snapshot": (pb.Header(snapshot=pb.Snapshot(round=2)), [dense, dense, 0]),
-            "delta": (pb.Header(delta=pb.Delta(round=3, checksum=5)), [payload, payload, 0]),
-            "packed": (pb.Header(delta=pb.Delta(round=3)), [payload - 1, 9, 0]),
+            "delta": (
+                pb.Header(delta=pb.Delta(round=3, checksum=5)),
+                [payload, tracker, 0],
+            ),
+            "packed": (pb.Header(delta=pb.Delta(round=3)), [payload - 1, tracker // 2, 0]),
+            "mean": (pb.Header(mean=pb.Mean(era=1, weight=2)), [dense + 3, 0]),
+            "replay": (pb.Header(replay=pb.Replay(round=3)), [dense]),
         }[kind]
         parts = (np.frombuffer(self._random.randbytes(size), np.uint8) for size in sizes)
         parcel = Parcel.of(header, *parts)

@@ -9,9 +9,11 @@ from pathlib import Path
 from random import Random
 from typing import Any, Literal
 
+from google.protobuf import text_format
+
 from beer_flwr.conformance.catalog import Case
 from beer_flwr.conformance.relay.watch import Node, Party, RelayWatch
-from beer_flwr.conformance.script import Settings, describe, require
+from beer_flwr.conformance.script import VERSION, Settings, describe, require
 from beer_flwr.conformance.streams import UNKNOWN_FIELD, UNKNOWN_FRAME, Stream, dial
 from beer_flwr.core.layout import Layout
 from beer_flwr.fleet.certificates import KeyPair, issue
@@ -62,24 +64,36 @@ class NodeSteps(RelayWatch):
         certificate: Certificate = "own",
         fresh: bool = False,
         claim: str | None = None,
-        versions: str = "1",
+        versions: str = str(VERSION),
         layout: str = "task",
         round: int | None = None,
         reports: bool = True,
+        batches: bool = False,
+        examples: int | None = None,
+        **preferences: str,
     ) -> None:
         """A stream and a Hello. It reports when it has a view, and on each new incarnation."""
         self.do_dial(label, certificate, fresh)
         node = self.nodes[label]
+        node.batches, node.examples = batches, examples
         if reports and (node.report is None or round is not None):
             node.report = pb.Report(round=round or 0)
+        wishes = " ".join(f"{key}: {value}" for key, value in preferences.items())
         hello = pb.Hello(
             versions=map(int, versions.split(",")),
             name=claim or node.name,
             session=node.session,
             layout=self._layout(layout),
+            preferences=text_format.Parse(wishes, pb.Preferences()),
+            batches=batches,
         )
         hello.MergeFromString(self._suffix)
         node.send(pb.NodeFrame(hello=hello))
+
+    def do_doom(self, *labels: str) -> None:
+        """These are about to be refused, in any order."""
+        for label in labels:
+            self._doom(self.nodes[label])
 
     def do_hang_up(self, label: str) -> None:
         if stream := self._party(label).stream:
@@ -97,7 +111,7 @@ class NodeSteps(RelayWatch):
     def do_misbehave(self, label: str, how: Literal["garbage", "hello", "beat", "huge"]) -> None:
         frames: dict[str, pb.NodeFrame | bytes] = {
             "garbage": b"\xff\xff\xff",
-            "hello": pb.NodeFrame(hello=pb.Hello(versions=[1], name=label, session=1)),
+            "hello": pb.NodeFrame(hello=pb.Hello(versions=[VERSION], name=label, session=1)),
             "beat": pb.NodeFrame(heartbeat=pb.Heartbeat()),
             "huge": pb.NodeFrame(report=pb.Report(run="x" * (1 << 20))),
         }
@@ -110,11 +124,17 @@ class NodeSteps(RelayWatch):
             self.nodes[label].send(UNKNOWN_FRAME)
 
     def do_report(
-        self, label: str, activity: str = "UNSPECIFIED", round: int = 0, checkpoint: int = 0
+        self,
+        label: str,
+        activity: str = "UNSPECIFIED",
+        round: int = 0,
+        checkpoint: int = 0,
+        era: Literal["present", "marked"] = "present",
     ) -> None:
         node = self.nodes[label]
         doing = pb.Report.Activity.Value(f"ACTIVITY_{activity}")
         node.report = pb.Report(activity=doing, round=round, checkpoint=checkpoint)
+        node.report.era = node.marked.era if era == "marked" else 0
         self.send_report(node)
 
     def do_keep_reporting(self, *labels: str) -> None:
@@ -134,7 +154,7 @@ class NodeSteps(RelayWatch):
         self.send_report(node)
         node.report = pb.Report()
 
-    async def do_expect_refusal(self, label: str, code: str) -> None:
+    async def do_expect_refusal(self, label: str, code: str, says: str = "") -> None:
         party = self._party(label)
         self._doom(party)
 
@@ -150,6 +170,8 @@ class NodeSteps(RelayWatch):
         seen = party.refusal or ("a Welcome" if admitted() else "an end without a Refusal")
         right = party.refusal and describe(party.refusal)["code"] == code
         require(right, None, f"a Refusal with CODE_{code} for {label}", seen)
+        words = party.refusal.reason if party.refusal else ""
+        require(says in words.lower(), None, f"a reason with the word {says!r}", repr(words))
 
     async def do_expect_end(self, label: str, unwelcomed: bool = False) -> None:
         node = self.nodes[label]

@@ -7,14 +7,14 @@ from typing import Any, Literal
 from beer_flwr.conformance.relay.steps.nodes import Certificate
 from beer_flwr.conformance.relay.steps.views import ViewSteps
 from beer_flwr.conformance.relay.watch import Node, Party
-from beer_flwr.conformance.script import describe, matches, refusal, require, show
+from beer_flwr.conformance.script import VERSION, describe, matches, refusal, require, show
 from beer_flwr.conformance.streams import Stream, listen
 from beer_flwr.net.channels import SERVICE
 from beer_flwr.wire import beer_pb2 as pb
 
 
 class PeerSteps(ViewSteps):
-    def do_peer(self, certificate: Certificate = "own", versions: str = "1") -> None:
+    def do_peer(self, certificate: Certificate = "own", versions: str = str(VERSION)) -> None:
         """Dials the subject as relay-1."""
         channel = self._channel(self._keys(certificate, "relay-1", "relay"))
         stream = Stream(channel.stream_stream(f"/{SERVICE}/Peer")(), pb.PeerFrame)
@@ -28,7 +28,7 @@ class PeerSteps(ViewSteps):
         async def serve(context: Any) -> None:
             stream = Stream(context, pb.PeerFrame)
             peer = self.peer = Party("peer", stream)
-            peer.send(pb.PeerFrame(hello=pb.PeerHello(versions=[1])))
+            peer.send(pb.PeerFrame(hello=pb.PeerHello(versions=[VERSION])))
             await stream.run(partial(self.to_peer, peer))
 
         stage = self.stage
@@ -64,25 +64,29 @@ class PeerSteps(ViewSteps):
         version = self.membership.version + 100 if self.membership else 5000
         training = self.plan.training
         fleet = self.membership = pb.Membership(run=self.plan.run, epoch=5000, version=version)
+        mesh = training.algorithm == "beer-mesh"
         if members:
+            fleet.era = version
             fleet.layout.CopyFrom(self._layout("task"))
             fleet.recipe.CopyFrom(
                 pb.Recipe(
-                    tracking=True,
+                    mesh=mesh,
+                    tracking=not mesh,
+                    closes=not mesh,
                     compressor=training.compressor,
-                    closing_compressor="none",
                     rounds=training.rounds,
-                    gamma=training.gamma,
                     local_steps=1,
+                    tracker_interval=1,
                 )
             )
-            fleet.mean_examples = 12.5
         for i, name in enumerate(members):
             session = self.nodes[name].session
             fleet.members.add(name=name, session=session, incarnation=version - 1 - i, seed=not i)
         for i, (a, b, weight) in enumerate(self.case.edges):
             if a in members and b in members:
-                fleet.links.add(id=version - 50 + i, a=a, b=b, weight=weight)
+                fleet.links.add(
+                    id=version - 50 + i, a=a, b=b, weight=weight, parent="" if mesh else a
+                )
         peer = self._party("peer")
         peer.send(pb.PeerFrame(plan=self.plan))
         peer.send(pb.PeerFrame(membership=fleet))
@@ -126,7 +130,8 @@ class PeerSteps(ViewSteps):
             extra: dict[str, object] = {}
             if kind == "resync":
                 view = self.nodes[label].view or pb.View()
-                extra["to"] = ",".join(n.name for n in view.neighbours if n.link in message.links)
+                names = (n.name for n in view.neighbours if n.link in message.links)
+                extra["to"] = ",".join(sorted(names))
             elif kind == "arrival":
                 extra["layout"] = message.layout == self._layout("task")
             elif kind == "departure":

@@ -10,7 +10,7 @@ from beer_flwr.wire import beer_pb2 as pb
 
 class ViewSteps(ChunkSteps):
     def do_mark(self) -> None:
-        """`incarnation`, `links` and `epoch` are now `same` or `new` against these views."""
+        """`incarnation`, `links`, `era` and `epoch` are now `same` or `new` against these views."""
         for node in self.nodes.values():
             node.marked = node.view or pb.View()
 
@@ -41,6 +41,24 @@ class ViewSteps(ChunkSteps):
         weights = [entry.weight for entry in (self.nodes[label].view or pb.View()).neighbours]
         fit = min(weights) > 0 and sum(weights) <= most + 1e-12
         require(fit, None, f"positive weights at {label} that sum to at most {most}", weights)
+
+    def do_expect_tree(self, *labels: str) -> None:
+        """These are all the members. Each but the root has one parent, whose child it is."""
+        views = {label: self.nodes[label].view or pb.View() for label in labels}
+
+        def pairs(kin: int) -> list[tuple[str, str]]:
+            return [
+                (a, n.name) for a, view in views.items() for n in view.neighbours if n.kin == kin
+            ]
+
+        upwards, downwards = pairs(pb.Neighbour.KIN_PARENT), pairs(pb.Neighbour.KIN_CHILD)
+        mutual = sorted(upwards) == sorted((child, parent) for parent, child in downwards)
+        require(mutual, "K18", f"the children of the parents {upwards}", downwards)
+        parents, tops = dict(upwards), set(labels)
+        for _ in labels:
+            tops = {parents.get(name, name) for name in tops}
+        spans = len(upwards) == len(parents) == len(labels) - 1 and len(tops) == 1
+        require(spans, "K18", f"a tree of {', '.join(labels)}", f"the parents {upwards}")
 
     async def do_start(self) -> None:
         """Boots the subject, and has every planned node admitted with its planned links."""
@@ -78,6 +96,7 @@ def _describe(node: Node, view: pb.View) -> dict[str, object]:
         "neighbours": ",".join(sorted(entry.name for entry in view.neighbours)) or "none",
         "paused": bool(view.paused),
         "epoch": "same" if view.epoch == node.marked.epoch else "new",
+        "era": "same" if view.era == node.marked.era else "new",
         "incarnation": "same" if view.incarnation == node.marked.incarnation else "new",
         "links": "same" if links <= old else "new",
     }

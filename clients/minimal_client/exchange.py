@@ -1,0 +1,124 @@
+"""What a member does both on a graph and on the mesh: sections 8 and 9."""
+
+import contextlib
+import operator
+
+import numpy as np
+from compressors import Compressor
+from lowrank import LowRank
+from wire import Violation, digest, f32, pb, split
+
+
+class Channel:
+    """One end of a link."""
+
+    def __init__(self, entry):
+        self.id, self.name = entry.link, entry.name
+        self.their_offer = self.complaint = None
+        self.deltas = []
+        self.serial, self.header, self.body = 0, None, b""
+
+
+class Exchange:
+    """It lasts for one incarnation. The model and its round are the node's, and outlast it."""
+
+    def __init__(self, node):
+        self.node, self.recipe = node, node.view.recipe
+        name, layout = self.recipe.compressor, node.task.layout
+        self.codec = LowRank(layout) if name.startswith("lowrank") else Compressor(name, layout)
+        tracker = self.recipe.tracker_compressor  # A20
+        self.tracker_codec = Compressor(tracker, layout) if tracker else self.codec
+        self.weight = float(f32(node.task.examples)) if self.recipe.weigh_examples else 1  # A10
+        self.links, self.era, self.has_round, self.donor = {}, 0, False, None
+        self.published = []  # its last two deltas
+
+    def take_up(self, t, x):
+        self.node.round, self.node.x = t, x
+        self.has_round, self.donor, self.m = True, None, None
+
+    def factor(self, t):  # A6
+        rounds = self.recipe.rounds
+        return min(1, 2 * (rounds - t + 1) / rounds) if self.recipe.decay else 1
+
+    def gradient(self, t, start, correction=None):  # A9, A13
+        recipe, task = self.recipe, self.node.task
+        lr, grad = recipe.lr * self.factor(t), task.gradient(start)
+        for k in range(1, recipe.local_steps):
+            at = start - f32(lr) * grad
+            if correction is not None:
+                at = at - f32(lr * k) * correction
+            grad = grad + task.gradient(at)
+        grad = f32(recipe.outer_lr) * grad
+        if self.m is None and recipe.damping:
+            self.m = np.zeros_like(grad)
+        if self.m is not None and recipe.momentum:
+            grad = f32(recipe.momentum) * self.m + f32(1 - recipe.momentum) * grad
+        self.m = grad
+        return grad
+
+    def send(self, links, parts=(), **kind):
+        self.node.send([link.id for link in links], parts, **kind)
+
+    def send_request(self, link, need, **sync):  # J1, E3. Without frozen tensors there are no marks
+        holdings = {need: pb.Holdings(trained=digest(self.node.x))}
+        self.send([link], [b""], sync=pb.Sync(**sync, **holdings))
+
+    def send_model(self, link, x):
+        self.send([link], (x.tobytes(), b"", b"", b""), model=pb.Model(round=self.node.round))
+
+    def take_offer(self, link, sync):
+        """Whether it is the first."""
+        if not sync.HasField("offer") or link.their_offer is not None:
+            return False
+        if sync.offer.round > self.recipe.rounds:
+            raise Violation("an offer past the last round")
+        link.their_offer = sync.offer
+        return True
+
+    def complain(self, link, reason, violation=True):  # L15
+        link.complaint = pb.Complaint(link=link.id, violation=violation, reason=reason)
+
+    @contextlib.contextmanager
+    def blaming(self, link):  # L14
+        try:
+            yield
+        except Violation as error:
+            self.complain(link, f"sent {error}")
+
+    def on_chunk(self, chunk):
+        link = self.links.get(chunk.links[0])
+        if link and not link.complaint:  # P6, L15
+            with self.blaming(link):
+                self.assemble(link, chunk)
+
+    def assemble(self, link, chunk):  # P4, P5
+        if chunk.HasField("header"):
+            if chunk.serial <= link.serial:
+                return
+            self.check_sizes(chunk.header)
+            link.serial, link.header, link.body = chunk.serial, chunk.header, b""
+        if link.header is None or (chunk.serial, chunk.offset) != (link.serial, len(link.body)):
+            return
+        header, link.body = link.header, link.body + chunk.data
+        if len(link.body) > sum(header.sizes):
+            raise Violation("a parcel longer than its header says")
+        if len(link.body) == sum(header.sizes):
+            kind, link.header = header.WhichOneof("kind"), None
+            getattr(self, f"on_{kind}")(link, getattr(header, kind), *split(header, link.body))
+
+    def check_sizes(self, header):  # P3
+        recipe, tensors = self.recipe, len(self.node.task.layout.tensors)
+        dense, size = 4 * self.node.x.size, self.codec.size
+        tracker = self.tracker_codec.size * recipe.tracking
+        state = (8 * dense + 8192 * tensors) * (recipe.mesh and recipe.own_optimizer)
+        allowed = {
+            "sync": [(0,)] * (header.sync.WhichOneof("need") in ("model", "replay")),
+            "model": [(0, dense), (0,), (0,), range(state + 1)],
+            "delta": [range(1, size + 1), range(tracker + 1), (0,)],
+            "snapshot": None if recipe.mesh else [(0, dense), (0, dense * recipe.tracking), (0,)],
+            "mean": [range(1, tensors + dense + 1), (0,)] if recipe.closes else None,
+            "replay": [range(1, dense + 1)] if recipe.mesh else None,
+        }.get(header.WhichOneof("kind"))
+        fits = allowed is not None and len(allowed) == len(header.sizes)
+        if not fits or not all(map(operator.contains, allowed, header.sizes)):
+            raise Violation("a parcel of the wrong kind or size")

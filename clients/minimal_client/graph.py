@@ -1,0 +1,267 @@
+"""A member of a graph: sections 11 to 14."""
+
+import numpy as np
+from closing import Closing
+from exchange import Channel, Exchange
+from wire import Violation, checksum, digest, f32, finite, floats, pb, valid_weight, weight_of
+
+PARENT, CHILD = pb.Neighbour.KIN_PARENT, pb.Neighbour.KIN_CHILD
+
+
+class Link(Channel):
+    def __init__(self, entry):
+        super().__init__(entry)
+        self.weight, self.kin = entry.weight, entry.kin
+        self.offer = self.snapshot = self.mean = None
+        self.snapshot_needed = False
+        self.round = self.h = self.g = self.n = self.flow = None  # from its snapshot on
+
+    @property
+    def start(self):  # L5
+        both = self.offer is not None and self.their_offer is not None
+        return max(self.offer.round, self.their_offer.round) if both else None
+
+    @property
+    def needed(self):
+        return None if self.round is None else self.round + len(self.deltas) + 1
+
+    def counts(self, t):
+        return self.start is not None and self.start < t
+
+
+class Graph(Exchange):
+    def __init__(self, node):
+        super().__init__(node)
+        self.closing = Closing(node.task.layout)
+        self.means = {}  # those that it has sent in this era, by their receivers' kin
+        self.activity = "WAITING"
+
+    def take_up(self, t, x):
+        super().take_up(t, x)
+        self.round, self.first, self.unmixed = t, t + 1, False
+        self.h, self.g = x, np.zeros(x.size * self.recipe.tracking, f32)
+        self.n = self.weight if t < self.recipe.rounds else 0
+
+    # Views
+
+    def follow(self, view):
+        entries = sorted(view.neighbours, key=lambda entry: entry.name)
+        self.links = {n.link: self.links.get(n.link) or Link(n) for n in entries}
+        for entry in entries:
+            self.links[entry.link].kin = entry.kin
+        if view.era != self.era:  # F4
+            self.era, self.means, self.activity = view.era, {}, "WAITING"
+        self.make_offers()
+
+    def greet(self, ids, repair):  # L3
+        for each in ids:
+            self.sync(self.links[each], ask=True)
+        self.choose_donor()
+
+    def complain(self, link, reason, violation=True):
+        super().complain(link, reason, violation)
+        self.choose_donor()
+
+    def choose_donor(self):  # J1, J4
+        offered = [n for n in self.links.values() if n.their_offer and not n.complaint]
+        if not self.has_round and self.donor not in offered:
+            self.donor = offered[0] if offered else None
+            if self.donor:
+                self.sync(self.donor)
+
+    def make_offers(self):  # L1
+        for link in self.links.values():
+            if self.has_round and link.offer is None:
+                link.offer = pb.Offer(round=self.round, digest=digest(self.h))
+                self.take_snapshot(link)
+
+    def take_snapshot(self, link):  # L6
+        if self.has_round and link.start == self.round:
+            head = pb.Snapshot(round=self.round, weight=self.n)
+            link.snapshot = head, (self.h.tobytes(), self.g.tobytes(), b"")
+            self.send_snapshot(link)
+
+    # Sending
+
+    def sync(self, link, ask=False):  # L2
+        if link is self.donor:
+            self.send_request(link, "model", ask=ask)
+            return
+        need = {}
+        if link.needed:
+            need["delta"] = link.needed
+        elif link.start is not None:
+            need["snapshot"] = True
+        self.send([link], sync=pb.Sync(offer=link.offer, ask=ask, **need))
+
+    def send_snapshot(self, link):
+        if link.snapshot and link.snapshot_needed:
+            head, parts = link.snapshot
+            self.send([link], parts, snapshot=head)
+            self.resend(link, 0)
+
+    def resend(self, link, first):  # L11
+        for delta, parts in self.published:
+            if delta.round >= first and link.counts(delta.round):
+                self.send([link], parts, delta=delta)
+        if link.kin in self.means:
+            self.send_mean([link], link.kin)
+
+    def send_mean(self, links, kin):
+        payload, total = self.means[kin]
+        self.send(links, (payload, b""), mean=pb.Mean(era=self.era, weight=total))
+
+    # Receiving
+
+    def on_sync(self, link, sync, *_marks):
+        if first := self.take_offer(link, sync):
+            self.take_snapshot(link)
+            self.choose_donor()
+        if sync.ask or (first and self.has_round):  # L4
+            self.sync(link)
+        need = sync.WhichOneof("need")
+        if need == "model" and link.offer and not link.their_offer:  # J2
+            self.send_model(link, self.h)
+        elif need == "snapshot":
+            link.snapshot_needed = True
+            self.send_snapshot(link)
+        elif need == "delta":
+            self.resend(link, sync.delta)
+
+    def on_model(self, link, model, h, *_rest):  # J3, J5
+        if link is self.donor:
+            x = floats(h) if h else self.node.x
+            if (model.round, digest(x)) != (link.their_offer.round, link.their_offer.digest):
+                raise Violation("a model that it did not offer")
+            self.take_up(model.round, x)
+            self.make_offers()
+            for each in self.links.values():
+                self.sync(each)
+
+    def on_snapshot(self, link, snapshot, h, g, _buffers):  # L7, L9
+        if link.round is None and snapshot.round == link.start:
+            ours, theirs = link.offer, link.their_offer
+            if not h and (ours.round, ours.digest) != (theirs.round, theirs.digest):
+                raise Violation("a snapshot without h")
+            link.flow = np.zeros_like(self.g)
+            link.h, link.g = floats(h) if h else self.h, floats(g) if g else link.flow
+            link.round, link.n = snapshot.round, weight_of(snapshot)
+
+    def on_delta(self, link, delta, q, q_g, _buffers):  # L9
+        if delta.round == link.needed:
+            if delta.round > self.round + 1:
+                raise Violation("a delta from the future")
+            link.deltas.append((delta, q, q_g))
+            link.snapshot = None
+
+    def on_mean(self, link, mean, payload, _buffers):  # F4
+        if link.mean is None or mean.era > link.mean[0]:
+            link.mean = mean.era, valid_weight(mean.weight), payload
+
+    # The step
+
+    def kin(self, kin):
+        return [link for link in self.links.values() if link.kin == kin]
+
+    def ready(self):
+        if not self.has_round or self.activity == "FINISHED":
+            return False
+        t = self.round + 1
+        if t > self.recipe.rounds and not self.unmixed:
+            senders = self.kin(PARENT if PARENT in self.means else CHILD)
+            if not all(n.mean and n.mean[0] == self.era for n in senders):
+                return False
+        return all(  # L5, L8, L15
+            n.start is not None and not n.complaint and (not n.counts(t) or (n.needed or 0) >= t)
+            for n in self.links.values()
+        )
+
+    def hear(self, link):
+        delta, q, q_g = link.deltas.pop(0)
+        with self.blaming(link):
+            link.h, link.g = self.codec.apply(q, link.h), self.tracker_codec.apply(q_g, link.g)
+            link.round, link.n = delta.round, weight_of(delta)
+            if delta.HasField("checksum") and delta.checksum != checksum(link.h, link.g):  # L13
+                self.complain(link, "a checksum differs", violation=False)
+
+    def step(self):
+        links = [link for link in self.links.values() if link.counts(self.round + 1)]
+        for link in links:
+            if link.round < self.round:
+                self.hear(link)
+        if not self.ready():
+            return
+        if self.unmixed:  # A15
+            self.mix(links)
+            self.unmixed = False
+        elif self.round < self.recipe.rounds:
+            self.train(links)
+        elif self.recipe.closes:
+            self.close()
+        else:  # F6
+            self.finish()
+
+    def ratio(self, link):
+        return link.n / self.n if link.n < self.n else 1
+
+    def sends(self, t):  # A12
+        return self.recipe.tracking and (t - 2) % self.recipe.tracker_interval == 0
+
+    def mix(self, links):
+        pulls = sum(f32(self.ratio(n) * n.weight) * (n.h - self.h) for n in links)
+        self.node.x = self.node.x + f32(self.recipe.gamma) * pulls
+
+    def train(self, links):  # section 11
+        node, recipe, t, q_g = self.node, self.recipe, self.round + 1, b""
+        v = self.gradient(t, node.x)
+        for n in links if self.sends(t - 1) else ():
+            n.flow = n.flow + f32(recipe.tracker_gamma * n.weight) * (n.g - self.g)
+        if recipe.tracking:
+            v = v + sum(f32(self.ratio(n)) * n.flow for n in links)
+        if self.sends(t) and t > self.first:
+            q_g = self.tracker_codec.encode(finite(v - self.g))
+        if self.sends(t - 1) and recipe.damping:
+            lean = sum(f32(self.ratio(n) * n.weight) * (n.g - self.g) for n in links)
+            v = v + f32(recipe.damping * recipe.tracker_gamma) * lean
+        node.x = node.x - f32(recipe.lr * self.factor(t)) * v
+        if not recipe.mix_after:
+            self.mix(links)
+        q = self.codec.encode(finite(node.x - self.h))
+        self.h, self.g = self.codec.apply(q, self.h), self.tracker_codec.apply(q_g, self.g)
+        self.n, self.unmixed = self.weight, recipe.mix_after
+        self.round = node.round = t
+        crc = None if t % 16 else checksum(self.h, self.g)  # L12
+        delta = pb.Delta(round=t, checksum=crc, weight=self.n)
+        self.published = [*self.published[-1:], (delta, (q, q_g, b""))]
+        self.send(links, (q, q_g, b""), delta=delta)  # L10
+        for link in self.links.values():
+            self.take_snapshot(link)
+
+    def close(self):  # section 14
+        going_up, closing = PARENT not in self.means, self.closing
+        senders, heard = self.kin(CHILD if going_up else PARENT), []
+        for link in senders:
+            with self.blaming(link):
+                heard.append((*closing.decode(link.mean[2], link.h), link.mean[1]))
+        if len(heard) < len(senders):
+            return
+        if going_up:
+            y, total = self.node.x, self.n
+            for theirs, _, weight in heard:
+                total += weight
+                y = y + f32(weight / total if total else 0) * (theirs - y)
+            k = closing.choose(finite(y), [self.h, *(link.h for link in senders)])
+            self.means[PARENT] = closing.encode(y, self.h, k), total
+            self.send_mean(self.kin(PARENT), PARENT)
+            if self.kin(PARENT):
+                return
+            heard = [(*closing.decode(self.means[PARENT][0], self.h), total)]
+        [(self.node.x, k, total)] = heard
+        self.means[CHILD] = closing.encode(self.node.x, self.h, k), total
+        self.send_mean(self.kin(CHILD), CHILD)
+        self.node.round = self.recipe.rounds + 1  # F5
+        self.finish()
+
+    def finish(self):
+        self.node.save()
+        self.activity = "FINISHED"
