@@ -23,7 +23,9 @@ DEFAULT_LR = 0.3
 _MOMENTUM = 0.9
 _MOMENTUM_BESIDE_ANOTHER = 0.5  # two long averages in a row make training oscillate
 _LEAST_DAMPING, _MOST_DAMPING = 0.7, 1.4  # on a graph that mixes slowly, much of it causes swings
+_LONG_SIGN_PULL = 1.3  # gamma times lmax. Local training calms the overshoot of a pull above 1
 _LONG_TRACKER_GAMMA = 0.5
+_LEAST_KAPPA, _AHEAD = 0.3, 0.7
 
 
 @dataclass(frozen=True)
@@ -216,12 +218,13 @@ def resolve(
     algorithm, app = training.algorithm, preferences.app
     variant = ALGORITHMS[algorithm]
     long_rounds = app or training.local_steps > 1
+    own_optimizer = preferences.own_optimizer and not long_rounds
 
     compressor = training.compressor or (LOWRANK if algorithm == MESH else "sign")
     if not variant.compressed:
         compressor = "none"
     elif compressor == LOWRANK:
-        compressor = f"{LOWRANK}:{_lowrank_percent(training.rounds, long_rounds)}%"
+        compressor = f"{LOWRANK}:{_lowrank_percent(training.rounds, own_optimizer)}%"
 
     # Averaging calms the noise of single gradients, which a graph's tracker would pass around.
     momentum = 0.0
@@ -241,7 +244,7 @@ def resolve(
         outer_lr=_or(training.outer_lr, 1.0),
         weigh_examples=training.weighting == "examples" if training.weighting else app,
         seed=training.seed,
-        own_optimizer=preferences.own_optimizer and not long_rounds,
+        own_optimizer=own_optimizer,
     )
     if recipe.mesh:
         return _on_the_mesh(recipe, layout, long_rounds)
@@ -262,6 +265,8 @@ def _on_a_graph(
     gamma = 1.0
     if variant.compressed:
         gamma = make_compressor(recipe.compressor, layout).gamma(spectrum.lmax)
+    if long_rounds and recipe.compressor == "sign":
+        gamma = min(1.0, _LONG_SIGN_PULL / spectrum.lmax)
     if (training.algorithm, recipe.compressor) == ("deepsqueeze", "sign"):
         gamma = 0.3  # it compresses whole models, and mixes in that much more noise
     gamma = _or(training.gamma, gamma)
@@ -292,18 +297,27 @@ def _on_a_graph(
 
 
 def _on_the_mesh(recipe: Recipe, layout: Layout, long_rounds: bool) -> Recipe:
+    """What a member holds back arrives late, and steps on late news overshoot.
+
+    In long rounds, a member prevents that by training from where its backlog will take the model.
+    With one step a round it trains on the shared model, and so lets the backlog out gradually.
+    """
     kept = make_codec(recipe.compressor, layout).alpha
     return replace(
         recipe,
         beta=min(0.1, kept / 4),  # an estimate that outran the compressor would diverge
-        kappa=1.0 if long_rounds else 0.5,
-        ahead=0.8 if long_rounds else 0.0,
+        kappa=1.0 if long_rounds else max(_LEAST_KAPPA, kept),
+        ahead=_AHEAD if long_rounds else 0.0,
     )
 
 
-def _lowrank_percent(rounds: int, long_rounds: bool) -> int:
-    """What is held back in one round is sent in the next ones, and a short run has few of them."""
-    return max(20, min(90, round(400 / rounds)))
+def _lowrank_percent(rounds: int, own_optimizer: bool) -> int:
+    """An update takes about 1 / share rounds to get through, which may be a sixth of the run.
+
+    Below 30%, bytes fall slowly and skewed fleets lose accuracy. An optimizer such as Adam
+    magnifies the weak directions that `lowrank` sends last, so it needs more of them.
+    """
+    return max(70 if own_optimizer else 30, min(90, round(600 / rounds)))
 
 
 def _is_lowrank(compressor: str | None) -> bool:
