@@ -35,7 +35,6 @@ class MeshWatch(ClientWatch[Member]):
 
     def enter_era(self) -> None:
         self.own_offer = self.mirror.held.offer(joining=not self.mirror.has_round)
-        self.own_offer.round = min(self.own_offer.round, self.recipe.rounds)
         self.agreed, self.begun, self.replayed = None, False, False
         self.published.clear()
         self.read_offers()
@@ -51,10 +50,8 @@ class MeshWatch(ClientWatch[Member]):
         self.begin_if_level()
 
     def begin_if_level(self) -> None:
-        mirror, agreed = self.mirror, self.agreed
-        own = mirror.held.offer()
-        own.round = min(own.round, self.recipe.rounds)
-        if agreed and own == agreed:
+        mirror = self.mirror
+        if mirror.held.offer() == self.agreed:
             if not mirror.has_round:
                 mirror.take_up()
             mirror.restart()
