@@ -95,7 +95,7 @@ class Mirror:
             tensor, master = self._unchanged_in_shape(name).cpu(), torch.from_numpy(array)
             if tensor.dtype != torch.float32:
                 written = to_tensor(self._natural(name, array)).to(tensor.dtype)
-                tensor = torch.where(tensor == written, master, tensor)
+                tensor = torch.where(tensor == written, master, tensor.float())
             master.copy_(tensor)
 
     @torch.no_grad()

@@ -69,11 +69,6 @@ class FleetOptimizer(Optimizer):
         return self.recipe.rounds
 
     @property
-    def steps_left(self) -> int:
-        """How many calls of `step` the run still has, if this node misses no round."""
-        return self.rounds * self.recipe.local_steps - self._rounds.steps
-
-    @property
     def recipe(self) -> Recipe:
         """The training settings of the run."""
         return self._client.recipe

@@ -104,7 +104,7 @@ class OptimizerState:
                 f"this node's optimizer is {ours}, and the fleet's is {printable(theirs)}. "
                 "On the mesh, all nodes need the same one."
             )
-        if index["state"] is None and index["rates"]:
+        if index["state"] is None:
             return (
                 "the state of the fleet's optimizer is too large to hand to a node that joins, or "
                 "holds more than tensors and numbers. Use training.algorithm = 'beer'."

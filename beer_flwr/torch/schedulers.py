@@ -83,7 +83,7 @@ class Schedulers:
     def save(self) -> dict[str, Any]:
         if self._positions is None:
             return self._saved
-        return {"positions": self._positions, "steady": self._steady}
+        return {"positions": [each.last_epoch for each in self._counting], "steady": self._steady}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._saved, self._steady = saved, saved.get("steady", 0)

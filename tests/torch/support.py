@@ -140,5 +140,15 @@ def seeded(make, seed=0):
     return make()
 
 
+def line(index):
+    """A loader. Two nodes' slopes are 1 and 3, so together they fit 2."""
+    x = torch.linspace(-1, 1, 16)[:, None]
+    return [(x, x * (1 + 2 * index))]
+
+
+def slope(model):
+    return (model(torch.ones(1, 1)) - model(torch.zeros(1, 1))).item()
+
+
 def assert_same(actual, expected, tolerance=0.0):
     torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=tolerance)

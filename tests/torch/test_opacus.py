@@ -1,0 +1,104 @@
+"""With the user's own Opacus optimizer, nothing leaves a node before its noise."""
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.nn.functional import mse_loss
+from torch.utils.data import DataLoader, TensorDataset
+
+from beer_flwr.errors import ConfigError
+from beer_flwr.net.client import Client
+from tests.torch.support import ALONE, assert_same, line, seeded, slope, train
+
+opacus = pytest.importorskip("opacus")
+pytestmark = pytest.mark.filterwarnings("ignore:Secure RNG", "ignore:Full backward hook")
+
+
+def private(model, index=0, noise=1.0, clip=0.01, **options):
+    engine, loader = opacus.PrivacyEngine(), DataLoader(TensorDataset(*line(index)[0]), 16)
+    return engine, *engine.make_private(
+        module=model,
+        optimizer=optim.SGD(model.parameters(), 0.3),
+        data_loader=loader,
+        noise_multiplier=noise,
+        max_grad_norm=clip,
+        noise_generator=torch.Generator().manual_seed(index),
+        poisson_sampling=False,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("local_steps", [1, 3])
+def test_a_node_submits_what_opacus_makes_of_its_gradients_and_no_loss(
+    fleet, monkeypatch, local_steps
+):
+    def loop(model, optimizer, batches):
+        for x, y in batches:
+            optimizer.zero_grad()
+            mse_loss(model(x), y).backward()
+            optimizer.step(lambda: torch.tensor(1.0))
+            yield torch.cat([model._module.bias.grad, model._module.weight.grad[0]])
+
+    def submit(client, gradient, loss, examples, real=Client.submit):
+        submitted.append((torch.tensor(gradient), loss))
+        real(client, gradient, loss, examples)
+
+    _, expected, optimizer, loader = private(seeded(lambda: nn.Linear(1, 1)))
+    noisy = torch.stack(list(loop(expected, optimizer, list(loader) * 4 * local_steps)))
+    submitted = []
+    monkeypatch.setattr(Client, "submit", submit)
+    fleet.start(1, 4, ALONE | {"training.local-steps": local_steps})
+    engine, model, optimizer, loader = private(seeded(lambda: nn.Linear(1, 1)))
+    with fleet.join(0, model, optimizer) as optimizer:
+        list(loop(model, optimizer, optimizer.batches(loader)))
+    gradients, losses = zip(*submitted, strict=True)
+    torch.testing.assert_close(torch.stack(gradients), noisy.view(4, local_steps, 2).sum(1))
+    assert losses == (None,) * 4
+    assert engine.accountant.history == [(1.0, 1.0, 4 * local_steps)]
+    assert fleet.deployment.model(0).keys() == {"weight", "bias"}
+
+
+def test_private_nodes_learn_one_model(fleet):
+    models = [seeded(lambda: nn.Linear(1, 1), seed) for seed in range(2)]
+    fleet.start(2, 60)
+
+    def node(index):
+        _, model, optimizer, loader = private(models[index], index, noise=0.05, clip=10.0)
+        with fleet.join(index, model, optimizer) as optimizer:
+            train(optimizer, model, loader)
+
+    fleet.run(node)
+    assert_same(*models)
+    assert slope(models[0]) == pytest.approx(2, abs=0.1)
+
+
+def test_a_step_that_opacus_skips_is_no_round_and_the_accountant_is_kept(fleet):
+    fleet.start(1, 5)
+    for until in (2, None):
+        engine, model, optimizer, loader = private(nn.Linear(1, 1))
+        with fleet.join(0, model, optimizer) as optimizer:
+            optimizer.keep(accountant=engine.accountant)
+            optimizer.signal_skip_step()
+            train(optimizer, model, loader, until=optimizer.round)
+            assert optimizer.round == (0 if until else 2)
+            train(optimizer, model, loader, until=until)
+    assert sum(steps for *_, steps in engine.accountant.history) == 5
+
+
+def test_each_way_round_the_noise_is_refused(fleet):
+    fleet.start(1, 5)
+    _, model, optimizer, loader = private(nn.Linear(1, 1))
+    inner = optimizer.original_optimizer
+    with pytest.raises(ConfigError, match="without noise"), fleet.join(0, model, inner):
+        pass
+    with fleet.join(0, model, optimizer):
+        [(x, y)] = loader
+        mse_loss(model(x), y).backward()
+        with pytest.raises(ConfigError, match="without noise"):
+            inner.step()
+    model._module.register_buffer("level", torch.zeros(2))
+    with (
+        pytest.raises(ConfigError, match="'level' would be averaged without the noise"),
+        fleet.join(0, model, optimizer),
+    ):
+        pass

@@ -1,0 +1,184 @@
+"""A node that restarts, or enters a mesh, steps at the fleet's rate or is refused."""
+
+import threading
+
+import pytest
+import torch
+from torch import optim
+from torch.optim import lr_scheduler
+
+from beer_flwr.errors import ConfigError
+from tests.support.processes import PATIENCE
+from tests.torch.support import ALONE, Point, assert_same, half_square, pull_to, train
+
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call of")
+
+ROUNDS = 12
+
+
+def warm_then_cosine(optimizer):
+    parts = lr_scheduler.LinearLR(optimizer, 0.1), lr_scheduler.CosineAnnealingLR(optimizer, 9)
+    return lr_scheduler.SequentialLR(optimizer, parts, [3])
+
+
+def chained(optimizer):
+    parts = [lr_scheduler.StepLR(optimizer, 2, 0.5), lr_scheduler.ExponentialLR(optimizer, 0.9)]
+    return lr_scheduler.ChainedScheduler(parts)
+
+
+def loop(optimizer, model, batches, after):
+    for count, (x, y) in enumerate(batches, 1):
+        optimizer.zero_grad()
+        half_square(model(x), y).backward()
+        optimizer.step()
+        after(count)
+
+
+@pytest.mark.parametrize(
+    ("make", "advance"),
+    [
+        (lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=13), lambda s, _: s.step()),
+        (warm_then_cosine, lambda s, _: s.step()),
+        (chained, lambda s, _: s.step()),
+        (lambda o: lr_scheduler.ExponentialLR(o, 0.5), lambda s, n: n % 5 == 3 and s.step()),
+        (lambda o: lr_scheduler.ReduceLROnPlateau(o, patience=1), lambda s, n: n < 4 and s.step(1)),
+    ],
+    ids=["one-cycle", "sequential", "chained", "by-epoch", "plateau"],
+)
+def test_a_scheduler_goes_on_after_a_restart(fleet, make, advance):
+    expected = Point()
+    plain = optim.Adam(expected.parameters(), 0.1)
+    scheduler = make(plain)
+    loop(plain, expected, pull_to(1) * ROUNDS, lambda count: advance(scheduler, count))
+    fleet.start(1, ROUNDS, ALONE)
+    for steps in (5, ROUNDS - 5):
+        model = Point()
+        with fleet.join(0, model, optim.Adam(model.parameters(), 0.1)) as optimizer:
+            scheduler = make(optimizer)
+            after = lambda _: advance(scheduler, optimizer.round)  # noqa: B023, E731
+            loop(optimizer, model, pull_to(1) * steps, after)
+    assert_same(model, expected, tolerance=1e-6)
+
+
+def test_a_grad_scaler_goes_on_after_a_restart(fleet):
+    fleet.start(1, 8, {"fleet.checkpoint-rounds": 100})
+    for steps in (5, 3):
+        model, scaler = Point(), torch.amp.GradScaler("cpu", 2.0, growth_interval=2)
+        with fleet.join(0, model, optim.SGD(model.parameters())) as optimizer:
+            for x, y in pull_to(1) * steps:
+                scaler.scale(half_square(model(x), y)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+    assert scaler.get_scale() == 2.0 * 2**4
+
+
+def test_what_a_checkpoint_cannot_hold_is_refused_at_once(fleet):
+    model = Point()
+    fleet.start(1, 8)
+    with (
+        fleet.join(0, model, optim.SGD(model.parameters())) as optimizer,
+        pytest.raises(ConfigError, match="cannot hold notes"),
+    ):
+        optimizer.keep(notes=object())
+
+
+def on_a_mesh(fleet, run):
+    """`run(index, optimizer, model)` on two nodes. Gives the rates that each one stepped with."""
+
+    def node(index):
+        model, rates = Point(), []
+        inner = optim.SGD(model.parameters(), 0.1)
+        inner.register_step_pre_hook(lambda *_: rates.append(inner.param_groups[0]["lr"]))
+        try:
+            with fleet.join(index, model, inner) as optimizer:
+                run(index, optimizer, model)
+        except ConfigError as error:
+            return str(error)
+        return rates
+
+    fleet.start(2, ROUNDS, {"training.schedule": "constant"})
+    return fleet.run(node)
+
+
+def test_steps_that_grad_scaler_skips_on_one_node_do_not_move_its_scheduler(fleet):
+    def run(index, optimizer, model):
+        scheduler, scaler = warm_then_cosine(optimizer), torch.amp.GradScaler("cpu")
+        for count, (x, y) in enumerate(optimizer.batches(pull_to(1))):
+            optimizer.zero_grad()
+            overflow = torch.inf if index and count in (0, 1, 4, 9) else 1
+            scaler.scale(half_square(model(x), y) * overflow).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scheduler.step()
+
+    steady, skipping = on_a_mesh(fleet, run)
+    assert skipping == steady and len(set(steady)) == ROUNDS
+
+
+@pytest.mark.parametrize(
+    ("make", "calls", "message"),
+    [
+        (lr_scheduler.ConstantLR, 0, "ConstantLR does not count the optimizer's steps"),
+        (lr_scheduler.ConstantLR, 2, "ConstantLR does not count the optimizer's steps"),
+        (lr_scheduler.ReduceLROnPlateau, 0, "follows this node's own metric"),
+    ],
+)
+def test_a_scheduler_that_could_differ_between_nodes_is_refused(fleet, make, calls, message):
+    def run(index, optimizer, model):
+        scheduler = make(optimizer)
+        batches = optimizer.batches(pull_to(1))
+        loop(optimizer, model, batches, lambda _: [scheduler.step() for _ in range(calls)])
+
+    assert all(message in outcome for outcome in on_a_mesh(fleet, run))
+
+
+def halving(optimizer, steps):
+    optimizer.param_groups[0]["lr"] = 0.1 / 2**steps
+
+
+@pytest.mark.parametrize(
+    ("kind", "lr", "rule", "message"),
+    [
+        (optim.Adam, 0.1, lambda o, _: halving(o, o.round), None),
+        (optim.Adam, 0.1, halving, "with lr 0.1, but the fleet is at 0.0125"),
+        (optim.Adam, 0.2, lambda *_: None, "with lr 0.2, but the fleet is at 0.1"),
+        (optim.SGD, 0.1, lambda *_: None, "optimizer is SGD, and the fleet's is Adam"),
+    ],
+    ids=["by-the-fleets-round", "by-its-own-count", "another-rate", "another-optimizer"],
+)
+def test_a_joiner_without_a_scheduler_is_checked(fleet, kind, lr, rule, message):
+    ahead, over = threading.Event(), threading.Event()
+
+    def steps(optimizer, model, count):
+        rule(optimizer, 0)
+        loop(optimizer, model, pull_to(1) * count, lambda done: rule(optimizer, done))
+
+    def node(index):
+        model = Point()
+        with fleet.join(index, model, optim.Adam(model.parameters(), 0.1)) as optimizer:
+            if not index:
+                steps(optimizer, model, 4)
+                ahead.set()
+                assert over.wait(PATIENCE)
+                return train(optimizer, model, pull_to(1))
+        assert ahead.wait(PATIENCE)
+        try:
+            with fleet.join(index, model, kind(model.parameters(), lr)) as optimizer:
+                over.set()
+                steps(optimizer, model, ROUNDS - 4)
+        except ConfigError as error:
+            over.set()
+            return str(error)
+
+    fleet.start(2, ROUNDS, {"fleet.min-nodes": 1})
+    refusal = fleet.run(node)[1]
+    assert message in refusal if message else refusal is None
+
+
+def test_nodes_that_began_with_different_rates_are_told_so(fleet, caplog):
+    def run(index, optimizer, model):
+        optimizer.param_groups[0]["lr"] *= 1 + index
+        train(optimizer, model, pull_to(1))
+
+    on_a_mesh(fleet, run)
+    assert "took its last step with lr 0.2 and another with 0.1" in caplog.text
