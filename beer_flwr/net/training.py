@@ -34,11 +34,19 @@ class TaskNode(Hooks):
             hooks=self,
             examples=self.objective.examples,
             preferences=self.objective.preferences,
+            optimizer=self.objective.optimizer,
             insecure=insecure,
         )
 
     def export(self, layout: Layout, model: Model) -> Mapping[str, Array]:
         return self.objective.export(model)
+
+    def private_state(self) -> Mapping[str, Array]:
+        return self.objective.optimizer.private_state() if self.objective.optimizer else {}
+
+    def restore(self, private_state: Mapping[str, Array]) -> None:
+        if self.objective.optimizer:
+            self.objective.optimizer.restore(private_state)
 
     def started(self) -> None:
         """Before the first gradient."""
@@ -46,8 +54,7 @@ class TaskNode(Hooks):
     def gradient(self, round_: Round) -> tuple[float, Vector]:
         """All of the task's work for one round."""
         self.objective.begin_round(round_.number)
-        recipe = round_.recipe
-        steps = LocalSteps(recipe.lr * round_.lr_factor, recipe.local_steps, round_.correction)
+        steps = LocalSteps.of(round_.recipe, round_.number, round_.correction)
         return self.objective.gradient(round_.model, steps)
 
     def train(self) -> None:
@@ -55,6 +62,9 @@ class TaskNode(Hooks):
         client = self.client
         try:
             round_ = client.next_round()
+            own = bool(self.objective.optimizer)
+            if round_ and (own or not getattr(self.objective.task, "beside_optimizers", False)):
+                round_.recipe.require_same_descent(client.name, own)
             self.started()
             while round_:
                 loss, gradient = self.gradient(round_)
@@ -63,7 +73,7 @@ class TaskNode(Hooks):
                 round_ = client.next_round()
         except DivergedError as error:
             recipe, number = client.recipe, client.progress().round + 1
-            setting = f"training.lr (now {recipe.lr:g})"
+            setting = self.objective.lr_setting(recipe)
             raise recipe.diverged(client.name, number, error, setting) from None
 
 

@@ -9,6 +9,8 @@ from beer_flwr.tasks.task import NodeInfo
 class Conformance:
     """Each node pulls towards a target of its own. Options: `size` and `extras`."""
 
+    beside_optimizers = True  # the specification lets plain SGD stand in for one
+
     def __init__(self, node: NodeInfo) -> None:
         tensors = [
             Tensor("bias", (5,)),

@@ -1,7 +1,7 @@
 """A user's task as the step sees it: flat vectors in and out, and everything checked."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, TypeVar
@@ -11,9 +11,11 @@ import numpy as np
 from beer_flwr.core import kernels
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, Vector, rows_are_cheap
-from beer_flwr.core.step.settings import Preferences
+from beer_flwr.core.step.settings import Preferences, Recipe
+from beer_flwr.core.step.stages import Descend
 from beer_flwr.errors import DivergedError, TaskError, suggestion
-from beer_flwr.tasks.task import Task
+from beer_flwr.tasks.excursion import Excursion
+from beer_flwr.tasks.task import OwnOptimizer, Task
 from beer_flwr.tasks.users_code import users_code
 
 _ROLES = {"embedding": Role.TRAINED, "buffer": Role.BUFFER, "frozen": Role.FROZEN}
@@ -25,16 +27,36 @@ Loss = TypeVar("Loss", float, Array)
 
 @dataclass(frozen=True)
 class LocalSteps:
-    """A round's steps of SGD. Each adds `correction` to its gradient."""
+    """A round's steps of SGD. Each adds `correction` to its gradient.
+
+    With the schedule's `factor`, a task's own optimizer takes them if there are several.
+    """
 
     lr: float
     count: int = 1
     correction: Vector | None = None
+    factor: float | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe, round_: int, correction: Vector | None = None) -> "LocalSteps":
+        factor = recipe.lr_factor(round_)
+        return cls(recipe.lr * factor, recipe.local_steps, correction, factor)
 
     def take(
-        self, one_gradient: Callable[[Model], tuple[Loss, Vector]], model: Model
+        self,
+        one_gradient: Callable[[Model], tuple[Loss, Vector]],
+        model: Model,
+        own: Descend | None = None,
     ) -> tuple[Loss, Vector]:
         """The mean loss and the summed gradients along the way, less the corrections."""
+        if own and self.count > 1 and self.factor is not None:
+            excursion, losses = Excursion(model.x, self.lr, self.correction), []
+            while excursion.steps < self.count:
+                loss, gradient = one_gradient(Model(excursion.x, model.buffers, model.frozen))
+                own(excursion.x, gradient, self.factor)
+                excursion.stepped()
+                losses.append(loss)
+            return sum(losses[1:], losses[0]) / self.count, excursion.gradient()
         loss, total = one_gradient(model)
         if self.count > 1:
             ahead = Model(np.empty_like(model.x), model.buffers, model.frozen)
@@ -56,6 +78,16 @@ def _as_sent(frozen: Array) -> Array:
         return frozen.astype(np.float32) if frozen.itemsize > 4 else frozen
 
 
+def descend_rows(objectives: Sequence["Objective"]) -> Descend | None:
+    """Each node's own optimizer, on its row. None unless all have one."""
+
+    def descend(x: Vector, v: Vector, factor: float) -> None:
+        for index, objective in enumerate(objectives):
+            objective.descend(x[index], v[index], factor)
+
+    return descend if all(objective.optimizer for objective in objectives) else None
+
+
 class Objective:
     def __init__(self, task: Task, name: str) -> None:
         self.task = task
@@ -71,6 +103,9 @@ class Objective:
         if not (0 <= (lr or 0) < math.inf and 0 <= (momentum or 0) < 1):
             raise self._fault("a task's lr must be from 0, and its momentum from 0 to below 1.")
         self.preferences = Preferences(lr, momentum, app=getattr(task, "is_app", False))
+        self.optimizer: OwnOptimizer | None = getattr(task, "own_optimizer", None)
+        if self.optimizer:
+            self.preferences = self.optimizer.preferences
         self._local = {key: array for key, array in initial.items() if array.dtype.kind != "f"}
         self.layout = self._layout(initial, roles)
         self.initial = Model(
@@ -100,7 +135,19 @@ class Objective:
 
     def gradient(self, model: Model, steps: LocalSteps) -> tuple[float, Vector]:
         """The task may update `model.buffers`. `model.x` stays as it is."""
-        return steps.take(self._one_gradient, model)
+        return steps.take(self._one_gradient, model, self.descend if self.optimizer else None)
+
+    def descend(self, x: Vector, v: Vector, factor: float) -> None:
+        """By the task's own optimizer."""
+        assert self.optimizer
+        with users_code(self.name):
+            self.optimizer.descend(x, v, factor)
+
+    def lr_setting(self, recipe: Recipe) -> str:
+        """Where the user sets the rate."""
+        if self.optimizer:
+            return f"the optimizer's lr (now {self.preferences.lr:g})"
+        return f"training.lr (now {recipe.lr:g})"
 
     def offers(self, shortcut: str, method: str) -> bool:
         """Whether the task has `shortcut`, and no subclass has since replaced `method`."""

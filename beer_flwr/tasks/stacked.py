@@ -8,7 +8,7 @@ import numpy as np
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Model, Vector
 from beer_flwr.errors import DivergedError, TaskError
-from beer_flwr.tasks.objective import EXPLOSION, LocalSteps, Objective
+from beer_flwr.tasks.objective import EXPLOSION, LocalSteps, Objective, descend_rows
 from beer_flwr.tasks.task import Stack
 from beer_flwr.tasks.users_code import users_code
 
@@ -22,8 +22,9 @@ class NodeDivergedError(DivergedError):
 
 
 class StackedObjective:
-    def __init__(self, first: Objective, stack: Stack) -> None:
-        self._first, self._stack = first, stack
+    def __init__(self, objectives: Sequence[Objective], stack: Stack) -> None:
+        self._first = first = objectives[0]
+        self._stack, self._descend = stack, descend_rows(objectives)
         self._loss_limits: Array | float | None = first.max_loss
 
     @classmethod
@@ -37,11 +38,11 @@ class StackedObjective:
             return None
         with users_code(_WHO):
             stack = first.stack([objective.task for objective in objectives])
-        return None if stack is None else cls(objectives[0], stack)
+        return None if stack is None else cls(objectives, stack)
 
     def gradient(self, models: Model, steps: LocalSteps) -> tuple[Array, Vector]:
         """As `Objective.gradient`, with a loss and a row for each node."""
-        return steps.take(self._one_gradient, models)
+        return steps.take(self._one_gradient, models, self._descend)
 
     def _one_gradient(self, models: Model) -> tuple[Array, Vector]:
         first, count = self._first, len(models.x)

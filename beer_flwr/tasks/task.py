@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from beer_flwr.core.layout import Array
+from beer_flwr.core.layout import Array, Payload, Vector
+from beer_flwr.core.step.settings import Preferences
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Task(Protocol):
     - `export(parameters) -> dict[str, np.ndarray]`: what to save, if more than the parameters.
     - `stack(tasks) -> Stack | None`: given every node's task in order, their gradients in one call.
       The vector engine asks the first node's task. After None it asks node by node.
+    - `own_optimizer`: an OwnOptimizer that takes the place of plain SGD, as `TorchTask` makes one.
+    - `beside_optimizers = True`: it may share a mesh with nodes that have an optimizer, since
+      theirs is plain SGD at the run's `lr`.
     - `shared_evaluation = True`: `evaluate` is the same on every node, so one can judge for all.
     """
 
@@ -38,6 +42,26 @@ class Task(Protocol):
 
     def gradient(self, parameters: dict[str, Array]) -> tuple[float, dict[str, Array]]:
         """The loss on the next batch, and its gradient for each trained parameter."""
+
+
+class OwnOptimizer(Protocol):
+    """It works on the trained parameters as one vector, in the order of their names."""
+
+    @property
+    def preferences(self) -> Preferences: ...
+
+    def descend(self, x: Vector, v: Vector, factor: float) -> None:
+        """Moves `x` in place for the gradient `v`, at that share of its learning rate."""
+
+    def shared_state(self) -> Payload:
+        """For a node that joins a mesh."""
+
+    def adopt_state(self, state: Payload) -> None: ...
+
+    def private_state(self) -> Mapping[str, Array]:
+        """For a checkpoint."""
+
+    def restore(self, private_state: Mapping[str, Array]) -> None: ...
 
 
 class Stack(Protocol):

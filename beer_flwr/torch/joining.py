@@ -139,6 +139,8 @@ class _Node(Hooks):
 
     def start(self) -> FleetOptimizer:
         self._rounds.advance()
+        if self._rounds.current:
+            self.client.recipe.require_same_descent(self.client.name, has_optimizer=True)
         optimizer = FleetOptimizer(self._rounds)
         self.results.started()
         recipe = optimizer.recipe
@@ -146,12 +148,6 @@ class _Node(Hooks):
             log.warning(
                 "this run's training is over, so the model is the fleet's final one. "
                 "`beer init --new-run` starts another."
-            )
-        elif recipe.mesh and recipe.local_steps == 1 and not recipe.own_optimizer:
-            raise ConfigError(
-                "this run began among tasks, which descend by plain SGD, and on the mesh all nodes "
-                "must descend alike. Start a run in which all nodes have the optimizer, or set "
-                "training.algorithm = 'beer'."
             )
         elif recipe.lr != self._descent.preferences.lr:
             log.warning(

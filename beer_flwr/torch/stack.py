@@ -11,8 +11,10 @@ from torch import nn
 from torch.func import functional_call, vmap
 
 from beer_flwr.core.layout import Array, Role
+from beer_flwr.errors import ConfigError
 from beer_flwr.tasks import Stack
 from beer_flwr.torch.data import Call
+from beer_flwr.torch.frozen_watch import FrozenWatch
 from beer_flwr.torch.mirror import Mirror, to_array, to_tensor
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,7 @@ class Part(Protocol):
 
     model: nn.Module
     mirror: Mirror
+    watch: FrozenWatch
 
     def next_call(self) -> Call: ...
     def cost(self, output: Any, target: Any) -> torch.Tensor: ...
@@ -66,6 +69,8 @@ class _Stack:
         if self._vectorized:
             try:
                 return self._together(calls, parameters)
+            except ConfigError:
+                raise
             except Exception as error:  # a fault of the user's own comes up again below
                 log.info("vmap cannot run this model, so nodes take turns: %s", error)
                 self._vectorized = False
@@ -103,6 +108,7 @@ class _Stack:
             [task.cost(outputs[i], calls[i].target) for i, task in enumerate(self._tasks)]
         )
         losses.sum().backward()  # type: ignore[no-untyped-call]
+        self._tasks[0].watch.check()
         if any(p.grad is not None for task in self._tasks for p in task.mirror.trained.values()):
             raise ValueError("the loss reads the module's parameters by itself")
         return to_array(losses), {

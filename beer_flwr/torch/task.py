@@ -6,21 +6,25 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.tasks import Stack
 from beer_flwr.torch.data import Batches, Call
+from beer_flwr.torch.frozen_watch import FrozenWatch
 from beer_flwr.torch.inventory import Choices
 from beer_flwr.torch.mirror import Mirror
+from beer_flwr.torch.optimizers import Optimizers
 from beer_flwr.torch.stack import stack_of
+from beer_flwr.torch.task_optimizer import TaskOptimizer
 
 Loss = Callable[[Any, Any], torch.Tensor]
 
 
 class TorchTask:
-    """Trains `model` by plain SGD, with the layout that `join` gives it.
+    """Trains `model` as `join` would: by `optimizer`, or else by plain SGD.
 
     A batch `(*inputs, target)` costs `loss(model(*inputs), target)`, a dict costs
     `loss(model(**batch), batch)`, and anything else `loss(model(batch), batch)`.
@@ -28,9 +32,10 @@ class TorchTask:
     Args:
         test: a loader to evaluate on: the loss, and the accuracy of a classifier.
         evaluate: metrics of your own, from the model in eval mode and without gradients.
-        lr: for a fleet file that sets none.
+        optimizer: one that is made from `model`, or a list of several.
+        lr: of plain SGD, for a fleet file that sets none.
         examples: the size of this node's data. Default: that of a DataLoader's data set.
-        constant: names or glob patterns of float buffers that never change, and so are sent once.
+        max_grad_norm, constant, averaged, local: as for `join`.
     """
 
     def __init__(
@@ -41,25 +46,40 @@ class TorchTask:
         *,
         test: Iterable[Any] | None = None,
         evaluate: Callable[[nn.Module], Mapping[str, float]] | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
         lr: float = 0.05,
         examples: int | None = None,
+        max_grad_norm: float | None = None,
         constant: Iterable[str] = (),
+        averaged: Iterable[str] = (),
+        local: Iterable[str] = (),
     ) -> None:
         if isinstance(test, Iterator):
             raise ConfigError("`test` is read many times. Pass a DataLoader or a list.")
         self.model, self.loss = model, loss
-        self.mirror = Mirror(model, choices=Choices(constant))
+        if optimizer is None and max_grad_norm is not None:
+            raise ConfigError("max_grad_norm clips what an optimizer is handed. Pass `optimizer`.")
+        optimizers = None if optimizer is None else Optimizers(optimizer)
+        optimized = optimizers.parameters if optimizers else None
+        self.mirror = Mirror(model, optimized, Choices(constant, averaged, local))
+        for name in self.mirror.inventory.trained_locally:
+            raise ConfigError(
+                f"{name!r} is trained and local, which only `join` can do. Share it, or freeze it."
+            )
+        self.own_optimizer = optimizers and TaskOptimizer(self.mirror, optimizers, max_grad_norm)
+        self.watch = FrozenWatch(self.mirror)
         self.roles = self.mirror.roles
         self.lr = lr
         self.num_examples = _count(loader) if examples is None else examples
         self._batches = Batches(loader)
         self._test, self._evaluate = test, evaluate
-        self._frozen: dict[str, Array] = {}
+        self._frozen: dict[str, Array | None] = dict.fromkeys(self.mirror.names(Role.FROZEN))
 
     def initial_parameters(self) -> dict[str, Array]:
         model = self.mirror.model()
-        self._frozen = dict(model.frozen)
-        return model.named(self.mirror.layout) | self._frozen
+        parameters = model.named(self.mirror.layout)
+        self._frozen = {name: parameters[name] for name in model.frozen}
+        return parameters
 
     def gradient(self, parameters: dict[str, Array]) -> tuple[float, dict[str, Array]]:
         return self.gradient_on(self.next_call(), parameters)
@@ -91,6 +111,7 @@ class TorchTask:
                 loss.backward()  # type: ignore[no-untyped-call]
         gradients = self.mirror.layout.views(self.mirror.gradient())
         self.model.zero_grad()
+        self.watch.check()
         self.mirror.read({name: parameters[name] for name in self.mirror.names(Role.BUFFER)})
         return loss.item(), {**gradients}
 
@@ -109,7 +130,9 @@ class TorchTask:
             if parameters[tensor.name] is not self._frozen.get(tensor.name)
         }
         self.mirror.write(changed)
-        self._frozen |= {name: changed[name] for name in self._frozen.keys() & changed.keys()}
+        if frozen := {name: changed[name] for name in self._frozen.keys() & changed.keys()}:
+            self._frozen |= frozen
+            self.watch.note()
 
     def _score(self, loader: Iterable[Any]) -> dict[str, float]:
         loss = seen = right = labels = 0.0

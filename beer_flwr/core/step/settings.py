@@ -155,6 +155,16 @@ class Recipe:
             )
         return examples
 
+    def require_same_descent(self, node: str, has_optimizer: bool) -> None:
+        """With one step a round, the members of a mesh stay equal only if all descend alike."""
+        if self.mesh and self.local_steps == 1 and has_optimizer != self.own_optimizer:
+            kinds = ["by plain SGD", "by a PyTorch optimizer"]
+            raise ConfigError(
+                f"{node} descends {kinds[has_optimizer]}, but this run began with nodes that "
+                f"descend {kinds[self.own_optimizer]}, and on the mesh all must descend alike. "
+                "Give TorchTask the same `optimizer` as `join`, or set training.algorithm = 'beer'."
+            )
+
     def settings(self) -> dict[str, Any]:
         """By the keys of a fleet file, less those that this run has no use for."""
         keys = ["compressor", "rounds", "lr", "momentum", "local_steps", "outer_lr", "seed"]

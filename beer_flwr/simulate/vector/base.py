@@ -9,7 +9,7 @@ from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Vector
 from beer_flwr.core.random import Seeds
 from beer_flwr.core.step.settings import Recipe
-from beer_flwr.core.step.stages import Average
+from beer_flwr.core.step.stages import Average, Descend, sgd
 from beer_flwr.core.step.state import NOT_FINITE
 from beer_flwr.errors import DivergedError
 from beer_flwr.fleet.config import Fleet
@@ -38,6 +38,10 @@ class Algorithm(ABC):
         self.weights = setup.objectives.weights  # what each node counts for in this round
         self.drifts: dict[int, float] = {}  # how far closing has moved each node's model
         self._average = Average(setup.recipe)
+        own, plain = setup.objectives.own_descent(), sgd(self.recipe.lr)
+        self.descend_each: Descend = own if own and self.recipe.own_optimizer else plain
+        # For a model that all nodes hold, one optimizer stands for all.
+        self.descend_all = setup.objectives.first.descend if self.recipe.own_optimizer else plain
 
     @abstractmethod
     def step(self, lr: float) -> None:
@@ -58,9 +62,12 @@ class Algorithm(ABC):
         self.weights = self.setup.objectives.weigh(self.recipe)
         return gradients
 
-    def direction(self, lr: float) -> Vector:
+    def local_steps(self, correction: Vector | None = None) -> LocalSteps:
+        return LocalSteps.of(self.recipe, self.round + 1, correction)
+
+    def direction(self) -> Vector:
         """The round's gradients. With `momentum`, their moving average, as in a real node."""
-        return self._average(self.gradients(LocalSteps(lr, self.recipe.local_steps)))
+        return self._average(self.gradients(self.local_steps()))
 
     def errors(self) -> dict[str, float]:
         """Those of the four errors in BEER's proof that this algorithm has."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from beer_flwr.core.layout import Array, Model, Vector
 from beer_flwr.core.step.settings import Preferences, Recipe
+from beer_flwr.core.step.stages import Descend
 from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.factories import load_factory, make_task
 from beer_flwr.fleet.config import Fleet
@@ -17,7 +18,7 @@ from beer_flwr.report.averages import mean_metrics
 from beer_flwr.report.rows import Metrics
 from beer_flwr.simulate.isolation import Generators, own_import
 from beer_flwr.tasks import NodeInfo
-from beer_flwr.tasks.objective import LocalSteps, Objective
+from beer_flwr.tasks.objective import LocalSteps, Objective, descend_rows
 from beer_flwr.tasks.stacked import NodeDivergedError, StackedObjective
 
 # A node's own generators cost 50 kB, and a switch as much as a small gradient. So in a larger
@@ -61,6 +62,15 @@ class Objectives:
     @property
     def preferences(self) -> Preferences:
         return Preferences.of_fleet([objective.preferences for objective in self._all])
+
+    def own_descent(self) -> Descend | None:
+        """By the tasks' own optimizers, if they have any."""
+        descend = descend_rows(self._all)
+        if self.preferences.own_optimizer and not descend:
+            raise ConfigError(
+                "some tasks have an optimizer and some have none. Give it to all, or to none."
+            )
+        return descend
 
     def weigh(self, recipe: Recipe) -> Array:
         """Asks the tasks for their counts, and rounds them as they would travel."""

@@ -10,7 +10,8 @@ from beer_flwr.core.kernels import Rows
 from beer_flwr.core.layout import Array, Vector
 from beer_flwr.core.step.closing import Closing, Mean
 from beer_flwr.core.step.links import Learner, Links, ratios
-from beer_flwr.core.step.stages import round_seeds, sgd
+from beer_flwr.core.step.stages import round_seeds
+from beer_flwr.errors import ConfigError
 from beer_flwr.protocol.graph import pair, spanning_tree
 from beer_flwr.simulate.vector.base import Algorithm, Setup, mean_of, require_finite
 from beer_flwr.simulate.vector.objectives import row
@@ -108,8 +109,8 @@ class RealNodes(OnGraph):
 
     def step(self, lr: float) -> None:
         self._v = None
-        self._v = self.gradients(LocalSteps(lr, self.recipe.local_steps))  # the step overwrites it
-        delta = self.learner.train(self.links(), self._v, self.weights, sgd(self.recipe.lr))
+        self._v = self.gradients(self.local_steps())  # the step overwrites it
+        delta = self.learner.train(self.links(), self._v, self.weights, self.descend_each)
         if self.recipe.mix_after:
             self.learner.mix(self.links())
         self.count(delta.q, delta.q_g)
@@ -125,6 +126,14 @@ class RealNodes(OnGraph):
 
 
 class Baseline(OnGraph):
+    def __init__(self, setup: Setup) -> None:
+        if setup.objectives.preferences.own_optimizer:
+            raise ConfigError(
+                f"{setup.fleet.training.algorithm!r} has a descent of its own, so it cannot run "
+                "the task's optimizer. Leave out the one or the other."
+            )
+        super().__init__(setup)
+
     def mix(self, z: Vector) -> Vector:
         total = np.zeros_like(z)
         self.learner.public.weight = self.weights
@@ -151,7 +160,7 @@ class DeepSqueeze(Baseline):
         self.e = np.zeros_like(self.x)
 
     def step(self, lr: float) -> None:
-        self.x -= lr * self.direction(lr)
+        self.x -= lr * self.direction()
         c = self.compress(self.x + self.e)
         self.e += self.x - c
         self.x += self.gamma * self.mix(c)

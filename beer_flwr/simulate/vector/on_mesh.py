@@ -3,10 +3,8 @@
 import numpy as np
 
 from beer_flwr.core.step.mesh import Common, Member
-from beer_flwr.core.step.stages import sgd
 from beer_flwr.simulate.vector.base import Algorithm, Setup
 from beer_flwr.simulate.vector.objectives import row
-from beer_flwr.tasks.objective import LocalSteps
 
 
 class Mesh(Algorithm):
@@ -22,15 +20,12 @@ class Mesh(Algorithm):
         for index, member in enumerate(members):
             model.x[index] = member.start().x
         corrections = [each for member in members if (each := member.correction()) is not None]
-        steps = LocalSteps(
-            lr, self.recipe.local_steps, np.stack(corrections) if corrections else None
-        )
-        gradients = self.gradients(steps)
+        gradients = self.gradients(self.local_steps(np.stack(corrections) if corrections else None))
         deltas = [
             member.publish(gradients[index], model.buffers[index], self.weights[index])
             for index, member in enumerate(members)
         ]
-        self.common.apply([deltas[index] for index in self._by_name], sgd(self.recipe.lr))
+        self.common.apply([deltas[index] for index in self._by_name], self.descend_all)
         for member in members:
             member.settle()
         model.x[:], model.buffers[:] = self.common.model.x, self.common.model.buffers

@@ -76,7 +76,7 @@ class Simulation:
         return settings
 
     def _explained(self, error: DivergedError) -> DivergedError:
-        round_, setting = self.algorithm.round + 1, f"training.lr (now {self.recipe.lr:g})"
+        round_, setting = self.algorithm.round + 1, self.objectives.first.lr_setting(self.recipe)
         if self.server:
             return DivergedError(f"the run diverged in round {round_}: {error}. Lower {setting}.")
         worst = int(np.abs(self.models.x).max(axis=1).argmax())  # NaN counts as the largest

@@ -29,7 +29,11 @@ class WithServer(Algorithm):
 
     def step(self, lr: float) -> None:
         update, buffers = self.update(lr), self.setup.model.buffers
-        self.x -= update * self.weights.any()
+        if self.recipe.own_optimizer and self.weights.any():
+            self.descend_all(self.x[0], update / lr, self.recipe.lr_factor(self.round + 1))
+            self.x[1:] = self.x[0]
+        else:
+            self.x -= update * self.weights.any()
         buffers[:] = self.mean(buffers)
         self.setup.traffic.count_served(self.round + 1, self.weights, self.uploads, self.download)
 
@@ -52,7 +56,7 @@ class Direct(WithServer):
     """x -= lr * mean C(grad)"""
 
     def update(self, lr: float) -> Vector:
-        return lr * self.mean(self.compress(self.direction(lr)))
+        return lr * self.mean(self.compress(self.direction()))
 
 
 class ErrorFeedback(WithServer):
@@ -63,7 +67,7 @@ class ErrorFeedback(WithServer):
         self.e = np.zeros_like(self.x)
 
     def update(self, lr: float) -> Vector:
-        self.e += lr * self.direction(lr)
+        self.e += lr * self.direction()
         c = self.compress(self.e)
         self.e -= c
         return self.mean(c)
@@ -108,7 +112,7 @@ class PowerSgd(WithServer):
         self.uploads = [self.download] * len(self.x)
 
     def update(self, lr: float) -> Vector:
-        self.e += lr * self.direction(lr)
+        self.e += lr * self.direction()
         update, layout = self.mean(require_finite(self.e)), self.setup.layout
         means = layout.views(update)
         for name, errors in layout.views(self.e).items():
@@ -132,7 +136,7 @@ class Ef21(WithServer):
         self.g = np.zeros_like(self.x)
 
     def update(self, lr: float) -> Vector:
-        self.g += self.compress(self.direction(lr) - self.g)
+        self.g += self.compress(self.direction() - self.g)
         return lr * self.mean(self.g)
 
 
@@ -140,4 +144,4 @@ class FedAvg(WithServer):
     """The mean model after the local steps:  x -= lr * mean(the gradients summed along them)"""
 
     def update(self, lr: float) -> Vector:
-        return lr * self.mean(self.direction(lr))
+        return lr * self.mean(self.direction())
