@@ -1,6 +1,9 @@
-"""Fitting one line to measurements that stay on their devices. Copy this file and change it."""
+"""Fitting one line to measurements that stay on their devices. Copy this folder and change it."""
+
+from pathlib import Path
 
 import numpy as np
+from measurements import read_table
 
 from beer_flwr.tasks import NodeInfo
 
@@ -12,7 +15,7 @@ def make(node: NodeInfo) -> "Regression":
     """Called once on each node. The option `data` names a CSV file: features, then the target."""
     rng = np.random.default_rng([node.seed, node.index])
     if "data" in node.options:
-        rows = np.loadtxt(node.options["data"], delimiter=",", ndmin=2, encoding="utf-8-sig")
+        rows = read_table(Path(node.options["data"]))
         return Regression(rows[:, :-1], rows[:, -1], rng)
     # Made-up data, in which each node sees only a narrow range of inputs.
     features = rng.normal(size=3) + 0.3 * rng.normal(size=(200, 3))
