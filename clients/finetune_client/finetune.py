@@ -1,12 +1,12 @@
-"""Fine-tunes a pretrained Hugging Face text classifier, mostly frozen, as one node of a fleet."""
+"""Fine-tunes a pretrained Hugging Face text classifier with LoRA, as one node of a fleet."""
 
 import argparse
 import sys
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
 from labelled_texts import read_examples
+from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -16,14 +16,14 @@ from beer_flwr.torch import join, node_info
 
 def main(args: argparse.Namespace) -> None:
     node = node_info(args.bundle)
-    for key in {"model", "labels", "trained"} - node.options.keys():
+    for key in {"model", "labels"} - node.options.keys():
         raise ConfigError(f"the fleet file has no task.options.{key}. See fleet.toml.")
     labels = node.options["labels"]
     train = read_examples(args.data, labels)
     test = read_examples(args.test, labels) if args.test else None
 
-    torch.manual_seed(node.seed)  # optional: with equal new heads, the start costs no transfer
-    tokenizer, model = load_pretrained(node.options["model"], labels, node.options["trained"])
+    torch.manual_seed(node.seed)  # optional: with equal adapters, the start costs no transfer
+    tokenizer, model = load_pretrained(node.options["model"], labels, node.options.get("lora", {}))
     model.to(args.device).train()
 
     def encode(examples):
@@ -33,9 +33,8 @@ def main(args: argparse.Namespace) -> None:
 
     loader = DataLoader(train, args.batch_size, shuffle=True, collate_fn=encode)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
-    with join(
-        args.bundle, model, optimizer, state=args.state, out=args.out, examples=len(train)
-    ) as optimizer:
+    options = {"state": args.state, "out": args.out, "examples": len(train), "save": "trained"}
+    with join(args.bundle, model, optimizer, **options) as optimizer:
         for batch in optimizer.batches(loader):
             optimizer.zero_grad()
             loss = model(**batch).loss
@@ -44,28 +43,18 @@ def main(args: argparse.Namespace) -> None:
         if test:
             optimizer.metrics["accuracy"] = accuracy(model, DataLoader(test, 64, collate_fn=encode))
 
-    # Beside model.safetensors, these make a folder that `from_pretrained` loads.
-    model.config.save_pretrained(args.out)
-    tokenizer.save_pretrained(args.out)
 
-
-def load_pretrained(name: str, labels: list[str], trained: list[str]):
+def load_pretrained(name: str, labels: list[str], lora: dict):
     names = {"id2label": dict(enumerate(labels)), "label2id": {k: i for i, k in enumerate(labels)}}
     try:
         tokenizer = AutoTokenizer.from_pretrained(name)
         model = AutoModelForSequenceClassification.from_pretrained(name, **names)
     except OSError as error:
         raise ConfigError(f"cannot load the model {name!r}: {error}") from None
-    model.requires_grad_(False)
-    parameters = dict(model.named_parameters())
-    for pattern in trained:
-        matches = [key for key in parameters if fnmatchcase(key, pattern)]
-        if not matches:
-            last = ", ".join(list(parameters)[-6:])
-            raise ConfigError(f"no parameter matches {pattern!r}. The last ones are {last}.")
-        for key in matches:
-            parameters[key].requires_grad_()
-    return tokenizer, model
+    try:
+        return tokenizer, get_peft_model(model, LoraConfig(task_type="SEQ_CLS", **lora))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"task.options.lora does not suit {name!r}: {error}") from None
 
 
 @torch.no_grad()
@@ -80,9 +69,9 @@ if __name__ == "__main__":
     parser.add_argument("bundle", help="this node's folder, from `beer init`")
     parser.add_argument("--data", type=Path, required=True, help="a CSV file: text,label")
     parser.add_argument("--test", type=Path, help="another, to measure accuracy on at the end")
-    parser.add_argument("--out", type=Path, required=True, help="where the model goes")
+    parser.add_argument("--out", type=Path, required=True, help="where the adapter goes")
     parser.add_argument("--state", type=Path, help="where checkpoints go")
-    parser.add_argument("--lr", type=float, default=0.001)
+    parser.add_argument("--lr", type=float, default=0.003)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     try:

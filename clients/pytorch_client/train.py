@@ -4,20 +4,16 @@ import argparse
 import sys
 
 import torch
-from task import parts
+from task import OPTIMIZERS, parts
 from torch.nn.functional import cross_entropy
 
 from beer_flwr.errors import BeerError
 from beer_flwr.torch import join, node_info
 
-OPTIMIZERS = {"sgd": (torch.optim.SGD, 0.05), "adam": (torch.optim.Adam, 0.001)}
-
 
 def main(args: argparse.Namespace) -> None:
-    model, train, test = parts(node_info(args.bundle), data=args.data)
-    model.to(args.device)
-    kind, usual_lr = OPTIMIZERS[args.optimizer]
-    optimizer = kind(model.parameters(), lr=usual_lr if args.lr is None else args.lr)
+    overrides = {"data": args.data, "optimizer": args.optimizer, "lr": args.lr}
+    model, optimizer, train, test = parts(node_info(args.bundle), args.device, **overrides)
 
     with join(
         args.bundle, model, optimizer, state=args.state, out=args.out, examples=len(train.dataset)
@@ -40,7 +36,9 @@ def accuracy(model, batches, device) -> float:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", help="this node's folder, from `beer init`")
-    parser.add_argument("--optimizer", type=str.lower, choices=OPTIMIZERS, default="sgd")
+    parser.add_argument(
+        "--optimizer", type=str.lower, choices=OPTIMIZERS, help="the same on all nodes"
+    )
     parser.add_argument("--lr", type=float, help="default: 0.05 for sgd, 0.001 for adam")
     parser.add_argument("--data", help="a folder with the four IDX files")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")

@@ -12,7 +12,7 @@ from tests.support.processes import PATIENCE, ROOT
 _context = multiprocessing.get_context("forkserver")
 # Those that are not installed are passed over.
 _context.set_forkserver_preload(
-    ["torch._dynamo", "transformers.models.bert.modeling_bert", "transformers.pipelines", __name__]
+    ["torch._dynamo", "transformers.models.bert.modeling_bert", "peft", __name__]
 )
 
 

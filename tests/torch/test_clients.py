@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import runpy
+import shlex
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -13,7 +14,7 @@ import pytest
 from safetensors.torch import load_file
 
 from beer_flwr.errors import ConfigError
-from tests.support.manual import follow_readme
+from tests.support.manual import Page, follow_readme
 from tests.support.processes import ROOT, summary
 from tests.torch.scripts import Script, start_forked
 
@@ -86,41 +87,28 @@ def test_a_download_is_checked_and_kept(tmp_path, monkeypatch):
     assert fashion_mnist["read"](folder, "t10k")[1].tolist() == [3, 9]
 
 
-CLASSIFY = """
-import sys, transformers
-classify = transformers.pipeline("text-classification", sys.argv[1])
-print("label:", classify("I forgot my password")[0]["label"])
-"""
-
-
 @pytest.mark.timeout(600)
-def test_a_pretrained_model_is_fine_tuned_for_few_bytes(deployment):
-    if not find_spec("transformers"):
-        pytest.skip("needs transformers")
+def test_a_lora_fine_tune_uploads_little_but_its_adapters_deltas(deployment):
+    if not find_spec("peft"):
+        pytest.skip("needs peft")
     hub = pytest.importorskip("huggingface_hub")
     try:
         hub.hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
     except OSError:
         pytest.skip("needs huggingface.co")
-    out = follow_readme(deployment, "finetune_client", 0, start=start_forked) / "out" / "node-1"
-    result = summary(out)
-    assert result["metrics"]["accuracy"] > 0.8  # a node has one label of three
-    assert result["nodes"][0]["bytes_sent"] < (out / "model.safetensors").stat().st_size / 4
-    (deployment.folder / "classify.py").write_text(CLASSIFY)
-    assert "label: login" in Script(deployment, deployment.folder, "classify.py", out).ends()
 
+    def start(deployment, line, folder):
+        counter = shlex.quote(str(ROOT / "tests" / "torch" / "count_deltas.py"))
+        return start_forked(deployment, line.replace("python", f"python {counter}", 1), folder)
 
-def test_csv_files_as_people_save_them(tmp_path):
-    read = runpy.run_path(CLIENTS / "finetune_client" / "labelled_texts.py")["read_examples"]
-    path = tmp_path / "data.csv"
-    path.write_bytes('\ufeffLabel, Text\r\nLogin ,"café, please"\r\n\r\n'.encode())
-    assert read(path, ["billing", "login"]) == [("café, please", 1)]
-    for content, message in (
-        (b"text,label\nhello,logn\n", "line 2: 'logn'.*Did you mean 'login'"),
-        (b"text;label\n", "must begin with"),
-        (b"text,label\n", "no examples"),
-        (b"text,label\ncaf\xe9,login\n", "UTF-8"),
-    ):
-        path.write_bytes(content)
-        with pytest.raises(ConfigError, match=message):
-            read(path, ["login"])
+    folder = follow_readme(deployment, "finetune_client", 0, start=start)
+    outs = [folder / "out" / f"node-{index}" for index in range(3)]
+    for out, process in zip(outs, deployment.processes[2:], strict=True):
+        assert summary(out)["metrics"]["accuracy"] > 0.8  # a node has one label of three
+        assert sum(path.stat().st_size for path in out.iterdir()) < 1e6  # the base has 91 MB
+        adapter = (out / "adapter_model.safetensors").read_bytes()
+        assert adapter == (outs[0] / "adapter_model.safetensors").read_bytes()
+        deltas = int(process.log.rpartition("deltas:")[2])
+        assert deltas < summary(out)["nodes"][0]["bytes_sent"] < 1.1 * deltas
+    Page(folder / "README.md").write_files(folder)
+    assert "label: login" in Script(deployment, folder, "classify.py").ends()

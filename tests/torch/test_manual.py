@@ -3,15 +3,18 @@
 import runpy
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.utils.data import DataLoader
 
 from beer_flwr.torch import join
 from tests.support.manual import Page, follow, use_free_port
 from tests.support.processes import summary
-from tests.torch.scripts import start_forked
+from tests.torch.scripts import Script, start_forked
 
 MANUAL = Page("docs/pytorch.md")
 
@@ -25,6 +28,11 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.syspath_prepend(folder)
     return folder
+
+
+def run_sample(name, fleet, **given):
+    bundle = fleet.deployment.node_bundle(0)
+    return runpy.run_path(name, given | {"torch": torch, "join": join, "bundle": bundle})
 
 
 def accuracy(model):
@@ -44,12 +52,39 @@ def test_the_mixed_precision_loop(fleet, folder):
     mine = runpy.run_path("mine.py")
     model, loader = mine["make_model"](), list(mine["make_loader"](0, 1))
     fleet.start(1, 100)
-    given = {"torch": torch, "join": join, "model": model, "loader": loader, "device": "cpu"}
-    after = runpy.run_path(
-        "mixed_precision.py", given | {"bundle": fleet.deployment.node_bundle(0)}
-    )
+    after = run_sample("mixed_precision.py", fleet, model=model, loader=loader, device="cpu")
     assert after["count"] >= 400 and after["optimizer"].state[model[0].bias]["step"] == 100
     assert accuracy(model) > 0.8
+
+
+def test_the_private_loop(fleet, folder):
+    mine = runpy.run_path("mine.py")
+    model, loader = mine["make_model"](), DataLoader(mine["make_loader"](0, 1).dataset, 32)
+    fleet.start(1, 40)
+    given = {"model": model, "loader": loader, "opacus": pytest.importorskip("opacus")}
+    after = run_sample("private.py", fleet, **given)
+    assert 1 < after["optimizer"].metrics["epsilon"] < 5
+    assert accuracy(model) > 0.9
+
+
+@pytest.mark.parametrize("framework", ["transformers", "lightning"])
+def test_the_frameworks_train_one_model_and_restart(fleet, folder, framework):
+    if not find_spec(framework):
+        pytest.skip(f"needs {framework}")
+
+    def start(index, *stop):
+        bundle, script = fleet.deployment.node_bundle(index), Path(__file__).with_name("recipes.py")
+        return Script(fleet.deployment, folder, script, framework, bundle, *stop)
+
+    fleet.start(2, 30, {"fleet.min-nodes": 2})
+    first = start(0)
+    assert "InterruptedError" in start(1, 10).ends(1)
+    assert "no longer changes" not in start(1).ends() + first.ends()
+    models = [load_file(f"node-{index}.safetensors") for index in range(2)]
+    torch.testing.assert_close(*models, rtol=0, atol=0)
+    model = runpy.run_path("mine.py")["make_model"]()
+    model.load_state_dict(models[0])
+    assert accuracy(model) > 0.9  # a node has one class of two
 
 
 def test_the_engines_agree_on_the_task(deployment, folder):

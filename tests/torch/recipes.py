@@ -1,0 +1,45 @@
+"""Runs the manual's sample for Trainer or Lightning as one node: FRAMEWORK BUNDLE [BATCHES]."""
+
+import runpy
+import sys
+
+import torch
+from mine import make_loader, make_model
+from safetensors.torch import save_file
+from torch import nn
+
+from beer_flwr.torch import join, node_info
+
+framework, bundle, *batches = sys.argv[1:]
+node, network, seen = node_info(bundle), make_model(), []
+dataset = make_loader(node.index).dataset
+
+
+def loss(points, labels):
+    seen.append(1)
+    if batches and len(seen) > int(batches[0]):
+        raise InterruptedError
+    return nn.functional.cross_entropy(network(points), labels)
+
+
+if framework == "lightning":
+    from lightning import LightningModule
+
+    class Model(LightningModule):
+        def training_step(self, batch):
+            return loss(*batch)
+
+    sample, given = "with_lightning.py", {"loader": torch.utils.data.DataLoader(dataset, 32)}
+else:
+
+    class Model(nn.Module):
+        def forward(self, points, labels):
+            return {"loss": loss(points, labels)}
+
+    rows = [{"points": points, "labels": label} for points, label in dataset]
+    sample, given = "with_trainer.py", {"dataset": rows}
+
+model = Model()
+model.network = network
+runpy.run_path(sample, given | {"torch": torch, "join": join, "bundle": bundle, "model": model})
+save_file(network.state_dict(), f"{node.name}.safetensors")
