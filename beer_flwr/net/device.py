@@ -74,6 +74,7 @@ class _Device(TaskNode):
         self._results.started()
 
     def stepped(self, progress: Progress, model: Model) -> None:
+        super().stepped(progress, model)
         self._results.stepped(progress)
 
     def finished(self, model: Model) -> None:

@@ -1,5 +1,6 @@
 """Training a bundle's task on a client. `beer client` and `beer simulate` both run this."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.factories import make_task
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import apply_override, validate
-from beer_flwr.net.client import Client, Hooks
+from beer_flwr.net.client import Client, Hooks, Progress
 from beer_flwr.protocol.exchange import Round
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.objective import LocalSteps, Objective
@@ -48,6 +49,9 @@ class TaskNode(Hooks):
         if self.objective.optimizer:
             self.objective.optimizer.restore(private_state)
 
+    def stepped(self, progress: Progress, model: Model) -> None:
+        self.objective.end_round(self.client.recipe, progress.round, model)
+
     def started(self) -> None:
         """Before the first gradient."""
 
@@ -62,13 +66,14 @@ class TaskNode(Hooks):
         client = self.client
         try:
             round_ = client.next_round()
+            self.objective.prepare(client.recipe)
             own = bool(self.objective.optimizer)
             if round_ and (own or not getattr(self.objective.task, "beside_optimizers", False)):
                 round_.recipe.require_same_descent(client.name, own)
             self.started()
             while round_:
                 loss, gradient = self.gradient(round_)
-                client.submit(gradient, loss, self.objective.examples)
+                client.submit(gradient, None if math.isnan(loss) else loss, self.objective.examples)
                 del gradient, round_  # the step frees their memory
                 round_ = client.next_round()
         except DivergedError as error:

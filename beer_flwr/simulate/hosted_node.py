@@ -51,6 +51,9 @@ class _Life(TaskNode):
         self._host.started()
 
     def stepped(self, progress: Progress, model: Model) -> None:
+        if hasattr(self.objective.task, "end_round"):
+            with self.generators:
+                super().stepped(progress, model)
         self._host.stepped(progress, model)
 
 

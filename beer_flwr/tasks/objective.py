@@ -128,13 +128,22 @@ class Objective:
             raise self._fault(f"num_examples must be a count from 0, not {examples}.")
         return examples
 
+    def prepare(self, recipe: Recipe) -> None:
+        self._tell("prepare", recipe)
+
     def begin_round(self, number: int) -> None:
-        if hasattr(self.task, "begin_round"):
-            with users_code(self.name):
-                self.task.begin_round(number)
+        self._tell("begin_round", number)
+
+    def end_round(self, recipe: Recipe, number: int, model: Model) -> None:
+        """To the task, closing is a part of the last round."""
+        if hasattr(self.task, "end_round") and not (number == recipe.rounds and recipe.closes):
+            self._tell("end_round", min(number, recipe.rounds), self.parameters(model.copy()))
 
     def gradient(self, model: Model, steps: LocalSteps) -> tuple[float, Vector]:
-        """The task may update `model.buffers`. `model.x` stays as it is."""
+        """The task may update `model.buffers`. `model.x` stays as it is.
+
+        The loss is NaN if the task rests.
+        """
         return steps.take(self._one_gradient, model, self.descend if self.optimizer else None)
 
     def descend(self, x: Vector, v: Vector, factor: float) -> None:
@@ -176,9 +185,16 @@ class Objective:
         with users_code(self.name):
             return self._arrays("export()", self.task.export(self.parameters(model)))
 
+    def _tell(self, hook: str, *arguments: object) -> None:
+        if hasattr(self.task, hook):
+            with users_code(self.name):
+                getattr(self.task, hook)(*arguments)
+
     def _one_gradient(self, model: Model) -> tuple[float, Vector]:
         with users_code(self.name), np.errstate(over="ignore", invalid="ignore"):
             result: Any = self.task.gradient(self.parameters(model))
+        if result is None and self.examples == 0:
+            return math.nan, np.zeros_like(model.x)
         try:
             loss, gradients = result
             loss = float(loss)

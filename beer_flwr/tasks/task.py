@@ -28,6 +28,8 @@ class Task(Protocol):
     - `num_examples`: the size of this node's data, for `weighting = "examples"`. Read each round.
     - `roles`: names mapped to "embedding", "buffer" (changed in place by `gradient`) or "frozen".
     - `begin_round(number)`: told the fleet's round, which counts from 1, before its gradients.
+    - `end_round(number, parameters)`: told the node's model after each round, or after closing.
+    - `prepare(recipe)`: told the run's settings before its first round. It may raise a ConfigError.
     - `export(parameters) -> dict[str, np.ndarray]`: what to save, if more than the parameters.
     - `stack(tasks) -> Stack | None`: given every node's task in order, their gradients in one call.
       The vector engine asks the first node's task. After None it asks node by node.
@@ -40,8 +42,11 @@ class Task(Protocol):
     def initial_parameters(self) -> dict[str, Array]:
         """The model to start from. Integer arrays stay on the node."""
 
-    def gradient(self, parameters: dict[str, Array]) -> tuple[float, dict[str, Array]]:
-        """The loss on the next batch, and its gradient for each trained parameter."""
+    def gradient(self, parameters: dict[str, Array]) -> tuple[float, dict[str, Array]] | None:
+        """The loss on the next batch, and its gradient for each trained parameter.
+
+        A task whose `num_examples` is 0 may return None, and so rests in this round.
+        """
 
 
 class OwnOptimizer(Protocol):

@@ -15,6 +15,7 @@ Local steps each add `(G - g) / steps` to their gradient, which `grad` leaves ou
 `G` this is plain error feedback, which stalls short of the optimum where the members disagree.
 `G` is the mean of the `g` only for fixed shares, so all restart from zero when those change.
 
+A member that rests in a round has no examples and no gradient. It sends zeros, and keeps `e`.
 An optimizer of the user's takes `G + Q` in place of the fifth line, and the factor itself.
 """
 
@@ -99,6 +100,7 @@ class Member:
         self.e = np.zeros(common.G.shape, np.float32)
         self.hints: dict[str, Array] = {}
         self.published: Delta | None = None  # until its round is settled
+        self.resting = False  # in that round
         self._seed = seed
 
     def start(self) -> Model:
@@ -121,6 +123,9 @@ class Member:
     @np.errstate(over="ignore", invalid="ignore")
     def publish(self, gradient: Vector, buffers: Vector, weight: float) -> Delta:
         """It takes over `gradient`."""
+        self.resting = not weight and not gradient.any()
+        if self.resting:
+            return self._send(gradient, buffers, weight)
         common, new = self.common, self.average(gradient)
         new -= self.g
         if (factor := common.factor(common.round + 1)) != 1:
@@ -137,8 +142,9 @@ class Member:
         assert self.published
         common, q = self.common, np.zeros_like(self.e)
         common.codec.add_all(q, [self.published.q], [1.0])
-        self.e -= q
-        if not self.published.weight:
+        if self.published.weight:
+            self.e -= q
+        elif not self.resting:
             self.e.fill(0)  # it is about examples that the member no longer has
         if common.shares:
             _add(self.g, q, common.recipe.beta)
@@ -153,7 +159,7 @@ class Member:
         Its gradient is in `e` but for the part that `g` stood for, so none is computed twice.
         """
         unsettled, common = self.published, self.common
-        if unsettled:
+        if unsettled and not self.resting:
             _add(self.e, self.g, common.factor(unsettled.round))
         self.g.fill(0)
         return unsettled and self._send(self.e, unsettled.buffers, float(unsettled.weight))

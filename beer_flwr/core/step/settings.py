@@ -228,7 +228,7 @@ def resolve(
     algorithm, app = training.algorithm, preferences.app
     variant = ALGORITHMS[algorithm]
     long_rounds = app or training.local_steps > 1
-    own_optimizer = preferences.own_optimizer and not long_rounds
+    own_optimizer = preferences.own_optimizer and (app or not long_rounds)
 
     compressor = training.compressor or (LOWRANK if algorithm == MESH else "sign")
     if not variant.compressed:
@@ -312,6 +312,9 @@ def _on_the_mesh(recipe: Recipe, layout: Layout, long_rounds: bool) -> Recipe:
     In long rounds, a member prevents that by training from where its backlog will take the model.
     With one step a round it trains on the shared model, and so lets the backlog out gradually.
     """
+    if long_rounds and recipe.own_optimizer:
+        # An app's strategy samples the nodes or rescales the step, so `G` and `e` foretell nothing.
+        return replace(recipe, kappa=1.0)
     kept = make_codec(recipe.compressor, layout).alpha
     return replace(
         recipe,

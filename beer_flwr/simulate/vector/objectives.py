@@ -39,7 +39,7 @@ class Objectives:
         self.first = self._make(0)
         self.shared_evaluation = self.first.offers("shared_evaluation", "evaluate")
         self._all = [self.first]
-        self._counting: list[int] = []
+        self._hooked: dict[str, list[int]] = {}  # the nodes whose task has each hook
         self._stacked: StackedObjective | None = None
         self.weights: Array = np.ones(len(fleet.names))  # what each node counts for now
         self._losses: list[float] = []
@@ -55,7 +55,6 @@ class Objectives:
             objective.layout, objective.initial = self.first.layout, self.first.initial
             self._all.append(objective)
         check_memory(len(self._all))
-        self._counting = [i for i, o in enumerate(self._all) if hasattr(o.task, "begin_round")]
         with self._common:
             self._stacked = StackedObjective.of(self._all)
 
@@ -79,10 +78,20 @@ class Objectives:
             self.weights = np.array(counts, np.float32).astype(np.float64)
         return self.weights
 
+    def prepare(self, recipe: Recipe) -> None:
+        for index in self._having("prepare"):
+            with self._generators_of(index):
+                self._all[index].prepare(recipe)
+
     def begin_round(self, number: int) -> None:
-        for index in self._counting:
+        for index in self._having("begin_round"):
             with self._generators_of(index):
                 self._all[index].begin_round(number)
+
+    def end_round(self, recipe: Recipe, number: int, models: Model) -> None:
+        for index in self._having("end_round"):
+            with self._generators_of(index):
+                self._all[index].end_round(recipe, number, row(models, index))
 
     def gradients(self, models: Model, steps: LocalSteps) -> Vector:
         if self._stacked:
@@ -91,13 +100,14 @@ class Objectives:
         else:
             losses, gradients = self._one_by_one(models, steps)
         self._apart = bool(self._generators)
-        self._losses.append(float(losses.mean()))
+        if (known := losses[~np.isnan(losses)]).size:  # a node that rests has none
+            self._losses.append(float(known.mean()))
         return gradients
 
-    def take_loss(self) -> float:
+    def take_loss(self) -> float | None:
         """The mean loss of the gradients since the last call."""
         losses, self._losses = self._losses, []
-        return fmean(losses)
+        return fmean(losses) if losses else None
 
     def evaluate(self, index: int, model: Model) -> Metrics:
         objective = self._all[index]
@@ -134,6 +144,11 @@ class Objectives:
         if unused and module in sys.modules:  # `own_import` drops one that the nodes cannot share
             self._plain, self._generators = True, {}
         return objective
+
+    def _having(self, hook: str) -> list[int]:
+        if hook not in self._hooked:
+            self._hooked[hook] = [i for i, o in enumerate(self._all) if hasattr(o.task, hook)]
+        return self._hooked[hook]
 
     @contextmanager
     def _generators_of(self, index: int) -> Iterator[None]:

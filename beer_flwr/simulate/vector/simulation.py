@@ -34,6 +34,7 @@ class Simulation:
 
         self.objectives.make_the_rest(Budget(resolved(), layout, topology).check)
         self.recipe = recipe = resolved()  # now that every node has had its say
+        self.objectives.prepare(recipe)
         require_examples(self.objectives.weigh(recipe))
 
         assert training.algorithm
@@ -50,17 +51,18 @@ class Simulation:
 
     def step(self) -> float | None:
         """Takes the next round. Returns the nodes' mean loss, which the closing round lacks."""
-        algorithm = self.algorithm
+        algorithm, number = self.algorithm, self.algorithm.round + 1
         try:
             with np.errstate(over="ignore", invalid="ignore"):
                 if algorithm.round == self.recipe.rounds:
                     algorithm.close()
-                    return None
-                self.objectives.begin_round(algorithm.round + 1)
-                algorithm.train()
-                return self.objectives.take_loss()
+                else:
+                    self.objectives.begin_round(number)
+                    algorithm.train()
         except DivergedError as error:
             raise self._explained(error) from None
+        self.objectives.end_round(self.recipe, number, self.models)
+        return self.objectives.take_loss()
 
     def mean_model(self) -> Model:
         models, weights = self.models, self.objectives.weights

@@ -48,8 +48,9 @@ class Traffic:
         self, round_: int, weights: Array, uploads: Sequence[int], download: int
     ) -> None:
         frames = cache(partial(self._frames, round_, False))
-        self.sent += np.array(list(map(frames, (weights != 1).tolist(), uploads, repeat(0))))
-        self.received += frames(False, download, 0)
+        sizes = np.array(list(map(frames, (weights != 1).tolist(), uploads, repeat(0))))
+        self.sent += sizes * (weights > 0)  # a server leaves a node that rests alone
+        self.received += frames(False, download, 0) * (weights > 0)
 
     def count_offers(self, round_: int) -> None:
         """With which the members of a mesh begin and end."""
