@@ -18,7 +18,10 @@ def compare(
     fleet_file: FleetPath = None,
     algorithms: Annotated[
         str | None,
-        typer.Option(metavar="A,B,...", help="Or 'all'. Default: the fleet file's algorithm."),
+        typer.Option(
+            metavar="A,B,...",
+            help="Or 'all'. Default: the fleet file's algorithm, and a Flower app's own strategy.",
+        ),
     ] = None,
     overrides: Annotated[
         list[str] | None,
@@ -63,6 +66,8 @@ def compare(
         follows = "algorithm" in fleet.automatic and for_all(options) == options
         algorithms = "auto" if follows else fleet.training.algorithm
         assert algorithms
+        if fleet.task.kind == "flower":
+            algorithms = f"fedavg,{algorithms}"
     study = Study(
         fleet_file,
         algorithms,

@@ -48,8 +48,9 @@ def simulate(
     """Train a whole fleet on this machine."""
     from beer_flwr.cli.display import LiveProgress, reporting, show_fleet, show_result
     from beer_flwr.core.step.settings import BASELINES
-    from beer_flwr.fleet.config import load_fleet
-    from beer_flwr.report.run_folder import RunFolder
+    from beer_flwr.fleet.config import Fleet, load_fleet
+    from beer_flwr.report.run_folder import RunFolder, Summary
+    from beer_flwr.simulate.flower_app import with_its_server_app
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     fleet = load_fleet(fleet_file, overrides or [])
@@ -65,8 +66,11 @@ def simulate(
         faults = parse_faults(fleet, restart or [], stop or [])
         run = partial(run_with_relays, faults=faults, processes=processes)
 
+    def show_and_run(fleet: Fleet) -> Summary:
+        show_fleet(fleet)
+        return run(fleet, folder, progress)
+
     folder = RunFolder.create(out)
-    show_fleet(fleet)
     with reporting(folder), LiveProgress(fleet.automatic) as progress:
-        summary = run(fleet, folder, progress)
+        summary = with_its_server_app(fleet, folder, progress, show_and_run)
     show_result(summary, folder)

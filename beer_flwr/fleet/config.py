@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -110,14 +110,24 @@ def build_fleet(document: dict[str, Any], folder: Path) -> Fleet:
     return Fleet.of(file, task)
 
 
+def rounds_key(run_config: Iterable[str]) -> str | None:
+    """Of a Flower app's dotted keys, the one for its rounds, by the names that templates use."""
+    keys = [key for key in run_config if re.search(r"(^|\.)num-(server-)?rounds$", normal_key(key))]
+    return min(keys, key=lambda key: ("server" not in key, len(key)), default=None)
+
+
 def _apps_rounds(file: FleetFile, task: TaskSource) -> int | None:
-    """By the name that Flower's templates give the setting."""
     app = _read(task.folder / "pyproject.toml").get("tool", {}).get("flwr", {}).get("app", {})
-    for config in (file.task.options.get("run-config"), app.get("config")):
-        rounds = config.get("num-server-rounds") if isinstance(config, dict) else None
-        if type(rounds) is int and 0 < rounds <= MAX_ROUNDS:
-            return rounds
-    return None
+    config = _dotted(app.get("config")) | _dotted(file.task.options.get("run-config"))
+    rounds = config.get(rounds_key(config) or "")
+    return rounds if type(rounds) is int and 0 < rounds <= MAX_ROUNDS else None
+
+
+def _dotted(table: object) -> dict[str, object]:
+    flat: dict[str, object] = {}
+    for key, value in table.items() if isinstance(table, dict) else ():
+        flat |= {f"{key}.{inner}": each for inner, each in _dotted(value).items()} or {key: value}
+    return flat
 
 
 def apply_override(document: dict[str, Any], override: str) -> None:

@@ -2,24 +2,17 @@
 
 import copy
 import math
-import time
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import Any, cast
 
-from flwr.app import (
-    DEFAULT_TTL,
-    ConfigRecord,
-    Context,
-    Message,
-    Metadata,
-    MetricRecord,
-    RecordDict,
-)
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common import Code
-from flwr.common.constant import SUPERLINK_NODE_ID
 
-from beer_flwr.errors import TaskError
-from beer_flwr.flower.arrays import Arrays, from_record, to_record
+from beer_flwr.errors import ConfigError, TaskError
+from beer_flwr.flower import internals
+from beer_flwr.flower.arrays import Arrays, are_close, by_shape, from_record, to_record
 
 NUM_EXAMPLES = "num-examples"
 
@@ -42,23 +35,46 @@ class Request:
     def config(self) -> ConfigRecord:
         return next(iter(self.records.config_records.values()), ConfigRecord())
 
+    def with_model(self, model: ArrayRecord, records: RecordDict) -> RecordDict:
+        return RecordDict({self.arrays_key: model, **records})
+
+
+@dataclass(frozen=True)
+class Trained:
+    """`arrays` has all of the model. Those that the app `kept` to itself are as they were."""
+
+    arrays: Arrays
+    records: RecordDict
+    examples: float
+    kept: list[str]
+
 
 def without(content: RecordDict, *keys: str) -> RecordDict:
     return RecordDict({key: record for key, record in content.items() if key not in keys})
 
 
-def metrics_of(records: RecordDict) -> dict[str, float]:
-    return {
-        key: value
-        for record in records.metric_records.values()
-        for key, value in record.items()
-        if not isinstance(value, list)
-    }
+def model_in(message: Message) -> ArrayRecord:
+    return next(iter(message.content.array_records.values()), ArrayRecord())
+
+
+def require_the_model(messages: Iterable[Message], model: ArrayRecord) -> None:
+    """A strategy's messages lose their model on the way, since each node has it already."""
+    for record in {id(record): record for record in map(model_in, messages)}.values():
+        if record is not model and not are_close(record, model):
+            raise ConfigError(
+                "the app's strategy sends the nodes other arrays than the fleet's model, which is "
+                "the weighted mean of theirs. In BEER no server can change the model."
+            )
+
+
+def metrics_of(records: RecordDict, *left_out: str) -> dict[str, Any]:
+    merged = {k: v for record in records.metric_records.values() for k, v in record.items()}
+    return {key: value for key, value in merged.items() if key not in left_out}
 
 
 def examples_of(records: RecordDict, key: str) -> float:
     examples = metrics_of(records).get(key)
-    if examples is None or not 0 <= examples < math.inf:
+    if not isinstance(examples, int | float) or not 0 <= examples < math.inf:
         raise TaskError(
             f"the app's reply must have a count under {key!r} in its MetricRecord, as for FedAvg."
         )
@@ -70,36 +86,33 @@ class App:
 
     def __init__(self, app: ClientApp, context: Context) -> None:
         self.context = context
-        self.client_app = app
-        self.is_legacy = app._call is not None  # made from a `client_fn`
+        self._client_app = app
+        self.is_legacy = internals.has_client_fn(app)
 
-    def handles(self, message_type: str) -> bool:
-        name = message_type if "." in message_type else f"{message_type}.default"
-        return self.is_legacy or name in self.client_app._registered_funcs
-
-    def train(self, request: Request, arrays: Arrays) -> tuple[Arrays, RecordDict]:
-        """The arrays that the app returns, and the rest of its reply."""
-        reply = self._ask(request, arrays, "fit")
+    def train(self, request: Request, model: Arrays, kept: Collection[str] = ()) -> Trained:
+        """As under FedAvg, the app is not given the arrays that it has `kept` out of a reply."""
+        given = {name: array for name, array in model.items() if name not in kept}
+        reply = self._ask(request, given, "fit")
         if self.is_legacy:
             records = _modern_metrics(reply, "fitres", request.weighted_by)
             if records is None:
                 raise TaskError("the app's client has no fit() method.")
-            # These arrays come by position, whatever their names were.
             values = reply.array_records["fitres.parameters"].values()
-            returned = [array.numpy() for array in values if array.data]
-            if len(returned) != len(arrays):
-                raise TaskError(
-                    f"fit() was given {len(arrays)} arrays but returned {len(returned)}."
-                )
-            return dict(zip(arrays, returned, strict=True)), records
-        if len(reply.array_records) != 1:
+            returned = by_shape([array.numpy() for array in values if array.data], given)
+        elif len(reply.array_records) == 1:
+            ((key, record),) = reply.array_records.items()
+            returned, records = from_record(record), without(reply, key)
+        else:
             raise TaskError("the app's reply must have exactly one ArrayRecord, as for FedAvg.")
-        ((key, record),) = reply.array_records.items()
-        return from_record(record), without(reply, key)
+        if not (examples := examples_of(records, request.weighted_by)):
+            return Trained(model, records, 0, [*kept])  # whatever it returned counts for nothing
+        if not returned:
+            raise TaskError("the app's reply has no arrays.")
+        return Trained(model | returned, records, examples, [n for n in model if n not in returned])
 
     def evaluate(self, request: Request, arrays: Arrays) -> RecordDict | None:
         """None if the app does not evaluate."""
-        if not self.handles(request.message_type):
+        if not (self.is_legacy or internals.has_handler(self._client_app, request.message_type)):
             return None
         reply = self._ask(request, arrays, "evaluate")
         if self.is_legacy:
@@ -126,19 +139,9 @@ class App:
         return self._call(request.message_type, content, request.config.get("server-round", ""))
 
     def _call(self, message_type: str, content: RecordDict, group: object = "") -> RecordDict:
-        # The one constructor of Message that works outside Flower's runtimes.
-        metadata = Metadata(
-            run_id=self.context.run_id,
-            message_id="",
-            src_node_id=SUPERLINK_NODE_ID,
-            dst_node_id=self.context.node_id,
-            reply_to_message_id="",
-            group_id=str(group),
-            created_at=time.time(),
-            ttl=DEFAULT_TTL,
-            message_type=message_type,
-        )
-        reply = self.client_app(Message(content=content, metadata=metadata), self.context)  # type: ignore[call-overload]
+        node, run = self.context.node_id, self.context.run_id
+        message = internals.message_to(node, run, message_type, content, str(group))
+        reply = self._client_app(message, self.context)
         if not isinstance(reply, Message):
             raise TaskError(f"the app's {message_type} handler must return a Message.")
         if reply.has_error():
@@ -154,7 +157,11 @@ def _modern_metrics(reply: RecordDict, prefix: str, weighted_by: str) -> RecordD
             return None
         raise RuntimeError(f"the app replied with an error: {status['message']!s}")
     own = reply.config_records[f"{prefix}.metrics"]
-    metrics = {key: float(value) for key, value in own.items() if isinstance(value, int | float)}
+    metrics = {key: value for key, value in own.items() if type(value) in (int, float)}
+    others = {key: value for key, value in own.items() if key not in metrics}
     metrics |= metrics_of(reply)
     metrics[weighted_by] = metrics.pop("num_examples")
-    return RecordDict({"metrics": MetricRecord({**metrics})})
+    records = RecordDict({"metrics": MetricRecord(cast(Any, metrics))})
+    if others:
+        records["others"] = ConfigRecord(others)
+    return records

@@ -26,6 +26,41 @@ def to_record(arrays: Mapping[str, Array]) -> flower.ArrayRecord:
     return flower.ArrayRecord({name: flower.Array(np.asarray(a)) for name, a in arrays.items()})
 
 
+def are_close(first: flower.ArrayRecord, second: flower.ArrayRecord) -> bool:
+    """To within the rounding of a mean. Arrays under other names are compared by position."""
+    others = [second[name] for name in first] if {*first} == {*second} else [*second.values()]
+    if len(first) != len(others):
+        return False
+    pairs = zip(first.values(), others, strict=True)
+    return all(a.data == b.data or _is_close(a.numpy(), b.numpy()) for a, b in pairs)
+
+
+def _is_close(first: Array, second: Array) -> bool:
+    if second.dtype.kind != "f" or not is_finite(second):
+        return True  # neither integers nor masks are averaged
+    rounding = np.finfo(np.result_type(second.dtype, np.float16)).eps.item()
+    bound = max(rounding, 1e-7) ** 0.5 * np.abs(second).max(initial=0)
+    return first.shape == second.shape and bool((np.abs(first - second) <= bound).all())
+
+
+def by_shape(returned: Sequence[Array], given: Arrays) -> Arrays:
+    """Names for a plain list. If it is shorter, each takes the next given array of its shape."""
+    if len(returned) == len(given):
+        return dict(zip(given, returned, strict=True))
+    names, found = iter(given), {}
+    for array in returned:
+        fits = (
+            n for n in names if given[n].shape == array.shape or given[n].size == array.size == 1
+        )
+        if (name := next(fits, None)) is None:
+            raise TaskError(
+                f"fit() was given {len(given)} arrays, and returned {len(returned)} that are not "
+                "some of those in their order."
+            )
+        found[name] = array
+    return found
+
+
 @dataclass(frozen=True)
 class Entry:
     name: str
@@ -50,8 +85,10 @@ class Schema:
         roles |= dict.fromkeys(_matching("frozen", frozen, arrays), Role.FROZEN)
         entries = []
         for name, array in arrays.items():
-            if array.dtype.kind not in "fiub" or not is_finite(array):
-                raise ConfigError(f"the initial array {name!r} must hold finite real numbers.")
+            if array.dtype.kind not in "fiub" or np.isnan(array).any():
+                raise ConfigError(f"the initial array {name!r} must hold real numbers.")
+            if not is_finite(array):
+                roles[name] = Role.FROZEN  # a mask
             role = roles.get(name, Role.TRAINED) if array.dtype.kind == "f" else None
             entries.append(Entry(name, array.shape, array.dtype.name, role))
         schema = cls(tuple(entries))
@@ -91,10 +128,10 @@ class Schema:
         return {name: np.subtract(given[name], returned[name], dtype=wide[name]) for name in wide}
 
     def _check(self, given: Arrays, returned: Arrays) -> None:
-        if odd := sorted(given.keys() ^ returned.keys()):
-            verb = "lacks" if odd[0] in given else "has the unknown"
+        if unknown := returned.keys() - given.keys():
             raise TaskError(
-                f"the app's reply {verb} array {odd[0]!r}. It must return the arrays it was given."
+                f"the app's reply has the unknown array {min(unknown)!r}. "
+                "It must return arrays under the names that it was given."
             )
         for entry in self.entries:
             array = returned[entry.name]
@@ -104,10 +141,13 @@ class Schema:
                     f"the app returned {entry.name!r} with shape {array.shape}, "
                     f"but was given shape {entry.shape}."
                 )
-            if not is_finite(array):
+            if entry.role is not Role.FROZEN and not is_finite(array):
                 raise DivergedError(f"the app returned {entry.name!r} with non-finite values")
             if entry.role is Role.FROZEN and not np.allclose(array, given[entry.name], 1e-6, 0):
-                raise TaskError(f"the app changed {entry.name!r}. Take it out of `frozen`.")
+                fix = "Take it out of `frozen`."
+                if not is_finite(given[entry.name]):
+                    fix = "An array with infinities cannot be trained. Use a large finite number."
+                raise TaskError(f"the app changed {entry.name!r}. {fix}")
 
 
 def _matching(setting: str, patterns: Sequence[str], arrays: Arrays) -> list[str]:

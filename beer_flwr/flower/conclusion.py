@@ -1,5 +1,7 @@
 """The verdict on a run inside Flower."""
 
+import math
+
 from flwr.serverapp.strategy import Result
 
 from beer_flwr.core.layout import Layout, Role
@@ -20,7 +22,7 @@ def conclude(hub: Hub, layout: Layout, traffic: Traffic, result: Result) -> Verd
     losses = (training_loss(numbers(each)) for each in result.train_metrics_clientapp.values())
     scores = [*(result.evaluate_metrics_serverapp or result.evaluate_metrics_clientapp).values()]
     learned = verdict.learning(
-        [loss for loss in losses if loss is not None],
+        [loss for loss in losses if loss is not None and math.isfinite(loss)],
         local_steps=verdict.APP_STEPS,
         first=numbers(scores[0]) if scores[1:] else None,
         last=numbers(scores[-1]) if scores else None,

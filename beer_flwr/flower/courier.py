@@ -8,11 +8,10 @@ from typing import Literal
 
 from flwr.app import Message, RecordDict
 from flwr.common import log
-from flwr.common.serde import recorddict_to_proto
 from flwr.serverapp import Grid
 
 from beer_flwr.errors import PayloadError
-from beer_flwr.flower import messages
+from beer_flwr.flower import internals, messages
 from beer_flwr.flower.messages import Answer, Body
 
 Phase = Literal["joining", "training", "evaluation", "closing"]
@@ -92,7 +91,7 @@ class Courier:
 
 
 def _size(message: Message) -> int:
-    return recorddict_to_proto(message.content).ByteSize() if message.has_content() else 0
+    return internals.encoded_size(message.content) if message.has_content() else 0
 
 
 def _outcome(reply: Message) -> Reply | Failure:

@@ -15,7 +15,9 @@ from beer_flwr.core.step.stages import sgd
 from beer_flwr.core.step.state import Compressors, Delta, PublicCopy
 from beer_flwr.errors import PayloadError
 from beer_flwr.flower import messages
+from beer_flwr.flower.arrays import Arrays
 from beer_flwr.flower.courier import Reply
+from beer_flwr.flower.server_step import ServerOptimizer, ServerStep
 from beer_flwr.report.averages import mean_model
 from beer_flwr.wire.parcels import Parcel, decode_delta, decode_mean, encode_snapshot, follow_delta
 
@@ -54,6 +56,10 @@ class Exchange(ABC):
 
     def snapshots(self, listener: Member, peers: Sequence[Member]) -> dict[str, Array]:
         """What opens its new links."""
+        return {}
+
+    def for_joiners(self) -> Arrays:
+        """What a node that joins after round 1 needs besides the model."""
         return {}
 
 
@@ -108,9 +114,13 @@ class OnGraph(Exchange):
 class OnMesh(Exchange):
     """`model` is the one that every member holds."""
 
-    def __init__(self, layout: Layout, model: Model) -> None:
+    def __init__(self, layout: Layout, model: Model, step: ServerStep | None) -> None:
         super().__init__(layout, model)
         self._deltas: dict[str, Delta] = {}
+        self._optimizer = step and ServerOptimizer(step, layout.size())
+
+    def for_joiners(self) -> Arrays:
+        return {messages.OPTIMIZER: self._optimizer.shared_state()} if self._optimizer else {}
 
     def admit(self, member: Member, recipe: Recipe, round_: int, weight: float) -> None:
         self._common = Common(recipe, self._layout, self.model, round_)  # all restart with it
@@ -122,7 +132,8 @@ class OnMesh(Exchange):
 
     def complete(self, members: Sequence[Member]) -> None:
         deltas = [self._deltas[member.name] for member in members]
-        self._common.apply(deltas, sgd(self._common.recipe.lr))
+        optimizer = self._optimizer
+        self._common.apply(deltas, optimizer.descend if optimizer else sgd(self._common.recipe.lr))
         self._deltas = {}
 
     def senders(self, listener: Member, members: Sequence[Member]) -> list[Member]:

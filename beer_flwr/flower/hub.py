@@ -25,22 +25,23 @@ from beer_flwr.core.step.settings import (
 )
 from beer_flwr.errors import BeerError, ConfigError, DivergedError, PayloadError, TaskError
 from beer_flwr.flower import messages
+from beer_flwr.flower.aggregation import require_fitting
 from beer_flwr.flower.app import Request, examples_of
 from beer_flwr.flower.arrays import Arrays, Schema, from_record, to_record
 from beer_flwr.flower.courier import Courier, Failure, Phase, Reply
 from beer_flwr.flower.exchange import Exchange, Member, OnGraph, OnMesh
 from beer_flwr.flower.messages import Answer, Collect, Evaluate, Hello, Join, Keys, Stamp, Step
 from beer_flwr.flower.seating import Seating
+from beer_flwr.flower.server_step import ServerStep
 from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.text import assignments
 from beer_flwr.wire.parcels import Sizes
 
-Requests = Callable[[int], Request]
-"""What the strategy asks of each node in one round."""
+Requests = Callable[[int], Request | None]
+"""What the strategy asks of each node in one round. One that it asks nothing rests."""
 
 # What a plain ClientApp of each API says to our first message.
 _FLOWERS_REFUSALS = ("No query function registered", f"Invalid message type: {messages.QUERY}")
-_PREFERENCES = Preferences(lr=1.0, app=True)
 _LR = "the app's learning rate or BeerStrategy's lr"
 _WRAP_HINT = "Is the ClientApp wrapped, as in `app = beer_flwr.flower.wrap(app)`?"
 
@@ -50,6 +51,9 @@ class Plan:
     training: Training
     schema: Schema
     grace: float
+    strategy: str  # its name
+    step: ServerStep | None
+    samples: bool
 
 
 class Hub:
@@ -66,11 +70,16 @@ class Hub:
         self._last_failure: tuple[str, Failure] | None = None  # with the node's label
         self._backoff: Backoff[int] = Backoff()
         self._most_members = 1
+        self._kept: list[str] = []  # the arrays that the app leaves out of its replies
         self._last_round: list[Member] = []  # who took part in it, in the order of their seats
 
     @property
     def finished(self) -> bool:
         return self.round == self._plan.training.rounds
+
+    @property
+    def samples(self) -> bool:
+        return self._plan.samples
 
     @property
     def nodes(self) -> int:
@@ -86,23 +95,32 @@ class Hub:
     def recipe(self) -> Recipe:
         """A graph's gamma follows the graph, which grows with the fleet."""
         topology, training = self._seating.topology, self._plan.training
+        own_step = bool(self._plan.step) or self._plan.samples
+        preferences = Preferences(lr=1.0, app=True, own_optimizer=own_step)
         recipe = resolve(
-            training, _PREFERENCES, topology.nodes, topology.spectrum, self._schema.layout
+            training, preferences, topology.nodes, topology.spectrum, self._schema.layout
         )
         return replace(recipe, closes=not recipe.mesh)
 
     def arrays(self) -> Arrays:
-        return self._schema.for_app(self._exchange.model.named(self._schema.layout))
+        arrays = self._schema.for_app(self._exchange.model.named(self._schema.layout))
+        return {name: array for name, array in arrays.items() if name not in self._kept}
 
-    def train(self, requests: Requests) -> list[Message]:
-        """One round. The replies hold the apps' metrics."""
+    def train(self, requests: Requests, *, sampled: bool) -> list[Message]:
+        """One round. The replies hold the metrics of the nodes that trained."""
         self.round += 1
+        if sampled and self.round == 1:
+            self._plan = replace(self._plan, samples=True)
+        elif sampled:
+            require_fitting(self.recipe, self._plan.strategy, None, samples=True)
         for _ in range(2):  # if a round loses every node, all may join again
             self._admit(requests)
             if not self._members:
                 break
             self._most_members = max(self._most_members, len(self._members))
-            if replies := self._step(requests):
+            replies = self._step(requests)
+            if self._members:
+                log(INFO, "BEER: Relayed the deltas of %d nodes", len(self._members))
                 if self.finished:
                     self._collect()
                 return replies
@@ -119,7 +137,7 @@ class Hub:
             if member := self._members.get(node):
                 mix, parcels = (None, final) if final else self._mail(member)
                 order = Evaluate(_keys(ask), member.stamp, mix)
-                orders[node] = ask.message_type, messages.write(order, parcels, ask.records)
+                orders[node] = _addressed(order, parcels, ask)
         phase: Phase = "closing" if final else "evaluation"
         replies = []
         for node, outcome in self._courier.ask(phase, orders, once=True).items():
@@ -183,10 +201,14 @@ class Hub:
     def _choose_route(self, seats: int) -> None:
         asked = {"topology": None if self._seating.name == "auto" else ""}
         asked |= asdict(self._plan.training)
-        algorithm = self._seating.choose(self._plan.training, seats)
-        self._plan = replace(self._plan, training=replace(self._plan.training, algorithm=algorithm))
-        kind = OnMesh if algorithm == MESH else OnGraph
-        self._exchange = kind(self._schema.layout, self._exchange.model)
+        plan = self._plan
+        if (plan.step or plan.samples) and self._seating.name == "auto":
+            self._seating.name = "complete"
+        algorithm = self._seating.choose(plan.training, seats)
+        self._plan = replace(plan, training=replace(plan.training, algorithm=algorithm))
+        require_fitting(self.recipe, plan.strategy, plan.step, samples=plan.samples)
+        if algorithm == MESH:
+            self._exchange = OnMesh(self._schema.layout, self._exchange.model, plan.step)
         chosen = {"topology": self._seating.name, "algorithm": algorithm, **self.recipe.settings()}
         became = {key: value for key, value in chosen.items() if asked.get(key, "") is None}
         became.pop("consensus_rounds", None)
@@ -219,22 +241,34 @@ class Hub:
         serial, orders = next(self._serials), {}
         # After a step, the app's own types may be too narrow for the model.
         exact = self._exchange.model.named(self._schema.layout)
-        record = to_record(self.arrays() if self.round == 1 else exact)
+        record = to_record(
+            self._schema.for_app(exact) if self.round == 1 else exact | self._exchange.for_joiners()
+        )
         for node, seat in seats.items():
             ask = requests(node)
-            order = Join(self._session, serial, self._schema, seat, _keys(ask))
-            orders[node] = ask.message_type, messages.write(order, record, ask.records)
+            order = Join(
+                self._session,
+                serial,
+                self._schema,
+                seat,
+                _keys(ask) if ask else None,
+                self._plan.step,
+                self._kept,
+            )
+            orders[node] = _addressed(order, record, ask)
         recipe, weights = self.recipe, []
         for node, outcome in self._courier.ask("joining", orders).items():
             if isinstance(outcome, Failure):
                 self._drop(node, outcome)
                 continue
-            examples = examples_of(outcome.body.records, requests(node).weighted_by)
-            weights.append(float(np.float32(recipe.weight(self._label(node), examples))))
+            ask = requests(node)
+            examples = examples_of(outcome.body.records, ask.weighted_by) if ask else 0
+            weight = float(np.float32(recipe.weight(self._label(node), examples)))
+            weights += [weight] if ask else []
             self._members[node] = Member(
                 f"{seats[node]}.{serial}", seats[node], Stamp(serial), outcome
             )
-            self._exchange.admit(self._members[node], recipe, self.round - 1, weights[-1])
+            self._exchange.admit(self._members[node], recipe, self.round - 1, weight)
             if self.round > 1:
                 log(INFO, "BEER: %s joins in round %d.", self._label(node), self.round)
         if self.round == 1 and weights:
@@ -280,7 +314,10 @@ class Hub:
                 self._drop(node, Failure("unusable", f"it sent {error}"))
                 continue
             member.stamp, member.joined, member.unmixed = Stamp.of(serial, delta), None, True
-            replies[node] = _as_from_the_app(report)
+            if report.answer.kept is not None:
+                self._kept = report.answer.kept
+            if report.body.records:
+                replies[node] = _as_from_the_app(report)
             if report is outcome:
                 self._backoff.forgive(node)
         self._complete()
@@ -320,9 +357,9 @@ class Hub:
                 mix,
                 links,
                 restart,
-                _keys(ask),
+                _keys(ask) if ask else None,
             )
-            orders[node] = ask.message_type, messages.write(order, parcels, ask.records)
+            orders[node] = _addressed(order, parcels, ask)
         return orders
 
     def _mail(self, member: Member) -> tuple[list[str] | None, dict[str, Array]]:
@@ -355,6 +392,13 @@ class Hub:
         if isinstance(exchange, OnGraph):
             exchange.complete(self._last_round)
         exchange.model.frozen = {**exchange.model.frozen, **(integers or {})}
+
+
+def _addressed(
+    order: messages.Order, arrays: Mapping[str, Array], ask: Request | None
+) -> tuple[str, RecordDict]:
+    kind, records = (ask.message_type, ask.records) if ask else (messages.QUERY, None)
+    return kind, messages.write(order, arrays, records)
 
 
 def _keys(request: Request) -> Keys:

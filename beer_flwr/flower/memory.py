@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from flwr.app import ArrayRecord, RecordDict
-from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
-from flwr.proto.recorddict_pb2 import RecordDict as RecordDictProto
 from pydantic import TypeAdapter
 
 from beer_flwr.core.layout import Array, Model
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.flower.arrays import Arrays, from_record, to_record
+from beer_flwr.flower.internals import decode_records, encode_records
 from beer_flwr.flower.messages import Join, Stamp
 
 
@@ -21,6 +20,7 @@ class Standing:
     join: Join
     stamp: Stamp
     examples: float  # by the app's last reply
+    kept: list[str]  # the arrays that the app leaves out of its replies
     recipe: Recipe | None = None  # that of its last Step
     unmixed: bool = False  # it has published a round, and not yet heard the others' deltas of it
 
@@ -36,6 +36,7 @@ class Memory:
     model: Model
     trained: Arrays = field(default_factory=dict)  # what the app returned at the Join
     learned: Arrays = field(default_factory=dict)  # the state of the step
+    optimizer: Arrays = field(default_factory=dict)  # and that of a server optimizer
     answer: RecordDict = field(default_factory=RecordDict)  # to the last Join or Step
 
     def arrays(self, model: Model) -> Arrays:
@@ -45,7 +46,7 @@ class Memory:
     def dump(self) -> ArrayRecord:
         texts = {
             "standing": _STANDING.dump_json(self.standing),
-            "answer": recorddict_to_proto(self.answer).SerializeToString(),
+            "answer": encode_records(self.answer),
         }
         groups: dict[str, Mapping[str, Array]] = {
             "text": {name: np.frombuffer(text, np.uint8) for name, text in texts.items()},
@@ -53,6 +54,7 @@ class Memory:
             "rest": self.model.frozen,
             "trained": self.trained,
             "learned": self.learned,
+            "optimizer": self.optimizer,
         }
         return to_record(join_groups(groups))
 
@@ -64,7 +66,8 @@ class Memory:
             Model(**groups["model"], frozen=groups["rest"]),
             groups["trained"],
             groups["learned"],
-            recorddict_from_proto(RecordDictProto.FromString(groups["text"]["answer"].tobytes())),
+            groups["optimizer"],
+            decode_records(groups["text"]["answer"].tobytes()),
         )
 
 

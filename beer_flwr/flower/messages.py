@@ -13,12 +13,14 @@ from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import PayloadError
 from beer_flwr.flower.app import without
 from beer_flwr.flower.arrays import Schema
+from beer_flwr.flower.server_step import ServerStep
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import Parcel, Sizes, decode_whole
 
 FORMAT = 2
 QUERY = "query.beer"
 OWN = "beer.own"  # a node's own parcel: in its answer, or among the senders of a round
+OPTIMIZER = "beer.optimizer"  # the state of a server optimizer, beside the model of a Join
 
 _HEAD, _ARRAYS = "beer.head", "beer.arrays"
 
@@ -53,13 +55,18 @@ class Stamp:
 
 @dataclass(frozen=True)
 class Join:
-    """Comes with the model. The node trains on it, and keeps the result for its first Step."""
+    """Comes with the model. The node trains on it, and keeps the result for its first Step.
+
+    Here and in a Step, a node that is given no `keys` rests in that round.
+    """
 
     session: str
     serial: int
     schema: Schema
     seat: int
-    keys: Keys
+    keys: Keys | None
+    step: ServerStep | None
+    kept: list[str]
     kind: Literal["join"] = "join"
 
 
@@ -79,7 +86,7 @@ class Step:
     mix: list[str] | None
     links: dict[str, float]
     restart: bool
-    keys: Keys
+    keys: Keys | None
     kind: Literal["step"] = "step"
 
 
@@ -112,6 +119,7 @@ class Answer:
     reason: str = ""
     partition: int | None = None
     partitions: int | None = None
+    kept: list[str] | None = None  # the arrays that the app leaves out, when that has changed
 
 
 Order = Hello | Join | Step | Evaluate | Collect

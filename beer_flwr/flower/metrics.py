@@ -4,6 +4,9 @@ from collections.abc import Mapping
 
 from beer_flwr.report.rows import Metrics
 
+# Beside those of the evaluate handler, which keep their names.
+TRAINING, SERVER = "train/", "server/"
+
 
 def numbers(record: Mapping[str, object], prefix: str = "") -> Metrics:
     """A list becomes `name[0]`, `name[1]` and so on."""

@@ -6,9 +6,9 @@ from flwr.clientapp import ClientApp
 
 from beer_flwr.core.layout import Role
 from beer_flwr.errors import BeerError, ConfigError, DivergedError
-from beer_flwr.flower import messages
-from beer_flwr.flower.app import App, Request, examples_of
-from beer_flwr.flower.arrays import from_record, to_record
+from beer_flwr.flower import internals, messages
+from beer_flwr.flower.app import App, Request
+from beer_flwr.flower.arrays import Arrays, from_record, to_record
 from beer_flwr.flower.memory import Memory, Standing
 from beer_flwr.flower.messages import (
     Answer,
@@ -44,9 +44,7 @@ class BeerApp(ClientApp):
     def __init__(self, inner: ClientApp) -> None:
         super().__init__()
         self.inner = inner
-        # A handler that is registered after wrapping still belongs to the app.
-        self._registered_funcs, self._mods = inner._registered_funcs, inner._mods
-        vars(self)["lifespan"] = inner.lifespan
+        internals.share_handlers(self, inner)
 
     def __call__(self, message: Message, context: Context) -> Message:
         if not message.has_content() or not messages.is_beer(message.content):
@@ -105,15 +103,29 @@ class _Turn:
     def _request(self, keys: Keys, body: Body) -> Request:
         return Request(self._message_type, body.records, keys.arrays, keys.weighted_by)
 
+    def _train(
+        self, keys: Keys | None, body: Body, standing: Standing, given: Arrays
+    ) -> tuple[Arrays, Answer, RecordDict | None]:
+        if not keys:
+            standing.examples = 0
+            return given, Answer(), None
+        trained = self._app.train(self._request(keys, body), given, standing.kept)
+        answer = Answer(kept=None if trained.kept == standing.kept else trained.kept)
+        standing.examples, standing.kept = trained.examples, trained.kept
+        return trained.arrays, answer, trained.records
+
     def _join(self, order: Join, body: Body) -> RecordDict:
-        memory = Memory(
-            Standing(order, Stamp(order.serial), 0), order.schema.model(from_record(body.arrays))
+        arrays, standing = (
+            from_record(body.arrays),
+            Standing(order, Stamp(order.serial), 0, order.kept),
         )
+        memory = Memory(standing, order.schema.model(arrays))
+        if messages.OPTIMIZER in arrays:
+            memory.optimizer["state"] = arrays[messages.OPTIMIZER]
         given = memory.arrays(memory.model)
-        memory.trained, records = self._app.train(self._request(order.keys, body), given)
+        memory.trained, answer, records = self._train(order.keys, body, standing, given)
         order.schema.gradient(given, memory.trained)  # an unfit node fails before it gets links
-        memory.standing.examples = examples_of(records, order.keys.weighted_by)
-        return self._commit(memory, messages.write(Answer(), records=records))
+        return self._commit(memory, messages.write(answer, records=records))
 
     def _step(self, order: Step, body: Body, memory: Memory) -> RecordDict:
         standing, schema = memory.standing, memory.standing.join.schema
@@ -124,10 +136,9 @@ class _Turn:
             stepping.mix(order.mix, body.arrays)
 
         given = memory.arrays(stepping.begin(order, body.arrays))
-        returned, records = memory.trained, None
+        returned, head, records = memory.trained, Answer(), None
         if not returned:
-            returned, records = self._app.train(self._request(order.keys, body), given)
-            standing.examples = examples_of(records, order.keys.weighted_by)
+            returned, head, records = self._train(order.keys, body, standing, given)
         parcel = stepping.publish(
             schema.layout.flatten(schema.gradient(given, returned)),
             schema.layout.flatten(returned, Role.BUFFER),
@@ -137,7 +148,7 @@ class _Turn:
         memory.trained, memory.learned = {}, stepping.state()
         standing.recipe, standing.unmixed = order.recipe, True
         standing.stamp = Stamp.of(order.serial, parcel)
-        answer = messages.write(Answer(), {messages.OWN: messages.pack(parcel)}, records)
+        answer = messages.write(head, {messages.OWN: messages.pack(parcel)}, records)
         return self._commit(memory, answer)
 
     def _evaluate(self, order: Evaluate, body: Body, memory: Memory) -> RecordDict:
@@ -149,6 +160,7 @@ class _Turn:
             self._commit(memory, memory.answer)
         final = from_record(body.arrays) if order.mix is None else {}
         arrays = memory.arrays(memory.model) | final
+        arrays = {name: array for name, array in arrays.items() if name not in standing.kept}
         records = self._app.evaluate(self._request(order.keys, body), arrays)
         return messages.write(Answer(), records=records)
 

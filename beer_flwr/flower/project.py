@@ -7,18 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Context, UserConfig
-from flwr.common.config import flatten_dict
-from flwr.supercore.object_ref import load_app
+from flwr.app import ArrayRecord, ConfigRecord, Context, RecordDict, UserConfig
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from beer_flwr.errors import ConfigError, suggestion
-from beer_flwr.fleet.config import normal_key
+from beer_flwr.fleet.config import normal_key, rounds_key
+from beer_flwr.fleet.task_source import TaskSource
+from beer_flwr.flower import journal
+from beer_flwr.flower.aggregation import TRUST
 from beer_flwr.flower.arrays import Arrays, from_record
+from beer_flwr.flower.internals import flatten_dict, load_app
+from beer_flwr.flower.stand_in import RUN_ID, node_id
+from beer_flwr.tasks import NodeInfo
 
-_TABLES = ("run-config", "node-config", "train-config", "evaluate-config")
-_OPTIONS = ("initial", *_TABLES, "frozen", "buffers")
+_TABLES = ("run-config", "node-config", "node-configs", "train-config", "evaluate-config")
+_OPTIONS = ("initial", *_TABLES, "frozen", "buffers", TRUST)
 
 
 class Project:
@@ -38,6 +42,28 @@ class Project:
                 hint = suggestion(key, self.run_config) if self.run_config else "It has none."
                 raise ConfigError(f"task.options.run-config: the app has no key {key!r}. {hint}")
             self.run_config[key] = value
+
+    @property
+    def trusted(self) -> bool:
+        return bool(self.options.get(TRUST))
+
+    def sources(self) -> list[Path]:
+        return [path for path in TaskSource("flower", self.folder).files() if path.suffix == ".py"]
+
+    def set_rounds(self, rounds: int) -> bool:
+        """In the run config, if that has a key for them. Whether that has changed it."""
+        key = rounds_key(self.run_config)
+        if key is None or self.run_config[key] == rounds:
+            return False
+        self.run_config[key] = rounds
+        self.options["run-config"] = self.table("run-config") | {key: rounds}
+        return True
+
+    def context(self, node: NodeInfo) -> Context:
+        own = self.options.get("node-configs", {}).get(node.name, {})
+        config: UserConfig = {"partition-id": node.index, "num-partitions": node.count}
+        config |= self.table("node-config") | _flat(f"task.options.node-configs.{node.name}", own)
+        return Context(RUN_ID, node_id(node.index), config, RecordDict(), self.run_config)
 
     def table(self, option: str) -> UserConfig:
         return _flat(f"task.options.{option}", self.options.get(option, {}))
@@ -83,6 +109,20 @@ class Project:
             model = model(context=context) if wants_context else model()
         return _arrays_of(model)
 
+    def in_order(self, initial: Arrays, servers: Arrays, *, by_position: bool) -> Arrays:
+        """`servers` is the ServerApp's own model, if it has one."""
+        if initial.keys() == servers.keys():
+            return {name: initial[name] for name in servers}
+        unordered = self.options["initial"].lower().endswith(".safetensors")
+        by_position = by_position or (bool(servers) and all(map(str.isdigit, servers)))
+        if unordered and by_position and not all(map(str.isdigit, initial)):
+            raise ConfigError(
+                "task.options.initial: the app takes its arrays by position, and a .safetensors "
+                "file keeps their names but not their order. Save them with np.savez(path, "
+                "*arrays), or name a function that loads them into the model."
+            )
+        return initial
+
     def _import(self, where: str, reference: str) -> Any:
         try:
             return load_app(reference, ConfigError, self.folder)
@@ -98,13 +138,20 @@ class Project:
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     checked = {normal_key(key): value for key, value in options.items()}
     for key, value in checked.items():
-        if key not in _OPTIONS:
+        if key not in (*_OPTIONS, journal.OPTION):
             raise ConfigError(
                 f"task.options: a Flower app takes no option {key!r}. {suggestion(key, _OPTIONS)} "
                 "The app's own settings go under run-config."
             )
         if key in _TABLES and not isinstance(value, dict):
             raise ConfigError(f"task.options.{key}: must be a table, such as {{ lr = 0.1 }}.")
+        if key == "node-configs" and not all(isinstance(each, dict) for each in value.values()):
+            raise ConfigError(
+                "task.options.node-configs: must have a table for each node, such as "
+                "node-0 = { data = 'north.csv' }."
+            )
+        if key == TRUST and not isinstance(value, bool):
+            raise ConfigError(f"task.options.{TRUST}: must be true or false.")
         if key == "initial" and not isinstance(value, str):
             raise ConfigError("task.options.initial: must be text, such as 'my_app.task:Net'.")
     return checked

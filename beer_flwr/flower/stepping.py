@@ -20,6 +20,7 @@ from beer_flwr.flower import messages
 from beer_flwr.flower.arrays import Arrays
 from beer_flwr.flower.memory import Memory, join_groups, split_groups
 from beer_flwr.flower.messages import Step
+from beer_flwr.flower.server_step import ServerOptimizer
 from beer_flwr.wire.parcels import (
     Parcel,
     Sizes,
@@ -131,11 +132,12 @@ class OnMesh(Stepping):
         super().__init__(memory, recipe)
         common = self._common = Common(recipe, self._layout, self._model, round_)
         member = self._member = Member(common, self._seed)
+        self._memory = memory
         if groups := split_groups(memory.learned):
             own = groups["own"]
             common.round, common.G, common.shares = int(own["round"]), own["G"], own["p"].tolist()
             member.g, member.e, member.average.m = own["g"], own["e"], own.get("m")
-            member.hints = groups["hints"]
+            member.hints, member.resting = groups["hints"], bool(own["resting"])
             member.published = _read(Delta, groups["delta"]) if groups["delta"] else None
 
     def mix(self, senders: Sequence[str], parcels: Parcels) -> None:
@@ -144,7 +146,14 @@ class OnMesh(Stepping):
         deltas = [
             own if n == messages.OWN else decode_delta(self._delta(parcels[n])) for n in senders
         ]
-        self._common.apply(deltas, sgd(self._recipe.lr))
+        if step := self._memory.standing.join.step:
+            optimizer, saved = ServerOptimizer(step, self._layout.size()), self._memory.optimizer
+            if saved:
+                optimizer.adopt_state(saved["state"])
+            self._common.apply(deltas, optimizer.descend)
+            saved["state"] = optimizer.shared_state()
+        else:
+            self._common.apply(deltas, sgd(self._recipe.lr))
         self._member.settle()
 
     def begin(self, order: Step, parcels: Parcels) -> Model:
@@ -161,7 +170,7 @@ class OnMesh(Stepping):
     def state(self) -> Arrays:
         common, member = self._common, self._member
         own = _write(None, round=common.round, G=common.G, p=common.shares)
-        own |= _write(None, g=member.g, e=member.e, m=member.average.m)
+        own |= _write(None, g=member.g, e=member.e, m=member.average.m, resting=member.resting)
         return join_groups({"own": own, "hints": member.hints, "delta": _write(member.published)})
 
 

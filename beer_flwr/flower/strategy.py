@@ -1,29 +1,33 @@
 """BeerStrategy: FedAvg's rounds, configs and metrics, with BEER in place of its averaging."""
 
+import inspect
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from logging import INFO, WARNING
 from typing import Any, NoReturn, cast
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.common import log
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import FedAvg, Result
+from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
 from beer_flwr.core.step.settings import BASELINES, NODE_ALGORITHMS, choose_route
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.config import validate
-from beer_flwr.flower.app import NUM_EXAMPLES, Request
-from beer_flwr.flower.arrays import Schema, from_record, to_record
+from beer_flwr.flower.aggregation import keeping_the_model, server_step
+from beer_flwr.flower.app import NUM_EXAMPLES
+from beer_flwr.flower.arrays import Schema, from_record
 from beer_flwr.flower.conclusion import conclude
 from beer_flwr.flower.courier import Courier, Traffic
 from beer_flwr.flower.hub import Hub, Plan
 from beer_flwr.flower.seating import Seating
+from beer_flwr.flower.stand_in import StandInGrid
+from beer_flwr.flower.through_hub import ThroughHub
 from beer_flwr.report.verdict import Verdict
 
-Aggregate = Callable[[list[RecordDict], str], MetricRecord]
-
+_FEDAVG = [*inspect.signature(FedAvg).parameters]
 _TRAINING = (
     "algorithm",
     "lr",
@@ -39,21 +43,21 @@ _ELSEWHERE = {
     "rounds": "Pass num_rounds to start().",
     "local-steps": "The app's train handler takes the local steps.",
     "consensus-rounds": "The strategy collects the mean model instead.",
-    "fraction-train": "In BEER every node trains in every round.",
-    "min-train-nodes": "In BEER every node trains in every round. Use min_available_nodes.",
 }
 
 
 class BeerStrategy(FedAvg):
     """Trains ClientApps that `beer_flwr.flower.wrap` has wrapped.
 
-    `topology`, `compressor`, `grace` and the keys in `training` are those of a fleet file. A node
-    that fails to answer is asked `retries` more times and then left behind. `frozen` and `buffers`
-    are patterns of array names. The other arguments are FedAvg's.
+    Given an app's own `strategy`, it runs that one's rounds. Otherwise it is a FedAvg, and takes
+    FedAvg's arguments. `topology`, `compressor`, `grace` and the keys in `training` are those of a
+    fleet file. A node that fails to answer is asked `retries` more times and then left behind.
+    `frozen` and `buffers` are patterns of array names.
     """
 
     def __init__(
         self,
+        strategy: Strategy | None = None,
         *,
         topology: str | Sequence[Sequence[int]] = "auto",
         compressor: str = "auto",
@@ -61,27 +65,19 @@ class BeerStrategy(FedAvg):
         buffers: Sequence[str] = (),
         retries: int = 2,
         grace: float = 30,
-        fraction_evaluate: float = 1.0,
-        min_evaluate_nodes: int = 1,
-        min_available_nodes: int = 2,
-        weighted_by_key: str = NUM_EXAMPLES,
-        arrayrecord_key: str = "arrays",
-        configrecord_key: str = "config",
-        train_metrics_aggr_fn: Aggregate | None = None,
-        evaluate_metrics_aggr_fn: Aggregate | None = None,
+        trust_aggregation: bool = False,
         **training: Any,
     ) -> None:
-        super().__init__(
-            fraction_evaluate=fraction_evaluate,
-            min_train_nodes=1,
-            min_evaluate_nodes=min_evaluate_nodes,
-            min_available_nodes=min_available_nodes,
-            weighted_by_key=weighted_by_key,
-            arrayrecord_key=arrayrecord_key,
-            configrecord_key=configrecord_key,
-            train_metrics_aggr_fn=train_metrics_aggr_fn,
-            evaluate_metrics_aggr_fn=evaluate_metrics_aggr_fn,
-        )
+        fedavgs = {key: training.pop(key) for key in _FEDAVG if key in training}
+        super().__init__(**{"min_train_nodes": 1, "min_evaluate_nodes": 1, **fedavgs})
+        if not isinstance(strategy, Strategy | None) or isinstance(strategy, BeerStrategy):
+            raise ConfigError(
+                "BeerStrategy takes a strategy from flwr.serverapp.strategy, such as FedProx(), "
+                f"not {strategy!r:.60}."
+            )
+        if strategy and fedavgs:
+            raise ConfigError(f"{min(fedavgs)}: give it to {type(strategy).__name__} instead.")
+        self._strategy, self.trust_aggregation = strategy, trust_aggregation
         if not isinstance(retries, int) or retries < 0:
             raise ConfigError(f"retries: must be a whole number from 0, not {retries!r}.")
         if isinstance(topology, list | tuple):
@@ -104,6 +100,11 @@ class BeerStrategy(FedAvg):
         self._hub: Hub | None = None
         self.traffic = Traffic()
         self.verdict: Verdict | None = None
+
+    @property
+    def strategy(self) -> Strategy:
+        """The one that configures the rounds and aggregates the metrics."""
+        return self._strategy or self
 
     @classmethod
     def from_run_config(cls, run_config: Mapping[str, Any], **arguments: Any) -> "BeerStrategy":
@@ -138,44 +139,53 @@ class BeerStrategy(FedAvg):
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
     ) -> Result:
         """As FedAvg's. On a graph, `evaluate_fn` gets the public copies' mean until the end."""
+        own = self.strategy
+        start = partial(
+            super().start if own is self else own.start,
+            initial_arrays=initial_arrays,
+            num_rounds=num_rounds,
+            timeout=timeout,
+            train_config=train_config,
+            evaluate_config=evaluate_config,
+            evaluate_fn=evaluate_fn,
+        )
+        if isinstance(grid, StandInGrid):  # over relays, the fleet file sets BEER up
+            return start(grid)
         initial = from_record(initial_arrays)
         schema = Schema.of(initial, **self.patterns)
-        plan = Plan(replace(self._training, rounds=num_rounds), schema, self._fleet.grace)
+        plan = Plan(
+            replace(self._training, rounds=num_rounds),
+            schema,
+            self._fleet.grace,
+            type(own).__name__,
+            server_step(own, trusted=self.trust_aggregation),
+            samples=getattr(own, "fraction_train", 1) < 1,
+        )
         self.traffic = Traffic()
         courier = Courier(grid, timeout, self._retries, self.traffic)
-        self._hub = Hub(plan, initial, self._seating(), courier)
-        through_hub = cast(Grid, _ThroughHub(grid, self._hub, self.weighted_by_key))
-        result = super().start(
-            through_hub,
-            initial_arrays,
-            num_rounds,
-            timeout,
-            train_config,
-            evaluate_config,
-            evaluate_fn,
-        )
+        hub = self._hub = Hub(plan, initial, self._seating(), courier)
+        weighted_by = getattr(own, "weighted_by_key", NUM_EXAMPLES)
+        with keeping_the_model(own):
+            result = start(cast(Grid, ThroughHub(grid, hub, initial_arrays, weighted_by)))
         for phase, downloaded in self.traffic.downloaded.items():
             sizes = f"{self.traffic.uploaded[phase]:,}", f"{downloaded:,}"
             log(INFO, "BEER %s: the nodes uploaded %s bytes and downloaded %s", phase, *sizes)
-        self.verdict = conclude(self._hub, schema.layout, self.traffic, result)
+        self.verdict = conclude(hub, schema.layout, self.traffic, result)
         for finding in self.verdict.findings:
             log(INFO, "BEER: %s", finding)
         for warning in self.verdict.warnings:
             log(WARNING, "BEER: %s", warning)
         return result
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if self._hub is None:
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if self._hub is None and not isinstance(grid, StandInGrid):
             raise ConfigError(
                 "BeerStrategy runs only through its own start(). No other strategy or loop can "
                 "drive it, since no dense models reach the server."
             )
-        contents = [reply.content for reply in replies]
-        log(INFO, "aggregate_train: Relayed the deltas of %d nodes", len(contents))
-        metrics = self.train_metrics_aggr_fn(contents, self.weighted_by_key) if contents else None
-        return to_record(self._hub.arrays()), metrics
+        return super().configure_train(server_round, arrays, config, grid)
 
     def initialize_parameters(self, client_manager: object) -> NoReturn:
         """The first thing that the server of a `server_fn` asks of its strategy."""
@@ -193,37 +203,8 @@ class BeerStrategy(FedAvg):
 
 def _training_keys(arguments: dict[str, Any]) -> dict[str, Any]:
     keys = {key.replace("_", "-"): value for key, value in arguments.items()}
-    if keys.get("fraction-train") == 1:
-        del keys["fraction-train"]
     for key in keys.keys() - _TRAINING:
-        known = [*_TRAINING, *(BeerStrategy.__init__.__kwdefaults__ or {})]
+        known = [*_TRAINING, *_FEDAVG, *(BeerStrategy.__init__.__kwdefaults__ or {})]
         hint = _ELSEWHERE.get(key) or suggestion(key, known)
         raise ConfigError(f"BeerStrategy has no setting {key.replace('-', '_')!r}. {hint}")
     return keys
-
-
-class _ThroughHub:
-    """The Grid as FedAvg's loop sees it. The model in each message stays here, and the rest goes.
-
-    So a subclass can override `configure_train` to change the config, just as with FedAvg.
-    """
-
-    def __init__(self, grid: Grid, hub: Hub, weighted_by: str) -> None:
-        self._grid, self._hub, self._weighted_by = grid, hub, weighted_by
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._grid, name)
-
-    def send_and_receive(
-        self, messages: Iterable[Message], *, timeout: float | None = None
-    ) -> Iterable[Message]:
-        messages = list(messages)
-        requests = {m.metadata.dst_node_id: Request.of(m, self._weighted_by) for m in messages}
-        if not requests:
-            return []
-        usual = next(iter(requests.values()))
-        if usual.message_type.startswith(MessageType.QUERY):  # a subclass's own question
-            return self._grid.send_and_receive(messages, timeout=timeout)
-        if usual.message_type.startswith(MessageType.TRAIN):
-            return self._hub.train(lambda node: requests.get(node, usual))
-        return self._hub.evaluate(requests)

@@ -3,34 +3,38 @@
 import copy
 import itertools
 import logging
-import random
-import sys
+import math
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from flwr.app import ConfigRecord, Context, MessageType, RecordDict
+from flwr.app import ConfigRecord
 from flwr.clientapp import ClientApp
-from flwr.common.constant import SUPERLINK_NODE_ID
-from flwr.serverapp import ServerApp
 
+from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Role
+from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError, DivergedError, TaskError
-from beer_flwr.flower.app import App, Request, examples_of, metrics_of
+from beer_flwr.flower import journal
+from beer_flwr.flower.app import App, Request, Trained, metrics_of
 from beer_flwr.flower.arrays import Arrays, Schema
-from beer_flwr.flower.metrics import training_loss
+from beer_flwr.flower.journal import Journal
+from beer_flwr.flower.metrics import TRAINING, numbers, training_loss
 from beer_flwr.flower.node import unwrap
 from beer_flwr.flower.project import Project
-from beer_flwr.flower.server_side import Configure, ServerSide, node_id, rehearse
+from beer_flwr.flower.script import EVALUATE, KINDS, TRAIN
+from beer_flwr.flower.server_side import ServerSide
+from beer_flwr.flower.server_step import ServerOptimizer
+from beer_flwr.report.rows import Metrics
 from beer_flwr.tasks import NodeInfo
-from beer_flwr.tasks.users_code import users_code
+from beer_flwr.text import some
+from beer_flwr.wire.codec import digest
 
 log = logging.getLogger(__name__)
 
-_RUN_ID = 1
 # Flower never runs two handlers in one process at once, but a large simulation has threads.
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -42,117 +46,151 @@ class FlowerTask:
     is_app = True
 
     def __init__(self, app_folder: Path, node: NodeInfo) -> None:
-        self._name = node.name
-        self._round = 1
+        self._node, self._round = node, 1
         self._rounds: Iterator[int] = itertools.count(1)  # until an engine tells them
-        project = Project(app_folder, node.options)
-        self._overrides = {
-            kind: project.config(f"{kind}-config")
-            for kind in (MessageType.TRAIN, MessageType.EVALUATE)
-        }
-        own = {"partition-id": node.index, "num-partitions": node.count}
-        node_config = own | project.table("node-config")
-        context = Context(
-            _RUN_ID, node_id(node.index), node_config, RecordDict(), project.run_config
-        )
-        self._app = App(unwrap(project.load("clientapp", ClientApp)), context)
-        self._server, initial = self._find_model(project, node)
-        settings = {**self._server.patterns, **project.options}
+        project = self._project = Project(app_folder, node.options)
+        self._overrides = {kind: project.config(f"{kind}-config") for kind in KINDS}
+        self._app = App(unwrap(project.load("clientapp", ClientApp)), project.context(node))
+        folder = project.options.get(journal.OPTION)
+        self._journal = Journal(Path(folder)) if folder else None
+        script = self._journal.script() if self._journal else ServerSide(project, node).run()
+        self._script = script
+
+        settings = {**script.patterns, **project.options}
         patterns = {key: settings.get(key, ()) for key in ("buffers", "frozen")}
-        self._schema = Schema.of(initial, **patterns)
-        self._initial = self._schema.for_app(self._schema.model(initial).named(self._schema.layout))
-        self._integers = self._schema.integers(initial)
+        schema = self._schema = Schema.of(script.initial, **patterns)
+        self._initial = schema.for_app(schema.model(script.initial).named(schema.layout))
+        # Integers, and masks of infinities, never travel.
+        masks = {name: array for name, array in self._initial.items() if not is_finite(array)}
+        self._local = schema.integers(script.initial) | masks
         self.roles = {
             name: role.value
             for role in (Role.BUFFER, Role.FROZEN)
-            for name in self._schema.names(role)
+            for name in schema.names(role)
+            if name not in masks
         }
+        self.has_own_step = script.has_own_step(node.count)
+        self.shared_optimizer = script.step and ServerOptimizer(script.step, schema.layout.size())
+        self._kept: list[str] = []
+        self._train_metrics: Metrics = {}
+        self._verdicts: dict[bytes, Metrics] = {}  # on the models that the strategy had evaluated
 
         # Only a train reply tells the count, and the fleet needs it first. So round 1 is trained
         # now. If the node then starts elsewhere, that call and the state it left are dropped.
-        self._state_before = copy.deepcopy(context.state)
-        request = self._request(MessageType.TRAIN, self._server.train)
-        self._weighted_by = request.weighted_by
-        self._ahead: tuple[Arrays, RecordDict] | None = self._app.train(request, self._initial)
-        with self._naming_the_node():
-            self.num_examples = examples_of(self._ahead[1], request.weighted_by)
-            self._suggest_freezing(self._schema.gradient(self._initial, self._ahead[0]))
+        self._state_before = copy.deepcopy(self._app.context.state)
+        self._ahead: Trained | None = None
+        self.num_examples = 1.0  # for a node that rests in round 1: it may well have some
+        if request := self._request(TRAIN):
+            with self._naming_the_node(first=True):
+                ahead = self._ahead = self._app.train(request, self._initial)
+                self.num_examples = ahead.examples
+                self._suggest_freezing(schema.gradient(self._initial, ahead.arrays))
 
     def initial_parameters(self) -> Arrays:
-        return self._initial
+        return {name: array for name, array in self._initial.items() if name not in self._local}
+
+    def prepare(self, recipe: Recipe) -> None:
+        """A device learns only now how many rounds the fleet takes."""
+        if not self._journal and recipe.rounds != self._script.rounds:
+            self._take_rounds(recipe.rounds)
+        self._script.require_fitting(recipe, self._node.count)
 
     def begin_round(self, number: int) -> None:
         self._rounds = itertools.repeat(number)
 
-    def gradient(self, parameters: Arrays) -> tuple[float, Arrays]:
+    def gradient(self, parameters: Arrays) -> tuple[float, Arrays] | None:
         self._round = next(self._rounds)
-        given = self.export(parameters)
+        given = self._schema.for_app(parameters | self._local)
         with self._naming_the_node():
-            returned, records = self._train(given)
-            gradient = self._schema.gradient(given, returned)
-            self.num_examples = examples_of(records, self._weighted_by)
+            trained = self._train(given)
+            self.num_examples = trained.examples if trained else 0
+            if not trained or not trained.examples:
+                return None
+            gradient = self._schema.gradient(given, trained.arrays)
         for name in self._schema.names(Role.BUFFER):
-            parameters[name][...] = returned[name]
-        self._integers = self._schema.integers(returned)
-        return _loss(metrics_of(records), gradient), gradient
+            parameters[name][...] = trained.arrays[name]
+        self._local |= self._schema.integers(trained.arrays)
+        return _loss(numbers(metrics_of(trained.records)), gradient), gradient
 
-    def evaluate(self, parameters: Arrays) -> dict[str, float]:
-        with _ONE_AT_A_TIME, self._naming_the_node():
-            request = self._request(MessageType.EVALUATE, self._server.evaluate)
-            metrics = metrics_of(
-                self._app.evaluate(request, self.export(parameters)) or RecordDict()
-            )
-        metrics.pop(request.weighted_by, None)
-        return metrics
+    def end_round(self, number: int, parameters: Arrays) -> None:
+        """In a simulation, the ServerApp is waiting for this round's model and evaluations."""
+        if not self._journal:
+            return
+        self._round, arrays = number, self.export(parameters)
+        frozen = self._schema.names(Role.FROZEN)
+        model = {name: array for name, array in arrays.items() if name not in frozen}
+        self._journal.add_model(number, self._node.index, model, first=self._node.index == 0)
+        verdict = self._evaluate(self._request(EVALUATE), arrays, self._journal)
+        self._verdicts[self._mark(parameters)] = verdict
+
+    def evaluate(self, parameters: Arrays) -> Metrics:
+        arrays = self.export(parameters)
+        if not self._journal:  # a device reports on its final model, in the sample or not
+            usual = self._completed(EVALUATE, self._script.last_request(EVALUATE))
+            return self._evaluate(self._request(EVALUATE) or usual, arrays)
+        known = self._verdicts.get(self._mark(parameters))
+        return self._evaluate(self._request(EVALUATE), arrays) if known is None else known
 
     def export(self, parameters: Arrays) -> Arrays:
-        return self._schema.for_app(parameters | self._integers)
+        arrays = self._schema.for_app(parameters | self._local)
+        return {name: array for name, array in arrays.items() if name not in self._kept}
 
-    def _train(self, given: Arrays) -> tuple[Arrays, RecordDict]:
-        ahead, self._ahead = self._ahead, None
-        if ahead:
-            if self._round == 1 and all(
-                map(np.array_equal, given.values(), self._initial.values())
-            ):
-                return ahead
-            self._app.context.state = self._state_before
+    def _mark(self, parameters: Arrays) -> bytes:
+        return digest(parameters[name] for name in self._schema.names(Role.TRAINED, Role.BUFFER))
+
+    def _take_rounds(self, rounds: int) -> None:
+        if self._project.set_rounds(rounds) or self._script.rounds:
+            self._drop_the_first_call()
+        if self._script.rounds:
+            self._script = ServerSide(self._project, self._node, rounds).run()
+        if self._script.rounds not in (None, rounds):
+            raise ConfigError(
+                f"the app gives its strategy {self._script.rounds} rounds, but the fleet has "
+                f"{rounds}. Set training.rounds = {self._script.rounds}, and run `beer init` again."
+            )
+
+    def _train(self, given: Arrays) -> Trained | None:
+        """None in a round in which this node is not sampled."""
+        if self._round != 1 or not all(map(np.array_equal, given.values(), self._initial.values())):
+            self._drop_the_first_call()
+        trained, self._ahead = self._ahead, None
+        if not (request := self._request(TRAIN)):
+            return None
         with _ONE_AT_A_TIME:
-            return self._app.train(self._request(MessageType.TRAIN, self._server.train), given)
+            trained = trained or self._app.train(request, given, self._kept)
+        self._kept = trained.kept
+        self._train_metrics = numbers(metrics_of(trained.records, request.weighted_by), TRAINING)
+        if self._journal:
+            self._journal.add_reply(TRAIN, self._round, self._app.context.node_id, trained.records)
+        return trained
 
-    def _request(self, kind: str, configure: Configure) -> Request:
-        request = configure(self._round)
+    def _drop_the_first_call(self) -> None:
+        if self._ahead:
+            self._ahead, self._app.context.state = None, self._state_before
+
+    def _evaluate(
+        self, request: Request | None, arrays: Arrays, journal: Journal | None = None
+    ) -> Metrics:
+        with _ONE_AT_A_TIME, self._naming_the_node():
+            records = self._app.evaluate(request, arrays) if request else None
+        if not request or records is None:
+            return self._train_metrics
+        if journal:
+            journal.add_reply(EVALUATE, self._round, self._app.context.node_id, records)
+        return numbers(metrics_of(records, request.weighted_by)) | self._train_metrics
+
+    def _request(self, kind: str) -> Request | None:
+        asked = self._script.in_round(kind, self._round)
+        return self._completed(kind, asked.of_node(self._app.context.node_id))
+
+    def _completed(self, kind: str, request: Request | None) -> Request | None:
         if request is None:
-            usual = self._server.train(self._round) or Request(kind, RecordDict())
-            request = replace(usual, message_type=kind)
+            return None
         records = copy.deepcopy(request.records)
         key = next(iter(records.config_records), "config")
         config = {**request.config, "server-round": self._round, **self._overrides[kind]}
         records[key] = ConfigRecord(config)
         return replace(request, records=records)
-
-    def _find_model(self, project: Project, node: NodeInfo) -> tuple[ServerSide, Arrays]:
-        context = Context(_RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), project.run_config)
-        server = ServerSide()
-        with _seeded(node.seed):
-            initial = project.initial(context)
-            if project.has("serverapp") and not (initial and "train-config" in project.options):
-                try:
-                    with users_code(node.name):
-                        server = rehearse(project.load("serverapp", ServerApp), context, node)
-                except TaskError as error:
-                    raise TaskError(
-                        f"{error}\nThat was the ServerApp, which runs up to its first round to "
-                        "tell the model and the config. To do without it, give both "
-                        "task.options.initial and task.options.train-config (which may be {})."
-                    ) from error
-            trial = App(self._app.client_app, copy.deepcopy(self._app.context))
-            initial = initial or server.initial or trial.own_arrays()
-        if not initial:
-            raise ConfigError(
-                f"the app in {project.folder} does not tell its initial model. Name a function "
-                "that makes it, as in task.options.initial = 'my_app.task:Net'."
-            )
-        return server, initial
 
     def _suggest_freezing(self, gradient: Arrays) -> None:
         still = [name for name, array in gradient.items() if not array.any()]
@@ -161,42 +199,26 @@ class FlowerTask:
             log.warning(
                 "%s: the app left %.0f%% of the model unchanged (%s). If it always does, "
                 "list those arrays in task.options.frozen, and they will cost no bytes.",
-                *(self._name, 100 * share, ", ".join(still[:3]) + ", ..." * (len(still) > 3)),
+                *(self._node.name, 100 * share, some(still, 3)),
             )
 
     @contextmanager
-    def _naming_the_node(self) -> Iterator[None]:
+    def _naming_the_node(self, *, first: bool = False) -> Iterator[None]:
+        name = self._node.name
         try:
             yield
         except TaskError as error:
-            raise TaskError(f"{self._name}: {error}") from None
+            raise TaskError(f"{name}: {error}") from None
         except DivergedError as error:
-            if not self._ahead:
+            if not first:
                 raise  # the training loop names the node and the round
             raise DivergedError(
-                f"{self._name} diverged in round 1: {error}. Lower the app's learning rate."
+                f"{name} diverged in round 1: {error}. Lower the app's learning rate."
             ) from None
 
 
-def _loss(metrics: dict[str, float], gradient: Arrays) -> float:
+def _loss(metrics: Metrics, gradient: Arrays) -> float:
     """The app's training loss. If it reports none, the length of its step stands in."""
     if (loss := training_loss(metrics)) is not None:
         return loss
-    return float(sum(np.vdot(array, array) for array in gradient.values()) ** 0.5)
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Every node draws the same initial model, which then need not travel.
-
-    The generators are put back afterwards: privacy noise must never come from a known seed.
-    """
-    with ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())
-        random.seed(seed)
-        np.random.seed(seed)
-        if torch := sys.modules.get("torch"):
-            restore.callback(torch.set_rng_state, torch.get_rng_state())
-            torch.default_generator.manual_seed(seed)
-        yield
+    return math.sqrt(sum(np.vdot(array, array) for array in gradient.values()))

@@ -28,6 +28,9 @@ def mean_model(
     shares = iter(weights if any(weights) else repeat(1.0))
     seen, spread = next(shares), 0.0
     for model, share in zip(iterator, shares, strict=False):
+        for key in first.keys() - model.keys():  # a node keeps it to itself
+            del first[key]
+            mean.pop(key, None)
         seen += share
         for key, average in mean.items() if share else ():
             offset = model[key] - average  # Welford's update leaves equal tensors as they are

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
@@ -19,6 +20,7 @@ from beer_flwr.report.metrics import ranking_metric, worst_end
 from beer_flwr.report.page import write_comparison
 from beer_flwr.report.rows import Metrics, Number
 from beer_flwr.report.run_folder import RunFolder
+from beer_flwr.simulate.flower_app import with_its_server_app
 from beer_flwr.simulate.observer import Observer
 from beer_flwr.simulate.study import Candidate, Study
 from beer_flwr.simulate.vector.engine import run_with_vectors
@@ -126,7 +128,8 @@ def run_study(
                     goal = goal or Goal.usual(trials[-1].metrics)
                     goal.score(trials[-1])  # a wrong name stops it at the first run
             ranking = goal if goal and trials[1:] else Goal(TRAINING_LOSS, highest=False)
-            result = Result(label=line.label, best=max(trials, key=ranking.score), trials=trials)
+            label = _naming_the_strategy(line.label, histories[0])
+            result = Result(label=label, best=max(trials, key=ranking.score), trials=trials)
             outcome.results.append(result)
             if trials[1:] and result.best.diverged_in_round is None:
                 outcome.notes.append(_note(result, ranking))
@@ -145,12 +148,19 @@ def _run(
     evaluations: int,
 ) -> History:
     try:
-        run_with_vectors(study.fleet(candidate, seed), folder, observer, evaluations=evaluations)
+        run = partial(run_with_vectors, folder=folder, observer=observer, evaluations=evaluations)
+        with_its_server_app(study.fleet(candidate, seed), folder, observer, run)
     except DivergedError:
         pass  # its metrics say so
     finally:
         folder.discard_if_empty()
     return History.load(folder.path)
+
+
+def _naming_the_strategy(label: str, history: History) -> str:
+    """On a Flower app, `fedavg` does what the app's own strategy does."""
+    strategy = history.summary and history.summary.settings.get("strategy")
+    return re.sub(r"^fedavg\b", f"{strategy} (the app's own)", label) if strategy else label
 
 
 def _trial(candidate: Candidate, histories: Sequence[History], root: Path) -> Trial:

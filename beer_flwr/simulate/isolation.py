@@ -142,6 +142,23 @@ def own_import(source: TaskSource, name: str, generators: Generators) -> Iterato
                 del sys.modules[key]
 
 
+@contextmanager
+def set_aside(folder: Path) -> Iterator[None]:
+    """In this block, the user's modules in `folder` are imported anew."""
+
+    def take_out() -> dict[str, ModuleType]:
+        known = sys.modules.copy().items()
+        own = [key for key, module in known if key != "__main__" and _lies_in(module, folder)]
+        return {key: sys.modules.pop(key) for key in own}
+
+    earlier = take_out()
+    try:
+        yield
+    finally:
+        take_out()
+        sys.modules.update(earlier)
+
+
 def _lies_in(module: ModuleType, folder: Path) -> bool:
     """Python source of the user's own, not a library in a virtual environment beside it."""
     path = Path(getattr(module, "__dict__", {}).get("__file__") or "")

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from flwr.app import Array, ArrayRecord
+from flwr.serverapp.strategy import FedAdam
 
 from beer_flwr.errors import DivergedError, TaskError
 from beer_flwr.flower import BeerStrategy, wrap
@@ -104,7 +105,7 @@ def test_a_timed_out_call_that_overwrites_newer_state_makes_its_node_rejoin(rout
         deliver(call)
         return reply
 
-    grid = fleet(meddle=at_step(3, 1, race), noise=1.0)
+    grid = fleet(meddle=at_step(3, 1, race), noise=10.0)
     result = train(grid, 40, fraction_evaluate=0, **route)
     assert joins(grid) == [0, 1, 2, 3, 1]
     assert error(result, range(4)) < 0.03
@@ -183,6 +184,20 @@ def test_a_newcomer_widens_the_fleet(route):
     result = train(grid, 40, fraction_evaluate=0, **route)
     assert grid.heard(5) == neighbours(route, range(4))
     assert error(result, range(4)) < 0.03
+
+
+def test_a_restarted_node_takes_the_server_optimizers_state():
+    def restart(call, deliver):
+        grid.kill(2)
+        grid.connect(2)
+        return deliver(call)
+
+    grid = fleet(meddle=at_step(4, 2, restart))
+    result = train(grid, 8, strategy=FedAdam())
+    assert joins(grid) == [0, 1, 2, 3, 2]
+    for context in grid.contexts.values():
+        held = Memory.load(context.state["beer.memory"]).model.x
+        np.testing.assert_array_equal(held, toy.flat(result.arrays))
 
 
 def test_a_fleet_grows_from_one_node_to_two(route):
@@ -274,7 +289,8 @@ def test_a_node_that_fails_at_the_collection_costs_only_precision():
     [
         (lambda w, _: [w[0] * np.nan, w[1]], DivergedError, "Lower the app's learning rate"),
         (lambda w, _: [w[0].T, w[1]], TaskError, r"'0' with shape \(32, 20\), but was given"),
-        (lambda w, _: w[:1], TaskError, "lacks array '1'"),
+        (lambda w, _: [*w, w[1]], TaskError, "has the unknown array '2'"),
+        (lambda w, _: [], TaskError, "has no arrays"),
         (lambda w, _: 1 / 0, TaskError, "no node could train in round 1.*ZeroDivisionError"),
     ],
 )

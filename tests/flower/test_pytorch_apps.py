@@ -65,7 +65,10 @@ def test_the_unedited_template_runs_over_relays_with_no_option(task, tmp_path):
     state = load_file(tmp_path / "out" / "model.safetensors")
     assert accuracy(task, state) > 0.95 < summary["metrics"]["eval_acc"]
     assert state["1.num_batches_tracked"] == 15 * 2
-    assert not (tmp_path / "final_model.pt").exists()
+    saved = torch.load("final_model.pt", weights_only=True)
+    assert list(saved) == list(task.Net().state_dict())
+    assert all(torch.equal(saved[name], state[name]) for name in state)
+    assert summary["metrics"]["server/accuracy"] == accuracy(task, state)
 
 
 def test_nodes_draw_one_model_from_its_class(task, tmp_path):

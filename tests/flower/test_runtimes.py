@@ -133,7 +133,7 @@ def test_over_relays(example):
     shell(example, MANUAL.sample("sh", "beer simulate"))
     (run,) = (example / "runs").iterdir()
     model = load_file(run / "model.safetensors")
-    assert not (example / "model.npz").exists()
+    np.testing.assert_array_equal(toy.flat([model[k] for k in "0123"]), saved_model(example))
     np.testing.assert_array_equal(toy.flat([model[k] for k in "0123"]), in_one_process(example, 3))
     assert summary(run)["metrics"]["accuracy"] > 0.3
 

@@ -84,12 +84,12 @@ def test_on_a_graph_dense_weights_travel_only_at_the_start_and_at_the_end():
     grid, strategy, dense = LocalGrid(wrap(app), 4), BeerStrategy(**RING), initial["w"].nbytes
     strategy.start(grid, to_record(initial), 5, evaluate_fn=lambda *_: None)
 
-    def large(message):
-        return sum(r.count_bytes() for r in message.content.array_records.values()) > dense / 8
+    def large(message, share):
+        return sum(r.count_bytes() for r in message.content.array_records.values()) > dense * share
 
-    downloads = [type(call.order).__name__ for call in grid.calls if large(call.message)]
+    downloads = [type(call.order).__name__ for call in grid.calls if large(call.message, 0.5)]
     assert downloads == ["Join"] * 4 + ["Evaluate"] * 4
-    assert [type(call.order) for call in grid.calls if large(call.reply)] == [Collect] * 4
+    assert [type(call.order) for call in grid.calls if large(call.reply, 0.15)] == [Collect] * 4
     uploaded = strategy.traffic.uploaded
     assert uploaded["training"] + uploaded["joining"] < 4 * 5 * dense / 10
     assert uploaded["closing"] < 4 * dense
@@ -293,7 +293,8 @@ def test_settings_come_from_the_run_config():
         ({"compressor": "topk"}, "'topk' needs a count"),
         ({"compresor": "sign"}, "Did you mean 'compressor'?"),
         ({"gamma": 2}, "must be a number above 0 and at most 1"),
-        ({"fraction_train": 0.5}, "every node trains in every round"),
+        ({"strategy": "FedProx"}, "takes a strategy from flwr.serverapp.strategy"),
+        ({"strategy": FedAvg(), "fraction_train": 0.5}, "give it to FedAvg instead"),
         ({"rounds": 5}, "Pass num_rounds to start()."),
         ({"algorithm": "fedavg"}, "choose from beer-mesh, beer, choco, gt, dsgd"),
         ({"retries": -1}, "retries: must be a whole number from 0"),

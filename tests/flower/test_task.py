@@ -14,7 +14,7 @@ from beer_flwr.flower.task import FlowerTask
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.objective import LocalSteps, Objective
 from tests.flower import toy
-from tests.flower.grid import LocalGrid, train
+from tests.flower.grid import MESH, LocalGrid, train
 from tests.support.processes import ROOT, beer, settings, simulate
 
 IMPORTS = f"""
@@ -52,8 +52,7 @@ def main(body):
 def starting(strategy="strategy.FedAvg()", arrays="toy.initial()"):
     return main(f"""
         config = ConfigRecord({{"lr": context.run_config["lr"]}})
-        {strategy}.start(grid, ArrayRecord({arrays}), train_config=config, evaluate_fn=sys.exit)
-        sys.exit("what follows the training must not run")
+        {strategy}.start(grid, ArrayRecord({arrays}), train_config=config)
     """)
 
 
@@ -110,7 +109,8 @@ def test_the_vector_engine_tells_the_round_too(app, tmp_path):
 
 def test_devices_run_the_app_from_their_bundles(app, deployment):
     folder = app(starting())
-    deployment.init({"task.use": f"flower:{folder}", "fleet.nodes": 2, "training.rounds": 30})
+    values = {"fleet.nodes": 2, "training.rounds": 30, "training.compressor": MESH["compressor"]}
+    deployment.init(values | {"task.use": f"flower:{folder}"})
     (folder / f"{app.module}.py").unlink()
     deployment.relay()
     for client in deployment.clients("--set", "task.options.run-config.lr=0.25"):
@@ -124,7 +124,7 @@ def test_devices_run_the_app_from_their_bundles(app, deployment):
     [
         (starting(), "toy.message_app([spy])"),
         (starting("BeerStrategy(min_available_nodes=50)"), "wrap(toy.message_app([spy]))"),
-        (starting("strategy.FedAvg(fraction_train=0.1)"), "toy.numpy_app([spy])"),
+        (starting(), "toy.numpy_app([spy])"),
         (legacy("on_fit_config_fn=lambda _: {'lr': 0.2}"), "toy.numpy_app([spy])"),
         (
             legacy(
@@ -149,7 +149,7 @@ def test_devices_run_the_app_from_their_bundles(app, deployment):
     ids=["fedavg", "beer", "mixed", "get_parameters", "server_fn", "own loop"],
 )
 def test_the_model_and_the_config_are_found_in_the_app(app, server, client):
-    task = task_of(app(server, client))
+    task = task_of(app(server, client), **{"trust-aggregation": "node_ids" in server})
     loss, gradient = gradient_in(task, 7)
     assert app.seen()[-1] == {"lr": 0.2, "server-round": 7}
     assert task.num_examples == 20
