@@ -114,10 +114,8 @@ def require_fitting(recipe: Recipe, name: str, step: ServerStep | None, *, sampl
             f"the app's {name} trains a sample of the nodes, and a node that rests has to count "
             "for 0 examples. Leave the weighting at 'auto'."
         )
-    if step and recipe.lr != 1:
-        raise ConfigError(
-            f"the app's {name} has a server learning rate. Leave BEER's lr at 'auto'."
-        )
+    if (step or samples) and recipe.local_steps > 1:
+        raise ConfigError(f"with {name}, the app takes the local steps. Leave local-steps at 1.")
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from beer_flwr.errors import PayloadError
 from beer_flwr.flower import messages
 from beer_flwr.flower.arrays import Arrays
 from beer_flwr.flower.courier import Reply
-from beer_flwr.flower.server_step import ServerOptimizer, ServerStep
+from beer_flwr.flower.server_step import ServerOptimizer
 from beer_flwr.report.averages import mean_model
 from beer_flwr.wire.parcels import Parcel, decode_delta, decode_mean, encode_snapshot, follow_delta
 
@@ -114,13 +114,13 @@ class OnGraph(Exchange):
 class OnMesh(Exchange):
     """`model` is the one that every member holds."""
 
-    def __init__(self, layout: Layout, model: Model, step: ServerStep | None) -> None:
+    def __init__(self, layout: Layout, model: Model, optimizer: ServerOptimizer | None) -> None:
         super().__init__(layout, model)
         self._deltas: dict[str, Delta] = {}
-        self._optimizer = step and ServerOptimizer(step, layout.size())
+        self._optimizer = optimizer
 
     def for_joiners(self) -> Arrays:
-        return {messages.OPTIMIZER: self._optimizer.shared_state()} if self._optimizer else {}
+        return dict(self._optimizer.private_state()) if self._optimizer else {}
 
     def admit(self, member: Member, recipe: Recipe, round_: int, weight: float) -> None:
         self._common = Common(recipe, self._layout, self.model, round_)  # all restart with it

@@ -32,7 +32,7 @@ from beer_flwr.flower.courier import Courier, Failure, Phase, Reply
 from beer_flwr.flower.exchange import Exchange, Member, OnGraph, OnMesh
 from beer_flwr.flower.messages import Answer, Collect, Evaluate, Hello, Join, Keys, Stamp, Step
 from beer_flwr.flower.seating import Seating
-from beer_flwr.flower.server_step import ServerStep
+from beer_flwr.flower.server_step import ServerOptimizer, ServerStep
 from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.text import assignments
 from beer_flwr.wire.parcels import Sizes
@@ -208,7 +208,9 @@ class Hub:
         self._plan = replace(plan, training=replace(plan.training, algorithm=algorithm))
         require_fitting(self.recipe, plan.strategy, plan.step, samples=plan.samples)
         if algorithm == MESH:
-            self._exchange = OnMesh(self._schema.layout, self._exchange.model, plan.step)
+            layout, lr = self._schema.layout, self.recipe.lr
+            optimizer = ServerOptimizer(plan.step, layout.size(), lr) if plan.step else None
+            self._exchange = OnMesh(layout, self._exchange.model, optimizer)
         chosen = {"topology": self._seating.name, "algorithm": algorithm, **self.recipe.settings()}
         became = {key: value for key, value in chosen.items() if asked.get(key, "") is None}
         became.pop("consensus_rounds", None)

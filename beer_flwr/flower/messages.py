@@ -20,7 +20,6 @@ from beer_flwr.wire.parcels import Parcel, Sizes, decode_whole
 FORMAT = 2
 QUERY = "query.beer"
 OWN = "beer.own"  # a node's own parcel: in its answer, or among the senders of a round
-OPTIMIZER = "beer.optimizer"  # the state of a server optimizer, beside the model of a Join
 
 _HEAD, _ARRAYS = "beer.head", "beer.arrays"
 

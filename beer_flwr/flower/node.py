@@ -20,9 +20,10 @@ from beer_flwr.flower.messages import (
     Stamp,
     Step,
 )
+from beer_flwr.flower.server_step import STATE
 from beer_flwr.flower.stepping import Stepping
 
-_STATE = "beer.memory"
+_MEMORY = "beer.memory"
 _LOST = Answer("lost", "it no longer holds its state")
 
 
@@ -50,7 +51,7 @@ class BeerApp(ClientApp):
         if not message.has_content() or not messages.is_beer(message.content):
             return self.inner(message, context)
         # The app sees only its own state, and may do with it as it likes.
-        saved = context.state.array_records.pop(_STATE, None)
+        saved = context.state.array_records.pop(_MEMORY, None)
         turn = _Turn(App(self.inner, context), message.metadata.message_type, saved)
         try:
             answer = turn.take(*messages.read_order(message.content))
@@ -60,7 +61,7 @@ class BeerApp(ClientApp):
             answer = messages.write(Answer("unusable", str(error)))
         finally:
             if turn.saved is not None:
-                context.state[_STATE] = turn.saved
+                context.state[_MEMORY] = turn.saved
         return Message(answer, reply_to=message)
 
 
@@ -120,8 +121,7 @@ class _Turn:
             Standing(order, Stamp(order.serial), 0, order.kept),
         )
         memory = Memory(standing, order.schema.model(arrays))
-        if messages.OPTIMIZER in arrays:
-            memory.optimizer["state"] = arrays[messages.OPTIMIZER]
+        memory.optimizer = {STATE: arrays[STATE]} if STATE in arrays else {}
         given = memory.arrays(memory.model)
         memory.trained, answer, records = self._train(order.keys, body, standing, given)
         order.schema.gradient(given, memory.trained)  # an unfit node fails before it gets links

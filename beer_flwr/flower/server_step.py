@@ -1,13 +1,17 @@
 """Flower's server optimizers. Every member of a mesh applies one to the same mean update."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from beer_flwr.core.layout import Payload, Vector
+from beer_flwr.core.layout import Array, Payload, Vector
+from beer_flwr.core.step.settings import Preferences
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire.codec import decode_vector, encode_vector
+
+STATE = "beer.optimizer"
 
 
 @dataclass(frozen=True)
@@ -21,20 +25,31 @@ class ServerStep:
     tau: float = 0
 
 
-class ServerOptimizer:
-    """`v` is the model less the mean of the models that the nodes made of it."""
+PLAIN = ServerStep("FedAvgM", lr=1, beta_1=0)
 
-    def __init__(self, step: ServerStep, size: int) -> None:
-        self._step, self._size = step, size
-        # The number of steps so far, the first moment, and the second.
-        self._state = np.zeros(1 + size * (1 if step.kind == "FedAvgM" else 2), np.float32)
+
+class ServerOptimizer:
+    """`v` is the model less the mean of the models that the nodes made of it.
+
+    `lr` is BEER's, which scales the strategy's.
+    """
+
+    preferences = Preferences(lr=1.0, app=True, own_optimizer=True)
+
+    def __init__(self, step: ServerStep, size: int, lr: float = 1) -> None:
+        self.lr, self._step, self._size = lr, step, size
+        moments = bool(step.beta_1) if step.kind == "FedAvgM" else 2
+        self._state = np.zeros(1 + moments * size, np.float32)  # after the number of steps so far
 
     def descend(self, x: Vector, v: Vector, factor: float) -> None:
         if not v.any():
             return  # nobody has trained
         step, (count, first, second) = self._step, np.split(self._state, [1, 1 + self._size])
         count += 1
-        lr = step.lr * factor
+        lr = self.lr * step.lr * factor
+        if not first.size:
+            x -= lr * v
+            return
         first *= step.beta_1
         if step.kind == "FedAvgM":
             first += v
@@ -60,3 +75,10 @@ class ServerOptimizer:
         if state.size != self._state.nbytes:
             raise PayloadError(f"an optimizer's state that is not {self._step.kind}'s")
         self._state[...] = decode_vector(state)
+
+    def private_state(self) -> Mapping[str, Array]:
+        return {STATE: self.shared_state()}
+
+    def restore(self, private_state: Mapping[str, Array]) -> None:
+        if STATE in private_state:
+            self.adopt_state(private_state[STATE])

@@ -147,11 +147,10 @@ class OnMesh(Stepping):
             own if n == messages.OWN else decode_delta(self._delta(parcels[n])) for n in senders
         ]
         if step := self._memory.standing.join.step:
-            optimizer, saved = ServerOptimizer(step, self._layout.size()), self._memory.optimizer
-            if saved:
-                optimizer.adopt_state(saved["state"])
+            optimizer = ServerOptimizer(step, self._layout.size(), self._recipe.lr)
+            optimizer.restore(self._memory.optimizer)
             self._common.apply(deltas, optimizer.descend)
-            saved["state"] = optimizer.shared_state()
+            self._memory.optimizer = dict(optimizer.private_state())
         else:
             self._common.apply(deltas, sgd(self._recipe.lr))
         self._member.settle()

@@ -27,7 +27,7 @@ from beer_flwr.flower.node import unwrap
 from beer_flwr.flower.project import Project
 from beer_flwr.flower.script import EVALUATE, KINDS, TRAIN
 from beer_flwr.flower.server_side import ServerSide
-from beer_flwr.flower.server_step import ServerOptimizer
+from beer_flwr.flower.server_step import PLAIN, ServerOptimizer
 from beer_flwr.report.rows import Metrics
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.text import some
@@ -69,8 +69,9 @@ class FlowerTask:
             for name in schema.names(role)
             if name not in masks
         }
-        self.has_own_step = script.has_own_step(node.count)
-        self.shared_optimizer = script.step and ServerOptimizer(script.step, schema.layout.size())
+        self.own_optimizer = None
+        if script.has_own_step(node.count):
+            self.own_optimizer = ServerOptimizer(script.step or PLAIN, schema.layout.size())
         self._kept: list[str] = []
         self._train_metrics: Metrics = {}
         self._verdicts: dict[bytes, Metrics] = {}  # on the models that the strategy had evaluated
@@ -94,6 +95,8 @@ class FlowerTask:
         if not self._journal and recipe.rounds != self._script.rounds:
             self._take_rounds(recipe.rounds)
         self._script.require_fitting(recipe, self._node.count)
+        if self.own_optimizer:
+            self.own_optimizer.lr = recipe.lr
 
     def begin_round(self, number: int) -> None:
         self._rounds = itertools.repeat(number)
