@@ -114,7 +114,7 @@ def require_fitting(recipe: Recipe, name: str, step: ServerStep | None, *, sampl
             f"the app's {name} trains a sample of the nodes, and a node that rests has to count "
             "for 0 examples. Leave the weighting at 'auto'."
         )
-    if (step or samples) and recipe.local_steps > 1:
+    if step and recipe.local_steps > 1:
         raise ConfigError(f"with {name}, the app takes the local steps. Leave local-steps at 1.")
 
 

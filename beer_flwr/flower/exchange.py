@@ -29,6 +29,7 @@ class Member:
     stamp: messages.Stamp
     joined: Reply | None  # until its first round
     delta: Array | None = None
+    recipe: Recipe | None = None  # that it has been sent
     unmixed: bool = False  # as far as we know, it has not had the last round's deltas
     hears: set[str] = field(default_factory=set)
 

@@ -70,6 +70,9 @@ class Hub:
         self._last_failure: tuple[str, Failure] | None = None  # with the node's label
         self._backoff: Backoff[int] = Backoff()
         self._most_members = 1
+        self._noisy = False
+        self._automatic = [key for key, value in asdict(plan.training).items() if value is None]
+        self._automatic += ["topology"] * (seating.name == "auto")
         self._kept: list[str] = []  # the arrays that the app leaves out of its replies
         self._last_round: list[Member] = []  # who took part in it, in the order of their seats
 
@@ -95,8 +98,13 @@ class Hub:
     def recipe(self) -> Recipe:
         """A graph's gamma follows the graph, which grows with the fleet."""
         topology, training = self._seating.topology, self._plan.training
-        own_step = bool(self._plan.step) or self._plan.samples
-        preferences = Preferences(lr=1.0, app=True, own_optimizer=own_step)
+        preferences = Preferences(
+            lr=1.0,
+            app=True,
+            own_optimizer=bool(self._plan.step),
+            rests=self._plan.samples,
+            noisy=self._noisy,
+        )
         recipe = resolve(
             training, preferences, topology.nodes, topology.spectrum, self._schema.layout
         )
@@ -199,8 +207,6 @@ class Hub:
         return nodes
 
     def _choose_route(self, seats: int) -> None:
-        asked = {"topology": None if self._seating.name == "auto" else ""}
-        asked |= asdict(self._plan.training)
         plan = self._plan
         if (plan.step or plan.samples) and self._seating.name == "auto":
             self._seating.name = "complete"
@@ -211,8 +217,11 @@ class Hub:
             layout, lr = self._schema.layout, self.recipe.lr
             optimizer = ServerOptimizer(plan.step, layout.size(), lr) if plan.step else None
             self._exchange = OnMesh(layout, self._exchange.model, optimizer)
-        chosen = {"topology": self._seating.name, "algorithm": algorithm, **self.recipe.settings()}
-        became = {key: value for key, value in chosen.items() if asked.get(key, "") is None}
+
+    def _tell_the_choices(self) -> None:
+        route = {"topology": self._seating.name, "algorithm": self._plan.training.algorithm}
+        chosen = route | self.recipe.settings()
+        became = {key: value for key, value in chosen.items() if key in self._automatic}
         became.pop("consensus_rounds", None)
         if became:
             log(INFO, "BEER auto: %s", assignments(became))
@@ -258,8 +267,13 @@ class Hub:
                 self._kept,
             )
             orders[node] = _addressed(order, record, ask)
+        outcomes = self._courier.ask("joining", orders)
+        if self.round == 1:
+            votes = [each.answer.noisy for each in outcomes.values() if isinstance(each, Reply)]
+            self._noisy = 2 * sum(votes) > len(votes)
+            self._tell_the_choices()
         recipe, weights = self.recipe, []
-        for node, outcome in self._courier.ask("joining", orders).items():
+        for node, outcome in outcomes.items():
             if isinstance(outcome, Failure):
                 self._drop(node, outcome)
                 continue
@@ -355,13 +369,13 @@ class Hub:
                 serial,
                 self.round,
                 member.stamp,
-                recipe,
+                None if recipe == member.recipe else recipe,
                 mix,
                 links,
                 restart,
                 _keys(ask) if ask else None,
             )
-            orders[node] = _addressed(order, parcels, ask)
+            orders[node], member.recipe = _addressed(order, parcels, ask), recipe
         return orders
 
     def _mail(self, member: Member) -> tuple[list[str] | None, dict[str, Array]]:

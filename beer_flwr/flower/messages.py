@@ -81,7 +81,7 @@ class Step:
     serial: int
     round: int
     after: Stamp
-    recipe: Recipe
+    recipe: Recipe | None  # None if it is that of the node's last Step
     mix: list[str] | None
     links: dict[str, float]
     restart: bool
@@ -118,6 +118,7 @@ class Answer:
     reason: str = ""
     partition: int | None = None
     partitions: int | None = None
+    noisy: bool = False  # its first update is mostly noise
     kept: list[str] | None = None  # the arrays that the app leaves out, when that has changed
 
 

@@ -1,5 +1,7 @@
 """The client side inside Flower: a ClientApp around the user's, which makes it a BEER node."""
 
+from dataclasses import replace
+
 import numpy as np
 from flwr.app import ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -20,6 +22,7 @@ from beer_flwr.flower.messages import (
     Stamp,
     Step,
 )
+from beer_flwr.flower.noise import is_mostly_noise
 from beer_flwr.flower.server_step import STATE
 from beer_flwr.flower.stepping import Stepping
 
@@ -124,12 +127,15 @@ class _Turn:
         memory.optimizer = {STATE: arrays[STATE]} if STATE in arrays else {}
         given = memory.arrays(memory.model)
         memory.trained, answer, records = self._train(order.keys, body, standing, given)
-        order.schema.gradient(given, memory.trained)  # an unfit node fails before it gets links
+        update = order.schema.gradient(given, memory.trained)  # an unfit node fails before it links
+        answer = replace(answer, noisy=is_mostly_noise(update))
         return self._commit(memory, messages.write(answer, records=records))
 
     def _step(self, order: Step, body: Body, memory: Memory) -> RecordDict:
         standing, schema = memory.standing, memory.standing.join.schema
-        stepping = Stepping.of(memory, order.recipe, order.round - 1)
+        recipe = order.recipe or standing.recipe
+        assert recipe
+        stepping = Stepping.of(memory, recipe, order.round - 1)
         if standing.unmixed and order.mix is None:  # a late call has put an older state back
             return messages.write(_LOST)
         if standing.unmixed and order.mix is not None:
@@ -142,11 +148,11 @@ class _Turn:
         parcel = stepping.publish(
             schema.layout.flatten(schema.gradient(given, returned)),
             schema.layout.flatten(returned, Role.BUFFER),
-            float(np.float32(order.recipe.weight("", standing.examples))),
+            float(np.float32(recipe.weight("", standing.examples))),
         )
         memory.model.frozen = {**memory.model.frozen, **schema.integers(returned)}
         memory.trained, memory.learned = {}, stepping.state()
-        standing.recipe, standing.unmixed = order.recipe, True
+        standing.recipe, standing.unmixed = recipe, True
         standing.stamp = Stamp.of(order.serial, parcel)
         answer = messages.write(head, {messages.OWN: messages.pack(parcel)}, records)
         return self._commit(memory, answer)

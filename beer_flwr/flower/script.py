@@ -77,8 +77,8 @@ class Script:
         """Whether some node rests in some round."""
         return any(a.by_node is not None and len(a.by_node) < nodes for a in self.asked[TRAIN])
 
-    def has_own_step(self, nodes: int) -> bool:
-        """Whether a round is other than FedAvg's over all nodes."""
+    def needs_one_model(self, nodes: int) -> bool:
+        """Whether it runs only where all nodes hold the same model, as on the mesh."""
         return bool(self.step) or self.samples(nodes)
 
     def require_fitting(self, recipe: Recipe, nodes: int) -> None:

@@ -25,9 +25,6 @@ class ServerStep:
     tau: float = 0
 
 
-PLAIN = ServerStep("FedAvgM", lr=1, beta_1=0)
-
-
 class ServerOptimizer:
     """`v` is the model less the mean of the models that the nodes made of it.
 
@@ -38,7 +35,7 @@ class ServerOptimizer:
 
     def __init__(self, step: ServerStep, size: int, lr: float = 1) -> None:
         self.lr, self._step, self._size = lr, step, size
-        moments = bool(step.beta_1) if step.kind == "FedAvgM" else 2
+        moments = 1 if step.kind == "FedAvgM" else 2
         self._state = np.zeros(1 + moments * size, np.float32)  # after the number of steps so far
 
     def descend(self, x: Vector, v: Vector, factor: float) -> None:
@@ -47,9 +44,6 @@ class ServerOptimizer:
         step, (count, first, second) = self._step, np.split(self._state, [1, 1 + self._size])
         count += 1
         lr = self.lr * step.lr * factor
-        if not first.size:
-            x -= lr * v
-            return
         first *= step.beta_1
         if step.kind == "FedAvgM":
             first += v

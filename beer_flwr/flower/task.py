@@ -24,10 +24,11 @@ from beer_flwr.flower.arrays import Arrays, Schema
 from beer_flwr.flower.journal import Journal
 from beer_flwr.flower.metrics import TRAINING, numbers, training_loss
 from beer_flwr.flower.node import unwrap
+from beer_flwr.flower.noise import is_mostly_noise
 from beer_flwr.flower.project import Project
 from beer_flwr.flower.script import EVALUATE, KINDS, TRAIN
 from beer_flwr.flower.server_side import ServerSide
-from beer_flwr.flower.server_step import PLAIN, ServerOptimizer
+from beer_flwr.flower.server_step import ServerOptimizer
 from beer_flwr.report.rows import Metrics
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.text import some
@@ -69,9 +70,8 @@ class FlowerTask:
             for name in schema.names(role)
             if name not in masks
         }
-        self.own_optimizer = None
-        if script.has_own_step(node.count):
-            self.own_optimizer = ServerOptimizer(script.step or PLAIN, schema.layout.size())
+        self.own_optimizer = script.step and ServerOptimizer(script.step, schema.layout.size())
+        self.is_sampled, self.is_noisy = script.samples(node.count), False
         self._kept: list[str] = []
         self._train_metrics: Metrics = {}
         self._verdicts: dict[bytes, Metrics] = {}  # on the models that the strategy had evaluated
@@ -85,7 +85,9 @@ class FlowerTask:
             with self._naming_the_node(first=True):
                 ahead = self._ahead = self._app.train(request, self._initial)
                 self.num_examples = ahead.examples
-                self._suggest_freezing(schema.gradient(self._initial, ahead.arrays))
+                update = schema.gradient(self._initial, ahead.arrays)
+            self.is_noisy = is_mostly_noise(update)
+            self._suggest_freezing(update)
 
     def initial_parameters(self) -> Arrays:
         return {name: array for name, array in self._initial.items() if name not in self._local}

@@ -71,15 +71,15 @@ def _following(fleet: Fleet, script: "Script", rounds: int, options: dict[str, A
     from beer_flwr.flower.arrays import Schema
 
     file, nodes = fleet.file, len(fleet.names)
-    own_step = script.has_own_step(nodes)
-    graph = {"topology": "complete"} if own_step and "topology" in fleet.automatic else {}
+    meshed = script.needs_one_model(nodes)
+    graph = {"topology": "complete"} if meshed and "topology" in fleet.automatic else {}
     sections = {
         "task": file.task.model_copy(update={"options": options}),
         "fleet": file.fleet.model_copy(update=graph),
         "training": file.training.model_copy(update={"rounds": rounds}),
     }
     fleet = Fleet.of(file.model_copy(update=sections), fleet.task)
-    if own_step:  # the nodes would find this out too, but only after their first call
+    if meshed:  # the nodes would find this out too, but only after their first call
         preferences, layout = Preferences(1, app=True), Schema.of(script.initial).layout
         recipe = resolve(fleet.training, preferences, nodes, fleet.topology.spectrum, layout)
         script.require_fitting(recipe, nodes)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, TypeVar
 
@@ -106,6 +106,8 @@ class Objective:
         self.optimizer: OwnOptimizer | None = getattr(task, "own_optimizer", None)
         if self.optimizer:
             self.preferences = self.optimizer.preferences
+        rests, noisy = (getattr(task, key, False) is True for key in ("is_sampled", "is_noisy"))
+        self.preferences = replace(self.preferences, rests=rests, noisy=noisy)
         self._local = {key: array for key, array in initial.items() if array.dtype.kind != "f"}
         self.layout = self._layout(initial, roles)
         self.initial = Model(

@@ -155,6 +155,8 @@ class Preferences(google.protobuf.message.Message):
     APP_FIELD_NUMBER: builtins.int
     OWN_OPTIMIZER_FIELD_NUMBER: builtins.int
     OWN_MOMENTUM_FIELD_NUMBER: builtins.int
+    RESTS_FIELD_NUMBER: builtins.int
+    NOISY_FIELD_NUMBER: builtins.int
     lr: builtins.float
     momentum: builtins.float
     app: builtins.bool
@@ -162,6 +164,10 @@ class Preferences(google.protobuf.message.Message):
     own_optimizer: builtins.bool
     """It descends with an optimizer of its own, and that has a momentum."""
     own_momentum: builtins.bool
+    rests: builtins.bool
+    """It rests in some rounds, because its app trains a sample of the nodes."""
+    noisy: builtins.bool
+    """Its updates are mostly noise, as under differential privacy."""
     def __init__(
         self,
         *,
@@ -170,9 +176,11 @@ class Preferences(google.protobuf.message.Message):
         app: builtins.bool = ...,
         own_optimizer: builtins.bool = ...,
         own_momentum: builtins.bool = ...,
+        rests: builtins.bool = ...,
+        noisy: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lr", b"_lr", "_momentum", b"_momentum", "lr", b"lr", "momentum", b"momentum"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lr", b"_lr", "_momentum", b"_momentum", "app", b"app", "lr", b"lr", "momentum", b"momentum", "own_momentum", b"own_momentum", "own_optimizer", b"own_optimizer"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lr", b"_lr", "_momentum", b"_momentum", "app", b"app", "lr", b"lr", "momentum", b"momentum", "noisy", b"noisy", "own_momentum", b"own_momentum", "own_optimizer", b"own_optimizer", "rests", b"rests"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lr", b"_lr"]) -> typing.Literal["lr"] | None: ...
     @typing.overload

@@ -92,10 +92,11 @@ class LocalGrid:
 
     def heard(self, round_):
         """For each partition that was told to take this round, the seats of those it hears."""
+        mesh = next(call.order.recipe.mesh for call in self.calls if call.is_step(1))
         steps = {call.partition: call.order for call in self.calls if call.is_step(round_)}
         return {
             partition: steps.keys() - {partition}
-            if order.recipe.mesh
+            if mesh
             else {int(name.split(".")[0]) for name in order.links}
             for partition, order in steps.items()
         }

@@ -1,6 +1,7 @@
 """An app does on BEER what it does on its own strategy, by both routes, or is refused by name."""
 
 import json
+import logging
 import textwrap
 from collections import Counter
 
@@ -246,6 +247,17 @@ def test_leaving_the_server_app_out_drops_no_strategy(app, strategy, message):
     app.write(strategy)
     options = {"initial": f"{app.module}:initial", "train-config": {"lr": 0.3}}
     assert_refused(app, "vector", message, options=options)
+
+
+@pytest.mark.parametrize(("noise", "noisy"), [(0, False), (1, True)])
+def test_updates_that_are_mostly_noise_are_held_back_less(app, caplog, noise, noisy):
+    caplog.set_level(logging.INFO, "flwr")
+    change = f"arrays['m'] += 0.1 + {noise} * np.random.default_rng(node).normal(size=(40, 50))"
+    app.write(before="initial['m'] = np.zeros((40, 50), np.float32)", train=change)
+    inside, outside = (app.run(route, rounds=30) for route in ("inside", "vector"))
+    assert (outside.summary["settings"]["compressor"] == "lowrank:70%") == noisy
+    assert f"compressor = {outside.summary['settings']['compressor']}" in caplog.text
+    assert_same_model(inside.model, outside.model, atol=0)
 
 
 # Configs and rounds

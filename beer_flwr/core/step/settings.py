@@ -94,6 +94,8 @@ class Preferences:
     app: bool = False  # its gradient is a whole local training, on a schedule of its own
     own_optimizer: bool = False
     own_momentum: bool = False  # of that optimizer
+    rests: bool = False  # in some rounds, since its app trains a sample of the nodes
+    noisy: bool = False  # its updates are mostly noise, as under differential privacy
 
     @classmethod
     def of_fleet(cls, nodes: Sequence["Preferences"]) -> "Preferences":
@@ -234,7 +236,7 @@ def resolve(
     if not variant.compressed:
         compressor = "none"
     elif compressor == LOWRANK:
-        compressor = f"{LOWRANK}:{_lowrank_percent(training.rounds, own_optimizer)}%"
+        compressor = f"{LOWRANK}:{_lowrank_percent(training.rounds, own_optimizer, preferences)}%"
 
     # Averaging calms the noise of single gradients, which a graph's tracker would pass around.
     momentum = 0.0
@@ -257,7 +259,7 @@ def resolve(
         own_optimizer=own_optimizer,
     )
     if recipe.mesh:
-        return _on_the_mesh(recipe, layout, long_rounds)
+        return _on_the_mesh(recipe, layout, long_rounds, preferences.rests)
     if variant.server:
         return recipe
     return _on_a_graph(recipe, training, nodes, spectrum, layout, long_rounds)
@@ -306,31 +308,32 @@ def _on_a_graph(
     )
 
 
-def _on_the_mesh(recipe: Recipe, layout: Layout, long_rounds: bool) -> Recipe:
+def _on_the_mesh(recipe: Recipe, layout: Layout, long_rounds: bool, rests: bool) -> Recipe:
     """What a member holds back arrives late, and steps on late news overshoot.
 
     In long rounds, a member prevents that by training from where its backlog will take the model.
     With one step a round it trains on the shared model, and so lets the backlog out gradually.
     """
-    if long_rounds and recipe.own_optimizer:
-        # An app's strategy samples the nodes or rescales the step, so `G` and `e` foretell nothing.
+    if rests:  # `G` holds for fixed members, and a backlog may wait for many rounds
         return replace(recipe, kappa=1.0)
     kept = make_codec(recipe.compressor, layout).alpha
     return replace(
         recipe,
         beta=min(0.1, kept / 4),  # an estimate that outran the compressor would diverge
         kappa=1.0 if long_rounds else max(_LEAST_KAPPA, kept),
-        ahead=_AHEAD if long_rounds else 0.0,
+        ahead=_AHEAD if long_rounds and not recipe.own_optimizer else 0.0,
     )
 
 
-def _lowrank_percent(rounds: int, own_optimizer: bool) -> int:
+def _lowrank_percent(rounds: int, own_optimizer: bool, preferences: Preferences) -> int:
     """An update takes about 1 / share rounds to get through, which may be a sixth of the run.
 
     Below 30%, bytes fall slowly and skewed fleets lose accuracy. An optimizer such as Adam
-    magnifies the weak directions that `lowrank` sends last, so it needs more of them.
+    magnifies the weak directions that `lowrank` sends last, so it needs more of them. In a noisy
+    update they have much of the signal. A node that rests sends nothing for rounds on end.
     """
-    return max(70 if own_optimizer else 30, min(90, round(600 / rounds)))
+    least = 90 if preferences.rests else 70 if own_optimizer or preferences.noisy else 30
+    return max(least, min(90, round(600 / rounds)))
 
 
 def _is_lowrank(compressor: str | None) -> bool:
