@@ -36,7 +36,6 @@ class FleetOptimizer(Optimizer):
         # Optimizer.__init__ would make groups and state of its own.
         self._rounds, self._client = rounds, rounds.client
         self._optimizers = optimizers = rounds.descent.optimizers
-        self._several = len(optimizers.given) > 1
         hooks = {k: v for k, v in vars(optimizers.cores[0]).items() if k.endswith("_hooks")}
         self.wrapped: Any
         self.metrics: dict[str, float]  # for summary.json
@@ -116,12 +115,15 @@ class FleetOptimizer(Optimizer):
                 self._loss = result = closure and closure()
             return result
 
-        if closure and self._several:
+        given, arguments = self._optimizers.given, []
+        if closure and len(given) > 1:
             evaluate()
+        elif closure:
+            arguments.append(evaluate)  # a wrapper may want to call it more than once
         try:
-            for optimizer in self._optimizers.given:
+            for optimizer in given:
                 self._in_wrapper = optimizer in self._optimizers.wrappers
-                optimizer.step(*[evaluate] * bool(closure and not self._several))
+                optimizer.step(*arguments)
         finally:
             self._in_wrapper, self._loss = False, None
         self._show_final()

@@ -33,10 +33,8 @@ class Optimizers:
         self.cores = list(dict.fromkeys(core for cores in found for core in cores))
         for core in self.cores:
             _require_follower(core)
-        self.parameters_of = {
-            core: {p for group in core.param_groups for p in group["params"]} for core in self.cores
-        }
-        self.parameters: set[torch.Tensor] = set().union(*self.parameters_of.values())
+        self.parameters_of = {core: _parameters(core) for core in self.cores}
+        self.parameters = _parameters(*self.cores)
         if sum(map(len, self.parameters_of.values())) > len(self.parameters):
             raise ConfigError(
                 "two optimizers have the same parameter, and a round has one gradient for each. "
@@ -94,7 +92,14 @@ def _cores(optimizer: object, outer: tuple[object, ...] = ()) -> list[Optimizer]
         if hasattr(each, "param_groups") and not any(each is seen for seen in path)
         for core in _cores(each, path)
     ]
-    return cores or ([optimizer] if isinstance(optimizer, Optimizer) else [])
+    if isinstance(optimizer, Optimizer) and not _parameters(optimizer) <= _parameters(*cores):
+        return [optimizer]  # it moves some of them itself
+    return cores
+
+
+def _parameters(*optimizers: Optimizer) -> set[torch.Tensor]:
+    groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+    return {p for group in groups for p in group["params"]}
 
 
 def _require_follower(core: Optimizer) -> None:

@@ -19,6 +19,8 @@ EXACT = {"training.compressor": "none", "training.momentum": 0, "training.schedu
 # Alone on a graph, a node hands its optimizer the very gradient that the loop has computed.
 ALONE = {"training.algorithm": "beer", "training.schedule": "constant"}
 
+FUSED = torch.__version__ >= "2.4"  # the first with fused optimizers for the CPU
+
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 import torch
 from torch import nn, optim
-from torch.nn.functional import mse_loss
 
 from beer_flwr.torch import TorchTask
-from tests.torch.support import needs_cuda, seeded, train
+from tests.torch.support import half_square, needs_cuda, seeded, train
 
 
 @cache
@@ -52,7 +51,7 @@ def test_a_node_joins_trains_and_restarts(fleet, device, dtype, tolerance):
     def node(index, model, device, until=None):
         optimizer = optim.Adam(model.parameters(), lr=0.05)
         with fleet.join(index, model, optimizer, max_grad_norm=1.0) as optimizer:
-            train(optimizer, model, batches(index, device, dtype), until=until)
+            train(optimizer, model, batches(index, device, dtype), half_square, until=until)
         kept = [*model.state_dict().values(), optimizer.state[model.head.bias]["exp_avg"]]
         assert {tensor.device.type for tensor in kept} == {device}
         return fleet.deployment.model(index) if optimizer.finished else None
@@ -76,7 +75,7 @@ def test_a_node_joins_trains_and_restarts(fleet, device, dtype, tolerance):
 def test_a_task_moves_its_batches(device):
     def run(device):
         model = seeded(Network).to(device)
-        task = TorchTask(model, batches(0), mse_loss, test=batches(1))
+        task = TorchTask(model, batches(0), half_square, test=batches(1))
         parameters = {name: np.array(a) for name, a in task.initial_parameters().items()}
         return task.gradient(parameters), task.evaluate(parameters), task.export(parameters)
 

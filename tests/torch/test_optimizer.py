@@ -12,6 +12,7 @@ from torch.optim import lr_scheduler
 from beer_flwr.errors import ConfigError, DivergedError
 from tests.torch.support import (
     ALONE,
+    FUSED,
     Point,
     Zoo,
     assert_same,
@@ -69,7 +70,7 @@ def compare(fleet, make_optimizer=adam, loop=plain_loop, batches=ROUNDS, **optio
         lambda m: optim.SGD(m.parameters(), 0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
         adam,
         lambda m: optim.AdamW(groups(m), lr=0.01),
-        lambda m: optim.AdamW(m.parameters(), lr=torch.tensor(0.01), fused=True),
+        lambda m: optim.AdamW(m.parameters(), lr=torch.tensor(0.01), fused=FUSED),
         lambda m: optim.Adagrad(m.parameters(), lr=0.1),
         lambda m: optim.RMSprop(m.head.parameters(), lr=0.01, foreach=True),
     ],
@@ -109,7 +110,7 @@ def test_gradient_accumulation(fleet):
     compare(fleet, loop=loop, batches=3 * ROUNDS)
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", sorted({False, FUSED}))
 def test_a_step_that_grad_scaler_skips_is_no_round(fleet, fused):
     def loop(model, optimizer, batches):
         scaler = torch.amp.GradScaler("cpu")

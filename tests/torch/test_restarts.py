@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from tests.torch.scripts import Script
 from tests.torch.support import (
     ALONE,
+    FUSED,
     Point,
     Zoo,
     assert_same,
@@ -24,7 +25,7 @@ from tests.torch.support import (
 def test_a_restart_goes_on_exactly_with_the_optimizers_state(fleet, dtype):
     def run(seed, until=None):
         model = seeded(Zoo, seed).to(dtype)
-        with fleet.join(0, model, optim.AdamW(model.parameters(), 0.01, fused=True)) as optimizer:
+        with fleet.join(0, model, optim.AdamW(model.parameters(), 0.01, fused=FUSED)) as optimizer:
             train(optimizer, model, token_batches(0, 1), cross_entropy, until)
         return model
 

@@ -60,6 +60,14 @@ def test_a_scheduler_goes_on_after_a_restart(fleet, make, advance):
     assert_same(model, expected, tolerance=1e-6)
 
 
+def test_a_schedule_may_read_the_fleets_round(fleet):
+    def run(index, optimizer, model):
+        scheduler = lr_scheduler.LambdaLR(optimizer, lambda _: 1 / (optimizer.round + 1))
+        loop(optimizer, model, optimizer.batches(pull_to(1)), lambda _: scheduler.step())
+
+    assert on_a_mesh(fleet, run) == [pytest.approx([0.1 / (n + 1) for n in range(ROUNDS)])] * 2
+
+
 def test_a_grad_scaler_goes_on_after_a_restart(fleet):
     fleet.start(1, 8, {"fleet.checkpoint-rounds": 100})
     for steps in (5, 3):

@@ -243,7 +243,9 @@ def test_unusual_modules_end_as_one_model_that_has_learned(fleet, make):
     first, second = together(fleet, make, 60, loader=loader)
     assert_same(second, first)
     loaded = saved(fleet)
-    assert all(torch.equal(loaded[k].to(v), v) for k, v in first.state_dict().items())
+    assert all(
+        torch.equal(loaded[k].to(v).double(), v.double()) for k, v in first.state_dict().items()
+    )
     assert first.eval()(torch.zeros(1, 1)).item() == pytest.approx(1, abs=0.1)
     assert saved(fleet).get("0.running_var", 0) < 0.9
 

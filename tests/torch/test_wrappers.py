@@ -56,6 +56,19 @@ class Counting(optim.Optimizer):
             p.data -= group["lr"] / group["k"] * p.grad
 
 
+class Split(optim.Optimizer):
+    """It leaves the biases to another optimizer, and moves the rest itself."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.1})
+        self.rest = optim.SGD([part.bias for part in model], 0.05)
+
+    def step(self):
+        self.rest.step()
+        for p in self.param_groups[0]["params"][::2]:
+            p.data -= self.param_groups[0]["lr"] * p.grad
+
+
 def network():
     return nn.Sequential(nn.Linear(1, 3), nn.Linear(3, 1))
 
@@ -84,9 +97,10 @@ def listed(optimizers):
         (lambda m: Lookahead(optim.Adam(m.parameters(), 0.1)), None),
         (lambda m: Signs(optim.SGD(m.parameters(), 0.01, momentum=0.9)), 3),
         (lambda m: Counting(m.parameters()), 3),
+        (Split, 3),
         (two, 3),
     ],
-    ids=["lookahead", "signs", "state-in-groups", "two"],
+    ids=["lookahead", "signs", "state-in-groups", "split", "two"],
 )
 @pytest.mark.parametrize("stepped", ["the fleet's", "its own"])
 def test_alone_it_trains_as_in_a_plain_loop(fleet, make, restart, stepped):
