@@ -1,7 +1,9 @@
 """The node's state machine, shared by the training thread and the network thread."""
 
 import asyncio
+import gc
 import logging
+import os
 import secrets
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -38,6 +40,9 @@ class RunReplacedError(RunOverError):
 @cache
 def _network_loop() -> asyncio.AbstractEventLoop:
     """One thread serves every node in the process, so heartbeats go on during a long gradient."""
+    if os.name == "posix":
+        # A forked DataLoader worker can crash if it collects what a lost connection has left.
+        os.register_at_fork(after_in_child=gc.freeze)
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="beer-network", daemon=True).start()
     return loop

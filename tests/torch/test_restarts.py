@@ -7,6 +7,7 @@ import torch
 from torch import nn, optim
 from torch.nn.functional import cross_entropy
 
+from tests.support.processes import eventually
 from tests.torch.scripts import Script
 from tests.torch.support import (
     ALONE,
@@ -134,3 +135,29 @@ def test_a_killed_process_goes_on_from_its_checkpoint(fleet, number, status, che
     assert first == checkpoint
     fleet.start(1, 12, ALONE)
     assert_same(model, run()[1])
+
+
+FORKS = """
+import gc, sys, torch
+from torch.utils.data import DataLoader
+from beer_flwr.torch import join
+from tests.torch.support import Point, pull_to, train
+
+def collect(_):
+    print("collected:", gc.collect(), flush=True)
+
+gc.disable()  # so that the garbage of the failed connection is still there
+model = Point()
+loader = DataLoader(pull_to(1), batch_size=None, num_workers=1, worker_init_fn=collect)
+with join(sys.argv[1], model, torch.optim.SGD(model.parameters())) as optimizer:
+    train(optimizer, model, loader)
+"""
+
+
+def test_a_loaders_worker_leaves_the_garbage_of_a_lost_connection_alone(deployment):
+    deployment.init({"fleet.nodes": 1, "training.rounds": 1})
+    (deployment.folder / "loop.py").write_text(FORKS)
+    node = Script(deployment, deployment.folder, "loop.py", deployment.node_bundle(0))
+    eventually(lambda: "is not connected" in node.log)
+    deployment.relay()
+    assert "collected: 0\n" in node.ends()
