@@ -28,6 +28,10 @@ class DivergedError(BeerError):
     """Training produced a non-finite or exploding value."""
 
 
+class BadDataError(DivergedError):
+    """One node's batches keep giving a loss or gradient that is not finite."""
+
+
 class PayloadError(BeerError):
     """Received bytes are not a valid encoding. The sender is at fault."""
 

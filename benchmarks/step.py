@@ -13,7 +13,7 @@ from beer_flwr.core.layout import Layout, Model, Tensor
 from beer_flwr.core.spectrum import Spectrum
 from beer_flwr.core.step.settings import MESH, Preferences, Training, resolve
 from beer_flwr.protocol.exchange import Seat
-from beer_flwr.protocol.node import Duty, Node
+from beer_flwr.protocol.node import Duty, Node, Work
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import encode_recipe
 from beer_flwr.wire.parcels import CHECKSUM_ROUNDS
@@ -48,9 +48,9 @@ class Clique:
         for i, node in enumerate(self._nodes):
             gradient = self._gradient()
             with self._timing(i):
-                node.begin_round()
+                node.begin_round(0)
                 assert is_finite(gradient)
-                node.submit(gradient, None, None)
+                node.submit(Work(gradient), 0)
         self._settle()
         assert all(node.duty() is Duty.COMPUTE for node in self._nodes)
         return fmean(self._seconds)

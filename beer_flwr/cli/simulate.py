@@ -40,6 +40,10 @@ def simulate(
         list[str] | None,
         typer.Option(metavar="NAME@ROUND", help="Stop a node for good after a round."),
     ] = None,
+    slow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME:FACTOR", help="Slow a node's computing down, as in node-3:8."),
+    ] = None,
     processes: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="How many processes host the nodes. Default: auto."),
@@ -55,16 +59,19 @@ def simulate(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     fleet = load_fleet(fleet_file, overrides or [])
     if engine is Engine.VECTOR or (engine is None and fleet.training.algorithm in BASELINES):
-        if restart or stop or processes:
-            raise ConfigError("--restart, --stop and --processes need the relay engine's nodes.")
+        if restart or stop or slow or processes:
+            raise ConfigError(
+                "--restart, --stop, --slow and --processes need the relay engine's nodes."
+            )
         from beer_flwr.simulate.vector.engine import run_with_vectors as run
     else:
         fleet.training.require_real_nodes()
-        from beer_flwr.simulate.faults import parse_faults
+        from beer_flwr.simulate.faults import parse_faults, parse_slow
         from beer_flwr.simulate.relay_engine import run_with_relays
 
         faults = parse_faults(fleet, restart or [], stop or [])
-        run = partial(run_with_relays, faults=faults, processes=processes)
+        factors = parse_slow(fleet, slow or [])
+        run = partial(run_with_relays, faults=faults, slow=factors, processes=processes)
 
     def show_and_run(fleet: Fleet) -> Summary:
         show_fleet(fleet)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from collections import Counter
 from typing import Any
 
 from rich import box
@@ -11,12 +12,19 @@ from rich.live import Live
 from rich.table import Column, Table
 
 from beer_flwr.cli.common import console
+from beer_flwr.core.step.settings import CHECK_THE_NODE
 from beer_flwr.net.admin import Admin, UnreachableError
-from beer_flwr.text import size
+from beer_flwr.report.health import Health
+from beer_flwr.text import size, some
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import printable
 
 _WATCH_SECONDS = 1
+_TROUBLES = {
+    "slow": "Slow",
+    "clipped": "Clipped, for updates far larger than the others'",
+    "set_aside": "Set aside, for updates that stay large and erratic",
+}
 
 
 async def show_status(admin: Admin, *, as_json: bool, watch: bool) -> None:
@@ -47,6 +55,7 @@ def _describe(status: pb.StatusResponse) -> dict[str, Any]:
     started = status.HasField("recipe")
     state = "paused" if status.paused else "training"
     rounds = [node.report.round for node in status.nodes if node.member and node.report.has_round]
+    clipped = _clipped_by_most(status)
     return {
         "run": status.run,
         "plan": status.revision,
@@ -57,11 +66,18 @@ def _describe(status: pb.StatusResponse) -> dict[str, Any]:
         "consensus_rounds": int(status.recipe.closes) if started else None,
         "relays": list(status.relays),
         "holding_up": [node.name for node in status.nodes if node.holding_up],
-        "nodes": [_describe_node(node, status.ended) for node in status.nodes],
+        "nodes": [_describe_node(node, status.ended, clipped) for node in status.nodes],
     }
 
 
-def _describe_node(node: pb.NodeStatus, ended: bool) -> dict[str, Any]:
+def _clipped_by_most(status: pb.StatusResponse) -> set[str]:
+    """A hostile member would not say so of itself, and might say so of others."""
+    members = [node for node in status.nodes if node.member]
+    votes = Counter(name for node in members for name in set(node.report.health.clipped_members))
+    return {name for name, count in votes.items() if 2 * count > len(members)}
+
+
+def _describe_node(node: pb.NodeStatus, ended: bool, clipped: set[str]) -> dict[str, Any]:
     report = node.report
     contact = node.HasField("last_contact_seconds")
     return {
@@ -80,6 +96,9 @@ def _describe_node(node: pb.NodeStatus, ended: bool) -> dict[str, Any]:
             name for name in node.neighbours if node.relay and name in report.waiting_for
         ],
         "notice": printable(node.notice),
+        "clipped": report.health.clipped or node.name in clipped,
+        "set_aside": report.health.aside,
+        **Health.of(report.health).model_dump(),
     }
 
 
@@ -106,26 +125,35 @@ def _render(fleet: dict[str, Any]) -> RenderableType:
     if fleet["reason"]:
         lines.append(f"Why: {fleet['reason']}")
     if diverged := [node["name"] for node in fleet["nodes"] if "it diverged" in node["notice"]]:
-        lines.append(f"Diverged: {', '.join(diverged)}. Start a new run with a lower lr.")
+        advice = "Start a new run with a lower lr."
+        if fleet["state"] != "paused" and 2 * len(diverged) < len(fleet["nodes"]):
+            advice = f"The others have not. {CHECK_THE_NODE}"
+        lines.append(f"Diverged: {', '.join(diverged)}. {advice}")
+    for key, what in _TROUBLES.items():
+        if names := [node["name"] for node in fleet["nodes"] if node[key] and node["member"]]:
+            lines.append(f"{what}: {some(names)}")
     if fleet["unapplied_plan"]:
         lines.append("This admin bundle has a newer plan, which waits for `beer apply`.")
     if fleet["holding_up"]:
         lines.append(f"Holding the fleet up: {', '.join(fleet['holding_up'])}")
 
-    numbers = [Column(h, justify="right") for h in ("round", "loss", "sent", "received", "heard")]
+    headers = "round", "loss", "work", "sent", "received", "heard"
+    numbers = [Column(header, justify="right") for header in headers]
     table = Table("node", "state", "relay", *numbers, "note", box=box.SIMPLE_HEAD)
     for node in fleet["nodes"]:
         heard, waiting = node["last_contact_seconds"], ", ".join(node["waiting_for"])
+        health = Health.model_validate(node)
         table.add_row(
             node["name"],
             node["state"],
             node["relay"],
             None if node["round"] is None else f"{node['round']:,}",
             None if node["loss"] is None else f"{node['loss']:#.4g}",
+            health.share,
             size(node["bytes_sent"]),
             size(node["bytes_received"]),
             "never" if heard is None else f"{heard:.0f} s ago",
-            node["notice"] or (waiting and f"waits for {waiting}"),
+            node["notice"] or health.remarks or (waiting and f"waits for {waiting}"),
             style="yellow" if node["name"] in fleet["holding_up"] else None,
         )
     return Group(*lines, table)

@@ -1,5 +1,7 @@
 """A bundle: the read-only folder that one device, relay or admin needs."""
 
+import codecs
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,6 +42,7 @@ class NodeSettings(BaseModel):
     folder: str = TASK_FOLDER  # what `use` is relative to
     options: dict[str, JsonValue]
     task_digest: str = ""
+    files: dict[str, str] = {}  # the `code_digest` of each file of the task, by its path
 
 
 class Manifest(BaseModel):
@@ -105,6 +108,15 @@ class Bundle:
             )
 
     def task(self) -> TaskSource:
+        for name, digest in self.node.files.items():
+            path = self.path / name
+            if not path.is_file() or code_digest(read_bytes(path)) != digest:
+                raise ConfigError(
+                    f"{path} is not the file that `beer init` put there, so this device would "
+                    "train another task than the fleet. Edit the task beside the fleet file, run "
+                    "`beer init`, and copy the bundle again. For a setting of this one device, use "
+                    "--set task.options.KEY=VALUE."
+                )
         return TaskSource.parse(self.node.use, self.path / self.node.folder)
 
     def plan(self) -> pb.Plan:
@@ -117,6 +129,12 @@ class Bundle:
 
     def default_state(self) -> Path:
         return user_state_path("beer-flwr") / self.manifest.fleet / self.dns_name
+
+
+def code_digest(content: bytes) -> str:
+    """A copy by way of Windows or git may have other line ends, and is still the same code."""
+    lines = content.removeprefix(codecs.BOM_UTF8).splitlines()
+    return hashlib.sha256(b"\n".join(lines)).hexdigest()
 
 
 def _damaged(path: Path, fault: str) -> ConfigError:

@@ -1,4 +1,8 @@
-"""A node's checkpoints in one run: the newest, and the one before it in case that is damaged."""
+"""A node's checkpoints in one run: the newest, and the one before it in case that is damaged.
+
+A collapse shows in the loss only after a while, so the newest may hold its beginning. From then on
+models go to a third file, and a restart takes the one before the newest.
+"""
 
 import hashlib
 import logging
@@ -12,7 +16,8 @@ from safetensors import SafetensorError, safe_open
 
 from beer_flwr.core.layout import Array, Layout, Model
 from beer_flwr.errors import ConfigError
-from beer_flwr.fleet.storage import tensor_bytes, write_atomically
+from beer_flwr.fleet.collapse import LossWatch
+from beer_flwr.fleet.storage import tensor_bytes, write_atomically, writing
 from beer_flwr.wire.codec import encode_layout
 
 log = logging.getLogger(__name__)
@@ -40,6 +45,8 @@ class Checkpoints:
         self.folder = state / run
         self._newest = self.folder / "checkpoint.safetensors"
         self._previous = self.folder / "previous.safetensors"
+        self._collapsed = self.folder / "collapsed.safetensors"
+        self.losses = LossWatch()
         description = encode_layout(layout).SerializeToString(deterministic=True)
         self._identity = {"run": run, "layout": hashlib.sha256(description).hexdigest()}
         self._newest_is_good = False
@@ -47,7 +54,11 @@ class Checkpoints:
         self._frozen_file = ""
 
     def load(self) -> Checkpoint | None:
-        for path in filter(Path.exists, (self._newest, self._previous)):
+        paths = [self._newest, self._previous]
+        if self._collapsed.exists():
+            log.warning("the model had collapsed, so a checkpoint from before that is used")
+            paths.reverse()
+        for path in filter(Path.exists, paths):
             try:
                 tensors, metadata = self._read(path)
                 frozen_file = metadata["frozen"]
@@ -56,13 +67,15 @@ class Checkpoints:
                 log.warning("ignoring the checkpoint %s: %s", path, error)
                 continue
             self._newest_is_good = path == self._newest
+            self.losses.first = float(metadata.get("first_loss", self.losses.first))
+            self.losses.best = float(metadata.get("best_loss", self.losses.best))
             model = Model(tensors.pop("x"), tensors.pop("buffers"), frozen)
             private = {key.removeprefix(_PRIVATE): value for key, value in tensors.items()}
             return Checkpoint(int(metadata["round"]), model, private)
         return None
 
-    def save(self, checkpoint: Checkpoint) -> None:
-        """Raises StorageError, with the earlier checkpoints whole, if the disk is full."""
+    def save(self, checkpoint: Checkpoint, *, final: bool = False) -> bool:
+        """Whether a restart would use it. After a StorageError the earlier ones are whole."""
         model = checkpoint.model
         if model.frozen and model.frozen is not self._frozen:  # large and constant: written once
             frozen = dict(model.frozen)
@@ -71,10 +84,31 @@ class Checkpoints:
             self._frozen = model.frozen
         tensors: dict[str, Array] = {"x": model.x, "buffers": model.buffers}
         tensors |= {_PRIVATE + key: value for key, value in checkpoint.private.items()}
-        content = self._encode(tensors, round=str(checkpoint.round), frozen=self._frozen_file)
-        previous = self._previous if self._newest_is_good else None
+        content = self._encode(
+            tensors,
+            round=str(checkpoint.round),
+            frozen=self._frozen_file,
+            first_loss=str(self.losses.first),
+            best_loss=str(self.losses.best),
+        )
+        collapsed, was_collapsed = self.losses.collapsed, self._collapsed.exists()
+        if collapsed and not final and (self._newest.exists() or self._previous.exists()):
+            if not was_collapsed:
+                log.warning("the loss is far above its best, so the earlier checkpoints are kept")
+            write_atomically(self._collapsed, content, private=True)
+            return False
+        keep = self._newest_is_good and not (was_collapsed and self._previous.exists())
+        previous = self._previous if keep else None
         write_atomically(self._newest, content, private=True, keep_old_as=previous)
         self._newest_is_good = True
+        with writing(self._collapsed):
+            self._collapsed.unlink(missing_ok=True)
+        return True
+
+    def distrust_newest(self) -> None:
+        """After a divergence, which leaves no model that is worth saving."""
+        if self._previous.exists() and not self._collapsed.exists():
+            write_atomically(self._collapsed, self._encode({}), private=True)
 
     def _encode(self, tensors: Mapping[str, Array], **metadata: str) -> bytes:
         metadata |= self._identity | {"format": str(FORMAT), "crc32": _checksum(tensors)}

@@ -50,6 +50,7 @@ def provision(
             str(files.TASK_FOLDER / path.relative_to(fleet.task.folder)): read_bytes(path)
             for path in fleet.task.files()
         }
+    digests = {Path(name).as_posix(): files.code_digest(code[name]) for name in sorted(code)}
     result = Provisioned(first=not old.run)
     holders: list[tuple[Role, str]] = [("relay", name) for name in relay_names(fleet)]
     holders += [("node", name) for name in fleet.names]
@@ -92,6 +93,7 @@ def provision(
             manifest.relays = relays[home:] + relays[:home]
             manifest.node = _node_settings(fleet, indices[name], copy_task)
             manifest.node.task_digest = plan.task_digest
+            manifest.node.files = digests
             contents |= code
         else:
             contents[files.PLAN_FILE] = f"{plan_json}\n".encode()

@@ -4,7 +4,7 @@ Each field's description completes the sentence "must be ...", for error message
 """
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
@@ -99,6 +99,9 @@ class FleetSection(Section):
     )
     grace: _Seconds = 30
     stall: _Seconds = 600
+    pace: Annotated[str, _word("typical", "slowest")] = Field(
+        default="typical", description="'typical' or 'slowest'"
+    )
     min_nodes: Annotated[_Count | None, _Auto] = Field(
         default=None, description="a whole number from 1, or 'auto'"
     )
@@ -151,6 +154,9 @@ class TrainingSection(Section):
     )
     damping: Annotated[Annotated[float, Field(ge=0, le=10)] | None, _Auto] = Field(
         default=None, description="a number from 0 to 10, or 'auto'"
+    )
+    guard: Annotated[Annotated[float, Field(ge=2, le=1e6)] | Literal[0] | None, _Auto] = Field(
+        default=None, description="a number from 2, or 0 for none, or 'auto'"
     )
     squarm_threshold: float = Field(default=1, ge=0, description="a number from 0")
     stc_share: float = Field(default=0.01, gt=0, le=1, description="a number above 0 and at most 1")

@@ -1,5 +1,6 @@
 """The strategy follows every delta, so it catches a bad one before a node does, and has a model."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from flwr.app import Array
 
 from beer_flwr.core.layout import Layout, Model
 from beer_flwr.core.step.closing import Closing
+from beer_flwr.core.step.guard import CLIPPED_NEWS
 from beer_flwr.core.step.mesh import Common
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import sgd
@@ -20,6 +22,8 @@ from beer_flwr.flower.courier import Reply
 from beer_flwr.flower.server_step import ServerOptimizer
 from beer_flwr.report.averages import mean_model
 from beer_flwr.wire.parcels import Parcel, decode_delta, decode_mean, encode_snapshot, follow_delta
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -134,7 +138,10 @@ class OnMesh(Exchange):
     def complete(self, members: Sequence[Member]) -> None:
         deltas = [self._deltas[member.name] for member in members]
         optimizer = self._optimizer
-        self._common.apply(deltas, optimizer.descend if optimizer else sgd(self._common.recipe.lr))
+        descend = optimizer.descend if optimizer else sgd(self._common.recipe.lr)
+        for member, kept in zip(members, self._common.apply(deltas, descend), strict=True):
+            if kept < 1:
+                log.warning("%s %s", member.name, CLIPPED_NEWS)
         self._deltas = {}
 
     def senders(self, listener: Member, members: Sequence[Member]) -> list[Member]:

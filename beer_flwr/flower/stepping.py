@@ -1,8 +1,9 @@
 """A node's step inside Flower, taken up from its memory for one message and then put back."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import astuple, fields
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,7 +11,9 @@ from flwr import app as flower
 
 from beer_flwr.core.layout import Model, Vector
 from beer_flwr.core.random import node_seed
+from beer_flwr.core.step.clipping import Typical
 from beer_flwr.core.step.closing import Closing
+from beer_flwr.core.step.guard import ASIDE_ADVICE, CLIPPED_NEWS, Guard, Standing, Watch
 from beer_flwr.core.step.links import Learner, Links, Neighbour
 from beer_flwr.core.step.mesh import Common, Member
 from beer_flwr.core.step.settings import Recipe
@@ -31,8 +34,11 @@ from beer_flwr.wire.parcels import (
     follow_delta,
 )
 
+log = logging.getLogger(__name__)
+
 Parcels = Mapping[str, flower.Array]
 Record = TypeVar("Record", Delta, PublicCopy)
+_GUARD = "the guard"  # no node has such a name
 
 
 class Stepping(ABC):
@@ -66,6 +72,11 @@ class Stepping(ABC):
         """The node's model, unless the strategy has it already."""
         return None
 
+    def _tell_of(self, guard: Guard) -> None:
+        if standing := guard.standings.get(0):
+            aside = f"is set aside for now. {ASIDE_ADVICE}"
+            log.warning("this node %s", aside if standing is Standing.ASIDE else CLIPPED_NEWS)
+
     def _delta(self, array: flower.Array) -> Parcel:
         return messages.unpack(array, self._sizes, "delta")
 
@@ -82,6 +93,7 @@ class OnGraph(Stepping):
             own = groups.pop("own")
             learner.public, learner.average.m = _read(PublicCopy, own), own.get("m")
             learner.first_round = int(own["first_round"])
+            _restore_guard(learner.guard, groups.pop(_GUARD))
         for name, saved in groups.items():
             self._neighbours[name] = Neighbour(float(saved["w"]), _read(PublicCopy, saved))
             self._neighbours[name].flow = saved["flow"]
@@ -106,6 +118,7 @@ class OnGraph(Stepping):
     def publish(self, gradient: Vector, buffers: Vector, weight: float) -> Parcel:
         learner, self._model.buffers = self._learner, buffers
         delta = learner.train(self._links(), gradient, weight, sgd(self._recipe.lr))
+        self._tell_of(learner.guard)
         return encode_delta(delta, learner.public.checksum(), pack_as=learner.compressors)
 
     def hand_in(self) -> Parcel:
@@ -121,7 +134,7 @@ class OnGraph(Stepping):
         }
         for name, each in self._neighbours.items():
             groups[name] = _write(each.public, w=each.weight, flow=each.flow)
-        return join_groups(groups)
+        return join_groups(groups | {_GUARD: _guard_state(learner.guard)})
 
     def _links(self) -> Links:
         return Links.of(self._learner.public, list(self._neighbours.values()))
@@ -137,7 +150,9 @@ class OnMesh(Stepping):
             own = groups["own"]
             common.round, common.G, common.shares = int(own["round"]), own["G"], own["p"].tolist()
             member.g, member.e, member.average.m = own["g"], own["e"], own.get("m")
-            member.hints, member.resting = groups["hints"], bool(own["resting"])
+            member.hints, common.typical = groups["hints"], Typical(*own["typical"].tolist())
+            common.strikes = own["strikes"].tolist()
+            _restore_guard(member.guard, groups[_GUARD])
             member.published = _read(Delta, groups["delta"]) if groups["delta"] else None
 
     def mix(self, senders: Sequence[str], parcels: Parcels) -> None:
@@ -146,14 +161,14 @@ class OnMesh(Stepping):
         deltas = [
             own if n == messages.OWN else decode_delta(self._delta(parcels[n])) for n in senders
         ]
+        descend, optimizer = sgd(self._recipe.lr), None
         if step := self._memory.standing.join.step:
             optimizer = ServerOptimizer(step, self._layout.size(), self._recipe.lr)
             optimizer.restore(self._memory.optimizer)
-            self._common.apply(deltas, optimizer.descend)
+            descend = optimizer.descend
+        self._member.settle(self._common.apply(deltas, descend)[senders.index(messages.OWN)])
+        if optimizer:
             self._memory.optimizer = dict(optimizer.private_state())
-        else:
-            self._common.apply(deltas, sgd(self._recipe.lr))
-        self._member.settle()
 
     def begin(self, order: Step, parcels: Parcels) -> Model:
         if order.restart:
@@ -162,18 +177,32 @@ class OnMesh(Stepping):
         return self._member.start()
 
     def publish(self, gradient: Vector, buffers: Vector, weight: float) -> Parcel:
-        return encode_delta(
-            self._member.publish(gradient, buffers, weight), self._common.checksum()
-        )
+        delta = self._member.publish(gradient, buffers, weight)
+        self._tell_of(self._member.guard)
+        return encode_delta(delta, self._common.checksum())
 
     def state(self) -> Arrays:
         common, member = self._common, self._member
-        own = _write(None, round=common.round, G=common.G, p=common.shares)
-        own |= _write(None, g=member.g, e=member.e, m=member.average.m, resting=member.resting)
-        return join_groups({"own": own, "hints": member.hints, "delta": _write(member.published)})
+        own = _write(None, round=common.round, G=common.G, p=common.shares, strikes=common.strikes)
+        own |= _write(
+            None, g=member.g, e=member.e, m=member.average.m, typical=astuple(common.typical)
+        )
+        groups = {"own": own, "hints": member.hints, "delta": _write(member.published)}
+        return join_groups(groups | {_GUARD: _guard_state(member.guard)})
 
 
-def _write(record: Delta | PublicCopy | None, **more: Any) -> Arrays:
+def _guard_state(guard: Guard) -> Arrays:
+    return _write(guard.watches.get(0), sizes=guard.sizes)
+
+
+def _restore_guard(guard: Guard, saved: Arrays) -> None:
+    guard.sizes = saved["sizes"]
+    if "strikes" in saved:
+        counts = float(saved["strikes"]), int(saved["aside_until"]), int(saved["times_aside"])
+        guard.watches[0] = Watch(saved.get("passed"), saved.get("raw"), *counts)
+
+
+def _write(record: Delta | PublicCopy | Watch | None, **more: Any) -> Arrays:
     values = (vars(record) if record else {}) | more
     return {name: np.asarray(value) for name, value in values.items() if value is not None}
 
@@ -181,4 +210,5 @@ def _write(record: Delta | PublicCopy | None, **more: Any) -> Arrays:
 def _read(kind: type[Record], saved: Arrays) -> Record:
     values: dict[str, Any] = {field.name: saved.get(field.name) for field in fields(kind)}
     values.update(round=int(saved["round"]), weight=float(saved["weight"]))
+    values |= {name: float(saved[name]) for name in ("size", "length") if name in saved}
     return kind(**values)

@@ -1,16 +1,18 @@
 """A node as a training loop sees it: ask for a round, compute a gradient, submit it."""
 
 import logging
+import math
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
 
 from beer_flwr.core.kernels import is_finite
-from beer_flwr.core.layout import Array, Layout, Model, Vector
+from beer_flwr.core.layout import Array, Layout, Model
 from beer_flwr.core.step.settings import Preferences, Recipe
-from beer_flwr.errors import DivergedError, RunOverError, StorageError, Terminated
+from beer_flwr.errors import BadDataError, DivergedError, RunOverError, StorageError, Terminated
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.checkpoints import Checkpoint, Checkpoints
 from beer_flwr.fleet.storage import lock_folder
@@ -18,7 +20,8 @@ from beer_flwr.net.host import Host
 from beer_flwr.net.signals import Termination
 from beer_flwr.protocol import driver
 from beer_flwr.protocol.exchange import Optimizer, Round, Seat
-from beer_flwr.protocol.node import Duty, Node
+from beer_flwr.protocol.node import Duty, Node, Work
+from beer_flwr.report.health import Health
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +39,8 @@ class Progress:
     neighbours: list[str]
     weight: float
     drift: float | None
+    rounds_taken: int  # by this process, as a member
+    health: Health
 
 
 class Hooks:
@@ -112,9 +117,13 @@ class Client:
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self._chores.termination.ignore()  # a second signal must not cut the checkpoint short
+        with self._host.changed:
+            self._host.deputy.stop()
         with self._cleanup:
             try:
-                if self._host.node and not isinstance(error, DivergedError):
+                if isinstance(error, DivergedError):
+                    self._chores.note_collapse()
+                elif self._host.node:
                     driver.checkpoint(self._host.node, self._chores)
             finally:
                 self._host.leave(_farewell(error))
@@ -145,6 +154,8 @@ class Client:
             neighbours=[link.peer for link in node.links],
             weight=self.recipe.weight(self.name, seat.examples or 0),
             drift=seat.drift,
+            rounds_taken=seat.health.rounds,
+            health=Health.of(seat.health),
         )
 
     def next_round(self) -> Round | None:
@@ -165,12 +176,23 @@ class Client:
                     f"{self.name} missed the end of run {self.run}: the fleet finished without it."
                 )
 
-    def submit(self, gradient: Vector, loss: float | None, examples: float | None) -> None:
-        """The gradient of the round that `next_round` gave. The client takes it over."""
-        if not is_finite(gradient):
+    def is_time_up(self, steps_taken: int) -> bool:
+        """Whether to end the round's local steps here, so as not to hold up the others."""
+        return self._node.pace.is_time_up(time.monotonic(), steps_taken)
+
+    def submit(self, work: Work) -> None:
+        """For the round that `next_round` gave. The client takes over the gradient."""
+        if not is_finite(work.gradient):
             raise DivergedError("its gradient is not finite")
+        self._chores.note_loss(work.loss)
         with self._chores.holding():
-            self._node.submit(gradient, loss, examples)
+            self._node.submit(work, time.monotonic())
+
+    def explained(self, error: DivergedError, lr: str) -> DivergedError:
+        """With advice. `lr` names the learning rate where the user sets it."""
+        node = self._node
+        odd = node.seat.health.clipped or node.seat.health.aside
+        return self.recipe.diverged(self.name, node.round + 1, error, lr, odd_one_out=odd)
 
     def linger(self) -> None:
         """Serves `beer pull` after the end. Raises RunReplacedError when a new run begins."""
@@ -198,6 +220,18 @@ class _Chores:
             self._hooks.restore(saved.private)
         return saved
 
+    def now(self) -> float:
+        return time.monotonic()
+
+    def note_loss(self, loss: float | None) -> None:
+        if self._checkpoints and loss is not None and math.isfinite(loss):
+            self._checkpoints.losses.note(loss)
+
+    def note_collapse(self) -> None:
+        if self._checkpoints:
+            with suppress(StorageError):
+                self._checkpoints.distrust_newest()
+
     @contextmanager
     def holding(self) -> Iterator[None]:
         with self._host.changed, self.termination.deferred():
@@ -209,11 +243,12 @@ class _Chores:
     def store(self, round_: int, model: Model) -> bool:
         if not self._checkpoints:
             return False
+        assert self._host.node
+        checkpoint = Checkpoint(round_, model, self._hooks.private_state())
         try:
-            self._checkpoints.save(Checkpoint(round_, model, self._hooks.private_state()))
+            stored = self._checkpoints.save(checkpoint, final=self._host.node.is_final)
         except StorageError as error:
             if not self._failing:
-                assert self._host.node
                 log.error(
                     "%s: %s Training goes on, and the checkpoint of round %d stays.",
                     *(self._client.name, error, self._host.node.checkpoint),
@@ -221,7 +256,7 @@ class _Chores:
             self._failing = True
             return False
         self._failing = False
-        return True
+        return stored
 
     def stepped(self, round_: int, model: Model) -> None:
         self._hooks.stepped(self._client.progress(), model)
@@ -232,6 +267,8 @@ class _Chores:
 
 def _farewell(error: BaseException | None) -> str:
     """Says why, but nothing of a task's exception, which might quote private data."""
+    if isinstance(error, BadDataError):
+        return "its data gave no finite gradient"
     if isinstance(error, DivergedError):
         return "it diverged"
     if isinstance(error, Terminated | KeyboardInterrupt):

@@ -1,4 +1,4 @@
-"""The node's state machine, shared by the training thread and the network thread."""
+"""The node's state machine, shared by the training thread, its deputy and the network thread."""
 
 import asyncio
 import gc
@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import asynccontextmanager, suppress
@@ -19,6 +20,7 @@ from beer_flwr.errors import BeerError, RunOverError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.storage import tensor_bytes
 from beer_flwr.net.channels import Dialer
+from beer_flwr.net.deputy import Deputy
 from beer_flwr.net.uplink import Uplink
 from beer_flwr.protocol.node import Duty, Node
 from beer_flwr.wire import VERSIONS
@@ -64,7 +66,8 @@ class Host:
         export: Callable[[Model], Mapping[str, Array]],
         insecure: bool,
     ) -> None:
-        self.changed = threading.Condition(threading.Lock())
+        self.changed = threading.Condition(lock := threading.Lock())
+        self.deputy = Deputy(lock, self.flush, self._fail)
         self.node: Node | None = None
         self.failure: BaseException | None = None
         self._bundle = bundle
@@ -99,6 +102,8 @@ class Host:
         report = self._urgent_report()
         if report or (self.node and self.node.seat.outbox.has_frames):
             self._loop.call_soon_threadsafe(self._send, report)
+        if self.node:
+            self.deputy.stir(self.node)
 
     def wait(self, condition: Callable[[Node], bool]) -> Node:
         """Raises what has ended the node's streams for good."""
@@ -144,6 +149,7 @@ class Host:
                     task.add_done_callback(self._exports.discard)
             report = self._urgent_report()
             self._send(report)
+            self.deputy.stir(node)
             if node.duty() is not Duty.WAIT:
                 self.changed.notify_all()
 
@@ -158,7 +164,7 @@ class Host:
             return
         if self.changed.acquire(timeout=0.05):
             try:
-                self._send(self.node.report())
+                self._send(self.node.report(time.monotonic()))
             finally:
                 self.changed.release()
         elif (report := self._last_report) and report.has_round and report.activity != _FINISHED:
@@ -175,8 +181,11 @@ class Host:
             await self._uplink.run()
         except Exception as error:
             async with self._locked():
-                self.failure = error
-                self.changed.notify_all()
+                self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        self.failure = error
+        self.changed.notify_all()
 
     @asynccontextmanager
     async def _locked(self) -> AsyncIterator[None]:
@@ -209,7 +218,7 @@ class Host:
         if self.node is None or (news := self.node.news()) == self._news:
             return None
         self._news = news
-        return self.node.report()
+        return self.node.report(time.monotonic())
 
     def _send(self, report: pb.Report | None) -> None:
         if report:

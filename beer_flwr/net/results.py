@@ -33,7 +33,7 @@ class Results:
         self._state, self._out = state, out
         self._record = DeviceLog(client.name)
         self._started_at = self._stepped_at = self._logged_at = time.monotonic()
-        self._has_stepped = False
+        self._has_stepped, self._rounds_taken = False, 0
         self._earlier_bytes = (0, 0)  # sent and received in this run, before this process
         self._verdict: Verdict | None = None
 
@@ -74,7 +74,9 @@ class Results:
             progress.bytes_sent,
             progress.bytes_received,
             progress.neighbours,
+            taken=progress.rounds_taken - self._rounds_taken,
         )
+        self._rounds_taken = progress.rounds_taken
         if self._stepped_at - self._logged_at >= _LOG_SECONDS:
             self._logged_at = self._stepped_at
             recipe = self._client.recipe
@@ -121,6 +123,7 @@ class Results:
             bytes_received=self._earlier_bytes[1] + progress.bytes_received,
             closing_bytes_sent=progress.closing_bytes_sent,
             drift=progress.drift,
+            health=progress.health,
         )
         self._record.flush()
         losses = [step.loss for step in self._steps() if step.loss is not None]
@@ -142,6 +145,7 @@ class Results:
                 moved,
                 verdict.own_agreement(own.drift, one_model=one_model),
                 verdict.learning(losses, local_steps=recipe.local_steps, alone=True),
+                *verdict.troubles({own.name: own.health}, recipe.rounds),
             ),
         )
 

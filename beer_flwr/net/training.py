@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from beer_flwr.core.layout import Array, Layout, Model, Vector
+from beer_flwr.core.layout import Array, Layout, Model
 from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.factories import make_task
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import apply_override, validate
 from beer_flwr.net.client import Client, Hooks, Progress
 from beer_flwr.protocol.exchange import Round
+from beer_flwr.protocol.node import Work
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.objective import LocalSteps, Objective
 
@@ -55,11 +57,30 @@ class TaskNode(Hooks):
     def started(self) -> None:
         """Before the first gradient."""
 
-    def gradient(self, round_: Round) -> tuple[float, Vector]:
-        """All of the task's work for one round."""
-        self.objective.begin_round(round_.number)
-        steps = LocalSteps.of(round_.recipe, round_.number, round_.correction)
-        return self.objective.gradient(round_.model, steps)
+    def work(self, round_: Round) -> Work:
+        """All that the task does for one round."""
+        objective, recipe = self.objective, round_.recipe
+        taken = recipe.local_steps
+
+        def is_time_up(steps: int) -> bool:
+            nonlocal taken
+            if up := self.is_time_up(steps):
+                taken = steps
+            return up
+
+        objective.begin_round(round_.number)
+        steps = LocalSteps.of(recipe, round_.number, round_.correction)
+        loss, gradient = objective.gradient(round_.model, replace(steps, is_time_up=is_time_up))
+        return Work(
+            gradient,
+            None if math.isnan(loss) else loss,
+            objective.examples,
+            taken / recipe.local_steps,
+            objective.bad_batches.count,
+        )
+
+    def is_time_up(self, steps_taken: int) -> bool:
+        return self.client.is_time_up(steps_taken)
 
     def train(self) -> None:
         """Until the run has ended. Call it inside `with self.client`."""
@@ -72,14 +93,11 @@ class TaskNode(Hooks):
                 round_.recipe.require_same_descent(client.name, own)
             self.started()
             while round_:
-                loss, gradient = self.gradient(round_)
-                client.submit(gradient, None if math.isnan(loss) else loss, self.objective.examples)
-                del gradient, round_  # the step frees their memory
+                client.submit(self.work(round_))
+                del round_  # the step frees its memory
                 round_ = client.next_round()
         except DivergedError as error:
-            recipe, number = client.recipe, client.progress().round + 1
-            setting = self.objective.lr_setting(recipe)
-            raise recipe.diverged(client.name, number, error, setting) from None
+            raise client.explained(error, self.objective.lr_setting(client.recipe)) from None
 
 
 def _info(bundle: Bundle, overrides: Sequence[str]) -> NodeInfo:

@@ -17,6 +17,7 @@ class Attendance:
     relays: set[str] = field(default_factory=set)  # two, for a moment, after a failover
     report: pb.Report | None = None
     reported: bool = False  # since its last eviction, so that a dead process is not let back in
+    admitted_at: float = 0
     restored: bool = False  # known from the stored membership alone, so it may have a round
 
     @property

@@ -23,6 +23,9 @@ class Backoff(Generic[Key]):
         self.barred[node] = now + wait
         return wait
 
+    def has_strikes(self, node: Key) -> bool:
+        return node in self._strikes
+
     def forgive(self, node: Key) -> None:
         del self._strikes[node]
 

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 # An honest peer repeats itself a few times per reconnect. This many times in a row is a flood.
 MAX_PARCELS_WITHOUT_PROGRESS = 200
+_SMALL_PARCEL = 0.01  # each reconnect takes a Sync, however little is to be repaired
 
 
 class Channel:
@@ -24,13 +25,19 @@ class Channel:
         self.deltas: deque[Parcel] = deque()
         self._assembly: Assembly | None = None
         self._serial = 0
-        self._without_progress = 0
+        self._without_progress = 0.0
+
+    def charge(self, parcels: float = 1) -> None:
+        """For what the peer sends, or has us send again, until its next delta."""
+        self._without_progress += parcels
+        if self._without_progress > MAX_PARCELS_WITHOUT_PROGRESS:
+            raise PayloadError("a flood of parcels that were not due")
 
     def assemble(self, chunk: pb.Chunk, sizes: Sizes) -> Parcel | None:
         if chunk.HasField("header"):
-            self._without_progress += 1
-            if self._without_progress > MAX_PARCELS_WITHOUT_PROGRESS:
-                raise PayloadError("a flood of parcels that were not due")
+            self.charge(
+                _SMALL_PARCEL if chunk.header.WhichOneof("kind") in ("sync", "probe") else 1
+            )
             if chunk.serial <= self._serial:
                 return None  # overtaken, on the way through a relay that the peer has left
             sizes.check(chunk.header)

@@ -11,6 +11,7 @@ from beer_flwr.core.step.settings import NO_EXAMPLES, Preferences, Recipe, resol
 from beer_flwr.protocol.attendance import Attendance
 from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.protocol.graph import groups, links_among, pair
+from beer_flwr.protocol.pacing import Laggards, next_pace
 from beer_flwr.protocol.wiring import rewire
 from beer_flwr.text import some
 from beer_flwr.wire import beer_pb2 as pb
@@ -27,6 +28,7 @@ from beer_flwr.wire.codec import (
 log = logging.getLogger(__name__)
 
 _REWORD_SECONDS_A_NODE = 0.01
+_STEADY_GRACES = 2  # a member that has stayed for so long is in no crash loop
 
 Dismiss = Callable[[str, pb.Dismissal, float], None]
 """Has the named relay refuse a node's process."""
@@ -50,6 +52,10 @@ class Coordinator:
         self._misfits: set[str] = set()  # refused for their model, so not worth waiting for
         self._backoff: Backoff[str] = Backoff()
         self._to_reopen: set[int] = set()
+        self._crashes: Backoff[str] = Backoff()
+        self._laggards = Laggards()
+        self._ever_admitted = set(self._members)
+        self._pace = state.membership.pace
         self._renew = False
         self._quorum_since: float | None = None
         self._seed_due = False
@@ -73,7 +79,7 @@ class Coordinator:
             self._dismiss(relay, pb.Dismissal(name=name, session=session, refusal=refusal), now)
             return
         if not known or known.session != session:
-            self._evict(name, "it was restarted")
+            self._crashed(name, "it was restarted", now)
             known = self.attendance[name] = Attendance(session, now, now)
         known.relays.add(relay)
         known.layout, known.preferences = layout, preferences
@@ -94,6 +100,8 @@ class Coordinator:
             self._bar(departure.name, printable(departure.reason), now)
         elif departure.reason:
             self._evict(departure.name, printable(departure.reason))
+        elif not known.relays and self._crashes.has_strikes(departure.name):
+            self._crashed(departure.name, "it is gone again", now)  # with no grace this time
 
     def reported(self, name: str, session: int, report: pb.Report, now: float) -> None:
         known = self.attendance.get(name)
@@ -120,18 +128,21 @@ class Coordinator:
         if old.ended:
             return None
         self._expire(now)
+        self._keep_pace(now)
         if self._rewording_due and now >= self._reword_at:
             self._stale, self._rewording_due = True, False
         if not self._stale:
             return None
         self._stale = False
         new = copy(old)
+        new.pace = self._pace
         doing = {self.attendance[n].at_the_end(m, old.era) for n, m in self._members.items()}
         if doing == {pb.Report.ACTIVITY_TRAINED}:  # a new era has them compare their models
             self._renew = True
         if doing == {pb.Report.ACTIVITY_FINISHED}:
             log.info("every member has finished: run %s has ended", old.run)
             new.ended, new.paused = True, ""
+            self._admit(new, set(), None, now)  # one may have been evicted just now
         else:
             self._regroup(new, now)
         if new == old or self._put_off_rewording(old, new, now):
@@ -168,11 +179,32 @@ class Coordinator:
         seconds = self._backoff.strike(name, now, self.plan.grace_seconds)
         self._evict(name, f"{reason}. It is barred for {seconds:g} s")
 
+    def _crashed(self, name: str, reason: str, now: float) -> None:
+        """A second crash within a short time is a loop, and each return would hold up the fleet."""
+        if name not in self._members:
+            return
+        looping = self._crashes.has_strikes(name)
+        seconds = self._crashes.strike(name, now, looping * self.plan.grace_seconds / 12)
+        self._evict(name, reason + f". It keeps crashing, and waits for {seconds:g} s" * looping)
+
+    def _keep_pace(self, now: float) -> None:
+        members = {name: self.attendance[name] for name in self._members}
+        reports = [known.report for known in members.values()]
+        pace = 0 if self.plan.patient else next_pace(self._pace, reports)
+        self._stale |= pace != self._pace
+        self._pace = pace
+        if pace and self.state.membership.recipe.mesh:
+            for name in self._laggards.due(members, self.state.membership.era, now):
+                if len(self._members) > self.plan.min_nodes:
+                    self._evict(name, "it held up the others, and is set aside until it answers")
+
     def _expire(self, now: float) -> None:
         grace, stall = self.plan.grace_seconds, self.plan.stall_seconds
         still = []
         for name, member in list(self._members.items()):
             known = self.attendance[name]
+            if now - known.admitted_at >= _STEADY_GRACES * grace:
+                self._crashes.forgive(name)
             if not known.relays and now - known.heard_at >= grace:
                 self._evict(name, f"it was not heard from for {grace:g} s")
             elif known.relays and known.still_seconds(member, now) >= stall:
@@ -186,7 +218,7 @@ class Coordinator:
             for name in busy:
                 self._evict(name, f"it kept the others waiting for {stall:g} s")
 
-        self._stale |= self._backoff.release(now)
+        self._stale |= self._backoff.release(now) | self._crashes.release(now)
         due = self._quorum_since is not None and now - self._quorum_since >= grace
         self._stale |= due != self._seed_due
         self._seed_due = due
@@ -244,6 +276,7 @@ class Coordinator:
 
         group = max(groups(present, links), key=merit, default=set())
         can_train, has_round, _ = merit(group)
+        has_round &= not (can_train and self._has_newer_model(group))
         new.paused = ""
         if len(group) < plan.min_nodes:
             absent = some(name for name in plan.nodes if name not in group)
@@ -269,7 +302,7 @@ class Coordinator:
                 for name in sorted(group):
                     refusal = pb.Refusal(code=pb.Refusal.CODE_NO_DATA, reason=NO_EXAMPLES)
                     self._refuse(name, refusal, now)
-        self._admit(new, group if has_round or seed else set(), seed)
+        self._admit(new, group if has_round or seed else set(), seed, now)
         # A run keeps its gamma. If a changed graph calls for less, the weights make up for it.
         if new.members and new.recipe.gamma and layout:
             gamma = self._resolve(layout, decode_preferences(new.preferences)).gamma
@@ -280,11 +313,22 @@ class Coordinator:
         new.notices.update({n: self._notices[n] for n in plan.nodes if n in self._notices})
 
     def _present(self) -> set[str]:
-        return {
+        present = {
             name
             for name in self.plan.nodes
             if name in self._members or (name in self.attendance and self.attendance[name].can_join)
         } - self._backoff.barred.keys()
+        steady = present - self._crashes.barred.keys()
+        return steady if len(steady) >= self.plan.min_nodes else present
+
+    def _has_newer_model(self, group: set[str]) -> bool:
+        """Whether a node that we never knew brings back progress that the fleet had lost."""
+        rounds = [self.attendance[name].round for name in self._members]
+        reached = max([self.state.newest_checkpoint, *rounds]) + 2 * self.plan.checkpoint_rounds
+        last = self.state.membership.recipe.rounds + 1
+        return any(
+            reached < self.attendance[name].round <= last for name in group - self._ever_admitted
+        )
 
     def _has_round(self, group: set[str]) -> bool:
         return any(
@@ -344,11 +388,12 @@ class Coordinator:
         training, spectrum = decode_training(plan.training), Spectrum(plan.gap, plan.lmax)
         return resolve(training, preferences, len(plan.nodes), spectrum, layout)
 
-    def _admit(self, new: pb.Membership, group: set[str], seed: str | None) -> None:
+    def _admit(self, new: pb.Membership, group: set[str], seed: str | None, now: float) -> None:
         newcomers = [n for n in self.plan.nodes if n in group and n not in self._members]
         for name in newcomers:
             known = self.attendance[name]
-            known.restored = False
+            known.restored, known.admitted_at = False, now
+            self._ever_admitted.add(name)
             new.version += 1
             self._notices.pop(name, None)
             self._members[name] = pb.Member(

@@ -54,5 +54,6 @@ class Directory:
             notice=membership.notices.get(name, ""),
             ended=membership.ended,
             era=membership.era,
+            pace=membership.pace,
             checkpoint_rounds=checkpoint_rounds,
         )

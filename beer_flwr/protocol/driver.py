@@ -15,6 +15,8 @@ class Chores(Protocol):
     Only the driver's steps change a model's values, so the chores need no copy of it.
     """
 
+    def now(self) -> float: ...
+
     def holding(self) -> AbstractContextManager[None]:
         """Gives sole use of the node, and afterwards sends what it has to say."""
 
@@ -31,13 +33,14 @@ def advance(node: Node, chores: Chores) -> Round | Duty:
     """Until there is a gradient to compute, or the duty is to WAIT or to LEAVE."""
     while True:
         with chores.holding():
-            duty = node.duty()
+            node.busy, duty = False, node.duty()
             if duty is Duty.COMPUTE:
-                return node.begin_round()
+                return node.begin_round(chores.now())
             if duty in (Duty.WAIT, Duty.LEAVE):
                 return duty
             completed = duty is Duty.STEP and node.step()
             round_, model, ending = node.round, node.model, node.ending
+            node.busy = True  # a chore that hangs is then a stall, like a gradient that does
         if completed:
             chores.stepped(round_, model)
         if duty is not Duty.STEP:

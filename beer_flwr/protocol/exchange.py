@@ -1,5 +1,6 @@
 """What a node does with its links during one admission. Graph and mesh each have their way."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,8 @@ import numpy as np
 from beer_flwr.core.compressors import Payload
 from beer_flwr.core.layout import Layout, Model, Vector
 from beer_flwr.core.random import Seeds, node_seed
+from beer_flwr.core.step.guard import ASIDE_ADVICE, CLIPPED_NEWS, Standing
+from beer_flwr.core.step.mesh import Member
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import Descend, sgd
 from beer_flwr.protocol.channel import Channel
@@ -20,6 +23,8 @@ from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import frozen
 from beer_flwr.wire.codec import NOTHING, decode_vector, digest, encode_vector
 from beer_flwr.wire.parcels import Parcel, Sizes
+
+log = logging.getLogger(__name__)
 
 
 class Stage(Enum):
@@ -76,6 +81,9 @@ class Seat:
     round: int  # of `model`
     examples: float | None = None
     optimizer: Optimizer | None = None
+    member: Member | None = None  # its state on the mesh, from which it may catch up
+    health: pb.Health = field(default_factory=pb.Health)
+    named: set[str] = field(default_factory=set)  # the members that its log has called clipped
     drift: float | None = None  # how far closing has moved the model, over its norm
     outbox: Outbox = field(default_factory=Outbox)
     _marks: bytes | None = None
@@ -86,6 +94,17 @@ class Seat:
         if self._marks is None:
             self._marks = frozen.marks(self.layout, self.model.frozen)
         return self._marks
+
+    def note(self, standing: Standing) -> None:
+        """What the guard has made of a round's gradient."""
+        health, was_aside = self.health, self.health.aside
+        health.clipped, health.aside = standing is Standing.CLIPPED, standing is Standing.ASIDE
+        health.clipped_rounds += health.clipped
+        health.aside_rounds += health.aside
+        if health.clipped and health.clipped_rounds == 1:
+            log.warning("%s %s", self.name, CLIPPED_NEWS)
+        if health.aside and not was_aside:
+            log.warning("%s is set aside for now. %s", self.name, ASIDE_ADVICE)
 
     def asking(self, sync: pb.Sync, need: pb.Holdings) -> Parcel:
         """`sync`, with what this node holds already in `need`, which is a field of it."""
@@ -120,7 +139,7 @@ class Seat:
 
 
 class Exchange(ABC):
-    """Parcels and views only prepare. The model's values change in `step` alone."""
+    """Parcels and views only prepare. The model's values change in `step` and `cover` alone."""
 
     links: Mapping[int, Channel]  # in the order of the neighbours' names
 
@@ -166,6 +185,16 @@ class Exchange(ABC):
     @abstractmethod
     def step(self, gradient: Gradient | None) -> bool:
         """Whether that completed a round. In TRAINING it takes a gradient, or else complains."""
+
+    @abstractmethod
+    def cover(self, late: Round) -> bool:
+        """Keeps the others going while that round's gradient is late. Whether it did anything.
+
+        It runs beside the task, so it changes nothing that the task or its optimizer can see.
+        """
+
+    def submitted(self, gradient: Gradient) -> None:  # noqa: B027
+        """The gradient waits for its step."""
 
     def can_step(self) -> bool:
         return self.stage not in (Stage.JOINING, Stage.DONE) and not self.waits_for()

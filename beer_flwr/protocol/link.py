@@ -37,6 +37,7 @@ class Link(Channel):
         self.neighbour: Neighbour | None = None  # once RUNNING
         self.snapshot: Parcel | None = None  # ours, kept until the peer's next delta confirms it
         self.snapshot_wanted = False
+        self.probe: float | None = None  # the size of the peer's first gradient
         self.mean: Parcel | None = None  # the newest that the peer has sent, in closing
 
     @property
@@ -47,6 +48,12 @@ class Link(Channel):
     def same_h(self) -> bool:
         """Whether both ends start from one `h`, which then need not travel."""
         return self.own_offer == self.peer_offer
+
+    @property
+    def knows_size(self) -> bool:
+        """Whether the peer has told how large its gradients are, or has gone on without one."""
+        published = self.neighbour and self.neighbour.public.size is not None
+        return bool(published or self.deltas) or self.probe is not None
 
     def counts_in(self, round_: int) -> bool:
         return self.start is not None and self.start < round_
@@ -86,7 +93,7 @@ class Link(Channel):
     def catch_up(self, learner: Learner) -> None:
         """Brings the copy of the neighbour to the learner's round."""
         assert self.neighbour
-        copy = self.neighbour.public
+        copy, self.neighbour.probe = self.neighbour.public, self.probe or 0
         with self.blaming():
             if copy.round < learner.public.round and not follow_delta(
                 copy, self.deltas.popleft(), learner.compressors

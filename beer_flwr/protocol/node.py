@@ -8,21 +8,28 @@
     WAIT         feeds it what the relay sends
     LEAVE        stops, since the run has ended
 
+Another thread calls `watch` now and then, which keeps the fleet going while a gradient is late.
+
 Each admission to the fleet gets a new Exchange. Without one, the node still holds its last model.
 """
 
 import logging
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
 
 from beer_flwr.core.layout import Model, Vector
 from beer_flwr.core.step.settings import Recipe
+from beer_flwr.core.step.stages import for_missed_steps
 from beer_flwr.protocol.channel import Channel
 from beer_flwr.protocol.exchange import Exchange, Gradient, Round, Seat, Stage
 from beer_flwr.protocol.on_graph import OnGraph
 from beer_flwr.protocol.on_mesh import OnMesh
+from beer_flwr.protocol.pace import Pace, Waiting
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_recipe
 
@@ -38,6 +45,17 @@ class Duty(Enum):
     LEAVE = auto()
 
 
+@dataclass(frozen=True)
+class Work:
+    """What a round's computing gave."""
+
+    gradient: Vector
+    loss: float | None = None
+    examples: float | None = None
+    share_done: float = 1  # of its local steps
+    skipped_batches: int = 0  # so far
+
+
 class Node:
     """`seat` has the model of its newest checkpoint, or else the initial one at round 0."""
 
@@ -50,6 +68,9 @@ class Node:
         self.checkpoint = seat.round
         self.loss: float | None = None
         self._work: Round | Gradient | None = None  # being computed, or waiting for its step
+        self.pace = Pace()
+        self.busy = False  # the driver is at a chore
+        self._waiting = Waiting()
         self._checkpoint_due = False
         self._saved: object = None  # the `ending` whose model has been saved
         self._final_round = seat.round  # no checkpoint holds a last round that was not agreed
@@ -87,11 +108,13 @@ class Node:
 
     def duty(self) -> Duty:
         exchange = self.exchange
-        if self._checkpoint_due:
+        if isinstance(self._work, Round):
+            return Duty.WAIT
+        if self._checkpoint_due and not (exchange and exchange.stage is Stage.MIXING):
             return Duty.CHECKPOINT
         if self.view.ended:
             return Duty.SAVE if self.is_final and not self._saved else Duty.LEAVE
-        if not exchange or isinstance(self._work, Round):
+        if not exchange:
             return Duty.WAIT
         if exchange.stage is Stage.DONE:
             return Duty.WAIT if self._saved == self.ending else Duty.SAVE
@@ -103,34 +126,66 @@ class Node:
             Duty.STEP if not self.view.paused and not cut_off and exchange.can_step() else Duty.WAIT
         )
 
-    def begin_round(self) -> Round:
+    def begin_round(self, now: float) -> Round:
         assert self.exchange
+        self.pace.begin(now)
         self._work = self.exchange.begin_round()
         return self._work
 
-    def submit(self, gradient: Vector, loss: float | None, examples: float | None) -> None:
+    def submit(self, work: Work, now: float) -> None:
         """It takes over the gradient, which is dropped if the node has lost its round meanwhile."""
         assert isinstance(self._work, Round)
-        weight = float(np.float32(self._work.recipe.weight(self.seat.name, examples)))
-        self._work = Gradient(self._work, gradient, weight)
-        self.loss, self.seat.examples = loss, examples
+        weight = float(np.float32(self._work.recipe.weight(self.seat.name, work.examples)))
+        for_missed_steps(work.gradient, work.share_done)
+        self._work = Gradient(self._work, work.gradient, weight)
+        self.loss, self.seat.examples = work.loss, work.examples
+        if weight:  # a round of rest says nothing of its pace
+            self.pace.end(now, work.share_done)
+        health = self.seat.health
+        health.work += work.share_done
+        health.slow, health.skipped_batches = self.pace.slow, work.skipped_batches
+        if self.exchange and self._gradient():
+            self.exchange.submitted(self._work)
 
     def step(self) -> bool:
         """Whether that has completed a round."""
-        exchange = self.exchange
-        assert exchange
-        gradient = self._gradient() if exchange.stage is Stage.TRAINING else None
-        try:
+        with self._stepping() as exchange:
+            gradient = self._gradient() if exchange.stage is Stage.TRAINING else None
             completed = exchange.step(gradient)
-        except BaseException:
-            self.exchange = None  # half a step must never reach a neighbour
-            raise
         if gradient and not any(link.complaint for link in self.links):
             self._work = None
-        if completed and self.round % max(1, self.view.checkpoint_rounds) == 0:
-            self._checkpoint_due = True
-        self._note_ending()
         return completed
+
+    def deadline(self) -> float:
+        """From when on `watch` covers for the gradient that is being computed."""
+        exchange, work = self.exchange, self._work
+        if not (exchange and isinstance(work, Round) and work.owner is exchange.owner):
+            return math.inf
+        return self.pace.deadline(takes_steps=work.recipe.local_steps > 1)
+
+    def watch(self, now: float) -> None:
+        """Covers for a late gradient, and notes for how long the node has been waiting."""
+        exchange, work, outbox = self.exchange, self._work, self.seat.outbox
+        stands = self.view.era, outbox.routes is None, self.view.paused, self.round
+        doing = exchange and exchange.stage, isinstance(work, Round), self.busy
+        self._waiting.note((stands, doing), self.bytes_received + outbox.bytes_sent, now)
+        covering = now >= self.deadline() and not self.view.paused
+        while covering and isinstance(work, Round):
+            with self._stepping() as exchange:
+                covering = exchange.cover(work)
+
+    @contextmanager
+    def _stepping(self) -> Iterator[Exchange]:
+        exchange, before = self.exchange, self.round
+        assert exchange
+        try:
+            yield exchange
+        except BaseException:
+            self.exchange = self.seat.member = None  # half a step must never reach a neighbour
+            raise
+        interval = max(1, self.view.checkpoint_rounds)
+        self._checkpoint_due |= self.round // interval > before // interval
+        self._note_ending()
 
     def checkpointed(self, round_: int | None) -> None:
         """With None, nothing was stored."""
@@ -185,11 +240,13 @@ class Node:
             exchange.complained()
         self._note_ending()
 
-    def report(self) -> pb.Report:
+    def report(self, now: float) -> pb.Report:
         activity = self._activity()
         blocked = activity in (pb.Report.ACTIVITY_WAITING, pb.Report.ACTIVITY_JOINING)
         waits = self.exchange.waits_for() if self.exchange and blocked else []
-        examples = self.seat.examples
+        examples, seconds = self.seat.examples, self.pace.seconds
+        if seconds is not None and isinstance(self._work, Round):
+            seconds = max(seconds, self.pace.elapsed(now))
         return pb.Report(
             run=self.view.run,
             incarnation=self.view.incarnation,
@@ -204,6 +261,9 @@ class Node:
             examples=None if examples is None else int(np.ceil(examples)),
             bytes_sent=self.seat.outbox.bytes_sent,
             bytes_received=self.bytes_received,
+            seconds=seconds,
+            overdue=self._overdue(),
+            health=self.seat.health,
         )
 
     def news(self) -> object:
@@ -216,12 +276,23 @@ class Node:
             not self.has_round and activity,
             at_the_end and (activity, self.view.era),
             self.checkpoint,
+            self.pace.seconds is None,
+            self._overdue(),
+            self._waiting.pulses,
+            self.seat.health.aside,
             [link.id for link in self.links if link.complaint],
         )
 
+    def _overdue(self) -> list[str]:
+        exchange = self.exchange
+        patient = not self.pace.typical or self._waiting.seconds < self.pace.patience
+        if patient or not exchange or not exchange.recipe.mesh or self.view.paused:
+            return []
+        return [link.peer for link in exchange.waits_for()]
+
     def _activity(self) -> "pb.Report.Activity.ValueType":
         exchange = self.exchange
-        if isinstance(self._work, Round):
+        if isinstance(self._work, Round) or self.busy:
             return pb.Report.ACTIVITY_COMPUTING
         if not exchange or not exchange.owner:
             return pb.Report.ACTIVITY_JOINING
@@ -244,7 +315,7 @@ class Node:
         if view.epoch != self.view.epoch:
             self._past_epochs[self.view.epoch] = self.view.version
         reborn = (view.epoch, view.incarnation) != (self.view.epoch, self.view.incarnation)
-        self.view = view
+        self.view, self.pace.typical = view, view.pace
         if view.HasField("recipe") and (view.incarnation or view.ended):
             self.recipe = decode_recipe(view.recipe)
         if reborn:

@@ -17,8 +17,10 @@ from dataclasses import replace
 import numpy as np
 
 from beer_flwr.core.step.closing import Closing, Mean
+from beer_flwr.core.step.guard import Standing, size_of
 from beer_flwr.core.step.links import Learner, Links
 from beer_flwr.core.step.settings import Recipe
+from beer_flwr.core.step.state import Delta
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.channel import Channel
 from beer_flwr.protocol.exchange import Exchange, Gradient, Round, Seat, Stage
@@ -29,8 +31,10 @@ from beer_flwr.wire.parcels import (
     CHECKSUM_ROUNDS,
     Parcel,
     decode_mean,
+    decode_size,
     encode_delta,
     encode_mean,
+    encode_size,
     encode_snapshot,
 )
 
@@ -48,6 +52,7 @@ class OnGraph(Exchange):
         self.learner: Learner | None = None
         self._donor: Link | None = None
         self._published: deque[Parcel] = deque(maxlen=2)  # neighbours are at most a round apart
+        self._probe: Parcel | None = None
         self._means: dict[int, Parcel] = {}  # what it has sent in closing this era, by kin
 
     @property
@@ -87,6 +92,8 @@ class OnGraph(Exchange):
                 end.accept_snapshot(parcel, self.learner)
             case "delta" if self.learner:
                 end.accept_delta(parcel, self.learner.public.round)
+            case "probe":
+                end.probe = decode_size(parcel.header.probe.size)
             case "mean":
                 end.accept_mean(parcel)
 
@@ -96,19 +103,46 @@ class OnGraph(Exchange):
         if not self.learner:
             return [link for link in self.links.values() if self._donor in (None, link)]
         round_ = self.learner.public.round + 1
+        probing = self._probe and round_ == self.learner.first_round
         due = (_PARENT if _PARENT in self._means else _CHILD) if self.stage is Stage.CLOSING else -1
         return [
             link
             for link in self.links.values()
             if not link.allows(round_)
+            or (probing and link.counts_in(round_) and not link.knows_size)
             or (link.kin == due and not (link.mean and link.mean.header.mean.era == self.era))
         ]
 
     def begin_round(self) -> Round:
         assert self.learner
-        return Round(self.learner.public.round + 1, self.seat.model, self.recipe, self.learner)
+        model = replace(self.seat.model, buffers=self.seat.model.buffers.copy())
+        return Round(self.learner.public.round + 1, model, self.recipe, self.learner)
+
+    def submitted(self, gradient: Gradient) -> None:
+        """Before its first step a node knows no neighbour's size, so the guard would be blind."""
+        if self.recipe.guard and self.learner and self.seat.round < self.learner.first_round:
+            probe = pb.Probe(size=encode_size(size_of(gradient.values)))
+            self._probe = Parcel.of(pb.Header(probe=probe))
+            self._send(self._probe, *self.links.values())
+
+    def cover(self, late: Round) -> bool:
+        assert self.learner
+        awaited = any(
+            (link.next_delta or 0) > self.seat.round + 1
+            or (link.probe is not None and self.seat.round < self.learner.first_round)
+            for link in self.links.values()
+        )
+        if not self.can_step() or (self.stage is Stage.TRAINING and not awaited):
+            return False
+        if self.seat.model.x is late.model.x:
+            self.seat.model.x = late.model.x.copy()
+        self._step(None, missed=self.seat.round + 1 - late.number)
+        return True
 
     def step(self, gradient: Gradient | None) -> bool:
+        return self._step(gradient, self.seat.round + 1 - gradient.round.number if gradient else 0)
+
+    def _step(self, gradient: Gradient | None, missed: int) -> bool:
         learner = self.learner
         assert learner
         counting = [n for n in self.links.values() if n.counts_in(learner.public.round + 1)]
@@ -122,16 +156,27 @@ class OnGraph(Exchange):
         if self.stage is Stage.MIXING:
             learner.mix(links)
         else:
-            assert gradient
-            self._publish(learner, links, gradient, counting)
+            self._publish(learner, self._train(learner, links, gradient, missed), counting)
             if self.recipe.mix_after:
                 self.stage = Stage.MIXING
                 return False
         self._go_on(learner)
         return True
 
-    def _publish(self, learner: Learner, links: Links, gradient: Gradient, to: list[Link]) -> None:
-        delta = learner.train(links, gradient.values, gradient.weight, self._descend)
+    def _train(
+        self, learner: Learner, links: Links, gradient: Gradient | None, missed: int
+    ) -> Delta:
+        self.seat.health.rounds += 1
+        if gradient is None:
+            # A user's optimizer is busy, and a whole local training must not be applied twice.
+            only_mix = self.recipe.long_rounds or self.seat.optimizer
+            return learner.cover(links, (lambda *_: None) if only_mix else self._descend, missed)
+        learner.model.buffers[...] = gradient.round.model.buffers
+        delta = learner.train(links, gradient.values, gradient.weight, self._descend, missed)
+        self.seat.note(learner.guard.standings.get(0, Standing.NORMAL))
+        return delta
+
+    def _publish(self, learner: Learner, delta: Delta, to: list[Link]) -> None:
         self.seat.round = delta.round
         checksum = None if delta.round % CHECKSUM_ROUNDS else learner.public.checksum()
         self._published.append(encode_delta(delta, checksum, pack_as=learner.compressors))
@@ -250,14 +295,18 @@ class OnGraph(Exchange):
             self._choose_donor(told=link)
         if sync.ask or (first_offer and (self.learner or link is self._donor)):
             self._send_sync(link)
+        if self._probe and self.learner and self.seat.round <= self.learner.first_round:
+            self._send(self._probe, link)
         match sync.WhichOneof("need"):
             # An unanswered offer holds this node at its round, so `h` is still the offered one.
             case "model" if self.learner and link.state is State.OFFERED:
+                link.charge()
                 own = self.learner.public
                 self._send(self.seat.model_parcel(own.round, own.h, own.buffers, parcel), link)
             case "snapshot":
                 link.snapshot_wanted = True
                 if link.snapshot:
+                    link.charge()
                     self._send(link.snapshot, link)
                     self._resend(link, 0)
             case "delta":
@@ -278,6 +327,8 @@ class OnGraph(Exchange):
         for parcel in self._published:
             round_ = parcel.header.delta.round
             if round_ >= first and link.counts_in(round_):
+                link.charge()
                 self._send(parcel, link)
         if link.kin in self._means:
+            link.charge(0.1)  # no Sync says whether it has arrived
             self._send(self._means[link.kin], link)

@@ -7,9 +7,12 @@
 
 So rounds need no coordinator. Whenever the members change, it starts a new era, and each member
 offers its round and the digest of its model to all. Everyone reads the same offers, and so agrees
-on the furthest. A member is at most one round behind that, and replays that round's deltas.
-Any other difference is mended with the model itself. After the last round the coordinator starts
-one more era, so all end with one model even if their optimizers round differently.
+on the furthest. One that is behind replays the deltas that it has missed, or else takes the model
+itself. After the last round the coordinator starts one more era, so all end with one model even
+if their optimizers round differently.
+
+While its gradient is late, a member passes each round and queues the others' deltas. It takes
+those rounds once the gradient is there, since the task and its optimizer are busy until then.
 """
 
 import hashlib
@@ -18,13 +21,18 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from functools import cache
 
+import numpy as np
+
 from beer_flwr.core.layout import Model
+from beer_flwr.core.step.clipping import audit
+from beer_flwr.core.step.guard import CLIPPED_NEWS
 from beer_flwr.core.step.mesh import Common, Member
 from beer_flwr.core.step.settings import Recipe
-from beer_flwr.core.step.state import Delta
-from beer_flwr.errors import PayloadError
+from beer_flwr.core.step.state import NOT_FINITE, Delta
+from beer_flwr.errors import DivergedError, PayloadError
 from beer_flwr.protocol.channel import Channel
 from beer_flwr.protocol.exchange import Exchange, Gradient, Round, Seat, Stage
+from beer_flwr.protocol.past_rounds import PastRounds
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import NOTHING, digest
 from beer_flwr.wire.parcels import (
@@ -33,10 +41,11 @@ from beer_flwr.wire.parcels import (
     decode_delta,
     decode_replay,
     encode_delta,
-    encode_replay,
 )
 
 log = logging.getLogger(__name__)
+
+_QUEUED_MODELS, _LEAST_QUEUE_BYTES = 4, 1 << 20  # what a late member may hold of others' deltas
 
 
 class OnMesh(Exchange):
@@ -45,15 +54,17 @@ class OnMesh(Exchange):
     def __init__(self, seat: Seat, recipe: Recipe) -> None:
         super().__init__(seat, recipe)
         self.links = {}
-        self.member: Member | None = None
-        self._last_round: list[Parcel] = []  # every delta of it, for a member that is behind
+        self.member: Member | None = None  # the seat's, once it has the fleet's round
+        self._past = PastRounds(self.sizes.replay_bytes)
+        self._replay_failed = False
         # Of the present era:
         self._offer = pb.Offer()
         self._agreed: pb.Offer | None = None  # once every offer is here
         self._donor: Channel | None = None  # while our model is not the agreed one
         self._gift: Parcel | None = None  # what the donor has sent
-        self._replayed = False
         self._published: deque[Parcel] = deque(maxlen=2)  # members are at most a round apart
+        self._unmixed: deque[Parcel] = deque()  # our deltas of the rounds that are still to take
+        self._queued_bytes = 0
 
     @property
     def owner(self) -> object:
@@ -70,8 +81,8 @@ class OnMesh(Exchange):
         self.stage = Stage.MEETING if self.member else Stage.JOINING
         self._offer = self._own_offer()
         self._agreed = self._donor = self._gift = None
-        self._replayed = False
         self._published.clear()
+        self._unmixed.clear()
         self._read_offers()
 
     def greet(self, links: Iterable[int], *, repair: bool) -> None:
@@ -94,7 +105,7 @@ class OnMesh(Exchange):
             case "delta" if not self._agreed and not end.deltas:
                 end.deltas.append(parcel)
             case "delta" if self._agreed and parcel.header.delta.round == self._next_delta(end):
-                end.queue_delta(parcel, self._agreed_round() + bool(self.stage is Stage.MIXING))
+                end.queue_delta(parcel, self._agreed_round() + len(self._unmixed))
 
     # Stepping
 
@@ -113,50 +124,86 @@ class OnMesh(Exchange):
         return bool(self._agreed) and not over and not self.waits_for()
 
     def begin_round(self) -> Round:
-        member = self.member
+        member, self._queued_bytes = self.member, 0
         assert member
         return Round(self.seat.round + 1, member.start(), self.recipe, member, member.correction())
+
+    def cover(self, late: Round) -> bool:
+        """It passes once half of the members have had their say, so late ones use up no rounds."""
+        if not self._agreed or (self._donor and not self._gift) or not self.member:
+            return False
+        ahead, queues = len(self._unmixed), [link.deltas for link in self.links.values()]
+        heads = [queue[ahead].header for queue in queues if len(queue) > ahead]
+        on_time = [head for head in heads if head.sizes[0] or _rests(head.delta)]
+        size = max((sum(head.sizes) for head in heads), default=0)
+        room = max(_QUEUED_MODELS * self.sizes.replay_bytes, _LEAST_QUEUE_BYTES)
+        if not size or 2 * len(on_time) <= len(queues) or self._queued_bytes > room:
+            return False
+        if any(len(queue) < ahead for queue in queues):
+            return False
+        self._queued_bytes += size * len(queues)
+        self._publish(Delta.passing(self._agreed_round() + ahead + 1, self.member.weight))
+        return True
 
     def step(self, gradient: Gradient | None) -> bool:
         if self.stage in (Stage.JOINING, Stage.MEETING):
             return self._meet()
-        assert self.member
-        if self.stage is Stage.TRAINING:
-            assert gradient
-            buffers = gradient.round.model.buffers
-            self._publish(self.member.publish(gradient.values, buffers, gradient.weight))
-            return False
-        return self._mix(self.member)
+        member = self.member
+        assert member
+        if self.stage is Stage.MIXING:
+            return self._mix(member)
+        assert gradient
+        buffers, missed = gradient.round.model.buffers, self.seat.round + 1 - gradient.round.number
+        self._publish(member.publish(gradient.values, buffers, gradient.weight, missed))
+        return False
 
     def _publish(self, delta: Delta) -> None:
         assert self.member
-        checksum = None if delta.round % CHECKSUM_ROUNDS else self.member.common.checksum()
-        self._published.append(encode_delta(delta, checksum))
-        self._broadcast(self._published[-1])
-        self.stage = Stage.MIXING
+        due = not delta.is_pass and delta.round % CHECKSUM_ROUNDS == 0
+        parcel = encode_delta(delta, self.member.common.checksum() if due else None)
+        self._published.append(parcel)
+        self._unmixed.append(parcel)
+        self._broadcast(parcel)
+        if self.stage is Stage.TRAINING:
+            self.stage = Stage.MIXING
 
     def _mix(self, member: Member) -> bool:
-        own, senders = self._published[-1], list(self.links.values())
+        assert self._agreed
+        senders = list(self.links.values())
         checksum = cache(member.common.checksum)  # a member may send one in any round
         for link in senders:
             head = link.deltas[0].header.delta
             if head.HasField("checksum") and head.checksum != checksum():
                 link.ask_to_reopen(f"the checksum of round {head.round} does not match")
                 return False
+        if self.recipe.guard and senders and not self._audit(member, senders):
+            return False
         parcels = [link.deltas[0] for link in senders]
         place = sum(link.peer < self.seat.name for link in senders)
-        parcels.insert(place, own)
+        parcels.insert(place, self._unmixed[0])
         try:
-            self._apply(member, parcels)
+            kept = self._apply(member, parcels, self.seat.round == self._agreed.round)
         except PayloadError as error:
+            if error.index == place:
+                raise DivergedError(NOT_FINITE) from None
             senders[error.index - (error.index > place)].accuse(error)
             return False
-        for link in senders:
-            link.deltas.popleft()
-        self.stage = Stage.TRAINING if self.seat.round < self.recipe.rounds else Stage.CLOSING
+        self._settle(member, kept.pop(place))
+        self._name_clipped(link for link, part in zip(senders, kept, strict=True) if part < 1)
+        for queue in (self._unmixed, *(link.deltas for link in senders)):
+            queue.popleft()
+        self._go_on(at_the_end=Stage.CLOSING)
         return True
 
-    def _apply(self, member: Member, parcels: list[Parcel]) -> None:
+    def _audit(self, member: Member, senders: list[Channel]) -> bool:
+        """Each member checks another, so that every delta of a round is checked once."""
+        place = sum(link.peer < self.seat.name for link in senders)
+        link = senders[(place + self.seat.round % len(senders)) % len(senders)]
+        with link.blaming():
+            audit(member.common.codec, decode_delta(link.deltas[0]), np.empty_like(member.e))
+        return not link.complaint
+
+    def _apply(self, member: Member, parcels: list[Parcel], restarted: bool) -> list[float]:
         deltas = []
         for index, parcel in enumerate(parcels):
             try:
@@ -164,9 +211,28 @@ class OnMesh(Exchange):
             except PayloadError as error:
                 error.index = index
                 raise
-        member.common.apply(deltas, self._descend)
-        member.settle()
-        self.seat.round, self._last_round = member.common.round, parcels
+        kept = member.common.apply(deltas, self._descend)
+        self.seat.round = member.common.round
+        self._past.add(parcels, restarted=restarted)
+        return kept
+
+    def _settle(self, member: Member, kept: float) -> None:
+        self.seat.health.rounds += 1
+        if member.published:
+            self.seat.note(member.standing_after(kept))
+        member.settle(kept)
+
+    def _name_clipped(self, links: Iterable[Channel]) -> None:
+        names = self.seat.health.clipped_members
+        before, names[:] = set(names), [link.peer for link in links]
+        for name in sorted(set(names) - before - self.seat.named):
+            log.warning("%s %s", name, CLIPPED_NEWS)
+            self.seat.named.add(name)
+
+    def _go_on(self, at_the_end: Stage) -> None:
+        self.stage = Stage.TRAINING if self.seat.round < self.recipe.rounds else at_the_end
+        if self._unmixed:
+            self.stage = Stage.MIXING
 
     # Meeting
 
@@ -201,9 +267,9 @@ class OnMesh(Exchange):
         return (offer.round, offer.digest) == (self._agreed.round, self._agreed.digest)
 
     def _may_replay(self) -> bool:
-        """Whoever has completed the round that we published had our delta, and all the others."""
-        published = self.member and self.member.published
-        return bool(published and published.round == self._agreed_round() and not self._replayed)
+        assert self._agreed
+        behind = self.seat.member and self.seat.round < self._agreed.round
+        return bool(behind) and not self._replay_failed
 
     def _meet(self) -> bool:
         """Takes the donor's gift, or else begins the era's rounds."""
@@ -213,27 +279,33 @@ class OnMesh(Exchange):
             with self._donor.blaming():
                 if gift.header.HasField("replay"):
                     self._replay(gift, self._donor)
-                    return True
+                    return not self._donor
                 self._adopt(gift, self._donor)
             return False
         if not self.member:
             log.info("%s joins at round %d", self.seat.name, self._agreed.round)
-            self._start(self._agreed.round)
+            self._start(self._agreed.round, anew=self.seat.member is None)
         assert self.member
         self.member.common.restart()
-        self.stage = Stage.TRAINING if self.seat.round < self.recipe.rounds else Stage.DONE
         if unsettled := self.member.restart():
             self._publish(unsettled)
+        self._go_on(at_the_end=Stage.DONE)
         return False
 
     def _replay(self, parcel: Parcel, donor: Channel) -> None:
-        assert self.member
+        member = self.seat.member
+        assert member
         if parcel.header.replay.round != self._agreed_round():
-            raise PayloadError("a replay of another round than it offered")
-        self._apply(self.member, decode_replay(parcel, self.sizes))
-        self._replayed = True
+            raise PayloadError("a replay of other rounds than it offered")
+        self._replay_failed = True
+        for restarted, parcels in decode_replay(parcel, self.seat.round, self.sizes):
+            if restarted:
+                member.common.restart()
+            self._apply(member, parcels, restarted)
         if self._is_agreed(self._own_offer()):
-            self._donor = None
+            self._donor, self._replay_failed = None, False
+        elif self._unmixed:  # the donor has gone on, since we have passed a round
+            donor.ask_to_reopen("its replay gave another model")
         else:
             self._send_sync(donor)
 
@@ -245,14 +317,19 @@ class OnMesh(Exchange):
         if seat.optimizer and parcel.parts[3].size:
             seat.optimizer.adopt_state(parcel.parts[3])
         log.info("%s joins at round %d with the model of %s", seat.name, round_, donor.peer)
+        anew = round_ < seat.round or not round_  # else a gradient that is late still counts
         seat.adopt(round_, model, marks)
-        self._start(round_)
-        self._donor = None
+        self._past.clear()
+        self._start(round_, anew=anew)
+        self._donor, self._replay_failed = None, False
 
-    def _start(self, round_: int) -> None:
+    def _start(self, round_: int, *, anew: bool = True) -> None:
         seat = self.seat
-        self.member = Member(Common(self.recipe, seat.layout, seat.model, round_), self._seed)
-        seat.round, self._last_round, self.stage = round_, [], Stage.MEETING
+        common = Common(self.recipe, seat.layout, seat.model, round_)
+        if anew or not seat.member:
+            seat.member = Member(common, self._seed)
+        common.typical, seat.member.common = seat.member.common.typical, common
+        self.member, seat.round, self.stage = seat.member, round_, Stage.MEETING
 
     # Serving and repairing
 
@@ -267,6 +344,7 @@ class OnMesh(Exchange):
         first = sync.delta if sync.HasField("delta") else 0
         for parcel in self._published:
             if parcel.header.delta.round >= first:
+                link.charge(0.1)
                 self._send(parcel, link)
 
     def _donate(self, link: Channel, request: Parcel) -> None:
@@ -274,9 +352,11 @@ class OnMesh(Exchange):
         seat = self.seat
         if self._offer.joining or seat.round != self._offer.round:
             return
-        replay = request.header.sync.HasField("replay")
-        parcel = encode_replay(self._last_round) if replay and self._last_round else None
-        if not parcel or not self.sizes.allow(parcel.header):
+        link.charge()
+        sync, parcel = request.header.sync, None
+        if sync.HasField("replay"):
+            parcel = self._past.replay(sync.offer.round, seat.round)
+        if not parcel:
             shares = seat.optimizer and self.recipe.own_optimizer
             state = seat.optimizer.shared_state() if seat.optimizer and shares else NOTHING
             parcel = seat.model_parcel(seat.round, seat.model.x, seat.model.buffers, request, state)
@@ -305,6 +385,10 @@ class OnMesh(Exchange):
     def _broadcast(self, parcel: Parcel) -> None:
         if self.links:
             self.seat.outbox.put(parcel, [self.era])
+
+
+def _rests(delta: pb.Delta) -> bool:
+    return delta.HasField("weight") and not delta.weight
 
 
 def _digest(model: Model, marks: bytes) -> bytes:

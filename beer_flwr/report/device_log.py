@@ -29,12 +29,19 @@ class DeviceLog:
             self._metrics = MetricsLog(folder, start)
 
     def step(
-        self, round_: int, loss: float | None, sent: int, received: int, neighbours: Iterable[str]
+        self,
+        round_: int,
+        loss: float | None,
+        sent: int,
+        received: int,
+        neighbours: Iterable[str],
+        taken: int = 1,
     ) -> None:
+        """It has `taken` part in so many rounds since the last call."""
         if not self._metrics:
             return
         faults = self._links.note(round_, neighbours)
-        if round_ != self._round + 1:
+        if not self._round < round_ <= self._round + max(1, taken):
             detail = f"it had been out of the fleet since round {self._round:,}"
             faults.append(Fault(round=round_, node=self._node, what="rejoined", detail=detail))
         self._round = round_

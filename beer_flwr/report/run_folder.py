@@ -18,6 +18,7 @@ from beer_flwr.fleet.storage import (
     write_json,
     writing,
 )
+from beer_flwr.report.health import Health
 from beer_flwr.report.rows import Metrics, Row
 from beer_flwr.report.verdict import Verdict
 
@@ -36,6 +37,7 @@ class NodeSummary(BaseModel):
     closing_bytes_sent: int = 0  # the part of `bytes_sent` that came after the training rounds
     drift: float | None = None  # how far its model was from the final one before closing
     left_at: int | None = None  # its last round, if it did not take part to the end
+    health: Health = Health()
 
 
 class Summary(BaseModel):

@@ -90,6 +90,9 @@ def node_table(history: History) -> Table | None:
     drifts = any(node.drift is not None for node in nodes)
     if drifts:
         note += " Drift is how far its own model was from the final one before closing."
+    troubled = any(node.health.remarks for node in nodes)
+    worked = any(node.health.work is not None for node in nodes)
+    note += " Work is the share that it did of what its rounds asked for." * worked
     rows = [
         [
             node.name + (f" (left in round {node.left_at:,})" if node.left_at is not None else ""),
@@ -97,10 +100,13 @@ def node_table(history: History) -> Table | None:
             *[number(node.drift)] * drifts,
             size(node.bytes_sent),
             size(node.bytes_received),
+            *[node.health.share] * worked,
+            *[node.health.remarks] * troubled,
         ]
         for node in nodes[:MAX_NODE_ROWS]
     ]
-    return Table(["node", *metrics, *["drift"] * drifts, "sent", "received"], rows, note)
+    headers = ["node", *metrics, *["drift"] * drifts, "sent", "received"]
+    return Table([*headers, *["work"] * worked, *["note"] * troubled], rows, note)
 
 
 def fault_table(history: History) -> Table:

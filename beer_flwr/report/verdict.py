@@ -11,13 +11,14 @@ Leave out whatever is not known. A finding that cannot be made is None, and says
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
 
 from pydantic import BaseModel
 
-from beer_flwr.core.step.settings import MAX_MESH_NODES
+from beer_flwr.core.step.settings import CHECK_THE_NODE, MAX_MESH_NODES
+from beer_flwr.report.health import Health
 from beer_flwr.report.metrics import ranking_metric, worst_end
 from beer_flwr.report.rows import Metrics
 from beer_flwr.text import counted, plain, size
@@ -27,6 +28,7 @@ APP_STEPS = 1000  # stands for the local steps of a Flower app, which nobody cou
 _CLOSE, _FAR = 0.01, 0.2  # drifts. Between them, only the metrics can tell
 _SLIGHTLY, _CLEARLY, _HALF = 0.01, 0.1, 0.5  # gains of a metric
 _UNCHANGED = 1e-3
+_MOST_TROUBLES = 8  # summary.json has them all
 _BLOWN_UP = 5  # times the first loss
 _MIX_FASTER = (
     f"Use a graph that mixes faster, such as fleet.topology = 'auto' (the mesh up to "
@@ -155,6 +157,19 @@ def statistics(own: Sequence[Metrics], shared: Sequence[Metrics]) -> list[Findin
         "as it is used. Use GroupNorm or LayerNorm in its place."
     )
     return [Finding(False, text)] * (gap >= 1)
+
+
+def troubles(nodes: Mapping[str, Health], rounds: int) -> list[Finding]:
+    """A node with new or unusual data is clipped now and then, which is no cause for a warning."""
+    findings = []
+    for name, health in nodes.items():
+        if health.aside_rounds or health.clipped_rounds > rounds / 2:
+            text = f"{name} was {health.remarks}: its updates were far larger than the others'."
+            findings.append(Finding(False, f"{text} {CHECK_THE_NODE}"))
+        elif health.slow or health.skipped_batches:
+            work = f" It did {health.share} of its work." * health.slow
+            findings.append(Finding(None, f"{name}: {health.remarks}.{work}"))
+    return sorted(findings, key=lambda finding: not finding.warns)[:_MOST_TROUBLES]
 
 
 def own_agreement(drift: float | None, *, one_model: bool) -> Finding:

@@ -95,4 +95,5 @@ def conclude(
     if batch_norm and summary.metrics and stayed[1:] and not app:
         batches = min(_SETTLING_BATCHES, summary.rounds * steps)
         others = verdict.statistics(*beside_the_final(evidence.with_own_statistics(batches)))
+    others += verdict.troubles({node.name: node.health for node in summary.nodes}, summary.rounds)
     return verdict.judge(moved, agreed, learned, *others)

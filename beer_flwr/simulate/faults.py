@@ -9,6 +9,8 @@ from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.protocol.graph import groups, links_among, pair
 
+_SLOWEST = 1000
+
 
 @dataclass(frozen=True)
 class Injection:
@@ -41,13 +43,34 @@ def _parse(fleet: Fleet, action: Literal["restart", "stop"], text: str) -> Injec
     match = re.fullmatch(r"\s*(\S+?)\s*@\s*([0-9]{1,12})\s*", text)
     if not match:
         raise ConfigError(f"--{action} takes NAME@ROUND, as in {fleet.names[0]}@1, not {text!r}.")
-    name = next((name for name in fleet.names if name.lower() == match[1].lower()), None)
-    if name is None:
-        hint = suggestion(match[1], fleet.names[:50])
-        raise ConfigError(f"--{action} {text}: there is no node {match[1]!r}. {hint}")
+    name = _node(fleet, match[1], f"--{action} {text}")
     if not 1 <= int(match[2]) <= fleet.training.rounds:
         raise ConfigError(f"--{action} {text}: the rounds run from 1 to {fleet.training.rounds}.")
     return Injection(action, name, int(match[2]))
+
+
+def parse_slow(fleet: Fleet, texts: Sequence[str]) -> dict[str, float]:
+    """From the words `NAME:FACTOR`."""
+    slow = {}
+    for text in texts:
+        match = re.fullmatch(r"\s*(\S+?)\s*:\s*([0-9]{1,12}(\.[0-9]{1,12})?)\s*[xX]?\s*", text)
+        if not match:
+            raise ConfigError(f"--slow takes NAME:FACTOR, as in {fleet.names[0]}:8, not {text!r}.")
+        name = _node(fleet, match[1], f"--slow {text}")
+        if not 1 <= float(match[2]) <= _SLOWEST:
+            raise ConfigError(f"--slow {text}: the factor must be from 1 to {_SLOWEST:,}.")
+        if name in slow:
+            raise ConfigError(f"--slow names {name} twice. Remove one of the two.")
+        slow[name] = float(match[2])
+    return slow
+
+
+def _node(fleet: Fleet, typed: str, option: str) -> str:
+    name = next((name for name in fleet.names if name.lower() == typed.lower()), None)
+    if name is None:
+        hint = suggestion(typed, fleet.names[:50])
+        raise ConfigError(f"{option}: there is no node {typed!r}. {hint}")
+    return name
 
 
 def _require_survivors(fleet: Fleet, left: set[str], stopped: str) -> None:

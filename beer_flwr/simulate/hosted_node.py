@@ -2,6 +2,7 @@
 
 import io
 import queue
+import time
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import asdict, replace
@@ -11,13 +12,14 @@ from typing import Any, NoReturn
 
 from safetensors.numpy import load_file
 
-from beer_flwr.core.layout import Model, Role, Vector
+from beer_flwr.core.layout import Model, Role
 from beer_flwr.errors import BeerError, RunOverError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.provision import bundle_path
 from beer_flwr.net.client import Progress
 from beer_flwr.net.training import TaskNode
 from beer_flwr.protocol.exchange import Round
+from beer_flwr.protocol.node import Work
 from beer_flwr.report.link_changes import LinkChanges
 from beer_flwr.report.rows import Fault
 from beer_flwr.report.run_folder import RunFolder
@@ -38,14 +40,27 @@ class _Life(TaskNode):
     """A node from one start to the next. Its task runs only while it holds the generators."""
 
     def __init__(self, host: "HostedNode", bundle: Bundle, state: Path | None) -> None:
-        self._host = host
+        self._host, self._working_since = host, 0.0
         self.generators = Generators(bundle.node.seed, bundle.node.index)
         with own_import(bundle.task(), bundle.name, self.generators):
             super().__init__(bundle, state=state)
 
-    def gradient(self, round_: Round) -> tuple[float, Vector]:
+    def work(self, round_: Round) -> Work:
+        self._working_since = time.monotonic()
         with self.generators:
-            return super().gradient(round_)
+            work = super().work(round_)
+            self._dawdle()
+        return work
+
+    def is_time_up(self, steps_taken: int) -> bool:
+        self._dawdle()
+        return super().is_time_up(steps_taken)
+
+    def _dawdle(self) -> None:
+        if self._host.slowness > 1:
+            worked = time.monotonic() - self._working_since
+            self.generators.sleep((self._host.slowness - 1) * worked)
+            self._working_since = time.monotonic()
 
     def started(self) -> None:
         self._host.started()
@@ -67,11 +82,12 @@ class HostedNode:
         folder: RunFolder,
         name: str,
         faults: list[Injection],
+        slowness: float,
         orders: queue.SimpleQueue[dict[str, Any]],
     ) -> None:
         self._parent, self._folder, self._name = parent, folder, name
         self._tell = partial(parent.tell, node=name)
-        self._faults, self._orders = faults, orders
+        self._faults, self.slowness, self._orders = faults, slowness, orders
         self._snapshots = Snapshots(scratch)
         bundle = Bundle.load(bundle_path(scratch, "node", name), "node")
         self._is_first = bundle.node.index == 0
@@ -139,7 +155,8 @@ class HostedNode:
         with self._life.generators:
             self._folder.write_model(objective.export(model), self._name)
             metrics = objective.evaluate(model)
-        progress = asdict(self._in_all(client.progress()))
+        last = self._in_all(client.progress())
+        progress = asdict(last) | {"health": last.health.model_dump()}
         self._tell("finished", metrics=metrics, left_at=self._left_at, **progress)
 
     def _live(self) -> bool:

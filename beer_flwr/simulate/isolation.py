@@ -4,6 +4,7 @@ import ctypes
 import random
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder
@@ -60,6 +61,14 @@ class Generators:
 
     def __exit__(self, *_: object) -> None:
         self._turn.release()
+
+    def sleep(self, seconds: float) -> None:
+        """Inside a `with` block. Other nodes' tasks run meanwhile."""
+        self.__exit__()
+        try:
+            time.sleep(seconds)
+        finally:
+            self.__enter__()
 
     def untouched(self) -> bool:
         """Whether nothing has seeded them or drawn from them yet. Ask inside a `with` block."""

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -37,6 +37,7 @@ def run_with_relays(
     observer: Observer,
     *,
     faults: Sequence[Injection] = (),
+    slow: Mapping[str, float] | None = None,
     processes: int | None = None,
 ) -> Summary:
     """The nodes are spread over `processes`, or over as many as suit the fleet and the machine."""
@@ -46,7 +47,7 @@ def run_with_relays(
         Workers(placement.threads, observer.printed) as workers,
     ):
         run = _Run(fleet, folder, observer, workers, Path(scratch))
-        return run.train(run.set_up(placement, faults))
+        return run.train(run.set_up(placement, faults, slow or {}))
 
 
 class _Run:
@@ -62,7 +63,9 @@ class _Run:
         self._judged: dict[int, tuple[Metrics, list[Metrics]] | None] = {}
         self._weights: dict[str, float] = {}  # what each node counted for in the end
 
-    def set_up(self, placement: Placement, faults: Sequence[Injection]) -> Footprint:
+    def set_up(
+        self, placement: Placement, faults: Sequence[Injection], slow: Mapping[str, float]
+    ) -> Footprint:
         """Makes every node's task. The first ones are measured, to see whether the rest fit."""
         fleet, names, hosts = self._fleet, self._fleet.names, self._hosts
 
@@ -70,11 +73,12 @@ class _Run:
             return self._workers.start([role, self._scratch, self._folder.path])
 
         def host(worker: Worker, name: str) -> None:
-            worker.host(name, faults=[asdict(fault) for fault in faults if fault.node == name])
+            own = [asdict(fault) for fault in faults if fault.node == name]
+            worker.host(name, faults=own, slowness=slow.get(name, 1))
 
         hosts += [start("nodes") for _ in range(placement.at_once)]
         relays = {name: start("relay") for name in relay_names(fleet)}
-        provision(_on_loopback(fleet, bool(faults)), self._scratch, copy_task=False)
+        provision(_on_loopback(fleet, bool(faults), bool(slow)), self._scratch, copy_task=False)
         for name, relay in relays.items():
             relay.host(name)
 
@@ -222,8 +226,8 @@ class _Run:
         return [events[name] for name in names]
 
 
-def _on_loopback(fleet: Fleet, faulty: bool) -> Fleet:
-    """With free ports. Without faults it waits for every node, so a slow one changes no result."""
+def _on_loopback(fleet: Fleet, faulty: bool, paced: bool) -> Fleet:
+    """With free ports. Unless asked, it waits for every node, so a busy machine changes nothing."""
     with ExitStack() as stack:
         listeners = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in relay_names(fleet)
@@ -231,6 +235,8 @@ def _on_loopback(fleet: Fleet, faulty: bool) -> Fleet:
         relays = [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
     patience = 1e9  # the parent sees a process die, and a busy machine is no reason to evict
     changes = {"relays": relays, "stall": patience}
+    if not paced:
+        changes["pace"] = "slowest"
     if not faulty:
         changes |= {"min_nodes": len(fleet.names), "grace": patience}
     section = fleet.file.fleet.model_copy(update=changes)

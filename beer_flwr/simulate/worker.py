@@ -46,7 +46,8 @@ def _node_job(parent: Parent, scratch: Path, folder: Path) -> Job:
 
     def job(order: Order, orders: Orders) -> None:
         faults = [Injection(**fault) for fault in order["faults"]]
-        HostedNode(parent, scratch, RunFolder(folder), order["name"], faults, orders).serve()
+        name, slowness = order["name"], order["slowness"]
+        HostedNode(parent, scratch, RunFolder(folder), name, faults, slowness, orders).serve()
 
     return job
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, Vector, ro
 from beer_flwr.core.step.settings import Preferences, Recipe
 from beer_flwr.core.step.stages import Descend
 from beer_flwr.errors import DivergedError, TaskError, suggestion
+from beer_flwr.tasks.bad_batches import BadBatches
 from beer_flwr.tasks.excursion import Excursion
 from beer_flwr.tasks.task import OwnOptimizer, Task
 from beer_flwr.tasks.users_code import users_code
@@ -36,6 +37,7 @@ class LocalSteps:
     count: int = 1
     correction: Vector | None = None
     factor: float | None = None
+    is_time_up: Callable[[int], bool] | None = None  # asked between steps, with those taken
 
     @classmethod
     def of(cls, recipe: Recipe, round_: int, correction: Vector | None = None) -> "LocalSteps":
@@ -49,27 +51,39 @@ class LocalSteps:
         own: Descend | None = None,
     ) -> tuple[Loss, Vector]:
         """The mean loss and the summed gradients along the way, less the corrections."""
+        losses: list[Loss] = []
         if own and self.count > 1 and self.factor is not None:
-            excursion, losses = Excursion(model.x, self.lr, self.correction), []
-            while excursion.steps < self.count:
+            excursion = Excursion(model.x, self.lr, self.correction)
+            while not losses or self._go_on(len(losses)):
                 loss, gradient = one_gradient(Model(excursion.x, model.buffers, model.frozen))
                 own(excursion.x, gradient, self.factor)
                 excursion.stepped()
                 losses.append(loss)
-            return sum(losses[1:], losses[0]) / self.count, excursion.gradient()
+            return _known_mean(losses), excursion.gradient()
         loss, total = one_gradient(model)
-        if self.count > 1:
-            ahead = Model(np.empty_like(model.x), model.buffers, model.frozen)
-            with np.errstate(over="ignore", invalid="ignore"):
-                for taken in range(1, self.count):
-                    ahead.x[...] = model.x
-                    kernels.chosen.descend(ahead.x, total, self.lr)
-                    if self.correction is not None:
-                        kernels.chosen.descend(ahead.x, self.correction, self.lr * taken)
-                    next_loss, gradient = one_gradient(ahead)
-                    total += gradient
-                    loss += next_loss
-        return loss / self.count, total
+        if self.count == 1:
+            return loss, total
+        ahead, losses = Model(np.empty_like(model.x), model.buffers, model.frozen), [loss]
+        with np.errstate(over="ignore", invalid="ignore"):
+            while self._go_on(len(losses)):
+                ahead.x[...] = model.x
+                kernels.chosen.descend(ahead.x, total, self.lr)
+                if self.correction is not None:
+                    kernels.chosen.descend(ahead.x, self.correction, self.lr * len(losses))
+                loss, gradient = one_gradient(ahead)
+                total += gradient
+                losses.append(loss)
+        return _known_mean(losses), total
+
+    def _go_on(self, taken: int) -> bool:
+        return taken < self.count and not (self.is_time_up and self.is_time_up(taken))
+
+
+@np.errstate(invalid="ignore")
+def _known_mean(losses: list[Loss]) -> Loss:
+    """A batch that was skipped has a loss of NaN."""
+    mean: Any = np.nansum(losses, axis=0) / np.sum(~np.isnan(losses), axis=0)
+    return cast(Loss, mean if mean.ndim else float(mean))
 
 
 def _as_sent(frozen: Array) -> Array:
@@ -92,6 +106,7 @@ class Objective:
     def __init__(self, task: Task, name: str) -> None:
         self.task = task
         self.name = name
+        self.bad_batches = BadBatches(name)
         for method in ("initial_parameters", "gradient"):
             if not callable(getattr(task, method, None)):
                 raise self._fault(f"the factory returned {task!r:.60}, which has no {method}().")
@@ -131,6 +146,7 @@ class Objective:
         return examples
 
     def prepare(self, recipe: Recipe) -> None:
+        self.bad_batches.prepare(recipe)
         self._tell("prepare", recipe)
 
     def begin_round(self, number: int) -> None:
@@ -193,6 +209,7 @@ class Objective:
                 getattr(self.task, hook)(*arguments)
 
     def _one_gradient(self, model: Model) -> tuple[float, Vector]:
+        buffers = model.buffers.copy()
         with users_code(self.name), np.errstate(over="ignore", invalid="ignore"):
             result: Any = self.task.gradient(self.parameters(model))
         if result is None and self.examples == 0:
@@ -204,7 +221,10 @@ class Objective:
             raise self._fault("gradient() must return the loss and a dict of gradients.") from None
         gradient = self.layout.flatten(self.checked(gradients))
         if not math.isfinite(loss) or not is_finite(gradient):
-            raise DivergedError("its loss or gradient is not finite")
+            self.bad_batches.skip()
+            model.buffers[...] = buffers
+            return math.nan, np.zeros_like(gradient)
+        self.bad_batches.in_a_row = 0
         self._loss_limit = self._loss_limit or EXPLOSION * max(1, abs(loss))
         if abs(loss) > self._loss_limit:
             raise DivergedError(f"its loss has grown to {loss:.3g}")

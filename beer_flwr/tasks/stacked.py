@@ -16,14 +16,16 @@ _WHO = "the stack of all nodes"
 
 
 class NodeDivergedError(DivergedError):
-    def __init__(self, index: int, symptom: str) -> None:
-        super().__init__(symptom)
-        self.index = index
+    def __init__(self, index: int, symptom: DivergedError) -> None:
+        super().__init__(str(symptom))
+        self.index, self.symptom = index, symptom
 
 
 class StackedObjective:
     def __init__(self, objectives: Sequence[Objective], stack: Stack) -> None:
         self._first = first = objectives[0]
+        self._bad_batches = [objective.bad_batches for objective in objectives]
+        self._skipped: list[int] = []  # the nodes whose last batch was
         self._stack, self._descend = stack, descend_rows(objectives)
         self._loss_limits: Array | float | None = first.max_loss
 
@@ -45,7 +47,7 @@ class StackedObjective:
         return steps.take(self._one_gradient, models, self._descend)
 
     def _one_gradient(self, models: Model) -> tuple[Array, Vector]:
-        first, count = self._first, len(models.x)
+        first, count, buffers = self._first, len(models.x), models.buffers.copy()
         with users_code(_WHO), np.errstate(over="ignore", invalid="ignore"):
             result: Any = self._stack.gradient(first.parameters(models))
         try:
@@ -61,12 +63,28 @@ class StackedObjective:
             for name, view in first.layout.views(gradients).items():
                 view[...] = named[name]
 
+        skipped = []
         if not is_finite(losses) or not is_finite(gradients):
             finite = np.isfinite(losses) & np.isfinite(gradients).all(axis=1)
-            raise NodeDivergedError(int(finite.argmin()), "its loss or gradient is not finite")
+            skipped = np.flatnonzero(~finite).tolist()
+            losses[skipped], gradients[skipped] = np.nan, 0
+            models.buffers[skipped] = buffers[skipped]
+        self._count_skipped(skipped)
         if self._loss_limits is None:
-            self._loss_limits = EXPLOSION * np.maximum(1, np.abs(losses))
+            self._loss_limits = EXPLOSION * np.fmax(1, np.abs(losses))
         if (exploded := np.abs(losses) > self._loss_limits).any():
             index = int(exploded.argmax())
-            raise NodeDivergedError(index, f"its loss has grown to {losses[index]:.3g}")
+            raise NodeDivergedError(
+                index, DivergedError(f"its loss has grown to {losses[index]:.3g}")
+            )
         return losses, gradients
+
+    def _count_skipped(self, skipped: list[int]) -> None:
+        for index in set(self._skipped).difference(skipped):
+            self._bad_batches[index].in_a_row = 0
+        self._skipped = skipped
+        for index in skipped:
+            try:
+                self._bad_batches[index].skip()
+            except DivergedError as error:
+                raise NodeDivergedError(index, error) from None

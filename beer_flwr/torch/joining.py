@@ -192,7 +192,7 @@ class _Node(Hooks):
     # As the step's optimizer
 
     def descend(self, x: Vector, v: Vector, factor: float) -> None:
-        self._descent.step(x, v, factor, alike=self.client.recipe.mesh)
+        self._rounds.descend(x, v, factor)
 
     def shared_state(self) -> Payload:
         return self._private.optimizer.encode()

@@ -1,6 +1,7 @@
 """Turning the steps of a training loop into the fleet's rounds."""
 
 import logging
+import math
 from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any, cast
@@ -13,6 +14,8 @@ from beer_flwr.core.layout import Array, Model, Role, Vector
 from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.net.client import Client
 from beer_flwr.protocol.exchange import Round
+from beer_flwr.protocol.node import Work
+from beer_flwr.tasks.bad_batches import BadBatches
 from beer_flwr.tasks.excursion import Excursion
 from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.frozen_watch import FrozenWatch
@@ -43,6 +46,8 @@ class Rounds:
         self._excursion: Excursion | None = None
         self._gradients: dict[Optimizer, Vector] = {}  # of those that have stepped
         self._has_read_buffers = False
+        self._shown: Vector | None = None
+        self._bad_batches = BadBatches(client.name)
 
     @property
     def steps(self) -> int:
@@ -63,15 +68,19 @@ class Rounds:
         if not self._gradients:
             self._prepare(round_)
         self._gradients[core] = self._mirror.gradient(self._optimizers.parameters_of[core])
-        self.descent.step_locally(core, round_.lr_factor)
+        if is_finite(self._gradients[core]):
+            self.descent.step_locally(core, round_.lr_factor)
         if len(self._gradients) == len(self._optimizers.cores):
             try:
                 self._train(round_, loss)
             except DivergedError as error:
                 setting = f"the optimizer's lr (now {max(self._optimizers.rates()):g})"
-                raise round_.recipe.diverged(
-                    self.client.name, round_.number, error, setting
-                ) from None
+                raise self.client.explained(error, setting) from None
+
+    def descend(self, x: Vector, v: Vector, factor: float) -> None:
+        if x is not self._shown:  # rounds have gone by without this node's gradient
+            self._mirror.write(self._mirror.layout.views(x))
+        self.descent.step(x, v, factor, alike=self.client.recipe.mesh)
 
     def advance(self) -> None:
         """Waits until the module holds the next round's model, or the final one."""
@@ -102,19 +111,25 @@ class Rounds:
         gradient = self._gradients.popitem()[1]
         while self._gradients:
             gradient += self._gradients.popitem()[1]
-        if round_.recipe.local_steps > 1:
+        if is_finite(gradient) and math.isfinite(loss or 0):
+            self._bad_batches.in_a_row = 0
+        else:
+            self._bad_batches.prepare(round_.recipe)
+            self._bad_batches.skip()
+            gradient.fill(0)
+            loss = None
+        done, steps = 1.0, round_.recipe.local_steps
+        if steps > 1:
             excursion = self._local_step(round_, gradient)
-            if excursion.steps < round_.recipe.local_steps:
+            if excursion.steps < steps and not self.client.is_time_up(excursion.steps):
                 return
-            gradient = excursion.gradient()
+            gradient, done = excursion.gradient(), excursion.steps / steps
         self._read_buffers(round_.model.buffers)
-        self.client.submit(gradient, loss, self._examples)
+        self.client.submit(Work(gradient, loss, self._examples, done, self._bad_batches.count))
         del gradient  # the step frees its memory
         self.advance()
 
     def _local_step(self, round_: Round, gradient: Vector) -> Excursion:
-        if not is_finite(gradient):
-            raise DivergedError("its gradient is not finite")
         if self._excursion is None:
             lr = round_.recipe.lr * round_.lr_factor
             self._excursion = Excursion(round_.model.x, lr, round_.correction)
@@ -128,7 +143,10 @@ class Rounds:
         views = self._mirror.layout.views(buffers, Role.BUFFER)
         before = {} if self._has_read_buffers else {n: view.copy() for n, view in views.items()}
         self._has_read_buffers = True
+        kept = buffers.copy()
         self._mirror.read(views)
+        if self._bad_batches.count and not is_finite(buffers):  # a bad batch has spoiled them
+            buffers[...] = kept
         idle = [name for name, old in before.items() if np.array_equal(old, views[name])]
         if (cost := sum(views[name].nbytes for name in idle)) > _IDLE_BUFFER_BYTES:
             log.warning(
@@ -138,7 +156,7 @@ class Rounds:
             )
 
     def _show(self, shown: Model) -> None:
-        mirror, model = self._mirror, self.client.model
+        mirror, model, self._shown = self._mirror, self.client.model, shown.x
         mirror.write(mirror.layout.views(shown.x) | mirror.layout.views(shown.buffers, Role.BUFFER))
         if model.frozen is self._frozen:
             return

@@ -336,6 +336,7 @@ class View(google.protobuf.message.Message):
     CHECKPOINT_ROUNDS_FIELD_NUMBER: builtins.int
     TASK_DIGEST_FIELD_NUMBER: builtins.int
     ERA_FIELD_NUMBER: builtins.int
+    PACE_FIELD_NUMBER: builtins.int
     run: builtins.str
     epoch: builtins.int
     """Changes only when the coordinator starts from nothing. Versions compare within one epoch."""
@@ -354,6 +355,8 @@ class View(google.protobuf.message.Message):
     """Of the run's task, to hold against the bundle's. May be empty."""
     era: builtins.int
     """Changes whenever the members or their links do. On the mesh it also addresses all links."""
+    pace: builtins.float
+    """The seconds that the typical member's work takes in a round. While it is 0, nobody is late."""
     @property
     def recipe(self) -> global___Recipe:
         """Absent until the run has started."""
@@ -376,9 +379,10 @@ class View(google.protobuf.message.Message):
         checkpoint_rounds: builtins.int = ...,
         task_digest: builtins.str = ...,
         era: builtins.int = ...,
+        pace: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["recipe", b"recipe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint_rounds", b"checkpoint_rounds", "ended", b"ended", "epoch", b"epoch", "era", b"era", "incarnation", b"incarnation", "neighbours", b"neighbours", "notice", b"notice", "paused", b"paused", "recipe", b"recipe", "run", b"run", "seed", b"seed", "task_digest", b"task_digest", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_rounds", b"checkpoint_rounds", "ended", b"ended", "epoch", b"epoch", "era", b"era", "incarnation", b"incarnation", "neighbours", b"neighbours", "notice", b"notice", "pace", b"pace", "paused", b"paused", "recipe", b"recipe", "run", b"run", "seed", b"seed", "task_digest", b"task_digest", "version", b"version"]) -> None: ...
 
 global___View = View
 
@@ -505,6 +509,9 @@ class Report(google.protobuf.message.Message):
     BYTES_SENT_FIELD_NUMBER: builtins.int
     BYTES_RECEIVED_FIELD_NUMBER: builtins.int
     ERA_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    OVERDUE_FIELD_NUMBER: builtins.int
+    HEALTH_FIELD_NUMBER: builtins.int
     run: builtins.str
     incarnation: builtins.int
     activity: global___Report.Activity.ValueType
@@ -519,10 +526,18 @@ class Report(google.protobuf.message.Message):
     bytes_sent: builtins.int
     bytes_received: builtins.int
     era: builtins.int
+    seconds: builtins.float
+    """What a round's whole work takes this node. Absent until its first gradient."""
     @property
     def waiting_for(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def complaints(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Complaint]: ...
+    @property
+    def overdue(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """On the mesh: the members that it has waited for too long."""
+
+    @property
+    def health(self) -> global___Health: ...
     def __init__(
         self,
         *,
@@ -539,15 +554,68 @@ class Report(google.protobuf.message.Message):
         bytes_sent: builtins.int = ...,
         bytes_received: builtins.int = ...,
         era: builtins.int = ...,
+        seconds: builtins.float | None = ...,
+        overdue: collections.abc.Iterable[builtins.str] | None = ...,
+        health: global___Health | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "examples", b"examples", "loss", b"loss"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "activity", b"activity", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "checkpoint", b"checkpoint", "complaints", b"complaints", "era", b"era", "examples", b"examples", "has_round", b"has_round", "incarnation", b"incarnation", "loss", b"loss", "round", b"round", "run", b"run", "waiting_for", b"waiting_for"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "examples", b"examples", "health", b"health", "loss", b"loss", "seconds", b"seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "activity", b"activity", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "checkpoint", b"checkpoint", "complaints", b"complaints", "era", b"era", "examples", b"examples", "has_round", b"has_round", "health", b"health", "incarnation", b"incarnation", "loss", b"loss", "overdue", b"overdue", "round", b"round", "run", b"run", "seconds", b"seconds", "waiting_for", b"waiting_for"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_loss", b"_loss"]) -> typing.Literal["loss"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_seconds", b"_seconds"]) -> typing.Literal["seconds"] | None: ...
 
 global___Report = Report
+
+@typing.final
+class Health(google.protobuf.message.Message):
+    """For people. It counts from the start of the node's process."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SLOW_FIELD_NUMBER: builtins.int
+    ROUNDS_FIELD_NUMBER: builtins.int
+    WORK_FIELD_NUMBER: builtins.int
+    CLIPPED_ROUNDS_FIELD_NUMBER: builtins.int
+    ASIDE_ROUNDS_FIELD_NUMBER: builtins.int
+    CLIPPED_FIELD_NUMBER: builtins.int
+    ASIDE_FIELD_NUMBER: builtins.int
+    SKIPPED_BATCHES_FIELD_NUMBER: builtins.int
+    CLIPPED_MEMBERS_FIELD_NUMBER: builtins.int
+    slow: builtins.bool
+    rounds: builtins.int
+    """Rounds that it has taken part in, and the whole rounds' worth of work that it gave to them."""
+    work: builtins.float
+    clipped_rounds: builtins.int
+    """Rounds in which its update was clipped, and those in which the guard set it aside."""
+    aside_rounds: builtins.int
+    clipped: builtins.bool
+    """Whether the one or the other was so in its last round."""
+    aside: builtins.bool
+    skipped_batches: builtins.int
+    """Batches whose loss or gradient was not finite."""
+    @property
+    def clipped_members(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """On the mesh: the members whose delta it clipped in its last round."""
+
+    def __init__(
+        self,
+        *,
+        slow: builtins.bool = ...,
+        rounds: builtins.int = ...,
+        work: builtins.float = ...,
+        clipped_rounds: builtins.int = ...,
+        aside_rounds: builtins.int = ...,
+        clipped: builtins.bool = ...,
+        aside: builtins.bool = ...,
+        skipped_batches: builtins.int = ...,
+        clipped_members: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aside", b"aside", "aside_rounds", b"aside_rounds", "clipped", b"clipped", "clipped_members", b"clipped_members", "clipped_rounds", b"clipped_rounds", "rounds", b"rounds", "skipped_batches", b"skipped_batches", "slow", b"slow", "work", b"work"]) -> None: ...
+
+global___Health = Health
 
 @typing.final
 class Complaint(google.protobuf.message.Message):
@@ -632,6 +700,7 @@ class Header(google.protobuf.message.Message):
     EXPORT_FIELD_NUMBER: builtins.int
     MEAN_FIELD_NUMBER: builtins.int
     REPLAY_FIELD_NUMBER: builtins.int
+    PROBE_FIELD_NUMBER: builtins.int
     @property
     def sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The body is these parts, end to end. A part of size zero is left out."""
@@ -650,7 +719,9 @@ class Header(google.protobuf.message.Message):
 
     @property
     def delta(self) -> global___Delta:
-        """Parts: q, q_g, buffers. A payload that is shorter than its compressor says is packed."""
+        """Parts: q, q_g, buffers. A payload that is shorter than its compressor says is packed.
+        On the mesh, a member that is late passes a round with a delta whose parts are all empty.
+        """
 
     @property
     def export(self) -> global___Export:
@@ -662,7 +733,11 @@ class Header(google.protobuf.message.Message):
 
     @property
     def replay(self) -> global___Replay:
-        """One part: an encoded Deltas."""
+        """One part: an encoded PastRounds."""
+
+    @property
+    def probe(self) -> global___Probe:
+        """No parts."""
 
     def __init__(
         self,
@@ -675,10 +750,11 @@ class Header(google.protobuf.message.Message):
         export: global___Export | None = ...,
         mean: global___Mean | None = ...,
         replay: global___Replay | None = ...,
+        probe: global___Probe | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["delta", b"delta", "export", b"export", "kind", b"kind", "mean", b"mean", "model", b"model", "replay", b"replay", "snapshot", b"snapshot", "sync", b"sync"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["delta", b"delta", "export", b"export", "kind", b"kind", "mean", b"mean", "model", b"model", "replay", b"replay", "sizes", b"sizes", "snapshot", b"snapshot", "sync", b"sync"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["sync", "model", "snapshot", "delta", "export", "mean", "replay"] | None: ...
+    def HasField(self, field_name: typing.Literal["delta", b"delta", "export", b"export", "kind", b"kind", "mean", b"mean", "model", b"model", "probe", b"probe", "replay", b"replay", "snapshot", b"snapshot", "sync", b"sync"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["delta", b"delta", "export", b"export", "kind", b"kind", "mean", b"mean", "model", b"model", "probe", b"probe", "replay", b"replay", "sizes", b"sizes", "snapshot", b"snapshot", "sync", b"sync"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["sync", "model", "snapshot", "delta", "export", "mean", "replay", "probe"] | None: ...
 
 global___Header = Header
 
@@ -706,7 +782,7 @@ class Sync(google.protobuf.message.Message):
     def model(self) -> global___Holdings: ...
     @property
     def replay(self) -> global___Holdings:
-        """On the mesh, the deltas of the round that it is behind by. The answer may be a Model."""
+        """On the mesh, the rounds since that of its offer. The answer may be a Model."""
 
     def __init__(
         self,
@@ -787,17 +863,24 @@ class Snapshot(google.protobuf.message.Message):
 
     ROUND_FIELD_NUMBER: builtins.int
     WEIGHT_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
     round: builtins.int
     weight: builtins.float
     """As in the delta that it stands in for."""
+    size: builtins.int
+    """Likewise. Absent if the sender has published none."""
     def __init__(
         self,
         *,
         round: builtins.int = ...,
         weight: builtins.float | None = ...,
+        size: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_weight", b"_weight", "weight", b"weight"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_weight", b"_weight", "round", b"round", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_size", b"_size", "_weight", b"_weight", "size", b"size", "weight", b"weight"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_size", b"_size", "_weight", b"_weight", "round", b"round", "size", b"size", "weight", b"weight"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_size", b"_size"]) -> typing.Literal["size"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_weight", b"_weight"]) -> typing.Literal["weight"] | None: ...
 
 global___Snapshot = Snapshot
@@ -809,26 +892,52 @@ class Delta(google.protobuf.message.Message):
     ROUND_FIELD_NUMBER: builtins.int
     CHECKSUM_FIELD_NUMBER: builtins.int
     WEIGHT_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    LENGTH_FIELD_NUMBER: builtins.int
     round: builtins.int
     checksum: builtins.int
     """CRC-32 of the sender's h and then g, with this delta applied. On the mesh, of its G before."""
     weight: builtins.float
     """What the sender counts for in this round: its examples. Absent for 1."""
+    size: builtins.int
+    """With a guard: the norm of the round's gradient, and on the mesh that of the decoded q.
+    Each is the top 12 bits of a float32, rounded up.
+    """
+    length: builtins.int
     def __init__(
         self,
         *,
         round: builtins.int = ...,
         checksum: builtins.int | None = ...,
         weight: builtins.float | None = ...,
+        size: builtins.int = ...,
+        length: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checksum", b"_checksum", "_weight", b"_weight", "checksum", b"checksum", "weight", b"weight"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checksum", b"_checksum", "_weight", b"_weight", "checksum", b"checksum", "round", b"round", "weight", b"weight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checksum", b"_checksum", "_weight", b"_weight", "checksum", b"checksum", "length", b"length", "round", b"round", "size", b"size", "weight", b"weight"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checksum", b"_checksum"]) -> typing.Literal["checksum"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_weight", b"_weight"]) -> typing.Literal["weight"] | None: ...
 
 global___Delta = Delta
+
+@typing.final
+class Probe(google.protobuf.message.Message):
+    """On a graph with a guard: the size of the sender's first gradient, before it steps along it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: builtins.int
+    size: builtins.int
+    def __init__(
+        self,
+        *,
+        size: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["size", b"size"]) -> None: ...
+
+global___Probe = Probe
 
 @typing.final
 class Mean(google.protobuf.message.Message):
@@ -857,6 +966,7 @@ class Replay(google.protobuf.message.Message):
 
     ROUND_FIELD_NUMBER: builtins.int
     round: builtins.int
+    """The last of its rounds."""
     def __init__(
         self,
         *,
@@ -867,22 +977,42 @@ class Replay(google.protobuf.message.Message):
 global___Replay = Replay
 
 @typing.final
-class Deltas(google.protobuf.message.Message):
-    """Every member's delta of one round, whole and in the order of their names."""
+class PastRounds(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    ROUNDS_FIELD_NUMBER: builtins.int
+    @property
+    def rounds(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PastRound]: ...
+    def __init__(
+        self,
+        *,
+        rounds: collections.abc.Iterable[global___PastRound] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rounds", b"rounds"]) -> None: ...
+
+global___PastRounds = PastRounds
+
+@typing.final
+class PastRound(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DELTAS_FIELD_NUMBER: builtins.int
+    RESTARTED_FIELD_NUMBER: builtins.int
+    restarted: builtins.bool
+    """It was the first round of an era, so G began from zero."""
     @property
-    def deltas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Chunk]: ...
+    def deltas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Chunk]:
+        """Every member's, whole and in the order of their names."""
+
     def __init__(
         self,
         *,
         deltas: collections.abc.Iterable[global___Chunk] | None = ...,
+        restarted: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["deltas", b"deltas"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deltas", b"deltas", "restarted", b"restarted"]) -> None: ...
 
-global___Deltas = Deltas
+global___PastRound = PastRound
 
 @typing.final
 class Export(google.protobuf.message.Message):
@@ -977,6 +1107,8 @@ class Recipe(google.protobuf.message.Message):
     WEIGH_EXAMPLES_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     OWN_OPTIMIZER_FIELD_NUMBER: builtins.int
+    LONG_ROUNDS_FIELD_NUMBER: builtins.int
+    GUARD_FIELD_NUMBER: builtins.int
     TRACKING_FIELD_NUMBER: builtins.int
     MIX_AFTER_FIELD_NUMBER: builtins.int
     GAMMA_FIELD_NUMBER: builtins.int
@@ -1001,6 +1133,10 @@ class Recipe(google.protobuf.message.Message):
     seed: builtins.int
     own_optimizer: builtins.bool
     """Nodes that have an optimizer of their own hand it the step's direction."""
+    long_rounds: builtins.bool
+    """A gradient is a local training of several steps."""
+    guard: builtins.float
+    """An update is clipped at this many times the typical size. 0 for no guard."""
     tracking: builtins.bool
     """On a graph"""
     mix_after: builtins.bool
@@ -1033,6 +1169,8 @@ class Recipe(google.protobuf.message.Message):
         weigh_examples: builtins.bool = ...,
         seed: builtins.int = ...,
         own_optimizer: builtins.bool = ...,
+        long_rounds: builtins.bool = ...,
+        guard: builtins.float = ...,
         tracking: builtins.bool = ...,
         mix_after: builtins.bool = ...,
         gamma: builtins.float = ...,
@@ -1045,7 +1183,7 @@ class Recipe(google.protobuf.message.Message):
         kappa: builtins.float = ...,
         ahead: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "beta", b"beta", "closes", b"closes", "compressor", b"compressor", "damping", b"damping", "decay", b"decay", "gamma", b"gamma", "kappa", b"kappa", "local_steps", b"local_steps", "lr", b"lr", "mesh", b"mesh", "mix_after", b"mix_after", "momentum", b"momentum", "outer_lr", b"outer_lr", "own_optimizer", b"own_optimizer", "rounds", b"rounds", "seed", b"seed", "tracker_compressor", b"tracker_compressor", "tracker_gamma", b"tracker_gamma", "tracker_interval", b"tracker_interval", "tracking", b"tracking", "weigh_examples", b"weigh_examples"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "beta", b"beta", "closes", b"closes", "compressor", b"compressor", "damping", b"damping", "decay", b"decay", "gamma", b"gamma", "guard", b"guard", "kappa", b"kappa", "local_steps", b"local_steps", "long_rounds", b"long_rounds", "lr", b"lr", "mesh", b"mesh", "mix_after", b"mix_after", "momentum", b"momentum", "outer_lr", b"outer_lr", "own_optimizer", b"own_optimizer", "rounds", b"rounds", "seed", b"seed", "tracker_compressor", b"tracker_compressor", "tracker_gamma", b"tracker_gamma", "tracker_interval", b"tracker_interval", "tracking", b"tracking", "weigh_examples", b"weigh_examples"]) -> None: ...
 
 global___Recipe = Recipe
 
@@ -1088,6 +1226,7 @@ class Plan(google.protobuf.message.Message):
     ROSTER_FIELD_NUMBER: builtins.int
     TOPOLOGY_FIELD_NUMBER: builtins.int
     AUTOMATIC_FIELD_NUMBER: builtins.int
+    PATIENT_FIELD_NUMBER: builtins.int
     revision: builtins.int
     """Rises with each change."""
     run: builtins.str
@@ -1104,6 +1243,8 @@ class Plan(google.protobuf.message.Message):
     checkpoint_rounds: builtins.int
     topology: builtins.str
     """The graph's name. Empty for an edge list."""
+    patient: builtins.bool
+    """The fleet waits for its slowest member: nobody is ever late."""
     @property
     def training(self) -> global___Training: ...
     @property
@@ -1142,9 +1283,10 @@ class Plan(google.protobuf.message.Message):
         roster: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         topology: builtins.str = ...,
         automatic: collections.abc.Iterable[builtins.str] | None = ...,
+        patient: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["automatic", b"automatic", "bridge", b"bridge", "checkpoint_rounds", b"checkpoint_rounds", "edges", b"edges", "gap", b"gap", "grace_seconds", b"grace_seconds", "lmax", b"lmax", "min_nodes", b"min_nodes", "nodes", b"nodes", "relays", b"relays", "revision", b"revision", "roster", b"roster", "run", b"run", "stall_seconds", b"stall_seconds", "task_digest", b"task_digest", "topology", b"topology", "training", b"training"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["automatic", b"automatic", "bridge", b"bridge", "checkpoint_rounds", b"checkpoint_rounds", "edges", b"edges", "gap", b"gap", "grace_seconds", b"grace_seconds", "lmax", b"lmax", "min_nodes", b"min_nodes", "nodes", b"nodes", "patient", b"patient", "relays", b"relays", "revision", b"revision", "roster", b"roster", "run", b"run", "stall_seconds", b"stall_seconds", "task_digest", b"task_digest", "topology", b"topology", "training", b"training"]) -> None: ...
 
 global___Plan = Plan
 
@@ -1168,6 +1310,7 @@ class Training(google.protobuf.message.Message):
     TRACKER_INTERVAL_FIELD_NUMBER: builtins.int
     OUTER_LR_FIELD_NUMBER: builtins.int
     DAMPING_FIELD_NUMBER: builtins.int
+    GUARD_FIELD_NUMBER: builtins.int
     algorithm: builtins.str
     compressor: builtins.str
     rounds: builtins.int
@@ -1182,6 +1325,7 @@ class Training(google.protobuf.message.Message):
     tracker_interval: builtins.int
     outer_lr: builtins.float
     damping: builtins.float
+    guard: builtins.float
     def __init__(
         self,
         *,
@@ -1199,9 +1343,10 @@ class Training(google.protobuf.message.Message):
         tracker_interval: builtins.int | None = ...,
         outer_lr: builtins.float | None = ...,
         damping: builtins.float | None = ...,
+        guard: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_compressor", b"_compressor", "_consensus_rounds", b"_consensus_rounds", "_damping", b"_damping", "_gamma", b"_gamma", "_lr", b"_lr", "_momentum", b"_momentum", "_outer_lr", b"_outer_lr", "_schedule", b"_schedule", "_tracker_interval", b"_tracker_interval", "_weighting", b"_weighting", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "damping", b"damping", "gamma", b"gamma", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "schedule", b"schedule", "tracker_interval", b"tracker_interval", "weighting", b"weighting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compressor", b"_compressor", "_consensus_rounds", b"_consensus_rounds", "_damping", b"_damping", "_gamma", b"_gamma", "_lr", b"_lr", "_momentum", b"_momentum", "_outer_lr", b"_outer_lr", "_schedule", b"_schedule", "_tracker_interval", b"_tracker_interval", "_weighting", b"_weighting", "algorithm", b"algorithm", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "damping", b"damping", "gamma", b"gamma", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "rounds", b"rounds", "schedule", b"schedule", "seed", b"seed", "tracker_interval", b"tracker_interval", "weighting", b"weighting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_compressor", b"_compressor", "_consensus_rounds", b"_consensus_rounds", "_damping", b"_damping", "_gamma", b"_gamma", "_guard", b"_guard", "_lr", b"_lr", "_momentum", b"_momentum", "_outer_lr", b"_outer_lr", "_schedule", b"_schedule", "_tracker_interval", b"_tracker_interval", "_weighting", b"_weighting", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "damping", b"damping", "gamma", b"gamma", "guard", b"guard", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "schedule", b"schedule", "tracker_interval", b"tracker_interval", "weighting", b"weighting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_compressor", b"_compressor", "_consensus_rounds", b"_consensus_rounds", "_damping", b"_damping", "_gamma", b"_gamma", "_guard", b"_guard", "_lr", b"_lr", "_momentum", b"_momentum", "_outer_lr", b"_outer_lr", "_schedule", b"_schedule", "_tracker_interval", b"_tracker_interval", "_weighting", b"_weighting", "algorithm", b"algorithm", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "damping", b"damping", "gamma", b"gamma", "guard", b"guard", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "rounds", b"rounds", "schedule", b"schedule", "seed", b"seed", "tracker_interval", b"tracker_interval", "weighting", b"weighting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compressor", b"_compressor"]) -> typing.Literal["compressor"] | None: ...
     @typing.overload
@@ -1210,6 +1355,8 @@ class Training(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_damping", b"_damping"]) -> typing.Literal["damping"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_gamma", b"_gamma"]) -> typing.Literal["gamma"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_guard", b"_guard"]) -> typing.Literal["guard"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lr", b"_lr"]) -> typing.Literal["lr"] | None: ...
     @typing.overload
@@ -1301,6 +1448,7 @@ class Membership(google.protobuf.message.Message):
     TASK_DIGEST_FIELD_NUMBER: builtins.int
     ERA_FIELD_NUMBER: builtins.int
     PREFERENCES_FIELD_NUMBER: builtins.int
+    PACE_FIELD_NUMBER: builtins.int
     run: builtins.str
     epoch: builtins.int
     version: builtins.int
@@ -1309,6 +1457,7 @@ class Membership(google.protobuf.message.Message):
     ended: builtins.bool
     task_digest: builtins.str
     era: builtins.int
+    pace: builtins.float
     @property
     def layout(self) -> global___Layout:
         """Both absent until the run has started."""
@@ -1341,9 +1490,10 @@ class Membership(google.protobuf.message.Message):
         task_digest: builtins.str = ...,
         era: builtins.int = ...,
         preferences: global___Preferences | None = ...,
+        pace: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["layout", b"layout", "preferences", b"preferences", "recipe", b"recipe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ended", b"ended", "epoch", b"epoch", "era", b"era", "layout", b"layout", "links", b"links", "members", b"members", "notices", b"notices", "paused", b"paused", "preferences", b"preferences", "recipe", b"recipe", "run", b"run", "task_digest", b"task_digest", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ended", b"ended", "epoch", b"epoch", "era", b"era", "layout", b"layout", "links", b"links", "members", b"members", "notices", b"notices", "pace", b"pace", "paused", b"paused", "preferences", b"preferences", "recipe", b"recipe", "run", b"run", "task_digest", b"task_digest", "version", b"version"]) -> None: ...
 
 global___Membership = Membership
 

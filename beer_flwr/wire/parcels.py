@@ -1,7 +1,8 @@
 """What neighbours send each other: parcels, cut into chunks and put together again."""
 
 import math
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import contains
 
@@ -12,6 +13,7 @@ from beer_flwr.core.compressors import Payload, make_codec
 from beer_flwr.core.compressors.packing import pack, unpack
 from beer_flwr.core.layout import Layout, Role
 from beer_flwr.core.step.closing import Closing, Mean
+from beer_flwr.core.step.guard import SIZE_SHIFT
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.state import Compressors, Delta, PublicCopy
 from beer_flwr.errors import PayloadError
@@ -24,6 +26,7 @@ CHECKSUM_ROUNDS = 16
 _OPTIMIZER_VECTORS, _OPTIMIZER_TENSOR_BYTES = 8, 8192
 # Small enough that a slow link shows a sign of life many times in a silence period.
 CHUNK_BYTES = 32 << 10
+_SMALL_REPLAY_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ def encode_delta(
             for each, compressor in zip(payloads, pack_as, strict=True)
         ]
     head = pb.Delta(round=delta.round, checksum=checksum, weight=_unless_one(delta))
+    head.size, head.length = encode_size(float(delta.size)), encode_size(delta.length)
     return Parcel.of(pb.Header(delta=head), *payloads, encode_vector(delta.buffers))
 
 
@@ -74,7 +78,8 @@ def decode_delta(parcel: Parcel, *, unpack_as: Compressors | None = None) -> Del
         q = unpack(q, unpack_as.model.size)
         q_g = unpack(q_g, unpack_as.tracker.size) if q_g.size else q_g
     head = parcel.header.delta
-    return Delta(head.round, q, q_g if q_g.size else None, decode_vector(buffers), _weight(head))
+    numbers = _weight(head), decode_size(head.size), decode_size(head.length)
+    return Delta(head.round, q, q_g if q_g.size else None, decode_vector(buffers), *numbers)
 
 
 def follow_delta(copy: PublicCopy, parcel: Parcel, compressors: Compressors) -> bool:
@@ -87,6 +92,8 @@ def follow_delta(copy: PublicCopy, parcel: Parcel, compressors: Compressors) -> 
 def encode_snapshot(copy: PublicCopy, *, with_h: bool = True) -> Parcel:
     """The parcel shares the copy's memory."""
     header = pb.Header(snapshot=pb.Snapshot(round=copy.round, weight=_unless_one(copy)))
+    if copy.size is not None:
+        header.snapshot.size = encode_size(float(copy.size))
     h = encode_vector(copy.h) if with_h else NOTHING
     g = encode_vector(copy.g) if copy.g.any() else NOTHING
     return Parcel.of(header, h, g, encode_vector(copy.buffers))
@@ -97,7 +104,8 @@ def decode_snapshot(parcel: Parcel, own: PublicCopy) -> PublicCopy:
     h, g, buffers = map(decode_vector, parcel.parts)
     head = parcel.header.snapshot
     h, g = h if h.size else own.h.copy(), g if g.size else np.zeros_like(own.g)
-    return PublicCopy(head.round, h, g, buffers, _weight(head))
+    size = decode_size(head.size) if head.HasField("size") else None
+    return PublicCopy(head.round, h, g, buffers, _weight(head), size)
 
 
 def encode_mean(mean: Mean, era: int) -> Parcel:
@@ -110,20 +118,42 @@ def decode_mean(parcel: Parcel) -> Mean:
     return Mean(payload, decode_vector(buffers), _checked(parcel.header.mean.weight))
 
 
-def encode_replay(deltas: Sequence[Parcel]) -> Parcel:
-    body = pb.Deltas(deltas=[delta.whole() for delta in deltas]).SerializeToString()
-    header = pb.Header(replay=pb.Replay(round=deltas[0].header.delta.round))
-    return Parcel.of(header, np.frombuffer(body, np.uint8))
+def encode_past_round(deltas: Sequence[Parcel], *, restarted: bool) -> bytes:
+    """Such encodings, end to end, are a replay's body."""
+    past = pb.PastRound(deltas=[delta.whole() for delta in deltas], restarted=restarted)
+    return pb.PastRounds(rounds=[past]).SerializeToString()
 
 
-def decode_replay(parcel: Parcel, sizes: "Sizes") -> list[Parcel]:
+def encode_replay(last_round: int, rounds: Iterable[bytes]) -> Parcel:
+    header = pb.Header(replay=pb.Replay(round=last_round))
+    return Parcel.of(header, np.frombuffer(b"".join(rounds), np.uint8))
+
+
+def decode_replay(parcel: Parcel, after: int, sizes: "Sizes") -> list[tuple[bool, list[Parcel]]]:
+    """For each round since `after`: whether it began an era, and its deltas."""
     try:
-        chunks = pb.Deltas.FromString(parcel.parts[0].tobytes()).deltas
+        rounds = pb.PastRounds.FromString(parcel.parts[0].tobytes()).rounds
     except DecodeError:
         raise PayloadError("a replay that does not parse") from None
-    if {chunk.header.delta.round for chunk in chunks} != {parcel.header.replay.round}:
-        raise PayloadError("a replay that holds other than the deltas of its round")
-    return [decode_whole(chunk, sizes) for chunk in chunks]
+    numbers = [{chunk.header.delta.round for chunk in past.deltas} for past in rounds]
+    if after + len(rounds) != parcel.header.replay.round or any(
+        found != {due} for due, found in enumerate(numbers, after + 1)
+    ):
+        raise PayloadError("a replay that holds other than the deltas of its rounds")
+    return [
+        (past.restarted, [decode_whole(each, sizes) for each in past.deltas]) for past in rounds
+    ]
+
+
+def encode_size(size: float) -> int:
+    return int.from_bytes(struct.pack("<f", size), "little") >> SIZE_SHIFT
+
+
+def decode_size(code: int) -> float:
+    if code >= 0x7F800000 >> SIZE_SHIFT:
+        raise PayloadError("a size that is not finite")
+    size: float = struct.unpack("<f", (code << SIZE_SHIFT).to_bytes(4, "little"))[0]
+    return size
 
 
 def decode_whole(chunk: pb.Chunk, sizes: "Sizes") -> Parcel:
@@ -172,9 +202,13 @@ class Sizes:
             ],
             "delta": [range(1, payload + 1), range(tracker + 1), (buffers,)],
         }
-        if recipe.mesh:  # a longer replay would cost more than the model
-            self._allowed["replay"] = [range(1, trained + buffers + 1)]
+        # A longer replay would cost more than the model, unless both are trifles.
+        self.replay_bytes = max(trained + buffers, _SMALL_REPLAY_BYTES)
+        self._mesh = recipe.mesh
+        if recipe.mesh:
+            self._allowed["replay"] = [range(1, self.replay_bytes + 1)]
         else:
+            self._allowed["probe"] = []
             self._allowed["snapshot"] = [(0, trained), (0, trained * recipe.tracking), (buffers,)]
         if recipe.closes:
             self._allowed["mean"] = [range(1, Closing(layout).size + 1), (buffers,)]
@@ -199,6 +233,8 @@ class Sizes:
         kind = header.WhichOneof("kind")
         if kind == "sync" and header.sync.WhichOneof("need") in ("model", "replay"):
             return self._marks
+        if kind == "delta" and self._mesh and header.sizes[:1] == [0]:  # a pass
+            return [(0,)] * 3
         return self._allowed.get(kind)
 
 

@@ -49,3 +49,38 @@ def test_another_runs_or_models_checkpoint_is_not_used(tmp_path):
 def test_a_relay_cannot_name_a_folder_outside_the_state(tmp_path):
     with pytest.raises(ConfigError, match="no valid name"):
         Checkpoints(tmp_path, "../run", LAYOUT)
+
+
+def train(store, first_round, losses):
+    """With a checkpoint every ten rounds."""
+    for round_, loss in enumerate(losses, first_round):
+        store.losses.note(loss)
+        if round_ % 10 == 0:
+            save(store, round_)
+
+
+def test_those_from_before_a_collapse_are_kept_across_restarts_and_used(tmp_path):
+    train(Checkpoints(tmp_path, "run", LAYOUT), 1, [2.3] * 5 + [0.2] * 23 + [2.2] * 50)
+    for _ in range(2):
+        store = Checkpoints(tmp_path, "run", LAYOUT)
+        assert store.load().round == 20  # that of round 30 has the beginning of the collapse
+        train(store, 81, [2.2] * 30)  # as in a fleet that has gone on
+    train(store, 111, [0.3] * 20)
+    assert Checkpoints(tmp_path, "run", LAYOUT).load().round == 130
+
+
+def test_after_a_divergence_the_newest_is_passed_over(tmp_path):
+    store = Checkpoints(tmp_path, "run", LAYOUT)
+    save(store, 5, 10)
+    store.distrust_newest()
+    assert Checkpoints(tmp_path, "run", LAYOUT).load().round == 5
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [np.linspace(1, 9, 40), np.linspace(-1, -9, 40), [2.3] * 5 + [0.001] * 15 + [0.1] * 20],
+    ids=["rising from the start", "negative", "small and noisy"],
+)
+def test_other_losses_are_no_collapse(tmp_path, losses):
+    train(Checkpoints(tmp_path, "run", LAYOUT), 1, losses)
+    assert Checkpoints(tmp_path, "run", LAYOUT).load().round == 40

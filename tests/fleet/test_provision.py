@@ -161,3 +161,15 @@ def test_a_run_keeps_what_each_auto_became(tmp_path):
 def test_a_key_that_goes_back_to_auto_starts_a_new_run(tmp_path):
     provision(load_fleet(None, ["training.algorithm=choco"]), tmp_path)
     assert provision(load_fleet(), tmp_path).plan.training.algorithm == "beer-mesh"
+
+
+def test_a_task_that_was_edited_in_a_bundle_is_refused_but_not_for_its_line_ends(tmp_path):
+    (tmp_path / "task.py").write_text("def make(node):\n    return 1\n")
+    init(tmp_path / "out", f"task.use={tmp_path / 'task.py'}:make")
+    bundle = Bundle.load(tmp_path / "out/nodes/node-1", "node")
+    copy = bundle.path / "task/task.py"
+    copy.write_bytes(b"\xef\xbb\xbf" + copy.read_bytes().replace(b"\n", b"\r\n"))
+    assert bundle.task().name == "task.py"
+    copy.write_text("def make(node):\n    return 2\n")
+    with pytest.raises(ConfigError, match="is not the file that `beer init` put there"):
+        bundle.task()

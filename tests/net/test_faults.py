@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 from beer_flwr.core.layout import Layout, Model
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.net.client import Client
+from beer_flwr.protocol.node import Work
 from benchmarks.proxy import Proxy
 from tests.support import quadratic
 from tests.support.lockstep import run_in_lockstep
@@ -179,7 +180,7 @@ def test_a_client_whose_optimizer_hangs_is_evicted(deployment):
     model = Model(np.zeros(40, np.float32), np.zeros(0, np.float32), {})
     with Client(bundle, layout, model, state=None, optimizer=optimizer) as client:
         client.next_round()
-        client.submit(np.ones(40, np.float32), None, None)
+        client.submit(Work(np.ones(40, np.float32)))
         client.next_round()
     assert evicted in relay.log
 

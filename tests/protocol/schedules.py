@@ -14,6 +14,7 @@ MESH_SHARE = 0.5
 _FAULT_SECONDS = 14
 FAULTS = ["cut"] * 4 + ["crash", "stop", "isolate", "relay"] * 2
 FAULTS += ["cut relay", "split relays", "slow relays", "hang", "outage", "power cut", "lost state"]
+FAULTS += ["slow", "slow", "freeze", "stuck", "crash loop"]
 
 
 def random_world(rng):
@@ -40,6 +41,7 @@ def random_world(rng):
         topology=topology,
         relays=rng.choice([1, 1, 2, 3]),
         min_nodes=rng.choice(["auto", "auto", 1, nodes]),
+        pace=rng.choice(["typical", "typical", "typical", "slowest"]),
         unseeded=rng.random() < 0.5,
         size=rng.choice([20, 70]),
         training=training,
@@ -82,6 +84,22 @@ def inflict(kind, world, rng):
         case "hang":
             device.hung = True
             return lambda: setattr(device, "hung", False)
+        case "slow":
+            device.seconds *= (factor := rng.choice([3, 8, 20]))
+            return lambda: setattr(device, "seconds", device.seconds / factor)
+        case "freeze":
+            device.hung = True
+            world.isolate(device.name)
+            return lambda: (world.heal(device.name), setattr(device, "hung", False))
+        case "stuck":
+            device.stuck = True
+            return device.get_free
+        case "crash loop":
+            period = rng.uniform(0.5, 3)
+            for turn in range(rng.randint(2, 6)):
+                world.after(turn * period, device.stop)
+                world.after((turn + 0.5) * period, device.start)
+            return lambda: None
         case "outage":
             for name in world.devices:
                 world.isolate(name)

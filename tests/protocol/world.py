@@ -21,7 +21,7 @@ from beer_flwr.fleet.plan import make_plan, relay_names
 from beer_flwr.protocol import driver
 from beer_flwr.protocol.exchange import Round, Seat
 from beer_flwr.protocol.identity import Identity, Refuse, dns_name
-from beer_flwr.protocol.node import Duty, Node
+from beer_flwr.protocol.node import Duty, Node, Work
 from beer_flwr.protocol.on_mesh import OnMesh
 from beer_flwr.protocol.relay import EPOCHS, Relay
 from beer_flwr.wire import VERSIONS
@@ -152,7 +152,9 @@ class Device:
     def __init__(self, world, name, index):
         self.world, self.name, self.index = world, name, index
         self.seconds, self.jitter = 0.2, 0.5  # of a gradient
-        self.hung = False
+        self.hung = False  # in its gradient
+        self.stuck = False  # in a chore
+        self.spoil = None  # may change each gradient
         self.tamper = None  # may change or drop each chunk that it sends
         self.layout = world.layout
         self.examples = 1 + index % 3
@@ -175,7 +177,7 @@ class Device:
         seat.optimizer, self.node = self.optimizer, Node(seat)
         self._session = world.rng.getrandbits(63) + 1
         self._news = self.outcome = None
-        self.hung = False
+        self.hung = self.stuck = False
         self._attempts = count(self.index)
         self._dial(self.node)
 
@@ -191,7 +193,7 @@ class Device:
 
     def report(self):
         if self.node and self.node.view.run:
-            self.end.send(pb.NodeFrame(report=self.node.report()))
+            self.end.send(pb.NodeFrame(report=self.node.report(self.world.now)))
 
     def _dial(self, node):
         world = self.world
@@ -231,13 +233,15 @@ class Device:
         node = self.node
         if not node or not node.view.run:
             return
-        if self._computing is node:  # only its network thread is at work
-            with self.holding():
-                return
+        node.busy = self.stuck and self._computing is not node
+        if self._computing is node or self.stuck:  # its training thread is not free
+            self.watch()
+            return
         outcome = driver.advance(node, self)
         if isinstance(outcome, Round):
             gradient = outcome.model.x - self.target
             outcome.model.buffers[0] = gradient[0]
+            gradient = self.spoil(gradient) if self.spoil else gradient
             seconds = self.seconds * self.world.rng.uniform(1 - self.jitter, 1)
             self._computing, self.gradients = node, self.gradients + 1
             self.world.after(seconds, self._computed, node, gradient)
@@ -245,15 +249,28 @@ class Device:
             self.outcome = "finished" if node.is_final else "missed the end"
             self.stop()
 
+    def get_free(self):
+        self.stuck = False
+        self.work()
+
+    def watch(self):
+        """The deputy's part."""
+        if self.node and self.node.view.run:
+            with self.holding():
+                self.node.watch(self.world.now)
+
     def _computed(self, node, gradient):
         if node is self.node and self.hung:
             self.world.after(0.5, self._computed, node, gradient)
         elif node is self.node:
             self._computing = None
-            node.submit(gradient, None, self.examples)
+            node.submit(Work(gradient, None, self.examples), self.world.now)
             self.work()
 
     # The driver's chores
+
+    def now(self):
+        return self.world.now
 
     @contextmanager
     def holding(self):
@@ -295,6 +312,7 @@ class World:
         self._public, self._flows, self._holders = {}, {}, {}
 
         section = {"topology": "ring", "grace": GRACE, "stall": STALL, "checkpoint-rounds": 4}
+        section["pace"] = "slowest"
         section["relays"] = [f"127.0.0.1:{port + 1}" for port in range(relays)]
         section |= {key.replace("_", "-"): value for key, value in fleet.items()}
         self.training = {"rounds": 60, **dict(training)}
@@ -377,12 +395,15 @@ class World:
         assert not self.strict or not self.refusals[pb.Refusal.CODE_VIOLATION]
 
     def describe(self):
-        reports = {d.name: d.node and d.node.report() for d in self.devices.values()}
+        reports = {d.name: d.node and d.node.report(self.now) for d in self.devices.values()}
         return f"stuck at {self.now:.1f} s\n{self.membership}\n{reports}"
 
     def _tick(self, number):
         for host in self.relays.values():
             host.tick()
+        if self.membership.pace:
+            for device in self.devices.values():
+                device.watch()
         if number % 4 == 0:
             for device in self.devices.values():
                 device.report()
@@ -438,7 +459,7 @@ class World:
             self._check_links(node)
 
     def _check_mesh(self, node):
-        common = node.exchange.member.common
+        common = node.seat.member.common
         model = () if node.seat.optimizer else common.model.x.tobytes()
         state = model, common.G.tobytes(), common.model.buffers.tobytes()
         key = node.view.epoch, node.view.era, node.round

@@ -14,6 +14,7 @@ import pytest
 from beer_flwr.core.layout import Layout, Model
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.net.client import Client
+from beer_flwr.protocol.node import Work
 
 FOLDER = os.environ.get("BEER_REFERENCE_DATA")
 pytestmark = pytest.mark.skipif(not FOLDER, reason="BEER_REFERENCE_DATA is not set")
@@ -44,7 +45,7 @@ def test_trajectory(deployment, case, run):
                 x = round_.model.x
                 gradient = A.T @ (A @ x - b) + 0.1 * x / (1 + x**2) ** 2
                 models[str(round_.number - 1)] = x.copy()
-                client.submit(np.float32(gradient), None, None)
+                client.submit(Work(np.float32(gradient)))
             return models | {"40": client.model.x}
 
     with ThreadPoolExecutor(len(case["A"])) as pool:

@@ -7,6 +7,7 @@ import numpy as np
 from beer_flwr.core.layout import Layout, Model
 from beer_flwr.core.random import node_seed
 from beer_flwr.core.step.closing import Closing
+from beer_flwr.core.step.guard import size_of
 from beer_flwr.core.step.links import Learner, Links, Neighbour
 from beer_flwr.core.step.mesh import Common, Member
 from beer_flwr.core.step.settings import Preferences, resolve
@@ -44,9 +45,8 @@ def _on_the_mesh(topology, recipe, layout, models, gradient, weights):
             member.publish(np.float32(gradient(i, member.start().x)), NOTHING, weights(i, round_))
             for i, member in enumerate(members)
         ]
-        for member in members:
-            member.common.apply(deltas, sgd(recipe.lr))
-            member.settle()
+        for index, member in enumerate(members):
+            member.settle(member.common.apply(deltas, sgd(recipe.lr))[index])
 
 
 def _on_a_graph(topology, recipe, layout, models, gradient, weights):
@@ -63,10 +63,12 @@ def _on_a_graph(topology, recipe, layout, models, gradient, weights):
         return Links.of(learners[index].public, [n for _, n in sorted(copies[index].items())])
 
     for round_ in range(1, recipe.rounds + 1):
+        gradients = [np.float32(gradient(i, model.x)) for i, model in enumerate(models)]
+        for own in copies if round_ == 1 else []:
+            for other, neighbour in own.items():
+                neighbour.probe = size_of(gradients[other])
         deltas = [
-            learner.train(
-                links(i), np.float32(gradient(i, models[i].x)), weights(i, round_), sgd(recipe.lr)
-            )
+            learner.train(links(i), gradients[i], weights(i, round_), sgd(recipe.lr))
             for i, learner in enumerate(learners)
         ]
         for index, learner in enumerate(learners):

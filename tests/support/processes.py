@@ -92,6 +92,7 @@ class Deployment:
         self.folder = folder
         self.bundles = folder / "bundles"
         self.values = {"task.use": QUADRATIC, "fleet.relays": [free_address()]}
+        self.values["fleet.pace"] = "slowest"  # or a busy machine would change the results
         self.processes = []
 
     def __enter__(self):

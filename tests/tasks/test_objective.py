@@ -5,10 +5,10 @@ import pytest
 
 from beer_flwr.core.layout import Model, Role
 from beer_flwr.errors import ConfigError, DivergedError, TaskError
+from beer_flwr.factories import make_task
 from beer_flwr.fleet.task_source import TaskSource
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.digits import Digits
-from beer_flwr.factories import make_task
 from beer_flwr.tasks.objective import LocalSteps, Objective
 
 NODE = NodeInfo("node-3", 3, 8)

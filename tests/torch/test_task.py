@@ -9,6 +9,7 @@ from beer_flwr.core.layout import Model, Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.net.client import Client
+from beer_flwr.protocol.node import Work
 from beer_flwr.tasks.objective import LocalSteps, Objective
 from beer_flwr.tasks.stacked import StackedObjective
 from beer_flwr.torch import TorchTask
@@ -54,7 +55,7 @@ def test_tasks_and_loops_are_interchangeable_in_one_fleet(fleet, local_steps):
             while round_ := client.next_round():
                 lr = round_.recipe.lr * round_.lr_factor
                 loss, gradient = objective.gradient(round_.model, LocalSteps(lr, local_steps))
-                client.submit(gradient, loss, None)
+                client.submit(Work(gradient, loss))
         model = Zoo()
         tensors = objective.export(client.model)
         model.load_state_dict({key: torch.tensor(a) for key, a in tensors.items()}, strict=True)

@@ -29,10 +29,13 @@ from beer_flwr.core.compressors import Payload
 from beer_flwr.core.kernels import Rows, is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Vector
 from beer_flwr.core.random import Seeds
+from beer_flwr.core.step.guard import Guard
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import Average, Descend, round_seeds
 from beer_flwr.core.step.state import NOT_FINITE, Compressors, Delta, PublicCopy, Weight
 from beer_flwr.errors import DivergedError, PayloadError
+
+_MOST_STALE_ROUNDS, _FADING = 64, 0.9  # a node that hangs must not push for ever
 
 
 @dataclass
@@ -42,6 +45,7 @@ class Neighbour:
     weight: float
     public: PublicCopy
     flow: Vector = field(init=False)
+    probe: float = 0.0  # the size of its first gradient, until it has published one
 
     def __post_init__(self) -> None:
         self.flow = np.zeros(self.public.g.shape, np.float32)
@@ -58,19 +62,34 @@ class Links:
     g: Rows
     buffers: Rows
     flows: Rows
+    sizes: Array  # of the neighbours' gradients, as large as they make this node's seem normal
 
     @classmethod
     def of(cls, own: PublicCopy, neighbours: Sequence[Neighbour]) -> "Links":
         copies = [each.public for each in neighbours]
+        weights = np.array([copy.weight for copy in copies])
+        sizes = [
+            each.probe if each.public.size is None else each.public.size for each in neighbours
+        ]
         return cls(
             [0, len(copies)],
             np.array([each.weight for each in neighbours]),
-            ratios(own.weight, np.array([copy.weight for copy in copies])),
+            ratios(own.weight, weights),
             Rows([copy.h for copy in copies]),
             Rows([copy.g for copy in copies]),
             Rows([copy.buffers for copy in copies]),
             Rows([each.flow for each in neighbours]),
+            np.array(sizes) * allowances(own.weight, weights),
         )
+
+    def typical(self) -> Array:
+        """For each node the upper median of `sizes`, less the zeros of those that rest."""
+        firsts = np.asarray(self.firsts)
+        owners = np.repeat(np.arange(len(firsts) - 1), np.diff(firsts))
+        ranked = np.append(self.sizes[np.lexsort((self.sizes, owners))], 0)
+        known = np.bincount(owners[self.sizes > 0], minlength=len(firsts) - 1)
+        typical: Array = ranked[np.where(known, firsts[1:] - (known + 1) // 2, -1)]
+        return typical
 
     def pull(self, total: Vector, ours: Vector, theirs: Rows, factor: float) -> None:
         """Adds `factor * sum(r_j * w_j * (theirs_j - ours))`."""
@@ -87,6 +106,13 @@ def ratios(ours: Weight, theirs: Array) -> Array:
     """A node without examples follows its neighbours, and pulls at none that has some."""
     shares: Array = np.divide(theirs, ours, out=np.ones(theirs.shape), where=theirs < ours)
     return shares
+
+
+def allowances(ours: Weight, theirs: Array) -> Array:
+    """More examples make for more local steps, and a node with fewer sways its neighbour less."""
+    ratio = np.divide(theirs, ours, out=np.ones(theirs.shape), where=(theirs > 0) & (ours > 0))
+    allowed: Array = np.maximum(ratio, ratio**-0.5)
+    return allowed
 
 
 class Learner:
@@ -106,22 +132,40 @@ class Learner:
         self.compressors = Compressors.of(recipe, layout)
         self.model = model
         self.average = Average(recipe)
+        self.guard = Guard(recipe, len(np.atleast_2d(model.x)))
         g = np.zeros(model.x.shape if recipe.tracking else 0, np.float32)
         self.public = PublicCopy(round_, model.x.copy(), g, model.buffers.copy(), weight)
         self.first_round = round_ + 1
         self._seeds = seeds
 
     @np.errstate(over="ignore", invalid="ignore")
-    def train(self, links: Links, gradient: Vector, weight: Weight, descend: Descend) -> Delta:
-        """Takes over `gradient`, which was computed at `model.x`, and publishes the next round."""
+    def train(
+        self, links: Links, gradient: Vector, weight: Weight, descend: Descend, missed: int = 0
+    ) -> Delta:
+        """Takes over `gradient`, which was computed `missed` rounds ago, and publishes a round."""
+        if self.recipe.guard:
+            self.guard(gradient, links.typical(), self.public.round + 1)
+        for node in self.guard.standings:  # its buffers come from the same data
+            np.atleast_2d(self.model.buffers)[node] = np.atleast_2d(self.public.buffers)[node]
+        return self._publish(links, self.average(gradient, 1 + missed), weight, descend)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def cover(self, links: Links, descend: Descend, missed: int) -> Delta:
+        """Publishes a round from the gradients so far, while the next one is late."""
+        if self.average.m is not None and missed > _MOST_STALE_ROUNDS:
+            self.average.m *= np.float32(_FADING)
+        v = np.zeros_like(self.model.x) if self.average.m is None else self.average.m.copy()
+        return self._publish(links, v, self.public.weight, descend)
+
+    def _publish(self, links: Links, v: Vector, weight: Weight, descend: Descend) -> Delta:
         recipe, model, round_ = self.recipe, self.model, self.public.round + 1
-        v = self.average(gradient)
         q_g = self._track(links, v, round_) if recipe.tracking else None
         descend(model.x, v, recipe.lr_factor(round_))
         if not recipe.mix_after:
             self.mix(links)
         q_h = self._encode_lag(self.public.h, model.x, round_, stream=0)
-        delta = Delta(round_, q_h, q_g, model.buffers.copy(), weight)
+        size = self.guard.sizes if model.x.ndim > 1 else float(self.guard.sizes[0])
+        delta = Delta(round_, q_h, q_g, model.buffers.copy(), weight, size)
         if not is_finite(delta.buffers):
             raise DivergedError(NOT_FINITE)
         try:

@@ -15,12 +15,16 @@ Local steps each add `(G - g) / steps` to their gradient, which `grad` leaves ou
 `G` this is plain error feedback, which stalls short of the optimum where the members disagree.
 `G` is the mean of the `g` only for fixed shares, so all restart from zero when those change.
 
-A member that rests in a round has no examples and no gradient. It sends zeros, and keeps `e`.
 An optimizer of the user's takes `G + Q` in place of the fifth line, and the factor itself.
+
+A member that is late, rests or is set aside passes the round: its `q` is zero. The guard limits
+`grad - g` at the sender, and scales down a `q` that is far too long at every receiver.
 """
 
+import math
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -30,10 +34,20 @@ from beer_flwr.core.compressors import make_codec
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Vector
 from beer_flwr.core.random import Seeds
+from beer_flwr.core.step.clipping import (
+    Typical,
+    after_strikes,
+    plausible_buffers,
+    require_honest_sum,
+)
+from beer_flwr.core.step.guard import Guard, Standing, most_strikes, size_of
 from beer_flwr.core.step.settings import Recipe
-from beer_flwr.core.step.stages import Average, Descend, round_seeds
+from beer_flwr.core.step.stages import Average, Descend, for_missed_steps, round_seeds
 from beer_flwr.core.step.state import NOT_FINITE, Delta
-from beer_flwr.errors import DivergedError
+from beer_flwr.errors import DivergedError, PayloadError
+
+_MOST_MADE_UP = 9  # rounds that a late gradient stands for
+_LATE_SIZE = 2  # times the typical one. To make up for more would get it clipped
 
 
 class Common:
@@ -46,44 +60,79 @@ class Common:
         self.round = round_
         self.G = np.zeros(model.x.shape, np.float32)
         self.shares: list[float] = []  # those that `G` is the mean for. None if it is zero
+        self.strikes: list[int] = []  # of each member, for the rounds in which it was clipped
+        self.typical = Typical()  # the last known, for a member to guard its own gradient by
 
     def factor(self, round_: int) -> float:
         """The part of the schedule that goes into the deltas."""
         return 1.0 if self.recipe.own_optimizer else self.recipe.lr_factor(round_)
 
     def restart(self) -> None:
+        """Among other members."""
         self.G.fill(0)
-        self.shares = []
+        self.shares, self.strikes = [], []
 
     @np.errstate(over="ignore", invalid="ignore")
-    def apply(self, deltas: Sequence[Delta], descend: Descend) -> None:
+    def apply(self, deltas: Sequence[Delta], descend: Descend) -> list[float]:
         """Takes the next round from every member's delta, in the order of their names.
 
-        A PayloadError has the `index` of the delta at fault, and leaves everything as it was.
+        Returns the share of each that the guard has kept. A PayloadError has the `index` of the
+        delta at fault, and leaves everything as it was.
         """
         recipe, model, round_ = self.recipe, self.model, self.round + 1
-        # Not `sum`, which rounds differently from Python 3.12 on.
-        *_, total = accumulate(float(delta.weight) for delta in deltas)
-        shares = [float(delta.weight) / total if total else 0.0 for delta in deltas]
-        Q = np.zeros_like(self.G)
-        self.codec.add_all(Q, [delta.q for delta in deltas], shares)
+        if not recipe.weigh_examples:
+            deltas = [replace(delta, weight=float(delta.weight > 0)) for delta in deltas]
+        factor, typical, most = self.factor(round_), Typical.of(deltas), most_strikes(recipe)
+        kept = [typical.kept(delta, recipe.guard, factor) for delta in deltas]
+        strikes = after_strikes(self.strikes, kept, most)
+        kept = [part * (count < most) for part, count in zip(kept, strikes, strict=True)]
+        shares = _shares(
+            [float(d.weight) * (n < most) for d, n in zip(deltas, strikes, strict=True)]
+        )
+        Q = self._sum(deltas, [share * part for share, part in zip(shares, kept, strict=True)])
 
-        direction = np.float32(self.factor(round_) * bool(total)) * self.G
+        direction = np.float32(factor * any(shares)) * self.G
         direction += Q
         descend(model.x, direction, recipe.lr_factor(round_) if recipe.own_optimizer else 1)
         if not is_finite(model.x):
             raise DivergedError(NOT_FINITE)
-        if total and model.buffers.size:
-            mean = np.zeros(model.buffers.shape)
-            for delta, share in zip(deltas, shares, strict=True):
-                mean += share * delta.buffers.astype(np.float64)
-            model.buffers[...] = mean
+        if model.buffers.size:
+            self._mix_buffers(deltas, kept)
         if self.shares in ([], shares):
             _add(self.G, Q, recipe.beta)
             self.shares = shares
         else:
             self.restart()
-        self.round = round_
+        self.round, self.strikes = round_, strikes
+        self.typical = typical if typical.size else self.typical
+        return kept
+
+    def _sum(self, deltas: Sequence[Delta], weights: Sequence[float]) -> Vector:
+        given = [index for index, delta in enumerate(deltas) if not delta.is_pass]
+        Q = np.zeros_like(self.G)
+        try:
+            self.codec.add_all(Q, [deltas[i].q for i in given], [weights[i] for i in given])
+        except PayloadError as error:
+            error.index = given[error.index]
+            raise
+        if self.recipe.guard:
+            require_honest_sum(self.codec, Q, deltas, weights)
+        return Q
+
+    def _mix_buffers(self, deltas: Sequence[Delta], kept: Sequence[float]) -> None:
+        plausible = plausible_buffers(deltas) if self.recipe.guard else [True] * len(deltas)
+        counted = [
+            delta
+            for delta, part, is_plausible in zip(deltas, kept, plausible, strict=True)
+            if delta.weight and not delta.is_pass and part == 1 and is_plausible
+        ]
+        if counted:
+            mean = np.zeros(self.model.buffers.shape)
+            for delta, share in zip(
+                counted, _shares([float(delta.weight) for delta in counted]), strict=True
+            ):
+                mean += share * delta.buffers.astype(np.float64)
+            self.model.buffers[...] = mean
 
     def checksum(self) -> int:
         """It leaves out `x`, which a user's optimizer may round differently on each device."""
@@ -96,12 +145,21 @@ class Member:
     def __init__(self, common: Common, seed: Seeds) -> None:
         self.common = common
         self.average = Average(common.recipe)
+        self.guard = Guard(common.recipe)
         self.g = np.zeros(common.G.shape, np.float32)
         self.e = np.zeros(common.G.shape, np.float32)
         self.hints: dict[str, Array] = {}
         self.published: Delta | None = None  # until its round is settled
-        self.resting = False  # in that round
+        self.weight = 0.0  # in its last delta
         self._seed = seed
+
+    @property
+    def standing(self) -> Standing:
+        return self.guard.standings.get(0, Standing.NORMAL)
+
+    def standing_after(self, kept: float) -> Standing:
+        """By its own guard, or else by the share of its delta that the receivers have kept."""
+        return self.standing or (Standing(kept < 1) if kept else Standing.ASIDE)
 
     def start(self) -> Model:
         """Where to compute the gradient. A task may change its buffers, but not its `x`."""
@@ -121,34 +179,41 @@ class Member:
         return correction
 
     @np.errstate(over="ignore", invalid="ignore")
-    def publish(self, gradient: Vector, buffers: Vector, weight: float) -> Delta:
-        """It takes over `gradient`."""
-        self.resting = not weight and not gradient.any()
-        if self.resting:
-            return self._send(gradient, buffers, weight)
-        common, new = self.common, self.average(gradient)
+    def publish(self, gradient: Vector, buffers: Vector, weight: float, missed: int = 0) -> Delta:
+        """It takes over `gradient`, for which it has passed `missed` rounds."""
+        common, recipe, round_ = self.common, self.common.recipe, self.common.round + 1
+        if not weight and not gradient.any():  # it rests, and keeps its backlog for later
+            return self._pass()
+        typical = common.typical.size * common.typical.allowance(weight)
+        self.guard(gradient, np.array([typical]), round_, anchor=self.g)
+        if not weight or self.standing is Standing.ASIDE:
+            self.e.fill(0)
+            return self._pass()
+        if self.standing:  # its buffers come from the same data
+            buffers = common.model.buffers.copy()
+
+        new = self.average(gradient, 1 + missed)
         new -= self.g
-        if (factor := common.factor(common.round + 1)) != 1:
+        if missed and not recipe.long_rounds:  # a local training is whole, however long it took
+            room = _LATE_SIZE * typical / (size_of(new) or 1) if typical else math.inf
+            for_missed_steps(new, 1 / max(1, min(1 + missed, _MOST_MADE_UP, room * room)))
+        if (factor := common.factor(round_)) != 1:
             new *= np.float32(factor)
         self.e += new
         # That is kappa * (e before) + new, without a third vector.
-        new *= np.float32(1 - common.recipe.kappa)
-        _add(new, self.e, common.recipe.kappa)
+        new *= np.float32(1 - recipe.kappa)
+        _add(new, self.e, recipe.kappa)
         return self._send(new, buffers, weight)
 
     @np.errstate(over="ignore", invalid="ignore")
-    def settle(self) -> None:
-        """Once `common` has taken the round that this member published."""
-        assert self.published
-        common, q = self.common, np.zeros_like(self.e)
-        common.codec.add_all(q, [self.published.q], [1.0])
-        if self.published.weight:
-            self.e -= q
-        elif not self.resting:
-            self.e.fill(0)  # it is about examples that the member no longer has
-        if common.shares:
-            _add(self.g, q, common.recipe.beta)
-        else:
+    def settle(self, kept: float) -> None:
+        """Once `common` has taken a round, and has kept that share of this member's delta."""
+        if (
+            kept < 1 and self.published and not self.published.is_pass
+        ):  # to send the rest again would only get it clipped again
+            _add(self.g, self._decoded(self.published), self.common.recipe.beta * (kept - 1))
+            self.e *= np.float32(kept)
+        if not self.common.shares:
             self.g.fill(0)
         self.published = None
 
@@ -156,21 +221,48 @@ class Member:
     def restart(self) -> Delta | None:
         """With `common.restart`, among other members. A round that was cut short is published anew.
 
-        Its gradient is in `e` but for the part that `g` stood for, so none is computed twice.
+        Its gradient is in `e` but for the parts that `q` and `g` stood for, so it is not lost.
         """
         unsettled, common = self.published, self.common
-        if unsettled and not self.resting:
-            _add(self.e, self.g, common.factor(unsettled.round))
+        if unsettled and unsettled.round <= common.round:
+            unsettled = self.published = None  # the fleet has taken that round, with it or without
+        if not unsettled or unsettled.is_pass:
+            self.g.fill(0)
+            return unsettled
+        factor = common.factor(unsettled.round)
+        _add(self.e, self._decoded(unsettled), 1 - factor * common.recipe.beta)
+        _add(self.e, self.g, factor)
         self.g.fill(0)
-        return unsettled and self._send(self.e, unsettled.buffers, float(unsettled.weight))
+        return self._send(self.e.copy(), unsettled.buffers, float(unsettled.weight))
+
+    def _pass(self) -> Delta:
+        self.weight = 0.0
+        self.published = Delta.passing(self.common.round + 1, 0.0)
+        return self.published
 
     def _send(self, z: Vector, buffers: Vector, weight: float) -> Delta:
+        """It takes over `z`."""
         if not (is_finite(z) and is_finite(buffers)):
             raise DivergedError(NOT_FINITE)
-        round_ = self.common.round + 1
-        q = self.common.codec.compress(z, round_seeds(self._seed, round_), self.hints)
-        self.published = Delta(round_, q, None, buffers, weight)
+        common, round_ = self.common, self.common.round + 1
+        q = common.codec.compress(z, round_seeds(self._seed, round_), self.hints)
+        z.fill(0)
+        common.codec.add_all(z, [q], [1.0])
+        self.e -= z
+        _add(self.g, z, common.recipe.beta)
+        sizes = (float(self.guard.sizes[0]), size_of(z)) if common.recipe.guard else (0, 0)
+        self.published, self.weight = Delta(round_, q, None, buffers, weight, *sizes), weight
         return self.published
+
+    def _decoded(self, delta: Delta) -> Vector:
+        q = np.zeros_like(self.e)
+        self.common.codec.add_all(q, [delta.q], [1.0])
+        return q
+
+
+def _shares(weights: Sequence[float]) -> list[float]:
+    *_, total = accumulate(weights)  # not `sum`, which rounds differently from Python 3.12 on
+    return [weight / total if total else 0.0 for weight in weights]
 
 
 def _add(total: Vector, values: Vector, times: float) -> None:

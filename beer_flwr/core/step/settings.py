@@ -12,14 +12,16 @@ from typing import Any, TypeVar
 from beer_flwr.core.compressors import LOWRANK, make_codec, make_compressor
 from beer_flwr.core.layout import Layout
 from beer_flwr.core.spectrum import Spectrum
-from beer_flwr.errors import ConfigError, DivergedError
+from beer_flwr.errors import BadDataError, ConfigError, DivergedError
 
 T = TypeVar("T")
 
 MESH = "beer-mesh"
 MAX_MESH_NODES = 32  # up to here, hearing all the others takes fewer bytes than a dense model
 DEFAULT_LR = 0.3
+CHECK_THE_NODE = "Check that its data is scaled and labelled like theirs, and its code is the same."
 
+_GUARD = 3.0
 _MOMENTUM = 0.9
 _MOMENTUM_BESIDE_ANOTHER = 0.5  # two long averages in a row make training oscillate
 _LEAST_DAMPING, _MOST_DAMPING = 0.7, 1.4  # on a graph that mixes slowly, much of it causes swings
@@ -75,6 +77,7 @@ class Training:
     tracker_interval: int | None = None
     outer_lr: float | None = None
     damping: float | None = None
+    guard: float | None = None
 
     def require_real_nodes(self) -> None:
         if self.algorithm in BASELINES:
@@ -119,6 +122,8 @@ class Recipe:
     weigh_examples: bool
     seed: int
     own_optimizer: bool  # nodes that have an optimizer hand it the step's direction
+    long_rounds: bool = False  # a gradient is a local training of several steps
+    guard: float = 0  # see guard.py
     # On a graph: see links.py
     tracking: bool = False
     mix_after: bool = False
@@ -169,7 +174,16 @@ class Recipe:
 
     def settings(self) -> dict[str, Any]:
         """By the keys of a fleet file, less those that this run has no use for."""
-        keys = ["compressor", "rounds", "lr", "momentum", "local_steps", "outer_lr", "seed"]
+        keys = [
+            "compressor",
+            "rounds",
+            "lr",
+            "momentum",
+            "local_steps",
+            "outer_lr",
+            "guard",
+            "seed",
+        ]
         keys += ["beta", "kappa", "ahead"] if self.mesh else ["gamma"]
         keys += ["tracker_interval", "damping"] * self.tracking
         return {key: value for key, value in asdict(self).items() if key in keys} | {
@@ -178,10 +192,20 @@ class Recipe:
             "consensus_rounds": int(self.closes),
         }
 
-    def diverged(self, name: str, round_: int, symptom: object, lr: str) -> DivergedError:
+    def diverged(
+        self, name: str, round_: int, symptom: object, lr: str, *, odd_one_out: bool = False
+    ) -> DivergedError:
         """The full message for the user. `lr` names the learning rate where the user sets it."""
+        if isinstance(symptom, BadDataError):
+            return BadDataError(
+                f"{name} stopped in round {round_}: {symptom}. Check that node's data for values "
+                f"that are not finite, and for batches without a label. If all nodes fail so, "
+                f"lower {lr}."
+            )
         gamma = f"; if that does not help, lower training.gamma (now {self.gamma:.3g})"
         advice = f"Lower {lr}{gamma * (not self.mesh)}."
+        if odd_one_out:
+            advice = f"Its updates were far larger than the others'. {CHECK_THE_NODE}"
         return DivergedError(f"{name} diverged in round {round_}: {symptom}. {advice}")
 
 
@@ -257,6 +281,9 @@ def resolve(
         weigh_examples=training.weighting == "examples" if training.weighting else app,
         seed=training.seed,
         own_optimizer=own_optimizer,
+        long_rounds=long_rounds,
+        # Of two nodes, neither is the odd one out. Baselines are run as their authors gave them.
+        guard=_or(training.guard, _GUARD * (nodes > 2)) * (algorithm in NODE_ALGORITHMS),
     )
     if recipe.mesh:
         return _on_the_mesh(recipe, layout, long_rounds, preferences.rests)

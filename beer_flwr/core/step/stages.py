@@ -22,24 +22,31 @@ def round_seeds(seeds: Seeds, round_: int, stream: int = 0) -> Seeds:
     return random.outputs(seeds, 1, skip=2 * (round_ - 1) + stream)[..., 0]
 
 
+def for_missed_steps(gradient: Vector, share_done: float) -> None:
+    """Scales up a gradient that has only a share of the work that it stands for.
+
+    In full, its noise would harm more than its data helps. Not at all, its data would fade.
+    """
+    if share_done != 1:
+        gradient *= np.float32(share_done**-0.5)
+
+
 class Average:
     """m = momentum * m + (1 - momentum) * outer_lr * grad"""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.m: Vector | None = None  # until the first gradient, and for ever without momentum
+        self.m: Vector | None = None  # until the first gradient
         self._recipe = recipe
 
-    def __call__(self, gradient: Vector) -> Vector:
-        """Takes the gradient into `m`, and returns it overwritten with `m`."""
+    def __call__(self, gradient: Vector, rounds: int = 1) -> Vector:
+        """Takes in the gradient of so many rounds, and returns it overwritten with `m`."""
         recipe = self._recipe
         if recipe.outer_lr != 1:
             gradient *= np.float32(recipe.outer_lr)
-        if not recipe.momentum:
-            return gradient
-        if self.m is None and not recipe.damping:
-            self.m = gradient.copy()
-            return gradient
-        if self.m is None:
+        if self.m is None and recipe.momentum and recipe.damping:
             self.m = np.zeros_like(gradient)  # so that it grows no faster than the flows can
-        kernels.chosen.average(self.m, gradient, recipe.momentum)
+        if self.m is not None and recipe.momentum:
+            kernels.chosen.average(self.m, gradient, recipe.momentum**rounds)
+        elif recipe.momentum or recipe.tracking:  # a late node's tracker goes on from it
+            self.m = gradient.copy()
         return gradient

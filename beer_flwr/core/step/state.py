@@ -4,6 +4,8 @@ import zlib
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
+
 from beer_flwr.core.compressors import Compressor, Payload, make_compressor
 from beer_flwr.core.layout import Array, Layout, Vector
 from beer_flwr.core.step.settings import Recipe
@@ -35,6 +37,17 @@ class Delta:
     q_g: Payload | None
     buffers: Vector
     weight: Weight = 1.0
+    size: float | Array = 0.0  # of the gradient behind it, for the guard
+    length: float = 0.0  # on the mesh, of the decoded `q`
+
+    @classmethod
+    def passing(cls, round_: int, weight: float) -> "Delta":
+        """On the mesh: no news in this round. The member's estimate goes on speaking for it."""
+        return cls(round_, np.zeros(0, np.uint8), None, np.zeros(0, np.float32), weight)
+
+    @property
+    def is_pass(self) -> bool:
+        return not self.q.size
 
 
 @dataclass
@@ -49,6 +62,7 @@ class PublicCopy:
     g: Vector  # empty without tracking
     buffers: Vector
     weight: Weight
+    size: float | Array | None = None  # as in its last delta
 
     def absorb(self, delta: Delta, compressors: Compressors) -> None:
         """Applies the next delta. After a PayloadError the copy is of no use."""
@@ -56,6 +70,7 @@ class PublicCopy:
         if delta.q_g is not None:
             compressors.tracker.add(self.g, delta.q_g)
         self.round, self.buffers, self.weight = delta.round, delta.buffers, delta.weight
+        self.size = delta.size
 
     def snapshot(self) -> "PublicCopy":
         return replace(self, h=self.h.copy(), g=self.g.copy())

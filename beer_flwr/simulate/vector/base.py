@@ -1,6 +1,7 @@
 """What every algorithm of the vector engine is given, and what it does in each round."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Vector
 from beer_flwr.core.random import Seeds
+from beer_flwr.core.step.guard import Standing
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import Average, Descend, sgd
 from beer_flwr.core.step.state import NOT_FINITE
@@ -37,6 +39,8 @@ class Algorithm(ABC):
         self.round = 0
         self.weights = setup.objectives.weights  # what each node counts for in this round
         self.drifts: dict[int, float] = {}  # how far closing has moved each node's model
+        self.standings: dict[int, Standing] = {}  # of the nodes that the guard has just held back
+        self.tally: Counter[tuple[int, Standing]] = Counter()  # the rounds of each
         self._average = Average(setup.recipe)
         own, plain = setup.objectives.own_descent(), sgd(self.recipe.lr)
         self.descend_each: Descend = own if own and self.recipe.own_optimizer else plain
@@ -52,6 +56,7 @@ class Algorithm(ABC):
         require_finite(self.x)
         require_finite(self.setup.model.buffers)
         self.round += 1
+        self.tally.update(self.standings.items())
 
     def close(self) -> None:
         raise NotImplementedError("only the nodes of a graph end with different models")

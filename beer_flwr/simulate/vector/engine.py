@@ -82,6 +82,7 @@ def run_with_vectors(
                     bytes_received=int(traffic.received[index]),
                     closing_bytes_sent=int(traffic.closing_sent[index]),
                     drift=simulation.algorithm.drifts.get(index),
+                    health=simulation.health(index),
                 )
                 for index, name in enumerate(fleet.names)
             ],

@@ -79,7 +79,7 @@ class Objectives:
         return self.weights
 
     def prepare(self, recipe: Recipe) -> None:
-        for index in self._having("prepare"):
+        for index in range(len(self._all)):
             with self._generators_of(index):
                 self._all[index].prepare(recipe)
 
@@ -103,6 +103,9 @@ class Objectives:
         if (known := losses[~np.isnan(losses)]).size:  # a node that rests has none
             self._losses.append(float(known.mean()))
         return gradients
+
+    def skipped_batches(self, index: int) -> int:
+        return self._all[index].bad_batches.count
 
     def take_loss(self) -> float | None:
         """The mean loss of the gradients since the last call."""
@@ -172,7 +175,7 @@ class Objectives:
                         row(models, index), replace(steps, correction=own)
                     )
             except DivergedError as error:
-                raise NodeDivergedError(index, str(error)) from None
+                raise NodeDivergedError(index, error) from None
         return losses, gradients
 
 

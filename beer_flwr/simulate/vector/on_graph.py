@@ -9,7 +9,8 @@ from beer_flwr.core.compressors.packing import may_pack, pack
 from beer_flwr.core.kernels import Rows
 from beer_flwr.core.layout import Array, Vector
 from beer_flwr.core.step.closing import Closing, Mean
-from beer_flwr.core.step.links import Learner, Links, ratios
+from beer_flwr.core.step.guard import sizes_of
+from beer_flwr.core.step.links import Learner, Links, allowances, ratios
 from beer_flwr.core.step.stages import round_seeds
 from beer_flwr.errors import ConfigError
 from beer_flwr.protocol.graph import pair, spanning_tree
@@ -32,6 +33,7 @@ class OnGraph(Algorithm):
         )
         self.h, self.gamma = self.learner.public.h, setup.recipe.gamma
         names = setup.fleet.names
+        self.probes = np.zeros(len(names))  # the sizes of the first gradients
         ends = sorted(
             (own, names[other], other, weight)
             for edge, weight in setup.fleet.topology.weights.items()
@@ -46,6 +48,7 @@ class OnGraph(Algorithm):
         """The neighbours' copies are rows of the very arrays that their owners hold."""
         public, others = self.learner.public, self._others
         weights = np.asarray(public.weight)
+        sizes = self.probes if public.size is None else np.asarray(public.size)
         return Links(
             self._firsts,
             self._link_weights,
@@ -54,6 +57,7 @@ class OnGraph(Algorithm):
             Rows(public.g, others),
             Rows(public.buffers, others),
             Rows(self._flows),
+            sizes[others] * allowances(weights[self._owners], weights[others]),
         )
 
     def count(self, *payloads: Payload | None, senders: Array | bool = True) -> None:
@@ -110,10 +114,13 @@ class RealNodes(OnGraph):
     def step(self, lr: float) -> None:
         self._v = None
         self._v = self.gradients(self.local_steps())  # the step overwrites it
+        if not self.round:
+            self.probes = sizes_of(self._v)
         delta = self.learner.train(self.links(), self._v, self.weights, self.descend_each)
         if self.recipe.mix_after:
             self.learner.mix(self.links())
         self.count(delta.q, delta.q_g)
+        self.standings = self.learner.guard.standings
 
     def errors(self) -> dict[str, float]:
         v, m, g = self._v, self.learner.average.m, self.learner.public.g

@@ -25,10 +25,13 @@ class Mesh(Algorithm):
             member.publish(gradients[index], model.buffers[index], self.weights[index])
             for index, member in enumerate(members)
         ]
-        self.common.apply([deltas[index] for index in self._by_name], self.descend_all)
-        for member in members:
-            member.settle()
+        kept = self.common.apply([deltas[index] for index in self._by_name], self.descend_all)
+        self.standings = {}
+        for index, part in zip(self._by_name.tolist(), kept, strict=True):
+            members[index].settle(part)
+            if standing := members[index].standing_after(part):
+                self.standings[index] = standing
         model.x[:], model.buffers[:] = self.common.model.x, self.common.model.buffers
-        traffic.count_deltas(self.round + 1, self.weights, [delta.q.size for delta in deltas])
+        traffic.count_mesh(deltas)
         if self.common.round == self.recipe.rounds:
             traffic.count_offers(self.common.round)

@@ -6,10 +6,12 @@ import numpy as np
 
 from beer_flwr.core import random
 from beer_flwr.core.layout import Model
+from beer_flwr.core.step.guard import Standing
 from beer_flwr.core.step.settings import ALGORITHMS, Recipe, require_examples, resolve
-from beer_flwr.errors import DivergedError
+from beer_flwr.errors import BadDataError, DivergedError
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.schema import BASELINE_KEYS
+from beer_flwr.report.health import Health
 from beer_flwr.simulate.vector.algorithms import IMPLEMENTATIONS
 from beer_flwr.simulate.vector.base import Setup, mean_of
 from beer_flwr.simulate.vector.memory import Budget
@@ -64,6 +66,14 @@ class Simulation:
         self.objectives.end_round(self.recipe, number, self.models)
         return self.objectives.take_loss()
 
+    def health(self, index: int) -> Health:
+        tally = self.algorithm.tally
+        return Health(
+            clipped_rounds=tally[index, Standing.CLIPPED],
+            aside_rounds=tally[index, Standing.ASIDE],
+            skipped_batches=self.objectives.skipped_batches(index),
+        )
+
     def mean_model(self) -> Model:
         models, weights = self.models, self.objectives.weights
         return Model(mean_of(models.x, weights), mean_of(models.buffers, weights), models.frozen)
@@ -79,8 +89,10 @@ class Simulation:
 
     def _explained(self, error: DivergedError) -> DivergedError:
         round_, setting = self.algorithm.round + 1, self.objectives.first.lr_setting(self.recipe)
-        if self.server:
+        index = int(np.abs(self.models.x).max(axis=1).argmax())  # NaN counts as the largest
+        if isinstance(error, NodeDivergedError):
+            index, error = error.index, error.symptom
+        if self.server and not isinstance(error, BadDataError):
             return DivergedError(f"the run diverged in round {round_}: {error}. Lower {setting}.")
-        worst = int(np.abs(self.models.x).max(axis=1).argmax())  # NaN counts as the largest
-        index = error.index if isinstance(error, NodeDivergedError) else worst
-        return self.recipe.diverged(self.fleet.names[index], round_, error, setting)
+        name, odd = self.fleet.names[index], [*self.algorithm.standings] == [index]
+        return self.recipe.diverged(name, round_, error, setting, odd_one_out=odd)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from itertools import repeat
 
@@ -31,8 +32,7 @@ class Traffic:
         self._recipe, self._layout = recipe, layout
         edges = np.array(topology.edges, np.intp).reshape(-1, 2)
         self._from, self._to = np.concatenate([edges, edges[:, ::-1]]).T
-        degrees = np.bincount(self._from, minlength=topology.nodes)
-        self._addresses = (np.minimum(degrees, 1) if recipe.mesh else degrees).tolist()
+        self._addresses = np.bincount(self._from, minlength=topology.nodes).tolist()
         self._framing = lru_cache(_REMEMBERED_SIZES)(self._encoded_framing)
 
     def count_deltas(
@@ -43,6 +43,12 @@ class Traffic:
         deltas = (weights != 1).tolist(), q, q_g or repeat(0)
         self.sent += np.array(list(map(frames, *deltas, self._addresses)))
         np.add.at(self.received, self._to, np.array(list(map(frames, *deltas)))[self._from])
+
+    def count_mesh(self, deltas: Sequence[Delta]) -> None:
+        checksum = None if deltas[0].round % CHECKSUM_ROUNDS else 0
+        sizes = np.array([_framed(encode_delta(each, checksum), each.round, 1) for each in deltas])
+        self.sent += sizes * (len(deltas) > 1)
+        self.received += sizes.sum() - sizes
 
     def count_served(
         self, round_: int, weights: Array, uploads: Sequence[int], download: int
@@ -56,7 +62,7 @@ class Traffic:
         """With which the members of a mesh begin and end."""
         offer = pb.Offer(round=round_, digest=hashlib.sha256().digest())
         size = _framed(Parcel.of(pb.Header(sync=pb.Sync(offer=offer))), round_ + 1, 1)
-        self.sent += size * np.array(self._addresses)
+        self.sent += size * np.minimum(self._addresses, 1)
         np.add.at(self.received, self._to, size)
 
     def count_mean(self, mean: Mean, sender: int, receivers: list[int]) -> None:
@@ -87,6 +93,7 @@ class Traffic:
         """All that a delta's frames hold besides the two payloads."""
         buffers = np.zeros(self._layout.size(Role.BUFFER), np.float32)
         delta = Delta(round_, np.zeros(q, np.uint8), np.zeros(q_g, np.uint8), buffers, 1 + weighted)
+        delta = replace(delta, size=float(bool(self._recipe.guard)))  # any size takes as many bytes
         return _framed(encode_delta(delta, 0 if checksum else None), round_, addresses) - q - q_g
 
 

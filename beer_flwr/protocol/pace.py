@@ -1,0 +1,87 @@
+"""Whether a node is late, by its own round times and those of the fleet's typical member."""
+
+import math
+from collections import deque
+from statistics import median
+
+_LATE_FROM = 2  # times the typical member's seconds
+_HICCUP_SECONDS = 0.5  # a single round may take this much longer, whatever the fleet's pace
+_JITTER_SECONDS = 0.02  # and any number of rounds this much
+_STEP_SECONDS = 0.25  # for the local step that is under way when the time is up
+_PASS_SECONDS = 1  # for a late member's word to arrive
+_PULSE_SECONDS = 0.5
+
+
+class Pace:
+    def __init__(self) -> None:
+        self.typical = 0.0  # seconds, from the coordinator. While it is 0, nobody is late
+        self._began = 0.0
+        self._recent: deque[float] = deque(maxlen=3)  # what a round's whole work took or would take
+
+    @property
+    def seconds(self) -> float | None:
+        return median(self._recent) if self._recent else None
+
+    @property
+    def slow(self) -> bool:
+        if not (self.typical and self._recent):
+            return False
+        lasting = len(self._recent) == self._recent.maxlen
+        usual = _LATE_FROM * self.typical + _JITTER_SECONDS
+        return self._recent[-1] > self._most or (lasting and min(self._recent) > usual)
+
+    @property
+    def patience(self) -> float:
+        """How long to wait for another member before the coordinator is told."""
+        return self._most - self.typical + self._last_step + _PASS_SECONDS
+
+    def begin(self, now: float) -> None:
+        self._began = now
+
+    def end(self, now: float, share_done: float) -> None:
+        self._recent.append(self.elapsed(now) / share_done)
+
+    def elapsed(self, now: float) -> float:
+        return now - self._began
+
+    def is_time_up(self, now: float, steps_taken: int) -> bool:
+        """Whether to take no further local step. A slow node ends with the typical member."""
+        if self.slow:
+            return self.elapsed(now) * (1 + 0.5 / steps_taken) > self.typical
+        return bool(self.typical) and self.elapsed(now) > self._most
+
+    def deadline(self, *, takes_steps: bool) -> float:
+        """From when on its rounds go on without its gradient, if others wait."""
+        if not self.typical:
+            return math.inf
+        if takes_steps:
+            return self._began + (self.typical if self.slow else self._most) + self._last_step
+        return self._began + (0 if self.slow else self._most)
+
+    @property
+    def _most(self) -> float:
+        return max(_LATE_FROM * self.typical, self.typical + _HICCUP_SECONDS)
+
+    @property
+    def _last_step(self) -> float:
+        return max(self.typical / 2, _STEP_SECONDS)
+
+
+class Waiting:
+    """How long nothing has happened to a node, as far as it has been looked at."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.pulses = 0  # rises while a transfer takes long, so that the node says it is alive
+        self._state: object = None
+        self._bytes = 0
+        self._moved_at = self._pulsed_at = 0.0
+
+    def note(self, state: object, bytes_moved: int, now: float) -> None:
+        if state != self._state:
+            self._moved_at = self._pulsed_at = now
+        elif bytes_moved != self._bytes:
+            self._moved_at = now
+            if now - self._pulsed_at >= _PULSE_SECONDS:
+                self._pulsed_at, self.pulses = now, self.pulses + 1
+        self._state, self._bytes, self.seconds = state, bytes_moved, now - self._moved_at

@@ -1,0 +1,42 @@
+"""How a node has fared: its share of the work, and what the guard made of its updates."""
+
+from pydantic import BaseModel
+
+from beer_flwr.text import counted
+from beer_flwr.wire import beer_pb2 as pb
+
+
+class Health(BaseModel):
+    work: float | None = None  # the share that it did of what its rounds asked for
+    slow: bool = False
+    clipped_rounds: int = 0
+    aside_rounds: int = 0
+    skipped_batches: int = 0
+
+    @classmethod
+    def of(cls, health: pb.Health) -> "Health":
+        return cls(
+            work=min(1, health.work / health.rounds)
+            if health.rounds and health.work >= 0
+            else None,
+            slow=health.slow,
+            clipped_rounds=health.clipped_rounds,
+            aside_rounds=health.aside_rounds,
+            skipped_batches=health.skipped_batches,
+        )
+
+    @property
+    def share(self) -> str:
+        return "" if self.work is None else f"{self.work:.0%}"
+
+    @property
+    def remarks(self) -> str:
+        remarks = {
+            "slow": self.slow,
+            f"clipped in {counted(self.clipped_rounds, 'round')}": self.clipped_rounds,
+            f"set aside for {counted(self.aside_rounds, 'round')}": self.aside_rounds,
+            f"skipped {self.skipped_batches:,} bad batch{'es' * (self.skipped_batches > 1)}": (
+                self.skipped_batches
+            ),
+        }
+        return ", ".join(text for text, holds in remarks.items() if holds)

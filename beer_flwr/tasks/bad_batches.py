@@ -1,0 +1,30 @@
+"""Batches whose loss or gradient is not finite. One is skipped, and many in a row are an error."""
+
+import logging
+
+from beer_flwr.core.step.settings import Recipe
+from beer_flwr.errors import BadDataError
+from beer_flwr.text import counted
+
+log = logging.getLogger(__name__)
+
+_MOST_IN_A_ROW = 20
+
+
+class BadBatches:
+    def __init__(self, node: str) -> None:
+        self.count = self.in_a_row = 0
+        self._node, self._most = node, 1
+
+    def prepare(self, recipe: Recipe) -> None:
+        """However short a run is, it must not end well without having trained."""
+        self._most = max(1, min(_MOST_IN_A_ROW, (recipe.rounds * recipe.local_steps + 1) // 2))
+
+    def skip(self) -> None:
+        self.count += 1
+        self.in_a_row += 1
+        if self.in_a_row >= self._most:
+            times = f" {counted(self.in_a_row, 'time')} in a row" * (self.in_a_row > 1)
+            raise BadDataError(f"its loss or gradient was not finite{times}")
+        if self.count == 1:
+            log.warning("%s skips a batch whose loss or gradient is not finite", self._node)
