@@ -28,6 +28,19 @@ def test_the_fleet_file_page_shows_the_real_defaults(deployment, tmp_path):
     assert summary(run)["settings"]["topology"] == "torus"
 
 
+def test_the_same_task_on_the_mesh_and_on_a_ring(deployment, tmp_path):
+    follow(deployment, Page("docs/topologies.md").sample("sh"), tmp_path)
+    mesh, ring = map(summary, sorted((tmp_path / "runs").iterdir()))
+    assert [run["settings"]["algorithm"] for run in (mesh, ring)] == ["beer-mesh", "beer"]
+    assert mesh["verdict"]["bytes_sent"] < ring["verdict"]["bytes_sent"]
+
+
+def test_rehearsing_a_slow_device(deployment, tmp_path):
+    follow(deployment, Page("docs/uneven-devices.md").sample("sh"), tmp_path)
+    [run] = map(summary, (tmp_path / "runs").iterdir())
+    assert run["nodes"][3]["health"]["work"] < 1 and run["metrics"]["accuracy"] > 0.8
+
+
 def test_writing_a_task(deployment, tmp_path):
     page = Page("docs/tasks.md")
     (tmp_path / "task.py").write_text(page.sample("python"))
@@ -78,6 +91,6 @@ def test_every_link_in_the_manual_leads_somewhere():
 
 def test_the_readme_gives_the_commands_that_ci_runs():
     run, test = Page("README.md").samples("sh")[:2]
-    assert run.strip().endswith("beer simulate")
+    assert run.strip().endswith("beer simulate --set fleet.topology=ring")
     command = test.strip().rpartition(".venv/bin/")[2]
     assert subprocess.run(["grep", "-qxF", command, ROOT / ".ci" / "run"]).returncode == 0
