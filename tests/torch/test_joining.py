@@ -50,7 +50,7 @@ def test_nodes_seeded_apart_learn_one_model(fleet, device, dtype, topology):
         model, loader = models[index], token_batches(index, count=2 + index, device=device)
         with fleet.join(index, model, optim.Adam(model.parameters(), lr=0.03)) as optimizer:
             assert torch.equal(model.head.weight.cpu(), first["head.weight"])
-            train(optimizer, model, loader, cross_entropy)
+            train(optimizer, model, loader, lambda scores, y: cross_entropy(scores.float(), y))
 
     fleet.run(node)
     saved = [load_file(fleet.deployment.out(index) / "model.safetensors") for index in range(3)]
