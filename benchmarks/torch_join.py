@@ -54,6 +54,7 @@ def main() -> None:
         "task.options.optimizer": args.optimizer,
         "fleet.topology": args.topology,
         "training.compressor": args.compressor,
+        "fleet.pace": "slowest",  # nodes that share a few cores would be late at random
         "training.seed": args.seed,
     }
     with deploy(settings, CLIENT / "fleet.toml") as deployed:
