@@ -60,8 +60,7 @@ class FleetOptimizer(Optimizer):
     @property
     def round(self) -> int:
         """How many training rounds the model has behind it, those before this node joined too."""
-        current = self._rounds.current
-        return current.number - 1 if current else self.rounds
+        return self._rounds.done
 
     @property
     def rounds(self) -> int:

@@ -20,6 +20,7 @@ class Rates:
     def __init__(self) -> None:
         self.record: dict[str, Any] | None = None
         self._heard = False  # since this node's last step
+        self._guessed = self._warned = False
 
     def hear(self, record: Mapping[str, Any] | None, *, from_donor: bool) -> None:
         if not record:
@@ -51,8 +52,21 @@ class Rates:
                     "and compute one that changes from optimizer.round or with a torch scheduler."
                 )
             first = rates if constant else first
+        if record and self._guessed and not self._warned and not _close(rates, record["last"]):
+            self._warned = True
+            log.warning(
+                "this node was late, and took the rounds that it had missed at its earlier lr, so "
+                "its model differs from the others' until the fleet changes or the run ends. "
+                "Set the rate with a torch scheduler, or set fleet.pace = 'slowest'."
+            )
         self.record = {"first": first, "last": rates, "steps": steps, "live": True}
-        self._heard = False
+        self._heard = self._guessed = False
+
+    def catch_up(self, steps: int, rates: list[float], *, scheduled: bool) -> None:
+        """Before a step that the loop has no part in. Only a scheduler knows that step's rate."""
+        if self.record:
+            self.record |= {"last": rates, "steps": steps}
+        self._guessed = not scheduled
 
 
 def _close(ours: Sequence[float], theirs: Sequence[float]) -> bool:

@@ -40,6 +40,7 @@ class Rounds:
         """`frozen` is what the module holds already."""
         self.client, self.descent, self.private = client, descent, private
         self.current: Round | None = None
+        self.done = 0  # rounds that the model has behind it
         self._mirror, self._optimizers = descent.mirror, descent.optimizers
         self._frozen, self._examples = frozen, examples
         self._watch = FrozenWatch(self._mirror, self._optimizers.parameters)
@@ -52,9 +53,8 @@ class Rounds:
     @property
     def steps(self) -> int:
         """How many the fleet has taken, local ones included."""
-        recipe = self.client.recipe
-        rounds = self.current.number - 1 if self.current else recipe.rounds
-        return rounds * recipe.local_steps + (self._excursion.steps if self._excursion else 0)
+        local = self._excursion.steps if self._excursion else 0
+        return self.done * self.client.recipe.local_steps + local
 
     def step(self, core: Optimizer, loss: float | None) -> None:
         """In place of its own. Once each optimizer has stepped, that is a step of the fleet's."""
@@ -78,14 +78,22 @@ class Rounds:
                 raise self.client.explained(error, setting) from None
 
     def descend(self, x: Vector, v: Vector, factor: float) -> None:
-        if x is not self._shown:  # rounds have gone by without this node's gradient
+        """After a late gradient, a mesh has this node take several rounds in a row."""
+        if x is not self._shown:
             self._mirror.write(self._mirror.layout.views(x))
-        self.descent.step(x, v, factor, alike=self.client.recipe.mesh)
+        self._shown, mesh = None, self.client.recipe.mesh
+        if mesh and (done := self.client.progress().round) != self.done:
+            self.done, schedulers = done, self.private.schedulers
+            schedulers.move_to(done)
+            rates = self._optimizers.rates()
+            self.private.optimizer.rates.catch_up(done, rates, scheduled=schedulers.found)
+        self.descent.step(x, v, factor, alike=mesh)
 
     def advance(self) -> None:
         """Waits until the module holds the next round's model, or the final one."""
         self._excursion = None
         self.current = self.client.next_round()
+        self.done = self.current.number - 1 if self.current else self.client.recipe.rounds
         if self.current:
             self._show(self.current.model)
         else:

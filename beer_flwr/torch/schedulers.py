@@ -66,13 +66,18 @@ class Schedulers:
         if self._counting and not first:
             self._note_pace(alike)
         if alike:
-            self._rewind_to(steps)
-        if alike or self._steady >= _STEADY:
+            self.move_to(steps)
+        elif self._steady >= _STEADY:
             self._advance_to([steps] * len(self._counting))
         elif first and len(self._saved.get("positions", ())) == len(self._counting):
             self._advance_to(self._saved.get("positions", ()))
         self._positions = [each.last_epoch for each in self._counting]
-        if alike and self._counting:
+
+    def move_to(self, steps: int) -> None:
+        self._rewind_to(steps)
+        self._positions = [steps] * len(self._counting)
+        self._advance_to(self._positions)
+        if self._counting:
             self._latest = _Snapshot(self._counting, self._optimizers.groups)
 
     def take_plateaus(self) -> list["Plateau"]:

@@ -8,7 +8,7 @@ from torch import optim
 from torch.optim import lr_scheduler
 
 from beer_flwr.errors import ConfigError
-from tests.support.processes import PATIENCE
+from tests.support.processes import PATIENCE, eventually
 from tests.torch.support import ALONE, Point, assert_same, half_square, pull_to, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of")
@@ -138,6 +138,39 @@ def test_a_scheduler_that_could_differ_between_nodes_is_refused(fleet, make, cal
         loop(optimizer, model, batches, lambda _: [scheduler.step() for _ in range(calls)])
 
     assert all(message in outcome for outcome in on_a_mesh(fleet, run))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "make"),
+    [
+        (torch.bfloat16, lambda o: lr_scheduler.ExponentialLR(o, 0.97)),
+        (torch.float32, lambda o: lr_scheduler.LambdaLR(o, lambda _: 0.97**o.round)),
+        (torch.float32, None),
+    ],
+    ids=["bf16", "reads-the-round", "by-hand"],
+)
+def test_a_late_node_takes_the_rounds_it_missed_at_their_own_rates(fleet, caplog, dtype, make):
+    reached = [0, 0, 0]
+
+    def node(index):
+        model, held = Point().to(dtype), {}
+        with fleet.join(index, model, optim.Adam(model.parameters(), 0.02)) as optimizer:
+            scheduler = make and make(optimizer)
+            for x, y in optimizer.batches(pull_to(index + 1, dtype=dtype)):
+                held[optimizer.round], reached[index] = model.x.tolist(), optimizer.round
+                if index == 0 and optimizer.round >= 20 and max(reached) < 30:
+                    eventually(lambda: max(reached) >= 30)
+                if not make:
+                    optimizer.param_groups[0]["lr"] = 0.02 * 0.97**optimizer.round
+                loop(optimizer, model, [(x, y)], lambda _: scheduler and scheduler.step())
+        return held
+
+    fleet.start(3, 80, {"fleet.pace": "typical"})
+    late, steady, _ = fleet.run(node)
+    assert len(late) < 75
+    if make:
+        assert all(late[round_] == steady[round_] for round_ in late.keys() & steady.keys())
+    assert ("missed at its earlier lr" in caplog.text) == (not make)
 
 
 def halving(optimizer, steps):
