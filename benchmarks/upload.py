@@ -13,6 +13,7 @@ from benchmarks.fleet import FASHION, SEEDS, Settings, make_fleet, qualified
 from benchmarks.results import Result, size
 
 GOAL = 0.83
+PETERSEN = [e for i in range(5) for e in ([i, (i + 1) % 5], [i, i + 5], [i + 5, (i + 2) % 5 + 5])]
 DEFAULTS, TUNED, FEDAVG = "`beer-mesh`, defaults", "`beer-mesh`, tuned", "FedAvg"
 
 
@@ -66,10 +67,10 @@ MILD = Work(
     lines={
         DEFAULTS: LONG,
         TUNED: LONG | {"compressor": "lowrank:20%"},
-        "`beer`": LONG | {"fleet.topology": "regular:4"},
+        "`beer`, `regular:4`": LONG | {"fleet.topology": "regular:4"},
         FEDAVG: LONG | {"algorithm": "fedavg"},
-        "`stc`": LONG | {"algorithm": "stc"},
-        "`powersgd`": LONG | {"algorithm": "powersgd"},
+        "`stc`": LONG | {"algorithm": "stc", "stc-share": 0.005},
+        "`powersgd`": LONG | {"algorithm": "powersgd", "lr": 0.05, "powersgd-rank": 2},
     },
     least_ratio=150,
     tuned_bytes=7500,
@@ -82,11 +83,11 @@ EXTREME = Work(
     every=5,
     lines={
         DEFAULTS: {"lr": 0.2},
-        TUNED: {"lr": 0.2},
-        "`beer`": {"lr": 0.1, "fleet.topology": "regular:4"},
+        TUNED: {"lr": 0.3, "compressor": "lowrank:20%"},
+        "`beer`, Petersen graph": {"lr": 0.1, "fleet.topology": PETERSEN},
         FEDAVG: {"lr": 0.2, "local-steps": 3, "algorithm": "fedavg"},
-        "`stc`": {"lr": 0.2, "algorithm": "stc"},
-        "`powersgd`": {"lr": 0.2, "algorithm": "powersgd"},
+        "`stc`": {"lr": 0.1, "algorithm": "stc", "stc-share": 0.01},
+        "`powersgd`": {"lr": 0.2, "algorithm": "powersgd", "powersgd-rank": 1},
     },
     least_ratio=200,
     tuned_bytes=105_000,
@@ -99,7 +100,8 @@ def compare(work: Work) -> list[Result]:
     for label, line in work.lines.items():
         runs = work.runs(label)
         medians[label] = run = median_low(runs)
-        own = ", ".join(f"`{key}` {value}" for key, value in line.items() if key != "algorithm")
+        named = ("algorithm", "fleet.topology")  # by the label
+        own = ", ".join(f"`{key}` {value}" for key, value in line.items() if key not in named)
         rounds = ", ".join(f"{each.round:g}".replace("inf", "never") for each in runs)
         table.append([label, own, rounds, size(run.sent), size(run.received)])
     ours, tuned, theirs = (medians[label] for label in (DEFAULTS, TUNED, FEDAVG))
