@@ -66,7 +66,7 @@ MILD = Work(
     every=1,
     lines={
         DEFAULTS: LONG,
-        TUNED: LONG | {"compressor": "lowrank:20%"},
+        TUNED: LONG | {"compressor": "lowrank:17%"},
         "`beer`, `regular:4`": LONG | {"fleet.topology": "regular:4"},
         FEDAVG: LONG | {"algorithm": "fedavg"},
         "`stc`": LONG | {"algorithm": "stc", "stc-share": 0.005},

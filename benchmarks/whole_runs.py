@@ -1,4 +1,4 @@
-"""The bytes and the final model of whole runs of the apps in apps.py, beside FedAvg's. Needs torch."""
+"""The bytes and the final model of whole runs of the apps in apps.py, beside FedAvg's."""
 
 from dataclasses import dataclass
 from functools import cache
