@@ -7,7 +7,8 @@ import platform
 
 from benchmarks.results import markdown
 
-NAMES = ["whole_runs", "upload", "slow_link", "overlap", "step", "round_rate", "relay", "memory"]
+NAMES = ["whole_runs", "upload", "guard", "pace"]
+NAMES += ["slow_link", "overlap", "step", "round_rate", "relay", "memory"]
 
 
 def main() -> None:

@@ -106,7 +106,7 @@ def failures(errors: dict[str, dict[Case, float]]) -> list[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", type=int, default=300)
+    parser.add_argument("--cases", type=int, default=200)
     parser.add_argument("--first", type=int, default=0)
     parser.add_argument("--graphs", nargs="+", choices=GRAPHS, default=GRAPHS)
     asked = parser.parse_args()

@@ -66,7 +66,7 @@ class Comparison:
 
     def results(self) -> list[Result]:
         ours, theirs = self.outcome(self.line), self.outcome(FEDAVG)
-        name = f"`{self.app}`, {self.rounds} rounds, {self.line}"
+        name = f"`{self.app}`, {self.rounds} rounds, {self.line}, seeds {list(self.seeds)}"
         if self.percent:
             behind, allowed, unit = ours.loss / theirs.loss - 1, self.percent, "% of loss"
         else:
@@ -82,8 +82,10 @@ class Comparison:
 
 
 COMPARISONS = [
-    Comparison("cnn", 20, MESH, fewer=200, points=1, seeds=SEEDS, rivals=RIVALS),
-    Comparison("transformer", 20, MESH, fewer=60, percent=3, seeds=SEEDS, rivals=RIVALS),
+    Comparison("cnn", 20, MESH, fewer=200, points=1, seeds=SEEDS),
+    Comparison("transformer", 20, MESH, fewer=60, percent=3, seeds=SEEDS),
+    Comparison("cnn", 20, MESH, points=1, rivals=RIVALS),
+    Comparison("transformer", 20, MESH, percent=3, rivals=RIVALS),
     Comparison("quickstart", 3, MESH, fewer=6, points=1, both_ways=True),
     Comparison("quickstart", 5, MESH, fewer=6, points=1, both_ways=True),
     Comparison("quickstart", 15, MESH, points=1),
