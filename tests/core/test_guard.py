@@ -92,3 +92,9 @@ def test_wild_buffers_are_left_out_of_the_mean():
     ]
     common.apply(deltas, sgd(0.1))
     assert model.buffers.tolist() == [2]
+
+
+@pytest.mark.parametrize("value", [2.7e-23, 1e-24, 1e-35])
+def test_the_size_of_a_vector_whose_squares_underflow_is_its_norm(value):
+    """Or a client that computes it in binary64 would be taken for a liar, or take us for one."""
+    assert 10 * value <= size_of(np.full(100, value, np.float32)) <= 1.125 * 10 * value

@@ -21,6 +21,7 @@ _STEADY_SHARE = 0.01  # a change by so little of a gradient's own size is always
 _STRIKES, _STRIKES_IN_LONG_ROUNDS = 20, 3
 _ROUNDS_ASIDE_A_STRIKE = 10
 _LAST_RETRY = 0.8  # of the run: after that, a model would not recover in time
+_LEAST_SQUARES = 1e-24  # below this, a sum of float32 squares may have lost terms to underflow
 SIZE_SHIFT = 20  # a size travels as the top bits of a float32
 
 CLIPPED_NEWS = "has an update far larger than the others', which is clipped"
@@ -37,7 +38,7 @@ def sizes_of(rows: Vector) -> Array:
     """Norms along the last axis, rounded up to four bits so that they are cheap to send."""
     with np.errstate(over="ignore"):
         squares = np.atleast_1d(np.einsum("...i,...i->...", rows, rows))
-        if not np.isfinite(squares).all():
+        if not (np.isfinite(squares) & (squares > _LEAST_SQUARES)).all():
             squares = np.atleast_1d(np.einsum("...i,...i->...", rows, rows, dtype=np.float64))
     norms = np.minimum(np.sqrt(squares), 1e38).astype(np.float32)
     words: Array = (norms.view(np.uint32) + (1 << SIZE_SHIFT) - 1) >> SIZE_SHIFT << SIZE_SHIFT
