@@ -4,6 +4,7 @@ from google.protobuf import json_format
 
 from beer_flwr.core.compressors.packing import unpack
 from beer_flwr.core.random import node_seed
+from beer_flwr.core.step.clipping import Typical
 from beer_flwr.core.step.closing import Closing
 from beer_flwr.core.step.links import Learner, Links, Neighbour
 from beer_flwr.core.step.mesh import Common, Member
@@ -13,6 +14,7 @@ from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.conformance import Conformance
 from beer_flwr.tasks.objective import LocalSteps, Objective
 from beer_flwr.wire.codec import encode_recipe
+from beer_flwr.wire.parcels import encode_size
 
 NAMES = ["a", "b", "c"]
 OPTIONS = {"extras": True}
@@ -21,10 +23,11 @@ PATH = [(0, 1, 0.3), (1, 2, 0.2)]  # the first end is the parent
 BASE = {"rounds": 5, "lr": 0.1, "decay": True, "seed": 7, "own_optimizer": False}
 SHORT = {"compressor": "sign", "local_steps": 1, "outer_lr": 1, "weigh_examples": False}
 LONG = {"compressor": "quant:4", "local_steps": 3, "outer_lr": 1.25, "weigh_examples": True}
+LONG |= {"long_rounds": True}
 GRAPH = BASE | {"mesh": False, "tracking": True, "gamma": 0.7, "tracker_gamma": 0.5, "closes": True}
 MESH = BASE | {"mesh": True, "momentum": 0, "beta": 0.1}
 RECIPES = {
-    "graph": Recipe(**GRAPH, **SHORT, momentum=0.9, damping=1.4),
+    "graph": Recipe(**GRAPH, **SHORT, momentum=0.9, damping=1.4, guard=3),
     "graph-with-long-rounds": Recipe(
         **GRAPH,
         **LONG,
@@ -33,8 +36,9 @@ RECIPES = {
         tracker_compressor="quant:2",
         tracker_interval=2,
     ),
-    "mesh": Recipe(**MESH, **SHORT, kappa=0.5),
+    "mesh": Recipe(**MESH, **SHORT, kappa=0.5, guard=3),
     "mesh-with-long-rounds": Recipe(**MESH, **LONG, kappa=1, ahead=0.8),
+    "mesh-that-clips": Recipe(**MESH | {"rounds": 6}, **LONG, kappa=1, guard=1),
 }
 
 
@@ -44,7 +48,8 @@ def hexadecimal(array):
 
 def described(delta):
     parts = {"q": delta.q, "q_g": delta.q_g, "buffers": delta.buffers}
-    return {key: hexadecimal(part) for key, part in parts.items()} | {"weight": delta.weight}
+    sizes = {"size": encode_size(delta.size), "length": encode_size(delta.length)}
+    return {key: hexadecimal(v) for key, v in parts.items()} | {"weight": delta.weight} | sizes
 
 
 class Fleet:
@@ -111,9 +116,9 @@ class Fleet:
                 start = member.start()
                 gradient = self.gradient(i, t, start, member.correction())
                 deltas.append(member.publish(gradient, start.buffers, self.weights[i]))
-            common.apply(deltas, sgd(recipe.lr))
-            for member in members:
-                member.settle()
+            for member, kept in zip(members, common.apply(deltas, sgd(recipe.lr)), strict=True):
+                member.settle(kept)
+            common.typical = Typical()  # so no sender limits its gradient, which is its own choice
             rounds.append([*map(described, deltas)])
         return {"rounds": rounds, "means": []}
 

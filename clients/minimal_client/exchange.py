@@ -2,11 +2,12 @@
 
 import contextlib
 import operator
+import time
 
 import numpy as np
 from compressors import Compressor
 from lowrank import LowRank
-from wire import Violation, digest, f32, pb, split
+from wire import Violation, digest, f32, pb, size_of, split
 
 
 class Channel:
@@ -20,7 +21,7 @@ class Channel:
 
 
 class Exchange:
-    """It lasts for one incarnation. The model and its round are the node's, and outlast it."""
+    """The model and its round are the node's."""
 
     def __init__(self, node):
         self.node, self.recipe = node, node.view.recipe
@@ -29,6 +30,8 @@ class Exchange:
         tracker = self.recipe.tracker_compressor  # A20
         self.tracker_codec = Compressor(tracker, layout) if tracker else self.codec
         self.weight = float(f32(node.task.examples)) if self.recipe.weigh_examples else 1  # A10
+
+    def admit(self):  # N2
         self.links, self.era, self.has_round, self.donor = {}, 0, False, None
         self.published = []  # its last two deltas
 
@@ -41,13 +44,15 @@ class Exchange:
         return min(1, 2 * (rounds - t + 1) / rounds) if self.recipe.decay else 1
 
     def gradient(self, t, start, correction=None):  # A9, A13
-        recipe, task = self.recipe, self.node.task
+        recipe, task, began = self.recipe, self.node.task, time.monotonic()
         lr, grad = recipe.lr * self.factor(t), task.gradient(start)
         for k in range(1, recipe.local_steps):
             at = start - f32(lr) * grad
             if correction is not None:
                 at = at - f32(lr * k) * correction
             grad = grad + task.gradient(at)
+        self.node.seconds = time.monotonic() - began  # N15
+        self.size = size_of(grad) if recipe.guard else 0  # G1
         grad = f32(recipe.outer_lr) * grad
         if self.m is None and recipe.damping:
             self.m = np.zeros_like(grad)
@@ -111,13 +116,15 @@ class Exchange:
         dense, size = 4 * self.node.x.size, self.codec.size
         tracker = self.tracker_codec.size * recipe.tracking
         state = (8 * dense + 8192 * tensors) * (recipe.mesh and recipe.own_optimizer)
+        passes = recipe.mesh and header.sizes[:1] == [0]
         allowed = {
             "sync": [(0,)] * (header.sync.WhichOneof("need") in ("model", "replay")),
             "model": [(0, dense), (0,), (0,), range(state + 1)],
-            "delta": [range(1, size + 1), range(tracker + 1), (0,)],
+            "delta": [(0,)] * 3 if passes else [range(1, size + 1), range(tracker + 1), (0,)],
+            "probe": None if recipe.mesh else [],
             "snapshot": None if recipe.mesh else [(0, dense), (0, dense * recipe.tracking), (0,)],
             "mean": [range(1, tensors + dense + 1), (0,)] if recipe.closes else None,
-            "replay": [range(1, dense + 1)] if recipe.mesh else None,
+            "replay": [range(1, max(dense, 4096) + 1)] if recipe.mesh else None,
         }.get(header.WhichOneof("kind"))
         fits = allowed is not None and len(allowed) == len(header.sizes)
         if not fits or not all(map(operator.contains, allowed, header.sizes)):

@@ -3,7 +3,19 @@
 import numpy as np
 from closing import Closing
 from exchange import Channel, Exchange
-from wire import Violation, checksum, digest, f32, finite, floats, pb, valid_weight, weight_of
+from wire import (
+    Violation,
+    check_numbers,
+    checksum,
+    digest,
+    f32,
+    finite,
+    floats,
+    pb,
+    valid_weight,
+    value_of,
+    weight_of,
+)
 
 PARENT, CHILD = pb.Neighbour.KIN_PARENT, pb.Neighbour.KIN_CHILD
 
@@ -13,7 +25,7 @@ class Link(Channel):
         super().__init__(entry)
         self.weight, self.kin = entry.weight, entry.kin
         self.offer = self.snapshot = self.mean = None
-        self.snapshot_needed = False
+        self.snapshot_needed = self.told_size = False
         self.round = self.h = self.g = self.n = self.flow = None  # from its snapshot on
 
     @property
@@ -35,6 +47,7 @@ class Graph(Exchange):
         self.closing = Closing(node.task.layout)
         self.means = {}  # those that it has sent in this era, by their receivers' kin
         self.activity = "WAITING"
+        self.probe = self.first_gradient = self.published_size = None
 
     def take_up(self, t, x):
         super().take_up(t, x)
@@ -77,7 +90,7 @@ class Graph(Exchange):
 
     def take_snapshot(self, link):  # L6
         if self.has_round and link.start == self.round:
-            head = pb.Snapshot(round=self.round, weight=self.n)
+            head = pb.Snapshot(round=self.round, weight=self.n, size=self.published_size)
             link.snapshot = head, (self.h.tobytes(), self.g.tobytes(), b"")
             self.send_snapshot(link)
 
@@ -119,6 +132,8 @@ class Graph(Exchange):
             self.choose_donor()
         if sync.ask or (first and self.has_round):  # L4
             self.sync(link)
+        if self.probe is not None and self.round <= self.first:  # G3
+            self.send([link], probe=self.probe)
         need = sync.WhichOneof("need")
         if need == "model" and link.offer and not link.their_offer:  # J2
             self.send_model(link, self.h)
@@ -146,13 +161,20 @@ class Graph(Exchange):
             link.flow = np.zeros_like(self.g)
             link.h, link.g = floats(h) if h else self.h, floats(g) if g else link.flow
             link.round, link.n = snapshot.round, weight_of(snapshot)
+            if snapshot.HasField("size"):
+                self.on_probe(link, snapshot)
+
+    def on_probe(self, link, head):  # this client does not limit its gradient, so it keeps no size
+        value_of(head.size)
+        link.told_size = True
 
     def on_delta(self, link, delta, q, q_g, _buffers):  # L9
         if delta.round == link.needed:
             if delta.round > self.round + 1:
                 raise Violation("a delta from the future")
+            check_numbers(delta)
             link.deltas.append((delta, q, q_g))
-            link.snapshot = None
+            link.snapshot, link.told_size = None, True
 
     def on_mean(self, link, mean, payload, _buffers):  # F4
         if link.mean is None or mean.era > link.mean[0]:
@@ -163,10 +185,18 @@ class Graph(Exchange):
     def kin(self, kin):
         return [link for link in self.links.values() if link.kin == kin]
 
+    def must_probe(self):  # G3
+        return self.recipe.guard and self.probe is None and self.round < self.recipe.rounds
+
     def ready(self):
         if not self.has_round or self.activity == "FINISHED":
             return False
+        if self.must_probe():
+            return True
         t = self.round + 1
+        untold = any(n.counts(t) and not n.told_size for n in self.links.values())
+        if untold and self.first_gradient is not None:  # G4
+            return False
         if t > self.recipe.rounds and not self.unmixed:
             senders = self.kin(PARENT if PARENT in self.means else CHILD)
             if not all(n.mean and n.mean[0] == self.era for n in senders):
@@ -185,6 +215,11 @@ class Graph(Exchange):
                 self.complain(link, "a checksum differs", violation=False)
 
     def step(self):
+        if self.must_probe():
+            self.first_gradient = self.gradient(self.first, self.node.x)
+            self.probe = pb.Probe(size=self.size)
+            self.send(self.links.values(), probe=self.probe)
+            return
         links = [link for link in self.links.values() if link.counts(self.round + 1)]
         for link in links:
             if link.round < self.round:
@@ -213,7 +248,8 @@ class Graph(Exchange):
 
     def train(self, links):  # section 11
         node, recipe, t, q_g = self.node, self.recipe, self.round + 1, b""
-        v = self.gradient(t, node.x)
+        v = self.gradient(t, node.x) if self.first_gradient is None else self.first_gradient
+        self.first_gradient, self.published_size = None, self.size
         for n in links if self.sends(t - 1) else ():
             n.flow = n.flow + f32(recipe.tracker_gamma * n.weight) * (n.g - self.g)
         if recipe.tracking:
@@ -231,7 +267,7 @@ class Graph(Exchange):
         self.n, self.unmixed = self.weight, recipe.mix_after
         self.round = node.round = t
         crc = None if t % 16 else checksum(self.h, self.g)  # L12
-        delta = pb.Delta(round=t, checksum=crc, weight=self.n)
+        delta = pb.Delta(round=t, checksum=crc, weight=self.n, size=self.size)
         self.published = [*self.published[-1:], (delta, (q, q_g, b""))]
         self.send(links, (q, q_g, b""), delta=delta)  # L10
         for link in self.links.values():

@@ -6,7 +6,20 @@ import sys
 import numpy as np
 from exchange import Channel, Exchange
 from google.protobuf.message import DecodeError
-from wire import Violation, checksum, digest, f32, finite, floats, pb, split, weight_of
+from weighing import weigh
+from wire import (
+    Violation,
+    check_numbers,
+    checksum,
+    digest,
+    f32,
+    finite,
+    floats,
+    pb,
+    size_of,
+    split,
+    value_of,
+)
 
 
 def offer_of(t, x, joining=False):  # E1. This client has no buffers and no marks
@@ -16,7 +29,7 @@ def offer_of(t, x, joining=False):  # E1. This client has no buffers and no mark
 class Mesh(Exchange):
     def __init__(self, node):
         super().__init__(node)
-        self.own = None  # the delta and the payload of a round that is not complete yet
+        self.has_state = False  # that of section 15, which outlasts an incarnation
 
     @property
     def activity(self):
@@ -25,7 +38,9 @@ class Mesh(Exchange):
     def take_up(self, t, x):
         super().take_up(t, x)
         self.G = self.g = self.e = np.zeros_like(x)
-        self.shares, self.own, self.last_deltas = None, None, []
+        self.shares, self.strikes, self.has_state = None, [], True
+        self.own = None  # the delta and the payload of a round that is not complete yet
+        self.past = []  # its last rounds, each as an encoded PastRounds
 
     # Meeting
 
@@ -65,7 +80,7 @@ class Mesh(Exchange):
         self.sync(self.donor)
 
     def need(self):
-        return "replay" if self.own and self.own[0].round == self.agreed.round else "model"
+        return "replay" if self.has_state and self.node.round < self.agreed.round else "model"
 
     def needed(self, link):
         return (self.agreed.round if self.donor else self.node.round) + len(link.deltas) + 1
@@ -87,17 +102,15 @@ class Mesh(Exchange):
         need = sync.WhichOneof("need")
         may_give = not self.offer.joining and self.node.round == self.offer.round
         if need in ("model", "replay") and may_give:
-            self.give(link, need)
+            self.give(link, need, self.node.round - sync.offer.round)
         for delta, q in self.published:  # E8
             if delta.round >= sync.delta:
                 self.send([link], (q, b"", b""), delta=delta)
 
-    def give(self, link, need):  # E4
-        deltas = pb.Deltas()
-        for delta, q in self.last_deltas:
-            deltas.deltas.add(header=pb.Header(sizes=[len(q), 0, 0], delta=delta), data=q)
-        if need == "replay" and 0 < deltas.ByteSize() <= 4 * self.node.x.size:
-            self.send([link], [deltas.SerializeToString()], replay=pb.Replay(round=self.node.round))
+    def give(self, link, need, missed):  # E4
+        if need == "replay" and 0 < missed <= len(self.past):
+            body = b"".join(self.past[-missed:])
+            self.send([link], [body], replay=pb.Replay(round=self.node.round))
         else:
             self.send_model(link, self.node.x)
 
@@ -106,28 +119,33 @@ class Mesh(Exchange):
             x = floats(values) if values else self.node.x
             if offer_of(model.round, x) != self.agreed:
                 raise Violation("a model that is not the agreed one")
-            self.take_up(model.round, x)
+            self.has_state &= model.round >= max(1, self.node.round)
+            self.node.round, self.node.x, self.past = model.round, x, []
             self.fetch()
 
     def on_replay(self, link, replay, body):  # E5
         if link is not self.donor or self.need() != "replay":
             return
         try:
-            chunks = pb.Deltas.FromString(body).deltas
+            rounds = pb.PastRounds.FromString(body).rounds
         except DecodeError:
-            chunks = []
-        whole = chunks and all(len(c.data) == sum(c.header.sizes) for c in chunks)
-        rounds = {replay.round, *(chunk.header.delta.round for chunk in chunks)}
-        if not whole or rounds != {self.agreed.round}:
-            raise Violation("a replay that does not hold its round")
-        for chunk in chunks:
-            self.check_sizes(chunk.header)
-        deltas = [(chunk.header.delta, split(chunk.header, chunk.data)[0]) for chunk in chunks]
-        if self.complete(deltas, [link] * len(deltas)):
-            self.fetch()
+            rounds = []
+        if not self.node.round + len(rounds) == replay.round == self.agreed.round:
+            raise Violation("a replay that does not hold the rounds that were missed")
+        for past in rounds:
+            for chunk in past.deltas:
+                self.check_sizes(chunk.header)
+                check_numbers(chunk.header.delta)
+            whole = all(len(c.data) == sum(c.header.sizes) for c in past.deltas)
+            if not whole or {c.header.delta.round for c in past.deltas} != {self.node.round + 1}:
+                raise Violation("a replay with other than the deltas of a round")
+            deltas = [(c.header.delta, split(c.header, c.data)[0]) for c in past.deltas]
+            if not self.advance(deltas, [link] * len(deltas), past.restarted):
+                return
+        self.fetch()
 
     def on_delta(self, link, delta, q, *_rest):  # E7
-        weight_of(delta)
+        check_numbers(delta)
         if not self.agreed:
             link.deltas = link.deltas or [(delta, q)]
         elif delta.round == self.needed(link):
@@ -152,19 +170,22 @@ class Mesh(Exchange):
         {"beginning": self.begin, "publishing": self.train, "completing": self.hear}[self.state]()
 
     def begin(self):  # A18
-        if not self.has_round:
+        if not self.has_state:
             self.take_up(self.node.round, self.node.x)
+        if self.own and self.own[0].round <= self.node.round:
+            self.own = None
         if self.own:
-            self.e = self.e + f32(self.phi(self.node.round + 1)) * self.g
+            phi = self.phi(self.node.round + 1)
+            self.e = self.e + f32(1 - phi * self.recipe.beta) * self.q + f32(phi) * self.g
         self.G = self.g = np.zeros_like(self.e)
-        self.shares, self.state = None, "publishing"
+        self.shares, self.strikes, self.has_round, self.state = None, [], True, "publishing"
         if self.own:
             self.publish(self.e)
         elif self.node.round == self.recipe.rounds:  # E10
             self.node.save()
             self.state = "finished"
 
-    def train(self):  # lines 1 to 5
+    def train(self):  # `publish` in section 15
         recipe, x, t = self.recipe, self.node.x, self.node.round + 1
         start = x - f32(recipe.ahead * recipe.lr) * self.e if recipe.ahead else x
         new = self.gradient(t, start, (self.G - self.g) / f32(recipe.local_steps))
@@ -174,50 +195,78 @@ class Mesh(Exchange):
 
     def publish(self, z):
         t, q = self.node.round + 1, self.codec.encode(finite(z))
+        self.q = self.decode(q)
+        self.e, self.g = self.e - self.q, self.g + f32(self.recipe.beta) * self.q
         delta = pb.Delta(round=t, checksum=checksum(self.G), weight=self.weight)  # A19
+        if self.recipe.guard:  # G1, G5
+            delta.size, delta.length = self.size, size_of(self.q)
         self.own, self.state = (delta, q), "completing"
         self.published = [*self.published[-1:], self.own]
         self.node.send([self.era] if self.links else [], (q, b"", b""), delta=delta)
 
-    def hear(self):
+    def decode(self, q):
+        return self.codec.apply(q, np.zeros_like(self.e))
+
+    def check(self, link):
+        head, q = link.deltas[0]
+        if head.HasField("checksum") and head.checksum != checksum(self.G):  # A19
+            self.complain(link, "the checksum of G differs", violation=False)
+        audited = self.recipe.guard and q  # G6. To audit every delta is simplest
+        if audited and value_of(size_of(self.decode(q))) > 1.15 * value_of(head.length):
+            raise Violation("a delta that is longer than it says")
+
+    def hear(self):  # `complete` in section 15
         senders = {link.name: link for link in self.links.values()}
         for link in senders.values():
-            head = link.deltas[0][0]
-            if head.HasField("checksum") and head.checksum != checksum(self.G):  # A19
-                self.complain(link, "the checksum of G differs", violation=False)
-                return
+            with self.blaming(link):
+                self.check(link)
         links = [senders.get(name) for name in sorted([*senders, self.node.name])]
-        if self.complete([link.deltas[0] if link else self.own for link in links], links):
-            for link in senders.values():
-                link.deltas.pop(0)
-            self.state = "publishing" if self.node.round < self.recipe.rounds else "trained"
+        deltas = [link.deltas[0] if link else self.own for link in links]
+        kept = self.ready() and self.advance(deltas, links, self.node.round == self.agreed.round)
+        if not kept:
+            return
+        if (part := kept[links.index(None)]) < 1:
+            self.g = self.g + f32(self.recipe.beta * (part - 1)) * self.q
+            self.e = f32(part) * self.e
+        if self.shares is None:
+            self.g = np.zeros_like(self.g)
+        for link in senders.values():
+            link.deltas.pop(0)
+        self.own = None
+        self.state = "publishing" if self.node.round < self.recipe.rounds else "trained"
 
-    def complete(self, deltas, senders):  # lines 7 to 15
-        """False if one of the deltas is invalid. Nothing has then changed (E9)."""
-        node, recipe, t, total = self.node, self.recipe, self.node.round + 1, 0
-        for delta, _ in deltas:
-            total += weight_of(delta)
-        shares = [weight_of(delta) / total if total else 0 for delta, _ in deltas]
+    def advance(self, deltas, senders, restarted):
+        """The part of each delta that is kept. None if one is invalid, and the model stays (E9)."""
+        node, recipe, t = self.node, self.recipe, self.node.round + 1
         Q = zeros = np.zeros_like(self.G)
-        for (_, q), share, link in zip(deltas, shares, senders, strict=True):
+        if restarted:
+            self.G, self.shares, self.strikes = zeros, None, []
+        shares, kept, strikes = weigh(recipe, self.phi(t), [d for d, _ in deltas], self.strikes)
+        for (_, q), share, part, link in zip(deltas, shares, kept, senders, strict=True):
             try:
-                Q = self.codec.apply(q, Q, share)
+                Q = self.codec.apply(q, Q, share * part) if q else Q  # A21
             except Violation as error:
                 if link is None:
                     raise
                 self.complain(link, f"sent {error}")
-                return False
-        v = f32(self.phi(t) if total else 0) * self.G + Q
+                return None
+        v = f32(self.phi(t) if any(shares) else 0) * self.G + Q
         lr = recipe.lr * self.factor(t) if recipe.own_optimizer else recipe.lr
-        node.x, node.round = node.x - f32(lr) * v, t
-        q = self.codec.apply(self.own[1], zeros)
-        self.e = self.e - q if self.weight else zeros
+        node.x, node.round, self.strikes = node.x - f32(lr) * v, t, strikes
         if self.shares in (None, shares):
-            self.G, self.g = self.G + f32(recipe.beta) * Q, self.g + f32(recipe.beta) * q
-            self.shares = shares
+            self.G, self.shares = self.G + f32(recipe.beta) * Q, shares
         else:
-            self.G, self.g, self.shares = zeros, zeros, None
-        self.own, self.last_deltas = None, deltas
+            self.G, self.shares = zeros, None
         if not np.isfinite(node.x).all():
             sys.exit("its model is no longer finite")  # A11
-        return True
+        self.remember(deltas, restarted)
+        return kept
+
+    def remember(self, deltas, restarted):  # E4
+        chunks = [
+            pb.Chunk(header=pb.Header(sizes=[len(q), 0, 0], delta=d), data=q) for d, q in deltas
+        ]
+        past = pb.PastRounds(rounds=[pb.PastRound(deltas=chunks, restarted=restarted)])
+        self.past.append(past.SerializeToString())
+        while sum(map(len, self.past)) > max(4 * self.node.x.size, 4096):
+            self.past.pop(0)

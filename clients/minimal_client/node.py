@@ -18,6 +18,8 @@ class Node:
         self.x, self.round, self.final = task.initial, 0, False
         self.view, self.past_epochs = pb.View(), {}
         self.exchange = None  # a Graph or a Mesh, while it is a member
+        self.mesh = None  # which outlasts an incarnation
+        self.seconds = None
         self.serials = itertools.count(1)
         self.bytes_sent = self.bytes_received = 0
         self.disconnect()
@@ -62,7 +64,9 @@ class Node:
         }
         if view.run and (due or (self.named is not None and news != self.reported)):
             self.reported = None if self.named is None else news
-            report = pb.Report(round=self.round, examples=self.task.examples, **news)
+            report = pb.Report(
+                round=self.round, examples=self.task.examples, seconds=self.seconds, **news
+            )
             report.bytes_sent, report.bytes_received = self.bytes_sent, self.bytes_received
             self.outbox.put(pb.NodeFrame(report=report))
 
@@ -88,9 +92,11 @@ class Node:
         if view.epoch != old.epoch:
             self.past_epochs[old.epoch] = old.version
         if (view.epoch, view.incarnation) != (old.epoch, old.incarnation):  # N2
-            self.exchange = (
-                (Mesh if view.recipe.mesh else Graph)(self) if view.incarnation else None
-            )
+            self.exchange = None
+            if view.incarnation:
+                self.exchange = self.mesh or (Mesh if view.recipe.mesh else Graph)(self)
+                self.mesh = self.exchange if view.recipe.mesh else None
+                self.exchange.admit()
             if view.seed:  # N3
                 self.exchange.take_up(min(self.round, view.recipe.rounds), self.x)
         if self.exchange:

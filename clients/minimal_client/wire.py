@@ -39,6 +39,21 @@ def valid_weight(weight):
     return weight
 
 
+def size_of(vector):  # section 8: its norm, as it travels
+    norm = f32(min(np.linalg.norm(vector.astype(float)), 1e38))
+    return (int(norm.view(np.uint32)) + 0xFFFFF) >> 20
+
+
+def value_of(size):
+    if size >= 0x7F8:
+        raise Violation("a size that is not finite")
+    return float(np.uint32(size << 20).view(f32))
+
+
+def check_numbers(delta):  # L14
+    weight_of(delta), value_of(delta.size), value_of(delta.length)
+
+
 def split(header, body):
     ends = [0, *itertools.accumulate(header.sizes)]
     return [body[a:b] for a, b in itertools.pairwise(ends)]

@@ -10,6 +10,7 @@ from beer_flwr.protocol.attendance import Attendance
 from beer_flwr.protocol.connections import NodeConnection
 from beer_flwr.protocol.directory import Directory
 from beer_flwr.protocol.identity import Identity, dns_name
+from beer_flwr.protocol.pacing import Laggards
 from beer_flwr.protocol.relay import Relay
 from beer_flwr.wire.parcels import Sizes
 
@@ -113,6 +114,12 @@ def leaves_a_member_out_of_the_tree(right, links):
 @replaces(Preferences, "of_fleet")
 def takes_the_first_nodes_preferences(right, nodes):
     return nodes[0]
+
+
+@replaces(Laggards, "due")
+def sets_aside_on_one_members_word(right, self, members, era, now):
+    reports = [known.report for known in members.values() if known.report]
+    return [name for report in reports if report.era == era for name in report.overdue]
 
 
 if __name__ == "__main__":

@@ -94,8 +94,8 @@ FAULTS = {
         "n.mean and n.mean[0] == self.era", "n.mean", "closing-in-a-new-era", "rule F4"
     ),
     "restarts-without-its-estimate": Fault(
-        "self.e = self.e + f32(self.phi(self.node.round + 1)) * self.g",
-        "pass",
+        " + f32(phi) * self.g",
+        "",
         "mesh-crash-cuts-a-round-short",
         "q of round 4",
     ),
@@ -104,11 +104,19 @@ FAULTS = {
     ),
     "counts-a-joiners-offer": Fault(" if not offer.joining]", "]", "mesh-another-joins", "rule E3"),
     "never-asks-for-a-replay": Fault(
-        'return "replay" if self.own and',
-        'return "model" if self.own and',
-        "mesh-catches-up-by-replay",
-        "rule E3",
+        'return "replay" if', 'return "model" if', "mesh-catches-up-by-replay", "rule E3"
     ),
+    "forgets-its-state-when-set-aside": Fault(
+        "self.mesh or (Mesh", "(Mesh", "mesh-returns-after-many-rounds", "rule E3"
+    ),
+    "rounds-sizes-down": Fault(" + 0xFFFFF) >> 20", ") >> 20", "mesh-default-recipe", "rule G1"),
+    "steps-before-it-knows-the-sizes": Fault(
+        "if untold and", "if False and", "probes-before-its-first-step", "rule G4"
+    ),
+    "never-excludes-a-member": Fault(
+        "if strikes[j] >= most:", "if False:", "mesh-clips-and-excludes", "q of round 23"
+    ),
+    "believes-any-length": Fault("if audited and", "if False and", "mesh-false-lengths", "rule G6"),
     "skips-the-final-era": Fault(
         'rounds else "trained"', 'rounds else "finished"', "mesh-final-era", "rule E10"
     ),

@@ -24,6 +24,7 @@ CAUGHT_BY = {
     "broadcasts_in_a_past_era": ("mesh-broadcast", "seen:     links:"),
     "leaves_a_member_out_of_the_tree": ("eras-and-the-tree", "rule K18"),
     "takes_the_first_nodes_preferences": ("preferences-elect-the-recipe", "a Recipe with lr=0.25"),
+    "sets_aside_on_one_members_word": ("pace-and-overdue-members", "incarnation=new"),
 }
 
 

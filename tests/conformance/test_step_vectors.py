@@ -20,12 +20,13 @@ def array(text, kind="u1"):
     return np.frombuffer(bytes.fromhex(text), kind)
 
 
+def delta(t, q, q_g, buffers, weight, size, length):
+    return Delta(t, array(q), array(q_g), array(buffers, "<f4"), weight, size, length)
+
+
 def rounds(run):
     for t, deltas in enumerate(run["rounds"], 1):
-        yield [
-            Delta(t, array(d["q"]), array(d["q_g"]), array(d["buffers"], "<f4"), d["weight"])
-            for d in deltas
-        ]
+        yield [delta(t, **fields) for fields in deltas]
 
 
 def middle_node(kind, run):
@@ -66,11 +67,11 @@ def test_a_run_on_a_graph_is_as_specified(name):
     assert {"x": final.x.tobytes().hex(), "buffers": final.b.tobytes().hex()} == run["final"]
 
 
-@pytest.mark.parametrize("name", ["mesh", "mesh-with-long-rounds"])
+@pytest.mark.parametrize("name", ["mesh", "mesh-with-long-rounds", "mesh-that-clips"])
 def test_a_run_on_the_mesh_is_as_specified(name):
     run = RUNS[name]
     mirror = middle_node(MeshMirror, run)
     for deltas in rounds(run):
         mirror.follow(deltas[INDEX])
-        mirror.complete(deltas)
+        mirror.complete(deltas, INDEX)
     assert {"x": mirror.x.tobytes().hex(), "buffers": mirror.b.tobytes().hex()} == run["final"]

@@ -230,6 +230,9 @@ def test_primitives_are_as_specified():
         assert [block.start for block in blocks(layout)] == layout["block_starts"]
     for entry in primitives["digests"]:
         assert hashlib.sha256(bytes.fromhex(entry["vector"])).hexdigest() == entry["digest"]
+    for entry in primitives["sizes"]:
+        norm = math.hypot(*np.frombuffer(bytes.fromhex(entry["vector"]), "<f4"))
+        assert (bits_of(norm) + 0xFFFFF) >> 20 == entry["size"]
     for entry in primitives["checksums"]:
         assert zlib.crc32(bytes.fromhex(entry["h"] + entry["g"])) == entry["checksum"]
 

@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from beer_flwr.conformance.client.sizes import norm, require_size
 from beer_flwr.conformance.script import Failure, require
 from beer_flwr.core import random
 from beer_flwr.core.compressors import Codec, Compressor, Payload, make_codec
@@ -34,16 +35,19 @@ class Delta:
     q_g: Payload
     b: Vector
     n: float = 1
+    size: int = 0  # as it travels, like the length
+    length: int = 0
     checksum: int | None = None
 
     @classmethod
     def of(cls, parcel: Parcel) -> "Delta":
         (q, q_g, b), head = parcel.parts, parcel.header.delta
         crc = head.checksum if head.HasField("checksum") else None
-        return cls(head.round, q, q_g, b.view("<f4"), weight_of(head), crc)
+        return cls(head.round, q, q_g, b.view("<f4"), weight_of(head), head.size, head.length, crc)
 
     def parcel(self) -> Parcel:
         head = pb.Delta(round=self.round, checksum=self.checksum, weight=unless_one(self.n))
+        head.size, head.length = self.size, self.length
         return Parcel.of(pb.Header(delta=head), self.q, self.q_g, encode_vector(self.b))
 
 
@@ -117,6 +121,7 @@ class Mirror:
         self.has_round = False
         self.known = True  # whether `x` is the subject's to the bit
         self._m: Vector | None = None
+        self._size = 0.0  # of its last gradient
 
     @cached_property
     def codec(self) -> Codec:
@@ -143,10 +148,10 @@ class Mirror:
         rounds = self.recipe.rounds
         return min(1, 2 * (rounds - t + 1) / rounds) if self.recipe.decay else 1
 
-    def gradient(
+    def local_training(
         self, t: int, start: Vector, correction: Vector | None = None
     ) -> tuple[Vector, Vector]:
-        """With the buffers as the task leaves them."""
+        """The sum of the local steps' gradients, and the buffers as the task leaves them."""
         recipe, at = self.recipe, start
         lr, grad = recipe.lr * self.factor(t), start - self.task.target
         for k in range(1, recipe.local_steps):
@@ -154,18 +159,26 @@ class Mirror:
             if correction is not None:
                 at = at - f32(lr * k) * correction
             grad = grad + (at - self.task.target)
-        grad = f32(recipe.outer_lr) * grad
+        return grad, np.concatenate([at[:1], self.b[1:]]) if self.b.size else self.b
+
+    def gradient(
+        self, t: int, start: Vector, correction: Vector | None = None
+    ) -> tuple[Vector, Vector]:
+        recipe, (grad, b) = self.recipe, self.local_training(t, start, correction)
+        self._size, grad = norm(grad), f32(recipe.outer_lr) * grad
         if self._m is None and recipe.damping:
             self._m = np.zeros_like(grad)
         if self._m is not None and recipe.momentum:
             grad = f32(recipe.momentum) * self._m + f32(1 - recipe.momentum) * grad
         self._m = grad
-        return grad, np.concatenate([at[:1], self.b[1:]]) if self.b.size else self.b
+        return grad, b
 
     def check_delta(self, delta: Delta, b: Vector, rule: str) -> None:
-        """Its weight and its buffers."""
+        """Its weight, its size and its buffers."""
         expected = f"the weight {self.weight:g} in delta {delta.round}"
         require(delta.n == self.weight, "A10", expected, f"{delta.n:g}")
+        if self.recipe.guard:
+            require_size(delta.size, self._size, "G1", f"the size of delta {delta.round}")
         require_close(delta.b, b, rule, f"the buffers of round {delta.round}")
 
     def check_payload(self, part: Payload, z: Vector, t: int, name: str = "q") -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from beer_flwr.conformance.catalog import vectors
 from beer_flwr.conformance.client.mirror import Delta, Mirror
+from beer_flwr.conformance.client.sizes import code_of
 from beer_flwr.core.compressors import Codec, Compressor, Payload
 from beer_flwr.core.layout import Vector
 from beer_flwr.wire import beer_pb2 as pb
@@ -17,6 +18,7 @@ from beer_flwr.wire.parcels import Parcel
 # The subject has 20 examples, and its name comes between c and z.
 _WEIGHTS = {"a": 0.3, "b": 0.2, "c": 0.15, "z": 0.1}
 _EXAMPLES = {"a": 6, "b": 70, "c": 20, "z": 33}
+_SIZE = 256  # above that of any gradient of the subject, which so has no cause to limit its own
 
 
 def golden(compressor: str, *, valid: bool) -> dict[str, Payload]:
@@ -37,6 +39,8 @@ class Neighbour:
         self.entry = pb.Neighbour(link=link, name=name, weight=_WEIGHTS[name])
         self.name, self.link = name, link
         self.examples: float = _EXAMPLES[name] if mirror.recipe.weigh_examples else 1
+        self.size = code_of(_SIZE) if mirror.recipe.guard else 0
+        self.scale: float = 1  # of its payloads' values
         self.offer: pb.Offer | None = None
         self.subject_offer: pb.Offer | None = None
         self.supplied: int | None = None  # the last round that the subject has been sent whole
@@ -66,9 +70,8 @@ class Neighbour:
         """A valid delta that the neighbour's own state knows nothing of."""
         mirror = self._mirror
         q_g = self._payload(mirror.tracker_codec) if tracker and mirror.recipe.tracking else NOTHING
-        return Delta(
-            round_, self._payload(mirror.codec), q_g, self.noise(mirror.b.size), self.examples
-        )
+        q, b = self._payload(mirror.codec), self.noise(mirror.b.size)
+        return Delta(round_, q, q_g, b, self.examples, self.size)
 
     def _publish(self, delta: Delta) -> Delta:
         """Takes it into the neighbour's own state, and gives it its checksum."""
@@ -77,7 +80,7 @@ class Neighbour:
     def _payload(self, codec: Codec) -> Payload:
         if self._golden:
             return next(self._golden).copy()
-        z = self.noise(self._mirror.x.size)
+        z = np.float32(self.scale) * self.noise(self._mirror.x.size)
         seed = np.array(self._random.integers(2**64, dtype=np.uint64))
         if isinstance(codec, Compressor):
             return codec.encode(z, seed)

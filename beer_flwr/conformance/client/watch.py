@@ -161,6 +161,7 @@ class ClientWatch(Script, Generic[N]):
 
     def _report(self, call: Call, report: pb.Report) -> None:
         call.report, call.reports = report, call.reports + 1
+        require(not report.overdue, "N16", "nobody overdue while the pace is 0", report)
         excused = self.closed_links | {n.link for n in self.neighbours.values() if n.broken_rule}
         for complaint in report.complaints:
             require(complaint.link in excused, None, "no complaint of this link", complaint)

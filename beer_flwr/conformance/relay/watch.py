@@ -234,6 +234,7 @@ class RelayWatch(Script):
             notice=fleet.notices.get(node.name, ""),
             ended=fleet.ended,
             era=fleet.era,
+            pace=fleet.pace,
             task_digest=fleet.task_digest,
             checkpoint_rounds=self.plan.checkpoint_rounds,
         )

@@ -17,6 +17,7 @@ from beer_flwr.conformance.client.mirror import (
     require_close,
     unpacked,
 )
+from beer_flwr.conformance.client.sizes import norm, require_size
 from beer_flwr.conformance.script import require
 from beer_flwr.core.layout import Vector
 from beer_flwr.tasks.conformance import Conformance
@@ -32,6 +33,7 @@ class Public:
     g: Vector
     b: Vector
     n: float
+    size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class GraphMirror(Mirror):
         super().__init__(task, recipe, exact=exact)
         self.code = ClosingCode(task.layout)
         self.publics: dict[int, Public] = {}  # since it took up its model
+        self._first_size = 0.0
         self._flows: dict[int, Vector] = {}
         self._unmixed = False  # line 12 is left until it is known which links it heard
 
@@ -73,10 +76,15 @@ class GraphMirror(Mirror):
         g = np.zeros(self.x.size * self.recipe.tracking, f32)
         n = self.weight if self.round < self.recipe.rounds else 0
         self.publics, self._unmixed = {self.round: Public(self.x, g, self.b, n)}, False
+        if self.recipe.guard:
+            self._first_size = norm(self.local_training(self.round + 1, self.x)[0])
+
+    def check_probe(self, probe: pb.Probe) -> None:
+        require_size(probe.size, self._first_size, "G3", "the size in its Probe")
 
     def after(self, old: Public, delta: Delta) -> Public:
         g = applied(self.tracker_codec, delta.q_g, old.g) if delta.q_g.size else old.g
-        return Public(applied(self.codec, delta.q, old.h), g, delta.b, delta.n)
+        return Public(applied(self.codec, delta.q, old.h), g, delta.b, delta.n, delta.size)
 
     @np.errstate(all="ignore")
     def follow(self, delta: Delta, pulls: Sequence[Pull]) -> None:

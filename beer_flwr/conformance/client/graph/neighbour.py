@@ -19,6 +19,8 @@ class GraphNeighbour(Neighbour):
         g = self.noise(h.size * mirror.recipe.tracking)
         self.first = Public(h, g, self.noise(mirror.b.size), self.examples)
         self.publics: dict[int, Public] = {}
+        self.probed = False  # by the subject
+        self.told_size = False
         self.means: dict[int, Mean] = {}  # what it has sent, by era
 
     @property
@@ -31,5 +33,6 @@ class GraphNeighbour(Neighbour):
         return self.start is not None and self.start < round_
 
     def _publish(self, delta: Delta) -> Delta:
+        self.told_size = True
         new = self.publics[delta.round] = self._mirror.after(self.publics[delta.round - 1], delta)
         return replace(delta, checksum=checksum(new.h, new.g))

@@ -43,6 +43,8 @@ class GraphScript(GraphWatch, ViewSteps[GraphNeighbour], ParcelSteps[GraphNeighb
                 self.do_sync(name, need="snapshot")
             await self.do_expect(name, "snapshot")
             self.do_snapshot(name)
+            if self.recipe.guard and not neighbour.told_size:
+                self.do_tell_size(name)
 
     async def do_train(self, to: int) -> None:
         """Until the subject has published round `to`. It then waits for its neighbours'."""
@@ -104,7 +106,7 @@ class GraphScript(GraphWatch, ViewSteps[GraphNeighbour], ParcelSteps[GraphNeighb
     def do_snapshot(
         self, name: str, bare: bool = False, fault: Literal["", "no-h", "nan"] = ""
     ) -> None:
-        """A `bare` one leaves out h and g."""
+        """A `bare` one leaves out h and g. With a guard, one after round 0 has a size."""
         neighbour = self.neighbours[name]
         assert neighbour.start is not None
         own = neighbour.first
@@ -113,9 +115,16 @@ class GraphScript(GraphWatch, ViewSteps[GraphNeighbour], ParcelSteps[GraphNeighb
         h = NOTHING if bare or fault == "no-h" else encode_vector(own.h)
         g = NOTHING if bare else encode_vector(own.g * np.float32("nan" if fault == "nan" else 1))
         header = pb.Header(snapshot=pb.Snapshot(round=neighbour.start, weight=unless_one(own.n)))
+        if self.recipe.guard and neighbour.start:
+            header.snapshot.size, neighbour.told_size = neighbour.size, True
         self._post(neighbour, Parcel.of(header, h, g, encode_vector(own.b)))
         neighbour.publics[neighbour.start], neighbour.supplied = own, neighbour.start
         neighbour.broken_rule = "L14" if fault else None
+
+    def do_tell_size(self, name: str) -> None:
+        neighbour = self.neighbours[name]
+        neighbour.told_size = True
+        self._post(neighbour, Parcel.of(pb.Header(probe=pb.Probe(size=neighbour.size))))
 
     def _donated(self) -> Vector:
         return self.mirror.own.h if self.mirror.has_round else self.mirror.x

@@ -34,7 +34,12 @@ class GraphWatch(ClientWatch[GraphNeighbour]):
         if kind == "delta":
             self._delta(parcel, receivers)
             return
-        judges = {"sync": self._sync, "snapshot": self._snapshot, "model": self._model}
+        judges = {
+            "sync": self._sync,
+            "snapshot": self._snapshot,
+            "model": self._model,
+            "probe": self._probe,
+        }
         for neighbour in receivers:
             judges.get(kind or "", self._mean)(neighbour, parcel)
 
@@ -76,6 +81,15 @@ class GraphWatch(ClientWatch[GraphNeighbour]):
                 require_bits(seen, expected, "A2", f"the {name} of the snapshot")
         weight = weight_of(parcel.header.snapshot)
         require(weight == own.n, "A10", f"the weight {own.n:g} in the snapshot", f"{weight:g}")
+        if self.recipe.guard:
+            head = parcel.header.snapshot
+            size = head.size if head.HasField("size") else None
+            require(size == own.size, "G1", f"the size {own.size} in the snapshot", size)
+
+    def _probe(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
+        require(self.recipe.guard, "G3", "no Probe without a guard", parcel.header)
+        self.mirror.check_probe(parcel.header.probe)
+        neighbour.probed = True
 
     def _model(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
         round_, offer = parcel.header.model.round, neighbour.subject_offer
@@ -93,6 +107,9 @@ class GraphWatch(ClientWatch[GraphNeighbour]):
             return
         require(round_ == mirror.round + 1, None, f"delta {mirror.round + 1} next", seen)
         pulls = self._heard("delta", seen)
+        for n in counting if self.recipe.guard and len(mirror.publics) == 1 else ():
+            require(n.probed, "G3", f"a Probe for {n.name} before its first delta", seen)
+            require(n.told_size, "G4", f"no delta before it knows the size of {n.name}", seen)
         expected = f"one parcel for {[n.name for n in counting]}"
         require(set(receivers) == set(counting), "L10", expected, seen)
         mirror.follow(Delta.of(parcel), pulls)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from beer_flwr.conformance.catalog import Case
-from beer_flwr.conformance.client.mesh.mirror import MeshMirror
+from beer_flwr.conformance.client.mesh.mirror import MeshMirror, Past
 from beer_flwr.conformance.client.mesh.neighbour import Member
 from beer_flwr.conformance.client.mirror import Delta, weight_of
 from beer_flwr.conformance.client.watch import NAME, Call, ClientWatch
@@ -13,8 +13,13 @@ from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import Parcel
 
 
-def replay_body(deltas: Sequence[Delta]) -> bytes:
-    return pb.Deltas(deltas=[delta.parcel().whole() for delta in deltas]).SerializeToString()
+def past_rounds(rounds: Sequence[Past]) -> pb.PastRounds:
+    return pb.PastRounds(
+        rounds=[
+            pb.PastRound(deltas=[d.parcel().whole() for d in past.deltas], restarted=past.restarted)
+            for past in rounds
+        ]
+    )
 
 
 def in_order(deltas: Mapping[str, Delta]) -> list[Delta]:
@@ -31,11 +36,11 @@ class MeshWatch(ClientWatch[Member]):
         self.own_offer = pb.Offer()  # what the subject has to offer in this era
         self.agreed: pb.Offer | None = None
         self.begun = False  # whether the subject holds the agreed model, and has restarted
-        self.replayed = False
+        self.replay_failed = False
 
     def enter_era(self) -> None:
         self.own_offer = self.mirror.held.offer(joining=not self.mirror.has_round)
-        self.agreed, self.begun, self.replayed = None, False, False
+        self.agreed, self.begun = None, False
         self.published.clear()
         self.read_offers()
 
@@ -50,11 +55,8 @@ class MeshWatch(ClientWatch[Member]):
         self.begin_if_level()
 
     def begin_if_level(self) -> None:
-        mirror = self.mirror
-        if mirror.held.offer() == self.agreed:
-            if not mirror.has_round:
-                mirror.take_up()
-            mirror.restart()
+        if self.mirror.held.offer() == self.agreed:
+            self.mirror.begin()
             self.begun = True
 
     def complete_if_heard(self) -> None:
@@ -64,7 +66,8 @@ class MeshWatch(ClientWatch[Member]):
             return
         if all((m.supplied or 0) >= own.round and not m.broken_rule for m in members.values()):
             deltas = {name: member.delta(own.round) for name, member in members.items()}
-            self.mirror.complete(in_order(deltas | {NAME: own}))
+            place = sum(name < NAME for name in members)
+            self.mirror.complete(in_order(deltas | {NAME: own}), place)
 
     def _addressed(self, links: list[int]) -> list[Member]:
         if links == [self.view.era]:
@@ -97,9 +100,9 @@ class MeshWatch(ClientWatch[Member]):
         assert self.agreed
         require(member.offer == self.agreed, "E3", "a donor that has the agreed model", seen)
         require(not self.begun, "E3", "no request, since it holds the agreed model", seen)
-        behind = mirror.has_round and mirror.unsettled and mirror.round + 1 == self.agreed.round
-        due = "replay" if behind and not self.replayed else "model"
-        require(need == due, "E3", f"a request for a {due}", seen)
+        due = "replay" if mirror.has_state and mirror.round < self.agreed.round else "model"
+        excused = self.replay_failed and need == "model"
+        require(need == due or excused, "E3", f"a request for a {due}", seen)
         self._require_holdings(parcel, "E3")
 
     def _gift(self, member: Member, parcel: Parcel) -> None:
@@ -110,11 +113,16 @@ class MeshWatch(ClientWatch[Member]):
         if header.HasField("model"):
             self._require_model(member, parcel, mirror.x, mirror.b, "E4")
             return
-        seen = parse(pb.Deltas, parcel.parts[0].tobytes()).deltas
-        due = [delta.parcel().whole() for delta in mirror.last_deltas]
-        same = [_content(chunk) for chunk in seen] == [_content(chunk) for chunk in due]
-        expected = f"the {len(due)} deltas of round {round_}, in the order of their names"
-        require(same, "E4", expected, [show(chunk.header) for chunk in seen])
+        seen = _content(parse(pb.PastRounds, parcel.parts[0].tobytes()))
+        missed = range(member.held.round + 1, round_ + 1)
+        due = _content(past_rounds([mirror.past[t] for t in missed]))
+        require(len(seen) == len(due), "E4", f"a replay of {len(due)} rounds", len(seen))
+        for t, ours, theirs in zip(missed, due, seen, strict=True):
+            require(
+                theirs[0] == ours[0], "E4", f"restarted={show(ours[0])} in round {t}", theirs[0]
+            )
+            expected = f"the {len(ours[1])} deltas of round {t}, in the order of their names"
+            require(theirs[1] == ours[1], "E4", expected, f"{len(theirs[1])} that differ")
 
     def _delta(self, parcel: Parcel, receivers: list[Member]) -> None:
         mirror, round_ = self.mirror, parcel.header.delta.round
@@ -132,7 +140,11 @@ class MeshWatch(ClientWatch[Member]):
         self.complete_if_heard()
 
 
-def _content(chunk: pb.Chunk) -> object:
+def _content(replay: pb.PastRounds) -> list[tuple[bool, list[object]]]:
     """A checksum may be there or not."""
-    head = chunk.header.delta
-    return head.round, weight_of(head), list(chunk.header.sizes), chunk.data
+
+    def essence(chunk: pb.Chunk) -> object:
+        head, sizes = chunk.header.delta, list(chunk.header.sizes)
+        return head.round, weight_of(head), head.size, head.length, sizes, chunk.data
+
+    return [(past.restarted, [*map(essence, past.deltas)]) for past in replay.rounds]

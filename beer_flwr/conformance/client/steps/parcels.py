@@ -11,6 +11,7 @@ import numpy as np
 from beer_flwr.conformance.catalog import Case
 from beer_flwr.conformance.client.mirror import frozen_part, marks
 from beer_flwr.conformance.client.neighbour import golden
+from beer_flwr.conformance.client.sizes import NOT_FINITE, code_of
 from beer_flwr.conformance.client.steps.stream import StreamSteps
 from beer_flwr.conformance.client.watch import N
 from beer_flwr.conformance.script import QUIET_SECONDS, Settings, describe, matches, show
@@ -22,7 +23,7 @@ from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import NOTHING, digest, encode_vector
 from beer_flwr.wire.parcels import Parcel
 
-Kind = Literal["sync", "model", "snapshot", "delta", "mean", "replay"]
+Kind = Literal["sync", "model", "snapshot", "delta", "mean", "replay", "probe"]
 Packing = Literal["huffman", "fixed", "whole"]
 _STRATEGIES = {
     "huffman": zlib.Z_HUFFMAN_ONLY,
@@ -125,11 +126,15 @@ class ParcelSteps(StreamSteps[N]):
                 delta = replace(delta, b=delta.b * np.float32("nan"))
             case "negative-weight":
                 delta = replace(delta, n=-1)
+            case "infinite-size":
+                delta = replace(delta, size=NOT_FINITE)
+            case "short-length":
+                delta = replace(delta, length=code_of(1))
             case "early" | "kind":
                 pass
             case _:
                 delta = replace(delta, q=golden(self.recipe.compressor, valid=False)[fault])
-        neighbour.broken_rule = "L14"
+        neighbour.broken_rule = "G6" if fault == "short-length" else "L14"
         [chunk] = delta.parcel().chunks(next(self._serials))
         if fault == "kind":
             chunk.header.ClearField("delta")

@@ -108,6 +108,14 @@ class ViewSteps(StreamSteps[N]):
             await self.do_accept()
             await self.do_expect_report(round="0")
 
+    async def do_expect_seconds(self) -> None:
+        call = self._stream
+        await self.until(
+            lambda: call.report and call.report.HasField("seconds") and call.report.seconds >= 0,
+            "a Report with `seconds`",
+            lambda: call.report,
+        )
+
     async def do_expect_complaint(self, name: str, violation: bool = True) -> None:
         call, wanted = self._stream, (self.neighbours[name].link, violation)
         await self.until(

@@ -13,7 +13,9 @@ from beer_flwr.core.compressors import make_codec
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import CHUNK_BYTES, Parcel
 
-Kind = Literal["sync", "request", "model", "snapshot", "delta", "packed", "mean", "replay"]
+Kind = Literal[
+    "sync", "request", "model", "snapshot", "delta", "packed", "pass", "probe", "mean", "replay"
+]
 _MAX_QUEUE_BYTES = 64 << 20
 _IN_TRANSIT_BYTES = 32 << 20  # in sockets and in gRPC's windows, generously
 
@@ -132,6 +134,8 @@ class ChunkSteps(NodeSteps):
                 [payload, tracker, 0],
             ),
             "packed": (pb.Header(delta=pb.Delta(round=3)), [payload - 1, tracker // 2, 0]),
+            "pass": (pb.Header(delta=pb.Delta(round=3)), [0, 0, 0]),
+            "probe": (pb.Header(probe=pb.Probe(size=1040)), []),
             "mean": (pb.Header(mean=pb.Mean(era=1, weight=2)), [dense + 3, 0]),
             "replay": (pb.Header(replay=pb.Replay(round=3)), [dense]),
         }[kind]

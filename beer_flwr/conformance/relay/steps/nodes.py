@@ -130,10 +130,13 @@ class NodeSteps(RelayWatch):
         round: int = 0,
         checkpoint: int = 0,
         era: Literal["present", "marked"] = "present",
+        seconds: float | None = None,
+        overdue: str = "",
     ) -> None:
         node = self.nodes[label]
         doing = pb.Report.Activity.Value(f"ACTIVITY_{activity}")
-        node.report = pb.Report(activity=doing, round=round, checkpoint=checkpoint)
+        node.report = pb.Report(activity=doing, round=round, checkpoint=checkpoint, seconds=seconds)
+        node.report.overdue.extend(filter(None, overdue.split(",")))
         node.report.era = node.marked.era if era == "marked" else 0
         self.send_report(node)
 
