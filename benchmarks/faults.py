@@ -21,7 +21,7 @@ def wait_for_the_dead() -> float:
     """From `kill -9` until every other client has written a later checkpoint."""
     settings = {"task.use": SYNTHETIC, "task.options.size": 50_000, "task.options.seconds": 0.02}
     settings |= {"fleet.nodes": 4, "fleet.grace": GRACE, "fleet.checkpoint-rounds": 1}
-    with deploy(settings | {"training.rounds": 100_000}) as fleet:
+    with deploy(settings | {"fleet.topology": "ring", "training.rounds": 100_000}) as fleet:
         fleet.relay()
         clients = fleet.clients()
         admin = Admin(Bundle.load(fleet.folder / "admin", "admin"))
