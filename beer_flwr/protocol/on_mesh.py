@@ -328,7 +328,7 @@ class OnMesh(Exchange):
         common = Common(self.recipe, seat.layout, seat.model, round_)
         if anew or not seat.member:
             seat.member = Member(common, self._seed)
-        common.typical, seat.member.common = seat.member.common.typical, common
+        seat.member.common = common
         self.member, seat.round, self.stage = seat.member, round_, Stage.MEETING
 
     # Serving and repairing

@@ -901,6 +901,7 @@ class Delta(google.protobuf.message.Message):
     """What the sender counts for in this round: its examples. Absent for 1."""
     size: builtins.int
     """With a guard: the norm of the round's gradient, and on the mesh that of the decoded q.
+    On a graph, `length` may be the typical size among the sender's neighbours, for its leaves.
     Each is the top 12 bits of a float32, rounded up.
     """
     length: builtins.int

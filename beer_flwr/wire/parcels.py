@@ -68,7 +68,7 @@ def encode_delta(
             for each, compressor in zip(payloads, pack_as, strict=True)
         ]
     head = pb.Delta(round=delta.round, checksum=checksum, weight=_unless_one(delta))
-    head.size, head.length = encode_size(float(delta.size)), encode_size(delta.length)
+    head.size, head.length = encode_size(float(delta.size)), encode_size(float(delta.length))
     return Parcel.of(pb.Header(delta=head), *payloads, encode_vector(delta.buffers))
 
 

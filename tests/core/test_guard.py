@@ -1,5 +1,7 @@
 """The guard, at the sender and at the receivers."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 
@@ -59,6 +61,28 @@ def test_a_noisy_node_ruins_the_model_only_without_it(topology):
     others = POINTS[1:].mean(axis=0)
     assert distance(train(topology, gradient, rounds=150), others) < 0.05
     assert distance(train(topology, gradient, rounds=150, guard=0), others) > 3
+
+
+@on_both
+def test_nobody_is_set_aside_when_all_updates_grow_at_once(topology):
+    """As after a warm restart of the learning rate."""
+    rng, calls = np.random.default_rng(0), count()
+
+    def gradient(index, x):
+        scale = 1e-4 if next(calls) < 8 * 5 else 1
+        return scale * (x - POINTS[index] + rng.standard_normal(SIZE))
+
+    x = train(topology, gradient, rounds=40, local_steps=2)
+    assert distance(x, POINTS.mean(axis=0)) < 0.5
+
+
+def test_the_leaves_of_a_star_are_not_judged_by_a_hub_with_a_small_gradient_alone():
+    rng = np.random.default_rng(0)
+
+    def gradient(index, x):
+        return (x - POINTS[index] + rng.standard_normal(SIZE)) * (1 if index else 1e-3)
+
+    assert distance(train("star", gradient, rounds=200), POINTS[1:].mean(axis=0)) < 0.3
 
 
 def test_a_node_is_set_aside_only_if_it_lasts_and_is_back_once_it_is_mended():

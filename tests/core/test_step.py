@@ -163,7 +163,7 @@ def test_a_node_with_far_more_data_counts_for_that_much(algorithm, graph, heavy,
     points, counts = [quadratic.point(node) for node in range(8)], [heavy] + [1] * 7
     models = run_in_lockstep(
         named_topology(graph, 8),
-        Training(algorithm, rounds=300, lr=0.9 if app else None),
+        Training(algorithm, rounds=300, lr=0.9 if app else None, weighting="examples"),
         0 * points[0],
         lambda node, x: x - points[node],
         lambda node, round_: counts[node] if round_ > 20 else 1 + (node + round_) % 3,

@@ -221,7 +221,9 @@ class Device:
     def _on_frame(self, frame):
         match frame.WhichOneof("kind"):
             case "view":
+                left, epoch = {*self.node._past_epochs} - {self.node.view.epoch}, frame.view.epoch
                 self.node.receive_view(frame.view)
+                self.world.seen["back in an epoch"] += self.node.view.epoch == epoch in left
             case "resync":
                 self.node.resync(frame.resync.links)
             case "chunk":

@@ -18,6 +18,8 @@ from beer_flwr.errors import PayloadError
 
 _FEWEST_TO_JUDGE = 3  # of two, neither is the odd one out
 _ROUNDING = 1.15  # a size is rounded up by an eighth at most
+_LARGEST = 2.0**127
+_STRIKE_BELOW = 0.5  # of a delta kept. A sender that guards itself may be just over the limit
 _MOST_BUFFER_RATIO = 100  # statistics of skewed data differ by much
 
 
@@ -31,8 +33,15 @@ class Typical:
 
     @classmethod
     def of(cls, deltas: Sequence[Delta]) -> "Typical":
-        given = [(float(d.size), d.length, float(d.weight)) for d in deltas if d.size and d.weight]
+        given = [
+            (float(d.size), float(d.length), float(d.weight)) for d in deltas if d.size and d.weight
+        ]
         return cls(*map(median_high, zip(*given, strict=True))) if _can_judge(given) else cls()
+
+    def aged(self) -> "Typical":
+        """For a round with too few deltas. It loosens, so that it cannot hold a fleet for good."""
+        size, length = (min(2 * each, _LARGEST) for each in (self.size, self.length))
+        return Typical(size, length, self.weight)
 
     def allowance(self, weight: float) -> float:
         """More examples make for more local steps."""
@@ -41,9 +50,9 @@ class Typical:
     def kept(self, delta: Delta, guard: float, factor: float) -> float:
         """The further a delta is beyond the limit, the less is left of it."""
         limit = guard * max(self.size * factor, self.length) * self.allowance(float(delta.weight))
-        if not 0 < limit < delta.length:
-            return 1.0
-        return (limit / delta.length) * (limit / delta.length)
+        length = float(delta.length)
+        share = limit / length if 0 < limit < length else 1.0
+        return share * share
 
 
 def after_strikes(strikes: Sequence[int], kept: Sequence[float], most: int) -> list[int]:
@@ -53,7 +62,7 @@ def after_strikes(strikes: Sequence[int], kept: Sequence[float], most: int) -> l
     """
     before = strikes if len(strikes) == len(kept) else [0] * len(kept)
     return [
-        max(0, count - 1) if part == 1 else count + 1 if count + 1 < most else 2 * most
+        max(0, count - 1) if part >= _STRIKE_BELOW else count + 1 if count + 1 < most else 2 * most
         for count, part in zip(before, kept, strict=True)
     ]
 
@@ -64,7 +73,7 @@ def audit(codec: Codec, delta: Delta, scratch: Vector) -> None:
         return
     scratch.fill(0)
     codec.add_all(scratch, [delta.q], [1.0])
-    if size_of(scratch) > _ROUNDING * delta.length:
+    if size_of(scratch) > _ROUNDING * float(delta.length):
         raise PayloadError("a delta that is longer than its header says")
 
 
@@ -72,7 +81,7 @@ def require_honest_sum(
     codec: Codec, total: Vector, deltas: Sequence[Delta], weights: Sequence[float]
 ) -> None:
     """No sum is longer than its terms together. If `total` is, the error names the liar."""
-    most = sum(weight * delta.length for delta, weight in zip(deltas, weights, strict=True))
+    most = sum(weight * float(delta.length) for delta, weight in zip(deltas, weights, strict=True))
     if size_of(total) <= _ROUNDING**2 * most:
         return
     scratch = np.empty_like(total)

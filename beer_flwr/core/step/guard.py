@@ -1,6 +1,7 @@
 """The guard: no node's gradient may move the model far more than a typical one does.
 
 Each node declares the size of its gradient, and holds its own against the median of the others'.
+Sizes are declared before clipping, so the limit follows at once when the whole fleet's grow.
 What is limited is a gradient's change from what the node last shared, not the gradient itself. So
 a node whose optimum lies far from the others' gets its full say after some rounds, and the fleet's
 optimum stays where it is. A gradient that also jumps far from one round to the next comes from
@@ -68,7 +69,7 @@ class Guard:
     """For one node, or for a fleet with a row each."""
 
     def __init__(self, recipe: Recipe, nodes: int = 1) -> None:
-        self.sizes = np.zeros(nodes)  # of what each node has last shared
+        self.sizes = np.zeros(nodes)  # of each node's last gradient
         self.standings: dict[int, Standing] = {}  # in the last round, of those that are not normal
         self.watches: dict[int, Watch] = {}
         self._recipe = recipe
@@ -92,17 +93,20 @@ class Guard:
                 unseen = _WATCHED_FROM * typical[node]  # how large its last one may have been
                 slack = min(self.sizes[node], unseen) if self.sizes[node] else limit
                 if standing := self._judge(watch, rows[node], limit, slack, round_, anchor):
-                    self.standings[node], sizes[node] = standing, size_of(rows[node])
+                    self.standings[node] = standing
             elif sizes[node]:
                 watch.raw, watch.strikes = None, max(0, watch.strikes - 1)
                 watch.aside_until *= watch.strikes > 0
                 if watch.aside_until:  # a few good batches do not show that it is mended
-                    self.standings[node], sizes[node], rows[node] = Standing.ASIDE, 0, 0
+                    self.standings[node], rows[node] = Standing.ASIDE, 0
                 elif anchor is None:
                     watch.passed = rows[node].copy() if node in large else None
             if not (watch.strikes or watch.aside_until or watch.times_aside or node in large):
                 del self.watches[node]
         self.sizes = sizes
+
+    def suspect(self, node: int = 0) -> None:
+        self.watches.setdefault(node, Watch())
 
     def _judge(
         self,

@@ -21,6 +21,7 @@ the same round, and then mixes. Without it, their deltas travel while a gradient
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -29,12 +30,13 @@ from beer_flwr.core.compressors import Payload
 from beer_flwr.core.kernels import Rows, is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Vector
 from beer_flwr.core.random import Seeds
-from beer_flwr.core.step.guard import Guard
+from beer_flwr.core.step.guard import Guard, sizes_of
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import Average, Descend, round_seeds
 from beer_flwr.core.step.state import NOT_FINITE, Compressors, Delta, PublicCopy, Weight
 from beer_flwr.errors import DivergedError, PayloadError
 
+_HUB_LINKS, _SMALL_HUB = 3, 1.5  # with fewer links, a bad leaf would hear its own size back
 _MOST_STALE_ROUNDS, _FADING = 64, 0.9  # a node that hangs must not push for ever
 
 
@@ -71,6 +73,8 @@ class Links:
         sizes = [
             each.probe if each.public.size is None else each.public.size for each in neighbours
         ]
+        if len(copies) == 1:
+            sizes = [max(float(sizes[0]), float(copies[0].length))]
         return cls(
             [0, len(copies)],
             np.array([each.weight for each in neighbours]),
@@ -82,6 +86,7 @@ class Links:
             np.array(sizes) * allowances(own.weight, weights),
         )
 
+    @cached_property
     def typical(self) -> Array:
         """For each node the upper median of `sizes`, less the zeros of those that rest."""
         firsts = np.asarray(self.firsts)
@@ -90,6 +95,12 @@ class Links:
         known = np.bincount(owners[self.sizes > 0], minlength=len(firsts) - 1)
         typical: Array = ranked[np.where(known, firsts[1:] - (known + 1) // 2, -1)]
         return typical
+
+    def around(self, own: Array) -> Array:
+        """What a hub with a small gradient tells its leaves, which have only its size to go by."""
+        typical = self.typical
+        is_small_hub = (np.diff(self.firsts) >= _HUB_LINKS) & (typical > _SMALL_HUB * own)
+        return sizes_of((typical * is_small_hub)[:, None])
 
     def pull(self, total: Vector, ours: Vector, theirs: Rows, factor: float) -> None:
         """Adds `factor * sum(r_j * w_j * (theirs_j - ours))`."""
@@ -144,7 +155,7 @@ class Learner:
     ) -> Delta:
         """Takes over `gradient`, which was computed `missed` rounds ago, and publishes a round."""
         if self.recipe.guard:
-            self.guard(gradient, links.typical(), self.public.round + 1)
+            self.guard(gradient, links.typical, self.public.round + 1)
         for node in self.guard.standings:  # its buffers come from the same data
             np.atleast_2d(self.model.buffers)[node] = np.atleast_2d(self.public.buffers)[node]
         return self._publish(links, self.average(gradient, 1 + missed), weight, descend)
@@ -164,8 +175,9 @@ class Learner:
         if not recipe.mix_after:
             self.mix(links)
         q_h = self._encode_lag(self.public.h, model.x, round_, stream=0)
-        size = self.guard.sizes if model.x.ndim > 1 else float(self.guard.sizes[0])
-        delta = Delta(round_, q_h, q_g, model.buffers.copy(), weight, size)
+        sizes = self.guard.sizes, links.around(self.guard.sizes)
+        declared = (each if model.x.ndim > 1 else float(each[0]) for each in sizes)
+        delta = Delta(round_, q_h, q_g, model.buffers.copy(), weight, *declared)
         if not is_finite(delta.buffers):
             raise DivergedError(NOT_FINITE)
         try:

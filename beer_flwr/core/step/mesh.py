@@ -17,8 +17,8 @@ Local steps each add `(G - g) / steps` to their gradient, which `grad` leaves ou
 
 An optimizer of the user's takes `G + Q` in place of the fifth line, and the factor itself.
 
-A member that is late, rests or is set aside passes the round: its `q` is zero. The guard limits
-`grad - g` at the sender, and scales down a `q` that is far too long at every receiver.
+A member that is late, rests or is set aside passes the round: its `q` is zero. Every receiver
+scales down a `q` that is far too long, and from then on its sender limits `grad - g` itself.
 """
 
 import math
@@ -61,7 +61,7 @@ class Common:
         self.G = np.zeros(model.x.shape, np.float32)
         self.shares: list[float] = []  # those that `G` is the mean for. None if it is zero
         self.strikes: list[int] = []  # of each member, for the rounds in which it was clipped
-        self.typical = Typical()  # the last known, for a member to guard its own gradient by
+        self.typical = Typical()  # in the last round
 
     def factor(self, round_: int) -> float:
         """The part of the schedule that goes into the deltas."""
@@ -70,7 +70,7 @@ class Common:
     def restart(self) -> None:
         """Among other members."""
         self.G.fill(0)
-        self.shares, self.strikes = [], []
+        self.shares, self.strikes, self.typical = [], [], Typical()
 
     @np.errstate(over="ignore", invalid="ignore")
     def apply(self, deltas: Sequence[Delta], descend: Descend) -> list[float]:
@@ -83,6 +83,7 @@ class Common:
         if not recipe.weigh_examples:
             deltas = [replace(delta, weight=float(delta.weight > 0)) for delta in deltas]
         factor, typical, most = self.factor(round_), Typical.of(deltas), most_strikes(recipe)
+        typical = typical if typical.size else self.typical.aged()
         kept = [typical.kept(delta, recipe.guard, factor) for delta in deltas]
         strikes = after_strikes(self.strikes, kept, most)
         kept = [part * (count < most) for part, count in zip(kept, strikes, strict=True)]
@@ -103,8 +104,7 @@ class Common:
             self.shares = shares
         else:
             self.restart()
-        self.round, self.strikes = round_, strikes
-        self.typical = typical if typical.size else self.typical
+        self.round, self.strikes, self.typical = round_, strikes, typical
         return kept
 
     def _sum(self, deltas: Sequence[Delta], weights: Sequence[float]) -> Vector:
@@ -185,7 +185,8 @@ class Member:
         if not weight and not gradient.any():  # it rests, and keeps its backlog for later
             return self._pass()
         typical = common.typical.size * common.typical.allowance(weight)
-        self.guard(gradient, np.array([typical]), round_, anchor=self.g)
+        # The receivers judge by this very round, which is fairer if all gradients have just grown.
+        self.guard(gradient, np.array([typical * bool(self.guard.watches)]), round_, anchor=self.g)
         if not weight or self.standing is Standing.ASIDE:
             self.e.fill(0)
             return self._pass()
@@ -213,6 +214,7 @@ class Member:
         ):  # to send the rest again would only get it clipped again
             _add(self.g, self._decoded(self.published), self.common.recipe.beta * (kept - 1))
             self.e *= np.float32(kept)
+            self.guard.suspect()
         if not self.common.shares:
             self.g.fill(0)
         self.published = None

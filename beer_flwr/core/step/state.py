@@ -38,7 +38,7 @@ class Delta:
     buffers: Vector
     weight: Weight = 1.0
     size: float | Array = 0.0  # of the gradient behind it, for the guard
-    length: float = 0.0  # on the mesh, of the decoded `q`
+    length: float | Array = 0.0  # on the mesh, of the decoded `q`. On a graph, see `Links.around`
 
     @classmethod
     def passing(cls, round_: int, weight: float) -> "Delta":
@@ -63,6 +63,7 @@ class PublicCopy:
     buffers: Vector
     weight: Weight
     size: float | Array | None = None  # as in its last delta
+    length: float | Array = 0.0
 
     def absorb(self, delta: Delta, compressors: Compressors) -> None:
         """Applies the next delta. After a PayloadError the copy is of no use."""
@@ -70,7 +71,7 @@ class PublicCopy:
         if delta.q_g is not None:
             compressors.tracker.add(self.g, delta.q_g)
         self.round, self.buffers, self.weight = delta.round, delta.buffers, delta.weight
-        self.size = delta.size
+        self.size, self.length = delta.size, delta.length
 
     def snapshot(self) -> "PublicCopy":
         return replace(self, h=self.h.copy(), g=self.g.copy())

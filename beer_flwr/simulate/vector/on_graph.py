@@ -49,6 +49,8 @@ class OnGraph(Algorithm):
         public, others = self.learner.public, self._others
         weights = np.asarray(public.weight)
         sizes = self.probes if public.size is None else np.asarray(public.size)
+        is_leaf = np.diff(self._firsts)[self._owners] == 1
+        arounds = np.broadcast_to(public.length, sizes.shape)[others] * is_leaf
         return Links(
             self._firsts,
             self._link_weights,
@@ -57,7 +59,7 @@ class OnGraph(Algorithm):
             Rows(public.g, others),
             Rows(public.buffers, others),
             Rows(self._flows),
-            sizes[others] * allowances(weights[self._owners], weights[others]),
+            np.maximum(sizes[others], arounds) * allowances(weights[self._owners], weights[others]),
         )
 
     def count(self, *payloads: Payload | None, senders: Array | bool = True) -> None:

@@ -163,7 +163,7 @@ def test_a_stack_is_used_only_where_it_stands_for_the_gradient(task, fault, loss
         ("raises", TaskError, "no such batch"),
         ("one loss", TaskError, "must return 8 losses"),
         ("one row", TaskError, r"has shape \(4,\), but the parameter has shape \(8, 4\)"),
-        ("nan", DivergedError, "node-2 diverged in round 1"),
+        ("nan", DivergedError, "node-2 stopped in round 20: .* that node's data"),
     ],
 )
 def test_a_faulty_stack_is_explained(fault, kind, words):
@@ -244,8 +244,8 @@ def test_ten_thousand_nodes_need_nothing_quadratic():
     values = {"task.use": use("Stackable"), "task.options.size": 124, "fleet.nodes": 10_000}
     large = simulation(values | {"fleet.topology": "star", "training.lr": 0.5})
     tracemalloc.start()
-    large.step()
-    large.step()
+    for _ in range(3):
+        large.step()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 80e6  # one byte for each pair of nodes would be more
