@@ -39,9 +39,9 @@ def test_a_node_submits_what_opacus_makes_of_its_gradients_and_no_loss(
             optimizer.step(lambda: torch.tensor(1.0))
             yield torch.cat([model._module.bias.grad, model._module.weight.grad[0]])
 
-    def submit(client, gradient, loss, examples, real=Client.submit):
-        submitted.append((torch.tensor(gradient), loss))
-        real(client, gradient, loss, examples)
+    def submit(client, work, real=Client.submit):
+        submitted.append((torch.tensor(work.gradient), work.loss))
+        real(client, work)
 
     _, expected, optimizer, loader = private(seeded(lambda: nn.Linear(1, 1)))
     noisy = torch.stack(list(loop(expected, optimizer, list(loader) * 4 * local_steps)))
