@@ -38,7 +38,7 @@ class Mesh(Exchange):
     def take_up(self, t, x):
         super().take_up(t, x)
         self.G = self.g = self.e = np.zeros_like(x)
-        self.shares, self.strikes, self.has_state = None, [], True
+        self.shares, self.memory, self.has_state = None, None, True  # memory: that of `weigh`
         self.own = None  # the delta and the payload of a round that is not complete yet
         self.past = []  # its last rounds, each as an encoded PastRounds
 
@@ -178,7 +178,7 @@ class Mesh(Exchange):
             phi = self.phi(self.node.round + 1)
             self.e = self.e + f32(1 - phi * self.recipe.beta) * self.q + f32(phi) * self.g
         self.G = self.g = np.zeros_like(self.e)
-        self.shares, self.strikes, self.has_round, self.state = None, [], True, "publishing"
+        self.shares, self.memory, self.has_round, self.state = None, None, True, "publishing"
         if self.own:
             self.publish(self.e)
         elif self.node.round == self.recipe.rounds:  # E10
@@ -240,8 +240,8 @@ class Mesh(Exchange):
         node, recipe, t = self.node, self.recipe, self.node.round + 1
         Q = zeros = np.zeros_like(self.G)
         if restarted:
-            self.G, self.shares, self.strikes = zeros, None, []
-        shares, kept, strikes = weigh(recipe, self.phi(t), [d for d, _ in deltas], self.strikes)
+            self.G, self.shares, self.memory = zeros, None, None
+        shares, kept, memory = weigh(recipe, self.phi(t), [d for d, _ in deltas], self.memory)
         for (_, q), share, part, link in zip(deltas, shares, kept, senders, strict=True):
             try:
                 Q = self.codec.apply(q, Q, share * part) if q else Q  # A21
@@ -252,7 +252,7 @@ class Mesh(Exchange):
                 return None
         v = f32(self.phi(t) if any(shares) else 0) * self.G + Q
         lr = recipe.lr * self.factor(t) if recipe.own_optimizer else recipe.lr
-        node.x, node.round, self.strikes = node.x - f32(lr) * v, t, strikes
+        node.x, node.round, self.memory = node.x - f32(lr) * v, t, memory
         if self.shares in (None, shares):
             self.G, self.shares = self.G + f32(recipe.beta) * Q, shares
         else:

@@ -7,7 +7,7 @@ from functools import reduce
 
 import numpy as np
 
-from beer_flwr.conformance.client.mesh.weighing import buffers, shares_of, weigh
+from beer_flwr.conformance.client.mesh.weighing import Usual, buffers, shares_of, weigh
 from beer_flwr.conformance.client.mirror import Delta, Mirror, applied, checksum, f32, marks
 from beer_flwr.conformance.client.sizes import norm, require_size
 from beer_flwr.conformance.script import require
@@ -47,6 +47,7 @@ class Shared:
     G: Vector
     shares: Sequence[float] = ()
     strikes: Sequence[int] = ()
+    usual: Usual = (0, 0, 0)
     kept: Sequence[float] = ()  # of each delta of that round
 
 
@@ -150,7 +151,7 @@ class MeshMirror(Mirror):
         """`advance` in the listing."""
         recipe, t, zeros = self.recipe, old.held.round + 1, np.zeros_like(self.x)
         old = Shared(old.held, zeros) if past.restarted else old
-        votes = weigh(recipe, self._phi(t), past.deltas, old.strikes)
+        votes, usual = weigh(recipe, self._phi(t), past.deltas, old.strikes, old.usual)
         shares, Q = shares_of(votes), zeros
         for vote, share in zip(votes, shares, strict=True):
             if vote.delta.q.size:
@@ -160,8 +161,8 @@ class MeshMirror(Mirror):
         held = Held(t, old.held.x - f32(lr) * v, buffers(recipe, votes, old.held.b), self.frozen)
         strikes, kept = [vote.strikes for vote in votes], [vote.kept for vote in votes]
         if old.shares in ((), shares):
-            return Shared(held, old.G + f32(recipe.beta) * Q, shares, strikes, kept)
-        return Shared(held, zeros, (), strikes, kept)
+            return Shared(held, old.G + f32(recipe.beta) * Q, shares, strikes, usual, kept)
+        return Shared(held, zeros, (), strikes, usual, kept)
 
     def _phi(self, t: int) -> float:
         return 1 if self.recipe.own_optimizer else self.factor(t)

@@ -11,6 +11,8 @@ from beer_flwr.conformance.client.sizes import value_of
 from beer_flwr.core.layout import Vector
 from beer_flwr.wire import beer_pb2 as pb
 
+Usual = tuple[float, float, float]  # S, L and N
+
 
 @dataclass(frozen=True)
 class Vote:
@@ -23,21 +25,23 @@ class Vote:
 
 
 def weigh(
-    recipe: pb.Recipe, phi: float, deltas: Sequence[Delta], strikes: Sequence[int]
-) -> list[Vote]:
+    recipe: pb.Recipe, phi: float, deltas: Sequence[Delta], strikes: Sequence[int], old: Usual
+) -> tuple[list[Vote], Usual]:
     weights = [delta.n if recipe.weigh_examples else float(delta.n > 0) for delta in deltas]
     active = [(d, n) for d, n in zip(deltas, weights, strict=True) if d.size and n]
     size = _typical([value_of(delta.size) for delta, _ in active])
     length = _typical([value_of(delta.length) for delta, _ in active])
     weight = _typical([n for _, n in active])
+    if not size:
+        size, length, weight = min(2 * old[0], 2.0**127), min(2 * old[1], 2.0**127), old[2]
     most, votes = 3 if recipe.long_rounds else 20, []
     for delta, n, count in zip(deltas, weights, strikes or [0] * len(deltas), strict=True):
         allowance = math.sqrt(max(1, n / weight)) if weight else 1
         limit, own = recipe.guard * max(size * phi, length) * allowance, value_of(delta.length)
         kept = (limit / own) * (limit / own) if 0 < limit < own else 1
-        after = max(0, count - 1) if kept == 1 else count + 1 if count + 1 < most else 2 * most
+        after = max(0, count - 1) if kept >= 0.5 else count + 1 if count + 1 < most else 2 * most
         votes.append(Vote(delta, n, kept, after) if after < most else Vote(delta, 0, 0, after))
-    return votes
+    return votes, (size, length, weight)
 
 
 def shares_of(votes: Sequence[Vote]) -> list[float]:
