@@ -67,8 +67,9 @@ class Checkpoints:
                 log.warning("ignoring the checkpoint %s: %s", path, error)
                 continue
             self._newest_is_good = path == self._newest
-            self.losses.first = float(metadata.get("first_loss", self.losses.first))
-            self.losses.best = float(metadata.get("best_loss", self.losses.best))
+            self.losses = LossWatch(
+                float(metadata.get("first_loss", "nan")), float(metadata.get("calm_loss", "inf"))
+            )
             model = Model(tensors.pop("x"), tensors.pop("buffers"), frozen)
             private = {key.removeprefix(_PRIVATE): value for key, value in tensors.items()}
             return Checkpoint(int(metadata["round"]), model, private)
@@ -77,6 +78,7 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint, *, final: bool = False) -> bool:
         """Whether a restart would use it. After a StorageError the earlier ones are whole."""
         model = checkpoint.model
+        collapsed, was_collapsed = self.losses.end_interval(), self._collapsed.exists()
         if model.frozen and model.frozen is not self._frozen:  # large and constant: written once
             frozen = dict(model.frozen)
             self._frozen_file = f"frozen-{_checksum(frozen)}.safetensors"
@@ -89,12 +91,11 @@ class Checkpoints:
             round=str(checkpoint.round),
             frozen=self._frozen_file,
             first_loss=str(self.losses.first),
-            best_loss=str(self.losses.best),
+            calm_loss=str(self.losses.calm),
         )
-        collapsed, was_collapsed = self.losses.collapsed, self._collapsed.exists()
         if collapsed and not final and (self._newest.exists() or self._previous.exists()):
             if not was_collapsed:
-                log.warning("the loss is far above its best, so the earlier checkpoints are kept")
+                log.warning("the loss has jumped, so earlier checkpoints are kept until it falls")
             write_atomically(self._collapsed, content, private=True)
             return False
         keep = self._newest_is_good and not (was_collapsed and self._previous.exists())

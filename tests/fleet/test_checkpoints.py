@@ -78,9 +78,15 @@ def test_after_a_divergence_the_newest_is_passed_over(tmp_path):
 
 @pytest.mark.parametrize(
     "losses",
-    [np.linspace(1, 9, 40), np.linspace(-1, -9, 40), [2.3] * 5 + [0.001] * 15 + [0.1] * 20],
-    ids=["rising from the start", "negative", "small and noisy"],
+    [
+        np.linspace(1, 9, 40),
+        np.linspace(-1, -9, 40),
+        [2.3] * 5 + [0.001] * 15 + [0.1] * 20,
+        (1.5 - 2.5 * 0.7 ** np.arange(40)) ** 2,
+        (1.5 - 2.5 * 0.995 ** np.arange(800)) ** 2,
+    ],
+    ids=["rising", "negative", "small and noisy", "through zero", "slowly through zero"],
 )
 def test_other_losses_are_no_collapse(tmp_path, losses):
     train(Checkpoints(tmp_path, "run", LAYOUT), 1, losses)
-    assert Checkpoints(tmp_path, "run", LAYOUT).load().round == 40
+    assert Checkpoints(tmp_path, "run", LAYOUT).load().round == len(losses)

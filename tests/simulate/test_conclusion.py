@@ -91,7 +91,7 @@ def test_a_quadratic_solved_with_50_local_steps_raises_no_alarm(run, topology, e
 )
 def test_a_run_that_blew_up_or_never_learned_says_so(run, lr, advice, steps):
     values = {"training.lr": lr, "training.rounds": 40, "training.local-steps": steps}
-    verdict = run(values | {"fleet.nodes": 4, "training.guard": 0})[0].verdict
+    verdict = run(values | {"fleet.nodes": 4})[0].verdict
     assert verdict.learned is False
     assert f"{advice} training.lr (now {lr:g})" in verdict.warnings[0]
 
