@@ -99,3 +99,12 @@ def test_the_fleet_takes_the_most_common_preferences():
 
 def test_decay_is_constant_for_half_the_run_and_then_linear():
     assert [recipe(rounds=8).lr_factor(t) for t in range(1, 9)] == [1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+
+
+def test_an_app_that_samples_or_adds_noise_holds_back_less():
+    def of_app(**more):
+        return recipe(algorithm="beer-mesh", preferences=Preferences(app=True, **more))
+
+    usual, noisy, resting = of_app(), of_app(noisy=True), of_app(rests=True)
+    assert noisy == replace(usual, compressor="lowrank:70%", beta=noisy.beta) != usual
+    assert (resting.compressor, resting.beta, resting.ahead) == ("lowrank:90%", 0, 0)
