@@ -29,6 +29,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.flower.app import NUM_EXAMPLES, metrics_of
+from beer_flwr.flower.metrics import numbers
 
 _OK = Status(Code.OK, "")
 
@@ -48,7 +49,7 @@ class Legacy(Strategy):
 
     def evaluate_fn(self, server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
         result = self.strategy.evaluate(server_round, _parameters(arrays))
-        return _metrics({"loss": result[0], **result[1]}) if result else None
+        return _metrics({"loss": float(result[0]), **result[1]}) if result else None
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -157,9 +158,7 @@ def _record(parameters: Parameters | None) -> ArrayRecord | None:
 
 
 def _metrics(values: Mapping[str, Any]) -> MetricRecord | None:
-    """A report has no place for text."""
-    numbers = {k: float(v) for k, v in values.items() if not isinstance(v, str | bytes | None)}
-    return MetricRecord({**numbers}) if numbers else None
+    return MetricRecord({**numbers(values)}) or None
 
 
 def _scalars(record: MetricRecord) -> dict[str, Any]:

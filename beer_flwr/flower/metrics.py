@@ -1,6 +1,7 @@
 """Flower's metric records as the plain numbers of a run's report."""
 
 from collections.abc import Mapping
+from numbers import Real
 
 from beer_flwr.report.rows import Metrics
 
@@ -9,12 +10,12 @@ TRAINING, SERVER = "train/", "server/"
 
 
 def numbers(record: Mapping[str, object], prefix: str = "") -> Metrics:
-    """A list becomes `name[0]`, `name[1]` and so on."""
+    """A list becomes `name[0]`, `name[1]` and so on. Text is left out."""
     flat: Metrics = {}
     for key, value in record.items():
         if isinstance(value, list):
-            flat |= {f"{prefix}{key}[{index}]": float(each) for index, each in enumerate(value)}
-        elif isinstance(value, int | float):
+            flat |= numbers({f"{key}[{index}]": each for index, each in enumerate(value)}, prefix)
+        elif isinstance(value, Real):
             flat[f"{prefix}{key}"] = float(value)
     return flat
 
