@@ -78,6 +78,12 @@ class Fleet:
         return self.file.fleet.min_nodes or len(self.names) // 2 + 1
 
     @property
+    def patient(self) -> bool:
+        """An app's round takes longer on more data, and its strategy would wait for that node."""
+        pace = self.file.fleet.pace
+        return pace == "slowest" if pace else self.task.kind == "flower"
+
+    @property
     def bridged(self) -> bool:
         """Whether links may go around a missing node. An edge list says who may hear whom."""
         return self.graph is not None

@@ -52,7 +52,7 @@ def make_plan(fleet: Fleet, roster: Mapping[str, str]) -> pb.Plan:
         roster=roster,
         topology=fleet.graph or "",
         automatic=fleet.automatic,
-        patient=section.pace == "slowest",
+        patient=fleet.patient,
     )
 
 

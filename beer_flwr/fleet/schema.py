@@ -99,8 +99,8 @@ class FleetSection(Section):
     )
     grace: _Seconds = 30
     stall: _Seconds = 600
-    pace: Annotated[str, _word("typical", "slowest")] = Field(
-        default="typical", description="'typical' or 'slowest'"
+    pace: Annotated[Annotated[str, _word("typical", "slowest")] | None, _Auto] = Field(
+        default=None, description="'typical', 'slowest' or 'auto'"
     )
     min_nodes: Annotated[_Count | None, _Auto] = Field(
         default=None, description="a whole number from 1, or 'auto'"

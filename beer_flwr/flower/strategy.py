@@ -36,6 +36,7 @@ _TRAINING = (
     "momentum",
     "tracker-interval",
     "damping",
+    "guard",
     "weighting",
     "seed",
 )

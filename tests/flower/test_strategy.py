@@ -275,6 +275,14 @@ def test_the_verdict_warns_of_nodes_that_were_far_apart(caplog):
     assert "The nodes disagreed before closing" in caplog.messages[-1]
 
 
+@pytest.mark.parametrize(("guard", "clipped"), [("auto", True), (0, False)])
+def test_the_guard_can_be_turned_off(guard, clipped):
+    app = toy.app_of(lambda arrays, node: {"w": arrays["w"] + (1 if node else 1001)})
+    initial = to_record({"w": np.zeros(4, np.float32)})
+    result = BeerStrategy(guard=guard).start(LocalGrid(wrap(app), 5), initial, 1)
+    assert (toy.flat(result.arrays) != pytest.approx([201] * 4, rel=0.01)) == clipped
+
+
 def test_settings_come_from_the_run_config():
     run_config = {"lr": 9, "beer.topology": "[[0, 2], [2, 1]]", "beer.fraction-evaluate": 0.0}
     grid = LocalGrid(wrap(toy.message_app()), 3)

@@ -9,6 +9,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from beer_flwr.errors import ConfigError, DivergedError, TaskError
+from beer_flwr.fleet.config import load_fleet
+from beer_flwr.fleet.plan import make_plan
 from beer_flwr.flower import wrap
 from beer_flwr.flower.task import FlowerTask
 from beer_flwr.tasks import NodeInfo
@@ -99,6 +101,13 @@ def test_both_routes_compute_the_same_model(app, tmp_path, client):
     assert summary["metrics"]["loss"] == pytest.approx(
         inside.evaluate_metrics_clientapp[12]["loss"]
     )
+
+
+@pytest.mark.parametrize(("pace", "patient"), [("auto", True), ("typical", False)])
+def test_a_fleet_waits_for_an_apps_slowest_node_unless_told_not_to(app, pace, patient):
+    fleet = load_fleet(None, [f"task.use=flower:{app()}", f"fleet.pace={pace}"])
+    assert make_plan(fleet, {}).patient == patient
+    assert not make_plan(load_fleet(None, [f"fleet.pace={pace}"]), {}).patient
 
 
 def test_the_vector_engine_tells_the_round_too(app, tmp_path):
