@@ -38,7 +38,7 @@ def test_the_same_task_on_the_mesh_and_on_a_ring(deployment, tmp_path):
 def test_rehearsing_a_slow_device(deployment, tmp_path):
     follow(deployment, Page("docs/uneven-devices.md").sample("sh"), tmp_path)
     [run] = map(summary, (tmp_path / "runs").iterdir())
-    assert run["nodes"][3]["health"]["work"] < 1 and run["metrics"]["accuracy"] > 0.8
+    assert run["nodes"][3]["health"]["work"] < 1 and run["verdict"]["learned"]
 
 
 def test_writing_a_task(deployment, tmp_path):

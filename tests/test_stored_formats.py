@@ -6,13 +6,14 @@ import shutil
 import numpy as np
 import pytest
 
+from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.checkpoints import Checkpoints
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.provision import provision
 from beer_flwr.report.history import History
 from beer_flwr.report.page import rebuild
-from tests.support.processes import ROOT, free_address
+from tests.support.processes import ROOT, beer, free_address
 
 RELEASES = sorted((ROOT / "tests" / "fixtures").glob("[0-9]*"))
 
@@ -34,6 +35,11 @@ def move_relay(bundles, address):
 
 
 def test_a_stopped_fleet_resumes(old, deployment):
+    """The devices keep their bundles as they were."""
+    devices = shutil.copytree(old / "bundles/nodes", old / "devices")
+    beer("init", old / "fleet.toml", "--out", old / "bundles")
+    shutil.rmtree(old / "bundles/nodes")
+    devices.rename(old / "bundles/nodes")
     move_relay(deployment.bundles, free_address())
     relay = deployment.relay()
     # The relay knows this from its stored state alone.
@@ -50,6 +56,22 @@ def test_a_stopped_fleet_resumes(old, deployment):
         history = History.load(deployment.out(index))
         assert [step.round for step in history.steps][:60] == [*range(1, 61)]
         assert history.outcome == "finished"
+
+
+def test_devices_whose_bundles_the_admin_no_longer_has_resume_too(old, deployment):
+    devices = (old / "bundles/nodes").rename(old / "devices")
+    beer("init", old / "fleet.toml", "--out", old / "bundles")
+    devices.rename(old / "bundles/nodes")
+    move_relay(deployment.bundles, free_address())
+    deployment.relay()
+    for client in [deployment.client(index) for index in range(2)]:
+        assert "has a checkpoint of round 20" in client.ends()
+
+
+def test_a_relays_bundle_with_an_unsigned_plan_says_what_to_do():
+    relay = RELEASES[0] / "bundles/relays/relay-0"
+    with pytest.raises(ConfigError, match="Run `beer init` again"):
+        Bundle.load(relay, "relay").signed_plan()
 
 
 def test_init_goes_on_with_the_old_run_and_keys(old):

@@ -23,12 +23,15 @@ for command in (
     simulate.simulate,
     report.report,
     compare.compare,
+    deploy.request,
     deploy.init,
     deploy.relay,
     deploy.client,
     admin.status,
     admin.pull,
     admin.apply,
+    admin.stop,
+    admin.promote,
     conformance.conformance,
 ):
     app.command()(command)

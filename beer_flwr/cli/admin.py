@@ -1,4 +1,4 @@
-"""`beer status`, `beer pull` and `beer apply`."""
+"""The admin's commands: `status`, `pull`, `apply`, `stop` and `promote`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -9,6 +9,7 @@ from beer_flwr.cli.common import Insecure, quiet_grpc
 
 if TYPE_CHECKING:
     from beer_flwr.net.admin import Admin
+    from beer_flwr.net.steering import Steering
 
 AdminPath = Annotated[Path, typer.Argument(help="The admin bundle that `beer init` wrote.")]
 
@@ -53,18 +54,43 @@ def pull(
 def apply(
     admin: AdminPath,
     replace_run: Annotated[
-        bool, typer.Option("--replace-run", help="Let a new run end one that is under way.")
+        bool, typer.Option("--replace-run", help="Stop a run that is under way, for a new one.")
     ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would change.")] = False,
     insecure: Insecure = False,
 ) -> None:
     """Give the running fleet what `beer init` changed.
 
-    That may be its devices, its graph, or a new run.
+    That may be its devices, relays, graph, rounds, lr or schedule, or a new run.
     """
     import asyncio
 
-    changes = asyncio.run(_connect(admin, insecure).apply(replace_run=replace_run))
-    print("\n".join(changes) or "The fleet has this plan already. Run `beer init` to change it.")
+    asyncio.run(_steering(admin, insecure).apply(replace_run=replace_run, dry_run=dry_run))
+
+
+def stop(admin: AdminPath, insecure: Insecure = False) -> None:
+    """End the run now, with one model on every device."""
+    import asyncio
+
+    asyncio.run(_steering(admin, insecure).stop())
+
+
+def promote(
+    admin: AdminPath,
+    relay: Annotated[str, typer.Argument(help="Its name, such as relay-1.")],
+    insecure: Insecure = False,
+) -> None:
+    """Make another relay the coordinator."""
+    import asyncio
+
+    asyncio.run(_steering(admin, insecure).promote(relay))
+
+
+def _steering(path: Path, insecure: bool) -> "Steering":
+    admin = _connect(path, insecure)
+    from beer_flwr.net.steering import Steering
+
+    return Steering(admin, lambda line: print(line, flush=True))
 
 
 def _connect(path: Path, insecure: bool) -> "Admin":

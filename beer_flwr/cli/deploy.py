@@ -1,4 +1,4 @@
-"""`beer init`, `beer relay` and `beer client`."""
+"""`beer request`, `beer init`, `beer relay` and `beer client`."""
 
 import os
 import shlex
@@ -11,13 +11,26 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from beer_flwr.cli.common import Insecure, Overrides, State, quiet_grpc, start_logging
-from beer_flwr.errors import Terminated
+from beer_flwr.errors import ConfigError, Terminated
 
 if TYPE_CHECKING:
     from beer_flwr.fleet.config import Fleet
     from beer_flwr.fleet.provision import Provisioned
 
 BundlePath = Annotated[Path, typer.Argument(help="A folder that `beer init` wrote.")]
+
+
+def request(
+    name: Annotated[str, typer.Argument(help="This device's name in the fleet file.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where the key and the request go.")],
+) -> None:
+    """Make a key on this device, and a request for the admin to certify it."""
+    from beer_flwr.fleet.requests import write_request
+
+    key, csr = (shlex.quote(str(path)) for path in write_request(name, out))
+    print(f"Keep {key} on this device. Send {csr} to the admin, who runs:")
+    print(f"  beer init FLEET.toml --out bundles --request {name}.csr")
+    print(f"With the bundle that you get back, run:\n  beer client BUNDLE --key {key}")
 
 
 def init(
@@ -28,6 +41,16 @@ def init(
         bool,
         typer.Option("--new-run", help="Start over, even if the task and training are the same."),
     ] = False,
+    requests: Annotated[
+        list[Path] | None,
+        typer.Option("--request", metavar="FILE...", help="From devices that made their own keys."),
+    ] = None,
+    renew: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Revoke a relay's or device's key, and issue a new one."),
+    ] = None,
+    # An option takes one value, so the further files of `--request *.csr` arrive here.
+    more_requests: Annotated[list[Path] | None, typer.Argument(metavar="", hidden=True)] = None,
 ) -> None:
     """Write a bundle for each device and relay.
 
@@ -35,10 +58,16 @@ def init(
     """
     from beer_flwr.fleet.config import load_fleet
     from beer_flwr.fleet.provision import bundle_path, provision
+    from beer_flwr.fleet.requests import read_requests
     from beer_flwr.net.channels import is_loopback
 
+    if more_requests and not requests:
+        raise ConfigError(
+            f"`beer init` takes one fleet file. Put --request before {more_requests[0]}."
+        )
     fleet = load_fleet(fleet_file, overrides or [])
-    result = provision(fleet, out, new_run=new_run)
+    keys = read_requests([*(requests or []), *(more_requests or [])], fleet.names)
+    result = provision(fleet, out, new_run=new_run, requests=keys, renew=renew or [])
     admin = shlex.quote(str(bundle_path(out, "admin")))
     if result.first:
         relay = shlex.quote(str(bundle_path(out, "relay", "relay-0")))
@@ -53,6 +82,7 @@ def init(
         if not fleet.task.built_in:
             print("They hold the task's Python files, but no data or other file that it reads.")
         print("Copy each to its machine, and keep the admin bundle to yourself. Then:")
+        node += f" --key {fleet.names[0]}.key" * (fleet.names[0] in keys)
         print(f"  beer relay {relay}\n  beer client {node}\n  beer status {admin}")
         return
     print(f"Run {result.run} {'is new' if result.new_run else 'goes on (--new-run starts over)'}.")
@@ -65,6 +95,11 @@ def init(
     ):
         if names:
             print(f"{label}: {', '.join(names)}")
+    for name, address in result.moved.items():
+        print(
+            f"{name} moves to {address}. Apply the plan first, so that the devices learn the "
+            f"address. Then start it there, from the new relays/{name}."
+        )
     if result.plan_changed:
         print(f"Running relays learn of this from: beer apply {admin}")
 
@@ -97,7 +132,7 @@ def relay(
     state: State = None,
     insecure: Insecure = False,
 ) -> None:
-    """Forward messages between neighbours. The first relay also coordinates the fleet."""
+    """Forward messages between neighbours. One relay also coordinates the fleet."""
     import asyncio
 
     from beer_flwr.fleet.bundle import Bundle
@@ -121,6 +156,9 @@ def relay(
 
 def client(
     bundle: BundlePath,
+    key: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The key that `beer request` wrote.")
+    ] = None,
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="task.options.KEY=VALUE", help="An option for this device."),
@@ -143,7 +181,13 @@ def client(
     folder = Path.cwd()
     try:
         run_client(
-            bundle, overrides=overrides or [], state=state, out=out, stay=stay, insecure=insecure
+            bundle,
+            key=key,
+            overrides=overrides or [],
+            state=state,
+            out=out,
+            stay=stay,
+            insecure=insecure,
         )
     except Terminated:
         pass  # it has checkpointed and left, as it was asked to

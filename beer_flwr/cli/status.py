@@ -17,9 +17,10 @@ from beer_flwr.net.admin import Admin, UnreachableError
 from beer_flwr.report.health import Health
 from beer_flwr.text import size, some
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import printable
+from beer_flwr.wire.codec import decode_recipe, printable
 
 _WATCH_SECONDS = 1
+_MOST_REJECTIONS = 3
 _TROUBLES = {
     "slow": "Slow",
     "clipped": "Clipped, for updates far larger than the others'",
@@ -48,7 +49,7 @@ async def show_status(admin: Admin, *, as_json: bool, watch: bool) -> None:
 
 async def describe_fleet(admin: Admin) -> dict[str, Any]:
     status = await admin.status()
-    return _describe(status) | {"unapplied_plan": admin.revision > status.revision}
+    return _describe(status) | {"unapplied_plan": admin.plan.revision > status.revision}
 
 
 def _describe(status: pb.StatusResponse) -> dict[str, Any]:
@@ -64,7 +65,10 @@ def _describe(status: pb.StatusResponse) -> dict[str, Any]:
         "round": min(rounds, default=None),
         "rounds": status.recipe.rounds if started else None,
         "consensus_rounds": int(status.recipe.closes) if started else None,
-        "relays": list(status.relays),
+        "lr": decode_recipe(status.recipe).settings()["lr"] if started else None,
+        "change_due": status.change_due,
+        "relays": sorted(status.relays),
+        "coordinator": status.coordinator,
         "holding_up": [node.name for node in status.nodes if node.holding_up],
         "nodes": [_describe_node(node, status.ended, clipped) for node in status.nodes],
     }
@@ -122,6 +126,13 @@ def _render(fleet: dict[str, Any]) -> RenderableType:
     if fleet["round"] is not None:
         headline += f", round {fleet['round']:,} of {fleet['rounds'] + fleet['consensus_rounds']:,}"
     lines = [f"{headline}. Relays up: {', '.join(fleet['relays'])}."]
+    if fleet["coordinator"] not in fleet["relays"]:
+        lines.append(
+            f"The coordinator, {fleet['coordinator']}, is down, so no device can join or be "
+            "replaced. Start it again, or use `beer promote`."
+        )
+    if fleet["change_due"]:
+        lines.append("The rounds or the schedule change once the members have agreed on a round.")
     if fleet["reason"]:
         lines.append(f"Why: {fleet['reason']}")
     if diverged := [node["name"] for node in fleet["nodes"] if "it diverged" in node["notice"]]:
@@ -132,6 +143,8 @@ def _render(fleet: dict[str, Any]) -> RenderableType:
     for key, what in _TROUBLES.items():
         if names := [node["name"] for node in fleet["nodes"] if node[key] and node["member"]]:
             lines.append(f"{what}: {some(names)}")
+    for node in [node for node in fleet["nodes"] if node["rejected"]][:_MOST_REJECTIONS]:
+        lines.append(f"{node['name']} has rejected what came from a relay: {node['rejection']}")
     if fleet["unapplied_plan"]:
         lines.append("This admin bundle has a newer plan, which waits for `beer apply`.")
     if fleet["holding_up"]:

@@ -5,21 +5,24 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from google.protobuf import json_format
 from platformdirs import user_state_path
 from pydantic import BaseModel, Field, JsonValue, ValidationError
 
-from beer_flwr.errors import ConfigError
-from beer_flwr.fleet.certificates import KeyPair, identify, mismatch
+from beer_flwr.errors import ConfigError, PayloadError
+from beer_flwr.fleet.certificates import KeyPair, identify, mismatch, public_key
+from beer_flwr.fleet.plan_files import read_plan, read_signed
 from beer_flwr.fleet.storage import read_bytes, read_versioned
 from beer_flwr.fleet.task_source import TaskSource
+from beer_flwr.protocol.charter import open_plan
 from beer_flwr.protocol.identity import Role, dns_name
 from beer_flwr.wire import beer_pb2 as pb
 
 FORMAT = 2
 
 MANIFEST_FILE = "bundle.json"
-PLAN_FILE = "plan.json"
+PLAN_FILE = "plan.json"  # the admin's newest
+APPLIED_PLAN_FILE = "applied-plan.json"  # the last that the admin knows the fleet to have
+SIGNED_PLAN_FILE = "signed-plan.json"  # a relay's
 AUTHORITY_FILE = "ca.pem"
 AUTHORITY_KEY_FILE = "ca-key.pem"
 CERTIFICATE_FILE = "cert.pem"
@@ -32,6 +35,8 @@ _PLACES = {"node": "nodes/NAME", "relay": "relays/NAME", "admin": "admin"}
 class RelayAddress(BaseModel):
     name: str
     address: str
+    earlier_addresses: list[str] = []
+    renewals: list[int] = []
 
 
 class NodeSettings(BaseModel):
@@ -42,6 +47,7 @@ class NodeSettings(BaseModel):
     folder: str = TASK_FOLDER  # what `use` is relative to
     options: dict[str, JsonValue]
     task_digest: str = ""
+    task_revision: int = 0  # of the plan that brought in the task
     files: dict[str, str] = {}  # the `code_digest` of each file of the task, by its path
 
 
@@ -50,6 +56,7 @@ class Manifest(BaseModel):
     fleet: str = Field(pattern=r"^[0-9a-f]+$")
     role: Role
     name: str
+    revision: int = 0  # of the plan that it was written from
     relays: list[RelayAddress] = Field(min_length=1)  # for a node, its home relay first
     node: NodeSettings | None = None
 
@@ -62,21 +69,24 @@ class Bundle:
     keys: KeyPair
 
     @classmethod
-    def load(cls, path: Path | str, role: Role) -> "Bundle":
+    def load(cls, path: Path | str, role: Role, key: Path | str | None = None) -> "Bundle":
+        """`key` is the file that `beer request` wrote, for a bundle that has no key."""
         path = Path(path).expanduser().resolve()
-        wanted = f"Name the folder {_PLACES[role]} that `beer init` wrote."
-        if not (path / MANIFEST_FILE).is_file():
-            raise ConfigError(f"{path} is not a bundle: it has no {MANIFEST_FILE}. {wanted}")
-        try:
-            manifest = Manifest.model_validate(read_versioned(path / MANIFEST_FILE, FORMAT))
-        except ValidationError as error:
-            key = ".".join(map(str, error.errors()[0]["loc"]))
-            raise _damaged(path, f"{key!r} in {MANIFEST_FILE} is missing or wrong") from None
-        if manifest.role != role:
-            raise ConfigError(f"{path} has the role {manifest.role!r}, not {role!r}. {wanted}")
+        manifest = read_manifest(path, role)
         authority = read_bytes(path / AUTHORITY_FILE)
-        keys = KeyPair(read_bytes(path / KEY_FILE), read_bytes(path / CERTIFICATE_FILE))
-        if fault := mismatch(keys, authority):
+        if not key and role == "node" and not (path / KEY_FILE).exists():
+            raise ConfigError(
+                f"the bundle {path} has no {KEY_FILE}. If this device made its own key with "
+                "`beer request`, name that file with --key, or with key= in `join`."
+            )
+        key_path = Path(key).expanduser() if key else path / KEY_FILE
+        keys = KeyPair(read_bytes(key_path), read_bytes(path / CERTIFICATE_FILE))
+        if (fault := mismatch(keys, authority)) and key:
+            raise ConfigError(
+                f"the bundle {path} is unusable with the key {key_path}: {fault}. Name the .key "
+                "file that `beer request` wrote beside the request that the admin has used."
+            )
+        if fault:
             raise _damaged(path, fault)
         return cls(path, manifest, authority, keys)
 
@@ -90,9 +100,12 @@ class Bundle:
 
     @property
     def node(self) -> NodeSettings:
-        if self.manifest.node is None:
-            raise _damaged(self.path, f"'node' in {MANIFEST_FILE} is missing")
+        assert self.manifest.node
         return self.manifest.node
+
+    @property
+    def relays(self) -> list[pb.RelayAddress]:
+        return [pb.RelayAddress(**relay.model_dump()) for relay in self.manifest.relays]
 
     def require_own_certificate(self) -> None:
         """For a relay, which has nobody to tell it. A relay checks the others."""
@@ -100,12 +113,16 @@ class Bundle:
         if holder != self.dns_name:
             raise _damaged(self.path, f"its certificate is for {holder}, not {self.dns_name}")
 
-    def require_task(self, digest: str) -> None:
-        if digest and self.node.task_digest not in ("", digest):
-            raise ConfigError(
-                f"the bundle {self.path} has another task or seed than the fleet's run. Copy it "
-                "again from where `beer init` last wrote it, or `beer apply` if it is newer."
-            )
+    def has_task_of(self, charter: pb.Charter) -> bool:
+        """False while the fleet has yet to be given this bundle's task."""
+        if not charter.task_digest or self.node.task_digest in ("", charter.task_digest):
+            return True
+        if charter.revision < self.node.task_revision:
+            return False
+        raise ConfigError(
+            f"the bundle {self.path} has another task or seed than the fleet's run. "
+            "Copy it again from where `beer init` last wrote it."
+        )
 
     def task(self) -> TaskSource:
         for name, digest in self.node.files.items():
@@ -120,15 +137,56 @@ class Bundle:
         return TaskSource.parse(self.node.use, self.path / self.node.folder)
 
     def plan(self) -> pb.Plan:
+        """The admin's."""
+        return read_plan(self.path / PLAN_FILE)
+
+    def applied_plan(self) -> pb.Plan:
+        """The admin's. Release 0.1.0 kept only one plan."""
+        path = self.path / APPLIED_PLAN_FILE
+        return read_plan(path) if path.exists() else self.plan()
+
+    def authority_keys(self) -> KeyPair:
+        """The admin's."""
+        path = self.path / AUTHORITY_KEY_FILE
+        keys = KeyPair(read_bytes(path), self.authority)
+        if mismatch(keys, self.authority):  # it would sign what nobody accepts
+            raise ConfigError(f"{path} is damaged, or of another fleet. Restore it from a copy.")
+        return keys
+
+    def signed_plan(self) -> tuple[pb.SignedPlan, pb.Plan]:
+        """A relay's."""
+        self.require_signed_plans()
+        signed = read_signed(self.path / SIGNED_PLAN_FILE)
         try:
-            return json_format.Parse(
-                read_bytes(self.path / PLAN_FILE).decode("utf-8-sig"), pb.Plan()
+            return signed, open_plan(signed, public_key(self.authority))
+        except PayloadError as error:
+            raise _damaged(self.path, f"it has {error}") from None
+
+    def require_signed_plans(self) -> None:
+        if self.manifest.format == 1:
+            raise ConfigError(
+                f"the bundle {self.path} is from before plans were signed. Run `beer init` again "
+                "as you did then, and use the bundle that it writes. Keys and run stay the same."
             )
-        except (json_format.ParseError, UnicodeDecodeError):
-            raise _damaged(self.path, f"{PLAN_FILE} is damaged") from None
 
     def default_state(self) -> Path:
         return user_state_path("beer-flwr") / self.manifest.fleet / self.dns_name
+
+
+def read_manifest(path: Path, role: Role) -> Manifest:
+    wanted = f"Name the folder {_PLACES[role]} that `beer init` wrote."
+    if not (path / MANIFEST_FILE).is_file():
+        raise ConfigError(f"{path} is not a bundle: it has no {MANIFEST_FILE}. {wanted}")
+    try:
+        manifest = Manifest.model_validate(read_versioned(path / MANIFEST_FILE, FORMAT))
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise _damaged(path, f"{key!r} in {MANIFEST_FILE} is missing or wrong") from None
+    if manifest.role != role:
+        raise ConfigError(f"{path} has the role {manifest.role!r}, not {role!r}. {wanted}")
+    if role == "node" and manifest.node is None:
+        raise _damaged(path, f"'node' in {MANIFEST_FILE} is missing")
+    return manifest
 
 
 def code_digest(content: bytes) -> str:

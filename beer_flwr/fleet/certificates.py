@@ -1,6 +1,8 @@
 """A fleet's certificate authority."""
 
 import hashlib
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -11,10 +13,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from beer_flwr.protocol.identity import Identity, Role, dns_name
+from beer_flwr.wire.signatures import PublicKey, SigningKey
 
 # Devices have wrong clocks, so dates decide nothing. The roster says which certificates count.
 _VALID_FROM = datetime(1970, 1, 1, tzinfo=UTC)
 _VALID_UNTIL = datetime(9999, 12, 31, tzinfo=UTC)
+_HOST_NAME = re.compile(r"(?!-)[A-Za-z0-9-]{1,63}(?<!-)(\.(?!-)[A-Za-z0-9-]{1,63}(?<!-))*")
+_URN = "urn:beer:"  # for a name such as `pi_1` or `pi.`, which RFC 5280 allows in no host name
 
 
 @dataclass(frozen=True)
@@ -24,39 +29,81 @@ class KeyPair:
     key: bytes
     certificate: bytes
 
+    @property
+    def signer(self) -> SigningKey:
+        key = serialization.load_pem_private_key(self.key, None)
+        assert isinstance(key, SigningKey)
+        return key
+
+    @property
+    def der(self) -> bytes:
+        certificate = x509.load_pem_x509_certificate(self.certificate)
+        return certificate.public_bytes(serialization.Encoding.DER)
+
+
+def new_key() -> SigningKey:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def public_key(certificate_pem: bytes) -> PublicKey:
+    key = x509.load_pem_x509_certificate(certificate_pem).public_key()
+    assert isinstance(key, PublicKey)
+    return key
+
 
 def new_authority(fleet: str) -> KeyPair:
-    key = ec.generate_private_key(ec.SECP256R1())
+    key = new_key()
     subject = _subject(f"BEER fleet {fleet}")
     usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)  # signs only
     builder = (
-        _builder(subject, subject, key, key)
+        _builder(subject, subject, key.public_key(), key)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(usage, critical=True)
     )
-    return _pem(key, builder.sign(key, hashes.SHA256()))
+    return KeyPair(key_pem(key), _signed(builder, key))
 
 
-def issue(authority: KeyPair, name: str, role: Role) -> KeyPair:
-    key = ec.generate_private_key(ec.SECP256R1())
-    signer = serialization.load_pem_private_key(authority.key, None)
-    assert isinstance(signer, ec.EllipticCurvePrivateKey)
+def issue(
+    authority: KeyPair,
+    name: str,
+    role: Role,
+    *,
+    revision: int = 0,
+    names: Sequence[str] = (),
+    key: PublicKey | None = None,
+) -> KeyPair:
+    """For the plan of that `revision`. Given a device's own `key`, the pair has no private one."""
+    private = b""
+    if key is None:
+        made = new_key()
+        private, key = key_pem(made), made.public_key()
+    signer = authority.signer
     issuer = x509.load_pem_x509_certificate(authority.certificate).subject
+    subject = x509.Name([*_subject(name), x509.NameAttribute(NameOID.SERIAL_NUMBER, str(revision))])
     uses = [ExtendedKeyUsageOID.CLIENT_AUTH] + [ExtendedKeyUsageOID.SERVER_AUTH] * (role == "relay")
+    alternatives = [
+        x509.DNSName(n) if _HOST_NAME.fullmatch(n) else x509.UniformResourceIdentifier(_URN + n)
+        for n in names or [dns_name(name, role)]
+    ]
     builder = (
-        _builder(_subject(name), issuer, key, signer)
+        _builder(subject, issuer, key, signer)
         .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
         .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(dns_name(name, role))]), False)
+        .add_extension(x509.SubjectAlternativeName(alternatives), critical=False)
     )
-    return _pem(key, builder.sign(signer, hashes.SHA256()))
+    return KeyPair(private, _signed(builder, signer))
 
 
 def identify(certificate_pem: bytes) -> Identity:
     certificate = x509.load_pem_x509_certificate(certificate_pem)
     names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     der = certificate.public_bytes(serialization.Encoding.DER)
-    return Identity(names.get_values_for_type(x509.DNSName)[0], hashlib.sha256(der).hexdigest())
+    revisions = certificate.subject.get_attributes_for_oid(NameOID.SERIAL_NUMBER)
+    return Identity(
+        names[0].value.removeprefix(_URN),
+        hashlib.sha256(der).hexdigest(),
+        issued=int(revisions[0].value) if revisions else 0,
+    )
 
 
 def mismatch(pair: KeyPair, authority_pem: bytes) -> str | None:
@@ -81,30 +128,29 @@ def _subject(name: str) -> x509.Name:
 
 
 def _builder(
-    subject: x509.Name,
-    issuer: x509.Name,
-    key: ec.EllipticCurvePrivateKey,
-    signer: ec.EllipticCurvePrivateKey,
+    subject: x509.Name, issuer: x509.Name, key: PublicKey, signer: SigningKey
 ) -> x509.CertificateBuilder:
     return (
         x509.CertificateBuilder(
             issuer,
             subject,
-            key.public_key(),
+            key,
             x509.random_serial_number(),
             _VALID_FROM,
             _VALID_UNTIL,
         )
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), False)
         .add_extension(
             x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False
         )
     )
 
 
-def _pem(key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> KeyPair:
-    pem = serialization.Encoding.PEM
-    private = key.private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+def _signed(builder: x509.CertificateBuilder, signer: SigningKey) -> bytes:
+    return builder.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+
+
+def key_pem(key: SigningKey) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-    return KeyPair(private, certificate.public_bytes(pem))

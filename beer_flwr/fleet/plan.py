@@ -2,11 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.config import Fleet
+from beer_flwr.fleet.relays import name_relays
+from beer_flwr.protocol.plans import LIVE_KEYS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_training, encode_training
 
@@ -20,7 +23,8 @@ _FIRST_DEFAULTS = {
 
 
 def relay_names(fleet: Fleet) -> list[str]:
-    return [f"relay-{i}" for i in range(len(fleet.file.fleet.relays))]
+    """In the fleet's first plan."""
+    return [relay.name for relay in name_relays(fleet.file.fleet.relays, [])]
 
 
 def task_digest(fleet: Fleet, code: Mapping[str, bytes]) -> str:
@@ -30,8 +34,8 @@ def task_digest(fleet: Fleet, code: Mapping[str, bytes]) -> str:
     return hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()
 
 
-def make_plan(fleet: Fleet, roster: Mapping[str, str]) -> pb.Plan:
-    """The caller gives it a run, a revision and the task's digest."""
+def make_plan(fleet: Fleet, earlier_relays: Sequence[pb.RelayAddress] = ()) -> pb.Plan:
+    """The caller gives it a run, a revision, the task's digest and the certificates."""
     section, spectrum = fleet.file.fleet, fleet.topology.spectrum
     return pb.Plan(
         training=encode_training(fleet.training),
@@ -45,11 +49,7 @@ def make_plan(fleet: Fleet, roster: Mapping[str, str]) -> pb.Plan:
         min_nodes=fleet.min_nodes,
         checkpoint_rounds=section.checkpoint_rounds
         or min(100, max(1, fleet.training.rounds // 20)),
-        relays=[
-            pb.RelayAddress(name=name, address=address)
-            for name, address in zip(relay_names(fleet), section.relays, strict=True)
-        ],
-        roster=roster,
+        relays=name_relays(section.relays, earlier_relays),
         topology=fleet.graph or "",
         automatic=fleet.automatic,
         patient=fleet.patient,
@@ -68,9 +68,10 @@ def as_in_run(fleet: Fleet, old: pb.Plan) -> Fleet | None:
     graph = {"topology": old.topology} if "topology" in kept else {}
     changes = {"training": section, "fleet": fleet.file.fleet.model_copy(update=graph)}
     with suppress(ConfigError):  # such as a mesh that is given another graph
-        if (
-            going_on := Fleet.of(fleet.file.model_copy(update=changes), fleet.task)
-        ).training == was:
+        going_on = Fleet.of(fleet.file.model_copy(update=changes), fleet.task)
+        live = {key: getattr(going_on.training, key) for key in LIVE_KEYS}
+        # A later lr is a multiple of the first, and none is a multiple of 0.
+        if going_on.training == replace(was, **live) and (was.lr != 0 or live["lr"] == 0):
             return going_on
     return None
 

@@ -1,22 +1,27 @@
 """Writing a fleet's bundles, and writing them again without changing a key."""
 
 import secrets
+import shutil
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from google.protobuf import json_format
+from google.protobuf.json_format import MessageToDict
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet import bundle as files
-from beer_flwr.fleet.bundle import Bundle, Manifest, NodeSettings, RelayAddress
-from beer_flwr.fleet.certificates import KeyPair, identify, issue, mismatch, new_authority
+from beer_flwr.fleet.bundle import Bundle, Manifest, NodeSettings, RelayAddress, read_manifest
+from beer_flwr.fleet.certificates import identify, issue, new_authority
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.fleet.plan import as_in_run, make_plan, relay_names, task_digest, upgrade
-from beer_flwr.fleet.storage import read_bytes, write_atomically
-from beer_flwr.protocol.identity import Identity, Role, dns_name
+from beer_flwr.fleet.plan import as_in_run, make_plan, task_digest, upgrade
+from beer_flwr.fleet.plan_files import plan_json, signed_json
+from beer_flwr.fleet.roster import ADMIN, Holder, enrol, holders
+from beer_flwr.fleet.storage import read_bytes, write_atomically, writing
+from beer_flwr.protocol.charter import sign_plan
+from beer_flwr.protocol.identity import Identity, Role, coordinator_of
 from beer_flwr.wire import beer_pb2 as pb
-
-_ADMIN = "admin"
+from beer_flwr.wire.signatures import PublicKey
 
 
 @dataclass
@@ -32,102 +37,158 @@ class Provisioned:
     updated: list[str] = field(default_factory=list)  # nodes whose copy is now out of date
     elsewhere: list[str] = field(default_factory=list)  # on the roster, but moved away
     revoked: list[str] = field(default_factory=list)
+    moved: dict[str, str] = field(default_factory=dict)  # relays, with their new addresses
 
 
-def bundle_path(out: Path, role: Role, name: str = _ADMIN) -> Path:
+def bundle_path(out: Path, role: Role, name: str = ADMIN) -> Path:
     return out / name if role == "admin" else out / f"{role}s" / name
 
 
 def provision(
-    fleet: Fleet, out: Path, *, new_run: bool = False, copy_task: bool = True
+    fleet: Fleet,
+    out: Path,
+    *,
+    new_run: bool = False,
+    copy_task: bool = True,
+    requests: Mapping[str, PublicKey] = {},
+    renew: Collection[str] = (),
 ) -> Provisioned:
-    """A changed task or `[training]` starts a new run. A changed `[fleet]` does not."""
+    """A run goes on unless its task has changed, or a key of `[training]` that cannot in mid-run.
+
+    `requests` has the keys that devices have made themselves. Those in `renew` get new ones.
+    """
     fleet.training.require_real_nodes()
-    fleet_id, authority, old = _authority(out)
     code = {}
     if copy_task:
         code = {
             str(files.TASK_FOLDER / path.relative_to(fleet.task.folder)): read_bytes(path)
             for path in fleet.task.files()
         }
-    digests = {Path(name).as_posix(): files.code_digest(code[name]) for name in sorted(code)}
-    result = Provisioned(first=not old.run)
-    holders: list[tuple[Role, str]] = [("relay", name) for name in relay_names(fleet)]
-    holders += [("node", name) for name in fleet.names]
-    holders.append(("admin", _ADMIN))  # last: its plan is the record of what was issued
+    for name in set(renew) - requests.keys():
+        folder = bundle_path(out, "node", name)
+        if folder.exists() and not (folder / files.KEY_FILE).exists():
+            raise ConfigError(f"--renew: {name} makes its own key. Pass its new --request instead.")
+    admin = _admin_bundle(fleet, out)
+    authority, old, applied = admin.authority_keys(), admin.plan(), admin.applied_plan()
+    if admin.manifest.format == 1:
+        upgrade(old)
+        applied = old
 
-    # A name that was off the roster gets a new key, so that a revoked one stays revoked.
-    issued = {
-        (r, n): issue(authority, n, r) for r, n in holders if dns_name(n, r) not in old.roster
+    # A new run that was written but never applied must not make the fleet's own run look old.
+    plan = _next_plan(fleet, task_digest(fleet, code), old, [] if new_run else [old, applied])
+
+    def on_file(holder: Holder) -> bytes | None:
+        path = bundle_path(out, *holder) / files.CERTIFICATE_FILE
+        return read_bytes(path) if path.exists() else None
+
+    issued = enrol(plan, old, authority, requests=requests, renew=renew, on_file=on_file)
+    result = Provisioned(plan.run, plan, first=not old.run, plan_changed=plan != old)
+    result.new_run = plan.run not in (old.run, applied.run)
+    result.revoked = sorted(Identity(n, None).name for n in old.roster if n not in plan.roster)
+    before = {relay.name: relay.address for relay in old.relays}
+    result.moved = {
+        r.name: r.address for r in plan.relays if before.get(r.name, r.address) != r.address
     }
-    roster = {dns_name(n, r): old.roster.get(dns_name(n, r), "") for r, n in holders}
-    for identity in (identify(keys.certificate) for keys in issued.values()):
-        roster[identity.dns_name] = identity.fingerprint or ""
-    result.revoked = sorted(Identity(name, None).name for name in old.roster if name not in roster)
-
-    digest = task_digest(fleet, code)
-    going_on = as_in_run(fleet, old) if digest == old.task_digest and not new_run else None
-    plan = result.plan = make_plan(going_on or fleet, roster)
-    plan.task_digest, plan.automatic[:] = digest, fleet.automatic
-    result.new_run = not going_on
-    plan.run = result.run = secrets.token_hex(6) if result.new_run else old.run
-    plan.revision = old.revision
-    result.plan_changed = plan != old
     plan.revision += result.plan_changed
-    plan_json = json_format.MessageToJson(plan, preserving_proto_field_name=True, sort_keys=True)
 
-    relays = [RelayAddress(name=relay.name, address=relay.address) for relay in plan.relays]
+    digests = {Path(name).as_posix(): files.code_digest(code[name]) for name in sorted(code)}
+    signed = signed_json(sign_plan(plan, authority.signer))
+    relays = [
+        RelayAddress(**MessageToDict(r, preserving_proto_field_name=True)) for r in plan.relays
+    ]
     indices = {name: index for index, name in enumerate(fleet.names)}
-    for role, name in holders:
+    for role, name in holders(plan):
         folder = bundle_path(out, role, name)
         label = folder.relative_to(out).as_posix()
-        contents = {files.AUTHORITY_FILE: authority.certificate}
-        if keys := issued.get((role, name)):
-            contents |= {files.KEY_FILE: keys.key, files.CERTIFICATE_FILE: keys.certificate}
-        elif not folder.exists():
+        keys = issued.get((role, name))
+        if not keys and not folder.exists():
             result.elsewhere.append(label)
             continue
-        manifest = Manifest(fleet=fleet_id, role=role, name=name, relays=relays)
+        contents: dict[str, bytes | None] = {files.AUTHORITY_FILE: authority.certificate}
+        if keys:
+            contents |= {files.KEY_FILE: keys.key or None, files.CERTIFICATE_FILE: keys.certificate}
+        manifest = Manifest(
+            fleet=admin.manifest.fleet, role=role, name=name, revision=plan.revision, relays=relays
+        )
         if role == "node":
             home = indices[name] % len(relays)
             manifest.relays = relays[home:] + relays[:home]
             manifest.node = _node_settings(fleet, indices[name], copy_task)
             manifest.node.task_digest = plan.task_digest
+            manifest.node.task_revision = plan.task_revision
             manifest.node.files = digests
             contents |= code
+        elif role == "relay":
+            contents |= {files.SIGNED_PLAN_FILE: signed, files.PLAN_FILE: None}
         else:
-            contents[files.PLAN_FILE] = f"{plan_json}\n".encode()
-        if role == "admin":
-            contents[files.AUTHORITY_KEY_FILE] = authority.key
-        manifest_json = manifest.model_dump_json(indent=2, exclude_none=True)
-        contents[files.MANIFEST_FILE] = f"{manifest_json}\n".encode()
-        changed = _write_changes(folder, contents)
-        if keys:
+            contents[files.APPLIED_PLAN_FILE] = plan_json(applied if applied.run else plan)
+            contents[files.PLAN_FILE] = plan_json(plan)
+        if keys or result.first:
             result.created.append(label)
-        elif changed and role == "node":
+        elif manifest.node and _is_outdated(folder, manifest.node):
             result.updated.append(label)
+        _write_changes(folder, contents | {files.MANIFEST_FILE: _json(manifest)})
     return result
 
 
-def _authority(out: Path) -> tuple[str, KeyPair, pb.Plan]:
-    """The fleet's id, its authority and its last plan: those in `out`, or new ones."""
-    if bundle_path(out, "admin").exists():
-        admin = Bundle.load(bundle_path(out, "admin"), "admin")
-        path = admin.path / files.AUTHORITY_KEY_FILE
-        authority = KeyPair(read_bytes(path), admin.authority)
-        if mismatch(authority, admin.authority):  # it would issue certificates that nobody accepts
-            raise ConfigError(f"{path} is damaged, or of another fleet. Restore it from a copy.")
-        plan = admin.plan()
-        if admin.manifest.format == 1:
-            upgrade(plan)
-        return admin.manifest.fleet, authority, plan
+def _next_plan(fleet: Fleet, digest: str, old: pb.Plan, runs: list[pb.Plan]) -> pb.Plan:
+    """Of the first of `runs` that it can go on with, or else of a new one. It has no roster yet."""
+    fitting = ((run, as_in_run(fleet, run)) for run in runs if run.task_digest == digest)
+    run, going_on = next((pair for pair in fitting if pair[1]), (None, None))
+    plan = make_plan(going_on or fleet, old.relays)
+    plan.task_digest, plan.automatic[:] = digest, fleet.automatic
+    plan.run, plan.revision = run.run if run else secrets.token_hex(6), old.revision
+    same_task = run or (old if digest == old.task_digest else None)
+    plan.task_revision = same_task.task_revision if same_task else old.revision + 1
+    plan.stop = bool(run and run.stop and run.training.rounds == plan.training.rounds)
+    plan.coordinator, plan.term = coordinator_of(old if old.run else plan), old.term
+    if all(relay.name != plan.coordinator for relay in plan.relays):
+        plan.coordinator, plan.term = plan.relays[0].name, old.revision + 1
+    return plan
+
+
+def _admin_bundle(fleet: Fleet, out: Path) -> Bundle:
+    """The one in `out`. A new one comes into being at once and first, with an empty plan, so an
+    interrupted `beer init` can be run again."""
+    path = bundle_path(out, "admin")
+    if path.exists():
+        return Bundle.load(path, "admin")
     if (out / "nodes").exists() or (out / "relays").exists():
         raise ConfigError(
             f"{out} holds bundles, but not the admin bundle that issued them. "
-            f"Put that back at {bundle_path(out, 'admin')}, or use another --out for a new fleet."
+            f"Put that back at {path}, or use another --out for a new fleet."
         )
-    fleet_id = secrets.token_hex(6)
-    return fleet_id, new_authority(fleet_id), pb.Plan()
+    fleet_id, partial = secrets.token_hex(6), out / ".admin.partial"
+    authority = new_authority(fleet_id)
+    keys = issue(authority, ADMIN, "admin")
+    relays = [RelayAddress(name="relay-0", address=fleet.file.fleet.relays[0])]
+    manifest = Manifest(fleet=fleet_id, role="admin", name=ADMIN, relays=relays)
+    identity = identify(keys.certificate)
+    plan = pb.Plan(roster={identity.dns_name: identity.fingerprint or ""})
+    shutil.rmtree(partial, ignore_errors=True)
+    contents = {
+        files.AUTHORITY_FILE: authority.certificate,
+        files.AUTHORITY_KEY_FILE: authority.key,
+    }
+    contents |= {files.KEY_FILE: keys.key, files.CERTIFICATE_FILE: keys.certificate}
+    contents |= {files.PLAN_FILE: plan_json(plan), files.MANIFEST_FILE: _json(manifest)}
+    _write_changes(partial, contents)
+    with writing(path):
+        partial.rename(path)
+    return Bundle.load(path, "admin")
+
+
+def _is_outdated(folder: Path, settings: NodeSettings) -> bool:
+    """A device learns of relays from the signed plan, so only its task calls for a new copy."""
+    with suppress(ConfigError):
+        if node := read_manifest(folder, "node").node:
+            added = {"files", "task_revision"}  # since format 1. The digest covers them
+            return node.model_dump(exclude=added) != settings.model_dump(exclude=added)
+    return True
+
+
+def _json(manifest: Manifest) -> bytes:
+    return f"{manifest.model_dump_json(indent=2, exclude_none=True)}\n".encode()
 
 
 def _node_settings(fleet: Fleet, index: int, copy_task: bool) -> NodeSettings:
@@ -141,13 +202,13 @@ def _node_settings(fleet: Fleet, index: int, copy_task: bool) -> NodeSettings:
     )
 
 
-def _write_changes(folder: Path, contents: dict[str, bytes]) -> bool:
-    changes = {
-        name: content
-        for name, content in contents.items()
-        if not (folder / name).exists() or read_bytes(folder / name) != content
-    }
-    for name, content in changes.items():
-        secret = name in (files.KEY_FILE, files.AUTHORITY_KEY_FILE)
-        write_atomically(folder / name, content, private=secret)
-    return bool(changes)
+def _write_changes(folder: Path, contents: Mapping[str, bytes | None]) -> None:
+    """None stands for a file that must not be there."""
+    for name, content in contents.items():
+        path = folder / name
+        if content is None:
+            with writing(path):
+                path.unlink(missing_ok=True)
+        elif not path.exists() or read_bytes(path) != content:
+            secret = name in (files.KEY_FILE, files.AUTHORITY_KEY_FILE)
+            write_atomically(path, content, private=secret)

@@ -6,9 +6,11 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from beer_flwr.errors import ConfigError
+from beer_flwr.errors import ConfigError, PayloadError
 from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.certificates import public_key
 from beer_flwr.fleet.storage import read_versioned, write_atomically
+from beer_flwr.protocol.charter import open_plan
 from beer_flwr.wire import beer_pb2 as pb
 
 FORMAT = 2
@@ -33,19 +35,28 @@ class RelayStore:
             try:
                 first = document["format"] == 1
                 json_format.ParseDict(document["state"], state, ignore_unknown_fields=first)
-            except (json_format.ParseError, KeyError):
+                if not first:
+                    state.plan.CopyFrom(open_plan(state.signed, public_key(self._bundle.authority)))
+            except (json_format.ParseError, KeyError, PayloadError):
                 raise ConfigError(f"{self._path} is damaged. Restore it from a copy.") from None
             if first:
                 _upgrade(state, document["state"].get("membership", {}).get("recipe", {}))
-        plan = self._bundle.plan()
+        signed, plan = self._bundle.signed_plan()
         if plan.revision > state.plan.revision:
+            state.signed.CopyFrom(signed)
             state.plan.CopyFrom(plan)
+        elif not state.HasField("signed"):
+            raise ConfigError(
+                f"{self._path} has a newer plan than this bundle, from before plans were signed. "
+                "Run `beer init` with the admin bundle that applied it, and copy this one again."
+            )
         if state.membership.run != state.plan.run:
             state.ClearField("membership")
         return state
 
     def save(self, state: pb.RelayState) -> None:
-        content = json_format.MessageToDict(state, preserving_proto_field_name=True)
+        kept = pb.RelayState(**{f.name: v for f, v in state.ListFields() if f.name != "plan"})
+        content = json_format.MessageToDict(kept, preserving_proto_field_name=True)
         document = {"format": FORMAT, "owner": self._owner, "state": content}
         write_atomically(self._path, json.dumps(document).encode())
 

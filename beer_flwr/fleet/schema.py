@@ -31,7 +31,7 @@ def _auto_is_none(value: object) -> object:
     return None if isinstance(value, str) and value.strip().lower() == "auto" else value
 
 
-def _check_names(nodes: int | list[str]) -> int | list[str]:
+def check_names(nodes: int | list[str]) -> int | list[str]:
     seen = set()
     for name in [] if isinstance(nodes, int) else nodes:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
@@ -85,7 +85,7 @@ class FleetSection(Section):
     nodes: Annotated[
         Annotated[int, Field(ge=1, le=MAX_NODES)]
         | Annotated[list[str], Field(min_length=1, max_length=MAX_NODES)],
-        AfterValidator(_check_names),
+        AfterValidator(check_names),
     ] = Field(default=8, description=f"a whole number from 1 to {MAX_NODES:,} or a list of names")
     topology: str | list[list[int | str]] = Field(
         default="auto",

@@ -186,9 +186,9 @@ def pack(parcel: Parcel) -> Array:
 
 def unpack(array: Array | None, sizes: Sizes, kind: str) -> Parcel:
     try:
-        chunk = pb.Chunk.FromString(array.data if array else b"")
+        whole = pb.Whole.FromString(array.data if array else b"")
     except DecodeError:
         raise PayloadError("a parcel that cannot be read") from None
-    if chunk.header.WhichOneof("kind") != kind:
+    if whole.header.WhichOneof("kind") != kind:
         raise PayloadError(f"no {kind}")
-    return decode_whole(chunk, sizes)
+    return decode_whole(whole, sizes)

@@ -1,7 +1,9 @@
 """The admin's calls: the fleet's status, a new plan, and the nodes' models."""
 
 import asyncio
-from functools import cached_property
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -9,15 +11,21 @@ import safetensors.numpy
 from google.protobuf.message import Message
 from safetensors import SafetensorError
 
+from beer_flwr.core.compressors import Payload
 from beer_flwr.core.layout import Array
 from beer_flwr.errors import BeerError, PayloadError, RefusedError
 from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.relays import Target, itinerary
 from beer_flwr.net.channels import SERVICE, Dialer
+from beer_flwr.protocol.identity import coordinator_of, dns_name
 from beer_flwr.protocol.plans import LONGEST_SILENCE
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.chunks import Assembly
 from beer_flwr.wire.codec import printable
-from beer_flwr.wire.parcels import Assembly
+from beer_flwr.wire.exports import export_head, open_export
+from beer_flwr.wire.signatures import certified_key
 
+_STRAGGLER_SECONDS = 2  # for other relays, once one has answered
 _CALL_SECONDS = 10
 # A file may hold float64, integer buffers and a tied tensor's other names.
 _EXPORT_BYTES_PER_VALUE = 32
@@ -30,44 +38,113 @@ class UnreachableError(BeerError):
 
 class Admin:
     def __init__(self, bundle: Bundle, *, insecure: bool = False) -> None:
-        self._bundle = bundle
+        self.bundle = bundle
+        self.plan = bundle.plan()  # that `beer init` wrote last
         self._dialer = Dialer(bundle, insecure=insecure)
-        self._addresses = {relay.name: relay.address for relay in bundle.manifest.relays}
+        # A relay that the plan drops serves until the plan is applied.
+        self._applied = bundle.applied_plan()
+        relays = {relay.name: relay for relay in (*self._applied.relays, *self.plan.relays)}
+        self._targets = itinerary([*relays.values()], bundle.relays)
+        self._found: dict[str, Target] = {}
 
-    @cached_property
-    def revision(self) -> int:
-        """Of the plan that `beer init` wrote last."""
-        return self._bundle.plan().revision
+    async def status(self, *, with_plan: bool = False) -> pb.StatusResponse:
+        """The coordinator's, or else what the other relays know together."""
+        answers = await self._ask_around(pb.StatusRequest(with_plan=with_plan))
+        best = max(answers, key=lambda each: (each.revision, _is_coordinators(each)))
+        if not _is_coordinators(best):
+            reported = {n.name: n for a in answers for n in a.nodes if n.HasField("report")}
+            for node in best.nodes:
+                node.CopyFrom(reported.get(node.name, node))
+            up = sorted({name for each in answers for name in each.relays} - {best.relays[0]})
+            best.relays[1:] = up
+        return best
 
-    async def status(self) -> pb.StatusResponse:
-        return pb.StatusResponse.FromString(await self._ask("Status", pb.StatusRequest()))
+    async def apply(self, request: pb.ApplyRequest, coordinator: str) -> list[str]:
+        """To that relay, which passes the plan on, and to the others in case it cannot."""
+        answer = await self._ask_relay(coordinator, "Apply", request)
+        if not request.dry_run:
+            others = {target.name for target in self._targets} - {coordinator}
+            calls = (self._ask_relay(name, "Apply", request) for name in others)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_STRAGGLER_SECONDS):
+                    await asyncio.gather(*calls, return_exceptions=True)
+        return [*map(printable, pb.ApplyResponse.FromString(answer).changes)]
 
-    async def apply(self, *, replace_run: bool = False) -> list[str]:
-        request = pb.ApplyRequest(plan=self._bundle.plan(), replace_run=replace_run)
-        return list(pb.ApplyResponse.FromString(await self._ask("Apply", request)).changes)
-
-    async def pull(self, node: pb.NodeStatus, model_size: int) -> tuple[int, dict[str, Array]]:
+    async def pull(
+        self, node: pb.NodeStatus, status: pb.StatusResponse
+    ) -> tuple[int, dict[str, Array]]:
         """The round and the tensors of a connected node's model."""
-        if node.relay not in self._addresses:
+        if all(target.name != node.relay for target in self._targets):
             raise UnreachableError(f"{node.name} is not connected to a relay of this bundle.")
-        limit = model_size * _EXPORT_BYTES_PER_VALUE + _EXPORT_SLACK_BYTES
-        async with self._dialer.channel(node.relay, self._addresses[node.relay]) as channel:
-            request = pb.PullRequest(node=node.name).SerializeToString()
+        if node.relay not in self._found:
+            await self._ask_relay(node.relay, "Status", pb.StatusRequest())
+        target = self._found[node.relay]
+        limit = status.model_size * _EXPORT_BYTES_PER_VALUE + _EXPORT_SLACK_BYTES
+        request = pb.PullRequest(node=node.name, challenge=secrets.token_bytes(16))
+        async with self._dialer.channel(target) as channel:
             method: Any = channel.unary_stream(f"/{SERVICE}/Pull")
+            call = method(request.SerializeToString(), metadata=self._dialer.metadata)
             try:
-                assembly = await _receive(method(request, metadata=self._dialer.metadata), limit)
-                tensors = safetensors.numpy.load(assembly.parcel.parts[0].tobytes())
+                body = await _receive(call, limit)
+                head = export_head(body)
+                if (head.name, head.run, head.challenge) != (
+                    node.name,
+                    status.run,
+                    request.challenge,
+                ):
+                    raise PayloadError("the answer to another request")
+                return head.round, safetensors.numpy.load(self._open(head, body).tobytes())
             except grpc.aio.AioRpcError as error:
-                raise await self._failure(node.relay, error) from None
+                raise await self._failure(target, error) from None
             except TimeoutError:
                 raise UnreachableError(f"{node.relay} went silent.") from None
             except (PayloadError, SafetensorError, KeyError) as error:
                 raise UnreachableError(f"{node.name} sent no usable model ({error}).") from None
-        return assembly.parcel.header.export.round, tensors
 
-    async def _ask(self, method: str, request: Message) -> bytes:
-        coordinator = self._bundle.manifest.relays[0]
-        async with self._dialer.channel(coordinator.name, coordinator.address) as channel:
+    def _open(self, head: pb.Export, body: Payload) -> Payload:
+        holder = dns_name(head.name, "node")
+        for plan in (self.plan, self._applied):
+            with suppress(PayloadError):
+                sender = certified_key(head.certificate, bytes.fromhex(plan.roster.get(holder, "")))
+                break
+        else:
+            raise PayloadError("a certificate that is not on the roster")
+        return open_export(body, sender, self.bundle.keys.signer)
+
+    async def _ask_around(self, request: pb.StatusRequest) -> list[pb.StatusResponse]:
+        """Until the plan's coordinator has answered as such, or all relays have had their time."""
+        calls = [asyncio.create_task(self._ask(each, "Status", request)) for each in self._targets]
+        answers: list[pb.StatusResponse] = []
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as patience:
+                    for call in asyncio.as_completed(calls):
+                        with suppress(BeerError):
+                            answers.append(last := pb.StatusResponse.FromString(await call))
+                            if last.relays[0] == last.coordinator == coordinator_of(self.plan):
+                                break
+                            now = asyncio.get_running_loop().time()
+                            patience.reschedule(patience.when() or now + _STRAGGLER_SECONDS)
+        finally:
+            for task in calls:
+                task.cancel()
+            outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        if not answers:
+            raise _together(each for each in outcomes if isinstance(each, BeerError))
+        return answers
+
+    async def _ask_relay(self, name: str, method: str, request: Message) -> bytes:
+        known = [self._found[name]] if name in self._found else []
+        failures = []
+        for target in dict.fromkeys(known + [t for t in self._targets if t.name == name]):
+            try:
+                return await self._ask(target, method, request)
+            except UnreachableError as error:
+                failures.append(error)
+        raise _together(failures)
+
+    async def _ask(self, relay: Target, method: str, request: Message) -> bytes:
+        async with self._dialer.channel(relay) as channel:
             call: Any = channel.unary_unary(f"/{SERVICE}/{method}")
             try:
                 answer: bytes = await call(
@@ -76,28 +153,36 @@ class Admin:
                     metadata=self._dialer.metadata,
                 )
             except grpc.aio.AioRpcError as error:
-                raise await self._failure(coordinator.name, error) from None
+                raise await self._failure(relay, error) from None
+        self._found[relay.name] = relay
         return answer
 
-    async def _failure(self, relay: str, error: grpc.aio.AioRpcError) -> BeerError:
+    async def _failure(self, relay: Target, error: grpc.aio.AioRpcError) -> BeerError:
         if error.code() == grpc.StatusCode.PERMISSION_DENIED:
-            return RefusedError(f"{relay} refused: {printable(error.details() or '')}")
-        address = self._addresses[relay]
-        cause = await self._dialer.explain(address, error)
-        return UnreachableError(f"cannot reach {relay} at {address}: {cause}")
+            return RefusedError(f"{relay.name} refused: {printable(error.details() or '')}")
+        cause = await self._dialer.explain(relay.address, error)
+        return UnreachableError(f"cannot reach {relay.name} at {relay.address}: {cause}")
 
 
-async def _receive(call: Any, limit: int) -> Assembly:
+def _is_coordinators(status: pb.StatusResponse) -> bool:
+    return status.relays[0] == status.coordinator
+
+
+def _together(failures: Iterable[BeerError]) -> BeerError:
+    errors = list(failures)
+    refusals = (error for error in errors if isinstance(error, RefusedError))
+    return next(refusals, UnreachableError("\n".join(map(str, errors))))
+
+
+async def _receive(call: Any, limit: int) -> Payload:
     assembly = None
     while (data := await asyncio.wait_for(call.read(), 2 * LONGEST_SILENCE)) is not grpc.aio.EOF:
         frame = pb.RelayFrame.FromString(data)
         if frame.HasField("refusal"):
             retry = frame.refusal.code == pb.Refusal.CODE_UNAVAILABLE
             raise (UnreachableError if retry else RefusedError)(printable(frame.refusal.reason))
-        if frame.chunk.HasField("header"):
-            if len(frame.chunk.header.sizes) != 1 or frame.chunk.header.sizes[0] > limit:
-                raise PayloadError("far more than the model's size")
-            assembly = Assembly(frame.chunk)
-        if assembly and frame.HasField("chunk") and assembly.add(frame.chunk):
-            return assembly
+        if frame.HasField("chunk"):
+            assembly = assembly or Assembly(frame.chunk, limit)
+            if assembly.add(frame.chunk):
+                return assembly.body
     raise PayloadError("it was cut short")

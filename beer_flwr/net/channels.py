@@ -8,8 +8,8 @@ from typing import Any
 import grpc
 
 from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.relays import Target
 from beer_flwr.net.handshakes import knock
-from beer_flwr.protocol.identity import dns_name
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import MAX_FRAME_BYTES, printable
 
@@ -25,7 +25,9 @@ _FOREIGN = "its certificate is from another fleet, so one of the two bundles is 
 _TLS_ONLY = "it takes only TLS with a certificate. Leave out --insecure"
 INCURABLE = {_FOREIGN, _TLS_ONLY}
 _CAUSES = {
-    "Hostname Verification|not in peer certificate": "another relay of this fleet answers there",
+    "Hostname Verification|not in peer certificate": (
+        "another relay of this fleet answers there, or one with a key that was revoked"
+    ),
     "CERTIFICATE_VERIFY_FAILED": _FOREIGN,
     "WRONG_VERSION_NUMBER": "it does not speak TLS. Is it a relay, and run without --insecure?",
     "Connection refused": "nothing listens there. Is `beer relay` running?",
@@ -51,7 +53,8 @@ class Dialer:
         self._insecure = insecure
         self.metadata = ((CLAIMED_NAME, bundle.dns_name),) if insecure else ()
 
-    def channel(self, relay: str, address: str) -> grpc.aio.Channel:
+    def channel(self, relay: Target) -> grpc.aio.Channel:
+        address = relay.address
         options: list[tuple[str, int | str]] = [
             *SIZE_OPTIONS,
             ("grpc.use_local_subchannel_pool", 1),
@@ -64,7 +67,7 @@ class Dialer:
         credentials = grpc.ssl_channel_credentials(
             self._bundle.authority, keys.key, keys.certificate
         )
-        options.append(("grpc.ssl_target_name_override", dns_name(relay, "relay")))
+        options.append(("grpc.ssl_target_name_override", relay.server_name))
         return grpc.aio.secure_channel(f"dns:///{address}", credentials, options)
 
     def stream(self, channel: grpc.aio.Channel, method: str) -> StreamCall:

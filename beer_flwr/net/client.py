@@ -21,6 +21,7 @@ from beer_flwr.net.signals import Termination
 from beer_flwr.protocol import driver
 from beer_flwr.protocol.exchange import Optimizer, Round, Seat
 from beer_flwr.protocol.node import Duty, Node, Work
+from beer_flwr.protocol.trust import Trust
 from beer_flwr.report.health import Health
 
 log = logging.getLogger(__name__)
@@ -89,17 +90,17 @@ class Client:
         self._cleanup = ExitStack()
         hooks = hooks or Hooks()
 
-        def make_node(run: str) -> Node:
+        def make_node(run: str, trust: Trust) -> Node:
             saved = self._chores.open(Checkpoints(state, run, layout)) if state else None
             round_, held = (saved.round, saved.model) if saved else (0, model)
-            return Node(
-                Seat(self.name, bundle.node.index, layout, held, round_, examples, optimizer)
-            )
+            seat = Seat(self.name, bundle.node.index, layout, held, round_, examples, optimizer)
+            return Node(seat, trust)
 
         self._host = Host(
             bundle,
             layout,
             preferences,
+            state=state,
             make_node=make_node,
             export=lambda model: hooks.export(layout, model),
             insecure=insecure,
@@ -155,7 +156,7 @@ class Client:
             weight=self.recipe.weight(self.name, seat.examples or 0),
             drift=seat.drift,
             rounds_taken=seat.health.rounds,
-            health=Health.of(seat.health),
+            health=Health.of(node.health),
         )
 
     def next_round(self) -> Round | None:
@@ -195,7 +196,7 @@ class Client:
         return self.recipe.diverged(self.name, node.round + 1, error, lr, odd_one_out=odd)
 
     def linger(self) -> None:
-        """Serves `beer pull` after the end. Raises RunReplacedError when a new run begins."""
+        """Serves `beer pull` after the end. Raises RunReplacedError when training begins again."""
         self._host.wait(lambda _: False)
 
     @property

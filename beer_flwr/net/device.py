@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 def run_client(
     bundle: Path | str,
     *,
+    key: Path | None = None,
     overrides: Sequence[str] = (),
     state: Path | None = None,
     out: Path | None = None,
@@ -30,7 +31,7 @@ def run_client(
 
     With `stay` it then serves `beer pull`, until a new run begins and raises RunReplacedError.
     """
-    loaded = Bundle.load(bundle, "node")
+    loaded = Bundle.load(bundle, "node", key)
     device = _Device(loaded, state or loaded.default_state(), out, overrides, insecure)
     with device.client:
         return device.run(stay)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import math
 import os
 import secrets
 import threading
@@ -11,32 +12,38 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import CancelledError, Future
 from contextlib import asynccontextmanager, suppress
 from functools import cache
-
-import numpy as np
+from pathlib import Path
 
 from beer_flwr.core.layout import Array, Layout, Model
 from beer_flwr.core.step.settings import Preferences
 from beer_flwr.errors import BeerError, RunOverError
 from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.relays import Target
 from beer_flwr.fleet.storage import tensor_bytes
 from beer_flwr.net.channels import Dialer
 from beer_flwr.net.deputy import Deputy
-from beer_flwr.net.uplink import Uplink
+from beer_flwr.net.plan_keeper import PlanKeeper
+from beer_flwr.net.uplink import Lost, Uplink
 from beer_flwr.protocol.node import Duty, Node
+from beer_flwr.protocol.trust import Trust
 from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.chunks import CHUNK_BYTES
 from beer_flwr.wire.codec import encode_layout, encode_preferences, printable
-from beer_flwr.wire.parcels import CHUNK_BYTES, Parcel
+from beer_flwr.wire.exports import seal_export
+from beer_flwr.wire.signatures import decode_key
 
 log = logging.getLogger(__name__)
 
 _GOODBYE_SECONDS = 1.5
+# A relay may be cut off from the fleet, or may lie. Then the node tries the next, after so long.
+_IDLE_SECONDS, _DISTRUST_SECONDS = 60, 5
 _FINISHED = pb.Report.ACTIVITY_FINISHED
 _STARTING = threading.Lock()
 
 
 class RunReplacedError(RunOverError):
-    """The admin has started a new run."""
+    """The admin has started a new run, or has given more rounds to one that had ended."""
 
 
 @cache
@@ -62,7 +69,8 @@ class Host:
         layout: Layout,
         preferences: Preferences,
         *,
-        make_node: Callable[[str], Node],
+        state: Path | None,
+        make_node: Callable[[str, Trust], Node],
         export: Callable[[Model], Mapping[str, Array]],
         insecure: bool,
     ) -> None:
@@ -70,7 +78,10 @@ class Host:
         self.deputy = Deputy(lock, self.flush, self._fail)
         self.node: Node | None = None
         self.failure: BaseException | None = None
-        self._bundle = bundle
+        self._bundle, self._name = bundle, bundle.name
+        self._plans = PlanKeeper(bundle, state)
+        self._trust = self._plans.trust
+        self._move_on_at = math.inf
         self._make_node = make_node
         self._export = export
         self._news: object = None
@@ -80,21 +91,24 @@ class Host:
         with _STARTING:
             self._loop = _network_loop()
         session = 1 + secrets.randbelow(2**64 - 1)
-        hello = pb.Hello(
+        self._hello = pb.Hello(
             versions=VERSIONS,
             name=bundle.name,
             session=session,
             layout=encode_layout(layout),
             preferences=encode_preferences(preferences),
             batches=True,
+            credentials=self._trust.keyring.credentials,
         )
         backlog = 256 + 8 * layout.size() // CHUNK_BYTES
         dialer = Dialer(bundle, insecure=insecure)
-        self._uplink = Uplink(dialer, bundle.manifest.relays, hello, self, backlog)
+        self._uplink = Uplink(dialer, self._hello, self, backlog)
 
     # From the training thread
 
     def start(self) -> None:
+        self._plans.load()
+        self._hello.revision = self._trust.charter.revision
         self._running = asyncio.run_coroutine_threadsafe(self._run(), self._loop)
 
     def flush(self) -> None:
@@ -108,11 +122,14 @@ class Host:
     def wait(self, condition: Callable[[Node], bool]) -> Node:
         """Raises what has ended the node's streams for good."""
         with self.changed:
-            while not self.failure:
-                if self.node and condition(self.node):
+            while True:
+                # A run that has ended is seen to its end, though the next has begun.
+                sound = not self.failure or (self.node and self.node.view.ended)
+                if sound and self.node and condition(self.node):
                     return self.node
+                if self.failure:
+                    raise self.failure
                 self.changed.wait()
-        raise self.failure
 
     def leave(self, reason: str) -> None:
         def say_goodbye() -> None:
@@ -127,11 +144,17 @@ class Host:
 
     # On the network thread
 
+    def relays(self) -> list[Target]:
+        return self._plans.relays()
+
     async def receive(self, frame: pb.RelayFrame, size: int) -> None:
         kind = frame.WhichOneof("kind")
-        if kind == "view" and self.node is None:
-            self._bundle.require_task(frame.view.task_digest)
-            self.node = await asyncio.to_thread(self._make_node, frame.view.run)
+        if kind == "plan":
+            await self._receive_plan(frame.plan)
+        elif kind == "introduction":
+            self._trust.introduce(frame.introduction)
+        elif kind == "view" and self.node is None:
+            await self._begin(frame.view)
         if (node := self.node) is None:
             return
         async with self._locked():
@@ -155,11 +178,13 @@ class Host:
 
     async def disconnected(self) -> None:
         async with self._locked():
-            self._news = None
+            self._news, self._move_on_at = None, math.inf
             if self.node:
                 self.node.seat.outbox.disconnect()
 
     def beat(self) -> None:
+        if time.monotonic() > self._move_on_at and len({r.name for r in self.relays()}) > 1:
+            raise Lost("the fleet does not train there")
         if not self.node:
             return
         if self.changed.acquire(timeout=0.05):
@@ -197,22 +222,55 @@ class Host:
         finally:
             self.changed.release()
 
+    async def _receive_plan(self, signed: pb.SignedPlan) -> None:
+        async with self._locked():
+            ahead = self._trust.offer(signed)
+            if ahead > 0 and self.node:
+                self.node.close_routes()
+        charter = self._trust.charter
+        self._be_patient(_IDLE_SECONDS)
+        if ahead < 0:
+            self._uplink.send(pb.NodeFrame(plan=self._trust.signed))
+        if ahead > 0:
+            self._hello.revision = charter.revision
+            await asyncio.to_thread(self._plans.store)
+        if self.node and self.node.view.run != charter.run:
+            old = self.node.view.run
+            raise RunReplacedError(f"run {old} has given way to run {printable(charter.run)}.")
+        if charter.revision and not self._bundle.has_task_of(charter):
+            log.warning(
+                "%s has a newer task than the fleet, and waits for `beer apply`", self._name
+            )
+
+    async def _begin(self, view: pb.View) -> None:
+        if self._trust.neighbours(view) is None:
+            self._be_patient(_DISTRUST_SECONDS)
+        elif self._bundle.has_task_of(self._trust.charter):
+            self.node = await asyncio.to_thread(self._make_node, view.run, self._trust)
+            self.node.view.run = view.run
+
+    def _be_patient(self, seconds: float) -> None:
+        self._move_on_at = min(self._move_on_at, time.monotonic() + seconds)
+
     def _follow(self, node: Node, view: pb.View) -> None:
         old = node.view
-        if old.run and view.run != old.run:
-            raise RunReplacedError(f"run {old.run} has given way to run {printable(view.run)}.")
-        node.receive_view(view)
+        if not node.receive_view(view):
+            self._be_patient(_DISTRUST_SECONDS)
+            return
+        if old.ended and not node.view.ended:
+            raise RunReplacedError(f"run {old.run} has been given more rounds.")
+        self._move_on_at = math.inf
+        if view.paused:
+            self._be_patient(_IDLE_SECONDS)
         new = node.view
         if new.notice and new.notice != old.notice and old.incarnation:
-            log.warning(
-                "%s is out of the fleet for now: %s", self._bundle.name, printable(new.notice)
-            )
+            log.warning("%s is out of the fleet for now: %s", self._name, printable(new.notice))
         if new.paused and new.paused != old.paused:
             log.info("the fleet is paused: %s", printable(new.paused))
         before, now = ({entry.name for entry in each.neighbours} for each in (old, new))
         if new.incarnation and (now != before or not old.incarnation):
             names = ", ".join(map(printable, sorted(now)))
-            log.info("%s has the neighbours %s", self._bundle.name, names or "(none)")
+            log.info("%s has the neighbours %s", self._name, names or "(none)")
 
     def _urgent_report(self) -> pb.Report | None:
         if self.node is None or (news := self.node.news()) == self._news:
@@ -228,13 +286,20 @@ class Host:
 
     async def _send_export(self, round_: int, model: Model, wanted: pb.ExportWanted) -> None:
         assert self.node
-        header = pb.Header(export=pb.Export(round=round_))
+        head = pb.Export(
+            round=round_,
+            run=self.node.view.run,
+            name=self._name,
+            challenge=wanted.challenge,
+            certificate=self._trust.keyring.credentials.certificate,
+        )
+        signer, admin = self._trust.keyring.signer, decode_key(self._trust.charter.admin_key)
         try:
-            content = await asyncio.to_thread(lambda: tensor_bytes(self._export(model)))
+            file = await asyncio.to_thread(lambda: tensor_bytes(self._export(model)))
         except BeerError as error:
-            log.error("%s cannot hand over its model: %s", self._bundle.name, error)
-            content = b""
+            log.error("%s cannot hand over its model: %s", self._name, error)
+            file = b""
+        parts = await asyncio.to_thread(seal_export, head, file, signer, [admin])
         async with self._locked():
-            parcel = Parcel.of(header, np.frombuffer(content, np.uint8))
-            self.node.seat.outbox.put(parcel, pull=wanted.pull)
+            self.node.seat.outbox.put_export(parts, wanted.pull)
         self._uplink.wake()

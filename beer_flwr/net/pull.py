@@ -25,7 +25,7 @@ async def pull_models(
     shapes = None
     for name in dict.fromkeys(names or [n.name for n in status.nodes if _is_current(n, status)]):
         try:
-            round_, tensors = await admin.pull(nodes[name], status.model_size)
+            round_, tensors = await admin.pull(nodes[name], status)
             # A mask holds infinities, but then it does on every node.
             own = {key: (array.shape, is_finite(array)) for key, array in tensors.items()}
             if own != (shapes or own) or any(np.isnan(array).any() for array in tensors.values()):

@@ -15,8 +15,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from beer_flwr.errors import ConfigError, StorageError
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.fleet.certificates import identify
+from beer_flwr.fleet.certificates import identify, public_key
 from beer_flwr.fleet.relay_state import RelayStore
+from beer_flwr.fleet.relays import number_of, targets
 from beer_flwr.fleet.storage import lock_folder
 from beer_flwr.net.channels import CLAIMED_NAME, SERVICE, SIZE_OPTIONS, Dialer, is_loopback
 from beer_flwr.net.pipe import Pipe, until_one_ends
@@ -51,6 +52,7 @@ class RelayServer:
         self.relay = Relay(
             bundle.name,
             self._store.load(),
+            authority=public_key(bundle.authority),
             store=self._save,
             draw_epoch=lambda: secrets.choice(EPOCHS),
             now=time.monotonic(),
@@ -113,7 +115,11 @@ class RelayServer:
             "Join": grpc.stream_stream_rpc_method_handler(self._join),
             "Peer": grpc.stream_stream_rpc_method_handler(self._peer),
             "Pull": grpc.unary_stream_rpc_method_handler(self._pull, pb.PullRequest.FromString),
-            "Status": self._admin_call(lambda who, _: self.relay.status(who, time.monotonic())),
+            "Status": self._admin_call(
+                lambda who, data: self.relay.status(
+                    who, pb.StatusRequest.FromString(data), time.monotonic()
+                )
+            ),
             "Apply": self._admin_call(
                 lambda who, data: self.relay.apply(
                     who, pb.ApplyRequest.FromString(data), time.monotonic()
@@ -137,7 +143,7 @@ class RelayServer:
 
     async def _pull(self, request: pb.PullRequest, context: Context) -> None:
         pipe = Pipe(context, pb.NodeFrame, pb.RelayFrame, self.relay.silence_seconds)
-        await serve_pull(self.relay, pipe, self._identify(context), request.node)
+        await serve_pull(self.relay, pipe, self._identify(context), request)
 
     def _admin_call(self, answer: Callable[[Identity, bytes], Message]) -> Any:
         async def handle(request: bytes, context: Context) -> bytes:
@@ -152,25 +158,25 @@ class RelayServer:
         return grpc.unary_unary_rpc_method_handler(handle)
 
     async def _dial_earlier_relays(self) -> None:
-        own = int(self.relay.name.rpartition("-")[2])
+        own = number_of(self.relay.name)
         dialers: list[Coroutine[Any, Any, object]] = [self._keep_dialing(i) for i in range(own)]
         await until_one_ends(*dialers, asyncio.Event().wait())
 
-    async def _keep_dialing(self, index: int) -> None:
+    async def _keep_dialing(self, number: int) -> None:
         dialer = Dialer(self._bundle, insecure=self._insecure)
-        told = ""
+        told: dict[str, str] = {}
         while True:
-            relays = self.relay.state.plan.relays
-            if index < len(relays):
-                name, address = relays[index].name, relays[index].address
-                async with dialer.channel(name, address) as channel:
+            listed = [r for r in self.relay.state.plan.relays if number_of(r.name) == number]
+            for target in [*targets(listed[0])] if listed else []:
+                async with dialer.channel(target) as channel:
                     call = dialer.stream(channel, "Peer")
                     pipe = Pipe(call, pb.PeerFrame, pb.PeerFrame, self.relay.silence_seconds)
                     # TLS has checked the name. The one who dials cannot see the certificate.
-                    identity = Identity(dns_name(name, "relay"), None)
+                    identity = Identity(dns_name(target.name, "relay"), None)
                     with suppress(StorageError):
                         trouble = await serve_peer(self.relay, pipe, identity)
-                        if trouble and trouble != told:
-                            log.warning("no peering with %s at %s: %s", name, address, trouble)
-                        told = trouble
+                        if trouble and trouble != told.get(target.address):
+                            where = f"{target.name} at {target.address}"
+                            log.warning("no peering with %s: %s", where, trouble)
+                        told[target.address] = trouble
             await asyncio.sleep(_REDIAL_SECONDS)

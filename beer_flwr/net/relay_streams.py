@@ -8,7 +8,6 @@ from beer_flwr.net.pipe import Pipe
 from beer_flwr.protocol.connections import NodeConnection, PeerConnection
 from beer_flwr.protocol.identity import Identity, Refuse, violation
 from beer_flwr.protocol.relay import Relay
-from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import printable
 
@@ -75,7 +74,7 @@ async def serve_peer(relay: Relay, pipe: Pipe[pb.PeerFrame], identity: Identity)
         nonlocal peer, trouble
         try:
             identity.require("relay", relay.state.plan)
-            pipe.send(pb.PeerFrame(hello=pb.PeerHello(versions=VERSIONS)))
+            pipe.send(relay.peer_hello())
             while (frame := await pipe.read()) is not None:
                 pipe.note_life()
                 if frame.HasField("refusal"):
@@ -96,12 +95,14 @@ async def serve_peer(relay: Relay, pipe: Pipe[pb.PeerFrame], identity: Identity)
     return trouble
 
 
-async def serve_pull(relay: Relay, pipe: Pipe[pb.NodeFrame], identity: Identity, name: str) -> None:
+async def serve_pull(
+    relay: Relay, pipe: Pipe[pb.NodeFrame], identity: Identity, request: pb.PullRequest
+) -> None:
     """Lasts until the admin hangs up."""
 
     async def wait() -> None:
         try:
-            end_pull = relay.start_pull(identity, name, pipe)
+            end_pull = relay.start_pull(identity, request, pipe)
         except Refuse as error:
             _refuse(pipe, identity, error)
             return

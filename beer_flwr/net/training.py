@@ -87,12 +87,14 @@ class TaskNode(Hooks):
         client = self.client
         try:
             round_ = client.next_round()
-            self.objective.prepare(client.recipe)
+            self.objective.prepare(prepared := client.recipe)
             own = bool(self.objective.optimizer)
             if round_ and (own or not getattr(self.objective.task, "beside_optimizers", False)):
                 round_.recipe.require_same_descent(client.name, own)
             self.started()
             while round_:
+                if round_.recipe != prepared:  # the admin has changed the schedule
+                    self.objective.prepare(prepared := round_.recipe)
                 client.submit(self.work(round_))
                 del round_  # the step frees its memory
                 round_ = client.next_round()

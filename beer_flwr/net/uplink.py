@@ -6,14 +6,14 @@ import random
 import time
 from collections import deque
 from contextlib import suppress
-from itertools import cycle
+from itertools import count
 from typing import Protocol
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from beer_flwr.errors import RefusedError
-from beer_flwr.fleet.bundle import RelayAddress
+from beer_flwr.fleet.relays import Target
 from beer_flwr.net.channels import CLOSED, INCURABLE, Dialer, StreamCall
 from beer_flwr.net.pipe import BEATS_PER_SILENCE, STREAM_ERRORS, until_one_ends
 from beer_flwr.protocol.plans import LONGEST_SILENCE, SHORTEST_SILENCE
@@ -28,15 +28,16 @@ _JITTER = random.SystemRandom()  # a draw from the global generator would change
 
 
 class Passenger(Protocol):
-    """What an uplink carries."""
+    """What an uplink carries. `receive` and `beat` raise Lost to have it try the next relay."""
 
+    def relays(self) -> list[Target]: ...
     async def receive(self, frame: pb.RelayFrame, size: int) -> None: ...
     async def disconnected(self) -> None: ...
     def beat(self) -> None: ...
     def next_frame(self) -> bytes | None: ...
 
 
-class _Lost(Exception):
+class Lost(Exception):
     """This stream is over, and another may do better."""
 
 
@@ -46,13 +47,11 @@ class Uplink:
     def __init__(
         self,
         dialer: Dialer,
-        relays: list[RelayAddress],
         hello: pb.Hello,
         passenger: Passenger,
         backlog: int,
     ) -> None:
         self._dialer = dialer
-        self._relays = relays
         self._hello = hello
         self._passenger = passenger
         self._backlog = backlog
@@ -84,9 +83,11 @@ class Uplink:
     async def run(self) -> None:
         """Until it has left. Raises RefusedError if trying again cannot help."""
         name = self._hello.name
-        troubles: dict[str, str] = {}
+        troubles: dict[Target, str] = {}
         delay, ever_welcomed = _FIRST_RETRY_SECONDS, False
-        for relay in cycle(self._relays):
+        for turn in count():
+            relays = self._passenger.relays()
+            relay = relays[turn % len(relays)]
             trouble = await self._attempt(relay)
             if self._leaving:
                 return
@@ -95,32 +96,32 @@ class Uplink:
                 delay, ever_welcomed, self._welcomed = _FIRST_RETRY_SECONDS, True, False
                 troubles.clear()
                 await self._passenger.disconnected()
-            elif troubles.get(relay.name) != trouble:
-                troubles[relay.name] = trouble
+            elif troubles.get(relay) != trouble:
+                troubles[relay] = trouble
                 where = f"{relay.name} at {relay.address}"
                 hopeless = sum(each in INCURABLE for each in troubles.values())
-                if not ever_welcomed and hopeless == len(self._relays):
+                if not ever_welcomed and hopeless == len(relays):
                     raise RefusedError(f"{name} cannot use {where}: {trouble}.")
                 log.warning("%s is not connected to %s, and tries again: %s", name, where, trouble)
             await asyncio.sleep(delay * _JITTER.uniform(0.5, 1))
             delay = min(2 * delay, _LAST_RETRY_SECONDS)
 
-    async def _attempt(self, relay: RelayAddress) -> str:
+    async def _attempt(self, relay: Target) -> str:
         """One stream, from dialing to its end. Returns why it ended."""
         self._control = deque([pb.NodeFrame(hello=self._hello).SerializeToString()])
         self._received, self._silent_for = 0, 0.0
         # Reading goes on while the node is busy with a step, up to this bound.
         inbox: asyncio.Queue[tuple[pb.RelayFrame, int]] = asyncio.Queue(self._backlog)
-        async with self._dialer.channel(relay.name, relay.address) as channel:
+        async with self._dialer.channel(relay) as channel:
             call = self._dialer.stream(channel, "Join")
             try:
                 await until_one_ends(
                     self._read(call, relay, inbox),
                     self._write(call),
-                    self._deliver(inbox),
+                    self._deliver(relay, inbox),
                     self._watch(inbox),
                 )
-            except _Lost as lost:
+            except Lost as lost:
                 return str(lost)
             except grpc.aio.AioRpcError as error:
                 return await self._dialer.explain(relay.address, error)
@@ -129,7 +130,7 @@ class Uplink:
         return CLOSED
 
     async def _read(
-        self, call: StreamCall, relay: RelayAddress, inbox: asyncio.Queue[tuple[pb.RelayFrame, int]]
+        self, call: StreamCall, relay: Target, inbox: asyncio.Queue[tuple[pb.RelayFrame, int]]
     ) -> None:
         while (data := await call.read()) is not grpc.aio.EOF:
             outer = pb.RelayFrame.FromString(data)
@@ -147,15 +148,15 @@ class Uplink:
                     case _:
                         await inbox.put((frame, len(data) if frame is outer else frame.ByteSize()))
 
-    def _refused(self, relay: RelayAddress, refusal: pb.Refusal) -> Exception:
+    def _refused(self, relay: Target, refusal: pb.Refusal) -> Exception:
         reason = printable(refusal.reason)
         if refusal.code == pb.Refusal.CODE_UNAVAILABLE:
-            return _Lost("the relay ended the stream")
+            return Lost("the relay ended the stream" if self._welcomed else reason)
         if refusal.code == pb.Refusal.CODE_DUPLICATE:
             # After a power cut, the other process is our own past self, until it times out.
             self._duplicate_since = self._duplicate_since or time.monotonic()
             if time.monotonic() - self._duplicate_since < 1.5 * self._silence:
-                return _Lost(reason)
+                return Lost(reason)
         return RefusedError(f"{relay.name} refused {self._hello.name}: {reason}")
 
     async def _write(self, call: StreamCall) -> None:
@@ -166,9 +167,16 @@ class Uplink:
                 await (self._wakeup.wait() if data is None else call.write(data))
         await asyncio.Event().wait()  # the reader learns why
 
-    async def _deliver(self, inbox: asyncio.Queue[tuple[pb.RelayFrame, int]]) -> None:
+    async def _deliver(
+        self, relay: Target, inbox: asyncio.Queue[tuple[pb.RelayFrame, int]]
+    ) -> None:
         while True:
-            await self._passenger.receive(*await inbox.get())
+            frame, size = await inbox.get()
+            await self._passenger.receive(frame, size)
+            if frame.HasField("plan") and all(
+                each.server_name != relay.server_name for each in self._passenger.relays()
+            ):
+                raise Lost("the plan has revoked it, or has given it a new key")
 
     async def _watch(self, inbox: asyncio.Queue[tuple[pb.RelayFrame, int]]) -> None:
         welcome_beats = 0
@@ -182,4 +190,4 @@ class Uplink:
             self._silent_for += 0 if inbox.full() else beat
             self.send(pb.NodeFrame(heartbeat=pb.Heartbeat(received=self._received)))
             self._passenger.beat()
-        raise _Lost(f"it was silent for {self._silence:g} s")
+        raise Lost(f"it was silent for {self._silence:g} s")

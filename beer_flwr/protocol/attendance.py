@@ -14,6 +14,7 @@ class Attendance:
     moved_at: float  # when a report last showed any progress
     layout: Layout | None = None
     preferences: Preferences = field(default_factory=Preferences)
+    credentials: pb.Credentials = field(default_factory=pb.Credentials)
     relays: set[str] = field(default_factory=set)  # two, for a moment, after a failover
     report: pb.Report | None = None
     reported: bool = False  # since its last eviction, so that a dead process is not let back in
@@ -78,7 +79,8 @@ def _progress(report: pb.Report) -> object:
 
 
 def _standing(report: pb.Report) -> object:
-    return report.incarnation, report.has_round, _is_done(report) and (report.activity, report.era)
+    done = _is_done(report) and (report.activity, report.era)
+    return report.incarnation, report.version, report.has_round, done
 
 
 def _is_done(report: pb.Report) -> bool:

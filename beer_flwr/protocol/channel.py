@@ -1,4 +1,4 @@
-"""What any link has at one end: parcels that come in pieces, and deltas that come in order."""
+"""What any link has at one end: a budget for parcels, and deltas that come in order."""
 
 import logging
 from collections import deque
@@ -7,13 +7,13 @@ from contextlib import contextmanager
 
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.parcels import Assembly, Parcel, Sizes
+from beer_flwr.wire.chunks import Assembly
+from beer_flwr.wire.parcels import Parcel
 
 log = logging.getLogger(__name__)
 
 # An honest peer repeats itself a few times per reconnect. This many times in a row is a flood.
 MAX_PARCELS_WITHOUT_PROGRESS = 200
-_SMALL_PARCEL = 0.01  # each reconnect takes a Sync, however little is to be repaired
 
 
 class Channel:
@@ -23,30 +23,15 @@ class Channel:
         self.peer_offer: pb.Offer | None = None
         self.complaint: pb.Complaint | None = None
         self.deltas: deque[Parcel] = deque()
-        self._assembly: Assembly | None = None
-        self._serial = 0
+        self.assembly: Assembly | None = None
+        self.missing_key: int | None = None  # the last that it was asked for
         self._without_progress = 0.0
 
-    def charge(self, parcels: float = 1) -> None:
+    def charge(self, parcels: float = 1, what: str = "were not due") -> None:
         """For what the peer sends, or has us send again, until its next delta."""
         self._without_progress += parcels
         if self._without_progress > MAX_PARCELS_WITHOUT_PROGRESS:
-            raise PayloadError("a flood of parcels that were not due")
-
-    def assemble(self, chunk: pb.Chunk, sizes: Sizes) -> Parcel | None:
-        if chunk.HasField("header"):
-            self.charge(
-                _SMALL_PARCEL if chunk.header.WhichOneof("kind") in ("sync", "probe") else 1
-            )
-            if chunk.serial <= self._serial:
-                return None  # overtaken, on the way through a relay that the peer has left
-            sizes.check(chunk.header)
-            self._serial = chunk.serial
-            self._assembly = Assembly(chunk)
-        if self._assembly is None or not self._assembly.add(chunk):
-            return None
-        parcel, self._assembly = self._assembly.parcel, None
-        return parcel
+            raise PayloadError(f"a flood of parcels that {what}")
 
     def accept_offer(self, sync: pb.Sync, rounds: int) -> bool:
         """Whether this is the peer's first, which alone counts."""

@@ -6,9 +6,7 @@ from typing import Protocol
 
 from beer_flwr.protocol.identity import Identity, violation
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.parcels import CHUNK_BYTES
-
-_MAX_HEADER_BYTES = 256
+from beer_flwr.wire.chunks import CHUNK_BYTES, whole_size
 
 
 class Stream(Protocol):
@@ -25,32 +23,38 @@ class NodeConnection:
     identity: Identity
     name: str
     hello: pb.Hello
+    credentials: pb.Credentials  # as much of them as its neighbours need
     report: pb.Report | None = None
     pulls: dict[int, Stream] = field(default_factory=dict)
-    header: pb.Header = field(default_factory=pb.Header)  # of the parcel that it is sending
+    introduced: set[tuple[str, int]] = field(default_factory=set)  # under the present plan
+    size: int = 0  # of the parcel that it is sending
+    _links: list[int] = field(default_factory=list)
     _serial: int = 0
     _offset: int = 0
-    _size: int = 0
 
     @cached_property
     def session(self) -> int:
         return self.hello.session
 
     def follow(self, chunk: pb.Chunk) -> None:
-        """Holds the node to one parcel at a time, no longer than its header says."""
-        serial, first, length = chunk.serial, chunk.HasField("header"), len(chunk.data)
-        if first:
-            header = self.header = chunk.header
-            if header.ByteSize() > _MAX_HEADER_BYTES:
-                raise violation(f"a header of more than {_MAX_HEADER_BYTES} bytes")
-            self._serial, self._offset, self._size = serial, 0, sum(header.sizes)
-        if length > CHUNK_BYTES:
+        """Fills in what the chunk leaves out, and holds the node to one parcel at a time."""
+        if chunk.links:
+            self._links = list(chunk.links)
+        elif not chunk.pull:
+            chunk.links[:] = self._links
+        length = len(chunk.data)
+        if length + chunk.grant.ByteSize() > CHUNK_BYTES:
             raise violation(f"a chunk of more than {CHUNK_BYTES} bytes")
-        if (serial, chunk.offset) != (self._serial, self._offset) or not (length or first):
+        if chunk.HasField("grant"):
+            return
+        chunk.serial = chunk.serial or self._serial + (not chunk.offset)
+        if not chunk.offset:
+            self._serial, self._offset, self.size = chunk.serial, 0, whole_size(chunk)
+        if (chunk.serial, chunk.offset) != (self._serial, self._offset) or not length:
             raise violation("a chunk that does not continue its parcel")
         self._offset += length
-        if self._offset > self._size:
-            raise violation("a parcel longer than its header says")
+        if self._offset > self.size:
+            raise violation("a parcel longer than its first chunk says")
 
 
 @dataclass(eq=False)
@@ -58,4 +62,5 @@ class PeerConnection:
     stream: Stream
     identity: Identity
     name: str
+    revision: int  # of the newest plan that it has, or has been sent
     nodes: dict[str, int] = field(default_factory=dict)  # the sessions connected there

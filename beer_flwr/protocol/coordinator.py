@@ -10,14 +10,17 @@ from beer_flwr.core.spectrum import Spectrum
 from beer_flwr.core.step.settings import NO_EXAMPLES, Preferences, Recipe, resolve
 from beer_flwr.protocol.attendance import Attendance
 from beer_flwr.protocol.backoff import Backoff
+from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.graph import groups, links_among, pair
 from beer_flwr.protocol.pacing import Laggards, next_pace
+from beer_flwr.protocol.steering import asks_for_more, is_change_due, reschedule, steer
 from beer_flwr.protocol.wiring import rewire
-from beer_flwr.text import some
+from beer_flwr.text import assignments, some
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import (
     decode_layout,
     decode_preferences,
+    decode_recipe,
     decode_training,
     encode_layout,
     encode_preferences,
@@ -37,10 +40,12 @@ Dismiss = Callable[[str, pb.Dismissal, float], None]
 class Coordinator:
     """Events only take note. `decide` turns the notes into the next membership."""
 
-    def __init__(self, state: pb.RelayState, dismiss: Dismiss, now: float) -> None:
+    def __init__(self, state: pb.RelayState, roll: Roll, dismiss: Dismiss, now: float) -> None:
         self.state = state
         self.attendance = {
-            member.name: Attendance(member.session, now, now, restored=True)
+            member.name: Attendance(
+                member.session, now, now, credentials=copy(member.credentials), restored=True
+            )
             for member in state.membership.members
         }
         self._members = {member.name: copy(member) for member in state.membership.members}
@@ -61,11 +66,17 @@ class Coordinator:
         self._seed_due = False
         self._reword_at, self._rewording_due = now, False
         self._stale = True
-        self.plan_changed()
+        self._newest_revision = 0  # that any node has shown
+        self.plan_changed(roll)
 
     @property
     def plan(self) -> pb.Plan:
         return self.state.plan
+
+    @property
+    def _min_nodes(self) -> int:
+        """A run that is to stop does so with those who are there."""
+        return 1 if self.plan.stop else self.plan.min_nodes
 
     # Events
 
@@ -83,6 +94,7 @@ class Coordinator:
             known = self.attendance[name] = Attendance(session, now, now)
         known.relays.add(relay)
         known.layout, known.preferences = layout, preferences
+        known.credentials = copy(arrival.credentials)
         known.heard_at = known.moved_at = now
         self._misfits.discard(name)
         self._stale = True
@@ -116,17 +128,23 @@ class Coordinator:
             if report.complaints:
                 self._hear_complaints(name, report.complaints, now)
 
-    def plan_changed(self) -> None:
-        for name in self.attendance.keys() - set(self.plan.nodes):
-            self._evict(name, "it was revoked")
-            del self.attendance[name]
+    def plan_changed(self, roll: Roll) -> None:
+        for name, known in list(self.attendance.items()):
+            if not roll.vouch(name, known.credentials):
+                self._evict(name, "it was revoked")
+                del self.attendance[name]
+        self._stale = True
+
+    def heard_of(self, revision: int) -> None:
+        """A node has shown the charter of a plan that is too large for it to keep."""
+        self._newest_revision = max(self._newest_revision, revision)
         self._stale = True
 
     def decide(self, now: float) -> pb.Membership | None:
         """The next membership, if it differs. Store it before anyone hears of it."""
         old = self.state.membership
         if old.ended:
-            return None
+            return self._after_the_end(old)
         self._expire(now)
         self._keep_pace(now)
         if self._rewording_due and now >= self._reword_at:
@@ -135,16 +153,26 @@ class Coordinator:
             return None
         self._stale = False
         new = copy(old)
-        new.pace = self._pace
+        new.pace, new.revision = self._pace, self.plan.revision
         doing = {self.attendance[n].at_the_end(m, old.era) for n, m in self._members.items()}
         if doing == {pb.Report.ACTIVITY_TRAINED}:  # a new era has them compare their models
             self._renew = True
-        if doing == {pb.Report.ACTIVITY_FINISHED}:
+        finished = doing == {pb.Report.ACTIVITY_FINISHED}
+        if finished and is_change_due(self.plan, old) and asks_for_more(self.plan, old):
+            self._members.clear()  # they begin again, from the final model
+        if finished and self._members:
             log.info("every member has finished: run %s has ended", old.run)
             new.ended, new.paused = True, ""
             self._admit(new, set(), None, now)  # one may have been evicted just now
+            del new.links[:]
         else:
             self._regroup(new, now)
+            self._steer(old, new)
+        if self._newest_revision > self.plan.revision:
+            new.paused = (
+                f"the fleet has plan {self._newest_revision}, which this relay has lost. "
+                "Run `beer apply`."
+            )
         if new == old or self._put_off_rewording(old, new, now):
             return None
         if new.paused and new.paused != old.paused:
@@ -154,6 +182,35 @@ class Coordinator:
                 known.moved_at = now
         new.version += 1
         return new
+
+    def _after_the_end(self, old: pb.Membership) -> pb.Membership | None:
+        if old.revision == self.plan.revision:
+            return None
+        new = copy(old)
+        new.revision, new.version = self.plan.revision, old.version + 1
+        if is_change_due(self.plan, old):
+            log.info("run %s goes on", old.run)
+            new.ended, self._stale = False, True
+            self._quorum_since, self._seed_due = None, False
+            self._members.clear()
+            for known in self.attendance.values():
+                known.reported = False  # each starts again as a new process
+        self._admit(new, set(), None, 0)
+        return new
+
+    def _steer(self, old: pb.Membership, new: pb.Membership) -> None:
+        if not (self._layout and new.members and is_change_due(self.plan, new)):
+            return
+        wanted = self._resolve(self._layout, decode_preferences(new.preferences))
+        reports = [self.attendance[member.name].report_as(member) for member in new.members]
+        if seed := next((m for m in new.members if m.seed and m not in old.members), None):
+            reschedule(self.plan, new, wanted, self.attendance[seed.name].round)
+        else:
+            steer(self.plan, new, wanted, reports, old.version if old.paused else -1)
+        if not is_change_due(self.plan, new):
+            settings = decode_recipe(new.recipe).settings()
+            keys = "rounds", "lr", "schedule"
+            log.info("the run now has %s", assignments({key: settings[key] for key in keys}))
 
     def _put_off_rewording(self, old: pb.Membership, new: pb.Membership, now: float) -> bool:
         """While a large fleet gathers, telling every node of each arrival would swamp the relay."""
@@ -195,7 +252,7 @@ class Coordinator:
         self._pace = pace
         if pace and self.state.membership.recipe.mesh:
             for name in self._laggards.due(members, self.state.membership.era, now):
-                if len(self._members) > self.plan.min_nodes:
+                if len(self._members) > self._min_nodes:
                     self._evict(name, "it held up the others, and is set aside until it answers")
 
     def _expire(self, now: float) -> None:
@@ -263,7 +320,7 @@ class Coordinator:
         layout = self._layout or self._elect_layout(now)
         present = self._present()
         online = sum(bool(self.attendance[name].relays) for name in present)
-        if online < plan.min_nodes:
+        if online < self._min_nodes:
             self._quorum_since, self._seed_due = None, False
         elif self._quorum_since is None:
             self._quorum_since = now
@@ -272,16 +329,16 @@ class Coordinator:
         def merit(group: set[str]) -> tuple[bool, bool, int]:
             has_round = self._has_round(group)
             can_start = has_round or self._why_not_seed(group, present) is None
-            return len(group) >= plan.min_nodes and can_start, has_round, len(group)
+            return len(group) >= self._min_nodes and can_start, has_round, len(group)
 
         group = max(groups(present, links), key=merit, default=set())
         can_train, has_round, _ = merit(group)
         has_round &= not (can_train and self._has_newer_model(group))
         new.paused = ""
-        if len(group) < plan.min_nodes:
+        if len(group) < self._min_nodes:
             absent = some(name for name in plan.nodes if name not in group)
             new.paused = (
-                f"{len(group)} of the {plan.min_nodes} nodes that min-nodes asks for are here. "
+                f"{len(group)} of the {self._min_nodes} nodes that min-nodes asks for are here. "
                 f"Waiting for {absent}."
             )
         elif not can_train:
@@ -319,7 +376,7 @@ class Coordinator:
             if name in self._members or (name in self.attendance and self.attendance[name].can_join)
         } - self._backoff.barred.keys()
         steady = present - self._crashes.barred.keys()
-        return steady if len(steady) >= self.plan.min_nodes else present
+        return steady if len(steady) >= self._min_nodes else present
 
     def _has_newer_model(self, group: set[str]) -> bool:
         """Whether a node that we never knew brings back progress that the fleet had lost."""
@@ -381,6 +438,7 @@ class Coordinator:
         new.layout.CopyFrom(encode_layout(layout))
         new.recipe.CopyFrom(encode_recipe(recipe))
         new.preferences.CopyFrom(encode_preferences(preferences))
+        new.training.CopyFrom(self.plan.training)
         return True
 
     def _resolve(self, layout: Layout, preferences: Preferences) -> Recipe:
@@ -401,6 +459,7 @@ class Coordinator:
                 session=known.session,
                 incarnation=new.version,
                 seed=name == seed,
+                credentials=known.credentials,
             )
         if newcomers:
             log.info("admitted %s", some(newcomers))

@@ -1,25 +1,30 @@
 """A membership, indexed for a relay's use."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from beer_flwr.protocol.charter import Roll
+from beer_flwr.protocol.connections import NodeConnection
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_layout, decode_recipe
 from beer_flwr.wire.parcels import Sizes
+from beer_flwr.wire.seal import MOST_SEAL_BYTES
 
 
 class Directory:
     def __init__(self, membership: pb.Membership) -> None:
         self.membership = membership
-        self.sizes: Sizes | None = None
+        self.most_bytes = 0  # of a sealed parcel
         if membership.HasField("recipe"):
-            self.sizes = Sizes(decode_layout(membership.layout), decode_recipe(membership.recipe))
+            sizes = Sizes(decode_layout(membership.layout), decode_recipe(membership.recipe))
+            self.most_bytes = sizes.most_bytes + MOST_SEAL_BYTES
         self.ends = {link.id: (link.a, link.b) for link in membership.links}
         self._members = {member.name: member for member in membership.members}
         self.neighbours: dict[str, list[pb.Neighbour]] = defaultdict(list)
         for link in membership.links:
             for name, other in ((link.a, link.b), (link.b, link.a)):
                 entry = pb.Neighbour(link=link.id, name=other, weight=link.weight)
+                entry.session = self._members[other].session
                 if link.parent:
                     entry.kin = entry.KIN_PARENT if link.parent == other else entry.KIN_CHILD
                 self.neighbours[name].append(entry)
@@ -38,6 +43,20 @@ class Directory:
         a, b = self.ends.get(link, (None, None))
         return b if name == a else a if name == b else None
 
+    def introductions(self, node: NodeConnection, roll: Roll) -> Iterator[pb.Introduction]:
+        """Those that the node's view needs, and that its stream has not carried yet."""
+        entries = self.neighbours[node.name] if self.member(node.name, node.session) else []
+        if entries and not node.introduced:
+            yield pb.Introduction(proof=roll.links_proof(node.name))
+        for entry in entries:
+            if (entry.name, entry.session) not in node.introduced:
+                node.introduced.add((entry.name, entry.session))
+                yield pb.Introduction(
+                    proof=roll.key_proof(entry.name),
+                    session=entry.session,
+                    credentials=self._members[entry.name].credentials,
+                )
+
     def view(self, name: str, session: int, checkpoint_rounds: int) -> pb.View:
         """A node learns of its own links alone."""
         membership, member = self.membership, self.member(name, session)
@@ -46,7 +65,7 @@ class Directory:
             task_digest=membership.task_digest,
             epoch=membership.epoch,
             version=membership.version,
-            recipe=membership.recipe if self.sizes else None,
+            recipe=membership.recipe if self.most_bytes else None,
             incarnation=member.incarnation if member else 0,
             seed=bool(member and member.seed),
             neighbours=self.neighbours[name] if member else [],
@@ -55,5 +74,6 @@ class Directory:
             ended=membership.ended,
             era=membership.era,
             pace=membership.pace,
+            revision=membership.revision,
             checkpoint_rounds=checkpoint_rounds,
         )

@@ -126,7 +126,8 @@ class Seat:
 
     def read_model(self, parcel: Parcel) -> tuple[Model, bytes]:
         """The model that a donor sent, and its marks."""
-        x, buffers = map(decode_vector, parcel.parts[:2])
+        # Copies, or the model would keep the optimizer's state in the same parcel alive.
+        x, buffers = (decode_vector(part.copy()) for part in parcel.parts[:2])
         model = Model(x if x.size else self.model.x, buffers, self.model.frozen)
         if not parcel.parts[2].size:
             return model, self.marks
@@ -192,6 +193,10 @@ class Exchange(ABC):
 
         It runs beside the task, so it changes nothing that the task or its optimizer can see.
         """
+
+    def reschedule(self, recipe: Recipe) -> None:
+        """It differs only in rounds that no member has begun."""
+        self.recipe = recipe
 
     def submitted(self, gradient: Gradient) -> None:  # noqa: B027
         """The gradient waits for its step."""

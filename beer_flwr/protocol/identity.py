@@ -23,14 +23,25 @@ def violation(what: object) -> Refuse:
 
 
 def dns_name(name: str, role: Role) -> str:
-    """The one name in a certificate."""
+    """The first name in a certificate, and its holder's on the roster."""
     return f"{name}.{role}.beer"
+
+
+def server_names(relay: pb.RelayAddress) -> list[str]:
+    """All of a relay's certificate. A caller asks for the last, which its earlier keys lack."""
+    name = dns_name(relay.name, "relay")
+    return [name, *(f"key-{revision}.{name}" for revision in relay.renewals)]
+
+
+def coordinator_of(plan: pb.Plan) -> str:
+    return plan.coordinator or plan.relays[0].name
 
 
 @dataclass(frozen=True)
 class Identity:
     dns_name: str
     fingerprint: str | None  # None on a plaintext connection, where a name is only claimed
+    issued: int = 0  # the revision of the first plan that had it
 
     @property
     def name(self) -> str:
@@ -39,11 +50,10 @@ class Identity:
     def require(self, role: Role, plan: pb.Plan) -> None:
         listed = plan.roster.get(self.dns_name)
         if listed is None or self.fingerprint not in (listed, None):
-            raise Refuse(
-                pb.Refusal.CODE_IDENTITY,
-                f"the certificate of {self.name!r} is not on the roster: it was revoked, "
-                "or it is new and `beer apply` has not run yet.",
-            )
+            what = f"the certificate of {self.name!r} is not on the roster"
+            if self.issued > plan.revision:
+                raise Refuse(pb.Refusal.CODE_UNAVAILABLE, f"{what} until `beer apply` has run.")
+            raise Refuse(pb.Refusal.CODE_IDENTITY, f"{what}: it was revoked.")
         if self.dns_name != dns_name(self.name, role):
             raise Refuse(
                 pb.Refusal.CODE_IDENTITY,

@@ -26,10 +26,12 @@ from beer_flwr.core.layout import Model, Vector
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import for_missed_steps
 from beer_flwr.protocol.channel import Channel
+from beer_flwr.protocol.courier import Courier
 from beer_flwr.protocol.exchange import Exchange, Gradient, Round, Seat, Stage
 from beer_flwr.protocol.on_graph import OnGraph
 from beer_flwr.protocol.on_mesh import OnMesh
 from beer_flwr.protocol.pace import Pace, Waiting
+from beer_flwr.protocol.trust import Trust
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_recipe
 
@@ -59,8 +61,9 @@ class Work:
 class Node:
     """`seat` has the model of its newest checkpoint, or else the initial one at round 0."""
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
+    def __init__(self, seat: Seat, trust: Trust) -> None:
+        self.seat, self.trust = seat, trust
+        self._courier = Courier(trust, seat.outbox)
         self.view = pb.View()
         self.recipe: Recipe | None = None
         self.exchange: Exchange | None = None
@@ -95,6 +98,12 @@ class Node:
         return list(self.exchange.links.values()) if self.exchange else []
 
     @property
+    def health(self) -> pb.Health:
+        health = self.seat.health
+        health.rejected, health.rejection = self.trust.rejected, self.trust.rejection
+        return health
+
+    @property
     def is_final(self) -> bool:
         """Whether `model` is the run's result."""
         return bool(self.recipe and min(self.round, self._final_round) >= self.recipe.last_round)
@@ -103,6 +112,11 @@ class Node:
     def may_checkpoint(self) -> bool:
         unfinished = not self.recipe or self.round < self.recipe.last_round
         return self.round != self.checkpoint and (unfinished or self.is_final)
+
+    @property
+    def _is_held(self) -> bool:
+        """By a pause, or by a plan that is newer than the view: that may have revoked a link."""
+        return bool(self.view.paused) or self.view.revision != self.trust.charter.revision
 
     # For the driver
 
@@ -122,9 +136,7 @@ class Node:
             return Duty.COMPUTE  # it needs no neighbour: their messages travel meanwhile
         # With no links and no stream, nothing would tell it that it is evicted.
         cut_off = not exchange.links and self.seat.outbox.routes is None
-        return (
-            Duty.STEP if not self.view.paused and not cut_off and exchange.can_step() else Duty.WAIT
-        )
+        return Duty.STEP if not self._is_held and not cut_off and exchange.can_step() else Duty.WAIT
 
     def begin_round(self, now: float) -> Round:
         assert self.exchange
@@ -166,10 +178,10 @@ class Node:
     def watch(self, now: float) -> None:
         """Covers for a late gradient, and notes for how long the node has been waiting."""
         exchange, work, outbox = self.exchange, self._work, self.seat.outbox
-        stands = self.view.era, outbox.routes is None, self.view.paused, self.round
+        stands = self.view.era, outbox.routes is None, self._is_held, self.round
         doing = exchange and exchange.stage, isinstance(work, Round), self.busy
         self._waiting.note((stands, doing), self.bytes_received + outbox.bytes_sent, now)
-        covering = now >= self.deadline() and not self.view.paused
+        covering = now >= self.deadline() and not self._is_held
         while covering and isinstance(work, Round):
             with self._stepping() as exchange:
                 covering = exchange.cover(work)
@@ -210,32 +222,46 @@ class Node:
 
     # From and to the relay
 
-    def receive_view(self, view: pb.View) -> None:
+    def receive_view(self, view: pb.View) -> bool:
+        """Whether the signed plan allows it."""
+        if (peers := self.trust.neighbours(view)) is None:
+            self.close_routes()
+            return False
+        revised = view.revision != self.view.revision
         if not self._is_stale(view):
+            self._courier.follow(view, peers)
             self._follow(view)
-        outbox, same_epoch = self.seat.outbox, view.epoch == self.view.epoch
+        outbox, followed = self.seat.outbox, self.view
+        current = (view.epoch, view.revision) == (followed.epoch, followed.revision)
         before, routes = outbox.routes, {view.era, *(n.link for n in view.neighbours)}
-        outbox.routes = routes if same_epoch and view.incarnation else set()
+        outbox.routes = routes if current and view.incarnation else set()
         if self.exchange:
-            new = self.exchange.links.keys() & (outbox.routes - (before or set()))
             # A relay that has only now caught up with our view has passed nothing on so far.
-            self.exchange.greet(new, repair=before is None or view.era == self._greeted_era)
+            repair = before is None or view.era == self._greeted_era
+            repair |= revised and bool(self._greeted_era)
+            self._courier.greet(self.exchange, outbox.routes - (before or set()), repair=repair)
             self._greeted_era = self.exchange.era
+        return True
+
+    def close_routes(self) -> None:
+        """It sends nothing more until a view that the newest plan allows."""
+        outbox = self.seat.outbox
+        outbox.routes = None if outbox.routes is None else set()
 
     def resync(self, links: Iterable[int]) -> None:
         """Parcels may have been lost on these links."""
         if self.exchange:
-            self.exchange.greet(self.exchange.links.keys() & set(links), repair=True)
+            self._courier.greet(self.exchange, links, repair=True)
 
     def receive_chunk(self, chunk: pb.Chunk, frame_bytes: int) -> None:
         self.bytes_received += frame_bytes
         exchange = self.exchange
         link = exchange.links.get(chunk.links[0]) if exchange and chunk.links else None
-        if not exchange or not link or link.complaint:
+        outdated = self.view.revision != self.trust.charter.revision
+        if not exchange or not link or link.complaint or outdated:
             return
         with link.blaming():
-            if parcel := link.assemble(chunk, exchange.sizes):
-                exchange.receive(link.id, parcel)
+            self._courier.receive(exchange, link, chunk)
         if link.complaint:
             exchange.complained()
         self._note_ending()
@@ -263,7 +289,8 @@ class Node:
             bytes_received=self.bytes_received,
             seconds=seconds,
             overdue=self._overdue(),
-            health=self.seat.health,
+            health=self.health,
+            version=self.view.version,
         )
 
     def news(self) -> object:
@@ -272,6 +299,7 @@ class Node:
         at_the_end = activity in (pb.Report.ACTIVITY_FINISHED, pb.Report.ACTIVITY_TRAINED)
         return (
             self.view.incarnation,
+            self.view.incarnation and self.view.paused and self.view.version,
             self.has_round,
             not self.has_round and activity,
             at_the_end and (activity, self.view.era),
@@ -286,7 +314,7 @@ class Node:
     def _overdue(self) -> list[str]:
         exchange = self.exchange
         patient = not self.pace.typical or self._waiting.seconds < self.pace.patience
-        if patient or not exchange or not exchange.recipe.mesh or self.view.paused:
+        if patient or not exchange or not exchange.recipe.mesh or self._is_held:
             return []
         return [link.peer for link in exchange.waits_for()]
 
@@ -327,6 +355,8 @@ class Node:
                     "%s seeds the fleet with its model of round %d", self.seat.name, self.round
                 )
                 self.exchange.seed()
+        if self.exchange and self.recipe and self.recipe != self.exchange.recipe:
+            self.exchange.reschedule(self.recipe)
         if self.exchange:
             self.exchange.follow(view)
         self._note_ending()

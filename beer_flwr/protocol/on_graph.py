@@ -62,6 +62,11 @@ class OnGraph(Exchange):
     def seed(self) -> None:
         self._start(min(self.seat.round, self.recipe.rounds))
 
+    def reschedule(self, recipe: Recipe) -> None:
+        super().reschedule(recipe)
+        if self.learner:
+            self.learner.recipe = self.learner.guard.recipe = recipe
+
     def follow(self, view: pb.View) -> None:
         entries = sorted(view.neighbours, key=lambda entry: entry.name)
         self.links = {entry.link: self.links.get(entry.link) or Link(entry) for entry in entries}

@@ -65,6 +65,7 @@ class OnMesh(Exchange):
         self._published: deque[Parcel] = deque(maxlen=2)  # members are at most a round apart
         self._unmixed: deque[Parcel] = deque()  # our deltas of the rounds that are still to take
         self._queued_bytes = 0
+        self.reschedule(recipe)  # the seat's member may be of an earlier admission
 
     @property
     def owner(self) -> object:
@@ -72,6 +73,11 @@ class OnMesh(Exchange):
 
     def seed(self) -> None:
         self._start(min(self.seat.round, self.recipe.rounds))
+
+    def reschedule(self, recipe: Recipe) -> None:
+        super().reschedule(recipe)
+        if member := self.seat.member:
+            member.common.recipe = member.guard.recipe = recipe
 
     def follow(self, view: pb.View) -> None:
         if view.era == self.era:

@@ -1,10 +1,23 @@
-"""A node's parcels on their way out, one chunk at a time."""
+"""A node's parcels on their way out, sealed one chunk at a time."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Set
+from copy import copy
+from dataclasses import dataclass
 
+from beer_flwr.core.compressors import Payload
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.chunks import cut
 from beer_flwr.wire.parcels import Parcel
+from beer_flwr.wire.seal import Key, seal
+
+
+@dataclass(frozen=True)
+class _Queued:
+    chunks: Iterator[pb.Chunk]
+    links: Sequence[int] = ()
+    pull: int = 0
+    closing: bool = False
 
 
 class Outbox:
@@ -14,16 +27,31 @@ class Outbox:
         self.bytes_sent = 0
         self.closing_bytes_sent = 0
         self.routes: Set[int] | None = None  # the addresses that our relay knows; None if offline
+        self.key, self.era = Key(), 0  # to seal with
         self._serial = 0
-        self._queue: deque[tuple[Iterator[pb.Chunk], Sequence[int], int, bool]] = deque()
+        self._queue: deque[_Queued] = deque()
+        # What this stream has carried last, and the relay remembers.
+        self._last_links: Sequence[int] = ()
+        self._last_serial = 0
 
-    def put(self, parcel: Parcel, links: Iterable[int] = (), *, pull: int = 0) -> None:
+    def put(self, parcel: Parcel, links: Iterable[int]) -> None:
         """What has no route now is asked for once it has one."""
-        routed = [link for link in links if link in (self.routes or ())]
-        if routed or pull:
-            self._serial += 1
-            closing = parcel.header.HasField("mean")
-            self._queue.append((parcel.chunks(self._serial), routed, pull, closing))
+        if not (routed := self._routed(links)):
+            return
+        header = parcel.header
+        if not header.HasField("delta"):
+            header = copy(header)
+            header.links[:] = routed
+        self._serial += 1
+        chunks = seal(Parcel(header, parcel.parts), self.key, self._serial, self.era)
+        self._queue.append(_Queued(chunks, routed, closing=header.HasField("mean")))
+
+    def put_grant(self, grant: pb.Grant, link: int) -> None:
+        self._queue.append(_Queued(iter([pb.Chunk(grant=grant)]), [link]))
+
+    def put_export(self, parts: Sequence[Payload], pull: int) -> None:
+        self._serial += 1
+        self._queue.append(_Queued(cut(parts, self._serial), pull=pull))
 
     @property
     def has_frames(self) -> bool:
@@ -32,21 +60,30 @@ class Outbox:
     def disconnect(self) -> None:
         self.routes = None
         self._queue.clear()
+        self._last_links, self._last_serial = (), 0
 
     def next_frame(self) -> bytes | None:
         """An encoded NodeFrame. The rest of a parcel is skipped once all its links have closed."""
         while self._queue:
-            chunks, links, pull, closing = self._queue[0]
-            links = [link for link in links if link in (self.routes or ())]
-            chunk = next(chunks, None) if links or pull else None
+            queued = self._queue[0]
+            links = self._routed(queued.links)
+            chunk = next(queued.chunks, None) if links or queued.pull else None
             if chunk is None:
                 self._queue.popleft()
                 continue
-            chunk.links[:] = links
-            chunk.pull = pull
+            chunk.pull = queued.pull
+            if links and links != self._last_links:
+                chunk.links[:] = self._last_links = links
+            if serial := chunk.serial:
+                if serial == self._last_serial + (not chunk.offset):
+                    chunk.serial = 0
+                self._last_serial = serial
             frame = pb.NodeFrame(chunk=chunk).SerializeToString()
-            if not pull:
+            if not queued.pull:
                 self.bytes_sent += len(frame)
-                self.closing_bytes_sent += len(frame) * closing
+                self.closing_bytes_sent += len(frame) * queued.closing
             return frame
         return None
+
+    def _routed(self, links: Iterable[int]) -> list[int]:
+        return [link for link in links if link in (self.routes or ())]

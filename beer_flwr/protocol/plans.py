@@ -1,10 +1,12 @@
 """Replacing the plan of a running fleet."""
 
-from beer_flwr.protocol.identity import Identity, Refuse
+from beer_flwr.protocol.identity import Identity, Refuse, coordinator_of
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import decode_training
 
 SHORTEST_SILENCE = 3.0
 LONGEST_SILENCE = 10.0
+LIVE_KEYS = ("rounds", "lr", "schedule")  # of [training]: a run goes on when they change
 
 
 def silence_seconds(grace: float) -> float:
@@ -12,9 +14,9 @@ def silence_seconds(grace: float) -> float:
     return min(LONGEST_SILENCE, max(SHORTEST_SILENCE, grace / 3))
 
 
-def review(request: pb.ApplyRequest, state: pb.RelayState) -> list[str]:
+def review(new: pb.Plan, state: pb.RelayState, *, replace_run: bool) -> list[str]:
     """What the requested plan would change, in words. Raises Refuse if it must not be applied."""
-    old, new = state.plan, request.plan
+    old = state.plan
     if new == old:
         return []
     if new.revision <= old.revision:
@@ -24,17 +26,32 @@ def review(request: pb.ApplyRequest, state: pb.RelayState) -> list[str]:
             "Use the bundle that `beer init` wrote last.",
         )
     under_way = state.membership.HasField("recipe") and not state.membership.ended
-    if new.run != old.run and under_way and not request.replace_run:
+    if new.run != old.run and under_way and not replace_run:
         raise Refuse(
             pb.Refusal.CODE_VERSION,
             f"this plan starts a new run, and run {old.run} has not ended. "
-            "Wait for it, or end it with `beer apply --replace-run`.",
+            "Wait for it, or let `beer apply --replace-run` stop it first.",
         )
-    changes = [f"started run {new.run}"] if new.run != old.run else []
-    for verb, plan, other in (("revoked", old, new), ("added", new, old)):
+    return _changes(old, new) or ["change the fleet's graph or settings"]
+
+
+def _changes(old: pb.Plan, new: pb.Plan) -> list[str]:
+    changes = [f"start run {new.run}"] if new.run != old.run else []
+    was, now = decode_training(old.training), decode_training(new.training)
+    for key in LIVE_KEYS * (new.run == old.run):
+        a, b = ("auto" if each is None else each for each in (getattr(was, key), getattr(now, key)))
+        changes += [f"change {key} from {a} to {b}"] * (a != b)
+    changes += [f"stop run {new.run}"] * (new.stop and not old.stop)
+    for verb, plan, other in (("revoke", old, new), ("add", new, old)):
         changes += [
             f"{verb} {Identity(holder, None).name}"
             for holder in sorted(plan.roster)
             if plan.roster[holder] != other.roster.get(holder)
         ]
-    return changes or ["changed the fleet's graph or settings"]
+    addresses = {relay.name: relay.address for relay in old.relays}
+    changes += [
+        f"move {relay.name} to {relay.address}"
+        for relay in new.relays
+        if addresses.get(relay.name, relay.address) != relay.address
+    ]
+    return changes + [f"make {coordinator_of(new)} the coordinator"] * (new.term != old.term)

@@ -7,20 +7,27 @@ from copy import copy
 from itertools import count
 
 from beer_flwr.errors import PayloadError
+from beer_flwr.protocol.attendance import Attendance
+from beer_flwr.protocol.charter import Roll, open_charter, open_plan
 from beer_flwr.protocol.connections import NodeConnection, PeerConnection, Stream
 from beer_flwr.protocol.coordinator import Coordinator
 from beer_flwr.protocol.directory import Directory
-from beer_flwr.protocol.identity import Identity, Refuse, Role, violation
+from beer_flwr.protocol.identity import Identity, Refuse, Role, coordinator_of, violation
 from beer_flwr.protocol.plans import review, silence_seconds
 from beer_flwr.protocol.status import fleet_status
 from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_layout, decode_preferences, printable
+from beer_flwr.wire.signatures import PublicKey
 
 log = logging.getLogger(__name__)
 
 # Ids count up from the epoch. From here they take four bytes, and two epochs almost never overlap.
 EPOCHS = range(1 << 21, 1 << 27)
+
+# Nodes keep a plan up to this size, which is that of about 200 nodes, for a relay that loses it.
+_KEPT_PLAN_BYTES = 32 << 10
+_MAX_CHALLENGE_BYTES = 32
 
 _REPLACED = pb.Refusal(code=pb.Refusal.CODE_UNAVAILABLE, reason="a newer stream replaced this one")
 
@@ -36,6 +43,7 @@ class Relay:
         name: str,
         state: pb.RelayState,
         *,
+        authority: PublicKey,
         store: Callable[[pb.RelayState], None],
         draw_epoch: Callable[[], int],
         now: float,
@@ -45,6 +53,7 @@ class Relay:
         self.nodes: dict[str, NodeConnection] = {}
         self.peers: dict[str, PeerConnection] = {}
         self.coordinator: Coordinator | None = None
+        self._authority, self._roll = authority, Roll(state.plan)
         self._store = store
         self._draw_epoch = draw_epoch
         self._stored_checkpoint = state.newest_checkpoint
@@ -59,7 +68,7 @@ class Relay:
 
     @property
     def _coordinator_name(self) -> str:
-        return self.state.plan.relays[0].name
+        return coordinator_of(self.state.plan)
 
     def tick(self, now: float) -> None:
         """Call this several times a second."""
@@ -86,16 +95,20 @@ class Relay:
         with _blaming_the_sender():
             decode_layout(hello.layout)
             decode_preferences(hello.preferences)
+        if not (credentials := self._roll.vouch(name, hello.credentials)):
+            reason = f"its wrapping key is not signed by the key that the plan has for {name}."
+            raise Refuse(pb.Refusal.CODE_IDENTITY, reason)
         if old := self.nodes.get(name):
             if old.session != hello.session:
                 reason = f"another process is connected as {name}. Run each bundle once."
                 raise Refuse(pb.Refusal.CODE_DUPLICATE, reason)
             self.drop_node(old, now, refusal=_REPLACED)
 
-        node = self.nodes[name] = NodeConnection(stream, identity, name, hello)
+        node = self.nodes[name] = NodeConnection(stream, identity, name, hello, credentials)
         log.info("%s connected", name)
         welcome = pb.Welcome(version=version, silence_seconds=self.silence_seconds)
         stream.send(pb.RelayFrame(welcome=welcome))
+        self._send_plan(node)
         for peer in self.peers.values():
             self._announce(node, peer)
         self._arrived(self.name, _arrival(node), now)
@@ -115,6 +128,8 @@ class Relay:
                 self._pass_report(node, now)
             case "goodbye":
                 self.drop_node(node, now, reason=f"it left: {printable(frame.goodbye.reason)}")
+            case "plan":
+                self._hear_plan(frame.plan, node.name, now)
             case "hello":
                 raise violation("a second hello")
         return []
@@ -153,11 +168,20 @@ class Relay:
         if self.coordinator:
             self.coordinator.departed(self.name, departure, now)
 
+    def _send_plan(self, node: NodeConnection) -> None:
+        signed, is_new = self.state.signed, node.hello.revision < self.state.plan.revision
+        kept = signed.plan if is_new and len(signed.plan) <= _KEPT_PLAN_BYTES else b""
+        plan = pb.SignedPlan(charter=signed.charter, signature=signed.signature, plan=kept)
+        node.stream.send(pb.RelayFrame(plan=plan))
+        node.introduced.clear()
+
     def _send_view(self, node: NodeConnection) -> None:
-        if self.state.membership.run:  # else the coordinator has not been heard from yet
-            interval = self.state.plan.checkpoint_rounds
-            view = self._directory.view(node.name, node.session, interval)
-            node.stream.send(pb.RelayFrame(view=view))
+        if self.state.membership.revision != self.state.plan.revision:
+            return  # the coordinator has yet to decide under this plan
+        for introduction in self._directory.introductions(node, self._roll):
+            node.stream.send(pb.RelayFrame(introduction=introduction))
+        view = self._directory.view(node.name, node.session, self.state.plan.checkpoint_rounds)
+        node.stream.send(pb.RelayFrame(view=view))
 
     def _pass_report(self, node: NodeConnection, now: float) -> None:
         if not node.report:
@@ -188,12 +212,12 @@ class Relay:
                 a, b = directory.ends[link]
                 raise violation(f"a message for a non-neighbour, along the link of {a} and {b}")
         # A link that has just closed, or that the node heard of first, is nobody's fault.
-        if not routes or not directory.sizes or not directory.member(node.name, node.session):
+        if not routes or not directory.member(node.name, node.session):
             return []
-        try:
-            directory.sizes.check(node.header)  # on every chunk: the first may have gone nowhere
-        except PayloadError as error:
-            raise violation(error) from None
+        # On every chunk, since the first may have gone nowhere.
+        if node.size > directory.most_bytes and not chunk.HasField("grant"):
+            most = directory.most_bytes
+            raise violation(f"a parcel of {node.size} bytes, where the model allows {most}")
 
         streams = self._deliver(chunk, routes)
         for peer in self.peers.values():
@@ -223,24 +247,21 @@ class Relay:
         _common_version(frame.hello.versions)
         if old := self.peers.get(identity.name):
             self.drop_peer(old, now, refusal=_REPLACED)
-        peer = self.peers[identity.name] = PeerConnection(stream, identity, identity.name)
+        peer = PeerConnection(stream, identity, identity.name, frame.hello.revision)
+        self.peers[peer.name] = peer
         log.info("peering with %s", peer.name)
+        self._pass_plan(peer)
         if self.coordinator:
-            stream.send(pb.PeerFrame(plan=self.state.plan))
             stream.send(pb.PeerFrame(membership=self.state.membership))
-        for node in self.nodes.values():
-            self._announce(node, peer)
-            if peer.name == self._coordinator_name:
-                self._pass_report(node, now)
+        self._announce_all(peer, now)
         return peer
 
     def from_peer(self, peer: PeerConnection, frame: pb.PeerFrame, now: float) -> list[Stream]:
         if self.peers.get(peer.name) is not peer:
             return []
-        kind = frame.WhichOneof("kind")
-        if kind in ("plan", "membership", "dismissal") and peer.name != self._coordinator_name:
-            raise violation(f"a {kind}, which only the coordinator may")
-        match kind:
+        # Another relay may still take itself for the coordinator, until it reads our plan.
+        in_charge = peer.name == self._coordinator_name
+        match frame.WhichOneof("kind"):
             case "forward":
                 sender, chunk = frame.forward.sender, frame.forward.chunk
                 ends = {link: self._directory.far_end(link, sender) for link in chunk.links}
@@ -257,12 +278,15 @@ class Relay:
             case "report" if self.coordinator:
                 report = frame.report
                 self.coordinator.reported(report.name, report.session, report.report, now)
-            case "plan" if frame.plan.revision > self.state.plan.revision:
-                self._adopt_plan(frame.plan, now)
-            case "membership":
+            case "plan":
+                peer.revision = max(peer.revision, self._revision_of(frame.plan))
+                self._hear_plan(frame.plan, peer.name, now)
+            case "membership" if (
+                in_charge and frame.membership.revision == self.state.plan.revision
+            ):
                 with _blaming_the_sender():
                     self._adopt_membership(frame.membership)
-            case "dismissal":
+            case "dismissal" if in_charge:
                 self._dismiss(self.name, frame.dismissal, now)
         return []
 
@@ -284,6 +308,21 @@ class Relay:
                 departure = pb.Departure(name=name, session=session, silent_seconds=silent)
                 self.coordinator.departed(peer.name, departure, now)
 
+    def peer_hello(self) -> pb.PeerFrame:
+        hello = pb.PeerHello(versions=VERSIONS, revision=self.state.plan.revision)
+        return pb.PeerFrame(hello=hello)
+
+    def _pass_plan(self, peer: PeerConnection) -> None:
+        if peer.revision < self.state.plan.revision:
+            peer.revision = self.state.plan.revision
+            peer.stream.send(pb.PeerFrame(plan=self.state.signed))
+
+    def _announce_all(self, peer: PeerConnection, now: float) -> None:
+        for node in self.nodes.values():
+            self._announce(node, peer)
+            if peer.name == self._coordinator_name:
+                self._pass_report(node, now)
+
     def _announce(self, node: NodeConnection, peer: PeerConnection) -> None:
         arrival = _arrival(node)
         if peer.name != self._coordinator_name:
@@ -298,52 +337,76 @@ class Relay:
 
     # The admin
 
-    def status(self, identity: Identity, now: float) -> pb.StatusResponse:
-        return fleet_status(self._for_admin(identity), [self.name, *self.peers], now)
+    def status(
+        self, identity: Identity, request: pb.StatusRequest, now: float
+    ) -> pb.StatusResponse:
+        identity.require("admin", self.state.plan)
+        status = self.standing(now)
+        if request.with_plan:
+            status.plan.CopyFrom(self.state.signed)
+        return status
+
+    def standing(self, now: float) -> pb.StatusResponse:
+        """The fleet, as far as this relay knows it."""
+        relays = [self.name, *self.peers]
+        if self.coordinator:
+            return fleet_status(self.state, self.coordinator.attendance, relays, now)
+        known = {
+            name: Attendance(session, now, now, relays={peer.name})
+            for peer in self.peers.values()
+            for name, session in peer.nodes.items()
+        }
+        for name, node in self.nodes.items():
+            known[name] = Attendance(node.session, now, now, relays={self.name}, report=node.report)
+        return fleet_status(self.state, known, relays, now)
 
     def apply(self, identity: Identity, request: pb.ApplyRequest, now: float) -> pb.ApplyResponse:
-        self._for_admin(identity)
-        if changes := review(request, self.state):
-            log.info("plan %d: %s", request.plan.revision, "; ".join(changes))
+        identity.require("admin", self.state.plan)
+        with _blaming_the_sender():
+            plan = open_plan(request.plan, self._authority)
+        changes = review(plan, self.state, replace_run=request.replace_run)
+        if changes and not request.dry_run:
+            log.info("plan %d: %s", plan.revision, "; ".join(changes))
             self._adopt_plan(request.plan, now)
         return pb.ApplyResponse(changes=changes)
 
-    def start_pull(self, identity: Identity, name: str, admin: Stream) -> Callable[[], object]:
+    def start_pull(
+        self, identity: Identity, request: pb.PullRequest, admin: Stream
+    ) -> Callable[[], object]:
         """Has the node's model sent to `admin`. Call the result when the admin has gone."""
         identity.require("admin", self.state.plan)
-        node = self.nodes.get(name)
+        node = self.nodes.get(name := request.node)
         if not node:
             raise Refuse(pb.Refusal.CODE_UNAVAILABLE, f"{name!r:.80} is not connected here.")
         number = next(self._pull_numbers)
         node.pulls[number] = admin
-        node.stream.send(pb.RelayFrame(export_wanted=pb.ExportWanted(pull=number)))
+        wanted = pb.ExportWanted(pull=number, challenge=request.challenge[:_MAX_CHALLENGE_BYTES])
+        node.stream.send(pb.RelayFrame(export_wanted=wanted))
         return lambda: node.pulls.pop(number)
-
-    def _for_admin(self, identity: Identity) -> Coordinator:
-        identity.require("admin", self.state.plan)
-        if not self.coordinator:
-            raise Refuse(pb.Refusal.CODE_UNAVAILABLE, f"ask {self._coordinator_name}.")
-        return self.coordinator
 
     # The plan and the membership
 
     def _coordinate(self, now: float) -> None:
-        """Takes up the plan's run: the stored one, or else a new one."""
-        if self.state.membership.run != self.state.plan.run:
-            epoch = self._draw_epoch()
-            self.state.newest_checkpoint = 0
-            run, task = self.state.plan.run, self.state.plan.task_digest
-            self._adopt_membership(
-                pb.Membership(run=run, task_digest=task, epoch=epoch, version=epoch)
-            )
-        self.coordinator = Coordinator(self.state, self._dismiss, now)
-        for node in list(self.nodes.values()):  # they come back with the new run's model
-            self.drop_node(node, now)
-        for peer in list(self.peers.values()):
-            self.drop_peer(peer, now)
+        """Takes up the plan's run: where it left off, from another coordinator, or anew."""
+        plan, stored = self.state.plan, self.state.membership
+        if (stored.run, stored.term) != (plan.run, plan.term):
+            new = copy(stored)
+            if stored.run != plan.run:
+                new = pb.Membership(run=plan.run, task_digest=plan.task_digest)
+                self.state.newest_checkpoint = 0
+            # What the last coordinator decided may be news to us, so no id of its is used again.
+            del new.members[:], new.links[:]
+            new.epoch = new.version = self._draw_epoch()
+            new.era, new.term, new.revision = 0, plan.term, plan.revision
+            self._adopt_membership(new)
+        self.coordinator = Coordinator(self.state, self._roll, self._dismiss, now)
+        for node in list(self.nodes.values()):
+            self._arrived(self.name, _arrival(node), now)
+            self._pass_report(node, now)
 
     def _arrived(self, relay: str, arrival: pb.Arrival, now: float) -> None:
-        if self.coordinator and arrival.name in self.state.plan.nodes:
+        # A peer with an older plan may have let it in, or may not know that we coordinate.
+        if self.coordinator and self._roll.vouch(arrival.name, arrival.credentials):
             self.coordinator.arrived(relay, arrival, now)
 
     def _dismiss(self, relay: str, dismissal: pb.Dismissal, now: float) -> None:
@@ -353,21 +416,46 @@ class Relay:
         elif node and node.session == dismissal.session:
             self.drop_node(node, now, refusal=dismissal.refusal)
 
-    def _adopt_plan(self, plan: pb.Plan, now: float) -> None:
-        self.state.plan.CopyFrom(plan)
+    def _revision_of(self, signed: pb.SignedPlan) -> int:
+        with _blaming_the_sender():
+            return open_charter(signed, self._authority).revision
+
+    def _hear_plan(self, signed: pb.SignedPlan, sender: str, now: float) -> None:
+        revision = self._revision_of(signed)
+        if revision > self.state.plan.revision and signed.plan:
+            log.info("plan %d has come from %s", revision, sender)
+            self._adopt_plan(signed, now)
+        elif self.coordinator:
+            self.coordinator.heard_of(revision)
+
+    def _adopt_plan(self, signed: pb.SignedPlan, now: float) -> None:
+        old, plan = copy(self.state.plan), self.state.plan
+        self.state.signed.CopyFrom(signed)
+        plan.ParseFromString(signed.plan)
+        self._roll = Roll(plan)
         self._save()
+        if anew := (plan.run, plan.term) != (old.run, old.term):
+            self.coordinator = None
         for node in list(self.nodes.values()):
             if refusal := self._struck_off(node.identity, "node"):
                 self.drop_node(node, now, refusal=refusal)
+            else:
+                self._send_plan(node)
+        # One that we have dialed has shown no certificate, only the name that we asked for.
+        renewed = {r.name for r in plan.relays if r.renewals and r.renewals[-1] > old.revision}
         for peer in list(self.peers.values()):
-            if refusal := self._struck_off(peer.identity, "relay"):
+            refusal = self._struck_off(peer.identity, "relay")
+            if refusal or (peer.name in renewed and not peer.identity.fingerprint):
                 self.drop_peer(peer, now, refusal=refusal)
-            elif self.coordinator:
-                peer.stream.send(pb.PeerFrame(plan=plan))
-        if self.coordinator and plan.run != self.state.membership.run:
+                continue
+            self._pass_plan(peer)
+            if anew and peer.name == self._coordinator_name:
+                self._announce_all(peer, now)
+        if self.coordinator:
+            self.coordinator.plan_changed(self._roll)
+        elif self.name == self._coordinator_name:
+            log.info("%s coordinates run %s", self.name, plan.run)
             self._coordinate(now)
-        elif self.coordinator:
-            self.coordinator.plan_changed()
 
     def _struck_off(self, identity: Identity, role: Role) -> pb.Refusal | None:
         try:
@@ -405,8 +493,13 @@ def _blaming_the_sender() -> Iterator[None]:
 
 
 def _arrival(node: NodeConnection) -> pb.Arrival:
-    layout, preferences = node.hello.layout, node.hello.preferences
-    return pb.Arrival(name=node.name, session=node.session, layout=layout, preferences=preferences)
+    return pb.Arrival(
+        name=node.name,
+        session=node.session,
+        layout=node.hello.layout,
+        preferences=node.hello.preferences,
+        credentials=node.credentials,
+    )
 
 
 def _common_version(offered: Sequence[int]) -> int:

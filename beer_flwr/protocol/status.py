@@ -1,14 +1,21 @@
 """The fleet as the admin sees it."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
-from beer_flwr.protocol.coordinator import Coordinator
+from beer_flwr.protocol.attendance import Attendance
+from beer_flwr.protocol.identity import coordinator_of
+from beer_flwr.protocol.steering import is_change_due
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_layout
 
 
-def fleet_status(coordinator: Coordinator, relays: list[str], now: float) -> pb.StatusResponse:
-    plan, membership = coordinator.plan, coordinator.state.membership
+def fleet_status(
+    state: pb.RelayState, attendance: Mapping[str, Attendance], relays: list[str], now: float
+) -> pb.StatusResponse:
+    plan, membership = state.plan, state.membership
+    if membership.run != plan.run:  # the coordinator has not taken up a new run yet
+        membership = pb.Membership()
     members = {member.name for member in membership.members}
     neighbours = defaultdict(list)
     for link in membership.links:
@@ -16,7 +23,7 @@ def fleet_status(coordinator: Coordinator, relays: list[str], now: float) -> pb.
         neighbours[link.b].append(link.a)
     waits = {
         name: known.report.waiting_for
-        for name, known in coordinator.attendance.items()
+        for name, known in attendance.items()
         if name in members and known.relays and known.report
     }
     awaited = set() if membership.ended else {peer for peers in waits.values() for peer in peers}
@@ -27,12 +34,15 @@ def fleet_status(coordinator: Coordinator, relays: list[str], now: float) -> pb.
         paused=membership.paused,
         ended=membership.ended,
         relays=relays,
+        coordinator=coordinator_of(plan),
+        change_due=is_change_due(plan, membership),
+        stop=plan.stop,
     )
     if membership.HasField("recipe"):
         status.recipe.CopyFrom(membership.recipe)
         status.model_size = sum(tensor.size for tensor in decode_layout(membership.layout).tensors)
     for name in plan.nodes:
-        known = coordinator.attendance.get(name)
+        known = attendance.get(name)
         status.nodes.add(
             name=name,
             member=name in members,

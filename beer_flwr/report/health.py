@@ -4,6 +4,7 @@ from pydantic import BaseModel
 
 from beer_flwr.text import counted
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import printable
 
 
 class Health(BaseModel):
@@ -12,6 +13,8 @@ class Health(BaseModel):
     clipped_rounds: int = 0
     aside_rounds: int = 0
     skipped_batches: int = 0
+    rejected: int = 0  # plans, views and parcels that were altered or outdated
+    rejection: str = ""  # the last of them
 
     @classmethod
     def of(cls, health: pb.Health) -> "Health":
@@ -23,6 +26,8 @@ class Health(BaseModel):
             clipped_rounds=health.clipped_rounds,
             aside_rounds=health.aside_rounds,
             skipped_batches=health.skipped_batches,
+            rejected=health.rejected,
+            rejection=printable(health.rejection),
         )
 
     @property
@@ -38,5 +43,6 @@ class Health(BaseModel):
             f"skipped {self.skipped_batches:,} bad batch{'es' * (self.skipped_batches > 1)}": (
                 self.skipped_batches
             ),
+            f"rejected {counted(self.rejected, 'message')}": self.rejected,
         }
         return ", ".join(text for text, holds in remarks.items() if holds)

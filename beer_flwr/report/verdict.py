@@ -166,6 +166,9 @@ def troubles(nodes: Mapping[str, Health], rounds: int) -> list[Finding]:
         if health.aside_rounds or health.clipped_rounds > rounds / 2:
             text = f"{name} was {health.remarks}: its updates were far larger than the others'."
             findings.append(Finding(False, f"{text} {CHECK_THE_NODE}"))
+        elif health.rejected:
+            text = f"{name} {health.remarks} from its relay. The last was {health.rejection}."
+            findings.append(Finding(False, f"{text} If no relay has lost its state, suspect it."))
         elif health.slow or health.skipped_batches:
             work = f" It did {health.share} of its work." * health.slow
             findings.append(Finding(None, f"{name}: {health.remarks}.{work}"))

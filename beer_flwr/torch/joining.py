@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from beer_flwr.core.layout import Array, Layout, Model, Payload, Vector
 from beer_flwr.errors import ConfigError, Terminated
-from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.bundle import Bundle, read_manifest
 from beer_flwr.fleet.storage import writing
 from beer_flwr.net.client import Client, Hooks, Progress
 from beer_flwr.net.results import Results
@@ -32,9 +32,10 @@ log = logging.getLogger(__name__)
 
 def node_info(bundle: Path | str) -> NodeInfo:
     """Which node a bundle is for, with the fleet file's `seed` and `task.options`."""
-    loaded = Bundle.load(bundle, "node")
-    node = loaded.node
-    return NodeInfo(loaded.name, node.index, node.count, node.seed, node.options)
+    manifest = read_manifest(Path(bundle).expanduser().resolve(), "node")
+    node = manifest.node
+    assert node
+    return NodeInfo(manifest.name, node.index, node.count, node.seed, node.options)
 
 
 @contextmanager
@@ -43,6 +44,7 @@ def join(
     model: nn.Module,
     optimizer: Optimizer | Sequence[Optimizer],
     *,
+    key: Path | str | None = None,
     state: Path | str | None = None,
     out: Path | str | None = None,
     examples: int | None = None,
@@ -61,6 +63,7 @@ def join(
     Args:
         bundle: this node's folder, as `beer init` wrote it.
         optimizer: one, which may wrap another, or a list of several.
+        key: the key that `beer request` wrote, for a bundle that has none.
         state: where checkpoints go. Default: the user's state folder.
         out: where the model, summary and metrics go. Default: beside the checkpoints.
         examples: the size of this node's data, for `weighting = "examples"`.
@@ -78,7 +81,7 @@ def join(
     if save not in ("all", "trained"):
         raise ConfigError(f"save must be 'all' or 'trained', not {save!r}.")
     show_log()
-    loaded = Bundle.load(bundle, "node")
+    loaded = Bundle.load(bundle, "node", key)
     optimizers = Optimizers(optimizer)
     mirror = Mirror(model, optimizers.parameters, Choices(constant, averaged, local))
     if optimizers.private:

@@ -11,7 +11,7 @@ import numpy as np
 from beer_flwr.core.compressors import Payload
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Role, Tensor, Vector
-from beer_flwr.core.step.settings import Preferences, Recipe, Training
+from beer_flwr.core.step.settings import Phase, Preferences, Recipe, Training
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
 
@@ -66,7 +66,9 @@ def encode_recipe(recipe: Recipe) -> pb.Recipe:
 
 
 def decode_recipe(message: pb.Recipe) -> Recipe:
-    return Recipe(**_values(message, Recipe))
+    phases = tuple(Phase(each.after, each.scale, each.horizon) for each in message.phases)
+    values: dict[str, Any] = _values(message, Recipe) | {"phases": phases}
+    return Recipe(**values)
 
 
 def encode_training(training: Training) -> pb.Training:

@@ -1,9 +1,10 @@
-"""What neighbours send each other: parcels, cut into chunks and put together again."""
+"""What neighbours send each other: parcels, and the sizes that they may have."""
 
 import math
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from operator import contains
 
 import numpy as np
@@ -24,8 +25,6 @@ from beer_flwr.wire.codec import NOTHING, decode_vector, encode_vector
 CHECKSUM_ROUNDS = 16
 # An optimizer's state: so many vectors like the model, and the names and counters of each tensor.
 _OPTIMIZER_VECTORS, _OPTIMIZER_TENSOR_BYTES = 8, 8192
-# Small enough that a slow link shows a sign of life many times in a silence period.
-CHUNK_BYTES = 32 << 10
 _SMALL_REPLAY_BYTES = 4096
 
 
@@ -39,23 +38,14 @@ class Parcel:
         header.sizes[:] = [part.size for part in parts]
         return cls(header, parts)
 
-    def chunks(self, serial: int) -> Iterator[pb.Chunk]:
-        """At least one chunk. The caller addresses each."""
-        for offset in range(0, max(1, sum(self.header.sizes)), CHUNK_BYTES):
-            data = b"".join(piece.data for piece in _window(self.parts, offset, CHUNK_BYTES))
-            header = None if offset else self.header
-            yield pb.Chunk(serial=serial, offset=offset, header=header, data=data)
+    @classmethod
+    def split(cls, header: pb.Header, body: Payload) -> "Parcel":
+        if sum(header.sizes) != body.size:
+            raise PayloadError("a parcel of another length than its header says")
+        return cls(header, [body[a:b] for a, b in pairwise(accumulate(header.sizes, initial=0))])
 
-    def whole(self) -> pb.Chunk:
-        """As one chunk of any length, to be carried inside another message."""
-        return pb.Chunk(header=self.header, data=b"".join(part.data for part in self.parts))
-
-
-def _window(parts: Sequence[Payload], offset: int, length: int) -> Iterator[Payload]:
-    """Views of the bytes `offset .. offset + length` of the parts laid end to end."""
-    for part in parts:
-        yield part[max(0, offset) : max(0, offset + length)]
-        offset -= part.size
+    def whole(self) -> pb.Whole:
+        return pb.Whole(header=self.header, data=b"".join(part.data for part in self.parts))
 
 
 def encode_delta(
@@ -135,7 +125,7 @@ def decode_replay(parcel: Parcel, after: int, sizes: "Sizes") -> list[tuple[bool
         rounds = pb.PastRounds.FromString(parcel.parts[0].tobytes()).rounds
     except DecodeError:
         raise PayloadError("a replay that does not parse") from None
-    numbers = [{chunk.header.delta.round for chunk in past.deltas} for past in rounds]
+    numbers = [{each.header.delta.round for each in past.deltas} for past in rounds]
     if after + len(rounds) != parcel.header.replay.round or any(
         found != {due} for due, found in enumerate(numbers, after + 1)
     ):
@@ -156,13 +146,11 @@ def decode_size(code: int) -> float:
     return size
 
 
-def decode_whole(chunk: pb.Chunk, sizes: "Sizes") -> Parcel:
-    """The parcel that `Parcel.whole` made this chunk of."""
-    sizes.check(chunk.header)
-    assembly = Assembly(chunk)
-    if not assembly.add(chunk):
-        raise PayloadError("a parcel shorter than its header says")
-    return assembly.parcel
+def decode_whole(whole: pb.Whole, sizes: "Sizes") -> Parcel:
+    sizes.check(whole.header)
+    header = pb.Header()
+    header.CopyFrom(whole.header)  # a reference would keep the outer message alive
+    return Parcel.split(header, np.frombuffer(whole.data, np.uint8).copy())
 
 
 def _unless_one(sender: Delta | PublicCopy) -> float | None:
@@ -212,6 +200,8 @@ class Sizes:
             self._allowed["snapshot"] = [(0, trained), (0, trained * recipe.tracking), (buffers,)]
         if recipe.closes:
             self._allowed["mean"] = [range(1, Closing(layout).size + 1), (buffers,)]
+        kinds = (self._marks, *self._allowed.values())
+        self.most_bytes = max(sum(choices[-1] for choices in parts) for parts in kinds)
 
     def allow(self, header: pb.Header) -> bool:
         allowed = self._choices(header)
@@ -236,27 +226,3 @@ class Sizes:
         if kind == "delta" and self._mesh and header.sizes[:1] == [0]:  # a pass
             return [(0,)] * 3
         return self._allowed.get(kind)
-
-
-class Assembly:
-    """A parcel on its way in. Check the header's sizes first: this allocates them."""
-
-    def __init__(self, first: pb.Chunk) -> None:
-        self.serial = first.serial
-        header = pb.Header()
-        header.CopyFrom(first.header)  # a reference would keep the whole frame alive
-        self.parcel = Parcel(header, [np.empty(size, np.uint8) for size in header.sizes])
-        self._size = sum(header.sizes)
-        self._filled = 0
-
-    def add(self, chunk: pb.Chunk) -> bool:
-        """Whether the parcel is now whole. A chunk that is not the next one is ignored."""
-        if (chunk.serial, chunk.offset) != (self.serial, self._filled):
-            return False
-        data = np.frombuffer(chunk.data, np.uint8)
-        if self._filled + data.size > self._size:
-            raise PayloadError("a parcel longer than its header says")
-        for piece in _window(self.parcel.parts, self._filled, data.size):
-            piece[:], data = data[: piece.size], data[piece.size :]
-            self._filled += piece.size
-        return self._filled == self._size

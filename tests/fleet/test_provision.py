@@ -2,13 +2,18 @@ import json
 import shutil
 
 import pytest
+from cryptography import x509
+from cryptography.x509.verification import PolicyBuilder, Store
 
 from beer_flwr.cli import deploy
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.certificates import identify
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.provision import provision
 from beer_flwr.fleet.relay_state import RelayStore
+from beer_flwr.fleet.requests import read_requests, write_request
+from beer_flwr.net.plan_keeper import PlanKeeper
 
 
 def init(out, *overrides, **options):
@@ -38,7 +43,7 @@ def test_more_nodes_keep_the_run_and_the_old_keys(tmp_path):
     assert all(path.read_bytes() == old for path, old in before.items() if path.suffix == ".pem")
 
 
-@pytest.mark.parametrize("change", ["training.lr=0.1", "task.options.hidden=8"])
+@pytest.mark.parametrize("change", ["training.local-steps=2", "task.options.hidden=8"])
 def test_other_training_is_another_run(tmp_path, change):
     first = init(tmp_path).run
     second = init(tmp_path, change).run
@@ -154,8 +159,8 @@ def test_a_run_keeps_what_each_auto_became(tmp_path):
     assert write("fleet.nodes=35", new_run=True) == (True, "beer", "regular:4")
     assert write("fleet.nodes=6") == (False, "beer", "regular:4")
     assert write("fleet.nodes=6", "fleet.topology=ring") == (False, "beer", "ring")
-    assert write("fleet.nodes=6", "training.rounds=9") == (True, "beer-mesh", "complete")
-    assert write("fleet.nodes=6", "training.rounds=9", "fleet.topology=ring")[:2] == (True, "beer")
+    assert write("fleet.nodes=6", "training.seed=9") == (True, "beer-mesh", "complete")
+    assert write("fleet.nodes=6", "training.seed=9", "fleet.topology=ring")[:2] == (True, "beer")
 
 
 def test_a_key_that_goes_back_to_auto_starts_a_new_run(tmp_path):
@@ -173,3 +178,109 @@ def test_a_task_that_was_edited_in_a_bundle_is_refused_but_not_for_its_line_ends
     copy.write_text("def make(node):\n    return 2\n")
     with pytest.raises(ConfigError, match="is not the file that `beer init` put there"):
         bundle.task()
+
+
+def test_rounds_lr_and_schedule_change_within_a_run(tmp_path):
+    run = init(tmp_path).run
+    again = init(tmp_path, "training.rounds=9", "training.lr=0.1", "training.schedule=constant")
+    assert (again.run, again.new_run, again.updated) == (run, False, [])
+
+
+def test_a_new_run_that_was_never_applied_does_not_cost_the_live_one(tmp_path):
+    live = init(tmp_path).run
+    assert init(tmp_path, "training.local-steps=5").run != live
+    back = init(tmp_path, "fleet.nodes=2")
+    assert (back.run, back.new_run, back.revoked) == (live, False, ["node-2"])
+
+
+@pytest.mark.parametrize("files", range(0, 24, 3))
+def test_a_first_init_that_was_interrupted_can_be_run_again(tmp_path, monkeypatch, files):
+    from beer_flwr.fleet.storage import write_atomically
+
+    budget = iter(range(files))
+
+    def write(*arguments, **options):
+        if next(budget, None) is None:
+            raise KeyboardInterrupt
+        write_atomically(*arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("beer_flwr.fleet.provision.write_atomically", write)
+        init(tmp_path)
+    result = init(tmp_path)
+    assert result.first and len(result.created) == 5
+    for role, folder in [("relay", "relays/relay-0"), ("node", "nodes/node-2"), ("admin", "admin")]:
+        identity = identify(Bundle.load(tmp_path / folder, role).keys.certificate)
+        identity.require(role, result.plan)
+
+
+@pytest.mark.parametrize("name", ["pi-0", "pi.", "a..b", "a_b", "a-", "a.-b", "A.b"])
+def test_any_name_gets_a_certificate_that_is_valid_by_rfc_5280(tmp_path, name):
+    init(tmp_path, f'fleet.nodes=["{name}"]')
+    bundle = Bundle.load(tmp_path / "nodes" / name, "node")
+    authority, own = map(
+        x509.load_pem_x509_certificate, (bundle.authority, bundle.keys.certificate)
+    )
+    verified = PolicyBuilder().store(Store([authority])).build_client_verifier().verify(own, [])
+    is_host_name = name in ("pi-0", "A.b")
+    assert isinstance(verified.subjects[0], x509.DNSName) == is_host_name
+    assert identify(bundle.keys.certificate).name == name
+
+
+def relays(out, *hosts, **options):
+    addresses = json.dumps([f"{host}:1" for host in hosts])
+    plan = init(out, f"fleet.relays={addresses}", **options).plan
+    return plan.coordinator, {relay.name: relay.address[:-2] for relay in plan.relays}
+
+
+def test_a_relay_keeps_its_name_when_others_go_and_when_it_moves(tmp_path):
+    assert relays(tmp_path, "a", "b") == ("relay-0", {"relay-0": "a", "relay-1": "b"})
+    assert relays(tmp_path, "b", "a") == ("relay-0", {"relay-0": "a", "relay-1": "b"})
+    assert relays(tmp_path, "b") == ("relay-1", {"relay-1": "b"})
+    assert relays(tmp_path, "c", "d") == ("relay-1", {"relay-1": "c", "relay-2": "d"})
+
+
+def test_a_device_finds_a_moved_relay_and_asks_for_its_newest_key(tmp_path):
+    relays(tmp_path, "a")
+    keeper = PlanKeeper(Bundle.load(tmp_path / "nodes/node-0", "node"), None)
+    [before] = keeper.relays()
+    relays(tmp_path, "b", renew=["relay-0"])
+    keeper.trust.offer(Bundle.load(tmp_path / "relays/relay-0", "relay").signed_plan()[0])
+    assert [each.address for each in keeper.relays()] == ["b:1", "a:1"]
+    assert before.server_name not in {each.server_name for each in keeper.relays()}
+
+
+def test_a_requested_key_never_reaches_the_admin(tmp_path):
+    init(tmp_path / "out")
+    key, request = write_request("NODE-1", tmp_path / "device")
+    request.write_bytes(b"\xef\xbb\xbf" + request.read_bytes().replace(b"\n", b"\r\n"))
+    requests = read_requests([request, request], ["node-0", "node-1"])
+    assert init(tmp_path / "out", requests=requests).created == ["nodes/node-1"]
+    assert not init(tmp_path / "out", requests=requests).plan_changed
+    assert not init(tmp_path / "out").plan_changed
+    folder = tmp_path / "out/nodes/node-1"
+    assert key.read_bytes() not in contents(tmp_path / "out").values()
+    assert Bundle.load(folder, "node", key).name == "node-1"
+    with pytest.raises(ConfigError, match="name that file with --key"):
+        Bundle.load(folder, "node")
+    with pytest.raises(ConfigError, match="does not belong"):
+        Bundle.load(folder, "node", write_request("node-1", tmp_path / "other")[0])
+    with pytest.raises(ConfigError, match="makes its own key"):
+        init(tmp_path / "out", renew=["node-1"])
+
+
+def test_a_wrong_request_says_what_is_wrong(tmp_path):
+    key, request = write_request("pi", tmp_path)
+    (tmp_path / "notes.csr").write_text("hello")
+    for paths, nodes, message in [
+        ([key], ["pi"], "must stay on its device"),
+        ([tmp_path / "notes.csr"], ["pi"], "not a certificate request"),
+        ([request], ["pi-0"], "Did you mean 'pi-0'"),
+        ([request, write_request("pi", tmp_path / "again")[1]], ["pi"], "a second key for pi"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            read_requests(paths, nodes)
+    with pytest.raises(ConfigError, match="never overwritten"):
+        write_request("pi", tmp_path)
+    with pytest.raises(ConfigError, match="no name for a node"):
+        write_request("../pi", tmp_path)

@@ -106,8 +106,8 @@ def test_both_routes_compute_the_same_model(app, tmp_path, client):
 @pytest.mark.parametrize(("pace", "patient"), [("auto", True), ("typical", False)])
 def test_a_fleet_waits_for_an_apps_slowest_node_unless_told_not_to(app, pace, patient):
     fleet = load_fleet(None, [f"task.use=flower:{app()}", f"fleet.pace={pace}"])
-    assert make_plan(fleet, {}).patient == patient
-    assert not make_plan(load_fleet(None, [f"fleet.pace={pace}"]), {}).patient
+    assert make_plan(fleet).patient == patient
+    assert not make_plan(load_fleet(None, [f"fleet.pace={pace}"])).patient
 
 
 def test_the_vector_engine_tells_the_round_too(app, tmp_path):

@@ -59,10 +59,12 @@ def test_apply_adds_one_device_and_revokes_another(deployment):
     deployment.reach(19)
 
     assert not deployment.init({"fleet.nodes": ["node-0", "node-1", "node-3"]}).new_run
+    early = deployment.client(3)
+    early.says("until `beer apply` has run")
     changes = beer("apply", deployment.bundles / "admin").stdout
-    assert changes.splitlines() == ["revoked node-2", "added node-3"]
+    assert changes.splitlines() == ["Plan 2 will:", "  revoke node-2", "  add node-3", "Applied."]
     assert "it was revoked" in clients.pop().ends(3)
-    clients.append(deployment.client(3))
+    clients.append(early)
     clients[-1].says("joins at round")
     deployment.open_gate()
     for client in clients:
@@ -81,8 +83,8 @@ def test_a_new_run_on_the_same_certificates_starts_from_nothing(deployment, tmp_
     beer("pull", admin, "--out", tmp_path / "pulled", "--node", "node-0")
     assert np.array_equal(load_file(tmp_path / "pulled/model.safetensors")["x"], trained)
 
-    second = deployment.init({"training.lr": 0}).run
-    assert deployment.apply() == [f"started run {second}"]
+    second = deployment.init({"training.lr": 0}, new_run=True).run
+    assert deployment.apply() == [f"start run {second}"]
     eventually(lambda: all(client.log.count("stays") == 2 for client in clients))
     assert f"seeds run {second} at round 0" in relay.log
     assert not deployment.model(0)["x"].any()
@@ -104,6 +106,7 @@ def test_a_new_run_trains_the_new_code_and_never_the_old(deployment, tmp_path):
     task.write_text(source.replace('"norm"', '"length"'))
     assert deployment.init({}).new_run
     assert deployment.status()["unapplied_plan"]
+    deployment.client(1).says("waits for `beer apply`")
     deployment.apply()
     assert "has another task or seed" in beer("client", outdated, status=2).stderr
     eventually(lambda: client.log.count("stays") == 2)
@@ -116,10 +119,11 @@ def test_a_new_run_does_not_end_a_live_one_unasked(deployment):
     deployment.relay()
     client = deployment.client(0, "--set", "task.options.seconds=0.5")
     client.says("seeds the fleet")
-    deployment.init({"training.lr": 0.1})
+    deployment.init({}, new_run=True)
     assert "--replace-run" in beer("apply", admin, status=3).stderr
-    beer("apply", admin, "--replace-run")
-    assert "has given way" in client.ends(4)
+    assert "with one model on every device" in beer("apply", admin, "--replace-run").stdout
+    client.ends()
+    assert deployment.model(0)["x"].any() and deployment.summary(0)["rounds"] < 600
 
 
 def test_a_client_waits_for_its_relay_and_says_so(deployment):

@@ -13,7 +13,7 @@ from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.provision import provision
 from beer_flwr.net.channels import SERVICE
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.parcels import CHUNK_BYTES
+from beer_flwr.wire.chunks import CHUNK_BYTES
 from tests.support import quadratic
 from tests.support.processes import BEER, Deployment, beer, eventually
 from tests.support.raw_node import RawNode, secure_channel
@@ -75,7 +75,7 @@ def test_a_node_posing_as_another(fleet, tmp_path):
 def test_a_node_posing_as_the_admin(fleet, tmp_path):
     reason = "takes a certificate of the role 'admin', not that of node-0.node.beer"
     admin = posing(fleet, tmp_path, "admin")
-    for command in ("status", "apply"):
+    for command in ("status", "apply", "stop"):
         assert reason in beer(command, admin, status=3).stderr
     fleet.running.says(reason)
     with secure_channel(admin, "admin") as channel:
@@ -96,6 +96,7 @@ def test_a_node_posing_as_a_relay(fleet, tmp_path):
     ("changes", "code"),
     [
         ({"versions": [99]}, pb.Refusal.CODE_VERSION),
+        ({"credentials": pb.Credentials()}, pb.Refusal.CODE_IDENTITY),
         ({"layout": pb.Layout()}, pb.Refusal.CODE_VIOLATION),
         ({"size": 2**40}, pb.Refusal.CODE_VIOLATION),
         ({"name": "node-0\nERROR forged"}, pb.Refusal.CODE_IDENTITY),
@@ -120,7 +121,7 @@ def test_a_message_for_a_non_neighbour(deployment):
     clients = [deployment.client(0), deployment.client(1)]
     with RawNode(deployment.node_bundle(2)) as node:
         [own] = node.join()
-        node.send(chunk=pb.Chunk(links=[own - 1], serial=1, header=pb.Header(sync=pb.Sync())))
+        node.send(chunk=pb.Chunk(links=[own - 1], serial=1, data=b"x"))
         assert "for a non-neighbour" in node.expect("refusal").reason
     relay.says("refused node-2: it sent a message for a non-neighbour")
     for client in clients:
@@ -148,25 +149,20 @@ SIZE = 300_000
 
 
 def flood(node, links):
-    """Up to 300 MB of well-formed snapshots that nobody asked for, without ever reading."""
-    header = pb.Header(snapshot=pb.Snapshot(round=1), sizes=[4 * SIZE, 0, 0])
+    """Up to 300 MB of parcels that nobody asked for, without ever reading."""
     deadline = time.monotonic() + 60
     for serial in range(1, 250):
         for offset in range(0, 4 * SIZE, CHUNK_BYTES):
             data = bytes(min(CHUNK_BYTES, 4 * SIZE - offset))
             chunk = pb.Chunk(links=links, serial=serial, offset=offset, data=data)
-            if not offset:
-                chunk.header.CopyFrom(header)
+            chunk.size = 0 if offset else 4 * SIZE
             if not node.send(chunk=chunk) or time.monotonic() > deadline:
                 return
             yield
 
 
 def never_read(node, links):
-    """Asks each neighbour for its model, again and again, and keeps up the heartbeat."""
-    sync = pb.Sync(model=pb.Holdings(), ask=True)
-    for serial in range(1, 30):
-        node.send(chunk=pb.Chunk(links=links, serial=serial, header=pb.Header(sync=sync)))
+    """It keeps up the heartbeat all the same."""
     for _ in range(300):
         node.send(heartbeat=pb.Heartbeat(received=1))
         time.sleep(0.2)

@@ -15,6 +15,7 @@ _FAULT_SECONDS = 14
 FAULTS = ["cut"] * 4 + ["crash", "stop", "isolate", "relay"] * 2
 FAULTS += ["cut relay", "split relays", "slow relays", "hang", "outage", "power cut", "lost state"]
 FAULTS += ["slow", "slow", "freeze", "stuck", "crash loop"]
+FAULTS += ["reschedule", "reschedule", "stop run", "promote", "promote", "new plan"]
 
 
 def random_world(rng):
@@ -69,9 +70,19 @@ def inflict(kind, world, rng):
         case "lost state":
             if not world.membership.ended:
                 host.stop()
-                host.disk.ClearField("membership")
-                host.disk.newest_checkpoint = 0
-            return host.start
+                host.disk.CopyFrom(host.deployed)
+            return lambda: (host.start(), world.after(20, world.apply_again))
+        case "reschedule" | "stop run" | "promote" | "new plan":
+            training = {"rounds": rng.choice([2, 10, 25]), "lr": rng.choice([0.1, 0.2, "auto"])}
+            training["schedule"] = rng.choice(["auto", "constant"])
+            # A device that has seen the end has gone, and more rounds would wait for it.
+            if not any(each.disk.membership.ended for each in world.relays.values()):
+                world.apply(
+                    training if kind == "reschedule" else (),
+                    stop=kind == "stop run",
+                    promote=host.name if kind == "promote" else None,
+                )
+            return lambda: None
         case "split relays":
             pair = host.name, rng.choice(list(world.relays))
             world.isolate(*pair)

@@ -37,12 +37,12 @@ def test_lying_in_the_header_does_not_help(lie):
     world = with_a_hostile_member()
     world.strict = False
 
-    def tamper(frame):
-        if frame.chunk.header.HasField("delta"):
-            setattr(frame.chunk.header.delta, lie, {"length": 1000, "weight": 1e9}[lie])
-        return [frame]
+    def forge(parcel):
+        if parcel.header.HasField("delta"):
+            setattr(parcel.header.delta, lie, {"length": 1000, "weight": 1e9}[lie])
+        return [parcel]
 
-    world[0].tamper = tamper
+    world[0].forge = forge
     world.run(5)
     assert world[1].node.round > 5 and np.abs(world[1].node.model.x).max() < 3
     if lie == "length":

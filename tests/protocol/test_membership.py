@@ -239,13 +239,15 @@ def test_a_new_plan_adds_one_node_and_revokes_another():
     ("sender", "receiver", "frame"),
     [
         ("relay-1", "relay-0", pb.PeerFrame(arrival=pb.Arrival(name="node-0", session=1))),
-        ("relay-0", "relay-1", pb.PeerFrame(membership=pb.Membership(recipe=pb.Recipe()))),
+        ("relay-0", "relay-1", pb.PeerFrame(membership=pb.Membership(recipe={}, revision=1))),
     ],
 )
 def test_a_relay_that_sends_an_invalid_layout_is_told_so(sender, receiver, frame):
     world = World(nodes=3, relays=2).start()
     relay = world.relays[receiver].relay
     world.until(lambda: sender in relay.peers)
+    if frame.HasField("arrival"):
+        frame.arrival.credentials.CopyFrom(world[0].node.trust.keyring.credentials)
     with pytest.raises(Refuse, match="it sent a model with nothing to train"):
         relay.from_peer(relay.peers[sender], frame, world.now)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from beer_flwr.wire import beer_pb2 as pb
-from tests.protocol.world import GRACE, World
+from tests.protocol.world import GRACE, World, changed
 from tests.support.quadratic import error
 
 SIZE = 300
@@ -50,12 +50,15 @@ def test_a_member_that_missed_a_crashed_ones_last_delta_replays_the_round():
     world = mesh(nodes=3).start()
 
     def to_the_first_alone(frame):
-        if frame.chunk.header.delta.round == 10 or world.seen["split"]:
-            world.seen["split"] += 1
+        if world.seen["split"]:
             frame.chunk.links[:] = [world[2].node.links[0].id]
         return [frame]
 
-    world[2].tamper = to_the_first_alone
+    def note_the_round(parcel):
+        world.seen["split"] += parcel.header.delta.round == 10
+        return [parcel]
+
+    world[2].forge, world[2].tamper = note_the_round, to_the_first_alone
     world.reach(0, 10)
     assert world[1].node.round == 9
     world[2].stop()
@@ -126,12 +129,10 @@ def test_a_member_that_sends_an_invalid_payload_is_evicted_and_changes_no_model(
     world = mesh(nodes=4, training={"compressor": "quant:8", "rounds": 120}).start()
     world.strict = False
 
-    def spoil(frame):
-        if frame.chunk.header.delta.round == 10:
-            frame.chunk.data = b"\xff\x7f" + frame.chunk.data[2:]
-        return [frame]
+    def spoil(parcel):
+        return [changed(parcel, 0, 0, b"\xff\x7f") if parcel.header.delta.round == 10 else parcel]
 
-    world[1].tamper = spoil
+    world[1].forge = spoil
     world.until(lambda: "node-1" in world.membership.notices)
     assert "non-finite" in world.membership.notices["node-1"]
     world[1].stop()

@@ -9,6 +9,7 @@ import random
 from collections import Counter
 from contextlib import contextmanager
 from copy import copy
+from functools import cache
 from itertools import count
 from pathlib import Path
 from unittest.mock import patch
@@ -16,17 +17,23 @@ from unittest.mock import patch
 import numpy as np
 
 from beer_flwr.core.layout import Layout, Model, Role, Tensor
+from beer_flwr.fleet.certificates import new_key
 from beer_flwr.fleet.config import build_fleet
 from beer_flwr.fleet.plan import make_plan, relay_names
 from beer_flwr.protocol import driver
+from beer_flwr.protocol.charter import sign_plan
 from beer_flwr.protocol.exchange import Round, Seat
-from beer_flwr.protocol.identity import Identity, Refuse, dns_name
+from beer_flwr.protocol.identity import Identity, Refuse, coordinator_of, dns_name
+from beer_flwr.protocol.keyring import Keyring
 from beer_flwr.protocol.node import Duty, Node, Work
 from beer_flwr.protocol.on_mesh import OnMesh
 from beer_flwr.protocol.relay import EPOCHS, Relay
+from beer_flwr.protocol.trust import Trust
 from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import encode_layout
+from beer_flwr.wire.parcels import Parcel
+from beer_flwr.wire.signatures import encode_key
 from tests.support.quadratic import point
 
 SIZE = 20
@@ -36,6 +43,12 @@ LAYOUT = Layout.of(
 GRACE, STALL = 6, 15
 SILENCE = 3
 ADMIN = Identity(dns_name("admin", "admin"), None)
+AUTHORITY = new_key()
+
+
+@cache
+def key_of(name):
+    return new_key()
 
 
 class End:
@@ -86,7 +99,8 @@ class End:
 class RelayHost:
     def __init__(self, world, name):
         self.world, self.name = world, name
-        self.disk = pb.RelayState(plan=world.plan)
+        self.disk = pb.RelayState(plan=world.plan, signed=sign_plan(world.plan, AUTHORITY))
+        self.deployed = copy(self.disk)  # what its bundle has
         self.relay = None
         self._dialed = {}
 
@@ -95,6 +109,7 @@ class RelayHost:
             self.relay = Relay(
                 self.name,
                 copy(self.disk),
+                authority=AUTHORITY.public_key(),
                 store=self.disk.CopyFrom,
                 draw_epoch=lambda: self.world.rng.choice(EPOCHS),
                 now=self.world.now,
@@ -125,7 +140,7 @@ class RelayHost:
         admit, receive, drop = relay.admit_node, relay.from_node, relay.drop_node
         if role == "relay":
             admit, receive, drop = relay.admit_peer, relay.from_peer, relay.drop_peer
-            end.send(pb.PeerFrame(hello=pb.PeerHello(versions=VERSIONS)))
+            end.send(relay.peer_hello())
 
         def on_frame(frame):
             nonlocal connection
@@ -155,7 +170,10 @@ class Device:
         self.hung = False  # in its gradient
         self.stuck = False  # in a chore
         self.spoil = None  # may change each gradient
-        self.tamper = None  # may change or drop each chunk that it sends
+        self.forge = None  # may change or drop each parcel before it is sealed
+        self.tamper = None  # may change or drop each frame that carries one
+        self.intercept = None  # may change, drop or add to each frame from its relay
+        self.stored_plan = None
         self.layout = world.layout
         self.examples = 1 + index % 3
         self.disk = None
@@ -174,12 +192,25 @@ class Device:
         initial = Model(np.full(self.target.size, values[0]), np.ones(1, np.float32), {"f": values})
         round_, model = self.disk or (0, initial)
         seat = Seat(self.name, self.index, world.layout, model.copy(), round_, self.examples)
-        seat.optimizer, self.node = self.optimizer, Node(seat)
+        trust = Trust(self.name, AUTHORITY.public_key(), Keyring(key_of(self.name), b""))
+        if self.stored_plan:
+            trust.offer(self.stored_plan)
+        seat.optimizer, self.node = self.optimizer, Node(seat, trust)
+        self._watch_parcels(seat.outbox)
         self._session = world.rng.getrandbits(63) + 1
         self._news = self.outcome = None
         self.hung = self.stuck = False
         self._attempts = count(self.index)
         self._dial(self.node)
+
+    def _watch_parcels(self, outbox):
+        put = outbox.put
+
+        def watched(parcel, links):
+            for each in self.forge(parcel) if self.forge else [parcel]:
+                put(each, links)
+
+        outbox.put = watched
 
     def stop(self, *, politely=False):
         if self.node and politely:
@@ -210,6 +241,8 @@ class Device:
         host.serve(far, self.name, "node")
         layout = encode_layout(self.layout)
         hello = pb.Hello(versions=VERSIONS, name=self.name, session=self._session, layout=layout)
+        hello.credentials.CopyFrom(node.trust.keyring.credentials)
+        hello.revision = node.trust.charter.revision
         hello.preferences.own_optimizer = bool(self.optimizer)
         self.end.send(pb.NodeFrame(hello=hello))
 
@@ -219,7 +252,22 @@ class Device:
         self.world.after(self.world.rng.uniform(0.05, 0.4), self._dial, node)
 
     def _on_frame(self, frame):
+        for each in self.intercept(frame) if self.intercept else [frame]:
+            if self.node:
+                self.hear(each)
+
+    def hear(self, frame):
+        trust = self.node.trust
         match frame.WhichOneof("kind"):
+            case "plan":
+                if (ahead := trust.offer(frame.plan)) > 0:
+                    self.stored_plan = trust.signed
+                    self.node.close_routes()
+                elif ahead < 0:
+                    self.world.seen["plan handed back"] += 1
+                    self.end.send(pb.NodeFrame(plan=trust.signed))
+            case "introduction":
+                trust.introduce(frame.introduction)
             case "view":
                 left, epoch = {*self.node._past_epochs} - {self.node.view.epoch}, frame.view.epoch
                 self.node.receive_view(frame.view)
@@ -227,7 +275,7 @@ class Device:
             case "resync":
                 self.node.resync(frame.resync.links)
             case "chunk":
-                self.world.note_chunk(self.node, frame.chunk)
+                self.world.note_parcels(self.node.exchange)
                 self.node.receive_chunk(frame.chunk, 0)
         self.work()
 
@@ -303,11 +351,14 @@ class World:
         self.rng = random.Random(seed)
         self.now = 0.0
         self.unseeded = unseeded
+        self.chunk_bytes = 80  # so that parcels can be cut in two
         self.layout = Layout.of([*LAYOUT.tensors[:2], Tensor("x", (size,))])
         self.offline = set()  # names, and pairs of names that cannot reach each other
         self.refusals = Counter()
         self.seen = Counter()
         self.seedings = []
+        self.terms = {1: 0}  # of each plan
+        self._obeyed, self._factors = {}, {}
         self.strict = True  # nobody misbehaves, so nobody may complain
         self.ends = []
         self._events, self._order = [], count()
@@ -328,29 +379,49 @@ class World:
         fleet = build_fleet({"fleet": section, "training": self.training}, Path())
         names = [dns_name(name, "node") for name in fleet.names] + [dns_name("admin", "admin")]
         names += [dns_name(name, "relay") for name in relay_names(fleet)]
-        plan = make_plan(fleet, dict.fromkeys(names, ""))
+        plan = make_plan(fleet)
+        plan.roster.update(dict.fromkeys(names, ""))
+        plan.keys[:] = [encode_key(key_of(name).public_key()) for name in fleet.names]
         plan.run, plan.revision = "run", revision
         return plan
 
-    def apply(self, **fleet):
-        plan = self.make_plan(self._section | fleet, self.coordinator.state.plan.revision + 1)
-        self.coordinator.apply(ADMIN, pb.ApplyRequest(plan=plan), self.now)
+    def apply(self, training=(), *, stop=False, promote=None, **fleet):
+        """As the admin does. Whether the plan's coordinator was there to take it."""
+        name = promote or coordinator_of(self.plan)
+        if not (relay := self.relays[name].relay):
+            return False
+        self.training |= dict(training)
+        self._section |= fleet
+        old, plan = self.plan, self.make_plan(self._section, self.plan.revision + 1)
+        plan.coordinator, plan.term = name, plan.revision if promote else old.term
+        plan.stop = stop or (old.stop and old.training.rounds == plan.training.rounds)
+        self.plan, self.terms[plan.revision] = plan, plan.term
+        relay.apply(ADMIN, pb.ApplyRequest(plan=sign_plan(plan, AUTHORITY)), self.now)
         for index, name in enumerate(plan.nodes):
             self.devices.setdefault(name, Device(self, name, index))
+        return True
+
+    def apply_again(self):
+        """For a plan that a relay lost before anyone had heard it."""
+        if not self.coordinator:
+            self.after(1, self.apply_again)
+            return
+        request = pb.ApplyRequest(plan=sign_plan(self.plan, AUTHORITY))
+        self.coordinator.apply(ADMIN, request, self.now)
 
     def status(self):
-        return self.coordinator.status(ADMIN, self.now)
+        return self.coordinator.standing(self.now)
 
     def __getitem__(self, index):
         return self.devices[f"node-{index}"]
 
     @property
     def coordinator(self):
-        return self.relays["relay-0"].relay
+        return self.relays[coordinator_of(self.plan)].relay
 
     @property
     def membership(self):
-        return self.relays["relay-0"].disk.membership
+        return self.relays[coordinator_of(self.plan)].disk.membership
 
     @property
     def members(self):
@@ -375,7 +446,7 @@ class World:
     def run(self, seconds, until=lambda: False):
         """Whether `until` came true in time."""
         deadline = self.now + seconds
-        with patch("beer_flwr.wire.parcels.CHUNK_BYTES", 64):  # so that parcels can be cut in two
+        with patch("beer_flwr.wire.chunks.CHUNK_BYTES", self.chunk_bytes):
             while not until():
                 if self._events[0][0] > deadline:
                     return False
@@ -455,6 +526,18 @@ class World:
             assert states.setdefault(own.round, _bits(own)) == _bits(own), "a public copy changed"
 
     def check_round(self, node):
+        view, term = node.view, self.terms[node.view.revision]
+        assert self._obeyed.get(node.seat.name, 0) <= term, (
+            "it obeys a coordinator that it has left"
+        )
+        self._obeyed[node.seat.name] = term
+        assert self._obeyed.setdefault(view.epoch, term) == term, "an epoch has two coordinators"
+        self.seen["rounds under a promoted relay"] += term > 0
+        if node.round <= node.recipe.rounds:
+            factor = node.recipe.lr_factor(node.round)
+            known = self._factors.setdefault((view.epoch, view.era, node.round), factor)
+            assert known == factor, "two members took a round at different rates"
+            self.seen["rescheduled rounds"] += len(node.recipe.phases) > 1
         if self.strict and isinstance(node.exchange, OnMesh):
             self._check_mesh(node)
         elif self.strict and node.round <= node.recipe.rounds:
@@ -482,16 +565,30 @@ class World:
                 assert np.array_equal(flow, -opposite), "flows are not opposite"
                 self.seen["flows compared"] += 1
 
-    def note_chunk(self, node, chunk):
-        link = next((link for link in node.links if link.id == chunk.links[0]), None)
-        kind = chunk.header.WhichOneof("kind")
+    def note_parcels(self, exchange):
+        def receive(link, parcel):
+            self._note(exchange.links[link], parcel.header)
+            type(exchange).receive(exchange, link, parcel)
+
+        if exchange:
+            exchange.receive = receive
+
+    def _note(self, link, header):
+        kind = header.WhichOneof("kind")
         self.seen[kind] += 1
         if kind in ("model", "snapshot"):
-            self.seen[f"dense {kind}"] += chunk.header.sizes[0] > 0
+            self.seen[f"dense {kind}"] += header.sizes[0] > 0
         if kind == "delta" and getattr(link, "next_delta", None):
-            self.seen["gap"] += chunk.header.delta.round > link.next_delta
-            self.seen["duplicate"] += chunk.header.delta.round < link.next_delta
+            self.seen["gap"] += header.delta.round > link.next_delta
+            self.seen["duplicate"] += header.delta.round < link.next_delta
 
 
 def _bits(copy):
     return copy.h.tobytes(), copy.g.tobytes(), copy.buffers.tobytes(), copy.weight
+
+
+def changed(parcel, part, at, values):
+    """A copy of the parcel, with these bytes in one of its parts."""
+    parts = [each.copy() for each in parcel.parts]
+    parts[part][at : at + len(values)] = np.frombuffer(values, np.uint8)
+    return Parcel(copy(parcel.header), parts)

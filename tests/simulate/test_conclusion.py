@@ -87,7 +87,7 @@ def test_a_quadratic_solved_with_50_local_steps_raises_no_alarm(run, topology, e
 
 @pytest.mark.parametrize(
     ("lr", "steps", "advice"),
-    [(1e-7, 1, "other values of"), (1e-7, 5, "other values of"), (10, 1, "Lower")],
+    [(1e-7, 1, "other values of"), (1e-7, 5, "other values of"), (6, 1, "Lower")],
 )
 def test_a_run_that_blew_up_or_never_learned_says_so(run, lr, advice, steps):
     values = {"training.lr": lr, "training.rounds": 40, "training.local-steps": steps}

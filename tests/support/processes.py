@@ -15,6 +15,7 @@ from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.provision import provision
 from beer_flwr.net.admin import Admin, UnreachableError
+from beer_flwr.net.steering import Steering
 
 ROOT = Path(__file__).parents[2]
 BEER = [sys.executable, "-m", "beer_flwr"]
@@ -152,7 +153,7 @@ class Deployment:
             return None
 
     def apply(self):
-        return asyncio.run(self._admin().apply())
+        return asyncio.run(Steering(self._admin(), print).apply())
 
     def _admin(self):
         return Admin(Bundle.load(self.bundles / "admin", "admin"))

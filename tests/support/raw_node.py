@@ -7,6 +7,7 @@ import grpc
 from beer_flwr.core.layout import Layout
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.net.channels import SERVICE
+from beer_flwr.protocol.keyring import Keyring
 from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import encode_layout
@@ -27,6 +28,8 @@ def secure_channel(path, role, *, certificate=True):
 class RawNode:
     def __init__(self, path, role="node", method="Join"):
         self.name = path.name
+        keys = Bundle.load(path, role).keys
+        self._credentials = Keyring(keys.signer, keys.der).credentials
         self.channel = secure_channel(path, role)
         self._frames = queue.Queue(8)
         self._incoming = pb.RelayFrame if method == "Join" else pb.PeerFrame
@@ -55,6 +58,7 @@ class RawNode:
     def hello(self, size=40, **changes):
         layout = encode_layout(Layout.flat(size))
         hello = {"versions": VERSIONS, "name": self.name, "session": 7, "layout": layout}
+        hello["credentials"] = self._credentials
         self.send(hello=pb.Hello(**hello | changes))
 
     def expect(self, kind, condition=lambda _: True):

@@ -11,33 +11,10 @@ from beer_flwr.core.topology import named_topology
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import codec, frozen
-from beer_flwr.wire.parcels import CHUNK_BYTES, Assembly, Parcel, Sizes
+from beer_flwr.wire.parcels import Sizes
 from tests.support.lockstep import recipe_for
 
 RING = named_topology("ring", 3)
-SIZES = st.sampled_from([0, 1, 7, CHUNK_BYTES - 1, CHUNK_BYTES, 2 * CHUNK_BYTES + 3])
-
-
-def parcel_of(*sizes):
-    rng = np.random.default_rng(sizes)
-    return Parcel.of(pb.Header(), *(rng.integers(256, size=size, dtype=np.uint8) for size in sizes))
-
-
-@given(st.lists(SIZES, max_size=3))
-def test_chunks_come_together_as_the_parts_they_were(sizes):
-    parcel = parcel_of(*sizes)
-    chunks = [pb.Chunk.FromString(chunk.SerializeToString()) for chunk in parcel.chunks(1)]
-    assembly = Assembly(chunks[0])
-    assert [assembly.add(chunk) for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
-    assert all(map(np.array_equal, assembly.parcel.parts, parcel.parts))
-
-
-def test_the_tail_of_another_parcel_is_not_spliced_on():
-    first, _ = parcel_of(2 * CHUNK_BYTES).chunks(1)
-    _, tail = parcel_of(2 * CHUNK_BYTES).chunks(2)
-    assembly = Assembly(first)
-    assert not assembly.add(first)
-    assert not assembly.add(tail)
 
 
 def test_settings_and_layouts_survive_the_wire():

@@ -72,14 +72,14 @@ class Guard:
         self.sizes = np.zeros(nodes)  # of each node's last gradient
         self.standings: dict[int, Standing] = {}  # in the last round, of those that are not normal
         self.watches: dict[int, Watch] = {}
-        self._recipe = recipe
+        self.recipe = recipe
         self._strikes = most_strikes(recipe)
 
     def __call__(
         self, gradients: Vector, typical: Array, round_: int, anchor: Vector | None = None
     ) -> None:
         """Clips in place. `typical` is 0 where it is unknown. `anchor` is a mesh member's `g`."""
-        if not self._recipe.guard:
+        if not self.recipe.guard:
             return
         rows, sizes = np.atleast_2d(gradients), sizes_of(gradients)
         self.standings = {}
@@ -87,7 +87,7 @@ class Guard:
         for node in {*large, *self.watches}:
             watch, limit = (
                 self.watches.setdefault(node, Watch()),
-                self._recipe.guard * typical[node],
+                self.recipe.guard * typical[node],
             )
             if 0 < limit < sizes[node]:
                 unseen = _WATCHED_FROM * typical[node]  # how large its last one may have been
@@ -118,7 +118,7 @@ class Guard:
         anchor: Vector | None,
     ) -> Standing:
         if watch.aside_until:
-            if round_ < watch.aside_until or round_ > _LAST_RETRY * self._recipe.rounds:
+            if round_ < watch.aside_until or round_ > _LAST_RETRY * self.recipe.rounds:
                 return self._set_aside(watch, gradient)
             watch.aside_until, watch.strikes = 0, 0
 

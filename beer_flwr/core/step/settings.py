@@ -108,8 +108,17 @@ class Preferences:
 
 
 @dataclass(frozen=True)
+class Phase:
+    """The schedule of the rounds after `after`, until the next phase."""
+
+    after: int
+    scale: float  # of the run's first lr
+    horizon: int  # the rate decays as in a run of so many rounds. 0 for a constant one
+
+
+@dataclass(frozen=True)
 class Recipe:
-    """Every number that changes the arithmetic. It holds for a whole run, on every node."""
+    """Every number that changes the arithmetic. Only `rounds` and `phases` change within a run."""
 
     mesh: bool
     compressor: str
@@ -124,6 +133,7 @@ class Recipe:
     own_optimizer: bool  # nodes that have an optimizer hand it the step's direction
     long_rounds: bool = False  # a gradient is a local training of several steps
     guard: float = 0  # see guard.py
+    phases: tuple[Phase, ...] = ()  # once the schedule has been changed
     # On a graph: see links.py
     tracking: bool = False
     mix_after: bool = False
@@ -143,9 +153,24 @@ class Recipe:
         """Closing counts as one round."""
         return self.rounds + self.closes
 
+    @property
+    def schedule(self) -> tuple[Phase, ...]:
+        return self.phases or (Phase(0, 1.0, self.rounds * self.decay),)
+
     def lr_factor(self, round_: int) -> float:
         """The share of `lr` to use. Rounds count from 1."""
-        return min(1.0, 2 * (self.rounds - round_ + 1) / self.rounds) if self.decay else 1.0
+        first, *later = self.schedule
+        phase = next((each for each in reversed(later) if each.after < round_), first)
+        left = phase.horizon - round_ + 1
+        return phase.scale * (min(1.0, 2 * max(0, left) / phase.horizon) if phase.horizon else 1.0)
+
+    def rescheduled(self, wanted: "Recipe", after: int, *, stop: bool) -> "Recipe":
+        """With the rounds, lr and schedule of `wanted` from `after` on, or with its end there."""
+        phases, rounds = self.schedule, max(1, after if stop else max(after, wanted.rounds))
+        new = Phase(after, wanted.lr / self.lr if self.lr else 1.0, wanted.rounds * wanted.decay)
+        if rounds > after and not stop and replace(new, after=phases[-1].after) != phases[-1]:
+            phases = (*(each for each in phases if each.after < after), new)
+        return replace(self, rounds=rounds, phases=phases)
 
     def sends_tracker(self, round_: int) -> bool:
         """Whether this round's delta has a `q_g`. Flows advance only in the round after one."""
@@ -186,8 +211,10 @@ class Recipe:
         ]
         keys += ["beta", "kappa", "ahead"] if self.mesh else ["gamma"]
         keys += ["tracker_interval", "damping"] * self.tracking
+        phase = self.schedule[-1]
         return {key: value for key, value in asdict(self).items() if key in keys} | {
-            "schedule": "decay" if self.decay else "constant",
+            "lr": float(f"{self.lr * phase.scale:.12g}") if self.phases else self.lr,
+            "schedule": "decay" if phase.horizon else "constant",
             "weighting": "examples" if self.weigh_examples else "uniform",
             "consensus_rounds": int(self.closes),
         }

@@ -13,13 +13,17 @@ from beer_flwr.core.step.closing import Mean
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.state import Delta
 from beer_flwr.core.topology import Topology
+from beer_flwr.protocol.keyring import WRAP_BYTES
 from beer_flwr.protocol.relay import EPOCHS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import CHECKSUM_ROUNDS, Parcel, encode_delta, encode_mean
+from beer_flwr.wire.seal import Key, seal
 
 _REMEMBERED_SIZES = 4096
 _ROUND = 128  # a power of two
 _ID = EPOCHS[0]  # links and eras count up from an epoch
+_KEY = Key()
+_UP = 0  # as the number of addresses: a sender leaves out those that it used last, and the serial
 
 
 class Traffic:
@@ -32,7 +36,7 @@ class Traffic:
         self._recipe, self._layout = recipe, layout
         edges = np.array(topology.edges, np.intp).reshape(-1, 2)
         self._from, self._to = np.concatenate([edges, edges[:, ::-1]]).T
-        self._addresses = np.bincount(self._from, minlength=topology.nodes).tolist()
+        self._linked = np.bincount(self._from, minlength=topology.nodes) > 0
         self._framing = lru_cache(_REMEMBERED_SIZES)(self._encoded_framing)
 
     def count_deltas(
@@ -41,33 +45,43 @@ class Traffic:
         """Each node sends its neighbours payloads of these sizes."""
         frames = cache(partial(self._frames, round_, round_ % CHECKSUM_ROUNDS == 0))
         deltas = (weights != 1).tolist(), q, q_g or repeat(0)
-        self.sent += np.array(list(map(frames, *deltas, self._addresses)))
+        self.sent += np.array(list(map(frames, *deltas, repeat(_UP)))) * self._linked
         np.add.at(self.received, self._to, np.array(list(map(frames, *deltas)))[self._from])
 
     def count_mesh(self, deltas: Sequence[Delta]) -> None:
         checksum = None if deltas[0].round % CHECKSUM_ROUNDS else 0
-        sizes = np.array([_framed(encode_delta(each, checksum), each.round, 1) for each in deltas])
-        self.sent += sizes * (len(deltas) > 1)
-        self.received += sizes.sum() - sizes
+        parcels = [encode_delta(each, checksum) for each in deltas]
+        up, down = (np.array([_framed(p, deltas[0].round, n) for p in parcels]) for n in (_UP, 1))
+        self.sent += up * self._linked
+        self.received += down.sum() - down
 
     def count_served(
         self, round_: int, weights: Array, uploads: Sequence[int], download: int
     ) -> None:
         frames = cache(partial(self._frames, round_, False))
-        sizes = np.array(list(map(frames, (weights != 1).tolist(), uploads, repeat(0))))
+        sizes = np.array(
+            list(map(frames, (weights != 1).tolist(), uploads, repeat(0), repeat(_UP)))
+        )
         self.sent += sizes * (weights > 0)  # a server leaves a node that rests alone
         self.received += frames(False, download, 0) * (weights > 0)
 
     def count_offers(self, round_: int) -> None:
         """With which the members of a mesh begin and end."""
         offer = pb.Offer(round=round_, digest=hashlib.sha256().digest())
-        size = _framed(Parcel.of(pb.Header(sync=pb.Sync(offer=offer))), round_ + 1, 1)
-        self.sent += size * np.minimum(self._addresses, 1)
-        np.add.at(self.received, self._to, size)
+        sync = Parcel.of(pb.Header(sync=pb.Sync(offer=offer), links=[_ID]))
+        up, down = _framed(sync, round_ + 1, bool(round_)), _framed(sync, round_ + 1, 1)
+        if not round_:  # its key goes before the first
+            wraps = bytes(WRAP_BYTES * (self.sent.size - 1))
+            grant = pb.Grant(revision=1, wraps=wraps, signature=bytes(64))
+            size = pb.NodeFrame(chunk=pb.Chunk(links=[_ID], grant=grant)).ByteSize()
+            up, down = up + size, down + size
+        self.sent += up * self._linked
+        np.add.at(self.received, self._to, down)
 
     def count_mean(self, mean: Mean, sender: int, receivers: list[int]) -> None:
         if receivers:
             parcel, serial = encode_mean(mean, _ID), self._recipe.last_round
+            parcel.header.links[:] = [_ID] * len(receivers)
             self.sent[sender] += (size := _framed(parcel, serial, len(receivers)))
             self.closing_sent[sender] += size
             self.received[receivers] += _framed(parcel, serial, 1)
@@ -75,8 +89,6 @@ class Traffic:
     def _frames(
         self, round_: int, checksum: bool, weighted: bool, q: int, q_g: int, addresses: int = 1
     ) -> int:
-        if not addresses:
-            return 0
         # A header's length depends on the round only through the length of its varint.
         number = 1 << (round_.bit_length() - 1) // 7 * 7
         framing = partial(self._framing, number, checksum, weighted, addresses)
@@ -99,7 +111,7 @@ class Traffic:
 
 def _framed(parcel: Parcel, serial: int, addresses: int) -> int:
     total = 0
-    for chunk in parcel.chunks(serial):
-        chunk.links[:] = [_ID] * addresses
+    for chunk in seal(parcel, _KEY, serial):
+        chunk.links[:], chunk.serial = [_ID] * addresses, serial * bool(addresses)
         total += pb.NodeFrame(chunk=chunk).ByteSize()
     return total

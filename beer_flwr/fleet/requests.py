@@ -1,0 +1,73 @@
+"""A key that a device makes for itself, and the request with which it asks for a certificate."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import NameOID
+
+from beer_flwr.errors import ConfigError, suggestion
+from beer_flwr.fleet.certificates import key_pem, new_key
+from beer_flwr.fleet.schema import check_names
+from beer_flwr.fleet.storage import read_text, write_atomically
+from beer_flwr.wire.signatures import PublicKey
+
+_MOST_BYTES = 1 << 16
+
+
+def write_request(name: str, out: Path) -> tuple[Path, Path]:
+    """The paths of the key and of the request."""
+    check_names([name])
+    key_path, request_path = out / f"{name}.key", out / f"{name}.csr"
+    if key_path.exists():
+        raise ConfigError(
+            f"{key_path} exists, and a key is never overwritten. Send {request_path} again, "
+            "or use another --out for a new key."
+        )
+    key = new_key()
+    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+    request = x509.CertificateSigningRequestBuilder(subject).sign(key, hashes.SHA256())
+    write_atomically(request_path, request.public_bytes(serialization.Encoding.PEM))
+    write_atomically(key_path, key_pem(key), private=True)
+    return key_path, request_path
+
+
+def read_requests(paths: Iterable[Path], nodes: Sequence[str]) -> dict[str, PublicKey]:
+    """By the node's name in the fleet file."""
+    spelled = {name.lower(): name for name in nodes}
+    keys: dict[str, PublicKey] = {}
+    for path in paths:
+        asked, key = _read(path)
+        if not (name := spelled.get(asked.lower())):
+            raise ConfigError(
+                f"{path} is a request of {asked!r:.80}, which fleet.nodes does not list. "
+                + suggestion(asked, nodes[:20])
+            )
+        if other := next((n for n, k in keys.items() if (n == name) != (k == key)), None):
+            what = f"a second key for {name}" if other == name else f"the key of {other} again"
+            raise ConfigError(f"{path} holds {what}. Each device makes one key of its own.")
+        keys[name] = key
+    return keys
+
+
+def _read(path: Path) -> tuple[str, PublicKey]:
+    wanted = "Name the .csr file that `beer request` wrote."
+    if path.is_file() and path.stat().st_size > _MOST_BYTES:
+        raise ConfigError(f"{path} is far too large for a request. {wanted}")
+    text = read_text(path)
+    if "PRIVATE KEY" in text:
+        raise ConfigError(f"{path} is a private key, which must stay on its device. {wanted}")
+    try:
+        request = x509.load_pem_x509_csr(text.encode())
+        [name] = request.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
+        key, signed = request.public_key(), request.is_signature_valid
+    except (ValueError, UnsupportedAlgorithm):
+        raise ConfigError(f"{path} is not a certificate request with one name. {wanted}") from None
+    if not isinstance(key, PublicKey) or not isinstance(key.curve, ec.SECP256R1):
+        raise ConfigError(f"{path} is for another kind of key than ECDSA P-256. {wanted}")
+    if not signed:
+        raise ConfigError(f"{path} was changed after its device signed it. Ask for it again.")
+    return str(name.value), key

@@ -1,0 +1,152 @@
+"""What the admin does to a live fleet: apply a plan, stop the run, and appoint a coordinator."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
+
+from beer_flwr.errors import BeerError, ConfigError, PayloadError, RefusedError, suggestion
+from beer_flwr.fleet.bundle import APPLIED_PLAN_FILE, PLAN_FILE
+from beer_flwr.fleet.certificates import public_key
+from beer_flwr.fleet.plan_files import plan_json
+from beer_flwr.fleet.storage import write_atomically
+from beer_flwr.net.admin import Admin, UnreachableError
+from beer_flwr.protocol.charter import open_plan, sign_plan
+from beer_flwr.protocol.identity import coordinator_of
+from beer_flwr.protocol.plans import LIVE_KEYS
+from beer_flwr.text import assignments
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import decode_recipe, printable
+
+_POLL_SECONDS = 0.2
+_AGREEING_SECONDS = 10
+
+
+class Steering:
+    def __init__(self, admin: Admin, say: Callable[[str], None]) -> None:
+        admin.bundle.require_signed_plans()
+        self._admin, self._bundle, self._say = admin, admin.bundle, say
+        self._signer = admin.bundle.authority_keys().signer
+
+    async def apply(self, *, replace_run: bool = False, dry_run: bool = False) -> list[str]:
+        """Gives the fleet the plan that `beer init` wrote last. Returns what that changes."""
+        admin, before = self._admin, await self._admin.status()
+        changes = await self._send(admin.plan, replace_run=replace_run, dry_run=True)
+        if not changes:
+            self._write(APPLIED_PLAN_FILE, admin.plan)
+            self._say("The fleet has this plan already. Run `beer init` to change it.")
+            return []
+        replaces = admin.plan.run != before.run and before.HasField("recipe") and not before.ended
+        steps = [f"stop run {before.run}, with one model on every device"] * replaces + changes
+        self._say("\n  ".join([f"Plan {admin.plan.revision} will:", *steps]))
+        if dry_run:
+            return changes
+        if replaces and _can_finish(before):
+            await self.stop()
+        elif replaces:
+            self._say(f"No device can finish run {before.run} now. Each keeps its checkpoint.")
+        await self._send(admin.plan, replace_run=replace_run)
+        self._say("Applied.")
+        await self._tell_schedule(before)
+        return changes
+
+    async def stop(self) -> None:
+        """Returns once every member has saved the final model."""
+        status = await self._admin.status()
+        if not status.HasField("recipe"):
+            raise BeerError(f"run {status.run} has not begun, so it has no model to stop with.")
+        run, told = status.run, ""
+
+        def change(plan: pb.Plan, revision: int) -> None:
+            plan.stop |= plan.run == run
+
+        if not status.ended and not status.stop:
+            await self._amend(change)
+        while not (status := await self._admin.status()).ended and status.run == run:
+            news = f"Stopping after round {status.recipe.rounds:,}." * (not status.change_due)
+            if not _can_finish(status):
+                news = f"The run will stop once devices are back: {printable(status.paused)}"
+            if news and news != told:
+                self._say(told := news)
+            await asyncio.sleep(_POLL_SECONDS)
+        self._say(f"Run {run} has ended after round {status.recipe.rounds:,}.")
+
+    async def promote(self, relay: str) -> None:
+        names = [each.name for each in self._admin.plan.relays]
+        if relay not in names:
+            raise ConfigError(f"the fleet has no relay {relay!r}. {suggestion(relay, names)}")
+
+        def change(plan: pb.Plan, revision: int) -> None:
+            if all(each.name != relay for each in plan.relays):
+                raise ConfigError(f"the fleet does not know {relay} yet. Run `beer apply` first.")
+            plan.coordinator, plan.term = relay, revision
+
+        if (await self._admin.status()).coordinator == relay:
+            self._say(f"{relay} is the coordinator already.")
+            return
+        await self._amend(change)
+        self._say(f"{relay} is the coordinator now. Training goes on from the furthest model.")
+
+    async def _amend(self, change: Callable[[pb.Plan, int], None]) -> None:
+        """Changes the fleet's plan alone. What `beer init` has written since waits as before."""
+        admin = self._admin
+        status = await admin.status(with_plan=True)
+        try:
+            live = open_plan(status.plan, public_key(self._bundle.authority))
+        except PayloadError as error:
+            raise RefusedError(f"{status.relays[0]} has sent {error}.") from None
+        if live.revision > admin.plan.revision:
+            raise ConfigError(
+                f"the fleet has plan {live.revision}, and this admin bundle has plan "
+                f"{admin.plan.revision}. Use the bundle that changed the fleet last."
+            )
+        live = max(live, self._bundle.applied_plan(), key=lambda plan: plan.revision)
+        waiting, revision = copy(admin.plan), admin.plan.revision + 1
+        waiting.revision, live.revision = revision + (waiting != live), revision
+        for plan in (live, waiting):
+            change(plan, revision)
+        await self._send(live, dry_run=True)  # so that a failure leaves the bundle as it was
+        self._write(PLAN_FILE, waiting)  # first: no revision may ever be signed twice
+        admin.plan = waiting
+        await self._send(live)
+
+    async def _send(
+        self, plan: pb.Plan, *, replace_run: bool = False, dry_run: bool = False
+    ) -> list[str]:
+        signed, coordinator = sign_plan(plan, self._signer), coordinator_of(plan)
+        request = pb.ApplyRequest(plan=signed, replace_run=replace_run, dry_run=dry_run)
+        try:
+            changes = await self._admin.apply(request, coordinator)
+        except UnreachableError as error:
+            advice = f"A plan needs its coordinator. If {coordinator} is lost, use `beer promote`."
+            raise UnreachableError(f"{error}\n{advice}" if plan.relays[1:] else error) from None
+        if not dry_run:
+            self._write(APPLIED_PLAN_FILE, plan)
+        return changes
+
+    async def _tell_schedule(self, before: pb.StatusResponse) -> None:
+        deadline = time.monotonic() + _AGREEING_SECONDS
+        with suppress(UnreachableError):
+            while (status := await self._admin.status()).change_due and _can_finish(status):
+                if time.monotonic() > deadline:
+                    break
+                await asyncio.sleep(_POLL_SECONDS)
+            if status.change_due:
+                self._say("The schedule changes once the devices have agreed on a round.")
+            elif (
+                status.run == before.run and status.recipe.phases and status.recipe != before.recipe
+            ):
+                recipe = decode_recipe(status.recipe)
+                settings = assignments({key: recipe.settings()[key] for key in LIVE_KEYS})
+                changed = status.recipe.phases[-1] not in before.recipe.phases
+                after = recipe.phases[-1].after
+                since = f"From round {after + 1:,} on" if changed and after else "Now"
+                self._say(f"{since}, the run has {settings}.")
+
+    def _write(self, name: str, plan: pb.Plan) -> None:
+        write_atomically(self._bundle.path / name, plan_json(plan))
+
+
+def _can_finish(status: pb.StatusResponse) -> bool:
+    return any(node.member and node.relay for node in status.nodes)

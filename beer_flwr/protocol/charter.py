@@ -1,0 +1,141 @@
+"""A plan under the admin's signature, and proofs of its parts for nodes that lack the whole.
+
+The signature is on a charter of a few hundred bytes. That holds the plan's digest, and the root of
+a Merkle tree over what the plan says of each node. So a node checks a neighbour with one path.
+"""
+
+import hashlib
+from collections import defaultdict
+
+from beer_flwr.errors import PayloadError
+from beer_flwr.protocol.identity import dns_name
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.signatures import (
+    PublicKey,
+    Purpose,
+    SigningKey,
+    certified_key,
+    decode_key,
+    is_signed,
+    sign,
+)
+
+_LEAF, _BRANCH = b"\0", b"\1"
+_NO_SIBLING = bytes(32)
+_WRAPPING_KEY_BYTES = 32
+
+
+class Roll:
+    """A plan's tree. Node `i` has the leaves `2i`, for its key, and `2i + 1`, for its links."""
+
+    def __init__(self, plan: pb.Plan) -> None:
+        neighbours = defaultdict(list)
+        for edge in () if is_complete(plan) else plan.edges:
+            neighbours[edge.a].append(plan.nodes[edge.b])
+            neighbours[edge.b].append(plan.nodes[edge.a])
+        self._index = {name: index for index, name in enumerate(plan.nodes)}
+        self._entries = []
+        for index, name in enumerate(plan.nodes):
+            key = plan.keys[index] if plan.keys else b""
+            fingerprint = b"" if key else bytes.fromhex(plan.roster[dns_name(name, "node")])
+            self._entries += [
+                pb.Entry(name=name, key=key, fingerprint=fingerprint).SerializeToString(),
+                pb.Entry(name=name, neighbours=sorted(neighbours[index])).SerializeToString(),
+            ]
+        self._levels = [[_hash(_LEAF, entry) for entry in self._entries]]
+        while len(level := self._levels[-1]) > 1:
+            level += [_NO_SIBLING] * (len(level) % 2)
+            self._levels.append(
+                [_hash(_BRANCH, *level[i : i + 2]) for i in range(0, len(level), 2)]
+            )
+        self.root = level[0]
+
+    def key_proof(self, name: str) -> pb.Proof:
+        return self._proof(2 * self._index[name])
+
+    def links_proof(self, name: str) -> pb.Proof:
+        return self._proof(2 * self._index[name] + 1)
+
+    def vouch(self, name: str, credentials: pb.Credentials) -> pb.Credentials | None:
+        """As much of them as a neighbour needs. None unless they are that node's."""
+        if name not in self._index:
+            return None
+        entry = pb.Entry.FromString(self._entries[2 * self._index[name]])
+        try:
+            signer_of(entry, credentials)
+        except PayloadError:
+            return None
+        return pb.Credentials(
+            wrapping_key=credentials.wrapping_key,
+            signature=credentials.signature,
+            certificate=b"" if entry.key else credentials.certificate,
+        )
+
+    def _proof(self, index: int) -> pb.Proof:
+        path = [level[index >> depth ^ 1] for depth, level in enumerate(self._levels[:-1])]
+        return pb.Proof(entry=self._entries[index], index=index, path=path)
+
+
+def is_complete(plan: pb.Plan) -> bool:
+    return 2 * len(plan.edges) == len(plan.nodes) * (len(plan.nodes) - 1)
+
+
+def sign_plan(plan: pb.Plan, authority: SigningKey) -> pb.SignedPlan:
+    encoded = plan.SerializeToString(deterministic=True)
+    charter = pb.Charter(
+        revision=plan.revision,
+        run=plan.run,
+        task_digest=plan.task_digest,
+        plan_digest=_hash(encoded),
+        root=Roll(plan).root,
+        complete=is_complete(plan),
+        bridge=plan.bridge,
+        relays=plan.relays,
+        admin_key=plan.admin_key,
+    ).SerializeToString()
+    signature = sign(authority, Purpose.PLAN, charter)
+    return pb.SignedPlan(charter=charter, signature=signature, plan=encoded)
+
+
+def open_charter(signed: pb.SignedPlan, authority: PublicKey) -> pb.Charter:
+    if not is_signed(authority, Purpose.PLAN, signed.charter, signed.signature):
+        raise PayloadError("a plan that the fleet's admin has not signed")
+    charter = pb.Charter.FromString(signed.charter)
+    if signed.plan and _hash(signed.plan) != charter.plan_digest:
+        raise PayloadError("a plan that was changed after the admin signed it")
+    return charter
+
+
+def open_plan(signed: pb.SignedPlan, authority: PublicKey) -> pb.Plan:
+    open_charter(signed, authority)
+    if not signed.plan:
+        raise PayloadError("a charter without its plan")
+    return pb.Plan.FromString(signed.plan)
+
+
+def proven_entry(proof: pb.Proof, charter: pb.Charter) -> pb.Entry:
+    digest = _hash(_LEAF, proof.entry)
+    for depth, sibling in enumerate(proof.path):
+        pair = (sibling, digest) if proof.index >> depth & 1 else (digest, sibling)
+        digest = _hash(_BRANCH, *pair) if len(sibling) == len(digest) else b""
+    if digest != charter.root:
+        raise PayloadError("a node or link that is not in the signed plan")
+    return pb.Entry.FromString(proof.entry)
+
+
+def signer_of(entry: pb.Entry, credentials: pb.Credentials) -> PublicKey:
+    """The entry's key, if that has signed the credentials."""
+    if entry.key:
+        key = decode_key(entry.key)
+    else:
+        key = certified_key(credentials.certificate, entry.fingerprint)
+    wrapping_key = credentials.wrapping_key
+    if len(wrapping_key) != _WRAPPING_KEY_BYTES or not is_signed(
+        key, Purpose.WRAPPING_KEY, wrapping_key, credentials.signature
+    ):
+        raise PayloadError(f"a wrapping key that {entry.name} has not signed")
+    return key
+
+
+def _hash(*parts: bytes) -> bytes:
+    return hashlib.sha256(b"".join(parts)).digest()

@@ -1,0 +1,49 @@
+"""Changing the rounds, lr and schedule of a run that has begun, at a round that all agree on.
+
+The coordinator pauses the fleet until every member has said where it stands. None has begun a
+round beyond the one after the furthest, so the new schedule can start after that one.
+"""
+
+from collections.abc import Sequence
+
+from beer_flwr.core.step.settings import Recipe
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import decode_recipe, encode_recipe
+
+AGREEING = "the members agree on the round at which the plan's change begins."
+
+
+def is_change_due(plan: pb.Plan, membership: pb.Membership) -> bool:
+    followed = membership.training == plan.training and membership.stop == plan.stop
+    if membership.ended:
+        return not followed and asks_for_more(plan, membership)
+    return not followed and membership.HasField("recipe")
+
+
+def asks_for_more(plan: pb.Plan, membership: pb.Membership) -> bool:
+    return not plan.stop and plan.training.rounds > membership.recipe.rounds
+
+
+def steer(
+    plan: pb.Plan,
+    new: pb.Membership,
+    wanted: Recipe,
+    reports: Sequence[pb.Report | None],
+    paused: int,
+) -> None:
+    """One step towards the change. `paused` is the standing view's version, if it is a pause."""
+    furthest = max((each.round for each in reports if each and each.has_round), default=0)
+    if furthest >= new.recipe.rounds:
+        return  # too late for this run's rounds. More of them begin once all have finished
+    if all(each and each.version == paused for each in reports):
+        reschedule(plan, new, wanted, furthest + 1)
+    else:
+        new.paused = new.paused or AGREEING
+
+
+def reschedule(plan: pb.Plan, new: pb.Membership, wanted: Recipe, after: int) -> None:
+    recipe = decode_recipe(new.recipe)
+    after = recipe.rounds if after == recipe.last_round else after  # closing is no training
+    new.recipe.CopyFrom(encode_recipe(recipe.rescheduled(wanted, after, stop=plan.stop)))
+    new.training.CopyFrom(plan.training)
+    new.stop = plan.stop

@@ -1,0 +1,90 @@
+"""What a node believes: the newest plan that the admin has signed, and not a relay's word."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+
+from beer_flwr.errors import PayloadError
+from beer_flwr.protocol.charter import open_charter, proven_entry, signer_of
+from beer_flwr.protocol.keyring import Keyring, Peer
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import printable
+from beer_flwr.wire.signatures import PublicKey
+
+log = logging.getLogger(__name__)
+
+_LOGGED_REASONS = 20
+
+
+class Trust:
+    """It lasts as long as the process. `signed` should outlast that."""
+
+    def __init__(self, name: str, authority: PublicKey, keyring: Keyring) -> None:
+        self.keyring = keyring
+        self.signed, self.charter = pb.SignedPlan(), pb.Charter()
+        self.rejected, self.rejection = 0, ""
+        self._name, self._authority = name, authority
+        self._logged: set[str] = set()
+        # Under the present charter:
+        self._planned: set[str] | None = None
+        self._introduced: dict[tuple[str, int], Peer] = {}
+
+    def offer(self, signed: pb.SignedPlan) -> int:
+        """Above 0 if it is newer, and now holds. Below 0 if the relay should be sent ours."""
+        with self._rejecting():
+            charter = open_charter(signed, self._authority)
+            ahead = charter.revision - self.charter.revision
+            if ahead > 0:
+                self.signed, self.charter = copy(signed), charter
+                self._planned, self._introduced = None, {}
+            elif ahead < 0:
+                self.reject(f"plan {charter.revision}, though plan {self.charter.revision} exists")
+            return ahead
+        return 0
+
+    def introduce(self, introduction: pb.Introduction) -> None:
+        with self._rejecting():
+            entry = proven_entry(introduction.proof, self.charter)
+            if entry.key or entry.fingerprint:
+                credentials = introduction.credentials
+                peer = self.keyring.peer(credentials.wrapping_key, signer_of(entry, credentials))
+                self._introduced[entry.name, introduction.session] = peer
+            elif entry.name == self._name:
+                self._planned = set(entry.neighbours)
+
+    def neighbours(self, view: pb.View) -> dict[str, Peer] | None:
+        """By name. None if the plan does not allow this view."""
+        with self._rejecting():
+            charter = self.charter
+            if not charter.revision or (view.run, view.revision) != (charter.run, charter.revision):
+                raise PayloadError("a view under another plan than the newest")
+            peers: dict[str, Peer] = {}
+            for entry in view.neighbours:
+                peer = self._introduced.get((entry.name, entry.session))
+                if not peer or entry.name in peers or entry.name == self._name:
+                    raise PayloadError(f"the neighbour {entry.name}, which the plan does not show")
+                peers[entry.name] = peer
+            if peers and not charter.complete:
+                self._require_planned(set(peers))
+            return peers
+        return None
+
+    def _require_planned(self, names: set[str]) -> None:
+        planned = self._planned or set()
+        bridged = self.charter.bridge and not planned <= names
+        if not bridged and (unplanned := names - planned):
+            raise PayloadError(f"a link to {min(unplanned)}, which the plan does not allow")
+
+    def reject(self, what: object) -> None:
+        self.rejected, self.rejection = self.rejected + 1, printable(str(what))
+        if self.rejection not in self._logged and len(self._logged) < _LOGGED_REASONS:
+            self._logged.add(self.rejection)
+            log.warning("%s rejects what came from its relay: %s", self._name, self.rejection)
+
+    @contextmanager
+    def _rejecting(self) -> Iterator[None]:
+        try:
+            yield
+        except PayloadError as error:
+            self.reject(error)

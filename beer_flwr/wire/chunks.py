@@ -1,0 +1,53 @@
+"""Bytes cut into chunks, and put together again."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from beer_flwr.core.compressors import Payload
+from beer_flwr.errors import PayloadError
+from beer_flwr.wire import beer_pb2 as pb
+
+# Small enough that a slow link shows a sign of life many times in a silence period.
+CHUNK_BYTES = 32 << 10
+
+
+def cut(parts: Sequence[Payload], serial: int, *, spare: int = 0) -> Iterator[pb.Chunk]:
+    """Of the parts, end to end. The caller addresses each, and adds `spare` bytes to the last."""
+    length, step = sum(part.size for part in parts), CHUNK_BYTES - spare
+    for offset in range(0, max(1, length), step):
+        data = b"".join(piece.data for piece in _window(parts, offset, step))
+        size = length + spare if not offset and length > step else 0
+        yield pb.Chunk(serial=serial, offset=offset, size=size, data=data)
+
+
+def _window(parts: Sequence[Payload], offset: int, length: int) -> Iterator[Payload]:
+    for part in parts:
+        yield part[max(0, offset) : max(0, offset + length)]
+        offset -= part.size
+
+
+def whole_size(first: pb.Chunk) -> int:
+    return first.size or len(first.data)
+
+
+class Assembly:
+    """Chunks on their way in, of at most `most_bytes` in all."""
+
+    def __init__(self, first: pb.Chunk, most_bytes: int) -> None:
+        if (size := whole_size(first)) > most_bytes:
+            raise PayloadError(f"a parcel of {size} bytes, where the model allows {most_bytes}")
+        self.serial = first.serial
+        self.body: Payload = np.empty(size, np.uint8)
+        self._filled = 0
+
+    def add(self, chunk: pb.Chunk) -> bool:
+        """Whether `body` is now whole. A chunk that is not the next one is ignored."""
+        if (chunk.serial, chunk.offset) != (self.serial, self._filled):
+            return False
+        data = np.frombuffer(chunk.data, np.uint8)
+        if self._filled + data.size > self.body.size:
+            raise PayloadError("a parcel longer than its first chunk says")
+        self.body[self._filled : self._filled + data.size] = data
+        self._filled += data.size
+        return self._filled == self.body.size

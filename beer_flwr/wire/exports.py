@@ -1,0 +1,66 @@
+"""A model's file, signed by its node and sealed for readers that need not be online.
+
+The bytes are: the head's length in four, the head, the sealed file, and a signature of all that.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
+
+import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import hpke
+from google.protobuf.message import DecodeError
+
+from beer_flwr.core.compressors import Payload
+from beer_flwr.errors import PayloadError
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.seal import Key, decrypt, encrypt
+from beer_flwr.wire.signatures import PublicKey, Purpose, SigningKey, is_signed, sign
+
+_SUITE = hpke.Suite(hpke.KEM.P256, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_128_GCM)
+_SIGNATURE_BYTES = 64
+
+
+def seal_export(
+    head: pb.Export, file: bytes, sender: SigningKey, readers: Iterable[PublicKey]
+) -> list[Payload]:
+    """The export's bytes, in parts. It fills in `head.wraps`."""
+    secret = Key().secret
+    head.wraps[:] = [_SUITE.encrypt(secret, reader, _info(head)) for reader in readers]
+    encoded = head.SerializeToString()
+    parts, hasher = [len(encoded).to_bytes(4), encoded, encrypt(file, secret)], hashlib.sha256()
+    for part in parts:
+        hasher.update(part)
+    parts.append(sign(sender, Purpose.EXPORT, hasher.digest()))
+    return [np.frombuffer(part, np.uint8) for part in parts]
+
+
+def export_head(body: Payload) -> pb.Export:
+    """What it claims. Only `open_export` shows that this is true."""
+    try:
+        return pb.Export.FromString(body[4 : _file_start(body)].tobytes())
+    except DecodeError:
+        raise PayloadError("an export that does not parse") from None
+
+
+def open_export(body: Payload, sender: PublicKey, reader: SigningKey) -> Payload:
+    """The file, in the memory of `body`."""
+    signed, signature = body[:-_SIGNATURE_BYTES], body[-_SIGNATURE_BYTES:].tobytes()
+    if not is_signed(sender, Purpose.EXPORT, hashlib.sha256(signed.data).digest(), signature):
+        raise PayloadError("an export that its node has not signed")
+    head = export_head(body)
+    for wrap in head.wraps:
+        with suppress(InvalidTag):
+            secret = _SUITE.decrypt(wrap, reader, _info(head))
+            return decrypt(signed[_file_start(body) :], secret.ljust(16)[:16], 0)
+    raise PayloadError("an export that is sealed for others")
+
+
+def _file_start(body: Payload) -> int:
+    return 4 + int.from_bytes(body[:4].tobytes())
+
+
+def _info(head: pb.Export) -> bytes:
+    """With the name in it, no other node can sign the same file as its own."""
+    return Purpose.EXPORT.value + head.name.encode()

@@ -1,0 +1,97 @@
+"""Parcels under AES-128-GCM.
+
+The plaintext is the parts, the header, and the header's length in two bytes. With the parts in
+front, they are aligned in memory once they are decrypted, and need no copy.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from google.protobuf.message import DecodeError
+
+from beer_flwr.core.compressors import Payload
+from beer_flwr.errors import PayloadError
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.chunks import cut
+from beer_flwr.wire.parcels import Parcel
+
+KEY_BYTES = TAG_BYTES = 16
+MOST_SEAL_BYTES = 0xFFFF + 2 + TAG_BYTES  # beside the parts
+
+_DELTA_PARTS = 3
+_STRIDE = 1 << 16  # decrypting in pieces keeps a model's bytes in memory only once
+
+
+@dataclass(frozen=True)
+class Key:
+    number: int = 0
+    secret: bytes = field(default_factory=lambda: os.urandom(KEY_BYTES), repr=False)
+
+
+def seal(parcel: Parcel, key: Key, serial: int, era: int = 0) -> Iterator[pb.Chunk]:
+    """A key must never seal two parcels under one serial. `era` is 0 on a graph."""
+    parts = [*parcel.parts, np.frombuffer(_trailer(parcel.header), np.uint8)]
+    left = sum(part.size for part in parts)
+    encryptor = _cipher(key.secret, serial).encryptor()
+    encryptor.authenticate_additional_data(era.to_bytes(8))
+    for chunk in cut(parts, serial, spare=TAG_BYTES):
+        data = encryptor.update(chunk.data)
+        left -= len(data)
+        chunk.data = data if left else data + encryptor.finalize() + encryptor.tag
+        chunk.key = 0 if chunk.offset else key.number
+        yield chunk
+
+
+def decrypt(body: Payload, secret: bytes, serial: int, era: int = 0) -> Payload:
+    """In place. Raises PayloadError unless `body` is just what the key's holder has sealed."""
+    text, tag = body[:-TAG_BYTES], body[-TAG_BYTES:].tobytes()
+    decryptor = _cipher(secret, serial).decryptor()
+    decryptor.authenticate_additional_data(era.to_bytes(8))
+    for start in range(0, text.size, _STRIDE):
+        piece = text[start : start + _STRIDE]
+        piece[:] = np.frombuffer(decryptor.update(piece.data), np.uint8)
+    try:
+        decryptor.finalize_with_tag(tag.ljust(TAG_BYTES))
+    except InvalidTag:
+        raise PayloadError("a parcel whose seal is broken") from None
+    return text
+
+
+def read(text: Payload) -> Parcel:
+    """The parcel in a plaintext, whose memory it shares. Check its sizes next."""
+    end = text.size - 2 - int.from_bytes(text[-2:].tobytes())
+    try:
+        header = pb.Header.FromString(text[max(0, end) : -2].tobytes())
+    except DecodeError:
+        raise PayloadError("a header that does not parse") from None
+    if header.HasField("delta"):
+        sizes = [max(0, end - sum(header.sizes)), *header.sizes]
+        header.sizes[:] = sizes + [0] * (_DELTA_PARTS - len(sizes))
+    return Parcel.split(header, text[: max(0, end)])
+
+
+def _trailer(header: pb.Header) -> bytes:
+    if header.HasField("delta"):
+        sizes = header.sizes[1:]
+        while sizes and not sizes[-1]:
+            sizes.pop()
+        header = pb.Header(delta=header.delta, sizes=sizes)
+    encoded = header.SerializeToString()
+    return encoded + len(encoded).to_bytes(2)
+
+
+def _cipher(secret: bytes, serial: int) -> Cipher[Any]:
+    return Cipher(algorithms.AES128(secret), modes.GCM(serial.to_bytes(12)))
+
+
+def encrypt(text: bytes, secret: bytes) -> bytes:
+    """For a key that seals nothing else. `decrypt` opens it, with the serial 0."""
+    encryptor = _cipher(secret, 0).encryptor()
+    encryptor.authenticate_additional_data(bytes(8))
+    sealed: bytes = encryptor.update(text) + encryptor.finalize() + encryptor.tag
+    return sealed
