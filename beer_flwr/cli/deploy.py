@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import sys
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -129,6 +130,10 @@ def relay(
         str | None,
         typer.Option(metavar="ADDRESS", help="HOST:PORT. Default: the fleet file's port."),
     ] = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Serve /metrics for Prometheus, over plain HTTP."),
+    ] = None,
     state: State = None,
     insecure: Insecure = False,
 ) -> None:
@@ -149,7 +154,12 @@ def relay(
     async def serve() -> None:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
         signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(stop.set))
-        await server.run(address, stop)
+        with ExitStack() as stack:
+            if metrics is not None:
+                from beer_flwr.net.monitoring import serving_metrics
+
+                stack.enter_context(serving_metrics(server.relay, check_address(metrics)))
+            await server.run(address, stop)
 
     asyncio.run(serve())
 

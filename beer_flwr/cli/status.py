@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-from collections import Counter
 from typing import Any
 
 from rich import box
@@ -14,6 +13,7 @@ from rich.table import Column, Table
 from beer_flwr.cli.common import console
 from beer_flwr.core.step.settings import CHECK_THE_NODE
 from beer_flwr.net.admin import Admin, UnreachableError
+from beer_flwr.report import standing
 from beer_flwr.report.health import Health
 from beer_flwr.text import size, some
 from beer_flwr.wire import beer_pb2 as pb
@@ -54,15 +54,13 @@ async def describe_fleet(admin: Admin) -> dict[str, Any]:
 
 def _describe(status: pb.StatusResponse) -> dict[str, Any]:
     started = status.HasField("recipe")
-    state = "paused" if status.paused else "training"
-    rounds = [node.report.round for node in status.nodes if node.member and node.report.has_round]
-    clipped = _clipped_by_most(status)
+    clipped = standing.clipped_by_most(status)
     return {
         "run": status.run,
         "plan": status.revision,
-        "state": "ended" if status.ended else state if started else "starting",
+        "state": standing.run_state(status),
         "reason": status.paused,
-        "round": min(rounds, default=None),
+        "round": standing.fleet_round(status),
         "rounds": status.recipe.rounds if started else None,
         "consensus_rounds": int(status.recipe.closes) if started else None,
         "lr": decode_recipe(status.recipe).settings()["lr"] if started else None,
@@ -74,19 +72,12 @@ def _describe(status: pb.StatusResponse) -> dict[str, Any]:
     }
 
 
-def _clipped_by_most(status: pb.StatusResponse) -> set[str]:
-    """A hostile member would not say so of itself, and might say so of others."""
-    members = [node for node in status.nodes if node.member]
-    votes = Counter(name for node in members for name in set(node.report.health.clipped_members))
-    return {name for name, count in votes.items() if 2 * count > len(members)}
-
-
 def _describe_node(node: pb.NodeStatus, ended: bool, clipped: set[str]) -> dict[str, Any]:
     report = node.report
     contact = node.HasField("last_contact_seconds")
     return {
         "name": node.name,
-        "state": _node_state(node, ended),
+        "state": standing.node_state(node, ended),
         "member": node.member,
         "relay": node.relay or None,
         "round": report.round if node.HasField("report") else None,
@@ -106,21 +97,6 @@ def _describe_node(node: pb.NodeStatus, ended: bool, clipped: set[str]) -> dict[
     }
 
 
-def _node_state(node: pb.NodeStatus, ended: bool) -> str:
-    if ended and node.member:
-        return "finished"
-    if not node.relay:
-        return "disconnected" if node.member else "absent"
-    if not node.member:
-        return "outside"
-    return {
-        pb.Report.ACTIVITY_COMPUTING: "computing",
-        pb.Report.ACTIVITY_WAITING: "waiting",
-        pb.Report.ACTIVITY_TRAINED: "waiting",
-        pb.Report.ACTIVITY_FINISHED: "finished",
-    }.get(node.report.activity, "joining")
-
-
 def _render(fleet: dict[str, Any]) -> RenderableType:
     headline = f"Run {fleet['run']}: {fleet['state']}"
     if fleet["round"] is not None:
@@ -135,7 +111,7 @@ def _render(fleet: dict[str, Any]) -> RenderableType:
         lines.append("The rounds or the schedule change once the members have agreed on a round.")
     if fleet["reason"]:
         lines.append(f"Why: {fleet['reason']}")
-    if diverged := [node["name"] for node in fleet["nodes"] if "it diverged" in node["notice"]]:
+    if diverged := [n["name"] for n in fleet["nodes"] if standing.has_diverged(n["notice"])]:
         advice = "Start a new run with a lower lr."
         if fleet["state"] != "paused" and 2 * len(diverged) < len(fleet["nodes"]):
             advice = f"The others have not. {CHECK_THE_NODE}"

@@ -1,0 +1,48 @@
+"""What a relay's status says of the run and of each node, for `beer status` and Prometheus."""
+
+from collections import Counter
+
+from beer_flwr.wire import beer_pb2 as pb
+
+RUN_STATES = ("starting", "training", "paused", "ended")
+NODE_STATES = ("computing", "waiting", "joining", "finished", "disconnected", "outside", "absent")
+
+_ACTIVITIES = {
+    pb.Report.ACTIVITY_COMPUTING: "computing",
+    pb.Report.ACTIVITY_WAITING: "waiting",
+    pb.Report.ACTIVITY_TRAINED: "waiting",
+    pb.Report.ACTIVITY_FINISHED: "finished",
+}
+
+
+def run_state(status: pb.StatusResponse) -> str:
+    if status.ended:
+        return "ended"
+    if not status.HasField("recipe"):
+        return "starting"
+    return "paused" if status.paused else "training"
+
+
+def fleet_round(status: pb.StatusResponse) -> int | None:
+    """That of the member that is furthest behind."""
+    rounds = (node.report.round for node in status.nodes if node.member and node.report.has_round)
+    return min(rounds, default=None)
+
+
+def node_state(node: pb.NodeStatus, ended: bool) -> str:
+    if ended and node.member:
+        return "finished"
+    if not node.relay:
+        return "disconnected" if node.member else "absent"
+    return _ACTIVITIES.get(node.report.activity, "joining") if node.member else "outside"
+
+
+def has_diverged(notice: str) -> bool:
+    return "it diverged" in notice
+
+
+def clipped_by_most(status: pb.StatusResponse) -> set[str]:
+    """A hostile member would not say so of itself, and might say so of others."""
+    members = [node for node in status.nodes if node.member]
+    votes = Counter(name for node in members for name in set(node.report.health.clipped_members))
+    return {name for name, count in votes.items() if 2 * count > len(members)}
