@@ -15,7 +15,7 @@ from beer_flwr.core.step.settings import CHECK_THE_NODE
 from beer_flwr.net.admin import Admin, UnreachableError
 from beer_flwr.report import standing
 from beer_flwr.report.health import Health
-from beer_flwr.text import size, some
+from beer_flwr.text import counted, size, some
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_recipe, printable
 
@@ -65,11 +65,22 @@ def _describe(status: pb.StatusResponse) -> dict[str, Any]:
         "consensus_rounds": int(status.recipe.closes) if started else None,
         "lr": decode_recipe(status.recipe).settings()["lr"] if started else None,
         "change_due": status.change_due,
+        "evaluation": _describe_evaluation(status.evaluation),
+        "best": _describe_evaluation(status.best, by=printable(status.best_by)),
         "relays": sorted(status.relays),
         "coordinator": status.coordinator,
         "holding_up": [node.name for node in status.nodes if node.holding_up],
         "nodes": [_describe_node(node, status.ended, clipped) for node in status.nodes],
     }
+
+
+def _describe_evaluation(evaluation: pb.Evaluation, **more: str) -> dict[str, Any] | None:
+    metrics = {
+        printable(name): value if math.isfinite(value) else None
+        for name, value in sorted(evaluation.metrics.items())
+    }
+    nodes = {"nodes": evaluation.nodes} if evaluation.nodes else {}
+    return {"round": evaluation.round, "metrics": metrics, **nodes, **more} if metrics else None
 
 
 def _describe_node(node: pb.NodeStatus, ended: bool, clipped: set[str]) -> dict[str, Any]:
@@ -82,6 +93,7 @@ def _describe_node(node: pb.NodeStatus, ended: bool, clipped: set[str]) -> dict[
         "relay": node.relay or None,
         "round": report.round if node.HasField("report") else None,
         "loss": report.loss if report.HasField("loss") and math.isfinite(report.loss) else None,
+        "evaluation": _describe_evaluation(report.evaluation),
         "checkpoint": report.checkpoint,
         "bytes_sent": report.bytes_sent,
         "bytes_received": report.bytes_received,
@@ -97,11 +109,24 @@ def _describe_node(node: pb.NodeStatus, ended: bool, clipped: set[str]) -> dict[
     }
 
 
+def _evaluation_lines(newest: dict[str, Any] | None, best: dict[str, Any] | None) -> list[str]:
+    if not newest:
+        return []
+    listed = some((f"{k} {v:.4g}" for k, v in newest["metrics"].items() if v is not None), 6)
+    nodes = counted(newest["nodes"], "node")
+    line = f"Round {newest['round']:,}, as the mean of {nodes}: {listed}."
+    if not best:
+        return [line, "No metric ranks the models, so none is kept as the best. Set fleet.best-by."]
+    value = best["metrics"][best["by"]]
+    return [line, f"The best is round {best['round']:,}, with {best['by']} {value:.4g}."]
+
+
 def _render(fleet: dict[str, Any]) -> RenderableType:
     headline = f"Run {fleet['run']}: {fleet['state']}"
     if fleet["round"] is not None:
         headline += f", round {fleet['round']:,} of {fleet['rounds'] + fleet['consensus_rounds']:,}"
     lines = [f"{headline}. Relays up: {', '.join(fleet['relays'])}."]
+    lines += _evaluation_lines(fleet["evaluation"], fleet["best"])
     if fleet["coordinator"] not in fleet["relays"]:
         lines.append(
             f"The coordinator, {fleet['coordinator']}, is down, so no device can join or be "

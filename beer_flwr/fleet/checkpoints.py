@@ -34,8 +34,8 @@ class Checkpoint:
     private: Mapping[str, Array]  # such as optimizer state. It never leaves the device
 
 
-class _Unusable(Exception):
-    pass
+class UnusableError(Exception):
+    """A file is damaged, or belongs elsewhere."""
 
 
 class Checkpoints:
@@ -60,10 +60,10 @@ class Checkpoints:
             paths.reverse()
         for path in filter(Path.exists, paths):
             try:
-                tensors, metadata = self._read(path)
+                tensors, metadata = self.read(path)
                 frozen_file = metadata["frozen"]
-                frozen = self._read(self.folder / frozen_file)[0] if frozen_file else {}
-            except _Unusable as error:
+                frozen = self.read(self.folder / frozen_file)[0] if frozen_file else {}
+            except UnusableError as error:
                 log.warning("ignoring the checkpoint %s: %s", path, error)
                 continue
             self._newest_is_good = path == self._newest
@@ -82,11 +82,11 @@ class Checkpoints:
         if model.frozen and model.frozen is not self._frozen:  # large and constant: written once
             frozen = dict(model.frozen)
             self._frozen_file = f"frozen-{_checksum(frozen)}.safetensors"
-            write_atomically(self.folder / self._frozen_file, self._encode(frozen), private=True)
+            write_atomically(self.folder / self._frozen_file, self.encode(frozen), private=True)
             self._frozen = model.frozen
         tensors: dict[str, Array] = {"x": model.x, "buffers": model.buffers}
         tensors |= {_PRIVATE + key: value for key, value in checkpoint.private.items()}
-        content = self._encode(
+        content = self.encode(
             tensors,
             round=str(checkpoint.round),
             frozen=self._frozen_file,
@@ -109,26 +109,26 @@ class Checkpoints:
     def distrust_newest(self) -> None:
         """After a divergence, which leaves no model that is worth saving."""
         if self._previous.exists() and not self._collapsed.exists():
-            write_atomically(self._collapsed, self._encode({}), private=True)
+            write_atomically(self._collapsed, self.encode({}), private=True)
 
-    def _encode(self, tensors: Mapping[str, Array], **metadata: str) -> bytes:
+    def encode(self, tensors: Mapping[str, Array], **metadata: str) -> bytes:
         metadata |= self._identity | {"format": str(FORMAT), "crc32": _checksum(tensors)}
         return tensor_bytes(tensors, metadata)
 
-    def _read(self, path: Path) -> tuple[dict[str, Array], dict[str, str]]:
+    def read(self, path: Path) -> tuple[dict[str, Array], dict[str, str]]:
         try:
             with safe_open(path, "numpy") as file:
                 metadata = file.metadata() or {}
                 tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         except (SafetensorError, OSError) as error:
-            raise _Unusable(f"{path.name} is cut short or unreadable ({error})") from None
+            raise UnusableError(f"{path.name} is cut short or unreadable ({error})") from None
         version = metadata.get("format", "")
         if version.isdecimal() and int(version) > FORMAT:
             raise ConfigError(f"{path} is from a newer release. Upgrade beer-flwr.")
         if metadata.get("crc32") != _checksum(tensors):
-            raise _Unusable(f"{path.name} is damaged: its checksum does not match")
+            raise UnusableError(f"{path.name} is damaged: its checksum does not match")
         if any(metadata.get(key) != value for key, value in self._identity.items()):
-            raise _Unusable("it is of another run, or of a model with other tensors")
+            raise UnusableError("it is of another run, or of a model with other tensors")
         return tensors, metadata
 
 

@@ -37,6 +37,7 @@ def task_digest(fleet: Fleet, code: Mapping[str, bytes]) -> str:
 def make_plan(fleet: Fleet, earlier_relays: Sequence[pb.RelayAddress] = ()) -> pb.Plan:
     """The caller gives it a run, a revision, the task's digest and the certificates."""
     section, spectrum = fleet.file.fleet, fleet.topology.spectrum
+    direction, _, metric = (section.best_by or "").partition(":")
     return pb.Plan(
         training=encode_training(fleet.training),
         nodes=fleet.names,
@@ -53,6 +54,10 @@ def make_plan(fleet: Fleet, earlier_relays: Sequence[pb.RelayAddress] = ()) -> p
         topology=fleet.graph or "",
         automatic=fleet.automatic,
         patient=fleet.patient,
+        evaluate_every=section.evaluate_every,
+        best_by=metric,
+        best_is_highest=direction == "max",
+        no_deposit=not section.deposit,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 
 from beer_flwr.core.compressors import normal_name
+from beer_flwr.core.metrics import worst_end
 from beer_flwr.core.step.settings import ALGORITHMS, Training
 from beer_flwr.errors import ConfigError, suggestion
 
@@ -57,6 +58,19 @@ def _check_relays(addresses: list[str]) -> list[str]:
     if len(set(addresses)) < len(addresses):
         raise ConfigError("an address stands twice. Give each relay its own.")
     return addresses
+
+
+def _check_ranking(text: str) -> str:
+    """With its direction, as in "max:accuracy"."""
+    direction, _, metric = text.partition(":")
+    if direction.strip().lower() in ("max", "min") and metric.strip():
+        return f"{direction.strip().lower()}:{metric.strip()}"
+    if not (end := worst_end(text)):
+        raise ConfigError(
+            f"the name {text!r} does not say which way is better. "
+            f"Write {f'max:{text}'!r} or {f'min:{text}'!r}."
+        )
+    return f"{'max' if end == 'lowest' else 'min'}:{text.strip()}"
 
 
 _Auto = BeforeValidator(_auto_is_none)
@@ -108,6 +122,13 @@ class FleetSection(Section):
     checkpoint_rounds: Annotated[_Count | None, _Auto] = Field(
         default=None, description="a whole number from 1, or 'auto'"
     )
+    evaluate_every: Annotated[Annotated[int, Field(ge=0, le=MAX_ROUNDS)] | None, _Auto] = Field(
+        default=None, description="a number of rounds, or 0 for never, or 'auto'"
+    )
+    best_by: Annotated[Annotated[str, AfterValidator(_check_ranking)] | None, _Auto] = Field(
+        default=None, description="a metric, such as 'accuracy' or 'min:regret', or 'auto'"
+    )
+    deposit: bool = Field(default=True, description="true or false")
 
 
 # The one key that each of these baselines has to itself. No real node needs them.

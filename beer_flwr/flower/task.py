@@ -119,9 +119,10 @@ class FlowerTask:
 
     def end_round(self, number: int, parameters: Arrays) -> None:
         """In a simulation, the ServerApp is waiting for this round's model and evaluations."""
+        self._round = number
         if not self._journal:
             return
-        self._round, arrays = number, self.export(parameters)
+        arrays = self.export(parameters)
         frozen = self._schema.names(Role.FROZEN)
         model = {name: array for name, array in arrays.items() if name not in frozen}
         self._journal.add_model(number, self._node.index, model, first=self._node.index == 0)
@@ -130,9 +131,15 @@ class FlowerTask:
 
     def evaluate(self, parameters: Arrays) -> Metrics:
         arrays = self.export(parameters)
-        if not self._journal:  # a device reports on its final model, in the sample or not
+        if not self._journal:  # a device evaluates, in the sample or not
             usual = self._completed(EVALUATE, self._script.last_request(EVALUATE))
-            return self._evaluate(self._request(EVALUATE) or usual, arrays)
+            # The rounds in which it does depend on its speed, so training must see no trace.
+            context = self._app.context
+            state, context.state = context.state, copy.deepcopy(context.state)
+            try:
+                return self._evaluate(self._request(EVALUATE) or usual, arrays)
+            finally:
+                context.state = state
         known = self._verdicts.get(self._mark(parameters))
         return self._evaluate(self._request(EVALUATE), arrays) if known is None else known
 

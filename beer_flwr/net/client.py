@@ -15,7 +15,9 @@ from beer_flwr.core.step.settings import Preferences, Recipe
 from beer_flwr.errors import BadDataError, DivergedError, RunOverError, StorageError, Terminated
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.checkpoints import Checkpoint, Checkpoints
+from beer_flwr.fleet.shelf import Shelf
 from beer_flwr.fleet.storage import lock_folder
+from beer_flwr.net.custody import Custody
 from beer_flwr.net.host import Host
 from beer_flwr.net.signals import Termination
 from beer_flwr.protocol import driver
@@ -23,6 +25,7 @@ from beer_flwr.protocol.exchange import Optimizer, Round, Seat
 from beer_flwr.protocol.node import Duty, Node, Work
 from beer_flwr.protocol.trust import Trust
 from beer_flwr.report.health import Health
+from beer_flwr.wire import beer_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -91,10 +94,15 @@ class Client:
         hooks = hooks or Hooks()
 
         def make_node(run: str, trust: Trust) -> Node:
-            saved = self._chores.open(Checkpoints(state, run, layout)) if state else None
+            checkpoints = Checkpoints(state, run, layout) if state else None
+            saved = self._chores.open(checkpoints) if checkpoints else None
             round_, held = (saved.round, saved.model) if saved else (0, model)
             seat = Seat(self.name, bundle.node.index, layout, held, round_, examples, optimizer)
-            return Node(seat, trust)
+            node = Node(seat, trust)
+            if checkpoints:
+                self._custody.shelf = Shelf(checkpoints)
+                node.tell(kept=self._custody.shelf.kept)
+            return node
 
         self._host = Host(
             bundle,
@@ -102,9 +110,10 @@ class Client:
             preferences,
             state=state,
             make_node=make_node,
-            export=lambda model: hooks.export(layout, model),
+            heard=lambda node, frame: self._custody.heard(node, frame),
             insecure=insecure,
         )
+        self._custody: Custody = Custody(self._host, lambda model: hooks.export(layout, model))
         self._chores = _Chores(self, self._host, hooks)
 
     def __enter__(self) -> "Client":
@@ -143,6 +152,20 @@ class Client:
     @property
     def model(self) -> Model:
         return self._node.model
+
+    @property
+    def view(self) -> pb.View:
+        return self._node.view
+
+    @property
+    def shelf(self) -> Shelf | None:
+        return self._custody.shelf
+
+    @contextmanager
+    def holding(self) -> Iterator[Node]:
+        """Sole use of the node."""
+        with self._chores.holding():
+            yield self._node
 
     def progress(self) -> Progress:
         node, seat = self._node, self._node.seat

@@ -4,15 +4,21 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from beer_flwr.core.layout import Model
 from beer_flwr.errors import RunOverError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.net.client import Progress
+from beer_flwr.net.evaluation import Evaluator
 from beer_flwr.net.host import RunReplacedError
 from beer_flwr.net.results import Results
 from beer_flwr.net.training import TaskNode
+from beer_flwr.protocol.exchange import Round
+from beer_flwr.protocol.node import Work
 from beer_flwr.report.rows import Metrics
 from beer_flwr.report.run_folder import Summary
+from beer_flwr.tasks.random_state import undrawn
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +54,7 @@ class _Device(TaskNode):
     ) -> None:
         super().__init__(bundle, state=state, overrides=overrides, insecure=insecure)
         self._results = Results(self.client, self.objective.layout, state, out)
+        self._evaluator = Evaluator(self.client, self._results.evaluated)
         self._metrics: Metrics = {}
 
     def run(self, stay: bool) -> Summary:
@@ -74,12 +81,21 @@ class _Device(TaskNode):
     def started(self) -> None:
         self._results.started()
 
+    def work(self, round_: Round) -> Work:
+        if hasattr(self.objective.task, "evaluate"):
+            self._evaluator.before(round_, self._evaluate)
+        return super().work(round_)
+
     def stepped(self, progress: Progress, model: Model) -> None:
         super().stepped(progress, model)
         self._results.stepped(progress)
 
     def finished(self, model: Model) -> None:
         self._results.write_model(self.objective.export(model))
-        self._metrics = self.objective.evaluate(model)
+        self._metrics = self._evaluator.final(model, self._evaluate)
         self._results.write_summary(self._metrics)
         self._results.announce(self._metrics)
+
+    def _evaluate(self, model: Model) -> Metrics:
+        with undrawn(self.objective.task), np.errstate(over="ignore", invalid="ignore"):
+            return self.objective.evaluate(model)

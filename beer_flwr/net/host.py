@@ -8,18 +8,17 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import asynccontextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from beer_flwr.core.layout import Array, Layout, Model
+from beer_flwr.core.layout import Layout
 from beer_flwr.core.step.settings import Preferences
-from beer_flwr.errors import BeerError, RunOverError
+from beer_flwr.errors import RunOverError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.relays import Target
-from beer_flwr.fleet.storage import tensor_bytes
 from beer_flwr.net.channels import Dialer
 from beer_flwr.net.deputy import Deputy
 from beer_flwr.net.plan_keeper import PlanKeeper
@@ -30,8 +29,6 @@ from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import CHUNK_BYTES
 from beer_flwr.wire.codec import encode_layout, encode_preferences, printable
-from beer_flwr.wire.exports import seal_export
-from beer_flwr.wire.signatures import decode_key
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +68,7 @@ class Host:
         *,
         state: Path | None,
         make_node: Callable[[str, Trust], Node],
-        export: Callable[[Model], Mapping[str, Array]],
+        heard: Callable[[Node, pb.RelayFrame], None],
         insecure: bool,
     ) -> None:
         self.changed = threading.Condition(lock := threading.Lock())
@@ -83,11 +80,10 @@ class Host:
         self._trust = self._plans.trust
         self._move_on_at = math.inf
         self._make_node = make_node
-        self._export = export
+        self._heard = heard
         self._news: object = None
         self._last_report: pb.Report | None = None
         self._running: Future[None] | None = None
-        self._exports: set[asyncio.Task[None]] = set()
         with _STARTING:
             self._loop = _network_loop()
         session = 1 + secrets.randbelow(2**64 - 1)
@@ -101,8 +97,8 @@ class Host:
             credentials=self._trust.keyring.credentials,
         )
         backlog = 256 + 8 * layout.size() // CHUNK_BYTES
-        dialer = Dialer(bundle, insecure=insecure)
-        self._uplink = Uplink(dialer, self._hello, self, backlog)
+        self.dialer = Dialer(bundle, insecure=insecure)
+        self._uplink = Uplink(self.dialer, self._hello, self, backlog)
 
     # From the training thread
 
@@ -157,7 +153,7 @@ class Host:
             await self._begin(frame.view)
         if (node := self.node) is None:
             return
-        async with self._locked():
+        async with self.locked():
             match kind:
                 case "chunk":
                     node.receive_chunk(frame.chunk, size)
@@ -165,11 +161,8 @@ class Host:
                     self._follow(node, frame.view)
                 case "resync":
                     node.resync(frame.resync.links)
-                case "export_wanted":
-                    export = self._send_export(node.round, node.model.copy(), frame.export_wanted)
-                    task = asyncio.create_task(export)
-                    self._exports.add(task)
-                    task.add_done_callback(self._exports.discard)
+            if kind in ("view", "export_wanted"):
+                self._heard(node, frame)
             report = self._urgent_report()
             self._send(report)
             self.deputy.stir(node)
@@ -177,7 +170,7 @@ class Host:
                 self.changed.notify_all()
 
     async def disconnected(self) -> None:
-        async with self._locked():
+        async with self.locked():
             self._news, self._move_on_at = None, math.inf
             if self.node:
                 self.node.seat.outbox.disconnect()
@@ -205,7 +198,7 @@ class Host:
         try:
             await self._uplink.run()
         except Exception as error:
-            async with self._locked():
+            async with self.locked():
                 self._fail(error)
 
     def _fail(self, error: Exception) -> None:
@@ -213,7 +206,7 @@ class Host:
         self.changed.notify_all()
 
     @asynccontextmanager
-    async def _locked(self) -> AsyncIterator[None]:
+    async def locked(self) -> AsyncIterator[None]:
         # A short step is waited for. A long one must not hold up the heartbeats.
         while not self.changed.acquire(timeout=0.005):
             await asyncio.sleep(0.02)
@@ -223,7 +216,7 @@ class Host:
             self.changed.release()
 
     async def _receive_plan(self, signed: pb.SignedPlan) -> None:
-        async with self._locked():
+        async with self.locked():
             ahead = self._trust.offer(signed)
             if ahead > 0 and self.node:
                 self.node.close_routes()
@@ -282,24 +275,4 @@ class Host:
         if report:
             self._last_report = report
             self._uplink.send(pb.NodeFrame(report=report))
-        self._uplink.wake()
-
-    async def _send_export(self, round_: int, model: Model, wanted: pb.ExportWanted) -> None:
-        assert self.node
-        head = pb.Export(
-            round=round_,
-            run=self.node.view.run,
-            name=self._name,
-            challenge=wanted.challenge,
-            certificate=self._trust.keyring.credentials.certificate,
-        )
-        signer, admin = self._trust.keyring.signer, decode_key(self._trust.charter.admin_key)
-        try:
-            file = await asyncio.to_thread(lambda: tensor_bytes(self._export(model)))
-        except BeerError as error:
-            log.error("%s cannot hand over its model: %s", self._name, error)
-            file = b""
-        parts = await asyncio.to_thread(seal_export, head, file, signer, [admin])
-        async with self._locked():
-            self.node.seat.outbox.put_export(parts, wanted.pull)
         self._uplink.wake()

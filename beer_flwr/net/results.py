@@ -88,6 +88,9 @@ class Results:
                 f"{progress.bytes_sent:,}",
             )
 
+    def evaluated(self, round_: int, metrics: Metrics) -> None:
+        self._record.evaluated(round_, metrics)
+
     def write_model(self, tensors: Mapping[str, Array]) -> None:
         if aside := self.folder.set_aside_other_runs(self._client.run):
             log.info("moved an earlier run's result to %s", aside)

@@ -28,6 +28,10 @@ class Attendance:
         return bool(self.relays) and self.reported and not computing
 
     @property
+    def is_evaluating(self) -> bool:
+        return bool(self.relays and self.report and self.report.evaluating)
+
+    @property
     def round(self) -> int:
         return self.report.round if self.report else 0
 
@@ -73,6 +77,7 @@ def _progress(report: pb.Report) -> object:
         report.incarnation,
         report.round,
         report.activity,
+        report.evaluating,
         report.bytes_sent,
         report.bytes_received,
     )

@@ -50,6 +50,9 @@ class Roll:
             )
         self.root = level[0]
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._index
+
     def key_proof(self, name: str) -> pb.Proof:
         return self._proof(2 * self._index[name])
 
@@ -92,6 +95,7 @@ def sign_plan(plan: pb.Plan, authority: SigningKey) -> pb.SignedPlan:
         bridge=plan.bridge,
         relays=plan.relays,
         admin_key=plan.admin_key,
+        start=plan.start if plan.HasField("start") else None,
     ).SerializeToString()
     signature = sign(authority, Purpose.PLAN, charter)
     return pb.SignedPlan(charter=charter, signature=signature, plan=encoded)

@@ -11,6 +11,7 @@ from beer_flwr.core.step.settings import NO_EXAMPLES, Preferences, Recipe, resol
 from beer_flwr.protocol.attendance import Attendance
 from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.protocol.charter import Roll
+from beer_flwr.protocol.curator import curate
 from beer_flwr.protocol.graph import groups, links_among, pair
 from beer_flwr.protocol.pacing import Laggards, next_pace
 from beer_flwr.protocol.steering import asks_for_more, is_change_due, reschedule, steer
@@ -66,6 +67,7 @@ class Coordinator:
         self._seed_due = False
         self._reword_at, self._rewording_due = now, False
         self._stale = True
+        self._heard = False  # of a node, since the last decision
         self._newest_revision = 0  # that any node has shown
         self.plan_changed(roll)
 
@@ -107,7 +109,7 @@ class Coordinator:
             return
         known.relays.remove(relay)
         known.heard_at = max(known.heard_at, now - max(0, departure.silent_seconds))
-        self._stale = True
+        self._stale = self._heard = True
         if departure.violation:
             self._bar(departure.name, printable(departure.reason), now)
         elif departure.reason:
@@ -120,6 +122,7 @@ class Coordinator:
         if not known or known.session != session or report.run != self.plan.run:
             return
         self._stale |= known.take(report, now)
+        self._heard |= report.HasField("evaluation") or self.state.membership.ended
         member = self._members.get(name)
         if member and known.report_as(member):
             last_round = self.state.membership.recipe.rounds + self.state.membership.recipe.closes
@@ -142,6 +145,10 @@ class Coordinator:
 
     def decide(self, now: float) -> pb.Membership | None:
         """The next membership, if it differs. Store it before anyone hears of it."""
+        new, heard, self._heard = self._decide(now), self._heard, False
+        return curate(self.state, new, self.attendance) if new or heard else None
+
+    def _decide(self, now: float) -> pb.Membership | None:
         old = self.state.membership
         if old.ended:
             return self._after_the_end(old)

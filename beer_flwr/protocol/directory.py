@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.connections import NodeConnection
+from beer_flwr.protocol.handover import as_told
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_layout, decode_recipe
 from beer_flwr.wire.parcels import Sizes
@@ -57,9 +58,10 @@ class Directory:
                     credentials=self._members[entry.name].credentials,
                 )
 
-    def view(self, name: str, session: int, checkpoint_rounds: int) -> pb.View:
+    def view(self, name: str, session: int, checkpoint_rounds: int, roll: Roll) -> pb.View:
         """A node learns of its own links alone."""
         membership, member = self.membership, self.member(name, session)
+        orders = membership.evaluations.orders
         return pb.View(
             run=membership.run,
             task_digest=membership.task_digest,
@@ -76,4 +78,6 @@ class Directory:
             pace=membership.pace,
             revision=membership.revision,
             checkpoint_rounds=checkpoint_rounds,
+            evaluating=orders if orders.ByteSize() else None,
+            handover=as_told(membership.handover, name, roll),
         )

@@ -19,6 +19,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 
@@ -56,6 +57,7 @@ class Work:
     examples: float | None = None
     share_done: float = 1  # of its local steps
     skipped_batches: int = 0  # so far
+    timed: bool = True  # its time says something of the node's pace
 
 
 class Node:
@@ -73,6 +75,7 @@ class Node:
         self._work: Round | Gradient | None = None  # being computed, or waiting for its step
         self.pace = Pace()
         self.busy = False  # the driver is at a chore
+        self._told: dict[str, Any] = {}
         self._waiting = Waiting()
         self._checkpoint_due = False
         self._saved: object = None  # the `ending` whose model has been saved
@@ -150,8 +153,8 @@ class Node:
         weight = float(np.float32(self._work.recipe.weight(self.seat.name, work.examples)))
         for_missed_steps(work.gradient, work.share_done)
         self._work = Gradient(self._work, work.gradient, weight)
-        self.loss, self.seat.examples = work.loss, work.examples
-        if weight:  # a round of rest says nothing of its pace
+        self.loss, self.seat.examples, self.pace.excused = work.loss, work.examples, False
+        if weight and work.timed:  # a round of rest says nothing of its pace
             self.pace.end(now, work.share_done)
         health = self.seat.health
         health.work += work.share_done
@@ -182,6 +185,7 @@ class Node:
         doing = exchange and exchange.stage, isinstance(work, Round), self.busy
         self._waiting.note((stands, doing), self.bytes_received + outbox.bytes_sent, now)
         covering = now >= self.deadline() and not self._is_held
+        self.pace.excused &= not covering
         while covering and isinstance(work, Round):
             with self._stepping() as exchange:
                 covering = exchange.cover(work)
@@ -211,6 +215,12 @@ class Node:
 
     def saved(self, ending: object) -> None:
         self._saved = ending
+
+    def take_final(self, model: Model, marks: bytes) -> None:
+        """The result of a run that has ended without this node."""
+        assert self.recipe
+        self.seat.adopt(self.recipe.last_round, model, marks)
+        self._final_round, self._checkpoint_due = self.round, True
 
     def _gradient(self) -> Gradient | None:
         work, owner = self._work, self.exchange and self.exchange.owner
@@ -291,7 +301,14 @@ class Node:
             overdue=self._overdue(),
             health=self.health,
             version=self.view.version,
+            evaluating=self.pace.excused,
+            final=self.is_final,
+            **self._told,
         )
+
+    def tell(self, **fields: Any) -> None:
+        """Sets fields of its reports that training has no part in."""
+        self._told = self._told | fields
 
     def news(self) -> object:
         """When this changes, the coordinator should get a report at once."""
@@ -308,6 +325,9 @@ class Node:
             self._overdue(),
             self._waiting.pulses,
             self.seat.health.aside,
+            self.pace.excused,
+            self.is_final,
+            self._told,
             [link.id for link in self.links if link.complaint],
         )
 

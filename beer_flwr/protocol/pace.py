@@ -16,6 +16,7 @@ class Pace:
     def __init__(self) -> None:
         self.typical = 0.0  # seconds, from the coordinator. While it is 0, nobody is late
         self._began = 0.0
+        self.excused = False  # the round has had an evaluation, for which the others wait
         self._recent: deque[float] = deque(maxlen=3)  # what a round's whole work took or would take
 
     @property
@@ -36,7 +37,11 @@ class Pace:
         return self._most - self.typical + self._last_step + _PASS_SECONDS
 
     def begin(self, now: float) -> None:
-        self._began = now
+        self._began, self.excused = now, False
+
+    def excuse(self, until: float) -> None:
+        """The round's work counts as beginning only then."""
+        self._began, self.excused = until, True
 
     def end(self, now: float, share_done: float) -> None:
         self._recent.append(self.elapsed(now) / share_done)

@@ -43,7 +43,9 @@ class Laggards:
         self._overdue_since = {
             name: self._overdue_since.get(name, now)
             for name in sorted(votes.keys() & members.keys())
-            if 2 * votes[name] >= len(members) and now - members[name].moved_at >= _STILL_SECONDS
+            if 2 * votes[name] >= len(members)
+            and now - members[name].moved_at >= _STILL_SECONDS
+            and not members[name].is_evaluating
         }
         for name, since in self._overdue_since.items():
             times, last = self._set_aside.get(name, (0, now))

@@ -180,7 +180,8 @@ class Relay:
             return  # the coordinator has yet to decide under this plan
         for introduction in self._directory.introductions(node, self._roll):
             node.stream.send(pb.RelayFrame(introduction=introduction))
-        view = self._directory.view(node.name, node.session, self.state.plan.checkpoint_rounds)
+        rounds = self.state.plan.checkpoint_rounds
+        view = self._directory.view(node.name, node.session, rounds, self._roll)
         node.stream.send(pb.RelayFrame(view=view))
 
     def _pass_report(self, node: NodeConnection, now: float) -> None:
@@ -381,6 +382,7 @@ class Relay:
         number = next(self._pull_numbers)
         node.pulls[number] = admin
         wanted = pb.ExportWanted(pull=number, challenge=request.challenge[:_MAX_CHALLENGE_BYTES])
+        wanted.round = request.round
         node.stream.send(pb.RelayFrame(export_wanted=wanted))
         return lambda: node.pulls.pop(number)
 

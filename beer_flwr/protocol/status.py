@@ -28,6 +28,7 @@ def fleet_status(
     }
     awaited = set() if membership.ended else {peer for peers in waits.values() for peer in peers}
 
+    standing = membership.evaluations
     status = pb.StatusResponse(
         run=plan.run,
         revision=plan.revision,
@@ -37,6 +38,10 @@ def fleet_status(
         coordinator=coordinator_of(plan),
         change_due=is_change_due(plan, membership),
         stop=plan.stop,
+        evaluation=standing.newest if standing.newest.round else None,
+        best=standing.best if standing.best.round else None,
+        best_by=standing.best_by,
+        handover=membership.handover if membership.handover.state else None,
     )
     if membership.HasField("recipe"):
         status.recipe.CopyFrom(membership.recipe)

@@ -50,6 +50,11 @@ class DeviceLog:
             if faults:
                 self._metrics.add(*faults)
 
+    def evaluated(self, round_: int, metrics: Metrics) -> None:
+        if self._metrics:
+            with self._writing():
+                self._metrics.add(Evaluation(round=round_, mean=metrics))
+
     def flush(self) -> None:
         if self._metrics:
             with self._writing():

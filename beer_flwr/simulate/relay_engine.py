@@ -234,7 +234,7 @@ def _on_loopback(fleet: Fleet, faulty: bool, paced: bool) -> Fleet:
         ]
         relays = [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
     patience = 1e9  # the parent sees a process die, and a busy machine is no reason to evict
-    changes = {"relays": relays, "stall": patience}
+    changes = {"relays": relays, "stall": patience, "deposit": False}
     if not paced:
         changes["pace"] = "slowest"
     if not faulty:

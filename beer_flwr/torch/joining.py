@@ -15,9 +15,11 @@ from beer_flwr.errors import ConfigError, Terminated
 from beer_flwr.fleet.bundle import Bundle, read_manifest
 from beer_flwr.fleet.storage import writing
 from beer_flwr.net.client import Client, Hooks, Progress
+from beer_flwr.net.evaluation import Evaluator
 from beer_flwr.net.results import Results
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.torch.descent import Descent
+from beer_flwr.torch.evaluation import Evaluate
 from beer_flwr.torch.inventory import Choices
 from beer_flwr.torch.logs import show_log
 from beer_flwr.torch.mirror import Mirror
@@ -48,6 +50,7 @@ def join(
     state: Path | str | None = None,
     out: Path | str | None = None,
     examples: int | None = None,
+    evaluate: Evaluate | None = None,
     max_grad_norm: float | None = None,
     constant: Iterable[str] = (),
     averaged: Iterable[str] = (),
@@ -67,6 +70,8 @@ def join(
         state: where checkpoints go. Default: the user's state folder.
         out: where the model, summary and metrics go. Default: beside the checkpoints.
         examples: the size of this node's data, for `weighting = "examples"`.
+        evaluate: held-out metrics, from the model in eval mode and without gradients. It is
+            called now and then, at the same rounds on all nodes, and for the final model.
         max_grad_norm: clips the gradient that `optimizer` is handed.
         constant: names or glob patterns of float buffers that never change, and so are sent once.
         averaged: those of untrained parameters or integer buffers that change, and have a mean.
@@ -80,6 +85,8 @@ def join(
         raise ConfigError(f"examples must be a whole number from 1, not {examples!r}.")
     if save not in ("all", "trained"):
         raise ConfigError(f"save must be 'all' or 'trained', not {save!r}.")
+    if evaluate is not None and not callable(evaluate):
+        raise ConfigError(f"evaluate must be a function of the model, not {evaluate!r:.60}.")
     show_log()
     loaded = Bundle.load(bundle, "node", key)
     optimizers = Optimizers(optimizer)
@@ -88,7 +95,7 @@ def join(
         require_noise_first(mirror, wrapped=bool(optimizers.wrappers))
     descent = Descent(mirror, optimizers, max_grad_norm)
     folders = _folder(state) or loaded.default_state(), _folder(out)
-    node = _Node(loaded, descent, *folders, examples, save == "all", insecure)
+    node = _Node(loaded, descent, *folders, examples, evaluate, save == "all", insecure)
     descent.widen_state()
     try:
         with node.client:
@@ -118,6 +125,7 @@ class _Node(Hooks):
         state: Path,
         out: Path | None,
         examples: int | None,
+        evaluate: Evaluate | None,
         saves_frozen: bool,
         insecure: bool,
     ) -> None:
@@ -138,7 +146,12 @@ class _Node(Hooks):
             insecure=insecure,
         )
         self.results = Results(self.client, self._mirror.layout, state, out)
-        self._rounds = Rounds(self.client, descent, self._private, initial.frozen, examples)
+        # Under differential privacy, metrics have no noise.
+        shares = not descent.optimizers.private
+        evaluator = Evaluator(self.client, self.results.evaluated, shares=shares)
+        self._rounds = Rounds(
+            self.client, descent, self._private, initial.frozen, examples, evaluator, evaluate
+        )
 
     def start(self) -> FleetOptimizer:
         self._rounds.advance()
@@ -162,6 +175,7 @@ class _Node(Hooks):
 
     def stop(self, optimizer: FleetOptimizer) -> None:
         if optimizer.finished:
+            self._rounds.share_final_metrics()
             metrics = {str(key): float(value) for key, value in optimizer.metrics.items()}
             self.results.write_summary(metrics)
             self.results.announce(metrics)
@@ -191,6 +205,7 @@ class _Node(Hooks):
             with writing(folder):
                 mirror.module.save_pretrained(folder)  # type: ignore[operator]
         self.results.write_summary({})
+        self._rounds.evaluate_final(model)
 
     # As the step's optimizer
 

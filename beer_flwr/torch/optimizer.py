@@ -38,8 +38,7 @@ class FleetOptimizer(Optimizer):
         self._optimizers = optimizers = rounds.descent.optimizers
         hooks = {k: v for k, v in vars(optimizers.cores[0]).items() if k.endswith("_hooks")}
         self.wrapped: Any
-        self.metrics: dict[str, float]  # for summary.json
-        vars(self).update(hooks, metrics={}, wrapped=optimizers.as_given)
+        vars(self).update(hooks, wrapped=optimizers.as_given)
         self._loss: torch.Tensor | float | None = None
         self._left = self._overran = self._has_stepped = self._in_wrapper = False
         self._batches_since_step = 0
@@ -56,6 +55,17 @@ class FleetOptimizer(Optimizer):
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
         return self._optimizers.cores[0].defaults
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """Held-out metrics of the present model: for `beer status`, the best model, the summary."""
+        return self._rounds.metrics
+
+    @metrics.setter
+    def metrics(self, values: dict[str, Any]) -> None:
+        if values is not self._rounds.metrics:
+            self._rounds.metrics.clear()
+            self._rounds.metrics.update(values)
 
     @property
     def round(self) -> int:

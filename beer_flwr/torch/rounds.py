@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections import ChainMap
+from collections import ChainMap, deque
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -13,11 +14,14 @@ from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Model, Role, Vector
 from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.net.client import Client
+from beer_flwr.net.evaluation import Evaluator
 from beer_flwr.protocol.exchange import Round
 from beer_flwr.protocol.node import Work
+from beer_flwr.report.rows import Metrics
 from beer_flwr.tasks.bad_batches import BadBatches
 from beer_flwr.tasks.excursion import Excursion
 from beer_flwr.torch.descent import Descent
+from beer_flwr.torch.evaluation import Evaluate, LoopMetrics, metrics_of
 from beer_flwr.torch.frozen_watch import FrozenWatch
 from beer_flwr.torch.private_state import PrivateState
 
@@ -36,6 +40,8 @@ class Rounds:
         private: PrivateState,
         frozen: Mapping[str, Array],
         examples: int | None,
+        evaluator: Evaluator,
+        evaluate: Evaluate | None,
     ) -> None:
         """`frozen` is what the module holds already."""
         self.client, self.descent, self.private = client, descent, private
@@ -49,6 +55,9 @@ class Rounds:
         self._has_read_buffers = False
         self._shown: Vector | None = None
         self._bad_batches = BadBatches(client.name)
+        self.metrics = LoopMetrics()
+        self._evaluator, self._evaluate = evaluator, evaluate
+        self._loop_evaluated: deque[int] = deque(maxlen=2)  # its last rounds with metrics
 
     @property
     def steps(self) -> int:
@@ -67,6 +76,7 @@ class Rounds:
             )
         if not self._gradients:
             self._prepare(round_)
+            self._offer_metrics(round_)
         self._gradients[core] = self._mirror.gradient(self._optimizers.parameters_of[core])
         if is_finite(self._gradients[core]):
             self.descent.step_locally(core, round_.lr_factor)
@@ -98,12 +108,38 @@ class Rounds:
             self._show(self.current.model)
         else:
             self.show_final(self.client.model)
+        if self.current and self._evaluate:
+            self._evaluator.before(self.current, partial(self._metrics_of, self.current.model))
+
+    def evaluate_final(self, model: Model) -> None:
+        if self._evaluate:
+            self.metrics.update(self._evaluator.final(model, partial(self._metrics_of, model)))
+
+    def share_final_metrics(self) -> None:
+        """Those that the loop has set since the last round."""
+        if fresh := None if self._evaluate else self.metrics.take_fresh():
+            self._evaluator.final(self.client.model, lambda _: fresh)
 
     def show_final(self, model: Model) -> None:
         self._show(model)
         recipe = self.client.recipe
         for name in self._mirror.inventory.batch_counters:  # nodes have seen different numbers
             self._mirror[name].fill_(recipe.rounds * recipe.local_steps)
+
+    def _metrics_of(self, afterwards: Model, model: Model) -> Metrics:
+        assert self._evaluate
+        self._show(model)
+        try:
+            return metrics_of(self._mirror.module, self._evaluate, self.client.name)
+        finally:
+            self._show(afterwards)
+
+    def _offer_metrics(self, round_: Round) -> None:
+        """With `evaluate`, that alone speaks for the node."""
+        if (fresh := self.metrics.take_fresh()) and not self._evaluate:
+            self._evaluator.offer(round_, fresh)
+        if fresh and round_.number not in self._loop_evaluated:
+            self._loop_evaluated.append(round_.number)
 
     def _prepare(self, round_: Round) -> None:
         recipe, schedulers, steps = round_.recipe, self.private.schedulers, self.steps
@@ -133,7 +169,10 @@ class Rounds:
                 return
             gradient, done = excursion.gradient(), excursion.steps / steps
         self._read_buffers(round_.model.buffers)
-        self.client.submit(Work(gradient, loss, self._examples, done, self._bad_batches.count))
+        # An evaluation says nothing of the node's pace, unless every round has one.
+        timed = round_.number not in self._loop_evaluated or self.done in self._loop_evaluated
+        skipped = self._bad_batches.count
+        self.client.submit(Work(gradient, loss, self._examples, done, skipped, timed=timed))
         del gradient  # the step frees its memory
         self.advance()
 

@@ -1,7 +1,6 @@
 """A Task made of a module, a loader and a loss, for `beer simulate` and `beer client`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.tasks import Stack
 from beer_flwr.torch.data import Batches, Call
+from beer_flwr.torch.evaluation import evaluating
 from beer_flwr.torch.frozen_watch import FrozenWatch
 from beer_flwr.torch.inventory import Choices
 from beer_flwr.torch.mirror import Mirror
@@ -86,7 +86,7 @@ class TorchTask:
 
     def evaluate(self, parameters: dict[str, Array]) -> dict[str, float]:
         self.load(parameters)
-        with torch.no_grad(), _evaluating(self.model):
+        with evaluating(self.model):
             metrics = {} if self._test is None else self._score(self._test)
             return metrics | dict(self._evaluate(self.model) if self._evaluate else {})
 
@@ -167,15 +167,3 @@ def _count(loader: object) -> int | None:
         return None
     sampler = getattr(loader.batch_sampler, "sampler", None)
     return min((len(d) for d in (loader.dataset, sampler) if isinstance(d, Sized)), default=None)
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    """Afterwards each part is in its own mode again: a frozen BatchNorm stays frozen."""
-    modes = {part: part.training for part in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for part, training in modes.items():
-            part.training = training

@@ -360,6 +360,8 @@ class View(google.protobuf.message.Message):
     ERA_FIELD_NUMBER: builtins.int
     PACE_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
+    EVALUATING_FIELD_NUMBER: builtins.int
+    HANDOVER_FIELD_NUMBER: builtins.int
     run: builtins.str
     epoch: builtins.int
     """Changes only when the coordinator starts from nothing. Versions compare within one epoch."""
@@ -388,6 +390,12 @@ class View(google.protobuf.message.Message):
 
     @property
     def neighbours(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Neighbour]: ...
+    @property
+    def evaluating(self) -> global___Evaluating: ...
+    @property
+    def handover(self) -> global___Handover:
+        """After the end, if the relays should have the final model."""
+
     def __init__(
         self,
         *,
@@ -406,11 +414,102 @@ class View(google.protobuf.message.Message):
         era: builtins.int = ...,
         pace: builtins.float = ...,
         revision: builtins.int = ...,
+        evaluating: global___Evaluating | None = ...,
+        handover: global___Handover | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["recipe", b"recipe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint_rounds", b"checkpoint_rounds", "ended", b"ended", "epoch", b"epoch", "era", b"era", "incarnation", b"incarnation", "neighbours", b"neighbours", "notice", b"notice", "pace", b"pace", "paused", b"paused", "recipe", b"recipe", "revision", b"revision", "run", b"run", "seed", b"seed", "task_digest", b"task_digest", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["evaluating", b"evaluating", "handover", b"handover", "recipe", b"recipe"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_rounds", b"checkpoint_rounds", "ended", b"ended", "epoch", b"epoch", "era", b"era", "evaluating", b"evaluating", "handover", b"handover", "incarnation", b"incarnation", "neighbours", b"neighbours", "notice", b"notice", "pace", b"pace", "paused", b"paused", "recipe", b"recipe", "revision", b"revision", "run", b"run", "seed", b"seed", "task_digest", b"task_digest", "version", b"version"]) -> None: ...
 
 global___View = View
+
+@typing.final
+class Evaluating(google.protobuf.message.Message):
+    """When to evaluate, and which of the evaluated models to keep."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OFF_FIELD_NUMBER: builtins.int
+    INTERVAL_FIELD_NUMBER: builtins.int
+    FIXED_FIELD_NUMBER: builtins.int
+    JUDGED_FIELD_NUMBER: builtins.int
+    BEST_FIELD_NUMBER: builtins.int
+    off: builtins.bool
+    interval: builtins.int
+    """In rounds. Unless it is `fixed`, a node that needs a longer one takes that."""
+    fixed: builtins.bool
+    judged: builtins.int
+    """Of the models up to the round `judged`, only that of the round `best` is still wanted."""
+    best: builtins.int
+    def __init__(
+        self,
+        *,
+        off: builtins.bool = ...,
+        interval: builtins.int = ...,
+        fixed: builtins.bool = ...,
+        judged: builtins.int = ...,
+        best: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best", "fixed", b"fixed", "interval", b"interval", "judged", b"judged", "off", b"off"]) -> None: ...
+
+global___Evaluating = Evaluating
+
+@typing.final
+class Handover(google.protobuf.message.Message):
+    """One finished node leaves the final model at the relays, for the admin and for absent nodes."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _State:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Handover._State.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        STATE_UNSPECIFIED: Handover._State.ValueType  # 0
+        STATE_OPEN: Handover._State.ValueType  # 1
+        """It is needed, and nobody is at it."""
+        STATE_UNDER_WAY: Handover._State.ValueType  # 2
+        STATE_STORED: Handover._State.ValueType  # 3
+
+    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    STATE_UNSPECIFIED: Handover.State.ValueType  # 0
+    STATE_OPEN: Handover.State.ValueType  # 1
+    """It is needed, and nobody is at it."""
+    STATE_UNDER_WAY: Handover.State.ValueType  # 2
+    STATE_STORED: Handover.State.ValueType  # 3
+
+    STATE_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    TICKET_FIELD_NUMBER: builtins.int
+    READERS_FIELD_NUMBER: builtins.int
+    PROOFS_FIELD_NUMBER: builtins.int
+    IS_READER_FIELD_NUMBER: builtins.int
+    state: global___Handover.State.ValueType
+    node: builtins.str
+    """The node that was asked last, and the number for its Export's challenge."""
+    ticket: builtins.int
+    is_reader: builtins.bool
+    @property
+    def readers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """In a Membership: the nodes to seal it to."""
+
+    @property
+    def proofs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Proof]:
+        """In a View: of the readers' keys for `node`, and of that node's key for a reader."""
+
+    def __init__(
+        self,
+        *,
+        state: global___Handover.State.ValueType = ...,
+        node: builtins.str = ...,
+        ticket: builtins.int = ...,
+        readers: collections.abc.Iterable[builtins.str] | None = ...,
+        proofs: collections.abc.Iterable[global___Proof] | None = ...,
+        is_reader: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_reader", b"is_reader", "node", b"node", "proofs", b"proofs", "readers", b"readers", "state", b"state", "ticket", b"ticket"]) -> None: ...
+
+global___Handover = Handover
 
 @typing.final
 class Neighbour(google.protobuf.message.Message):
@@ -482,16 +581,20 @@ class ExportWanted(google.protobuf.message.Message):
 
     PULL_FIELD_NUMBER: builtins.int
     CHALLENGE_FIELD_NUMBER: builtins.int
+    ROUND_FIELD_NUMBER: builtins.int
     pull: builtins.int
     challenge: builtins.bytes
     """The admin's, for the Export to repeat."""
+    round: builtins.int
+    """Of a model that the node keeps. 0 for its present one."""
     def __init__(
         self,
         *,
         pull: builtins.int = ...,
         challenge: builtins.bytes = ...,
+        round: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["challenge", b"challenge", "pull", b"pull"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["challenge", b"challenge", "pull", b"pull", "round", b"round"]) -> None: ...
 
 global___ExportWanted = ExportWanted
 
@@ -548,6 +651,14 @@ class Report(google.protobuf.message.Message):
     HEALTH_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
     EVALUATION_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
+    EVALUATION_INTERVAL_FIELD_NUMBER: builtins.int
+    EVALUATING_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
+    FINAL_FIELD_NUMBER: builtins.int
+    STAYS_FIELD_NUMBER: builtins.int
+    DEPOSITS_FIELD_NUMBER: builtins.int
+    DEPOSITED_FIELD_NUMBER: builtins.int
     run: builtins.str
     incarnation: builtins.int
     activity: global___Report.Activity.ValueType
@@ -566,6 +677,18 @@ class Report(google.protobuf.message.Message):
     """What a round's whole work takes this node. Absent until its first gradient."""
     version: builtins.int
     """Of the view that it follows."""
+    evaluation_interval: builtins.int
+    """The rounds that it needs between evaluations: a power of two."""
+    evaluating: builtins.bool
+    """Its round began with an evaluation, which has not taken too long yet."""
+    final: builtins.bool
+    """Its model is the run's result."""
+    stays: builtins.bool
+    """It serves pulls after the end."""
+    deposits: builtins.bool
+    """It can leave and collect a deposit."""
+    deposited: builtins.int
+    """The ticket of the last one that it has left."""
     @property
     def waiting_for(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -579,6 +702,14 @@ class Report(google.protobuf.message.Message):
     @property
     def evaluation(self) -> global___Evaluation:
         """Its newest. Absent if it does not evaluate, or keeps its metrics to itself."""
+
+    @property
+    def kept(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Evaluation]:
+        """Those whose models it keeps."""
+
+    @property
+    def origin(self) -> global___Origin:
+        """Present if its model of round 0 is the one that the plan starts from."""
 
     def __init__(
         self,
@@ -601,9 +732,17 @@ class Report(google.protobuf.message.Message):
         health: global___Health | None = ...,
         version: builtins.int = ...,
         evaluation: global___Evaluation | None = ...,
+        kept: collections.abc.Iterable[global___Evaluation] | None = ...,
+        evaluation_interval: builtins.int = ...,
+        evaluating: builtins.bool = ...,
+        origin: global___Origin | None = ...,
+        final: builtins.bool = ...,
+        stays: builtins.bool = ...,
+        deposits: builtins.bool = ...,
+        deposited: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "evaluation", b"evaluation", "examples", b"examples", "health", b"health", "loss", b"loss", "seconds", b"seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "activity", b"activity", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "checkpoint", b"checkpoint", "complaints", b"complaints", "era", b"era", "evaluation", b"evaluation", "examples", b"examples", "has_round", b"has_round", "health", b"health", "incarnation", b"incarnation", "loss", b"loss", "overdue", b"overdue", "round", b"round", "run", b"run", "seconds", b"seconds", "version", b"version", "waiting_for", b"waiting_for"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "evaluation", b"evaluation", "examples", b"examples", "health", b"health", "loss", b"loss", "origin", b"origin", "seconds", b"seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "activity", b"activity", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "checkpoint", b"checkpoint", "complaints", b"complaints", "deposited", b"deposited", "deposits", b"deposits", "era", b"era", "evaluating", b"evaluating", "evaluation", b"evaluation", "evaluation_interval", b"evaluation_interval", "examples", b"examples", "final", b"final", "has_round", b"has_round", "health", b"health", "incarnation", b"incarnation", "kept", b"kept", "loss", b"loss", "origin", b"origin", "overdue", b"overdue", "round", b"round", "run", b"run", "seconds", b"seconds", "stays", b"stays", "version", b"version", "waiting_for", b"waiting_for"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
     @typing.overload
@@ -612,6 +751,27 @@ class Report(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_seconds", b"_seconds"]) -> typing.Literal["seconds"] | None: ...
 
 global___Report = Report
+
+@typing.final
+class Origin(google.protobuf.message.Message):
+    """Both are 0 for a file."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    ROUND_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    """The index in Start.runs, and the round of the node's checkpoint of that run."""
+    round: builtins.int
+    def __init__(
+        self,
+        *,
+        rank: builtins.int = ...,
+        round: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rank", b"rank", "round", b"round"]) -> None: ...
+
+global___Origin = Origin
 
 @typing.final
 class Evaluation(google.protobuf.message.Message):
@@ -637,7 +797,10 @@ class Evaluation(google.protobuf.message.Message):
 
     ROUND_FIELD_NUMBER: builtins.int
     METRICS_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
     round: builtins.int
+    nodes: builtins.int
+    """In a mean: over how many."""
     @property
     def metrics(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
     def __init__(
@@ -645,8 +808,9 @@ class Evaluation(google.protobuf.message.Message):
         *,
         round: builtins.int = ...,
         metrics: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        nodes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["metrics", b"metrics", "round", b"round"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["metrics", b"metrics", "nodes", b"nodes", "round", b"round"]) -> None: ...
 
 global___Evaluation = Evaluation
 
@@ -775,6 +939,7 @@ class Charter(google.protobuf.message.Message):
     BRIDGE_FIELD_NUMBER: builtins.int
     RELAYS_FIELD_NUMBER: builtins.int
     ADMIN_KEY_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
     revision: builtins.int
     run: builtins.str
     task_digest: builtins.str
@@ -790,6 +955,8 @@ class Charter(google.protobuf.message.Message):
     """A compressed P-256 point, to seal exports to."""
     @property
     def relays(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RelayAddress]: ...
+    @property
+    def start(self) -> global___Start: ...
     def __init__(
         self,
         *,
@@ -802,10 +969,50 @@ class Charter(google.protobuf.message.Message):
         bridge: builtins.bool = ...,
         relays: collections.abc.Iterable[global___RelayAddress] | None = ...,
         admin_key: builtins.bytes = ...,
+        start: global___Start | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admin_key", b"admin_key", "bridge", b"bridge", "complete", b"complete", "plan_digest", b"plan_digest", "relays", b"relays", "revision", b"revision", "root", b"root", "run", b"run", "task_digest", b"task_digest"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["admin_key", b"admin_key", "bridge", b"bridge", "complete", b"complete", "plan_digest", b"plan_digest", "relays", b"relays", "revision", b"revision", "root", b"root", "run", b"run", "start", b"start", "task_digest", b"task_digest"]) -> None: ...
 
 global___Charter = Charter
+
+@typing.final
+class Start(google.protobuf.message.Message):
+    """The saved model that a run starts from: a file, or else the newest of an earlier run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DIGEST_FIELD_NUMBER: builtins.int
+    HOLDERS_FIELD_NUMBER: builtins.int
+    RUNS_FIELD_NUMBER: builtins.int
+    WITHOUT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The file's name, or "last"."""
+    digest: builtins.bytes
+    """The file's SHA-256, and the nodes whose bundles have it."""
+    @property
+    def holders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def runs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The latest first."""
+
+    @property
+    def without(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Patterns for the tensors that keep the task's initial values."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        digest: builtins.bytes = ...,
+        holders: collections.abc.Iterable[builtins.str] | None = ...,
+        runs: collections.abc.Iterable[builtins.str] | None = ...,
+        without: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "holders", b"holders", "name", b"name", "runs", b"runs", "without", b"without"]) -> None: ...
+
+global___Start = Start
 
 @typing.final
 class Entry(google.protobuf.message.Message):
@@ -1368,12 +1575,15 @@ class Export(google.protobuf.message.Message):
     CHALLENGE_FIELD_NUMBER: builtins.int
     WRAPS_FIELD_NUMBER: builtins.int
     CERTIFICATE_FIELD_NUMBER: builtins.int
+    BEST_FIELD_NUMBER: builtins.int
     round: builtins.int
     run: builtins.str
     name: builtins.str
     challenge: builtins.bytes
     certificate: builtins.bytes
     """The sender's, in DER."""
+    best: builtins.bool
+    """In a deposit: it is the best model, not the final one."""
     @property
     def wraps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """The file's key, by HPKE to each reader's certificate key."""
@@ -1387,10 +1597,36 @@ class Export(google.protobuf.message.Message):
         challenge: builtins.bytes = ...,
         wraps: collections.abc.Iterable[builtins.bytes] | None = ...,
         certificate: builtins.bytes = ...,
+        best: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["certificate", b"certificate", "challenge", b"challenge", "name", b"name", "round", b"round", "run", b"run", "wraps", b"wraps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best", "certificate", b"certificate", "challenge", b"challenge", "name", b"name", "round", b"round", "run", b"run", "wraps", b"wraps"]) -> None: ...
 
 global___Export = Export
+
+@typing.final
+class DepositResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___DepositResponse = DepositResponse
+
+@typing.final
+class CollectRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BEST_FIELD_NUMBER: builtins.int
+    best: builtins.bool
+    def __init__(
+        self,
+        *,
+        best: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best"]) -> None: ...
+
+global___CollectRequest = CollectRequest
 
 @typing.final
 class Layout(google.protobuf.message.Message):
@@ -1627,6 +1863,11 @@ class Plan(google.protobuf.message.Message):
     KEYS_FIELD_NUMBER: builtins.int
     ADMIN_KEY_FIELD_NUMBER: builtins.int
     TASK_REVISION_FIELD_NUMBER: builtins.int
+    EVALUATE_EVERY_FIELD_NUMBER: builtins.int
+    BEST_BY_FIELD_NUMBER: builtins.int
+    BEST_IS_HIGHEST_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    NO_DEPOSIT_FIELD_NUMBER: builtins.int
     revision: builtins.int
     """Rises with each change."""
     run: builtins.str
@@ -1654,6 +1895,13 @@ class Plan(google.protobuf.message.Message):
     admin_key: builtins.bytes
     task_revision: builtins.int
     """The revision that brought in `task_digest`."""
+    evaluate_every: builtins.int
+    """Rounds between evaluations, and 0 for none. Absent for "auto"."""
+    best_by: builtins.str
+    """The metric that ranks models. Empty for "auto"."""
+    best_is_highest: builtins.bool
+    no_deposit: builtins.bool
+    """No node leaves the final model at the relays."""
     @property
     def training(self) -> global___Training: ...
     @property
@@ -1676,6 +1924,8 @@ class Plan(google.protobuf.message.Message):
         A node's is empty if the admin has none on record.
         """
 
+    @property
+    def start(self) -> global___Start: ...
     def __init__(
         self,
         *,
@@ -1703,9 +1953,15 @@ class Plan(google.protobuf.message.Message):
         keys: collections.abc.Iterable[builtins.bytes] | None = ...,
         admin_key: builtins.bytes = ...,
         task_revision: builtins.int = ...,
+        evaluate_every: builtins.int | None = ...,
+        best_by: builtins.str = ...,
+        best_is_highest: builtins.bool = ...,
+        start: global___Start | None = ...,
+        no_deposit: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["admin_key", b"admin_key", "automatic", b"automatic", "bridge", b"bridge", "checkpoint_rounds", b"checkpoint_rounds", "coordinator", b"coordinator", "edges", b"edges", "gap", b"gap", "grace_seconds", b"grace_seconds", "keys", b"keys", "lmax", b"lmax", "min_nodes", b"min_nodes", "nodes", b"nodes", "patient", b"patient", "relays", b"relays", "revision", b"revision", "roster", b"roster", "run", b"run", "stall_seconds", b"stall_seconds", "stop", b"stop", "task_digest", b"task_digest", "task_revision", b"task_revision", "term", b"term", "topology", b"topology", "training", b"training"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_evaluate_every", b"_evaluate_every", "evaluate_every", b"evaluate_every", "start", b"start", "training", b"training"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_evaluate_every", b"_evaluate_every", "admin_key", b"admin_key", "automatic", b"automatic", "best_by", b"best_by", "best_is_highest", b"best_is_highest", "bridge", b"bridge", "checkpoint_rounds", b"checkpoint_rounds", "coordinator", b"coordinator", "edges", b"edges", "evaluate_every", b"evaluate_every", "gap", b"gap", "grace_seconds", b"grace_seconds", "keys", b"keys", "lmax", b"lmax", "min_nodes", b"min_nodes", "no_deposit", b"no_deposit", "nodes", b"nodes", "patient", b"patient", "relays", b"relays", "revision", b"revision", "roster", b"roster", "run", b"run", "stall_seconds", b"stall_seconds", "start", b"start", "stop", b"stop", "task_digest", b"task_digest", "task_revision", b"task_revision", "term", b"term", "topology", b"topology", "training", b"training"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_evaluate_every", b"_evaluate_every"]) -> typing.Literal["evaluate_every"] | None: ...
 
 global___Plan = Plan
 
@@ -1884,6 +2140,8 @@ class Membership(google.protobuf.message.Message):
     TERM_FIELD_NUMBER: builtins.int
     TRAINING_FIELD_NUMBER: builtins.int
     STOP_FIELD_NUMBER: builtins.int
+    EVALUATIONS_FIELD_NUMBER: builtins.int
+    HANDOVER_FIELD_NUMBER: builtins.int
     run: builtins.str
     epoch: builtins.int
     version: builtins.int
@@ -1917,6 +2175,10 @@ class Membership(google.protobuf.message.Message):
     def training(self) -> global___Training:
         """What the recipe was last made to follow: a plan's `training` and `stop`."""
 
+    @property
+    def evaluations(self) -> global___Evaluations: ...
+    @property
+    def handover(self) -> global___Handover: ...
     def __init__(
         self,
         *,
@@ -1938,11 +2200,44 @@ class Membership(google.protobuf.message.Message):
         term: builtins.int = ...,
         training: global___Training | None = ...,
         stop: builtins.bool = ...,
+        evaluations: global___Evaluations | None = ...,
+        handover: global___Handover | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["layout", b"layout", "preferences", b"preferences", "recipe", b"recipe", "training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ended", b"ended", "epoch", b"epoch", "era", b"era", "layout", b"layout", "links", b"links", "members", b"members", "notices", b"notices", "pace", b"pace", "paused", b"paused", "preferences", b"preferences", "recipe", b"recipe", "revision", b"revision", "run", b"run", "stop", b"stop", "task_digest", b"task_digest", "term", b"term", "training", b"training", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["evaluations", b"evaluations", "handover", b"handover", "layout", b"layout", "preferences", b"preferences", "recipe", b"recipe", "training", b"training"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["ended", b"ended", "epoch", b"epoch", "era", b"era", "evaluations", b"evaluations", "handover", b"handover", "layout", b"layout", "links", b"links", "members", b"members", "notices", b"notices", "pace", b"pace", "paused", b"paused", "preferences", b"preferences", "recipe", b"recipe", "revision", b"revision", "run", b"run", "stop", b"stop", "task_digest", b"task_digest", "term", b"term", "training", b"training", "version", b"version"]) -> None: ...
 
 global___Membership = Membership
+
+@typing.final
+class Evaluations(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NEWEST_FIELD_NUMBER: builtins.int
+    BEST_FIELD_NUMBER: builtins.int
+    BEST_BY_FIELD_NUMBER: builtins.int
+    ORDERS_FIELD_NUMBER: builtins.int
+    best_by: builtins.str
+    """The metric that made `best` the best."""
+    @property
+    def newest(self) -> global___Evaluation:
+        """The means over the nodes."""
+
+    @property
+    def best(self) -> global___Evaluation: ...
+    @property
+    def orders(self) -> global___Evaluating: ...
+    def __init__(
+        self,
+        *,
+        newest: global___Evaluation | None = ...,
+        best: global___Evaluation | None = ...,
+        best_by: builtins.str = ...,
+        orders: global___Evaluating | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["best", b"best", "newest", b"newest", "orders", b"orders"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best", "best_by", b"best_by", "newest", b"newest", "orders", b"orders"]) -> None: ...
+
+global___Evaluations = Evaluations
 
 @typing.final
 class Member(google.protobuf.message.Message):
@@ -2287,6 +2582,8 @@ class StatusResponse(google.protobuf.message.Message):
     STOP_FIELD_NUMBER: builtins.int
     EVALUATION_FIELD_NUMBER: builtins.int
     BEST_FIELD_NUMBER: builtins.int
+    BEST_BY_FIELD_NUMBER: builtins.int
+    HANDOVER_FIELD_NUMBER: builtins.int
     run: builtins.str
     revision: builtins.int
     paused: builtins.str
@@ -2298,6 +2595,7 @@ class StatusResponse(google.protobuf.message.Message):
     change_due: builtins.bool
     """The plan asks for other rounds or another lr than the recipe has yet."""
     stop: builtins.bool
+    best_by: builtins.str
     @property
     def recipe(self) -> global___Recipe: ...
     @property
@@ -2314,6 +2612,8 @@ class StatusResponse(google.protobuf.message.Message):
 
     @property
     def best(self) -> global___Evaluation: ...
+    @property
+    def handover(self) -> global___Handover: ...
     def __init__(
         self,
         *,
@@ -2331,9 +2631,11 @@ class StatusResponse(google.protobuf.message.Message):
         stop: builtins.bool = ...,
         evaluation: global___Evaluation | None = ...,
         best: global___Evaluation | None = ...,
+        best_by: builtins.str = ...,
+        handover: global___Handover | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["best", b"best", "evaluation", b"evaluation", "plan", b"plan", "recipe", b"recipe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["best", b"best", "change_due", b"change_due", "coordinator", b"coordinator", "ended", b"ended", "evaluation", b"evaluation", "model_size", b"model_size", "nodes", b"nodes", "paused", b"paused", "plan", b"plan", "recipe", b"recipe", "relays", b"relays", "revision", b"revision", "run", b"run", "stop", b"stop"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["best", b"best", "evaluation", b"evaluation", "handover", b"handover", "plan", b"plan", "recipe", b"recipe"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best", "best_by", b"best_by", "change_due", b"change_due", "coordinator", b"coordinator", "ended", b"ended", "evaluation", b"evaluation", "handover", b"handover", "model_size", b"model_size", "nodes", b"nodes", "paused", b"paused", "plan", b"plan", "recipe", b"recipe", "relays", b"relays", "revision", b"revision", "run", b"run", "stop", b"stop"]) -> None: ...
 
 global___StatusResponse = StatusResponse
 
@@ -2430,15 +2732,19 @@ class PullRequest(google.protobuf.message.Message):
 
     NODE_FIELD_NUMBER: builtins.int
     CHALLENGE_FIELD_NUMBER: builtins.int
+    ROUND_FIELD_NUMBER: builtins.int
     node: builtins.str
     challenge: builtins.bytes
     """Up to 32 random bytes, which show that the export is fresh."""
+    round: builtins.int
+    """As in ExportWanted."""
     def __init__(
         self,
         *,
         node: builtins.str = ...,
         challenge: builtins.bytes = ...,
+        round: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["challenge", b"challenge", "node", b"node"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["challenge", b"challenge", "node", b"node", "round", b"round"]) -> None: ...
 
 global___PullRequest = PullRequest

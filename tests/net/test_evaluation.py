@@ -1,0 +1,62 @@
+"""Evaluation as the run goes, and the best model."""
+
+import json
+
+import numpy as np
+import pytest
+
+from beer_flwr.report.history import History
+from tests.support.processes import beer, eventually, settings
+from tests.support.scored import COUNTING
+
+
+def option(key, value=True):
+    return settings({f"task.options.{key}": value})
+
+
+def evaluated(deployment, index):
+    return [row.round for row in History.load(deployment.out(index)).evaluations]
+
+
+def test_evaluating_changes_no_bit_and_a_failure_ends_nothing(deployment):
+    fleet = {"fleet.nodes": 2, "training.rounds": 40, "task.options.draws": True}
+    deployment.init(COUNTING | fleet | {"fleet.evaluate-every": 0})
+    deployment.relay()
+    for client in deployment.clients():
+        client.ends()
+    unevaluated = deployment.model(0)["x"]
+    assert evaluated(deployment, 0) == [40] and deployment.status()["evaluation"] is None
+
+    deployment.init({"fleet.evaluate-every": 10}, new_run=True)
+    deployment.apply()
+    sound, failing = deployment.client(0), deployment.client(1, *option("fails"))
+    sound.ends()
+    assert failing.ends().count("the test set is gone") == 2  # the line of code, and its message
+    assert evaluated(deployment, 0) == [10, 20, 30, 40]
+    assert np.array_equal(deployment.model(1)["x"], unevaluated)
+
+    status = json.loads(beer("status", deployment.bundles / "admin", "--json").stdout)
+    assert (status["evaluation"]["round"], status["evaluation"]["nodes"]) == (40, 1)
+    assert (status["best"]["round"], status["best"]["by"]) == (20, "accuracy")
+
+
+def test_a_long_evaluation_is_rare_and_makes_nobody_late(deployment):
+    fleet = {"fleet.nodes": 3, "fleet.pace": "typical", "training.rounds": 60}
+    deployment.init(COUNTING | fleet | {"task.options.seconds": 0.01})
+    relay = deployment.relay()
+    clients = [deployment.client(0, *option("evaluate-seconds", 2.5)), deployment.client(1)]
+    for client in [*clients, deployment.client(2)]:
+        client.ends()
+    assert evaluated(deployment, 0) == [2, 60]
+    assert "set aside" not in relay.log
+    assert deployment.summary(0)["nodes"][0]["health"]["work"] == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("topology", ["complete", "ring"])
+def test_the_fleet_goes_on_beside_an_evaluation_that_hangs(deployment, topology):
+    fleet = {"fleet.nodes": 3, "fleet.pace": "typical", "fleet.topology": topology}
+    deployment.init(COUNTING | fleet | {"training.rounds": 10**6, "fleet.evaluate-every": 10})
+    deployment.relay()
+    deployment.client(0, *deployment.gate(0), *option("hang-at", 20))
+    deployment.client(1), deployment.client(2)
+    eventually(lambda: (deployment.status()["evaluation"] or {"round": 0})["round"] > 100)
