@@ -40,7 +40,7 @@ def console(*, stderr: bool = False) -> "Console":
 
 def quiet_grpc() -> None:
     """We say why a connection failed, so gRPC's core need not."""
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
 def start_logging() -> None:

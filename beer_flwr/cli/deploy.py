@@ -60,7 +60,7 @@ def init(
     from beer_flwr.fleet.config import load_fleet
     from beer_flwr.fleet.provision import bundle_path, provision
     from beer_flwr.fleet.requests import read_requests
-    from beer_flwr.net.channels import is_loopback
+    from beer_flwr.net.addresses import is_loopback
 
     if more_requests and not requests:
         raise ConfigError(
@@ -143,6 +143,7 @@ def relay(
     from beer_flwr.fleet.bundle import Bundle
     from beer_flwr.fleet.schema import check_address
     from beer_flwr.net.handshakes import log_failed_handshakes
+    from beer_flwr.net.ports import wait_for_port
     from beer_flwr.net.relay_server import RelayServer
 
     log_failed_handshakes()
@@ -154,6 +155,8 @@ def relay(
     async def serve() -> None:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
         signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(stop.set))
+        if not await wait_for_port(address or server.default_address(), stop):
+            return
         with ExitStack() as stack:
             if metrics is not None:
                 from beer_flwr.net.monitoring import serving_metrics

@@ -19,6 +19,7 @@ from beer_flwr.wire.signatures import PublicKey, SigningKey
 _VALID_FROM = datetime(1970, 1, 1, tzinfo=UTC)
 _VALID_UNTIL = datetime(9999, 12, 31, tzinfo=UTC)
 _HOST_NAME = re.compile(r"(?!-)[A-Za-z0-9-]{1,63}(?<!-)(\.(?!-)[A-Za-z0-9-]{1,63}(?<!-))*")
+_AUTHORITY = "BEER fleet "
 _URN = "urn:beer:"  # for a name such as `pi_1` or `pi.`, which RFC 5280 allows in no host name
 
 
@@ -53,7 +54,7 @@ def public_key(certificate_pem: bytes) -> PublicKey:
 
 def new_authority(fleet: str) -> KeyPair:
     key = new_key()
-    subject = _subject(f"BEER fleet {fleet}")
+    subject = _subject(_AUTHORITY + fleet)
     usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)  # signs only
     builder = (
         _builder(subject, subject, key.public_key(), key)
@@ -104,6 +105,13 @@ def identify(certificate_pem: bytes) -> Identity:
         hashlib.sha256(der).hexdigest(),
         issued=int(revisions[0].value) if revisions else 0,
     )
+
+
+def fleet_of(certificate_der: bytes) -> str | None:
+    """The fleet that a certificate names as its issuer, unchecked."""
+    issuer = x509.load_der_x509_certificate(certificate_der).issuer
+    names = (str(name.value) for name in issuer.get_attributes_for_oid(NameOID.COMMON_NAME))
+    return next((n.removeprefix(_AUTHORITY) for n in names if n.startswith(_AUTHORITY)), None)
 
 
 def mismatch(pair: KeyPair, authority_pem: bytes) -> str | None:

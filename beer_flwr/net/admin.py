@@ -16,7 +16,7 @@ from beer_flwr.core.layout import Array
 from beer_flwr.errors import BeerError, PayloadError, RefusedError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.relays import Target, itinerary
-from beer_flwr.net.channels import SERVICE, Dialer
+from beer_flwr.net.channels import SERVICE, Dialer, describe
 from beer_flwr.protocol.identity import coordinator_of, dns_name
 from beer_flwr.protocol.plans import LONGEST_SILENCE
 from beer_flwr.wire import beer_pb2 as pb
@@ -160,8 +160,8 @@ class Admin:
     async def _failure(self, relay: Target, error: grpc.aio.AioRpcError) -> BeerError:
         if error.code() == grpc.StatusCode.PERMISSION_DENIED:
             return RefusedError(f"{relay.name} refused: {printable(error.details() or '')}")
-        cause = await self._dialer.explain(relay.address, error)
-        return UnreachableError(f"cannot reach {relay.name} at {relay.address}: {cause}")
+        cause = await self._dialer.explain(relay, error.details() or error.code().name)
+        return UnreachableError(f"cannot reach {describe(relay)}: {cause}")
 
 
 def _is_coordinators(status: pb.StatusResponse) -> bool:

@@ -1,7 +1,6 @@
 """Opening gRPC channels to relays, and saying why one failed."""
 
 import asyncio
-import ipaddress
 import re
 from typing import Any
 
@@ -9,6 +8,7 @@ import grpc
 
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.relays import Target
+from beer_flwr.net.addresses import proxy_for
 from beer_flwr.net.handshakes import knock
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import MAX_FRAME_BYTES, printable
@@ -24,25 +24,43 @@ CLOSED = "the connection was closed"
 _FOREIGN = "its certificate is from another fleet, so one of the two bundles is the wrong one"
 _TLS_ONLY = "it takes only TLS with a certificate. Leave out --insecure"
 INCURABLE = {_FOREIGN, _TLS_ONLY}
+_PORTAL = "a captive portal, which wants a login first"
+_UNTRUSTED = (
+    f"what answers there is no relay. It may be {_PORTAL}, or a balancer or firewall that opens TLS"
+)
 _CAUSES = {
     "Hostname Verification|not in peer certificate": (
         "another relay of this fleet answers there, or one with a key that was revoked"
     ),
-    "CERTIFICATE_VERIFY_FAILED": _FOREIGN,
-    "WRONG_VERSION_NUMBER": "it does not speak TLS. Is it a relay, and run without --insecure?",
+    "CERTIFICATE_VERIFY_FAILED": _UNTRUSTED,
+    "WRONG_VERSION_NUMBER": (
+        f"it does not speak TLS. It may be a relay that runs with --insecure, or {_PORTAL}"
+    ),
+    "http1.x server": f"a web server answers there. It may be {_PORTAL}",
     "Connection refused": "nothing listens there. Is `beer relay` running?",
     "DNS resolution|errors resolving": "its name does not resolve",
     "unreachable|No route": "no route leads there",
     "Socket closed|Connection reset|Stream removed|Cancelling all|Broken pipe": CLOSED,
 }
+_PROXY_CAUSES = {
+    "response code 407": "the proxy wants a login, as in http://USER:PASSWORD@HOST:PORT",
+    "response code 4": "the proxy forbids it. Many allow only port 443",
+    "response code": "the proxy cannot reach it",
+    "Failed to connect to remote host|unreachable|No route": (
+        "the proxy does not answer. Correct that variable, or list the relay in $no_proxy"
+    ),
+    "DNS resolution|errors resolving": "the proxy's name does not resolve",
+}
 
 
-def is_loopback(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+def describe(relay: Target) -> str:
+    """The relay and the way there, for a message."""
+    proxy = proxy_for(relay.address)
+    return f"{relay.name} at {relay.address}{proxy.remark if proxy else ''}"
+
+
+def _is_proxied(address: str) -> bool:
+    return bool((proxy := proxy_for(address)) and proxy.address)
 
 
 class Dialer:
@@ -58,7 +76,7 @@ class Dialer:
         options: list[tuple[str, int | str]] = [
             *SIZE_OPTIONS,
             ("grpc.use_local_subchannel_pool", 1),
-            ("grpc.enable_http_proxy", int(not is_loopback(address))),
+            ("grpc.enable_http_proxy", int(_is_proxied(address))),
             ("grpc.enable_retries", 0),
         ]
         if self._insecure:
@@ -73,15 +91,15 @@ class Dialer:
     def stream(self, channel: grpc.aio.Channel, method: str) -> StreamCall:
         return channel.stream_stream(f"/{SERVICE}/{method}")(metadata=self.metadata)
 
-    async def explain(self, address: str, error: grpc.aio.AioRpcError) -> str:
+    async def explain(self, relay: Target, details: str) -> str:
         """Why a call failed. Trying again cannot cure a cause that is in INCURABLE."""
-        details = error.details() or error.code().name
-        causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, details))
-        cause = next(causes, printable(details))
-        if cause == _FOREIGN:
-            await asyncio.to_thread(knock, address, as_stranger=True)
-        elif cause == CLOSED and self._insecure:
-            return (
-                _TLS_ONLY if await asyncio.to_thread(knock, address, as_stranger=False) else cause
-            )
+        known = [*(_PROXY_CAUSES.items() if _is_proxied(relay.address) else ()), *_CAUSES.items()]
+        causes = (cause for pattern, cause in known if re.search(pattern, details))
+        cause = next(causes, printable(details) or CLOSED)
+        # Only a relay's answer is final. Whatever else is there may be gone in a minute.
+        if cause == _UNTRUSTED:
+            fleet = await asyncio.to_thread(knock, relay, as_stranger=True)
+            return cause if fleet in (None, self._bundle.manifest.fleet) else _FOREIGN
+        if cause == CLOSED and self._insecure:
+            return _TLS_ONLY if await asyncio.to_thread(knock, relay, as_stranger=False) else cause
         return cause

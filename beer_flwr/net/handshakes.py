@@ -3,16 +3,21 @@
 import logging
 import os
 import re
-import socket
 import ssl
 import sys
 import threading
 import time
+from base64 import b64encode
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TextIO
+from urllib.parse import unquote_to_bytes
 
-from beer_flwr.fleet.certificates import issue, new_authority
+from beer_flwr.fleet.certificates import fleet_of, issue, new_authority
+from beer_flwr.fleet.relays import Target
+from beer_flwr.net.addresses import proxy_for, split
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +26,8 @@ _REASONS = {
     "CERTIFICATE_VERIFY_FAILED|UNKNOWN_CA": "its certificate is from another fleet",
     "WRONG_VERSION_NUMBER|HTTP_REQUEST": "it does not speak TLS, so it has no certificate",
 }
+# The relay says in its own words that it cannot listen, or that a proxy is in its way.
+_SAID_OTHERWISE = r"add_port\.cc|HTTP proxy handshake|Source Location Trace|^src/core/\S+$|^$"
 _REPEAT_SECONDS = 10
 _KNOCK_SECONDS = 3
 
@@ -39,8 +46,8 @@ def log_failed_handshakes() -> None:
 def _translate(reader: int, original: TextIO) -> None:
     told: dict[str, float] = {}
     for line in os.fdopen(reader, errors="replace"):
-        if "add_port.cc" in line:
-            continue  # the relay says in its own words that it cannot listen
+        if re.search(_SAID_OTHERWISE, line):
+            continue
         if "Handshake failed" not in line:
             original.write(line)
             continue
@@ -51,8 +58,8 @@ def _translate(reader: int, original: TextIO) -> None:
             log.warning("refused a connection: %s", reason)
 
 
-def knock(address: str, *, as_stranger: bool) -> bool:
-    """Whether a TLS server is there. Nothing of the fleet is shown to it, and nothing is trusted.
+def knock(relay: Target, *, as_stranger: bool) -> str | None:
+    """The fleet that the server there claims to be of, if any. It is shown none of our keys.
 
     A client that rejects a relay hangs up before the relay has seen a certificate. Knocking as a
     stranger, with a throwaway one, leaves the reason in the relay's log too.
@@ -66,10 +73,21 @@ def knock(address: str, *, as_stranger: bool) -> bool:
             path = Path(folder, "stranger.pem")
             path.write_bytes(keys.key + keys.certificate)
             context.load_cert_chain(path)
-    host, _, port = address.rpartition(":")
     try:
-        with socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS) as plain:
-            context.wrap_socket(plain).close()
-    except OSError:
-        return False
-    return True
+        with closing(_route_to(relay.address)) as route:
+            route.connect()
+            with context.wrap_socket(route.sock, server_hostname=relay.server_name) as secure:
+                return fleet_of(secure.getpeercert(binary_form=True) or b"")
+    except (OSError, HTTPException, ValueError):
+        return None
+
+
+def _route_to(address: str) -> HTTPConnection:
+    """The one that gRPC takes. Only a proxy is spoken to in HTTP."""
+    proxy = proxy_for(address)
+    if not (proxy and proxy.address):
+        return HTTPConnection(*split(address), _KNOCK_SECONDS)
+    route = HTTPConnection(*split(proxy.address), _KNOCK_SECONDS)
+    login = {"Proxy-Authorization": f"Basic {b64encode(unquote_to_bytes(proxy.login)).decode()}"}
+    route.set_tunnel(*split(address), login if proxy.login else None)
+    return route

@@ -13,15 +13,17 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from beer_flwr.errors import ConfigError, StorageError
+from beer_flwr.errors import StorageError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.certificates import identify, public_key
 from beer_flwr.fleet.relay_state import RelayStore
 from beer_flwr.fleet.relays import number_of, targets
 from beer_flwr.fleet.storage import lock_folder
-from beer_flwr.net.channels import CLAIMED_NAME, SERVICE, SIZE_OPTIONS, Dialer, is_loopback
+from beer_flwr.net.addresses import is_loopback
+from beer_flwr.net.channels import CLAIMED_NAME, SERVICE, SIZE_OPTIONS, Dialer, describe
 from beer_flwr.net.pipe import Pipe, until_one_ends
-from beer_flwr.net.relay_streams import serve_node, serve_peer, serve_pull
+from beer_flwr.net.ports import cannot_listen
+from beer_flwr.net.relay_streams import UNREACHED, serve_node, serve_peer, serve_pull
 from beer_flwr.protocol.identity import Identity, Refuse, dns_name
 from beer_flwr.protocol.relay import EPOCHS, Relay
 from beer_flwr.wire import beer_pb2 as pb
@@ -65,7 +67,7 @@ class RelayServer:
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         server.add_generic_rpc_handlers([self._handlers()])
-        address = self._bind(server, listen or self._default_address())
+        address = self._bind(server, listen or self.default_address())
         await server.start()
         secure = "in plaintext" if self._insecure else "with mutual TLS"
         run = self.relay.state.plan.run
@@ -89,7 +91,7 @@ class RelayServer:
             await asyncio.sleep(_TICK_SECONDS)
         raise self._failure
 
-    def _default_address(self) -> str:
+    def default_address(self) -> str:
         own = next(r.address for r in self._bundle.manifest.relays if r.name == self._bundle.name)
         # Any other name may be that of a router in front of this machine.
         return own if is_loopback(own) else f"[::]:{own.rpartition(':')[2]}"
@@ -104,10 +106,7 @@ class RelayServer:
                 credentials = grpc.ssl_server_credentials(pairs, self._bundle.authority, True)
                 port = server.add_secure_port(address, credentials)
         except RuntimeError:
-            raise ConfigError(
-                f"cannot listen on {address}: the port is in use, or the address is not this "
-                "machine's. Stop what uses it, or choose another with --listen."
-            ) from None
+            raise cannot_listen(address) from None
         return f"{address.rpartition(':')[0]}:{port}"
 
     def _handlers(self) -> grpc.GenericRpcHandler:
@@ -175,8 +174,9 @@ class RelayServer:
                     identity = Identity(dns_name(target.name, "relay"), None)
                     with suppress(StorageError):
                         trouble = await serve_peer(self.relay, pipe, identity)
+                        if trouble == UNREACHED and call.done():
+                            trouble = await dialer.explain(target, await call.details())
                         if trouble and trouble != told.get(target.address):
-                            where = f"{target.name} at {target.address}"
-                            log.warning("no peering with %s: %s", where, trouble)
+                            log.warning("no peering with %s: %s", describe(target), trouble)
                         told[target.address] = trouble
             await asyncio.sleep(_REDIAL_SECONDS)

@@ -13,6 +13,7 @@ from beer_flwr.wire.codec import printable
 
 log = logging.getLogger(__name__)
 
+UNREACHED = "it cannot be reached"
 MAX_LATER_FRAME_BYTES = 1 << 20  # only a hello, with its layout, may be larger
 # Frames that go nowhere cost the relay time that the others need, so they are read slowly.
 _IDLE_FRAME_SECONDS = 0.001
@@ -68,7 +69,7 @@ async def serve_node(relay: Relay, pipe: Pipe[pb.NodeFrame], identity: Identity)
 async def serve_peer(relay: Relay, pipe: Pipe[pb.PeerFrame], identity: Identity) -> str:
     """Returns why there was no peering at all, if there was none."""
     peer: PeerConnection | None = None
-    trouble = "it cannot be reached"
+    trouble = UNREACHED
 
     async def read() -> None:
         nonlocal peer, trouble

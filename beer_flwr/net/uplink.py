@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 
 from beer_flwr.errors import RefusedError
 from beer_flwr.fleet.relays import Target
-from beer_flwr.net.channels import CLOSED, INCURABLE, Dialer, StreamCall
+from beer_flwr.net.channels import CLOSED, INCURABLE, Dialer, StreamCall, describe
 from beer_flwr.net.pipe import BEATS_PER_SILENCE, STREAM_ERRORS, until_one_ends
 from beer_flwr.protocol.plans import LONGEST_SILENCE, SHORTEST_SILENCE
 from beer_flwr.wire import beer_pb2 as pb
@@ -98,7 +98,7 @@ class Uplink:
                 await self._passenger.disconnected()
             elif troubles.get(relay) != trouble:
                 troubles[relay] = trouble
-                where = f"{relay.name} at {relay.address}"
+                where = describe(relay)
                 hopeless = sum(each in INCURABLE for each in troubles.values())
                 if not ever_welcomed and hopeless == len(relays):
                     raise RefusedError(f"{name} cannot use {where}: {trouble}.")
@@ -124,7 +124,7 @@ class Uplink:
             except Lost as lost:
                 return str(lost)
             except grpc.aio.AioRpcError as error:
-                return await self._dialer.explain(relay.address, error)
+                return await self._dialer.explain(relay, error.details() or error.code().name)
             except DecodeError:
                 return "it sent a frame that does not parse"
         return CLOSED

@@ -132,8 +132,6 @@ def test_a_client_waits_for_its_relay_and_says_so(deployment):
     client.says("nothing listens there")
     deployment.relay(0, "--insecure")
     client.ends()
-    taken = beer("relay", deployment.bundles / "relays/relay-0", status=2)
-    assert "the port is in use" in taken.stderr
 
 
 def test_dialing_again_leaves_the_global_generator_alone(deployment):

@@ -1,0 +1,58 @@
+"""Whether a relay can listen at an address. gRPC says only that it cannot, and never why."""
+
+import asyncio
+import errno
+import logging
+import socket
+from contextlib import suppress
+
+from beer_flwr.errors import BeerError, ConfigError
+from beer_flwr.net.addresses import split
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.5
+
+
+async def wait_for_port(address: str, stop: asyncio.Event) -> bool:
+    """Until nothing else uses it. False if `stop` was set first."""
+    if _is_busy(address):
+        log.warning(
+            "cannot listen on %s yet, and tries again: the port is in use. "
+            "Stop what uses it, or choose another with --listen",
+            address,
+        )
+    while _is_busy(address) and not stop.is_set():
+        with suppress(TimeoutError):
+            await asyncio.wait_for(stop.wait(), _RETRY_SECONDS)
+    return not stop.is_set()
+
+
+def cannot_listen(address: str) -> BeerError:
+    """Only a missing right is for good. At boot, an address may be this machine's in a moment."""
+    codes = _bind_errors(address)
+    if errno.EACCES in codes:
+        return ConfigError(
+            f"cannot listen on {address}: this user may not use that port. Choose one from 1024 "
+            "with --listen, or give the process the capability CAP_NET_BIND_SERVICE."
+        )
+    cause = "the port is in use" if errno.EADDRINUSE in codes else "it is not this machine's"
+    return BeerError(f"cannot listen on {address}: {cause}. Choose another with --listen.")
+
+
+def _is_busy(address: str) -> bool:
+    return errno.EADDRINUSE in _bind_errors(address)
+
+
+def _bind_errors(address: str) -> set[int | None]:
+    host, port = split(address)
+    codes = set()
+    with suppress(socket.gaierror, UnicodeError):
+        # Without a host, it gives the wildcard of each family.
+        wanted = None if host in ("::", "0.0.0.0") else host
+        for family, *_, place in socket.getaddrinfo(wanted, port, flags=socket.AI_PASSIVE):
+            try:
+                socket.create_server(place, family=family).close()
+            except OSError as error:
+                codes.add(error.errno)
+    return codes
