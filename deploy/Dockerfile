@@ -9,9 +9,11 @@ RUN /opt/beer/bin/pip install --no-cache-dir /source
 
 FROM python:3.12-slim
 COPY --from=build /opt/beer /opt/beer
-RUN useradd --uid 10001 --no-create-home beer && install -d -o beer /bundles /state
+COPY deploy/beer-service /opt/beer/bin/
+RUN useradd --uid 10001 --no-create-home --home-dir /state beer \
+    && install -d -o beer -m 0700 /bundles /state
 USER 10001
-ENV PATH=/opt/beer/bin:$PATH
+ENV PATH=/opt/beer/bin:$PATH HOME=/state
 WORKDIR /state
 EXPOSE 9470
 ENTRYPOINT ["beer"]

@@ -11,7 +11,11 @@ x-common: &common
 
 x-service: &service
   <<: *common
-  restart: on-failure
+  entrypoint: [beer-service]
+  restart: unless-stopped
+  healthcheck:
+    test: [CMD, test, "!", -e, /tmp/beer-is-stuck]
+    retries: 1
   depends_on:
     admin: { condition: service_completed_successfully }
 

@@ -2,15 +2,18 @@
 
 import configparser
 import json
+import os
 import shlex
 import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 import yaml
 
-from tests.support.processes import BEER, ROOT, free_address
+from beer_flwr.fleet.requests import read_requests, write_request
+from tests.support.processes import BEER, ROOT, eventually, free_address
 
 DEPLOY = ROOT / "deploy"
 
@@ -31,20 +34,72 @@ def test_systemd_accepts_the_unit(path, tmp_path):
 
 
 def test_the_units_commands_train_and_stop_cleanly(deployment, tmp_path):
-    deployment.init({"fleet.nodes": 1, "training.rounds": 5})
+    key, request = write_request("node-0", tmp_path / "etc/beer")
+    requests = read_requests([request], ["node-0"])
+    deployment.init({"fleet.nodes": 1, "training.rounds": 5}, requests=requests)
+    options = {"client": f"--key /etc/beer/{key.name} --set task.options.size=3", "relay": ""}
     shutil.copytree(deployment.node_bundle(0), tmp_path / "etc/beer/node")
     shutil.copytree(deployment.bundles / "relays/relay-0", tmp_path / "etc/beer/relay")
     services = []
     for name in ("client", "relay"):
-        line = unit(name)["ExecStart"].replace("$OPTIONS", "--set task.options.size=3")
+        line = unit(name)["ExecStart"].replace("$OPTIONS", options[name])
         words = [f"{tmp_path}{w}" if w.startswith("/") else w for w in shlex.split(line)[1:]]
-        services.append(deployment.start(name, [*BEER, *words]))
+        services.append(deployment.start(name, [*BEER, *words], umask=0))
     services[0].says("stays")
     for service in services:
         service.terminate()
         service.ends()
     summary = json.loads((tmp_path / "var/lib/beer-client/result/summary.json").read_text())
     assert summary["parameters"] == 3
+    models = [*tmp_path.rglob("*.safetensors")]
+    assert {"model", "checkpoint"} <= {path.stem for path in models}
+    assert {path.stat().st_mode & 0o777 for path in models} == {0o600}  # whatever the umask
+
+
+@pytest.mark.parametrize("name", ["client", "relay"])
+def test_a_unit_has_a_private_state_folder_that_is_its_home(name):
+    service = unit(name)
+    assert (service["StateDirectoryMode"], service["UMask"]) == ("0700", "0077")
+    assert service["Environment"] == f"HOME=/var/lib/{service['StateDirectory']}"
+
+
+@pytest.fixture
+def contained(deployment, tmp_path):
+    """Starts `beer` as a service of compose.yaml does, and tells whether that would be healthy."""
+    service = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["x-service"]
+    (tmp_path / "beer").write_text(f'#!/bin/sh\nexec {shlex.join(BEER)} "$@"\n')
+    (tmp_path / "beer").chmod(0o700)
+    path = f"{tmp_path}:{DEPLOY}:{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "TMPDIR": str(tmp_path)}
+    check = [word.replace("/tmp", str(tmp_path)) for word in service["healthcheck"]["test"][1:]]
+    started = []
+
+    def start(*words):
+        started.append(
+            deployment.start("service", service["entrypoint"] + [*words], env=environment)
+        )
+        return started[-1]
+
+    yield start, lambda: subprocess.run(check).returncode == 0
+    for process in started:
+        process.terminate()  # a kill would leave its child behind
+        process.wait()
+
+
+def test_a_container_does_not_loop_on_an_incurable_error(deployment, contained):
+    start, is_healthy = contained
+    deployment.init({"fleet.nodes": 2})
+    deployment.init({"fleet.nodes": 1})
+    relay = start("relay", deployment.bundles / "relays/relay-0")
+    for bundle, status in (("nodes/node-1", 3), ("admin", 2)):
+        stuck = start("client", deployment.bundles / bundle)
+        stuck.says(f"beer ended with status {status}")
+        eventually(lambda stuck=stuck: psutil.Process(stuck.pid).name() == "sleep")
+        assert not is_healthy()
+    start("client", deployment.node_bundle(0), "--set", "task.options.size=-1").ends(1)
+    assert is_healthy()
+    relay.terminate()
+    relay.ends(0)
 
 
 def test_the_compose_services_train(deployment, tmp_path):

@@ -2,6 +2,8 @@
 
 import json
 import os
+import select
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -16,18 +18,44 @@ from pydantic import BaseModel
 from beer_flwr.core.layout import Array
 from beer_flwr.errors import ConfigError, StorageError
 
+_MOST_PIPED_BYTES = 4_000_000
+_PIPE_SECONDS = 5
 
-def read_bytes(path: Path) -> bytes:
+
+def read_bytes(path: Path, most: int | None = None) -> bytes:
+    """A pipe or a device is read within bounds, since it may never end."""
     try:
-        return path.read_bytes()
+        if not path.is_file():
+            most = most or _MOST_PIPED_BYTES
+            content = _read_stream(path, most + 1)
+        else:
+            with path.open("rb") as file:
+                content = file.read(most and most + 1)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
+    if most and len(content) > most:
+        raise ConfigError(f"{path} is over the limit of {most:,} bytes. Is it the right file?")
+    return content
 
 
-def read_text(path: Path) -> str:
+def _read_stream(path: Path, size: int) -> bytes:
+    content, deadline = bytearray(), time.monotonic() + _PIPE_SECONDS
+    at_once = getattr(os, "O_NONBLOCK", 0)  # or opening a pipe would wait for its writer
+    with open(path, "rb", 0, opener=lambda name, flags: os.open(name, flags | at_once)) as file:
+        while len(content) < size:
+            left = deadline - time.monotonic()
+            if left <= 0 or not select.select([file], [], [], left)[0]:
+                raise ConfigError(f"{path} has not ended after {_PIPE_SECONDS} s. Name a file.")
+            if (piece := file.read(size - len(content))) == b"":
+                break
+            content += piece or b""
+    return bytes(content)
+
+
+def read_text(path: Path, most: int | None = None) -> str:
     """With or without a BOM."""
     try:
-        return read_bytes(path).decode("utf-8-sig")
+        return read_bytes(path, most).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
 
@@ -37,7 +65,7 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     try:
         document: dict[str, Any] = json.loads(read_bytes(path))
         too_new = document["format"] > newest
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise ConfigError(f"{path} is damaged. Restore it from a copy.") from None
     if too_new:
         raise ConfigError(
@@ -56,8 +84,14 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(
-    path: Path, content: bytes, *, private: bool = False, keep_old_as: Path | None = None
+    path: Path,
+    content: bytes,
+    *,
+    private: bool = False,
+    keep_old_as: Path | None = None,
+    sync: bool = True,
 ) -> None:
+    """Without `sync`, a power cut may yet undo it. That is for thousands of files at a time."""
     partial = path.with_name(f".{path.name}.partial")
     mode = 0o600 if private else 0o666
     with writing(path):
@@ -67,14 +101,15 @@ def write_atomically(
             with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 file.write(content)
                 file.flush()
-                os.fsync(file.fileno())
+                if sync:
+                    os.fsync(file.fileno())
             if keep_old_as:
                 with suppress(FileNotFoundError):
                     path.replace(keep_old_as)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-        if os.name == "posix":  # the rename is durable only once the folder is
+        if sync and os.name == "posix":  # the rename is durable only once the folder is
             folder = os.open(path.parent, os.O_RDONLY)
             try:
                 os.fsync(folder)

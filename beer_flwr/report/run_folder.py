@@ -99,8 +99,11 @@ class RunFolder:
     def model_path(self, node: str | None = None) -> Path:
         return (self.path / "nodes" / node if node else self.path) / MODEL_FILE
 
-    def write_model(self, tensors: Mapping[str, Array], node: str | None = None) -> None:
-        write_atomically(self.model_path(node), tensor_bytes(tensors))
+    def write_model(
+        self, tensors: Mapping[str, Array], node: str | None = None, *, sync: bool = True
+    ) -> None:
+        """For its owner alone, since a model can reveal the data that it was trained on."""
+        write_atomically(self.model_path(node), tensor_bytes(tensors), private=True, sync=sync)
 
     def write_summary(self, summary: Summary) -> None:
         write_json(self.path / SUMMARY_FILE, summary)

@@ -204,6 +204,8 @@ class _Node(Hooks):
             folder = self.results.folder.model_path().parent
             with writing(folder):
                 mirror.module.save_pretrained(folder)  # type: ignore[operator]
+                for adapter in folder.rglob("adapter_model.*"):
+                    adapter.chmod(0o600)
         self.results.write_summary({})
         self._rounds.evaluate_final(model)
 

@@ -11,7 +11,6 @@ import numpy as np
 from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import BeerError
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.fleet.storage import tensor_bytes, writing
 from beer_flwr.report.averages import mean_model
 from beer_flwr.report.metrics_log import MetricsLog, evaluation_rounds
 from beer_flwr.report.rows import ErrorTerms, Evaluation, Graph, Metrics, Start
@@ -140,11 +139,8 @@ def _evaluate(simulation: Simulation, nodes: Sequence[int]) -> tuple[Metrics, li
 
 
 def _saved_models(simulation: Simulation, folder: RunFolder) -> Iterator[dict[str, Array]]:
-    """Written plainly: the files are new, and syncing thousands would outlast the training."""
+    """Syncing thousands would outlast the training."""
     for index, name in enumerate(simulation.fleet.names):
         tensors = simulation.objectives.export(index, row(simulation.models, index))
-        path = folder.model_path(name)
-        with writing(path):
-            path.parent.mkdir(parents=True)
-            path.write_bytes(tensor_bytes(tensors))
+        folder.write_model(tensors, name, sync=False)
         yield tensors
