@@ -31,6 +31,9 @@ def test_a_wheel_from_the_dockerfiles_sources_trains(tmp_path, compiler):
     assert (site / "beer_flwr/core/libkernels.so").exists() == compiled
     assert wheel.name.endswith("-py3-none-any.whl") != compiled
     assert (site / "beer_flwr/py.typed").exists()
+    shown = beer("--version", cwd=site).stdout
+    assert shown.startswith(f"beer-flwr {wheel.name.split('-')[1]}\n")
+    assert ("kernels: compiled" if compiled else "kernels: not compiled") in shown
 
     command = ["simulate", "--engine", "vector", "--out", "run"]
     subprocess.run([sys.executable, "-m", "beer_flwr", *command], cwd=site, check=True)

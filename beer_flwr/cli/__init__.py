@@ -41,14 +41,23 @@ def _show_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
+        from beer_flwr.core import kernels
+
+        slower = "not compiled, so NumPy does their work. Install again with a C compiler"
         print(f"beer-flwr {version('beer-flwr')}")
+        print(f"kernels: {'compiled' if kernels.library else slower}")
         raise typer.Exit
 
 
 @app.callback()
 def _options(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+        bool,
+        typer.Option(
+            "--version",
+            callback=_show_version,
+            help="Show the version, and whether the kernels are compiled.",
+        ),
     ] = False,
 ) -> None:
     pass
