@@ -5,7 +5,15 @@ from collections.abc import Iterable, Mapping
 
 from rich.filesize import decimal
 
-LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T")
+
+class _PlainFormatter(logging.Formatter):
+    """A line may hold words of a task, or of another machine."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return plain(super().format(record))
+
+
+LOG_FORMAT = _PlainFormatter("%(asctime)s %(levelname)s %(message)s", "%F %T")
 
 
 def size(count: float) -> str:

@@ -3,8 +3,9 @@
 import logging
 import os
 import sys
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
@@ -12,6 +13,9 @@ from beer_flwr.text import LOG_FORMAT
 
 if TYPE_CHECKING:
     from rich.console import Console
+
+Item = TypeVar("Item")
+_MANY = 200
 
 FleetPath = Annotated[
     Path | None,
@@ -50,3 +54,12 @@ def start_logging() -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+def track(items: Sequence[Item], stage: str) -> Iterable[Item]:
+    """With a progress bar, if they are many and a terminal can show it."""
+    if len(items) < _MANY or not sys.stderr.isatty():
+        return items
+    from rich import progress
+
+    return progress.track(items, stage, console=console(stderr=True), transient=True)

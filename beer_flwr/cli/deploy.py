@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from beer_flwr.cli.common import Insecure, Overrides, State, quiet_grpc, start_logging
+from beer_flwr.cli.common import Insecure, Overrides, State, quiet_grpc, start_logging, track
 from beer_flwr.errors import ConfigError, Terminated
 
 if TYPE_CHECKING:
@@ -67,8 +67,10 @@ def init(
             f"`beer init` takes one fleet file. Put --request before {more_requests[0]}."
         )
     fleet = load_fleet(fleet_file, overrides or [])
-    keys = read_requests([*(requests or []), *(more_requests or [])], fleet.names)
-    result = provision(fleet, out, new_run=new_run, requests=keys, renew=renew or [])
+    keys = read_requests(
+        track([*(requests or []), *(more_requests or [])], "requests"), fleet.names
+    )
+    result = provision(fleet, out, new_run=new_run, requests=keys, renew=renew or [], track=track)
     admin = shlex.quote(str(bundle_path(out, "admin")))
     if result.first:
         relay = shlex.quote(str(bundle_path(out, "relay", "relay-0")))

@@ -10,11 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from beer_flwr.errors import ConfigError
+
 Array = NDArray[Any]
 Vector = NDArray[np.float32]
 Payload = NDArray[np.uint8]
 
 BLOCK = 32
+MAX_TENSORS = 65_536
+MAX_VALUES = 2**31 - 1
+MAX_AXES = 32
+MAX_NAME = 1024
 
 
 class Role(StrEnum):
@@ -58,7 +64,26 @@ class Layout:
     @classmethod
     def of(cls, tensors: Iterable[Tensor]) -> "Layout":
         """Sorted by name, so that nodes agree however each built its model."""
-        return cls(tuple(sorted(tensors, key=lambda tensor: tensor.name)))
+        layout = cls(tuple(sorted(tensors, key=lambda tensor: tensor.name)))
+        layout._require_limits()
+        return layout
+
+    def _require_limits(self) -> None:
+        """Those of the protocol. A simulation has them too, since it rehearses a real fleet."""
+        for count, most, what, fix in (
+            (len(self.tensors), MAX_TENSORS, "tensors", "Stack small ones into larger ones"),
+            (sum(map(self.size, Role)), MAX_VALUES, "values", "Share only a part of it"),
+        ):
+            if count > most:
+                raise ConfigError(
+                    f"the model has {count:,} {what}, and the limit is {most:,}. {fix}."
+                )
+        for tensor in self.tensors:
+            if len(tensor.name) > MAX_NAME or len(tensor.shape) > MAX_AXES:
+                raise ConfigError(
+                    f"the tensor {tensor.name!r:.80} is over the limit of {MAX_NAME:,} characters "
+                    f"in a name, or of {MAX_AXES} axes. Rename or reshape it."
+                )
 
     @classmethod
     def flat(cls, size: int) -> "Layout":

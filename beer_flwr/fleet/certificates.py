@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
@@ -30,7 +31,7 @@ class KeyPair:
     key: bytes
     certificate: bytes
 
-    @property
+    @cached_property
     def signer(self) -> SigningKey:
         key = serialization.load_pem_private_key(self.key, None)
         assert isinstance(key, SigningKey)

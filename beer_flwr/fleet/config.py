@@ -1,7 +1,6 @@
 """Reading a fleet file and `--set` overrides, with one clear line for each mistake."""
 
 import re
-import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -22,8 +21,7 @@ from beer_flwr.fleet.schema import (
     TrainingSection,
 )
 from beer_flwr.fleet.task_source import TaskSource
-
-MAX_FILE_BYTES = 4_000_000
+from beer_flwr.fleet.toml_input import MAX_DEPTH, parse_value, read_toml, too_deep
 
 _SECTIONS: dict[str, type[Section]] = {
     "task": TaskSection,
@@ -101,7 +99,7 @@ class Fleet:
 
 def load_fleet(path: Path | None = None, overrides: Sequence[str] = ()) -> Fleet:
     """The fleet of a file, or the default one. Each override is `KEY=VALUE`."""
-    document = _normal_keys(_read(path)) if path else {}
+    document = _normal_keys(read_toml(path)) if path else {}
     folder = path.parent if path else Path.cwd()
     for override in overrides:
         apply_override(document, override)
@@ -123,7 +121,7 @@ def rounds_key(run_config: Iterable[str]) -> str | None:
 
 
 def _apps_rounds(file: FleetFile, task: TaskSource) -> int | None:
-    app = _read(task.folder / "pyproject.toml").get("tool", {}).get("flwr", {}).get("app", {})
+    app = read_toml(task.folder / "pyproject.toml").get("tool", {}).get("flwr", {}).get("app", {})
     config = _dotted(app.get("config")) | _dotted(file.task.options.get("run-config"))
     rounds = config.get(rounds_key(config) or "")
     return rounds if type(rounds) is int and 0 < rounds <= MAX_ROUNDS else None
@@ -141,10 +139,9 @@ def apply_override(document: dict[str, Any], override: str) -> None:
     parts = key_parts(key)
     if not equals or not all(parts):
         raise ConfigError(f"--set takes KEY=VALUE, as in training.lr=0.1, not {override!r}.")
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        value = text.strip()  # shells strip the quotes from text
+    if len(parts) > MAX_DEPTH:
+        raise too_deep(f"--set {key:.60}")
+    value = parse_value(text, f"--set {key:.60}")
     *tables, last = parts
     for table in tables:
         document = document.setdefault(table, {})
@@ -194,24 +191,6 @@ def _at(key: str) -> Iterator[None]:
         yield
     except ConfigError as error:
         raise ConfigError(f"{key}: {error}") from None
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise ConfigError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes.")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise ConfigError(f"cannot read the fleet file {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
-        hint = ""
-        if "Unescaped" in str(error) or "hex value" in str(error):
-            hint = " Write paths with / or in 'single quotes'."
-        elif "Invalid value" in str(error):
-            hint = ' Text needs "straight quotes", and a decimal number a point, as in 0.5.'
-        raise ConfigError(f"{path} is not valid TOML: {error}.{hint}") from None
 
 
 def key_parts(key: str) -> list[str]:

@@ -10,9 +10,11 @@ from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.relays import name_relays
 from beer_flwr.protocol.plans import LIVE_KEYS
+from beer_flwr.text import size
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import decode_training, encode_training
+from beer_flwr.wire.codec import MAX_FRAME_BYTES, decode_training, encode_training
 
+_MAX_PLAN_BYTES = MAX_FRAME_BYTES - (1 << 16)  # with room for its charter
 _FIRST_DEFAULTS = {
     "algorithm": "beer",
     "compressor": "sign",
@@ -59,6 +61,16 @@ def make_plan(fleet: Fleet, earlier_relays: Sequence[pb.RelayAddress] = ()) -> p
         best_is_highest=direction == "max",
         no_deposit=not section.deposit,
     )
+
+
+def require_sendable(plan: pb.Plan) -> None:
+    """A plan travels in one frame. A fleet with a larger one could never revoke a device."""
+    if plan.ByteSize() > _MAX_PLAN_BYTES:
+        raise ConfigError(
+            f"a plan of {len(plan.nodes):,} nodes and {len(plan.edges):,} edges takes "
+            f"{size(plan.ByteSize())}, and a relay accepts {size(_MAX_PLAN_BYTES)}. "
+            "Use a sparser graph, fewer nodes or shorter names."
+        )
 
 
 def as_in_run(fleet: Fleet, old: pb.Plan) -> Fleet | None:

@@ -1,5 +1,6 @@
 """Writing a fleet's bundles, and writing them again without changing a key."""
 
+import os
 import secrets
 import shutil
 from collections.abc import Collection, Mapping
@@ -14,14 +15,16 @@ from beer_flwr.fleet import bundle as files
 from beer_flwr.fleet.bundle import Bundle, Manifest, NodeSettings, RelayAddress, read_manifest
 from beer_flwr.fleet.certificates import identify, issue, new_authority
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.fleet.plan import as_in_run, make_plan, task_digest, upgrade
+from beer_flwr.fleet.plan import as_in_run, make_plan, require_sendable, task_digest, upgrade
 from beer_flwr.fleet.plan_files import plan_json, signed_json
-from beer_flwr.fleet.roster import ADMIN, Holder, enrol, holders
+from beer_flwr.fleet.roster import ADMIN, Holder, Track, enrol, holders, untracked
 from beer_flwr.fleet.storage import read_bytes, write_atomically, writing
 from beer_flwr.protocol.charter import sign_plan
 from beer_flwr.protocol.identity import Identity, Role, coordinator_of
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.signatures import PublicKey
+
+_MANY_BUNDLES = 200
 
 
 @dataclass
@@ -52,6 +55,7 @@ def provision(
     copy_task: bool = True,
     requests: Mapping[str, PublicKey] = {},
     renew: Collection[str] = (),
+    track: Track = untracked,
 ) -> Provisioned:
     """A run goes on unless its task has changed, or a key of `[training]` that cannot in mid-run.
 
@@ -81,7 +85,9 @@ def provision(
         path = bundle_path(out, *holder) / files.CERTIFICATE_FILE
         return read_bytes(path) if path.exists() else None
 
-    issued = enrol(plan, old, authority, requests=requests, renew=renew, on_file=on_file)
+    issued = enrol(
+        plan, old, authority, requests=requests, renew=renew, on_file=on_file, track=track
+    )
     result = Provisioned(plan.run, plan, first=not old.run, plan_changed=plan != old)
     result.new_run = plan.run not in (old.run, applied.run)
     result.revoked = sorted(Identity(n, None).name for n in old.roster if n not in plan.roster)
@@ -90,6 +96,7 @@ def provision(
         r.name: r.address for r in plan.relays if before.get(r.name, r.address) != r.address
     }
     plan.revision += result.plan_changed
+    require_sendable(plan)
 
     digests = {Path(name).as_posix(): files.code_digest(code[name]) for name in sorted(code)}
     signed = signed_json(sign_plan(plan, authority.signer))
@@ -97,7 +104,11 @@ def provision(
         RelayAddress(**MessageToDict(r, preserving_proto_field_name=True)) for r in plan.relays
     ]
     indices = {name: index for index, name in enumerate(fleet.names)}
-    for role, name in holders(plan):
+    # One sync of all files is far quicker than thousands. The admin's bundle, the record, is last.
+    sync_each = len(plan.nodes) < _MANY_BUNDLES or not hasattr(os, "sync")
+    for role, name in track([*holders(plan)], "bundles"):
+        if role == "admin" and not sync_each and result.plan_changed:
+            os.sync()
         folder = bundle_path(out, role, name)
         label = folder.relative_to(out).as_posix()
         keys = issued.get((role, name))
@@ -127,7 +138,8 @@ def provision(
             result.created.append(label)
         elif manifest.node and _is_outdated(folder, manifest.node):
             result.updated.append(label)
-        _write_changes(folder, contents | {files.MANIFEST_FILE: _json(manifest)})
+        contents[files.MANIFEST_FILE] = _json(manifest)
+        _write_changes(folder, contents, sync=sync_each or role != "node")
     return result
 
 
@@ -202,7 +214,9 @@ def _node_settings(fleet: Fleet, index: int, copy_task: bool) -> NodeSettings:
     )
 
 
-def _write_changes(folder: Path, contents: Mapping[str, bytes | None]) -> None:
+def _write_changes(
+    folder: Path, contents: Mapping[str, bytes | None], *, sync: bool = True
+) -> None:
     """None stands for a file that must not be there."""
     for name, content in contents.items():
         path = folder / name
@@ -211,4 +225,4 @@ def _write_changes(folder: Path, contents: Mapping[str, bytes | None]) -> None:
                 path.unlink(missing_ok=True)
         elif not path.exists() or read_bytes(path) != content:
             secret = name in (files.KEY_FILE, files.AUTHORITY_KEY_FILE)
-            write_atomically(path, content, private=secret)
+            write_atomically(path, content, private=secret, sync=sync)

@@ -13,7 +13,7 @@ from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.certificates import key_pem, new_key
 from beer_flwr.fleet.schema import check_names
 from beer_flwr.fleet.storage import read_text, write_atomically
-from beer_flwr.wire.signatures import PublicKey
+from beer_flwr.wire.signatures import PublicKey, encode_key
 
 _MOST_BYTES = 1 << 16
 
@@ -39,6 +39,7 @@ def read_requests(paths: Iterable[Path], nodes: Sequence[str]) -> dict[str, Publ
     """By the node's name in the fleet file."""
     spelled = {name.lower(): name for name in nodes}
     keys: dict[str, PublicKey] = {}
+    owners: dict[bytes, str] = {}
     for path in paths:
         asked, key = _read(path)
         if not (name := spelled.get(asked.lower())):
@@ -46,8 +47,9 @@ def read_requests(paths: Iterable[Path], nodes: Sequence[str]) -> dict[str, Publ
                 f"{path} is a request of {asked!r:.80}, which fleet.nodes does not list. "
                 + suggestion(asked, nodes[:20])
             )
-        if other := next((n for n, k in keys.items() if (n == name) != (k == key)), None):
-            what = f"a second key for {name}" if other == name else f"the key of {other} again"
+        owner = owners.setdefault(encode_key(key), name)
+        if owner != name or keys.get(name, key) != key:
+            what = f"a second key for {name}" if owner == name else f"the key of {owner} again"
             raise ConfigError(f"{path} holds {what}. Each device makes one key of its own.")
         keys[name] = key
     return keys
@@ -55,9 +57,7 @@ def read_requests(paths: Iterable[Path], nodes: Sequence[str]) -> dict[str, Publ
 
 def _read(path: Path) -> tuple[str, PublicKey]:
     wanted = "Name the .csr file that `beer request` wrote."
-    if path.is_file() and path.stat().st_size > _MOST_BYTES:
-        raise ConfigError(f"{path} is far too large for a request. {wanted}")
-    text = read_text(path)
+    text = read_text(path, _MOST_BYTES)
     if "PRIVATE KEY" in text:
         raise ConfigError(f"{path} is a private key, which must stay on its device. {wanted}")
     try:

@@ -1,6 +1,6 @@
 """The certificates of the next plan: those that stay, and those that are issued for it."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.certificates import KeyPair, identify, issue, public_key
@@ -11,6 +11,11 @@ from beer_flwr.wire.signatures import PublicKey, encode_key
 ADMIN = "admin"
 
 Holder = tuple[Role, str]
+Track = Callable[[list[Holder], str], Iterable[Holder]]  # shows the progress of a named stage
+
+
+def untracked(everyone: list[Holder], _: str) -> Iterable[Holder]:
+    return everyone
 
 
 def holders(plan: pb.Plan) -> Iterator[Holder]:
@@ -27,6 +32,7 @@ def enrol(
     requests: Mapping[str, PublicKey],
     renew: Collection[str],
     on_file: Callable[[Holder], bytes | None],
+    track: Track,
 ) -> dict[Holder, KeyPair]:
     """Fills in the plan's roster and keys. `on_file` gives the certificate in a holder's bundle.
 
@@ -39,7 +45,7 @@ def enrol(
     keys = {dns_name(name, "node"): key for name, key in zip(old.nodes, old.keys, strict=False)}
     keys[dns_name(ADMIN, "admin")] = old.admin_key
     relays = {relay.name: relay for relay in plan.relays}
-    for role, name in holders(plan):
+    for role, name in track([*holders(plan)], "certificates"):
         listed = dns_name(name, role)
         own_key = requests.get(name) if role == "node" else None
         if listed in old.roster and not keys.get(listed) and role != "relay":

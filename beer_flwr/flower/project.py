@@ -1,7 +1,6 @@
 """A Flower app's folder: its components, its run config, and the options that a fleet gives it."""
 
 import inspect
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from safetensors.numpy import load_file
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.config import normal_key, rounds_key
 from beer_flwr.fleet.task_source import TaskSource
+from beer_flwr.fleet.toml_input import read_toml
 from beer_flwr.flower import journal
 from beer_flwr.flower.aggregation import TRUST
 from beer_flwr.flower.arrays import Arrays, from_record
@@ -30,10 +30,7 @@ class Project:
         self.folder = folder
         self.options = _checked(options)
         self._path = folder / "pyproject.toml"
-        try:
-            document = tomllib.loads(self._path.read_text(encoding="utf-8-sig"))
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"cannot read {self._path}: {error}.") from None
+        document = read_toml(self._path)
         app = document.get("tool", {}).get("flwr", {}).get("app", {})
         self._components = app.get("components", {})
         self.run_config = _flat(f"{self._path}: tool.flwr.app.config", app.get("config", {}))

@@ -10,16 +10,22 @@ import numpy as np
 
 from beer_flwr.core.compressors import Payload
 from beer_flwr.core.kernels import is_finite
-from beer_flwr.core.layout import Array, Layout, Role, Tensor, Vector
+from beer_flwr.core.layout import (
+    MAX_AXES,
+    MAX_NAME,
+    MAX_TENSORS,
+    MAX_VALUES,
+    Array,
+    Layout,
+    Role,
+    Tensor,
+    Vector,
+)
 from beer_flwr.core.step.settings import Phase, Preferences, Recipe, Training
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
 
 MAX_FRAME_BYTES = 16 << 20
-MAX_TENSORS = 65_536
-MAX_VALUES = 2**31 - 1
-_MAX_AXES = 32
-_MAX_NAME = 1024
 _MAX_TEXT = 500
 
 NOTHING: Payload = np.zeros(0, np.uint8)
@@ -49,8 +55,8 @@ def decode_layout(message: pb.Layout) -> Layout:
         if (
             t.role not in roles
             or t.name in tensors
-            or len(t.name) > _MAX_NAME
-            or not t.by_row <= len(t.shape) <= _MAX_AXES
+            or len(t.name) > MAX_NAME
+            or not t.by_row <= len(t.shape) <= MAX_AXES
             or max(t.shape, default=0) > MAX_VALUES
         ):
             raise PayloadError(f"a model with the invalid tensor {t.name!r:.80}")

@@ -1,6 +1,11 @@
+import os
+import threading
+from pathlib import Path
+
 import pytest
 
 from beer_flwr.errors import ConfigError
+from beer_flwr.fleet import storage
 from beer_flwr.fleet.config import load_fleet
 from tests.support.processes import beer
 
@@ -81,6 +86,11 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, variant):
         ('[task]\nuse = "my\\code\\task.py:make"', "single quotes"),
         (CLEAN.encode("utf-16"), "Save it again as UTF-8"),
         (b"#" * 5_000_000, "over the limit"),
+        ("[task.options]\na = " + "[" * 100_000, "nested more than 32"),
+        ("[task.options]\na = " + "{a = " * 40 + "1" + "}" * 40, "nested more than 32"),
+        ("[task.options" + '.a . "b\\"".\'c\'' * 200_000 + "]", "nested more than 32"),
+        ("[training]\nseed = " + "9" * 5000, "hundreds of digits"),
+        ("[training]\nlr = 0x" + "f" * 5000, "hundreds of digits"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -89,6 +99,30 @@ def test_a_mistake_gets_one_line_that_names_it(tmp_path, text, message):
         load(tmp_path, text)
     assert message in str(raised.value)
     assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["a=" + "[" * 100_000, "a=" + "[" * 300 + "]" * 300, "a." * 5000 + "a=1", "a=" + "9" * 5000],
+    ids=["unclosed", "lists", "key", "digits"],
+)
+def test_an_outsize_override_is_refused(override):
+    with pytest.raises(ConfigError, match=r"^--set task.options.a.{,70} (is nested|has a number)"):
+        load_fleet(None, [f"task.options.{override}"])
+
+
+def test_a_pipe_is_read_unless_it_never_ends(tmp_path, monkeypatch):
+    with pytest.raises(ConfigError, match="over the limit"):
+        load_fleet(Path("/dev/zero"))
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=[CLEAN], daemon=True).start()
+    assert load_fleet(pipe).names == ["Kitchen_Pi", "b", "c"]
+    monkeypatch.setattr(storage, "_PIPE_SECONDS", 0.05)
+    with pytest.raises(ConfigError, match="has not ended"):
+        load_fleet(pipe)  # nobody writes
+    with pipe.open("r+b", 0) as writer, pytest.raises(ConfigError, match="has not ended"):
+        writer.write(CLEAN.encode())
+        load_fleet(pipe)
 
 
 def test_the_command_prints_that_line_alone(tmp_path):
@@ -103,6 +137,7 @@ def test_overrides_are_toml_or_else_text(tmp_path):
     assert (fleet.training.lr, fleet.training.local_steps) == (0.01, 3)
     assert fleet.topology.edges == ((0, 1), (0, 2))
     assert fleet.file.task.options == {"Data": {"path": "C:\\my data"}}
+    assert load_fleet(None, ["task.options.a=1\nb=2"]).file.task.options == {"a": "1\nb=2"}
 
 
 def test_a_task_file_is_relative_to_the_fleet_file(tmp_path):

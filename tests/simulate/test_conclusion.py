@@ -187,6 +187,16 @@ def test_terminal_escapes_stay_text(tmp_path, engine, fails):
     assert r"\x1b]0;title\x07" in text and "\x1b" not in text and "\x07" not in text
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_terminal_escapes_stay_text_on_a_device_and_its_relay(deployment, fails):
+    values = {"task.use": use("Escaping"), "task.options.fails": [fails], "fleet.nodes": 1}
+    deployment.init(values | {"training.rounds": 2})
+    relay = deployment.relay()
+    text = deployment.client(0).ends(int(fails)) + relay.log
+    text += beer("status", deployment.bundles / "admin").stdout
+    assert r"\x1b]0;title\x07" in text and "\x1b" not in text and "\x07" not in text
+
+
 def test_a_device_gives_its_verdict_and_keeps_it_when_started_again(deployment):
     deployment.init({"fleet.nodes": 2, "fleet.topology": "ring", "training.rounds": 40})
     deployment.relay()

@@ -47,7 +47,7 @@ def test_any_layout_is_refused_or_costs_a_relay_no_memory(tensors, compressor):
         layout = codec.decode_layout(pb.Layout(tensors=tensors))
         algorithm = "beer-mesh" if compressor == "lowrank" else "beer"
         Sizes(layout, recipe_for(Training(algorithm, compressor), RING, layout))
-        assert 0 < layout.size() <= codec.MAX_VALUES
+        assert 0 < layout.size() <= 2**31 - 1
         assert "block_starts" not in vars(layout)
 
 
