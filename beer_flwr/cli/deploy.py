@@ -157,14 +157,13 @@ def relay(
     async def serve() -> None:
         stop, loop = asyncio.Event(), asyncio.get_running_loop()
         signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(stop.set))
-        if not await wait_for_port(address or server.default_address(), stop):
-            return
         with ExitStack() as stack:
             if metrics is not None:
                 from beer_flwr.net.monitoring import serving_metrics
 
                 stack.enter_context(serving_metrics(server.relay, check_address(metrics)))
-            await server.run(address, stop)
+            if await wait_for_port(address or server.default_address(), stop):
+                await server.run(address, stop)
 
     asyncio.run(serve())
 

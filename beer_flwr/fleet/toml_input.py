@@ -22,12 +22,21 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return _parse(text, str(path))
     except tomllib.TOMLDecodeError as error:
-        hint = ""
-        if "Unescaped" in str(error) or "hex value" in str(error):
-            hint = " Write paths with / or in 'single quotes'."
-        elif "Invalid value" in str(error):
-            hint = ' Text needs "straight quotes", and a decimal number a point, as in 0.5.'
-        raise ConfigError(f"{path} is not valid TOML: {error}.{hint}") from None
+        raise ConfigError(f"{path} is not valid TOML: {error}.{_hint(text, str(error))}") from None
+
+
+def _hint(text: str, error: str) -> str:
+    place = re.search(r"at line (\d+), column (\d+)", error)
+    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :].rstrip("\r") if place else ""
+    if rest and not rest[0].isprintable():
+        return f" It has the invisible character {rest[0]!a} there. Type the line again."
+    if "Unescaped" in error or "hex value" in error:
+        return " Write paths with / or in 'single quotes'."
+    if "Invalid value" in error:
+        return ' Text needs "straight quotes", and a decimal number a point, as in 0.5.'
+    if "Invalid statement" in error:
+        return f" A line is a [section], a KEY = VALUE or a # comment, not {rest!r:.40}."
+    return ""
 
 
 def parse_value(text: str, origin: str) -> object:

@@ -80,6 +80,8 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, variant):
         ("[fleet]\nnodes = 2\ntopology = [[0, 'node1']]", "Did you mean 'node-1'?"),
         ("[fleet]\nnodes = 2\ntopology = [[0, 'node-0']]", "two different nodes"),
         ("[fleet]\ntopology = ring", "straight quotes"),
+        ("[fleet]\nnodes =\xa03", r"the invisible character '\xa0'"),
+        ("```toml\n[fleet]\n```", "or a # comment, not '```toml'"),
         ("[task]\nuse = 'missing.py:make'", "missing.py does not exist"),
         ("[task]\nuse = 'task.py'", "name the function"),
         ("[task]\nuse = 'digit'", "Did you mean 'digits'?"),
