@@ -58,6 +58,7 @@ def init(
     Run it again after changing the fleet file: it keeps the keys that it issued before.
     """
     from beer_flwr.fleet.config import load_fleet
+    from beer_flwr.fleet.ledger import NEW_BUDGET
     from beer_flwr.fleet.provision import bundle_path, provision
     from beer_flwr.fleet.requests import read_requests
     from beer_flwr.net.addresses import is_loopback
@@ -90,6 +91,8 @@ def init(
         return
     print(f"Run {result.run} {'is new' if result.new_run else 'goes on (--new-run starts over)'}.")
     print(_route(fleet, result))
+    if fleet.file.privacy and result.plan_changed and not result.updated:
+        print(f"More rounds or runs get only what is left of the privacy budget. {NEW_BUDGET}")
     for label, names in (
         ("New, to copy to their machines", result.created),
         ("Changed, to copy again", result.updated),

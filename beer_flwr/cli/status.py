@@ -25,6 +25,7 @@ _TROUBLES = {
     "slow": "Slow",
     "clipped": "Clipped, for updates far larger than the others'",
     "set_aside": "Set aside, for updates that stay large and erratic",
+    "budget_spent": "No longer contributing, since their privacy budget is spent",
 }
 
 
@@ -151,7 +152,8 @@ def _render(fleet: dict[str, Any]) -> RenderableType:
     if fleet["holding_up"]:
         lines.append(f"Holding the fleet up: {', '.join(fleet['holding_up'])}")
 
-    headers = "round", "loss", "work", "sent", "received", "heard"
+    private = any(node["epsilon"] is not None for node in fleet["nodes"])  # no loss is told
+    headers = "round", "epsilon" if private else "loss", "work", "sent", "received", "heard"
     numbers = [Column(header, justify="right") for header in headers]
     table = Table("node", "state", "relay", *numbers, "note", box=box.SIMPLE_HEAD)
     for node in fleet["nodes"]:
@@ -162,7 +164,7 @@ def _render(fleet: dict[str, Any]) -> RenderableType:
             node["state"],
             node["relay"],
             None if node["round"] is None else f"{node['round']:,}",
-            None if node["loss"] is None else f"{node['loss']:#.4g}",
+            health.spent if private or node["loss"] is None else f"{node['loss']:#.4g}",
             health.share,
             size(node["bytes_sent"]),
             size(node["bytes_received"]),

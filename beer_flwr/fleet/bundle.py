@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, JsonValue, ValidationError
 from beer_flwr.errors import ConfigError, PayloadError
 from beer_flwr.fleet.certificates import KeyPair, identify, mismatch, public_key
 from beer_flwr.fleet.plan_files import read_plan, read_signed
+from beer_flwr.fleet.schema import PrivacySection
 from beer_flwr.fleet.storage import read_bytes, read_versioned
 from beer_flwr.fleet.task_source import TaskSource
 from beer_flwr.protocol.charter import open_plan
@@ -46,6 +47,7 @@ class NodeSettings(BaseModel):
     use: str
     folder: str = TASK_FOLDER  # what `use` is relative to
     options: dict[str, JsonValue]
+    privacy: PrivacySection | None = None
     task_digest: str = ""
     task_revision: int = 0  # of the plan that brought in the task
     files: dict[str, str] = {}  # the `code_digest` of each file of the task, by its path
@@ -120,8 +122,8 @@ class Bundle:
         if charter.revision < self.node.task_revision:
             return False
         raise ConfigError(
-            f"the bundle {self.path} has another task or seed than the fleet's run. "
-            "Copy it again from where `beer init` last wrote it."
+            f"the bundle {self.path} has another task or seed than the fleet's run, or other "
+            "[privacy] settings. Copy it again from where `beer init` last wrote it."
         )
 
     def task(self) -> TaskSource:

@@ -16,6 +16,7 @@ from beer_flwr.fleet.schema import (
     MAX_ROUNDS,
     FleetFile,
     FleetSection,
+    PrivacySection,
     Section,
     TaskSection,
     TrainingSection,
@@ -27,6 +28,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "task": TaskSection,
     "fleet": FleetSection,
     "training": TrainingSection,
+    "privacy": PrivacySection,
 }
 
 
@@ -48,6 +50,11 @@ class Fleet:
         if (file.fleet.min_nodes or 0) > len(names):
             raise ConfigError(
                 f"fleet.min-nodes: must be at most {len(names)}, the number of nodes."
+            )
+        if file.privacy and task.kind == "flower":
+            raise ConfigError(
+                "[privacy] needs each example's gradient, which a Flower app keeps to itself. "
+                "Make the model a TorchTask, or remove [privacy] and use Opacus inside the app."
             )
         training = file.training.training()
         asked = normal_topology(edges) if isinstance(edges, str) else None
@@ -94,6 +101,7 @@ class Fleet:
             "spectral_gap": self.topology.spectrum.gap,
             "algorithm": self.training.algorithm,
             **resolved,
+            **(self.file.privacy.model_dump() if self.file.privacy else {}),
         }
 
 

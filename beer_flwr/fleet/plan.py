@@ -33,6 +33,8 @@ def task_digest(fleet: Fleet, code: Mapping[str, bytes]) -> str:
     """Of all that a node's bundle says about what to train."""
     files = {name: hashlib.sha256(text).hexdigest() for name, text in code.items()}
     task = [fleet.task.use, fleet.file.task.options, fleet.training.seed, files]
+    if fleet.file.privacy:
+        task.append(fleet.file.privacy.model_dump())
     return hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()
 
 

@@ -211,6 +211,7 @@ def _node_settings(fleet: Fleet, index: int, copy_task: bool) -> NodeSettings:
         use=fleet.task.use,
         folder=files.TASK_FOLDER if copy_task else str(fleet.task.folder),
         options=fleet.file.task.options,
+        privacy=fleet.file.privacy,
     )
 
 

@@ -187,9 +187,18 @@ class TrainingSection(Section):
         return Training(**self.model_dump(exclude=set(BASELINE_KEYS.values())))
 
 
+class PrivacySection(Section):
+    epsilon: float = Field(default=3.0, ge=0.05, le=1000, description="a number from 0.05 to 1000")
+    delta: float = Field(
+        default=1e-5, ge=1e-12, le=0.1, description="a number from 1e-12 to 0.1, such as 1e-5"
+    )
+    clip: float = Field(default=1.0, ge=1e-6, le=1e6, description="a number from 1e-6 to 1e6")
+
+
 class FleetFile(Section):
     task: TaskSection = Field(default=TaskSection(), description="a section: [task]")
     fleet: FleetSection = Field(default=FleetSection(), description="a section: [fleet]")
     training: TrainingSection = Field(
         default=TrainingSection(), description="a section: [training]"
     )
+    privacy: PrivacySection | None = Field(default=None, description="a section: [privacy]")

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import TracebackType
 
@@ -15,6 +15,7 @@ from beer_flwr.core.step.settings import Preferences, Recipe
 from beer_flwr.errors import BadDataError, DivergedError, RunOverError, StorageError, Terminated
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.checkpoints import Checkpoint, Checkpoints
+from beer_flwr.fleet.ledger import History, Ledger
 from beer_flwr.fleet.shelf import Shelf
 from beer_flwr.fleet.storage import lock_folder
 from beer_flwr.net.custody import Custody
@@ -45,6 +46,7 @@ class Progress:
     drift: float | None
     rounds_taken: int  # by this process, as a member
     health: Health
+    privacy_history: History
 
 
 class Hooks:
@@ -73,6 +75,8 @@ class Client:
 
     Inside it, SIGTERM raises Terminated on the main thread, between steps. Without a `state`
     folder there are no checkpoints. The client takes over `model`.
+
+    With `private`, gradients have noise, so no loss or metric may leave. A `ledger` implies that.
     """
 
     def __init__(
@@ -86,9 +90,13 @@ class Client:
         preferences: Preferences = Preferences(),  # noqa: B008
         optimizer: Optimizer | None = None,
         examples: float | None = None,
+        ledger: Ledger | None = None,
+        private: bool = False,
         insecure: bool = False,
     ) -> None:
+        assert ledger or not bundle.node.privacy
         self.name = bundle.name
+        self.ledger, self.private = ledger, private or bool(ledger)
         self._state = state
         self._cleanup = ExitStack()
         hooks = hooks or Hooks()
@@ -98,6 +106,10 @@ class Client:
             saved = self._chores.open(checkpoints) if checkpoints else None
             round_, held = (saved.round, saved.model) if saved else (0, model)
             seat = Seat(self.name, bundle.node.index, layout, held, round_, examples, optimizer)
+            seat.private = self.private
+            if ledger:
+                ledger.open(run)
+                seat.examples, seat.health.epsilon = ledger.examples, ledger.epsilon
             node = Node(seat, trust)
             if checkpoints:
                 self._custody.shelf = Shelf(checkpoints)
@@ -107,7 +119,7 @@ class Client:
         self._host = Host(
             bundle,
             layout,
-            preferences,
+            replace(preferences, noisy=preferences.noisy or self.private),
             state=state,
             make_node=make_node,
             heard=lambda node, frame: self._custody.heard(node, frame),
@@ -136,7 +148,7 @@ class Client:
                 elif self._host.node:
                     driver.checkpoint(self._host.node, self._chores)
             finally:
-                self._host.leave(_farewell(error))
+                self._host.leave(_farewell(error, self.private))
 
     # These are known once `next_round` has returned.
 
@@ -180,6 +192,7 @@ class Client:
             drift=seat.drift,
             rounds_taken=seat.health.rounds,
             health=Health.of(node.health),
+            privacy_history=self.ledger.history if self.ledger else [],
         )
 
     def next_round(self) -> Round | None:
@@ -208,8 +221,14 @@ class Client:
         """For the round that `next_round` gave. The client takes over the gradient."""
         if not is_finite(work.gradient):
             raise DivergedError("its gradient is not finite")
-        self._chores.note_loss(work.loss)
+        if not self.private:  # the loss decides which checkpoint is kept, and the relay sees that
+            self._chores.note_loss(work.loss)
         with self._chores.holding():
+            if ledger := self.ledger:
+                health, work = self._node.seat.health, replace(work, examples=ledger.examples)
+                health.epsilon, health.budget_spent = ledger.epsilon, ledger.used_up
+                if ledger.used_up:
+                    work.gradient.fill(0)
             self._node.submit(work, time.monotonic())
 
     def explained(self, error: DivergedError, lr: str) -> DivergedError:
@@ -289,8 +308,10 @@ class _Chores:
         self._hooks.finished(model)
 
 
-def _farewell(error: BaseException | None) -> str:
+def _farewell(error: BaseException | None, private: bool) -> str:
     """Says why, but nothing of a task's exception, which might quote private data."""
+    if private and error and type(error) is not DivergedError:
+        return "it has left; see its log"  # the kind of a failure may depend on one example
     if isinstance(error, BadDataError):
         return "its data gave no finite gradient"
     if isinstance(error, DivergedError):

@@ -30,12 +30,10 @@ Evaluate = Callable[[Model], Metrics]
 
 
 class Evaluator:
-    """Without `shares`, the metrics stay on the device, and no model is kept for the fleet."""
+    """A private node's metrics have no noise. They stay on it, and no model is kept for them."""
 
-    def __init__(
-        self, client: Client, record: Callable[[int, Metrics], None], *, shares: bool = True
-    ) -> None:
-        self._client, self._record, self._shares = client, record, shares
+    def __init__(self, client: Client, record: Callable[[int, Metrics], None]) -> None:
+        self._client, self._record = client, record
         self._last = 0  # the round of the newest evaluation
         self._needed = 1  # the interval that its share of the time allows
         self._cost: float | None = None
@@ -111,7 +109,7 @@ class Evaluator:
             node.tell(evaluation_interval=self._needed)
 
     def _share(self, round_: int, metrics: Metrics, model: Model) -> None:
-        if not self._shares:
+        if self._client.private:
             return
         evaluation, shelf = pb.Evaluation(round=round_, metrics=_few(metrics)), self._client.shelf
         try:

@@ -127,6 +127,7 @@ class Results:
             closing_bytes_sent=progress.closing_bytes_sent,
             drift=progress.drift,
             health=progress.health,
+            privacy_history=progress.privacy_history,
         )
         self._record.flush()
         losses = [step.loss for step in self._steps() if step.loss is not None]
@@ -135,6 +136,7 @@ class Results:
             own.bytes_sent, own.bytes_received, rounds=recipe.rounds, values=values, who=own.name
         )
         one_model = recipe.mesh or recipe.closes or not progress.neighbours
+        budget = client.ledger.settings if client.ledger else None
         return Summary(
             run=client.run,
             rounds=recipe.rounds,
@@ -143,12 +145,13 @@ class Results:
             metrics=metrics,
             nodes=[own],
             parameters=self._layout.size(),
-            settings=recipe.settings(),
+            settings=recipe.settings() | (budget.model_dump() if budget else {}),
             verdict=verdict.judge(
                 moved,
                 verdict.own_agreement(own.drift, one_model=one_model),
                 verdict.learning(losses, local_steps=recipe.local_steps, alone=True),
                 *verdict.troubles({own.name: own.health}, recipe.rounds),
+                *verdict.privacy({own.name: own.health}, budget),
             ),
         )
 

@@ -10,6 +10,7 @@ from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.factories import make_task
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import apply_override, validate
+from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.net.client import Client, Hooks, Progress
 from beer_flwr.protocol.exchange import Round
 from beer_flwr.protocol.node import Work
@@ -28,7 +29,8 @@ class TaskNode(Hooks):
         overrides: Sequence[str] = (),
         insecure: bool = False,
     ) -> None:
-        self.objective = Objective(make_task(bundle.task(), _info(bundle, overrides)), bundle.name)
+        task, ledger = make_task(bundle.task(), _info(bundle, overrides)), Ledger.of(bundle, state)
+        self.objective = Objective(task, bundle.name, ledger)
         self.client = Client(
             bundle,
             self.objective.layout,
@@ -38,6 +40,7 @@ class TaskNode(Hooks):
             examples=self.objective.examples,
             preferences=self.objective.preferences,
             optimizer=self.objective.optimizer,
+            ledger=ledger,
             insecure=insecure,
         )
 

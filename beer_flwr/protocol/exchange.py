@@ -81,6 +81,7 @@ class Seat:
     round: int  # of `model`
     examples: float | None = None
     optimizer: Optimizer | None = None
+    private: bool = False  # its gradients have noise, and what has none must stay on the device
     member: Member | None = None  # its state on the mesh, from which it may catch up
     health: pb.Health = field(default_factory=pb.Health)
     named: set[str] = field(default_factory=set)  # the members that its log has called clipped

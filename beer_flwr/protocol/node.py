@@ -151,6 +151,7 @@ class Node:
         """It takes over the gradient, which is dropped if the node has lost its round meanwhile."""
         assert isinstance(self._work, Round)
         weight = float(np.float32(self._work.recipe.weight(self.seat.name, work.examples)))
+        weight *= not self.seat.health.budget_spent
         for_missed_steps(work.gradient, work.share_done)
         self._work = Gradient(self._work, work.gradient, weight)
         self.loss, self.seat.examples, self.pace.excused = work.loss, work.examples, False
@@ -283,7 +284,7 @@ class Node:
         examples, seconds = self.seat.examples, self.pace.seconds
         if seconds is not None and isinstance(self._work, Round):
             seconds = max(seconds, self.pace.elapsed(now))
-        return pb.Report(
+        report = pb.Report(
             run=self.view.run,
             incarnation=self.view.incarnation,
             era=self.view.era,
@@ -305,6 +306,11 @@ class Node:
             final=self.is_final,
             **self._told,
         )
+        if self.seat.private:
+            for field in ("loss", "evaluation", "kept"):
+                report.ClearField(field)
+            report.health.skipped_batches = 0
+        return report
 
     def tell(self, **fields: Any) -> None:
         """Sets fields of its reports that training has no part in."""
@@ -328,6 +334,7 @@ class Node:
             self.pace.excused,
             self.is_final,
             self._told,
+            self.seat.health.budget_spent,
             [link.id for link in self.links if link.complaint],
         )
 

@@ -1,5 +1,7 @@
 """How a node has fared: its share of the work, and what the guard made of its updates."""
 
+import math
+
 from pydantic import BaseModel
 
 from beer_flwr.text import counted
@@ -15,9 +17,12 @@ class Health(BaseModel):
     skipped_batches: int = 0
     rejected: int = 0  # plans, views and parcels that were altered or outdated
     rejection: str = ""  # the last of them
+    epsilon: float | None = None  # what it has spent under [privacy]
+    budget_spent: bool = False  # before the run's end
 
     @classmethod
     def of(cls, health: pb.Health) -> "Health":
+        usable = 0 <= health.epsilon < 1e6
         return cls(
             work=min(1, health.work / health.rounds)
             if health.rounds and health.work >= 0
@@ -28,11 +33,18 @@ class Health(BaseModel):
             skipped_batches=health.skipped_batches,
             rejected=health.rejected,
             rejection=printable(health.rejection),
+            epsilon=health.epsilon if health.HasField("epsilon") and usable else None,
+            budget_spent=health.budget_spent,
         )
 
     @property
     def share(self) -> str:
         return "" if self.work is None else f"{self.work:.0%}"
+
+    @property
+    def spent(self) -> str:
+        """Rounded up, since it is a bound."""
+        return "" if self.epsilon is None else f"{math.ceil(100 * self.epsilon) / 100:.2f}"
 
     @property
     def remarks(self) -> str:
@@ -44,5 +56,6 @@ class Health(BaseModel):
                 self.skipped_batches
             ),
             f"rejected {counted(self.rejected, 'message')}": self.rejected,
+            "privacy budget spent": self.budget_spent,
         }
         return ", ".join(text for text, holds in remarks.items() if holds)

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from beer_flwr.core.layout import Array
 from beer_flwr.errors import ConfigError
+from beer_flwr.fleet.ledger import History
 from beer_flwr.fleet.storage import (
     require_writable,
     tensor_bytes,
@@ -38,6 +39,7 @@ class NodeSummary(BaseModel):
     drift: float | None = None  # how far its model was from the final one before closing
     left_at: int | None = None  # its last round, if it did not take part to the end
     health: Health = Health()
+    privacy_history: History = []  # what `health.epsilon` is computed from
 
 
 class Summary(BaseModel):

@@ -92,6 +92,7 @@ def node_table(history: History) -> Table | None:
         note += " Drift is how far its own model was from the final one before closing."
     troubled = any(node.health.remarks for node in nodes)
     worked = any(node.health.work is not None for node in nodes)
+    private = any(node.health.spent for node in nodes)
     note += " Work is the share that it did of what its rounds asked for." * worked
     rows = [
         [
@@ -100,12 +101,13 @@ def node_table(history: History) -> Table | None:
             *[number(node.drift)] * drifts,
             size(node.bytes_sent),
             size(node.bytes_received),
+            *[node.health.spent] * private,
             *[node.health.share] * worked,
             *[node.health.remarks] * troubled,
         ]
         for node in nodes[:MAX_NODE_ROWS]
     ]
-    headers = ["node", *metrics, *["drift"] * drifts, "sent", "received"]
+    headers = ["node", *metrics, *["drift"] * drifts, "sent", "received", *["epsilon"] * private]
     return Table([*headers, *["work"] * worked, *["note"] * troubled], rows, note)
 
 

@@ -18,10 +18,11 @@ from statistics import fmean, pstdev
 from pydantic import BaseModel
 
 from beer_flwr.core.step.settings import CHECK_THE_NODE, MAX_MESH_NODES
+from beer_flwr.fleet.schema import PrivacySection
 from beer_flwr.report.health import Health
 from beer_flwr.report.metrics import ranking_metric, worst_end
 from beer_flwr.report.rows import Metrics
-from beer_flwr.text import counted, plain, size
+from beer_flwr.text import counted, plain, size, some
 
 APP_STEPS = 1000  # stands for the local steps of a Flower app, which nobody counts
 
@@ -173,6 +174,17 @@ def troubles(nodes: Mapping[str, Health], rounds: int) -> list[Finding]:
             work = f" It did {health.share} of its work." * health.slow
             findings.append(Finding(None, f"{name}: {health.remarks}.{work}"))
     return sorted(findings, key=lambda finding: not finding.warns)[:_MOST_TROUBLES]
+
+
+def privacy(nodes: Mapping[str, Health], budget: PrivacySection | None) -> list[Finding]:
+    if not budget:
+        return []
+    most = max(nodes.values(), key=lambda health: health.epsilon or 0)
+    who = "each node has spent at most" if len(nodes) > 1 else f"{min(nodes)} has spent"
+    text = f"Privacy: {who} epsilon {most.spent} of {budget.epsilon:g}, at delta {budget.delta:g}."
+    if resting := [name for name, health in nodes.items() if health.budget_spent]:
+        text += f" The budget ran out before the last round on {some(resting)}."
+    return [Finding(True, text)]
 
 
 def own_agreement(drift: float | None, *, one_model: bool) -> Finding:

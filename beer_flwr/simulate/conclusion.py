@@ -95,5 +95,7 @@ def conclude(
     if batch_norm and summary.metrics and stayed[1:] and not app:
         batches = min(_SETTLING_BATCHES, summary.rounds * steps)
         others = verdict.statistics(*beside_the_final(evidence.with_own_statistics(batches)))
-    others += verdict.troubles({node.name: node.health for node in summary.nodes}, summary.rounds)
+    healths = {node.name: node.health for node in summary.nodes}
+    others += verdict.troubles(healths, summary.rounds)
+    others += verdict.privacy(healths, fleet.file.privacy)
     return verdict.judge(moved, agreed, learned, *others)

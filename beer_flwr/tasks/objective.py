@@ -13,10 +13,11 @@ from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, Vector, rows_are_cheap
 from beer_flwr.core.step.settings import Preferences, Recipe
 from beer_flwr.core.step.stages import Descend
-from beer_flwr.errors import DivergedError, TaskError, suggestion
+from beer_flwr.errors import ConfigError, DivergedError, TaskError, suggestion
+from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.tasks.bad_batches import BadBatches
 from beer_flwr.tasks.excursion import Excursion
-from beer_flwr.tasks.task import OwnOptimizer, Task
+from beer_flwr.tasks.task import OwnOptimizer, Privacy, Task
 from beer_flwr.tasks.users_code import users_code
 
 _ROLES = {"embedding": Role.TRAINED, "buffer": Role.BUFFER, "frozen": Role.FROZEN}
@@ -103,13 +104,15 @@ def descend_rows(objectives: Sequence["Objective"]) -> Descend | None:
 
 
 class Objective:
-    def __init__(self, task: Task, name: str) -> None:
+    def __init__(self, task: Task, name: str, ledger: Ledger | None = None) -> None:
         self.task = task
         self.name = name
         self.bad_batches = BadBatches(name)
         for method in ("initial_parameters", "gradient"):
             if not callable(getattr(task, method, None)):
                 raise self._fault(f"the factory returned {task!r:.60}, which has no {method}().")
+        self.ledger, self._privacy = ledger, ledger and self._made_private(ledger)
+        self._recipe: Recipe | None = None
         with users_code(name):
             initial = self._arrays("initial_parameters()", task.initial_parameters())
             roles: Mapping[str, str] = getattr(task, "roles", {})
@@ -122,7 +125,7 @@ class Objective:
         if self.optimizer:
             self.preferences = self.optimizer.preferences
         rests, noisy = (getattr(task, key, False) is True for key in ("is_sampled", "is_noisy"))
-        self.preferences = replace(self.preferences, rests=rests, noisy=noisy)
+        self.preferences = replace(self.preferences, rests=rests, noisy=noisy or bool(ledger))
         self._local = {key: array for key, array in initial.items() if array.dtype.kind != "f"}
         self.layout = self._layout(initial, roles)
         self.initial = Model(
@@ -139,6 +142,8 @@ class Objective:
     @property
     def examples(self) -> float | None:
         """As many as the task has now."""
+        if self.ledger:
+            return self.ledger.examples
         with users_code(self.name):
             examples = self._number("num_examples")
         if not 0 <= (examples or 0) < 1e18:
@@ -146,10 +151,14 @@ class Objective:
         return examples
 
     def prepare(self, recipe: Recipe) -> None:
+        self._recipe = recipe
         self.bad_batches.prepare(recipe)
         self._tell("prepare", recipe)
 
     def begin_round(self, number: int) -> None:
+        if self._privacy:
+            assert self._recipe
+            self._privacy.begin_round(self._recipe, number)
         self._tell("begin_round", number)
 
     def end_round(self, recipe: Recipe, number: int, model: Model) -> None:
@@ -162,6 +171,8 @@ class Objective:
 
         The loss is NaN if the task rests.
         """
+        if self.ledger and self.ledger.used_up:
+            return math.nan, np.zeros_like(model.x)
         return steps.take(self._one_gradient, model, self.descend if self.optimizer else None)
 
     def descend(self, x: Vector, v: Vector, factor: float) -> None:
@@ -203,6 +214,16 @@ class Objective:
         with users_code(self.name):
             return self._arrays("export()", self.task.export(self.parameters(model)))
 
+    def _made_private(self, ledger: Ledger) -> Privacy:
+        if not self.offers("make_private", "gradient"):
+            raise ConfigError(
+                f"[privacy] must clip each example's gradient, but {type(self.task).__name__} has "
+                "a gradient() of its own, for whole batches. Give task.use a function that returns "
+                "a TorchTask, or train with `beer_flwr.torch.join`."
+            )
+        with users_code(self.name):
+            return cast(Privacy, cast(Any, self.task).make_private(ledger))
+
     def _tell(self, hook: str, *arguments: object) -> None:
         if hasattr(self.task, hook):
             with users_code(self.name):
@@ -220,6 +241,8 @@ class Objective:
         except (TypeError, ValueError):
             raise self._fault("gradient() must return the loss and a dict of gradients.") from None
         gradient = self.layout.flatten(self.checked(gradients))
+        if self.ledger:  # its loss has no noise, so it must decide nothing
+            return loss if math.isfinite(loss) else math.nan, gradient
         if not math.isfinite(loss) or not is_finite(gradient):
             self.bad_batches.skip()
             model.buffers[...] = buffers

@@ -33,7 +33,7 @@ class StackedObjective:
     def of(cls, objectives: Sequence[Objective]) -> "StackedObjective | None":
         """None, unless the tasks are of one class that offers a stack."""
         first: Any = objectives[0].task
-        if not all(
+        if objectives[0].ledger or not all(
             type(each.task) is type(first) and each.offers("stack", "gradient")
             for each in objectives
         ):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from beer_flwr.core.layout import Array, Payload, Vector
-from beer_flwr.core.step.settings import Preferences
+from beer_flwr.core.step.settings import Preferences, Recipe
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,12 @@ class OwnOptimizer(Protocol):
         """For a checkpoint."""
 
     def restore(self, private_state: Mapping[str, Array]) -> None: ...
+
+
+class Privacy(Protocol):
+    """What a TorchTask's `make_private` returns. From then on its gradients have noise."""
+
+    def begin_round(self, recipe: Recipe, number: int) -> None: ...
 
 
 class Stack(Protocol):

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from beer_flwr.core.layout import Array, Layout, Model, Payload, Vector
 from beer_flwr.errors import ConfigError, Terminated
 from beer_flwr.fleet.bundle import Bundle, read_manifest
+from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.fleet.storage import writing
 from beer_flwr.net.client import Client, Hooks, Progress
 from beer_flwr.net.evaluation import Evaluator
@@ -91,7 +92,7 @@ def join(
     loaded = Bundle.load(bundle, "node", key)
     optimizers = Optimizers(optimizer)
     mirror = Mirror(model, optimizers.parameters, Choices(constant, averaged, local))
-    if optimizers.private:
+    if optimizers.private and not loaded.node.privacy:
         require_noise_first(mirror, wrapped=bool(optimizers.wrappers))
     descent = Descent(mirror, optimizers, max_grad_norm)
     folders = _folder(state) or loaded.default_state(), _folder(out)
@@ -131,6 +132,11 @@ class _Node(Hooks):
     ) -> None:
         self._descent, self._mirror = descent, descent.mirror
         self._private = PrivateState(descent)
+        ledger, self._mechanism = Ledger.of(bundle, state), None
+        if ledger:
+            from beer_flwr.torch.dpsgd.mechanism import Mechanism  # it needs Opacus
+
+            self._mechanism = Mechanism(self._mirror, descent.optimizers, ledger)
         initial = self._mirror.model()
         self._saves_frozen = saves_frozen
         examples = examples and int(examples)
@@ -143,12 +149,12 @@ class _Node(Hooks):
             preferences=descent.preferences,
             optimizer=self,
             examples=examples,
+            ledger=ledger,
+            private=descent.optimizers.private,
             insecure=insecure,
         )
         self.results = Results(self.client, self._mirror.layout, state, out)
-        # Under differential privacy, metrics have no noise.
-        shares = not descent.optimizers.private
-        evaluator = Evaluator(self.client, self.results.evaluated, shares=shares)
+        evaluator = Evaluator(self.client, self.results.evaluated)
         self._rounds = Rounds(
             self.client, descent, self._private, initial.frozen, examples, evaluator, evaluate
         )
@@ -157,7 +163,12 @@ class _Node(Hooks):
         self._rounds.advance()
         if self._rounds.current:
             self.client.recipe.require_same_descent(self.client.name, has_optimizer=True)
-        optimizer = FleetOptimizer(self._rounds)
+        loop = None
+        if self._mechanism:
+            from beer_flwr.torch.dpsgd.loop import PrivateLoop
+
+            loop = PrivateLoop(self._mechanism, self._rounds)
+        optimizer = FleetOptimizer(self._rounds, loop)
         self.results.started()
         recipe = optimizer.recipe
         if optimizer.finished:
@@ -174,6 +185,8 @@ class _Node(Hooks):
         return optimizer
 
     def stop(self, optimizer: FleetOptimizer) -> None:
+        if self._mechanism:
+            self._mechanism.stop()
         if optimizer.finished:
             self._rounds.share_final_metrics()
             metrics = {str(key): float(value) for key, value in optimizer.metrics.items()}

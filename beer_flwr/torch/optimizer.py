@@ -6,7 +6,7 @@ import operator
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
 from torch.optim import Optimizer
@@ -20,6 +20,9 @@ from beer_flwr.torch.private_state import Stateful
 from beer_flwr.torch.rounds import Rounds
 from beer_flwr.torch.schedulers import instances
 
+if TYPE_CHECKING:
+    from beer_flwr.torch.dpsgd.loop import PrivateLoop
+
 log = logging.getLogger(__name__)
 
 _MANY_BATCHES = 1000  # more than a loop accumulates for one step
@@ -32,9 +35,10 @@ class FleetOptimizer(Optimizer):
     the gradients itself, and never calls `step` with infinite ones.
     """
 
-    def __init__(self, rounds: Rounds) -> None:
+    def __init__(self, rounds: Rounds, private_loop: "PrivateLoop | None" = None) -> None:
         # Optimizer.__init__ would make groups and state of its own.
         self._rounds, self._client = rounds, rounds.client
+        self._private_loop = private_loop
         self._optimizers = optimizers = rounds.descent.optimizers
         hooks = {k: v for k, v in vars(optimizers.cores[0]).items() if k.endswith("_hooks")}
         self.wrapped: Any
@@ -95,8 +99,8 @@ class FleetOptimizer(Optimizer):
         return self._client.progress().bytes_received
 
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
-        """Cycles through `loader` until the run has ended."""
-        source = cycle(loader)
+        """Cycles through `loader` until the run has ended. Under [privacy] it samples from it."""
+        source = self._private_loop.batches(loader) if self._private_loop else cycle(loader)
         self._rounds.private.schedulers.notice()
         while not self.finished:
             yield next(source)
@@ -201,7 +205,8 @@ class FleetOptimizer(Optimizer):
         if not self._has_stepped:
             self._has_stepped = True
             self._keep_scalers()
-        self._rounds.step(core, loss)
+        if not self._private_loop or self._private_loop.prepare_step(core):
+            self._rounds.step(core, loss)
         return result
 
     def _keep_scalers(self) -> None:
@@ -209,6 +214,11 @@ class FleetOptimizer(Optimizer):
         ours = {id(each) for each in (self, *self._optimizers.given)}
         for scaler in instances(torch.amp.GradScaler):
             if ours & getattr(scaler, "_per_optimizer_states", {}).keys():
+                if self._private_loop:
+                    raise ConfigError(
+                        "[privacy]: a GradScaler skips steps by gradients that have no noise. "
+                        "Leave it out, and use bfloat16 or float32."
+                    )
                 self.keep(GradScaler=scaler)
 
     def _show_final(self) -> None:

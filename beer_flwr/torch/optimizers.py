@@ -4,7 +4,7 @@ The fleet's round takes the place of the innermost `step`. So whatever a wrapper
 such as Opacus's clipping and noise, is done before anything leaves the node.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from types import MethodType
@@ -52,8 +52,7 @@ class Optimizers:
 
     @property
     def private(self) -> bool:
-        """Whether Opacus, or a library like it, keeps each example's gradient."""
-        return any(hasattr(p, "grad_sample") or hasattr(p, "summed_grad") for p in self.parameters)
+        return keeps_examples(self.parameters)
 
     def rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.groups]
@@ -77,6 +76,11 @@ class Optimizers:
                 # Or GradScaler would leave it to a fused optimizer to unscale the gradients.
                 undo.enter_context(_replaced(core, "_step_supports_amp_scaling", False))
             yield
+
+
+def keeps_examples(parameters: Iterable[torch.Tensor]) -> bool:
+    """Whether Opacus, or a library like it, keeps each example's gradient."""
+    return any(hasattr(p, "grad_sample") or hasattr(p, "summed_grad") for p in parameters)
 
 
 def _cores(optimizer: object, outer: tuple[object, ...] = ()) -> list[Optimizer]:

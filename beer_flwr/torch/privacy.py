@@ -13,8 +13,12 @@ def require_noise_first(mirror: Mirror, *, wrapped: bool) -> None:
             "share a gradient without noise. Call make_private before `join`, give `join` the "
             "DPOptimizer, and call step() on the optimizer that `join` yields."
         )
+    require_no_averaged_buffers(mirror)
+
+
+def require_no_averaged_buffers(mirror: Mirror) -> None:
     for name in mirror.names(Role.BUFFER):
         raise ConfigError(
             f"{name!r} would be averaged without the noise of private training. Pass "
-            f"constant=[{name!r}] if it never changes, or else local=[{name!r}]."
+            f"constant=[{name!r}] if it never changes, or else remove it."
         )

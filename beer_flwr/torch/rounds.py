@@ -65,6 +65,11 @@ class Rounds:
         local = self._excursion.steps if self._excursion else 0
         return self.done * self.client.recipe.local_steps + local
 
+    @property
+    def is_within_round(self) -> bool:
+        """Whether it has taken some of the round's local steps."""
+        return self._excursion is not None
+
     def step(self, core: Optimizer, loss: float | None) -> None:
         """In place of its own. Once each optimizer has stepped, that is a step of the fleet's."""
         round_ = self.current
@@ -143,10 +148,18 @@ class Rounds:
 
     def _prepare(self, round_: Round) -> None:
         recipe, schedulers, steps = round_.recipe, self.private.schedulers, self.steps
+        if self.client.private:  # what the loop or the model has written there has no noise
+            x = self._excursion.x if self._excursion else round_.model.x
+            self._mirror.write(self._mirror.layout.views(x))
         self._watch.check(last=steps + 1 == recipe.rounds * recipe.local_steps)
         alike = recipe.mesh and recipe.own_optimizer and bool(self.client.progress().neighbours)
         schedulers.align(steps, alike=alike)
         for number, plateau in enumerate(schedulers.take_plateaus()):
+            if self.client.ledger:
+                raise ConfigError(
+                    "[privacy]: ReduceLROnPlateau follows a metric that has no noise, and the rate "
+                    "shows in what the node sends. Use a scheduler that counts steps."
+                )
             self.private.keep(f"ReduceLROnPlateau {number}", plateau)
         check = alike and not schedulers.found
         self.private.optimizer.rates.note(steps, self._optimizers.rates(), check=check)

@@ -80,6 +80,11 @@ class Schedulers:
         if self._counting:
             self._latest = _Snapshot(self._counting, self._optimizers.groups)
 
+    def rewind(self) -> None:
+        """To where they were first noticed."""
+        if self._origin:
+            self._origin.restore()
+
     def take_plateaus(self) -> list["Plateau"]:
         """Once, for the checkpoints."""
         taken, self._plateaus_taken = self._plateaus_taken, True

@@ -1,7 +1,7 @@
 """A Task made of a module, a loader and a loss, for `beer simulate` and `beer client`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import ConfigError
+from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.tasks import Stack
 from beer_flwr.torch.data import Batches, Call
 from beer_flwr.torch.evaluation import evaluating
@@ -19,6 +20,9 @@ from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.optimizers import Optimizers
 from beer_flwr.torch.stack import stack_of
 from beer_flwr.torch.task_optimizer import TaskOptimizer
+
+if TYPE_CHECKING:
+    from beer_flwr.torch.dpsgd.mechanism import Mechanism
 
 Loss = Callable[[Any, Any], torch.Tensor]
 
@@ -71,7 +75,9 @@ class TorchTask:
         self.roles = self.mirror.roles
         self.lr = lr
         self.num_examples = _count(loader) if examples is None else examples
-        self._batches = Batches(loader)
+        self._loader, self._batches = loader, Batches(loader)
+        self._optimizers = optimizers
+        self._mechanism: Mechanism | None = None
         self._test, self._evaluate = test, evaluate
         self._frozen: dict[str, Array | None] = dict.fromkeys(self.mirror.names(Role.FROZEN))
 
@@ -82,7 +88,17 @@ class TorchTask:
         return parameters
 
     def gradient(self, parameters: dict[str, Array]) -> tuple[float, dict[str, Array]]:
+        if self._mechanism:
+            return self._private_gradient(self._mechanism, parameters)
         return self.gradient_on(self.next_call(), parameters)
+
+    def make_private(self, ledger: Ledger) -> "Mechanism":
+        """For a fleet with [privacy]."""
+        from beer_flwr.torch.dpsgd.mechanism import Mechanism  # it needs Opacus
+
+        self._mechanism = Mechanism(self.mirror, self._optimizers, ledger)
+        self._mechanism.use(self._loader)
+        return self._mechanism
 
     def evaluate(self, parameters: dict[str, Array]) -> dict[str, float]:
         self.load(parameters)
@@ -105,10 +121,30 @@ class TorchTask:
         self, call: Call, parameters: Mapping[str, Array]
     ) -> tuple[float, dict[str, Array]]:
         self.load(parameters)
+        return self._read_gradient(self._backward(call), parameters)
+
+    def _private_gradient(
+        self, mechanism: "Mechanism", parameters: Mapping[str, Array]
+    ) -> tuple[float, dict[str, Array]]:
+        noisy = None
+        while noisy is None:
+            self.load(parameters)
+            loss = self._backward(Call.of(mechanism.draw(), self.mirror.device))
+            noisy = mechanism.gradients()
+        for p, gradient in noisy.items():
+            p.grad = gradient
+        return self._read_gradient(loss, parameters)
+
+    def _backward(self, call: Call) -> torch.Tensor:
         with torch.enable_grad():
             loss = self.cost(call.on(self.model), call.target)
             if loss.requires_grad:  # else this batch has reached no trained parameter
                 loss.backward()  # type: ignore[no-untyped-call]
+        return loss
+
+    def _read_gradient(
+        self, loss: torch.Tensor, parameters: Mapping[str, Array]
+    ) -> tuple[float, dict[str, Array]]:
         gradients = self.mirror.layout.views(self.mirror.gradient())
         self.model.zero_grad()
         self.watch.check()

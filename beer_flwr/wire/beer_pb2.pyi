@@ -832,6 +832,7 @@ class Health(google.protobuf.message.Message):
     REJECTED_FIELD_NUMBER: builtins.int
     REJECTION_FIELD_NUMBER: builtins.int
     EPSILON_FIELD_NUMBER: builtins.int
+    BUDGET_SPENT_FIELD_NUMBER: builtins.int
     slow: builtins.bool
     rounds: builtins.int
     """Rounds that it has taken part in, and the whole rounds' worth of work that it gave to them."""
@@ -848,7 +849,9 @@ class Health(google.protobuf.message.Message):
     """Plans, views and parcels that it has turned down as altered or outdated, and the last reason."""
     rejection: builtins.str
     epsilon: builtins.float
-    """Under differential privacy: what it has spent in the run so far, restarts included."""
+    """Under differential privacy: what it has spent of its bundle's budget, restarts included."""
+    budget_spent: builtins.bool
+    """Nothing is left of that budget, so it follows the fleet with a weight of 0."""
     @property
     def clipped_members(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """On the mesh: the members whose delta it clipped in its last round."""
@@ -868,9 +871,10 @@ class Health(google.protobuf.message.Message):
         rejected: builtins.int = ...,
         rejection: builtins.str = ...,
         epsilon: builtins.float | None = ...,
+        budget_spent: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_epsilon", b"_epsilon", "epsilon", b"epsilon"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_epsilon", b"_epsilon", "aside", b"aside", "aside_rounds", b"aside_rounds", "clipped", b"clipped", "clipped_members", b"clipped_members", "clipped_rounds", b"clipped_rounds", "epsilon", b"epsilon", "rejected", b"rejected", "rejection", b"rejection", "rounds", b"rounds", "skipped_batches", b"skipped_batches", "slow", b"slow", "work", b"work"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_epsilon", b"_epsilon", "aside", b"aside", "aside_rounds", b"aside_rounds", "budget_spent", b"budget_spent", "clipped", b"clipped", "clipped_members", b"clipped_members", "clipped_rounds", b"clipped_rounds", "epsilon", b"epsilon", "rejected", b"rejected", "rejection", b"rejection", "rounds", b"rounds", "skipped_batches", b"skipped_batches", "slow", b"slow", "work", b"work"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_epsilon", b"_epsilon"]) -> typing.Literal["epsilon"] | None: ...
 
 global___Health = Health

@@ -82,6 +82,7 @@ def run_with_vectors(
                     closing_bytes_sent=int(traffic.closing_sent[index]),
                     drift=simulation.algorithm.drifts.get(index),
                     health=simulation.health(index),
+                    privacy_history=simulation.privacy_history(index),
                 )
                 for index, name in enumerate(fleet.names)
             ],

@@ -14,6 +14,7 @@ from beer_flwr.core.step.stages import Descend
 from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.factories import load_factory, make_task
 from beer_flwr.fleet.config import Fleet
+from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.report.averages import mean_metrics
 from beer_flwr.report.rows import Metrics
 from beer_flwr.simulate.isolation import Generators, own_import
@@ -84,7 +85,7 @@ class Objectives:
                 self._all[index].prepare(recipe)
 
     def begin_round(self, number: int) -> None:
-        for index in self._having("begin_round"):
+        for index in range(len(self._all)) if self.first.ledger else self._having("begin_round"):
             with self._generators_of(index):
                 self._all[index].begin_round(number)
 
@@ -106,6 +107,9 @@ class Objectives:
 
     def skipped_batches(self, index: int) -> int:
         return self._all[index].bad_batches.count
+
+    def ledger(self, index: int) -> Ledger | None:
+        return self._all[index].ledger
 
     def take_loss(self) -> float | None:
         """The mean loss of the gradients since the last call."""
@@ -135,12 +139,13 @@ class Objectives:
         fleet = self._fleet
         options = fleet.file.task.model_copy(deep=True).options  # a task may change its own
         node = NodeInfo(fleet.names[index], index, len(fleet.names), fleet.training.seed, options)
+        ledger = Ledger(node.name, fleet.file.privacy) if fleet.file.privacy else None
         if self._plain:
             with self._common:
-                return Objective(make_task(fleet.task, node), node.name)
+                return Objective(make_task(fleet.task, node), node.name, ledger)
         generators = self._generators[index] = Generators(node.seed, index)
         with own_import(fleet.task, node.name, generators):
-            objective = Objective(make_task(fleet.task, node), node.name)
+            objective = Objective(make_task(fleet.task, node), node.name, ledger)
             module = load_factory(fleet.task).__module__
             deciding = index == 0 and node.count > _ALWAYS_APART
             unused = deciding and fleet.task.kind != "flower" and generators.untouched()

@@ -10,6 +10,7 @@ from beer_flwr.core.step.guard import Standing
 from beer_flwr.core.step.settings import ALGORITHMS, Recipe, require_examples, resolve
 from beer_flwr.errors import BadDataError, DivergedError
 from beer_flwr.fleet.config import Fleet
+from beer_flwr.fleet.ledger import History
 from beer_flwr.fleet.schema import BASELINE_KEYS
 from beer_flwr.report.health import Health
 from beer_flwr.simulate.vector.algorithms import IMPLEMENTATIONS
@@ -67,12 +68,17 @@ class Simulation:
         return self.objectives.take_loss()
 
     def health(self, index: int) -> Health:
-        tally = self.algorithm.tally
+        tally, ledger = self.algorithm.tally, self.objectives.ledger(index)
         return Health(
             clipped_rounds=tally[index, Standing.CLIPPED],
             aside_rounds=tally[index, Standing.ASIDE],
             skipped_batches=self.objectives.skipped_batches(index),
+            epsilon=ledger.epsilon if ledger else None,
         )
+
+    def privacy_history(self, index: int) -> History:
+        ledger = self.objectives.ledger(index)
+        return ledger.history if ledger else []
 
     def mean_model(self) -> Model:
         models, weights = self.models, self.objectives.weights

@@ -1,0 +1,65 @@
+"""What a model or an optimizer shows, before any batch, of a way round the noise."""
+
+from weakref import WeakSet
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+
+from beer_flwr.errors import ConfigError
+from beer_flwr.torch.mirror import Mirror
+from beer_flwr.torch.optimizers import Optimizers, keeps_examples
+from beer_flwr.torch.privacy import require_no_averaged_buffers
+
+_FIX = "opacus.validators.ModuleValidator.fix(model)"
+_ONLY_PRIVATE: WeakSet[Optimizer] = WeakSet()  # their state comes from noisy gradients
+
+
+def require_fitting(mirror: Mirror, optimizers: Optimizers | None) -> None:
+    if keeps_examples(mirror.module.parameters()):
+        raise ConfigError(
+            "the fleet file has [privacy], and this model has been through Opacus's make_private "
+            "as well. Leave make_private out: the fleet clips, adds the noise and keeps the budget."
+        )
+    for name, part in mirror.module.named_modules():
+        if fault := _fault(part):
+            raise ConfigError(f"[privacy]: {name or 'the model'!r} {fault}")
+    require_no_averaged_buffers(mirror)
+    for wrapper in optimizers.wrappers if optimizers else ():
+        raise ConfigError(
+            f"[privacy]: {type(wrapper).__name__} wraps another optimizer, and would see "
+            "gradients without noise. Use the inner one."
+        )
+    cores = optimizers.cores if optimizers else []
+    stepped = any(_has_stepped(core) for core in cores if core not in _ONLY_PRIVATE)
+    if stepped or any(p.grad is not None for p in mirror.module.parameters()):
+        raise ConfigError(
+            "[privacy]: the model or its optimizer has trained already, and a node shares both "
+            "without noise when it joins. Start from random weights or from ones that may be "
+            "public, with a new optimizer and no gradients."
+        )
+    _ONLY_PRIVATE.update(cores)
+
+
+def _fault(part: nn.Module) -> str:
+    kind = type(part).__name__
+    if isinstance(part, _BatchNorm) or getattr(part, "track_running_stats", False):
+        return (
+            f"is a {kind}, whose statistics mix the examples and have no noise. "
+            f"Use GroupNorm or LayerNorm in its place, as {_FIX} does."
+        )
+    if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.max_norm is not None:
+        return "rescales the rows that a batch has used, without noise. Leave max_norm out."
+    if not any(p.requires_grad for p in part.parameters()):
+        return ""
+    if isinstance(part, nn.RNNBase | nn.MultiheadAttention):
+        return f"is a {kind}, which hides each example's gradient. {_FIX} replaces it."
+    if isinstance(part, torch.jit.ScriptModule):
+        return "is scripted, which hides each example's gradient. Use the plain module."
+    return ""
+
+
+def _has_stepped(core: Optimizer) -> bool:
+    """Adagrad has a state from the start, at step 0."""
+    return any(float(state.get("step", bool(state))) for state in core.state.values())
