@@ -9,9 +9,10 @@ from safetensors.numpy import load_file
 
 from beer_flwr.fleet.config import load_fleet
 from tests.support.manual import Page, follow, follow_readme, use_free_port
-from tests.support.processes import ROOT, eventually, summary
+from tests.support.processes import ROOT, beer, eventually, summary
 
 DEPLOYMENT = Page("docs/deployment.md")
+FIRST_FLEET = DEPLOYMENT.samples("sh")[0]
 
 
 def write_fleet_file(folder):
@@ -57,13 +58,25 @@ def test_the_numpy_client(deployment, block, result):
 
 def test_deploying(deployment, tmp_path):
     write_fleet_file(tmp_path)
-    follow(deployment, DEPLOYMENT.sample("sh", "beer init"), tmp_path)
+    follow(deployment, FIRST_FLEET, tmp_path)
     assert summary(tmp_path / "result-0")["metrics"]["accuracy"] > 0.9
+
+
+def test_deploying_with_the_devices_own_keys(deployment, tmp_path):
+    write_fleet_file(tmp_path)
+    follow(deployment, DEPLOYMENT.sample("sh", "--request keys/"), tmp_path)
+    assert summary(tmp_path / "result-0")["metrics"]["accuracy"] > 0.9
+    assert not [*tmp_path.glob("bundles/nodes/*/key.pem")]
+
+    init = ["init", "--out", "other", "--request", "keys/pi-0.csr"]
+    assert "made here: pi-1." in beer(*init, "fleet.toml", cwd=tmp_path).stdout
+    misordered = beer(*init, "keys/pi-1.csr", "fleet.toml", cwd=tmp_path, status=2)
+    assert "Name the fleet file first" in misordered.stderr
 
 
 def test_operating(deployment, tmp_path):
     write_fleet_file(tmp_path)
-    script = re.sub(r"(--out result-\d).*", r"\1 --stay &", DEPLOYMENT.sample("sh", "beer init"))
+    script = re.sub(r"(--out result-\d).*", r"\1 --stay &", FIRST_FLEET)
     *_, kept, revoked = follow(deployment, script, tmp_path, wait=False)
     kept.says("stays")
     logs = "".join(

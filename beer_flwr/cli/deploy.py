@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import sys
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +14,7 @@ import typer
 
 from beer_flwr.cli.common import Insecure, Overrides, State, quiet_grpc, start_logging, track
 from beer_flwr.errors import ConfigError, Terminated
+from beer_flwr.text import assignments, some
 
 if TYPE_CHECKING:
     from beer_flwr.fleet.config import Fleet
@@ -44,14 +46,20 @@ def init(
     ] = False,
     requests: Annotated[
         list[Path] | None,
-        typer.Option("--request", metavar="FILE...", help="From devices that made their own keys."),
+        typer.Option(
+            "--request",
+            metavar="FILE...",
+            help="The .csr files of devices that made their own keys.",
+        ),
     ] = None,
     renew: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Revoke a relay's or device's key, and issue a new one."),
     ] = None,
     # An option takes one value, so the further files of `--request *.csr` arrive here.
-    more_requests: Annotated[list[Path] | None, typer.Argument(metavar="", hidden=True)] = None,
+    more_requests: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FILE]...", hidden=True)
+    ] = None,
 ) -> None:
     """Write a bundle for each device and relay.
 
@@ -67,10 +75,14 @@ def init(
         raise ConfigError(
             f"`beer init` takes one fleet file. Put --request before {more_requests[0]}."
         )
+    if fleet_file.suffix.lower() == ".csr":
+        raise ConfigError(
+            f"{fleet_file} is a request. Name the fleet file first, and the requests after "
+            "--request: beer init FLEET.toml --out DIR --request FILE..."
+        )
     fleet = load_fleet(fleet_file, overrides or [])
-    keys = read_requests(
-        track([*(requests or []), *(more_requests or [])], "requests"), fleet.names
-    )
+    request_files = [*(requests or []), *(more_requests or [])]
+    keys = read_requests(track(request_files, "requests"), fleet.names)
     result = provision(fleet, out, new_run=new_run, requests=keys, renew=renew or [], track=track)
     admin = shlex.quote(str(bundle_path(out, "admin")))
     if result.first:
@@ -78,6 +90,7 @@ def init(
         node = shlex.quote(str(bundle_path(out, "node", fleet.names[0])))
         print(f"Wrote {len(result.created)} bundles to {out}, for run {result.run}.")
         print(_route(fleet, result))
+        _tell_keys(keys, result)
         if local := [*filter(is_loopback, fleet.file.fleet.relays)]:
             print(
                 f"Only its own machine can reach a relay at {local[0]}. For devices elsewhere, "
@@ -93,6 +106,7 @@ def init(
     print(_route(fleet, result))
     if fleet.file.privacy and result.plan_changed and not result.updated:
         print(f"More rounds or runs get only what is left of the privacy budget. {NEW_BUDGET}")
+    _tell_keys(keys, result)
     for label, names in (
         ("New, to copy to their machines", result.created),
         ("Changed, to copy again", result.updated),
@@ -110,9 +124,17 @@ def init(
         print(f"Running relays learn of this from: beer apply {admin}")
 
 
+def _tell_keys(requested: Collection[str], result: "Provisioned") -> None:
+    """A request that was left out would go unnoticed, since that device's bundle works too."""
+    if requested:
+        print(f"With the device's own key, to be named with --key: {some(requested)}.")
+        created = (label.partition("/") for label in result.created)
+        if others := [n for kind, _, n in created if kind == "nodes" and n not in requested]:
+            print(f"Without a request, so with a key that was made here: {some(others)}.")
+
+
 def _route(fleet: "Fleet", result: "Provisioned") -> str:
     """The algorithm and graph of the plan, which in a stored run may not be today's "auto"."""
-    from beer_flwr.text import assignments
     from beer_flwr.wire.codec import decode_training
 
     training, listed = decode_training(result.plan.training), "the listed edges"

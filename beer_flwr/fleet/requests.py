@@ -45,6 +45,7 @@ def read_requests(paths: Iterable[Path], nodes: Sequence[str]) -> dict[str, Publ
         if not (name := spelled.get(asked.lower())):
             raise ConfigError(
                 f"{path} is a request of {asked!r:.80}, which fleet.nodes does not list. "
+                "Add it there, or have the device make a request in a listed name. "
                 + suggestion(asked, nodes[:20])
             )
         owner = owners.setdefault(encode_key(key), name)
@@ -57,9 +58,13 @@ def read_requests(paths: Iterable[Path], nodes: Sequence[str]) -> dict[str, Publ
 
 def _read(path: Path) -> tuple[str, PublicKey]:
     wanted = "Name the .csr file that `beer request` wrote."
+    if path.is_dir():
+        raise ConfigError(f"{path} is a folder. Name its requests, as in {path / '*.csr'}.")
     text = read_text(path, _MOST_BYTES)
     if "PRIVATE KEY" in text:
         raise ConfigError(f"{path} is a private key, which must stay on its device. {wanted}")
+    if text.count("-----BEGIN") > 1:  # the parser would take the first, and say nothing
+        raise ConfigError(f"{path} holds several requests. Name a file for each device.")
     try:
         request = x509.load_pem_x509_csr(text.encode())
         [name] = request.subject.get_attributes_for_oid(NameOID.COMMON_NAME)

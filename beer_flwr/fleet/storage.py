@@ -80,7 +80,9 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise StorageError(f"cannot write {path}: {error.strerror}.") from None
+        blocked = isinstance(error, FileExistsError) and not path.is_dir()
+        cause = f"{error.filename} is in the way" if blocked else error.strerror
+        raise StorageError(f"cannot write {path}: {cause}.") from None
 
 
 def write_atomically(

@@ -1,14 +1,16 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.x509.verification import PolicyBuilder, Store
 
 from beer_flwr.cli import deploy
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.fleet.certificates import identify
+from beer_flwr.fleet.certificates import KeyPair, identify
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.provision import provision
 from beer_flwr.fleet.relay_state import RelayStore
@@ -272,8 +274,16 @@ def test_a_requested_key_never_reaches_the_admin(tmp_path):
 def test_a_wrong_request_says_what_is_wrong(tmp_path):
     key, request = write_request("pi", tmp_path)
     (tmp_path / "notes.csr").write_text("hello")
+    (tmp_path / "both.csr").write_bytes(request.read_bytes() * 2)
+    twin = x509.CertificateSigningRequestBuilder(x509.Name.from_rfc4514_string("CN=twin"))
+    signed = twin.sign(KeyPair(key.read_bytes(), b"").signer, hashes.SHA256())
+    (tmp_path / "twin.csr").write_bytes(signed.public_bytes(serialization.Encoding.PEM))
     for paths, nodes, message in [
         ([key], ["pi"], "must stay on its device"),
+        ([tmp_path], ["pi"], "is a folder"),
+        ([tmp_path / "both.csr"], ["pi"], "several requests"),
+        ([Path("/dev/zero")], ["pi"], "over the limit"),
+        ([request, tmp_path / "twin.csr"], ["pi", "twin"], "the key of pi again"),
         ([tmp_path / "notes.csr"], ["pi"], "not a certificate request"),
         ([request], ["pi-0"], "Did you mean 'pi-0'"),
         ([request, write_request("pi", tmp_path / "again")[1]], ["pi"], "a second key for pi"),

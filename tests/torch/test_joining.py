@@ -307,3 +307,15 @@ def test_bad_arguments_are_refused_before_dialling(
         join(deployment.node_bundle(0), model, optimizer, **options),
     ):
         pass
+
+
+def test_a_device_names_its_own_key(fleet, tmp_path):
+    fleet.start(1, 2)
+    key = (fleet.deployment.node_bundle(0) / "key.pem").rename(tmp_path / "own.key")
+    model = nn.Linear(2, 1)
+    with fleet.join(0, model, torch.optim.SGD(model.parameters(), lr=0.1), key=key) as optimizer:
+        while not optimizer.finished:
+            optimizer.zero_grad()
+            model(torch.ones(2)).square().sum().backward()
+            optimizer.step()
+    assert set(fleet.deployment.model(0)) == {"weight", "bias"}
