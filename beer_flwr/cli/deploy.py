@@ -27,7 +27,7 @@ def request(
     name: Annotated[str, typer.Argument(help="This device's name in the fleet file.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the key and the request go.")],
 ) -> None:
-    """Make a key on this device, and a request for the admin to certify it."""
+    """Make this device's own key, and a request for the admin."""
     from beer_flwr.fleet.requests import write_request
 
     key, csr = (shlex.quote(str(path)) for path in write_request(name, out))

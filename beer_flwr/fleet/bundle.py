@@ -9,7 +9,7 @@ from platformdirs import user_state_path
 from pydantic import BaseModel, Field, JsonValue, ValidationError
 
 from beer_flwr.errors import ConfigError, PayloadError
-from beer_flwr.fleet.certificates import KeyPair, identify, mismatch, public_key
+from beer_flwr.fleet.certificates import KeyPair, identify, key_pem, mismatch, public_key, tidied
 from beer_flwr.fleet.plan_files import read_plan, read_signed
 from beer_flwr.fleet.schema import PrivacySection
 from beer_flwr.fleet.storage import read_bytes, read_versioned
@@ -90,7 +90,8 @@ class Bundle:
             )
         if fault:
             raise _damaged(path, fault)
-        return cls(path, manifest, authority, keys)
+        keys = KeyPair(key_pem(keys.signer), tidied(keys.certificate))
+        return cls(path, manifest, tidied(authority), keys)
 
     @property
     def name(self) -> str:

@@ -159,6 +159,11 @@ def _signed(builder: x509.CertificateBuilder, signer: SigningKey) -> bytes:
     return builder.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
+def tidied(certificate_pem: bytes) -> bytes:
+    """As gRPC can read it. An editor's BOM, for one, would fail every connection."""
+    return x509.load_pem_x509_certificate(certificate_pem).public_bytes(serialization.Encoding.PEM)
+
+
 def key_pem(key: SigningKey) -> bytes:
     return key.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()

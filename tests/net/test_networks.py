@@ -154,3 +154,11 @@ def test_a_name_that_only_the_systems_resolver_knows(deployment, tmp_path):
     command = [offline, "sh", "-c", script, "sh", *BEER]
     both = deployment.start("both", command, cwd=deployment.bundles, env=environment)
     assert "node-0 has finished" in both.ends()
+
+
+def test_keys_and_certificates_that_a_windows_editor_has_saved(deployment):
+    deployment.init(SHORT)
+    for path in deployment.bundles.rglob("*.pem"):
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    deployment.relay()
+    assert "has finished" in deployment.client(0).ends()
