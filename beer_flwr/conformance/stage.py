@@ -1,21 +1,29 @@
-"""A fleet made for one case: its authority, its addresses and the subject's bundle."""
+"""A fleet made for one case: its authority, its addresses, its plans and the subject's bundle."""
 
 import json
 import random
 import secrets
 import shutil
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet import bundle as files
 from beer_flwr.fleet.bundle import Bundle, Manifest, RelayAddress
-from beer_flwr.fleet.certificates import KeyPair, issue, new_authority
-from beer_flwr.protocol.identity import Role
+from beer_flwr.fleet.certificates import KeyPair, identify, issue, new_authority, public_key
+from beer_flwr.fleet.plan_files import signed_json
+from beer_flwr.protocol.charter import sign_plan
+from beer_flwr.protocol.identity import Role, dns_name, server_names
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.signatures import encode_key
+
+Signing = Literal["right", "foreign", "altered"]
+
+_KEYLESS = "c"  # a plan has only the fingerprint of this node, as of one from release 0.1.0
 
 # Below the ports of outgoing connections, one of which might take a port before the subject does.
 _PORTS = range(20_000, 32_000)
@@ -52,8 +60,51 @@ class Stage:
         """From an authority that has the name of this fleet's, but not its key."""
         return issue(new_authority(self.fleet), name, role)
 
+    def enrol(
+        self, plan: pb.Plan, names: list[str], edges: Iterable[tuple[str, str, float]]
+    ) -> None:
+        """Gives the plan these nodes and their edges, this fleet's relays, and all their keys."""
+        plan.nodes[:] = names
+        plan.keys[:] = [b"" if n == _KEYLESS else self.point(self.keys(n, "node")) for n in names]
+        plan.admin_key = self.point(self.keys("admin", "admin"))
+        del plan.edges[:], plan.relays[:]
+        for a, b, weight in edges:
+            if a in names and b in names:
+                plan.edges.add(a=names.index(a), b=names.index(b), weight=weight)
+        holders: list[tuple[str, Role]] = [("admin", "admin")]
+        for relay in self.relays:
+            plan.relays.add(**relay.model_dump())
+            holders.append((relay.name, "relay"))
+        holders += [(name, "node") for name in names]
+        plan.roster.clear()
+        for name, role in holders:
+            fingerprint = identify(self.keys(name, role).certificate).fingerprint
+            plan.roster[dns_name(name, role)] = fingerprint or ""
+
+    def signed(self, plan: pb.Plan, how: Signing = "right") -> pb.SignedPlan:
+        """An `altered` one has the right signature on its charter, and another plan under it."""
+        authority = new_authority(self.fleet) if how == "foreign" else self.authority
+        signed = sign_plan(plan, authority.signer)
+        if how == "altered":
+            signed.plan += pb.Plan(min_nodes=1).SerializeToString()
+        return signed
+
+    def point(self, keys: KeyPair) -> bytes:
+        return encode_key(public_key(keys.certificate))
+
+    def move_relay(self) -> None:
+        """The first one, like `renew_relay`."""
+        relay = self.relays[0]
+        relay.address, relay.earlier_addresses = _free_address(), [relay.address]
+
+    def renew_relay(self, revision: int) -> None:
+        relay = self.relays[0]
+        relay.renewals.append(revision)
+        names = server_names(pb.RelayAddress(**relay.model_dump()))
+        self._keys[relay.name, "relay"] = issue(self.authority, relay.name, "relay", names=names)
+
     def write_bundle(
-        self, name: str, role: Role, keys: Mapping[str, Any], plan: str | None = None
+        self, name: str, role: Role, keys: Mapping[str, Any], plan: pb.Plan | None = None
     ) -> None:
         """`keys` are added to the manifest, or replace its own."""
         manifest = Manifest(fleet=self.fleet, role=role, name=name, relays=self.relays)
@@ -64,7 +115,7 @@ class Stage:
             files.AUTHORITY_FILE: self.authority.certificate,
             files.CERTIFICATE_FILE: own.certificate,
             files.KEY_FILE: own.key,
-        } | ({files.PLAN_FILE: plan.encode()} if plan else {})
+        } | ({files.SIGNED_PLAN_FILE: signed_json(self.signed(plan))} if plan else {})
         self.bundle.mkdir()
         for file, content in self._written.items():
             (self.bundle / file).write_bytes(content)

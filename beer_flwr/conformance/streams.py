@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from copy import copy
 from itertools import pairwise
 from typing import Any
 
@@ -14,7 +15,7 @@ from beer_flwr.net.channels import SERVICE, SIZE_OPTIONS
 from beer_flwr.net.pipe import STREAM_ERRORS, until_one_ends
 from beer_flwr.protocol.identity import dns_name
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.parcels import Parcel
+from beer_flwr.wire.chunks import CHUNK_BYTES
 
 # Field 1000, as a varint and as bytes. No version of the protocol will use it.
 UNKNOWN_FIELD = b"\xc0\x3e\x01"
@@ -79,14 +80,39 @@ class Stream:
                 self.send(self._outgoing(heartbeat=beat))
 
 
-def cut(parcel: Parcel, serial: int, pieces: int) -> list[pb.Chunk]:
-    """A first chunk with one byte, and the rest in even pieces that pay no heed to the parts."""
-    body = b"".join(part.tobytes() for part in parcel.parts)
-    ends = [0, *(1 + (len(body) - 1) * i // (pieces - 1) for i in range(pieces - 1)), len(body)]
-    return [
-        pb.Chunk(serial=serial, offset=a, header=None if a else parcel.header, data=body[a:b])
-        for a, b in pairwise(ends)
+def cut(body: bytes, serial: int, key: int = 0, pieces: int | None = None) -> list[pb.Chunk]:
+    """As few chunks as may be, or so many `pieces`, of which the first has one byte."""
+    starts = [*range(0, len(body), CHUNK_BYTES)]
+    if pieces:
+        starts = [0, *(1 + (len(body) - 1) * i // (pieces - 1) for i in range(pieces - 1))]
+    chunks = [
+        pb.Chunk(serial=serial, offset=a, data=body[a:b]) for a, b in pairwise([*starts, len(body)])
     ]
+    chunks[0].key, chunks[0].size = key, len(body) * (len(chunks) > 1)
+    return chunks
+
+
+class Omissions:
+    """The links and the serial that a stream's next chunk may leave out."""
+
+    def __init__(self) -> None:
+        self._links: list[int] = []
+        self._serial = 0
+
+    def fill_in(self, chunk: pb.Chunk) -> None:
+        if not chunk.pull:
+            self._links = chunk.links[:] = list(chunk.links) or self._links
+        if not chunk.HasField("grant"):
+            self._serial = chunk.serial = chunk.serial or self._serial + (not chunk.offset)
+
+    def terse(self, chunk: pb.Chunk) -> pb.Chunk:
+        """Without all that it may leave out."""
+        short = copy(chunk)
+        if chunk.links == self._links:
+            short.ClearField("links")
+        if chunk.serial == self._serial + (not chunk.offset):
+            short.serial = 0
+        return short
 
 
 async def listen(

@@ -15,8 +15,11 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+from google.protobuf.json_format import ParseDict
 from node import Node
+from seal import Keys
 from task import Task
+from trust import Trust
 from wire import Violation, pb
 
 
@@ -27,23 +30,37 @@ class Client:
             sys.exit("this bundle is of a later format")  # B1
         files = [(bundle / name).read_bytes() for name in ("ca.pem", "key.pem", "cert.pem")]
         self.credentials = grpc.ssl_channel_credentials(*files)  # T1
-        self.node = node = Node(manifest["name"], manifest["node"]["index"], Task(manifest["node"]))
+        trust, keys = Trust(manifest, files[0]), Keys(*files[1:])
+        self.node = node = Node(manifest, Task(manifest["node"]), trust, keys)
         session = 1 + secrets.randbelow(2**64 - 1)
         self.hello = pb.Hello(
             versions=[2], name=node.name, session=session, layout=node.task.layout, batches=True
         )
+        self.hello.credentials.CopyFrom(keys.credentials)
         self.silence, self.duplicate_since = 10.0, None
 
+    def targets(self):  # T1, S8
+        """Each address to try, with the name that the certificate there must have."""
+        charter, relays = self.node.trust.charter, self.manifest["relays"]
+        relays = [ParseDict(each, pb.RelayAddress(), ignore_unknown_fields=True) for each in relays]
+        for relay in (
+            charter.relays if charter.revision > self.manifest.get("revision", 0) else relays
+        ):
+            prefix = f"key-{relay.renewals[-1]}." if relay.renewals else ""
+            for address in (relay.address, *relay.earlier_addresses):
+                yield address, f"{prefix}{relay.name}.relay.beer"
+
     def run(self):
-        relays = itertools.cycle(self.manifest["relays"])
-        while True:  # S7, S8
-            relay = next(relays)
+        turns = itertools.count()
+        while True:  # S7
+            targets = list(self.targets())
+            address, name = targets[next(turns) % len(targets)]
             options = [
-                ("grpc.ssl_target_name_override", f"{relay['name']}.relay.beer"),
+                ("grpc.ssl_target_name_override", name),
                 ("grpc.use_local_subchannel_pool", 1),  # or gRPC's own backoff outlasts `grace`
                 ("grpc.enable_http_proxy", 0),
             ]
-            with grpc.secure_channel(relay["address"], self.credentials, options) as channel:
+            with grpc.secure_channel(address, self.credentials, options) as channel:
                 try:
                     self.converse(channel)
                 finally:
@@ -58,6 +75,7 @@ class Client:
         join = channel.stream_stream(
             "/beer.v1.RelayService/Join", pb.NodeFrame.SerializeToString, pb.RelayFrame.FromString
         )
+        self.hello.revision = node.trust.charter.revision
         node.outbox.put(pb.NodeFrame(hello=self.hello))  # S1
         call = join(iter(node.outbox.get, None))
         threading.Thread(target=read, args=(call, inbox), daemon=True).start()
@@ -88,6 +106,12 @@ class Client:
                 return all(map(self.on_frame, frame.batch.frames))
             case "heartbeat":
                 self.duplicate_since = None
+            case "plan":
+                self.node.on_plan(frame.plan)
+            case "introduction":
+                self.node.trust.introduce(frame.introduction)
+            case "export_wanted":
+                self.node.export(frame.export_wanted)
             case "view":
                 self.node.on_view(frame.view)
             case "chunk":

@@ -7,6 +7,7 @@ import time
 import numpy as np
 from compressors import Compressor
 from lowrank import LowRank
+from seal import unseal
 from wire import Violation, digest, f32, pb, size_of, split
 
 
@@ -17,7 +18,8 @@ class Channel:
         self.id, self.name = entry.link, entry.name
         self.their_offer = self.complaint = None
         self.deltas = []
-        self.serial, self.header, self.body = 0, None, b""
+        self.first, self.body = None, b""  # of the parcel that is coming
+        self.missing_key = None
 
 
 class Exchange:
@@ -29,6 +31,7 @@ class Exchange:
         self.codec = LowRank(layout) if name.startswith("lowrank") else Compressor(name, layout)
         tracker = self.recipe.tracker_compressor  # A20
         self.tracker_codec = Compressor(tracker, layout) if tracker else self.codec
+        self.most_bytes = 40 * node.x.size + 8192 * len(layout.tensors) + 2**17  # any parcel fits
         self.weight = float(f32(node.task.examples)) if self.recipe.weigh_examples else 1  # A10
 
     def admit(self):  # N2
@@ -40,8 +43,11 @@ class Exchange:
         self.has_round, self.donor, self.m = True, None, None
 
     def factor(self, t):  # A6
-        rounds = self.recipe.rounds
-        return min(1, 2 * (rounds - t + 1) / rounds) if self.recipe.decay else 1
+        recipe = self.recipe
+        phases = recipe.phases or [pb.Phase(scale=1, horizon=recipe.rounds * recipe.decay)]
+        phase = [each for each in phases if each.after < t][-1]
+        left = max(0, phase.horizon - t + 1)
+        return phase.scale * (min(1, 2 * left / phase.horizon) if phase.horizon else 1)
 
     def gradient(self, t, start, correction=None):  # A9, A13
         recipe, task, began = self.recipe, self.node.task, time.monotonic()
@@ -94,22 +100,42 @@ class Exchange:
         link = self.links.get(chunk.links[0])
         if link and not link.complaint:  # P6, L15
             with self.blaming(link):
-                self.assemble(link, chunk)
+                self.assemble(link, self.node.peers[link.name], chunk)
 
-    def assemble(self, link, chunk):  # P4, P5
-        if chunk.HasField("header"):
-            if chunk.serial <= link.serial:
-                return
-            self.check_sizes(chunk.header)
-            link.serial, link.header, link.body = chunk.serial, chunk.header, b""
-        if link.header is None or (chunk.serial, chunk.offset) != (link.serial, len(link.body)):
+    def assemble(self, link, peer, chunk):  # P4, P5
+        if chunk.HasField("grant"):
+            self.node.keys.accept(peer, chunk.grant)
             return
-        header, link.body = link.header, link.body + chunk.data
-        if len(link.body) > sum(header.sizes):
-            raise Violation("a parcel longer than its header says")
-        if len(link.body) == sum(header.sizes):
-            kind, link.header = header.WhichOneof("kind"), None
-            getattr(self, f"on_{kind}")(link, getattr(header, kind), *split(header, link.body))
+        if not chunk.offset and chunk.serial > peer.serial:  # Q7
+            if chunk.key != peer.number:  # Q8
+                if chunk.key != link.missing_key:
+                    link.missing_key = chunk.key
+                    self.node.greet([link.id])
+                return
+            link.first, link.body = chunk, b""
+        first = link.first
+        if first is None or (chunk.serial, chunk.offset) != (first.serial, len(link.body)):
+            return
+        link.body += chunk.data
+        if first.size > self.most_bytes:
+            link.first = None
+            self.node.greet([link.id])  # Q8
+        elif len(link.body) >= first.size:
+            link.first = None
+            self.open(link, peer, first.serial)
+
+    def open(self, link, peer, serial):  # Q6
+        era = self.node.sealed_era
+        header, body = unseal(peer.key, link.body, serial, era) if peer.key else (None, None)
+        kind = header is not None and header.WhichOneof("kind")
+        if header is None or (kind != "delta" and not {link.id, era or link.id} & {*header.links}):
+            self.node.greet([link.id])  # Q8
+            return
+        peer.serial = serial
+        self.check_sizes(header)
+        if header.sync.ask:  # Q4
+            self.node.owed.add(link.name)
+        getattr(self, f"on_{kind}")(link, getattr(header, kind), *split(header, body))
 
     def check_sizes(self, header):  # P3
         recipe, tensors = self.recipe, len(self.node.task.layout.tensors)

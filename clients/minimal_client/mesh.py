@@ -133,9 +133,9 @@ class Mesh(Exchange):
         if not self.node.round + len(rounds) == replay.round == self.agreed.round:
             raise Violation("a replay that does not hold the rounds that were missed")
         for past in rounds:
-            for chunk in past.deltas:
-                self.check_sizes(chunk.header)
-                check_numbers(chunk.header.delta)
+            for each in past.deltas:
+                self.check_sizes(each.header)
+                check_numbers(each.header.delta)
             whole = all(len(c.data) == sum(c.header.sizes) for c in past.deltas)
             if not whole or {c.header.delta.round for c in past.deltas} != {self.node.round + 1}:
                 raise Violation("a replay with other than the deltas of a round")
@@ -263,10 +263,10 @@ class Mesh(Exchange):
         return kept
 
     def remember(self, deltas, restarted):  # E4
-        chunks = [
-            pb.Chunk(header=pb.Header(sizes=[len(q), 0, 0], delta=d), data=q) for d, q in deltas
+        wholes = [
+            pb.Whole(header=pb.Header(sizes=[len(q), 0, 0], delta=d), data=q) for d, q in deltas
         ]
-        past = pb.PastRounds(rounds=[pb.PastRound(deltas=chunks, restarted=restarted)])
+        past = pb.PastRounds(rounds=[pb.PastRound(deltas=wholes, restarted=restarted)])
         self.past.append(past.SerializeToString())
         while sum(map(len, self.past)) > max(4 * self.node.x.size, 4096):
             self.past.pop(0)

@@ -12,9 +12,17 @@ from wire import pb
 CHUNK = 32768
 
 
+def cut(body, key=0, **address):  # P1. This client leaves out neither links nor serial
+    yield pb.Chunk(size=len(body) * (len(body) > CHUNK), key=key, data=body[:CHUNK], **address)
+    for at in range(CHUNK, len(body), CHUNK):
+        yield pb.Chunk(offset=at, data=body[at : at + CHUNK], **address)
+
+
 class Node:
-    def __init__(self, name, index, task):
-        self.name, self.index, self.task = name, index, task
+    def __init__(self, manifest, task, trust, keys):
+        self.name, self.index = manifest["name"], manifest["node"]["index"]
+        self.task, self.trust, self.keys = task, trust, keys
+        self.peers, self.owed = {}, set()  # its neighbours' processes, and those that lack its key
         self.x, self.round, self.final = task.initial, 0, False
         self.view, self.past_epochs = pb.View(), {}
         self.exchange = None  # a Graph or a Mesh, while it is a member
@@ -29,8 +37,16 @@ class Node:
         self.named = None  # the links and the era that this stream's last view has named
         self.reported = None
 
+    @property
+    def outdated(self):  # W7
+        return self.view.revision != self.trust.charter.revision
+
+    @property
+    def sealed_era(self):
+        return self.view.era * self.view.recipe.mesh
+
     def ready(self):
-        if not self.exchange or self.view.paused:  # N4
+        if not self.exchange or self.outdated or self.view.paused:  # N4
             return False
         cut_off = not self.exchange.links and self.named is None  # N6
         return not cut_off and self.exchange.ready()
@@ -39,16 +55,31 @@ class Node:
         self.final = True
         print(json.dumps(self.x.tolist()), flush=True)
 
-    def send(self, ids, parts=(), **kind):  # P1, P2
-        ids = [each for each in ids if each in (self.named or ())]
-        header, body = pb.Header(sizes=map(len, parts), **kind), b"".join(parts)
-        serial = next(self.serials)
-        for at in range(0, max(1, len(body)), CHUNK) if ids else ():
-            chunk = pb.Chunk(links=ids, serial=serial, offset=at, data=body[at : at + CHUNK])
-            if not at:
-                chunk.header.CopyFrom(header)
-            self.bytes_sent += chunk.ByteSize()  # N14
-            self.outbox.put(pb.NodeFrame(chunk=chunk))
+    def send(self, ids, parts=(), **kind):
+        if ids := [each for each in ids if each in (self.named or ())]:
+            self.grant()
+            header, serial = pb.Header(sizes=map(len, parts), links=ids, **kind), next(self.serials)
+            sealed = self.keys.seal(header, parts, serial, self.sealed_era)
+            for chunk in cut(sealed, links=ids, serial=serial, key=self.keys.number):
+                self.put(chunk)
+
+    def grant(self):  # Q4
+        for link in self.exchange.links.values():
+            if link.name in self.owed and link.id in self.named:
+                self.owed.remove(link.name)
+                self.put(pb.Chunk(links=[link.id], grant=self.keys.grant(self.peers[link.name])))
+
+    def put(self, chunk):
+        self.bytes_sent += chunk.ByteSize()  # N14
+        self.outbox.put(pb.NodeFrame(chunk=chunk))
+
+    def export(self, wanted):  # N13
+        if self.view.run:
+            head = pb.Export(round=self.round, run=self.view.run, name=self.name)
+            head.challenge = wanted.challenge
+            body = self.keys.export(head, self.task.file(self.x), self.trust.charter.admin_key)
+            for chunk in cut(body, pull=wanted.pull, serial=next(self.serials)):
+                self.outbox.put(pb.NodeFrame(chunk=chunk))
 
     def report(self, due):  # N7
         view, exchange = self.view, self.exchange
@@ -58,6 +89,7 @@ class Node:
             "run": view.run,
             "incarnation": view.incarnation,
             "era": view.era,
+            "version": view.version,  # N17
             "activity": f"ACTIVITY_{exchange.activity if has_round else 'JOINING'}",
             "has_round": has_round,
             "complaints": [link.complaint for link in links if link.complaint],
@@ -70,22 +102,43 @@ class Node:
             report.bytes_sent, report.bytes_received = self.bytes_sent, self.bytes_received
             self.outbox.put(pb.NodeFrame(report=report))
 
-    def on_view(self, view):
-        old = self.view
-        if old.run not in ("", view.run):
+    def on_plan(self, signed):
+        ahead = self.trust.offer(signed)
+        if ahead < 0:  # W3
+            self.outbox.put(pb.NodeFrame(plan=self.trust.signed))
+        if ahead > 0:  # W7
+            self.named = self.named and set()
+            for peer in self.trust.peers.values():
+                peer.number, peer.key = -1, None
+        if self.view.run not in ("", self.trust.charter.run):
             sys.exit("another run has begun")  # N10
+
+    def on_view(self, view):
+        old, peers = self.view, self.trust.neighbours(view)
+        if peers is None:
+            self.named = self.named and set()
+            return
         if view.epoch == old.epoch:  # N1
             stale = view.version < old.version
         else:
             sign_of_life = view.version if view.ended else view.incarnation
             stale = sign_of_life <= self.past_epochs.get(view.epoch, -1)
         if not stale:
+            self.peers = peers
+            if self.keys.renew(set(peers.values()), view.revision):
+                self.owed = set(peers)
             self.follow(view)
         named = {view.era, *(n.link for n in view.neighbours)}
-        before, self.named = self.named, named if view.epoch == self.view.epoch else set()
+        current = (view.epoch, view.revision) == (self.view.epoch, self.view.revision)
+        before, self.named = self.named, named if current else set()
         if self.exchange:
             new = self.exchange.links.keys() & self.named - (before or set())
-            self.exchange.greet(new, repair=before is None or view.era == old.era)
+            self.greet(new, repair=not before or view.era == old.era)
+
+    def greet(self, ids, repair=True):
+        if repair:  # Q4
+            self.owed |= {self.exchange.links[each].name for each in ids}
+        self.exchange.greet(ids, repair)
 
     def follow(self, view):
         old, self.view = self.view, view
@@ -100,13 +153,14 @@ class Node:
             if view.seed:  # N3
                 self.exchange.take_up(min(self.round, view.recipe.rounds), self.x)
         if self.exchange:
+            self.exchange.recipe = view.recipe  # N18
             self.exchange.follow(view)
 
     def resync(self, ids):
         if self.exchange:
-            self.exchange.greet(self.exchange.links.keys() & set(ids), repair=True)
+            self.greet(self.exchange.links.keys() & set(ids))
 
     def on_chunk(self, chunk):
         self.bytes_received += chunk.ByteSize()
-        if self.exchange:
+        if self.exchange and not self.outdated:
             self.exchange.on_chunk(chunk)

@@ -1,5 +1,8 @@
 """What this client trains. Put your own model and data here."""
 
+import json
+import math
+
 import numpy as np
 from wire import f32, pb
 
@@ -20,3 +23,17 @@ class Task:
 
     def gradient(self, x):
         return x - self.target
+
+    def file(self, x):
+        """The model as a safetensors file."""
+        head, start = {}, 0
+        for tensor in self.layout.tensors:
+            end = start + 4 * math.prod(tensor.shape)
+            head[tensor.name] = {
+                "dtype": "F32",
+                "shape": [*tensor.shape],
+                "data_offsets": [start, end],
+            }
+            start = end
+        encoded = json.dumps(head).encode()
+        return len(encoded).to_bytes(8, "little") + encoded + x.tobytes()

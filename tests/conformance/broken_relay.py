@@ -12,7 +12,6 @@ from beer_flwr.protocol.directory import Directory
 from beer_flwr.protocol.identity import Identity, dns_name
 from beer_flwr.protocol.pacing import Laggards
 from beer_flwr.protocol.relay import Relay
-from beer_flwr.wire.parcels import Sizes
 
 FAULTS = {}
 
@@ -65,14 +64,15 @@ def delivers_twice(right, self, chunk, routes):
     return right(self, chunk, routes) + right(self, chunk, routes)
 
 
-@replaces(Sizes, "check")
-def forwards_any_size(right, self, header):
-    pass
+@replaces(Directory, "__init__")
+def forwards_any_size(right, self, membership):
+    right(self, membership)
+    self.most_bytes *= 2
 
 
 @replaces(NodeConnection, "follow")
 def forwards_a_gap(right, self, chunk):
-    if chunk.HasField("header"):
+    if not chunk.offset:
         right(self, chunk)
 
 

@@ -46,7 +46,7 @@ FAULTS = {
         '"u1"), bitorder="little")', '"u1"), bitorder="big")', "compressor-sign", "checksum differs"
     ),
     "truncates-levels": Fault("np.rint(z", "np.trunc(z", "reference-bits-dense", "rule C4"),
-    "ignores-decay": Fault("if self.recipe.decay", "if False", "step-with-decay", "q of round 5"),
+    "ignores-decay": Fault("recipe.rounds * recipe.decay", "0", "step-with-decay", "q of round 5"),
     "ignores-damping": Fault(
         "- 1) and recipe.damping:", "- 1) and False:", "step-with-damping", "q of round 1"
     ),
@@ -142,17 +142,17 @@ FAULTS = {
     ),
     "follows-a-stale-view": Fault("if not stale:", "if True:", "stale-views", "its offer"),
     "ignores-offsets": Fault(
-        "(chunk.serial, chunk.offset) != (link.serial, len(link.body))",
-        "chunk.serial != link.serial",
+        "(chunk.serial, chunk.offset) != (first.serial, len(link.body))",
+        "chunk.serial != first.serial",
         "chunks-out-of-place",
-        "no complaint of this link",
+        "no Sync for a",
     ),
     "sends-large-chunks": Fault("CHUNK = 32768", "CHUNK = 65536", "large-parcels", "rule P1"),
     "changes-its-session": Fault(
         "time.sleep(0.2)", "time.sleep(0.2); self.hello.session ^= 2", "reconnect", "the session"
     ),
     "takes-any-relay-of-the-fleet": Fault(
-        "{relay['name']}.relay", "relay-9.relay", "relay-of-another-name", "PRI * HTTP/2.0"
+        "{relay.name}.relay", "relay-9.relay", "relay-of-another-name", "PRI * HTTP/2.0"
     ),
     "claims-success-early": Fault(
         "return self.node.final",

@@ -15,6 +15,7 @@ from itertools import compress, pairwise
 
 import numpy as np
 import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from google.protobuf import json_format
 
 from beer_flwr.conformance.catalog import vectors
@@ -267,9 +268,16 @@ def test_parts_unpack_as_specified():
         assert (payload.hex() if valid else None) == entry["payload"], entry["name"]
 
 
-def test_frames_carry_their_parcels():
+def test_frames_carry_their_parcels_under_the_seal():
     for entry in vectors("parcels"):
-        chunks = [pb.NodeFrame.FromString(bytes.fromhex(f)).chunk for f in entry["node_frames"]]
-        assert chunks[0].header == json_format.ParseDict(entry["header"], pb.Header())
-        assert list(chunks[0].header.sizes) == [len(part) // 2 for part in entry["parts"]]
-        assert b"".join(chunk.data for chunk in chunks).hex() == "".join(entry["parts"])
+        [chunk] = [pb.NodeFrame.FromString(bytes.fromhex(f)).chunk for f in entry["node_frames"]]
+        nonce, era = chunk.serial.to_bytes(12), int(entry["era"]).to_bytes(8)
+        text = AESGCM(bytes.fromhex(entry["key"])).decrypt(nonce, chunk.data, era)
+        assert text.hex() == entry["plaintext"]
+        end = len(text) - 2 - int.from_bytes(text[-2:])
+        header = pb.Header.FromString(text[end:-2])
+        if header.HasField("delta"):
+            header.sizes[:] = [end - sum(header.sizes), *header.sizes, 0, 0][:3]
+        assert header == json_format.ParseDict(entry["header"], pb.Header())
+        assert list(header.sizes) == [len(part) // 2 for part in entry["parts"]]
+        assert text[:end].hex() == "".join(entry["parts"])

@@ -145,8 +145,14 @@ class Mirror:
         self.has_round, self._m = True, None
 
     def factor(self, t: int) -> float:
-        rounds = self.recipe.rounds
-        return min(1, 2 * (rounds - t + 1) / rounds) if self.recipe.decay else 1
+        phase = [each for each in self.phases if each.after < t][-1]
+        left, horizon = max(0, phase.horizon - t + 1), phase.horizon
+        return phase.scale * (min(1, 2 * left / horizon) if horizon else 1)
+
+    @property
+    def phases(self) -> list[pb.Phase]:
+        recipe = self.recipe
+        return [*recipe.phases] or [pb.Phase(scale=1, horizon=recipe.rounds * recipe.decay)]
 
     def local_training(
         self, t: int, start: Vector, correction: Vector | None = None

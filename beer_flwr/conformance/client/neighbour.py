@@ -8,6 +8,7 @@ import numpy as np
 
 from beer_flwr.conformance.catalog import vectors
 from beer_flwr.conformance.client.mirror import Delta, Mirror
+from beer_flwr.conformance.client.sealing import Process
 from beer_flwr.conformance.client.sizes import code_of
 from beer_flwr.core.compressors import Codec, Compressor, Payload
 from beer_flwr.core.layout import Vector
@@ -35,9 +36,10 @@ def golden(compressor: str, *, valid: bool) -> dict[str, Payload]:
 class Neighbour:
     """One end of one link."""
 
-    def __init__(self, name: str, link: int, mirror: Mirror) -> None:
+    def __init__(self, name: str, link: int, mirror: Mirror, process: Process) -> None:
         self.entry = pb.Neighbour(link=link, name=name, weight=_WEIGHTS[name])
-        self.name, self.link = name, link
+        self.entry.session = process.session
+        self.name, self.link, self.process = name, link, process
         self.examples: float = _EXAMPLES[name] if mirror.recipe.weigh_examples else 1
         self.size = code_of(_SIZE) if mirror.recipe.guard else 0
         self.scale: float = 1  # of its payloads' values
@@ -47,6 +49,7 @@ class Neighbour:
         self.broken_rule: str | None = None  # the rule by which the subject has to complain
         self.inbox: list[Parcel] = []
         self.holds: set[str] = set()  # "x" and "frozen", if it has said that it has the subject's
+        self.last_chunks: list[pb.Chunk] = []  # of the last parcel that it has posted
         self.pieces: list[pb.Chunk] = []
         self.due_pieces: deque[int] = deque()
         self._golden: Iterator[Payload] | None = None

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -19,6 +20,7 @@ from beer_flwr.conformance.client.mirror import (
 )
 from beer_flwr.conformance.client.neighbour import Neighbour
 from beer_flwr.conformance.client.recipes import NODES, SEED, recipe_of
+from beer_flwr.conformance.client.sealing import Process, read, require_signed
 from beer_flwr.conformance.script import (
     RUN,
     VERSION,
@@ -29,22 +31,26 @@ from beer_flwr.conformance.script import (
     require,
     show,
 )
-from beer_flwr.conformance.streams import Stream
+from beer_flwr.conformance.streams import Omissions, Stream
 from beer_flwr.core.layout import Vector
 from beer_flwr.errors import PayloadError
 from beer_flwr.fleet.bundle import NodeSettings
-from beer_flwr.fleet.certificates import identify
+from beer_flwr.fleet.certificates import identify, public_key
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.conformance import Conformance
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.chunks import CHUNK_BYTES, whole_size
 from beer_flwr.wire.codec import decode_recipe, digest, encode_layout
-from beer_flwr.wire.parcels import CHUNK_BYTES, Assembly, Parcel, Sizes
+from beer_flwr.wire.parcels import Parcel, Sizes
+from beer_flwr.wire.signatures import Purpose, is_signed
 
 N = TypeVar("N", bound=Neighbour)
 
 NAME = "subject"
 
-_MAX_EXPORT_BYTES = 1 << 24
+NAMES = ["a", "b", "c", NAME, "z"]
+
+_MAX_PARCEL_BYTES = 1 << 24
 
 
 class Call(Stream):
@@ -60,8 +66,11 @@ class Call(Stream):
         self.acknowledged = 0
         self.answered = 0  # frames that it has read for certain, since it has answered the last
         self.goodbye = False
-        self.assembly: Assembly | None = None
-        self.offset = 0
+        self.plan: pb.SignedPlan | None = None  # that it has handed back
+        self.introduced: set[int] = set()  # the sessions, under the present plan
+        self.omissions = Omissions()
+        self.first: pb.Chunk | None = None  # of an unfinished parcel
+        self.body = bytearray()
 
 
 class Traffic:
@@ -88,11 +97,20 @@ class ClientWatch(Script, Generic[N]):
         exact = "reference-bits" in case.features
         self.mirror = self.mirror_type(self.task, self.recipe, exact=exact)
         self.view = pb.View(run=RUN, epoch=5000, version=5000, checkpoint_rounds=1000)
+        self.view.revision = 5
+        self.plan = pb.Plan(run=RUN, revision=self.view.revision)
+        self.stage.enrol(self.plan, NAMES, [(a, b, 0.1) for a, b in combinations(NAMES, 2)])
+        self.processes = {name: Process(self.stage.keys(name, "node")) for name in NAMES}
+        self.signer = public_key(self.stage.keys(NAME, "node").certificate)
+        self.wrapping_key = b""  # of the subject's process
+        self.secrets: dict[int, bytes] = {}  # that it has granted, by their numbers
+        self.readers: dict[int, list[Process]] = {}  # where each link or era has led
+        self.forbidden: dict[int, str] = {}  # links of views that it must not follow, by this rule
         self.calls: deque[Call] = deque()  # those that no step has answered yet
         self.call: Call | None = None
         self.neighbours: dict[str, N] = {}
         self.closed_links: set[int] = set()
-        self.exports: dict[int, Parcel] = {}
+        self.exports: dict[int, bytes] = {}
         self.session: int | None = None
         self.past_sessions = {0}
         self.published: dict[int, Parcel] = {}
@@ -113,7 +131,11 @@ class ClientWatch(Script, Generic[N]):
 
     def forget_process(self) -> None:
         self.past_sessions.add(self.session or 0)
-        self.session, self._serial = None, 0
+        self.session, self._serial, self.secrets = None, 0, {}
+
+    @property
+    def sealed_era(self) -> int:
+        return self.view.era * self.recipe.mesh
 
     async def serve(self, context: Any) -> None:
         call = Call(context)
@@ -142,6 +164,8 @@ class ClientWatch(Script, Generic[N]):
                 self._report(call, frame.report)
             elif kind == "chunk":
                 self._chunk(call, frame.chunk)
+            elif kind == "plan":
+                call.plan = frame.plan
             elif kind == "goodbye":
                 call.goodbye = True
                 call.close()
@@ -154,10 +178,20 @@ class ClientWatch(Script, Generic[N]):
         require(hello.layout == layout, "M1", show(layout), hello.layout)
         fresh = hello.session not in self.past_sessions
         require(fresh, "S1", "a nonzero session that no earlier process had", hello.session)
-        self.session = self.session or hello.session
-        require(hello.session == self.session, "S7", f"the session {self.session}", hello.session)
-        call.hello = hello
+        same = self.session in (None, hello.session)
+        require(same, "S7", f"the session {self.session}", hello.session)
+        self._credentials(hello.credentials)
+        self.session, call.hello = hello.session, hello
         self.calls.append(call)
+
+    def _credentials(self, credentials: pb.Credentials) -> None:
+        key, certificate = credentials.wrapping_key, self.stage.keys(NAME, "node").der
+        signed = is_signed(self.signer, Purpose.WRAPPING_KEY, key, credentials.signature)
+        right = len(key) == 32 and signed and credentials.certificate == certificate
+        require(right, "W1", "a signed wrapping key, and its certificate", credentials)
+        lasts = (key == self.wrapping_key) == (self.session is not None)
+        require(lasts, "W1", "one new wrapping key for each process", key)
+        self.wrapping_key = key
 
     def _report(self, call: Call, report: pb.Report) -> None:
         call.report, call.reports = report, call.reports + 1
@@ -167,55 +201,72 @@ class ClientWatch(Script, Generic[N]):
             require(complaint.link in excused, None, "no complaint of this link", complaint)
 
     def _chunk(self, call: Call, chunk: pb.Chunk) -> None:
-        size = len(chunk.data)
-        require(size <= CHUNK_BYTES, "P1", f"a chunk of at most {CHUNK_BYTES} bytes", size)
-        if chunk.HasField("header"):
-            require(
-                chunk.serial > self._serial, "P2", f"a serial above {self._serial}", chunk.serial
-            )
-            self._serial = chunk.serial
-            self._check_sizes(chunk)
-            call.assembly, call.offset = Assembly(chunk), 0
-        else:
-            require(size and call.assembly, "P1", "a header, or more of a parcel", chunk)
-        assert call.assembly
-        place = {"serial": call.assembly.serial, "offset": call.offset}
-        seen = {"serial": chunk.serial, "offset": chunk.offset}
-        require(seen == place, "P1", f"a chunk with {show(place)}", seen)
-        call.offset += size
         if not chunk.pull:
             self.sent.add(chunk)
-        try:
-            whole = call.assembly.add(chunk)
-        except PayloadError as error:
-            raise Failure("a body as long as its sizes", str(error), "P1") from None
-        if whole:
-            parcel, call.assembly = call.assembly.parcel, None
+        require(not (chunk.pull and chunk.links), "N13", "an export along no link", chunk.links)
+        call.omissions.fill_in(chunk)
+        for link in self.forbidden.keys() & set(chunk.links):
+            expected = "nothing along a link that the newest plan does not allow"
+            raise Failure(expected, f"a chunk along link {link}", self.forbidden[link])
+        if chunk.HasField("grant"):
+            self._grant(chunk.grant, list(chunk.links))
+        elif first := self._assemble(call, chunk):
             if chunk.pull:
-                self.exports[chunk.pull] = parcel
-            else:
-                self._parcel(parcel, self._addressed(list(chunk.links)))
+                self.exports[chunk.pull] = bytes(call.body)
+            elif receivers := self._addressed(list(chunk.links)):
+                self._parcel(first, bytes(call.body), receivers)
 
-    def _check_sizes(self, chunk: pb.Chunk) -> None:
-        header = chunk.header
-        if chunk.pull:
-            export = header.HasField("export") and len(header.sizes) == 1 and not chunk.links
-            export = export and header.sizes[0] < _MAX_EXPORT_BYTES
-            require(export, "N13", "an Export of one part, along no link", header)
-            return
-        try:
-            Sizes(self.task.layout, decode_recipe(self.recipe)).check(header)
-        except PayloadError as error:
-            raise Failure("the sizes of section 9", str(error), "P3") from None
+    def _assemble(self, call: Call, chunk: pb.Chunk) -> pb.Chunk | None:
+        """The first chunk of the parcel, once `call.body` is all of it."""
+        size = len(chunk.data)
+        require(0 < size <= CHUNK_BYTES, "P1", f"a chunk of 1 to {CHUNK_BYTES} bytes", size)
+        if not chunk.offset:
+            expected = f"a serial above {self._serial}"
+            require(chunk.serial > self._serial, "P2", expected, chunk.serial)
+            require(chunk.size < _MAX_PARCEL_BYTES, "P3", "a size that fits the model", chunk.size)
+            self._serial, call.first, call.body = chunk.serial, chunk, bytearray()
+        require(call.first, "P1", "a first chunk", f"the offset {chunk.offset}")
+        assert call.first
+        place = {"serial": call.first.serial, "offset": len(call.body)}
+        seen = {"serial": chunk.serial, "offset": chunk.offset}
+        require(seen == place, "P1", f"a chunk with {show(place)}", seen)
+        call.body += chunk.data
+        whole = whole_size(call.first)
+        require(len(call.body) <= whole, "P1", f"a parcel of {whole} bytes", len(call.body))
+        if len(call.body) < whole:
+            return None
+        first, call.first = call.first, None
+        return first
+
+    def _grant(self, grant: pb.Grant, links: list[int]) -> None:
+        self._addressed(links)
+        require_signed(grant, self.wrapping_key, self.signer)
+        for process in (each for link in links for each in self.readers.get(link, [])):
+            process.accept(grant, self.wrapping_key)
+            assert process.subject_key
+            secret = process.subject_key[1]
+            same = self.secrets.setdefault(grant.key, secret) == secret
+            fresh = len(secret) == 16 and len({*self.secrets.values()}) == len(self.secrets)
+            require(same and fresh, "Q3", "16 new random bytes for each key number", grant.key)
 
     def _addressed(self, links: list[int]) -> list[N]:
         known = {n.link for n in self.neighbours.values()} | self.closed_links
         require(links and known.issuperset(links), "L3", "links that a view has named", links)
         return [n for n in self.neighbours.values() if n.link in links]
 
-    def _parcel(self, parcel: Parcel, receivers: list[N]) -> None:
-        if receivers:
-            self._judge(parcel, receivers)
+    def _parcel(self, first: pb.Chunk, body: bytes, receivers: list[N]) -> None:
+        texts = {n.process.open(first, body, self.sealed_era) for n in receivers}
+        parcel = read(texts.pop())
+        header = parcel.header
+        try:
+            Sizes(self.task.layout, decode_recipe(self.recipe)).check(header)
+        except PayloadError as error:
+            raise Failure("the sizes of rule P3", str(error), "P3") from None
+        for n in () if header.HasField("delta") else receivers:
+            named = {n.link, self.sealed_era or n.link} & {*header.links}
+            require(named, "Q1", f"link {n.link} in the header", header)
+            n.process.owes_grant |= header.sync.ask
+        self._judge(parcel, receivers)
         for neighbour in receivers:
             neighbour.inbox.append(parcel)
 

@@ -10,6 +10,7 @@ from typing import Any
 from google.protobuf import json_format
 
 from beer_flwr.conformance.catalog import Case
+from beer_flwr.conformance.relay.proofs import Proofs
 from beer_flwr.conformance.script import (
     RUN,
     VERSION,
@@ -20,9 +21,9 @@ from beer_flwr.conformance.script import (
     require,
     show,
 )
-from beer_flwr.conformance.streams import Stream
-from beer_flwr.fleet.certificates import identify
-from beer_flwr.protocol.identity import Role, dns_name
+from beer_flwr.conformance.streams import Omissions, Stream
+from beer_flwr.fleet.certificates import public_key
+from beer_flwr.protocol.keyring import Keyring
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.conformance import Conformance
 from beer_flwr.wire import beer_pb2 as pb
@@ -83,6 +84,9 @@ class Node(Party):
     marked: pb.View = field(default_factory=pb.View)
     report: pb.Report | None = None  # the fields that a step has set. None keeps it from reporting
     serial: int = 0
+    omissions: Omissions = field(default_factory=Omissions)
+    credentials: pb.Credentials = field(default_factory=pb.Credentials)
+    proofs: Proofs = field(default_factory=Proofs)
     batches: bool = False
     examples: int | None = None
 
@@ -101,30 +105,28 @@ class RelayWatch(Script):
         self.peer: Party | None = None
         self.admin: Party | None = None
         self.membership: pb.Membership | None = None  # as the other relay knows it
+        self._wrapping_keys: dict[int, bytes] = {}  # by session
         self._recipes: dict[str, pb.Recipe] = {}
         self._incarnations: dict[tuple[int, int], int] = {}
         self._links: dict[tuple[int, int], dict[str, object]] = defaultdict(dict)
         self._eras: dict[tuple[int, int, str], object] = {}
-        plan = json_format.MessageToJson(self.plan, preserving_proto_field_name=True)
-        self.stage.write_bundle(case.subject, "relay", case.manifest, plan)
+        self.stage.write_bundle(case.subject, "relay", case.manifest, self.plan)
 
     def _make_plan(self) -> pb.Plan:
         plan = json_format.ParseDict(self.case.plan, json_format.ParseDict(_PLAN, pb.Plan()))
         for key in self.case.unset:
             plan.training.ClearField(key)  # type: ignore[arg-type]
         names = sorted({name for a, b, _ in self.case.edges for name in (a, b)})
-        plan.nodes.extend(names)
-        for a, b, weight in self.case.edges:
-            plan.edges.add(a=names.index(a), b=names.index(b), weight=weight)
-        holders: list[tuple[str, Role]] = [("admin", "admin")]
-        for relay in self.stage.relays:
-            plan.relays.add(name=relay.name, address=relay.address)
-            holders.append((relay.name, "relay"))
-        holders += [(name, "node") for name in names]
-        for name, role in holders:
-            fingerprint = identify(self.stage.keys(name, role).certificate).fingerprint
-            plan.roster[dns_name(name, role)] = fingerprint or ""
+        self.stage.enrol(plan, names, self.case.edges)
         return plan
+
+    def new_node(self, label: str) -> Node:
+        """`a2` is another process with the bundle of `a`."""
+        name = label.rstrip("0123456789")
+        keys = self.stage.keys(name, "node")
+        node = Node(label, name=name, credentials=Keyring(keys.signer, keys.der).credentials)
+        self.nodes[label], self._wrapping_keys[node.session] = node, node.credentials.wrapping_key
+        return node
 
     def circumstances(self) -> list[str]:
         return [f"recipe:   {show(recipe)}" for recipe in self._recipes.values()]
@@ -148,6 +150,7 @@ class RelayWatch(Script):
             activity=pb.Report.ACTIVITY_WAITING if member else pb.Report.ACTIVITY_JOINING,
             has_round=member,
             era=node.view.era,
+            version=node.view.version,
             examples=usual if node.examples is None else node.examples,
         )
         report.MergeFrom(node.report)
@@ -182,7 +185,13 @@ class RelayWatch(Script):
             node.silence = frame.welcome.silence_seconds
             require(node.silence > 0, "S4", "a silence above 0", frame.welcome)
             node.greeted, stream.beating = True, not stream.may_end
+        elif kind == "plan":
+            node.proofs.take_plan(frame.plan, public_key(self.stage.authority.certificate))
+            node.frames.append(frame)
+        elif kind == "introduction":
+            node.proofs.take_introduction(frame.introduction, node.name)
         elif kind == "view":
+            node.proofs.require_for(frame.view, self._wrapping_keys)
             self.take_view(node, frame.view)
         elif kind == "chunk":
             ends = {entry.link: entry.name for entry in (node.view or pb.View()).neighbours}
@@ -236,8 +245,10 @@ class RelayWatch(Script):
             era=fleet.era,
             pace=fleet.pace,
             task_digest=fleet.task_digest,
+            revision=fleet.revision,
             checkpoint_rounds=self.plan.checkpoint_rounds,
         )
+        sessions = {member.name: member.session for member in fleet.members}
         for member in fleet.members:
             if (member.name, member.session) == (node.name, node.session):
                 view.incarnation, view.seed = member.incarnation, member.seed
@@ -246,6 +257,7 @@ class RelayWatch(Script):
                         if own == node.name:
                             kin = {far: "KIN_PARENT", own: "KIN_CHILD"}.get(link.parent)
                             view.neighbours.add(link=link.id, name=far, weight=link.weight, kin=kin)
+                            view.neighbours[-1].session = sessions[far]
         return view
 
     def take_view(self, node: Node, view: pb.View) -> None:
@@ -256,7 +268,8 @@ class RelayWatch(Script):
             require(view.version > old.version, "K1", f"a version above {old.version}", view)
         if view.HasField("recipe"):
             recipe = self._recipes.setdefault(view.run, view.recipe)
-            require(view.recipe == recipe, "K4", f"the same recipe, {show(recipe)}", view.recipe)
+            same = _lasting(view.recipe) == _lasting(recipe)
+            require(same, "K4", f"the same recipe, {show(recipe)}", view.recipe)
         if view.incarnation:
             require(view.HasField("recipe"), "R1", "a recipe for a member", view)
             holder = self._incarnations.setdefault((view.epoch, view.incarnation), node.session)
@@ -270,6 +283,9 @@ class RelayWatch(Script):
             self.send_report(node)
 
     def _era(self, node: Node, old: pb.View | None, view: pb.View) -> None:
+        if view.ended:
+            require(not view.neighbours, "K16", "no links once the run has ended", view)
+            return
         links = sorted((entry.link, entry.kin) for entry in view.neighbours)
         known = self._eras.setdefault((view.epoch, view.era, node.name), (view.incarnation, links))
         require(known == (view.incarnation, links), "K17", "a new era for other links", view)
@@ -313,6 +329,14 @@ class RelayWatch(Script):
             party.heartbeats.append(frame.heartbeat)
         else:
             party.frames.append(frame)
+
+
+def _lasting(recipe: pb.Recipe) -> pb.Recipe:
+    """Without what a plan may change within a run."""
+    recipe = copy(recipe)
+    recipe.ClearField("rounds")
+    recipe.ClearField("phases")
+    return recipe
 
 
 def _standing(view: pb.View) -> object:

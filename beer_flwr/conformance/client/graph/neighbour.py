@@ -5,13 +5,14 @@ from dataclasses import replace
 from beer_flwr.conformance.client.graph.mirror import GraphMirror, Mean, Public
 from beer_flwr.conformance.client.mirror import Delta, checksum
 from beer_flwr.conformance.client.neighbour import Neighbour
+from beer_flwr.conformance.client.sealing import Process
 
 
 class GraphNeighbour(Neighbour):
     _mirror: GraphMirror
 
-    def __init__(self, name: str, link: int, mirror: GraphMirror) -> None:
-        super().__init__(name, link, mirror)
+    def __init__(self, name: str, link: int, mirror: GraphMirror, process: Process) -> None:
+        super().__init__(name, link, mirror, process)
         if mirror.recipe.closes:
             self.entry.kin = self.entry.KIN_CHILD
         h = self.noise(mirror.x.size)

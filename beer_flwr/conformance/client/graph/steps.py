@@ -9,9 +9,8 @@ from beer_flwr.conformance.client.graph.mirror import Mean
 from beer_flwr.conformance.client.graph.neighbour import GraphNeighbour
 from beer_flwr.conformance.client.graph.watch import CHILD, PARENT, GraphWatch
 from beer_flwr.conformance.client.mirror import unless_one
-from beer_flwr.conformance.client.steps.parcels import ParcelSteps
+from beer_flwr.conformance.client.steps.seals import SealSteps
 from beer_flwr.conformance.client.steps.stream import SILENCE
-from beer_flwr.conformance.client.steps.views import ViewSteps
 from beer_flwr.core.compressors.packing import pack_whole
 from beer_flwr.core.layout import Vector
 from beer_flwr.wire import beer_pb2 as pb
@@ -21,7 +20,7 @@ from beer_flwr.wire.parcels import Parcel
 _DROPPED_BITS = np.array([0, 16, 9], np.uint8)  # for the task's three trained tensors
 
 
-class GraphScript(GraphWatch, ViewSteps[GraphNeighbour], ParcelSteps[GraphNeighbour]):
+class GraphScript(GraphWatch, SealSteps[GraphNeighbour]):
     # Whole passages
 
     async def do_start(self, *names: str, silence: float = SILENCE) -> None:

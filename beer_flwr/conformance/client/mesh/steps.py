@@ -10,15 +10,14 @@ from beer_flwr.conformance.catalog import Case
 from beer_flwr.conformance.client.mesh.mirror import Held, Past
 from beer_flwr.conformance.client.mesh.neighbour import Member
 from beer_flwr.conformance.client.mesh.watch import MeshWatch, in_order, past_rounds
-from beer_flwr.conformance.client.steps.parcels import ParcelSteps
-from beer_flwr.conformance.client.steps.views import ViewSteps
+from beer_flwr.conformance.client.steps.seals import SealSteps
 from beer_flwr.conformance.client.watch import NAME
 from beer_flwr.conformance.script import Settings
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import Parcel
 
 
-class MeshScript(MeshWatch, ViewSteps[Member], ParcelSteps[Member]):
+class MeshScript(MeshWatch, SealSteps[Member]):
     def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
         super().__init__(case, settings, folder)
         self._missed: list[Past] = []  # the rounds that a member who is `ahead` has completed

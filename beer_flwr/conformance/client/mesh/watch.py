@@ -143,8 +143,8 @@ class MeshWatch(ClientWatch[Member]):
 def _content(replay: pb.PastRounds) -> list[tuple[bool, list[object]]]:
     """A checksum may be there or not."""
 
-    def essence(chunk: pb.Chunk) -> object:
-        head, sizes = chunk.header.delta, list(chunk.header.sizes)
-        return head.round, weight_of(head), head.size, head.length, sizes, chunk.data
+    def essence(whole: pb.Whole) -> object:
+        head, sizes = whole.header.delta, list(whole.header.sizes)
+        return head.round, weight_of(head), head.size, head.length, sizes, whole.data
 
     return [(past.restarted, [*map(essence, past.deltas)]) for past in replay.rounds]

@@ -2,20 +2,17 @@
 
 import zlib
 from dataclasses import replace
-from itertools import count
-from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from beer_flwr.conformance.catalog import Case
 from beer_flwr.conformance.client.mirror import frozen_part, marks
 from beer_flwr.conformance.client.neighbour import golden
+from beer_flwr.conformance.client.sealing import plaintext
 from beer_flwr.conformance.client.sizes import NOT_FINITE, code_of
 from beer_flwr.conformance.client.steps.stream import StreamSteps
 from beer_flwr.conformance.client.watch import N
-from beer_flwr.conformance.script import QUIET_SECONDS, Settings, describe, matches, show
-from beer_flwr.conformance.streams import cut
+from beer_flwr.conformance.script import QUIET_SECONDS, describe, matches, show
 from beer_flwr.core.compressors import Compressor, Payload
 from beer_flwr.core.compressors.packing import deflate_start
 from beer_flwr.core.layout import Vector
@@ -33,10 +30,6 @@ _STRATEGIES = {
 
 
 class ParcelSteps(StreamSteps[N]):
-    def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
-        super().__init__(case, settings, folder)
-        self._serials = count(2)  # 1 is kept for a stale one
-
     def do_sync(self, name: str, need: str = "none", ask: bool = False, holds: str = "") -> None:
         """`need` is `model`, `replay`, `snapshot` or a round. It `holds` the `x` and `frozen`."""
         neighbour = self.neighbours[name]
@@ -102,15 +95,14 @@ class ParcelSteps(StreamSteps[N]):
         if kind == "snapshot":
             parts = (encode_vector(neighbour.noise(v.size)) for v in (mirror.x, mirror.x, mirror.b))
             parcel = Parcel.of(pb.Header(snapshot=pb.Snapshot(round=round)), *parts)
-        for chunk in parcel.chunks(serial or next(self._serials)):
-            self._deliver(link or neighbour.link, chunk)
+        self._deliver(link or neighbour.link, *self._seal(neighbour, parcel, serial=serial))
 
     def do_forge(self, name: str, fault: str) -> None:
         """Its next delta, spoiled. Any fault not named here is an invalid golden vector."""
         neighbour = self.neighbours[name]
         assert neighbour.supplied is not None
         neighbour.supplied += 1
-        delta, excess = neighbour.invent(neighbour.supplied), b""
+        delta = neighbour.invent(neighbour.supplied)
         match fault:
             case "long":
                 delta = replace(delta, q=np.append(delta.q, np.uint8(0)))
@@ -120,8 +112,6 @@ class ParcelSteps(StreamSteps[N]):
                 delta = replace(delta, q=self._pack(np.append(delta.q, np.uint8(0)), "huffman"))
             case "packed-damaged":  # a block of the type that RFC 1951 reserves
                 delta = replace(delta, q=np.full(delta.q.size - 1, 0xFF, np.uint8))
-            case "overlong":
-                excess = b"\0"
             case "nan-buffers":
                 delta = replace(delta, b=delta.b * np.float32("nan"))
             case "negative-weight":
@@ -130,23 +120,24 @@ class ParcelSteps(StreamSteps[N]):
                 delta = replace(delta, size=NOT_FINITE)
             case "short-length":
                 delta = replace(delta, length=code_of(1))
-            case "early" | "kind":
+            case "early" | "kind" | "header":
                 pass
             case _:
                 delta = replace(delta, q=golden(self.recipe.compressor, valid=False)[fault])
         neighbour.broken_rule = "G6" if fault == "short-length" else "L14"
-        [chunk] = delta.parcel().chunks(next(self._serials))
+        parcel = delta.parcel()
         if fault == "kind":
-            chunk.header.ClearField("delta")
-        chunk.data += excess
-        self._deliver(neighbour.link, chunk)
+            parcel.header.ClearField("delta")
+        text = plaintext(parcel, neighbour.link) + b"\xff\0\1" * (fault == "header")
+        self._grant_if_owed(neighbour)
+        self._deliver(neighbour.link, *neighbour.process.seal(text, self.sealed_era))
 
     def do_cut(self, name: str, pieces: int) -> None:
         """Prepares its next delta as a new parcel of this many chunks."""
         neighbour = self.neighbours[name]
         assert neighbour.supplied is not None
         parcel = neighbour.delta(neighbour.supplied + 1).parcel()
-        neighbour.pieces = cut(parcel, next(self._serials), pieces)
+        neighbour.pieces = self._seal(neighbour, parcel, pieces=pieces)
         neighbour.due_pieces.clear()
         neighbour.due_pieces.extend(range(pieces))
 
@@ -225,13 +216,30 @@ class ParcelSteps(StreamSteps[N]):
         return packed
 
     def _post(self, neighbour: N, parcel: Parcel) -> None:
-        for chunk in parcel.chunks(next(self._serials)):
-            self._deliver(neighbour.link, chunk)
+        neighbour.last_chunks = self._seal(neighbour, parcel)
+        self._deliver(neighbour.link, *neighbour.last_chunks)
 
-    def _deliver(self, link: int, chunk: pb.Chunk) -> None:
-        chunk.links[:] = [link]
-        self.delivered.add(chunk)
-        self._send(pb.RelayFrame(chunk=chunk))
+    def _seal(
+        self, neighbour: N, parcel: Parcel, *, serial: int | None = None, pieces: int | None = None
+    ) -> list[pb.Chunk]:
+        """On the mesh, a bare offer is sealed as a broadcast."""
+        self._grant_if_owed(neighbour)
+        sync, era = parcel.header.sync, self.sealed_era
+        to_all = era and sync.HasField("offer") and not (sync.ask or sync.WhichOneof("need"))
+        text = plaintext(parcel, era if to_all else neighbour.link)
+        return neighbour.process.seal(text, era, serial=serial, pieces=pieces)
+
+    def _grant_if_owed(self, neighbour: N) -> None:
+        if neighbour.process.owes_grant:
+            neighbour.process.owes_grant = False
+            grant = neighbour.process.grant(self.wrapping_key, self.plan.revision)
+            self._deliver(neighbour.link, pb.Chunk(grant=grant))
+
+    def _deliver(self, link: int, *chunks: pb.Chunk) -> None:
+        for chunk in chunks:
+            chunk.links[:] = [link]
+            self.delivered.add(chunk)
+            self._send(pb.RelayFrame(chunk=chunk))
 
 
 def _describe(header: pb.Header) -> dict[str, object]:

@@ -7,9 +7,12 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
+import grpc
+
 from beer_flwr.conformance.catalog import Case
 from beer_flwr.conformance.client.impostor import first_words
-from beer_flwr.conformance.client.watch import Call, ClientWatch, N
+from beer_flwr.conformance.client.sealing import Process
+from beer_flwr.conformance.client.watch import NAME, Call, ClientWatch, N
 from beer_flwr.conformance.script import (
     VERSION,
     Settings,
@@ -19,16 +22,26 @@ from beer_flwr.conformance.script import (
     require,
     show,
 )
+from beer_flwr.conformance.stage import Signing
 from beer_flwr.conformance.streams import UNKNOWN_FIELD, UNKNOWN_FRAME, listen
+from beer_flwr.fleet.certificates import issue
+from beer_flwr.protocol.charter import Roll
 from beer_flwr.wire import beer_pb2 as pb
 
 SILENCE = 10.0
 
 
+def introduction(roll: Roll, name: str, process: Process) -> pb.Introduction:
+    credentials = roll.vouch(name, process.credentials)
+    return pb.Introduction(
+        proof=roll.key_proof(name), session=process.session, credentials=credentials
+    )
+
+
 class StreamSteps(ClientWatch[N]):
     def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
         super().__init__(case, settings, folder)
-        self._listening = False
+        self._server: grpc.aio.Server | None = None
         self._first_refused = 0.0
         self._silence = SILENCE
         self._suffix = b""
@@ -37,13 +50,19 @@ class StreamSteps(ClientWatch[N]):
     async def do_listen(self, relay: int = 0) -> None:
         own = self.stage.relays[relay]
         keys, authority = self.stage.keys(own.name, "relay"), self.stage.authority.certificate
-        server = await listen(own.address, keys, authority, "Join", self.serve)
-        self.cleanup.push_async_callback(server.stop, None)
-        self._listening = True
+        self._server = await listen(own.address, keys, authority, "Join", self.serve)
+        self.cleanup.push_async_callback(self._server.stop, None)
+
+    async def do_stop_listening(self) -> None:
+        """The stream ends with it."""
+        assert self._server
+        self._stream.may_end = True
+        await self._server.stop(None)
+        self._server = None
 
     async def do_expect_call(self) -> None:
         """Starts the command if it is not running, and takes up its next stream."""
-        if not self._listening:
+        if not self._server:
             await self.do_listen()
         if not self.subject.started:
             await self.launch(lambda: self.calls, "a call of Join, with a Hello")
@@ -53,17 +72,21 @@ class StreamSteps(ClientWatch[N]):
         self.call = self.calls.popleft()
         for neighbour in self.neighbours.values():
             neighbour.inbox.clear()
+        for process in self.processes.values():  # a grant may have been lost with the last stream
+            process.subject_key, process.owes_grant = None, True
 
-    async def do_welcome(self, silence: float = SILENCE) -> None:
+    async def do_welcome(self, silence: float = SILENCE, plan: bool = True) -> None:
         await self.do_expect_call()
         self._silence = silence
         self._send(pb.RelayFrame(welcome=pb.Welcome(version=VERSION, silence_seconds=silence)))
         self._stream.beating, self._stream.may_end = True, False
+        if plan:
+            self._send_plan(self.plan)
 
     async def do_accept(self, silence: float = SILENCE) -> None:
-        """A Welcome and the present view. Then it waits for a report."""
+        """A Welcome, the present plan and the present view. Then it waits for a report."""
         await self.do_welcome(silence)
-        self._send(pb.RelayFrame(view=self.view))
+        self._show_view()
         await self.do_expect_report(run=self.view.run)
 
     def do_refuse(self, code: str) -> None:
@@ -151,14 +174,17 @@ class StreamSteps(ClientWatch[N]):
         if batch:
             self._send(pb.RelayFrame(batch=batch))
 
-    async def do_impostor(self, certificate: Literal["foreign", "misnamed"]) -> None:
+    async def do_impostor(self, certificate: Literal["foreign", "misnamed", "revoked"]) -> None:
         stage, self.may_exit = self.stage, True
         keys = stage.keys("relay-9", "relay")
         if certificate == "foreign":
             keys = stage.foreign_keys("relay-0", "relay")
-        listener = self.cleanup.enter_context(self._plain_listener())
-        words = self.spawn(first_words(listener, keys, stage.folder))
-        await self.launch(words.done, "a TLS handshake, and then a closed connection")
+        elif certificate == "revoked":
+            keys = issue(stage.authority, "relay-0", "relay")
+        with self._plain_listener() as listener:
+            words = self.spawn(first_words(listener, keys, stage.folder))
+            wait = self.until if self.subject.started else self.launch
+            await wait(words.done, "a TLS handshake, and then a closed connection")
         require(not words.result(), None, "a closed connection", repr(words.result()))
 
     async def do_turn_away(self) -> None:
@@ -194,6 +220,24 @@ class StreamSteps(ClientWatch[N]):
     def _stream(self) -> Call:
         assert self.call
         return self.call
+
+    def _send_plan(self, plan: pb.Plan, how: Signing = "right") -> None:
+        self._send(pb.RelayFrame(plan=self.stage.signed(plan, how)))
+        self._stream.introduced.clear()
+
+    def _show_view(self) -> None:
+        """The present one, after the introductions that this stream still lacks."""
+        roll, introduced = Roll(self.plan), self._stream.introduced
+        if self.view.neighbours and not introduced:
+            self._introduce(pb.Introduction(proof=roll.links_proof(NAME)))
+        for entry in self.view.neighbours:
+            if entry.session not in introduced:
+                introduced.add(entry.session)
+                self._introduce(introduction(roll, entry.name, self.processes[entry.name]))
+        self._send(pb.RelayFrame(view=self.view))
+
+    def _introduce(self, introduction: pb.Introduction) -> None:
+        self._send(pb.RelayFrame(introduction=introduction))
 
     def _send(self, frame: pb.RelayFrame) -> None:
         if self._batch is not None:

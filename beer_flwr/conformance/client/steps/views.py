@@ -1,17 +1,14 @@
 """Steps that change the client's place in the fleet."""
 
-import safetensors.numpy
-from safetensors import SafetensorError
-
-from beer_flwr.conformance.client.mirror import require_close
 from beer_flwr.conformance.client.steps.stream import StreamSteps
 from beer_flwr.conformance.client.watch import N
-from beer_flwr.conformance.script import Failure, require, show
+from beer_flwr.conformance.script import require, show
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.parcels import Parcel
 
 
 class ViewSteps(StreamSteps[N]):
+    earlier_secrets: set[bytes]  # that the subject had granted before the last view
+
     def do_admit(self, *names: str, seed: bool = False) -> None:
         """A new incarnation, with new links to these neighbours."""
         self._drop_round()
@@ -28,12 +25,15 @@ class ViewSteps(StreamSteps[N]):
         for name in names:
             if name not in self.neighbours:
                 self.view.version += 1
-                self.neighbours[name] = self.neighbour_type(name, self.view.version, self.mirror)
+                link, process = self.view.version, self.processes[name]
+                self.neighbours[name] = self.neighbour_type(name, link, self.mirror, process)
+                self.readers[link] = [process]
         self._new_era()
 
     def _new_era(self) -> None:
         self.view.version += 1
         self.view.era = self.view.version
+        self.readers[self.view.era] = [n.process for n in self.neighbours.values()]
         # Backwards, since sums go by name and not by the view's order.
         self.view.ClearField("neighbours")
         self.view.neighbours.extend(n.entry for _, n in sorted(self.neighbours.items())[::-1])
@@ -59,25 +59,40 @@ class ViewSteps(StreamSteps[N]):
     def do_stale_view(self, epoch: int | None = None) -> None:
         """One that would evict the subject."""
         version = self.view.version - 1 if epoch is None else self.view.version + 10_000
-        self._send(
-            pb.RelayFrame(view=pb.View(run=self.view.run, epoch=epoch or 5000, version=version))
-        )
+        view = pb.View(run=self.view.run, revision=self.view.revision, epoch=epoch or 5000)
+        view.version = version
+        self._send(pb.RelayFrame(view=view))
 
     def do_view(
         self,
         paused: bool | None = None,
         ended: bool = False,
-        run: str | None = None,
         checkpoint_rounds: int | None = None,
     ) -> None:
         """Changes these fields. Without a stream, the next one brings them."""
         if paused is not None:
             self.view.paused = "the conformance case says so" * paused
         self.view.ended = ended
-        self.view.run = run or self.view.run
         self.view.checkpoint_rounds = checkpoint_rounds or self.view.checkpoint_rounds
         if self.call:
             self._send_view()
+
+    async def do_reschedule(
+        self, rounds: int, scale: float | None = None, horizon: int = 0
+    ) -> None:
+        """As a coordinator does: a pause, its acknowledgement, and then the new recipe."""
+        self.do_view(paused=True)
+        await self.do_expect_report(version=str(self.view.version))
+        assert self._stream.report
+        after, expected = self._stream.report.round + 1, f"the round {self.mirror.round}"
+        require(after == self.mirror.round + 1, "N17", expected, self._stream.report)
+        phases = self.mirror.phases
+        if scale is not None:
+            phases.append(pb.Phase(after=after, scale=scale, horizon=horizon))
+        self.recipe.phases.extend(phases[len(self.recipe.phases) :])
+        self.recipe.rounds = rounds
+        self.view.recipe.CopyFrom(self.recipe)
+        self.do_view(paused=False)
 
     def do_resync(self, name: str) -> None:
         self.neighbours[name].inbox.clear()
@@ -105,6 +120,7 @@ class ViewSteps(StreamSteps[N]):
         )
         if self.calls:
             self.view = pb.View(run=self.view.run, epoch=1, version=1, checkpoint_rounds=1000)
+            self.view.revision = self.plan.revision
             await self.do_accept()
             await self.do_expect_report(round="0")
 
@@ -126,29 +142,10 @@ class ViewSteps(StreamSteps[N]):
             lambda: call.report,
         )
 
-    async def _export(self) -> Parcel:
-        number = self._stream.sent + 1
-        self._send(pb.RelayFrame(export_wanted=pb.ExportWanted(pull=number)))
-        await self.until(lambda: number in self.exports, f"an Export with pull={number}")
-        return self.exports.pop(number)
-
-    async def do_pull(self, round: int | None = None) -> None:
-        parcel, layout = await self._export(), self.task.layout
-        round_ = parcel.header.export.round
-        due = self.mirror.round if round is None else round
-        require(round_ == due, None, f"round {due}", round_)
-        try:
-            tensors = safetensors.numpy.load(parcel.parts[0].tobytes())
-        except (SafetensorError, KeyError) as error:
-            raise Failure("a safetensors file", show(error)) from None
-        shapes = {tensor.name: tensor.shape for tensor in layout.tensors}
-        seen = {name: array.shape for name, array in tensors.items()}
-        require(seen == shapes, None, f"the tensors {show(shapes)}", seen)
-        require_close(layout.flatten(tensors), self.mirror.x, None, "the exported x")
-
     def _send_view(self) -> None:
         self.view.version += 1
-        self._send(pb.RelayFrame(view=self.view))
+        self.earlier_secrets = {*self.secrets.values()}
+        self._show_view()
 
     def _close(self, *names: str) -> None:
         self.closed_links |= {self.neighbours.pop(name).link for name in names}

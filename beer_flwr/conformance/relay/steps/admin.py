@@ -4,19 +4,21 @@ from functools import partial
 from typing import Literal
 
 import grpc
-import numpy as np
 from google.protobuf.message import Message
 
-from beer_flwr.conformance.relay.steps.nodes import Certificate, NodeSteps
+from beer_flwr.conformance.relay.steps.nodes import Certificate
+from beer_flwr.conformance.relay.steps.plans import PlanSteps
 from beer_flwr.conformance.relay.watch import Party
 from beer_flwr.conformance.script import QUIET_SECONDS, describe, matches, parse, require, show
+from beer_flwr.conformance.stage import Signing
 from beer_flwr.conformance.streams import Stream, cut
 from beer_flwr.net.channels import SERVICE
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.parcels import Parcel
+
+_CHALLENGE = b"a conformance case"
 
 
-class AdminSteps(NodeSteps):
+class AdminSteps(PlanSteps):
     async def do_expect_status(self, label: str, **wanted: str) -> None:
         """Asks again until the coordinator has taken in what the node has sent."""
         for _ in range(round(self.settings.timeout / QUIET_SECONDS) + 1):
@@ -38,27 +40,23 @@ class AdminSteps(NodeSteps):
         self,
         revision: int,
         outcome: Literal["changed", "unchanged", "denied"],
-        revoke: str | None = None,
-        run: str | None = None,
         replace_run: bool = False,
+        dry_run: bool = False,
         certificate: Certificate = "own",
+        signing: Signing = "right",
+        **changes: str,
     ) -> None:
-        plan = self._revised_plan(revision, revoke)
-        plan.run = run or plan.run
-        if outcome == "changed":
-            for node in self.nodes.values():
-                if run or node.name == revoke:
-                    self._doom(node)
-            self.plan = plan
-        request = pb.ApplyRequest(plan=plan, replace_run=replace_run)
+        plan = self._revise(revision, outcome == "changed" and not dry_run, **changes)
+        signed = self.stage.signed(plan, signing)
+        request = pb.ApplyRequest(plan=signed, replace_run=replace_run, dry_run=dry_run)
         answer = await self._ask("Apply", request, certificate, denied=outcome == "denied")
-        changes = list(parse(pb.ApplyResponse, answer).changes)
-        require(bool(changes) == (outcome == "changed"), None, f"a plan that is {outcome}", changes)
+        told = list(parse(pb.ApplyResponse, answer).changes)
+        require(bool(told) == (outcome == "changed"), None, f"a plan that is {outcome}", told)
 
     def do_pull(self, name: str, certificate: Certificate = "own") -> None:
         """The stream's label is `admin`."""
         channel = self._channel(self._keys(certificate, "admin", "admin"))
-        request = pb.PullRequest(node=name).SerializeToString()
+        request = pb.PullRequest(node=name, challenge=_CHALLENGE).SerializeToString()
         stream = Stream(channel.unary_stream(f"/{SERVICE}/Pull")(request), pb.NodeFrame)
         self.admin = Party("admin", stream)
         self.spawn(stream.run(partial(self.to_admin, self.admin)))
@@ -68,15 +66,16 @@ class AdminSteps(NodeSteps):
         node = self.nodes[label]
 
         def numbers() -> list[int]:
-            return [f.export_wanted.pull for f in node.frames if f.export_wanted.pull]
+            wishes = (frame.export_wanted for frame in node.frames)
+            return [each.pull for each in wishes if each.pull and each.challenge == _CHALLENGE]
 
-        await self.until(numbers, f"an ExportWanted for {label}, with a nonzero number")
+        await self.until(numbers, f"an ExportWanted for {label}, with a number and the challenge")
         for number in (numbers()[0] + 1, numbers()[0]):
-            body = np.frombuffer(self._random.randbytes(100), np.uint8)
             node.serial += 1
-            for chunk in cut(Parcel.of(pb.Header(export=pb.Export(round=4)), body), node.serial, 3):
+            for chunk in cut(self._random.randbytes(100), node.serial, pieces=3):
                 chunk.pull = number
-                node.send(pb.NodeFrame(chunk=chunk))
+                node.send(pb.NodeFrame(chunk=node.omissions.terse(chunk)))
+                node.omissions.fill_in(chunk)
                 if number == numbers()[0]:
                     self._party("admin").due[""].append(chunk)
 

@@ -3,19 +3,16 @@
 from copy import copy
 from typing import Literal
 
-import numpy as np
-
 from beer_flwr.conformance.relay.steps.nodes import NodeSteps
 from beer_flwr.conformance.relay.watch import Node
 from beer_flwr.conformance.script import QUIET_SECONDS, require, show
 from beer_flwr.conformance.streams import cut
-from beer_flwr.core.compressors import make_codec
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.parcels import CHUNK_BYTES, Parcel
+from beer_flwr.wire.chunks import CHUNK_BYTES
 
-Kind = Literal[
-    "sync", "request", "model", "snapshot", "delta", "packed", "pass", "probe", "mean", "replay"
-]
+# A relay sees no more of a parcel than its size.
+Size = int | Literal["largest"]
+_SEAL_BYTES = 65_553
 _MAX_QUEUE_BYTES = 64 << 20
 _IN_TRANSIT_BYTES = 32 << 20  # in sockets and in gRPC's windows, generously
 
@@ -25,49 +22,60 @@ class ChunkSteps(NodeSteps):
         self,
         label: str,
         *receivers: str,
-        kind: Kind = "delta",
+        size: Size = 700,
         pieces: int | None = None,
         marked: str | None = None,
+        terse: bool = False,
+        skip: int = 0,
     ) -> None:
-        """One parcel. It also names the link that it had to `marked` at the mark, now closed."""
+        """One parcel. It also names the link that it had to `marked` at the mark, now closed.
+
+        If `terse`, its chunks leave out all that they may. It first lets `skip` serials go unused.
+        """
         node = self.nodes[label]
+        node.serial += skip
         routes = {node.link_to(name): self.nodes[name] for name in receivers}
         closed = [entry.link for entry in node.marked.neighbours if entry.name == marked]
-        for chunk in self._chunks(node, kind, pieces):
+        for chunk in self._chunks(node, size, pieces):
             self._owe(node, chunk, routes)
-            self._emit(node, chunk, [*closed, *routes])
+            self._emit(node, chunk, [*closed, *routes], terse=terse)
+
+    def do_grant(self, label: str, *receivers: str, terse: bool = False) -> None:
+        node = self.nodes[label]
+        routes = {node.link_to(name): self.nodes[name] for name in receivers}
+        wraps, signature = self._random.randbytes(68), self._random.randbytes(64)
+        chunk = pb.Chunk(grant=pb.Grant(key=3, revision=5, wraps=wraps, signature=signature))
+        self._owe(node, chunk, routes)
+        self._emit(node, chunk, [*routes], terse=terse)
 
     def do_broadcast(
         self,
         label: str,
-        kind: Kind = "delta",
+        size: Size = 700,
         pieces: int | None = None,
         era: Literal["present", "marked"] = "present",
+        terse: bool = False,
     ) -> None:
         """One parcel addressed to an era. Only the present era of a mesh leads anywhere."""
         node = self.nodes[label]
         assert node.view
         routes = {entry.link: self.nodes[entry.name] for entry in node.view.neighbours}
-        for chunk in self._chunks(node, kind, pieces):
+        address = (node.view if era == "present" else node.marked).era
+        for chunk in self._chunks(node, size, pieces):
             self._owe(node, chunk, routes if era == "present" and node.view.recipe.mesh else {})
-            self._emit(node, chunk, [(node.view if era == "present" else node.marked).era])
-
-    def do_misfit(self, label: str, receiver: str, kind: Kind) -> None:
-        """A parcel of a kind that does not travel in this run."""
-        node = self.nodes[label]
-        self._emit(node, self._chunks(node, kind)[0], [node.link_to(receiver)])
+            self._emit(node, chunk, [address], terse=terse)
 
     def do_trespass(self, label: str, a: str, b: str) -> None:
         """A parcel along the link of two other nodes."""
         node = self.nodes[label]
-        [chunk] = self._chunks(node, "delta")
+        [chunk] = self._chunks(node, 700)
         self._emit(node, chunk, [self.nodes[a].link_to(b)])
 
     def do_forge(self, label: str, receiver: str, fault: str) -> None:
         """A parcel whose last chunk is wrong. The good ones may or may not arrive."""
         node = self.nodes[label]
         link = node.link_to(receiver)
-        first, second = self._chunks(node, "snapshot" if fault == "oversize" else "delta", 2)
+        first, second = self._chunks(node, CHUNK_BYTES + 2 if fault == "oversize" else 700, 2)
         match fault:
             case "gap":
                 second.offset += 1
@@ -78,19 +86,15 @@ class ChunkSteps(NodeSteps):
                 second.data = b""
             case "overlong":
                 second.data += b"\0"
-            case "oversize":
-                second.data = second.data[: CHUNK_BYTES + 1]
-            case "sizes" | "smuggled":
-                first.header.sizes[0] += 1
-            case "header":
-                first.header.CopyFrom(pb.Header(sync=pb.Sync(offer=pb.Offer(digest=bytes(300)))))
-                first.data = b""
+            case "size" | "smuggled":
+                first.size = self._largest(node) + 1
+            case "grant":
+                first = pb.Chunk(grant=pb.Grant(wraps=bytes(CHUNK_BYTES)))
             case _:
-                assert fault == "export"
-                first.header.CopyFrom(pb.Header(sizes=[1], export=pb.Export()))
-        if fault == "smuggled":  # the header goes nowhere, so a careless relay never checks it
+                assert fault == "oversize"
+        if fault == "smuggled":  # the size goes nowhere, so a careless relay never checks it
             self._emit(node, first, [2**40])
-        elif fault in ("sizes", "header", "export"):
+        elif fault in ("size", "grant"):
             second = first
         else:
             self._owe(node, first, {link: self.nodes[receiver]})
@@ -113,36 +117,20 @@ class ChunkSteps(NodeSteps):
             limit = _MAX_QUEUE_BYTES + _IN_TRANSIT_BYTES
             expected = f"the subject to stop reading from {node.name}"
             require(total < limit, None, expected, f"it took {total >> 20} MiB")
-            self.do_send(label, receiver, kind="snapshot")
+            self.do_send(label, receiver, size=size)
             total += size
         slow.reading.set()
 
-    def _chunks(self, node: Node, kind: Kind, pieces: int | None = None) -> list[pb.Chunk]:
-        dense = 4 * self.layout.size()
-        assert node.view
-        recipe = node.view.recipe
-        payload = make_codec(recipe.compressor, self.layout).size
-        tracker = make_codec(recipe.tracker_compressor or recipe.compressor, self.layout).size
-        tracker *= recipe.tracking
-        header, sizes = {
-            "sync": (pb.Header(sync=pb.Sync(ask=True, delta=3)), []),
-            "request": (pb.Header(sync=pb.Sync(model=pb.Holdings())), [0]),
-            "model": (pb.Header(model=pb.Model(round=2)), [dense, 0, 0, 0]),
-            "snapshot": (pb.Header(snapshot=pb.Snapshot(round=2)), [dense, dense, 0]),
-            "delta": (
-                pb.Header(delta=pb.Delta(round=3, checksum=5)),
-                [payload, tracker, 0],
-            ),
-            "packed": (pb.Header(delta=pb.Delta(round=3)), [payload - 1, tracker // 2, 0]),
-            "pass": (pb.Header(delta=pb.Delta(round=3)), [0, 0, 0]),
-            "probe": (pb.Header(probe=pb.Probe(size=1040)), []),
-            "mean": (pb.Header(mean=pb.Mean(era=1, weight=2)), [dense + 3, 0]),
-            "replay": (pb.Header(replay=pb.Replay(round=3)), [dense]),
-        }[kind]
-        parts = (np.frombuffer(self._random.randbytes(size), np.uint8) for size in sizes)
-        parcel = Parcel.of(header, *parts)
+    def _chunks(self, node: Node, size: Size, pieces: int | None = None) -> list[pb.Chunk]:
         node.serial += 1
-        return cut(parcel, node.serial, pieces) if pieces else [*parcel.chunks(node.serial)]
+        body = self._random.randbytes(self._largest(node) if size == "largest" else size)
+        return cut(body, node.serial, 3, pieces)
+
+    def _largest(self, node: Node) -> int:
+        """A snapshot, or on the mesh a replay. No case has a run where another is larger."""
+        assert node.view
+        dense = 4 * self.layout.size()
+        return _SEAL_BYTES + (max(dense, 4096) if node.view.recipe.mesh else 2 * dense)
 
     def _owe(self, sender: Node, chunk: pb.Chunk, routes: dict[int, Node]) -> None:
         for link, receiver in routes.items():
@@ -152,10 +140,11 @@ class ChunkSteps(NodeSteps):
         if far and sender.stream and self.peer:
             self.peer.due[sender.name].append(_along(chunk, sorted(far)))
 
-    def _emit(self, node: Node, chunk: pb.Chunk, links: list[int]) -> None:
+    def _emit(self, node: Node, chunk: pb.Chunk, links: list[int], *, terse: bool = False) -> None:
         chunk = _along(chunk, links)
         if node.stream:
-            node.send(pb.NodeFrame(chunk=chunk))
+            node.send(pb.NodeFrame(chunk=node.omissions.terse(chunk) if terse else chunk))
+            node.omissions.fill_in(chunk)
         else:
             self._party("peer").send(
                 pb.PeerFrame(forward=pb.Forward(sender=node.name, chunk=chunk))

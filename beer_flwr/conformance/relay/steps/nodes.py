@@ -3,7 +3,6 @@
 import asyncio
 import socket
 from contextlib import suppress
-from copy import copy
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -12,17 +11,18 @@ from typing import Any, Literal
 from google.protobuf import text_format
 
 from beer_flwr.conformance.catalog import Case
-from beer_flwr.conformance.relay.watch import Node, Party, RelayWatch
+from beer_flwr.conformance.relay.proofs import Proofs
+from beer_flwr.conformance.relay.watch import Party, RelayWatch
 from beer_flwr.conformance.script import VERSION, Settings, describe, require
-from beer_flwr.conformance.streams import UNKNOWN_FIELD, UNKNOWN_FRAME, Stream, dial
+from beer_flwr.conformance.streams import UNKNOWN_FIELD, UNKNOWN_FRAME, Omissions, Stream, dial
 from beer_flwr.core.layout import Layout
 from beer_flwr.fleet.certificates import KeyPair, issue
 from beer_flwr.net.channels import SERVICE
-from beer_flwr.protocol.identity import dns_name
+from beer_flwr.protocol.keyring import Keyring
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import encode_layout
 
-Certificate = Literal["own", "none", "foreign", "unlisted", "admin", "node"]
+Certificate = Literal["own", "none", "foreign", "unlisted", "early", "admin", "node"]
 
 
 class NodeSteps(RelayWatch):
@@ -49,10 +49,9 @@ class NodeSteps(RelayWatch):
         return False
 
     def do_dial(self, label: str, certificate: Certificate = "own", fresh: bool = False) -> None:
-        """Opens a stream, and sends nothing. `a2` is another process with the bundle of `a`."""
-        if fresh or label not in self.nodes:
-            self.nodes[label] = Node(label, name=label.rstrip("0123456789"))
-        node = self.nodes[label]
+        """Opens a stream, and sends nothing."""
+        node = self.new_node(label) if fresh or label not in self.nodes else self.nodes[label]
+        node.omissions, node.proofs = Omissions(), Proofs()
         channel = self._channel(self._keys(certificate, node.name, "node"))
         stream = node.stream = Stream(channel.stream_stream(f"/{SERVICE}/Join")(), pb.NodeFrame)
         node.greeted, node.refusal, node.view, node.run = False, None, None, self.plan.run
@@ -70,6 +69,8 @@ class NodeSteps(RelayWatch):
         reports: bool = True,
         batches: bool = False,
         examples: int | None = None,
+        credentials: Literal["own", "none", "foreign"] = "own",
+        revision: int = 0,
         **preferences: str,
     ) -> None:
         """A stream and a Hello. It reports when it has a view, and on each new incarnation."""
@@ -86,7 +87,14 @@ class NodeSteps(RelayWatch):
             layout=self._layout(layout),
             preferences=text_format.Parse(wishes, pb.Preferences()),
             batches=batches,
+            credentials=node.credentials if credentials == "own" else None,
+            revision=revision,
         )
+        if claim and claim in self.plan.nodes:  # they are no secret: each neighbour has seen them
+            hello.credentials.CopyFrom(self.new_node(claim).credentials)
+        if credentials == "foreign":
+            keys = self.stage.foreign_keys(node.name, "node")
+            hello.credentials.CopyFrom(Keyring(keys.signer, keys.der).credentials)
         hello.MergeFromString(self._suffix)
         node.send(pb.NodeFrame(hello=hello))
 
@@ -225,18 +233,13 @@ class NodeSteps(RelayWatch):
                 return stage.foreign_keys(name, role)
             case "unlisted":
                 return issue(stage.authority, name, role)
+            case "early":  # of a plan that the subject has yet to get
+                return issue(stage.authority, name, role, revision=self.plan.revision + 1)
             case "admin":
                 return stage.keys("admin", "admin")
             case "node":
                 return stage.keys("a", "node")
         return None
-
-    def _revised_plan(self, revision: int, revoke: str | None) -> pb.Plan:
-        plan = copy(self.plan)
-        plan.revision = revision
-        if revoke:
-            del plan.roster[dns_name(revoke, "node")]
-        return plan
 
     def _layout(self, kind: str) -> pb.Layout:
         layout = encode_layout(self.layout)

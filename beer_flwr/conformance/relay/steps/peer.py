@@ -6,20 +6,23 @@ from typing import Any, Literal
 
 from beer_flwr.conformance.relay.steps.nodes import Certificate
 from beer_flwr.conformance.relay.steps.views import ViewSteps
-from beer_flwr.conformance.relay.watch import Node, Party
-from beer_flwr.conformance.script import VERSION, describe, matches, refusal, require, show
+from beer_flwr.conformance.relay.watch import Party
+from beer_flwr.conformance.script import VERSION, describe, matches, parse, refusal, require, show
 from beer_flwr.conformance.streams import Stream, listen
 from beer_flwr.net.channels import SERVICE
 from beer_flwr.wire import beer_pb2 as pb
 
 
 class PeerSteps(ViewSteps):
-    def do_peer(self, certificate: Certificate = "own", versions: str = str(VERSION)) -> None:
+    def do_peer(
+        self, certificate: Certificate = "own", versions: str = str(VERSION), revision: int = 5
+    ) -> None:
         """Dials the subject as relay-1."""
         channel = self._channel(self._keys(certificate, "relay-1", "relay"))
         stream = Stream(channel.stream_stream(f"/{SERVICE}/Peer")(), pb.PeerFrame)
         peer = self.peer = Party("peer", stream)
-        peer.send(pb.PeerFrame(hello=pb.PeerHello(versions=map(int, versions.split(",")))))
+        hello = pb.PeerHello(versions=map(int, versions.split(",")), revision=revision)
+        peer.send(pb.PeerFrame(hello=hello))
         self.spawn(stream.run(partial(self.to_peer, peer)))
 
     async def do_boot_as_follower(self) -> None:
@@ -28,7 +31,7 @@ class PeerSteps(ViewSteps):
         async def serve(context: Any) -> None:
             stream = Stream(context, pb.PeerFrame)
             peer = self.peer = Party("peer", stream)
-            peer.send(pb.PeerFrame(hello=pb.PeerHello(versions=[VERSION])))
+            peer.send(pb.PeerFrame(hello=pb.PeerHello(versions=[VERSION], revision=5)))
             await stream.run(partial(self.to_peer, peer))
 
         stage = self.stage
@@ -46,8 +49,10 @@ class PeerSteps(ViewSteps):
 
     def do_arrive(self, name: str, layout: str = "task") -> None:
         """A node connects to the other relay."""
-        node = self.nodes.setdefault(name, Node(name, name=name, report=pb.Report()))
+        node = self.nodes.get(name) or self.new_node(name)
+        node.report = node.report or pb.Report()
         arrival = pb.Arrival(name=name, session=node.session, layout=self._layout(layout))
+        arrival.credentials.CopyFrom(node.credentials)
         self._party("peer").send(pb.PeerFrame(arrival=arrival))
         if self.membership:
             node.view = None
@@ -59,11 +64,12 @@ class PeerSteps(ViewSteps):
         departure = pb.Departure(name=name, session=node.session, reason="it left")
         self._party("peer").send(pb.PeerFrame(departure=departure))
 
-    def do_coordinate(self, *members: str) -> None:
-        """Sends the plan, and a membership of these nodes with their planned links."""
+    def do_coordinate(self, *members: str, revision: int | None = None) -> None:
+        """Sends a membership of these nodes with their planned links."""
         version = self.membership.version + 100 if self.membership else 5000
         training = self.plan.training
         fleet = self.membership = pb.Membership(run=self.plan.run, epoch=5000, version=version)
+        fleet.revision, fleet.term = revision or self.plan.revision, self.plan.term
         mesh = training.algorithm == "beer-mesh"
         if members:
             fleet.era = version
@@ -82,14 +88,13 @@ class PeerSteps(ViewSteps):
         for i, name in enumerate(members):
             session = self.nodes[name].session
             fleet.members.add(name=name, session=session, incarnation=version - 1 - i, seed=not i)
+            fleet.members[-1].credentials.CopyFrom(self.nodes[name].credentials)
         for i, (a, b, weight) in enumerate(self.case.edges):
             if a in members and b in members:
                 fleet.links.add(
                     id=version - 50 + i, a=a, b=b, weight=weight, parent="" if mesh else a
                 )
-        peer = self._party("peer")
-        peer.send(pb.PeerFrame(plan=self.plan))
-        peer.send(pb.PeerFrame(membership=fleet))
+        self._party("peer").send(pb.PeerFrame(membership=fleet))
         for node in self.nodes.values():
             if not node.stream:
                 node.view = self.view_of(node)
@@ -108,17 +113,14 @@ class PeerSteps(ViewSteps):
         dismissal = pb.Dismissal(name=name, session=self.nodes[name].session, refusal=refusal(code))
         self._party("peer").send(pb.PeerFrame(dismissal=dismissal))
 
-    def do_send_plan(self, revision: int, revoke: str | None = None) -> None:
-        if revoke:
-            self._doom(self.nodes[revoke])
-        self._party("peer").send(pb.PeerFrame(plan=self._revised_plan(revision, revoke)))
-
-    def do_send_empty(self, kind: Literal["plan", "membership", "dismissal", "arrival"]) -> None:
-        """An empty Arrival has a planned name, and no layout."""
+    def do_send_empty(self, kind: Literal["plan", "arrival"]) -> None:
+        """An empty Arrival has a planned name and its credentials, and no layout."""
         frame = pb.PeerFrame()
         getattr(frame, kind).SetInParent()
         if kind == "arrival":
-            frame.arrival.name = self.plan.nodes[0]
+            node = self.new_node(self.plan.nodes[0])
+            frame.arrival.name = node.name
+            frame.arrival.credentials.CopyFrom(node.credentials)
         self._party("peer").send(frame)
 
     async def do_expect_frame(self, label: str, kind: str, **wanted: str) -> None:
@@ -134,6 +136,9 @@ class PeerSteps(ViewSteps):
                 extra["to"] = ",".join(sorted(names))
             elif kind == "arrival":
                 extra["layout"] = message.layout == self._layout("task")
+                extra["credentials"] = bool(message.credentials.signature)
+            elif kind == "plan":
+                extra = describe(parse(pb.Charter, message.charter)) | {"whole": bool(message.plan)}
             elif kind == "departure":
                 extra["reason"] = bool(message.reason)
             elif kind == "dismissal":

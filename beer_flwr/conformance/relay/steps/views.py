@@ -34,7 +34,9 @@ class ViewSteps(ChunkSteps):
 
     async def do_expect_recipe(self, label: str, **wanted: str) -> None:
         await self.do_expect_view(label, member="true")
-        recipe = describe((self.nodes[label].view or pb.View()).recipe)
+        message = (self.nodes[label].view or pb.View()).recipe
+        phases = ",".join(f"{each.after}:{each.scale:g}:{each.horizon}" for each in message.phases)
+        recipe = describe(message) | {"phases": phases or "none"}
         require(matches(recipe, wanted), None, f"a Recipe with {show(wanted)}", recipe)
 
     def do_expect_weights(self, label: str, most: float) -> None:
@@ -75,7 +77,7 @@ class ViewSteps(ChunkSteps):
         # Nothing answers a report. Once a chunk behind it has come through, it has been read.
         for name, node in self.nodes.items():
             if node.stream and node.view and node.view.neighbours:
-                self.do_send(name, node.view.neighbours[0].name, kind="sync")
+                self.do_send(name, node.view.neighbours[0].name)
         await self.do_expect_delivery()
 
 
