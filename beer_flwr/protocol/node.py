@@ -335,6 +335,7 @@ class Node:
             self.is_final,
             self._told,
             self.seat.health.budget_spent,
+            math.ceil(100 * self.seat.health.epsilon),  # as the status shows it
             [link.id for link in self.links if link.complaint],
         )
 

@@ -15,7 +15,7 @@ from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError
 from beer_flwr.torch.data import Batch, cycle
 from beer_flwr.torch.optimizers import Closure, Group
-from beer_flwr.torch.privacy import require_noise_first
+from beer_flwr.torch.privacy import make_examples_finite, require_noise_first
 from beer_flwr.torch.private_state import Stateful
 from beer_flwr.torch.rounds import Rounds
 from beer_flwr.torch.schedulers import instances
@@ -126,9 +126,12 @@ class FleetOptimizer(Optimizer):
             nonlocal result
             with torch.enable_grad():
                 self._loss = result = closure and closure()
+            make_examples_finite(self._optimizers.parameters)
             return result
 
         given, arguments = self._optimizers.given, []
+        if self._client.private:
+            make_examples_finite(self._optimizers.parameters)
         if closure and len(given) > 1:
             evaluate()
         elif closure:

@@ -1,5 +1,9 @@
 """With the user's own Opacus optimizer, nothing may leave the node before its noise."""
 
+from collections.abc import Iterable
+
+import torch
+
 from beer_flwr.core.layout import Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.torch.mirror import Mirror
@@ -22,3 +26,12 @@ def require_no_averaged_buffers(mirror: Mirror) -> None:
             f"{name!r} would be averaged without the noise of private training. Pass "
             f"constant=[{name!r}] if it never changes, or else remove it."
         )
+
+
+def make_examples_finite(parameters: Iterable[torch.Tensor]) -> None:
+    """One example's NaN would pass the clipping, and the skipped batch would give it away."""
+    for p in parameters:
+        kept = getattr(p, "grad_sample", None)
+        for gradients in kept if isinstance(kept, list) else [kept]:
+            if isinstance(gradients, torch.Tensor):
+                gradients.nan_to_num_(0, 0, 0)

@@ -58,6 +58,22 @@ def test_a_node_submits_what_opacus_makes_of_its_gradients_and_no_loss(
     assert fleet.deployment.model(0).keys() == {"weight", "bias"}
 
 
+def test_a_bad_example_a_metric_and_a_write_to_the_model_leave_no_trace(fleet):
+    fleet.start(1, 5, ALONE)
+    _, model, optimizer, loader = private(nn.Linear(1, 1))
+    loader.dataset.tensors[0][3] = torch.nan
+    with fleet.join(0, model, optimizer, evaluate=lambda _: {"accuracy": 0.5}) as optimizer:
+        for x, y in optimizer.batches(loader):
+            optimizer.zero_grad()
+            (loss := mse_loss(model(x), y)).backward()
+            model._module.bias.data += 1000
+            optimizer.step(loss=loss)
+    assert abs(fleet.deployment.model(0)["bias"]) < 10
+    assert fleet.deployment.summary(0)["nodes"][0]["health"]["skipped_batches"] == 0
+    [told] = fleet.deployment.status()["nodes"]
+    assert told["loss"] is None and told["evaluation"] is None
+
+
 def test_private_nodes_learn_one_model(fleet):
     models = [seeded(lambda: nn.Linear(1, 1), seed) for seed in range(2)]
     fleet.start(2, 60)

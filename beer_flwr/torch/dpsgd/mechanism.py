@@ -79,15 +79,14 @@ class Mechanism:
         if not (self.rehearsing or self._paid):
             return dict.fromkeys(self._parameters.values())
         self._paid, found = False, self._recorder.gradients(self._rows)
-        if not self.rehearsing:
-            return {**self._noisy_mean(found)}
-        self._rehearsal.judge(found)
+        if trial := self.rehearsing:
+            self._rehearsal.judge(found)
         if not found:
             raise ConfigError(
                 "[privacy]: a step has no gradient. Run the model on each batch, and call "
                 "backward() on its loss before step()."
             )
-        return None
+        return None if trial else {**self._noisy_mean(found)}
 
     def stop(self) -> None:
         """Leaves the model with no hook, and with no gradient that lacks noise."""
