@@ -42,6 +42,10 @@ class StorageError(BeerError):
     """A file could not be written or read back."""
 
 
+class UnreachableError(BeerError):
+    """A relay or a node did not answer."""
+
+
 class RefusedError(BeerError):
     """A relay turned this process away."""
 

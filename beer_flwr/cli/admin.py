@@ -36,9 +36,12 @@ def pull(
     node: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Only this node. May be repeated.")
     ] = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="The model that did best on held-out data.")
+    ] = False,
     insecure: Insecure = False,
 ) -> None:
-    """Fetch the nodes' models, and their mean, through the relays."""
+    """Fetch the fleet's model, in mid-run or after the end."""
     import asyncio
 
     from beer_flwr.net.pull import pull_models
@@ -46,7 +49,7 @@ def pull(
 
     connection, folder = _connect(admin, insecure), RunFolder.create(out)
     try:
-        asyncio.run(pull_models(connection, folder, node or [], print))
+        asyncio.run(pull_models(connection, folder, node or [], print, best=best))
     finally:
         folder.discard_if_empty()
 

@@ -148,6 +148,11 @@ def _route(fleet: "Fleet", result: "Provisioned") -> str:
     if kept:
         text += f" For 'auto' it keeps what it began with: {assignments(kept)}."
         text += " --new-run would choose afresh."
+    if (start := result.plan.start).runs:
+        text += f" It starts from the devices' newest model of run {start.runs[0]}."
+    elif start.holders:
+        holders = " and ".join(start.holders)
+        text += f" It starts from {start.name}, which is in the bundle of {holders}."
     return text
 
 

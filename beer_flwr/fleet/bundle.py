@@ -29,6 +29,7 @@ AUTHORITY_KEY_FILE = "ca-key.pem"
 CERTIFICATE_FILE = "cert.pem"
 KEY_FILE = "key.pem"
 TASK_FOLDER = "task"
+START_FILE = "start.safetensors"  # in a few nodes' bundles
 
 _PLACES = {"node": "nodes/NAME", "relay": "relays/NAME", "admin": "admin"}
 
@@ -51,6 +52,7 @@ class NodeSettings(BaseModel):
     task_digest: str = ""
     task_revision: int = 0  # of the plan that brought in the task
     files: dict[str, str] = {}  # the `code_digest` of each file of the task, by its path
+    start_file: str | None = None  # in a simulation, in place of START_FILE
 
 
 class Manifest(BaseModel):

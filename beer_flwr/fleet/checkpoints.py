@@ -8,17 +8,20 @@ import hashlib
 import logging
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from safetensors import SafetensorError, safe_open
 
 from beer_flwr.core.layout import Array, Layout, Model
-from beer_flwr.errors import ConfigError
+from beer_flwr.errors import ConfigError, PayloadError
 from beer_flwr.fleet.collapse import LossWatch
 from beer_flwr.fleet.storage import tensor_bytes, write_atomically, writing
-from beer_flwr.wire.codec import encode_layout
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import decode_layout, encode_layout
 
 log = logging.getLogger(__name__)
 
@@ -48,17 +51,21 @@ class Checkpoints:
         self._collapsed = self.folder / "collapsed.safetensors"
         self.losses = LossWatch()
         description = encode_layout(layout).SerializeToString(deterministic=True)
+        self._description = description.hex()
         self._identity = {"run": run, "layout": hashlib.sha256(description).hexdigest()}
         self._newest_is_good = False
         self._frozen: Mapping[str, Array] | None = None
         self._frozen_file = ""
 
+    def paths(self) -> list[Path]:
+        """The one to trust most comes first."""
+        paths = [path for path in (self._newest, self._previous) if path.exists()]
+        return paths[::-1] if self._collapsed.exists() else paths
+
     def load(self) -> Checkpoint | None:
-        paths = [self._newest, self._previous]
         if self._collapsed.exists():
             log.warning("the model had collapsed, so a checkpoint from before that is used")
-            paths.reverse()
-        for path in filter(Path.exists, paths):
+        for path in self.paths():
             try:
                 tensors, metadata = self.read(path)
                 frozen_file = metadata["frozen"]
@@ -92,6 +99,7 @@ class Checkpoints:
             frozen=self._frozen_file,
             first_loss=str(self.losses.first),
             calm_loss=str(self.losses.calm),
+            description=self._description,  # for a later run, whose code may have others
         )
         if collapsed and not final and (self._newest.exists() or self._previous.exists()):
             if not was_collapsed:
@@ -130,6 +138,20 @@ class Checkpoints:
         if any(metadata.get(key) != value for key, value in self._identity.items()):
             raise UnusableError("it is of another run, or of a model with other tensors")
         return tensors, metadata
+
+
+def newest_tensors(state: Path, run: str, layout: Layout) -> tuple[int, dict[str, Array]] | None:
+    """Of an earlier run's checkpoint, with its round. Release 0.1.0 did not describe its layout."""
+    for path in Checkpoints(state, run, layout).paths():
+        with (
+            suppress(SafetensorError, OSError, KeyError, ValueError, DecodeError, PayloadError),
+            safe_open(path, "numpy") as file,
+        ):
+            description = bytes.fromhex((file.metadata() or {})["description"])
+            layout = decode_layout(pb.Layout.FromString(description))
+            break
+    saved = Checkpoints(state, run, layout).load()
+    return (saved.round, saved.model.named(layout)) if saved else None
 
 
 def _checksum(tensors: Mapping[str, Array]) -> str:

@@ -13,6 +13,7 @@ from beer_flwr.core.step.settings import Training, choose_route
 from beer_flwr.core.topology import Topology, listed_topology, named_topology, normal_topology
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.schema import (
+    LAST,
     MAX_ROUNDS,
     FleetFile,
     FleetSection,
@@ -119,7 +120,10 @@ def build_fleet(document: dict[str, Any], folder: Path) -> Fleet:
     file = validate(document)
     with _at("task.use"):
         task = TaskSource.parse(file.task.use, folder)
-    return Fleet.of(file, task)
+    if start := file.training.start_from.strip().replace("\\", "/"):
+        start = LAST if start.lower() == LAST else str(folder.absolute() / Path(start).expanduser())
+    training = file.training.model_copy(update={"start_from": start} if start else {})
+    return Fleet.of(file.model_copy(update={"training": training}), task)
 
 
 def rounds_key(run_config: Iterable[str]) -> str | None:

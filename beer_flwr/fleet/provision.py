@@ -18,6 +18,7 @@ from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.plan import as_in_run, make_plan, require_sendable, task_digest, upgrade
 from beer_flwr.fleet.plan_files import plan_json, signed_json
 from beer_flwr.fleet.roster import ADMIN, Holder, Track, enrol, holders, untracked
+from beer_flwr.fleet.start import Wanted
 from beer_flwr.fleet.storage import read_bytes, write_atomically, writing
 from beer_flwr.protocol.charter import sign_plan
 from beer_flwr.protocol.identity import Identity, Role, coordinator_of
@@ -72,6 +73,9 @@ def provision(
         folder = bundle_path(out, "node", name)
         if folder.exists() and not (folder / files.KEY_FILE).exists():
             raise ConfigError(f"--renew: {name} makes its own key. Pass its new --request instead.")
+    start = Wanted.of(fleet)
+    if not bundle_path(out, "admin").exists():
+        start.planned(None, [])  # a mistake there must not leave half a fleet behind
     admin = _admin_bundle(fleet, out)
     authority, old, applied = admin.authority_keys(), admin.plan(), admin.applied_plan()
     if admin.manifest.format == 1:
@@ -79,7 +83,10 @@ def provision(
         applied = old
 
     # A new run that was written but never applied must not make the fleet's own run look old.
-    plan = _next_plan(fleet, task_digest(fleet, code), old, [] if new_run else [old, applied])
+    runs = [] if new_run else [*filter(start.allows, (old, applied))]
+    plan = _next_plan(fleet, task_digest(fleet, code), old, runs)
+    going_on = next((run for run in runs if run.run == plan.run), None)
+    plan.MergeFrom(pb.Plan(start=start.planned(going_on, [old, applied])))
 
     def on_file(holder: Holder) -> bytes | None:
         path = bundle_path(out, *holder) / files.CERTIFICATE_FILE
@@ -129,6 +136,10 @@ def provision(
             manifest.node.task_revision = plan.task_revision
             manifest.node.files = digests
             contents |= code
+            if name not in plan.start.holders or not copy_task:
+                contents[files.START_FILE] = None
+            elif start.content is not None:
+                contents[files.START_FILE] = start.content
         elif role == "relay":
             contents |= {files.SIGNED_PLAN_FILE: signed, files.PLAN_FILE: None}
         else:
@@ -136,7 +147,7 @@ def provision(
             contents[files.PLAN_FILE] = plan_json(plan)
         if keys or result.first:
             result.created.append(label)
-        elif manifest.node and _is_outdated(folder, manifest.node):
+        elif manifest.node and _is_outdated(folder, manifest.node, contents.get(files.START_FILE)):
             result.updated.append(label)
         contents[files.MANIFEST_FILE] = _json(manifest)
         _write_changes(folder, contents, sync=sync_each or role != "node")
@@ -190,9 +201,11 @@ def _admin_bundle(fleet: Fleet, out: Path) -> Bundle:
     return Bundle.load(path, "admin")
 
 
-def _is_outdated(folder: Path, settings: NodeSettings) -> bool:
-    """A device learns of relays from the signed plan, so only its task calls for a new copy."""
+def _is_outdated(folder: Path, settings: NodeSettings, start: bytes | None) -> bool:
+    """A device learns of relays from the signed plan, so they call for no new copy."""
     with suppress(ConfigError):
+        if start is not None and read_bytes(folder / files.START_FILE) != start:
+            return True
         if node := read_manifest(folder, "node").node:
             added = {"files", "task_revision"}  # since format 1. The digest covers them
             return node.model_dump(exclude=added) != settings.model_dump(exclude=added)
@@ -212,6 +225,7 @@ def _node_settings(fleet: Fleet, index: int, copy_task: bool) -> NodeSettings:
         folder=files.TASK_FOLDER if copy_task else str(fleet.task.folder),
         options=fleet.file.task.options,
         privacy=fleet.file.privacy,
+        start_file=None if copy_task else fleet.file.training.start_from or None,
     )
 
 
@@ -225,5 +239,5 @@ def _write_changes(
             with writing(path):
                 path.unlink(missing_ok=True)
         elif not path.exists() or read_bytes(path) != content:
-            secret = name in (files.KEY_FILE, files.AUTHORITY_KEY_FILE)
+            secret = name in (files.KEY_FILE, files.AUTHORITY_KEY_FILE, files.START_FILE)
             write_atomically(path, content, private=secret, sync=sync)

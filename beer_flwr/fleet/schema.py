@@ -15,6 +15,7 @@ from beer_flwr.errors import ConfigError, suggestion
 
 MAX_NODES = 100_000
 MAX_ROUNDS = 1_000_000_000
+LAST = "last"  # in place of a file to start from
 
 _DEFAULT = Training()
 
@@ -179,12 +180,17 @@ class TrainingSection(Section):
     guard: Annotated[Annotated[float, Field(ge=2, le=1e6)] | Literal[0] | None, _Auto] = Field(
         default=None, description="a number from 2, or 0 for none, or 'auto'"
     )
+    start_from: str = Field(default="", description="the path of a .safetensors file, or 'last'")
+    start_without: list[str] = Field(
+        default=[], max_length=1000, description="a list of names or patterns, such as ['head.*']"
+    )
     squarm_threshold: float = Field(default=1, ge=0, description="a number from 0")
     stc_share: float = Field(default=0.01, gt=0, le=1, description="a number above 0 and at most 1")
     powersgd_rank: _Count = Field(default=2, description="a whole number from 1")
 
     def training(self) -> Training:
-        return Training(**self.model_dump(exclude=set(BASELINE_KEYS.values())))
+        others = {*BASELINE_KEYS.values(), "start_from", "start_without"}
+        return Training(**self.model_dump(exclude=others))
 
 
 class PrivacySection(Section):

@@ -14,26 +14,20 @@ from safetensors import SafetensorError
 from beer_flwr.core.compressors import Payload
 from beer_flwr.core.layout import Array
 from beer_flwr.errors import BeerError, PayloadError, RefusedError
+from beer_flwr.errors import UnreachableError as UnreachableError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.relays import Target, itinerary
 from beer_flwr.net.channels import SERVICE, Dialer, describe
+from beer_flwr.net.export_calls import download
 from beer_flwr.protocol.identity import coordinator_of, dns_name
-from beer_flwr.protocol.plans import LONGEST_SILENCE
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.chunks import Assembly
 from beer_flwr.wire.codec import printable
+from beer_flwr.wire.deposits import model_file
 from beer_flwr.wire.exports import export_head, open_export
 from beer_flwr.wire.signatures import certified_key
 
 _STRAGGLER_SECONDS = 2  # for other relays, once one has answered
 _CALL_SECONDS = 10
-# A file may hold float64, integer buffers and a tied tensor's other names.
-_EXPORT_BYTES_PER_VALUE = 32
-_EXPORT_SLACK_BYTES = 64 << 20
-
-
-class UnreachableError(BeerError):
-    """A relay or a node did not answer."""
 
 
 class Admin:
@@ -71,35 +65,47 @@ class Admin:
         return [*map(printable, pb.ApplyResponse.FromString(answer).changes)]
 
     async def pull(
-        self, node: pb.NodeStatus, status: pb.StatusResponse
+        self, node: pb.NodeStatus, status: pb.StatusResponse, kept: int = 0
     ) -> tuple[int, dict[str, Array]]:
-        """The round and the tensors of a connected node's model."""
+        """The round and the tensors of a connected node's model, or of the one that it has `kept`.
+
+        Raises PayloadError if the node has answered, but with no usable model.
+        """
         if all(target.name != node.relay for target in self._targets):
             raise UnreachableError(f"{node.name} is not connected to a relay of this bundle.")
         if node.relay not in self._found:
             await self._ask_relay(node.relay, "Status", pb.StatusRequest())
-        target = self._found[node.relay]
-        limit = status.model_size * _EXPORT_BYTES_PER_VALUE + _EXPORT_SLACK_BYTES
-        request = pb.PullRequest(node=node.name, challenge=secrets.token_bytes(16))
-        async with self._dialer.channel(target) as channel:
-            method: Any = channel.unary_stream(f"/{SERVICE}/Pull")
-            call = method(request.SerializeToString(), metadata=self._dialer.metadata)
+        request = pb.PullRequest(node=node.name, challenge=secrets.token_bytes(16), round=kept)
+        body = await download(self._dialer, self._found[node.relay], request, status.model_size)
+        head = export_head(body)
+        asked = node.name, status.run, request.challenge, kept or head.round
+        if (head.name, head.run, head.challenge, head.round) != asked:
+            raise PayloadError("the answer to another request")
+        return head.round, self._tensors(head, body)
+
+    async def collect(self, status: pb.StatusResponse, round_: int) -> tuple[str, dict[str, Array]]:
+        """The deposit of that round's model, from any relay, and the node that left it."""
+        final = status.ended and round_ == status.recipe.rounds + status.recipe.closes
+        failures = []
+        for target in dict.fromkeys([*self._found.values(), *self._targets]):
             try:
-                body = await _receive(call, limit)
+                request = pb.CollectRequest(best=not final)
+                body = await download(self._dialer, target, request, status.model_size)
                 head = export_head(body)
-                if (head.name, head.run, head.challenge) != (
-                    node.name,
-                    status.run,
-                    request.challenge,
-                ):
-                    raise PayloadError("the answer to another request")
-                return head.round, safetensors.numpy.load(self._open(head, body).tobytes())
-            except grpc.aio.AioRpcError as error:
-                raise await self._failure(target, error) from None
-            except TimeoutError:
-                raise UnreachableError(f"{node.relay} went silent.") from None
-            except (PayloadError, SafetensorError, KeyError) as error:
-                raise UnreachableError(f"{node.name} sent no usable model ({error}).") from None
+                if (head.run, head.round) != (status.run, round_):
+                    raise UnreachableError(f"{target.name} has only an older one.")
+                return head.name, model_file(self._tensors(head, body))
+            except UnreachableError as error:
+                failures.append(error)
+            except PayloadError as error:
+                failures.append(UnreachableError(f"{target.name} has {error}."))
+        raise _together(failures)
+
+    def _tensors(self, head: pb.Export, body: Payload) -> dict[str, Array]:
+        try:
+            return safetensors.numpy.load(self._open(head, body).tobytes())
+        except (SafetensorError, KeyError):
+            raise PayloadError("an export that holds no model") from None
 
     def _open(self, head: pb.Export, body: Payload) -> Payload:
         holder = dns_name(head.name, "node")
@@ -172,17 +178,3 @@ def _together(failures: Iterable[BeerError]) -> BeerError:
     errors = list(failures)
     refusals = (error for error in errors if isinstance(error, RefusedError))
     return next(refusals, UnreachableError("\n".join(map(str, errors))))
-
-
-async def _receive(call: Any, limit: int) -> Payload:
-    assembly = None
-    while (data := await asyncio.wait_for(call.read(), 2 * LONGEST_SILENCE)) is not grpc.aio.EOF:
-        frame = pb.RelayFrame.FromString(data)
-        if frame.HasField("refusal"):
-            retry = frame.refusal.code == pb.Refusal.CODE_UNAVAILABLE
-            raise (UnreachableError if retry else RefusedError)(printable(frame.refusal.reason))
-        if frame.HasField("chunk"):
-            assembly = assembly or Assembly(frame.chunk, limit)
-            if assembly.add(frame.chunk):
-                return assembly.body
-    raise PayloadError("it was cut short")

@@ -12,14 +12,16 @@ from types import TracebackType
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Model
 from beer_flwr.core.step.settings import Preferences, Recipe
-from beer_flwr.errors import BadDataError, DivergedError, RunOverError, StorageError, Terminated
+from beer_flwr.errors import BadDataError, DivergedError, StorageError, Terminated
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.checkpoints import Checkpoint, Checkpoints
 from beer_flwr.fleet.ledger import History, Ledger
 from beer_flwr.fleet.shelf import Shelf
+from beer_flwr.fleet.start import device_start
 from beer_flwr.fleet.storage import lock_folder
 from beer_flwr.net.custody import Custody
 from beer_flwr.net.host import Host
+from beer_flwr.net.latecomer import collect_final
 from beer_flwr.net.signals import Termination
 from beer_flwr.protocol import driver
 from beer_flwr.protocol.exchange import Optimizer, Round, Seat
@@ -69,12 +71,15 @@ class Hooks:
     def finished(self, model: Model) -> None:
         """Save the model here: the fleet is told only afterwards."""
 
+    def unfinished(self, round_: int, model: Model) -> None:
+        """The node has left before the end, and the run may never have one."""
+
 
 class Client:
     """A context manager. Leaving it checkpoints and tells the fleet, so that nobody waits.
 
     Inside it, SIGTERM raises Terminated on the main thread, between steps. Without a `state`
-    folder there are no checkpoints. The client takes over `model`.
+    folder there are no checkpoints. The client takes over `model`. One that `stays` must `linger`.
 
     With `private`, gradients have noise, so no loss or metric may leave. A `ledger` implies that.
     """
@@ -92,28 +97,31 @@ class Client:
         examples: float | None = None,
         ledger: Ledger | None = None,
         private: bool = False,
+        stays: bool = False,
         insecure: bool = False,
     ) -> None:
         assert ledger or not bundle.node.privacy
-        self.name = bundle.name
+        self.name, self._stays = bundle.name, stays
         self.ledger, self.private = ledger, private or bool(ledger)
         self._state = state
         self._cleanup = ExitStack()
-        hooks = hooks or Hooks()
+        self._hooks = hooks = hooks or Hooks()
 
         def make_node(run: str, trust: Trust) -> Node:
             checkpoints = Checkpoints(state, run, layout) if state else None
-            saved = self._chores.open(checkpoints) if checkpoints else None
-            round_, held = (saved.round, saved.model) if saved else (0, model)
+            if saved := checkpoints and self._chores.open(checkpoints):
+                round_, held, origin = saved.round, saved.model, None
+            else:
+                round_ = 0
+                held, origin = device_start(trust.charter.start, bundle, state, layout, model)
             seat = Seat(self.name, bundle.node.index, layout, held, round_, examples, optimizer)
             seat.private = self.private
             if ledger:
                 ledger.open(run)
                 seat.examples, seat.health.epsilon = ledger.examples, ledger.epsilon
+            shelf = self._custody.shelf = Shelf(checkpoints) if checkpoints else None
             node = Node(seat, trust)
-            if checkpoints:
-                self._custody.shelf = Shelf(checkpoints)
-                node.tell(kept=self._custody.shelf.kept)
+            node.tell(origin=origin, kept=shelf.kept if shelf else [], stays=stays, deposits=True)
             return node
 
         self._host = Host(
@@ -149,6 +157,9 @@ class Client:
                     driver.checkpoint(self._host.node, self._chores)
             finally:
                 self._host.leave(_farewell(error, self.private))
+            node = self._host.node
+            if node and node.round and not node.is_final and not isinstance(error, DivergedError):
+                self._hooks.unfinished(node.round, node.model)
 
     # These are known once `next_round` has returned.
 
@@ -198,7 +209,7 @@ class Client:
     def next_round(self) -> Round | None:
         """Takes the round that was submitted, and waits for the next. None after the last.
 
-        Then `model` is final. Raises RunOverError if the run ended without this node.
+        Then `model` is final. Raises RunOverError if the run has ended and that is not to be had.
         """
         while True:
             node = self._host.wait(lambda node: node.duty() is not Duty.WAIT)
@@ -209,9 +220,9 @@ class Client:
             if outcome is Duty.LEAVE and node.is_final:
                 return None
             if outcome is Duty.LEAVE:
-                raise RunOverError(
-                    f"{self.name} missed the end of run {self.run}: the fleet finished without it."
-                )
+                final = collect_final(self._host, node, patient=self._stays)
+                with self.holding():
+                    node.take_final(*final)
 
     def is_time_up(self, steps_taken: int) -> bool:
         """Whether to end the round's local steps here, so as not to hold up the others."""
@@ -237,9 +248,18 @@ class Client:
         odd = node.seat.health.clipped or node.seat.health.aside
         return self.recipe.diverged(self.name, node.round + 1, error, lr, odd_one_out=odd)
 
+    @property
+    def deposited_bytes(self) -> int:
+        return self._custody.deposited_bytes
+
+    def hand_over(self) -> None:
+        """After the end, leaves the final model at a relay if the fleet asks this node to."""
+        self._custody.see_through()
+
     def linger(self) -> None:
-        """Serves `beer pull` after the end. Raises RunReplacedError when training begins again."""
-        self._host.wait(lambda _: False)
+        """Serves `beer pull` until its next deposit. Raises RunReplacedError for a new start."""
+        before = self.deposited_bytes
+        self._host.wait(lambda _: self.deposited_bytes != before)
 
     @property
     def _node(self) -> Node:

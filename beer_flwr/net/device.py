@@ -7,11 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from beer_flwr.core.layout import Model
-from beer_flwr.errors import RunOverError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.net.client import Progress
 from beer_flwr.net.evaluation import Evaluator
-from beer_flwr.net.host import RunReplacedError
 from beer_flwr.net.results import Results
 from beer_flwr.net.training import TaskNode
 from beer_flwr.protocol.exchange import Round
@@ -38,7 +36,7 @@ def run_client(
     With `stay` it then serves `beer pull`, until a new run begins and raises RunReplacedError.
     """
     loaded = Bundle.load(bundle, "node", key)
-    device = _Device(loaded, state or loaded.default_state(), out, overrides, insecure)
+    device = _Device(loaded, state or loaded.default_state(), out, overrides, stay, insecure)
     with device.client:
         return device.run(stay)
 
@@ -50,25 +48,23 @@ class _Device(TaskNode):
         state: Path,
         out: Path | None,
         overrides: Sequence[str],
+        stays: bool,
         insecure: bool,
     ) -> None:
-        super().__init__(bundle, state=state, overrides=overrides, insecure=insecure)
+        super().__init__(bundle, state=state, overrides=overrides, stays=stays, insecure=insecure)
         self._results = Results(self.client, self.objective.layout, state, out)
         self._evaluator = Evaluator(self.client, self._results.evaluated)
         self._metrics: Metrics = {}
 
     def run(self, stay: bool) -> Summary:
-        try:
-            self.train()
-            summary = self._results.write_summary(self._metrics)  # again, with every byte sent
-        except RunOverError as error:
-            if not stay or isinstance(error, RunReplacedError):
-                raise
-            log.warning("%s", error)
-            self.client.linger()
+        self.train()
+        self.client.hand_over()
+        summary = self._results.write_summary(self._metrics)  # again, with every byte sent
         if stay:
             log.info("%s stays, for `beer pull` and for the next run", self.client.name)
+        while stay:
             self.client.linger()
+            self._results.write_summary(self._metrics)
         return summary
 
     def train(self) -> None:
@@ -95,6 +91,9 @@ class _Device(TaskNode):
         self._metrics = self._evaluator.final(model, self._evaluate)
         self._results.write_summary(self._metrics)
         self._results.announce(self._metrics)
+
+    def unfinished(self, round_: int, model: Model) -> None:
+        self._results.write_unfinished(round_, lambda: self.objective.export(model))
 
     def _evaluate(self, model: Model) -> Metrics:
         with undrawn(self.objective.task), np.errstate(over="ignore", invalid="ignore"):

@@ -8,11 +8,12 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import CancelledError, Future
 from contextlib import asynccontextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any, TypeVar
 
 from beer_flwr.core.layout import Layout
 from beer_flwr.core.step.settings import Preferences
@@ -31,6 +32,8 @@ from beer_flwr.wire.chunks import CHUNK_BYTES
 from beer_flwr.wire.codec import encode_layout, encode_preferences, printable
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _GOODBYE_SECONDS = 1.5
 # A relay may be cut off from the fleet, or may lie. Then the node tries the next, after so long.
@@ -115,8 +118,9 @@ class Host:
         if self.node:
             self.deputy.stir(self.node)
 
-    def wait(self, condition: Callable[[Node], bool]) -> Node:
+    def wait(self, condition: Callable[[Node], bool], seconds: float = math.inf) -> Node:
         """Raises what has ended the node's streams for good."""
+        deadline = time.monotonic() + seconds
         with self.changed:
             while True:
                 # A run that has ended is seen to its end, though the next has begun.
@@ -125,7 +129,13 @@ class Host:
                     return self.node
                 if self.failure:
                     raise self.failure
-                self.changed.wait()
+                if (left := deadline - time.monotonic()) <= 0 and self.node:
+                    return self.node
+                self.changed.wait(None if left == math.inf else left)
+
+    def call(self, job: Coroutine[Any, Any, T]) -> T:
+        """On the network thread."""
+        return asyncio.run_coroutine_threadsafe(job, self._loop).result()
 
     def leave(self, reason: str) -> None:
         def say_goodbye() -> None:

@@ -24,6 +24,7 @@ from beer_flwr.net.channels import CLAIMED_NAME, SERVICE, SIZE_OPTIONS, Dialer, 
 from beer_flwr.net.pipe import Pipe, until_one_ends
 from beer_flwr.net.ports import cannot_listen
 from beer_flwr.net.relay_streams import UNREACHED, serve_node, serve_peer, serve_pull
+from beer_flwr.net.vault import Vault
 from beer_flwr.protocol.identity import Identity, Refuse, dns_name
 from beer_flwr.protocol.relay import EPOCHS, Relay
 from beer_flwr.wire import beer_pb2 as pb
@@ -59,6 +60,7 @@ class RelayServer:
             draw_epoch=lambda: secrets.choice(EPOCHS),
             now=time.monotonic(),
         )
+        self._vault = Vault(self.relay, state, self._identify)
 
     async def run(self, listen: str | None, stop: asyncio.Event) -> None:
         """Serves until `stop` is set, or until the state can no longer be stored."""
@@ -73,7 +75,8 @@ class RelayServer:
         run = self.relay.state.plan.run
         log.info("%s listens on %s %s, for run %s", self.relay.name, address, secure, run)
         try:
-            await until_one_ends(self._tick(), self._dial_earlier_relays(), stop.wait())
+            copying = self._vault.keep_copying(Dialer(self._bundle, insecure=self._insecure))
+            await until_one_ends(self._tick(), self._dial_earlier_relays(), copying, stop.wait())
         finally:
             await server.stop(None)
             self._lock.release()
@@ -125,7 +128,7 @@ class RelayServer:
                 )
             ),
         }
-        return grpc.method_handlers_generic_handler(SERVICE, handlers)
+        return grpc.method_handlers_generic_handler(SERVICE, handlers | self._vault.handlers())
 
     def _identify(self, context: Context) -> Identity:
         if self._insecure:

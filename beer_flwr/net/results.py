@@ -2,25 +2,38 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from beer_flwr.core.layout import Array, Layout, Role
+from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import BeerError
-from beer_flwr.fleet.storage import require_writable
+from beer_flwr.fleet.storage import require_writable, tensor_bytes, write_atomically
 from beer_flwr.net.client import Client, Progress
+from beer_flwr.protocol.plans import LIVE_KEYS
 from beer_flwr.report import verdict
 from beer_flwr.report.device_log import DeviceLog
 from beer_flwr.report.history import History
 from beer_flwr.report.rows import Metrics, Start, Step
 from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary
 from beer_flwr.report.verdict import Verdict
-from beer_flwr.text import assignments, plain
+from beer_flwr.text import assignments, plain, size
 
 log = logging.getLogger(__name__)
 
 _LOG_SECONDS = 10
+_DEPOSIT = "Leaving the model at a relay, for `beer pull` and for absent devices, took"
+
+
+@dataclass(frozen=True)
+class _Earlier:
+    """What this run has on record from before this process."""
+
+    last: Step
+    summary: Summary | None  # of an end that it has had
 
 
 class Results:
@@ -34,7 +47,7 @@ class Results:
         self._record = DeviceLog(client.name)
         self._started_at = self._stepped_at = self._logged_at = time.monotonic()
         self._has_stepped, self._rounds_taken = False, 0
-        self._earlier_bytes = (0, 0)  # sent and received in this run, before this process
+        self._recipe: Recipe | None = None  # that the record knows of
         self._verdict: Verdict | None = None
 
     @property
@@ -44,6 +57,7 @@ class Results:
     def started(self) -> None:
         self._started_at = self._stepped_at = time.monotonic()
         client, recipe = self._client, self._client.recipe
+        self._recipe, _ = recipe, self._earlier  # before this process adds to the record
         start = Start(
             round=client.progress().round,
             run=client.run,
@@ -55,11 +69,6 @@ class Results:
             settings={"node": client.name, **recipe.settings()},
         )
         self._record.start(self.folder, start)
-        if steps := self._steps():
-            self._earlier_bytes = (
-                round(max(step.bytes_sent for step in steps)),
-                round(max(step.bytes_received for step in steps)),
-            )
         where = "the mesh (beer-mesh)" if recipe.mesh else "a graph"
         log.info("%s trains on %s, with %s", client.name, where, assignments(recipe.settings()))
 
@@ -68,6 +77,8 @@ class Results:
 
     def stepped(self, progress: Progress) -> None:
         self._stepped_at, self._has_stepped = time.monotonic(), True
+        if self._recipe and self._recipe != self._client.recipe:
+            self._rescheduled(progress.round)
         self._record.step(
             progress.round,
             progress.loss,
@@ -95,13 +106,32 @@ class Results:
         if aside := self.folder.set_aside_other_runs(self._client.run):
             log.info("moved an earlier run's result to %s", aside)
         self.folder.write_model(tensors)
+        with suppress(OSError):
+            self._unfinished_path.unlink()
+
+    def write_unfinished(self, round_: int, export: Callable[[], Mapping[str, Array]]) -> None:
+        """Beside the checkpoints, where no later run overwrites it. It never raises."""
+        name, path = self._client.name, self._unfinished_path
+        try:
+            write_atomically(path, tensor_bytes(export(), {"round": str(round_)}), private=True)
+            log.info("%s has left its model of round %d in %s", name, round_, path)
+        except BeerError as error:
+            log.warning("%s cannot write its model of round %d: %s", name, round_, error)
 
     def write_summary(self, metrics: Metrics) -> Summary:
         """A node that was started again after the end keeps the figures that it had."""
-        summary = None if self._has_stepped else self.folder.summary_of(self._client.run)
-        if summary:
+        before = self._earlier.summary
+        if before and not self._has_stepped and before.rounds == self._client.recipe.rounds:
+            summary = before.model_copy(deep=True)
             summary.metrics = summary.nodes[0].metrics = metrics or summary.metrics
-        summary = summary or self._summary(metrics)
+        else:
+            summary = self._summary(metrics)
+        own, earlier = summary.nodes[0], before.nodes[0].deposit_bytes_sent if before else 0
+        own.deposit_bytes_sent = earlier + self._client.deposited_bytes
+        if own.deposit_bytes_sent and summary.verdict:
+            others = [line for line in summary.verdict.findings if not line.startswith(_DEPOSIT)]
+            told = f"{_DEPOSIT} {size(own.deposit_bytes_sent)} more."
+            summary.verdict.findings = [*others[:1], told, *others[1:]]
         self._verdict = summary.verdict
         self.folder.write_summary(summary)
         return summary
@@ -119,11 +149,13 @@ class Results:
 
     def _summary(self, metrics: Metrics) -> Summary:
         client, progress, recipe = self._client, self._client.progress(), self._client.recipe
+        last, before = self._earlier.last, self._earlier.summary
         own = NodeSummary(
             name=client.name,
             metrics=metrics,
-            bytes_sent=self._earlier_bytes[0] + progress.bytes_sent,
-            bytes_received=self._earlier_bytes[1] + progress.bytes_received,
+            bytes_sent=round(last.bytes_sent) + progress.bytes_sent,
+            bytes_received=round(last.bytes_received) + progress.bytes_received,
+            left_at=None if client.view.incarnation or last.round >= recipe.rounds else last.round,
             closing_bytes_sent=progress.closing_bytes_sent,
             drift=progress.drift,
             health=progress.health,
@@ -141,7 +173,7 @@ class Results:
             run=client.run,
             rounds=recipe.rounds,
             consensus_rounds=recipe.closes,
-            seconds=self._stepped_at - self._started_at,
+            seconds=self._stepped_at - self._started_at + (before.seconds if before else 0),
             metrics=metrics,
             nodes=[own],
             parameters=self._layout.size(),
@@ -154,6 +186,27 @@ class Results:
                 *verdict.privacy({own.name: own.health}, budget),
             ),
         )
+
+    @cached_property
+    def _earlier(self) -> _Earlier:
+        steps = self._steps()
+        last = Step(
+            round=max((step.round for step in steps), default=0),
+            loss=None,
+            bytes_sent=max((step.bytes_sent for step in steps), default=0),
+            bytes_received=max((step.bytes_received for step in steps), default=0),
+        )
+        return _Earlier(last, self.folder.summary_of(self._client.run))
+
+    @property
+    def _unfinished_path(self) -> Path:
+        return self._state / self._client.run / "unfinished.safetensors"
+
+    def _rescheduled(self, round_: int) -> None:
+        recipe = self._recipe = self._client.recipe
+        settings = {key: recipe.settings()[key] for key in LIVE_KEYS}
+        log.info("%s follows the run's change to %s", self._client.name, assignments(settings))
+        self._record.rescheduled(round_, settings)
 
     def _steps(self) -> list[Step]:
         """This run's rounds on record, across restarts. The record is not needed to train."""

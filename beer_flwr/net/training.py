@@ -27,6 +27,7 @@ class TaskNode(Hooks):
         *,
         state: Path | None,
         overrides: Sequence[str] = (),
+        stays: bool = False,
         insecure: bool = False,
     ) -> None:
         task, ledger = make_task(bundle.task(), _info(bundle, overrides)), Ledger.of(bundle, state)
@@ -41,6 +42,7 @@ class TaskNode(Hooks):
             preferences=self.objective.preferences,
             optimizer=self.objective.optimizer,
             ledger=ledger,
+            stays=stays,
             insecure=insecure,
         )
 

@@ -14,6 +14,7 @@ from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.curator import curate
 from beer_flwr.protocol.graph import groups, links_among, pair
 from beer_flwr.protocol.pacing import Laggards, next_pace
+from beer_flwr.protocol.seeding import choose_seed, why_not_seed
 from beer_flwr.protocol.steering import asks_for_more, is_change_due, reschedule, steer
 from beer_flwr.protocol.wiring import rewire
 from beer_flwr.text import assignments, some
@@ -358,7 +359,7 @@ class Coordinator:
         if not has_round:
             # One may have taken a round and not yet said so. New incarnations make all drop it.
             self._members.clear()
-            seed = self._seed(group) if can_train else None
+            seed = choose_seed(plan, group, self.attendance) if can_train else None
         # A run that release 0.1.0 stored has no preferences, and gets its numbers now.
         if seed and layout and not new.HasField("preferences") and not self._settle(new, layout):
             seed, new.paused = None, "no node here has any examples. Waiting for one that does."
@@ -417,21 +418,10 @@ class Coordinator:
             self._refuse_misfit(name, layout, now)
         return layout
 
-    def _seed(self, group: set[str]) -> str | None:
-        online = [n for n in self.plan.nodes if n in group and self.attendance[n].can_join]
-        return max(online, key=lambda name: self.attendance[name].round, default=None)
-
     def _why_not_seed(self, group: set[str], present: set[str]) -> str | None:
         if awaited := self._awaited(present):
             return f"waiting up to {self.plan.grace_seconds:g} s for {some(awaited)}."
-        seed = self._seed(group)
-        newest = self.state.newest_checkpoint
-        if not seed or self.attendance[seed].round < newest - self.plan.checkpoint_rounds:
-            return (
-                f"the run had reached round {newest}, and no node here holds a model that new. "
-                "Waiting for one that does."
-            )
-        return None
+        return why_not_seed(self.state, group, self.attendance)
 
     def _settle(self, new: pb.Membership, layout: Layout) -> bool:
         """Fixes the run's layout and recipe, unless the nodes present have nothing to train on."""

@@ -66,3 +66,7 @@ def as_told(handover: pb.Handover, name: str, roll: Roll) -> pb.Handover | None:
         told.is_reader = True
         told.proofs.append(roll.key_proof(handover.node))
     return told
+
+
+def ticket_bytes(handover: pb.Handover) -> bytes:
+    return handover.ticket.to_bytes(8)

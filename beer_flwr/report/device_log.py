@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from beer_flwr.errors import StorageError
 from beer_flwr.report.link_changes import LinkChanges
 from beer_flwr.report.metrics_log import MetricsLog
-from beer_flwr.report.rows import Evaluation, Fault, Metrics, Start
+from beer_flwr.report.rows import Change, Evaluation, Fault, Metrics, Start
 from beer_flwr.report.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,11 @@ class DeviceLog:
         if self._metrics:
             with self._writing():
                 self._metrics.add(Evaluation(round=round_, mean=metrics))
+
+    def rescheduled(self, round_: int, settings: dict[str, Any]) -> None:
+        if self._metrics:
+            with self._writing():
+                self._metrics.reschedule(Change(round=round_, settings=settings))
 
     def flush(self) -> None:
         if self._metrics:

@@ -11,8 +11,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.storage import read_text
-from beer_flwr.report.rows import End, ErrorTerms, Evaluation, Fault, Row, Start, Step
+from beer_flwr.report.rows import Change, End, ErrorTerms, Evaluation, Fault, Row, Start, Step
 from beer_flwr.report.run_folder import METRICS_FILE, SUMMARY_FILE, Summary
+from beer_flwr.text import assignments
 
 Axis = Literal["round", "bytes_sent", "bytes_received"]
 Stored = TypeVar("Stored")
@@ -101,6 +102,13 @@ def _latest_run(rows: list[Row]) -> list[Row]:
             if isinstance(end := joined[-1], End) and end.outcome != "finished":
                 joined.append(Fault(round=end.round, node=node, what=end.outcome))
             joined.append(Fault(round=row.round, node=node, what="restarted"))
+            assert isinstance(joined[0], Start)
+            joined[0] = row.model_copy(update={"round": joined[0].round})  # it may have more rounds
+        elif isinstance(row, Change):
+            assert isinstance(joined[0], Start)
+            joined[0] = row.applied_to(joined[0])
+            node, detail = str(joined[0].settings.get("node")), assignments(row.settings)
+            joined.append(Fault(round=row.round, node=node, what="rescheduled", detail=detail))
         elif isinstance(row, Step):
             last = before[0] + row.bytes_sent, before[1] + row.bytes_received
             joined.append(row.model_copy(update={"bytes_sent": last[0], "bytes_received": last[1]}))

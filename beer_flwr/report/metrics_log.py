@@ -15,7 +15,7 @@ import time
 import numpy as np
 
 from beer_flwr.errors import DivergedError, Terminated
-from beer_flwr.report.rows import End, Outcome, Row, Start, Step
+from beer_flwr.report.rows import Change, End, Outcome, Row, Start, Step
 from beer_flwr.report.run_folder import RunFolder
 
 _STEP_ROWS = 1000
@@ -32,9 +32,8 @@ class MetricsLog:
     """A context manager that passes every exception on."""
 
     def __init__(self, folder: RunFolder, start: Start) -> None:
-        self._folder, self._start = folder, start
-        self._last_round = start.rounds + start.consensus_rounds
-        self._stride = math.ceil(self._last_round / _STEP_ROWS)
+        self._folder = folder
+        self._follow(start)
         self._round = start.round
         self._bytes: tuple[float, float] | None = None  # None once they are in a row
         self._loss_sum, self._losses = 0.0, 0
@@ -64,6 +63,10 @@ class MetricsLog:
             if time.monotonic() - self._written_at >= _WRITE_SECONDS:
                 self.add()
 
+    def reschedule(self, change: Change) -> None:
+        self._follow(change.applied_to(self._start))
+        self.add(change)
+
     def add(self, *rows: Row) -> None:
         pending, self._rows = [*self._rows, *rows], []
         self._folder.append_metrics(pending)
@@ -78,6 +81,10 @@ class MetricsLog:
         self._close_step()
         detail = str(error) if isinstance(error, Exception) else ""
         self.add(End(round=self._round, outcome=outcome, detail=detail))
+
+    def _follow(self, start: Start) -> None:
+        self._start, self._last_round = start, start.rounds + start.consensus_rounds
+        self._stride = math.ceil(self._last_round / _STEP_ROWS)
 
     def _close_step(self) -> None:
         if self._bytes:

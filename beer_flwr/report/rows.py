@@ -118,6 +118,19 @@ class Fault(BaseModel):
     detail: str = ""
 
 
+class Change(BaseModel):
+    """The admin has changed the run's `rounds`, `lr` or `schedule`, or has stopped it."""
+
+    kind: Literal["change"] = "change"
+    round: int  # in which the device learned of it
+    settings: dict[str, Any]
+
+    def applied_to(self, start: Start) -> Start:
+        rounds = self.settings.get("rounds", start.rounds)
+        settings = start.settings | self.settings
+        return start.model_copy(update={"rounds": rounds, "settings": settings})
+
+
 class End(BaseModel):
     """The last row. A run that is still going, or was killed, has none."""
 
@@ -127,4 +140,6 @@ class End(BaseModel):
     detail: str = ""
 
 
-Row = Annotated[Start | Step | Evaluation | ErrorTerms | Fault | End, Field(discriminator="kind")]
+Row = Annotated[
+    Start | Step | Evaluation | ErrorTerms | Fault | Change | End, Field(discriminator="kind")
+]

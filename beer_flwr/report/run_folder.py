@@ -36,6 +36,7 @@ class NodeSummary(BaseModel):
     bytes_sent: int
     bytes_received: int
     closing_bytes_sent: int = 0  # the part of `bytes_sent` that came after the training rounds
+    deposit_bytes_sent: int = 0  # beside `bytes_sent`: for leaving the model at a relay
     drift: float | None = None  # how far its model was from the final one before closing
     left_at: int | None = None  # its last round, if it did not take part to the end
     health: Health = Health()

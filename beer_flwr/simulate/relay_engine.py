@@ -14,6 +14,7 @@ from beer_flwr.errors import BeerError, DivergedError
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.plan import relay_names
 from beer_flwr.fleet.provision import provision
+from beer_flwr.fleet.start import require_file
 from beer_flwr.report.averages import mean_metrics, mean_model
 from beer_flwr.report.metrics_log import MetricsLog
 from beer_flwr.report.rows import Evaluation, Graph, Metrics, Start
@@ -41,6 +42,7 @@ def run_with_relays(
     processes: int | None = None,
 ) -> Summary:
     """The nodes are spread over `processes`, or over as many as suit the fleet and the machine."""
+    require_file(fleet)
     placement = Placement(fleet, processes)
     with (
         TemporaryDirectory(prefix="beer-") as scratch,

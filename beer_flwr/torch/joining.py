@@ -191,6 +191,8 @@ class _Node(Hooks):
             self._rounds.share_final_metrics()
             metrics = {str(key): float(value) for key, value in optimizer.metrics.items()}
             self.results.write_summary(metrics)
+            self.client.hand_over()
+            self.results.write_summary(metrics)
             self.results.announce(metrics)
         else:
             self.results.cut_short(Terminated())  # unless an error is on record already
@@ -212,7 +214,7 @@ class _Node(Hooks):
     def finished(self, model: Model) -> None:
         self._rounds.show_final(model)
         mirror = self._mirror
-        self.results.write_model({**self.export(mirror.layout, model), **mirror.export_local()})
+        self.results.write_model(self._file(model))
         if not self._saves_frozen and type(mirror.module).__module__.startswith("peft."):
             folder = self.results.folder.model_path().parent
             with writing(folder):
@@ -221,6 +223,12 @@ class _Node(Hooks):
                     adapter.chmod(0o600)
         self.results.write_summary({})
         self._rounds.evaluate_final(model)
+
+    def unfinished(self, round_: int, model: Model) -> None:
+        self.results.write_unfinished(round_, lambda: self._file(model))
+
+    def _file(self, model: Model) -> dict[str, Array]:
+        return {**self.export(self._mirror.layout, model), **self._mirror.export_local()}
 
     # As the step's optimizer
 

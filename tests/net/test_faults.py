@@ -141,7 +141,8 @@ def test_the_rest_go_on_without_a_client_that_is_gone(deployment, how, fleet):
     assert "node-0 is out of the fleet: it was not heard from for 5 s" in relay.log
 
     late = deployment.client(0, "--state", deployment.state("other"))
-    assert "missed the end" in late.ends(4)
+    assert "missed the end, and takes the final model" in late.ends()
+    assert np.array_equal(deployment.model(0)["x"], deployment.model(1)["x"])
 
 
 def test_sigterm_checkpoints_and_leaves_at_once(deployment):
@@ -152,7 +153,7 @@ def test_sigterm_checkpoints_and_leaves_at_once(deployment):
     clients.pop(0).ends()
     assert_at_optimum(deployment, clients)
     assert "node-0 is out of the fleet: it left: it was stopped" in relay.log
-    assert "has a checkpoint of round 37" in deployment.client(0).ends(4)
+    assert "has a checkpoint of round 37" in deployment.client(0).ends()
 
 
 def test_a_hung_client_is_evicted_and_returns_when_it_wakes(deployment):

@@ -15,6 +15,7 @@ from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.factories import load_factory, make_task
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.ledger import Ledger
+from beer_flwr.fleet.start import simulated_start
 from beer_flwr.report.averages import mean_metrics
 from beer_flwr.report.rows import Metrics
 from beer_flwr.simulate.isolation import Generators, own_import
@@ -38,6 +39,7 @@ class Objectives:
         self._plain = False  # making a task touches no generator, and its module keeps none
         self._apart = True  # gradients need each node's own generators
         self.first = self._make(0)
+        self.first.initial = simulated_start(fleet, self.first.layout, self.first.initial)
         self.shared_evaluation = self.first.offers("shared_evaluation", "evaluate")
         self._all = [self.first]
         self._hooked: dict[str, list[int]] = {}  # the nodes whose task has each hook

@@ -1,0 +1,122 @@
+"""`training.start-from`: what the plan says of it, and the model that a node then begins with.
+
+Only a few nodes hold the saved model. One of them seeds the run, and the rest join as usual.
+"""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from beer_flwr.core.layout import Layout, Model
+from beer_flwr.errors import ConfigError
+from beer_flwr.fleet.bundle import START_FILE, Bundle
+from beer_flwr.fleet.checkpoints import newest_tensors
+from beer_flwr.fleet.config import Fleet
+from beer_flwr.fleet.saved_models import decode_tensors, fitted
+from beer_flwr.fleet.schema import LAST
+from beer_flwr.fleet.storage import read_bytes
+from beer_flwr.wire import beer_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+_KEY = "training.start-from"
+_MOST_RUNS = 8
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a fleet file asks for. `content` is None unless it names a file that is there."""
+
+    fleet: Fleet
+    content: bytes | None
+    digest: bytes
+
+    @classmethod
+    def of(cls, fleet: Fleet) -> "Wanted":
+        source = fleet.file.training.start_from
+        if source in ("", LAST) or not Path(source).is_file():
+            return cls(fleet, None, b"")
+        content = read_bytes(Path(source))
+        decode_tensors(content, f"{_KEY}: {source}")
+        return cls(fleet, content, hashlib.sha256(content).digest())
+
+    @property
+    def _source(self) -> str:
+        return self.fleet.file.training.start_from
+
+    def allows(self, run: pb.Plan) -> bool:
+        """Whether that run can go on. Its file may have been deleted since it began."""
+        if self._source == LAST:
+            return bool(run.start.runs)
+        if self.content is not None:
+            return self.digest == run.start.digest
+        return not self._source or (
+            run.start.name == Path(self._source).name and not run.start.runs
+        )
+
+    def planned(self, run: pb.Plan | None, earlier: Sequence[pb.Plan]) -> pb.Start | None:
+        """For `run`, which goes on, or else for a new one after the `earlier` plans."""
+        if not self._source:
+            return None
+        names, without = self.fleet.names, self.fleet.file.training.start_without
+        if self._source == LAST:
+            # The run before may never have begun: it was not applied, or its code failed at once.
+            runs = [name for plan in earlier for name in (plan.run, *plan.start.runs) if name]
+            if not runs:
+                raise ConfigError(f"{_KEY}: these bundles have had no run yet. Name a file.")
+            runs = [*run.start.runs] if run else [*dict.fromkeys(runs)][:_MOST_RUNS]
+            return pb.Start(name=LAST, runs=runs, without=without)
+        if not run and self.content is None:
+            raise _no_file(self._source)
+        holders = [name for name in (run.start.holders if run else ()) if name in names]
+        if not holders and self.content is not None:
+            holders = names[: 2 if len(names) > 2 else 1]  # a spare, but never every device
+        digest = run.start.digest if run else self.digest
+        name = Path(self._source).name
+        return pb.Start(name=name, digest=digest, holders=holders, without=without)
+
+
+def require_file(fleet: Fleet) -> Path | None:
+    """For a simulation, which has no earlier run."""
+    source = fleet.file.training.start_from
+    if source == LAST:
+        raise ConfigError(f"{_KEY}: a simulation has no last run. Name a run's model.safetensors.")
+    if source and not Path(source).is_file():
+        raise _no_file(source)
+    return Path(source) if source else None
+
+
+def simulated_start(fleet: Fleet, layout: Layout, own: Model) -> Model:
+    if not (path := require_file(fleet)):
+        return own
+    source = f"{_KEY}: {path}"
+    saved = decode_tensors(read_bytes(path), source)
+    return fitted(layout, own, saved, source, fleet.file.training.start_without)
+
+
+def device_start(
+    start: pb.Start, bundle: Bundle, state: Path | None, layout: Layout, own: Model
+) -> tuple[Model, pb.Origin | None]:
+    """The model of round 0, with its origin if this node holds what the plan starts from."""
+    path, source = bundle.path / (bundle.node.start_file or START_FILE), f"{_KEY}: {start.name}"
+    if start.digest and path.is_file():
+        if hashlib.sha256(content := read_bytes(path)).digest() == start.digest:
+            log.info("%s holds %s, which the run starts from", bundle.name, start.name)
+            saved = decode_tensors(content, source)
+            return fitted(layout, own, saved, source, start.without), pb.Origin()
+        log.warning("%s is not the file that the run starts from. Copy the bundle again.", path)
+    for rank, run in enumerate(start.runs):
+        if state and (found := newest_tensors(state, run, layout)):
+            round_, saved = found
+            log.info("%s holds round %d of run %s, to start from", bundle.name, round_, run)
+            model = fitted(layout, own, saved, f"{_KEY}: the model of run {run}", start.without)
+            return model, pb.Origin(rank=rank, round=round_)
+    return own, None
+
+
+def _no_file(source: str) -> ConfigError:
+    inside = Path(source, "model.safetensors")
+    hint = f"Did you mean {inside}?" if inside.is_file() else "Its path is from the fleet file."
+    return ConfigError(f"{_KEY}: there is no file {source}. {hint}")
