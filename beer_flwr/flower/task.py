@@ -95,7 +95,7 @@ class FlowerTask:
     def prepare(self, recipe: Recipe) -> None:
         """A device learns only now how many rounds the fleet takes."""
         if not self._journal and recipe.rounds != self._script.rounds:
-            self._take_rounds(recipe.rounds)
+            self._take_rounds(recipe.rounds, steered=bool(recipe.phases))
         self._script.require_fitting(recipe, self._node.count)
         if self.own_optimizer:
             self.own_optimizer.lr = recipe.lr
@@ -150,12 +150,13 @@ class FlowerTask:
     def _mark(self, parameters: Arrays) -> bytes:
         return digest(parameters[name] for name in self._schema.names(Role.TRAINED, Role.BUFFER))
 
-    def _take_rounds(self, rounds: int) -> None:
+    def _take_rounds(self, rounds: int, *, steered: bool) -> None:
         if self._project.set_rounds(rounds) or self._script.rounds:
             self._drop_the_first_call()
         if self._script.rounds:
             self._script = ServerSide(self._project, self._node, rounds).run()
-        if self._script.rounds not in (None, rounds):
+        cut_short = steered and rounds < (self._script.rounds or 0)  # as by `beer stop`
+        if self._script.rounds not in (None, rounds) and not cut_short:
             raise ConfigError(
                 f"the app gives its strategy {self._script.rounds} rounds, but the fleet has "
                 f"{rounds}. Set training.rounds = {self._script.rounds}, and run `beer init` again."

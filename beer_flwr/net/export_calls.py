@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from beer_flwr.core.layout import Payload
 from beer_flwr.errors import PayloadError, RefusedError, UnreachableError
 from beer_flwr.fleet.relays import Target
-from beer_flwr.net.channels import SERVICE, Dialer
+from beer_flwr.net.channels import SERVICE, Dialer, describe
 from beer_flwr.protocol.plans import LONGEST_SILENCE
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import Assembly, cut
@@ -72,8 +72,14 @@ async def _calling(dialer: Dialer, relay: Target) -> AsyncIterator[grpc.aio.Chan
         async with dialer.channel(relay) as channel:
             yield channel
     except grpc.aio.AioRpcError as error:
-        cause = await dialer.explain(relay.address, error)
-        raise UnreachableError(f"{relay.name} at {relay.address}: {cause}") from None
+        details = printable(error.details() or error.code().name)
+        if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.INTERNAL):
+            # A refusal that crosses a write shows as an internal error.
+            raise UnreachableError(
+                f"{relay.name} ended the call; see its log ({details})"
+            ) from None
+        cause = await dialer.explain(relay, details)
+        raise UnreachableError(f"cannot reach {describe(relay)}: {cause}") from None
     except TimeoutError:
         raise UnreachableError(f"{relay.name} went silent.") from None
     except DecodeError:

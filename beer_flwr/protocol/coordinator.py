@@ -212,7 +212,9 @@ class Coordinator:
         wanted = self._resolve(self._layout, decode_preferences(new.preferences))
         reports = [self.attendance[member.name].report_as(member) for member in new.members]
         if seed := next((m for m in new.members if m.seed and m not in old.members), None):
-            reschedule(self.plan, new, wanted, self.attendance[seed.name].round)
+            after = self.attendance[seed.name].round
+            seed.reopens = self._members[seed.name].reopens = after == new.recipe.rounds + 1
+            reschedule(self.plan, new, wanted, after)
         else:
             steer(self.plan, new, wanted, reports, old.version if old.paused else -1)
         if not is_change_due(self.plan, new):

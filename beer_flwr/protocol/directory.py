@@ -70,6 +70,7 @@ class Directory:
             recipe=membership.recipe if self.most_bytes else None,
             incarnation=member.incarnation if member else 0,
             seed=bool(member and member.seed),
+            reopens=bool(member and member.reopens),
             neighbours=self.neighbours[name] if member else [],
             paused=membership.paused,
             notice=membership.notices.get(name, ""),

@@ -379,6 +379,7 @@ class Node:
         if reborn and view.incarnation and self.recipe and not view.ended:
             self.exchange = (OnMesh if self.recipe.mesh else OnGraph)(self.seat, self.recipe)
             if view.seed:
+                self.seat.round -= bool(view.reopens and self.round)  # closing was no training
                 log.info(
                     "%s seeds the fleet with its model of round %d", self.seat.name, self.round
                 )

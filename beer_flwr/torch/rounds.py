@@ -55,6 +55,7 @@ class Rounds:
         self._has_read_buffers = False
         self._shown: Vector | None = None
         self._bad_batches = BadBatches(client.name)
+        self._planned_rounds = 0
         self.metrics = LoopMetrics()
         self._evaluator, self._evaluate = evaluator, evaluate
         self._loop_evaluated: deque[int] = deque(maxlen=2)  # its last rounds with metrics
@@ -154,6 +155,13 @@ class Rounds:
         self._watch.check(last=steps + 1 == recipe.rounds * recipe.local_steps)
         alike = recipe.mesh and recipe.own_optimizer and bool(self.client.progress().neighbours)
         schedulers.align(steps, alike=alike)
+        if schedulers.found and recipe.rounds > (self._planned_rounds or recipe.rounds):
+            log.warning(
+                "the run now has %d rounds, but the loop's scheduler was made for %d. If it has a "
+                "length, start the script again on every node: it goes on from this round.",
+                *(recipe.rounds, self._planned_rounds),
+            )
+        self._planned_rounds = recipe.rounds
         for number, plateau in enumerate(schedulers.take_plateaus()):
             if self.client.ledger:
                 raise ConfigError(

@@ -362,6 +362,7 @@ class View(google.protobuf.message.Message):
     REVISION_FIELD_NUMBER: builtins.int
     EVALUATING_FIELD_NUMBER: builtins.int
     HANDOVER_FIELD_NUMBER: builtins.int
+    REOPENS_FIELD_NUMBER: builtins.int
     run: builtins.str
     epoch: builtins.int
     """Changes only when the coordinator starts from nothing. Versions compare within one epoch."""
@@ -384,6 +385,8 @@ class View(google.protobuf.message.Message):
     """The seconds that the typical member's work takes in a round. While it is 0, nobody is late."""
     revision: builtins.int
     """Of the plan that it was decided under."""
+    reopens: builtins.bool
+    """For a seed whose model is that of a closing: it takes up the round before that."""
     @property
     def recipe(self) -> global___Recipe:
         """Absent until the run has started."""
@@ -416,9 +419,10 @@ class View(google.protobuf.message.Message):
         revision: builtins.int = ...,
         evaluating: global___Evaluating | None = ...,
         handover: global___Handover | None = ...,
+        reopens: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["evaluating", b"evaluating", "handover", b"handover", "recipe", b"recipe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint_rounds", b"checkpoint_rounds", "ended", b"ended", "epoch", b"epoch", "era", b"era", "evaluating", b"evaluating", "handover", b"handover", "incarnation", b"incarnation", "neighbours", b"neighbours", "notice", b"notice", "pace", b"pace", "paused", b"paused", "recipe", b"recipe", "revision", b"revision", "run", b"run", "seed", b"seed", "task_digest", b"task_digest", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_rounds", b"checkpoint_rounds", "ended", b"ended", "epoch", b"epoch", "era", b"era", "evaluating", b"evaluating", "handover", b"handover", "incarnation", b"incarnation", "neighbours", b"neighbours", "notice", b"notice", "pace", b"pace", "paused", b"paused", "recipe", b"recipe", "reopens", b"reopens", "revision", b"revision", "run", b"run", "seed", b"seed", "task_digest", b"task_digest", "version", b"version"]) -> None: ...
 
 global___View = View
 
@@ -2252,10 +2256,12 @@ class Member(google.protobuf.message.Message):
     INCARNATION_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     CREDENTIALS_FIELD_NUMBER: builtins.int
+    REOPENS_FIELD_NUMBER: builtins.int
     name: builtins.str
     session: builtins.int
     incarnation: builtins.int
     seed: builtins.bool
+    reopens: builtins.bool
     @property
     def credentials(self) -> global___Credentials: ...
     def __init__(
@@ -2266,9 +2272,10 @@ class Member(google.protobuf.message.Message):
         incarnation: builtins.int = ...,
         seed: builtins.bool = ...,
         credentials: global___Credentials | None = ...,
+        reopens: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["credentials", b"credentials"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["credentials", b"credentials", "incarnation", b"incarnation", "name", b"name", "seed", b"seed", "session", b"session"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["credentials", b"credentials", "incarnation", b"incarnation", "name", b"name", "reopens", b"reopens", "seed", b"seed", "session", b"session"]) -> None: ...
 
 global___Member = Member
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from beer_flwr.report.history import History
-from tests.support.processes import beer, eventually, settings
+from tests.support.processes import beer, eventually, free_address, settings
 from tests.support.scored import COUNTING
 
 
@@ -60,3 +60,33 @@ def test_the_fleet_goes_on_beside_an_evaluation_that_hangs(deployment, topology)
     deployment.client(0, *deployment.gate(0), *option("hang-at", 20))
     deployment.client(1), deployment.client(2)
     eventually(lambda: (deployment.status()["evaluation"] or {"round": 0})["round"] > 100)
+
+
+@pytest.mark.parametrize("topology", ["complete", "ring"])
+def test_the_best_model_outlasts_a_liar_restarts_and_its_coordinator(deployment, topology):
+    fleet = {"fleet.nodes": 3, "fleet.topology": topology, "fleet.evaluate-every": 10}
+    fleet |= {"fleet.relays": [free_address(), free_address()], "training.rounds": 60}
+    deployment.init(COUNTING | fleet | {"fleet.checkpoint-rounds": 1})
+    first, _ = deployment.relay(0), deployment.relay(1)
+    admin, held = deployment.bundles / "admin", deployment.gate(45)
+    lies = option("lies")
+    clients = [deployment.client(index, *held, *lies * (index == 2)) for index in range(3)]
+    eventually(lambda: (deployment.status()["evaluation"] or {"round": 0})["round"] == 40)
+    printed = beer("status", admin).stdout
+    assert "Round 40, as the mean of 3 nodes: accuracy 0.83, regret 40." in printed
+    assert "The best is round 20, with accuracy 0.85." in printed
+
+    for process in (first, *clients):
+        process.crash()
+    beer("promote", admin, "relay-1")
+    clients = [deployment.client(index, *held, *lies * (index == 2)) for index in range(3)]
+    deployment.reach(44)
+    np.testing.assert_allclose(deployment.pull("--best")[0]["x"], 20, rtol=1e-5)
+
+    deployment.open_gate()
+    for client in clients:
+        client.ends()
+    best, printed = deployment.pull("--best")
+    assert "The best model, of round 20 with accuracy 0.85" in printed
+    np.testing.assert_allclose(best["x"], 20, rtol=1e-5)
+    assert len([*deployment.state("node-0").glob("*/evaluated-*")]) == 1

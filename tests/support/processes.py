@@ -5,6 +5,7 @@ import json
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -157,6 +158,12 @@ class Deployment:
 
     def _admin(self):
         return Admin(Bundle.load(self.bundles / "admin", "admin"))
+
+    def pull(self, *arguments):
+        """The model that `beer pull` fetches, and what it prints."""
+        out = Path(tempfile.mkdtemp(dir=self.folder))
+        printed = beer("pull", self.bundles / "admin", "--out", out, *arguments).stdout
+        return load_file(out / "model.safetensors"), printed
 
     def gate(self, at):
         """Options that hold a client in its gradient number `at`, until `open_gate`."""
