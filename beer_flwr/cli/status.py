@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from collections import Counter
 from typing import Any
 
 from rich import box
@@ -21,6 +22,7 @@ from beer_flwr.wire.codec import decode_recipe, printable
 
 _WATCH_SECONDS = 1
 _MOST_REJECTIONS = 3
+_MOST_ROWS = 100
 _TROUBLES = {
     "slow": "Slow",
     "clipped": "Clipped, for updates far larger than the others'",
@@ -122,6 +124,19 @@ def _evaluation_lines(newest: dict[str, Any] | None, best: dict[str, Any] | None
     return [line, f"The best is round {best['round']:,}, with {best['by']} {value:.4g}."]
 
 
+def _is_sound(node: dict[str, Any]) -> bool:
+    troubles = (node[key] for key in (*_TROUBLES, "rejected", "budget_spent", "notice"))
+    return bool(node["member"] and node["relay"]) and not any(troubles)
+
+
+def _tally(nodes: list[dict[str, Any]]) -> str:
+    states = Counter(node["state"] for node in nodes).most_common()
+    return (
+        f"{len(nodes):,} nodes: {', '.join(f'{count:,} {state}' for state, count in states)}. "
+        f"These are {_MOST_ROWS}, with those in trouble first. --json lists all."
+    )
+
+
 def _render(fleet: dict[str, Any]) -> RenderableType:
     headline = f"Run {fleet['run']}: {fleet['state']}"
     if fleet["round"] is not None:
@@ -141,7 +156,7 @@ def _render(fleet: dict[str, Any]) -> RenderableType:
         advice = "Start a new run with a lower lr."
         if fleet["state"] != "paused" and 2 * len(diverged) < len(fleet["nodes"]):
             advice = f"The others have not. {CHECK_THE_NODE}"
-        lines.append(f"Diverged: {', '.join(diverged)}. {advice}")
+        lines.append(f"Diverged: {some(diverged)}. {advice}")
     for key, what in _TROUBLES.items():
         if names := [node["name"] for node in fleet["nodes"] if node[key] and node["member"]]:
             lines.append(f"{what}: {some(names)}")
@@ -150,13 +165,19 @@ def _render(fleet: dict[str, Any]) -> RenderableType:
     if fleet["unapplied_plan"]:
         lines.append("This admin bundle has a newer plan, which waits for `beer apply`.")
     if fleet["holding_up"]:
-        lines.append(f"Holding the fleet up: {', '.join(fleet['holding_up'])}")
+        lines.append(f"Holding the fleet up: {some(fleet['holding_up'])}")
 
     private = any(node["epsilon"] is not None for node in fleet["nodes"])  # no loss is told
     headers = "round", "epsilon" if private else "loss", "work", "sent", "received", "heard"
     numbers = [Column(header, justify="right") for header in headers]
     table = Table("node", "state", "relay", *numbers, "note", box=box.SIMPLE_HEAD)
-    for node in fleet["nodes"]:
+    shown, holding_up = fleet["nodes"], set(fleet["holding_up"])
+    if len(shown) > _MOST_ROWS:
+        shown = sorted(shown, key=lambda n: (_is_sound(n), n["name"] not in holding_up))[
+            :_MOST_ROWS
+        ]
+        lines.append(_tally(fleet["nodes"]))
+    for node in shown:
         heard, waiting = node["last_contact_seconds"], ", ".join(node["waiting_for"])
         health = Health.model_validate(node)
         table.add_row(
@@ -170,6 +191,6 @@ def _render(fleet: dict[str, Any]) -> RenderableType:
             size(node["bytes_received"]),
             "never" if heard is None else f"{heard:.0f} s ago",
             node["notice"] or health.remarks or (waiting and f"waits for {waiting}"),
-            style="yellow" if node["name"] in fleet["holding_up"] else None,
+            style="yellow" if node["name"] in holding_up else None,
         )
     return Group(*lines, table)

@@ -1,0 +1,19 @@
+from rich.console import Console
+
+from beer_flwr.cli.status import _describe, _render
+from beer_flwr.wire import beer_pb2 as pb
+
+
+def test_a_large_fleets_table_is_short_and_begins_with_its_troubles():
+    status = pb.StatusResponse(run="r", relays=["relay-0"], coordinator="relay-0")
+    for index in range(1000):
+        report = pb.Report(activity=pb.Report.ACTIVITY_COMPUTING)
+        status.nodes.add(name=f"n{index}", member=True, relay="relay-0", report=report)
+        status.nodes[-1].holding_up = index >= 500
+    status.nodes[998].report.health.slow, status.nodes[999].relay = True, ""
+    console = Console(width=200, record=True)
+    console.print(_render(_describe(status) | {"unapplied_plan": False}))
+    lines = console.export_text().splitlines()
+    names = [line.split()[0] for line in lines if line.rstrip().endswith(("never", "slow"))]
+    assert names[:3] == ["n998", "n999", "n500"] and len(names) == 100 and len(lines) < 110
+    assert any(line.startswith("1,000 nodes: 999 computing, 1 disconnected.") for line in lines)
