@@ -15,7 +15,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from beer_flwr.errors import ConfigError
+from beer_flwr.net.addresses import split
+from beer_flwr.net.ports import cannot_listen
 from beer_flwr.protocol.relay import Relay
 from beer_flwr.report.prometheus import FleetMetrics
 from beer_flwr.wire import beer_pb2 as pb
@@ -34,17 +35,14 @@ def serving_metrics(relay: Relay, address: str) -> Iterator[None]:
     registry = CollectorRegistry()
     registry.register(_RelayCollector(relay, asyncio.get_running_loop()))
     ProcessCollector(registry=registry)
-    host, _, port = address.rpartition(":")
     try:
-        server = _Server(host.strip("[]"), int(port))
-    except OSError as error:
-        raise ConfigError(
-            f"cannot serve metrics on {address}: {error.strerror}. Give --metrics a free port "
-            "on an address of this machine."
-        ) from None
+        server = _Server(*split(address))
+    except (OSError, UnicodeError):
+        raise cannot_listen(address, "--metrics") from None
     with server:
         server.set_app(make_wsgi_app(registry))
         threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
+        host = address.rpartition(":")[0]
         log.info("%s serves http://%s:%d/metrics", relay.name, host, server.server_port)
         try:
             yield

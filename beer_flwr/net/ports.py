@@ -28,16 +28,16 @@ async def wait_for_port(address: str, stop: asyncio.Event) -> bool:
     return not stop.is_set()
 
 
-def cannot_listen(address: str) -> BeerError:
+def cannot_listen(address: str, option: str = "--listen") -> BeerError:
     """Only a missing right is for good. At boot, an address may be this machine's in a moment."""
     codes = _bind_errors(address)
     if errno.EACCES in codes:
         return ConfigError(
             f"cannot listen on {address}: this user may not use that port. Choose one from 1024 "
-            "with --listen, or give the process the capability CAP_NET_BIND_SERVICE."
+            f"with {option}, or give the process the capability CAP_NET_BIND_SERVICE."
         )
     cause = "the port is in use" if errno.EADDRINUSE in codes else "it is not this machine's"
-    return BeerError(f"cannot listen on {address}: {cause}. Choose another with --listen.")
+    return BeerError(f"cannot listen on {address}: {cause}. Choose another with {option}.")
 
 
 def _is_busy(address: str) -> bool:

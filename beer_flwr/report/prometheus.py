@@ -46,10 +46,7 @@ _GAUGES: dict[str, tuple[str, Reading]] = {
         "The share of the work that was done in time",
         lambda r: Health.of(r.health).work,
     ),
-    "privacy_epsilon": (
-        "The epsilon spent in this run",
-        lambda r: r.health.epsilon if r.health.HasField("epsilon") else None,
-    ),
+    "privacy_epsilon": ("The epsilon spent so far", lambda r: Health.of(r.health).epsilon),
 }
 
 
@@ -71,6 +68,7 @@ class FleetMetrics:
         return [each for each in (*families, *self._of_each_node(status)) if each.samples]
 
     def _held_out(self, status: pb.StatusResponse) -> Iterator[Metric]:
+        self._admit([status.best_by])
         for name, which, evaluation in (
             ("evaluation", "newest", status.evaluation),
             ("best_evaluation", "best", status.best),
@@ -162,8 +160,9 @@ def _of_the_fleet(status: pb.StatusResponse) -> Iterator[Metric]:
         # What a node has spent stays spent when it leaves.
         nodes = (node for node in status.nodes if node.member or key == "privacy_epsilon")
         values = [v for node in nodes if (v := read(node.report)) is not None and math.isfinite(v)]
-        summaries = {"min": min, "median": median_low, "max": max} if values else {}
-        spread = {stat: of(values) for stat, of in summaries.items()}
+        if not values:
+            continue
+        spread = {"min": min(values), "median": median_low(values), "max": max(values)}
         yield _by("stat", key, f"{what}, over the nodes", spread)
 
 
@@ -175,6 +174,7 @@ def _flagged(status: pb.StatusResponse) -> dict[str, list[str]]:
         "holding_up": [n.name for n in members if n.holding_up],
         "clipped": [n.name for n in members if n.report.health.clipped or n.name in clipped],
         "set_aside": [n.name for n in members if n.report.health.aside],
+        "budget_spent": [n.name for n in members if n.report.health.budget_spent],
         "rejecting": [n.name for n in status.nodes if n.relay and n.report.health.rejected],
         "diverged": [n.name for n in status.nodes if standing.has_diverged(n.notice)],
     }

@@ -74,6 +74,13 @@ groups:
         annotations:
           summary: "{{ $labels.node }} has diverged. `beer status` says what to change."
 
+      - alert: BeerPrivacyBudgetSpent
+        expr: max by (job, node) (beer_node_flag{flag="budget_spent"})
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.node }} has spent its privacy budget, and no longer adds to the model."
+
       - alert: BeerMessagesRejected
         expr: >
           max by (job) (increase(beer_rejected_messages_total[15m])) > 0

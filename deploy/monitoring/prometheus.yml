@@ -9,4 +9,4 @@ rule_files:
 scrape_configs:
   - job_name: beer
     static_configs:
-      - targets: ["127.0.0.1:9471"]
+      - targets: ["127.0.0.1:9480"]

@@ -108,10 +108,12 @@ def test_a_large_fleet_has_no_more_series_than_a_hundred_nodes():
     evaluation = {"metrics": {f"m{i}": 1 for i in range(30)}}
     health = {"slow": True, "clipped": True, "aside": True, "rejected": 1, "epsilon": 1}
     report = {"has_round": True, "loss": 1, "seconds": 1, "evaluation": evaluation}
-    report["health"] = health | {"rounds": 1}
+    report["health"] = health | {"rounds": 1, "budget_spent": True}
     small, large = (
         scrape(fleet(*[report] * count, evaluation=evaluation, best=evaluation))
         for count in (MAX_LISTED_NODES, 3000)
     )
-    assert large.keys() == small.keys() and len(large) + 2 * MAX_LISTED_NODES < 2400  # two flags
+    assert (
+        large.keys() == small.keys() and len(large) + 2 * MAX_LISTED_NODES < 2490
+    )  # two more flags
     assert large["beer_flagged_nodes slow"] == 3000
