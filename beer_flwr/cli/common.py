@@ -56,9 +56,9 @@ def start_logging() -> None:
     log.propagate = False
 
 
-def track(items: Sequence[Item], stage: str) -> Iterable[Item]:
+def track(items: Sequence[Item], stage: str, many: int = _MANY) -> Iterable[Item]:
     """With a progress bar, if they are many and a terminal can show it."""
-    if len(items) < _MANY or not sys.stderr.isatty():
+    if len(items) < many or not sys.stderr.isatty():
         return items
     from rich import progress
 

@@ -1,17 +1,45 @@
 """`beer report`."""
 
+import shlex
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from beer_flwr.cli.common import track
+from beer_flwr.errors import ConfigError
+
+_track_runs = partial(track, many=20)
 
 
 def report(
     folder: Annotated[
         Path, typer.Argument(metavar="DIR", help="The --out folder of simulate, compare or client.")
     ],
+    logs: Annotated[
+        Path | None,
+        typer.Option(
+            "--tensorboard", metavar="LOGS", help="Also write its curves for TensorBoard."
+        ),
+    ] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="With --tensorboard: keep writing until the run ends.")
+    ] = False,
 ) -> None:
     """Write a folder's report.html again, however its run ended."""
+    if follow and not logs:
+        raise ConfigError("--follow keeps TensorBoard's files up to date. Add --tensorboard LOGS.")
+    if logs:
+        from beer_flwr.report import tensorboard
+
+        view = shlex.join(["tensorboard", "--logdir", str(logs)])
+        if follow:
+            print(f"To see the curves: {view}")
+            tensorboard.follow(folder, logs, lambda line: print(line, flush=True))
+        else:
+            tensorboard.export(folder, logs, _track_runs)
+            print(f"To see the curves: {view}")
     from beer_flwr.report.page import rebuild
 
-    print(f"The report is {rebuild(folder)}")
+    print(f"The report is {rebuild(folder, _track_runs)}")

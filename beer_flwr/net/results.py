@@ -66,6 +66,7 @@ class Results:
             rounds=recipe.rounds,
             consensus_rounds=recipe.closes,
             parameters=self._layout.size(),
+            buffers=self._layout.size(Role.BUFFER),
             settings={"node": client.name, **recipe.settings()},
         )
         self._record.start(self.folder, start)
@@ -78,7 +79,7 @@ class Results:
     def stepped(self, progress: Progress) -> None:
         self._stepped_at, self._has_stepped = time.monotonic(), True
         if self._recipe and self._recipe != self._client.recipe:
-            self._rescheduled(progress.round)
+            self._rescheduled(self._recipe)
         self._record.step(
             progress.round,
             progress.loss,
@@ -202,11 +203,11 @@ class Results:
     def _unfinished_path(self) -> Path:
         return self._state / self._client.run / "unfinished.safetensors"
 
-    def _rescheduled(self, round_: int) -> None:
+    def _rescheduled(self, old: Recipe) -> None:
         recipe = self._recipe = self._client.recipe
         settings = {key: recipe.settings()[key] for key in LIVE_KEYS}
         log.info("%s follows the run's change to %s", self._client.name, assignments(settings))
-        self._record.rescheduled(round_, settings)
+        self._record.rescheduled(old, recipe)
 
     def _steps(self) -> list[Step]:
         """This run's rounds on record, across restarts. The record is not needed to train."""

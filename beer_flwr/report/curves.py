@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from beer_flwr.report.history import Axis, History
-from beer_flwr.report.metrics import metric_names, worst, worst_end
+from beer_flwr.report.metrics import metric_names, ranking_metric, worst, worst_end
 from beer_flwr.report.metrics_log import evaluation_rounds
-from beer_flwr.report.plots import Chart, Line
+from beer_flwr.report.plots import GREY, Chart, Line
+from beer_flwr.report.traffic import fedavg_curve
 
 Curve = Callable[[History], Mapping[int, float | None]]
 """A quantity of a run, by round."""
@@ -36,10 +37,8 @@ _ERRORS = {
 
 @dataclass(frozen=True)
 class Panel:
-    """One quantity. Its charts have the same lines."""
-
     title: str
-    charts: list[Chart]
+    chart: Chart
 
 
 def training_loss(history: History) -> dict[int, float | None]:
@@ -95,40 +94,65 @@ def counted(repeats: Sequence[History]) -> Sequence[History]:
 
 
 def run_panels(history: History) -> list[Panel]:
-    def panel(title: str, curves: Mapping[str, Curve]) -> Panel:
-        charts = []
-        for axis in _AXES:
-            lines = [line(label, [history], curve, axis) for label, curve in curves.items()]
-            lines = lines[:1] + [each for each in lines[1:] if np.size(each.x)]
-            lines[1:] = [replace(each, dash=1) for each in lines[1:]]
-            charts.append(_with_events(_chart(lines, axis), history, axis))
-        return Panel(title, charts)
-
+    """Each metric, and the training loss."""
     panels = []
-    several = history.start.nodes > 1
-    for metric in metric_names(history.evaluations)[:MAX_METRICS]:
-        curves = {"mean model" if several else "model": of_mean_model(metric)}
-        if several and worst_end(metric):
+    apart = any(row.nodes_differ for row in history.evaluations)  # on the mesh they seldom do
+    only_the_result = history.summary and len(history.evaluations) == 1  # a table has that
+    for metric in [] if only_the_result else metric_names(history.evaluations)[:MAX_METRICS]:
+        curves = {"mean model" if apart else "": of_mean_model(metric)}
+        if apart and worst_end(metric):
             curves["worst node"] = of_worst_node(metric)
-        elif several:
+        elif apart:
             curves |= {f"{end} node": of_end(end, metric) for end in ("lowest", "highest")}
-        panels.append(panel(metric, curves))
-    label = "mean over the nodes' own batches" if several else "on its batches"
-    return _drawn([*panels, panel("Training loss", {label: training_loss})])
+        first, *others = (line(label, [history], curve) for label, curve in curves.items())
+        panels.append(_panel(metric, [first, *(replace(o, dash=1) for o in others)], history))
+
+    ranges = {step.round: step.loss_range for step in history.steps if step.loss_range}
+    losses = [line("mean" if ranges else "", [history], training_loss)]
+    if ranges:
+        low, high = np.array([*ranges.values()]).T
+        nothing = np.full(len(ranges), np.nan)
+        losses.append(
+            Line("range over the nodes", np.array([*ranges]), nothing, (low, high), colour=0)
+        )
+    return _drawn([*panels, _panel("Training loss", losses, history)])
+
+
+def traffic_panel(history: History) -> Panel:
+    def counts(axis: Axis) -> Curve:
+        return lambda history: {step.round: getattr(step, axis) for step in history.steps}
+
+    lines = [
+        line("sent", [history], counts("bytes_sent")),
+        replace(line("received", [history], counts("bytes_received")), colour=2),
+        replace(line("FedAvg, each way", [history], fedavg_curve), colour=GREY, dash=1),
+    ]
+    ends = [float(np.max(each.y, initial=0)) for each in lines]
+    far_apart = max(ends) > 10 * min(ends) > 0
+    chart = Chart(
+        lines, y_in_bytes=True, log_y=far_apart, y_limits=(min(ends) / 50 * far_apart, None)
+    )
+    return Panel("A node's bytes so far", _with_events(chart, history))
 
 
 def comparison_panels(runs: Runs) -> list[Panel]:
-    curves: dict[str, Curve] = {}
-    evaluations = (row for each in runs.values() for h in each for row in h.evaluations)
-    for metric in metric_names(evaluations)[:MAX_METRICS]:
-        curves[f"{metric} of the mean model"] = of_mean_model(metric)
-        curves[f"{metric} of the worst node"] = of_worst_node(metric)
+    evaluations = [row for each in runs.values() for h in each for row in h.evaluations]
+    metrics = metric_names(evaluations)[:MAX_METRICS]
+    curves = {f"{metric} of the mean model": of_mean_model(metric) for metric in metrics}
+    if (ranked := ranking_metric(metrics)) and any(row.nodes_differ for row in evaluations):
+        curves[f"{ranked} of the worst node"] = of_worst_node(ranked)
     curves["Training loss, smoothed"] = smoothed_loss
+    return _drawn([Panel(title, comparison_chart(runs, curve)) for title, curve in curves.items()])
+
+
+def cost_panels(runs: Runs) -> list[Panel]:
+    """The metric that ranks the runs, by the bytes that it took."""
+    metrics = metric_names(row for each in runs.values() for h in each for row in h.evaluations)
+    metric = ranking_metric(metrics) or next(iter(metrics), None)
+    title, curve = (metric, of_mean_model(metric)) if metric else ("Training loss", smoothed_loss)
+    ways: dict[str, Axis] = {"upload": "bytes_sent", "download": "bytes_received"}
     return _drawn(
-        [
-            Panel(title, [comparison_chart(runs, curve, axis) for axis in _AXES])
-            for title, curve in curves.items()
-        ]
+        [Panel(f"{title} by {way}", comparison_chart(runs, curve, ways[way])) for way in ways]
     )
 
 
@@ -154,7 +178,7 @@ def comparison_chart(runs: Runs, curve: Curve, axis: Axis = "round") -> Chart:
 
 def error_panels(runs: Runs) -> list[Panel]:
     charts = {title: comparison_chart(runs, of_error(term)) for term, title in _ERRORS.items()}
-    return _drawn([Panel(title, [chart]) for title, chart in charts.items()])
+    return _drawn([Panel(title, chart) for title, chart in charts.items()])
 
 
 def _chart(lines: Sequence[Line], axis: Axis) -> Chart:
@@ -164,13 +188,23 @@ def _chart(lines: Sequence[Line], axis: Axis) -> Chart:
     return Chart(lines, x_label=_AXES[axis], x_in_bytes=axis != "round", log_y=bool(log_y))
 
 
-def _with_events(chart: Chart, history: History, axis: Axis) -> Chart:
+def closing_shows(history: History) -> bool:
+    """Whether it is wide enough to be seen in a chart."""
+    return history.round > 1.01 * history.start.rounds
+
+
+def _panel(title: str, lines: Sequence[Line], history: History) -> Panel:
+    return Panel(title, _with_events(_chart(lines, "round"), history))
+
+
+def _with_events(chart: Chart, history: History) -> Chart:
     faults = sorted({fault.round for fault in history.faults if fault.what != "relinked"})
-    closing, end = history.along(axis, [history.start.rounds, history.round])
+    closing, end = history.start.rounds, history.round
     return replace(
         chart,
-        marks=history.along(axis, faults).tolist() if len(faults) <= _MAX_MARKS else [],
-        shaded=(closing, end) if end > closing else None,
+        marks=faults if len(faults) <= _MAX_MARKS else [],
+        changes=[row.round for row in history.schedules[1:][-_MAX_MARKS:]],
+        shaded=(closing, end) if closing_shows(history) else None,
     )
 
 
@@ -180,4 +214,4 @@ def _finite(lines: Sequence[Line]) -> NDArray[np.float64]:
 
 
 def _drawn(panels: list[Panel]) -> list[Panel]:
-    return [panel for panel in panels if _finite(panel.charts[0].lines).size]
+    return [panel for panel in panels if _finite(panel.chart.lines).size]

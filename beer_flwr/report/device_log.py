@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
+from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import StorageError
 from beer_flwr.report.link_changes import LinkChanges
 from beer_flwr.report.metrics_log import MetricsLog
-from beer_flwr.report.rows import Change, Evaluation, Fault, Metrics, Start
+from beer_flwr.report.rows import Evaluation, Fault, Metrics, Schedule, Start
 from beer_flwr.report.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -56,10 +56,11 @@ class DeviceLog:
             with self._writing():
                 self._metrics.add(Evaluation(round=round_, mean=metrics))
 
-    def rescheduled(self, round_: int, settings: dict[str, Any]) -> None:
+    def rescheduled(self, old: Recipe, new: Recipe) -> None:
         if self._metrics:
+            after = new.schedule[-1].after if new.schedule != old.schedule else self._round
             with self._writing():
-                self._metrics.reschedule(Change(round=round_, settings=settings))
+                self._metrics.reschedule(Schedule.of(after, new.rounds, new.settings()))
 
     def flush(self) -> None:
         if self._metrics:

@@ -12,6 +12,7 @@ from beer_flwr.report.rows import Graph
 SIZE = 1000
 _MARGIN = 70
 _MAX_SPRING_NODES = 300
+_SPRING_PAIRS = 4_000_000  # each step of the layout weighs all pairs of nodes
 _MAX_DOTS = 1024
 _MAX_LABELS = 24
 _MAX_CHORDS = 1500
@@ -43,13 +44,9 @@ def draw_graph(graph: Graph, topology: str) -> Drawing:
         start = dict(enumerate(_circle(graph.nodes)))
         network: nx.Graph[int] = nx.empty_graph(graph.nodes)
         network.add_edges_from(edges)
-        points = np.array(
-            [
-                *nx.spring_layout(
-                    network, k=3 / graph.nodes**0.5, pos=start, iterations=300, seed=0
-                ).values()
-            ]
-        )
+        steps = min(300, _SPRING_PAIRS // graph.nodes**2)
+        places = nx.spring_layout(network, 3 / graph.nodes**0.5, start, iterations=steps, seed=0)
+        points = np.array([*places.values()])
     if not columns and kind != "ring":  # all the chords of a large graph are a grey disc
         edges = edges[:: -(-len(edges) // _MAX_CHORDS) or 1]
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -11,24 +12,32 @@ from pydantic import TypeAdapter, ValidationError
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.storage import read_text
-from beer_flwr.report.rows import Change, End, ErrorTerms, Evaluation, Fault, Row, Start, Step
+from beer_flwr.report.rows import (
+    ROW,
+    End,
+    ErrorTerms,
+    Evaluation,
+    Fault,
+    Row,
+    Schedule,
+    Start,
+    Step,
+)
 from beer_flwr.report.run_folder import METRICS_FILE, SUMMARY_FILE, Summary
-from beer_flwr.text import assignments
 
 Axis = Literal["round", "bytes_sent", "bytes_received"]
 Stored = TypeVar("Stored")
-
-_ROW: TypeAdapter[Row] = TypeAdapter(Row)
 
 
 @dataclass(frozen=True)
 class History:
     path: Path
-    start: Start
+    start: Start  # with the rounds, lr and schedule that the run had last
     steps: list[Step]
     evaluations: list[Evaluation]
     errors: list[ErrorTerms]
     faults: list[Fault]
+    schedules: list[Schedule]  # the first, and each change
     end: End | None
     summary: Summary | None
 
@@ -38,7 +47,7 @@ class History:
         # A run that was killed may have written half of its last line.
         numbered = enumerate([*lines, last] if _is_json(last) else lines, 1)
         rows = [
-            parse(_ROW, line, f"line {number} of {path / METRICS_FILE}")
+            parse(ROW, line, f"line {number} of {path / METRICS_FILE}")
             for number, line in numbered
             if line.strip()
         ]
@@ -55,9 +64,18 @@ class History:
             latest = {row.round: row for row in rows if isinstance(row, kind)}
             return [latest[round_] for round_ in sorted(latest)]
 
+        start = rows[0]
+        schedules = [Schedule.of(start.round, start.rounds, start.settings)]
+        for row in rows:
+            if isinstance(row, Schedule) and row.settings != schedules[-1].settings:
+                schedules.append(row)
+                start = start.model_copy(
+                    update={"rounds": row.rounds, "settings": start.settings | row.settings}
+                )
         return cls(
             path,
-            start=rows[0],
+            start=start,
+            schedules=schedules,
             steps=of(Step),
             evaluations=of(Evaluation),
             errors=of(ErrorTerms),
@@ -81,6 +99,11 @@ class History:
         trained = [row for row in self.evaluations if row.round == self.start.rounds]
         return next(reversed(trained or self.evaluations), None)
 
+    @cached_property
+    def departures(self) -> list[int]:
+        """The last round of each node that left a simulation for good."""
+        return [fault.round for fault in self.faults if fault.what == "stopped"]
+
     def along(self, axis: Axis, rounds: ArrayLike) -> NDArray[np.float64]:
         """These rounds as positions on an axis: themselves, or a node's mean bytes by then."""
         if axis == "round":
@@ -102,16 +125,12 @@ def _latest_run(rows: list[Row]) -> list[Row]:
             if isinstance(end := joined[-1], End) and end.outcome != "finished":
                 joined.append(Fault(round=end.round, node=node, what=end.outcome))
             joined.append(Fault(round=row.round, node=node, what="restarted"))
-            assert isinstance(joined[0], Start)
-            joined[0] = row.model_copy(update={"round": joined[0].round})  # it may have more rounds
-        elif isinstance(row, Change):
-            assert isinstance(joined[0], Start)
-            joined[0] = row.applied_to(joined[0])
-            node, detail = str(joined[0].settings.get("node")), assignments(row.settings)
-            joined.append(Fault(round=row.round, node=node, what="rescheduled", detail=detail))
+            joined.append(Schedule.of(row.round, row.rounds, row.settings))
         elif isinstance(row, Step):
             last = before[0] + row.bytes_sent, before[1] + row.bytes_received
-            joined.append(row.model_copy(update={"bytes_sent": last[0], "bytes_received": last[1]}))
+            if any(before):
+                row.bytes_sent, row.bytes_received = last
+            joined.append(row)
         else:
             joined.append(row)
     return joined

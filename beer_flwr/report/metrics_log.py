@@ -15,7 +15,8 @@ import time
 import numpy as np
 
 from beer_flwr.errors import DivergedError, Terminated
-from beer_flwr.report.rows import Change, End, Outcome, Row, Start, Step
+from beer_flwr.report.node_losses import NodeLosses
+from beer_flwr.report.rows import End, Outcome, Row, Schedule, Start, Step
 from beer_flwr.report.run_folder import RunFolder
 
 _STEP_ROWS = 1000
@@ -33,7 +34,9 @@ class MetricsLog:
 
     def __init__(self, folder: RunFolder, start: Start) -> None:
         self._folder = folder
-        self._follow(start)
+        self._closing = start.consensus_rounds
+        self._plan(start.rounds)
+        self.node_losses = NodeLosses(start.nodes, start.rounds)  # for a simulation to add to
         self._round = start.round
         self._bytes: tuple[float, float] | None = None  # None once they are in a row
         self._loss_sum, self._losses = 0.0, 0
@@ -58,14 +61,14 @@ class MetricsLog:
                 self.losses.append(loss)
         # The early rounds are kept more densely: a run that diverges may have no others.
         stride = min(self._stride, 1 << max(0, round_.bit_length() - 6))
-        if round_ % stride == 0 or round_ in (self._start.rounds, self._last_round):
+        if round_ % stride == 0 or round_ in (self._rounds, self._rounds + self._closing):
             self._close_step()
             if time.monotonic() - self._written_at >= _WRITE_SECONDS:
                 self.add()
 
-    def reschedule(self, change: Change) -> None:
-        self._follow(change.applied_to(self._start))
-        self.add(change)
+    def reschedule(self, row: Schedule) -> None:
+        self._plan(row.rounds)
+        self.add(row)
 
     def add(self, *rows: Row) -> None:
         pending, self._rows = [*self._rows, *rows], []
@@ -82,15 +85,18 @@ class MetricsLog:
         detail = str(error) if isinstance(error, Exception) else ""
         self.add(End(round=self._round, outcome=outcome, detail=detail))
 
-    def _follow(self, start: Start) -> None:
-        self._start, self._last_round = start, start.rounds + start.consensus_rounds
-        self._stride = math.ceil(self._last_round / _STEP_ROWS)
+    def _plan(self, rounds: int) -> None:
+        self._rounds = rounds
+        self._stride = math.ceil((rounds + self._closing) / _STEP_ROWS)
+        self._range_rounds = evaluation_rounds(rounds, rounds)
 
     def _close_step(self) -> None:
         if self._bytes:
             sent, received = self._bytes
             loss = self._loss_sum / self._losses if self._losses else None
-            self._rows.append(
-                Step(round=self._round, loss=loss, bytes_sent=sent, bytes_received=received)
-            )
+            row = Step(round=self._round, loss=loss, bytes_sent=sent, bytes_received=received)
+            if self._range_rounds and self._range_rounds[0] <= self._round:
+                self._range_rounds = [r for r in self._range_rounds if r > self._round]
+                row.loss_range = self.node_losses.take_range()
+            self._rows.append(row)
         self._bytes, self._loss_sum, self._losses = None, 0.0, 0

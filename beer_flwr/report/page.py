@@ -4,24 +4,30 @@ import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from pydantic import BaseModel, Field, TypeAdapter
 
 from beer_flwr.core.step.settings import MESH
 from beer_flwr.errors import ConfigError
-from beer_flwr.fleet.storage import read_text, write_atomically, write_json
-from beer_flwr.report import curves, tables
+from beer_flwr.fleet.storage import write_atomically, write_json
+from beer_flwr.report import curves, tables, traffic
+from beer_flwr.report.differences import differences
+from beer_flwr.report.folders import Comparison, Track, comparison_in, untracked
 from beer_flwr.report.graph_drawing import draw_graph
-from beer_flwr.report.history import History, parse
+from beer_flwr.report.history import History
 from beer_flwr.report.metrics import metric_names
 from beer_flwr.report.plots import COLOURS, inline_svg, style_of
 from beer_flwr.report.rows import Fault
-from beer_flwr.report.run_folder import COMPARISON_FILE, METRICS_FILE, REPORT_FILE
+from beer_flwr.report.run_folder import COMPARISON_FILE, REPORT_FILE
 
 _MAX_LANES = 12
 _MAX_GRAPHS = 8
+
+
+def _grid_for(panels: Sequence[curves.Panel]) -> tuple[str, tuple[float, float]]:
+    """A class of the style sheet, and a chart's inches, with which these fill their rows."""
+    return ("halves", (5.6, 3.0)) if len(panels) in (1, 2, 4) else ("charts", (4.0, 2.7))
+
 
 _TEMPLATES = Environment(
     loader=PackageLoader("beer_flwr.report"),
@@ -35,31 +41,16 @@ _TEMPLATES.globals |= {
     "inline_svg": inline_svg,
     "style_of": style_of,
     "draw_graph": draw_graph,
+    "grid_for": _grid_for,
     "MESH": MESH,
     "first_colour": COLOURS[0],
 }
 
 
-class Comparison(BaseModel):
-    format: Literal[1] = 1
-    runs: dict[str, list[str]] = Field(min_length=1)  # folders, relative to this file
-    notes: list[str] = []
-
-
-def rebuild(folder: Path) -> Path:
+def rebuild(folder: Path, track: Track = untracked) -> Path:
     """Writes the page of a run folder, a compare folder, or a client's --out folder."""
-    if (file := folder / COMPARISON_FILE).exists():
-        return _write_comparison(folder, parse(TypeAdapter(Comparison), read_text(file), str(file)))
-    if (folder / METRICS_FILE).exists():
-        return write_report(folder)
-    if not folder.is_dir():
-        hint = f"Did you mean {folder.parent}?" if folder.exists() else "Name a run's folder."
-        raise ConfigError(f"{folder} is not a folder. {hint}")
-    inside = sorted(folder.glob(f"*/{METRICS_FILE}"))
-    hint = "Name the --out folder of `beer simulate`, `beer compare` or `beer client`."
-    if inside:
-        hint = f"Did you mean a folder in it, such as {inside[-1].parent}?"
-    raise ConfigError(f"{folder} holds no {METRICS_FILE} and no {COMPARISON_FILE}. {hint}")
+    record = comparison_in(folder)
+    return _write_comparison(folder, record, track) if record else write_report(folder)
 
 
 def write_report(folder: Path) -> Path:
@@ -73,7 +64,12 @@ def write_report(folder: Path) -> Path:
         start=history.start,
         figures=tables.key_figures(history),
         panels=curves.run_panels(history),
+        closing_shows=curves.closing_shows(history),
         uncharted=len(metric_names(history.evaluations)[curves.MAX_METRICS :]),
+        schedules=tables.schedule_table(history),
+        bars=traffic.bars(history),
+        traffic=curves.traffic_panel(history),
+        differences=differences(history.summary.nodes) if history.summary else None,
         errors=curves.error_panels(alone),
         lanes=_lanes(history.faults),
         faults=tables.fault_table(history),
@@ -97,15 +93,14 @@ def write_comparison(
     }
     record = Comparison(runs=relative, notes=list(notes))
     write_json(folder / COMPARISON_FILE, record)
-    return _write_comparison(folder, record)
+    return _write_comparison(folder, record, untracked)
 
 
-def _write_comparison(folder: Path, record: Comparison) -> Path:
-    runs = {
-        label: [History.load(folder / path) for path in paths]
-        for label, paths in record.runs.items()
-        if paths
-    }
+def _write_comparison(folder: Path, record: Comparison, track: Track) -> Path:
+    runs: dict[str, list[History]] = {}
+    listed = [(label, path) for label, paths in record.runs.items() for path in paths]
+    for label, path in track(listed, "reading runs"):
+        runs.setdefault(label, []).append(History.load(folder / path))
     if not runs:
         raise ConfigError(f"{folder / COMPARISON_FILE} names no run's folder.")
     starts = [repeats[0].start for repeats in runs.values()]
@@ -121,6 +116,7 @@ def _write_comparison(folder: Path, record: Comparison) -> Path:
         notes=record.notes,
         results=tables.result_table(runs),
         panels=curves.comparison_panels(runs),
+        costs=curves.cost_panels(runs),
         errors=curves.error_panels(runs),
         graphs=list(graphs.values())[:_MAX_GRAPHS],
         differences=tables.difference_table(runs),

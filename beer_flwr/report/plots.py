@@ -23,6 +23,7 @@ COLOURS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"),
     *("#56b4e9", "#7b52ab", "#8c6d31", "#6b7280", "#a6b800"),
 )
+GREY = COLOURS.index("#6b7280")
 DASHES = ("solid", "dashed", "dotted", "dashdot")
 INK, GRID, ALARM = "#57606a", "#e4e7eb", "#cf222e"
 _LARGEST = 1e100  # past this, an axis's own arithmetic may overflow
@@ -39,6 +40,10 @@ class Line:
     colour: int | None = None
     dash: int | None = None
 
+    @property
+    def band_only(self) -> bool:
+        return self.band is not None and bool(np.isnan(self.y).all())
+
 
 @dataclass(frozen=True)
 class Chart:
@@ -49,8 +54,10 @@ class Chart:
     log_x: bool = False
     log_y: bool = False
     x_in_bytes: bool = False
+    y_in_bytes: bool = False
     y_limits: tuple[float | None, float | None] | None = None
     marks: Sequence[float] = ()  # faults, as positions along x
+    changes: Sequence[float] = ()  # of the schedule, likewise
     shaded: tuple[float, float] | None = None  # the closing rounds
 
 
@@ -79,7 +86,7 @@ def inline_svg(chart: Chart, inches: tuple[float, float]) -> str:
     with styled():
         figure = Figure(inches)
         # Fixed margins line the charts up, and take half the time of a layout engine.
-        axes = figure.add_axes((0.62 / width, 0.48 / height, 1 - 0.87 / width, 1 - 0.6 / height))
+        axes = figure.add_axes((0.66 / width, 0.48 / height, 1 - 0.91 / width, 1 - 0.6 / height))
         draw(axes, chart)
         svg = encode(figure, "svg", transparent=True).decode()
     shapes = re.sub(r"<style.*</style>|(?<=<g) id=\"[^\"]*\"", "", svg.split("<svg", 1)[1])
@@ -148,6 +155,8 @@ def draw(axes: Axes, chart: Chart) -> None:
             axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
     for mark in chart.marks:
         axes.axvline(mark, color=ALARM, linewidth=0.8, linestyle="dotted")
+    for change in chart.changes:
+        axes.axvline(change, color=INK, linewidth=0.8, linestyle="dashed")
     if chart.shaded:
         axes.axvspan(*chart.shaded, color=INK, alpha=0.08, linewidth=0)
 
@@ -170,6 +179,8 @@ def draw(axes: Axes, chart: Chart) -> None:
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     if chart.x_in_bytes:
         axes.xaxis.set_major_formatter(EngFormatter("B"))
+    if chart.y_in_bytes:
+        axes.yaxis.set_major_formatter(EngFormatter("B"))
 
 
 def _plain_log_labels(

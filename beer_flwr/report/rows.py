@@ -1,11 +1,12 @@
 """The rows of metrics.jsonl. Each has a `kind` and a `round`, and speaks for the whole fleet."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, TypeAdapter, model_validator
+from pydantic.dataclasses import dataclass
 
 from beer_flwr.core.step.settings import MESH
 from beer_flwr.fleet.config import Fleet
@@ -62,11 +63,13 @@ class Start(BaseModel):
     rounds: int = Field(ge=1)
     consensus_rounds: int = Field(ge=0)
     parameters: int = Field(ge=1)
+    buffers: int = Field(default=0, ge=0)
     settings: dict[str, Any] = {}
     graph: Graph | None = None  # none for a device, and for an algorithm with a server
 
 
-class Step(BaseModel):
+@dataclass(slots=True, kw_only=True)  # a comparison holds many, and a model takes 5 times as much
+class Step:
     """Means over the nodes: the loss since the previous row, and the bytes since the start."""
 
     kind: Literal["round"] = "round"
@@ -74,6 +77,32 @@ class Step(BaseModel):
     loss: Number | None
     bytes_sent: FiniteFloat
     bytes_received: FiniteFloat
+    # In some rows: the lowest and the highest of the nodes' mean losses since the last such row.
+    loss_range: tuple[Number, Number] | None = None
+
+
+class Schedule(BaseModel):
+    """The admin has changed a live run. These hold after `round`."""
+
+    kind: Literal["schedule"] = "schedule"
+    round: int
+    rounds: int = Field(ge=1)
+    lr: Number | None = None
+    schedule: str | None = None
+
+    @classmethod
+    def of(cls, round_: int, rounds: int, settings: Mapping[str, Any]) -> "Schedule":
+        lr, schedule = settings.get("lr"), settings.get("schedule")
+        return cls(
+            round=round_,
+            rounds=rounds,
+            lr=lr if isinstance(lr, int | float) else None,
+            schedule=schedule if isinstance(schedule, str) else None,
+        )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"kind", "round"}, exclude_none=True)
 
 
 class Evaluation(BaseModel):
@@ -84,6 +113,12 @@ class Evaluation(BaseModel):
     mean: Metrics
     lowest: Metrics = {}
     highest: Metrics = {}
+
+    @property
+    def nodes_differ(self) -> bool:
+        return any(
+            self.mean.get(k) != v for end in (self.lowest, self.highest) for k, v in end.items()
+        )
 
     @classmethod
     def of(cls, round_: int, mean: Metrics, nodes: Sequence[Metrics] = ()) -> "Evaluation":
@@ -118,19 +153,6 @@ class Fault(BaseModel):
     detail: str = ""
 
 
-class Change(BaseModel):
-    """The admin has changed the run's `rounds`, `lr` or `schedule`, or has stopped it."""
-
-    kind: Literal["change"] = "change"
-    round: int  # in which the device learned of it
-    settings: dict[str, Any]
-
-    def applied_to(self, start: Start) -> Start:
-        rounds = self.settings.get("rounds", start.rounds)
-        settings = start.settings | self.settings
-        return start.model_copy(update={"rounds": rounds, "settings": settings})
-
-
 class End(BaseModel):
     """The last row. A run that is still going, or was killed, has none."""
 
@@ -141,5 +163,6 @@ class End(BaseModel):
 
 
 Row = Annotated[
-    Start | Step | Evaluation | ErrorTerms | Fault | Change | End, Field(discriminator="kind")
+    Start | Step | Schedule | Evaluation | ErrorTerms | Fault | End, Field(discriminator="kind")
 ]
+ROW: TypeAdapter[Row] = TypeAdapter(Row)

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from beer_flwr.core.layout import Array
 from beer_flwr.errors import ConfigError
@@ -20,7 +20,7 @@ from beer_flwr.fleet.storage import (
     writing,
 )
 from beer_flwr.report.health import Health
-from beer_flwr.report.rows import Metrics, Row
+from beer_flwr.report.rows import ROW, Metrics, Row
 from beer_flwr.report.verdict import Verdict
 
 MODEL_FILE = "model.safetensors"
@@ -41,6 +41,10 @@ class NodeSummary(BaseModel):
     left_at: int | None = None  # its last round, if it did not take part to the end
     health: Health = Health()
     privacy_history: History = []  # what `health.epsilon` is computed from
+    # Only a simulation has these.
+    loss: float | None = None  # in training, over the last tenth of the rounds
+    examples: float | None = None
+    labels: dict[str, NonNegativeInt] = {}  # how many of its examples have each
 
 
 class Summary(BaseModel):
@@ -122,8 +126,8 @@ class RunFolder:
 
     def append_metrics(self, rows: Iterable[Row]) -> None:
         path = self.path / METRICS_FILE
-        with writing(path), path.open("a", encoding="utf-8") as file:
-            file.writelines(row.model_dump_json() + "\n" for row in rows)
+        with writing(path), path.open("ab") as file:
+            file.writelines(ROW.dump_json(row) + b"\n" for row in rows)
 
 
 def _new_folder(parent: Path) -> Path:

@@ -4,12 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from statistics import fmean
 
 import numpy as np
 
 from beer_flwr.report.curves import MAX_METRICS, Runs, counted
 from beer_flwr.report.history import History
 from beer_flwr.report.metrics import metric_names, ranking_metric, worst, worst_end
+from beer_flwr.report.traffic import fedavg_so_far
 from beer_flwr.text import size, some
 
 MAX_NODE_ROWS = 32
@@ -47,7 +49,7 @@ def key_figures(history: History) -> list[tuple[str, str, str]]:
     for metric in metric_names(history.evaluations[-1:])[:3]:
         last, own = history.evaluations[-1], history.before_closing
         remark = f"in round {last.round:,}" if history.outcome != "finished" else ""
-        if not remark and own and start.nodes > 1 and metric in own.lowest:
+        if not remark and own and own.nodes_differ and metric in own.lowest:
             remark = f"nodes {number(own.lowest[metric])} to {number(own.highest[metric])}"
             if worst_end(metric):
                 remark = f"worst node {number(worst(own, metric))}"
@@ -61,6 +63,7 @@ def key_figures(history: History) -> list[tuple[str, str, str]]:
         trained = min(history.round, start.rounds)
         bits = 8 * history.along("bytes_sent", trained) / max(1, trained - start.round)
         rate = f"{bits / start.parameters:.3g} bits per parameter per round"
+        rate += ", with those that left early" * bool(history.departures)
         figures.append(("sent by a node", size(sent), rate))
         closing = "closing included" if history.round > start.rounds else ""
         figures.append(("received by a node", size(received), closing))
@@ -125,6 +128,14 @@ def fault_table(history: History) -> Table:
     return Table(["round", "node", "event", ""], rows[:_MAX_FAULT_ROWS], note)
 
 
+def schedule_table(history: History) -> Table | None:
+    rows = [
+        [f"{row.round + 1:,}", number(row.rounds), number(row.lr), number(row.schedule)]
+        for row in history.schedules[-_MAX_FAULT_ROWS:]
+    ]
+    return Table(["from round", "rounds", "lr", "schedule"], rows) if rows[1:] else None
+
+
 def split_settings(runs: Runs) -> tuple[dict[str, str], list[str]]:
     """The settings that all runs have in common, and the keys of the others."""
     starts = [history.start for repeats in runs.values() for history in repeats]
@@ -150,18 +161,20 @@ def result_table(runs: Runs) -> Table:
         scores = [[row.mean.get(metric) for row in finals] for metric in metrics]
         if ranked:
             scores.append([worst(row, ranked) for h in done if (row := h.before_closing)])
-        traffic = ["", ""]
+        traffic = ["", "", ""]
         if steps:
             sent, received = np.mean([(s.bytes_sent, s.bytes_received) for s in steps], axis=0)
-            traffic = [size(sent), size(received)]
+            fedavg = fmean(fedavg_so_far(history) for history in counted(repeats))
+            traffic = [size(sent), size(received), size(fedavg)]
         rows.append([label, _outcome(repeats), *map(_spread, scores), *traffic])
     headers = ["run", "outcome", *metrics, *([f"worst node's {ranked}"] if ranked else [])]
     note = "Metrics are those of the mean model, and bytes those of one node."
+    note += " The last column is the whole model, to and from every node in each round."
     if ranked and any(repeats[0].start.consensus_rounds for repeats in runs.values()):
         note += " The worst node's is from before closing."
     if any(len(repeats) > 1 for repeats in runs.values()):
         note += " Repeats that finished are averaged, with their standard deviation."
-    return Table([*headers, "sent", "received"], rows, note)
+    return Table([*headers, "sent", "received", "FedAvg, each way"], rows, note)
 
 
 def difference_table(runs: Runs) -> Table:

@@ -88,22 +88,28 @@ def traffic(
     sent: float, received: float, *, rounds: int, values: int, who: str = "a node"
 ) -> Traffic:
     """One node's bytes in all. FedAvg moves the model's `values` up and down in each round."""
-    fedavg = 4 * values * rounds
+    fedavg = fedavg_bytes(values, rounds)
 
     def beside(count: float) -> str:
-        if not count:
-            return "nothing"
-        times = max(fedavg / count, count / fedavg)
-        if times < 1.05:
-            return f"{size(count)} (about as much as FedAvg)"
-        how = "less than" if count < fedavg else "as much as"
-        return f"{size(count)} ({times:,.{int(times < 10)}f} times {how} FedAvg)"
+        return f"{size(count)} ({beside_fedavg(count, fedavg)})" if count else "nothing"
 
     text = (
         f"In all, {who} sent {beside(sent)} and received {beside(received)}. FedAvg moves "
         f"{size(fedavg)} each way in {counted(rounds, 'round')}."
     )
     return Traffic(sent, received, fedavg, text)
+
+
+def fedavg_bytes(values: int, rounds: int) -> int:
+    return 4 * values * rounds
+
+
+def beside_fedavg(count: float, fedavg: float) -> str:
+    times = max(fedavg / count, count / fedavg)
+    if times < 1.05:
+        return "about as much as FedAvg"
+    how = "less than" if count < fedavg else "as much as"
+    return f"{times:,.{int(times < 10)}f} times {how} FedAvg"
 
 
 def agreement(

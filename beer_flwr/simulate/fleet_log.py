@@ -1,6 +1,7 @@
 """The workers' events as the fleet's metrics and progress, a whole round at a time."""
 
 from collections import defaultdict
+from math import nan
 from statistics import fmean
 
 from beer_flwr.report.metrics_log import MetricsLog
@@ -44,11 +45,13 @@ class FleetLog:
     def _close(self, until: int) -> None:
         while self._whole < until:
             self._whole += 1
-            losses = []
+            losses = {}
             for name, loss, sent, received in self._steps.pop(self._whole, []):
                 self._sent[name], self._received[name] = sent, received
-                losses += [] if loss is None else [loss]
-            loss = fmean(losses) if losses else None
+                if loss is not None:
+                    losses[name] = loss
+            loss = fmean(losses.values()) if losses else None
+            self._metrics.node_losses.add(self._whole, [losses.get(n, nan) for n in self._sent])
             mean_sent = fmean(self._sent.values())
             self._metrics.step(self._whole, loss, mean_sent, fmean(self._received.values()))
             self._observer.round_done(self._whole, self._last_round, loss, mean_sent)

@@ -28,6 +28,7 @@ from beer_flwr.simulate.faults import Injection
 from beer_flwr.simulate.isolation import Generators, own_import
 from beer_flwr.simulate.parent import Parent
 from beer_flwr.simulate.snapshots import FINAL, INITIAL, MEAN, Snapshots
+from beer_flwr.tasks.census import census
 from beer_flwr.tasks.objective import LocalSteps
 from beer_flwr.text import counted
 
@@ -96,6 +97,8 @@ class HostedNode:
             _Life, self, bundle, scratch / "state" / name if restarts else None
         )
         self._life = self._new_life()
+        with Generators(bundle.node.seed, bundle.node.index):
+            self._data = census(self._life.objective, bundle.node.index, bundle.node.count)
         self._links = LinkChanges(name)
         self._left_at: int | None = None
         self._kept_rounds: set[int] = set()
@@ -157,7 +160,7 @@ class HostedNode:
             metrics = objective.evaluate(model)
         last = self._in_all(client.progress())
         progress = asdict(last) | {"health": last.health.model_dump()}
-        self._tell("finished", metrics=metrics, left_at=self._left_at, **progress)
+        self._tell("finished", metrics=metrics, left_at=self._left_at, **progress, **self._data)
 
     def _live(self) -> bool:
         """Whether the node takes part to the end."""

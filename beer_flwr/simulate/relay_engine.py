@@ -115,6 +115,7 @@ class _Run:
             rounds=recipe["rounds"],
             consensus_rounds=recipe["consensus_rounds"],
             parameters=footprint.parameters,
+            buffers=footprint.buffers,
             settings=fleet.settings(recipe),
             graph=Graph.of(fleet),
         )
@@ -129,6 +130,8 @@ class _Run:
                     log.take(event)
                 raise
             log.finish()
+            for event, loss in zip(finished, metrics.node_losses.at_the_end(), strict=True):
+                event["loss"] = loss
             summary = self._sum_up(start, finished, max(0, log.stepped_at - started["time"]))
             summary.verdict = conclude(
                 fleet,

@@ -1,5 +1,6 @@
 """A network with one hidden layer of ReLUs. The same arithmetic serves one node or a fleet."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,6 +26,10 @@ class Classifier:
         self._batches = share.one_by_one()
         self.num_examples = len(share.indices)
         self._test, self._hidden, self._seed = test, hidden, node.seed
+
+    @property
+    def label_counts(self) -> dict[int, int]:
+        return Counter(self.train[1][self.share.indices].tolist())
 
     def initial_parameters(self) -> dict[str, Array]:
         rng = np.random.default_rng(self._seed)

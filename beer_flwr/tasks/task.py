@@ -26,6 +26,7 @@ class Task(Protocol):
     - `lr`, `momentum`: defaults for a fleet file that leaves them open.
     - `max_loss`: a loss past this means that the run has diverged.
     - `num_examples`: the size of this node's data, for `weighting = "examples"`. Read each round.
+    - `label_counts`: how many of its examples have each label. Only a simulation's report reads it.
     - `roles`: names mapped to "embedding", "buffer" (changed in place by `gradient`) or "frozen".
     - `begin_round(number)`: told the fleet's round, which counts from 1, before its gradients.
     - `end_round(number, parameters)`: told the node's model after each round, or after closing.

@@ -16,6 +16,7 @@ from beer_flwr.torch.data import Batches, Call
 from beer_flwr.torch.evaluation import evaluating
 from beer_flwr.torch.frozen_watch import FrozenWatch
 from beer_flwr.torch.inventory import Choices
+from beer_flwr.torch.labels import count_labels
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.optimizers import Optimizers
 from beer_flwr.torch.stack import stack_of
@@ -78,6 +79,7 @@ class TorchTask:
         self._loader, self._batches = loader, Batches(loader)
         self._optimizers = optimizers
         self._mechanism: Mechanism | None = None
+        self.label_counts = count_labels(loader)
         self._test, self._evaluate = test, evaluate
         self._frozen: dict[str, Array | None] = dict.fromkeys(self.mirror.names(Role.FROZEN))
 

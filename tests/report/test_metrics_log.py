@@ -1,13 +1,16 @@
 import json
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
+from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError, DivergedError, TaskError
 from beer_flwr.report.device_log import DeviceLog
 from beer_flwr.report.history import History
 from beer_flwr.report.metrics_log import evaluation_rounds
+from beer_flwr.report.page import write_report
 from beer_flwr.report.rows import Evaluation, Start
 from beer_flwr.report.run_folder import RunFolder
 
@@ -117,3 +120,29 @@ def test_a_device_that_cannot_write_its_metrics_goes_on(tmp_path, caplog):
     (tmp_path / "metrics.jsonl").mkdir()
     live(tmp_path, "today", [1, 2], {})
     assert caplog.text.count("records no more metrics") == 1
+
+
+def test_a_device_records_changes_of_the_schedule_and_stays_small(tmp_path, read_page):
+    first = Recipe(True, "sign", 10, 0.4, True, 0, 1, 1, False, 0, False)
+    longer = first.rescheduled(replace(first, rounds=30_000, lr=0.1), 6, stop=False)
+    stopped = longer.rescheduled(longer, 25_007, stop=True)
+
+    def take(rounds, recipe_at):
+        log, recipe = DeviceLog("pi"), recipe_at(rounds[0])
+        sizes = {"nodes": 1, "rounds": recipe.rounds, "consensus_rounds": 0, "parameters": 1}
+        start = Start(round=rounds[0] - 1, engine="client", settings=recipe.settings(), **sizes)
+        log.start(RunFolder(tmp_path), start)
+        for round_ in rounds:
+            if recipe != recipe_at(round_):
+                log.rescheduled(recipe, recipe := recipe_at(round_))
+            log.step(round_, 1.0, round_, round_, [])
+        log.end({})
+
+    take(range(1, 25_001), lambda round_: first if round_ < 6 else longer)
+    take(range(25_001, 25_008), lambda _: stopped)  # it was down when the admin said so
+    history = History.load(tmp_path)
+    changes = [(row.round, row.rounds, row.lr) for row in history.schedules]
+    assert changes == [(0, 10, 0.4), (6, 30_000, 0.1), (25_000, 25_007, 0.1)]
+    assert history.start.rounds == history.round == 25_007 and len(history.steps) < 1200
+    text = read_page(write_report(tmp_path)).text
+    assert "7 30,000 0.1 decay" in text and "closing" not in text

@@ -34,21 +34,57 @@ def test_a_run_shows_its_curves_errors_faults_and_graph(record, read_page):
     ]
     path = record(metrics=accuracies, rows=rows, nodes=4, graph=graph("ring", 4))
     page = read_page(write_report(path))
-    axes = ["round", "sent by a node", "received by a node"]
-    expected = [f"{title} against {x}" for title in ("accuracy", "Training loss") for x in axes]
-    assert page.charts()[:6] == expected
-    assert [title.split()[1] for title in page.charts()[6:]] == ["compression", "consensus"]
+    titles = ["accuracy", "Training loss", "A node's bytes so far"]
+    assert page.charts()[:3] == [f"{title} against round" for title in titles]
+    assert [title.split()[1] for title in page.charts()[3:]] == ["compression", "consensus"]
     for words in ("accuracy 0.8 worst node 0.5", "4 bits per", "9 node-1 stopped", "gap 0.25"):
         assert words in page.text
     assert [a.get("class") for t, a in page.tags if t == "circle"] == [None, "troubled", None, None]
 
 
 def test_curves_stand_at_the_bytes_of_their_rounds(record):
-    by_round, sent, received = curves.run_panels(History.load(record(metrics=accuracies)))[0].charts
-    mean, worst = by_round.lines
+    history = History.load(record(metrics=accuracies))
+    mean, worst = curves.run_panels(history)[0].chart.lines
     assert np.allclose(mean.y, mean.x / 25) and np.allclose(worst.y, mean.x / 40)
-    assert np.allclose(sent.lines[0].x, 50 * mean.x)
-    assert np.allclose(received.lines[0].x, 100 * mean.x)
+    sent, received = (panel.chart.lines[0] for panel in curves.cost_panels({"a": [history]}))
+    assert np.allclose(sent.x, 50 * mean.x) and np.allclose(received.x, 100 * mean.x)
+
+
+def test_nodes_that_hold_one_model_get_one_curve(record, read_page, tmp_path):
+    path = record(metrics=lambda round_: [{"accuracy": round_ / 25}] * 2)
+    assert len(curves.run_panels(History.load(path))[0].chart.lines) == 1
+    assert "worst node" not in read_page(write_report(path)).text
+    assert read_page(write_comparison(tmp_path, {"a": [path]})).charts() == [
+        "accuracy of the mean model against round",
+        "Training loss, smoothed against round",
+        "accuracy by upload against sent by a node",
+        "accuracy by download against received by a node",
+    ]
+
+
+def test_bytes_stand_beside_fedavgs_for_the_rounds_that_each_node_took(record, read_page):
+    text = read_page(write_report(record(buffers=25))).text
+    assert "sent 1.0 kB 2.0 kB 10 times less than FedAvg" in text
+    assert "received 2.0 kB 4.0 kB 5.0 times less than FedAvg" in text
+    assert "FedAvg, each way 10.0 kB 20.0 kB" in text
+    left = record("left", buffers=25, rows=[Fault(round=4, node="node-1", what="stopped")])
+    assert "FedAvg, each way 6.0 kB 12.0 kB" in read_page(write_report(left)).text
+
+
+def test_the_page_shows_how_the_nodes_differ(record, read_page):
+    path, sent = record(), {"metrics": {}, "bytes_sent": 1, "bytes_received": 1}
+    nodes = [
+        NodeSummary(name="a", examples=30, loss=0.5, labels={"10": 30}, **sent),
+        NodeSummary(name="b", examples=10, loss=2, labels={"9": 5, MARKUP: 5}, **sent),
+        NodeSummary(name="c", examples=0, loss=math.inf, **sent),
+    ]
+    sizes = {"rounds": 20, "consensus_rounds": 0, "parameters": 100, "seconds": 1}
+    RunFolder(path).write_summary(Summary(metrics={}, nodes=nodes, **sizes))
+    page = read_page(write_report(path))
+    for words in ("0 to 30 examples", "50% of a node's", "loss was 0.5 to 2", f"9 10 {MARKUP}"):
+        assert words in page.text
+    cells = [a["title"] for tag, a in page.tags if tag == "i" and "title" in a]
+    assert cells[:2] == ["10: 100%", "9: 50%"] and "script" not in dict(page.tags)
 
 
 def test_a_comparison_smooths_the_training_loss(record):

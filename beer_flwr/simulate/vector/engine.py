@@ -37,6 +37,7 @@ def run_with_vectors(
         rounds=recipe.rounds,
         consensus_rounds=recipe.closes,
         parameters=simulation.layout.size(),
+        buffers=simulation.layout.size(Role.BUFFER),
         settings=simulation.settings(),
         graph=None if simulation.server else Graph.of(fleet),
     )
@@ -44,6 +45,7 @@ def run_with_vectors(
     sample = np.linspace(0, count - 1, min(count, _SAMPLE)).round().astype(int).tolist()
     seconds = 0.0
     evidence = _Evidence(simulation, sample)
+    data = simulation.objectives.census()
     observer.started(start)
     with MetricsLog(folder, start) as log:
         for round_ in range(1, recipe.last_round + 1):
@@ -51,6 +53,8 @@ def run_with_vectors(
             loss = simulation.step()
             seconds += time.perf_counter() - began
             sent = int(traffic.sent.sum()) / count
+            if loss is not None:
+                log.node_losses.add(round_, simulation.objectives.node_losses)
             log.step(round_, loss, sent, int(traffic.received.sum()) / count)
             observer.round_done(round_, recipe.last_round, loss, sent)
             if round_ in due:
@@ -67,6 +71,7 @@ def run_with_vectors(
         folder.write_model(mean_model(_saved_models(simulation, folder), weights)[0])
         models = simulation.models
         vectors = ({"x": x, "b": b} for x, b in zip(models.x, models.buffers, strict=True))
+        losses = log.node_losses.at_the_end()
         summary = Summary(
             run=start.run,
             rounds=recipe.rounds,
@@ -83,6 +88,8 @@ def run_with_vectors(
                     drift=simulation.algorithm.drifts.get(index),
                     health=simulation.health(index),
                     privacy_history=simulation.privacy_history(index),
+                    loss=losses[index],
+                    **data[index],
                 )
                 for index, name in enumerate(fleet.names)
             ],
@@ -96,7 +103,7 @@ def run_with_vectors(
             summary,
             log.losses,
             evidence,
-            buffers=simulation.layout.size(Role.BUFFER),
+            buffers=start.buffers,
             batch_norm=has_batch_norm(simulation.layout),
         )
         folder.write_summary(summary)

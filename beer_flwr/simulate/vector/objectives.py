@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from beer_flwr.report.averages import mean_metrics
 from beer_flwr.report.rows import Metrics
 from beer_flwr.simulate.isolation import Generators, own_import
 from beer_flwr.tasks import NodeInfo
+from beer_flwr.tasks.census import census
 from beer_flwr.tasks.objective import LocalSteps, Objective, descend_rows
 from beer_flwr.tasks.stacked import NodeDivergedError, StackedObjective
 
@@ -46,6 +48,7 @@ class Objectives:
         self._stacked: StackedObjective | None = None
         self.weights: Array = np.ones(len(fleet.names))  # what each node counts for now
         self._losses: list[float] = []
+        self.node_losses: Array = np.full(len(fleet.names), np.nan)  # of the last gradients
 
     def make_the_rest(self, check_memory: Callable[[int], None]) -> None:
         for index, name in enumerate(self._fleet.names[1:], 1):
@@ -102,7 +105,7 @@ class Objectives:
                 losses, gradients = self._stacked.gradient(models, steps)
         else:
             losses, gradients = self._one_by_one(models, steps)
-        self._apart = bool(self._generators)
+        self._apart, self.node_losses = bool(self._generators), losses
         if (known := losses[~np.isnan(losses)]).size:  # a node that rests has none
             self._losses.append(float(known.mean()))
         return gradients
@@ -112,6 +115,10 @@ class Objectives:
 
     def ledger(self, index: int) -> Ledger | None:
         return self._all[index].ledger
+
+    def census(self) -> list[dict[str, Any]]:
+        with self._for_evaluation:
+            return [census(each, index, len(self._all)) for index, each in enumerate(self._all)]
 
     def take_loss(self) -> float | None:
         """The mean loss of the gradients since the last call."""

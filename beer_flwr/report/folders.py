@@ -1,0 +1,48 @@
+"""Which runs a folder holds: one of its own, or those of a comparison."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from beer_flwr.errors import ConfigError
+from beer_flwr.fleet.storage import read_text
+from beer_flwr.report.history import parse
+from beer_flwr.report.run_folder import COMPARISON_FILE, METRICS_FILE
+
+Track = Callable[[Sequence[Any], str], Iterable[Any]]
+"""Goes through items, and may show its progress under a description."""
+
+
+def untracked(items: Sequence[Any], description: str) -> Iterable[Any]:
+    return items
+
+
+class Comparison(BaseModel):
+    format: Literal[1] = 1
+    runs: dict[str, list[str]] = Field(min_length=1)  # folders, relative to this file
+    notes: list[str] = []
+
+
+def comparison_in(folder: Path) -> Comparison | None:
+    """None if the folder is that of one run. It raises a ConfigError if it is neither."""
+    if (file := folder / COMPARISON_FILE).exists():
+        return parse(TypeAdapter(Comparison), read_text(file), str(file))
+    if (folder / METRICS_FILE).exists():
+        return None
+    if not folder.is_dir():
+        hint = f"Did you mean {folder.parent}?" if folder.exists() else "Name a run's folder."
+        raise ConfigError(f"{folder} is not a folder. {hint}")
+    inside = sorted(folder.glob(f"*/{METRICS_FILE}"))
+    hint = "Name the --out folder of `beer simulate`, `beer compare` or `beer client`."
+    if inside:
+        hint = f"Did you mean a folder in it, such as {inside[-1].parent}?"
+    raise ConfigError(f"{folder} holds no {METRICS_FILE} and no {COMPARISON_FILE}. {hint}")
+
+
+def run_folders(folder: Path) -> list[Path]:
+    comparison = comparison_in(folder)
+    if not comparison:
+        return [folder]
+    return [folder / path for paths in comparison.runs.values() for path in paths]

@@ -1,0 +1,41 @@
+"""A loader's class labels, where they can be read without loading any example."""
+
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+)
+
+
+def count_labels(loader: object) -> dict[int, int] | None:
+    if not isinstance(loader, DataLoader):
+        return None
+    data, sampler = loader.dataset, getattr(loader.batch_sampler, "sampler", None)
+    if type(sampler) is SubsetRandomSampler:
+        data = Subset(data, sampler.indices)
+    elif type(sampler) not in (RandomSampler, SequentialSampler):
+        return None  # it may draw any part of the data
+    with suppress(TypeError, ValueError, IndexError, RuntimeError):
+        labels = _labels(data)
+        if labels.ndim == 1 and not labels.is_floating_point():
+            return Counter(labels.tolist())
+    return None
+
+
+def _labels(data: Any) -> torch.Tensor:
+    if isinstance(data, Subset):
+        return _labels(data.dataset)[torch.as_tensor(data.indices)]
+    if isinstance(data, ConcatDataset):
+        return torch.cat([_labels(part) for part in data.datasets])
+    if isinstance(data, TensorDataset) and data.tensors[1:]:
+        return data.tensors[-1]
+    return torch.as_tensor(getattr(data, "targets", None))  # as in torchvision
