@@ -22,7 +22,6 @@ from beer_flwr.net.export_calls import download
 from beer_flwr.protocol.identity import coordinator_of, dns_name
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import printable
-from beer_flwr.wire.deposits import model_file
 from beer_flwr.wire.exports import export_head, open_export
 from beer_flwr.wire.signatures import certified_key
 
@@ -94,7 +93,7 @@ class Admin:
                 head = export_head(body)
                 if (head.run, head.round) != (status.run, round_):
                     raise UnreachableError(f"{target.name} has only an older one.")
-                return head.name, model_file(self._tensors(head, body))
+                return head.name, self._tensors(head, body)
             except UnreachableError as error:
                 failures.append(error)
             except PayloadError as error:

@@ -17,7 +17,7 @@ from beer_flwr.protocol.handover import OPEN, UNDER_WAY, ticket_bytes
 from beer_flwr.protocol.node import Node
 from beer_flwr.text import size
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.deposits import with_the_model
+from beer_flwr.wire.deposits import with_the_model, without_a_large_base
 from beer_flwr.wire.exports import seal_export
 from beer_flwr.wire.signatures import PublicKey, decode_key
 
@@ -122,16 +122,15 @@ class Custody:
         readers = [decode_key(entry.key) for entry in entries if entry.key]
 
         def sealed(round_: int) -> list[Payload]:
-            head = pb.Export(
-                round=round_, challenge=ticket_bytes(handover), best=round_ != seat.round
-            )
-            if not head.best:
-                tensors = with_the_model(
-                    self._export(seat.model), seat.layout, seat.model, seat.marks
-                )
-                return _seal(node, head, tensor_bytes(tensors), readers)
-            model = self._kept(node, round_)
-            return _seal(node, head, tensor_bytes(self._export(model)), []) if model else []
+            head = pb.Export(round=round_, challenge=ticket_bytes(handover))
+            head.best = round_ != seat.round
+            if not (model := self._kept(node, round_) if head.best else seat.model):
+                return []
+            tensors = without_a_large_base(self._export(model), seat.layout)
+            if head.best:
+                return _seal(node, head, tensor_bytes(tensors), [])
+            tensors = with_the_model(tensors, seat.layout, model, seat.marks)
+            return _seal(node, head, tensor_bytes(tensors), readers)
 
         for round_ in dict.fromkeys([best or seat.round, seat.round]):
             if parts := await asyncio.to_thread(sealed, round_):

@@ -15,6 +15,7 @@ from beer_flwr.report.averages import mean_model
 from beer_flwr.report.run_folder import RunFolder
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import printable
+from beer_flwr.wire.deposits import lacks_its_base, model_file
 
 _POLL_SECONDS = 0.2
 
@@ -173,8 +174,13 @@ class _Pull:
                 "Start a device that trained it again, with its state folder: `beer client "
                 "--stay`, or its `join` script. Then pull again."
             ) from None
-        self._folder.write_model(tensors)
+        self._folder.write_model(model_file(tensors))
         self._say(f"{self._title} is {self._folder.model_path()}, as {printable(name)} left it.")
+        if lacks_its_base(tensors):
+            self._say(
+                "It has no frozen tensors, since they are large: load it over the base model. "
+                "Each device has the whole in its own model.safetensors."
+            )
 
     @property
     def _title(self) -> str:

@@ -1,6 +1,7 @@
 """`join`: a node's life around a training loop, from the first dial to the saved model."""
 
 import logging
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
@@ -138,6 +139,7 @@ class _Node(Hooks):
 
             self._mechanism = Mechanism(self._mirror, descent.optimizers, ledger)
         initial = self._mirror.model()
+        self._initial = weakref.ref(initial.x)
         self._saves_frozen = saves_frozen
         examples = examples and int(examples)
         self.client = Client(
@@ -170,6 +172,7 @@ class _Node(Hooks):
             loop = PrivateLoop(self._mechanism, self._rounds)
         optimizer = FleetOptimizer(self._rounds, loop)
         self.results.started()
+        self._note_other_weights()
         recipe = optimizer.recipe
         if optimizer.finished:
             log.warning(
@@ -226,6 +229,16 @@ class _Node(Hooks):
 
     def unfinished(self, round_: int, model: Model) -> None:
         self.results.write_unfinished(round_, lambda: self._file(model))
+
+    def _note_other_weights(self) -> None:
+        with self.client.holding() as node:
+            planned = node.trust.charter.HasField("start")
+            replaced = not node.round and node.model.x is not self._initial()
+        if replaced and not planned:
+            log.info(
+                "this node's weights have given way to those of the node that seeds the run. If "
+                "your script loads a trained model, name that in training.start-from."
+            )
 
     def _file(self, model: Model) -> dict[str, Array]:
         return {**self.export(self._mirror.layout, model), **self._mirror.export_local()}

@@ -7,7 +7,23 @@ import numpy as np
 from beer_flwr.core.layout import Array, Layout, Model, Role
 
 _OWN = "beer/"
-_MARKS = f"{_OWN}marks"
+_MARKS, _BASELESS = f"{_OWN}marks", f"{_OWN}baseless"
+_LARGE_BASE_VALUES, _LARGE_BASE_TIMES = 4_000_000, 4
+
+
+def without_a_large_base(file: Mapping[str, Array], layout: Layout) -> dict[str, Array]:
+    """A large frozen part is a pretrained model, which would cost more than the whole run."""
+    base = [file[tensor.name] for tensor in layout.select(Role.FROZEN) if tensor.name in file]
+    most = max(_LARGE_BASE_VALUES, _LARGE_BASE_TIMES * layout.size())
+    if sum(array.size for array in base) <= most:
+        return {**file}
+    left_out = set(map(id, base))  # also under the names that are tied to them
+    rest = {name: array for name, array in file.items() if id(array) not in left_out}
+    return rest | {_BASELESS: np.empty(0, np.uint8)}
+
+
+def lacks_its_base(deposit: Mapping[str, Array]) -> bool:
+    return _BASELESS in deposit
 
 
 def with_the_model(

@@ -125,3 +125,10 @@ def test_tensors_are_matched_by_name():
 def test_a_model_that_does_not_fit_is_refused(tensors, without, message):
     with pytest.raises(ConfigError, match=message):
         fitted(LAYOUT, OWN, tensors, "it", without)
+
+
+def test_comparing(tmp_path, saved):
+    values = FLEET | {"training.start-from": str(saved)}
+    beer("compare", "--out", tmp_path / "compared", *settings(values))
+    models = [load_file(path)["x"] for path in tmp_path.glob("compared/runs/*/model.safetensors")]
+    assert models and np.allclose(models, 110)

@@ -135,3 +135,20 @@ def test_a_loop_follows_a_new_lr_more_rounds_a_stop_and_an_extension(fleet, depl
     deployment.apply()
     assert fleet.run(node) == pytest.approx([stopped_at + 5] * 3, abs=0.01)
     assert deployment.summary(0)["rounds"] == last + 10
+
+
+def test_a_large_frozen_base_is_not_left_at_the_relay(fleet, deployment):
+    fleet.start(2, 3, EXACT | {"fleet.grace": 1, "fleet.min-nodes": 1})
+
+    def node(index):
+        model = Counter()
+        model.base = nn.Parameter(torch.ones(4_000_001), requires_grad=False)
+        with fleet.join(index, model, torch.optim.SGD([model.x], 1)) as optimizer:
+            [*steps(optimizer, model)]
+
+    node(0)
+    assert 0 < deployment.summary(0)["nodes"][0]["deposit_bytes_sent"] < 2000
+    pulled, printed = deployment.pull()
+    assert list(pulled) == ["x"] and "load it over the base model" in printed
+    node(1)
+    assert deployment.model(1)["x"][0] == 3 and deployment.model(1)["base"].all()
