@@ -41,14 +41,15 @@ def export(folder: Path, logs: Path, track: Track = untracked) -> None:
 
 def follow(folder: Path, logs: Path, say: Callable[[str], object]) -> None:
     """Keeps writing until the run or the comparison has ended. It need not have begun."""
-    say(f"Following {folder}, until its run ends." + " It has not begun." * (not folder.exists()))
+    if folder.is_file() or (not _begun(folder) and any(folder.glob(f"*/{METRICS_FILE}"))):
+        run_folders(folder)  # it says what was meant, unless this is a comparison
+    say(f"Following {folder}, until its run ends." + " It has not begun." * (not _begun(folder)))
     runs: dict[Path, _Events] = {}
     ended: set[Path] = set()
     with ExitStack() as stack:
         while True:
             compared = (folder / COMPARISON_FILE).exists()
-            begun = [*folder.glob(METRICS_FILE), *folder.glob(f"runs/*/{METRICS_FILE}")]
-            paths = run_folders(folder) if compared else [f.parent for f in begun if _has_row(f)]
+            paths = run_folders(folder) if compared else _begun(folder)
             for path in set(paths) - ended:
                 if path not in runs:
                     runs[path] = stack.enter_context(closing(_Events(logs)))
@@ -59,6 +60,11 @@ def follow(folder: Path, logs: Path, say: Callable[[str], object]) -> None:
             if compared or folder in ended:
                 return
             sleep(_POLL_SECONDS)
+
+
+def _begun(folder: Path) -> list[Path]:
+    files = [*folder.glob(METRICS_FILE), *folder.glob(f"runs/*/{METRICS_FILE}")]
+    return [file.parent for file in files if _has_row(file)]
 
 
 def _has_row(file: Path) -> bool:

@@ -283,4 +283,6 @@ def _gain(metric: str, before: float, after: float) -> float:
 
 
 def _percent(share: float) -> str:
+    if share < 1e-6:  # which "g" would give an exponent
+        return f"{100 * share:.6f}".rstrip("0").rstrip(".") + "%"
     return f"{100 * share:.2g}%" if share < 0.995 else f"{100 * share:,.0f}%"

@@ -89,6 +89,12 @@ def test_following_a_device_that_takes_rounds_again(tmp_path, monkeypatch):
     assert read(logs)["out"]["training/loss"] == [(1, 9), (2, 9), (3, 7), (4, 7), (5, 7)]
 
 
+def test_following_does_not_wait_at_a_file_or_above_a_run(record, tmp_path):
+    for wrong in (record() / "metrics.jsonl", tmp_path):
+        with pytest.raises(ConfigError, match="Did you mean"):
+            tensorboard.follow(wrong, tmp_path / "logs", print)
+
+
 def test_following_a_comparison_to_its_end(record, tmp_path, monkeypatch):
     runs = []
 
