@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import combinations
+from unittest.mock import patch
 from statistics import fmean, median
 
 import numpy as np
@@ -12,8 +14,15 @@ from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Layout, Model, Tensor
 from beer_flwr.core.spectrum import Spectrum
 from beer_flwr.core.step.settings import MESH, Preferences, Training, resolve
+from beer_flwr.fleet.certificates import new_key
+from beer_flwr.protocol.charter import Roll, sign_plan
 from beer_flwr.protocol.exchange import Seat
+from beer_flwr.protocol.keyring import Keyring
 from beer_flwr.protocol.node import Duty, Node, Work
+from beer_flwr.protocol.trust import Trust
+from beer_flwr.protocol.connections import NodeConnection
+from beer_flwr.wire import seal
+from beer_flwr.wire.signatures import encode_key
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import encode_recipe
 from beer_flwr.wire.parcels import CHECKSUM_ROUNDS
@@ -31,14 +40,16 @@ class Clique:
         recipe = resolve(Training(algorithm), Preferences(), count, Spectrum(1, 1), layout)
         self._layout, self._rng = layout, np.random.default_rng(0)
         self._seconds = [0.0] * count
-        self._nodes = []
+        self._nodes, self.sealing = [], 0.0
+        self._streams = [NodeConnection(*[None] * 5) for _ in range(count)]  # as a relay has them
+        trusts = _introduced(count)
         for i in range(count):
             model = Model(np.zeros(layout.size(), np.float32), np.zeros(0, np.float32), {})
             view = pb.View(epoch=1, era=_ERA, recipe=encode_recipe(recipe), checkpoint_rounds=1000)
-            view.incarnation, view.seed = 1, not i
+            view.incarnation, view.seed, view.revision = 1, not i, 1
             for j in set(range(count)) - {i}:
                 view.neighbours.add(link=_link(i, j), name=str(j), weight=1 / count)
-            self._nodes.append(Node(Seat(str(i), i, layout, model, 0)))
+            self._nodes.append(Node(Seat(str(i), i, layout, model, 0), trusts[i]))
             self._nodes[i].receive_view(view)
         self._settle()
 
@@ -76,6 +87,7 @@ class Clique:
             frames = list(iter(node.seat.outbox.next_frame, None))
         for frame in frames:
             chunk = pb.NodeFrame.FromString(frame).chunk
+            self._streams[i].follow(chunk)
             addresses = set(chunk.links)
             for j, other in enumerate(self._nodes):
                 if j != i and addresses & {_ERA, _link(i, j)}:
@@ -90,6 +102,22 @@ class Clique:
         began = time.perf_counter()
         yield
         self._seconds[i] += time.perf_counter() - began
+
+
+def _introduced(count: int) -> list[Trust]:
+    authority, names = new_key(), [str(i) for i in range(count)]
+    keyrings = [Keyring(new_key(), b"") for _ in names]
+    plan = pb.Plan(revision=1, nodes=names)
+    plan.keys.extend(encode_key(each.signer.public_key()) for each in keyrings)
+    plan.edges.extend(pb.Edge(a=a, b=b) for a, b in combinations(range(count), 2))
+    trusts, roll = [], Roll(plan)
+    for name, keyring in zip(names, keyrings, strict=True):
+        trusts.append(trust := Trust(name, authority.public_key(), keyring))
+        trust.offer(sign_plan(plan, authority))
+        for other, theirs in zip(names, keyrings, strict=True):
+            proof = roll.key_proof(other)
+            trust.introduce(pb.Introduction(proof=proof, credentials=theirs.credentials))
+    return trusts
 
 
 def _link(i: int, j: int) -> int:

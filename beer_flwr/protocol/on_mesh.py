@@ -293,7 +293,8 @@ class OnMesh(Exchange):
             self._start(self._agreed.round, anew=self.seat.member is None)
         assert self.member
         self.member.common.restart()
-        if unsettled := self.member.restart():
+        unsettled = self.member.restart()
+        if unsettled and self.seat.round < self.recipe.rounds:  # a stop may have come before it
             self._publish(unsettled)
         self._go_on(at_the_end=Stage.DONE)
         return False

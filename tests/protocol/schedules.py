@@ -161,6 +161,10 @@ def run_any_faults(rng):
     for _ in range(rng.randint(1, 10)):
         world.at(rng.choice([rng.uniform(0, _FAULT_SECONDS), burst + rng.uniform(0, 0.5)]), strike)
     world.run(_FAULT_SECONDS + 1)
+    if world.seen["promote"] and not world.run(200, world.is_over):
+        # The old coordinator may have ended the run just then. The new one waits for the devices.
+        for device in world.devices.values():
+            device.start()
     world.finish()
 
     finishers = [device for device in world.devices.values() if device.result]
