@@ -84,3 +84,27 @@ class _Block(nn.Module):
         attended = functional.scaled_dot_product_attention(*heads, is_causal=True)
         features = features + self.merge(attended.transpose(1, 2).flatten(2))
         return features + self.feed(features)
+
+
+def resnet18(classes=1000) -> nn.Module:
+    """The usual one, of 11.7 million parameters."""
+    stem = nn.Conv2d(3, 64, 7, 2, padding=3, bias=False), nn.BatchNorm2d(64), nn.ReLU()
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    return nn.Sequential(
+        *(*stem, nn.MaxPool2d(3, 2, padding=1), *map(_BasicBlock, widths, widths[1:])),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, classes)),
+    )
+
+
+class _BasicBlock(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        self.body = nn.Sequential(
+            _convolution(inputs, outputs, stride), *_convolution(outputs, outputs)[:2]
+        )
+        narrowing = nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
+        self.shortcut = nn.Sequential(*narrowing * (stride > 1))
+
+    def forward(self, features):
+        return functional.relu(self.body(features) + self.shortcut(features))

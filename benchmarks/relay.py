@@ -19,7 +19,9 @@ from beer_flwr.core.compressors import make_compressor
 from beer_flwr.core.layout import Layout
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.provision import bundle_path
+from beer_flwr.fleet.relays import targets
 from beer_flwr.net.channels import SERVICE, Dialer
+from beer_flwr.protocol.keyring import Keyring
 from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import encode_layout
@@ -67,10 +69,11 @@ class Load:
         async with AsyncExitStack() as channels:
             clients = []
             for name in self._fleet.fleet.names:
-                dialer = Dialer(Bundle.load(bundle_path(self._fleet.folder, "node", name), "node"))
-                channel = dialer.channel("relay-0", self._fleet.address)
+                bundle = Bundle.load(bundle_path(self._fleet.folder, "node", name), "node")
+                dialer = Dialer(bundle)
+                channel = dialer.channel(next(targets(bundle.relays[0])))
                 await (await channels.enter_async_context(channel)).channel_ready()
-                clients.append(self._client(dialer, channel, name))
+                clients.append(self._client(dialer, channel, bundle))
             tasks = [asyncio.create_task(client) for client in clients]
             while self._flowing < len(tasks):
                 for task in (await asyncio.wait(tasks, timeout=0.5))[0]:
@@ -85,13 +88,15 @@ class Load:
         count, wall, cpu = (after - before for before, after in zip(*marks, strict=True))
         return count / wall, count / cpu
 
-    async def _client(self, dialer: Dialer, channel: grpc.aio.Channel, name: str) -> None:
+    async def _client(self, dialer: Dialer, channel: grpc.aio.Channel, bundle: Bundle) -> None:
         call = dialer.stream(channel, "Join")
-        hello = pb.Hello(versions=VERSIONS, name=name, session=1, layout=encode_layout(LAYOUT))
+        hello = pb.Hello(
+            versions=VERSIONS, name=bundle.name, session=1, layout=encode_layout(LAYOUT)
+        )
+        hello.credentials.CopyFrom(Keyring(bundle.keys.signer, bundle.keys.der).credentials)
         await call.write(pb.NodeFrame(hello=hello).SerializeToString())
         links = [] if self._bare else await _join(call)
-        header = pb.Header(delta=pb.Delta(round=2), sizes=[PART, PART, 0])
-        chunk = pb.Chunk(links=links, serial=1, header=header, data=bytes(2 * PART))
+        chunk = pb.Chunk(links=links, data=bytes(2 * PART))
         message = pb.NodeFrame(chunk=chunk).SerializeToString()
         self._flowing += 1
         while True:

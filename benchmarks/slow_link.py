@@ -32,8 +32,9 @@ def until_the_goal(label: str) -> tuple[Settings, upload.Reach]:
     return settings | {"training.rounds": reach.round, "training.compressor": compressor}, reach
 
 
-def training_seconds(settings: Settings, judge: Objective) -> float:
-    with deploy(settings, up=UP, down=DOWN, delay=ROUND_TRIP / 2) as fleet:
+def training_seconds(settings: Settings, judge: Objective, *, slow: bool = True) -> float:
+    link = {"up": UP, "down": DOWN, "delay": ROUND_TRIP / 2} if slow else {}
+    with deploy(settings, **link) as fleet:
         seconds = max(summary.seconds for summary in fleet.train())
         paths = [RunFolder(fleet.folder / "out" / name).model_path() for name in fleet.fleet.names]
         mean = mean_model(map(load_file, paths))[0]
@@ -56,6 +57,7 @@ def measure() -> list[Result]:
     objective = Simulation(make_fleet(settings)).objectives.first
     gradient = median(gradient_seconds(objective, theirs) for _ in range(15))
     shared = training_seconds(settings, objective)
+    loopback = training_seconds(settings, objective, slow=False)
     with TemporaryDirectory() as folder:
         replay.record(Simulation(make_fleet(settings)), Path(folder))
         task = {
@@ -77,4 +79,6 @@ def measure() -> list[Result]:
         name = f"Time to 83% at 1 Mbit/s up, 10 down and 50 ms, {label}"
         figures = f"{seconds:.1f} s", f"{bound:.1f} s or more on FedAvg"
         results.append(Result(name, *figures, bound / seconds, 5))
-    return results
+    figures = f"{shared:.1f} s", f"{loopback:.1f} s on loopback"
+    name = f"The same with {NODES} nodes on {cores} cores, beside a fast network"
+    return [*results, Result(name, *figures, shared / loopback, 1.5, at_most=True)]

@@ -1,34 +1,38 @@
-"""One node's round less its gradient: from the others' encoded frames to its own."""
+"""One node's round less its gradient, on ResNet-18's shapes: from the others' frames to its own."""
 
+import os
 import time
+import timeit
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import combinations
-from unittest.mock import patch
 from statistics import fmean, median
+from unittest.mock import patch
 
 import numpy as np
 
-from beer_flwr.core import kernels
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Layout, Model, Tensor
 from beer_flwr.core.spectrum import Spectrum
 from beer_flwr.core.step.settings import MESH, Preferences, Training, resolve
 from beer_flwr.fleet.certificates import new_key
+from beer_flwr.protocol import outbox
 from beer_flwr.protocol.charter import Roll, sign_plan
+from beer_flwr.protocol.connections import NodeConnection
 from beer_flwr.protocol.exchange import Seat
 from beer_flwr.protocol.keyring import Keyring
 from beer_flwr.protocol.node import Duty, Node, Work
 from beer_flwr.protocol.trust import Trust
-from beer_flwr.protocol.connections import NodeConnection
-from beer_flwr.wire import seal
-from beer_flwr.wire.signatures import encode_key
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire import seal
 from beer_flwr.wire.codec import encode_recipe
 from beer_flwr.wire.parcels import CHECKSUM_ROUNDS
+from beer_flwr.wire.signatures import encode_key
+from benchmarks import networks
+from benchmarks.fleet import SYNTHETIC, deploy
 from benchmarks.results import Result
 
-MATRICES, SHAPE = 11, (512, 2048)
 STATE_VECTORS, MESH_NODES = 5 + 3 * 2, 10
 _ERA, _RANK = 1 << 20, 64
 
@@ -40,7 +44,7 @@ class Clique:
         recipe = resolve(Training(algorithm), Preferences(), count, Spectrum(1, 1), layout)
         self._layout, self._rng = layout, np.random.default_rng(0)
         self._seconds = [0.0] * count
-        self._nodes, self.sealing = [], 0.0
+        self.nodes = []
         self._streams = [NodeConnection(*[None] * 5) for _ in range(count)]  # as a relay has them
         trusts = _introduced(count)
         for i in range(count):
@@ -49,38 +53,39 @@ class Clique:
             view.incarnation, view.seed, view.revision = 1, not i, 1
             for j in set(range(count)) - {i}:
                 view.neighbours.add(link=_link(i, j), name=str(j), weight=1 / count)
-            self._nodes.append(Node(Seat(str(i), i, layout, model, 0), trusts[i]))
-            self._nodes[i].receive_view(view)
+            self.nodes.append(Node(Seat(str(i), i, layout, model, 0), trusts[i]))
+            self.nodes[i].receive_view(view)
         self._settle()
 
     def round(self) -> float:
         """The mean seconds that a node took."""
-        self._seconds = [0.0] * len(self._nodes)
-        for i, node in enumerate(self._nodes):
+        self._seconds = [0.0] * len(self.nodes)
+        for i, node in enumerate(self.nodes):
             gradient = self._gradient()
             with self._timing(i):
                 node.begin_round(0)
                 assert is_finite(gradient)
                 node.submit(Work(gradient), 0)
         self._settle()
-        assert all(node.duty() is Duty.COMPUTE for node in self._nodes)
+        assert all(node.duty() is Duty.COMPUTE for node in self.nodes)
         return fmean(self._seconds)
 
     def _gradient(self) -> np.ndarray:
         """Its singular values fall off as a real one's do, since `lowrank`'s time depends on it."""
         gradient = np.empty(self._layout.size(), np.float32)
-        for matrix in self._layout.views(gradient).values():
+        for tensor in self._layout.views(gradient).values():
+            matrix = tensor.reshape(len(tensor), -1)
             left, right = (self._rng.standard_normal((n, _RANK), np.float32) for n in matrix.shape)
             matrix[...] = left / np.arange(1, _RANK + 1, dtype=np.float32) ** 0.5 @ right.T
         return gradient
 
     def _settle(self) -> None:
-        while any([self._turn(i) for i in range(len(self._nodes))]):  # noqa: C419
+        while any([self._turn(i) for i in range(len(self.nodes))]):  # noqa: C419
             pass
 
     def _turn(self, i: int) -> bool:
         """Whether the node had anything to do."""
-        node = self._nodes[i]
+        node = self.nodes[i]
         with self._timing(i):
             if steps := node.duty() is Duty.STEP:
                 node.step()
@@ -89,7 +94,7 @@ class Clique:
             chunk = pb.NodeFrame.FromString(frame).chunk
             self._streams[i].follow(chunk)
             addresses = set(chunk.links)
-            for j, other in enumerate(self._nodes):
+            for j, other in enumerate(self.nodes):
                 if j != i and addresses & {_ERA, _link(i, j)}:
                     chunk.links[:] = [_link(i, j)]
                     relayed = pb.RelayFrame(chunk=chunk).SerializeToString()
@@ -138,23 +143,59 @@ def timed(clique: Clique, state: np.ndarray) -> tuple[float, float]:
     return fmean(pair[0] for pair in pairs), median(pair[1] for pair in pairs)
 
 
-def measure(matrices: int = MATRICES, shape: tuple[int, int] = SHAPE) -> list[Result]:
-    layout = Layout.of(Tensor(str(index), shape) for index in range(matrices))
+def sealing_seconds(clique: Clique) -> float:
+    """What a round's cutting, encrypting and decrypting take a node."""
+    seconds = 0.0
+
+    def timing(function, *arguments):
+        nonlocal seconds
+        began = time.perf_counter()
+        result = function(*arguments)
+        seconds += time.perf_counter() - began
+        return result
+
+    with (
+        patch.object(outbox, "seal", lambda *given: iter(timing(list, seal.seal(*given)))),
+        patch.object(seal, "decrypt", partial(timing, seal.decrypt)),
+    ):
+        clique.round()
+    return seconds / len(clique.nodes)
+
+
+def through_processes(size: int) -> float:
+    """The CPU seconds that a round adds to a real client on a ring, less the task's gradient."""
+    settings = {"task.use": SYNTHETIC, "task.options.size": size, "fleet.nodes": 3}
+    settings |= {"fleet.topology": "ring", "fleet.pace": "slowest", "fleet.checkpoint-rounds": 999}
+    totals = []
+    for rounds in (CHECKSUM_ROUNDS, 5 * CHECKSUM_ROUNDS):
+        with deploy(settings | {"training.rounds": rounds}) as fleet:
+            before = sum(os.times()[2:4])
+            fleet.train()  # it waits for the clients, whose time is then counted, but not the relay
+            totals.append((sum(os.times()[2:4]) - before) / 3)
+    x = np.ones(size, np.float32)
+    gradient = min(timeit.repeat(lambda: x - 1, number=1, repeat=5))
+    return (totals[1] - totals[0]) / (4 * CHECKSUM_ROUNDS) - gradient
+
+
+def measure() -> list[Result]:
+    shapes = (p.shape for p in networks.resnet18().parameters())
+    layout = Layout.of(Tensor(str(index), tuple(shape)) for index, shape in enumerate(shapes))
     state = np.ones((STATE_VECTORS, layout.size()), np.float32)
-    mesh = timed(Clique(MESH, MESH_NODES, layout), state)[0]
-    triangle = Clique("beer", 3, layout)
-    graph, baseline = timed(triangle, state)
-    compiled, kernels.chosen = kernels.chosen, kernels.Kernels()
-    plain = median(triangle.round() for _ in range(3))
-    kernels.chosen = compiled
-    table = [["", "A round", "Passes"]] + [
-        [name, f"{seconds * 1e3:.0f} ms", f"{seconds / baseline:.1f}"]
-        for name, seconds in (
-            (f"`beer-mesh`, {MESH_NODES} nodes", mesh),
-            ("`beer`, degree 2", graph),
-            ("The same in NumPy alone", plain),
-        )
-    ]
-    name = f"A round on a graph less the gradient, {layout.size() / 1e6:.3g} million parameters"
-    figures = f"{graph * 1e3:.0f} ms", f"{baseline * 1e3:.0f} ms for one pass"
-    return [Result(name, *figures, graph / baseline, 3, at_most=True, table=table)]
+    results, sealing = [], []
+
+    def add(name: str, seconds: float, baseline: float, target: float) -> None:
+        figures = f"{seconds * 1e3:.0f} ms", f"{baseline * 1e3:.0f} ms for one pass"
+        results.append(Result(name, *figures, seconds / baseline, target, at_most=True))
+
+    for name, algorithm, count, target in (
+        (f"on a mesh of {MESH_NODES}", MESH, MESH_NODES, 4),
+        ("on a graph, degree 2", "beer", 3, 2.5),
+    ):
+        clique = Clique(algorithm, count, layout)
+        seconds, baseline = timed(clique, state)
+        add(f"A round less the gradient {name}", seconds, baseline, target)
+        share = median(sealing_seconds(clique) for _ in range(3)) / seconds
+        sealing.append(Result.within(f"Sealing's share of it {name}", share, 0.03, "{:.1%}".format))
+    del clique
+    add("The same through real processes", through_processes(layout.size()), baseline, 4)
+    return results + sealing
