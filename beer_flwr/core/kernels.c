@@ -58,6 +58,28 @@ KERNEL void descend(float *restrict x, const float *restrict v, int64_t size, fl
     for (int64_t i = 0; i < size; i++) x[i] -= lr * v[i];
 }
 
+/* The mesh's three lines of bookkeeping. See their twins in kernels.py. */
+KERNEL void add_news(float *restrict new, const float *restrict g, float *restrict e, int64_t size,
+                     float late, float factor, float kappa, float rest) {
+    for (int64_t i = 0; i < size; i++) {
+        float news = (new[i] - g[i]) * late * factor;
+        new[i] = news * rest + kappa * (e[i] += news);
+    }
+}
+
+KERNEL void book(const float *restrict sent, float *restrict g, float *restrict e, int64_t size,
+                 float beta) {
+    for (int64_t i = 0; i < size; i++) e[i] -= sent[i], g[i] += beta * sent[i];
+}
+
+KERNEL void add_estimate(float *restrict sum, float *restrict estimate, int64_t size, float factor,
+                         float beta) {
+    for (int64_t i = 0; i < size; i++) {
+        float news = sum[i];
+        sum[i] += factor * estimate[i], estimate[i] += beta * news;
+    }
+}
+
 /* A later block's two cache lines. With so many streams, the processor's own guesses come late. */
 INLINE void fetch_ahead(const float *block) {
     __builtin_prefetch(block + 12 * BLOCK), __builtin_prefetch(block + 12 * BLOCK + BLOCK / 2);

@@ -19,6 +19,9 @@ _NO_BYTES = ctypes.c_char * 0
 _SIGNATURES = {
     "average": [c_void_p, c_void_p, c_int64, c_float, c_float],
     "descend": [c_void_p, c_void_p, c_int64, c_float],
+    "add_news": [*[c_void_p] * 3, c_int64, *[c_float] * 4],
+    "book": [*[c_void_p] * 3, c_int64, c_float],
+    "add_estimate": [c_void_p, c_void_p, c_int64, c_float, c_float],
     "add_pulls": [*[c_void_p] * 2, *[c_int64] * 2, *[c_void_p] * 5, c_float],
     "is_finite": [c_void_p, c_int64],
     "code": [*[c_void_p] * 3, *[c_int64] * 2, c_void_p, c_int64, c_int],
@@ -57,6 +60,27 @@ class Kernels:
 
     def descend(self, x: Vector, v: Vector, lr: float) -> None:
         x -= np.float32(lr) * v
+
+    def add_news(
+        self, new: Vector, g: Vector, e: Vector, late: float, factor: float, kappa: float
+    ) -> None:
+        """Adds `(new - g) * late * factor` to `e`, and sets `new` to that plus `kappa` old `e`."""
+        new -= g
+        new *= np.float32(late)
+        new *= np.float32(factor)
+        e += new
+        new *= np.float32(1 - kappa)
+        new += np.float32(kappa) * e
+
+    def book(self, sent: Vector, g: Vector, e: Vector, beta: float) -> None:
+        e -= sent
+        g += np.float32(beta) * sent
+
+    def add_estimate(self, sum_: Vector, estimate: Vector, factor: float, beta: float) -> None:
+        """Adds `factor * estimate` to `sum_`, and `beta * sum_` to `estimate`, as they were."""
+        addend = np.float32(factor) * estimate
+        estimate += np.float32(beta) * sum_
+        sum_ += addend
 
     def is_finite(self, values: Array) -> bool:
         return bool(np.isfinite(values).all())
@@ -101,6 +125,17 @@ class Compiled(Kernels):
 
     def descend(self, x: Vector, v: Vector, lr: float) -> None:
         self._library.descend(*addresses([x, v]), x.size, lr)
+
+    def add_news(
+        self, new: Vector, g: Vector, e: Vector, late: float, factor: float, kappa: float
+    ) -> None:
+        self._library.add_news(*addresses([new, g, e]), new.size, late, factor, kappa, 1 - kappa)
+
+    def book(self, sent: Vector, g: Vector, e: Vector, beta: float) -> None:
+        self._library.book(*addresses([sent, g, e]), sent.size, beta)
+
+    def add_estimate(self, sum_: Vector, estimate: Vector, factor: float, beta: float) -> None:
+        self._library.add_estimate(*addresses([sum_, estimate]), sum_.size, factor, beta)
 
     def is_finite(self, values: Array) -> bool:
         if values.dtype == np.float32 and values.flags.carray:

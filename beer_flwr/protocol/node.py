@@ -152,7 +152,8 @@ class Node:
         assert isinstance(self._work, Round)
         weight = float(np.float32(self._work.recipe.weight(self.seat.name, work.examples)))
         weight *= not self.seat.health.budget_spent
-        for_missed_steps(work.gradient, work.share_done)
+        if work.share_done != 1:
+            work.gradient[...] *= np.float32(for_missed_steps(work.share_done))
         self._work = Gradient(self._work, work.gradient, weight)
         self.loss, self.seat.examples, self.pace.excused = work.loss, work.examples, False
         if weight and work.timed:  # a round of rest says nothing of its pace

@@ -21,8 +21,6 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from functools import cache
 
-import numpy as np
-
 from beer_flwr.core.layout import Model
 from beer_flwr.core.step.clipping import audit
 from beer_flwr.core.step.guard import CLIPPED_NEWS
@@ -206,7 +204,7 @@ class OnMesh(Exchange):
         place = sum(link.peer < self.seat.name for link in senders)
         link = senders[(place + self.seat.round % len(senders)) % len(senders)]
         with link.blaming():
-            audit(member.common.codec, decode_delta(link.deltas[0]), np.empty_like(member.e))
+            audit(member.common.codec, decode_delta(link.deltas[0]), member.common.scratch())
         return not link.complaint
 
     def _apply(self, member: Member, parcels: list[Parcel], restarted: bool) -> list[float]:

@@ -62,6 +62,13 @@ class Common:
         self.shares: list[float] = []  # those that `G` is the mean for. None if it is zero
         self.strikes: list[int] = []  # of each member, for the rounds in which it was clipped
         self.typical = Typical()  # in the last round
+        self.spare: Vector | None = None  # a spent gradient, until the round is taken
+
+    def scratch(self) -> Vector:
+        """New memory costs several passes, as the system hands over each page."""
+        if self.spare is None:
+            self.spare = np.empty_like(self.G)
+        return self.spare
 
     def factor(self, round_: int) -> float:
         """The part of the schedule that goes into the deltas."""
@@ -90,17 +97,14 @@ class Common:
         shares = _shares(
             [float(d.weight) * (n < most) for d, n in zip(deltas, strikes, strict=True)]
         )
-        Q = self._sum(deltas, [share * part for share, part in zip(shares, kept, strict=True)])
-
-        direction = np.float32(factor * any(shares)) * self.G
-        direction += Q
+        direction = self._sum(deltas, [a * b for a, b in zip(shares, kept, strict=True)])
+        kernels.chosen.add_estimate(direction, self.G, factor * any(shares), recipe.beta)
         descend(model.x, direction, recipe.lr_factor(round_) if recipe.own_optimizer else 1)
         if not is_finite(model.x):
             raise DivergedError(NOT_FINITE)
         if model.buffers.size:
             self._mix_buffers(deltas, kept)
         if self.shares in ([], shares):
-            _add(self.G, Q, recipe.beta)
             self.shares = shares
         else:
             self.restart()
@@ -109,7 +113,8 @@ class Common:
 
     def _sum(self, deltas: Sequence[Delta], weights: Sequence[float]) -> Vector:
         given = [index for index, delta in enumerate(deltas) if not delta.is_pass]
-        Q = np.zeros_like(self.G)
+        Q, self.spare = self.scratch(), None
+        Q.fill(0)
         try:
             self.codec.add_all(Q, [deltas[i].q for i in given], [weights[i] for i in given])
         except PayloadError as error:
@@ -194,16 +199,11 @@ class Member:
             buffers = common.model.buffers.copy()
 
         new = self.average(gradient, 1 + missed)
-        new -= self.g
+        late = 1.0
         if missed and not recipe.long_rounds:  # a local training is whole, however long it took
-            room = _LATE_SIZE * typical / (size_of(new) or 1) if typical else math.inf
-            for_missed_steps(new, 1 / max(1, min(1 + missed, _MOST_MADE_UP, room * room)))
-        if (factor := common.factor(round_)) != 1:
-            new *= np.float32(factor)
-        self.e += new
-        # That is kappa * (e before) + new, without a third vector.
-        new *= np.float32(1 - recipe.kappa)
-        _add(new, self.e, recipe.kappa)
+            room = _LATE_SIZE * typical / (size_of(new - self.g) or 1) if typical else math.inf
+            late = for_missed_steps(1 / max(1, min(1 + missed, _MOST_MADE_UP, room * room)))
+        kernels.chosen.add_news(new, self.g, self.e, late, common.factor(round_), recipe.kappa)
         return self._send(new, buffers, weight)
 
     @np.errstate(over="ignore", invalid="ignore")
@@ -250,8 +250,8 @@ class Member:
         q = common.codec.compress(z, round_seeds(self._seed, round_), self.hints)
         z.fill(0)
         common.codec.add_all(z, [q], [1.0])
-        self.e -= z
-        _add(self.g, z, common.recipe.beta)
+        kernels.chosen.book(z, self.g, self.e, common.recipe.beta)
+        common.spare = z
         sizes = (float(self.guard.sizes[0]), size_of(z)) if common.recipe.guard else (0, 0)
         self.published, self.weight = Delta(round_, q, None, buffers, weight, *sizes), weight
         return self.published

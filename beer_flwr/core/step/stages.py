@@ -22,13 +22,12 @@ def round_seeds(seeds: Seeds, round_: int, stream: int = 0) -> Seeds:
     return random.outputs(seeds, 1, skip=2 * (round_ - 1) + stream)[..., 0]
 
 
-def for_missed_steps(gradient: Vector, share_done: float) -> None:
-    """Scales up a gradient that has only a share of the work that it stands for.
+def for_missed_steps(share_done: float) -> float:
+    """The factor for a gradient that has only a share of the work that it stands for.
 
     In full, its noise would harm more than its data helps. Not at all, its data would fade.
     """
-    if share_done != 1:
-        gradient *= np.float32(share_done**-0.5)
+    return float(share_done**-0.5)
 
 
 class Average:
