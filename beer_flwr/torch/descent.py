@@ -1,7 +1,7 @@
 """Running the user's optimizers on the node's float32 model, whatever the module's dtype."""
 
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -59,6 +59,22 @@ class Descent:
                 p.grad = torch.empty_like(p).copy_(torch.from_numpy(directions[name]))
             self._take(self.optimizers.cores, trained.values(), lr_factor)
             mirror.read(values)
+
+    def can_step_in_place(self) -> bool:
+        """Whether the module can stand in for the flat model and the flat gradient."""
+        return len(self.optimizers.cores) == 1 and all(
+            p.dtype == torch.float32 and (p.grad is None or _is_usable(p.grad))
+            for p in self.mirror.trained.values()
+        )
+
+    @torch.no_grad()
+    def step_in_place(self, lr_factor: float, shifts: Mapping[str, torch.Tensor]) -> None:
+        """As `step` by the module's own gradients, less the copies. Then it subtracts `shifts`."""
+        trained = self.mirror.trained
+        with _without_gradients(set(self.optimizers.parameters).difference(trained.values())):
+            self._take(self.optimizers.cores, trained.values(), lr_factor)
+        for name, shift in shifts.items():
+            trained[name].sub_(shift)
 
     @torch.no_grad()
     def step_locally(self, core: Optimizer, lr_factor: float) -> None:
@@ -147,6 +163,11 @@ class Descent:
                 p.data = data
             for p, dtype in grad_dtypes.items():
                 p.grad_dtype = dtype
+
+
+def _is_usable(gradient: torch.Tensor) -> bool:
+    dense = gradient.layout == torch.strided and gradient.dtype == torch.float32
+    return dense and bool(gradient.sum().isfinite())
 
 
 @contextmanager

@@ -19,10 +19,10 @@ from beer_flwr.protocol.exchange import Round
 from beer_flwr.protocol.node import Work
 from beer_flwr.report.rows import Metrics
 from beer_flwr.tasks.bad_batches import BadBatches
-from beer_flwr.tasks.excursion import Excursion
 from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.evaluation import Evaluate, LoopMetrics, metrics_of
 from beer_flwr.torch.frozen_watch import FrozenWatch
+from beer_flwr.torch.local_steps import LocalSteps
 from beer_flwr.torch.private_state import PrivateState
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Rounds:
         self._mirror, self._optimizers = descent.mirror, descent.optimizers
         self._frozen, self._examples = frozen, examples
         self._watch = FrozenWatch(self._mirror, self._optimizers.parameters)
-        self._excursion: Excursion | None = None
+        self._local: LocalSteps | None = None
         self._gradients: dict[Optimizer, Vector] = {}  # of those that have stepped
         self._has_read_buffers = False
         self._shown: Vector | None = None
@@ -63,13 +63,13 @@ class Rounds:
     @property
     def steps(self) -> int:
         """How many the fleet has taken, local ones included."""
-        local = self._excursion.steps if self._excursion else 0
+        local = self._local.count if self._local else 0
         return self.done * self.client.recipe.local_steps + local
 
     @property
     def is_within_round(self) -> bool:
         """Whether it has taken some of the round's local steps."""
-        return self._excursion is not None
+        return self._local is not None
 
     def step(self, core: Optimizer, loss: float | None) -> None:
         """In place of its own. Once each optimizer has stepped, that is a step of the fleet's."""
@@ -83,15 +83,25 @@ class Rounds:
         if not self._gradients:
             self._prepare(round_)
             self._offer_metrics(round_)
+        try:
+            long = round_.recipe.local_steps > 1
+            if long and math.isfinite(loss or 0) and self.descent.can_step_in_place():
+                self.descent.step_locally(core, round_.lr_factor)
+                self._bad_batches.in_a_row = 0
+                self._local_steps(round_).step_in_place()
+                self._after_local_step(round_, loss)
+            else:
+                self._collect(core, round_, loss)
+        except DivergedError as error:
+            setting = f"the optimizer's lr (now {max(self._optimizers.rates()):g})"
+            raise self.client.explained(error, setting) from None
+
+    def _collect(self, core: Optimizer, round_: Round, loss: float | None) -> None:
         self._gradients[core] = self._mirror.gradient(self._optimizers.parameters_of[core])
         if is_finite(self._gradients[core]):
             self.descent.step_locally(core, round_.lr_factor)
         if len(self._gradients) == len(self._optimizers.cores):
-            try:
-                self._train(round_, loss)
-            except DivergedError as error:
-                setting = f"the optimizer's lr (now {max(self._optimizers.rates()):g})"
-                raise self.client.explained(error, setting) from None
+            self._train(round_, loss)
 
     def descend(self, x: Vector, v: Vector, factor: float) -> None:
         """After a late gradient, a mesh has this node take several rounds in a row."""
@@ -107,7 +117,7 @@ class Rounds:
 
     def advance(self) -> None:
         """Waits until the module holds the next round's model, or the final one."""
-        self._excursion = None
+        self._local = None
         self.current = self.client.next_round()
         self.done = self.current.number - 1 if self.current else self.client.recipe.rounds
         if self.current:
@@ -183,29 +193,31 @@ class Rounds:
             self._bad_batches.skip()
             gradient.fill(0)
             loss = None
-        done, steps = 1.0, round_.recipe.local_steps
-        if steps > 1:
-            excursion = self._local_step(round_, gradient)
-            if excursion.steps < steps and not self.client.is_time_up(excursion.steps):
-                return
-            gradient, done = excursion.gradient(), excursion.steps / steps
+        if round_.recipe.local_steps > 1:
+            self._local_steps(round_).step(gradient)
+            del gradient
+            self._after_local_step(round_, loss)
+            return
+        self._submit(round_, gradient, loss, 1.0)
+        del gradient  # the step frees its memory
+        self.advance()
+
+    def _local_steps(self, round_: Round) -> LocalSteps:
+        self._local = self._local or LocalSteps(self.descent, round_)
+        return self._local
+
+    def _after_local_step(self, round_: Round, loss: float | None) -> None:
+        taken, steps = self._local_steps(round_).count, round_.recipe.local_steps
+        if taken == steps or self.client.is_time_up(taken):
+            self._submit(round_, self._local_steps(round_).gradient(), loss, taken / steps)
+            self.advance()
+
+    def _submit(self, round_: Round, gradient: Vector, loss: float | None, done: float) -> None:
         self._read_buffers(round_.model.buffers)
         # An evaluation says nothing of the node's pace, unless every round has one.
         timed = round_.number not in self._loop_evaluated or self.done in self._loop_evaluated
         skipped = self._bad_batches.count
         self.client.submit(Work(gradient, loss, self._examples, done, skipped, timed=timed))
-        del gradient  # the step frees its memory
-        self.advance()
-
-    def _local_step(self, round_: Round, gradient: Vector) -> Excursion:
-        if self._excursion is None:
-            lr = round_.recipe.lr * round_.lr_factor
-            self._excursion = Excursion(round_.model.x, lr, round_.correction)
-        excursion = self._excursion
-        self.descent.step(excursion.x, gradient, round_.lr_factor)
-        excursion.stepped()
-        self._mirror.write(self._mirror.layout.views(excursion.x))
-        return excursion
 
     def _read_buffers(self, buffers: Vector) -> None:
         views = self._mirror.layout.views(buffers, Role.BUFFER)

@@ -1,0 +1,51 @@
+"""The local steps of one round of a training loop."""
+
+import numpy as np
+import torch
+
+from beer_flwr.core.layout import Vector
+from beer_flwr.protocol.exchange import Round
+from beer_flwr.tasks.excursion import Excursion
+from beer_flwr.torch.descent import Descent
+
+
+class LocalSteps:
+    """Both kinds of step give the same bits. One in place costs no more than the plain loop's."""
+
+    def __init__(self, descent: Descent, round_: Round) -> None:
+        self._descent, self._mirror, self._round = descent, descent.mirror, round_
+        self._lr = round_.recipe.lr * round_.lr_factor
+        self._excursion = Excursion(round_.model.x, self._lr, round_.correction)
+        self._shifts: dict[str, torch.Tensor] | None = None  # while only the module has moved
+
+    @property
+    def count(self) -> int:
+        return self._excursion.steps
+
+    def step_in_place(self) -> None:
+        if self._shifts is None:
+            self._shifts, correction = {}, self._round.correction
+            if correction is not None:
+                for name, view in self._mirror.layout.views(
+                    np.float32(self._lr) * correction
+                ).items():
+                    self._shifts[name] = torch.from_numpy(view).to(self._mirror[name].device)
+        self._descent.step_in_place(self._round.lr_factor, self._shifts)
+        self._excursion.steps += 1
+
+    def step(self, gradient: Vector) -> None:
+        x = self._x()
+        self._descent.step(x, gradient, self._round.lr_factor)
+        self._excursion.stepped()
+        self._mirror.write(self._mirror.layout.views(x))
+
+    def gradient(self) -> Vector:
+        """The round's, once its steps are over."""
+        self._x()
+        return self._excursion.gradient()
+
+    def _x(self) -> Vector:
+        if self._shifts is not None:
+            self._shifts = None
+            self._mirror.read(self._mirror.layout.views(self._excursion.x))
+        return self._excursion.x
