@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from beer_flwr.fleet.config import load_fleet
 from tests.support.manual import Page, follow, follow_readme, use_free_port
-from tests.support.processes import ROOT, beer, eventually, summary
+from tests.support.processes import ROOT, beer, summary
 
 DEPLOYMENT = Page("docs/deployment.md")
 FIRST_FLEET = DEPLOYMENT.samples("sh")[0]
@@ -72,22 +72,6 @@ def test_deploying_with_the_devices_own_keys(deployment, tmp_path):
     assert "made here: pi-1." in beer(*init, "fleet.toml", cwd=tmp_path).stdout
     misordered = beer(*init, "keys/pi-1.csr", "fleet.toml", cwd=tmp_path, status=2)
     assert "Name the fleet file first" in misordered.stderr
-
-
-def test_operating(deployment, tmp_path):
-    write_fleet_file(tmp_path)
-    script = re.sub(r"(--out result-\d).*", r"\1 --stay &", FIRST_FLEET)
-    *_, kept, revoked = follow(deployment, script, tmp_path, wait=False)
-    kept.says("stays")
-    logs = "".join(
-        process.log
-        for block in Page("docs/operating.md").samples("sh")
-        for process in follow(deployment, block, tmp_path)
-    )
-    for expected in ('"state": "ended"', "The mean of 2", "added pi-2", "started run"):
-        assert expected in logs
-    assert "it was revoked" in revoked.ends(3)
-    eventually(lambda: "has given way" in kept.log)
 
 
 def test_every_link_in_the_manual_leads_somewhere():

@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from beer_flwr.core.layout import Array, Layout, Model
 from beer_flwr.errors import ConfigError, PayloadError
 from beer_flwr.fleet.collapse import LossWatch
-from beer_flwr.fleet.storage import tensor_bytes, write_atomically, writing
+from beer_flwr.fleet.storage import TensorFile, write_atomically, writing
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_layout, encode_layout
 
@@ -119,9 +119,9 @@ class Checkpoints:
         if self._previous.exists() and not self._collapsed.exists():
             write_atomically(self._collapsed, self.encode({}), private=True)
 
-    def encode(self, tensors: Mapping[str, Array], **metadata: str) -> bytes:
+    def encode(self, tensors: Mapping[str, Array], **metadata: str) -> TensorFile:
         metadata |= self._identity | {"format": str(FORMAT), "crc32": _checksum(tensors)}
-        return tensor_bytes(tensors, metadata)
+        return TensorFile(tensors, metadata)
 
     def read(self, path: Path) -> tuple[dict[str, Array], dict[str, str]]:
         try:

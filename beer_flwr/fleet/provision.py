@@ -207,8 +207,7 @@ def _is_outdated(folder: Path, settings: NodeSettings, start: bytes | None) -> b
         if start is not None and read_bytes(folder / files.START_FILE) != start:
             return True
         if node := read_manifest(folder, "node").node:
-            added = {"files", "task_revision"}  # since format 1. The digest covers them
-            return node.model_dump(exclude=added) != settings.model_dump(exclude=added)
+            return node.task_digest != settings.task_digest
     return True
 
 

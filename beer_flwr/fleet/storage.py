@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import select
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -14,6 +16,7 @@ import numpy as np
 import safetensors.numpy
 from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import BaseModel
+from safetensors import SafetensorError
 
 from beer_flwr.core.layout import Array
 from beer_flwr.errors import ConfigError, StorageError
@@ -85,9 +88,17 @@ def writing(path: Path) -> Iterator[None]:
         raise StorageError(f"cannot write {path}: {cause}.") from None
 
 
+@dataclass(frozen=True)
+class TensorFile:
+    """It is written straight from the arrays, where its bytes would be two more copies of them."""
+
+    tensors: Mapping[str, Array]
+    metadata: dict[str, str] | None = None
+
+
 def write_atomically(
     path: Path,
-    content: bytes,
+    content: bytes | TensorFile,
     *,
     private: bool = False,
     keep_old_as: Path | None = None,
@@ -101,10 +112,12 @@ def write_atomically(
         partial.unlink(missing_ok=True)
         try:
             with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                file.write(content)
-                file.flush()
-                if sync:
-                    os.fsync(file.fileno())
+                file.write(content if isinstance(content, bytes) else b"")
+            if isinstance(content, TensorFile):
+                _save(content, partial)
+            if sync:
+                with partial.open("r+b") as written:
+                    os.fsync(written.fileno())
             if keep_old_as:
                 with suppress(FileNotFoundError):
                     path.replace(keep_old_as)
@@ -119,14 +132,27 @@ def write_atomically(
                 os.close(folder)
 
 
+def _save(content: TensorFile, path: Path) -> None:
+    mode = path.stat().st_mode
+    try:
+        safetensors.numpy.save_file(_contiguous(content.tensors), path, content.metadata)
+    except SafetensorError as error:
+        raise OSError(0, re.sub(r".*I/O error: | \(os error.*", "", str(error))) from None
+    path.chmod(mode)  # the library may have put a new file in its place
+
+
 def write_json(path: Path, record: BaseModel) -> None:
     write_atomically(path, f"{record.model_dump_json(indent=2)}\n".encode())
 
 
 def tensor_bytes(tensors: Mapping[str, Array], metadata: dict[str, str] | None = None) -> bytes:
-    """The safetensors encoding. The library would scramble an array that is not contiguous."""
-    arrays = {name: np.asarray(array, order="C") for name, array in tensors.items()}
-    return safetensors.numpy.save(arrays, metadata)
+    """The safetensors encoding."""
+    return safetensors.numpy.save(_contiguous(tensors), metadata)
+
+
+def _contiguous(tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """The library would scramble an array that is not."""
+    return {name: np.asarray(array, order="C") for name, array in tensors.items()}
 
 
 def lock_folder(folder: Path) -> BaseFileLock:

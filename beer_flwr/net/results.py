@@ -11,7 +11,7 @@ from pathlib import Path
 from beer_flwr.core.layout import Array, Layout, Role
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import BeerError
-from beer_flwr.fleet.storage import require_writable, tensor_bytes, write_atomically
+from beer_flwr.fleet.storage import TensorFile, require_writable, write_atomically
 from beer_flwr.net.client import Client, Progress
 from beer_flwr.protocol.plans import LIVE_KEYS
 from beer_flwr.report import verdict
@@ -114,7 +114,7 @@ class Results:
         """Beside the checkpoints, where no later run overwrites it. It never raises."""
         name, path = self._client.name, self._unfinished_path
         try:
-            write_atomically(path, tensor_bytes(export(), {"round": str(round_)}), private=True)
+            write_atomically(path, TensorFile(export(), {"round": str(round_)}), private=True)
             log.info("%s has left its model of round %d in %s", name, round_, path)
         except BeerError as error:
             log.warning("%s cannot write its model of round %d: %s", name, round_, error)

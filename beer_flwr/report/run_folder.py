@@ -13,8 +13,8 @@ from beer_flwr.core.layout import Array
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.ledger import History
 from beer_flwr.fleet.storage import (
+    TensorFile,
     require_writable,
-    tensor_bytes,
     write_atomically,
     write_json,
     writing,
@@ -110,7 +110,7 @@ class RunFolder:
         self, tensors: Mapping[str, Array], node: str | None = None, *, sync: bool = True
     ) -> None:
         """For its owner alone, since a model can reveal the data that it was trained on."""
-        write_atomically(self.model_path(node), tensor_bytes(tensors), private=True, sync=sync)
+        write_atomically(self.model_path(node), TensorFile(tensors), private=True, sync=sync)
 
     def write_summary(self, summary: Summary) -> None:
         write_json(self.path / SUMMARY_FILE, summary)

@@ -34,17 +34,18 @@ class LocalSteps:
         self._excursion.steps += 1
 
     def step(self, gradient: Vector) -> None:
-        x = self._x()
+        x = self.x()
         self._descent.step(x, gradient, self._round.lr_factor)
         self._excursion.stepped()
         self._mirror.write(self._mirror.layout.views(x))
 
     def gradient(self) -> Vector:
         """The round's, once its steps are over."""
-        self._x()
+        self.x()
         return self._excursion.gradient()
 
-    def _x(self) -> Vector:
+    def x(self) -> Vector:
+        """The model after the steps so far."""
         if self._shifts is not None:
             self._shifts = None
             self._mirror.read(self._mirror.layout.views(self._excursion.x))

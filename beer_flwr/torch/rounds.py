@@ -84,7 +84,8 @@ class Rounds:
             self._prepare(round_)
             self._offer_metrics(round_)
         try:
-            long = round_.recipe.local_steps > 1
+            # A private step begins from the flat model, which the loop cannot have written to.
+            long = round_.recipe.local_steps > 1 and not self.client.private
             if long and math.isfinite(loss or 0) and self.descent.can_step_in_place():
                 self.descent.step_locally(core, round_.lr_factor)
                 self._bad_batches.in_a_row = 0
@@ -160,7 +161,7 @@ class Rounds:
     def _prepare(self, round_: Round) -> None:
         recipe, schedulers, steps = round_.recipe, self.private.schedulers, self.steps
         if self.client.private:  # what the loop or the model has written there has no noise
-            x = self._excursion.x if self._excursion else round_.model.x
+            x = self._local.x() if self._local else round_.model.x
             self._mirror.write(self._mirror.layout.views(x))
         self._watch.check(last=steps + 1 == recipe.rounds * recipe.local_steps)
         alike = recipe.mesh and recipe.own_optimizer and bool(self.client.progress().neighbours)

@@ -191,3 +191,43 @@ def test_a_peer_that_floods_or_never_reads_harms_nobody(deployment, misdeed):
     print(relay_peak, client_peaks)
     assert relay_peak < 150e6
     assert max(client_peaks) < 250e6
+
+
+def test_a_stolen_relay_key_is_of_no_use_once_it_is_renewed(deployment, tmp_path):
+    deployment.init({"fleet.nodes": 2, "training.rounds": 10**6, "task.options.seconds": 0.02})
+    stolen = shutil.copytree(deployment.bundles / "relays/relay-0", tmp_path / "stolen")
+    relay, clients = deployment.relay(), deployment.clients()
+    deployment.reach(5)
+    assert deployment.init({}, renew=["relay-0"]).created == ["relays/relay-0"]
+    relay.crash()
+    relay = deployment.relay()
+    for client in clients:
+        client.says("has given it a new key")
+    deployment.reach(deployment.status()["round"] + 5)
+
+    relay.crash()
+    thief = deployment.start("thief", [*BEER, "relay", stolen, "--state", tmp_path / "thief"])
+    for client in clients:
+        client.says("or one with a key that was revoked")
+    assert "connected" not in thief.log
+
+
+def test_the_newest_plan_holds_when_the_relay_loses_its_disk(deployment, tmp_path):
+    deployment.init({"fleet.nodes": 3, "training.rounds": 10**6, "task.options.seconds": 0.02})
+    deployed = shutil.copytree(deployment.bundles / "relays/relay-0", tmp_path / "deployed")
+    relay, clients = deployment.relay(), deployment.clients()
+    deployment.reach(5)
+    deployment.init({"fleet.nodes": ["node-0", "node-1", "node-3"]})
+    deployment.apply()
+    clients[2].ends(3)
+    deployment.client(3).says("trains on")
+    deployment.reach(30)
+
+    relay.crash()
+    relay = deployment.start("relay", [*BEER, "relay", deployed, "--state", tmp_path / "empty"])
+    revoked = deployment.client(2)
+    assert "it was revoked" in revoked.ends(3) and "trains on" not in revoked.log
+    relay.says("seeds run")
+    status = deployment.status()
+    assert [node["name"] for node in status["nodes"] if node["member"]] == deployment.fleet.names
+    assert int(relay.log.partition("seeds run")[2].split()[3]) >= 30
