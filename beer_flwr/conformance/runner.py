@@ -109,7 +109,7 @@ def _script_type(suite: Suite, case: Case) -> type[Script]:
 
 def _explain(script: Script, failure: Failure) -> list[str]:
     numbers = [failure.rule] if failure.rule else script.case.rules
-    lines = [f"rule {number}: {rules().get(number)}" for number in numbers]
+    lines = [f"rule {number}: {rules()[number]}" for number in numbers]
     lines += [f"step:     {script.step}", f"expected: {failure.expected}"]
     lines += [f"seen:     {failure.seen}", *script.circumstances()]
     if (status := script.subject.status) is not None:

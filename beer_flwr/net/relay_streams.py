@@ -29,7 +29,7 @@ async def serve_node(relay: Relay, pipe: Pipe[pb.NodeFrame], identity: Identity)
         if (hello := await pipe.read()) is None:
             return
         node = relay.admit_node(pipe, identity, hello, time.monotonic())
-        pipe.batches = hello.hello.batches
+        pipe.batches = hello.hello.batches and not hello.hello.small_frames
         pipe.note_life()
         acknowledged, paid_until = 0, 0.0
         while (frame := await pipe.read()) is not None:

@@ -121,8 +121,8 @@ def proven_entry(proof: pb.Proof, charter: pb.Charter) -> pb.Entry:
     digest = _hash(_LEAF, proof.entry)
     for depth, sibling in enumerate(proof.path):
         pair = (sibling, digest) if proof.index >> depth & 1 else (digest, sibling)
-        digest = _hash(_BRANCH, *pair) if len(sibling) == len(digest) else b""
-    if digest != charter.root:
+        digest = _hash(_BRANCH, *pair)
+    if digest != charter.root or any(len(sibling) != len(digest) for sibling in proof.path):
         raise PayloadError("a node or link that is not in the signed plan")
     return pb.Entry.FromString(proof.entry)
 

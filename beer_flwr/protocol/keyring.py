@@ -74,7 +74,7 @@ class Keyring:
         context = _context(self.credentials.wrapping_key, self.key.number, self._revision)
         wraps = []
         for reader in readers:
-            with suppress(Exception):  # a key of low order, whose holder then hears nothing
+            with suppress(ValueError):  # a key of low order, whose holder then hears nothing
                 public = X25519PublicKey.from_public_bytes(reader.wrapping_key)
                 wrap = _SUITE.encrypt(self.key.secret, public, Purpose.GRANT.value + context)
                 wraps.append(reader.wrapping_key[:_HINT_BYTES] + wrap)

@@ -16,6 +16,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from beer_flwr.core.compressors.packing import unpack
 from beer_flwr.core.step.closing import Closing, Mean
 from beer_flwr.core.step.guard import Standing, size_of
 from beer_flwr.core.step.links import Learner, Links
@@ -184,7 +185,8 @@ class OnGraph(Exchange):
     def _publish(self, learner: Learner, delta: Delta, to: list[Link]) -> None:
         self.seat.round = delta.round
         checksum = None if delta.round % CHECKSUM_ROUNDS else learner.public.checksum()
-        self._published.append(encode_delta(delta, checksum, pack_as=learner.compressors))
+        pack_as = None if any(link.plain for link in to) else learner.compressors
+        self._published.append(encode_delta(delta, checksum, pack_as=pack_as))
         self._send(self._published[-1], *to)
         self._take_snapshots(self.links.values())
 
@@ -228,6 +230,8 @@ class OnGraph(Exchange):
         return [link for link in self.links.values() if link.kin == kin]
 
     def _send_mean(self, mean: Mean, kin: int) -> None:
+        if any(link.plain for link in self._kin(kin)):
+            mean = replace(mean, payload=unpack(mean.payload, Closing(self.seat.layout).size))
         self._means[kin] = encode_mean(mean, self.era)
         self._send(self._means[kin], *self._kin(kin))
 

@@ -19,8 +19,11 @@ import hashlib
 import logging
 from collections import Counter, deque
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 
+from beer_flwr.core.compressors import Compressor
+from beer_flwr.core.compressors.packing import unpack
 from beer_flwr.core.layout import Model
 from beer_flwr.core.step.clipping import audit
 from beer_flwr.core.step.guard import CLIPPED_NEWS
@@ -164,12 +167,18 @@ class OnMesh(Exchange):
     def _publish(self, delta: Delta) -> None:
         assert self.member
         due = not delta.is_pass and delta.round % CHECKSUM_ROUNDS == 0
+        if not delta.is_pass and any(map(self._must_not_pack, self.links.values())):
+            delta = replace(delta, q=unpack(delta.q, self.member.common.codec.size))
         parcel = encode_delta(delta, self.member.common.checksum() if due else None)
         self._published.append(parcel)
         self._unmixed.append(parcel)
         self._broadcast(parcel)
         if self.stage is Stage.TRAINING:
             self.stage = Stage.MIXING
+
+    def _must_not_pack(self, link: Channel) -> bool:
+        assert self.member
+        return link.plain and isinstance(self.member.common.codec, Compressor)
 
     def _mix(self, member: Member) -> bool:
         assert self._agreed
@@ -359,7 +368,7 @@ class OnMesh(Exchange):
             return
         link.charge()
         sync, parcel = request.header.sync, None
-        if sync.HasField("replay"):
+        if sync.HasField("replay") and not self._must_not_pack(link):
             parcel = self._past.replay(sync.offer.round, seat.round)
         if not parcel:
             shares = seat.optimizer and self.recipe.own_optimizer

@@ -7,6 +7,7 @@ from copy import copy
 from itertools import count
 
 from beer_flwr.errors import PayloadError
+from beer_flwr.protocol import small_frames
 from beer_flwr.protocol.attendance import Attendance
 from beer_flwr.protocol.charter import Roll, open_charter, open_plan
 from beer_flwr.protocol.connections import NodeConnection, PeerConnection, Stream
@@ -170,7 +171,8 @@ class Relay:
 
     def _send_plan(self, node: NodeConnection) -> None:
         signed, is_new = self.state.signed, node.hello.revision < self.state.plan.revision
-        kept = signed.plan if is_new and len(signed.plan) <= _KEPT_PLAN_BYTES else b""
+        fits = len(signed.plan) <= _KEPT_PLAN_BYTES and not node.hello.small_frames
+        kept = signed.plan if is_new and fits else b""
         plan = pb.SignedPlan(charter=signed.charter, signature=signed.signature, plan=kept)
         node.stream.send(pb.RelayFrame(plan=plan))
         node.introduced.clear()
@@ -182,6 +184,8 @@ class Relay:
             node.stream.send(pb.RelayFrame(introduction=introduction))
         rounds = self.state.plan.checkpoint_rounds
         view = self._directory.view(node.name, node.session, rounds, self._roll)
+        if node.hello.small_frames:
+            small_frames.shorten(view)
         node.stream.send(pb.RelayFrame(view=view))
 
     def _pass_report(self, node: NodeConnection, now: float) -> None:
@@ -235,7 +239,12 @@ class Relay:
             node = self.nodes.get(name)
             if node and self._directory.member(name, node.session):
                 links[:] = [link]
-                node.stream.send(frame)
+                if node.hello.small_frames:
+                    degree = len(self._directory.neighbours[name])
+                    for piece in small_frames.frames_of(frame.chunk, degree):
+                        node.stream.send(piece)
+                else:
+                    node.stream.send(frame)
                 streams.append(node.stream)
         return streams
 

@@ -131,6 +131,7 @@ class Hello(google.protobuf.message.Message):
     BATCHES_FIELD_NUMBER: builtins.int
     CREDENTIALS_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
+    SMALL_FRAMES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Must be the name in its certificate."""
     session: builtins.int
@@ -139,6 +140,8 @@ class Hello(google.protobuf.message.Message):
     """The node can read a Batch."""
     revision: builtins.int
     """Of the newest plan that the node holds."""
+    small_frames: builtins.bool
+    """The node has a small buffer, so the relay cuts chunks to 4 KiB, and sends no Batch or whole plan."""
     @property
     def versions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The protocol versions that the node speaks."""
@@ -160,9 +163,10 @@ class Hello(google.protobuf.message.Message):
         batches: builtins.bool = ...,
         credentials: global___Credentials | None = ...,
         revision: builtins.int = ...,
+        small_frames: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["credentials", b"credentials", "layout", b"layout", "preferences", b"preferences"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "credentials", b"credentials", "layout", b"layout", "name", b"name", "preferences", b"preferences", "revision", b"revision", "session", b"session", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "credentials", b"credentials", "layout", b"layout", "name", b"name", "preferences", b"preferences", "revision", b"revision", "session", b"session", "small_frames", b"small_frames", "versions", b"versions"]) -> None: ...
 
 global___Hello = Hello
 
@@ -1326,10 +1330,13 @@ class Sync(google.protobuf.message.Message):
     DELTA_FIELD_NUMBER: builtins.int
     REPLAY_FIELD_NUMBER: builtins.int
     ASK_FIELD_NUMBER: builtins.int
+    PLAIN_FIELD_NUMBER: builtins.int
     snapshot: builtins.bool
     delta: builtins.int
     ask: builtins.bool
     """The receiver answers with a Sync of its own."""
+    plain: builtins.bool
+    """The sender cannot inflate, so no payload that goes to it may be packed."""
     @property
     def offer(self) -> global___Offer:
         """On a graph, absent while the sender has no round."""
@@ -1349,9 +1356,10 @@ class Sync(google.protobuf.message.Message):
         delta: builtins.int = ...,
         replay: global___Holdings | None = ...,
         ask: builtins.bool = ...,
+        plain: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["delta", b"delta", "model", b"model", "need", b"need", "offer", b"offer", "replay", b"replay", "snapshot", b"snapshot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask", b"ask", "delta", b"delta", "model", b"model", "need", b"need", "offer", b"offer", "replay", b"replay", "snapshot", b"snapshot"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ask", b"ask", "delta", b"delta", "model", b"model", "need", b"need", "offer", b"offer", "plain", b"plain", "replay", b"replay", "snapshot", b"snapshot"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["need", b"need"]) -> typing.Literal["model", "snapshot", "delta", "replay"] | None: ...
 
 global___Sync = Sync

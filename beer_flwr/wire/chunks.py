@@ -10,6 +10,7 @@ from beer_flwr.wire import beer_pb2 as pb
 
 # Small enough that a slow link shows a sign of life many times in a silence period.
 CHUNK_BYTES = 32 << 10
+SMALL_CHUNK_BYTES = 4 << 10  # for a node that asks for small frames
 
 
 def cut(parts: Sequence[Payload], serial: int, *, spare: int = 0) -> Iterator[pb.Chunk]:
@@ -25,6 +26,20 @@ def _window(parts: Sequence[Payload], offset: int, length: int) -> Iterator[Payl
     for part in parts:
         yield part[max(0, offset) : max(0, offset + length)]
         offset -= part.size
+
+
+def cut_small(chunk: pb.Chunk) -> Iterator[pb.Chunk]:
+    """The seal covers the whole parcel, so it does not matter who cuts it, or where."""
+    data = chunk.data
+    if len(data) <= SMALL_CHUNK_BYTES:
+        yield chunk
+        return
+    for start in range(0, len(data), SMALL_CHUNK_BYTES):
+        piece = pb.Chunk(links=chunk.links, serial=chunk.serial, offset=chunk.offset + start)
+        piece.data = data[start : start + SMALL_CHUNK_BYTES]
+        if not piece.offset:
+            piece.size, piece.key = whole_size(chunk), chunk.key
+        yield piece
 
 
 def whole_size(first: pb.Chunk) -> int:

@@ -65,14 +65,16 @@ def decrypt(body: Payload, secret: bytes, serial: int, era: int = 0) -> Payload:
 def read(text: Payload) -> Parcel:
     """The parcel in a plaintext, whose memory it shares. Check its sizes next."""
     end = text.size - 2 - int.from_bytes(text[-2:].tobytes())
+    if end < 0:
+        raise PayloadError("a header that is longer than its parcel")
     try:
-        header = pb.Header.FromString(text[max(0, end) : -2].tobytes())
+        header = pb.Header.FromString(text[end:-2].tobytes())
     except DecodeError:
         raise PayloadError("a header that does not parse") from None
     if header.HasField("delta"):
         sizes = [max(0, end - sum(header.sizes)), *header.sizes]
         header.sizes[:] = sizes + [0] * (_DELTA_PARTS - len(sizes))
-    return Parcel.split(header, text[: max(0, end)])
+    return Parcel.split(header, text[:end])
 
 
 def _trailer(header: pb.Header) -> bytes:

@@ -28,6 +28,8 @@ class Client:
         self.manifest = manifest = json.loads((bundle / "bundle.json").read_bytes())
         if manifest["format"] > 2:
             sys.exit("this bundle is of a later format")  # B1
+        if manifest["node"].get("privacy"):
+            sys.exit("this client has no differential privacy, which the bundle asks for")  # B3
         files = [(bundle / name).read_bytes() for name in ("ca.pem", "key.pem", "cert.pem")]
         self.credentials = grpc.ssl_channel_credentials(*files)  # T1
         trust, keys = Trust(manifest, files[0]), Keys(*files[1:])
@@ -54,9 +56,9 @@ class Client:
         turns = itertools.count()
         while True:  # S7
             targets = list(self.targets())
-            address, name = targets[next(turns) % len(targets)]
+            address, self.relay = targets[next(turns) % len(targets)]
             options = [
-                ("grpc.ssl_target_name_override", name),
+                ("grpc.ssl_target_name_override", self.relay),
                 ("grpc.use_local_subchannel_pool", 1),  # or gRPC's own backoff outlasts `grace`
                 ("grpc.enable_http_proxy", 0),
             ]
@@ -108,6 +110,7 @@ class Client:
                 self.duplicate_since = None
             case "plan":
                 self.node.on_plan(frame.plan)
+                return self.relay in {name for _, name in self.targets()}  # T1
             case "introduction":
                 self.node.trust.introduce(frame.introduction)
             case "export_wanted":

@@ -1,9 +1,9 @@
-"""The closing payload of section 14."""
+"""The closing payload of section 16."""
 
 import math
 
 import numpy as np
-from wire import Violation, f32, finite, unpack
+from wire import Violation, f32, finite
 
 
 def cut(values, k):
@@ -30,9 +30,10 @@ class Closing:
         u = (s << 1) ^ -(s >> 31)
         return k + u.astype("<u4").view("u1").reshape(-1, 4).T.tobytes()
 
-    def decode(self, part, h):  # F1
+    def decode(self, payload, h):  # F1
         """The vector, and its `k`."""
-        payload = unpack(part, len(self.sizes) + 4 * h.size)
+        if len(payload) != len(self.sizes) + 4 * h.size:  # P9
+            raise Violation("a closing payload that is packed")
         k, planes = payload[: len(self.sizes)], payload[len(self.sizes) :]
         if max(k) > 16:
             raise Violation("a closing payload that drops too many bits")

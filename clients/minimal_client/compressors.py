@@ -4,7 +4,7 @@ import math
 import sys
 
 import numpy as np
-from wire import f32, finite, unpack
+from wire import Violation, f32, finite
 
 
 class Compressor:
@@ -15,7 +15,7 @@ class Compressor:
         if self.kind not in ("none", "sign", "quant"):
             sys.exit(f"this client lacks the compressor {name!r}")  # N11
         lengths = []
-        for tensor in layout.tensors:  # section 6
+        for tensor in layout.tensors:  # section 7
             size = math.prod(tensor.shape)
             run = tensor.shape[-1] if tensor.by_row else size
             lengths += [min(32, run - start) for start in range(0, run, 32)] * (size // max(1, run))
@@ -61,4 +61,6 @@ class Compressor:
     def apply(self, part, vector, share=1):  # C1, C2
         if not part:
             return vector
-        return finite(vector + f32(share) * self.decode(unpack(part, self.size)))
+        if len(part) != self.size:  # P9
+            raise Violation("a payload that is packed")
+        return finite(vector + f32(share) * self.decode(part))

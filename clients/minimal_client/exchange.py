@@ -1,4 +1,4 @@
-"""What a member does both on a graph and on the mesh: sections 8 and 9."""
+"""What a member does both on a graph and on the mesh: sections 9 and 10."""
 
 import contextlib
 import operator
@@ -17,6 +17,7 @@ class Channel:
     def __init__(self, entry):
         self.id, self.name = entry.link, entry.name
         self.their_offer = self.complaint = None
+        self.plain = False
         self.deltas = []
         self.first, self.body = None, b""  # of the parcel that is coming
         self.missing_key = None
@@ -83,7 +84,7 @@ class Exchange:
             return False
         if sync.offer.round > self.recipe.rounds:
             raise Violation("an offer past the last round")
-        link.their_offer = sync.offer
+        link.their_offer, link.plain = sync.offer, sync.plain
         return True
 
     def complain(self, link, reason, violation=True):  # L15

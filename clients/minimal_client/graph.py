@@ -1,4 +1,4 @@
-"""A member of a graph: sections 11 to 14."""
+"""A member of a graph: sections 13 to 16."""
 
 import numpy as np
 from closing import Closing
@@ -246,7 +246,7 @@ class Graph(Exchange):
         pulls = sum(f32(self.ratio(n) * n.weight) * (n.h - self.h) for n in links)
         self.node.x = self.node.x + f32(self.recipe.gamma) * pulls
 
-    def train(self, links):  # section 11
+    def train(self, links):  # section 13
         node, recipe, t, q_g = self.node, self.recipe, self.round + 1, b""
         v = self.gradient(t, node.x) if self.first_gradient is None else self.first_gradient
         self.first_gradient, self.published_size = None, self.size
@@ -273,7 +273,7 @@ class Graph(Exchange):
         for link in self.links.values():
             self.take_snapshot(link)
 
-    def close(self):  # section 14
+    def close(self):  # section 16
         going_up, closing = PARENT not in self.means, self.closing
         senders, heard = self.kin(CHILD if going_up else PARENT), []
         for link in senders:

@@ -1,4 +1,4 @@
-"""A member of the mesh: sections 15 and 16. `state` has the names of the tables there."""
+"""A member of the mesh: sections 17 and 18. `state` has the names of the tables there."""
 
 import hashlib
 import sys
@@ -29,7 +29,7 @@ def offer_of(t, x, joining=False):  # E1. This client has no buffers and no mark
 class Mesh(Exchange):
     def __init__(self, node):
         super().__init__(node)
-        self.has_state = False  # that of section 15, which outlasts an incarnation
+        self.has_state = False  # that of section 17, which outlasts an incarnation
 
     @property
     def activity(self):
@@ -108,7 +108,8 @@ class Mesh(Exchange):
                 self.send([link], (q, b"", b""), delta=delta)
 
     def give(self, link, need, missed):  # E4
-        if need == "replay" and 0 < missed <= len(self.past):
+        may_be_packed = link.plain and not self.recipe.compressor.startswith("lowrank")
+        if need == "replay" and not may_be_packed and 0 < missed <= len(self.past):
             body = b"".join(self.past[-missed:])
             self.send([link], [body], replay=pb.Replay(round=self.node.round))
         else:
@@ -185,7 +186,7 @@ class Mesh(Exchange):
             self.node.save()
             self.state = "finished"
 
-    def train(self):  # `publish` in section 15
+    def train(self):  # `publish` in section 17
         recipe, x, t = self.recipe, self.node.x, self.node.round + 1
         start = x - f32(recipe.ahead * recipe.lr) * self.e if recipe.ahead else x
         new = self.gradient(t, start, (self.G - self.g) / f32(recipe.local_steps))
@@ -215,7 +216,7 @@ class Mesh(Exchange):
         if audited and value_of(size_of(self.decode(q))) > 1.15 * value_of(head.length):
             raise Violation("a delta that is longer than it says")
 
-    def hear(self):  # `complete` in section 15
+    def hear(self):  # `complete` in section 17
         senders = {link.name: link for link in self.links.values()}
         for link in senders.values():
             with self.blaming(link):

@@ -1,4 +1,4 @@
-"""A node's views and reports, with no I/O: section 10."""
+"""A node's views and reports, with no I/O: section 12."""
 
 import itertools
 import json
@@ -59,6 +59,8 @@ class Node:
         if ids := [each for each in ids if each in (self.named or ())]:
             self.grant()
             header, serial = pb.Header(sizes=map(len, parts), links=ids, **kind), next(self.serials)
+            if "sync" in kind:
+                header.sync.plain = True  # P9: so it needs no DEFLATE
             sealed = self.keys.seal(header, parts, serial, self.sealed_era)
             for chunk in cut(sealed, links=ids, serial=serial, key=self.keys.number):
                 self.put(chunk)
@@ -142,6 +144,7 @@ class Node:
 
     def follow(self, view):
         old, self.view = self.view, view
+        self.final &= view.recipe.rounds == old.recipe.rounds  # N18
         if view.epoch != old.epoch:
             self.past_epochs[old.epoch] = old.version
         if (view.epoch, view.incarnation) != (old.epoch, old.incarnation):  # N2

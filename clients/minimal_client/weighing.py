@@ -1,4 +1,4 @@
-"""What each delta of a round counts for on the mesh: `weigh` of section 15 (G7)."""
+"""What each delta of a round counts for on the mesh: `weigh` of section 17 (G7)."""
 
 import math
 

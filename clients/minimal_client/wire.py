@@ -39,7 +39,7 @@ def valid_weight(weight):
     return weight
 
 
-def size_of(vector):  # section 8: its norm, as it travels
+def size_of(vector):  # section 9: its norm, as it travels
     norm = f32(min(np.linalg.norm(vector.astype(float)), 1e38))
     return (int(norm.view(np.uint32)) + 0xFFFFF) >> 20
 
@@ -57,19 +57,6 @@ def check_numbers(delta):  # L14
 def split(header, body):
     ends = [0, *itertools.accumulate(header.sizes)]
     return [body[a:b] for a, b in itertools.pairwise(ends)]
-
-
-def unpack(part, size):  # P7. This client packs nothing itself
-    if len(part) == size:
-        return part
-    inflater = zlib.decompressobj(-15)
-    try:
-        payload = inflater.decompress(part, size + 1) + inflater.unused_data
-    except zlib.error:
-        payload = b""
-    if not inflater.eof or len(payload) != size:
-        raise Violation("a payload that does not unpack")
-    return payload
 
 
 def finite(vector):

@@ -5,9 +5,11 @@ import sys
 from beer_flwr.cli import main
 from beer_flwr.core.step.settings import Preferences
 from beer_flwr.net.pipe import Pipe
-from beer_flwr.protocol import relay, wiring
+from beer_flwr.protocol import charter, coordinator, relay, steering, wiring
 from beer_flwr.protocol.attendance import Attendance
+from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.connections import NodeConnection
+from beer_flwr.protocol.coordinator import Coordinator
 from beer_flwr.protocol.directory import Directory
 from beer_flwr.protocol.identity import Identity, dns_name
 from beer_flwr.protocol.pacing import Laggards
@@ -120,6 +122,84 @@ def takes_the_first_nodes_preferences(right, nodes):
 def sets_aside_on_one_members_word(right, self, members, era, now):
     reports = [known.report for known in members.values() if known.report]
     return [name for report in reports if report.era == era for name in report.overdue]
+
+
+@replaces(NodeConnection, "follow")
+def passes_on_a_missing_serial(right, self, chunk):
+    serial = chunk.serial
+    right(self, chunk)
+    chunk.serial = serial
+
+
+@replaces(Relay, "admit_node")
+def sends_large_frames_to_everyone(right, self, stream, identity, frame, now):
+    node = right(self, stream, identity, frame, now)
+    node.hello.small_frames = False
+    return node
+
+
+@replaces(Identity, "require")
+def turns_an_early_certificate_away(right, self, role, plan):
+    right(Identity(self.dns_name, self.fingerprint), role, plan)
+
+
+@replaces(Roll, "vouch")
+def takes_any_credentials(right, self, name, credentials):
+    return credentials
+
+
+@replaces(Relay, "_send_plan")
+def introduces_only_under_the_first_plan(right, self, node):
+    introduced = set(node.introduced)
+    right(self, node)
+    node.introduced |= introduced
+
+
+@replaces(Relay, "_send_plan")
+def sends_only_the_first_plan(right, self, node):
+    if not node.introduced:
+        right(self, node)
+
+
+@replaces(Relay, "_hear_plan")
+def adopts_an_older_plan(right, self, signed, sender, now):
+    self._adopt_plan(signed, now)
+
+
+@replaces(charter, "is_signed")
+def checks_no_signature_of_a_plan(right, key, purpose, *more):
+    return purpose.name == "PLAN" or right(key, purpose, *more)
+
+
+@replaces(Coordinator, "heard_of")
+def goes_on_under_a_lost_plan(right, self, revision):
+    pass
+
+
+@replaces(coordinator, "steer")
+def reschedules_on_any_report(right, plan, new, wanted, reports, paused):
+    for report in reports:
+        if report and report.round:
+            report.version = paused
+    right(plan, new, wanted, reports, paused)
+
+
+@replaces(steering, "asks_for_more")
+def reopens_a_run_for_any_change(right, plan, membership):
+    return True
+
+
+@replaces(Relay, "from_peer")
+def obeys_a_former_coordinator(right, self, peer, frame, now):
+    if frame.HasField("membership"):
+        self._adopt_membership(frame.membership)
+    return right(self, peer, frame, now)
+
+
+@replaces(Relay, "_coordinate")
+def keeps_the_epoch_when_promoted(right, self, now):
+    self._draw_epoch = lambda: self.state.membership.epoch
+    right(self, now)
 
 
 if __name__ == "__main__":

@@ -19,12 +19,12 @@ def run_documented(page, start, *options):
     return result.stdout
 
 
-def play(suite, name, command):
+def play(suite, name, command, timeout=PATIENCE):
     """The result of one case."""
     cases, features = catalog.select(suite, [name]), catalog.declared(suite, "all")
     command = [*map(str, command)]
     [result] = asyncio.run(
-        run(suite, cases, command, features=features, jobs=1, timeout=PATIENCE, announce=print)
+        run(suite, cases, command, features=features, jobs=1, timeout=timeout, announce=print)
     )
     return result
 

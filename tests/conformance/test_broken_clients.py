@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 
 from tests.conformance.support import MANUAL, MINIMAL_CLIENT, assert_caught, play
+from tests.support.processes import PATIENCE
 
 
 class Fault(NamedTuple):
@@ -15,6 +16,7 @@ class Fault(NamedTuple):
     wrong: str
     case: str
     symptom: str
+    timeout: float = PATIENCE  # short for a fault that shows only in an answer that never comes
 
 
 FAULTS = {
@@ -84,8 +86,17 @@ FAULTS = {
         "rule N14",
     ),
     "trains-on-when-cut-off": Fault("not cut_off and ", "", "alone-without-a-view", "rule N6"),
-    "takes-packed-bytes-as-they-are": Fault(
-        "unpack(part, self.size)", "part.ljust(self.size)", "packed-payloads", "a checksum differs"
+    "hides-that-it-cannot-inflate": Fault(
+        "header.sync.plain = True", "pass", "packed-payloads", "a payload that is packed"
+    ),
+    "packs-for-a-plain-neighbour": Fault(
+        'self.send(links, (q, q_g, b""), delta=delta)',
+        "import zlib; self.send(links, (zlib.compress(q, wbits=-15), q_g, b''), delta=delta)",
+        "neighbour-that-cannot-inflate",
+        "rule P9",
+    ),
+    "replays-to-a-plain-member": Fault(
+        "and not may_be_packed", "", "mesh-member-that-cannot-inflate", "rule P9"
     ),
     "closes-without-weights": Fault(
         "weight / total if total else 0) * (", "0.5) * (", "closing-as-an-inner-node", "rule F2"
@@ -160,6 +171,102 @@ FAULTS = {
         "missed-the-end",
         "an exit status that means failure",
     ),
+    "gives-up-on-its-dead-self": Fault(
+        "self.silence, self.duplicate_since = 10.0,",
+        "self.silence, self.duplicate_since = 0.5,",
+        "refused-before-any-welcome",
+        "tries for 15 s",
+    ),
+    "never-returns-to-an-epoch": Fault(
+        "sign_of_life <= self.past_epochs.get(view.epoch, -1)",
+        "view.epoch in self.past_epochs",
+        "stale-views",
+        "has_round=false round=7",
+        5,
+    ),
+    "ignores-privacy": Fault(
+        '.get("privacy")', ".get(0)", "bundle-that-asks-for-privacy", "rule B3", 5
+    ),
+    "keeps-its-wrapping-key": Fault(
+        "X25519PrivateKey.generate()",
+        "X25519PrivateKey.from_private_bytes(sha256(key))",
+        "old-plan-after-a-restart",
+        "rule W1",
+    ),
+    "takes-an-unsigned-plan": Fault(
+        "if not is_signed(self.authority,", "if False and (0,", "unsigned-plans", "rule W2"
+    ),
+    "takes-an-old-plan": Fault(
+        "if ahead > 0:\n            self.signed",
+        "if ahead:\n            self.signed",
+        "old-plan",
+        "rule W",
+    ),
+    "keeps-the-newer-plan-to-itself": Fault(
+        "plan=self.trust.signed", "plan=pb.SignedPlan()", "old-plan", "rule W3"
+    ),
+    "forgets-its-plan": Fault(
+        "if self.file.exists():", "if False:", "old-plan-after-a-restart", "a Hello of plan 6"
+    ),
+    "checks-no-proof": Fault(
+        "if digest != self.charter.root:", "if False:", "invented-neighbours", "rule W5"
+    ),
+    "checks-no-credentials": Fault(
+        "if len(key) == 32 and is_signed(", "if (", "invented-neighbours", "rule W5"
+    ),
+    "bridges-without-a-gap": Fault(
+        " and self.planned - peers.keys()", "", "unplanned-links", "rule W6"
+    ),
+    "listens-under-an-old-plan": Fault(
+        "if ahead > 0:  # W7", "if False:", "plan-ahead-of-its-view", "rule W7", 5
+    ),
+    "trusts-a-revoked-relay": Fault(
+        'if relay.renewals else ""', 'if False else ""', "relay-key-is-revoked", "rule T1", 5
+    ),
+    "stays-at-the-old-address": Fault(
+        "(relay.address, *relay.earlier_addresses)",
+        "relay.earlier_addresses or [relay.address]",
+        "relay-moves",
+        "a new call of Join",
+        5,
+    ),
+    "seals-without-the-era": Fault(
+        "self.view.era * self.view.recipe.mesh", "0", "mesh-seal-and-keys", "rule Q1"
+    ),
+    "signs-no-wraps": Fault(
+        "sign(self.signer, text + grant.wraps)", "sign(self.signer, text)", "whole-run", "rule Q2"
+    ),
+    "keeps-its-key-when-one-goes": Fault(
+        "(readers, revision) == (self.readers, self.revision)",
+        "revision == self.revision and readers <= self.readers",
+        "keys-follow-the-neighbours",
+        "rule Q3",
+    ),
+    "grants-only-once": Fault("if header.sync.ask:", "if False:", "grants-again", "rule Q4"),
+    "takes-an-unsigned-grant": Fault(
+        "if not is_signed(peer.signer,", "if False and (0,", "false-grants", "rule L8"
+    ),
+    "takes-an-earlier-key": Fault(" or grant.key <= peer.number", "", "false-grants", "rule L8"),
+    "takes-a-parcel-of-another-link": Fault(
+        "not {link.id, era or link.id} & {*header.links}",
+        "False",
+        "misrouted-parcels",
+        "rule Q6",
+        5,
+    ),
+    "takes-a-replay": Fault(" and chunk.serial > peer.serial", "", "replayed-parcel", "no Sync"),
+    "blames-the-sender-for-a-broken-seal": Fault(
+        "return None, None", "raise Violation('junk')", "altered-parcels", "no complaint"
+    ),
+    "exports-without-the-challenge": Fault(
+        "head.challenge = wanted.challenge", "pass", "export", "the challenge"
+    ),
+    "does-not-acknowledge-a-pause": Fault(
+        '"version": view.version,', "", "schedule-changes", "a Report with", 5
+    ),
+    "keeps-its-first-recipe": Fault(
+        "self.exchange.recipe = view.recipe", "pass", "mesh-schedule-changes", "q of round 5"
+    ),
     "writes-into-its-bundle": Fault(
         "self.silence, self.duplicate_since = 10.0, None",
         "self.silence, self.duplicate_since = 10.0, (bundle / 'lock').touch()",
@@ -174,7 +281,7 @@ def play_broken(fault, folder):
     [file] = [file for file in folder.glob("*.py") if fault.right in file.read_text()]
     before, after = file.read_text().split(fault.right)
     file.write_text(before + fault.wrong + after)
-    return play("client", fault.case, [sys.executable, folder / "client.py"])
+    return play("client", fault.case, [sys.executable, folder / "client.py"], fault.timeout)
 
 
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
@@ -191,3 +298,11 @@ def test_the_manual_shows_a_real_failure(tmp_path):
     shown = without_numbers(MANUAL.text)
     for line in result.details[1:]:
         assert without_numbers(line) in shown, result.details
+
+
+def test_a_client_with_a_small_buffer_is_sent_small_frames(tmp_path):
+    """Not a fault: it asks for them, and its gRPC refuses any other."""
+    right = "options = [\n"
+    small = f'self.hello.small_frames = True; {right}("grpc.max_receive_message_length", 8448),'
+    result = play_broken(Fault(right, small, "large-parcels", ""), tmp_path / "client")
+    assert result.verdict == "passed", "\n".join(result.details)

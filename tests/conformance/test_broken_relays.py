@@ -25,10 +25,25 @@ CAUGHT_BY = {
     "leaves_a_member_out_of_the_tree": ("eras-and-the-tree", "rule K18"),
     "takes_the_first_nodes_preferences": ("preferences-elect-the-recipe", "a Recipe with lr=0.25"),
     "sets_aside_on_one_members_word": ("pace-and-overdue-members", "incarnation=new"),
+    "passes_on_a_missing_serial": ("fills-in-links-and-serial", "rule R2"),
+    "sends_large_frames_to_everyone": ("small-frames", "rule S1"),
+    "turns_an_early_certificate_away": ("certificate-of-a-later-plan", "CODE_IDENTITY"),
+    "takes_any_credentials": ("credentials", "seen:     a Welcome"),
+    "introduces_only_under_the_first_plan": ("introductions", "rule U3"),
+    "sends_only_the_first_plan": ("introductions", "rule U1"),
+    "adopts_an_older_plan": ("newer-plan-from-a-node", "rule U4"),
+    "checks_no_signature_of_a_plan": ("unsigned-plans", "has not signed"),
+    "goes_on_under_a_lost_plan": ("charter-of-a-lost-plan", "paused=true", 5),
+    "reschedules_on_any_report": ("schedule-changes", "paused=true", 5),
+    "reopens_a_run_for_any_change": ("more-rounds-after-the-end", "ended=true", 5),
+    "obeys_a_former_coordinator": ("promotion", "seen: "),
+    "keeps_the_epoch_when_promoted": ("promotion", "rule K1"),
 }
 
 
 @pytest.mark.parametrize("fault", broken_relay.FAULTS)
 def test_a_broken_relay_is_caught(fault):
-    case, symptom = CAUGHT_BY[fault]
-    assert_caught(play("relay", case, [sys.executable, broken_relay.__file__, fault]), symptom)
+    """A fault that shows only in an answer that never comes has a short timeout."""
+    case, symptom, *timeout = CAUGHT_BY[fault]
+    command = [sys.executable, broken_relay.__file__, fault]
+    assert_caught(play("relay", case, command, *timeout), symptom)

@@ -48,7 +48,12 @@ def test_it_decodes_every_golden_lowrank_payload():
 
 
 @pytest.mark.parametrize(
-    "settings", [{"task.options.size": 600}, {"fleet.topology": "ring"}], ids=["defaults", "ring"]
+    "settings",
+    [
+        {"task.options.size": 600},
+        {"task.options.size": 3000, "fleet.topology": "ring"},  # large enough to be packed
+    ],
+    ids=["defaults", "ring"],
 )
 def test_it_trains_in_one_fleet_with_ordinary_clients(deployment, settings):
     """Node 0 seeds the fleet and node 2 takes its model from a neighbour."""

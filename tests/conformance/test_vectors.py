@@ -1,4 +1,4 @@
-"""The golden vectors against section 7 of the specification, read word for word.
+"""The golden vectors against section 8 of the specification, read word for word.
 
 `scripts/generate-vectors --check` ties the vectors to the product. Nothing here uses the product's
 arithmetic, so a change of it that the specification does not share fails.

@@ -91,3 +91,9 @@ def test_an_export_opens_for_its_readers_alone_and_only_as_its_senders():
         altered[index] ^= 1
         with pytest.raises(PayloadError):
             open_export(altered, sender.public_key(), readers[0])
+
+
+def test_a_header_cannot_be_longer_than_its_parcel():
+    header = pb.Header(sync=pb.Sync(ask=True)).SerializeToString()
+    with pytest.raises(PayloadError, match="longer than its parcel"):
+        read(np.frombuffer(header + (len(header) + 1).to_bytes(2), np.uint8))

@@ -1,4 +1,4 @@
-"""What the subject's state must be. Here is section 8 of the specification, which both forms share.
+"""What the subject's state must be. Here is section 9 of the specification, which both forms share.
 
 The step is written again in the mirrors, so that the one in the core is tested and not trusted.
 They follow the payloads that the subject really sent, so any encoder can be checked.

@@ -42,6 +42,7 @@ class Neighbour:
         self.name, self.link, self.process = name, link, process
         self.examples: float = _EXAMPLES[name] if mirror.recipe.weigh_examples else 1
         self.size = code_of(_SIZE) if mirror.recipe.guard else 0
+        self.plain = False  # whether it says that it cannot inflate
         self.scale: float = 1  # of its payloads' values
         self.offer: pb.Offer | None = None
         self.subject_offer: pb.Offer | None = None

@@ -1,4 +1,4 @@
-"""The size of a vector, as section 8 of the specification codes it."""
+"""The size of a vector, as section 9 of the specification codes it."""
 
 import numpy as np
 

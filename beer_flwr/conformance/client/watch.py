@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -102,6 +103,7 @@ class ClientWatch(Script, Generic[N]):
         self.stage.enrol(self.plan, NAMES, [(a, b, 0.1) for a, b in combinations(NAMES, 2)])
         self.processes = {name: Process(self.stage.keys(name, "node")) for name in NAMES}
         self.signer = public_key(self.stage.keys(NAME, "node").certificate)
+        self.plain = False  # whether the subject has said that it cannot inflate
         self.wrapping_key = b""  # of the subject's process
         self.secrets: dict[int, bytes] = {}  # that it has granted, by their numbers
         self.readers: dict[int, list[Process]] = {}  # where each link or era has led
@@ -240,6 +242,8 @@ class ClientWatch(Script, Generic[N]):
 
     def _grant(self, grant: pb.Grant, links: list[int]) -> None:
         self._addressed(links)
+        most = 256 if self.recipe.mesh else 32
+        require(len(grant.wraps) <= 68 * most, "Q2", f"at most {most} wraps", len(grant.wraps))
         require_signed(grant, self.wrapping_key, self.signer)
         for process in (each for link in links for each in self.readers.get(link, [])):
             process.accept(grant, self.wrapping_key)
@@ -266,6 +270,7 @@ class ClientWatch(Script, Generic[N]):
             named = {n.link, self.sealed_era or n.link} & {*header.links}
             require(named, "Q1", f"link {n.link} in the header", header)
             n.process.owes_grant |= header.sync.ask
+            self.plain |= header.sync.plain
         self._judge(parcel, receivers)
         for neighbour in receivers:
             neighbour.inbox.append(parcel)
@@ -280,6 +285,12 @@ class ClientWatch(Script, Generic[N]):
             same = all(map(np.array_equal, earlier.parts, parcel.parts))
             require(same, rule, f"delta {round_} again, unchanged", "other bytes")
         return bool(earlier)
+
+    def _require_unpacked(self, parcel: Parcel, sizes: Sequence[int], receivers: list[N]) -> None:
+        """`sizes` are the full ones of its payloads."""
+        if any(n.plain for n in receivers):
+            for part, size in zip(parcel.parts, sizes, strict=False):
+                require(part.size in (0, size), "P9", f"a payload of {size} bytes", part.size)
 
     def _require_free_to_step(self, seen: str) -> None:
         require(not self.view.paused, "N4", "no delta during a pause", seen)

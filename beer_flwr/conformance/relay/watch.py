@@ -27,6 +27,7 @@ from beer_flwr.protocol.keyring import Keyring
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.conformance import Conformance
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.chunks import whole_size
 
 # Pinned, so that no change of a default changes a case.
 _TRAINING = {
@@ -53,7 +54,7 @@ _PLAN = {
     "min_nodes": 2,
     "checkpoint_rounds": 10,
 }
-_MAX_FRAME_BYTES, _BYTES_A_LINK = 64 << 10, 128
+_MAX_FRAME_BYTES, _SMALL_FRAME_BYTES, _BYTES_A_LINK = 64 << 10, 8 << 10, 128
 
 
 @dataclass(eq=False)
@@ -88,6 +89,7 @@ class Node(Party):
     credentials: pb.Credentials = field(default_factory=pb.Credentials)
     proofs: Proofs = field(default_factory=Proofs)
     batches: bool = False
+    small_frames: bool = False
     examples: int | None = None
 
     def link_to(self, name: str) -> int:
@@ -168,12 +170,14 @@ class RelayWatch(Script):
             frame = parse(pb.RelayFrame, data)
             if frame.HasField("batch"):
                 flat = not any(inner.HasField("batch") for inner in frame.batch.frames)
-                allowed = node.batches and flat and stream.received > 1
+                allowed = node.batches and not node.small_frames and flat and stream.received > 1
                 require(allowed, "S13", f"no such Batch for {node.label}", "one")
             for inner in frame.batch.frames or [frame]:
                 self._node_frame(node, stream, inner)
-            most = _MAX_FRAME_BYTES + _BYTES_A_LINK * len(node.view.neighbours if node.view else [])
-            require(len(data) <= most, "S14", f"a frame of at most {most} bytes", len(data))
+            most = _SMALL_FRAME_BYTES if node.small_frames else _MAX_FRAME_BYTES
+            most += _BYTES_A_LINK * len(node.view.neighbours if node.view else [])
+            rule = "S15" if node.small_frames else "S14"
+            require(len(data) <= most, rule, f"a frame of at most {most} bytes", len(data))
 
     def _node_frame(self, node: Node, stream: Stream, frame: pb.RelayFrame) -> None:
         kind = frame.WhichOneof("kind")
@@ -317,6 +321,8 @@ class RelayWatch(Script):
         require(queue, None, f"no chunk for {party.label}", _brief(chunk))
         due = queue.popleft()
         chunk.links.sort()
+        if isinstance(party, Node) and party.small_frames and not chunk.HasField("grant"):
+            due = _cut_like(due, chunk, queue)
         require(chunk == due, rule, f"for {party.label}, {_brief(due)}", _brief(chunk))
 
     def _other(self, party: Party, frame: pb.RelayFrame | pb.PeerFrame) -> None:
@@ -341,6 +347,18 @@ def _lasting(recipe: pb.Recipe) -> pb.Recipe:
 
 def _standing(view: pb.View) -> object:
     return view.incarnation, sorted(entry.link for entry in view.neighbours), view.ended
+
+
+def _cut_like(due: pb.Chunk, seen: pb.Chunk, queue: deque[pb.Chunk]) -> pb.Chunk:
+    """The start of a chunk that the relay may cut anywhere. The rest is then the next one due."""
+    length = len(seen.data)
+    if not 0 < length < len(due.data):
+        return due
+    rest = pb.Chunk(links=due.links, serial=due.serial, offset=due.offset + length)
+    due.size = 0 if due.offset else whole_size(due)
+    due.data, rest.data = due.data[:length], due.data[length:]
+    queue.appendleft(rest)
+    return due
 
 
 def _brief(chunk: pb.Chunk) -> str:

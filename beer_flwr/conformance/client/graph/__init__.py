@@ -1,1 +1,1 @@
-"""A client on a graph: sections 11 to 14 of the specification."""
+"""A client on a graph: sections 13 to 16 of the specification."""

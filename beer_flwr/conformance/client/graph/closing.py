@@ -1,4 +1,4 @@
-"""The closing payload of section 14."""
+"""The closing payload of section 16."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The listings of sections 11 and 14."""
+"""The listings of sections 13 and 16."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

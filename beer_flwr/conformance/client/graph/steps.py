@@ -153,7 +153,8 @@ class GraphScript(GraphWatch, SealSteps[GraphNeighbour]):
         payload = mirror.code.encode(x, h, _DROPPED_BITS + np.uint8(fault == "k"))
         mean = Mean(mirror.code.decode(payload, h), neighbour.noise(mirror.b.size), weight)
         header = pb.Header(mean=pb.Mean(era=number, weight=weight))
-        self._post(neighbour, Parcel.of(header, pack_whole(payload), encode_vector(mean.b)))
+        part = payload if self.plain else pack_whole(payload)
+        self._post(neighbour, Parcel.of(header, part, encode_vector(mean.b)))
         neighbour.means[number], neighbour.broken_rule = mean, "F1" if fault else None
         if neighbour.entry.kin == PARENT and era == "present" and not fault:
             mirror.adopt(mean)

@@ -10,6 +10,7 @@ from beer_flwr.conformance.client.graph.neighbour import GraphNeighbour
 from beer_flwr.conformance.client.mirror import Delta, require_bits, require_close, weight_of
 from beer_flwr.conformance.client.watch import ClientWatch
 from beer_flwr.conformance.script import Settings, require, show
+from beer_flwr.core.step.closing import Closing
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import digest
 from beer_flwr.wire.parcels import Parcel
@@ -102,6 +103,7 @@ class GraphWatch(ClientWatch[GraphNeighbour]):
         counting = self._counting(round_)
         seen = f"delta {round_} for {sorted(n.name for n in receivers)}"
         require(mirror.has_round, "N2", "no delta from a node without a round", seen)
+        self._require_unpacked(parcel, (mirror.codec.size, mirror.tracker_codec.size), receivers)
         if self._is_repeat(parcel, "L11"):
             require(set(receivers) <= set(counting), "L11", "only links that count in it", seen)
             return
@@ -118,6 +120,7 @@ class GraphWatch(ClientWatch[GraphNeighbour]):
     def _mean(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
         mirror, era, kin = self.mirror, parcel.header.mean.era, neighbour.entry.kin
         seen = f"a Mean of era {era} for {neighbour.name}"
+        self._require_unpacked(parcel, [Closing(self.task.layout).size], [neighbour])
         if earlier := self.means.get((era, kin)):
             same = all(map(np.array_equal, earlier.parts, parcel.parts))
             require(same, "L11", "the same Mean again", "other bytes")

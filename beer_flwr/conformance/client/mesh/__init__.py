@@ -1,1 +1,1 @@
-"""A client on the mesh: sections 15 and 16 of the specification."""
+"""A client on the mesh: sections 17 and 18 of the specification."""

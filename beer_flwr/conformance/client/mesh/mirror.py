@@ -1,4 +1,4 @@
-"""The listing of section 15. What all members share follows from the payloads, to the bit."""
+"""The listing of section 17. What all members share follows from the payloads, to the bit."""
 
 import hashlib
 from collections.abc import Sequence

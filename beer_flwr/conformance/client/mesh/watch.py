@@ -9,6 +9,7 @@ from beer_flwr.conformance.client.mesh.neighbour import Member
 from beer_flwr.conformance.client.mirror import Delta, weight_of
 from beer_flwr.conformance.client.watch import NAME, Call, ClientWatch
 from beer_flwr.conformance.script import Settings, parse, require, show
+from beer_flwr.core.compressors import Compressor
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import Parcel
 
@@ -113,6 +114,8 @@ class MeshWatch(ClientWatch[Member]):
         if header.HasField("model"):
             self._require_model(member, parcel, mirror.x, mirror.b, "E4")
             return
+        packable = member.plain and isinstance(mirror.codec, Compressor)
+        require(not packable, "P9", "a Model for a member that cannot inflate", "a Replay")
         seen = _content(parse(pb.PastRounds, parcel.parts[0].tobytes()))
         missed = range(member.held.round + 1, round_ + 1)
         due = _content(past_rounds([mirror.past[t] for t in missed]))
@@ -127,6 +130,8 @@ class MeshWatch(ClientWatch[Member]):
     def _delta(self, parcel: Parcel, receivers: list[Member]) -> None:
         mirror, round_ = self.mirror, parcel.header.delta.round
         seen = f"delta {round_} for {sorted(n.name for n in receivers)}"
+        if isinstance(mirror.codec, Compressor):
+            self._require_unpacked(parcel, [mirror.codec.size], receivers)
         if self._is_repeat(parcel, "E8"):
             return
         require(self.begun, "E2", "no delta before it holds the agreed model", seen)

@@ -1,4 +1,4 @@
-"""What each delta of a round counts for: `weigh` and `buffers` of section 15."""
+"""What each delta of a round counts for: `weigh` and `buffers` of section 17."""
 
 import math
 from collections.abc import Sequence

@@ -17,6 +17,7 @@ from beer_flwr.core.compressors import Compressor, Payload
 from beer_flwr.core.compressors.packing import deflate_start
 from beer_flwr.core.layout import Vector
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.chunks import cut_small
 from beer_flwr.wire.codec import NOTHING, digest, encode_vector
 from beer_flwr.wire.parcels import Parcel
 
@@ -33,7 +34,7 @@ class ParcelSteps(StreamSteps[N]):
     def do_sync(self, name: str, need: str = "none", ask: bool = False, holds: str = "") -> None:
         """`need` is `model`, `replay`, `snapshot` or a round. It `holds` the `x` and `frozen`."""
         neighbour = self.neighbours[name]
-        sync, parts = pb.Sync(offer=neighbour.offer, ask=ask), []
+        sync, parts = pb.Sync(offer=neighbour.offer, ask=ask, plain=neighbour.plain), []
         if need in ("model", "replay"):
             neighbour.holds = set(holds.split(","))
             x = self._donated() + np.float32("x" not in neighbour.holds)
@@ -50,6 +51,10 @@ class ParcelSteps(StreamSteps[N]):
     def do_examples(self, name: str, count: float) -> None:
         """What it counts for in its next deltas."""
         self.neighbours[name].examples = count
+
+    def do_plain(self, name: str) -> None:
+        """Its Syncs will say that it cannot inflate."""
+        self.neighbours[name].plain = True
 
     def do_golden(self, name: str) -> None:
         """From now on its payloads are the golden vectors of the recipe's compressor."""
@@ -72,7 +77,7 @@ class ParcelSteps(StreamSteps[N]):
             neighbour.broken_rule = "A19" if self.recipe.mesh else "L13"
         elif checksum == "none":
             delta = replace(delta, checksum=None)
-        if packed:
+        if packed and not self.plain:
             q_g = self._pack(delta.q_g, packed) if delta.q_g.size else NOTHING
             delta = replace(delta, q=self._pack(delta.q, packed), q_g=q_g)
         self._post(neighbour, delta.parcel())
@@ -236,10 +241,12 @@ class ParcelSteps(StreamSteps[N]):
             self._deliver(neighbour.link, pb.Chunk(grant=grant))
 
     def _deliver(self, link: int, *chunks: pb.Chunk) -> None:
+        small = self._stream.hello and self._stream.hello.small_frames
         for chunk in chunks:
             chunk.links[:] = [link]
-            self.delivered.add(chunk)
-            self._send(pb.RelayFrame(chunk=chunk))
+            for piece in cut_small(chunk) if small and chunk.data else [chunk]:
+                self.delivered.add(piece)
+                self._send(pb.RelayFrame(chunk=piece))
 
 
 def _describe(header: pb.Header) -> dict[str, object]:

@@ -55,9 +55,12 @@ class PlanSteps(ViewSteps[N]):
         self.stage.move_relay()
         self.do_plan()
 
-    def do_renew_relay(self) -> None:
+    async def do_renew_relay(self) -> None:
+        """The subject has to leave the stream, whose certificate is now a revoked one."""
+        self._stream.may_end = True
         self.stage.renew_relay(self.plan.revision + 1)
         self.do_plan()
+        await self.until(lambda: self._stream.ended, "the end of the stream", lambda: "it is open")
 
     def do_false_neighbour(self, name: str, lie: Lie) -> None:
         """A view with one more link, which the subject must not follow."""
@@ -87,6 +90,8 @@ class PlanSteps(ViewSteps[N]):
     async def do_expect_plan_back(self) -> None:
         call, due = self._stream, self.stage.signed(self.plan)
         await self.until(lambda: call.plan is not None, f"plan {self.plan.revision} back")
+        if call.hello and call.hello.small_frames:
+            due.ClearField("plan")
         require(call.plan == due, "W3", "the SignedPlan as it was sent", call.plan)
         call.plan = None
 

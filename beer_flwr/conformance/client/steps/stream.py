@@ -166,7 +166,7 @@ class StreamSteps(ClientWatch[N]):
 
     def do_batch(self) -> None:
         """Frames are held until `flush`, if the subject has said that it reads batches."""
-        if self._stream.hello and self._stream.hello.batches:
+        if (hello := self._stream.hello) and hello.batches and not hello.small_frames:
             self._batch = pb.Batch()
 
     def do_flush(self) -> None:
@@ -222,7 +222,10 @@ class StreamSteps(ClientWatch[N]):
         return self.call
 
     def _send_plan(self, plan: pb.Plan, how: Signing = "right") -> None:
-        self._send(pb.RelayFrame(plan=self.stage.signed(plan, how)))
+        signed = self.stage.signed(plan, how)
+        if self._stream.hello and self._stream.hello.small_frames and how != "altered":
+            signed.ClearField("plan")
+        self._send(pb.RelayFrame(plan=signed))
         self._stream.introduced.clear()
 
     def _show_view(self) -> None:

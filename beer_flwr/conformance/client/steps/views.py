@@ -56,6 +56,11 @@ class ViewSteps(StreamSteps[N]):
         self.view.seed = False
         self.do_links(*names)
 
+    def do_old_epoch(self, *names: str) -> None:
+        """The first epoch again, which admits the subject anew and so is still alive."""
+        self.view.epoch, self.view.version = 5000, 9000
+        self.do_admit(*names)
+
     def do_stale_view(self, epoch: int | None = None) -> None:
         """One that would evict the subject."""
         version = self.view.version - 1 if epoch is None else self.view.version + 10_000
@@ -84,7 +89,7 @@ class ViewSteps(StreamSteps[N]):
         self.do_view(paused=True)
         await self.do_expect_report(version=str(self.view.version))
         assert self._stream.report
-        after, expected = self._stream.report.round + 1, f"the round {self.mirror.round}"
+        after, expected = self._stream.report.round + 1, f"a Report of round {self.mirror.round}"
         require(after == self.mirror.round + 1, "N17", expected, self._stream.report)
         phases = self.mirror.phases
         if scale is not None:

@@ -40,12 +40,13 @@ class ChunkSteps(NodeSteps):
             self._owe(node, chunk, routes)
             self._emit(node, chunk, [*closed, *routes], terse=terse)
 
-    def do_grant(self, label: str, *receivers: str, terse: bool = False) -> None:
+    def do_grant(self, label: str, *receivers: str, terse: bool = False, wraps: int = 1) -> None:
+        """One of more than 32 `wraps` must not reach a node that has asked for small frames."""
         node = self.nodes[label]
         routes = {node.link_to(name): self.nodes[name] for name in receivers}
-        wraps, signature = self._random.randbytes(68), self._random.randbytes(64)
-        chunk = pb.Chunk(grant=pb.Grant(key=3, revision=5, wraps=wraps, signature=signature))
-        self._owe(node, chunk, routes)
+        chunk = pb.Chunk(grant=pb.Grant(key=3, wraps=self._random.randbytes(68 * wraps)))
+        owed = {link: to for link, to in routes.items() if wraps <= 32 or not to.small_frames}
+        self._owe(node, chunk, owed)
         self._emit(node, chunk, [*routes], terse=terse)
 
     def do_broadcast(

@@ -68,6 +68,7 @@ class NodeSteps(RelayWatch):
         round: int | None = None,
         reports: bool = True,
         batches: bool = False,
+        small_frames: bool = False,
         examples: int | None = None,
         credentials: Literal["own", "none", "foreign"] = "own",
         revision: int = 0,
@@ -76,7 +77,7 @@ class NodeSteps(RelayWatch):
         """A stream and a Hello. It reports when it has a view, and on each new incarnation."""
         self.do_dial(label, certificate, fresh)
         node = self.nodes[label]
-        node.batches, node.examples = batches, examples
+        node.batches, node.small_frames, node.examples = batches, small_frames, examples
         if reports and (node.report is None or round is not None):
             node.report = pb.Report(round=round or 0)
         wishes = " ".join(f"{key}: {value}" for key, value in preferences.items())
@@ -87,6 +88,7 @@ class NodeSteps(RelayWatch):
             layout=self._layout(layout),
             preferences=text_format.Parse(wishes, pb.Preferences()),
             batches=batches,
+            small_frames=small_frames,
             credentials=node.credentials if credentials == "own" else None,
             revision=revision,
         )
@@ -140,12 +142,14 @@ class NodeSteps(RelayWatch):
         era: Literal["present", "marked"] = "present",
         seconds: float | None = None,
         overdue: str = "",
+        version: Literal["present", "marked"] = "present",
     ) -> None:
         node = self.nodes[label]
         doing = pb.Report.Activity.Value(f"ACTIVITY_{activity}")
         node.report = pb.Report(activity=doing, round=round, checkpoint=checkpoint, seconds=seconds)
         node.report.overdue.extend(filter(None, overdue.split(",")))
         node.report.era = node.marked.era if era == "marked" else 0
+        node.report.version = node.marked.version if version == "marked" else 0
         self.send_report(node)
 
     def do_keep_reporting(self, *labels: str) -> None:

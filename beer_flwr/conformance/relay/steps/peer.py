@@ -64,12 +64,12 @@ class PeerSteps(ViewSteps):
         departure = pb.Departure(name=name, session=node.session, reason="it left")
         self._party("peer").send(pb.PeerFrame(departure=departure))
 
-    def do_coordinate(self, *members: str, revision: int | None = None) -> None:
+    def do_coordinate(self, *members: str) -> None:
         """Sends a membership of these nodes with their planned links."""
         version = self.membership.version + 100 if self.membership else 5000
         training = self.plan.training
         fleet = self.membership = pb.Membership(run=self.plan.run, epoch=5000, version=version)
-        fleet.revision, fleet.term = revision or self.plan.revision, self.plan.term
+        fleet.revision, fleet.term = self.plan.revision, self.plan.term
         mesh = training.algorithm == "beer-mesh"
         if members:
             fleet.era = version
@@ -85,6 +85,9 @@ class PeerSteps(ViewSteps):
                     tracker_interval=1,
                 )
             )
+            fleet.recipe.CopyFrom(self._recipes.get(fleet.run, fleet.recipe))
+            fleet.training.CopyFrom(training)
+            fleet.preferences.SetInParent()
         for i, name in enumerate(members):
             session = self.nodes[name].session
             fleet.members.add(name=name, session=session, incarnation=version - 1 - i, seed=not i)
@@ -108,6 +111,12 @@ class PeerSteps(ViewSteps):
         for view in (seen, due):
             view.neighbours.sort(key=lambda entry: entry.name)
         require(seen == due, "R1", show(due), seen)
+
+    def do_overrule(self) -> None:
+        """A membership under the present plan that ends the run, from a relay that may not."""
+        fleet = pb.Membership(run=self.plan.run, epoch=5000, version=9000, ended=True)
+        fleet.revision, fleet.term = self.plan.revision, self.plan.term
+        self._party("peer").send(pb.PeerFrame(membership=fleet))
 
     def do_dismiss(self, name: str, code: str) -> None:
         dismissal = pb.Dismissal(name=name, session=self.nodes[name].session, refusal=refusal(code))
