@@ -104,7 +104,11 @@ def init(
         return
     print(f"Run {result.run} {'is new' if result.new_run else 'goes on (--new-run starts over)'}.")
     print(_route(fleet, result))
-    if fleet.file.privacy and result.plan_changed and not result.updated:
+    if (
+        fleet.file.privacy
+        and result.plan_changed
+        and result.plan.task_revision < result.plan.revision
+    ):
         print(f"More rounds or runs get only what is left of the privacy budget. {NEW_BUDGET}")
     _tell_keys(keys, result)
     for label, names in (

@@ -6,7 +6,7 @@ from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.simulate.vector.simulation import Simulation
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, beer
 
 
 def test_the_settings_are_in_the_bundles_and_each_change_is_a_new_run(deployment):
@@ -51,3 +51,13 @@ def test_flower_apps_and_numpy_tasks_are_refused(deployment):
         Simulation(load_fleet(None, ["privacy.epsilon=3"]))
     deployment.init({"fleet.nodes": 1, "privacy.epsilon": 3})
     assert "returns a TorchTask" in deployment.client(0).ends(2)
+
+
+def test_beer_init_says_when_a_run_gets_no_new_budget(tmp_path):
+    (tmp_path / "fleet.toml").write_text("[fleet]\nnodes = 1\n[privacy]")
+
+    def warns(*options):
+        said = beer("init", "fleet.toml", "--out", "bundles", *options, cwd=tmp_path).stdout
+        return "only what is left of the privacy budget" in said
+
+    assert [warns(), warns("--new-run"), warns("--set", "training.seed=1")] == [False, True, False]
