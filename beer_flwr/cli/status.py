@@ -14,6 +14,7 @@ from rich.table import Column, Table
 from beer_flwr.cli.common import console
 from beer_flwr.core.step.settings import CHECK_THE_NODE
 from beer_flwr.net.admin import Admin, UnreachableError
+from beer_flwr.protocol.handover import OPEN, STORED, UNDER_WAY
 from beer_flwr.report import standing
 from beer_flwr.report.health import Health
 from beer_flwr.text import counted, size, some
@@ -23,6 +24,12 @@ from beer_flwr.wire.codec import decode_recipe, printable
 _WATCH_SECONDS = 1
 _MOST_REJECTIONS = 3
 _MOST_ROWS = 100
+_DEPOSIT_STATES = {OPEN: "missing", UNDER_WAY: "under way", STORED: "stored"}
+_DEPOSIT_LINES = {
+    "missing": "No relay has the final model. Start a device that finished, to leave it there.",
+    "under way": "A device is leaving the final model at the relays.",
+    "stored": "The relays have the final model, sealed, for `beer pull` and for absent devices.",
+}
 _TROUBLES = {
     "slow": "Slow",
     "clipped": "Clipped, for updates far larger than the others'",
@@ -70,6 +77,7 @@ def _describe(status: pb.StatusResponse) -> dict[str, Any]:
         "change_due": status.change_due,
         "evaluation": _describe_evaluation(status.evaluation),
         "best": _describe_evaluation(status.best, by=printable(status.best_by)),
+        "deposit": _DEPOSIT_STATES.get(status.handover.state),
         "relays": sorted(status.relays),
         "coordinator": status.coordinator,
         "holding_up": [node.name for node in status.nodes if node.holding_up],
@@ -143,6 +151,8 @@ def _render(fleet: dict[str, Any]) -> RenderableType:
         headline += f", round {fleet['round']:,} of {fleet['rounds'] + fleet['consensus_rounds']:,}"
     lines = [f"{headline}. Relays up: {', '.join(fleet['relays'])}."]
     lines += _evaluation_lines(fleet["evaluation"], fleet["best"])
+    if fleet["deposit"]:
+        lines.append(_DEPOSIT_LINES[fleet["deposit"]])
     if fleet["coordinator"] not in fleet["relays"]:
         lines.append(
             f"The coordinator, {fleet['coordinator']}, is down, so no device can join or be "

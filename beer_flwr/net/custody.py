@@ -104,9 +104,8 @@ class Custody:
                     await asyncio.sleep(attempt * _RETRY_SECONDS)
                 if ticket == self._ticket:
                     break
-            log.info(
-                "%s has left the model at a relay, sealed: %s", name, size(self.deposited_bytes)
-            )
+            sent = size(self.deposited_bytes)
+            log.info("%s has sent %s more, to leave the model at a relay", name, sent)
         except BeerError as error:
             log.warning("%s could not leave the final model at a relay: %s", name, error)
         finally:

@@ -13,6 +13,7 @@ from beer_flwr.net.admin import Admin
 from beer_flwr.protocol.handover import STORED, UNDER_WAY
 from beer_flwr.report.averages import mean_model
 from beer_flwr.report.run_folder import RunFolder
+from beer_flwr.text import some
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import printable
 from beer_flwr.wire.deposits import lacks_its_base, model_file
@@ -69,6 +70,8 @@ class _Pull:
         holders = [node for node in self._status.nodes if self._holds_it(node)]
         if self._status.handover.state == STORED:  # the others are about to exit
             holders = [node for node in holders if node.report.stays]
+        if holders and not (self._status.recipe.mesh or self._status.ended):
+            self._require_most_members(holders)
         if holders:
             try:
                 await self._from_nodes(holders, named=False)
@@ -101,6 +104,17 @@ class _Pull:
         if self._status.ended:
             return report.final or (report.round >= self._last_round and not report.deposits)
         return node.member and report.has_round
+
+    def _require_most_members(self, holders: list[pb.NodeStatus]) -> None:
+        """A relay may have died a moment ago."""
+        away = [node.name for node in self._status.nodes if node.member and not node.relay]
+        if len(away) >= len(holders):
+            raise UnreachableError(
+                f"the members {some(away)} are not connected, so the mean would be another model. "
+                "Try again, or name the nodes to take with --node."
+            )
+        for name in away:
+            self._say(f"{name}: left out: it is not connected.")
 
     async def _await_deposit(self) -> None:
         told = False

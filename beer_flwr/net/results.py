@@ -71,7 +71,8 @@ class Results:
         )
         self._record.start(self.folder, start)
         where = "the mesh (beer-mesh)" if recipe.mesh else "a graph"
-        log.info("%s trains on %s, with %s", client.name, where, assignments(recipe.settings()))
+        if not client.view.ended:
+            log.info("%s trains on %s, with %s", client.name, where, assignments(recipe.settings()))
 
     def cut_short(self, error: BaseException) -> None:
         self._record.end(error)

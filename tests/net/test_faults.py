@@ -210,6 +210,7 @@ def test_a_5_mb_message_at_1_mbit_evicts_nobody(deployment):
             "fleet.relays": [proxy.address],
             "fleet.grace": 6,
             "fleet.stall": 10,
+            "fleet.deposit": False,
         }
         deployment.init(training | fleet | {"task.options.size": size})
         relay = deployment.relay(0, "--listen", listen)

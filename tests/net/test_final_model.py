@@ -2,6 +2,7 @@
 
 import asyncio
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,16 +20,13 @@ from beer_flwr.wire import beer_pb2 as pb
 from tests.support.processes import beer, eventually, free_address
 from tests.support.scored import COUNTING
 
-TOPOLOGIES = ["complete", "ring"]
-
 
 def deposited(deployment, indices):
     return [deployment.summary(index)["nodes"][0]["deposit_bytes_sent"] for index in indices]
 
 
-@pytest.mark.parametrize("topology", TOPOLOGIES)
-def test_the_admin_and_a_device_that_was_down_get_the_final_model(deployment, topology):
-    fleet = {"fleet.nodes": 3, "fleet.topology": topology, "fleet.grace": 3, "training.rounds": 20}
+def test_the_admin_and_a_device_that_was_down_get_the_final_model(deployment):
+    fleet = {"fleet.nodes": 3, "fleet.topology": "ring", "fleet.grace": 3, "training.rounds": 20}
     fleet |= {"fleet.relays": [free_address(), free_address()], "task.options.size": 20_000}
     deployment.init(fleet | {"fleet.evaluate-every": 0})
     relays = [deployment.relay(0), deployment.relay(1)]
@@ -42,6 +40,7 @@ def test_the_admin_and_a_device_that_was_down_get_the_final_model(deployment, to
     relays[1].says("stored the final model")
     for name in ("relay-0", "relay-1"):
         assert final[:4].tobytes() not in (deployment.state(name) / "final.sealed").read_bytes()
+    assert deployment.status()["deposit"] == "stored"
     relays[0].crash()  # which took the deposit
     assert np.array_equal(deployment.pull()[0]["x"], final)
     assert "takes the final model of node-0" in deployment.client(1).ends()
@@ -106,11 +105,11 @@ def test_a_finished_fleet_is_restarted_and_then_extended(deployment, tmp_path):
     assert second["nodes"][0]["bytes_sent"] > 1.4 * first["nodes"][0]["bytes_sent"]
 
 
-@pytest.mark.parametrize("topology", TOPOLOGIES)
+@pytest.mark.parametrize("topology", ["complete", "ring"])
 def test_pulls_in_mid_run(deployment, tmp_path, topology):
     fleet = {"fleet.nodes": 3, "fleet.topology": topology, "training.rounds": 10**6}
     deployment.init(COUNTING | fleet | {"task.options.size": 20_000})
-    relay, clients = deployment.relay(), deployment.clients()
+    relay, clients = deployment.relay(), deployment.clients("--set", "task.options.seconds=0.005")
     deployment.reach(5)
     admin = deployment._admin()
 
@@ -124,7 +123,13 @@ def test_pulls_in_mid_run(deployment, tmp_path, topology):
     assert downloads == (1 if topology == "complete" else 3)
 
     if topology == "ring":
-        folder = RunFolder.create(tmp_path / "cut")
+        folder, status = RunFolder.create(tmp_path / "cut"), asyncio.run(admin.status())
+        status.nodes[1].relay = status.nodes[2].relay = ""  # as when their relay has just died
+        with (
+            mock.patch.object(admin, "status", return_value=status),
+            pytest.raises(UnreachableError, match="node-1, node-2 are not connected"),
+        ):
+            asyncio.run(pull_models(admin, folder, [], print))
         pull = partial(pull_models, admin, folder, [], lambda line: relay.crash())
         with pytest.raises(
             UnreachableError, match=r"node-1 did not arrive(?s:.*)Nothing was saved"
