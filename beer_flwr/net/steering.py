@@ -115,6 +115,8 @@ class Steering:
         self, plan: pb.Plan, *, replace_run: bool = False, dry_run: bool = False
     ) -> list[str]:
         signed, coordinator = sign_plan(plan, self._signer), coordinator_of(plan)
+        if dry_run:  # with the signature, a relay could enact a plan that was only asked about
+            signed = pb.SignedPlan(plan=signed.plan)
         request = pb.ApplyRequest(plan=signed, replace_run=replace_run, dry_run=dry_run)
         try:
             changes = await self._admin.apply(request, coordinator)

@@ -373,7 +373,10 @@ class Relay:
     def apply(self, identity: Identity, request: pb.ApplyRequest, now: float) -> pb.ApplyResponse:
         identity.require("admin", self.state.plan)
         with _blaming_the_sender():
-            plan = open_plan(request.plan, self._authority)
+            if request.dry_run:
+                plan = pb.Plan.FromString(request.plan.plan)
+            else:
+                plan = open_plan(request.plan, self._authority)
         changes = review(plan, self.state, replace_run=request.replace_run)
         if changes and not request.dry_run:
             log.info("plan %d: %s", plan.revision, "; ".join(changes))

@@ -2712,7 +2712,7 @@ class ApplyRequest(google.protobuf.message.Message):
     replace_run: builtins.bool
     """Lets a plan for a new run end one that is under way."""
     dry_run: builtins.bool
-    """Only say what would change."""
+    """Only say what would change. The plan is then not signed."""
     @property
     def plan(self) -> global___SignedPlan: ...
     def __init__(

@@ -173,7 +173,7 @@ class Mesh(Exchange):
     def begin(self):  # A18
         if not self.has_state:
             self.take_up(self.node.round, self.node.x)
-        if self.own and self.own[0].round <= self.node.round:
+        if self.own and not self.node.round < self.own[0].round <= self.recipe.rounds:
             self.own = None
         if self.own:
             phi = self.phi(self.node.round + 1)

@@ -154,7 +154,7 @@ class Node:
                 self.mesh = self.exchange if view.recipe.mesh else None
                 self.exchange.admit()
             if view.seed:  # N3
-                self.exchange.take_up(min(self.round, view.recipe.rounds), self.x)
+                self.exchange.take_up(min(self.round - view.reopens, view.recipe.rounds), self.x)
         if self.exchange:
             self.exchange.recipe = view.recipe  # N18
             self.exchange.follow(view)

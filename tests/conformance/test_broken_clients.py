@@ -267,6 +267,15 @@ FAULTS = {
     "keeps-its-first-recipe": Fault(
         "self.exchange.recipe = view.recipe", "pass", "mesh-schedule-changes", "q of round 5"
     ),
+    "counts-closing-as-training": Fault(
+        " - view.reopens", "", "more-rounds-after-closing", "an offer of round 3"
+    ),
+    "publishes-past-a-stop": Fault(
+        "self.own[0].round <= self.recipe.rounds",
+        "self.own[0].round",
+        "mesh-stops-within-a-round",
+        "rule E10",
+    ),
     "writes-into-its-bundle": Fault(
         "self.silence, self.duplicate_since = 10.0, None",
         "self.silence, self.duplicate_since = 10.0, (bundle / 'lock').touch()",

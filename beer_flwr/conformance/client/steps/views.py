@@ -9,11 +9,15 @@ from beer_flwr.wire import beer_pb2 as pb
 class ViewSteps(StreamSteps[N]):
     earlier_secrets: set[bytes]  # that the subject had granted before the last view
 
-    def do_admit(self, *names: str, seed: bool = False) -> None:
-        """A new incarnation, with new links to these neighbours."""
+    def do_admit(self, *names: str, seed: bool = False, rounds: int | None = None) -> None:
+        """A new incarnation, with new links to these neighbours, and perhaps other `rounds`."""
+        report = self._stream.report or pb.Report()
+        closed = report.round > self.recipe.rounds
         self._drop_round()
         self.view.version += 1
         self.view.incarnation, self.view.seed = self.view.version, seed
+        self.view.reopens = bool(seed and rounds and closed)
+        self.recipe.rounds = rounds or self.recipe.rounds
         self.view.recipe.CopyFrom(self.recipe)
         if seed:
             self.mirror.take_up()

@@ -48,6 +48,8 @@ class AdminSteps(PlanSteps):
     ) -> None:
         plan = self._revise(revision, outcome == "changed" and not dry_run, **changes)
         signed = self.stage.signed(plan, signing)
+        if dry_run:
+            signed = pb.SignedPlan(plan=signed.plan)
         request = pb.ApplyRequest(plan=signed, replace_run=replace_run, dry_run=dry_run)
         answer = await self._ask("Apply", request, certificate, denied=outcome == "denied")
         told = list(parse(pb.ApplyResponse, answer).changes)
