@@ -16,7 +16,7 @@ from beer_flwr.simulate.relay_engine import run_with_relays
 from beer_flwr.simulate.vector.engine import run_with_vectors
 from tests.simulate.vector.problems import fleet
 from tests.simulate.verdict_tasks import point
-from tests.support.processes import beer, settings, summary
+from tests.support.processes import QUADRATIC, beer, settings, summary
 
 ENGINES = {"vector": run_with_vectors, "relay": partial(run_with_relays, processes=1)}
 both_engines = pytest.mark.parametrize("engine", ENGINES)
@@ -87,10 +87,12 @@ def test_a_quadratic_solved_with_50_local_steps_raises_no_alarm(run, topology, e
 
 @pytest.mark.parametrize(
     ("lr", "steps", "advice"),
-    [(1e-7, 1, "other values of"), (1e-7, 5, "other values of"), (6, 1, "Lower")],
+    [(1e-7, 1, "other values of"), (1e-7, 5, "other values of"), (2.1, 1, "Lower")],
 )
 def test_a_run_that_blew_up_or_never_learned_says_so(run, lr, advice, steps):
     values = {"training.lr": lr, "training.rounds": 40, "training.local-steps": steps}
+    if advice == "Lower":  # a network's way to fail depends on rounding, and a quadratic's does not
+        values |= {"task.use": QUADRATIC, "training.schedule": "constant"}
     verdict = run(values | {"fleet.nodes": 4})[0].verdict
     assert verdict.learned is False
     assert f"{advice} training.lr (now {lr:g})" in verdict.warnings[0]

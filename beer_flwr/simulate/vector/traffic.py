@@ -36,7 +36,8 @@ class Traffic:
         self._recipe, self._layout = recipe, layout
         edges = np.array(topology.edges, np.intp).reshape(-1, 2)
         self._from, self._to = np.concatenate([edges, edges[:, ::-1]]).T
-        self._linked = np.bincount(self._from, minlength=topology.nodes) > 0
+        self._degrees = np.bincount(self._from, minlength=topology.nodes)
+        self._linked = self._degrees > 0
         self._framing = lru_cache(_REMEMBERED_SIZES)(self._encoded_framing)
 
     def count_deltas(
@@ -69,7 +70,7 @@ class Traffic:
         """With which the members of a mesh begin and end."""
         offer = pb.Offer(round=round_, digest=hashlib.sha256().digest())
         sync = Parcel.of(pb.Header(sync=pb.Sync(offer=offer), links=[_ID]))
-        up, down = _framed(sync, round_ + 1, bool(round_)), _framed(sync, round_ + 1, 1)
+        up, down = _framed(sync, 0, bool(round_)), _framed(sync, round_ + 1, 1)
         if not round_:  # its key goes before the first
             wraps = bytes(WRAP_BYTES * (self.sent.size - 1))
             grant = pb.Grant(revision=1, wraps=wraps, signature=bytes(64))
@@ -82,7 +83,8 @@ class Traffic:
         if receivers:
             parcel, serial = encode_mean(mean, _ID), self._recipe.last_round
             parcel.header.links[:] = [_ID] * len(receivers)
-            self.sent[sender] += (size := _framed(parcel, serial, len(receivers)))
+            addresses = len(receivers) if len(receivers) < self._degrees[sender] else _UP
+            self.sent[sender] += (size := _framed(parcel, 0, addresses))
             self.closing_sent[sender] += size
             self.received[receivers] += _framed(parcel, serial, 1)
 

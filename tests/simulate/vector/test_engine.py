@@ -71,9 +71,11 @@ def test_it_gives_the_very_bits_of_the_relay_engine(tmp_path, values):
     for own, theirs in zip(ours["nodes"], real["nodes"], strict=True):
         assert (own["name"], own["metrics"]) == (theirs["name"], theirs["metrics"])
         assert own["drift"] == theirs["drift"]
-        assert own["closing_bytes_sent"] == pytest.approx(theirs["closing_bytes_sent"], rel=0.002)
+        assert own["closing_bytes_sent"] == pytest.approx(
+            theirs["closing_bytes_sent"], rel=0.002, abs=2
+        )
         for key in ("bytes_sent", "bytes_received"):  # less the opening of up to three links
-            assert 0 <= theirs[key] - own[key] < 3 * 1000
+            assert 0 <= theirs[key] - own[key] < 3 * 1200
 
 
 def test_a_baseline_picks_the_vector_engine_and_the_relay_engine_refuses_it(tmp_path):
@@ -104,8 +106,9 @@ def test_squarm_pays_only_for_what_it_sends():
     choco = finished(values | {"training.algorithm": "choco"}).traffic
     np.testing.assert_allclose(always.sent, choco.sent, rtol=0.01)
     assert never.sent.sum() < sometimes.sent.sum() < always.sent.sum()
-    assert never.sent[1] < 49 * 25
-    assert sometimes.received[0] == sometimes.sent[1:].sum()
+    assert never.sent[1] < 49 * 30
+    addresses = 7 * 50 * 8  # a relay adds the link and the serial to each
+    assert sometimes.received[0] == sometimes.sent[1:].sum() + addresses
 
 
 @pytest.mark.parametrize(("task", "nodes"), [("Restless", 4), ("LateDrawer", 257)])
