@@ -52,6 +52,7 @@ class Deployed:
         dialed = cleanup.enter_context(Proxy(self.address, **link)).address if link else None
         # A long grace, so that a slow machine starts no run before every node is there.
         own = {"fleet.relays": [dialed or self.address], "fleet.grace": 600}
+        own |= {"fleet.deposit": False, "fleet.evaluate-every": 0}  # these time training alone
         self.fleet = make_fleet(own | settings, file)
         provision(self.fleet, self.folder, copy_task=False)
 

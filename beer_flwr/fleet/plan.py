@@ -61,7 +61,8 @@ def make_plan(fleet: Fleet, earlier_relays: Sequence[pb.RelayAddress] = ()) -> p
         evaluate_every=section.evaluate_every,
         best_by=metric,
         best_is_highest=direction == "max",
-        no_deposit=not section.deposit,
+        no_deposit=section.deposit is False,
+        eager_deposit=section.deposit is True,
     )
 
 

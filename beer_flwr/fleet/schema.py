@@ -129,7 +129,9 @@ class FleetSection(Section):
     best_by: Annotated[Annotated[str, AfterValidator(_check_ranking)] | None, _Auto] = Field(
         default=None, description="a metric, such as 'accuracy' or 'min:regret', or 'auto'"
     )
-    deposit: bool = Field(default=True, description="true or false")
+    deposit: Annotated[bool | None, _Auto] = Field(
+        default=None, description="true, false or 'auto'"
+    )
 
 
 # The one key that each of these baselines has to itself. No real node needs them.

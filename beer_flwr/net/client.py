@@ -80,6 +80,7 @@ class Client:
 
     Inside it, SIGTERM raises Terminated on the main thread, between steps. Without a `state`
     folder there are no checkpoints. The client takes over `model`. One that `stays` must `linger`.
+    None stands for a client whose user has no such choice.
 
     With `private`, gradients have noise, so no loss or metric may leave. A `ledger` implies that.
     """
@@ -97,11 +98,11 @@ class Client:
         examples: float | None = None,
         ledger: Ledger | None = None,
         private: bool = False,
-        stays: bool = False,
+        stays: bool | None = None,
         insecure: bool = False,
     ) -> None:
         assert ledger or not bundle.node.privacy
-        self.name, self._stays = bundle.name, stays
+        self.name, self._stays = bundle.name, bool(stays)
         self.ledger, self.private = ledger, private or bool(ledger)
         self._state = state
         self._cleanup = ExitStack()
@@ -121,7 +122,8 @@ class Client:
                 seat.examples, seat.health.epsilon = ledger.examples, ledger.epsilon
             shelf = self._custody.shelf = Shelf(checkpoints) if checkpoints else None
             node = Node(seat, trust)
-            node.tell(origin=origin, kept=shelf.kept if shelf else [], stays=stays, deposits=True)
+            node.tell(origin=origin, kept=shelf.kept if shelf else [], deposits=True)
+            node.tell(stays=bool(stays), can_stay=stays is not None)
             return node
 
         self._host = Host(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from beer_flwr.errors import ConfigError, StorageError
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.fleet.certificates import public_key
+from beer_flwr.fleet.certificates import identify, public_key
 from beer_flwr.fleet.plan_files import read_signed, signed_json
 from beer_flwr.fleet.relays import Target, itinerary
 from beer_flwr.fleet.storage import write_atomically
@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 class PlanKeeper:
     def __init__(self, bundle: Bundle, state: Path | None) -> None:
         keyring = Keyring(bundle.keys.signer, bundle.keys.der)
-        self.trust = Trust(bundle.name, public_key(bundle.authority), keyring)
+        issued = identify(bundle.keys.certificate).issued
+        self.trust = Trust(bundle.name, public_key(bundle.authority), keyring, issued)
         self._bundle = bundle
         self._path = state and state / f"plan-{bundle.manifest.fleet}.json"
 

@@ -44,7 +44,9 @@ def hand_over(
 
     readers = (lacking | absent | set(handover.readers)) & keyed
     readers -= holders.keys()
-    if not readers and any(report.stays for report in holders.values()):
+    # A dense model can outweigh all that a node has sent in the run, so it goes only where needed.
+    thrifty = not plan.eager_deposit
+    if not readers and any(r.stays or (r.can_stay and thrifty) for r in holders.values()):
         membership.ClearField("handover")
         return
     handover.state = OPEN

@@ -20,11 +20,12 @@ _LOGGED_REASONS = 20
 class Trust:
     """It lasts as long as the process. `signed` should outlast that."""
 
-    def __init__(self, name: str, authority: PublicKey, keyring: Keyring) -> None:
+    def __init__(self, name: str, authority: PublicKey, keyring: Keyring, issued: int = 0) -> None:
+        """No plan from before the revision that `issued` its certificate can have this node."""
         self.keyring = keyring
         self.signed, self.charter = pb.SignedPlan(), pb.Charter()
         self.rejected, self.rejection = 0, ""
-        self._name, self._authority = name, authority
+        self._name, self._authority, self._issued = name, authority, issued
         self._logged: set[str] = set()
         # Under the present charter:
         self._planned: set[str] | None = None
@@ -34,6 +35,8 @@ class Trust:
         """Above 0 if it is newer, and now holds. Below 0 if the relay should be sent ours."""
         with self._rejecting():
             charter = open_charter(signed, self._authority)
+            if not self.charter.revision and charter.revision < self._issued:
+                raise PayloadError(f"plan {charter.revision}, which is older than this node")
             ahead = charter.revision - self.charter.revision
             if ahead > 0:
                 self.signed, self.charter = copy(signed), charter

@@ -667,6 +667,7 @@ class Report(google.protobuf.message.Message):
     STAYS_FIELD_NUMBER: builtins.int
     DEPOSITS_FIELD_NUMBER: builtins.int
     DEPOSITED_FIELD_NUMBER: builtins.int
+    CAN_STAY_FIELD_NUMBER: builtins.int
     run: builtins.str
     incarnation: builtins.int
     activity: global___Report.Activity.ValueType
@@ -697,6 +698,8 @@ class Report(google.protobuf.message.Message):
     """It can leave and collect a deposit."""
     deposited: builtins.int
     """The ticket of the last one that it has left."""
+    can_stay: builtins.bool
+    """It can be started again to serve pulls, as a user's script cannot."""
     @property
     def waiting_for(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -748,9 +751,10 @@ class Report(google.protobuf.message.Message):
         stays: builtins.bool = ...,
         deposits: builtins.bool = ...,
         deposited: builtins.int = ...,
+        can_stay: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "evaluation", b"evaluation", "examples", b"examples", "health", b"health", "loss", b"loss", "origin", b"origin", "seconds", b"seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "activity", b"activity", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "checkpoint", b"checkpoint", "complaints", b"complaints", "deposited", b"deposited", "deposits", b"deposits", "era", b"era", "evaluating", b"evaluating", "evaluation", b"evaluation", "evaluation_interval", b"evaluation_interval", "examples", b"examples", "final", b"final", "has_round", b"has_round", "health", b"health", "incarnation", b"incarnation", "kept", b"kept", "loss", b"loss", "origin", b"origin", "overdue", b"overdue", "round", b"round", "run", b"run", "seconds", b"seconds", "stays", b"stays", "version", b"version", "waiting_for", b"waiting_for"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "activity", b"activity", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "can_stay", b"can_stay", "checkpoint", b"checkpoint", "complaints", b"complaints", "deposited", b"deposited", "deposits", b"deposits", "era", b"era", "evaluating", b"evaluating", "evaluation", b"evaluation", "evaluation_interval", b"evaluation_interval", "examples", b"examples", "final", b"final", "has_round", b"has_round", "health", b"health", "incarnation", b"incarnation", "kept", b"kept", "loss", b"loss", "origin", b"origin", "overdue", b"overdue", "round", b"round", "run", b"run", "seconds", b"seconds", "stays", b"stays", "version", b"version", "waiting_for", b"waiting_for"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
     @typing.overload
@@ -1884,6 +1888,7 @@ class Plan(google.protobuf.message.Message):
     BEST_IS_HIGHEST_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     NO_DEPOSIT_FIELD_NUMBER: builtins.int
+    EAGER_DEPOSIT_FIELD_NUMBER: builtins.int
     revision: builtins.int
     """Rises with each change."""
     run: builtins.str
@@ -1918,6 +1923,8 @@ class Plan(google.protobuf.message.Message):
     best_is_highest: builtins.bool
     no_deposit: builtins.bool
     """No node leaves the final model at the relays."""
+    eager_deposit: builtins.bool
+    """One does even if a device could be started again to serve it."""
     @property
     def training(self) -> global___Training: ...
     @property
@@ -1974,9 +1981,10 @@ class Plan(google.protobuf.message.Message):
         best_is_highest: builtins.bool = ...,
         start: global___Start | None = ...,
         no_deposit: builtins.bool = ...,
+        eager_deposit: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_evaluate_every", b"_evaluate_every", "evaluate_every", b"evaluate_every", "start", b"start", "training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_evaluate_every", b"_evaluate_every", "admin_key", b"admin_key", "automatic", b"automatic", "best_by", b"best_by", "best_is_highest", b"best_is_highest", "bridge", b"bridge", "checkpoint_rounds", b"checkpoint_rounds", "coordinator", b"coordinator", "edges", b"edges", "evaluate_every", b"evaluate_every", "gap", b"gap", "grace_seconds", b"grace_seconds", "keys", b"keys", "lmax", b"lmax", "min_nodes", b"min_nodes", "no_deposit", b"no_deposit", "nodes", b"nodes", "patient", b"patient", "relays", b"relays", "revision", b"revision", "roster", b"roster", "run", b"run", "stall_seconds", b"stall_seconds", "start", b"start", "stop", b"stop", "task_digest", b"task_digest", "task_revision", b"task_revision", "term", b"term", "topology", b"topology", "training", b"training"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_evaluate_every", b"_evaluate_every", "admin_key", b"admin_key", "automatic", b"automatic", "best_by", b"best_by", "best_is_highest", b"best_is_highest", "bridge", b"bridge", "checkpoint_rounds", b"checkpoint_rounds", "coordinator", b"coordinator", "eager_deposit", b"eager_deposit", "edges", b"edges", "evaluate_every", b"evaluate_every", "gap", b"gap", "grace_seconds", b"grace_seconds", "keys", b"keys", "lmax", b"lmax", "min_nodes", b"min_nodes", "no_deposit", b"no_deposit", "nodes", b"nodes", "patient", b"patient", "relays", b"relays", "revision", b"revision", "roster", b"roster", "run", b"run", "stall_seconds", b"stall_seconds", "start", b"start", "stop", b"stop", "task_digest", b"task_digest", "task_revision", b"task_revision", "term", b"term", "topology", b"topology", "training", b"training"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_evaluate_every", b"_evaluate_every"]) -> typing.Literal["evaluate_every"] | None: ...
 
 global___Plan = Plan

@@ -294,3 +294,11 @@ def test_a_wrong_request_says_what_is_wrong(tmp_path):
         write_request("pi", tmp_path)
     with pytest.raises(ConfigError, match="no name for a node"):
         write_request("../pi", tmp_path)
+
+
+def test_a_new_device_takes_no_plan_from_before_its_certificate(tmp_path):
+    init(tmp_path)
+    old = Bundle.load(tmp_path / "relays/relay-0", "relay").signed_plan()[0]
+    init(tmp_path, "fleet.nodes=4")
+    trust = PlanKeeper(Bundle.load(tmp_path / "nodes/node-3", "node"), None).trust
+    assert not trust.offer(old) and "older than this node" in trust.rejection

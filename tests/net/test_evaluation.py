@@ -66,7 +66,7 @@ def test_the_fleet_goes_on_beside_an_evaluation_that_hangs(deployment, topology)
 def test_the_best_model_outlasts_a_liar_restarts_and_its_coordinator(deployment):
     fleet = {"fleet.nodes": 3, "fleet.topology": "ring", "fleet.evaluate-every": 10}
     fleet |= {"fleet.relays": [free_address(), free_address()], "training.rounds": 60}
-    deployment.init(COUNTING | fleet | {"fleet.checkpoint-rounds": 1})
+    deployment.init(COUNTING | fleet | {"fleet.checkpoint-rounds": 1, "fleet.deposit": True})
     first, _ = deployment.relay(0), deployment.relay(1)
     admin, held = deployment.bundles / "admin", deployment.gate(45)
     lies = option("lies")
