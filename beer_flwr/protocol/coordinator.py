@@ -192,11 +192,12 @@ class Coordinator:
         return new
 
     def _after_the_end(self, old: pb.Membership) -> pb.Membership | None:
-        if old.revision == self.plan.revision:
+        goes_on = is_change_due(self.plan, old)  # even under the plan that promoted this relay
+        if old.revision == self.plan.revision and not goes_on:
             return None
         new = copy(old)
         new.revision, new.version = self.plan.revision, old.version + 1
-        if is_change_due(self.plan, old):
+        if goes_on:
             log.info("run %s goes on", old.run)
             new.ended, self._stale = False, True
             self._quorum_since, self._seed_due = None, False

@@ -407,7 +407,6 @@ class Relay:
             new = copy(stored)
             if stored.run != plan.run:
                 new = pb.Membership(run=plan.run, task_digest=plan.task_digest)
-                self.state.newest_checkpoint = 0
             # What the last coordinator decided may be news to us, so no id of its is used again.
             del new.members[:], new.links[:]
             new.epoch = new.version = self._draw_epoch()
@@ -481,6 +480,8 @@ class Relay:
     def _adopt_membership(self, membership: pb.Membership) -> None:
         new_era = membership.era != self._directory.membership.era
         self._directory = Directory(membership)
+        if membership.run != self.state.membership.run:
+            self.state.newest_checkpoint = 0
         self.state.membership.CopyFrom(membership)
         self._save()
         if self.name == self._coordinator_name:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from beer_flwr.wire.codec import decode_recipe
-from tests.protocol.world import SIZE, World
+from tests.protocol.world import SIZE, Device, World
 from tests.support.quadratic import error
 
 ROUTES = pytest.mark.parametrize("topology", ["ring", "auto"])
@@ -131,3 +131,38 @@ def test_a_promoted_relay_takes_the_run_over(topology, old):
     assert world.seedings[-1] >= 30 and world.members == [0, 1, 2, 3]
     relay = world.relays["relay-0"].relay
     assert not relay or not relay.coordinator
+
+
+@ROUTES
+def test_a_promoted_relay_takes_up_more_rounds_for_a_run_that_had_ended(topology):
+    world = fleet(topology, rounds=8, relays=2)
+    world.finish()
+    world.relays["relay-0"].stop()
+    world.apply({"rounds": 20}, promote="relay-1")
+    world.run(1)
+    for device in world.devices.values():
+        device.start()
+    world.finish()
+    assert world.membership.recipe.rounds == 20 and world.seedings[1:] in ([8], [9])
+
+
+def test_a_relay_that_coordinates_again_awaits_no_checkpoint_of_an_earlier_run(monkeypatch):
+    world = fleet("auto", rounds=40, relays=2)
+    world.finish()
+    world.apply(promote="relay-1")
+    make_plan = world.make_plan
+
+    def of_the_next_run(*arguments):
+        plan = make_plan(*arguments)
+        plan.run = "next"
+        return plan
+
+    monkeypatch.setattr(world, "make_plan", of_the_next_run)
+    world.apply()
+    world.run(1)
+    world.apply(promote="relay-0")
+    world.devices = {name: Device(world, name, i) for i, name in enumerate(world.plan.nodes)}
+    for device in world.devices.values():
+        device.start()
+    world.finish()
+    assert world.membership.run == "next" and world.seedings == [0, 0]
