@@ -1,7 +1,8 @@
 """After the end: whether the relays should have the final model, and which node leaves it there.
 
 OPEN --a node with the final model is connected--> UNDER_WAY --it says so--> STORED
-  ^--------------it fails or disconnects---------------'
+  ^--------------it fails or disconnects---------------'                     |
+  '--------------that node is revoked, or its key or a reader's is renewed---'
 """
 
 from collections.abc import Mapping
@@ -24,7 +25,8 @@ def hand_over(
         membership.ClearField("handover")
         return
     handover = membership.handover
-    keyed = {name for name, key in zip(plan.nodes, plan.keys, strict=False) if key}
+    keys = {name: key for name, key in zip(plan.nodes, plan.keys, strict=False) if key}
+    keyed = set(keys)
     here = {n: known.report for n, known in attendance.items() if known.relays and known.report}
     if handover.state == UNDER_WAY:
         asked = attendance.get(handover.node)
@@ -38,7 +40,8 @@ def hand_over(
     unserved = (lacking & keyed) - set(handover.readers)
     holders = {name: report for name, report in here.items() if report.final}
     able = [name for name in plan.nodes if name in holders and holders[name].deposits]
-    usable = handover.state == STORED and handover.node in plan.nodes
+    renewed = any(keys.get(name, key) != key for name, key in handover.keys.items())
+    usable = handover.state == STORED and handover.node in plan.nodes and not renewed
     if usable and not (unserved and able):
         return
 
@@ -55,6 +58,8 @@ def hand_over(
         best = membership.evaluations.best.round
         handover.node = max(able, key=lambda n: any(e.round == best for e in holders[n].kept))
         handover.state, handover.ticket = UNDER_WAY, membership.version + 1
+        handover.keys.clear()
+        handover.keys.update({n: keys[n] for n in (handover.node, *handover.readers) if n in keys})
 
 
 def as_told(handover: pb.Handover, name: str, roll: Roll) -> pb.Handover | None:

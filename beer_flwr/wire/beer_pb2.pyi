@@ -486,12 +486,29 @@ class Handover(google.protobuf.message.Message):
     STATE_UNDER_WAY: Handover.State.ValueType  # 2
     STATE_STORED: Handover.State.ValueType  # 3
 
+    @typing.final
+    class KeysEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.bytes = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     STATE_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
     TICKET_FIELD_NUMBER: builtins.int
     READERS_FIELD_NUMBER: builtins.int
     PROOFS_FIELD_NUMBER: builtins.int
     IS_READER_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
     state: global___Handover.State.ValueType
     node: builtins.str
     """The node that was asked last, and the number for its Export's challenge."""
@@ -505,6 +522,10 @@ class Handover(google.protobuf.message.Message):
     def proofs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Proof]:
         """In a View: of the readers' keys for `node`, and of that node's key for a reader."""
 
+    @property
+    def keys(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
+        """In a Membership: the keys that `node` and the readers had when it was asked."""
+
     def __init__(
         self,
         *,
@@ -514,8 +535,9 @@ class Handover(google.protobuf.message.Message):
         readers: collections.abc.Iterable[builtins.str] | None = ...,
         proofs: collections.abc.Iterable[global___Proof] | None = ...,
         is_reader: builtins.bool = ...,
+        keys: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["is_reader", b"is_reader", "node", b"node", "proofs", b"proofs", "readers", b"readers", "state", b"state", "ticket", b"ticket"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_reader", b"is_reader", "keys", b"keys", "node", b"node", "proofs", b"proofs", "readers", b"readers", "state", b"state", "ticket", b"ticket"]) -> None: ...
 
 global___Handover = Handover
 

@@ -48,6 +48,21 @@ def test_the_admin_and_a_device_that_was_down_get_the_final_model(deployment):
     assert deployment.summary(1)["nodes"][0]["left_at"] == 0
 
 
+def test_a_deposit_is_made_again_when_a_key_that_it_needs_is_renewed(deployment):
+    deployment.init({"fleet.nodes": 3, "fleet.grace": 3, "training.rounds": 5})
+    deployment.relay()
+    for client in [deployment.client(0), deployment.client(2)]:
+        client.ends()
+    for renewed in ("node-0", "node-1"):  # which has signed it, and for which it is sealed
+        eventually(lambda: deployment.status()["deposit"] == "stored")
+        deployment.init({}, renew=[renewed])
+        deployment.apply()
+        eventually(lambda: deployment.status()["deposit"] != "stored")
+        deployment.client(2).ends()
+        assert np.array_equal(deployment.pull()[0]["x"], deployment.model(2)["x"])
+    assert "takes the final model of node-2" in deployment.client(1).ends()
+
+
 def test_nothing_is_left_until_somebody_needs_it(deployment):
     deployment.init({"fleet.nodes": 2, "training.rounds": 5})
     relay = deployment.relay()
