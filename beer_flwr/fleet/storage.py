@@ -98,7 +98,7 @@ class TensorFile:
 
 def write_atomically(
     path: Path,
-    content: bytes | TensorFile,
+    content: bytes | list[bytes | memoryview] | TensorFile,
     *,
     private: bool = False,
     keep_old_as: Path | None = None,
@@ -112,7 +112,8 @@ def write_atomically(
         partial.unlink(missing_ok=True)
         try:
             with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                file.write(content if isinstance(content, bytes) else b"")
+                if not isinstance(content, TensorFile):
+                    file.writelines([content] if isinstance(content, bytes) else content)
             if isinstance(content, TensorFile):
                 _save(content, partial)
             if sync:

@@ -76,7 +76,7 @@ class Vault:
                 handover = self._relay.state.membership.handover
                 if (handover.state, handover.node) != (UNDER_WAY, identity.name):
                     raise PayloadError("a deposit that nobody has asked for")
-                body = await self._assemble(context)
+                body = await self._assemble(identity, context)
                 if not self._is_current(body):
                     raise PayloadError("a deposit for another run or ticket")
                 await self._store(body)
@@ -85,11 +85,15 @@ class Vault:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         return pb.DepositResponse().SerializeToString()
 
-    async def _assemble(self, context: Any) -> Payload:
+    async def _assemble(self, identity: Identity, context: Any) -> Payload:
         assembly = None
         while (
             data := await asyncio.wait_for(context.read(), PATIENCE_SECONDS)
         ) is not grpc.aio.EOF:
+            # An upload can take hours, and the next deposit waits for it.
+            identity.require("node", self._relay.state.plan)
+            if self._relay.state.membership.handover.node != identity.name:
+                raise PayloadError("a deposit that another node has been asked for since")
             chunk = pb.Chunk.FromString(data)
             assembly = assembly or Assembly(chunk, most_export_bytes(self._values))
             if assembly.add(chunk):
@@ -100,8 +104,8 @@ class Vault:
         self, request: pb.CollectRequest, context: Any
     ) -> AsyncIterator[pb.RelayFrame]:
         identity = self._identify(context)
-        roles: dict[str, Role] = {"admin": "admin", "relay": "relay"}
-        role = roles.get(identity.dns_name.split(".")[-2:][0], "admin" if request.best else "node")
+        allowed: list[Role] = ["relay"] if request.best else ["relay", "node"]
+        role: Role = next((each for each in allowed if identity.has_role(each)), "admin")
         try:
             identity.require(role, self._relay.state.plan)
             if (body := self._read(best=request.best)) is None:
@@ -137,5 +141,5 @@ class Vault:
     async def _store(self, body: Payload) -> None:
         head = export_head(body)
         path = self._path(best=head.best)
-        await asyncio.to_thread(write_atomically, path, _FORMAT + body.data, private=True)
+        await asyncio.to_thread(write_atomically, path, [_FORMAT, body.data], private=True)
         log.info("stored the %s model, of round %d, sealed", path.stem, head.round)

@@ -47,6 +47,9 @@ class Identity:
     def name(self) -> str:
         return printable(self.dns_name.rsplit(".", 2)[0])
 
+    def has_role(self, role: Role) -> bool:
+        return self.dns_name == dns_name(self.name, role)
+
     def require(self, role: Role, plan: pb.Plan) -> None:
         listed = plan.roster.get(self.dns_name)
         if listed is None or self.fingerprint not in (listed, None):
@@ -54,7 +57,7 @@ class Identity:
             if self.issued > plan.revision:
                 raise Refuse(pb.Refusal.CODE_UNAVAILABLE, f"{what} until `beer apply` has run.")
             raise Refuse(pb.Refusal.CODE_IDENTITY, f"{what}: it was revoked.")
-        if self.dns_name != dns_name(self.name, role):
+        if not self.has_role(role):
             raise Refuse(
                 pb.Refusal.CODE_IDENTITY,
                 f"this takes a certificate of the role {role!r}, not that of {self.dns_name}.",
