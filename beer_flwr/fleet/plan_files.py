@@ -5,8 +5,7 @@ from pathlib import Path
 
 from google.protobuf import json_format
 
-from beer_flwr.errors import ConfigError
-from beer_flwr.fleet.storage import read_text, read_versioned
+from beer_flwr.fleet.storage import damaged, read_text, read_versioned
 from beer_flwr.wire import beer_pb2 as pb
 
 SIGNED_FORMAT = 1
@@ -21,7 +20,7 @@ def read_plan(path: Path) -> pb.Plan:
     try:
         return json_format.Parse(read_text(path), pb.Plan())
     except json_format.ParseError:
-        raise ConfigError(f"{path} is damaged. Restore it from a copy.") from None
+        raise damaged(path) from None
 
 
 def signed_json(signed: pb.SignedPlan) -> bytes:
@@ -34,4 +33,4 @@ def read_signed(path: Path) -> pb.SignedPlan:
     try:
         return json_format.ParseDict(document["signed"], pb.SignedPlan())
     except (json_format.ParseError, KeyError):
-        raise ConfigError(f"{path} is damaged. Restore it from a copy.") from None
+        raise damaged(path) from None

@@ -22,6 +22,7 @@ from beer_flwr.fleet.start import Wanted
 from beer_flwr.fleet.storage import read_bytes, write_atomically, writing
 from beer_flwr.protocol.charter import sign_plan
 from beer_flwr.protocol.identity import Identity, Role, coordinator_of
+from beer_flwr.protocol.plans import moved_relays
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.signatures import PublicKey
 
@@ -98,10 +99,7 @@ def provision(
     result = Provisioned(plan.run, plan, first=not old.run, plan_changed=plan != old)
     result.new_run = plan.run not in (old.run, applied.run)
     result.revoked = sorted(Identity(n, None).name for n in old.roster if n not in plan.roster)
-    before = {relay.name: relay.address for relay in old.relays}
-    result.moved = {
-        r.name: r.address for r in plan.relays if before.get(r.name, r.address) != r.address
-    }
+    result.moved = moved_relays(old, plan)
     plan.revision += result.plan_changed
     require_sendable(plan)
 

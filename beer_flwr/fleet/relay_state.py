@@ -9,9 +9,10 @@ from google.protobuf import json_format
 from beer_flwr.errors import ConfigError, PayloadError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.certificates import public_key
-from beer_flwr.fleet.storage import read_versioned, write_atomically
+from beer_flwr.fleet.storage import damaged, read_versioned, write_atomically
 from beer_flwr.protocol.charter import open_plan
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import last_round
 
 FORMAT = 2
 
@@ -38,7 +39,7 @@ class RelayStore:
                 if not first:
                     state.plan.CopyFrom(open_plan(state.signed, public_key(self._bundle.authority)))
             except (json_format.ParseError, KeyError, PayloadError):
-                raise ConfigError(f"{self._path} is damaged. Restore it from a copy.") from None
+                raise damaged(self._path) from None
             if first:
                 _upgrade(state, document["state"].get("membership", {}).get("recipe", {}))
         signed, plan = self._bundle.signed_plan()
@@ -68,6 +69,6 @@ def _upgrade(state: pb.RelayState, old_recipe: dict[str, Any]) -> None:
         return
     recipe = membership.recipe
     recipe.closes = "consensus_rounds" in old_recipe
-    state.newest_checkpoint = min(state.newest_checkpoint, recipe.rounds + recipe.closes)
+    state.newest_checkpoint = min(state.newest_checkpoint, last_round(recipe))
     if not membership.ended:
         del membership.members[:], membership.links[:]

@@ -63,13 +63,17 @@ def read_text(path: Path, most: int | None = None) -> str:
         raise ConfigError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
 
 
+def damaged(path: Path) -> ConfigError:
+    return ConfigError(f"{path} is damaged. Restore it from a copy.")
+
+
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """A JSON object whose `format` this release knows."""
     try:
         document: dict[str, Any] = json.loads(read_bytes(path))
         too_new = document["format"] > newest
     except (ValueError, KeyError, TypeError, RecursionError):
-        raise ConfigError(f"{path} is damaged. Restore it from a copy.") from None
+        raise damaged(path) from None
     if too_new:
         raise ConfigError(
             f"{path} has format {document['format']}, from a newer release. Upgrade beer-flwr."

@@ -12,7 +12,7 @@ from beer_flwr.fleet.shelf import Shelf
 from beer_flwr.fleet.storage import tensor_bytes
 from beer_flwr.net.export_calls import upload
 from beer_flwr.net.host import Host
-from beer_flwr.protocol.charter import proven_entry
+from beer_flwr.protocol.charter import proven_keys
 from beer_flwr.protocol.handover import OPEN, UNDER_WAY, ticket_bytes
 from beer_flwr.protocol.node import Node
 from beer_flwr.text import size
@@ -117,8 +117,7 @@ class Custody:
 
     async def _leave_models(self, node: Node) -> int:
         handover, best, seat = node.view.handover, node.view.evaluating.best, node.seat
-        entries = [proven_entry(proof, node.trust.charter) for proof in handover.proofs]
-        readers = [decode_key(entry.key) for entry in entries if entry.key]
+        readers = [*proven_keys(handover.proofs, node.trust.charter).values()]
 
         def sealed(round_: int) -> list[Payload]:
             head = pb.Export(round=round_, challenge=ticket_bytes(handover))

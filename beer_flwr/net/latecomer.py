@@ -11,14 +11,13 @@ from beer_flwr.fleet.saved_models import decode_tensors, fitted
 from beer_flwr.net.custody import ASKED_SECONDS
 from beer_flwr.net.export_calls import download
 from beer_flwr.net.host import Host
-from beer_flwr.protocol.charter import proven_entry
+from beer_flwr.protocol.charter import proven_keys
 from beer_flwr.protocol.handover import UNDER_WAY
 from beer_flwr.protocol.node import Node
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import frozen
 from beer_flwr.wire.deposits import model_tensors
 from beer_flwr.wire.exports import export_head, open_export
-from beer_flwr.wire.signatures import decode_key
 
 log = logging.getLogger(__name__)
 
@@ -68,14 +67,13 @@ async def _collect_at(
     values = sum(tensor.size for tensor in layout.tensors)
     body = await download(host.dialer, relay, pb.CollectRequest(), values)
     head = export_head(body)
-    entries = [proven_entry(proof, trust.charter) for proof in handover.proofs]
-    keys = [entry.key for entry in entries if entry.key and entry.name == head.name]
+    sender = proven_keys(handover.proofs, trust.charter).get(head.name)
     last = node.recipe and node.recipe.last_round
-    if not keys or (head.run, head.round, head.best) != (trust.charter.run, last, False):
+    if not sender or (head.run, head.round, head.best) != (trust.charter.run, last, False):
         raise PayloadError(f"{relay.name} has another model than this run's final one")
 
     def opened() -> tuple[Model, bytes]:
-        file = open_export(body, decode_key(keys[0]), trust.keyring.signer)
+        file = open_export(body, sender, trust.keyring.signer)
         tensors, marks = model_tensors(decode_tensors(file.tobytes(), "the deposit"))
         model = fitted(layout, node.model, tensors, "the deposit")
         if frozen.marks(layout, model.frozen) != marks:

@@ -15,7 +15,7 @@ from beer_flwr.report.averages import mean_model
 from beer_flwr.report.run_folder import RunFolder
 from beer_flwr.text import some
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import printable
+from beer_flwr.wire.codec import last_round, printable
 from beer_flwr.wire.deposits import lacks_its_base, model_file
 
 _POLL_SECONDS = 0.2
@@ -87,7 +87,7 @@ class _Pull:
 
     @property
     def _last_round(self) -> int:
-        return self._status.recipe.rounds + self._status.recipe.closes
+        return last_round(self._status.recipe)
 
     @property
     def _kept_round(self) -> int:

@@ -6,6 +6,7 @@ a Merkle tree over what the plan says of each node. So a node checks a neighbour
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Iterable
 
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.identity import dns_name
@@ -125,6 +126,12 @@ def proven_entry(proof: pb.Proof, charter: pb.Charter) -> pb.Entry:
     if digest != charter.root or any(len(sibling) != len(digest) for sibling in proof.path):
         raise PayloadError("a node or link that is not in the signed plan")
     return pb.Entry.FromString(proof.entry)
+
+
+def proven_keys(proofs: Iterable[pb.Proof], charter: pb.Charter) -> dict[str, PublicKey]:
+    """By name. A node that the plan knows only by its fingerprint has none."""
+    entries = [proven_entry(proof, charter) for proof in proofs]
+    return {entry.name: decode_key(entry.key) for entry in entries if entry.key}
 
 
 def signer_of(entry: pb.Entry, credentials: pb.Credentials) -> PublicKey:

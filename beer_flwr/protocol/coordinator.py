@@ -13,6 +13,7 @@ from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.curator import curate
 from beer_flwr.protocol.graph import groups, links_among, pair
+from beer_flwr.protocol.identity import duplicate
 from beer_flwr.protocol.pacing import Laggards, next_pace
 from beer_flwr.protocol.seeding import choose_seed, why_not_seed
 from beer_flwr.protocol.steering import asks_for_more, is_change_due, reschedule, steer
@@ -27,6 +28,7 @@ from beer_flwr.wire.codec import (
     encode_layout,
     encode_preferences,
     encode_recipe,
+    last_round,
     printable,
 )
 
@@ -88,8 +90,7 @@ class Coordinator:
         preferences = decode_preferences(arrival.preferences)
         known = self.attendance.get(name)
         if known and known.session != session and known.relays:
-            reason = f"another process is connected as {name}. Run each bundle once."
-            refusal = pb.Refusal(code=pb.Refusal.CODE_DUPLICATE, reason=reason)
+            refusal = duplicate(name).refusal
             self._dismiss(relay, pb.Dismissal(name=name, session=session, refusal=refusal), now)
             return
         if not known or known.session != session:
@@ -126,8 +127,8 @@ class Coordinator:
         self._heard |= report.HasField("evaluation") or self.state.membership.ended
         member = self._members.get(name)
         if member and known.report_as(member):
-            last_round = self.state.membership.recipe.rounds + self.state.membership.recipe.closes
-            if self.state.newest_checkpoint < report.checkpoint <= last_round:
+            last = last_round(self.state.membership.recipe)
+            if self.state.newest_checkpoint < report.checkpoint <= last:
                 self.state.newest_checkpoint = report.checkpoint
             if report.complaints:
                 self._hear_complaints(name, report.complaints, now)

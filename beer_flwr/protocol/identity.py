@@ -22,6 +22,11 @@ def violation(what: object) -> Refuse:
     return Refuse(pb.Refusal.CODE_VIOLATION, f"it sent {what}")
 
 
+def duplicate(name: str) -> Refuse:
+    reason = f"another process is connected as {name}. Run each bundle once."
+    return Refuse(pb.Refusal.CODE_DUPLICATE, reason)
+
+
 def dns_name(name: str, role: Role) -> str:
     """The first name in a certificate, and its holder's on the roster."""
     return f"{name}.{role}.beer"

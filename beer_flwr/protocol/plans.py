@@ -35,23 +35,28 @@ def review(new: pb.Plan, state: pb.RelayState, *, replace_run: bool) -> list[str
     return _changes(old, new) or ["change the fleet's graph or settings"]
 
 
+def moved_relays(old: pb.Plan, new: pb.Plan) -> dict[str, str]:
+    """With their new addresses."""
+    before = {relay.name: relay.address for relay in old.relays}
+    return {r.name: r.address for r in new.relays if before.get(r.name, r.address) != r.address}
+
+
 def _changes(old: pb.Plan, new: pb.Plan) -> list[str]:
     changes = [f"start run {new.run}"] if new.run != old.run else []
     was, now = decode_training(old.training), decode_training(new.training)
-    for key in LIVE_KEYS * (new.run == old.run):
+    for key in LIVE_KEYS if new.run == old.run else ():
         a, b = ("auto" if each is None else each for each in (getattr(was, key), getattr(now, key)))
-        changes += [f"change {key} from {a} to {b}"] * (a != b)
-    changes += [f"stop run {new.run}"] * (new.stop and not old.stop)
+        if a != b:
+            changes.append(f"change {key} from {a} to {b}")
+    if new.stop and not old.stop:
+        changes.append(f"stop run {new.run}")
     for verb, plan, other in (("revoke", old, new), ("add", new, old)):
         changes += [
             f"{verb} {Identity(holder, None).name}"
             for holder in sorted(plan.roster)
             if plan.roster[holder] != other.roster.get(holder)
         ]
-    addresses = {relay.name: relay.address for relay in old.relays}
-    changes += [
-        f"move {relay.name} to {relay.address}"
-        for relay in new.relays
-        if addresses.get(relay.name, relay.address) != relay.address
-    ]
-    return changes + [f"make {coordinator_of(new)} the coordinator"] * (new.term != old.term)
+    changes += [f"move {name} to {address}" for name, address in moved_relays(old, new).items()]
+    if new.term != old.term:
+        changes.append(f"make {coordinator_of(new)} the coordinator")
+    return changes

@@ -11,6 +11,7 @@ from statistics import fmean, median_low
 from beer_flwr.core.metrics import is_held_out, ranking_metric, worst_end
 from beer_flwr.protocol.attendance import Attendance
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import last_round
 
 MOST_METRICS, LONGEST_NAME = 32, 64
 MOST_KEPT = 6
@@ -30,7 +31,7 @@ def rank(plan: pb.Plan, membership: pb.Membership, members: Mapping[str, Attenda
             if each.metrics:
                 by_round[each.round][name] = each.metrics
     evaluators = len({name for nodes in by_round.values() for name in nodes})
-    last = membership.recipe.rounds + membership.recipe.closes
+    last = last_round(membership.recipe)
 
     for round_, nodes in sorted(by_round.items()):
         is_news = (round_, len(nodes)) > (standing.newest.round, standing.newest.nodes)

@@ -13,7 +13,7 @@ from beer_flwr.protocol.charter import Roll, open_charter, open_plan
 from beer_flwr.protocol.connections import NodeConnection, PeerConnection, Stream
 from beer_flwr.protocol.coordinator import Coordinator
 from beer_flwr.protocol.directory import Directory
-from beer_flwr.protocol.identity import Identity, Refuse, Role, coordinator_of, violation
+from beer_flwr.protocol.identity import Identity, Refuse, Role, coordinator_of, duplicate, violation
 from beer_flwr.protocol.plans import review, silence_seconds
 from beer_flwr.protocol.status import fleet_status
 from beer_flwr.wire import VERSIONS
@@ -101,8 +101,7 @@ class Relay:
             raise Refuse(pb.Refusal.CODE_IDENTITY, reason)
         if old := self.nodes.get(name):
             if old.session != hello.session:
-                reason = f"another process is connected as {name}. Run each bundle once."
-                raise Refuse(pb.Refusal.CODE_DUPLICATE, reason)
+                raise duplicate(name)
             self.drop_node(old, now, refusal=_REPLACED)
 
         node = self.nodes[name] = NodeConnection(stream, identity, name, hello, credentials)

@@ -77,6 +77,11 @@ def decode_recipe(message: pb.Recipe) -> Recipe:
     return Recipe(**values)
 
 
+def last_round(recipe: pb.Recipe) -> int:
+    """With the closing round, if the run has one."""
+    return recipe.rounds + recipe.closes
+
+
 def encode_training(training: Training) -> pb.Training:
     return pb.Training(**asdict(training))
 
