@@ -1,28 +1,27 @@
 """A node as a training loop sees it: ask for a round, compute a gradient, submit it."""
 
-import logging
-import math
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 
 from beer_flwr.core.kernels import is_finite
-from beer_flwr.core.layout import Array, Layout, Model
+from beer_flwr.core.layout import Layout, Model
 from beer_flwr.core.step.settings import Preferences, Recipe
-from beer_flwr.errors import BadDataError, DivergedError, StorageError, Terminated
+from beer_flwr.errors import BadDataError, DivergedError, Terminated
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.fleet.checkpoints import Checkpoint, Checkpoints
-from beer_flwr.fleet.ledger import History, Ledger
+from beer_flwr.fleet.checkpoints import Checkpoints
+from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.fleet.shelf import Shelf
 from beer_flwr.fleet.start import device_start
 from beer_flwr.fleet.storage import lock_folder
+from beer_flwr.net.chores import ClientChores
 from beer_flwr.net.custody import Custody
+from beer_flwr.net.hooks import Hooks, Progress
 from beer_flwr.net.host import Host
 from beer_flwr.net.latecomer import collect_final
-from beer_flwr.net.signals import Termination
 from beer_flwr.protocol import driver
 from beer_flwr.protocol.exchange import Optimizer, Round, Seat
 from beer_flwr.protocol.node import Duty, Node, Work
@@ -30,49 +29,7 @@ from beer_flwr.protocol.trust import Trust
 from beer_flwr.report.health import Health
 from beer_flwr.wire import beer_pb2 as pb
 
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Progress:
-    """A node's standing. The closing round has no loss, and has a `drift`: how far the node's
-    own model was from the final one, over its norm."""
-
-    round: int
-    loss: float | None
-    bytes_sent: int
-    bytes_received: int
-    closing_bytes_sent: int
-    neighbours: list[str]
-    weight: float
-    drift: float | None
-    rounds_taken: int  # by this process, as a member
-    health: Health
-    privacy_history: History
-
-
-class Hooks:
-    """What a client asks of the model's owner. `export` and `restore` run on other threads."""
-
-    def export(self, layout: Layout, model: Model) -> Mapping[str, Array]:
-        """The tensors of the model's file, for `beer pull`."""
-        return model.named(layout)
-
-    def private_state(self) -> Mapping[str, Array]:
-        """What a checkpoint holds besides the model."""
-        return {}
-
-    def restore(self, private_state: Mapping[str, Array]) -> None:
-        """From a checkpoint, while the training thread waits for its first round."""
-
-    def stepped(self, progress: Progress, model: Model) -> None:
-        """After each round, the closing one included."""
-
-    def finished(self, model: Model) -> None:
-        """Save the model here: the fleet is told only afterwards."""
-
-    def unfinished(self, round_: int, model: Model) -> None:
-        """The node has left before the end, and the run may never have one."""
+__all__ = ["Client", "Hooks", "Progress"]
 
 
 class Client:
@@ -136,7 +93,7 @@ class Client:
             insecure=insecure,
         )
         self._custody: Custody = Custody(self._host, lambda model: hooks.export(layout, model))
-        self._chores = _Chores(self, self._host, hooks)
+        self._chores = ClientChores(self.name, self._host, hooks, self.progress)
 
     def __enter__(self) -> "Client":
         if self._state:
@@ -267,67 +224,6 @@ class Client:
     def _node(self) -> Node:
         assert self._host.node
         return self._host.node
-
-
-class _Chores:
-    """What the driver has done for it on the training thread."""
-
-    def __init__(self, client: Client, host: Host, hooks: Hooks) -> None:
-        self.termination = Termination()
-        self._client, self._host, self._hooks = client, host, hooks
-        self._checkpoints: Checkpoints | None = None
-        self._failing = False
-
-    def open(self, checkpoints: Checkpoints) -> Checkpoint | None:
-        self._checkpoints = checkpoints
-        if saved := checkpoints.load():
-            log.info("%s has a checkpoint of round %d", self._client.name, saved.round)
-            self._hooks.restore(saved.private)
-        return saved
-
-    def now(self) -> float:
-        return time.monotonic()
-
-    def note_loss(self, loss: float | None) -> None:
-        if self._checkpoints and loss is not None and math.isfinite(loss):
-            self._checkpoints.losses.note(loss)
-
-    def note_collapse(self) -> None:
-        if self._checkpoints:
-            with suppress(StorageError):
-                self._checkpoints.distrust_newest()
-
-    @contextmanager
-    def holding(self) -> Iterator[None]:
-        with self._host.changed, self.termination.deferred():
-            try:
-                yield
-            finally:
-                self._host.flush()
-
-    def store(self, round_: int, model: Model) -> bool:
-        if not self._checkpoints:
-            return False
-        assert self._host.node
-        checkpoint = Checkpoint(round_, model, self._hooks.private_state())
-        try:
-            stored = self._checkpoints.save(checkpoint, final=self._host.node.is_final)
-        except StorageError as error:
-            if not self._failing:
-                log.error(
-                    "%s: %s Training goes on, and the checkpoint of round %d stays.",
-                    *(self._client.name, error, self._host.node.checkpoint),
-                )
-            self._failing = True
-            return False
-        self._failing = False
-        return stored
-
-    def stepped(self, round_: int, model: Model) -> None:
-        self._hooks.stepped(self._client.progress(), model)
-
-    def save(self, model: Model) -> None:
-        self._hooks.finished(model)
 
 
 def _farewell(error: BaseException | None, private: bool) -> str:

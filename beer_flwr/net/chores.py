@@ -1,0 +1,77 @@
+"""The driver's chores on a real device: checkpoints on disk, and the hooks of the model's owner."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from beer_flwr.core.layout import Model
+from beer_flwr.errors import StorageError
+from beer_flwr.fleet.checkpoints import Checkpoint, Checkpoints
+from beer_flwr.net.hooks import Hooks, Progress
+from beer_flwr.net.host import Host
+from beer_flwr.net.signals import Termination
+
+log = logging.getLogger(__name__)
+
+
+class ClientChores:
+    def __init__(
+        self, name: str, host: Host, hooks: Hooks, progress: Callable[[], Progress]
+    ) -> None:
+        self.termination = Termination()
+        self._name, self._host, self._hooks, self._progress = name, host, hooks, progress
+        self._checkpoints: Checkpoints | None = None
+        self._failing = False
+
+    def open(self, checkpoints: Checkpoints) -> Checkpoint | None:
+        self._checkpoints = checkpoints
+        if saved := checkpoints.load():
+            log.info("%s has a checkpoint of round %d", self._name, saved.round)
+            self._hooks.restore(saved.private)
+        return saved
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def note_loss(self, loss: float | None) -> None:
+        if self._checkpoints and loss is not None and math.isfinite(loss):
+            self._checkpoints.losses.note(loss)
+
+    def note_collapse(self) -> None:
+        if self._checkpoints:
+            with suppress(StorageError):
+                self._checkpoints.distrust_newest()
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        with self._host.changed, self.termination.deferred():
+            try:
+                yield
+            finally:
+                self._host.flush()
+
+    def store(self, round_: int, model: Model) -> bool:
+        if not self._checkpoints:
+            return False
+        assert self._host.node
+        checkpoint = Checkpoint(round_, model, self._hooks.private_state())
+        try:
+            stored = self._checkpoints.save(checkpoint, final=self._host.node.is_final)
+        except StorageError as error:
+            if not self._failing:
+                log.error(
+                    "%s: %s Training goes on, and the checkpoint of round %d stays.",
+                    *(self._name, error, self._host.node.checkpoint),
+                )
+            self._failing = True
+            return False
+        self._failing = False
+        return stored
+
+    def stepped(self, round_: int, model: Model) -> None:
+        self._hooks.stepped(self._progress(), model)
+
+    def save(self, model: Model) -> None:
+        self._hooks.finished(model)
