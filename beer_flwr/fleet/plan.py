@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,6 +10,7 @@ from dataclasses import replace
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.relays import name_relays
+from beer_flwr.protocol.identity import coordinator_of
 from beer_flwr.protocol.plans import LIVE_KEYS
 from beer_flwr.text import size
 from beer_flwr.wire import beer_pb2 as pb
@@ -64,6 +66,22 @@ def make_plan(fleet: Fleet, earlier_relays: Sequence[pb.RelayAddress] = ()) -> p
         no_deposit=section.deposit is False,
         eager_deposit=section.deposit is True,
     )
+
+
+def next_plan(fleet: Fleet, digest: str, old: pb.Plan, runs: list[pb.Plan]) -> pb.Plan:
+    """Of the first of `runs` that it can go on with, or else of a new one. It has no roster yet."""
+    fitting = ((run, as_in_run(fleet, run)) for run in runs if run.task_digest == digest)
+    run, going_on = next((pair for pair in fitting if pair[1]), (None, None))
+    plan = make_plan(going_on or fleet, old.relays)
+    plan.task_digest, plan.automatic[:] = digest, fleet.automatic
+    plan.run, plan.revision = run.run if run else secrets.token_hex(6), old.revision
+    same_task = run or (old if digest == old.task_digest else None)
+    plan.task_revision = same_task.task_revision if same_task else old.revision + 1
+    plan.stop = bool(run and run.stop and run.training.rounds == plan.training.rounds)
+    plan.coordinator, plan.term = coordinator_of(old if old.run else plan), old.term
+    if all(relay.name != plan.coordinator for relay in plan.relays):
+        plan.coordinator, plan.term = plan.relays[0].name, old.revision + 1
+    return plan
 
 
 def require_sendable(plan: pb.Plan) -> None:

@@ -8,20 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from google.protobuf.json_format import MessageToDict
-
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet import bundle as files
 from beer_flwr.fleet.bundle import Bundle, Manifest, NodeSettings, RelayAddress, read_manifest
+from beer_flwr.fleet.bundle_contents import BundleContents, manifest_json
 from beer_flwr.fleet.certificates import identify, issue, new_authority
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.fleet.plan import as_in_run, make_plan, require_sendable, task_digest, upgrade
-from beer_flwr.fleet.plan_files import plan_json, signed_json
+from beer_flwr.fleet.plan import next_plan, require_sendable, task_digest, upgrade
+from beer_flwr.fleet.plan_files import plan_json
 from beer_flwr.fleet.roster import ADMIN, Holder, Track, enrol, holders, untracked
 from beer_flwr.fleet.start import Wanted
 from beer_flwr.fleet.storage import read_bytes, write_atomically, writing
-from beer_flwr.protocol.charter import sign_plan
-from beer_flwr.protocol.identity import Identity, Role, coordinator_of
+from beer_flwr.protocol.identity import Identity, Role
 from beer_flwr.protocol.plans import moved_relays
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.signatures import PublicKey
@@ -85,7 +83,7 @@ def provision(
 
     # A new run that was written but never applied must not make the fleet's own run look old.
     runs = [] if new_run else [*filter(start.allows, (old, applied))]
-    plan = _next_plan(fleet, task_digest(fleet, code), old, runs)
+    plan = next_plan(fleet, task_digest(fleet, code), old, runs)
     going_on = next((run for run in runs if run.run == plan.run), None)
     plan.MergeFrom(pb.Plan(start=start.planned(going_on, [old, applied])))
 
@@ -103,12 +101,7 @@ def provision(
     plan.revision += result.plan_changed
     require_sendable(plan)
 
-    digests = {Path(name).as_posix(): files.code_digest(code[name]) for name in sorted(code)}
-    signed = signed_json(sign_plan(plan, authority.signer))
-    relays = [
-        RelayAddress(**MessageToDict(r, preserving_proto_field_name=True)) for r in plan.relays
-    ]
-    indices = {name: index for index, name in enumerate(fleet.names)}
+    bundles = BundleContents(fleet, admin, plan, applied, code, start.content, copy_task=copy_task)
     # One sync of all files is far quicker than thousands. The admin's bundle, the record, is last.
     sync_each = len(plan.nodes) < _MANY_BUNDLES or not hasattr(os, "sync")
     for role, name in track([*holders(plan)], "bundles"):
@@ -120,52 +113,13 @@ def provision(
         if not keys and not folder.exists():
             result.elsewhere.append(label)
             continue
-        contents: dict[str, bytes | None] = {files.AUTHORITY_FILE: authority.certificate}
-        if keys:
-            contents |= {files.KEY_FILE: keys.key or None, files.CERTIFICATE_FILE: keys.certificate}
-        manifest = Manifest(
-            fleet=admin.manifest.fleet, role=role, name=name, revision=plan.revision, relays=relays
-        )
-        if role == "node":
-            home = indices[name] % len(relays)
-            manifest.relays = relays[home:] + relays[:home]
-            manifest.node = _node_settings(fleet, indices[name], copy_task)
-            manifest.node.task_digest = plan.task_digest
-            manifest.node.task_revision = plan.task_revision
-            manifest.node.files = digests
-            contents |= code
-            if name not in plan.start.holders or not copy_task:
-                contents[files.START_FILE] = None
-            elif start.content is not None:
-                contents[files.START_FILE] = start.content
-        elif role == "relay":
-            contents |= {files.SIGNED_PLAN_FILE: signed, files.PLAN_FILE: None}
-        else:
-            contents[files.APPLIED_PLAN_FILE] = plan_json(applied if applied.run else plan)
-            contents[files.PLAN_FILE] = plan_json(plan)
+        manifest, contents = bundles.bundle(role, name, keys)
         if keys or result.first:
             result.created.append(label)
         elif manifest.node and _is_outdated(folder, manifest.node, contents.get(files.START_FILE)):
             result.updated.append(label)
-        contents[files.MANIFEST_FILE] = _json(manifest)
         _write_changes(folder, contents, sync=sync_each or role != "node")
     return result
-
-
-def _next_plan(fleet: Fleet, digest: str, old: pb.Plan, runs: list[pb.Plan]) -> pb.Plan:
-    """Of the first of `runs` that it can go on with, or else of a new one. It has no roster yet."""
-    fitting = ((run, as_in_run(fleet, run)) for run in runs if run.task_digest == digest)
-    run, going_on = next((pair for pair in fitting if pair[1]), (None, None))
-    plan = make_plan(going_on or fleet, old.relays)
-    plan.task_digest, plan.automatic[:] = digest, fleet.automatic
-    plan.run, plan.revision = run.run if run else secrets.token_hex(6), old.revision
-    same_task = run or (old if digest == old.task_digest else None)
-    plan.task_revision = same_task.task_revision if same_task else old.revision + 1
-    plan.stop = bool(run and run.stop and run.training.rounds == plan.training.rounds)
-    plan.coordinator, plan.term = coordinator_of(old if old.run else plan), old.term
-    if all(relay.name != plan.coordinator for relay in plan.relays):
-        plan.coordinator, plan.term = plan.relays[0].name, old.revision + 1
-    return plan
 
 
 def _admin_bundle(fleet: Fleet, out: Path) -> Bundle:
@@ -192,7 +146,7 @@ def _admin_bundle(fleet: Fleet, out: Path) -> Bundle:
         files.AUTHORITY_KEY_FILE: authority.key,
     }
     contents |= {files.KEY_FILE: keys.key, files.CERTIFICATE_FILE: keys.certificate}
-    contents |= {files.PLAN_FILE: plan_json(plan), files.MANIFEST_FILE: _json(manifest)}
+    contents |= {files.PLAN_FILE: plan_json(plan), files.MANIFEST_FILE: manifest_json(manifest)}
     _write_changes(partial, contents)
     with writing(path):
         partial.rename(path)
@@ -207,23 +161,6 @@ def _is_outdated(folder: Path, settings: NodeSettings, start: bytes | None) -> b
         if node := read_manifest(folder, "node").node:
             return node.task_digest != settings.task_digest
     return True
-
-
-def _json(manifest: Manifest) -> bytes:
-    return f"{manifest.model_dump_json(indent=2, exclude_none=True)}\n".encode()
-
-
-def _node_settings(fleet: Fleet, index: int, copy_task: bool) -> NodeSettings:
-    return NodeSettings(
-        index=index,
-        count=len(fleet.names),
-        seed=fleet.training.seed,
-        use=fleet.task.use,
-        folder=files.TASK_FOLDER if copy_task else str(fleet.task.folder),
-        options=fleet.file.task.options,
-        privacy=fleet.file.privacy,
-        start_file=None if copy_task else fleet.file.training.start_from or None,
-    )
 
 
 def _write_changes(
