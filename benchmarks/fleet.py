@@ -68,17 +68,17 @@ class Deployed:
         options = ["--state", state, "--listen", self.address]
         return self.start("relay", *BEER, "relay", bundle, *options)
 
-    def clients(self, *command: object) -> list[psutil.Popen]:
+    def client(self, name: str, *command: object) -> psutil.Popen:
         """`beer client`, or another command that takes a bundle, --state and --out."""
-        return [
-            self.start(
-                name,
-                *(command or [*BEER, "client"]),
-                bundle_path(self.folder, "node", name),
-                *("--state", self.folder / "state" / name, "--out", self.folder / "out" / name),
-            )
-            for name in self.fleet.names
-        ]
+        return self.start(
+            name,
+            *(command or [*BEER, "client"]),
+            bundle_path(self.folder, "node", name),
+            *("--state", self.folder / "state" / name, "--out", self.folder / "out" / name),
+        )
+
+    def clients(self, *command: object) -> list[psutil.Popen]:
+        return [self.client(name, *command) for name in self.fleet.names]
 
     def running(self, clients: list[psutil.Popen]) -> bool:
         for name, client in zip(self.fleet.names, clients, strict=True):

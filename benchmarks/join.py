@@ -14,7 +14,7 @@ from benchmarks.results import Result
 WIDTH, LAYERS = 2000, 5
 COPY_MB = 4e-6 * LAYERS * WIDTH**2
 MEMORY_STEPS, LOCAL_STEPS, ROUNDS, BATCH, PIXELS = 12, 20, 4, 32, 32
-RING_COPIES = 5 + 3 * 2 + 2  # the step's state at degree 2, and two for the step itself
+RING_COPIES = 5 + 3 * 2  # the step's state at degree 2
 
 
 def train(kind: str, bundle: str | None, state: str | None, out: str | None) -> None:

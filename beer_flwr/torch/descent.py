@@ -37,10 +37,19 @@ class Descent:
         )
 
     @torch.no_grad()
-    def step(self, x: Vector, direction: Vector, lr_factor: float, *, alike: bool = False) -> None:
+    def step(
+        self,
+        x: Vector,
+        direction: Vector,
+        lr_factor: float,
+        *,
+        alike: bool = False,
+        spent: bool = False,
+    ) -> None:
         """Moves `x`, which the module holds, as the optimizers would for that gradient.
 
         With `alike`, other nodes take the very same step, so nothing of this one's may decide it.
+        A `spent` direction is of no further use, so the optimizers get its very memory.
         """
         mirror, trained = self.mirror, self.mirror.trained
         values, directions = mirror.layout.views(x), mirror.layout.views(direction)
@@ -55,8 +64,9 @@ class Descent:
         with _without_gradients(self.optimizers.parameters), self._in_float32():
             mirror.write(rounded)
             for name in moving:
-                p = trained[name]
-                p.grad = torch.empty_like(p).copy_(torch.from_numpy(directions[name]))
+                p, given = trained[name], torch.from_numpy(directions[name])
+                fits = spent and (p.device, p.stride()) == (given.device, given.stride())
+                p.grad = given if fits else torch.empty_like(p).copy_(given)
             self._take(self.optimizers.cores, trained.values(), lr_factor)
             mirror.read(values)
 

@@ -114,7 +114,7 @@ class Rounds:
             schedulers.move_to(done)
             rates = self._optimizers.rates()
             self.private.optimizer.rates.catch_up(done, rates, scheduled=schedulers.found)
-        self.descent.step(x, v, factor, alike=mesh)
+        self.descent.step(x, v, factor, alike=mesh, spent=True)
 
     def advance(self) -> None:
         """Waits until the module holds the next round's model, or the final one."""
