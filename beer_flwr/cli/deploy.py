@@ -97,7 +97,7 @@ def init(
                 "put an address that they can reach in fleet.relays, and run this again."
             )
         if not fleet.task.built_in:
-            print("They hold the task's Python files, but no data or other file that it reads.")
+            print("The bundles hold the task's Python files, but no data or other files.")
         print("Copy each to its machine, and keep the admin bundle to yourself. Then:")
         node += f" --key {fleet.names[0]}.key" * (fleet.names[0] in keys)
         print(f"  beer relay {relay}\n  beer client {node}\n  beer status {admin}")

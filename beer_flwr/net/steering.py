@@ -14,10 +14,10 @@ from beer_flwr.fleet.storage import write_atomically
 from beer_flwr.net.admin import Admin, UnreachableError
 from beer_flwr.protocol.charter import open_plan, sign_plan
 from beer_flwr.protocol.identity import coordinator_of
-from beer_flwr.protocol.plans import LIVE_KEYS
-from beer_flwr.text import assignments
+from beer_flwr.protocol.plans import LIVE_KEYS, outdated_bundle
+from beer_flwr.text import assignments, some
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import decode_recipe, printable
+from beer_flwr.wire.codec import decode_recipe
 
 _POLL_SECONDS = 0.2
 _AGREEING_SECONDS = 10
@@ -55,18 +55,27 @@ class Steering:
         """Returns once every member has saved the final model."""
         status = await self._admin.status()
         if not status.HasField("recipe"):
-            raise BeerError(f"run {status.run} has not begun, so it has no model to stop with.")
+            raise BeerError(
+                f"run {status.run} has not begun, so there is nothing to stop. "
+                "`beer status` shows what it is waiting for."
+            )
         run, told = status.run, ""
+        if status.ended:
+            self._say(f"Run {run} has ended already, after round {status.recipe.rounds:,}.")
+            return
 
         def change(plan: pb.Plan, revision: int) -> None:
             plan.stop |= plan.run == run
 
-        if not status.ended and not status.stop:
+        if not status.stop:
             await self._amend(change)
         while not (status := await self._admin.status()).ended and status.run == run:
             news = f"Stopping after round {status.recipe.rounds:,}." * (not status.change_due)
             if not _can_finish(status):
-                news = f"The run will stop once devices are back: {printable(status.paused)}"
+                news = (
+                    "No device of the run is connected. It will stop once devices are back, "
+                    "even if you end this command with Ctrl-C."
+                )
             if news and news != told:
                 self._say(told := news)
             await asyncio.sleep(_POLL_SECONDS)
@@ -82,13 +91,19 @@ class Steering:
                 raise ConfigError(f"the fleet does not know {relay} yet. Run `beer apply` first.")
             plan.coordinator, plan.term = relay, revision
 
-        if (await self._admin.status()).coordinator == relay:
+        status = await self._admin.status()
+        if status.coordinator != relay:
+            await self._amend(change, f"Start {relay} first, or promote a relay that is up.")
+            self._say(f"{relay} is the coordinator now. Training goes on from the furthest model.")
+        elif relay in status.relays:
             self._say(f"{relay} is the coordinator already.")
-            return
-        await self._amend(change)
-        self._say(f"{relay} is the coordinator now. Training goes on from the furthest model.")
+        else:
+            raise UnreachableError(
+                f"{relay} is the coordinator already, but it is down. "
+                f"Start it again, or promote a relay that is up: {some(status.relays)}."
+            )
 
-    async def _amend(self, change: Callable[[pb.Plan, int], None]) -> None:
+    async def _amend(self, change: Callable[[pb.Plan, int], None], advice: str = "") -> None:
         """Changes the fleet's plan alone. What `beer init` has written since waits as before."""
         admin = self._admin
         status = await admin.status(with_plan=True)
@@ -96,24 +111,22 @@ class Steering:
             live = open_plan(status.plan, public_key(self._bundle.authority))
         except PayloadError as error:
             raise RefusedError(f"{status.relays[0]} has sent {error}.") from None
-        if live.revision > admin.plan.revision:
-            raise ConfigError(
-                f"the fleet has plan {live.revision}, and this admin bundle has plan "
-                f"{admin.plan.revision}. Use the bundle that changed the fleet last."
-            )
+        if live.revision >= admin.plan.revision and live != admin.plan:
+            raise ConfigError(outdated_bundle(live, admin.plan))
         live = max(live, self._bundle.applied_plan(), key=lambda plan: plan.revision)
         waiting, revision = copy(admin.plan), admin.plan.revision + 1
         waiting.revision, live.revision = revision + (waiting != live), revision
         for plan in (live, waiting):
             change(plan, revision)
-        await self._send(live, dry_run=True)  # so that a failure leaves the bundle as it was
+        await self._send(live, dry_run=True, advice=advice)  # a failure must not change the bundle
         self._write(PLAN_FILE, waiting)  # first: no revision may ever be signed twice
         admin.plan = waiting
-        await self._send(live)
+        await self._send(live, advice=advice)
 
     async def _send(
-        self, plan: pb.Plan, *, replace_run: bool = False, dry_run: bool = False
+        self, plan: pb.Plan, *, replace_run: bool = False, dry_run: bool = False, advice: str = ""
     ) -> list[str]:
+        """`advice` is what to tell the admin if the plan's coordinator cannot be reached."""
         signed, coordinator = sign_plan(plan, self._signer), coordinator_of(plan)
         if dry_run:  # with the signature, a relay could enact a plan that was only asked about
             signed = pb.SignedPlan(plan=signed.plan)
@@ -121,7 +134,10 @@ class Steering:
         try:
             changes = await self._admin.apply(request, coordinator)
         except UnreachableError as error:
-            advice = f"A plan needs its coordinator. If {coordinator} is lost, use `beer promote`."
+            advice = advice or (
+                f"Only the coordinator, {coordinator}, can change or stop a run. "
+                "If it is lost, appoint another relay with `beer promote`."
+            )
             raise UnreachableError(f"{error}\n{advice}" if plan.relays[1:] else error) from None
         if not dry_run:
             self._write(APPLIED_PLAN_FILE, plan)

@@ -20,11 +20,7 @@ def review(new: pb.Plan, state: pb.RelayState, *, replace_run: bool) -> list[str
     if new == old:
         return []
     if new.revision <= old.revision:
-        raise Refuse(
-            pb.Refusal.CODE_VERSION,
-            f"the fleet has plan {old.revision}, and this admin bundle has plan {new.revision}. "
-            "Use the bundle that `beer init` wrote last.",
-        )
+        raise Refuse(pb.Refusal.CODE_VERSION, outdated_bundle(old, new))
     under_way = state.membership.HasField("recipe") and not state.membership.ended
     if new.run != old.run and under_way and not replace_run:
         raise Refuse(
@@ -39,6 +35,14 @@ def moved_relays(old: pb.Plan, new: pb.Plan) -> dict[str, str]:
     """With their new addresses."""
     before = {relay.name: relay.address for relay in old.relays}
     return {r.name: r.address for r in new.relays if before.get(r.name, r.address) != r.address}
+
+
+def outdated_bundle(live: pb.Plan, offered: pb.Plan) -> str:
+    which = "another plan" if offered.revision == live.revision else "plan"
+    return (
+        f"the fleet has plan {live.revision}, and this admin bundle has {which} "
+        f"{offered.revision}. Use the copy of the admin bundle that changed the fleet last."
+    )
 
 
 def _changes(old: pb.Plan, new: pb.Plan) -> list[str]:
