@@ -13,7 +13,7 @@ from beer_flwr.fleet.plan_files import plan_json
 from beer_flwr.fleet.storage import write_atomically
 from beer_flwr.net.admin import Admin, UnreachableError
 from beer_flwr.protocol.charter import open_plan, sign_plan
-from beer_flwr.protocol.identity import coordinator_of
+from beer_flwr.protocol.identity import Identity, coordinator_of
 from beer_flwr.protocol.plans import LIVE_KEYS, outdated_bundle
 from beer_flwr.text import assignments, some
 from beer_flwr.wire import beer_pb2 as pb
@@ -31,12 +31,14 @@ class Steering:
 
     async def apply(self, *, replace_run: bool = False, dry_run: bool = False) -> list[str]:
         """Gives the fleet the plan that `beer init` wrote last. Returns what that changes."""
-        admin, before = self._admin, await self._admin.status()
+        admin, before = self._admin, await self._admin.status(with_plan=True)
         changes = await self._send(admin.plan, replace_run=replace_run, dry_run=True)
         if not changes:
             self._write(APPLIED_PLAN_FILE, admin.plan)
             self._say("The fleet has this plan already. Run `beer init` to change it.")
             return []
+        if before.HasField("plan"):
+            self._keep_revocations(self._open_plan(before))
         replaces = admin.plan.run != before.run and before.HasField("recipe") and not before.ended
         steps = [f"stop run {before.run}, with one model on every device"] * replaces + changes
         self._say("\n  ".join([f"Plan {admin.plan.revision} will:", *steps]))
@@ -106,13 +108,10 @@ class Steering:
     async def _amend(self, change: Callable[[pb.Plan, int], None], advice: str = "") -> None:
         """Changes the fleet's plan alone. What `beer init` has written since waits as before."""
         admin = self._admin
-        status = await admin.status(with_plan=True)
-        try:
-            live = open_plan(status.plan, public_key(self._bundle.authority))
-        except PayloadError as error:
-            raise RefusedError(f"{status.relays[0]} has sent {error}.") from None
+        live = self._open_plan(await admin.status(with_plan=True))
         if live.revision >= admin.plan.revision and live != admin.plan:
             raise ConfigError(outdated_bundle(live, admin.plan))
+        self._keep_revocations(live)
         live = max(live, self._bundle.applied_plan(), key=lambda plan: plan.revision)
         waiting, revision = copy(admin.plan), admin.plan.revision + 1
         waiting.revision, live.revision = revision + (waiting != live), revision
@@ -122,6 +121,27 @@ class Steering:
         self._write(PLAN_FILE, waiting)  # first: no revision may ever be signed twice
         admin.plan = waiting
         await self._send(live, advice=advice)
+
+    def _open_plan(self, status: pb.StatusResponse) -> pb.Plan:
+        try:
+            return open_plan(status.plan, public_key(self._bundle.authority))
+        except PayloadError as error:
+            raise RefusedError(f"{status.relays[0]} has sent {error}.") from None
+
+    def _keep_revocations(self, live: pb.Plan) -> None:
+        """An earlier copy of the bundle outranks the fleet's plan after a few `beer init`."""
+        applied = self._bundle.applied_plan()
+        revoked = [
+            Identity(holder, None).name
+            for holder, key in sorted(self._admin.plan.roster.items())
+            if key == applied.roster.get(holder) != live.roster.get(holder)
+        ]
+        if revoked and live.revision >= applied.revision:
+            raise ConfigError(
+                f"the fleet has revoked the key of {some(revoked)}, and this admin bundle would "
+                "restore it. Use the copy of the admin bundle that changed the fleet last. If that "
+                "is lost, take them out of the fleet file, or run `beer init` with --renew."
+            )
 
     async def _send(
         self, plan: pb.Plan, *, replace_run: bool = False, dry_run: bool = False, advice: str = ""

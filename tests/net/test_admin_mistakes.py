@@ -28,6 +28,12 @@ def test_an_earlier_copy_of_the_admin_bundle_cannot_take_over(deployment):
     assert advice in beer("promote", copy / "admin", "relay-1", status=2).stderr
     assert advice in beer("apply", copy / "admin", status=3).stderr
 
+    deployment.init({"fleet.grace": 50})  # now its revision is the later one
+    for command in (["apply", copy / "admin"], ["promote", copy / "admin", "relay-1"]):
+        assert "has revoked the key of node-2" in beer(*command, status=2).stderr
+    deployment.init({}, renew=["node-2"])
+    assert "add node-2" in deployment.apply()
+
 
 def test_stopping_too_early_without_devices_and_twice(deployment):
     deployment.init({"fleet.nodes": 1, "training.rounds": 10**7})
