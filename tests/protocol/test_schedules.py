@@ -2,7 +2,9 @@ from collections import Counter
 
 import pytest
 
+from beer_flwr.wire import beer_pb2 as pb
 from tests.protocol.schedules import FAULTS, run_schedule
+from tests.protocol.world import World
 
 COMPARED = ["flows compared", "mesh rounds", "mean"]
 
@@ -20,4 +22,11 @@ def test_a_seed_replays_its_schedule():
 
 
 def test_a_node_returns_to_the_live_epoch_after_a_lagging_relay_showed_it_a_dead_one():
-    assert run_schedule(5526)["lost state"]
+    world = World(nodes=3, training={"rounds": 200}).start()
+    world.reach(0, 5)
+    live = world[0].node.view
+    dead = pb.View(run=live.run, revision=live.revision, epoch=7, version=7)
+    world[0].hear(pb.RelayFrame(view=dead))
+    assert not world[0].node.has_round
+    world.finish()
+    assert world.seen["back in an epoch"] and world.members == [0, 1, 2]
