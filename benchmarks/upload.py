@@ -66,14 +66,14 @@ MILD = Work(
     every=1,
     lines={
         DEFAULTS: LONG,
-        TUNED: LONG | {"compressor": "lowrank:17%"},
+        TUNED: LONG | {"lr": 0.07, "outer-lr": 1.5, "compressor": "lowrank:12%"},
         "`beer`, `regular:4`": LONG | {"fleet.topology": "regular:4"},
         FEDAVG: LONG | {"algorithm": "fedavg"},
         "`stc`": LONG | {"algorithm": "stc", "stc-share": 0.005},
         "`powersgd`": LONG | {"algorithm": "powersgd", "lr": 0.05, "powersgd-rank": 2},
     },
     least_ratio=150,
-    tuned_bytes=7500,
+    tuned_bytes=3800,
     tuned_rounds=16,
 )
 EXTREME = Work(
@@ -83,14 +83,14 @@ EXTREME = Work(
     every=5,
     lines={
         DEFAULTS: {"lr": 0.2},
-        TUNED: {"lr": 0.3, "compressor": "lowrank:20%"},
+        TUNED: {"lr": 0.22, "compressor": "lowrank:14%"},
         "`beer`, Petersen graph": {"lr": 0.1, "fleet.topology": PETERSEN},
         FEDAVG: {"lr": 0.2, "local-steps": 3, "algorithm": "fedavg"},
         "`stc`": {"lr": 0.1, "algorithm": "stc", "stc-share": 0.01},
         "`powersgd`": {"lr": 0.2, "algorithm": "powersgd", "powersgd-rank": 1},
     },
     least_ratio=200,
-    tuned_bytes=105_000,
+    tuned_bytes=52_000,
     tuned_rounds=200,
 )
 

@@ -29,8 +29,6 @@ from beer_flwr.protocol.trust import Trust
 from beer_flwr.report.health import Health
 from beer_flwr.wire import beer_pb2 as pb
 
-__all__ = ["Client", "Hooks", "Progress"]
-
 
 class Client:
     """A context manager. Leaving it checkpoints and tells the fleet, so that nobody waits.

@@ -8,8 +8,8 @@ import numpy as np
 
 from beer_flwr.core.layout import Model
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.net.client import Progress
 from beer_flwr.net.evaluation import Evaluator
+from beer_flwr.net.hooks import Progress
 from beer_flwr.net.results import Results
 from beer_flwr.net.training import TaskNode
 from beer_flwr.protocol.exchange import Round

@@ -12,7 +12,8 @@ from beer_flwr.core.layout import Array, Layout, Role
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import BeerError
 from beer_flwr.fleet.storage import TensorFile, require_writable, write_atomically
-from beer_flwr.net.client import Client, Progress
+from beer_flwr.net.client import Client
+from beer_flwr.net.hooks import Progress
 from beer_flwr.protocol.plans import LIVE_KEYS
 from beer_flwr.report import verdict
 from beer_flwr.report.device_log import DeviceLog

@@ -11,7 +11,8 @@ from beer_flwr.factories import make_task
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import apply_override, validate
 from beer_flwr.fleet.ledger import Ledger
-from beer_flwr.net.client import Client, Hooks, Progress
+from beer_flwr.net.client import Client
+from beer_flwr.net.hooks import Hooks, Progress
 from beer_flwr.protocol.exchange import Round
 from beer_flwr.protocol.node import Work
 from beer_flwr.tasks import NodeInfo

@@ -16,7 +16,7 @@ from beer_flwr.core.layout import Model, Role
 from beer_flwr.errors import BeerError, RunOverError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.provision import bundle_path
-from beer_flwr.net.client import Progress
+from beer_flwr.net.hooks import Progress
 from beer_flwr.net.training import TaskNode
 from beer_flwr.protocol.exchange import Round
 from beer_flwr.protocol.node import Work
