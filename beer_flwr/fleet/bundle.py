@@ -179,7 +179,7 @@ class Bundle:
 
 
 def read_manifest(path: Path, role: Role) -> Manifest:
-    wanted = f"Name the folder {_PLACES[role]} that `beer init` wrote."
+    wanted = f"Give the path of the `{_PLACES[role]}` folder that `beer init` wrote."
     if not (path / MANIFEST_FILE).is_file():
         raise ConfigError(f"{path} is not a bundle: it has no {MANIFEST_FILE}. {wanted}")
     try:

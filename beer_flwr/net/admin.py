@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import grpc
@@ -21,7 +22,7 @@ from beer_flwr.net.channels import SERVICE, Dialer, describe
 from beer_flwr.net.export_calls import download
 from beer_flwr.protocol.identity import coordinator_of, dns_name
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import printable
+from beer_flwr.wire.codec import last_round, printable
 from beer_flwr.wire.exports import export_head, open_export
 from beer_flwr.wire.signatures import certified_key
 
@@ -84,11 +85,13 @@ class Admin:
 
     async def collect(self, status: pb.StatusResponse, round_: int) -> tuple[str, dict[str, Array]]:
         """The deposit of that round's model, from any relay, and the node that left it."""
-        final = status.ended and round_ == status.recipe.rounds + status.recipe.closes
+        final = status.ended and round_ == last_round(status.recipe)
         failures = []
-        for target in dict.fromkeys([*self._found.values(), *self._targets]):
+        targets = dict.fromkeys([*self._found.values(), *self._targets])
+        # In a run that was extended, the best model may be the one that was final before.
+        for best, target in product([False] if final else [True, False], targets):
             try:
-                request = pb.CollectRequest(best=not final)
+                request = pb.CollectRequest(best=best)
                 body = await download(self._dialer, target, request, status.model_size)
                 head = export_head(body)
                 if (head.run, head.round) != (status.run, round_):
@@ -176,4 +179,4 @@ def _is_coordinators(status: pb.StatusResponse) -> bool:
 def _together(failures: Iterable[BeerError]) -> BeerError:
     errors = list(failures)
     refusals = (error for error in errors if isinstance(error, RefusedError))
-    return next(refusals, UnreachableError("\n".join(map(str, errors))))
+    return next(refusals, UnreachableError("\n".join(dict.fromkeys(map(str, errors)))))

@@ -387,7 +387,8 @@ class Coordinator:
             for name in self.plan.nodes
             if name in self._members or (name in self.attendance and self.attendance[name].can_join)
         } - self._backoff.barred.keys()
-        steady = present - self._crashes.barred.keys()
+        # One that was let in for want of others stays, since a member must have its links.
+        steady = present - (self._crashes.barred.keys() - self._members.keys())
         return steady if len(steady) >= self._min_nodes else present
 
     def _has_newer_model(self, group: set[str]) -> bool:

@@ -30,3 +30,7 @@ def test_a_node_returns_to_the_live_epoch_after_a_lagging_relay_showed_it_a_dead
     assert not world[0].node.has_round
     world.finish()
     assert world.seen["back in an epoch"] and world.members == [0, 1, 2]
+
+
+def test_a_crash_looping_node_that_was_needed_for_the_quorum_keeps_its_links():
+    assert run_schedule(2686)["mesh rounds"]
