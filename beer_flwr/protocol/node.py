@@ -114,7 +114,11 @@ class Node:
     @property
     def may_checkpoint(self) -> bool:
         unfinished = not self.recipe or self.round < self.recipe.last_round
-        return self.round != self.checkpoint and (unfinished or self.is_final)
+        # A new era may have ended with another model, under the same round.
+        ended_anew = (
+            self.exchange and self.exchange.stage is Stage.DONE and self._saved != self.ending
+        )
+        return (self.round != self.checkpoint or bool(ended_anew)) and (unfinished or self.is_final)
 
     @property
     def _is_held(self) -> bool:

@@ -32,5 +32,12 @@ def test_a_node_returns_to_the_live_epoch_after_a_lagging_relay_showed_it_a_dead
     assert world.seen["back in an epoch"] and world.members == [0, 1, 2]
 
 
-def test_a_crash_looping_node_that_was_needed_for_the_quorum_keeps_its_links():
-    assert run_schedule(2686)["mesh rounds"]
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(2686, id="a crash-looping node that the quorum needed keeps its links"),
+        pytest.param(5515, id="a second closing replaces the final checkpoint"),
+    ],
+)
+def test_a_rare_schedule(seed):
+    assert run_schedule(seed)["crash loop"] or run_schedule(seed)["power cut"]

@@ -207,6 +207,8 @@ class Device:
         put = outbox.put
 
         def watched(parcel, links):
+            if parcel.header.HasField("delta"):  # covering may publish several rounds at a time
+                self.world.record(self.node)
             for each in self.forge(parcel) if self.forge else [parcel]:
                 put(each, links)
 
