@@ -5,15 +5,18 @@ import shutil
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.checkpoints import Checkpoints
 from beer_flwr.fleet.config import load_fleet
+from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.fleet.provision import provision
+from beer_flwr.fleet.schema import PrivacySection
 from beer_flwr.report.history import History
 from beer_flwr.report.page import rebuild
-from tests.support.processes import ROOT, beer, free_address
+from tests.support.processes import ROOT, Deployment, beer, free_address
 
 RELEASES = sorted((ROOT / "tests" / "fixtures").glob("[0-9]*"))
 
@@ -76,15 +79,33 @@ def test_a_relays_bundle_with_an_unsigned_plan_says_what_to_do():
 
 def test_init_goes_on_with_the_old_run_and_keys(old):
     run, keys = run_of(old), {path: path.read_bytes() for path in old.rglob("*.pem")}
+    first = json.loads((old / "bundles/admin/bundle.json").read_text())["format"] == 1
+    route = ("ring", "beer") if first else ("complete", "beer-mesh")
     result = provision(load_fleet(old / "fleet.toml", ["fleet.nodes=3"]), old / "bundles")
     assert (result.run, result.created) == (run, ["nodes/node-2"])
     for again in (result, provision(load_fleet(old / "fleet.toml"), old / "bundles")):
         plan = again.plan
-        assert (plan.run, plan.topology) == (run, "ring")
-        assert (plan.training.algorithm, plan.training.compressor) == ("beer", "sign")
+        assert (plan.run, plan.topology, plan.training.algorithm) == (run, *route)
+        assert plan.training.compressor == ("sign" if "ring" in route else "")
     assert all(path.read_bytes() == key for path, key in keys.items())
     newcomer = Bundle.load(old / "bundles" / "nodes" / "node-2", "node")
     assert newcomer.authority == keys[old / "bundles" / "admin" / "ca.pem"]
+
+
+@pytest.mark.parametrize("old", RELEASES[1:], indirect=True, ids=lambda path: path.name)
+def test_a_deposit_is_pulled(old):
+    with Deployment(old / "ended") as deployment:
+        move_relay(deployment.bundles, free_address())
+        deployment.relay()
+        beer("pull", deployment.bundles / "admin", "--out", old / "pulled")
+        np.testing.assert_equal(load_file(old / "pulled/model.safetensors"), deployment.model(0))
+
+
+@pytest.mark.parametrize("old", RELEASES[1:], indirect=True, ids=lambda path: path.name)
+def test_a_ledger_remembers_what_was_spent(old):
+    ledger = Ledger("node-0", PrivacySection(), old / "state/ledger.json")
+    ledger.open("a")
+    assert (ledger.epsilon, ledger.history[1]) == (1.5, (2, 0.1, 20))
 
 
 def test_a_run_folder_is_read_and_drawn(old):
