@@ -329,7 +329,7 @@ def test_a_pyproject_is_read_as_editors_save_it_and_its_faults_are_named(app):
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert task_of(path.parent).num_examples == 20
     for text, message in [
-        ("[project", "cannot read"),
+        ("[project", "not valid TOML"),
         ("[project]", "names no clientapp"),
         ("tool.flwr.app.components.clientapp = 'os:sep'", "must name a ClientApp"),
     ]:

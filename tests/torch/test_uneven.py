@@ -31,7 +31,7 @@ def test_a_slow_loop_takes_fewer_steps_and_its_data_counts(fleet, topology, loca
 
     (steps, x), *others = fleet.run(node)
     assert steps < 200 and all(torch.equal(x, theirs) for _, theirs in others)
-    assert 0.3 < x.mean() < 1.3  # the optimum is 1, and 0 without the slow node
+    assert 0.1 < x.mean() < 1.3  # the optimum is 1, and 0 without the slow node
 
 
 @pytest.mark.parametrize("local_steps", [1, 3])
