@@ -271,7 +271,7 @@ class Host:
         if new.paused and new.paused != old.paused:
             log.info("the fleet is paused: %s", printable(new.paused))
         before, now = ({entry.name for entry in each.neighbours} for each in (old, new))
-        if new.incarnation and (now != before or not old.incarnation):
+        if new.incarnation and not new.ended and (now != before or not old.incarnation):
             names = ", ".join(map(printable, sorted(now)))
             log.info("%s has the neighbours %s", self._name, names or "(none)")
 

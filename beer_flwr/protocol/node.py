@@ -274,7 +274,7 @@ class Node:
         exchange = self.exchange
         link = exchange.links.get(chunk.links[0]) if exchange and chunk.links else None
         outdated = self.view.revision != self.trust.charter.revision
-        if not exchange or not link or link.complaint or outdated:
+        if not exchange or not link or link.complaint or outdated or self.view.ended:
             return
         with link.blaming():
             self._courier.receive(exchange, link, chunk)
@@ -391,6 +391,6 @@ class Node:
                 self.exchange.seed()
         if self.exchange and self.recipe and self.recipe != self.exchange.recipe:
             self.exchange.reschedule(self.recipe)
-        if self.exchange:
+        if self.exchange and not view.ended:  # its results name the links that it ended with
             self.exchange.follow(view)
         self._note_ending()

@@ -84,7 +84,7 @@ def fill(disk):
 
 
 def test_a_full_disk_keeps_the_last_checkpoint_and_training_goes_on(deployment, small_disk):
-    deployment.init({"fleet.nodes": 1, "training.rounds": 100})
+    deployment.init({"fleet.nodes": 1, "training.rounds": 100, "fleet.deposit": True})
     deployment.relay()
     client = deployment.client(0, "--state", small_disk, *deployment.gate(13))
     deployment.reach(12)
