@@ -22,6 +22,7 @@ from beer_flwr.errors import DivergedError, PayloadError
 
 _MOST_DROPPED = 16  # which leaves a bfloat16
 _STEPS_IN_A_DISTANCE = 16
+_PIECE = 1 << 16
 _EXACT_VALUES = 64  # so small a tensor loses nothing
 
 
@@ -61,6 +62,7 @@ class Closing:
                 values -= mean  # so that equal values stay exactly as they are
                 values *= share
                 mean += values
+            del theirs, values
         if not (is_finite(x) and is_finite(buffers)):
             raise DivergedError(NOT_FINITE)
         dropped = self._spare_bits(x, [h, *(its_h for _, its_h in children)])
@@ -112,7 +114,10 @@ class Closing:
         return x.view(np.float32), dropped.copy()
 
     def _parts(self, dropped: Payload) -> Iterable[tuple[slice, np.uint32]]:
-        return zip(self._tensors, map(np.uint32, dropped), strict=True)
+        """In pieces, or a large tensor's temporaries would be the peak of a node's memory."""
+        for tensor, bits in zip(self._tensors, map(np.uint32, dropped), strict=True):
+            for start in range(tensor.start, tensor.stop, _PIECE):
+                yield slice(start, min(start + _PIECE, tensor.stop)), bits
 
 
 def _rounded(values: Vector, bits: np.uint32) -> Array:
