@@ -84,7 +84,7 @@ def fill(disk):
 
 
 def test_a_full_disk_keeps_the_last_checkpoint_and_training_goes_on(deployment, small_disk):
-    deployment.init({"fleet.nodes": 1, "training.rounds": 100, "fleet.deposit": True})
+    deployment.init({"fleet.nodes": 1, "training.rounds": 100})
     deployment.relay()
     client = deployment.client(0, "--state", small_disk, *deployment.gate(13))
     deployment.reach(12)
@@ -92,7 +92,7 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_training_goes_on(deployment, 
     deployment.open_gate()
     assert_at_optimum(deployment, {0: client})
     assert "No space left on device. Training goes on, and the checkpoint of round 10" in client.log
-    assert "has a checkpoint of round 10" in deployment.client(0, "--state", small_disk).ends()
+    assert "has a checkpoint of round 10" in deployment.client(0, "--state", small_disk).ends(4)
 
 
 def test_a_relay_with_a_full_disk_stops_and_keeps_its_state(deployment, small_disk):
