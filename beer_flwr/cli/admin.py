@@ -59,6 +59,10 @@ def apply(
     replace_run: Annotated[
         bool, typer.Option("--replace-run", help="Stop a run that is under way, for a new one.")
     ] = False,
+    replace_plan: Annotated[
+        bool,
+        typer.Option("--replace-plan", help="Undo what another copy of this bundle has changed."),
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would change.")] = False,
     insecure: Insecure = False,
 ) -> None:
@@ -68,7 +72,8 @@ def apply(
     """
     import asyncio
 
-    asyncio.run(_steering(admin, insecure).apply(replace_run=replace_run, dry_run=dry_run))
+    steering = _steering(admin, insecure)
+    asyncio.run(steering.apply(replace_run=replace_run, replace_plan=replace_plan, dry_run=dry_run))
 
 
 def stop(admin: AdminPath, insecure: Insecure = False) -> None:

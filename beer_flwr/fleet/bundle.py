@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, JsonValue, ValidationError
 
 from beer_flwr.errors import ConfigError, PayloadError
 from beer_flwr.fleet.certificates import KeyPair, identify, key_pem, mismatch, public_key, tidied
+from beer_flwr.fleet.lineage import Lineage
 from beer_flwr.fleet.plan_files import read_plan, read_signed
 from beer_flwr.fleet.schema import PrivacySection
 from beer_flwr.fleet.storage import read_bytes, read_versioned
@@ -24,6 +25,8 @@ MANIFEST_FILE = "bundle.json"
 PLAN_FILE = "plan.json"  # the admin's newest
 APPLIED_PLAN_FILE = "applied-plan.json"  # the last that the admin knows the fleet to have
 SIGNED_PLAN_FILE = "signed-plan.json"  # a relay's
+EARLIER_PLAN_FILE = "earlier-plan.json"  # a relay's, signed: the applied one, if of another run
+LINEAGE_FILE = "lineage.json"  # the admin's and a relay's
 AUTHORITY_FILE = "ca.pem"
 AUTHORITY_KEY_FILE = "ca-key.pem"
 CERTIFICATE_FILE = "cert.pem"
@@ -150,6 +153,16 @@ class Bundle:
         path = self.path / APPLIED_PLAN_FILE
         return read_plan(path) if path.exists() else self.plan()
 
+    def lineage(self) -> Lineage:
+        """The admin's. Release 0.2.0 kept none."""
+        path = self.path / LINEAGE_FILE
+        return Lineage.read(path) if path.exists() else Lineage(self.applied_plan(), self.plan())
+
+    def follows(self, plan: pb.Plan) -> bool:
+        """A relay's: whether its admin bundle knew of `plan`. One of release 0.2.0 cannot tell."""
+        path = self.path / LINEAGE_FILE
+        return not path.exists() or plan in Lineage.read(path)
+
     def authority_keys(self) -> KeyPair:
         """The admin's."""
         path = self.path / AUTHORITY_KEY_FILE
@@ -158,10 +171,10 @@ class Bundle:
             raise ConfigError(f"{path} is damaged, or of another fleet. Restore it from a copy.")
         return keys
 
-    def signed_plan(self) -> tuple[pb.SignedPlan, pb.Plan]:
+    def signed_plan(self, name: str = SIGNED_PLAN_FILE) -> tuple[pb.SignedPlan, pb.Plan]:
         """A relay's."""
         self.require_signed_plans()
-        signed = read_signed(self.path / SIGNED_PLAN_FILE)
+        signed = read_signed(self.path / name)
         try:
             return signed, open_plan(signed, public_key(self.authority))
         except PayloadError as error:

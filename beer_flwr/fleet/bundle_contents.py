@@ -22,6 +22,7 @@ class BundleContents:
         self,
         fleet: Fleet,
         admin: Bundle,
+        authority: KeyPair,
         plan: pb.Plan,
         applied: pb.Plan,
         code: Mapping[str, bytes],
@@ -31,9 +32,13 @@ class BundleContents:
     ) -> None:
         self._fleet, self._plan, self._applied = fleet, plan, applied
         self._code, self._start_file, self._copy_task = code, start_file, copy_task
-        self._fleet_id, self._authority = admin.manifest.fleet, admin.authority_keys()
+        self._fleet_id, self._authority = admin.manifest.fleet, authority
         self._digests = {Path(n).as_posix(): files.code_digest(code[n]) for n in sorted(code)}
-        self._signed = signed_json(sign_plan(plan, self._authority.signer))
+        self._signed = signed_json(sign_plan(plan, authority.signer))
+        replaces = applied.run not in ("", plan.run)
+        self._earlier = signed_json(sign_plan(applied, authority.signer)) if replaces else None
+        self._lineage = admin.lineage()
+        self._lineage.add(plan)
         self._relays = [
             RelayAddress(**MessageToDict(r, preserving_proto_field_name=True)) for r in plan.relays
         ]
@@ -59,8 +64,11 @@ class BundleContents:
             elif self._start_file is not None:
                 contents[files.START_FILE] = self._start_file
         elif role == "relay":
+            contents[files.LINEAGE_FILE] = self._lineage.json()
+            contents[files.EARLIER_PLAN_FILE] = self._earlier
             contents |= {files.SIGNED_PLAN_FILE: self._signed, files.PLAN_FILE: None}
         else:
+            contents[files.LINEAGE_FILE] = self._lineage.json()
             applied = self._applied if self._applied.run else plan
             contents[files.APPLIED_PLAN_FILE] = plan_json(applied)
             contents[files.PLAN_FILE] = plan_json(plan)

@@ -101,7 +101,9 @@ def provision(
     plan.revision += result.plan_changed
     require_sendable(plan)
 
-    bundles = BundleContents(fleet, admin, plan, applied, code, start.content, copy_task=copy_task)
+    bundles = BundleContents(
+        fleet, admin, authority, plan, applied, code, start.content, copy_task=copy_task
+    )
     # One sync of all files is far quicker than thousands. The admin's bundle, the record, is last.
     sync_each = len(plan.nodes) < _MANY_BUNDLES or not hasattr(os, "sync")
     for role, name in track([*holders(plan)], "bundles"):

@@ -1,18 +1,23 @@
 """A relay's state on disk: the newest plan, and the membership that the coordinator announced."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import json_format
 
 from beer_flwr.errors import ConfigError, PayloadError
-from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.bundle import EARLIER_PLAN_FILE, Bundle
 from beer_flwr.fleet.certificates import public_key
 from beer_flwr.fleet.storage import damaged, read_versioned, write_atomically
 from beer_flwr.protocol.charter import open_plan
+from beer_flwr.protocol.identity import coordinator_of
+from beer_flwr.protocol.plans import is_under_way
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import last_round
+
+log = logging.getLogger(__name__)
 
 FORMAT = 2
 
@@ -23,8 +28,14 @@ class RelayStore:
         self._bundle = bundle
         self._owner = f"{bundle.name} of fleet {bundle.manifest.fleet}"
 
+    def earlier_plan(self) -> pb.SignedPlan | None:
+        """That of the run which the bundle's would replace, if no state tells how that stands."""
+        if self._path.exists() or not (self._bundle.path / EARLIER_PLAN_FILE).exists():
+            return None
+        return self._bundle.signed_plan(EARLIER_PLAN_FILE)[0]
+
     def load(self) -> pb.RelayState:
-        """The stored state, with the bundle's plan if that is newer than the stored one."""
+        """The stored state, with the bundle's plan if that is newer and undoes nothing."""
         state = pb.RelayState()
         if self._path.exists():
             document = read_versioned(self._path, FORMAT)
@@ -43,17 +54,35 @@ class RelayStore:
             if first:
                 _upgrade(state, document["state"].get("membership", {}).get("recipe", {}))
         signed, plan = self._bundle.signed_plan()
-        if plan.revision > state.plan.revision:
+        is_newer = plan.revision > state.plan.revision
+        harm = is_newer and self._harm_of(plan, state)
+        if is_newer and not harm:
             state.signed.CopyFrom(signed)
             state.plan.CopyFrom(plan)
         elif not state.HasField("signed"):
             raise ConfigError(
-                f"{self._path} has a newer plan than this bundle, from before plans were signed. "
-                "Run `beer init` with the admin bundle that applied it, and copy this one again."
+                f"{self._path} has a plan from before plans were signed, which this bundle does "
+                "not go on with. Run `beer init` with the fleet file and the admin bundle of that "
+                "plan, and copy this one again."
             )
+        elif harm:
+            log.warning("the bundle's plan %d waits for `beer apply`: %s", plan.revision, harm)
         if state.membership.run != state.plan.run:
             state.ClearField("membership")
         return state
+
+    def _harm_of(self, plan: pb.Plan, state: pb.RelayState) -> str:
+        """What `beer apply` would refuse to do unasked, a restart must not do either."""
+        old, membership = state.plan, state.membership
+        if not old.run:
+            return ""
+        # Only the coordinator can be sure that a run has not begun.
+        may_lag = self._bundle.name != coordinator_of(old) and not membership.ended
+        if plan.run != old.run and (is_under_way(membership) or may_lag):
+            return f"it starts a new run, and run {old.run} has not ended."
+        if state.HasField("signed") and not self._bundle.follows(old):
+            return f"it comes from a copy of the admin bundle that lacks plan {old.revision}."
+        return ""
 
     def save(self, state: pb.RelayState) -> None:
         kept = pb.RelayState(**{f.name: v for f, v in state.ListFields() if f.name != "plan"})

@@ -59,6 +59,7 @@ class RelayServer:
             store=self._save,
             draw_epoch=lambda: secrets.choice(EPOCHS),
             now=time.monotonic(),
+            earlier=self._store.earlier_plan(),
         )
         self._vault = Vault(self.relay, state, self._identify)
 

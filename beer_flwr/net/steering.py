@@ -7,14 +7,14 @@ from contextlib import suppress
 from copy import copy
 
 from beer_flwr.errors import BeerError, ConfigError, PayloadError, RefusedError, suggestion
-from beer_flwr.fleet.bundle import APPLIED_PLAN_FILE, PLAN_FILE
+from beer_flwr.fleet.bundle import APPLIED_PLAN_FILE, LINEAGE_FILE, PLAN_FILE
 from beer_flwr.fleet.certificates import public_key
 from beer_flwr.fleet.plan_files import plan_json
 from beer_flwr.fleet.storage import write_atomically
 from beer_flwr.net.admin import Admin, UnreachableError
 from beer_flwr.protocol.charter import open_plan, sign_plan
 from beer_flwr.protocol.identity import Identity, coordinator_of
-from beer_flwr.protocol.plans import LIVE_KEYS, outdated_bundle
+from beer_flwr.protocol.plans import LIVE_KEYS, is_under_way, outdated_bundle
 from beer_flwr.text import assignments, some
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_recipe
@@ -28,22 +28,32 @@ class Steering:
         admin.bundle.require_signed_plans()
         self._admin, self._bundle, self._say = admin, admin.bundle, say
         self._signer = admin.bundle.authority_keys().signer
+        self._lineage = admin.bundle.lineage()
 
-    async def apply(self, *, replace_run: bool = False, dry_run: bool = False) -> list[str]:
+    async def apply(
+        self, *, replace_run: bool = False, replace_plan: bool = False, dry_run: bool = False
+    ) -> list[str]:
         """Gives the fleet the plan that `beer init` wrote last. Returns what that changes."""
         admin, before = self._admin, await self._admin.status(with_plan=True)
-        changes = await self._send(admin.plan, replace_run=replace_run, dry_run=True)
+        plan, live = copy(admin.plan), self._open_plan(before)
+        if replace_plan and plan != live:
+            plan.revision = max(plan.revision, live.revision + 1)
+        changes = await self._send(plan, replace_run=replace_run, dry_run=True)
         if not changes:
-            self._write(APPLIED_PLAN_FILE, admin.plan)
+            if not dry_run:
+                await self._send(plan)  # a relay that has it only from its bundle may still drop it
             self._say("The fleet has this plan already. Run `beer init` to change it.")
             return []
-        if before.HasField("plan"):
-            self._keep_revocations(self._open_plan(before))
-        replaces = admin.plan.run != before.run and before.HasField("recipe") and not before.ended
+        self._keep_revocations(live)
+        if not (replace_plan or self._knows(live)):
+            raise ConfigError(outdated_bundle(live, plan))
+        replaces = plan.run != before.run and is_under_way(before)
         steps = [f"stop run {before.run}, with one model on every device"] * replaces + changes
-        self._say("\n  ".join([f"Plan {admin.plan.revision} will:", *steps]))
+        self._say("\n  ".join([f"Plan {plan.revision} will:", *steps]))
         if dry_run:
             return changes
+        self._lineage.add(live)
+        self._keep(plan)
         if replaces and _can_finish(before):
             await self.stop()
         elif replaces:
@@ -112,15 +122,30 @@ class Steering:
         if live.revision >= admin.plan.revision and live != admin.plan:
             raise ConfigError(outdated_bundle(live, admin.plan))
         self._keep_revocations(live)
-        live = max(live, self._bundle.applied_plan(), key=lambda plan: plan.revision)
+        knows, live = (
+            self._knows(live),
+            max(live, self._bundle.applied_plan(), key=lambda plan: plan.revision),
+        )
         waiting, revision = copy(admin.plan), admin.plan.revision + 1
         waiting.revision, live.revision = revision + (waiting != live), revision
         for plan in (live, waiting):
             change(plan, revision)
         await self._send(live, dry_run=True, advice=advice)  # a failure must not change the bundle
-        self._write(PLAN_FILE, waiting)  # first: no revision may ever be signed twice
-        admin.plan = waiting
+        if knows:  # else this copy could go on to undo what another has changed
+            self._lineage.add(live)
+        self._keep(waiting)
         await self._send(live, advice=advice)
+
+    def _knows(self, live: pb.Plan) -> bool:
+        """Whether this copy of the bundle wrote the fleet's plan, or has applied a later one."""
+        return live in self._lineage or live.revision < self._bundle.applied_plan().revision
+
+    def _keep(self, plan: pb.Plan) -> None:
+        """As the bundle's newest, before it is sent: no revision may ever be signed twice."""
+        self._lineage.add(plan)
+        write_atomically(self._bundle.path / LINEAGE_FILE, self._lineage.json())
+        self._write(PLAN_FILE, plan)
+        self._admin.plan = plan
 
     def _open_plan(self, status: pb.StatusResponse) -> pb.Plan:
         try:
@@ -129,7 +154,7 @@ class Steering:
             raise RefusedError(f"{status.relays[0]} has sent {error}.") from None
 
     def _keep_revocations(self, live: pb.Plan) -> None:
-        """An earlier copy of the bundle outranks the fleet's plan after a few `beer init`."""
+        """Not even `--replace-plan` restores a key that another copy of the bundle has revoked."""
         applied = self._bundle.applied_plan()
         revoked = [
             Identity(holder, None).name
@@ -147,9 +172,11 @@ class Steering:
         self, plan: pb.Plan, *, replace_run: bool = False, dry_run: bool = False, advice: str = ""
     ) -> list[str]:
         """`advice` is what to tell the admin if the plan's coordinator cannot be reached."""
-        signed, coordinator = sign_plan(plan, self._signer), coordinator_of(plan)
-        if dry_run:  # with the signature, a relay could enact a plan that was only asked about
-            signed = pb.SignedPlan(plan=signed.plan)
+        if dry_run:  # with a signature, a relay could enact a plan that was only asked about
+            signed = pb.SignedPlan(plan=plan.SerializeToString())
+        else:
+            signed = sign_plan(plan, self._signer)
+        coordinator = coordinator_of(plan)
         request = pb.ApplyRequest(plan=signed, replace_run=replace_run, dry_run=dry_run)
         try:
             changes = await self._admin.apply(request, coordinator)

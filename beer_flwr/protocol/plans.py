@@ -14,6 +14,10 @@ def silence_seconds(grace: float) -> float:
     return min(LONGEST_SILENCE, max(SHORTEST_SILENCE, grace / 3))
 
 
+def is_under_way(run: pb.Membership | pb.StatusResponse) -> bool:
+    return run.HasField("recipe") and not run.ended
+
+
 def review(new: pb.Plan, state: pb.RelayState, *, replace_run: bool) -> list[str]:
     """What the requested plan would change, in words. Raises Refuse if it must not be applied."""
     old = state.plan
@@ -21,8 +25,7 @@ def review(new: pb.Plan, state: pb.RelayState, *, replace_run: bool) -> list[str
         return []
     if new.revision <= old.revision:
         raise Refuse(pb.Refusal.CODE_VERSION, outdated_bundle(old, new))
-    under_way = state.membership.HasField("recipe") and not state.membership.ended
-    if new.run != old.run and under_way and not replace_run:
+    if new.run != old.run and is_under_way(state.membership) and not replace_run:
         raise Refuse(
             pb.Refusal.CODE_VERSION,
             f"this plan starts a new run, and run {old.run} has not ended. "
@@ -38,20 +41,21 @@ def moved_relays(old: pb.Plan, new: pb.Plan) -> dict[str, str]:
 
 
 def outdated_bundle(live: pb.Plan, offered: pb.Plan) -> str:
-    which = "another plan" if offered.revision == live.revision else "plan"
+    which = "plan" if offered.revision != live.revision else "another plan"
+    lacks = ", which does not follow from it" * (offered.revision > live.revision)
     return (
         f"the fleet has plan {live.revision}, and this admin bundle has {which} "
-        f"{offered.revision}. Use the copy of the admin bundle that changed the fleet last."
+        f"{offered.revision}{lacks}. Use the copy of the admin bundle that changed the fleet last. "
+        "If that is lost, `beer apply --replace-plan` gives the fleet this copy's settings."
     )
 
 
 def _changes(old: pb.Plan, new: pb.Plan) -> list[str]:
     changes = [f"start run {new.run}"] if new.run != old.run else []
-    was, now = decode_training(old.training), decode_training(new.training)
-    for key in LIVE_KEYS if new.run == old.run else ():
-        a, b = ("auto" if each is None else each for each in (getattr(was, key), getattr(now, key)))
-        if a != b:
-            changes.append(f"change {key} from {a} to {b}")
+    was, now = _settings(old), _settings(new)
+    for key in was:
+        if was[key] != now[key] and (new.run == old.run or key not in LIVE_KEYS):
+            changes.append(f"change {key} from {was[key]} to {now[key]}")
     if new.stop and not old.stop:
         changes.append(f"stop run {new.run}")
     for verb, plan, other in (("revoke", old, new), ("add", new, old)):
@@ -64,3 +68,20 @@ def _changes(old: pb.Plan, new: pb.Plan) -> list[str]:
     if new.term != old.term:
         changes.append(f"make {coordinator_of(new)} the coordinator")
     return changes
+
+
+def _settings(plan: pb.Plan) -> dict[str, object]:
+    """Those that a run goes on with, in the words of a fleet file."""
+    training = decode_training(plan.training)
+    values = {key: getattr(training, key) for key in LIVE_KEYS} | {
+        "topology": plan.topology or "a list of edges",
+        "pace": "slowest" if plan.patient else "typical",
+        "grace": f"{plan.grace_seconds:g}",
+        "stall": f"{plan.stall_seconds:g}",
+        "min-nodes": plan.min_nodes,
+        "checkpoint-rounds": plan.checkpoint_rounds,
+        "evaluate-every": plan.evaluate_every if plan.HasField("evaluate_every") else None,
+        "best-by": plan.best_by or None,
+        "deposit": "false" if plan.no_deposit else "true" if plan.eager_deposit else None,
+    }
+    return {key: "auto" if value is None else value for key, value in values.items()}

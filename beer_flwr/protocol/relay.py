@@ -36,7 +36,8 @@ _REPLACED = pb.Refusal(code=pb.Refusal.CODE_UNAVAILABLE, reason="a newer stream 
 class Relay:
     """Methods that take a stream's frames raise Refuse when the stream must end.
 
-    `store` must have made the state durable when it returns.
+    `store` must have made the state durable when it returns. `earlier` is the plan of a run that
+    the state's would end unasked, if that run turns out to have devices.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Relay:
         store: Callable[[pb.RelayState], None],
         draw_epoch: Callable[[], int],
         now: float,
+        earlier: pb.SignedPlan | None = None,
     ) -> None:
         self.name = name
         self.state = state
@@ -55,7 +57,7 @@ class Relay:
         self.peers: dict[str, PeerConnection] = {}
         self.coordinator: Coordinator | None = None
         self._authority, self._roll = authority, Roll(state.plan)
-        self._store = store
+        self._store, self._earlier = store, earlier
         self._draw_epoch = draw_epoch
         self._stored_checkpoint = state.newest_checkpoint
         self._pull_numbers = count(1)
@@ -99,6 +101,7 @@ class Relay:
         if not (credentials := self._roll.vouch(name, hello.credentials)):
             reason = f"its wrapping key is not signed by the key that the plan has for {name}."
             raise Refuse(pb.Refusal.CODE_IDENTITY, reason)
+        self._spare_earlier_run(name, hello.revision, now)
         if old := self.nodes.get(name):
             if old.session != hello.session:
                 raise duplicate(name)
@@ -254,6 +257,7 @@ class Relay:
     ) -> PeerConnection:
         identity.require("relay", self.state.plan)
         _common_version(frame.hello.versions)
+        self._spare_earlier_run(identity.name, frame.hello.revision, now)
         if old := self.peers.get(identity.name):
             self.drop_peer(old, now, refusal=_REPLACED)
         peer = PeerConnection(stream, identity, identity.name, frame.hello.revision)
@@ -377,6 +381,8 @@ class Relay:
             else:
                 plan = open_plan(request.plan, self._authority)
         changes = review(plan, self.state, replace_run=request.replace_run)
+        if not request.dry_run:
+            self._earlier = None
         if changes and not request.dry_run:
             log.info("plan %d: %s", plan.revision, "; ".join(changes))
             self._adopt_plan(request.plan, now)
@@ -440,8 +446,17 @@ class Relay:
         elif self.coordinator:
             self.coordinator.heard_of(revision)
 
+    def _spare_earlier_run(self, name: str, revision: int, now: float) -> None:
+        begun = self.state.membership.HasField("recipe")
+        if self._earlier and not begun and 0 < revision < self.state.plan.revision:
+            log.warning("the bundle's plan waits for `beer apply`: %s is in an earlier run.", name)
+            for peer in list(self.peers.values()):  # each was told of the later revision
+                self.drop_peer(peer, now)
+            self._adopt_plan(self._earlier, now)
+            raise Refuse(pb.Refusal.CODE_UNAVAILABLE, "it has gone back to the fleet's plan.")
+
     def _adopt_plan(self, signed: pb.SignedPlan, now: float) -> None:
-        old, plan = copy(self.state.plan), self.state.plan
+        old, plan, self._earlier = copy(self.state.plan), self.state.plan, None
         self.state.signed.CopyFrom(signed)
         plan.ParseFromString(signed.plan)
         self._roll = Roll(plan)

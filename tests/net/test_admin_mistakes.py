@@ -2,6 +2,9 @@
 
 import shutil
 
+import pytest
+
+from beer_flwr.errors import ConfigError
 from tests.support.processes import BEER, beer, free_address
 
 
@@ -32,7 +35,41 @@ def test_an_earlier_copy_of_the_admin_bundle_cannot_take_over(deployment):
     for command in (["apply", copy / "admin"], ["promote", copy / "admin", "relay-1"]):
         assert "has revoked the key of node-2" in beer(*command, status=2).stderr
     deployment.init({}, renew=["node-2"])
-    assert "add node-2" in deployment.apply()
+    assert "add node-2" in beer("apply", copy / "admin", "--replace-plan").stdout
+
+
+def test_an_earlier_copy_of_the_admin_bundle_reverts_no_setting_unasked(deployment):
+    deployment.init({"fleet.nodes": 1, "fleet.relays": [free_address(), free_address()]})
+    relay, _ = deployment.relay(0), deployment.relay(1)
+    newest, copy = deployment.bundles, deployment.folder / "copy"
+    shutil.copytree(newest, copy)
+    deployment.init({"fleet.stall": 77})
+    assert deployment.apply() == ["change stall from 600 to 77"]
+
+    deployment.bundles = copy
+    for grace in (40, 50):  # until its revision is the later one
+        deployment.init({"fleet.stall": 600, "fleet.grace": grace})
+    relay.crash()
+    deployment.relay(0).says("a copy of the admin bundle that lacks plan 2")
+    for _ in range(2):
+        with pytest.raises(ConfigError, match="does not follow from it"):
+            deployment.apply()
+        beer("promote", copy / "admin", "relay-1")  # it changes nothing else, so it may
+
+    deployment.bundles = newest  # now that is the copy which is behind, by several revisions
+    assert "Applied." in beer("apply", newest / "admin", "--replace-plan").stdout
+    deployment.init({"fleet.stall": 77})
+    assert deployment.apply() == ["change grace from 30 to 50"]
+
+
+def test_a_plan_that_a_relay_took_from_its_bundle_is_the_admins_own(deployment):
+    deployment.init({"fleet.nodes": 1})
+    relay = deployment.relay()
+    deployment.init({"fleet.stall": 77})
+    relay.crash()
+    deployment.relay()
+    deployment.init({"fleet.stall": 88})
+    assert deployment.apply() == ["change stall from 77 to 88"]
 
 
 def test_stopping_too_early_without_devices_and_twice(deployment):
@@ -49,3 +86,23 @@ def test_stopping_too_early_without_devices_and_twice(deployment):
     stop.crash()
     deployment.client(0).ends()
     assert "has ended already" in beer("stop", admin).stdout
+
+
+@pytest.mark.parametrize(("index", "loses_state"), [(0, False), (0, True), (1, False), (1, True)])
+def test_a_relay_that_restarts_from_a_new_runs_bundle_spares_the_run(
+    deployment, index, loses_state
+):
+    addresses = [free_address() for _ in range(index + 1)]
+    first = deployment.init({"fleet.nodes": 1, "fleet.relays": addresses}).run
+    relays = [deployment.relay(each) for each in range(index + 1)]
+    client = deployment.client(0, *deployment.gate(5))
+    deployment.reach(4)
+    second = deployment.init({}, new_run=True).run
+    relays[index].crash()
+    if loses_state:
+        shutil.rmtree(deployment.state(f"relay-{index}"))
+    deployment.relay(index).says("`beer apply`")
+    deployment.open_gate()
+    client.ends()
+    assert (deployment.summary(0)["run"], deployment.summary(0)["rounds"]) == (first, 600)
+    assert deployment.apply() == [f"start run {second}"]

@@ -12,7 +12,8 @@ from beer_flwr.wire import beer_pb2 as pb
 def test_a_dry_run_gives_the_relay_no_plan_that_it_could_enact(tmp_path):
     provision(load_fleet(None, ["fleet.nodes=2"]), tmp_path)
     admin = Admin(Bundle.load(tmp_path / "admin", "admin"))
-    admin.status = AsyncMock(return_value=pb.StatusResponse())
+    signed, _ = Bundle.load(tmp_path / "relays/relay-0", "relay").signed_plan()
+    admin.status = AsyncMock(return_value=pb.StatusResponse(plan=signed))
     admin.apply = AsyncMock(return_value=["add node-1"])
     asyncio.run(Steering(admin, print).apply(dry_run=True))
     [request] = [call.args[0] for call in admin.apply.await_args_list]
