@@ -17,6 +17,7 @@ from prometheus_client.registry import Collector
 
 from beer_flwr.net.addresses import split
 from beer_flwr.net.ports import cannot_listen
+from beer_flwr.protocol.desk import standing
 from beer_flwr.protocol.relay import Relay
 from beer_flwr.report.prometheus import FleetMetrics
 from beer_flwr.wire import beer_pb2 as pb
@@ -73,7 +74,7 @@ class _RelayCollector(Collector):
     async def _standing(self) -> tuple[pb.StatusResponse, float]:
         """A copy, since only the loop's thread may touch the relay. Also its CPU seconds."""
         spent = time.thread_time()
-        return self._relay.standing(time.monotonic()), time.thread_time() - spent
+        return standing(self._relay, time.monotonic()), time.thread_time() - spent
 
 
 class _Handler(WSGIRequestHandler):

@@ -25,6 +25,7 @@ from beer_flwr.net.pipe import Pipe, until_one_ends
 from beer_flwr.net.ports import cannot_listen
 from beer_flwr.net.relay_streams import UNREACHED, serve_node, serve_peer, serve_pull
 from beer_flwr.net.vault import Vault
+from beer_flwr.protocol.desk import Desk
 from beer_flwr.protocol.identity import Identity, Refuse, dns_name
 from beer_flwr.protocol.relay import EPOCHS, Relay
 from beer_flwr.wire import beer_pb2 as pb
@@ -61,7 +62,7 @@ class RelayServer:
             now=time.monotonic(),
             earlier=self._store.earlier_plan(),
         )
-        self._vault = Vault(self.relay, state, self._identify)
+        self._desk, self._vault = Desk(self.relay), Vault(self.relay, state, self._identify)
 
     async def run(self, listen: str | None, stop: asyncio.Event) -> None:
         """Serves until `stop` is set, or until the state can no longer be stored."""
@@ -118,16 +119,8 @@ class RelayServer:
             "Join": grpc.stream_stream_rpc_method_handler(self._join),
             "Peer": grpc.stream_stream_rpc_method_handler(self._peer),
             "Pull": grpc.unary_stream_rpc_method_handler(self._pull, pb.PullRequest.FromString),
-            "Status": self._admin_call(
-                lambda who, data: self.relay.status(
-                    who, pb.StatusRequest.FromString(data), time.monotonic()
-                )
-            ),
-            "Apply": self._admin_call(
-                lambda who, data: self.relay.apply(
-                    who, pb.ApplyRequest.FromString(data), time.monotonic()
-                )
-            ),
+            "Status": self._admin_call(self._desk.status, pb.StatusRequest),
+            "Apply": self._admin_call(self._desk.apply, pb.ApplyRequest),
         }
         return grpc.method_handlers_generic_handler(SERVICE, handlers | self._vault.handlers())
 
@@ -146,13 +139,17 @@ class RelayServer:
 
     async def _pull(self, request: pb.PullRequest, context: Context) -> None:
         pipe = Pipe(context, pb.NodeFrame, pb.RelayFrame, self.relay.silence_seconds)
-        await serve_pull(self.relay, pipe, self._identify(context), request)
+        await serve_pull(self._desk, pipe, self._identify(context), request)
 
-    def _admin_call(self, answer: Callable[[Identity, bytes], Message]) -> Any:
+    def _admin_call(
+        self, answer: Callable[[Identity, Any, float], Message], kind: type[Message]
+    ) -> Any:
         async def handle(request: bytes, context: Context) -> bytes:
             identity = self._identify(context)
             try:
-                return answer(identity, request).SerializeToString()
+                return answer(
+                    identity, kind.FromString(request), time.monotonic()
+                ).SerializeToString()
             except (Refuse, DecodeError, StorageError) as error:
                 log.warning("refused %s: %s", identity.name, error)
                 await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))

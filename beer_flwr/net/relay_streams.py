@@ -6,6 +6,7 @@ import time
 
 from beer_flwr.net.pipe import Pipe
 from beer_flwr.protocol.connections import NodeConnection, PeerConnection
+from beer_flwr.protocol.desk import Desk
 from beer_flwr.protocol.identity import Identity, Refuse, violation
 from beer_flwr.protocol.relay import Relay
 from beer_flwr.wire import beer_pb2 as pb
@@ -97,13 +98,13 @@ async def serve_peer(relay: Relay, pipe: Pipe[pb.PeerFrame], identity: Identity)
 
 
 async def serve_pull(
-    relay: Relay, pipe: Pipe[pb.NodeFrame], identity: Identity, request: pb.PullRequest
+    desk: Desk, pipe: Pipe[pb.NodeFrame], identity: Identity, request: pb.PullRequest
 ) -> None:
     """Lasts until the admin hangs up."""
 
     async def wait() -> None:
         try:
-            end_pull = relay.start_pull(identity, request, pipe)
+            end_pull = desk.pull(identity, request, pipe)
         except Refuse as error:
             _refuse(pipe, identity, error)
             return

@@ -36,6 +36,16 @@ class NodeConnection:
     def session(self) -> int:
         return self.hello.session
 
+    @property
+    def arrival(self) -> pb.Arrival:
+        return pb.Arrival(
+            name=self.name,
+            session=self.session,
+            layout=self.hello.layout,
+            preferences=self.hello.preferences,
+            credentials=self.credentials,
+        )
+
     def follow(self, chunk: pb.Chunk) -> None:
         """Fills in what the chunk leaves out, and holds the node to one parcel at a time."""
         if chunk.links:

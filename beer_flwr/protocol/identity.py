@@ -1,9 +1,11 @@
 """Who is at the other end of a stream, and whether the roster lets them in."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-from beer_flwr.errors import BeerError
+from beer_flwr.errors import BeerError, PayloadError
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import printable
 
@@ -20,6 +22,14 @@ class Refuse(BeerError):
 
 def violation(what: object) -> Refuse:
     return Refuse(pb.Refusal.CODE_VIOLATION, f"it sent {what}")
+
+
+@contextmanager
+def blaming_the_sender() -> Iterator[None]:
+    try:
+        yield
+    except PayloadError as error:
+        raise violation(error) from None
 
 
 def duplicate(name: str) -> Refuse:
@@ -67,3 +77,10 @@ class Identity:
                 pb.Refusal.CODE_IDENTITY,
                 f"this takes a certificate of the role {role!r}, not that of {self.dns_name}.",
             )
+
+    def refusal(self, role: Role, plan: pb.Plan) -> pb.Refusal | None:
+        try:
+            self.require(role, plan)
+        except Refuse as error:
+            return error.refusal
+        return None

@@ -1,21 +1,25 @@
-"""A relay: it admits certificates, hands out views, and forwards chunks along current links."""
+"""A relay: it admits nodes and other relays, and keeps them up with the plan and the membership."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from copy import copy
-from itertools import count
 
-from beer_flwr.errors import PayloadError
 from beer_flwr.protocol import small_frames
-from beer_flwr.protocol.attendance import Attendance
-from beer_flwr.protocol.charter import Roll, open_charter, open_plan
+from beer_flwr.protocol.charter import Roll, open_charter
 from beer_flwr.protocol.connections import NodeConnection, PeerConnection, Stream
 from beer_flwr.protocol.coordinator import Coordinator
 from beer_flwr.protocol.directory import Directory
-from beer_flwr.protocol.identity import Identity, Refuse, Role, coordinator_of, duplicate, violation
-from beer_flwr.protocol.plans import review, silence_seconds
-from beer_flwr.protocol.status import fleet_status
+from beer_flwr.protocol.identity import (
+    Identity,
+    Refuse,
+    blaming_the_sender,
+    coordinator_of,
+    duplicate,
+    violation,
+)
+from beer_flwr.protocol.peers import Peers
+from beer_flwr.protocol.plans import silence_seconds
+from beer_flwr.protocol.switchboard import Switchboard
 from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_layout, decode_preferences, printable
@@ -28,7 +32,6 @@ EPOCHS = range(1 << 21, 1 << 27)
 
 # Nodes keep a plan up to this size, which is that of about 200 nodes, for a relay that loses it.
 _KEPT_PLAN_BYTES = 32 << 10
-_MAX_CHALLENGE_BYTES = 32
 
 _REPLACED = pb.Refusal(code=pb.Refusal.CODE_UNAVAILABLE, reason="a newer stream replaced this one")
 
@@ -51,17 +54,14 @@ class Relay:
         now: float,
         earlier: pb.SignedPlan | None = None,
     ) -> None:
-        self.name = name
-        self.state = state
+        self.name, self.state, self.authority, self.earlier = name, state, authority, earlier
         self.nodes: dict[str, NodeConnection] = {}
-        self.peers: dict[str, PeerConnection] = {}
+        self._others = Peers(state, self.nodes.values())
+        self.peers = self._others.connected
         self.coordinator: Coordinator | None = None
-        self._authority, self._roll = authority, Roll(state.plan)
-        self._store, self._earlier = store, earlier
-        self._draw_epoch = draw_epoch
+        self._roll, self._store, self._draw_epoch = Roll(state.plan), store, draw_epoch
         self._stored_checkpoint = state.newest_checkpoint
-        self._pull_numbers = count(1)
-        self._directory = Directory(copy(state.membership))
+        self._index(copy(state.membership))
         if name == self._coordinator_name:
             self._coordinate(now)
 
@@ -95,7 +95,7 @@ class Relay:
         if hello.name != name:
             reason = f"it claims to be {hello.name!r:.80}, but its certificate is that of {name}."
             raise Refuse(pb.Refusal.CODE_IDENTITY, reason)
-        with _blaming_the_sender():
+        with blaming_the_sender():
             decode_layout(hello.layout)
             decode_preferences(hello.preferences)
         if not (credentials := self._roll.vouch(name, hello.credentials)):
@@ -112,9 +112,8 @@ class Relay:
         welcome = pb.Welcome(version=version, silence_seconds=self.silence_seconds)
         stream.send(pb.RelayFrame(welcome=welcome))
         self._send_plan(node)
-        for peer in self.peers.values():
-            self._announce(node, peer)
-        self._arrived(self.name, _arrival(node), now)
+        self._others.announce(node)
+        self._arrived(self.name, node.arrival, now)
         if self.nodes.get(name) is node:  # the coordinator may have dismissed it
             self._send_view(node)
         return node
@@ -125,14 +124,14 @@ class Relay:
             return []
         match frame.WhichOneof("kind"):
             case "chunk":
-                return self._forward(node, frame.chunk)
+                return self._switchboard.from_node(node, frame.chunk)
             case "report":
                 node.report = frame.report
                 self._pass_report(node, now)
             case "goodbye":
                 self.drop_node(node, now, reason=f"it left: {printable(frame.goodbye.reason)}")
             case "plan":
-                self._hear_plan(frame.plan, node.name, now)
+                self._hear_plan(frame.plan, node, now)
             case "hello":
                 raise violation("a second hello")
         return []
@@ -166,8 +165,7 @@ class Relay:
             reason=reason,
             violation=bool(refusal and refusal.code == pb.Refusal.CODE_VIOLATION),
         )
-        for peer in self.peers.values():
-            peer.stream.send(pb.PeerFrame(departure=departure))
+        self._others.tell_all(pb.PeerFrame(departure=departure))
         if self.coordinator:
             self.coordinator.departed(self.name, departure, now)
 
@@ -191,64 +189,10 @@ class Relay:
         node.stream.send(pb.RelayFrame(view=view))
 
     def _pass_report(self, node: NodeConnection, now: float) -> None:
-        if not node.report:
-            return
-        if self.coordinator:
+        if not self.coordinator:
+            self._others.pass_report(node)
+        elif node.report:
             self.coordinator.reported(node.name, node.session, node.report, now)
-        elif peer := self.peers.get(self._coordinator_name):
-            report = pb.NodeReport(name=node.name, session=node.session, report=node.report)
-            peer.stream.send(pb.PeerFrame(report=report))
-
-    # Chunks
-
-    def _forward(self, node: NodeConnection, chunk: pb.Chunk) -> list[Stream]:
-        node.follow(chunk)
-        chunk.DiscardUnknownFields()  # they would get around the limits on size
-        if chunk.pull:
-            admin = node.pulls.get(chunk.pull)
-            if admin:
-                admin.send(pb.RelayFrame(chunk=chunk))
-            return [admin] if admin else []
-
-        directory = self._directory
-        routes = {}
-        for link in directory.addressed(chunk.links, node.name):
-            if receiver := directory.far_end(link, node.name):
-                routes[link] = receiver
-            elif link in directory.ends:
-                a, b = directory.ends[link]
-                raise violation(f"a message for a non-neighbour, along the link of {a} and {b}")
-        # A link that has just closed, or that the node heard of first, is nobody's fault.
-        if not routes or not directory.member(node.name, node.session):
-            return []
-        # On every chunk, since the first may have gone nowhere.
-        if node.size > directory.most_bytes and not chunk.HasField("grant"):
-            most = directory.most_bytes
-            raise violation(f"a parcel of {node.size} bytes, where the model allows {most}")
-
-        streams = self._deliver(chunk, routes)
-        for peer in self.peers.values():
-            if links := [link for link, receiver in routes.items() if receiver in peer.nodes]:
-                chunk.links[:] = links
-                peer.stream.send(pb.PeerFrame(forward=pb.Forward(sender=node.name, chunk=chunk)))
-                streams.append(peer.stream)
-        return streams
-
-    def _deliver(self, chunk: pb.Chunk, routes: dict[int, str]) -> list[Stream]:
-        frame = pb.RelayFrame(chunk=chunk)
-        links, streams = frame.chunk.links, []
-        for link, name in routes.items():
-            node = self.nodes.get(name)
-            if node and self._directory.member(name, node.session):
-                links[:] = [link]
-                if node.hello.small_frames:
-                    degree = len(self._directory.neighbours[name])
-                    for piece in small_frames.frames_of(frame.chunk, degree):
-                        node.stream.send(piece)
-                else:
-                    node.stream.send(frame)
-                streams.append(node.stream)
-        return streams
 
     # Other relays
 
@@ -261,12 +205,7 @@ class Relay:
         if old := self.peers.get(identity.name):
             self.drop_peer(old, now, refusal=_REPLACED)
         peer = PeerConnection(stream, identity, identity.name, frame.hello.revision)
-        self.peers[peer.name] = peer
-        log.info("peering with %s", peer.name)
-        self._pass_plan(peer)
-        if self.coordinator:
-            stream.send(pb.PeerFrame(membership=self.state.membership))
-        self._announce_all(peer, now)
+        self._others.add(peer, coordinating=bool(self.coordinator))
         return peer
 
     def from_peer(self, peer: PeerConnection, frame: pb.PeerFrame, now: float) -> list[Stream]:
@@ -276,13 +215,11 @@ class Relay:
         in_charge = peer.name == self._coordinator_name
         match frame.WhichOneof("kind"):
             case "forward":
-                sender, chunk = frame.forward.sender, frame.forward.chunk
-                ends = {link: self._directory.far_end(link, sender) for link in chunk.links}
-                return self._deliver(chunk, {link: end for link, end in ends.items() if end})
+                return self._switchboard.from_peer(frame.forward.sender, frame.forward.chunk)
             case "arrival":
                 peer.nodes[frame.arrival.name] = frame.arrival.session
-                self._resync_neighbours_of(frame.arrival.name)
-                with _blaming_the_sender():
+                self._switchboard.resync_neighbours_of(frame.arrival.name)
+                with blaming_the_sender():
                     self._arrived(peer.name, frame.arrival, now)
             case "departure":
                 peer.nodes.pop(frame.departure.name, None)
@@ -292,12 +229,11 @@ class Relay:
                 report = frame.report
                 self.coordinator.reported(report.name, report.session, report.report, now)
             case "plan":
-                peer.revision = max(peer.revision, self._revision_of(frame.plan))
-                self._hear_plan(frame.plan, peer.name, now)
+                self._hear_plan(frame.plan, peer, now)
             case "membership" if (
                 in_charge and frame.membership.revision == self.state.plan.revision
             ):
-                with _blaming_the_sender():
+                with blaming_the_sender():
                     self._adopt_membership(frame.membership)
             case "dismissal" if in_charge:
                 self._dismiss(self.name, frame.dismissal, now)
@@ -325,84 +261,6 @@ class Relay:
         hello = pb.PeerHello(versions=VERSIONS, revision=self.state.plan.revision)
         return pb.PeerFrame(hello=hello)
 
-    def _pass_plan(self, peer: PeerConnection) -> None:
-        if peer.revision < self.state.plan.revision:
-            peer.revision = self.state.plan.revision
-            peer.stream.send(pb.PeerFrame(plan=self.state.signed))
-
-    def _announce_all(self, peer: PeerConnection, now: float) -> None:
-        for node in self.nodes.values():
-            self._announce(node, peer)
-            if peer.name == self._coordinator_name:
-                self._pass_report(node, now)
-
-    def _announce(self, node: NodeConnection, peer: PeerConnection) -> None:
-        arrival = _arrival(node)
-        if peer.name != self._coordinator_name:
-            arrival = pb.Arrival(name=arrival.name, session=arrival.session)
-        peer.stream.send(pb.PeerFrame(arrival=arrival))
-
-    def _resync_neighbours_of(self, name: str) -> None:
-        """Until now there was no route to `name`, so what its neighbours here sent is lost."""
-        for neighbour in self._directory.neighbours.get(name, []):
-            if node := self.nodes.get(neighbour.name):
-                node.stream.send(pb.RelayFrame(resync=pb.Resync(links=[neighbour.link])))
-
-    # The admin
-
-    def status(
-        self, identity: Identity, request: pb.StatusRequest, now: float
-    ) -> pb.StatusResponse:
-        identity.require("admin", self.state.plan)
-        status = self.standing(now)
-        if request.with_plan:
-            status.plan.CopyFrom(self.state.signed)
-        return status
-
-    def standing(self, now: float) -> pb.StatusResponse:
-        """The fleet, as far as this relay knows it."""
-        relays = [self.name, *self.peers]
-        if self.coordinator:
-            return fleet_status(self.state, self.coordinator.attendance, relays, now)
-        known = {
-            name: Attendance(session, now, now, relays={peer.name})
-            for peer in self.peers.values()
-            for name, session in peer.nodes.items()
-        }
-        for name, node in self.nodes.items():
-            known[name] = Attendance(node.session, now, now, relays={self.name}, report=node.report)
-        return fleet_status(self.state, known, relays, now)
-
-    def apply(self, identity: Identity, request: pb.ApplyRequest, now: float) -> pb.ApplyResponse:
-        identity.require("admin", self.state.plan)
-        with _blaming_the_sender():
-            if request.dry_run:
-                plan = pb.Plan.FromString(request.plan.plan)
-            else:
-                plan = open_plan(request.plan, self._authority)
-        changes = review(plan, self.state, replace_run=request.replace_run)
-        if not request.dry_run:
-            self._earlier = None
-        if changes and not request.dry_run:
-            log.info("plan %d: %s", plan.revision, "; ".join(changes))
-            self._adopt_plan(request.plan, now)
-        return pb.ApplyResponse(changes=changes)
-
-    def start_pull(
-        self, identity: Identity, request: pb.PullRequest, admin: Stream
-    ) -> Callable[[], object]:
-        """Has the node's model sent to `admin`. Call the result when the admin has gone."""
-        identity.require("admin", self.state.plan)
-        node = self.nodes.get(name := request.node)
-        if not node:
-            raise Refuse(pb.Refusal.CODE_UNAVAILABLE, f"{name!r:.80} is not connected here.")
-        number = next(self._pull_numbers)
-        node.pulls[number] = admin
-        wanted = pb.ExportWanted(pull=number, challenge=request.challenge[:_MAX_CHALLENGE_BYTES])
-        wanted.round = request.round
-        node.stream.send(pb.RelayFrame(export_wanted=wanted))
-        return lambda: node.pulls.pop(number)
-
     # The plan and the membership
 
     def _coordinate(self, now: float) -> None:
@@ -419,7 +277,7 @@ class Relay:
             self._adopt_membership(new)
         self.coordinator = Coordinator(self.state, self._roll, self._dismiss, now)
         for node in list(self.nodes.values()):
-            self._arrived(self.name, _arrival(node), now)
+            self._arrived(self.name, node.arrival, now)
             self._pass_report(node, now)
 
     def _arrived(self, relay: str, arrival: pb.Arrival, now: float) -> None:
@@ -434,29 +292,30 @@ class Relay:
         elif node and node.session == dismissal.session:
             self.drop_node(node, now, refusal=dismissal.refusal)
 
-    def _revision_of(self, signed: pb.SignedPlan) -> int:
-        with _blaming_the_sender():
-            return open_charter(signed, self._authority).revision
-
-    def _hear_plan(self, signed: pb.SignedPlan, sender: str, now: float) -> None:
-        revision = self._revision_of(signed)
+    def _hear_plan(
+        self, signed: pb.SignedPlan, sender: NodeConnection | PeerConnection, now: float
+    ) -> None:
+        with blaming_the_sender():
+            revision = open_charter(signed, self.authority).revision
+        if isinstance(sender, PeerConnection):  # so that it is not sent its own plan back
+            sender.revision = max(sender.revision, revision)
         if revision > self.state.plan.revision and signed.plan:
-            log.info("plan %d has come from %s", revision, sender)
-            self._adopt_plan(signed, now)
+            log.info("plan %d has come from %s", revision, sender.name)
+            self.adopt_plan(signed, now)
         elif self.coordinator:
             self.coordinator.heard_of(revision)
 
     def _spare_earlier_run(self, name: str, revision: int, now: float) -> None:
         begun = self.state.membership.HasField("recipe")
-        if self._earlier and not begun and 0 < revision < self.state.plan.revision:
+        if self.earlier and not begun and 0 < revision < self.state.plan.revision:
             log.warning("the bundle's plan waits for `beer apply`: %s is in an earlier run.", name)
             for peer in list(self.peers.values()):  # each was told of the later revision
                 self.drop_peer(peer, now)
-            self._adopt_plan(self._earlier, now)
+            self.adopt_plan(self.earlier, now)
             raise Refuse(pb.Refusal.CODE_UNAVAILABLE, "it has gone back to the fleet's plan.")
 
-    def _adopt_plan(self, signed: pb.SignedPlan, now: float) -> None:
-        old, plan, self._earlier = copy(self.state.plan), self.state.plan, None
+    def adopt_plan(self, signed: pb.SignedPlan, now: float) -> None:
+        old, plan, self.earlier = copy(self.state.plan), self.state.plan, None
         self.state.signed.CopyFrom(signed)
         plan.ParseFromString(signed.plan)
         self._roll = Roll(plan)
@@ -464,43 +323,32 @@ class Relay:
         if anew := (plan.run, plan.term) != (old.run, old.term):
             self.coordinator = None
         for node in list(self.nodes.values()):
-            if refusal := self._struck_off(node.identity, "node"):
+            if refusal := node.identity.refusal("node", plan):
                 self.drop_node(node, now, refusal=refusal)
             else:
                 self._send_plan(node)
         # One that we have dialed has shown no certificate, only the name that we asked for.
         renewed = {r.name for r in plan.relays if r.renewals and r.renewals[-1] > old.revision}
         for peer in list(self.peers.values()):
-            refusal = self._struck_off(peer.identity, "relay")
+            refusal = peer.identity.refusal("relay", plan)
             if refusal or (peer.name in renewed and not peer.identity.fingerprint):
                 self.drop_peer(peer, now, refusal=refusal)
-                continue
-            self._pass_plan(peer)
-            if anew and peer.name == self._coordinator_name:
-                self._announce_all(peer, now)
+        self._others.plan_changed(anew=anew)
         if self.coordinator:
-            self.coordinator.plan_changed(self._roll)
+            self.coordinator.register.plan_changed(self._roll)
         elif self.name == self._coordinator_name:
             log.info("%s coordinates run %s", self.name, plan.run)
             self._coordinate(now)
 
-    def _struck_off(self, identity: Identity, role: Role) -> pb.Refusal | None:
-        try:
-            identity.require(role, self.state.plan)
-        except Refuse as error:
-            return error.refusal
-        return None
-
     def _adopt_membership(self, membership: pb.Membership) -> None:
         new_era = membership.era != self._directory.membership.era
-        self._directory = Directory(membership)
+        self._index(membership)
         if membership.run != self.state.membership.run:
             self.state.newest_checkpoint = 0
         self.state.membership.CopyFrom(membership)
         self._save()
         if self.name == self._coordinator_name:
-            for peer in self.peers.values():
-                peer.stream.send(pb.PeerFrame(membership=membership))
+            self._others.tell_all(pb.PeerFrame(membership=membership))
         # Offers that came from a third relay before we knew their era have gone nowhere.
         lagging = membership.recipe.mesh and new_era and self.name != self._coordinator_name
         for node in self.nodes.values():
@@ -508,27 +356,13 @@ class Relay:
             if lagging and (entries := self._directory.neighbours[node.name]):
                 node.stream.send(pb.RelayFrame(resync=pb.Resync(links=[n.link for n in entries])))
 
+    def _index(self, membership: pb.Membership) -> None:
+        self._directory = Directory(membership)
+        self._switchboard = Switchboard(self._directory, self.nodes, self.peers)
+
     def _save(self) -> None:
         self._store(self.state)
         self._stored_checkpoint = self.state.newest_checkpoint
-
-
-@contextmanager
-def _blaming_the_sender() -> Iterator[None]:
-    try:
-        yield
-    except PayloadError as error:
-        raise violation(error) from None
-
-
-def _arrival(node: NodeConnection) -> pb.Arrival:
-    return pb.Arrival(
-        name=node.name,
-        session=node.session,
-        layout=node.hello.layout,
-        preferences=node.hello.preferences,
-        credentials=node.credentials,
-    )
 
 
 def _common_version(offered: Sequence[int]) -> int:

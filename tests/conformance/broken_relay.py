@@ -14,6 +14,7 @@ from beer_flwr.protocol.directory import Directory
 from beer_flwr.protocol.identity import Identity, dns_name
 from beer_flwr.protocol.pacing import Laggards
 from beer_flwr.protocol.relay import Relay
+from beer_flwr.protocol.switchboard import Switchboard
 
 FAULTS = {}
 
@@ -61,7 +62,7 @@ def forwards_to_a_non_neighbour(right, self, link, name):
     return right(self, link, name) or self.ends[link][1]
 
 
-@replaces(Relay, "_deliver")
+@replaces(Switchboard, "_deliver")
 def delivers_twice(right, self, chunk, routes):
     return right(self, chunk, routes) + right(self, chunk, routes)
 
@@ -163,7 +164,7 @@ def sends_only_the_first_plan(right, self, node):
 
 @replaces(Relay, "_hear_plan")
 def adopts_an_older_plan(right, self, signed, sender, now):
-    self._adopt_plan(signed, now)
+    self.adopt_plan(signed, now)
 
 
 @replaces(charter, "is_signed")

@@ -22,6 +22,7 @@ from beer_flwr.fleet.config import build_fleet
 from beer_flwr.fleet.plan import make_plan, relay_names
 from beer_flwr.protocol import driver
 from beer_flwr.protocol.charter import sign_plan
+from beer_flwr.protocol.desk import Desk, standing
 from beer_flwr.protocol.exchange import Round, Seat
 from beer_flwr.protocol.identity import Identity, Refuse, coordinator_of, dns_name
 from beer_flwr.protocol.keyring import Keyring
@@ -398,7 +399,7 @@ class World:
         plan.coordinator, plan.term = name, plan.revision if promote else old.term
         plan.stop = stop or (old.stop and old.training.rounds == plan.training.rounds)
         self.plan, self.terms[plan.revision] = plan, plan.term
-        relay.apply(ADMIN, pb.ApplyRequest(plan=sign_plan(plan, AUTHORITY)), self.now)
+        Desk(relay).apply(ADMIN, pb.ApplyRequest(plan=sign_plan(plan, AUTHORITY)), self.now)
         for index, name in enumerate(plan.nodes):
             self.devices.setdefault(name, Device(self, name, index))
         return True
@@ -409,10 +410,10 @@ class World:
             self.after(1, self.apply_again)
             return
         request = pb.ApplyRequest(plan=sign_plan(self.plan, AUTHORITY))
-        self.coordinator.apply(ADMIN, request, self.now)
+        Desk(self.coordinator).apply(ADMIN, request, self.now)
 
     def status(self):
-        return self.coordinator.standing(self.now)
+        return standing(self.coordinator, self.now)
 
     def __getitem__(self, index):
         return self.devices[f"node-{index}"]
