@@ -85,8 +85,8 @@ class Pipe(Generic[Incoming]):
 
     def send(self, frame: pb.RelayFrame | pb.PeerFrame) -> None:
         if self.refusal is None:
-            self._queue.append(frame.SerializeToString())
-            self._queued_bytes += len(self._queue[-1])
+            self._queue.append(data := frame.SerializeToString())
+            self._queued_bytes += len(data)
             self._quiet = False
             self._has_frames.set()
             if self._queued_bytes > _QUEUE_BYTES:

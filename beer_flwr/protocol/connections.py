@@ -6,7 +6,7 @@ from typing import Protocol
 
 from beer_flwr.protocol.identity import Identity, violation
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.chunks import CHUNK_BYTES, whole_size
+from beer_flwr.wire.chunks import CHUNK_BYTES
 
 
 class Stream(Protocol):
@@ -28,13 +28,17 @@ class NodeConnection:
     pulls: dict[int, Stream] = field(default_factory=dict)
     introduced: set[tuple[str, int]] = field(default_factory=set)  # under the present plan
     size: int = 0  # of the parcel that it is sending
-    _links: list[int] = field(default_factory=list)
+    links: list[int] = field(default_factory=list)  # that its last chunk was for
     _serial: int = 0
     _offset: int = 0
 
     @cached_property
     def session(self) -> int:
         return self.hello.session
+
+    @cached_property
+    def small_frames(self) -> bool:
+        return self.hello.small_frames
 
     @property
     def arrival(self) -> pb.Arrival:
@@ -47,20 +51,17 @@ class NodeConnection:
         )
 
     def follow(self, chunk: pb.Chunk) -> None:
-        """Fills in what the chunk leaves out, and holds the node to one parcel at a time."""
-        if chunk.links:
-            self._links = list(chunk.links)
-        elif not chunk.pull:
-            chunk.links[:] = self._links
-        length = len(chunk.data)
-        if length + chunk.grant.ByteSize() > CHUNK_BYTES:
+        """Fills in the serial, notes the links, and holds the node to one parcel at a time."""
+        self.links = chunk.links[:] or self.links
+        length, offset, is_grant = len(chunk.data), chunk.offset, chunk.HasField("grant")
+        if length + (chunk.grant.ByteSize() if is_grant else 0) > CHUNK_BYTES:
             raise violation(f"a chunk of more than {CHUNK_BYTES} bytes")
-        if chunk.HasField("grant"):
+        if is_grant:
             return
-        chunk.serial = chunk.serial or self._serial + (not chunk.offset)
-        if not chunk.offset:
-            self._serial, self._offset, self.size = chunk.serial, 0, whole_size(chunk)
-        if (chunk.serial, chunk.offset) != (self._serial, self._offset) or not length:
+        chunk.serial = serial = chunk.serial or self._serial + (not offset)
+        if not offset:
+            self._serial, self._offset, self.size = serial, 0, chunk.size or length
+        if serial != self._serial or offset != self._offset or not length:
             raise violation("a chunk that does not continue its parcel")
         self._offset += length
         if self._offset > self.size:

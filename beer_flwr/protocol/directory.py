@@ -21,11 +21,12 @@ class Directory:
             self.most_bytes = sizes.most_bytes + MOST_SEAL_BYTES
         self.ends = {link.id: (link.a, link.b) for link in membership.links}
         self._members = {member.name: member for member in membership.members}
+        self.sessions = {member.name: member.session for member in membership.members}
         self.neighbours: dict[str, list[pb.Neighbour]] = defaultdict(list)
         for link in membership.links:
             for name, other in ((link.a, link.b), (link.b, link.a)):
                 entry = pb.Neighbour(link=link.id, name=other, weight=link.weight)
-                entry.session = self._members[other].session
+                entry.session = self.sessions[other]
                 if link.parent:
                     entry.kin = entry.KIN_PARENT if link.parent == other else entry.KIN_CHILD
                 self.neighbours[name].append(entry)

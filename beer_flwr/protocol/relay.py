@@ -171,7 +171,7 @@ class Relay:
 
     def _send_plan(self, node: NodeConnection) -> None:
         signed, is_new = self.state.signed, node.hello.revision < self.state.plan.revision
-        fits = len(signed.plan) <= _KEPT_PLAN_BYTES and not node.hello.small_frames
+        fits = len(signed.plan) <= _KEPT_PLAN_BYTES and not node.small_frames
         kept = signed.plan if is_new and fits else b""
         plan = pb.SignedPlan(charter=signed.charter, signature=signed.signature, plan=kept)
         node.stream.send(pb.RelayFrame(plan=plan))
@@ -184,7 +184,7 @@ class Relay:
             node.stream.send(pb.RelayFrame(introduction=introduction))
         rounds = self.state.plan.checkpoint_rounds
         view = self._directory.view(node.name, node.session, rounds, self._roll)
-        if node.hello.small_frames:
+        if node.small_frames:
             small_frames.shorten(view)
         node.stream.send(pb.RelayFrame(view=view))
 

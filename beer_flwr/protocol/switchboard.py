@@ -19,6 +19,8 @@ class Switchboard:
         peers: Mapping[str, PeerConnection],
     ) -> None:
         self._directory, self._nodes, self._peers = directory, nodes, peers
+        # A node sends along the same links round after round.
+        self._last_routes: dict[str, tuple[list[int], dict[int, str]]] = {}
 
     def from_node(self, node: NodeConnection, chunk: pb.Chunk) -> list[Stream]:
         node.follow(chunk)
@@ -30,15 +32,12 @@ class Switchboard:
             return [admin] if admin else []
 
         directory = self._directory
-        routes = {}
-        for link in directory.addressed(chunk.links, node.name):
-            if receiver := directory.far_end(link, node.name):
-                routes[link] = receiver
-            elif link in directory.ends:
-                a, b = directory.ends[link]
-                raise violation(f"a message for a non-neighbour, along the link of {a} and {b}")
+        links, routes = self._last_routes.get(node.name, (None, {}))
+        if links != node.links:
+            routes = self._route(node)
+            self._last_routes[node.name] = node.links, routes
         # A link that has just closed, or that the node heard of first, is nobody's fault.
-        if not routes or not directory.member(node.name, node.session):
+        if not routes or directory.sessions.get(node.name) != node.session:
             return []
         # On every chunk, since the first may have gone nowhere.
         if node.size > directory.most_bytes and not chunk.HasField("grant"):
@@ -47,8 +46,8 @@ class Switchboard:
 
         streams = self._deliver(chunk, routes)
         for peer in self._peers.values():
-            if links := [link for link, receiver in routes.items() if receiver in peer.nodes]:
-                chunk.links[:] = links
+            if far := [link for link, receiver in routes.items() if receiver in peer.nodes]:
+                chunk.links[:] = far
                 peer.stream.send(pb.PeerFrame(forward=pb.Forward(sender=node.name, chunk=chunk)))
                 streams.append(peer.stream)
         return streams
@@ -63,14 +62,27 @@ class Switchboard:
             if node := self._nodes.get(neighbour.name):
                 node.stream.send(pb.RelayFrame(resync=pb.Resync(links=[neighbour.link])))
 
+    def _route(self, node: NodeConnection) -> dict[int, str]:
+        """The receiver along each current link that the node has named."""
+        directory, routes = self._directory, {}
+        for link in directory.addressed(node.links, node.name):
+            if receiver := directory.far_end(link, node.name):
+                routes[link] = receiver
+            elif link in directory.ends:
+                a, b = directory.ends[link]
+                raise violation(f"a message for a non-neighbour, along the link of {a} and {b}")
+        return routes
+
     def _deliver(self, chunk: pb.Chunk, routes: dict[int, str]) -> list[Stream]:
-        frame = pb.RelayFrame(chunk=chunk)
+        chunk.links[:] = [0]
+        frame, sessions = pb.RelayFrame(), self._directory.sessions
+        frame.chunk.CopyFrom(chunk)
         links, streams = frame.chunk.links, []
         for link, name in routes.items():
             node = self._nodes.get(name)
-            if node and self._directory.member(name, node.session):
-                links[:] = [link]
-                if node.hello.small_frames:
+            if node and sessions.get(name) == node.session:
+                links[0] = link
+                if node.small_frames:
                     degree = len(self._directory.neighbours[name])
                     for piece in small_frames.frames_of(frame.chunk, degree):
                         node.stream.send(piece)

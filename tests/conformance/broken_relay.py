@@ -135,7 +135,7 @@ def passes_on_a_missing_serial(right, self, chunk):
 @replaces(Relay, "admit_node")
 def sends_large_frames_to_everyone(right, self, stream, identity, frame, now):
     node = right(self, stream, identity, frame, now)
-    node.hello.small_frames = False
+    node.small_frames = False
     return node
 
 
