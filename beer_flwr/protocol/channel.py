@@ -26,13 +26,19 @@ class Channel:
         self.deltas: deque[Parcel] = deque()
         self.assembly: Assembly | None = None
         self.missing_key: int | None = None  # the last that it was asked for
-        self._without_progress = 0.0
+        self._without_progress = self._unproven = 0.0
 
-    def charge(self, parcels: float = 1, what: str = "were not due") -> None:
+    def charge(self, parcels: float = 1) -> None:
         """For what the peer sends, or has us send again, until its next delta."""
         self._without_progress += parcels
         if self._without_progress > MAX_PARCELS_WITHOUT_PROGRESS:
-            raise PayloadError(f"a flood of parcels that {what}")
+            raise PayloadError("a flood of parcels that were not due")
+
+    def charge_unproven(self, parcels: float) -> None:
+        """For what has not opened, and so may be a relay's doing. The peer is not accused of it."""
+        self._unproven += parcels
+        if self._unproven > MAX_PARCELS_WITHOUT_PROGRESS:
+            self.ask_to_reopen("a flood of parcels that cannot be opened")
 
     def accept_offer(self, sync: pb.Sync, rounds: int) -> bool:
         """Whether this is the peer's first, which alone counts."""
@@ -51,7 +57,7 @@ class Channel:
         if round_ > published + 1:
             raise PayloadError(f"round {round_} before it could have heard round {round_ - 1}")
         self.deltas.append(parcel)
-        self._without_progress = 0
+        self._without_progress = self._unproven = 0
 
     def accuse(self, fault: PayloadError) -> None:
         log.warning("reporting %s, which sent %s", self.peer, fault)

@@ -1,12 +1,12 @@
 """The next membership: its members and links, who seeds, and when the run has ended."""
 
 import logging
-from collections.abc import Iterable
 from copy import copy
 
 from beer_flwr.core.step.settings import NO_EXAMPLES
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.curator import curate
+from beer_flwr.protocol.disputes import Disputes
 from beer_flwr.protocol.election import Election
 from beer_flwr.protocol.graph import groups, links_among, pair
 from beer_flwr.protocol.pacing import next_pace
@@ -16,7 +16,7 @@ from beer_flwr.protocol.steering import asks_for_more, is_change_due, reschedule
 from beer_flwr.protocol.wiring import rewire
 from beer_flwr.text import assignments, some
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import decode_recipe, last_round, printable
+from beer_flwr.wire.codec import decode_recipe, last_round
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Coordinator:
         self.state, self.plan, self.register = state, state.plan, Register(state, dismiss, now)
         self.attendance, self._members = self.register.attendance, self.register.members
         self._election = Election(state, self.register)
-        self._to_reopen: set[int] = set()
+        self._disputes = Disputes(state, self.register)
         self._pace = state.membership.pace
         self._renew = self._seed_due = False
         self._quorum_since: float | None = None
@@ -59,7 +59,7 @@ class Coordinator:
             if self.state.newest_checkpoint < report.checkpoint <= last:
                 self.state.newest_checkpoint = report.checkpoint
             if report.complaints:
-                self._hear_complaints(name, report.complaints, now)
+                self._disputes.hear(name, report, now)
 
     def heard_of(self, revision: int) -> None:
         """A node has shown the charter of a plan that is too large for it to keep."""
@@ -167,23 +167,6 @@ class Coordinator:
         if pace and self.state.membership.recipe.mesh:
             self.register.set_aside_laggards(now)
 
-    def _hear_complaints(self, name: str, complaints: Iterable[pb.Complaint], now: float) -> None:
-        peers = {
-            link.id: link.b if link.a == name else link.a
-            for link in self.state.membership.links
-            if name in (link.a, link.b)
-        }
-        for complaint in complaints:
-            peer, reason = peers.get(complaint.link), printable(complaint.reason)
-            if peer not in self._members or complaint.link in self._to_reopen:
-                continue
-            if complaint.violation:
-                self.register.bar(peer, f"{name} says that it {reason}", now)
-            else:
-                log.warning("reopening the link from %s to %s: %s", peer, name, reason)
-                self._to_reopen.add(complaint.link)
-                self.register.changed = True
-
     # Choosing members and links
 
     def _regroup(self, new: pb.Membership, now: float) -> None:
@@ -238,8 +221,8 @@ class Coordinator:
         if new.members and new.recipe.gamma:
             gamma = self._election.wanted(new).gamma
             links = {ends: w * min(1, gamma / new.recipe.gamma) for ends, w in links.items()}
-        rewire(self.state.membership, new, links, self._to_reopen, renew=self._renew)
-        self._to_reopen, self._renew = set(), False
+        rewire(self.state.membership, new, links, self._disputes.to_reopen, renew=self._renew)
+        self._disputes.to_reopen, self._renew = set(), False
         new.notices.clear()
         new.notices.update({n: register.notices[n] for n in plan.nodes if n in register.notices})
 

@@ -1,7 +1,7 @@
 """The seal around a node's exchange: it grants keys, and opens what comes along the links.
 
 A parcel that cannot be opened counts as lost, so the link is repaired as after a broken stream.
-Only a sender whose parcels keep failing is reported, since it may be the one that breaks them.
+If parcels keep failing, the coordinator is asked to open the link afresh.
 """
 
 from collections.abc import Iterable, Mapping
@@ -52,7 +52,7 @@ class Courier:
         except _Broken as error:
             self._trust.reject(f"{error}, in the name of {link.peer}")
             link.assembly = None
-            link.charge(_BROKEN, "cannot be opened, unless a relay has broken them")
+            link.charge_unproven(_BROKEN)
             self.greet(exchange, [link.id], repair=True)
             return
         if parcel:
@@ -78,7 +78,7 @@ class Courier:
         peer, era = self._peers[link.peer], self._outbox.era
         is_grant = chunk.HasField("grant")
         if is_grant:
-            link.charge(_SMALL)
+            link.charge_unproven(_SMALL)
         elif not chunk.offset and not self._may_begin(exchange, link, chunk):
             return None
         try:
@@ -103,9 +103,9 @@ class Courier:
         peer = self._peers[link.peer]
         fresh = first.serial > peer.serials[-1]
         if fresh and peer.key and first.key == peer.key.number:
-            link.charge(bool(link.assembly))  # for the one that it leaves unfinished
+            link.charge_unproven(bool(link.assembly))  # for the one that it leaves unfinished
             return True
-        link.charge(1 if first.size else _SMALL)
+        link.charge_unproven(1 if first.size else _SMALL)
         if not fresh and peer.is_replay(first.serial):
             self._trust.reject(f"a parcel of {link.peer} for the second time")
         elif fresh and link.missing_key != first.key:

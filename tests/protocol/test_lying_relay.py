@@ -11,7 +11,7 @@ from beer_flwr.protocol.charter import Roll, sign_plan
 from beer_flwr.protocol.keyring import Keyring
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.seal import decrypt
-from tests.protocol.world import World
+from tests.protocol.world import GRACE, World
 
 ROUTES = pytest.mark.parametrize("topology", ["ring", "auto"])
 
@@ -83,6 +83,40 @@ def flip_a_bit(world, frame):
 @ROUTES
 def test_an_altered_parcel_is_sent_again(topology):
     assert "seal is broken" in lying(topology, once_a_round(flip_a_bit))
+
+
+def break_all(world, frame):
+    return flip_a_bit(world, frame) if frame.chunk.data else [frame]
+
+
+def repeat_the_first(world, frame):
+    return [frame] * (300 if frame.chunk.size else 1)
+
+
+@ROUTES
+@pytest.mark.parametrize("fault", [break_all, repeat_the_first])
+def test_a_relay_that_spoils_every_parcel_for_a_while_gets_nobody_evicted(topology, fault):
+    world = fleet(topology).start()
+    world.reach(0, 3)
+    members, world.strict = list(world.membership.members), False
+    world[0].intercept = lambda frame: fault(world, frame)
+    era = world.membership.era
+    world.until(lambda: world.membership.era != era)
+    world[0].intercept = None
+    world.finish()
+    assert list(world.membership.members) == members
+
+
+@ROUTES
+def test_a_node_whose_relay_goes_on_spoiling_parcels_is_the_one_to_go(topology):
+    world = fleet(topology).start()
+    world.reach(0, 3)
+    world.strict, began = False, world.now
+    world[0].intercept = lambda frame: break_all(world, frame)
+    world.until(lambda: world.membership.notices)
+    assert [*world.membership.notices] == ["node-0"] and world.now >= began + GRACE
+    world[0].intercept = None
+    world.finish()
 
 
 @ROUTES
