@@ -31,6 +31,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def are(number: int) -> str:
+    return "is" if number == 1 else "are"
+
+
 def plain(text: str) -> str:
     """With control characters spelled out, so that a terminal obeys none. Lines and tabs stay."""
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

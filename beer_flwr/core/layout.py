@@ -72,7 +72,7 @@ class Layout:
         """Those of the protocol. A simulation has them too, since it rehearses a real fleet."""
         for count, most, what, fix in (
             (len(self.tensors), MAX_TENSORS, "tensors", "Stack small ones into larger ones"),
-            (sum(map(self.size, Role)), MAX_VALUES, "values", "Share only a part of it"),
+            (self.total_size, MAX_VALUES, "values", "Share only a part of it"),
         ):
             if count > most:
                 raise ConfigError(
@@ -94,6 +94,11 @@ class Layout:
 
     def size(self, role: Role = Role.TRAINED) -> int:
         return self._sizes[role]
+
+    @property
+    def total_size(self) -> int:
+        """Of all tensors, trained or not."""
+        return sum(self._sizes.values())
 
     @cached_property
     def _sizes(self) -> dict[Role, int]:

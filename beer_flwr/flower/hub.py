@@ -34,7 +34,7 @@ from beer_flwr.flower.messages import Answer, Collect, Evaluate, Hello, Join, Ke
 from beer_flwr.flower.seating import Seating
 from beer_flwr.flower.server_step import ServerOptimizer, ServerStep
 from beer_flwr.protocol.backoff import Backoff
-from beer_flwr.text import assignments
+from beer_flwr.text import assignments, counted
 from beer_flwr.wire.parcels import Sizes
 
 Requests = Callable[[int], Request | None]
@@ -128,7 +128,7 @@ class Hub:
             self._most_members = max(self._most_members, len(self._members))
             replies = self._step(requests)
             if self._members:
-                log(INFO, "BEER: Relayed the deltas of %d nodes", len(self._members))
+                log(INFO, "BEER: Relayed the deltas of %s", counted(len(self._members), "node"))
                 if self.finished:
                     self._collect()
                 return replies
@@ -195,7 +195,7 @@ class Hub:
         promised = max((answer.partitions or 0 for answer in self._known.values()), default=0)
         deadline = time.monotonic() + self._plan.grace
         if len(connected) < promised:
-            log(INFO, "BEER: %d of %d nodes are here. Waiting for more.", len(connected), promised)
+            log(INFO, "BEER: Waiting for more nodes: %d here, of %d.", len(connected), promised)
         while len(now := self._courier.connected()) < promised and time.monotonic() < deadline:
             time.sleep(0.5)
         self._greet(now - connected)

@@ -203,7 +203,7 @@ class ServerSide:
 
     def _wait(self, seconds: float) -> NoReturn:
         count = self.node.count
-        raise Escape(ConfigError(f"the app's strategy waits for more than the {count} nodes here."))
+        raise Escape(ConfigError(f"the app's strategy waits for more nodes than the {count} here."))
 
     def _initial(self, servers: Arrays) -> Arrays:
         client = App(

@@ -31,7 +31,7 @@ from beer_flwr.flower.server_side import ServerSide
 from beer_flwr.flower.server_step import ServerOptimizer
 from beer_flwr.report.rows import Metrics
 from beer_flwr.tasks import NodeInfo
-from beer_flwr.text import some
+from beer_flwr.text import counted, some
 from beer_flwr.wire.codec import digest
 
 log = logging.getLogger(__name__)
@@ -158,8 +158,9 @@ class FlowerTask:
         cut_short = steered and rounds < (self._script.rounds or 0)  # as by `beer stop`
         if self._script.rounds not in (None, rounds) and not cut_short:
             raise ConfigError(
-                f"the app gives its strategy {self._script.rounds} rounds, but the fleet has "
-                f"{rounds}. Set training.rounds = {self._script.rounds}, and run `beer init` again."
+                f"the app gives its strategy {counted(self._script.rounds, 'round')}, but the "
+                f"fleet has {rounds}. Set training.rounds = {self._script.rounds}, and run "
+                "`beer init` again."
             )
 
     def _train(self, given: Arrays) -> Trained | None:

@@ -64,8 +64,7 @@ async def _collect_at(
     host: Host, relay: Target, node: Node, handover: pb.Handover
 ) -> tuple[Model, bytes]:
     layout, trust = node.seat.layout, node.trust
-    values = sum(tensor.size for tensor in layout.tensors)
-    body = await download(host.dialer, relay, pb.CollectRequest(), values)
+    body = await download(host.dialer, relay, pb.CollectRequest(), layout.total_size)
     head = export_head(body)
     sender = proven_keys(handover.proofs, trust.charter).get(head.name)
     last = node.recipe and node.recipe.last_round

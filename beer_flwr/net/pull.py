@@ -13,7 +13,7 @@ from beer_flwr.net.admin import Admin
 from beer_flwr.protocol.handover import STORED, UNDER_WAY
 from beer_flwr.report.averages import mean_model
 from beer_flwr.report.run_folder import RunFolder
-from beer_flwr.text import some
+from beer_flwr.text import are, some
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import last_round, printable
 from beer_flwr.wire.deposits import lacks_its_base, model_file
@@ -110,7 +110,7 @@ class _Pull:
         away = [node.name for node in self._status.nodes if node.member and not node.relay]
         if len(away) >= len(holders):
             raise UnreachableError(
-                f"the members {some(away)} are not connected, so the mean would be another model. "
+                f"{some(away)} {are(len(away))} not connected, so the mean would be another model. "
                 "Try again, or name the nodes to take with --node."
             )
         for name in away:

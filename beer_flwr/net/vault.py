@@ -118,7 +118,7 @@ class Vault:
 
     @property
     def _values(self) -> int:
-        return sum(t.size for t in decode_layout(self._relay.state.membership.layout).tensors)
+        return decode_layout(self._relay.state.membership.layout).total_size
 
     def _is_current(self, body: Payload | None) -> bool:
         membership = self._relay.state.membership

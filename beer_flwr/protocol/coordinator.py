@@ -14,7 +14,7 @@ from beer_flwr.protocol.register import Dismiss, Register
 from beer_flwr.protocol.seeding import choose_seed, why_not_seed
 from beer_flwr.protocol.steering import asks_for_more, is_change_due, reschedule, steer
 from beer_flwr.protocol.wiring import rewire
-from beer_flwr.text import assignments, some
+from beer_flwr.text import are, assignments, counted, some
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_recipe, last_round
 
@@ -194,8 +194,8 @@ class Coordinator:
         if len(group) < register.quorum:
             absent = some(name for name in plan.nodes if name not in group)
             new.paused = (
-                f"{len(group)} of the {register.quorum} nodes that min-nodes asks for are here. "
-                f"Waiting for {absent}."
+                f"min-nodes asks for {counted(register.quorum, 'node')}, and {len(group):,} "
+                f"{are(len(group))} here. Waiting for {absent}."
             )
         elif not can_train:
             new.paused = self._why_not_seed(group, present) or ""

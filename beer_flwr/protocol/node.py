@@ -121,9 +121,13 @@ class Node:
         return (self.round != self.checkpoint or bool(ended_anew)) and (unfinished or self.is_final)
 
     @property
+    def _is_outdated(self) -> bool:
+        """Whether its plan is newer than its view. That plan may have revoked a link."""
+        return self.view.revision != self.trust.charter.revision
+
+    @property
     def _is_held(self) -> bool:
-        """By a pause, or by a plan that is newer than the view: that may have revoked a link."""
-        return bool(self.view.paused) or self.view.revision != self.trust.charter.revision
+        return bool(self.view.paused) or self._is_outdated
 
     # For the driver
 
@@ -273,8 +277,7 @@ class Node:
         self.bytes_received += frame_bytes
         exchange = self.exchange
         link = exchange.links.get(chunk.links[0]) if exchange and chunk.links else None
-        outdated = self.view.revision != self.trust.charter.revision
-        if not exchange or not link or link.complaint or outdated or self.view.ended:
+        if not exchange or not link or link.complaint or self._is_outdated or self.view.ended:
             return
         with link.blaming():
             self._courier.receive(exchange, link, chunk)

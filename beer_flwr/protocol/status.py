@@ -45,7 +45,7 @@ def fleet_status(
     )
     if membership.HasField("recipe"):
         status.recipe.CopyFrom(membership.recipe)
-        status.model_size = sum(tensor.size for tensor in decode_layout(membership.layout).tensors)
+        status.model_size = decode_layout(membership.layout).total_size
     for name in plan.nodes:
         known = attendance.get(name)
         status.nodes.add(

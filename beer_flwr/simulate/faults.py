@@ -85,6 +85,6 @@ def _require_survivors(fleet: Fleet, left: set[str], stopped: str) -> None:
     if len(left) < needed:
         lower = f", or add --set fleet.min-nodes={len(left)}" if left else ""
         raise ConfigError(
-            f"--stop would leave {len(left)} of the {needed} nodes that the fleet needs to go on. "
+            f"--stop would leave too few nodes: {len(left)}, where the fleet needs {needed}. "
             f"Stop fewer{lower}."
         )

@@ -48,9 +48,7 @@ def with_its_server_app(
     def train(script: "Script") -> tuple[int, dict[str, Array]]:
         rounds = script.rounds or fleet.training.rounds
         if asked not in (None, rounds):
-            line = (
-                f"it gives its strategy {rounds} rounds, so training.rounds = {asked} is not used"
-            )
+            line = f"its strategy's rounds are {rounds}, so training.rounds = {asked} is not used"
             observer.printed("ServerApp", line)
         options = {**project.options, journal.OPTION: scratch}
         with chdir(home), set_aside(fleet.task.folder):

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from beer_flwr.core.layout import Array
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.tasks.task import NodeInfo
+from beer_flwr.text import are, counted
 
 
 def partition(labels: ArrayLike, node: NodeInfo, scheme: str = "by-label") -> Array:
@@ -17,7 +18,8 @@ def partition(labels: ArrayLike, node: NodeInfo, scheme: str = "by-label") -> Ar
     """
     labels = np.asarray(labels)
     if len(labels) < node.count:
-        raise ConfigError(f"{len(labels)} examples are too few for {node.count} nodes.")
+        examples = f"{counted(len(labels), 'example')} {are(len(labels))}"
+        raise ConfigError(f"{examples} too few for {counted(node.count, 'node')}.")
     kind, _, argument = str(scheme).strip().lower().replace("_", "-").partition(":")
     rng = np.random.default_rng(node.seed)
     if kind == "iid":

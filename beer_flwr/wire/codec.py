@@ -62,7 +62,7 @@ def decode_layout(message: pb.Layout) -> Layout:
             raise PayloadError(f"a model with the invalid tensor {t.name!r:.80}")
         tensors[t.name] = Tensor(t.name, tuple(t.shape), roles[t.role], t.by_row)
     layout = Layout(tuple(tensors.values()))
-    if not layout.size() or sum(map(layout.size, Role)) > MAX_VALUES:
+    if not layout.size() or layout.total_size > MAX_VALUES:
         raise PayloadError(f"a model with nothing to train, or with over {MAX_VALUES:,} values")
     return layout
 

@@ -101,7 +101,7 @@ def test_below_min_nodes_the_fleet_pauses_and_says_why():
     world.reach(1, 5)
     world[1].stop()
     world.run(3 * GRACE)
-    assert "1 of the 2 nodes" in world[0].node.view.paused
+    assert "2 nodes, and 1 is here" in world[0].node.view.paused
     assert world[0].node.round <= 7
     world[1].start()
     world.finish()
@@ -262,5 +262,17 @@ def test_a_large_fleet_gathers_without_a_new_view_for_each_arrival():
         world[index].start()
         world.run(0.2)
     world.run(3)
-    assert world.membership.paused.startswith("21 of the 101 nodes")
+    assert world.membership.paused.startswith("min-nodes asks for 101 nodes, and 21 are here")
     assert world.membership.version - first <= 4
+
+
+@pytest.mark.parametrize(
+    ("nodes", "here", "told"),
+    [(1, 0, "1 node, and 0 are here"), (3, 1, "3 nodes, and 1 is here")],
+)
+def test_a_pause_counts_its_nodes_in_proper_words(nodes, here, told):
+    world = World(nodes=nodes, min_nodes=nodes).start()
+    for index in range(here, nodes):
+        world[index].stop()
+    world.run(2)
+    assert f"min-nodes asks for {told}. Waiting for node-{here}" in world.membership.paused
