@@ -97,6 +97,7 @@ class Host:
             layout=encode_layout(layout),
             preferences=encode_preferences(preferences),
             batches=True,
+            task_revision=bundle.node.task_revision,
             credentials=self._trust.keyring.credentials,
         )
         backlog = 256 + 8 * layout.size() // CHUNK_BYTES

@@ -102,6 +102,10 @@ class Relay:
             reason = f"its wrapping key is not signed by the key that the plan has for {name}."
             raise Refuse(pb.Refusal.CODE_IDENTITY, reason)
         self._spare_earlier_run(name, hello.revision, now)
+        # Else it could be refused for good, for a model that only the next run has.
+        if hello.task_revision > max(hello.revision, self.state.plan.revision):
+            reason = f"{name} has a newer task than the fleet, and waits for `beer apply`."
+            raise Refuse(pb.Refusal.CODE_UNAVAILABLE, reason)
         if old := self.nodes.get(name):
             if old.session != hello.session:
                 raise duplicate(name)

@@ -132,6 +132,7 @@ class Hello(google.protobuf.message.Message):
     CREDENTIALS_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     SMALL_FRAMES_FIELD_NUMBER: builtins.int
+    TASK_REVISION_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Must be the name in its certificate."""
     session: builtins.int
@@ -142,6 +143,8 @@ class Hello(google.protobuf.message.Message):
     """Of the newest plan that the node holds."""
     small_frames: builtins.bool
     """The node has a small buffer, so the relay cuts chunks to 4 KiB, and sends no Batch or whole plan."""
+    task_revision: builtins.int
+    """Of the plan that brought in its bundle's task. May be 0."""
     @property
     def versions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The protocol versions that the node speaks."""
@@ -164,9 +167,10 @@ class Hello(google.protobuf.message.Message):
         credentials: global___Credentials | None = ...,
         revision: builtins.int = ...,
         small_frames: builtins.bool = ...,
+        task_revision: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["credentials", b"credentials", "layout", b"layout", "preferences", b"preferences"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "credentials", b"credentials", "layout", b"layout", "name", b"name", "preferences", b"preferences", "revision", b"revision", "session", b"session", "small_frames", b"small_frames", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "credentials", b"credentials", "layout", b"layout", "name", b"name", "preferences", b"preferences", "revision", b"revision", "session", b"session", "small_frames", b"small_frames", "task_revision", b"task_revision", "versions", b"versions"]) -> None: ...
 
 global___Hello = Hello
 

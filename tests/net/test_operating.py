@@ -113,6 +113,18 @@ def test_a_new_run_trains_the_new_code_and_never_the_old(deployment, tmp_path):
     assert list(deployment.summary(0)["metrics"]) == ["length"]
 
 
+def test_a_device_with_the_next_runs_model_waits_for_that_run(deployment):
+    deployment.init({"fleet.nodes": 1, "training.rounds": 5})
+    deployment.relay()
+    deployment.client(0).ends()
+    deployment.init({"task.options.size": 9})
+    early = deployment.client(0)
+    early.says("waits for `beer apply`")
+    deployment.apply()
+    early.ends()
+    assert deployment.model(0)["x"].size == 9
+
+
 def test_a_new_run_does_not_end_a_live_one_unasked(deployment):
     deployment.init({"fleet.nodes": 1})
     admin = deployment.bundles / "admin"

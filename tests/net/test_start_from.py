@@ -51,6 +51,7 @@ def test_new_code_starts_from_the_last_run_that_began(deployment, tmp_path):
     task.write_text(grown.replace('return 1.0, {"x"', 'return 1.0, {"head": np.zeros(2), "x"'))
     deployment.init({"training.start-from": "last"})
     deployment.relay()
+    beer("apply", deployment.bundles / "admin", "--replace-run")
     assert "lacks the model's 'head'" in deployment.client(0).ends(2)
 
     assert deployment.init({"training.start-without": ["he*"], "training.seed": 1}).new_run

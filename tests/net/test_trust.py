@@ -203,7 +203,7 @@ def test_a_stolen_relay_key_is_of_no_use_once_it_is_renewed(deployment, tmp_path
     relay = deployment.relay()
     for client in clients:
         client.says("has given it a new key")
-    deployment.reach(deployment.status()["round"] + 5)
+    deployment.reach(eventually(lambda: deployment.status()["round"]) + 5)
 
     relay.crash()
     thief = deployment.start("thief", [*BEER, "relay", stolen, "--state", tmp_path / "thief"])
