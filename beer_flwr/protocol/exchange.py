@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol, cast
@@ -46,6 +46,20 @@ class Optimizer(Protocol):
 
     def adopt_state(self, state: Payload) -> None:
         """Raises PayloadError if it is not what `shared_state` gives."""
+
+
+class Voter(Protocol):
+    """An Optimizer's `voter`, if it has one, sees to it that all members of a mesh step alike."""
+
+    def description(self) -> Mapping[str, str]: ...
+
+    def require_same(self, others: Sequence[Mapping[str, str]]) -> None:
+        """Of a node that joins. Raises ConfigError unless its optimizer is like the members'."""
+
+    def ballot(self, round_: int) -> pb.Ballot | None: ...
+
+    def count(self, ballots: Sequence[pb.Ballot | None], recipe: Recipe, round_: int) -> None:
+        """Each member's, before the optimizer takes that round."""
 
 
 @dataclass(frozen=True)

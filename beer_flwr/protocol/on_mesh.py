@@ -32,7 +32,7 @@ from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.state import NOT_FINITE, Delta
 from beer_flwr.errors import DivergedError, PayloadError
 from beer_flwr.protocol.channel import Channel
-from beer_flwr.protocol.exchange import Exchange, Gradient, Round, Seat, Stage
+from beer_flwr.protocol.exchange import Exchange, Gradient, Round, Seat, Stage, Voter
 from beer_flwr.protocol.past_rounds import PastRounds
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import NOTHING, digest
@@ -58,6 +58,9 @@ class OnMesh(Exchange):
         self.member: Member | None = None  # the seat's, once it has the fleet's round
         self._past = PastRounds(self.sizes.replay_bytes)
         self._replay_failed = False
+        self._voter: Voter | None = None
+        if recipe.own_optimizer:
+            self._voter = getattr(seat.optimizer, "voter", None)
         # Of the present era:
         self._offer = pb.Offer()
         self._agreed: pb.Offer | None = None  # once every offer is here
@@ -97,7 +100,7 @@ class OnMesh(Exchange):
             for link in sorted(links):
                 self._send_sync(self.links[link], ask=True)
         elif links:
-            self._broadcast(Parcel.of(pb.Header(sync=pb.Sync(offer=self._offer))))
+            self._broadcast(Parcel.of(pb.Header(sync=self._sync())))
 
     def receive(self, link: int, parcel: Parcel) -> None:
         end = self.links[link]
@@ -149,7 +152,9 @@ class OnMesh(Exchange):
         if any(len(queue) < ahead for queue in queues):
             return False
         self._queued_bytes += size * len(queues)
-        self._publish(Delta.passing(self._agreed_round() + ahead + 1, self.member.weight))
+        self._publish(
+            Delta.passing(self._agreed_round() + ahead + 1, self.member.weight), late=True
+        )
         return True
 
     def step(self, gradient: Gradient | None) -> bool:
@@ -164,12 +169,14 @@ class OnMesh(Exchange):
         self._publish(member.publish(gradient.values, buffers, gradient.weight, missed))
         return False
 
-    def _publish(self, delta: Delta) -> None:
+    def _publish(self, delta: Delta, *, late: bool = False) -> None:
         assert self.member
         due = not delta.is_pass and delta.round % CHECKSUM_ROUNDS == 0
         if not delta.is_pass and any(map(self._must_not_pack, self.links.values())):
             delta = replace(delta, q=unpack(delta.q, self.member.common.codec.size))
         parcel = encode_delta(delta, self.member.common.checksum() if due else None)
+        if self._voter and self.links and not late and (ballot := self._voter.ballot(delta.round)):
+            parcel.header.delta.ballot.CopyFrom(ballot)
         self._published.append(parcel)
         self._unmixed.append(parcel)
         self._broadcast(parcel)
@@ -224,6 +231,10 @@ class OnMesh(Exchange):
             except PayloadError as error:
                 error.index = index
                 raise
+        if self._voter:
+            heads = [parcel.header.delta for parcel in parcels]
+            ballots = [head.ballot if head.HasField("ballot") else None for head in heads]
+            self._voter.count(ballots, self.recipe, member.common.round + 1)
         kept = member.common.apply(deltas, self._descend)
         self.seat.round = member.common.round
         self._past.add(parcels, restarted=restarted)
@@ -287,6 +298,9 @@ class OnMesh(Exchange):
     def _meet(self) -> bool:
         """Takes the donor's gift, or else begins the era's rounds."""
         assert self._agreed
+        if self._voter and not self.member and self._agreed.round < self.recipe.rounds:
+            holders = [link for link in self.links.values() if link.peer_offer == self._agreed]
+            self._voter.require_same([link.optimizer for link in holders])
         if self._donor and self._gift:
             gift, self._gift = self._gift, None
             with self._donor.blaming():
@@ -376,8 +390,12 @@ class OnMesh(Exchange):
             parcel = seat.model_parcel(seat.round, seat.model.x, seat.model.buffers, request, state)
         self._send(parcel, link)
 
+    def _sync(self, *, ask: bool = False) -> pb.Sync:
+        optimizer = self._voter.description() if self._voter and not self._offer.joining else None
+        return pb.Sync(offer=self._offer, ask=ask, optimizer=optimizer)
+
     def _send_sync(self, link: Channel, *, ask: bool = False) -> None:
-        sync = pb.Sync(offer=self._offer, ask=ask)
+        sync = self._sync(ask=ask)
         if link is self._donor and not self._gift:
             self._send(
                 self.seat.asking(sync, sync.replay if self._may_replay() else sync.model), link

@@ -13,14 +13,21 @@ class Excursion:
     SGD that is the sum of the gradients along the way, as it is for any other task.
     """
 
-    def __init__(self, start: Vector, lr: float, correction: Vector | None) -> None:
+    def __init__(
+        self,
+        start: Vector,
+        lr: float,
+        correction: Vector | None,
+        correction_lr: float | None = None,
+    ) -> None:
+        self.correction_lr = lr if correction_lr is None else correction_lr
         self.x = start.copy()
         self.steps = 0
         self._start, self._lr, self._correction = start, lr, correction
 
     def stepped(self) -> None:
         if self._correction is not None:  # beside the optimizer, which would rescale it
-            kernels.chosen.descend(self.x, self._correction, self._lr)
+            kernels.chosen.descend(self.x, self._correction, self.correction_lr)
         self.steps += 1
 
     @np.errstate(over="ignore", invalid="ignore")  # the caller checks the result

@@ -1,7 +1,7 @@
 """Running the user's optimizers on the node's float32 model, whatever the module's dtype."""
 
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.optim import Optimizer, SparseAdam
 from beer_flwr.core.layout import Vector
 from beer_flwr.core.step.settings import Preferences
 from beer_flwr.errors import ConfigError
+from beer_flwr.torch.clipping import Clip
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.optimizers import Optimizers
 
@@ -22,9 +23,9 @@ class Descent:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ConfigError(f"max_grad_norm must be above 0, not {max_grad_norm!r}.")
         self.mirror, self.optimizers = mirror, optimizers
-        self.state_in_groups: set[str] = set()  # the keys that a step itself changes, as Prodigy's
+        self.state_in_groups: frozenset[str] = frozenset()  # keys that a step changes, as Prodigy's
         self.loading = threading.Lock()  # the network thread reads the state for a joiner
-        self._max_grad_norm = max_grad_norm
+        self.max_grad_norm = max_grad_norm
 
     @property
     def preferences(self) -> Preferences:
@@ -42,6 +43,7 @@ class Descent:
         x: Vector,
         direction: Vector,
         lr_factor: float,
+        clips: Sequence[Clip] = (),
         *,
         alike: bool = False,
         spent: bool = False,
@@ -67,6 +69,8 @@ class Descent:
                 p, given = trained[name], torch.from_numpy(directions[name])
                 fits = spent and (p.device, p.stride()) == (given.device, given.stride())
                 p.grad = given if fits else torch.empty_like(p).copy_(given)
+            for clip in clips:
+                clip.apply()
             self._take(self.optimizers.cores, trained.values(), lr_factor)
             mirror.read(values)
 
@@ -123,8 +127,8 @@ class Descent:
     def _take(
         self, cores: Collection[Optimizer], parameters: Collection[torch.Tensor], lr_factor: float
     ) -> None:
-        if self._max_grad_norm is not None:
-            torch.nn.utils.clip_grad_norm_(parameters, self._max_grad_norm)
+        if self.max_grad_norm is not None:
+            Clip(list(parameters), self.max_grad_norm).apply()
         for core in cores:
             if isinstance(core, SparseAdam):
                 for p in self.optimizers.parameters_of[core]:

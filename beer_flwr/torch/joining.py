@@ -4,6 +4,7 @@ import logging
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Literal
@@ -149,7 +150,7 @@ class _Node(Hooks):
             initial,
             state=state,
             hooks=self,
-            preferences=descent.preferences,
+            preferences=replace(descent.preferences, loop=True),
             optimizer=self,
             examples=examples,
             ledger=ledger,
@@ -161,6 +162,7 @@ class _Node(Hooks):
         self._rounds = Rounds(
             self.client, descent, self._private, initial.frozen, examples, evaluator, evaluate
         )
+        self.voter = self._rounds.voter
 
     def start(self) -> FleetOptimizer:
         self._rounds.advance()

@@ -12,10 +12,15 @@ from beer_flwr.torch.descent import Descent
 class LocalSteps:
     """Both kinds of step give the same bits. One in place costs no more than the plain loop's."""
 
-    def __init__(self, descent: Descent, round_: Round) -> None:
-        self._descent, self._mirror, self._round = descent, descent.mirror, round_
-        self._lr = round_.recipe.lr * round_.lr_factor
-        self._excursion = Excursion(round_.model.x, self._lr, round_.correction)
+    def __init__(self, descent: Descent, round_: Round, lr_factor: float) -> None:
+        """`lr_factor` is the optimizer's. It lacks the round's decay if that has given way."""
+        self._descent, self._mirror, self._lr_factor = descent, descent.mirror, lr_factor
+        self._correction, lr = round_.correction, round_.recipe.lr
+        # The correction must keep up with the steps. A graph's flows would then overshoot.
+        correction_lr = lr * lr_factor if round_.recipe.mesh else None
+        self._excursion = Excursion(
+            round_.model.x, lr * round_.lr_factor, self._correction, correction_lr
+        )
         self._shifts: dict[str, torch.Tensor] | None = None  # while only the module has moved
 
     @property
@@ -24,18 +29,17 @@ class LocalSteps:
 
     def step_in_place(self) -> None:
         if self._shifts is None:
-            self._shifts, correction = {}, self._round.correction
-            if correction is not None:
-                for name, view in self._mirror.layout.views(
-                    np.float32(self._lr) * correction
-                ).items():
+            self._shifts = {}
+            if self._correction is not None:
+                shift = np.float32(self._excursion.correction_lr) * self._correction
+                for name, view in self._mirror.layout.views(shift).items():
                     self._shifts[name] = torch.from_numpy(view).to(self._mirror[name].device)
-        self._descent.step_in_place(self._round.lr_factor, self._shifts)
+        self._descent.step_in_place(self._lr_factor, self._shifts)
         self._excursion.steps += 1
 
     def step(self, gradient: Vector) -> None:
         x = self.x()
-        self._descent.step(x, gradient, self._round.lr_factor)
+        self._descent.step(x, gradient, self._lr_factor)
         self._excursion.stepped()
         self._mirror.write(self._mirror.layout.views(x))
 

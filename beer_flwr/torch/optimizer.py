@@ -5,7 +5,7 @@ import math
 import operator
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
@@ -101,7 +101,7 @@ class FleetOptimizer(Optimizer):
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """Cycles through `loader` until the run has ended. Under [privacy] it samples from it."""
         source = self._private_loop.batches(loader) if self._private_loop else cycle(loader)
-        self._rounds.private.schedulers.notice()
+        self._rounds.private.notice_loop()
         while not self.finished:
             yield next(source)
             self._batches_since_step += 1
@@ -151,7 +151,7 @@ class FleetOptimizer(Optimizer):
             self._rounds.private.keep(name, thing)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self._rounds.private.schedulers.notice()
+        self._rounds.private.notice_loop()
         for optimizer in self._optimizers.given:
             optimizer.zero_grad(*args, **kwargs)
 
@@ -174,7 +174,10 @@ class FleetOptimizer(Optimizer):
     def in_charge(self) -> Iterator[None]:
         """For the time of `join`'s block."""
         try:
-            with self._optimizers.diverted(self._step_of_core):
+            with self._optimizers.diverted(self._step_of_core), ExitStack() as watches:
+                # A local step clips its own gradient, as under FedAvg. So does a private one.
+                if self.recipe.local_steps == 1 and not self._client.private:
+                    watches.enter_context(self._rounds.clip_watch.watching())
                 yield
         finally:
             self._left = True

@@ -20,7 +20,7 @@ from beer_flwr.errors import ConfigError, PayloadError
 from beer_flwr.fleet.storage import tensor_bytes
 from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.mirror import to_array, to_tensor
-from beer_flwr.torch.rates import Rates
+from beer_flwr.torch.tuning import Tuning
 from beer_flwr.wire.codec import printable
 from beer_flwr.wire.parcels import most_optimizer_bytes
 
@@ -33,7 +33,7 @@ _INDEX = "torch"
 
 class OptimizerState:
     def __init__(self, descent: Descent) -> None:
-        self.rates = Rates()
+        self.tuning = Tuning(descent)
         self._descent, self._optimizers = descent, descent.optimizers
         inventory = descent.mirror.inventory
         self._shared, self._all = inventory.trained, inventory.trained | inventory.trained_locally
@@ -55,9 +55,9 @@ class OptimizerState:
         index = _index(arrays)
         if index["format"] > FORMAT:
             raise ConfigError("the checkpoint is from a newer release. Upgrade beer-flwr.")
-        if index["optimizer"] == self._kind():
+        if index["optimizer"] == self._optimizers.kind:
             self._load(index, self._all)
-            self.rates.hear(index.get("rates"), from_donor=False)
+            self.tuning.restore(index.get("tuning"))
         else:
             log.warning("the checkpoint is of another optimizer, so this one starts afresh")
         return index
@@ -82,9 +82,10 @@ class OptimizerState:
             index = _index(arrays)
             if not (obstacle := self._obstacle(index)):
                 self._load(index, self._shared)
-                self.rates.hear(index["rates"], from_donor=True)
+                self.tuning.restore(index.get("tuning"))
         except (
             SafetensorError,
+            ArithmeticError,
             AttributeError,
             LookupError,
             TypeError,
@@ -98,8 +99,8 @@ class OptimizerState:
             log.warning("%s", obstacle)
 
     def _obstacle(self, index: Mapping[str, Any]) -> str | None:
-        if index["optimizer"] != self._kind():
-            ours, theirs = (" ".join(kind) for kind in (self._kind(), index["optimizer"]))
+        if index["optimizer"] != self._optimizers.kind:
+            ours, theirs = (" ".join(kind) for kind in (self._optimizers.kind, index["optimizer"]))
             return (
                 f"this node's optimizer is {ours}, and the fleet's is {printable(theirs)}. "
                 "On the mesh, all nodes need the same one."
@@ -133,7 +134,8 @@ class OptimizerState:
             arrays[key] = to_array(value.to_dense())
             return {"$tensor": key}
 
-        index = {"format": FORMAT, "optimizer": self._kind(), "rates": self.rates.record}
+        index = {"format": FORMAT, "optimizer": self._optimizers.kind, "tuning": self.tuning.save()}
+        index["rates"] = None  # a joiner of release 0.2.0 looks for it
         text = json.dumps({**index, **content}, default=refer)
         return arrays | {_INDEX: np.frombuffer(text.encode(), np.uint8)}
 
@@ -151,18 +153,6 @@ class OptimizerState:
         for group, saved in zip(self._optimizers.groups, index.get("groups", ()), strict=False):
             group.update({key: saved[key] for key in saved.keys() - {"params", "lr"}})
             self._descent.state_in_groups |= saved.keys() - {"params", "lr"}
-
-    def _kind(self) -> list[str]:
-        """Each optimizer's class, and the settings that decide which entries its state has."""
-        switches = ("amsgrad", "centered", "momentum")
-        return [
-            word
-            for core in self._optimizers.cores
-            for word in (
-                type(core).__name__,
-                *(key for key in switches if any(group.get(key) for group in core.param_groups)),
-            )
-        ]
 
 
 def _index(arrays: Mapping[str, Array]) -> dict[str, Any]:

@@ -54,6 +54,24 @@ class Optimizers:
     def private(self) -> bool:
         return keeps_examples(self.parameters)
 
+    @property
+    def kind(self) -> list[str]:
+        """Each core's class, and the settings that decide which entries its state has."""
+        switches = ("amsgrad", "centered", "momentum")
+        return [
+            word
+            for core in self.cores
+            for word in (
+                type(core).__name__,
+                *(key for key in switches if any(group.get(key) for group in core.param_groups)),
+            )
+        ]
+
+    @property
+    def scheduled(self) -> bool:
+        """Whether a scheduler that counts steps has left its mark."""
+        return any("initial_lr" in group for group in self.groups)
+
     def rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.groups]
 

@@ -34,6 +34,11 @@ class PrivateState:
         if self._mirror.inventory.local:
             self.keep(_LOCAL, _Local(self._mirror))
 
+    def notice_loop(self) -> None:
+        """The script has made its schedulers, and its loop has begun."""
+        self.schedulers.notice()
+        self.optimizer.tuning.resume()
+
     def keep(self, name: str, thing: Stateful) -> None:
         """From now on it is in the checkpoints. It gets the state that it had in the last one."""
         try:

@@ -19,11 +19,13 @@ from beer_flwr.protocol.exchange import Round
 from beer_flwr.protocol.node import Work
 from beer_flwr.report.rows import Metrics
 from beer_flwr.tasks.bad_batches import BadBatches
+from beer_flwr.torch.clipping import Clip, ClipWatch
 from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.evaluation import Evaluate, LoopMetrics, metrics_of
 from beer_flwr.torch.frozen_watch import FrozenWatch
 from beer_flwr.torch.local_steps import LocalSteps
 from beer_flwr.torch.private_state import PrivateState
+from beer_flwr.torch.voter import Voter
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +57,10 @@ class Rounds:
         self._has_read_buffers = False
         self._shown: Vector | None = None
         self._bad_batches = BadBatches(client.name)
-        self._planned_rounds = 0
+        self.clip_watch = ClipWatch(self._mirror.trained.values())
+        self._clips: list[Clip] = []  # of the step that is under way
+        self.voter = Voter(descent, private.optimizer.tuning)
+        self.voter.before_ballot = self._catch_up
         self.metrics = LoopMetrics()
         self._evaluator, self._evaluate = evaluator, evaluate
         self._loop_evaluated: deque[int] = deque(maxlen=2)  # its last rounds with metrics
@@ -87,7 +92,7 @@ class Rounds:
             # A private step begins from the flat model, which the loop cannot have written to.
             long = round_.recipe.local_steps > 1 and not self.client.private
             if long and math.isfinite(loss or 0) and self.descent.can_step_in_place():
-                self.descent.step_locally(core, round_.lr_factor)
+                self.descent.step_locally(core, self._lr_factor(round_))
                 self._bad_batches.in_a_row = 0
                 self._local_steps(round_).step_in_place()
                 self._after_local_step(round_, loss)
@@ -98,23 +103,23 @@ class Rounds:
             raise self.client.explained(error, setting) from None
 
     def _collect(self, core: Optimizer, round_: Round, loss: float | None) -> None:
-        self._gradients[core] = self._mirror.gradient(self._optimizers.parameters_of[core])
+        with self.clip_watch.undone() as clips:
+            self._gradients[core] = self._mirror.gradient(self._optimizers.parameters_of[core])
+        self._clips += clips
         if is_finite(self._gradients[core]):
-            self.descent.step_locally(core, round_.lr_factor)
+            self.descent.step_locally(core, self._lr_factor(round_))
         if len(self._gradients) == len(self._optimizers.cores):
+            self.voter.clips, self._clips = self._clips, []
             self._train(round_, loss)
 
     def descend(self, x: Vector, v: Vector, factor: float) -> None:
         """After a late gradient, a mesh has this node take several rounds in a row."""
         if x is not self._shown:
             self._mirror.write(self._mirror.layout.views(x))
-        self._shown, mesh = None, self.client.recipe.mesh
-        if mesh and (done := self.client.progress().round) != self.done:
-            self.done, schedulers = done, self.private.schedulers
-            schedulers.move_to(done)
-            rates = self._optimizers.rates()
-            self.private.optimizer.rates.catch_up(done, rates, scheduled=schedulers.found)
-        self.descent.step(x, v, factor, alike=mesh, spent=True)
+        self._shown = None
+        if self.current and self.voter.own_schedule:
+            factor = self._lr_factor(self.current)
+        self.voter.descend(x, v, factor, alike=self.client.recipe.mesh, spent=True)
 
     def advance(self) -> None:
         """Waits until the module holds the next round's model, or the final one."""
@@ -165,14 +170,7 @@ class Rounds:
             self._mirror.write(self._mirror.layout.views(x))
         self._watch.check(last=steps + 1 == recipe.rounds * recipe.local_steps)
         alike = recipe.mesh and recipe.own_optimizer and bool(self.client.progress().neighbours)
-        schedulers.align(steps, alike=alike)
-        if schedulers.found and recipe.rounds > (self._planned_rounds or recipe.rounds):
-            log.warning(
-                "the run now has %d rounds, but the loop's scheduler was made for %d. If it has a "
-                "length, start the script again on every node: it goes on from this round.",
-                *(recipe.rounds, self._planned_rounds),
-            )
-        self._planned_rounds = recipe.rounds
+        schedulers.align(steps, recipe, alike=alike)
         for number, plateau in enumerate(schedulers.take_plateaus()):
             if self.client.ledger:
                 raise ConfigError(
@@ -180,8 +178,21 @@ class Rounds:
                     "shows in what the node sends. Use a scheduler that counts steps."
                 )
             self.private.keep(f"ReduceLROnPlateau {number}", plateau)
-        check = alike and not schedulers.found
-        self.private.optimizer.rates.note(steps, self._optimizers.rates(), check=check)
+        tuning = self.private.optimizer.tuning
+        tuning.note_step()
+        if not self.voter.own_schedule and (schedulers.found or tuning.sets_rate):
+            self.voter.own_schedule = True
+            if recipe.schedule[-1].gives_way:
+                log.info("the loop has a schedule of its own, which replaces the default decay")
+
+    def _catch_up(self, number: int) -> None:
+        """A late gradient counts for a later round than the one that it was computed for."""
+        if self.done != number - 1:
+            self.done = number - 1
+            self.private.schedulers.move_to(self.done)
+
+    def _lr_factor(self, round_: Round) -> float:
+        return round_.recipe.lr_factor(round_.number, own_schedule=self.voter.own_schedule)
 
     def _train(self, round_: Round, loss: float | None) -> None:
         gradient = self._gradients.popitem()[1]
@@ -204,7 +215,7 @@ class Rounds:
         self.advance()
 
     def _local_steps(self, round_: Round) -> LocalSteps:
-        self._local = self._local or LocalSteps(self.descent, round_)
+        self._local = self._local or LocalSteps(self.descent, round_, self._lr_factor(round_))
         return self._local
 
     def _after_local_step(self, round_: Round, loss: float | None) -> None:

@@ -5,6 +5,7 @@ state, so a restart can still change its settings.
 """
 
 import gc
+import logging
 import warnings
 from collections.abc import Sequence
 from copy import deepcopy
@@ -12,14 +13,18 @@ from typing import Any, TypeVar
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError
+from beer_flwr.torch.lengths import resizings
 from beer_flwr.torch.optimizers import Group, Optimizers
-from beer_flwr.torch.rates import ONE_RATE
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _STEADY = 2  # so many steps in a row that each moved a scheduler by one show its pace
 _HASTY = 8  # GradScaler does not skip a step between each two of so many
+_ONE_RATE = "On the mesh, all nodes must take each step at the same learning rate."
 _WAY_OUT = "or train on a graph, with training.algorithm = 'beer'."
 
 
@@ -41,30 +46,36 @@ class Schedulers:
         self._saved: dict[str, Any] = {}  # from the checkpoint
         self._positions: list[int] | None = None  # at the previous step
         self._steady = self._hasty = 0
+        self._lengths: set[int] = set()  # all that the run has had, in rounds
+        self._rounds = 0  # the length that they were last fitted to
         self._origin: _Snapshot | None = None
         self._latest: _Snapshot | None = None
 
     @property
     def found(self) -> bool:
-        return bool(self._counting)
+        return bool(self._counting or self._plateaus)
 
     def notice(self) -> None:
         """Early, before a step that GradScaler skips has moved a scheduler."""
-        if not self._looked and any("initial_lr" in group for group in self._optimizers.groups):
+        if not self._looked and self._optimizers.scheduled:
             self._look()
 
-    def align(self, steps: int, *, alike: bool) -> None:
+    def align(self, steps: int, recipe: Recipe, *, alike: bool) -> None:
         """Before a step, when the fleet has taken `steps`. With `alike`, all take the same one."""
         first = self._positions is None
         if first:
             self._look()
         if alike and self._plateaus:
             raise ConfigError(
-                f"ReduceLROnPlateau follows this node's own metric. {ONE_RATE} "
+                f"ReduceLROnPlateau follows this node's own metric. {_ONE_RATE} "
                 f"Use a scheduler that counts steps, {_WAY_OUT}"
             )
         if self._counting and not first:
             self._note_pace(alike)
+        # A stop leaves a round or two, which are not worth a new schedule.
+        stopping = steps // recipe.local_steps + 2 >= recipe.rounds and recipe.rounds < self._rounds
+        if recipe.rounds != self._rounds and not stopping:
+            self._fit(recipe)
         if alike:
             self.move_to(steps)
         elif self._steady >= _STEADY:
@@ -93,10 +104,15 @@ class Schedulers:
     def save(self) -> dict[str, Any]:
         if self._positions is None:
             return self._saved
-        return {"positions": [each.last_epoch for each in self._counting], "steady": self._steady}
+        return {
+            "positions": [each.last_epoch for each in self._counting],
+            "steady": self._steady,
+            "lengths": sorted(self._lengths),
+        }
 
     def restore(self, saved: dict[str, Any]) -> None:
         self._saved, self._steady = saved, saved.get("steady", 0)
+        self._lengths = set(saved.get("lengths", ()))
 
     def _look(self) -> None:
         groups = {id(group) for group in self._optimizers.groups}
@@ -114,6 +130,27 @@ class Schedulers:
         if counting != self._counting:
             self._counting, self._origin = counting, _Snapshot(counting, self._optimizers.groups)
         self._looked = True
+
+    def _fit(self, recipe: Recipe) -> None:
+        """As if the script had made them for the run's present length, and stepped them to here."""
+        before, self._rounds = self._rounds, recipe.rounds
+        self._lengths |= {recipe.rounds, *(phase.horizon for phase in recipe.schedule)} - {0}
+        units = 1, recipe.local_steps  # a scheduler may count rounds or steps
+        ends = {unit * old: unit * recipe.rounds for unit in units for old in self._lengths}
+        if changes := [change for each in self._counting for change in resizings(each, ends)]:
+            positions = [each.last_epoch for each in self._counting]
+            self.rewind()
+            for change in changes:
+                change()
+            self._origin, self._latest = _Snapshot(self._counting, self._optimizers.groups), None
+            self._advance_to(positions)
+            log.info("the loop's scheduler now has the run's length of %d rounds", recipe.rounds)
+        elif self._counting and 0 < before < recipe.rounds:
+            log.warning(
+                "the run now has %d rounds in place of %d, and the loop's scheduler goes on as it "
+                "was made. If it has a length, start the script again on every node.",
+                *(recipe.rounds, before),
+            )
 
     def _note_pace(self, alike: bool) -> None:
         assert self._positions
@@ -149,7 +186,7 @@ class Schedulers:
     def _out_of_pace(self, scheduler: LRScheduler) -> ConfigError:
         return ConfigError(
             f"{type(scheduler).__name__} does not count the optimizer's steps, and epochs differ "
-            f"from node to node. {ONE_RATE} Give the scheduler its lengths in steps and call its "
+            f"from node to node. {_ONE_RATE} Give the scheduler its lengths in steps and call its "
             f"step() once after each of the optimizer's, {_WAY_OUT}"
         )
 

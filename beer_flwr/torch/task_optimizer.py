@@ -8,6 +8,7 @@ from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.optimizers import Optimizers
 from beer_flwr.torch.private_state import PrivateState
+from beer_flwr.torch.voter import Voter
 
 
 class TaskOptimizer:
@@ -17,7 +18,7 @@ class TaskOptimizer:
                 f"{type(wrapper).__name__} wraps another optimizer, which only `join` can run. "
                 "Give TorchTask the inner one, if a run without the wrapper is what you want."
             )
-        if any("initial_lr" in group for group in optimizers.groups):
+        if optimizers.scheduled:
             raise ConfigError(
                 "the optimizer has a scheduler, which only your own loop in `join` can step. "
                 "Leave it out here: training.schedule scales the rate of a TorchTask."
@@ -25,12 +26,13 @@ class TaskOptimizer:
         self._descent = Descent(mirror, optimizers, max_grad_norm)
         self._descent.widen_state()
         self._private = PrivateState(self._descent)
+        self.voter = Voter(self._descent, self._private.optimizer.tuning)
         self.preferences = self._descent.preferences
 
     def descend(self, x: Vector, v: Vector, factor: float) -> None:
         mirror = self._descent.mirror
         mirror.write(mirror.layout.views(x))  # it may have evaluated another model since
-        self._descent.step(x, v, factor)
+        self.voter.descend(x, v, factor, alike=False, spent=False)
 
     def shared_state(self) -> Payload:
         return self._private.optimizer.encode()

@@ -187,6 +187,7 @@ class Preferences(google.protobuf.message.Message):
     OWN_MOMENTUM_FIELD_NUMBER: builtins.int
     RESTS_FIELD_NUMBER: builtins.int
     NOISY_FIELD_NUMBER: builtins.int
+    LOOP_FIELD_NUMBER: builtins.int
     lr: builtins.float
     momentum: builtins.float
     app: builtins.bool
@@ -198,6 +199,8 @@ class Preferences(google.protobuf.message.Message):
     """It rests in some rounds, because its app trains a sample of the nodes."""
     noisy: builtins.bool
     """Its updates are mostly noise, as under differential privacy."""
+    loop: builtins.bool
+    """Its training loop may turn out to have a schedule of its own."""
     def __init__(
         self,
         *,
@@ -208,9 +211,10 @@ class Preferences(google.protobuf.message.Message):
         own_momentum: builtins.bool = ...,
         rests: builtins.bool = ...,
         noisy: builtins.bool = ...,
+        loop: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_lr", b"_lr", "_momentum", b"_momentum", "lr", b"lr", "momentum", b"momentum"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_lr", b"_lr", "_momentum", b"_momentum", "app", b"app", "lr", b"lr", "momentum", b"momentum", "noisy", b"noisy", "own_momentum", b"own_momentum", "own_optimizer", b"own_optimizer", "rests", b"rests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_lr", b"_lr", "_momentum", b"_momentum", "app", b"app", "loop", b"loop", "lr", b"lr", "momentum", b"momentum", "noisy", b"noisy", "own_momentum", b"own_momentum", "own_optimizer", b"own_optimizer", "rests", b"rests"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lr", b"_lr"]) -> typing.Literal["lr"] | None: ...
     @typing.overload
@@ -1354,6 +1358,22 @@ class Sync(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class OptimizerEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     OFFER_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     SNAPSHOT_FIELD_NUMBER: builtins.int
@@ -1361,6 +1381,7 @@ class Sync(google.protobuf.message.Message):
     REPLAY_FIELD_NUMBER: builtins.int
     ASK_FIELD_NUMBER: builtins.int
     PLAIN_FIELD_NUMBER: builtins.int
+    OPTIMIZER_FIELD_NUMBER: builtins.int
     snapshot: builtins.bool
     delta: builtins.int
     ask: builtins.bool
@@ -1377,6 +1398,10 @@ class Sync(google.protobuf.message.Message):
     def replay(self) -> global___Holdings:
         """On the mesh, the rounds since that of its offer. The answer may be a Model."""
 
+    @property
+    def optimizer(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """On the mesh with `own_optimizer`: the kind and the constant settings of the sender's optimizer."""
+
     def __init__(
         self,
         *,
@@ -1387,9 +1412,10 @@ class Sync(google.protobuf.message.Message):
         replay: global___Holdings | None = ...,
         ask: builtins.bool = ...,
         plain: builtins.bool = ...,
+        optimizer: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["delta", b"delta", "model", b"model", "need", b"need", "offer", b"offer", "replay", b"replay", "snapshot", b"snapshot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask", b"ask", "delta", b"delta", "model", b"model", "need", b"need", "offer", b"offer", "plain", b"plain", "replay", b"replay", "snapshot", b"snapshot"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ask", b"ask", "delta", b"delta", "model", b"model", "need", b"need", "offer", b"offer", "optimizer", b"optimizer", "plain", b"plain", "replay", b"replay", "snapshot", b"snapshot"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["need", b"need"]) -> typing.Literal["model", "snapshot", "delta", "replay"] | None: ...
 
 global___Sync = Sync
@@ -1488,6 +1514,7 @@ class Delta(google.protobuf.message.Message):
     WEIGHT_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
     LENGTH_FIELD_NUMBER: builtins.int
+    BALLOT_FIELD_NUMBER: builtins.int
     round: builtins.int
     checksum: builtins.int
     """CRC-32 of the sender's h and then g, with this delta applied. On the mesh, of its G before."""
@@ -1499,6 +1526,10 @@ class Delta(google.protobuf.message.Message):
     Each is the top 12 bits of a float32, rounded up.
     """
     length: builtins.int
+    @property
+    def ballot(self) -> global___Ballot:
+        """On the mesh with `own_optimizer`. A member that is late has none."""
+
     def __init__(
         self,
         *,
@@ -1507,15 +1538,60 @@ class Delta(google.protobuf.message.Message):
         weight: builtins.float | None = ...,
         size: builtins.int = ...,
         length: builtins.int = ...,
+        ballot: global___Ballot | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checksum", b"_checksum", "_weight", b"_weight", "checksum", b"checksum", "weight", b"weight"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checksum", b"_checksum", "_weight", b"_weight", "checksum", b"checksum", "length", b"length", "round", b"round", "size", b"size", "weight", b"weight"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checksum", b"_checksum", "_weight", b"_weight", "ballot", b"ballot", "checksum", b"checksum", "weight", b"weight"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checksum", b"_checksum", "_weight", b"_weight", "ballot", b"ballot", "checksum", b"checksum", "length", b"length", "round", b"round", "size", b"size", "weight", b"weight"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checksum", b"_checksum"]) -> typing.Literal["checksum"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_weight", b"_weight"]) -> typing.Literal["weight"] | None: ...
 
 global___Delta = Delta
+
+@typing.final
+class Ballot(google.protobuf.message.Message):
+    """The settings with which a member's optimizer would take this round."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class SettingsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SETTINGS_FIELD_NUMBER: builtins.int
+    OWN_SCHEDULE_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    own_schedule: builtins.bool
+    """The loop has a schedule of its own."""
+    steps: builtins.int
+    """How many steps the loop has taken, if there are settings."""
+    @property
+    def settings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """Only those that its training loop has changed."""
+
+    def __init__(
+        self,
+        *,
+        settings: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        own_schedule: builtins.bool = ...,
+        steps: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["own_schedule", b"own_schedule", "settings", b"settings", "steps", b"steps"]) -> None: ...
+
+global___Ballot = Ballot
 
 @typing.final
 class Probe(google.protobuf.message.Message):
@@ -1746,6 +1822,7 @@ class Recipe(google.protobuf.message.Message):
     ROUNDS_FIELD_NUMBER: builtins.int
     LR_FIELD_NUMBER: builtins.int
     DECAY_FIELD_NUMBER: builtins.int
+    GIVES_WAY_FIELD_NUMBER: builtins.int
     MOMENTUM_FIELD_NUMBER: builtins.int
     LOCAL_STEPS_FIELD_NUMBER: builtins.int
     OUTER_LR_FIELD_NUMBER: builtins.int
@@ -1771,6 +1848,8 @@ class Recipe(google.protobuf.message.Message):
     rounds: builtins.int
     lr: builtins.float
     decay: builtins.bool
+    gives_way: builtins.bool
+    """Nobody has asked for the decay, so a loop with a schedule of its own leaves it out."""
     momentum: builtins.float
     local_steps: builtins.int
     outer_lr: builtins.float
@@ -1813,6 +1892,7 @@ class Recipe(google.protobuf.message.Message):
         rounds: builtins.int = ...,
         lr: builtins.float = ...,
         decay: builtins.bool = ...,
+        gives_way: builtins.bool = ...,
         momentum: builtins.float = ...,
         local_steps: builtins.int = ...,
         outer_lr: builtins.float = ...,
@@ -1834,7 +1914,7 @@ class Recipe(google.protobuf.message.Message):
         kappa: builtins.float = ...,
         ahead: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "beta", b"beta", "closes", b"closes", "compressor", b"compressor", "damping", b"damping", "decay", b"decay", "gamma", b"gamma", "guard", b"guard", "kappa", b"kappa", "local_steps", b"local_steps", "long_rounds", b"long_rounds", "lr", b"lr", "mesh", b"mesh", "mix_after", b"mix_after", "momentum", b"momentum", "outer_lr", b"outer_lr", "own_optimizer", b"own_optimizer", "phases", b"phases", "rounds", b"rounds", "seed", b"seed", "tracker_compressor", b"tracker_compressor", "tracker_gamma", b"tracker_gamma", "tracker_interval", b"tracker_interval", "tracking", b"tracking", "weigh_examples", b"weigh_examples"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ahead", b"ahead", "beta", b"beta", "closes", b"closes", "compressor", b"compressor", "damping", b"damping", "decay", b"decay", "gamma", b"gamma", "gives_way", b"gives_way", "guard", b"guard", "kappa", b"kappa", "local_steps", b"local_steps", "long_rounds", b"long_rounds", "lr", b"lr", "mesh", b"mesh", "mix_after", b"mix_after", "momentum", b"momentum", "outer_lr", b"outer_lr", "own_optimizer", b"own_optimizer", "phases", b"phases", "rounds", b"rounds", "seed", b"seed", "tracker_compressor", b"tracker_compressor", "tracker_gamma", b"tracker_gamma", "tracker_interval", b"tracker_interval", "tracking", b"tracking", "weigh_examples", b"weigh_examples"]) -> None: ...
 
 global___Recipe = Recipe
 
@@ -1847,19 +1927,23 @@ class Phase(google.protobuf.message.Message):
     AFTER_FIELD_NUMBER: builtins.int
     SCALE_FIELD_NUMBER: builtins.int
     HORIZON_FIELD_NUMBER: builtins.int
+    GIVES_WAY_FIELD_NUMBER: builtins.int
     after: builtins.int
     scale: builtins.float
     """Multiplies `lr`."""
     horizon: builtins.int
     """The rate decays as in a run of so many rounds. 0 for a constant one."""
+    gives_way: builtins.bool
+    """As in the Recipe."""
     def __init__(
         self,
         *,
         after: builtins.int = ...,
         scale: builtins.float = ...,
         horizon: builtins.int = ...,
+        gives_way: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "horizon", b"horizon", "scale", b"scale"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "gives_way", b"gives_way", "horizon", b"horizon", "scale", b"scale"]) -> None: ...
 
 global___Phase = Phase
 

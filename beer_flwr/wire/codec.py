@@ -72,7 +72,7 @@ def encode_recipe(recipe: Recipe) -> pb.Recipe:
 
 
 def decode_recipe(message: pb.Recipe) -> Recipe:
-    phases = tuple(Phase(each.after, each.scale, each.horizon) for each in message.phases)
+    phases = tuple(Phase(**_values(each, Phase)) for each in message.phases)
     values: dict[str, Any] = _values(message, Recipe) | {"phases": phases}
     return Recipe(**values)
 
@@ -100,7 +100,7 @@ def decode_preferences(message: pb.Preferences) -> Preferences:
     return Preferences(**_values(message, Preferences))
 
 
-def _values(message: Any, kind: type[Recipe | Training | Preferences]) -> dict[str, Any]:
+def _values(message: Any, kind: type[Recipe | Phase | Training | Preferences]) -> dict[str, Any]:
     """A message's fields by the names of its twin dataclass, with None for an absent one."""
     optional = {field.name for field in message.DESCRIPTOR.fields if field.has_presence}
     return {

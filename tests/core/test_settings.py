@@ -108,3 +108,13 @@ def test_an_app_that_samples_or_adds_noise_holds_back_less():
     usual, noisy, resting = of_app(), of_app(noisy=True), of_app(rests=True)
     assert noisy == replace(usual, compressor="lowrank:70%", beta=noisy.beta) != usual
     assert (resting.compressor, resting.beta, resting.ahead) == ("lowrank:90%", 0, 0)
+
+
+def test_only_a_decay_that_nobody_asked_for_gives_way_to_a_loops_schedule():
+    loop = Preferences.of_fleet([Preferences(), Preferences(), Preferences(loop=True)])
+    # A run that release 0.2.0 began has preferences without `loop`.
+    cases = [(loop, None, 1), (loop, "decay", 0.2), (Preferences(own_optimizer=True), None, 0.2)]
+    for preferences, schedule, factor in cases:
+        short, long = (recipe(1, preferences, rounds=n, schedule=schedule) for n in (5, 10))
+        for run in (long, short.rescheduled(long, 2, stop=False)):
+            assert (run.lr_factor(10), run.lr_factor(10, own_schedule=True)) == (0.2, factor)

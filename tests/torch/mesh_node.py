@@ -15,7 +15,9 @@ from tests.support.processes import eventually
 from tests.torch.support import Zoo, token_batches
 
 
-def main(folder, index, *, dtype="float32", lr=0.03, decay=None, wait_at=None, die_at=None):
+def main(
+    folder, index, *, dtype="float32", lr=0.03, decay=None, by_hand=False, wait_at=None, die_at=None
+):
     torch.seed()  # the processes are forks of one
     model = Zoo().to(getattr(torch, dtype))
     adam = torch.optim.Adam(model.parameters(), lr)
@@ -23,7 +25,7 @@ def main(folder, index, *, dtype="float32", lr=0.03, decay=None, wait_at=None, d
     name = f"node-{index}"
     folders = {"state": folder / "state" / name, "out": folder / "out" / name}
     with join(folder / "bundles" / "nodes" / name, model, adam, **folders) as optimizer:
-        for tokens, target in optimizer.batches(token_batches(index)):
+        for count, (tokens, target) in enumerate(optimizer.batches(token_batches(index))):
             weights = torch.cat([p.detach().float().flatten() for p in model.parameters()])
             print("holds", optimizer.round, zlib.crc32(weights.numpy()), flush=True)
             if optimizer.round == die_at:
@@ -32,6 +34,9 @@ def main(folder, index, *, dtype="float32", lr=0.03, decay=None, wait_at=None, d
                 eventually((folder / "gate").exists)
             optimizer.zero_grad()
             cross_entropy(model(tokens), target).backward()
+            if by_hand:
+                optimizer.param_groups[0]["lr"] = lr * 0.99**count
+                torch.nn.utils.clip_grad_norm_(model.head.parameters(), 0.5)
             optimizer.step()
             if scheduler:
                 scheduler.step()

@@ -45,20 +45,24 @@ def test_a_late_joiner_takes_the_same_steps_under_adam_and_a_scheduler(fleet, dt
     assert weights(nodes[2]).items() <= weights(nodes[0]).items() == weights(nodes[1]).items()
 
 
-@pytest.mark.parametrize("die_at", [20, 23], ids=["at-its-checkpoint", "past-its-checkpoint"])
-def test_a_killed_node_takes_the_same_steps_when_it_is_back(fleet, die_at):
+@pytest.mark.parametrize(
+    ("die_at", "options"),
+    [(20, {"decay": 0.99}), (23, {"decay": 0.99}), (23, {"by_hand": True})],
+    ids=["at-its-checkpoint", "past-its-checkpoint", "with-a-counter-of-its-own"],
+)
+def test_a_killed_node_takes_the_same_steps_when_it_is_back(fleet, die_at, options):
     fleet.start(2, 60, {"fleet.checkpoint-rounds": 10})
-    survivor = start(fleet, 0, decay=0.99)
-    start(fleet, 1, decay=0.99, die_at=die_at).ends(-9)
-    restarted = start(fleet, 1, decay=0.99)
+    survivor = start(fleet, 0, **options)
+    start(fleet, 1, die_at=die_at, **options).ends(-9)
+    restarted = start(fleet, 1, **options)
     assert_one_working_model(fleet, [survivor, restarted])
     assert min(weights(restarted)) >= die_at
     assert weights(restarted).items() <= weights(survivor).items()
 
 
-def test_optimizers_that_differ_slightly_still_end_with_one_model(fleet):
+def test_optimizers_that_round_differently_still_end_with_one_model(fleet):
     fleet.start(3, 60)
-    nodes = [start(fleet, index, lr=0.03 * (1 + index / 1000)) for index in range(3)]
+    nodes = [start(fleet, index, lr=0.03 * (1 + index * 4e-7)) for index in range(3)]
     assert_one_working_model(fleet, nodes)
     assert len({weights(node)[59] for node in nodes}) == 3
 

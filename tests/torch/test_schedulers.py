@@ -145,32 +145,27 @@ def test_a_scheduler_that_could_differ_between_nodes_is_refused(fleet, make, cal
     [
         (torch.bfloat16, lambda o: lr_scheduler.ExponentialLR(o, 0.97)),
         (torch.float32, lambda o: lr_scheduler.LambdaLR(o, lambda _: 0.97**o.round)),
-        (torch.float32, None),
     ],
-    ids=["bf16", "reads-the-round", "by-hand"],
+    ids=["bf16", "reads-the-round"],
 )
-def test_a_late_node_takes_the_rounds_it_missed_at_their_own_rates(fleet, caplog, dtype, make):
+def test_a_late_node_takes_the_rounds_it_missed_at_their_own_rates(fleet, dtype, make):
     reached = [0, 0, 0]
 
     def node(index):
         model, held = Point().to(dtype), {}
         with fleet.join(index, model, optim.Adam(model.parameters(), 0.02)) as optimizer:
-            scheduler = make and make(optimizer)
+            scheduler = make(optimizer)
             for x, y in optimizer.batches(pull_to(index + 1, dtype=dtype)):
                 held[optimizer.round], reached[index] = model.x.tolist(), optimizer.round
                 if index == 0 and optimizer.round >= 20 and max(reached) < 30:
                     eventually(lambda: max(reached) >= 30)
-                if not make:
-                    optimizer.param_groups[0]["lr"] = 0.02 * 0.97**optimizer.round
-                loop(optimizer, model, [(x, y)], lambda _: scheduler and scheduler.step())
+                loop(optimizer, model, [(x, y)], lambda _: scheduler.step())
         return held
 
     fleet.start(3, 80, {"fleet.pace": "typical"})
     late, steady, _ = fleet.run(node)
     assert len(late) < 75
-    if make:
-        assert all(late[round_] == steady[round_] for round_ in late.keys() & steady.keys())
-    assert ("missed at its earlier lr" in caplog.text) == (not make)
+    assert all(late[round_] == steady[round_] for round_ in late.keys() & steady.keys())
 
 
 def halving(optimizer, steps):
@@ -181,11 +176,10 @@ def halving(optimizer, steps):
     ("kind", "lr", "rule", "message"),
     [
         (optim.Adam, 0.1, lambda o, _: halving(o, o.round), None),
-        (optim.Adam, 0.1, halving, "with lr 0.1, but the fleet is at 0.0125"),
-        (optim.Adam, 0.2, lambda *_: None, "with lr 0.2, but the fleet is at 0.1"),
+        (optim.Adam, 0.2, lambda *_: None, "lr is 0.2, and the fleet's is 0.1"),
         (optim.SGD, 0.1, lambda *_: None, "optimizer is SGD, and the fleet's is Adam"),
     ],
-    ids=["by-the-fleets-round", "by-its-own-count", "another-rate", "another-optimizer"],
+    ids=["by-the-fleets-round", "another-rate", "another-optimizer"],
 )
 def test_a_joiner_without_a_scheduler_is_checked(fleet, kind, lr, rule, message):
     ahead, over = threading.Event(), threading.Event()
@@ -216,10 +210,22 @@ def test_a_joiner_without_a_scheduler_is_checked(fleet, kind, lr, rule, message)
     assert message in refusal if message else refusal is None
 
 
-def test_nodes_that_began_with_different_rates_are_told_so(fleet, caplog):
+def test_nodes_that_set_different_rates_after_joining_take_one_and_are_told_so(fleet, caplog):
     def run(index, optimizer, model):
-        optimizer.param_groups[0]["lr"] *= 1 + index
+        optimizer.param_groups[0]["lr"] *= 2 + index
         train(optimizer, model, pull_to(1))
 
-    on_a_mesh(fleet, run)
-    assert "took its last step with lr 0.2 and another with 0.1" in caplog.text
+    assert on_a_mesh(fleet, run) == [[0.2] * ROUNDS] * 2
+    assert "sets 0.lr otherwise than the other nodes' loops" in caplog.text
+
+
+def test_a_scheduler_that_is_made_in_mid_run_replaces_the_default_decay_too(fleet):
+    fleet.start(1, ROUNDS)
+    model, schedulers = Point(1), []
+    with fleet.join(0, model, optim.SGD(model.parameters(), 1)) as optimizer:
+        for _ in optimizer.batches([None]):
+            before, model.x.grad = model.x.item(), torch.ones(1)
+            optimizer.step()
+            if optimizer.round == 2:
+                schedulers.append(lr_scheduler.ConstantLR(optimizer, 0.5, 100))
+    assert before - model.x.item() == pytest.approx(0.5, abs=0.01)

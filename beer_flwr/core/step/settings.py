@@ -99,12 +99,14 @@ class Preferences:
     own_momentum: bool = False  # of that optimizer
     rests: bool = False  # in some rounds, since its app trains a sample of the nodes
     noisy: bool = False  # its updates are mostly noise, as under differential privacy
+    loop: bool = False  # a user's, which may turn out to have a schedule of its own
 
     @classmethod
     def of_fleet(cls, nodes: Sequence["Preferences"]) -> "Preferences":
-        """The most common, and among equals the first. One optimizer is enough to be served."""
-        [(common, _)] = Counter(nodes).most_common(1)
-        return replace(common, own_optimizer=any(each.own_optimizer for each in nodes))
+        """The most common, and among equals the first. One optimizer or loop is enough to count."""
+        [(common, _)] = Counter(replace(each, loop=False) for each in nodes).most_common(1)
+        own_optimizer = any(each.own_optimizer for each in nodes)
+        return replace(common, own_optimizer=own_optimizer, loop=any(each.loop for each in nodes))
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,7 @@ class Phase:
     after: int
     scale: float  # of the run's first lr
     horizon: int  # the rate decays as in a run of so many rounds. 0 for a constant one
+    gives_way: bool = False  # as in the Recipe
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,7 @@ class Recipe:
     seed: int
     own_optimizer: bool  # nodes that have an optimizer hand it the step's direction
     long_rounds: bool = False  # a gradient is a local training of several steps
+    gives_way: bool = False  # nobody has asked for `decay`, so a loop's own schedule replaces it
     guard: float = 0  # see guard.py
     phases: tuple[Phase, ...] = ()  # once the schedule has been changed
     # On a graph: see links.py
@@ -155,19 +159,21 @@ class Recipe:
 
     @property
     def schedule(self) -> tuple[Phase, ...]:
-        return self.phases or (Phase(0, 1.0, self.rounds * self.decay),)
+        return self.phases or (Phase(0, 1.0, self.rounds * self.decay, self.gives_way),)
 
-    def lr_factor(self, round_: int) -> float:
+    def lr_factor(self, round_: int, *, own_schedule: bool = False) -> float:
         """The share of `lr` to use. Rounds count from 1."""
         first, *later = self.schedule
         phase = next((each for each in reversed(later) if each.after < round_), first)
-        left = phase.horizon - round_ + 1
-        return phase.scale * (min(1.0, 2 * max(0, left) / phase.horizon) if phase.horizon else 1.0)
+        if not phase.horizon or (own_schedule and phase.gives_way):
+            return phase.scale
+        return phase.scale * min(1.0, 2 * max(0, phase.horizon - round_ + 1) / phase.horizon)
 
     def rescheduled(self, wanted: "Recipe", after: int, *, stop: bool) -> "Recipe":
         """With the rounds, lr and schedule of `wanted` from `after` on, or with its end there."""
         phases, rounds = self.schedule, max(1, after if stop else max(after, wanted.rounds))
-        new = Phase(after, wanted.lr / self.lr if self.lr else 1.0, wanted.rounds * wanted.decay)
+        scale = wanted.lr / self.lr if self.lr else 1.0
+        new = Phase(after, scale, wanted.rounds * wanted.decay, wanted.gives_way)
         if rounds > after and not stop and replace(new, after=phases[-1].after) != phases[-1]:
             phases = (*(each for each in phases if each.after < after), new)
         return replace(self, rounds=rounds, phases=phases)
@@ -302,6 +308,7 @@ def resolve(
         rounds=training.rounds,
         lr=_or(training.lr, _or(preferences.lr, DEFAULT_LR)),
         decay=training.schedule == "decay" if training.schedule else not app,
+        gives_way=preferences.loop and not training.schedule,
         momentum=_or(training.momentum, momentum),
         local_steps=training.local_steps,
         outer_lr=_or(training.outer_lr, 1.0),
