@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import shutil
 import threading
 
 import pytest
@@ -33,6 +34,10 @@ class Fleet:
 
     def start(self, nodes, rounds, values=None):
         self.stop()
+        # With a memory of an unfinished run, the fleet would wait for `beer apply --replace-run`.
+        shutil.rmtree(self.deployment.state("relay-0"), ignore_errors=True)
+        for plan in list(self.deployment.folder.rglob("plan-*.json")):
+            plan.unlink()
         size = {"fleet.nodes": nodes, "training.rounds": rounds, "fleet.grace": PATIENCE}
         self.deployment.init(size | (values or {}), new_run=True)
         bundle = Bundle.load(self.deployment.bundles / "relays" / "relay-0", "relay")
