@@ -29,7 +29,7 @@ from beer_flwr.torch.logs import show_log
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.optimizer import FleetOptimizer
 from beer_flwr.torch.optimizers import Optimizers
-from beer_flwr.torch.privacy import require_noise_first
+from beer_flwr.torch.privacy import draw_in_secret, require_noise_first
 from beer_flwr.torch.private_state import PrivateState
 from beer_flwr.torch.rounds import Rounds
 
@@ -97,6 +97,7 @@ def join(
     mirror = Mirror(model, optimizers.parameters, Choices(constant, averaged, local))
     if optimizers.private and not loaded.node.privacy:
         require_noise_first(mirror, wrapped=bool(optimizers.wrappers))
+        draw_in_secret(optimizers, mirror.device)
     descent = Descent(mirror, optimizers, max_grad_norm)
     folders = _folder(state) or loaded.default_state(), _folder(out)
     node = _Node(loaded, descent, *folders, examples, evaluate, save == "all", insecure)
@@ -142,7 +143,7 @@ class _Node(Hooks):
             self._mechanism = Mechanism(self._mirror, descent.optimizers, ledger)
         initial = self._mirror.model()
         self._initial = weakref.ref(initial.x)
-        self._saves_frozen = saves_frozen
+        self._state, self._saves_frozen = state, saves_frozen
         examples = examples and int(examples)
         self.client = Client(
             bundle,
@@ -166,6 +167,7 @@ class _Node(Hooks):
 
     def start(self) -> FleetOptimizer:
         self._rounds.advance()
+        self._private.accounts.open(self._state / self.client.run / "accountants.json")
         if self._rounds.current:
             self.client.recipe.require_same_descent(self.client.name, has_optimizer=True)
         loop = None

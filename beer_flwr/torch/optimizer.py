@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError
 from beer_flwr.torch.data import Batch, cycle
+from beer_flwr.torch.instances import instances
 from beer_flwr.torch.optimizers import Closure, Group
 from beer_flwr.torch.privacy import make_examples_finite, require_noise_first
 from beer_flwr.torch.private_state import Stateful
 from beer_flwr.torch.rounds import Rounds
-from beer_flwr.torch.schedulers import instances
 
 if TYPE_CHECKING:
     from beer_flwr.torch.dpsgd.loop import PrivateLoop
@@ -174,10 +174,10 @@ class FleetOptimizer(Optimizer):
     def in_charge(self) -> Iterator[None]:
         """For the time of `join`'s block."""
         try:
-            with self._optimizers.diverted(self._step_of_core), ExitStack() as watches:
+            with self._optimizers.diverted(self._step_of_core), ExitStack() as stack:
                 # A local step clips its own gradient, as under FedAvg. So does a private one.
                 if self.recipe.local_steps == 1 and not self._client.private:
-                    watches.enter_context(self._rounds.clip_watch.watching())
+                    stack.enter_context(self._rounds.clip_watch.watching())
                 yield
         finally:
             self._left = True

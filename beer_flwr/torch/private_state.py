@@ -10,6 +10,7 @@ import torch
 
 from beer_flwr.core.layout import Array
 from beer_flwr.errors import ConfigError
+from beer_flwr.torch.accounts import Accounts
 from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.optimizer_state import OptimizerState
@@ -28,6 +29,7 @@ class PrivateState:
     def __init__(self, descent: Descent) -> None:
         self.optimizer = OptimizerState(descent)
         self.schedulers = Schedulers(descent.optimizers)
+        self.accounts = Accounts(descent.optimizers)
         self._mirror = descent.mirror
         self._kept: dict[str, Stateful] = {}
         self._unclaimed: dict[str, Array] = {}  # from the checkpoint, for what is kept later
@@ -51,6 +53,7 @@ class PrivateState:
         if not any(thing is each for each in self._kept.values()):
             self._kept[name] = thing
             self._claim(name)
+            self.accounts.follow(name, thing)
 
     def save(self) -> dict[str, Array]:
         counters = {name: self._mirror[name] for name in self._mirror.inventory.batch_counters}

@@ -229,6 +229,7 @@ class Rounds:
         # An evaluation says nothing of the node's pace, unless every round has one.
         timed = round_.number not in self._loop_evaluated or self.done in self._loop_evaluated
         skipped = self._bad_batches.count
+        self.private.accounts.write()
         self.client.submit(Work(gradient, loss, self._examples, done, skipped, timed=timed))
 
     def _read_buffers(self, buffers: Vector) -> None:

@@ -4,37 +4,26 @@ A scheduler that counts steps is moved to the fleet's count by stepping it. That
 state, so a restart can still change its settings.
 """
 
-import gc
 import logging
 import warnings
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any, TypeVar
+from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError
+from beer_flwr.torch.instances import instances
 from beer_flwr.torch.lengths import resizings
 from beer_flwr.torch.optimizers import Group, Optimizers
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _STEADY = 2  # so many steps in a row that each moved a scheduler by one show its pace
 _HASTY = 8  # GradScaler does not skip a step between each two of so many
 _ONE_RATE = "On the mesh, all nodes must take each step at the same learning rate."
 _WAY_OUT = "or train on a graph, with training.algorithm = 'beer'."
-
-
-def instances(kind: type[T]) -> list[T]:
-    """An optimizer does not know its schedulers, and frameworks make them out of a user's sight."""
-    kinds = [kind]
-    for each in kinds:
-        kinds += each.__subclasses__()
-    # Not gc.get_objects, which would also take hold of what another thread is still building.
-    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
 
 
 class Schedulers:

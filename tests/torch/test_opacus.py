@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.net.client import Client
+from tests.torch.scripts import Script
 from tests.torch.support import ALONE, assert_same, line, seeded, slope, train
 
 opacus = pytest.importorskip("opacus")
@@ -118,3 +119,57 @@ def test_each_way_round_the_noise_is_refused(fleet):
         fleet.join(0, model, optimizer),
     ):
         pass
+
+
+CRASHES = """
+import os, sys, torch
+from beer_flwr.torch import join
+from tests.torch.support import train
+from tests.torch.test_opacus import private
+
+bundle, state, keeps = sys.argv[1:]
+engine, model, optimizer, loader = private(torch.nn.Linear(1, 1))
+with join(bundle, model, optimizer, state=state) as optimizer:
+    if keeps == "True":
+        optimizer.keep(accountant=engine.accountant)
+    train(optimizer, model, loader, until=7)
+    os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.mark.parametrize("keeps", [True, False])
+def test_the_accountant_counts_what_was_sent_before_a_crash(fleet, keeps):
+    deployment = fleet.deployment
+    fleet.start(1, 12, {"fleet.checkpoint-rounds": 5})
+    (deployment.folder / "loop.py").write_text(CRASHES)
+    arguments = deployment.node_bundle(0), deployment.state("node-0"), keeps
+    Script(deployment, deployment.folder, "loop.py", *arguments).ends(-9)
+    engine, model, optimizer, loader = private(nn.Linear(1, 1))
+    with fleet.join(0, model, optimizer) as optimizer:
+        if keeps:
+            optimizer.keep(accountant=engine.accountant)
+        assert optimizer.round == 5
+        train(optimizer, model, loader)
+    assert engine.accountant.history == [(1.0, 1.0, 7 + 12 - 5)]
+
+
+def test_a_scripts_seed_gives_away_neither_the_noise_nor_the_samples(fleet):
+    def run():
+        fleet.start(1, 1)
+        torch.manual_seed(0)
+        plain, points = nn.Linear(1, 1), torch.linspace(-1, 1, 200)[:, None]
+        model, inner, loader = opacus.PrivacyEngine().make_private(
+            module=plain,
+            optimizer=optim.SGD(plain.parameters(), 0.3),
+            data_loader=DataLoader(TensorDataset(points, points), 100),
+            noise_multiplier=1.0,
+            max_grad_norm=1.0,
+        )
+        with fleet.join(0, model, inner) as optimizer:
+            for x, y in optimizer.batches(loader):
+                (0 * mse_loss(model(x), y)).backward()
+                optimizer.step()
+        return x.tolist(), (plain.weight.item(), plain.bias.item())
+
+    (sample, noisy), (other_sample, other_noisy) = run(), run()
+    assert sample != other_sample and noisy != other_noisy

@@ -1,0 +1,65 @@
+"""Keeping the accountant of a user's own Opacus on disk, ahead of what the node sends.
+
+A checkpoint would not do: after a crash it lacks steps whose gradients the others have seen.
+"""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from beer_flwr.fleet.ledger import History
+from beer_flwr.fleet.storage import damaged, read_versioned, write_json
+from beer_flwr.torch.optimizers import Optimizers
+
+FORMAT = 1
+
+
+class _Record(BaseModel):
+    format: int = FORMAT
+    histories: dict[str, History] = {}
+
+
+class Accounts:
+    def __init__(self, optimizers: Optimizers) -> None:
+        self._path: Path | None = None
+        self._record = _Record()
+        self._accountants: dict[str, Any] = {}
+        for number, wrapper in enumerate(optimizers.wrappers):
+            # Opacus's optimizer knows its accountant only through this hook.
+            if inspect.isfunction(hook := getattr(wrapper, "step_hook", None)):
+                for thing in inspect.getclosurevars(hook).nonlocals.values():
+                    self.follow(f"of optimizer {number}", thing)
+
+    def open(self, path: Path) -> None:
+        self._path = path
+        if path.exists():
+            try:
+                self._record = _Record.model_validate(read_versioned(path, FORMAT))
+            except ValidationError:
+                raise damaged(path) from None
+            self._catch_up()
+
+    def follow(self, name: str, thing: object) -> None:
+        """If it is an accountant. A checkpoint may just have set it back."""
+        if hasattr(thing, "history") and hasattr(thing, "get_epsilon"):
+            self._accountants[name] = thing
+            self._catch_up()
+
+    def write(self) -> None:
+        """It is on disk when this returns."""
+        if self._path and self._accountants:
+            histories = {name: each.history for name, each in self._accountants.items()}
+            self._record = _Record(histories=self._record.histories | histories)
+            write_json(self._path, self._record)
+
+    def _catch_up(self) -> None:
+        for name, accountant in self._accountants.items():
+            saved = self._record.histories.get(name, [])
+            if _steps(saved) > _steps(accountant.history):
+                accountant.history = list(saved)
+
+
+def _steps(history: History) -> int:
+    return sum(steps for *_, steps in history)

@@ -1,0 +1,15 @@
+"""Finding a script's objects that `join` is never given."""
+
+import gc
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def instances(kind: type[T]) -> list[T]:
+    """An optimizer does not know its schedulers, and frameworks make them out of a user's sight."""
+    kinds = [kind]
+    for each in kinds:
+        kinds += each.__subclasses__()
+    # Not gc.get_objects, which would also take hold of what another thread is still building.
+    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
