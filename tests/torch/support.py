@@ -4,7 +4,6 @@ import asyncio
 import queue
 import shutil
 import threading
-import time
 
 import pytest
 import torch
@@ -43,7 +42,6 @@ class Fleet:
         self.deployment.init(size | (values or {}), new_run=True)
         bundle = Bundle.load(self.deployment.bundles / "relays" / "relay-0", "relay")
         server = RelayServer(bundle, self.deployment.state("relay-0"))
-        server.relay.adopt_plan(bundle.signed_plan()[0], time.monotonic())  # as --replace-run does
         self._stop = asyncio.Event()
         self._serving = asyncio.run_coroutine_threadsafe(
             server.run(None, self._stop), _network_loop()
