@@ -265,6 +265,15 @@ def test_the_planned_steps_spend_the_budget_as_opacus_counts(epsilon, rounds):
     assert not account.spend()
 
 
+def test_the_default_delta_is_lowered_for_a_device_with_many_examples(caplog):
+    ledger = ledger_at()
+    purse = budget.Budget(ledger)
+    purse.begin_round(recipe(), 21, 10**7, 10**5)
+    assert by_opacus(ledger.history, 1e-7) == pytest.approx(3, abs=0.01)
+    assert ledger.epsilon == pytest.approx(by_opacus(ledger.history)) and ledger.epsilon < 2.9
+    assert "exposed outright" not in caplog.text
+
+
 def test_a_small_epsilon_can_be_kept():
     begun(ledger := ledger_at(epsilon=0.05), number=21)
     assert 0.0499 < ledger.epsilon <= 0.05

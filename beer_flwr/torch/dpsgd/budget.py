@@ -18,6 +18,7 @@ from beer_flwr.core.layout import Array
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.ledger import NEW_BUDGET, History, Ledger, Record, Share
+from beer_flwr.fleet.schema import PrivacySection
 from beer_flwr.torch.dpsgd.randomness import normal
 
 log = logging.getLogger(__name__)
@@ -88,7 +89,10 @@ class Budget:
         record = ledger.record.model_copy(deep=True) if ledger.record else self._counted(examples)
         # Later runs adapt to earlier ones, and such a budget holds only at one fixed order.
         orders = (record.order,) if record.shares else self._orders
-        spent, floor = (_epsilon(h, settings.delta, orders)[0] for h in (record.history, []))
+        delta = settings.delta
+        if delta == PrivacySection().delta:  # the default must be safe for any size of data
+            delta = min(delta, 1 / record.examples)
+        spent, floor = (_epsilon(h, delta, orders)[0] for h in (record.history, []))
         if record.shares and settings.epsilon - spent < _LEAST_LEFT * (settings.epsilon - floor):
             raise ConfigError(
                 f"earlier runs have spent the privacy budget of {ledger.name}: epsilon "
@@ -96,7 +100,7 @@ class Budget:
             )
         rate, steps = min(1.0, batch_size / record.examples), recipe.rounds * recipe.local_steps
         noise, record.order = _calibrated(
-            settings.epsilon, settings.delta, orders, tuple(record.history), rate, steps
+            settings.epsilon, delta, orders, tuple(record.history), rate, steps
         )
         record.shares.append(
             Share(
@@ -107,9 +111,9 @@ class Budget:
         log.info(
             "%s keeps epsilon %g at delta %g: %d steps at a sample rate of %.3g and a noise "
             "multiplier of %.3g",
-            *(ledger.name, settings.epsilon, settings.delta, steps, rate, noise),
+            *(ledger.name, settings.epsilon, delta, steps, rate, noise),
         )
-        if settings.delta * record.examples > 1:
+        if delta > 1 / record.examples:
             log.warning(
                 "privacy.delta is above 1 / %d, the examples of %s, which allows some to be "
                 "exposed outright. Lower it.",
