@@ -1,49 +1,16 @@
-"""A training loop's held-out metrics: from its `evaluate`, and those that it sets by itself."""
+"""Evaluating a module on held-out data."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
 
-from beer_flwr.report.rows import Metrics
-from beer_flwr.tasks.random_state import undrawn
-from beer_flwr.tasks.users_code import users_code
+from beer_flwr.errors import ConfigError
+from beer_flwr.torch.data import Call
 
 Evaluate = Callable[[nn.Module], Mapping[str, float]]
-
-
-class LoopMetrics(dict[str, Any]):
-    """`optimizer.metrics`. It knows what was set, also if that is the same value as before."""
-
-    def __init__(self) -> None:
-        self._fresh: set[str] = set()
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        super().__setitem__(name, value)
-        vars(self).setdefault("_fresh", set()).add(name)  # unpickling sets the items first
-
-    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
-        self.update(other)
-        return self
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
-
-    def take_fresh(self) -> Metrics:
-        """The numbers that were set since the last call."""
-        fresh, self._fresh, numbers = self._fresh, set(), {}
-        for name in filter(fresh.__contains__, self):
-            with suppress(TypeError, ValueError, RuntimeError):
-                numbers[str(name)] = float(self[name])
-        return numbers
-
-
-def metrics_of(module: nn.Module, evaluate: Evaluate, node: str) -> Metrics:
-    with users_code(node), undrawn(evaluate, module), evaluating(module):
-        return {str(name): float(value) for name, value in evaluate(module).items()}
 
 
 @contextmanager
@@ -57,3 +24,32 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for part, training in modes.items():
             part.training = training
+
+
+def score(
+    model: nn.Module, calls: Iterable[Call], cost: Callable[[Any, Any], torch.Tensor]
+) -> dict[str, float]:
+    """The mean loss, and the accuracy of a classifier."""
+    loss = seen = right = labels = 0.0
+    for call in calls:
+        output, target = call.on(model), call.target
+        loss += cost(output, target).item() * call.size
+        seen += call.size
+        if _are_class_scores(output, target):
+            right += (output.argmax(1) == target).sum().item()
+            labels += (target >= 0).sum().item()  # -100 marks a label to ignore
+    if not seen:
+        raise ConfigError("the `test` loader gives no batch.")
+    return ({"accuracy": right / labels} if labels else {}) | {"loss": loss / seen}
+
+
+def _are_class_scores(output: object, target: object) -> bool:
+    """In the shapes that cross_entropy takes."""
+    return (
+        isinstance(output, torch.Tensor)
+        and isinstance(target, torch.Tensor)
+        and not target.is_floating_point()
+        and output.ndim > 1
+        and output.shape[1] > 1
+        and target.shape == output.shape[:1] + output.shape[2:]
+    )

@@ -26,12 +26,14 @@ from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.evaluation import Evaluate
 from beer_flwr.torch.inventory import Choices
 from beer_flwr.torch.logs import show_log
+from beer_flwr.torch.loop_evaluation import LoopEvaluation
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.optimizer import FleetOptimizer
 from beer_flwr.torch.optimizers import Optimizers
 from beer_flwr.torch.privacy import draw_in_secret, require_noise_first
 from beer_flwr.torch.private_state import PrivateState
 from beer_flwr.torch.rounds import Rounds
+from beer_flwr.torch.shown import Shown
 
 log = logging.getLogger(__name__)
 
@@ -160,9 +162,9 @@ class _Node(Hooks):
         )
         self.results = Results(self.client, self._mirror.layout, state, out)
         evaluator = Evaluator(self.client, self.results.evaluated)
-        self._rounds = Rounds(
-            self.client, descent, self._private, initial.frozen, examples, evaluator, evaluate
-        )
+        shown = Shown(self.client, descent, initial.frozen)
+        evaluation = LoopEvaluation(self.client, evaluator, self._mirror.module, shown, evaluate)
+        self._rounds = Rounds(self.client, descent, self._private, shown, evaluation, examples)
         self.voter = self._rounds.voter
 
     def start(self) -> FleetOptimizer:
@@ -196,7 +198,7 @@ class _Node(Hooks):
         if self._mechanism:
             self._mechanism.stop()
         if optimizer.finished:
-            self._rounds.share_final_metrics()
+            self._rounds.evaluation.after_the_loop()
             metrics = {str(key): float(value) for key, value in optimizer.metrics.items()}
             self.results.write_summary(metrics)
             self.client.hand_over()
@@ -220,7 +222,7 @@ class _Node(Hooks):
         self.results.stepped(progress)
 
     def finished(self, model: Model) -> None:
-        self._rounds.show_final(model)
+        self._rounds.shown.show_final(model)
         mirror = self._mirror
         self.results.write_model(self._file(model))
         if not self._saves_frozen and type(mirror.module).__module__.startswith("peft."):
@@ -230,7 +232,7 @@ class _Node(Hooks):
                 for adapter in folder.rglob("adapter_model.*"):
                     adapter.chmod(0o600)
         self.results.write_summary({})
-        self._rounds.evaluate_final(model)
+        self._rounds.evaluation.final(model)
 
     def unfinished(self, round_: int, model: Model) -> None:
         self.results.write_unfinished(round_, lambda: self._file(model))

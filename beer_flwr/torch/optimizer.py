@@ -63,13 +63,13 @@ class FleetOptimizer(Optimizer):
     @property
     def metrics(self) -> dict[str, Any]:
         """Held-out metrics of the present model: for `beer status`, the best model, the summary."""
-        return self._rounds.metrics
+        return self._rounds.evaluation.metrics
 
     @metrics.setter
     def metrics(self, values: dict[str, Any]) -> None:
-        if values is not self._rounds.metrics:
-            self._rounds.metrics.clear()
-            self._rounds.metrics.update(values)
+        if values is not self.metrics:
+            self.metrics.clear()
+            self.metrics.update(values)
 
     @property
     def round(self) -> int:
@@ -230,7 +230,7 @@ class FleetOptimizer(Optimizer):
     def _show_final(self) -> None:
         """Since the last round, a wrapper or a forward pass may have changed the module."""
         if self.finished:
-            self._rounds.show_final(self._client.model)
+            self._rounds.shown.show_final(self._client.model)
 
     def _ignore_step(self) -> None:
         if not self._overran:

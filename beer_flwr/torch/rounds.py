@@ -2,34 +2,26 @@
 
 import logging
 import math
-from collections import ChainMap, deque
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, cast
 
-import numpy as np
 from torch.optim import Optimizer
 
 from beer_flwr.core.kernels import is_finite
-from beer_flwr.core.layout import Array, Model, Role, Vector
+from beer_flwr.core.layout import Vector
+from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.net.client import Client
-from beer_flwr.net.evaluation import Evaluator
 from beer_flwr.protocol.exchange import Round
 from beer_flwr.protocol.node import Work
-from beer_flwr.report.rows import Metrics
 from beer_flwr.tasks.bad_batches import BadBatches
 from beer_flwr.torch.clipping import Clip, ClipWatch
 from beer_flwr.torch.descent import Descent
-from beer_flwr.torch.evaluation import Evaluate, LoopMetrics, metrics_of
-from beer_flwr.torch.frozen_watch import FrozenWatch
 from beer_flwr.torch.local_steps import LocalSteps
+from beer_flwr.torch.loop_evaluation import LoopEvaluation
 from beer_flwr.torch.private_state import PrivateState
+from beer_flwr.torch.shown import Shown
 from beer_flwr.torch.voter import Voter
 
 log = logging.getLogger(__name__)
-
-_IDLE_BUFFER_BYTES = 4096  # a round. Less is not worth a warning
 
 
 class Rounds:
@@ -40,36 +32,22 @@ class Rounds:
         client: Client,
         descent: Descent,
         private: PrivateState,
-        frozen: Mapping[str, Array],
+        shown: Shown,
+        evaluation: LoopEvaluation,
         examples: int | None,
-        evaluator: Evaluator,
-        evaluate: Evaluate | None,
     ) -> None:
-        """`frozen` is what the module holds already."""
         self.client, self.descent, self.private = client, descent, private
+        self.shown, self.evaluation, self._examples = shown, evaluation, examples
         self.current: Round | None = None
         self.done = 0  # rounds that the model has behind it
         self._mirror, self._optimizers = descent.mirror, descent.optimizers
-        self._frozen, self._examples = frozen, examples
-        self._watch = FrozenWatch(self._mirror, self._optimizers.parameters)
         self._local: LocalSteps | None = None
         self._gradients: dict[Optimizer, Vector] = {}  # of those that have stepped
-        self._has_read_buffers = False
-        self._shown: Vector | None = None
         self._bad_batches = BadBatches(client.name)
         self.clip_watch = ClipWatch(self._mirror.trained.values())
         self._clips: list[Clip] = []  # of the step that is under way
         self.voter = Voter(descent, private.optimizer.tuning)
         self.voter.before_ballot = self._catch_up
-        self.metrics = LoopMetrics()
-        self._evaluator, self._evaluate = evaluator, evaluate
-        self._loop_evaluated: deque[int] = deque(maxlen=2)  # its last rounds with metrics
-
-    @property
-    def steps(self) -> int:
-        """How many the fleet has taken, local ones included."""
-        local = self._local.count if self._local else 0
-        return self.done * self.client.recipe.local_steps + local
 
     @property
     def is_within_round(self) -> bool:
@@ -87,7 +65,7 @@ class Rounds:
             )
         if not self._gradients:
             self._prepare(round_)
-            self._offer_metrics(round_)
+            self.evaluation.at_step(round_)
         try:
             # A private step begins from the flat model, which the loop cannot have written to.
             long = round_.recipe.local_steps > 1 and not self.client.private
@@ -114,9 +92,7 @@ class Rounds:
 
     def descend(self, x: Vector, v: Vector, factor: float) -> None:
         """After a late gradient, a mesh has this node take several rounds in a row."""
-        if x is not self._shown:
-            self._mirror.write(self._mirror.layout.views(x))
-        self._shown = None
+        self.shown.before_descent(x)
         if self.current and self.voter.own_schedule:
             factor = self._lr_factor(self.current)
         self.voter.descend(x, v, factor, alike=self.client.recipe.mesh, spent=True)
@@ -127,48 +103,22 @@ class Rounds:
         self.current = self.client.next_round()
         self.done = self.current.number - 1 if self.current else self.client.recipe.rounds
         if self.current:
-            self._show(self.current.model)
+            self.shown.show(self.current.model)
+            self.evaluation.before(self.current)
         else:
-            self.show_final(self.client.model)
-        if self.current and self._evaluate:
-            self._evaluator.before(self.current, partial(self._metrics_of, self.current.model))
-
-    def evaluate_final(self, model: Model) -> None:
-        if self._evaluate:
-            self.metrics.update(self._evaluator.final(model, partial(self._metrics_of, model)))
-
-    def share_final_metrics(self) -> None:
-        """Those that the loop has set since the last round."""
-        if fresh := None if self._evaluate else self.metrics.take_fresh():
-            self._evaluator.final(self.client.model, lambda _: fresh)
-
-    def show_final(self, model: Model) -> None:
-        self._show(model)
-        recipe = self.client.recipe
-        for name in self._mirror.inventory.batch_counters:  # nodes have seen different numbers
-            self._mirror[name].fill_(recipe.rounds * recipe.local_steps)
-
-    def _metrics_of(self, afterwards: Model, model: Model) -> Metrics:
-        assert self._evaluate
-        self._show(model)
-        try:
-            return metrics_of(self._mirror.module, self._evaluate, self.client.name)
-        finally:
-            self._show(afterwards)
-
-    def _offer_metrics(self, round_: Round) -> None:
-        """With `evaluate`, that alone speaks for the node."""
-        if (fresh := self.metrics.take_fresh()) and not self._evaluate:
-            self._evaluator.offer(round_, fresh)
-        if fresh and round_.number not in self._loop_evaluated:
-            self._loop_evaluated.append(round_.number)
+            self.shown.show_final(self.client.model)
 
     def _prepare(self, round_: Round) -> None:
-        recipe, schedulers, steps = round_.recipe, self.private.schedulers, self.steps
+        recipe = round_.recipe
+        steps = self.done * recipe.local_steps + (self._local.count if self._local else 0)
         if self.client.private:  # what the loop or the model has written there has no noise
             x = self._local.x() if self._local else round_.model.x
             self._mirror.write(self._mirror.layout.views(x))
-        self._watch.check(last=steps + 1 == recipe.rounds * recipe.local_steps)
+        self.shown.watch.check(last=steps + 1 == recipe.rounds * recipe.local_steps)
+        self._follow_schedule(steps, recipe)
+
+    def _follow_schedule(self, steps: int, recipe: Recipe) -> None:
+        schedulers, tuning = self.private.schedulers, self.private.optimizer.tuning
         alike = recipe.mesh and recipe.own_optimizer and bool(self.client.progress().neighbours)
         schedulers.align(steps, recipe, alike=alike)
         for number, plateau in enumerate(schedulers.take_plateaus()):
@@ -178,7 +128,6 @@ class Rounds:
                     "shows in what the node sends. Use a scheduler that counts steps."
                 )
             self.private.keep(f"ReduceLROnPlateau {number}", plateau)
-        tuning = self.private.optimizer.tuning
         tuning.note_step()
         if not self.voter.own_schedule and (schedulers.found or tuning.sets_rate):
             self.voter.own_schedule = True
@@ -225,37 +174,7 @@ class Rounds:
             self.advance()
 
     def _submit(self, round_: Round, gradient: Vector, loss: float | None, done: float) -> None:
-        self._read_buffers(round_.model.buffers)
-        # An evaluation says nothing of the node's pace, unless every round has one.
-        timed = round_.number not in self._loop_evaluated or self.done in self._loop_evaluated
-        skipped = self._bad_batches.count
+        skipped, timed = self._bad_batches.count, self.evaluation.is_typical(round_)
+        self.shown.read_buffers(round_.model.buffers, after_bad_batch=bool(skipped))
         self.private.accounts.write()
         self.client.submit(Work(gradient, loss, self._examples, done, skipped, timed=timed))
-
-    def _read_buffers(self, buffers: Vector) -> None:
-        views = self._mirror.layout.views(buffers, Role.BUFFER)
-        before = {} if self._has_read_buffers else {n: view.copy() for n, view in views.items()}
-        self._has_read_buffers = True
-        kept = buffers.copy()
-        self._mirror.read(views)
-        if self._bad_batches.count and not is_finite(buffers):  # a bad batch has spoiled them
-            buffers[...] = kept
-        idle = [name for name, old in before.items() if np.array_equal(old, views[name])]
-        if (cost := sum(views[name].nbytes for name in idle)) > _IDLE_BUFFER_BYTES:
-            log.warning(
-                "buffers such as %r did not change, yet cost %s bytes a round. "
-                "If they never do, name them in join(..., constant=[...]).",
-                *(max(idle, key=lambda name: views[name].size), f"{cost:,}"),
-            )
-
-    def _show(self, shown: Model) -> None:
-        mirror, model, self._shown = self._mirror, self.client.model, shown.x
-        mirror.write(mirror.layout.views(shown.x) | mirror.layout.views(shown.buffers, Role.BUFFER))
-        if model.frozen is self._frozen:
-            return
-        mirror.write(model.frozen)
-        # The module's copy will do, unless its dtype has rounded the fleet's values.
-        own = mirror.arrays(Role.FROZEN)
-        finer = {n: a for n, a in model.frozen.items() if not np.array_equal(a, own[n])}
-        self._frozen = model.frozen = ChainMap(finer, cast(Any, own))
-        self._watch.note()

@@ -13,7 +13,7 @@ from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.tasks import Stack
 from beer_flwr.torch.data import Batches, Call
-from beer_flwr.torch.evaluation import evaluating
+from beer_flwr.torch.evaluation import Evaluate, evaluating, score
 from beer_flwr.torch.frozen_watch import FrozenWatch
 from beer_flwr.torch.inventory import Choices
 from beer_flwr.torch.labels import count_labels
@@ -50,7 +50,7 @@ class TorchTask:
         loss: Loss,
         *,
         test: Iterable[Any] | None = None,
-        evaluate: Callable[[nn.Module], Mapping[str, float]] | None = None,
+        evaluate: Evaluate | None = None,
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         lr: float = 0.05,
         examples: int | None = None,
@@ -105,7 +105,10 @@ class TorchTask:
     def evaluate(self, parameters: dict[str, Array]) -> dict[str, float]:
         self.load(parameters)
         with evaluating(self.model):
-            metrics = {} if self._test is None else self._score(self._test)
+            metrics = {}
+            if self._test is not None:
+                calls = (Call.of(batch, self.mirror.device) for batch in self._test)
+                metrics = score(self.model, calls, self.cost)
             return metrics | dict(self._evaluate(self.model) if self._evaluate else {})
 
     def export(self, parameters: dict[str, Array]) -> dict[str, Array]:
@@ -171,32 +174,6 @@ class TorchTask:
         if frozen := {name: changed[name] for name in self._frozen.keys() & changed.keys()}:
             self._frozen |= frozen
             self.watch.note()
-
-    def _score(self, loader: Iterable[Any]) -> dict[str, float]:
-        loss = seen = right = labels = 0.0
-        for batch in loader:
-            call = Call.of(batch, self.mirror.device)
-            output, target = call.on(self.model), call.target
-            loss += self.cost(output, target).item() * call.size
-            seen += call.size
-            if _are_class_scores(output, target):
-                right += (output.argmax(1) == target).sum().item()
-                labels += (target >= 0).sum().item()  # -100 marks a label to ignore
-        if not seen:
-            raise ConfigError("the `test` loader gives no batch.")
-        return ({"accuracy": right / labels} if labels else {}) | {"loss": loss / seen}
-
-
-def _are_class_scores(output: object, target: object) -> bool:
-    """In the shapes that cross_entropy takes."""
-    return (
-        isinstance(output, torch.Tensor)
-        and isinstance(target, torch.Tensor)
-        and not target.is_floating_point()
-        and output.ndim > 1
-        and output.shape[1] > 1
-        and target.shape == output.shape[:1] + output.shape[2:]
-    )
 
 
 def _count(loader: object) -> int | None:

@@ -1,0 +1,96 @@
+"""A training loop's held-out metrics: from its `evaluate`, and those that it sets by itself."""
+
+from collections import deque
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+from torch import nn
+
+from beer_flwr.core.layout import Model
+from beer_flwr.net.client import Client
+from beer_flwr.net.evaluation import Evaluator
+from beer_flwr.protocol.exchange import Round
+from beer_flwr.report.rows import Metrics
+from beer_flwr.tasks.random_state import undrawn
+from beer_flwr.tasks.users_code import users_code
+from beer_flwr.torch.evaluation import Evaluate, evaluating
+from beer_flwr.torch.shown import Shown
+
+
+class LoopMetrics(dict[str, Any]):
+    """`optimizer.metrics`. It knows what was set, also if that is the same value as before."""
+
+    def __init__(self) -> None:
+        self._fresh: set[str] = set()
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        vars(self).setdefault("_fresh", set()).add(name)  # unpickling sets the items first
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
+        self.update(other)
+        return self
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def take_fresh(self) -> Metrics:
+        """The numbers that were set since the last call."""
+        fresh, self._fresh, numbers = self._fresh, set(), {}
+        for name in filter(fresh.__contains__, self):
+            with suppress(TypeError, ValueError, RuntimeError):
+                numbers[str(name)] = float(self[name])
+        return numbers
+
+
+class LoopEvaluation:
+    """With an `evaluate`, that alone speaks for the node."""
+
+    def __init__(
+        self,
+        client: Client,
+        evaluator: Evaluator,
+        module: nn.Module,
+        shown: Shown,
+        evaluate: Evaluate | None,
+    ) -> None:
+        self.metrics = LoopMetrics()
+        self._client, self._evaluator, self._evaluate = client, evaluator, evaluate
+        self._module, self._shown = module, shown
+        self._last_with_metrics: deque[int] = deque(maxlen=2)  # rounds
+
+    def before(self, round_: Round) -> None:
+        if self._evaluate:
+            self._evaluator.before(round_, partial(self._metrics_of, round_.model))
+
+    def at_step(self, round_: Round) -> None:
+        if (fresh := self.metrics.take_fresh()) and not self._evaluate:
+            self._evaluator.offer(round_, fresh)
+        if fresh and round_.number not in self._last_with_metrics:
+            self._last_with_metrics.append(round_.number)
+
+    def is_typical(self, round_: Round) -> bool:
+        """An evaluation says nothing of the node's pace, unless every round has one."""
+        evaluated = self._last_with_metrics
+        return round_.number not in evaluated or round_.number - 1 in evaluated
+
+    def final(self, model: Model) -> None:
+        if self._evaluate:
+            self.metrics.update(self._evaluator.final(model, partial(self._metrics_of, model)))
+
+    def after_the_loop(self) -> None:
+        """Shares the metrics that it has set since the last round."""
+        if fresh := None if self._evaluate else self.metrics.take_fresh():
+            self._evaluator.final(self._client.model, lambda _: fresh)
+
+    def _metrics_of(self, afterwards: Model, model: Model) -> Metrics:
+        module, evaluate = self._module, self._evaluate
+        assert evaluate
+        self._shown.show(model)
+        try:
+            with users_code(self._client.name), undrawn(evaluate, module), evaluating(module):
+                return {str(name): float(value) for name, value in evaluate(module).items()}
+        finally:
+            self._shown.show(afterwards)

@@ -1,0 +1,67 @@
+"""Which of the fleet's models a training loop's module holds, and what the loop adds to it."""
+
+import logging
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any, cast
+
+import numpy as np
+
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Array, Model, Role, Vector
+from beer_flwr.net.client import Client
+from beer_flwr.torch.descent import Descent
+from beer_flwr.torch.frozen_watch import FrozenWatch
+
+log = logging.getLogger(__name__)
+
+_IDLE_BUFFER_BYTES = 4096  # a round. Less is not worth a warning
+
+
+class Shown:
+    def __init__(self, client: Client, descent: Descent, frozen: Mapping[str, Array]) -> None:
+        """`frozen` is what the module holds already."""
+        self._client, self._mirror, self._frozen = client, descent.mirror, frozen
+        self.watch = FrozenWatch(self._mirror, descent.optimizers.parameters)
+        self._x: Vector | None = None
+        self._has_read_buffers = False
+
+    def show(self, shown: Model) -> None:
+        mirror, model, self._x = self._mirror, self._client.model, shown.x
+        mirror.write(mirror.layout.views(shown.x) | mirror.layout.views(shown.buffers, Role.BUFFER))
+        if model.frozen is self._frozen:
+            return
+        mirror.write(model.frozen)
+        # The module's copy will do, unless its dtype has rounded the fleet's values.
+        own = mirror.arrays(Role.FROZEN)
+        finer = {n: a for n, a in model.frozen.items() if not np.array_equal(a, own[n])}
+        self._frozen = model.frozen = ChainMap(finer, cast(Any, own))
+        self.watch.note()
+
+    def show_final(self, model: Model) -> None:
+        self.show(model)
+        recipe = self._client.recipe
+        for name in self._mirror.inventory.batch_counters:  # nodes have seen different numbers
+            self._mirror[name].fill_(recipe.rounds * recipe.local_steps)
+
+    def before_descent(self, x: Vector) -> None:
+        """If the module was shown this very `x`, it keeps what the loop has written there since."""
+        if x is not self._x:
+            self._mirror.write(self._mirror.layout.views(x))
+        self._x = None
+
+    def read_buffers(self, buffers: Vector, *, after_bad_batch: bool) -> None:
+        views = self._mirror.layout.views(buffers, Role.BUFFER)
+        before = {} if self._has_read_buffers else {n: view.copy() for n, view in views.items()}
+        self._has_read_buffers = True
+        kept = buffers.copy()
+        self._mirror.read(views)
+        if after_bad_batch and not is_finite(buffers):
+            buffers[...] = kept
+        idle = [name for name, old in before.items() if np.array_equal(old, views[name])]
+        if (cost := sum(views[name].nbytes for name in idle)) > _IDLE_BUFFER_BYTES:
+            log.warning(
+                "buffers such as %r did not change, yet cost %s bytes a round. "
+                "If they never do, name them in join(..., constant=[...]).",
+                *(max(idle, key=lambda name: views[name].size), f"{cost:,}"),
+            )
