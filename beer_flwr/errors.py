@@ -1,7 +1,8 @@
 """Errors that a user can act on. Each message names the cause and, where there is one, the fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class BeerError(Exception):
@@ -36,6 +37,15 @@ class PayloadError(BeerError):
     """Received bytes are not a valid encoding. The sender is at fault."""
 
     index: int = 0  # among several payloads, the position of the invalid one
+
+
+@contextmanager
+def payload_number(index: int) -> Iterator[None]:
+    try:
+        yield
+    except PayloadError as error:
+        error.index = index
+        raise
 
 
 class StorageError(BeerError):

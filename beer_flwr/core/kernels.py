@@ -139,7 +139,7 @@ class Compiled(Kernels):
 
     def is_finite(self, values: Array) -> bool:
         if values.dtype == np.float32 and values.flags.carray:
-            return bool(self._library.is_finite(_address(values), values.size))
+            return bool(self._library.is_finite(address(values), values.size))
         return super().is_finite(values)
 
     def add_pulls(
@@ -173,7 +173,7 @@ class Compiled(Kernels):
         assert edges[-1] == size and payload.shape == (*copy.shape[:-1], payload_size)
         vectors = [*addresses([copy]), None] if private is None else addresses([copy, private])
         rows = payload.size // max(1, payload_size)
-        arguments = (payload.ctypes.data, rows, payload_size, _address(edges), blocks, width)
+        arguments = (payload.ctypes.data, rows, payload_size, address(edges), blocks, width)
         return bool(self._library.code(*vectors, *arguments))
 
 
@@ -182,12 +182,16 @@ def addresses(vectors: Sequence[Vector]) -> list[int]:
     for each in vectors:
         if each.shape != vectors[0].shape or each.dtype != np.float32 or not each.flags.carray:
             raise ValueError("a kernel needs writable, contiguous float32 arrays of one shape")
-    return [_address(each) for each in vectors]
+    return [address(each) for each in vectors]
 
 
-def _address(array: Array) -> int:
-    """Several times as fast as `array.ctypes.data`, which shows in a small model's round."""
-    return ctypes.addressof(_NO_BYTES.from_buffer(array.data))
+def address(array: Array) -> int:
+    try:  # several times as fast as the other way, which shows in a small model's round
+        return ctypes.addressof(_NO_BYTES.from_buffer(array))  # type: ignore[arg-type]
+    except TypeError:
+        if not array.flags.c_contiguous:
+            raise ValueError("a kernel needs contiguous arrays") from None
+        return array.ctypes.data  # it is read-only
 
 
 def is_finite(values: Array) -> bool:

@@ -30,7 +30,7 @@ from beer_flwr.core.step.guard import CLIPPED_NEWS
 from beer_flwr.core.step.mesh import Common, Member
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.state import NOT_FINITE, Delta
-from beer_flwr.errors import DivergedError, PayloadError
+from beer_flwr.errors import DivergedError, PayloadError, payload_number
 from beer_flwr.protocol.channel import Channel
 from beer_flwr.protocol.exchange import Exchange, Gradient, Round, Seat, Stage, Voter
 from beer_flwr.protocol.past_rounds import PastRounds
@@ -226,11 +226,8 @@ class OnMesh(Exchange):
     def _apply(self, member: Member, parcels: list[Parcel], restarted: bool) -> list[float]:
         deltas = []
         for index, parcel in enumerate(parcels):
-            try:
+            with payload_number(index):
                 deltas.append(decode_delta(parcel))
-            except PayloadError as error:
-                error.index = index
-                raise
         if self._voter:
             heads = [parcel.header.delta for parcel in parcels]
             ballots = [head.ballot if head.HasField("ballot") else None for head in heads]

@@ -12,7 +12,7 @@ from beer_flwr.core.kernels import Compiled, is_finite
 from beer_flwr.core.layout import Array, Layout, Vector
 from beer_flwr.core.layout import Payload as Payload
 from beer_flwr.core.random import Seeds
-from beer_flwr.errors import PayloadError
+from beer_flwr.errors import PayloadError, payload_number
 
 
 class Codec(Protocol):
@@ -25,10 +25,15 @@ class Codec(Protocol):
         """`z` must be finite. `hints` is what the sender's encoder remembers between rounds."""
 
     def add_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
-        """Adds their weighted sum. A PayloadError has the `index` of the one at fault."""
+        """Adds each times its weight, in order. A PayloadError has the `index` of one at fault."""
+
+    def sum_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
+        """As `add_all`, but to zeros."""
+        total.fill(0)
+        self.add_all(total, payloads, weights)
 
 
-class Compressor(ABC):
+class Compressor(Codec, ABC):
     """Turns a vector into exactly `size` bytes and back.
 
     Both directions work along the last axis, so one call serves one node or a whole fleet.
@@ -87,11 +92,8 @@ class Compressor(ABC):
 
     def add_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
         for index, (payload, weight) in enumerate(zip(payloads, weights, strict=True)):
-            try:
+            with payload_number(index):
                 values = self.decode(unpack(payload, self.size))
-            except PayloadError as error:
-                error.index = index
-                raise
             values *= np.float32(weight)
             total += values
 

@@ -14,7 +14,7 @@ from beer_flwr.core.compressors import Codec
 from beer_flwr.core.layout import Vector
 from beer_flwr.core.step.guard import size_of
 from beer_flwr.core.step.state import Delta
-from beer_flwr.errors import PayloadError
+from beer_flwr.errors import PayloadError, payload_number
 
 _FEWEST_TO_JUDGE = 3  # of two, neither is the odd one out
 _ROUNDING = 1.15  # a size is rounded up by an eighth at most
@@ -71,8 +71,7 @@ def audit(codec: Codec, delta: Delta, scratch: Vector) -> None:
     """Decodes one delta alone, which costs nearly as much as decoding all together."""
     if delta.is_pass:
         return
-    scratch.fill(0)
-    codec.add_all(scratch, [delta.q], [1.0])
+    codec.sum_all(scratch, [delta.q], [1.0])
     if size_of(scratch) > _ROUNDING * float(delta.length):
         raise PayloadError("a delta that is longer than its header says")
 
@@ -86,11 +85,8 @@ def require_honest_sum(
         return
     scratch = np.empty_like(total)
     for index, delta in enumerate(deltas):
-        try:
+        with payload_number(index):
             audit(codec, delta, scratch)
-        except PayloadError as error:
-            error.index = index
-            raise
 
 
 def plausible_buffers(deltas: Sequence[Delta]) -> list[bool]:

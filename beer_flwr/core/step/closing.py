@@ -18,7 +18,7 @@ from beer_flwr.core.compressors.packing import pack_whole, unpack
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Role, Vector
 from beer_flwr.core.step.state import NOT_FINITE
-from beer_flwr.errors import DivergedError, PayloadError
+from beer_flwr.errors import DivergedError, PayloadError, payload_number
 
 _MOST_DROPPED = 16  # which leaves a bfloat16
 _STEPS_IN_A_DISTANCE = 16
@@ -51,11 +51,8 @@ class Closing:
         """
         x, buffers = model.x.copy(), model.buffers.copy()
         for index, (child, its_h) in enumerate(children):
-            try:
+            with payload_number(index):
                 theirs = self._decode(child.payload, its_h)[0]
-            except PayloadError as error:
-                error.index = index
-                raise
             weight += child.weight
             share = np.float32(child.weight / weight if weight else 0)
             for mean, values in ((x, theirs), (buffers, child.buffers.copy())):

@@ -114,9 +114,8 @@ class Common:
     def _sum(self, deltas: Sequence[Delta], weights: Sequence[float]) -> Vector:
         given = [index for index, delta in enumerate(deltas) if not delta.is_pass]
         Q, self.spare = self.scratch(), None
-        Q.fill(0)
         try:
-            self.codec.add_all(Q, [deltas[i].q for i in given], [weights[i] for i in given])
+            self.codec.sum_all(Q, [deltas[i].q for i in given], [weights[i] for i in given])
         except PayloadError as error:
             error.index = given[error.index]
             raise
@@ -248,8 +247,7 @@ class Member:
             raise DivergedError(NOT_FINITE)
         common, round_ = self.common, self.common.round + 1
         q = common.codec.compress(z, round_seeds(self._seed, round_), self.hints)
-        z.fill(0)
-        common.codec.add_all(z, [q], [1.0])
+        common.codec.sum_all(z, [q], [1.0])
         kernels.chosen.book(z, self.g, self.e, common.recipe.beta)
         common.spare = z
         sizes = (float(self.guard.sizes[0]), size_of(z)) if common.recipe.guard else (0, 0)
@@ -257,8 +255,8 @@ class Member:
         return self.published
 
     def _decoded(self, delta: Delta) -> Vector:
-        q = np.zeros_like(self.e)
-        self.common.codec.add_all(q, [delta.q], [1.0])
+        q = np.empty_like(self.e)
+        self.common.codec.sum_all(q, [delta.q], [1.0])
         return q
 
 

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from beer_flwr.core.compressors import Payload, bits
+from beer_flwr.core.compressors import Codec, Payload, bits
 from beer_flwr.core.layout import Array, Vector
 from beer_flwr.core.random import Seeds
 
 _LOG_OF_GOLDEN_RATIO = math.log((1 + 5**0.5) / 2)
 
 
-class SparseTernary:
+class SparseTernary(Codec):
     def __init__(self, dimension: int, share: float) -> None:
         self._count = count = math.ceil(share * dimension)
         self.alpha = count / dimension

@@ -34,26 +34,46 @@ INLINE void put_byte(Coder *c, uint32_t byte) {
     if (c->at++ < c->size) c->bytes[c->at - 1] = byte;
 }
 
-INLINE int code_chance(Coder *c, int writing, uint32_t zero, int bit) {
-    uint32_t split = c->low + (uint32_t)((uint64_t)(c->high - c->low) * zero >> 24);
-    if (!writing) bit = c->value > split;
-    uint32_t one = -bit; /* a mask, since a branch on a sign would be a guess */
+INLINE uint32_t split_at(Coder *c, uint32_t zero) {
+    return c->low + (uint32_t)((uint64_t)(c->high - c->low) * zero >> 24);
+}
+
+INLINE void narrow(Coder *c, int writing, uint32_t split, int bit) {
+    uint32_t one = -bit;
     c->low += (split + 1 - c->low) & one, c->high = split + ((c->high - split) & one);
-    while ((c->low ^ c->high) >> 24 == 0) {
+    while (__builtin_expect((c->low ^ c->high) >> 24 == 0, 0)) {
         if (writing) put_byte(c, c->low >> 24);
         else c->value = c->value << 8 | next_byte(c);
         c->low <<= 8, c->high = c->high << 8 | 255;
     }
-    return bit;
 }
 
-INLINE int code_bit(Coder *c, int writing, Context *context, int bit) {
-    bit = code_chance(c, writing, context->zero, bit);
-    int shift = bit_length(context->seen) - 1;
+INLINE void learn(Context *context, int bit) {
     uint32_t zero = context->zero, one = -bit;
-    context->zero += ((CERTAIN - zero) >> shift & ~one) - (zero >> shift & one);
-    context->seen += context->seen < 256;
-    return bit;
+    if (__builtin_expect(context->seen < 256, 0)) {
+        int shift = bit_length(context->seen++) - 1;
+        context->zero += ((CERTAIN - zero) >> shift & ~one) - (zero >> shift & one);
+    } else
+        context->zero += ((CERTAIN - zero) >> 8 & ~one) - (zero >> 8 & one);
+}
+
+INLINE int code_chance(Coder *c, int writing, uint32_t zero, int bit) {
+    uint32_t split = split_at(c, zero);
+    if (!writing) bit = c->value > split;
+    return narrow(c, writing, split, bit), bit;
+}
+
+/* Without a branch, which for a sign would be a guess. */
+INLINE int code_sign(Coder *c, int writing, Context *context, int bit) {
+    bit = code_chance(c, writing, context->zero, bit);
+    return learn(context, bit), bit;
+}
+
+/* With one, since the caller takes it anyway and the next bit then need not wait for this one. */
+INLINE int code_bit(Coder *c, int writing, Context *context, int bit) {
+    uint32_t split = split_at(c, context->zero);
+    if (writing ? bit : c->value > split) return narrow(c, writing, split, 1), learn(context, 1), 1;
+    return narrow(c, writing, split, 0), learn(context, 0), 0;
 }
 
 INLINE int code_plain(Coder *c, int writing, int count, int number) {
@@ -148,7 +168,7 @@ INLINE void code_levels(Stream *s, int writing, int kind, int16_t *levels, int64
         if (size == UNARY) size += code_number(c, writing, s->escape, wanted - UNARY);
         if (size > MAX_LEVEL) c->invalid = 1;
         if (c->invalid) break;
-        int negative = code_bit(c, writing, contexts->sign + last_sign, level < 0);
+        int negative = code_sign(c, writing, contexts->sign + last_sign, level < 0);
         last_sign = 1 + negative;
         if (!writing) levels[i] = size * (1 - 2 * negative);
     }
@@ -232,35 +252,79 @@ int64_t lowrank_write(const Shape *shapes, int64_t count, Part *parts, uint8_t *
     return c->at;
 }
 
-/* Adds `weight` times the payload to `total`. Returns 0, INVALID or NO_MEMORY. */
-int64_t lowrank_add(float *total, const Shape *shapes, int64_t count, uint8_t *bytes, int64_t size,
-                    double weight) {
-    Stream s;
-    Coder *c = &s.coder;
+/* ---- Adding payloads ---- */
+
+enum { WAITING_FLOATS = 1 << 20 }; /* bounds the memory of products that wait for their pass */
+
+typedef struct {
+    int64_t bytes, size; /* the first is an address */
+    double weight;
+} Payload;
+
+/* One tensor's sum. Products wait, so that one pass over the tensor adds those of many payloads. */
+typedef struct {
+    float *total;
+    Shape shape;
+    int is_unset;
+    Product *waiting;
+    int64_t count, floats;
+} Sum;
+
+static void flush(Sum *sum) {
+    lowrank_add_products(sum->total, sum->shape, sum->waiting, sum->count, sum->is_unset);
+    sum->count = sum->floats = sum->is_unset = 0;
+}
+
+/* Reads a stream's next part into the sum. Returns 0, INVALID or NO_MEMORY. */
+static int64_t add_part(Sum *sum, Stream *s, double weight, int16_t *levels, uint16_t *sums) {
+    Shape shape = sum->shape;
     int32_t gains[MAX_RANK];
-    int64_t room = 1;
+    int64_t size = shape.rows * shape.columns;
+    int16_t *coefficients = levels + max_rank(shape) * least(shape.rows, shape.columns);
+    Part part = {.gains = (uintptr_t)gains, .directions = (uintptr_t)levels,
+                 .coefficients = (uintptr_t)coefficients, .levels = (uintptr_t)levels};
+    code_factors(s, 0, shape, &part, sums);
+    if (s->coder.invalid) return INVALID;
+    if (part.rank) {
+        Product *product = sum->waiting + sum->count;
+        if (!lowrank_make_product(product, shape, &part, weight)) return NO_MEMORY;
+        sum->count++, sum->floats += part.rank * (shape.rows + shape.columns);
+        if (may_overflow(product) || sum->floats > WAITING_FLOATS) flush(sum);
+        if (may_overflow(product) && !is_finite((uint32_t *)sum->total, size)) return INVALID;
+    }
+    int has_direct = code_direct(s, 0, shape, &part, sums);
+    if (s->coder.invalid) return INVALID;
+    return has_direct ? flush(sum), lowrank_add_direct(sum->total, size, &part, weight) : 0;
+}
+
+/* Adds the payloads to `total` in order, or to zeros if `from_zero`. Returns the index of one that
+ * is invalid, `payload_count` if none is, or NO_MEMORY. */
+int64_t lowrank_add_all(float *total, const Shape *shapes, int64_t count, const Payload *payloads,
+                        int64_t payload_count, int64_t from_zero) {
+    int64_t room = 1, p = 0;
     for (const Shape *each = shapes; each < shapes + count; each++) {
         room = most(room, each->rows * each->columns);
         room = most(room, max_rank(*each) * (each->rows + each->columns));
     }
     uint16_t *sums = room_for_sums(shapes, count);
     int16_t *levels = malloc(room * sizeof *levels);
-    int64_t result = sums && levels ? 0 : NO_MEMORY;
-    start(&s, bytes, size);
-    while (c->at < 4) c->value = c->value << 8 | next_byte(c);
-    for (int64_t t = 0; t < count && !result; t++) {
-        Shape shape = shapes[t];
-        int16_t *coefficients = levels + max_rank(shape) * least(shape.rows, shape.columns);
-        Part part = {.gains = (uintptr_t)gains, .directions = (uintptr_t)levels,
-                     .coefficients = (uintptr_t)coefficients, .levels = (uintptr_t)levels};
-        code_factors(&s, 0, shape, &part, sums);
-        if (c->invalid) break;
-        if (part.rank)
-            result = lowrank_add_factors(total, shape.rows, shape.columns, &part, weight);
-        if (!result && code_direct(&s, 0, shape, &part, sums))
-            result = lowrank_add_direct(total, shape.rows * shape.columns, &part, weight);
-        total += shape.rows * shape.columns;
+    Stream *streams = malloc(payload_count * sizeof *streams);
+    Product *waiting = malloc(payload_count * sizeof *waiting);
+    int64_t fault = sums && levels && streams && waiting ? 0 : NO_MEMORY;
+    for (; !fault && p < payload_count; p++) {
+        Coder *c = &streams[p].coder;
+        start(streams + p, AT(uint8_t, payloads[p].bytes), payloads[p].size);
+        while (c->at < 4) c->value = c->value << 8 | next_byte(c);
     }
-    free(sums), free(levels);
-    return result ? result : c->invalid || c->at < size ? INVALID : 0;
+    for (const Shape *shape = shapes; !fault && shape < shapes + count; shape++) {
+        Sum sum = {total, *shape, from_zero, waiting};
+        for (p = 0; p < payload_count; p++)
+            if ((fault = add_part(&sum, streams + p, payloads[p].weight, levels, sums))) break;
+        flush(&sum);
+        total += shape->rows * shape->columns;
+    }
+    if (!fault) /* then only bytes that are left over make one invalid */
+        for (p = 0; p < payload_count && streams[p].coder.at >= payloads[p].size;) p++;
+    free(sums), free(levels), free(streams), free(waiting);
+    return fault == NO_MEMORY ? NO_MEMORY : p;
 }

@@ -1,6 +1,7 @@
 /* What the C files of this package share. */
 
 #include <float.h>
+#include <math.h>
 #include <stdint.h>
 
 #if FLT_EVAL_METHOD == 2
@@ -25,10 +26,24 @@ typedef struct {
 } Part;
 #define AT(type, address) ((type *)(uintptr_t)(address))
 
-/* Both return 0, INVALID if a sum is not finite, or NO_MEMORY. */
-int64_t lowrank_add_factors(float *total, int64_t rows, int64_t columns, const Part *part,
-                            double weight);
+/* A part's factors as integers, `rank` by rows and `rank` by columns, in memory from malloc. */
+typedef struct {
+    float *left, *right, *memory, scale;
+    int64_t rank;
+} Product;
+
+/* Returns whether there was memory for it. */
+int lowrank_make_product(Product *product, Shape shape, const Part *part, double weight);
+/* Adds them in order, to zeros if `from_zero`, in one pass over `total`. Frees their memory. */
+void lowrank_add_products(float *total, Shape shape, const Product *products, int64_t count,
+                          int from_zero);
+/* Returns 0, or INVALID if a sum is not finite. */
 int64_t lowrank_add_direct(float *total, int64_t size, const Part *part, double weight);
+int is_finite(const uint32_t *values, int64_t size);
+
+/* A product's values are below 2^24 times its scale. Up to 2^100 they are too small to round a
+ * finite sum up to infinity. */
+INLINE int may_overflow(const Product *product) { return !(fabsf(product->scale) < 0x1p76f); }
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }

@@ -5,19 +5,20 @@ from functools import cached_property
 
 import numpy as np
 
-from beer_flwr.core.compressors.base import Payload
+from beer_flwr.core.compressors.base import Codec, Payload
 from beer_flwr.core.compressors.lowrank import expand, native, stream
 from beer_flwr.core.compressors.lowrank.encoder import choose_parts
 from beer_flwr.core.compressors.lowrank.parts import Shape, shapes_of
 from beer_flwr.core.layout import Array, Layout, Role, Tensor, Vector
 from beer_flwr.core.random import Seeds
-from beer_flwr.errors import PayloadError
+from beer_flwr.errors import PayloadError, payload_number
 
 SMALL_MODEL = 512  # values. Up to here a round's framing costs about as much as precision does
 _ALMOST_ALL = 1 - 1e-6
+_INVALID = "a payload that is malformed, non-finite or overflows"
 
 
-class LowRank:
+class LowRank(Codec):
     """Payloads vary in length. One of exactly four bytes a value holds the values themselves."""
 
     def __init__(self, layout: Layout, share: float) -> None:
@@ -46,16 +47,29 @@ class LowRank:
         return z.astype("<f4").view(np.uint8)
 
     def add_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
-        """Adds each payload times its weight, in order. After an error `total` is of no use."""
+        self._add_all(total, payloads, weights, from_zero=False)
+
+    def sum_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
+        self._add_all(total, payloads, weights, from_zero=True)
+
+    def _add_all(
+        self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float], from_zero: bool
+    ) -> None:
         self._require_vector(total)
         if not total.flags.carray:
             raise ValueError("the total must be writable and contiguous")
-        for index, (payload, weight) in enumerate(zip(payloads, weights, strict=True)):
-            try:
-                self._add(total, payload, float(weight))
-            except PayloadError as error:
-                error.index = index
-                raise
+        terms = list(zip(payloads, map(float, weights), strict=True))
+        if terms and native.is_built() and all(0 < each.size < self.size for each in payloads):
+            index = native.add(total, self._shape_table, terms, from_zero=from_zero)
+            if index < len(terms):
+                with payload_number(index):
+                    raise PayloadError(_INVALID)
+            return
+        if from_zero:
+            total.fill(0)
+        for index, (payload, weight) in enumerate(terms):
+            with payload_number(index):
+                self._add(total, payload, weight)
 
     def _add(self, total: Vector, payload: Payload, weight: float) -> None:
         if not 1 <= payload.size <= self.size:
@@ -64,7 +78,9 @@ class LowRank:
             values = np.frombuffer(payload.tobytes(), "<f4").astype(np.float32)
             is_valid = expand.add_scaled(total, values, weight)
         elif native.is_built():
-            is_valid = native.add(total, self._shape_table, payload, weight)
+            is_valid = (
+                native.add(total, self._shape_table, [(payload, weight)], from_zero=False) > 0
+            )
         else:
             is_valid = True
             parts = stream.read(self._shapes, payload)
@@ -74,7 +90,7 @@ class LowRank:
                 if part.direct:
                     is_valid &= expand.add_direct(matrix, part.direct, weight)
         if not is_valid:
-            raise PayloadError("a payload that is malformed, non-finite or overflows")
+            raise PayloadError(_INVALID)
 
     def _require_vector(self, vector: Vector) -> None:
         if vector.shape != (self.dimension,) or vector.dtype != np.float32:

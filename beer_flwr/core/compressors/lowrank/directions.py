@@ -9,7 +9,6 @@ from beer_flwr.core.compressors.lowrank.parts import Hints, Shape
 from beer_flwr.core.layout import Vector
 
 _FRESH = 2  # random directions, which find what is orthogonal to all of the last round's
-_LARGE_MATRIX = 2**18  # from so many values on, a second power step is not worth its time
 _NEGLIGIBLE = 1e-12  # of the largest eigenvalue. Below it, float32 products hold only noise
 
 
@@ -31,7 +30,7 @@ def find(
     if known is None or used is None:
         known, rank, steps = np.empty((0, length), np.float32), int(8 + 120 * share**3), 3
     else:
-        rank, steps = 3 * int(used) // 2 + 5, 1 if shape.size >= _LARGE_MATRIX else 2
+        rank, steps = 3 * int(used) // 2 + 5, 1
     rank = min(rank, shape.max_rank)
     known = known[: rank - _FRESH]
     fresh = (random.uniform(seed, (rank - len(known)) * length) - 0.5) * (12 / length) ** 0.5

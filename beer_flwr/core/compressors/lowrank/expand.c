@@ -85,13 +85,30 @@ KERNEL static double to_integers(float *directions, float *coefficients, const d
     return 1 / inverse;
 }
 
-enum { BAND = 4 };
+int lowrank_make_product(Product *product, Shape shape, const Part *part, double weight) {
+    int64_t shorter = least(shape.rows, shape.columns), longer = most(shape.rows, shape.columns);
+    int64_t rank = part->rank;
+    double *lines = malloc(rank * longer * sizeof *lines);
+    float *coefficients = lines ? malloc(rank * (longer + shorter) * sizeof(float)) : NULL;
+    if (coefficients) {
+        float *directions = coefficients + rank * longer;
+        expand(lines, part, longer);
+        float scale = weight * to_integers(directions, coefficients, lines, part, shorter, longer);
+        *product = shape.rows > shape.columns
+                       ? (Product){coefficients, directions, coefficients, scale, rank}
+                       : (Product){directions, coefficients, coefficients, scale, rank};
+    }
+    free(lines);
+    return coefficients != NULL;
+}
+
+enum { BAND = 4, STRETCH = 512 }; /* rows and columns that stay in the first cache */
 typedef float Floats8 __attribute__((vector_size(32), aligned(4), may_alias));
 typedef float Floats16 __attribute__((vector_size(64), aligned(4), may_alias));
 
 /* Adds to `width` times `lanes` values of each row from column j on, with the sums in registers. */
 #define ADD_SPANS(type, lanes, width)                                                          \
-    for (; j + width * lanes <= columns; j += width * lanes) {                                 \
+    for (; j + width * lanes <= end; j += width * lanes) {                                     \
         type sums[BAND][width] = {0};                                                          \
         for (int k = 0; k < count; k++)                                                        \
             for (int w = 0; w < width; w++)                                                    \
@@ -99,54 +116,55 @@ typedef float Floats16 __attribute__((vector_size(64), aligned(4), may_alias));
                     sums[i][w] += factors[k][i] * ((const type *)(lines[k] + j))[w];           \
         for (int i = 0; i < rows; i++)                                                         \
             for (int w = 0; w < width; w++)                                                    \
-                ((type *)(total + i * columns + j))[w] += scale * sums[i][w];                  \
+                ((type *)(total + i * shape.columns + j))[w] += scale * sums[i][w];            \
     }
 
-/* Adds to up to BAND rows, which share their loads. Returns whether the sums are finite. */
-INLINE int add_band(float *total, int rows, Shape shape, int64_t rank, const float *left,
-                    const float *right, float scale) {
-    float factors[MAX_RANK][BAND];
-    const float *lines[MAX_RANK];
-    int64_t columns = shape.columns, j = 0;
-    int count = 0, poison = 0;
-    for (int64_t k = 0; k < rank; k++) { /* many are zero, and need no work */
+/* Adds to the columns from j to `end` of up to BAND rows, which share their loads. */
+INLINE void add_band(float *total, Shape shape, int64_t row, int rows, int64_t j, int64_t end,
+                     const Product *product) {
+    float factors[MAX_RANK][BAND], scale = product->scale;
+    const float *lines[MAX_RANK], *left = product->left + row;
+    int count = 0;
+    for (int64_t k = 0; k < product->rank; k++) { /* many are zero, and need no work */
         int any = 0;
         for (int i = 0; i < rows; i++) any |= (factors[count][i] = left[k * shape.rows + i]) != 0;
-        lines[count] = right + k * columns;
+        lines[count] = product->right + k * shape.columns;
         count += any;
     }
-    if (HAS_16_LANES) { ADD_SPANS(Floats16, 16, 2) }
+    total += row * shape.columns;
+    if (HAS_16_LANES) { ADD_SPANS(Floats16, 16, 4) }
     ADD_SPANS(Floats8, 8, 2)
     ADD_SPANS(float, 1, 1)
-    for (j = 0; j < rows * columns; j++) poison |= !(fabsf(total[j]) < INFINITY);
-    return !poison;
 }
 
-KERNEL static int add_product(float *total, Shape shape, int64_t rank, const float *left,
-                              const float *right, float scale) {
-    int finite = 1;
-    int64_t i = 0;
-    for (; i + BAND <= shape.rows; i += BAND)
-        finite &= add_band(total + i * shape.columns, BAND, shape, rank, left + i, right, scale);
-    for (; i < shape.rows; i++)
-        finite &= add_band(total + i * shape.columns, 1, shape, rank, left + i, right, scale);
-    return finite;
+KERNEL static void add_stretch(float *total, Shape shape, int64_t start, int64_t end,
+                               const Product *products, int64_t count, int from_zero) {
+    for (int64_t row = 0, rows; row < shape.rows; row += rows) {
+        rows = row + BAND <= shape.rows ? BAND : 1;
+        for (int64_t i = row; from_zero && i < row + rows; i++)
+            memset(total + i * shape.columns + start, 0, (end - start) * sizeof *total);
+        for (const Product *each = products; each < products + count; each++)
+            if (rows == BAND) add_band(total, shape, row, BAND, start, end, each);
+            else add_band(total, shape, row, 1, start, end, each);
+    }
 }
 
+void lowrank_add_products(float *total, Shape shape, const Product *products, int64_t count,
+                          int from_zero) {
+    if (!count && from_zero) memset(total, 0, shape.rows * shape.columns * sizeof *total);
+    for (int64_t j = 0; count && j < shape.columns; j += STRETCH)
+        add_stretch(total, shape, j, least(j + STRETCH, shape.columns), products, count, from_zero);
+    while (count--) free(products[count].memory);
+}
+
+/* Returns 0, INVALID if a sum is not finite, or NO_MEMORY. */
 int64_t lowrank_add_factors(float *total, int64_t rows, int64_t columns, const Part *part,
                             double weight) {
-    int64_t shorter = least(rows, columns), longer = most(rows, columns), rank = part->rank;
-    double *lines = malloc(rank * (longer * sizeof(double) + (longer + shorter) * sizeof(float)));
-    if (!lines) return NO_MEMORY;
-    float *coefficients = (float *)(lines + rank * longer);
-    float *directions = coefficients + rank * longer;
-    expand(lines, part, longer);
-    float scale = weight * to_integers(directions, coefficients, lines, part, shorter, longer);
-    float *left = rows > columns ? coefficients : directions;
-    float *right = rows > columns ? directions : coefficients;
-    int finite = add_product(total, (Shape){rows, columns}, rank, left, right, scale);
-    free(lines);
-    return finite ? 0 : INVALID;
+    Shape shape = {rows, columns};
+    Product product;
+    if (!lowrank_make_product(&product, shape, part, weight)) return NO_MEMORY;
+    lowrank_add_products(total, shape, &product, 1, 0);
+    return may_overflow(&product) && !is_finite((uint32_t *)total, rows * columns) ? INVALID : 0;
 }
 
 KERNEL static int64_t add_levels(float *restrict total, const int16_t *restrict levels,

@@ -9,13 +9,14 @@ import numpy as np
 
 from beer_flwr.core import kernels
 from beer_flwr.core.compressors.lowrank.parts import Factors, Part, Shape
+from beer_flwr.core.kernels import address
 from beer_flwr.core.layout import Array, Vector
 
-_NO_BYTES = ctypes.c_char * 0
+_PAYLOAD = np.dtype("i8, i8, f8")  # as in codec.c
 _INVALID, _NO_MEMORY = -1, -2
 _SIGNATURES = {
     "lowrank_write": [c_void_p, c_int64, c_void_p, c_void_p, c_int64],
-    "lowrank_add": [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_double],
+    "lowrank_add_all": [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_int64],
     "lowrank_add_factors": [c_void_p, c_int64, c_int64, c_void_p, c_double],
     "lowrank_measure": [c_void_p, c_int64, c_void_p],
     "lowrank_quantize": [
@@ -49,7 +50,7 @@ def _declared(library: ctypes.CDLL | None) -> ctypes.CDLL | None:
 
 def call(name: str, *arguments: Array | float | None) -> int:
     """Arrays go by address. The caller answers for their types and sizes."""
-    plain = [_address(each) if isinstance(each, np.ndarray) else each for each in arguments]
+    plain = [address(each) if isinstance(each, np.ndarray) else each for each in arguments]
     result: int = getattr(_library(), f"lowrank_{name}")(*plain)
     if result == _NO_MEMORY:
         raise MemoryError
@@ -63,10 +64,13 @@ def write(shapes: Sequence[Shape], parts: Sequence[Part], limit: int) -> Array |
     return None if length == _INVALID else room[:length].copy()
 
 
-def add(total: Vector, shapes: Array, payload: Array, weight: float) -> bool:
-    """Whether the payload was valid."""
-    payload = np.ascontiguousarray(payload)
-    return call("add", total, shapes, len(shapes), payload, payload.size, weight) != _INVALID
+def add(
+    total: Vector, shapes: Array, terms: Sequence[tuple[Array, float]], *, from_zero: bool
+) -> int:
+    """Adds payloads times their weights. Returns the index of an invalid one, or their count."""
+    payloads = [(np.ascontiguousarray(payload), weight) for payload, weight in terms]
+    table = np.array([(address(each), each.size, weight) for each, weight in payloads], _PAYLOAD)
+    return call("add_all", total, shapes, len(shapes), table, len(table), from_zero)
 
 
 def add_factors(matrix: Vector, factors: Factors, weight: float) -> bool:
@@ -79,15 +83,7 @@ def _describe(part: Part) -> list[int]:
     factors, direct = [0] * 5, [0] * 2
     if part.factors:
         gains, directions, coefficients, patch = part.factors
-        factors = [len(gains), patch, _address(gains), _address(directions), _address(coefficients)]
+        factors = [len(gains), patch, address(gains), address(directions), address(coefficients)]
     if part.direct:
-        direct = [part.direct.gain, _address(part.direct.levels)]
+        direct = [part.direct.gain, address(part.direct.levels)]
     return factors + direct
-
-
-def _address(array: Array) -> int:
-    if array.flags.carray:  # several times as fast as the other way, which shows in a small model
-        return ctypes.addressof(_NO_BYTES.from_buffer(array.data))
-    if not array.flags.c_contiguous:
-        raise ValueError("a kernel needs contiguous arrays")
-    return array.ctypes.data

@@ -8,20 +8,27 @@ import numpy as np
 from beer_flwr.core.compressors.lowrank import patches
 from beer_flwr.core.compressors.lowrank.parts import Levels
 from beer_flwr.core.compressors.lowrank.quantize import Doubles, Quantized, quantize
-from beer_flwr.core.layout import Vector
+from beer_flwr.core.layout import Array, Vector
 
 _PRICE = 0.1  # less than a value's, since the bits of these lines are overestimated
-_REFIT_PRICE = 0.03  # lower still, so that a product survives for a somewhat finer step
+_REFIT_PRICE = 0.07  # lower still, since a refit makes a product cheaper
+_DIRECTION_STEP = 0.8  # of the coefficients' step
+_DIRECTION_PRICE = 0.3  # a direction must leave room to pay for its coefficients too
+_FIRST_REFITS = 2  # the others follow the search, one for each step that it tries
 _STALE = 1.2  # the factor by which the step may move before directions are rounded again
 
 
 class _Projection(NamedTuple):
-    """A matrix's products with its rounded directions, as spectra of patches."""
+    """A matrix's products with those of its directions that survive rounding."""
 
+    rows: Array  # which those are
     directions: Levels
     bits: Doubles
     gram: Doubles
-    lines: Vector
+    lines: Vector  # as spectra of patches
+
+    def quantize(self, step: float, price: float) -> Quantized:
+        return quantize(self.lines, step, price, self.bits, self.gram)
 
 
 class Products:
@@ -34,44 +41,47 @@ class Products:
         self._patch_to_do = 1 if refits else patch
         self._rounded_at = math.inf
         self._projection: _Projection | None = None
+        self._last: Quantized | None = None
 
     def at(self, step: float) -> tuple[Levels, Quantized] | None:
         """The directions, and the coefficients of each."""
-        if not 1 / _STALE < step / self._rounded_at < _STALE:
-            self._rounded_at, self._projection = step, self._fit(step)
+        if self._refits and self._last:
+            self._refit(self._last, step)
+        elif not 1 / _STALE < step / self._rounded_at < _STALE:
+            self._project(step)
+            for _ in range(min(self._refits, _FIRST_REFITS)):
+                if self._projection:
+                    self._refit(self._projection.quantize(step, _REFIT_PRICE), step)
         if self._projection is None:
+            self._last = None
             return None
-        directions, bits, gram, lines = self._projection
-        return directions, quantize(lines, step, _PRICE, bits, gram)
+        self._last = self._projection.quantize(step, _PRICE)
+        return self._projection.directions, self._last
 
-    def _fit(self, step: float) -> _Projection | None:
-        """Fits the directions to the rounded coefficients and back, which makes both sparser."""
-        projection = self._project(self._directions, step)
-        for _ in range(self._refits):
-            if projection is None:
-                break
-            directions, bits, gram, lines = projection
-            levels, scales, *_ = quantize(lines, step, _REFIT_PRICE, bits, gram)
-            sent = scales.nonzero()[0]
-            if not sent.size:
-                break
-            rounded = np.multiply(levels[sent], scales[sent, None], dtype=np.float32)
-            overlaps = rounded @ rounded.T
-            norms = np.sqrt(overlaps.diagonal())
-            np.fill_diagonal(overlaps, 0)
-            own = rounded @ self._wide.T - overlaps @ directions[sent]
-            projection = self._project(own / norms[:, None], step)
-            if projection and projection.directions.tobytes() == directions.tobytes():
-                break
-        return projection
+    def _refit(self, coefficients: Quantized, step: float) -> None:
+        """Fits the directions to the rounded coefficients, which makes both sparser."""
+        assert self._projection
+        self._refits -= 1
+        sent = coefficients.scales.nonzero()[0]
+        levels = coefficients.levels.take(sent, 0).astype(np.float32)
+        overlaps = levels @ levels.T
+        norms = np.sqrt(overlaps.diagonal())[:, None]
+        overlaps *= coefficients.scales.take(sent)
+        overlaps.flat[:: len(sent) + 1] = 0
+        others = overlaps @ self._projection.directions.take(sent, 0)
+        self._directions[self._projection.rows.take(sent)] = (
+            levels @ self._wide.T - others
+        ) / norms
+        self._project(step)
 
-    def _project(self, directions: Vector, step: float) -> _Projection | None:
+    def _project(self, step: float) -> None:
         """A stronger direction is rounded more finely, since its errors lose more."""
-        rounded = quantize(directions, step, _PRICE)
-        useful = rounded.kept.nonzero()[0]
-        if not useful.size:
-            return None
-        levels = rounded.levels[useful]
-        lines = patches.transform(levels.astype(np.float32) @ self._wide, self._patch_to_do)
-        exact = levels.astype(np.float64)
-        return _Projection(levels, rounded.bits[useful], exact @ exact.T, lines)
+        rounded = quantize(self._directions, _DIRECTION_STEP * step, _DIRECTION_PRICE)
+        rows = rounded.kept.nonzero()[0]
+        self._rounded_at, self._projection = step, None
+        if rows.size:
+            levels = rounded.levels.take(rows, 0)
+            lines = patches.transform(levels.astype(np.float32) @ self._wide, self._patch_to_do)
+            exact = levels.astype(np.float64)
+            bits = rounded.bits.take(rows)
+            self._projection = _Projection(rows, levels, bits, exact @ exact.T, lines)

@@ -34,7 +34,7 @@ _BLOCK_BITS = np.array([math.log2(math.comb(_BLOCK, n)) + n + 2 * (n > 0) for n 
 # The bits that a 1 costs more than a 0, by the number of busy values in its block. About every
 # second busy value gets a level.
 _PREMIUMS = np.array([max(0.5, 2 + math.log2((_BLOCK + 1) / max(n, 1) - 1)) for n in _COUNTS])
-_THRESHOLDS = (0.5 + PRICE / 2 * _PREMIUMS).astype(np.float32)  # the dead zone, in steps
+_THRESHOLDS = (0.5 + 0.045 * _PREMIUMS).astype(np.float32)  # the dead zone, in steps
 _RULE = np.array([BUSY, _ROUNDING, _LEVEL_BITS, _LINE_BITS, *_THRESHOLDS, *_BLOCK_BITS], np.float32)
 
 
