@@ -15,8 +15,10 @@ from benchmarks.results import Result
 
 APP = ROOT / "clients" / "flower_app"
 NODES, FLOWER_ROUNDS, ROUNDS = 10, 60, 500
+RUN_CONFIG = {"local-steps": 1, "fraction-evaluate": 0.0}
 TASKS = {
-    "the Flower app": {"task.use": f"flower:{APP}", "task.options.run-config.local-steps": 1},
+    "the Flower app": {"task.use": f"flower:{APP}"}
+    | {f"task.options.run-config.{key}": value for key, value in RUN_CONFIG.items()},
     "a plain task": {"task.use": FASHION, "training.lr": 0.02},
 }
 
@@ -43,7 +45,7 @@ def on_flower() -> None:
         )
         print(FLOWER_ROUNDS / (ends[-1] - ends[1]))
 
-    simulate(APP, {"local-steps": 1}, NODES, main, cores=2)
+    simulate(APP, RUN_CONFIG, NODES, main, cores=2)
 
 
 def on_engine(engine: str, task: Settings) -> float:

@@ -1,13 +1,15 @@
 """An app's arrays: their order and types, and which of them BEER trains."""
 
+import io
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from flwr import app as flower
+from numpy.lib import format as npy
 
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, rows_are_cheap
@@ -16,14 +18,38 @@ from beer_flwr.errors import ConfigError, DivergedError, TaskError, suggestion
 Arrays = dict[str, Array]
 
 _STATISTIC = re.compile(r"(running|moving)_(mean|var)|batch_stats")
+_NPY = "numpy.ndarray"  # Flower's name for that serialization
+_PLAIN_TYPES = {np.dtype(name): name for name in ("float16", "float32", "float64", "int64")}
 
 
 def from_record(record: flower.ArrayRecord) -> Arrays:
-    return {name: array.numpy() for name, array in record.items()}
+    return {name: _from_flower(array) for name, array in record.items()}
 
 
 def to_record(arrays: Mapping[str, Array]) -> flower.ArrayRecord:
-    return flower.ArrayRecord({name: flower.Array(np.asarray(a)) for name, a in arrays.items()})
+    return flower.ArrayRecord({name: _to_flower(np.asarray(a)) for name, a in arrays.items()})
+
+
+@lru_cache(4096)
+def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    """Flower keeps an array as a .npy file, and a small one's time goes mostly to the header."""
+    file, descr = io.BytesIO(), npy.dtype_to_descr(np.dtype(dtype))
+    npy.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
+    return file.getvalue()
+
+
+def _to_flower(array: Array) -> flower.Array:
+    if not (dtype := _PLAIN_TYPES.get(array.dtype)) or not array.flags.c_contiguous:
+        return flower.Array(array)
+    return flower.Array(dtype, array.shape, _NPY, _npy_header(dtype, array.shape) + array.data)
+
+
+def _from_flower(array: flower.Array) -> Array:
+    if array.stype == _NPY and array.dtype in _PLAIN_TYPES.values():
+        header = _npy_header(array.dtype, shape := tuple(array.shape))
+        if array.data.startswith(header):
+            return np.frombuffer(array.data, array.dtype, offset=len(header)).reshape(shape).copy()
+    return array.numpy()
 
 
 def are_close(first: flower.ArrayRecord, second: flower.ArrayRecord) -> bool:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from flwr.app import ConfigRecord
+from flwr.app import ConfigRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from beer_flwr.core.kernels import is_finite
@@ -200,7 +200,7 @@ class FlowerTask:
     def _completed(self, kind: str, request: Request | None) -> Request | None:
         if request is None:
             return None
-        records = copy.deepcopy(request.records)
+        records = RecordDict(dict(request.records))
         key = next(iter(records.config_records), "config")
         config = {**request.config, "server-round": self._round, **self._overrides[kind]}
         records[key] = ConfigRecord(config)

@@ -20,9 +20,9 @@ def main(grid: Grid, context: Context) -> None:
         return MetricRecord(task.test(arrays.to_numpy_ndarrays(), *test_set))
 
     if run["strategy"].lower() == "beer":
-        strategy = BeerStrategy.from_run_config(run)
+        strategy = BeerStrategy.from_run_config(run, fraction_evaluate=run["fraction-evaluate"])
     elif run["strategy"].lower() == "fedavg":
-        strategy = FedAvg()
+        strategy = FedAvg(fraction_evaluate=run["fraction-evaluate"])
     else:
         raise ValueError(f"strategy must be 'beer' or 'fedavg', not {run['strategy']!r}.")
 
