@@ -156,9 +156,11 @@ class OnGraph(Exchange):
             link.catch_up(learner)
         if any(link.complaint for link in counting):
             return False
+        neighbours = [link.neighbour for link in counting if link.neighbour]
         if self.stage is Stage.CLOSING:
+            learner.end(neighbours)
             return self._close(learner)
-        links = Links.of(learner.public, [link.neighbour for link in counting if link.neighbour])
+        links = Links.of(learner.public, neighbours)
         if self.stage is Stage.MIXING:
             learner.mix(links)
         else:
@@ -193,7 +195,6 @@ class OnGraph(Exchange):
     def _go_on(self, learner: Learner) -> None:
         self.stage = Stage.TRAINING
         if learner.public.round == self.recipe.rounds:
-            learner.average.m = None  # its memory makes up for closing's
             self.stage = Stage.CLOSING if self.recipe.closes else Stage.DONE
 
     # Closing
@@ -289,9 +290,10 @@ class OnGraph(Exchange):
         due = [link for link in links if own and link.start == own.round]
         if not own or not due:
             return
-        if own.round == self.recipe.rounds:  # nobody has a use for its tracker any more
-            own = replace(own, g=own.g[:0])
-        copy = own.snapshot()
+        # Only what travels is copied. After the last round, nobody has a use for the tracker.
+        h = own.h[:0] if all(link.same_h for link in due) else own.h
+        g = own.g if own.round < self.recipe.rounds and own.g.any() else own.g[:0]
+        copy = replace(own, h=h, g=g).snapshot()
         for link in due:
             link.snapshot = encode_snapshot(copy, with_h=not link.same_h)
             if link.snapshot_wanted:

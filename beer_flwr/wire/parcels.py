@@ -93,7 +93,7 @@ def decode_snapshot(parcel: Parcel, own: PublicCopy) -> PublicCopy:
     """An `h` that is left out is the receiver's own."""
     h, g, buffers = map(decode_vector, parcel.parts)
     head = parcel.header.snapshot
-    h, g = h if h.size else own.h.copy(), g if g.size else np.zeros_like(own.g)
+    h, g = h if h.size else own.h.copy(), g if g.size else np.zeros(own.g.shape, np.float32)
     size = decode_size(head.size) if head.HasField("size") else None
     return PublicCopy(head.round, h, g, buffers, _weight(head), size)
 

@@ -1,5 +1,6 @@
 """The guard, at the sender and at the receivers."""
 
+import tracemalloc
 from itertools import count
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 from beer_flwr.core.layout import Layout, Model, Role, Tensor
 from beer_flwr.core.random import node_seed
+from beer_flwr.core.step import guard as guards
 from beer_flwr.core.step.guard import Guard, Standing, size_of
 from beer_flwr.core.step.mesh import Common, Member
 from beer_flwr.core.step.settings import MESH, Training
@@ -122,3 +124,22 @@ def test_wild_buffers_are_left_out_of_the_mean():
 def test_the_size_of_a_vector_whose_squares_underflow_is_its_norm(value):
     """Or a client that computes it in binary64 would be taken for a liar, or take us for one."""
     assert 10 * value <= size_of(np.full(100, value, np.float32)) <= 1.125 * 10 * value
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+@pytest.mark.parametrize("size", [1, 1000, 200_001])
+def test_a_distance_is_the_size_of_the_difference(size, scale):
+    first, second = np.random.default_rng(size).normal(0, scale, (2, size)).astype(np.float32)
+    assert guards.distance(first, second) == size_of(first - second)
+
+
+def test_clipping_takes_no_memory_beyond_the_two_gradients_that_it_remembers():
+    size, guard = 1 << 20, Guard(guarded())
+    gradients = np.ones((6, size), np.float32) * np.arange(10, 16, dtype=np.float32)[:, None]
+    tracemalloc.start()
+    for round_, gradient in enumerate(gradients, 1):
+        guard(gradient, np.array([size**0.5]), round_)
+        assert guard.watches
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 4 * size < peak < 2.2 * 4 * size

@@ -23,6 +23,7 @@ _STRIKES, _STRIKES_IN_LONG_ROUNDS = 20, 3
 _ROUNDS_ASIDE_A_STRIKE = 10
 _LAST_RETRY = 0.8  # of the run: after that, a model would not recover in time
 _LEAST_SQUARES = 1e-24  # below this, a sum of float32 squares may have lost terms to underflow
+_PIECE = 1 << 16
 SIZE_SHIFT = 20  # a size travels as the top bits of a float32
 
 CLIPPED_NEWS = "has an update far larger than the others', which is clipped"
@@ -37,10 +38,25 @@ class Standing(IntEnum):
 
 def sizes_of(rows: Vector) -> Array:
     """Norms along the last axis, rounded up to four bits so that they are cheap to send."""
-    with np.errstate(over="ignore"):
-        squares = np.atleast_1d(np.einsum("...i,...i->...", rows, rows))
-        if not (np.isfinite(squares) & (squares > _LEAST_SQUARES)).all():
-            squares = np.atleast_1d(np.einsum("...i,...i->...", rows, rows, dtype=np.float64))
+    return _rounded_roots(_squares(rows))
+
+
+def distance(first: Vector, second: Vector) -> float:
+    """The size of their difference, without the memory for one."""
+    pieces = (slice(start, start + _PIECE) for start in range(0, first.size, _PIECE))
+    squares = [_squares(first[piece] - second[piece]) for piece in pieces]
+    return float(_rounded_roots(np.sum(squares, axis=0, dtype=np.float64))[0])
+
+
+@np.errstate(over="ignore")
+def _squares(rows: Vector) -> Array:
+    squares: Array = np.atleast_1d(np.einsum("...i,...i->...", rows, rows))
+    if not (np.isfinite(squares) & (squares > _LEAST_SQUARES)).all():
+        squares = np.atleast_1d(np.einsum("...i,...i->...", rows, rows, dtype=np.float64))
+    return squares
+
+
+def _rounded_roots(squares: Array) -> Array:
     norms = np.minimum(np.sqrt(squares), 1e38).astype(np.float32)
     words: Array = (norms.view(np.uint32) + (1 << SIZE_SHIFT) - 1) >> SIZE_SHIFT << SIZE_SHIFT
     return words.view(np.float32).astype(np.float64)
@@ -100,7 +116,7 @@ class Guard:
                 if watch.aside_until:  # a few good batches do not show that it is mended
                     self.standings[node], rows[node] = Standing.ASIDE, 0
                 elif anchor is None:
-                    watch.passed = rows[node].copy() if node in large else None
+                    watch.passed = _copied(rows[node], watch.passed) if node in large else None
             if not (watch.strikes or watch.aside_until or watch.times_aside or node in large):
                 del self.watches[node]
         self.sizes = sizes
@@ -124,32 +140,37 @@ class Guard:
 
         start = watch.passed if anchor is None else anchor
         if start is None:
-            change, allowed = gradient.copy(), limit + slack * (watch.raw is None)
+            length, allowed = size_of(gradient), limit + slack * (watch.raw is None)
         else:
-            change, allowed = gradient - start, max(limit, _STEADY_SHARE * size_of(start))
-        length = size_of(change)
+            length, allowed = distance(gradient, start), max(limit, _STEADY_SHARE * size_of(start))
         if length <= allowed:
             watch.raw, watch.strikes = None, max(0, watch.strikes - 1)
-            watch.passed = gradient.copy() if anchor is None else None
+            watch.passed = _copied(gradient, watch.passed) if anchor is None else None
             return Standing.NORMAL
 
-        jump = length if watch.raw is None else size_of(gradient - watch.raw)
+        jump = length if watch.raw is None else distance(gradient, watch.raw)
         erratic = jump > max(_ERRATIC_FROM * limit, _STEADY_SHARE * size_of(gradient))
-        watch.raw, watch.strikes = (
-            gradient.copy(),
-            max(0, watch.strikes + (1 if erratic else -0.25)),
-        )
+        watch.strikes = max(0, watch.strikes + (1 if erratic else -0.25))
         if watch.strikes >= self._strikes:
             rounds = self._strikes * _ROUNDS_ASIDE_A_STRIKE << min(watch.times_aside, 20)
             watch.aside_until, watch.times_aside = round_ + rounds, watch.times_aside + 1
             return self._set_aside(watch, gradient)
-        np.multiply(change, np.float32(allowed / length), out=gradient)
+        watch.raw = _copied(gradient, watch.raw)
+        if start is not None:
+            gradient -= start
+        gradient *= np.float32(allowed / length)
         if start is not None:
             gradient += start
-        watch.passed = gradient.copy() if anchor is None and not erratic else None
+        watch.passed = _copied(gradient, watch.passed) if anchor is None and not erratic else None
         return Standing.CLIPPED
 
     def _set_aside(self, watch: Watch, gradient: Vector) -> Standing:
         watch.passed, watch.raw, watch.strikes = None, None, self._strikes / 2
         gradient.fill(0)
         return Standing.ASIDE
+
+
+def _copied(vector: Vector, spent: Vector | None) -> Vector:
+    copy = np.empty_like(vector) if spent is None else spent
+    copy[...] = vector
+    return copy

@@ -193,6 +193,13 @@ class Learner:
         if model.buffers.size:
             links.pull(model.buffers, model.buffers.copy(), links.buffers, gamma)
 
+    def end(self, neighbours: Sequence[Neighbour]) -> None:
+        """Frees what only training needs, which makes up for the memory that closing takes."""
+        self.average.m = None
+        self.guard.watches.clear()
+        for each in neighbours:
+            each.flow = np.zeros(0, np.float32)
+
     def _track(self, links: Links, v: Vector, round_: int) -> Payload | None:
         """Turns `v` from `m` into the tracker, which `g` follows, and then into the direction."""
         recipe, g, q_g = self.recipe, self.public.g, None

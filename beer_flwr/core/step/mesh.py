@@ -40,7 +40,7 @@ from beer_flwr.core.step.clipping import (
     plausible_buffers,
     require_honest_sum,
 )
-from beer_flwr.core.step.guard import Guard, Standing, most_strikes, size_of
+from beer_flwr.core.step.guard import Guard, Standing, distance, most_strikes, size_of
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import Average, Descend, for_missed_steps, round_seeds
 from beer_flwr.core.step.state import NOT_FINITE, Delta
@@ -200,7 +200,7 @@ class Member:
         new = self.average(gradient, 1 + missed)
         late = 1.0
         if missed and not recipe.long_rounds:  # a local training is whole, however long it took
-            room = _LATE_SIZE * typical / (size_of(new - self.g) or 1) if typical else math.inf
+            room = _LATE_SIZE * typical / (distance(new, self.g) or 1) if typical else math.inf
             late = for_missed_steps(1 / max(1, min(1 + missed, _MOST_MADE_UP, room * room)))
         kernels.chosen.add_news(new, self.g, self.e, late, common.factor(round_), recipe.kappa)
         return self._send(new, buffers, weight)
