@@ -66,7 +66,9 @@ MILD = Work(
     every=1,
     lines={
         DEFAULTS: LONG,
-        TUNED: LONG | {"lr": 0.07, "outer-lr": 1.5, "compressor": "lowrank:12%"},
+        TUNED: LONG
+        | {"lr": 0.08, "outer-lr": 2.5, "ahead": 0.3, "weighting": "examples"}
+        | {"compressor": "lowrank:7%"},
         "`beer`, `regular:4`": LONG | {"fleet.topology": "regular:4"},
         FEDAVG: LONG | {"algorithm": "fedavg"},
         "`stc`": LONG | {"algorithm": "stc", "stc-share": 0.005},

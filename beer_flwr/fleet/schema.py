@@ -182,6 +182,9 @@ class TrainingSection(Section):
     guard: Annotated[Annotated[float, Field(ge=2, le=1e6)] | Literal[0] | None, _Auto] = Field(
         default=None, description="a number from 2, or 0 for none, or 'auto'"
     )
+    ahead: Annotated[Annotated[float, Field(ge=0, le=1)] | None, _Auto] = Field(
+        default=None, description="a number from 0 to 1, or 'auto'"
+    )
     start_from: str = Field(default="", description="the path of a .safetensors file, or 'last'")
     start_without: list[str] = Field(
         default=[], max_length=1000, description="a list of names or patterns, such as ['head.*']"

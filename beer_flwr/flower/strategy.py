@@ -36,6 +36,7 @@ _TRAINING = (
     "momentum",
     "tracker-interval",
     "damping",
+    "ahead",
     "guard",
     "weighting",
     "seed",

@@ -2120,6 +2120,7 @@ class Training(google.protobuf.message.Message):
     OUTER_LR_FIELD_NUMBER: builtins.int
     DAMPING_FIELD_NUMBER: builtins.int
     GUARD_FIELD_NUMBER: builtins.int
+    AHEAD_FIELD_NUMBER: builtins.int
     algorithm: builtins.str
     compressor: builtins.str
     rounds: builtins.int
@@ -2135,6 +2136,7 @@ class Training(google.protobuf.message.Message):
     outer_lr: builtins.float
     damping: builtins.float
     guard: builtins.float
+    ahead: builtins.float
     def __init__(
         self,
         *,
@@ -2153,9 +2155,12 @@ class Training(google.protobuf.message.Message):
         outer_lr: builtins.float | None = ...,
         damping: builtins.float | None = ...,
         guard: builtins.float | None = ...,
+        ahead: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_compressor", b"_compressor", "_consensus_rounds", b"_consensus_rounds", "_damping", b"_damping", "_gamma", b"_gamma", "_guard", b"_guard", "_lr", b"_lr", "_momentum", b"_momentum", "_outer_lr", b"_outer_lr", "_schedule", b"_schedule", "_tracker_interval", b"_tracker_interval", "_weighting", b"_weighting", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "damping", b"damping", "gamma", b"gamma", "guard", b"guard", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "schedule", b"schedule", "tracker_interval", b"tracker_interval", "weighting", b"weighting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_compressor", b"_compressor", "_consensus_rounds", b"_consensus_rounds", "_damping", b"_damping", "_gamma", b"_gamma", "_guard", b"_guard", "_lr", b"_lr", "_momentum", b"_momentum", "_outer_lr", b"_outer_lr", "_schedule", b"_schedule", "_tracker_interval", b"_tracker_interval", "_weighting", b"_weighting", "algorithm", b"algorithm", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "damping", b"damping", "gamma", b"gamma", "guard", b"guard", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "rounds", b"rounds", "schedule", b"schedule", "seed", b"seed", "tracker_interval", b"tracker_interval", "weighting", b"weighting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ahead", b"_ahead", "_compressor", b"_compressor", "_consensus_rounds", b"_consensus_rounds", "_damping", b"_damping", "_gamma", b"_gamma", "_guard", b"_guard", "_lr", b"_lr", "_momentum", b"_momentum", "_outer_lr", b"_outer_lr", "_schedule", b"_schedule", "_tracker_interval", b"_tracker_interval", "_weighting", b"_weighting", "ahead", b"ahead", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "damping", b"damping", "gamma", b"gamma", "guard", b"guard", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "schedule", b"schedule", "tracker_interval", b"tracker_interval", "weighting", b"weighting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ahead", b"_ahead", "_compressor", b"_compressor", "_consensus_rounds", b"_consensus_rounds", "_damping", b"_damping", "_gamma", b"_gamma", "_guard", b"_guard", "_lr", b"_lr", "_momentum", b"_momentum", "_outer_lr", b"_outer_lr", "_schedule", b"_schedule", "_tracker_interval", b"_tracker_interval", "_weighting", b"_weighting", "ahead", b"ahead", "algorithm", b"algorithm", "compressor", b"compressor", "consensus_rounds", b"consensus_rounds", "damping", b"damping", "gamma", b"gamma", "guard", b"guard", "local_steps", b"local_steps", "lr", b"lr", "momentum", b"momentum", "outer_lr", b"outer_lr", "rounds", b"rounds", "schedule", b"schedule", "seed", b"seed", "tracker_interval", b"tracker_interval", "weighting", b"weighting"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ahead", b"_ahead"]) -> typing.Literal["ahead"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_compressor", b"_compressor"]) -> typing.Literal["compressor"] | None: ...
     @typing.overload

@@ -110,6 +110,27 @@ def test_an_app_that_samples_or_adds_noise_holds_back_less():
     assert (resting.compressor, resting.beta, resting.ahead) == ("lowrank:90%", 0, 0)
 
 
+@pytest.mark.parametrize(
+    ("compressor", "local_steps", "beta"),
+    [
+        ("lowrank:90%", 5, 0.1),
+        ("lowrank:30%", 5, 0.075),
+        ("lowrank:10%", 5, 0.075),
+        ("lowrank:4%", 5, 0.04),
+        ("lowrank:4%", 1, 0.01),
+        ("topk:4%", 5, 0.01),
+    ],
+)
+def test_the_estimate_follows_a_low_share_faster_in_long_rounds(compressor, local_steps, beta):
+    chosen = recipe(algorithm="beer-mesh", compressor=compressor, local_steps=local_steps)
+    assert chosen.beta == pytest.approx(beta)
+
+
+def test_ahead_is_as_given_and_changes_nothing_else():
+    usual, given = (recipe(algorithm="beer-mesh", local_steps=5, ahead=a) for a in (None, 0.3))
+    assert usual.ahead == 0.7 and given == replace(usual, ahead=0.3)
+
+
 def test_only_a_decay_that_nobody_asked_for_gives_way_to_a_loops_schedule():
     loop = Preferences.of_fleet([Preferences(), Preferences(), Preferences(loop=True)])
     # A run that release 0.2.0 began has preferences without `loop`.

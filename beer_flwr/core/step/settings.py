@@ -27,7 +27,7 @@ _MOMENTUM_BESIDE_ANOTHER = 0.5  # two long averages in a row make training oscil
 _LEAST_DAMPING, _MOST_DAMPING = 0.7, 1.4  # on a graph that mixes slowly, much of it causes swings
 _LONG_SIGN_PULL = 1.3  # gamma times lmax. Local training calms the overshoot of a pull above 1
 _LONG_TRACKER_GAMMA = 0.5
-_LEAST_KAPPA, _AHEAD = 0.3, 0.7
+_LEAST_KAPPA, _AHEAD, _LEAST_LONG_BETA = 0.3, 0.7, 0.075
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,7 @@ class Training:
     outer_lr: float | None = None
     damping: float | None = None
     guard: float | None = None
+    ahead: float | None = None
 
     def require_real_nodes(self) -> None:
         if self.algorithm in BASELINES:
@@ -320,7 +321,7 @@ def resolve(
         guard=_or(training.guard, _GUARD * (nodes > 2)) * (algorithm in NODE_ALGORITHMS),
     )
     if recipe.mesh:
-        return _on_the_mesh(recipe, layout, long_rounds, preferences.rests)
+        return _on_the_mesh(recipe, training, layout, preferences.rests)
     if variant.server:
         return recipe
     return _on_a_graph(recipe, training, nodes, spectrum, layout, long_rounds)
@@ -369,20 +370,24 @@ def _on_a_graph(
     )
 
 
-def _on_the_mesh(recipe: Recipe, layout: Layout, long_rounds: bool, rests: bool) -> Recipe:
+def _on_the_mesh(recipe: Recipe, training: Training, layout: Layout, rests: bool) -> Recipe:
     """What a member holds back arrives late, and steps on late news overshoot.
 
     In long rounds, a member prevents that by training from where its backlog will take the model.
     With one step a round it trains on the shared model, and so lets the backlog out gradually.
     """
     if rests:  # `G` holds for fixed members, and a backlog may wait for many rounds
-        return replace(recipe, kappa=1.0)
-    kept = make_codec(recipe.compressor, layout).alpha
+        return replace(recipe, kappa=1.0, ahead=_or(training.ahead, 0.0))
+    kept, long_rounds = make_codec(recipe.compressor, layout).alpha, recipe.long_rounds
+    looks_ahead = long_rounds and not recipe.own_optimizer
+    beta = min(0.1, kept / 4)  # an estimate that outran the compressor would diverge
+    if looks_ahead and _is_lowrank(recipe.compressor):  # that steadies it, and rounds are few
+        beta = max(beta, min(kept, _LEAST_LONG_BETA))
     return replace(
         recipe,
-        beta=min(0.1, kept / 4),  # an estimate that outran the compressor would diverge
+        beta=beta,
         kappa=1.0 if long_rounds else max(_LEAST_KAPPA, kept),
-        ahead=_AHEAD if long_rounds and not recipe.own_optimizer else 0.0,
+        ahead=_or(training.ahead, _AHEAD * looks_ahead),
     )
 
 
