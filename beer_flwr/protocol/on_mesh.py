@@ -388,7 +388,8 @@ class OnMesh(Exchange):
         self._send(parcel, link)
 
     def _sync(self, *, ask: bool = False) -> pb.Sync:
-        optimizer = self._voter.description() if self._voter and not self._offer.joining else None
+        compared = not self._offer.joining and self._offer.round < self.recipe.rounds
+        optimizer = self._voter.description() if self._voter and compared else None
         return pb.Sync(offer=self._offer, ask=ask, optimizer=optimizer)
 
     def _send_sync(self, link: Channel, *, ask: bool = False) -> None:

@@ -68,16 +68,23 @@ class Tuning:
     def description(self) -> dict[str, str]:
         """By key. It leaves out the keys whose values move as the run goes."""
         moving = {self._places[name].key for name in self._changed} | self._descent.state_in_groups
-        values = defaultdict(list)
+        values, kind = defaultdict(list), self._optimizers.kind
         for name, place in self._places.items():
-            if place.key not in moving:
-                values[place.key].append(self._first[name])
-        checksum = zlib.crc32(repr(self._members).encode())
-        return {
-            "optimizer": _text([" ".join(self._optimizers.kind)]),
-            "grouping of the parameters": f"{len(self._members)} with the checksum {checksum:08x}",
+            values[place.key].append(self._first[name])
+        # Only the switches that are on, since releases of torch add new ones.
+        switches = {key for key, each in values.items() if set(map(type, each)) == {bool}}
+        implied = {"decoupled_weight_decay"} if "AdamW" in kind else set()
+        on: list[Value] = [key for key in sorted(switches - implied) if any(values[key])]
+        described = {
+            "optimizer": _text([" ".join(kind)]),
+            "grouping": f"{zlib.crc32(repr(self._members).encode()):08x}",
             "max_grad_norm": _text([self._descent.max_grad_norm]),
-        } | {key: _text(each) for key, each in values.items()}
+        }
+        if not switches & moving:
+            described["variant"] = _text(on) or "plain"
+        return described | {
+            key: _text(values[key]) for key in sorted(values.keys() - switches - moving)
+        }
 
     def changes(self) -> dict[str, float]:
         """The present values of the numbers that the loop, or its scheduler, has ever changed."""

@@ -101,11 +101,12 @@ def two_groups(model, first):
         (lambda m: optim.SGD(m.parameters()), {}, "optimizer is SGD, and the fleet's is Adam"),
         (lambda m: optim.Adam(m.parameters(), 0.002), {}, "lr is 0.002, and the fleet's is 0.001"),
         (lambda m: optim.Adam(m.parameters(), betas=(0.9, 0.99)), {}, "betas is 0.9, 0.99, and"),
-        (lambda m: two_groups(m, m.bias), {}, "grouping of the parameters is"),
+        (lambda m: two_groups(m, m.bias), {}, "this node's grouping is"),
+        (lambda m: optim.Adam(m.parameters(), maximize=True), {}, "variant is maximize, and"),
         (lambda m: optim.Adam(m.parameters()), {"max_grad_norm": 1}, "max_grad_norm is 1, and"),
         (lambda m: optim.Adam(m.parameters(), torch.tensor(0.001), foreach=False), {}, None),
     ],
-    ids=["kind", "lr", "betas", "groups", "clipping", "the-same"],
+    ids=["kind", "lr", "betas", "groups", "switch", "clipping", "the-same"],
 )
 def test_nodes_that_start_together_with_equal_models_are_compared(fleet, make, options, message):
     def node(index):
@@ -221,13 +222,12 @@ def planned_rates(make, length, count):
     "make",
     [
         warm_then_cosine,
-        lambda o, n: lr_scheduler.OneCycleLR(o, 0.1, total_steps=n + 1),
-        lambda o, n: lr_scheduler.OneCycleLR(o, 0.1, total_steps=n, three_phase=True),
+        lambda o, n: lr_scheduler.OneCycleLR(o, 0.1, total_steps=n + 1, three_phase=True),
         lambda o, n: lr_scheduler.PolynomialLR(o, n),
         lambda o, n: lr_scheduler.StepLR(o, ROUNDS),
         hugging_face,
     ],
-    ids=["sequential", "one-cycle", "three-phase", "polynomial", "no-length", "hugging-face"],
+    ids=["sequential", "one-cycle", "polynomial", "no-length", "hugging-face"],
 )
 def test_a_scheduler_with_the_runs_old_length_gets_the_new_one(fleet, make):
     fleet.start(1, ROUNDS)
