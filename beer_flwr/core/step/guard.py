@@ -44,8 +44,8 @@ def sizes_of(rows: Vector) -> Array:
 def distance(first: Vector, second: Vector) -> float:
     """The size of their difference, without the memory for one."""
     pieces = (slice(start, start + _PIECE) for start in range(0, first.size, _PIECE))
-    squares = [_squares(first[piece] - second[piece]) for piece in pieces]
-    return float(_rounded_roots(np.sum(squares, axis=0, dtype=np.float64))[0])
+    squares = np.array([_squares(first[piece] - second[piece]) for piece in pieces], np.float64)
+    return float(_rounded_roots(squares.sum(axis=0))[0])
 
 
 @np.errstate(over="ignore")
