@@ -104,6 +104,14 @@ class History:
         """The last round of each node that left a simulation for good."""
         return [fault.round for fault in self.faults if fault.what == "stopped"]
 
+    @property
+    def traffic(self) -> tuple[float, float]:
+        """A node's bytes sent and received. The verdict's include what followed the last round."""
+        last, verdict = self.steps[-1], self.summary and self.summary.verdict
+        if verdict and self.outcome == "finished" and not self.faults:  # else it counts fewer
+            return verdict.bytes_sent, verdict.bytes_received
+        return last.bytes_sent, last.bytes_received
+
     def along(self, axis: Axis, rounds: ArrayLike) -> NDArray[np.float64]:
         """These rounds as positions on an axis: themselves, or a node's mean bytes by then."""
         if axis == "round":

@@ -59,7 +59,7 @@ def key_figures(history: History) -> list[tuple[str, str, str]]:
     if losses and not figures:
         figures.append(("training loss", number(losses[-1].loss), f"in round {losses[-1].round:,}"))
     if history.steps:
-        sent, received = history.steps[-1].bytes_sent, history.steps[-1].bytes_received
+        sent, received = history.traffic
         trained = min(history.round, start.rounds)
         bits = 8 * history.along("bytes_sent", trained) / max(1, trained - start.round)
         rate = f"{bits / start.parameters:.3g} bits per parameter per round"

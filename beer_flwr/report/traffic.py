@@ -34,11 +34,11 @@ def bars(history: History) -> list[Bar]:
     """Their cells are a node's bytes, the fleet's if there is one, and the ratio to FedAvg."""
     if not history.steps:
         return []
-    last, nodes = history.steps[-1], history.start.nodes
+    (sent, received), nodes = history.traffic, history.start.nodes
     fedavg = fedavg_so_far(history)
     counts: Mapping[str, float] = {
-        "sent": last.bytes_sent,
-        "received": last.bytes_received,
+        "sent": sent,
+        "received": received,
         "FedAvg, each way": fedavg,
     }
     rows = []

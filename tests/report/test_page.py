@@ -1,12 +1,13 @@
 import math
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from beer_flwr.core.topology import named_topology
 from beer_flwr.errors import ConfigError, DivergedError
-from beer_flwr.report import curves, tables
+from beer_flwr.report import curves, tables, traffic
 from beer_flwr.report.graph_drawing import SIZE, draw_graph
 from beer_flwr.report.history import History
 from beer_flwr.report.metrics import worst_end
@@ -14,6 +15,7 @@ from beer_flwr.report.page import rebuild, write_comparison, write_report
 from beer_flwr.report.plots import Chart, Line, inline_svg, save_figure
 from beer_flwr.report.rows import ErrorTerms, Fault, Graph
 from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary
+from beer_flwr.report.verdict import Verdict
 
 MARKUP = '</svg><script src="//x">$\\frac{$</script>'
 
@@ -69,6 +71,16 @@ def test_bytes_stand_beside_fedavgs_for_the_rounds_that_each_node_took(record, r
     assert "FedAvg, each way 10.0 kB 20.0 kB" in text
     left = record("left", buffers=25, rows=[Fault(round=4, node="node-1", what="stopped")])
     assert "FedAvg, each way 6.0 kB 12.0 kB" in read_page(write_report(left)).text
+
+
+def test_the_totals_of_a_finished_run_are_those_of_its_verdict(record):
+    told = {"bytes_sent": 1100, "bytes_received": 2200, "fedavg_bytes": 8000}
+    verdict = Verdict(agreed=True, learned=True, findings=[], warnings=[], **told)
+    summary = Summary.model_construct(verdict=verdict, seconds=1)
+    history = replace(History.load(record()), summary=summary)
+    figures = {title: value for title, value, _ in tables.key_figures(history)}
+    assert (figures["sent by a node"], figures["received by a node"]) == ("1.1 kB", "2.2 kB")
+    assert [bar.cells[0] for bar in traffic.bars(history)] == ["1.1 kB", "2.2 kB", "8.0 kB"]
 
 
 def test_the_page_shows_how_the_nodes_differ(record, read_page):
