@@ -42,6 +42,12 @@ def console(*, stderr: bool = False) -> "Console":
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
+def note_unread_fleet_file(named: Path | None) -> None:
+    """Many tools read their file unasked, so a run of the defaults could pass for one's own."""
+    if named is None and Path("fleet.toml").is_file():
+        print("note: fleet.toml is not read unless you name it in the command.", file=sys.stderr)
+
+
 def quiet_grpc() -> None:
     """We say why a connection failed, so gRPC's core need not."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

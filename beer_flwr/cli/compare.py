@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from beer_flwr.cli.common import FleetPath
+from beer_flwr.cli.common import FleetPath, note_unread_fleet_file
 
 
 def _repeated(flag: str, values: str, text: str) -> typer.models.OptionInfo:
@@ -58,6 +58,7 @@ def compare(
     from beer_flwr.simulate.study import Study, for_all
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    note_unread_fleet_file(fleet_file)
     goal = Goal.parse(best) if best else None
     if algorithms is None:
         fleet = load_fleet(fleet_file, for_all(overrides or []))

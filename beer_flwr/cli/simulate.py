@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from beer_flwr.cli.common import FleetPath, Overrides
+from beer_flwr.cli.common import FleetPath, Overrides, note_unread_fleet_file
 from beer_flwr.errors import ConfigError
 
 
@@ -57,6 +57,7 @@ def simulate(
     from beer_flwr.simulate.flower_app import with_its_server_app
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    note_unread_fleet_file(fleet_file)
     fleet = load_fleet(fleet_file, overrides or [])
     if engine is Engine.VECTOR or (engine is None and fleet.training.algorithm in BASELINES):
         if restart or stop or slow or processes:

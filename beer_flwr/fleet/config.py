@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -108,11 +108,30 @@ class Fleet:
 
 def load_fleet(path: Path | None = None, overrides: Sequence[str] = ()) -> Fleet:
     """The fleet of a file, or the default one. Each override is `KEY=VALUE`."""
-    document = _normal_keys(read_toml(path)) if path else {}
+    document = _read_fleet_file(path) if path else {}
     folder = path.parent if path else Path.cwd()
     for override in overrides:
         apply_override(document, override)
     return build_fleet(document, folder)
+
+
+def _read_fleet_file(path: Path) -> dict[str, Any]:
+    with suppress(OSError):  # reading it gives the better message
+        if hint := _mistaken_for_fleet_file(path):
+            raise ConfigError(f"{path} is not a fleet file. {hint}")
+    return _normal_keys(read_toml(path))
+
+
+def _mistaken_for_fleet_file(path: Path) -> str:
+    """The fix for naming its folder, a Flower app or a task in its place."""
+    if (inside := path / "fleet.toml").is_file():
+        return f"Did you mean {inside}?"
+    if path.name == "pyproject.toml" or (path / "pyproject.toml").is_file():
+        app = path if path.is_dir() else path.parent
+        return f"For a Flower app, write one with use = 'flower:{app}' under [task]."
+    if path.suffix.lower() == ".py":
+        return f"For a task, write one with use = '{path}:FACTORY' under [task]."
+    return ""
 
 
 def build_fleet(document: dict[str, Any], folder: Path) -> Fleet:

@@ -30,7 +30,9 @@ class TaskSource:
         if use.lower().startswith("flower:"):
             app = (folder / Path(use[len("flower:") :]).expanduser()).resolve()
             if not (app / "pyproject.toml").is_file():
-                raise ConfigError(f"no Flower app is in {app}: it has no pyproject.toml.")
+                above = (app.parent / "pyproject.toml").is_file() and app.exists()
+                hint = f" Name the folder that has one, {app.parent}." * above
+                raise ConfigError(f"no Flower app is in {app}: it has no pyproject.toml.{hint}")
             return cls("flower", app)
 
         target, _, factory = use.rpartition(":")

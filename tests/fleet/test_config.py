@@ -162,3 +162,36 @@ def test_auto_may_be_written_in_any_case():
     fleet, default = load_fleet(None, [f"{key}=Auto" for key in keys]), load_fleet()
     assert (fleet.training, fleet.graph) == (default.training, "complete")
     assert fleet.automatic == default.automatic
+
+
+@pytest.mark.parametrize(
+    ("named", "hint"),
+    [
+        ("task.py", "use = 'task.py:FACTORY'"),
+        ("app", "use = 'flower:app'"),
+        ("app/pyproject.toml", "use = 'flower:app'"),
+        (".", "Did you mean fleet.toml?"),
+    ],
+)
+def test_something_else_in_place_of_the_fleet_file(tmp_path, monkeypatch, named, hint):
+    monkeypatch.chdir(tmp_path)
+    Path("app").mkdir()
+    for name in ("task.py", "app/pyproject.toml", "fleet.toml"):
+        Path(name).touch()
+    with pytest.raises(ConfigError, match="is not a fleet file") as raised:
+        load_fleet(Path(named))
+    assert hint in str(raised.value)
+
+
+def test_a_flower_apps_package_in_place_of_its_folder(tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "pyproject.toml").touch()
+    with pytest.raises(ConfigError, match=f"the folder that has one, {tmp_path}"):
+        load(tmp_path, "", "task.use=flower:package")
+
+
+@pytest.mark.parametrize("command", ["simulate", "compare"])
+def test_a_fleet_file_that_was_not_named_is_pointed_out(tmp_path, command):
+    (tmp_path / "fleet.toml").touch()
+    said = beer(command, "--set", "training.rouds=5", cwd=tmp_path, status=2).stderr
+    assert said.startswith("note: fleet.toml is not read")
