@@ -102,7 +102,12 @@ def init(
         node += f" --key {fleet.names[0]}.key" * (fleet.names[0] in keys)
         print(f"  beer relay {relay}\n  beer client {node}\n  beer status {admin}")
         return
-    print(f"Run {result.run} {'is new' if result.new_run else 'goes on (--new-run starts over)'}.")
+    if result.causes:
+        print(f"Run {result.run} is new, because of a change in {some(result.causes)}.")
+    elif result.new_run:
+        print(f"Run {result.run} is new.")
+    else:
+        print(f"Run {result.run} goes on (--new-run starts over).")
     print(_route(fleet, result))
     if (
         fleet.file.privacy
@@ -126,6 +131,8 @@ def init(
         )
     if result.plan_changed:
         print(f"Running relays learn of this from: beer apply {admin}")
+        if result.replaces:
+            print(f"If run {result.replaces} is still under way, add --replace-run to stop it.")
 
 
 def _tell_keys(requested: Collection[str], result: "Provisioned") -> None:

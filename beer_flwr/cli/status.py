@@ -13,7 +13,11 @@ from rich.table import Column, Table
 
 from beer_flwr.cli.common import console
 from beer_flwr.core.step.settings import CHECK_THE_NODE
+from beer_flwr.errors import PayloadError
+from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.certificates import public_key
 from beer_flwr.net.admin import Admin, UnreachableError
+from beer_flwr.protocol.charter import open_plan
 from beer_flwr.protocol.handover import OPEN, STORED, UNDER_WAY
 from beer_flwr.report import standing
 from beer_flwr.report.health import Health
@@ -58,8 +62,22 @@ async def show_status(admin: Admin, *, as_json: bool, watch: bool) -> None:
 
 
 async def describe_fleet(admin: Admin) -> dict[str, Any]:
-    status = await admin.status()
-    return _describe(status) | {"unapplied_plan": admin.plan.revision > status.revision}
+    status = await admin.status(with_plan=True)
+    outdated = _is_outdated(admin.bundle, status)
+    unapplied = not outdated and admin.plan.revision > status.revision
+    return _describe(status) | {
+        "outdated_bundle": outdated,
+        "unapplied_plan": unapplied,
+        "unapplied_run": admin.plan.run if unapplied and admin.plan.run != status.run else None,
+    }
+
+
+def _is_outdated(bundle: Bundle, status: pb.StatusResponse) -> bool:
+    """Whether another copy of the admin bundle has changed the fleet."""
+    try:
+        return not bundle.knows(open_plan(status.plan, public_key(bundle.authority)))
+    except PayloadError:  # the nodes' table is still worth showing
+        return False
 
 
 def _describe(status: pb.StatusResponse) -> dict[str, Any]:
@@ -80,7 +98,7 @@ def _describe(status: pb.StatusResponse) -> dict[str, Any]:
         "deposit": _DEPOSIT_STATES.get(status.handover.state),
         "relays": sorted(status.relays),
         "coordinator": status.coordinator,
-        "holding_up": [node.name for node in status.nodes if node.holding_up],
+        "holding_up": standing.holding_up(status),
         "nodes": [_describe_node(node, status.ended, clipped) for node in status.nodes],
     }
 
@@ -132,6 +150,19 @@ def _evaluation_lines(newest: dict[str, Any] | None, best: dict[str, Any] | None
     return [line, f"The best is round {best['round']:,}, with {best['by']} {value:.4g}."]
 
 
+def _bundle_lines(fleet: dict[str, Any]) -> list[str]:
+    if fleet.get("outdated_bundle"):
+        return [
+            f"This admin bundle is out of date: plan {fleet['plan']} came from another copy. "
+            "Use that copy to change or stop the fleet."
+        ]
+    if run := fleet.get("unapplied_run"):
+        option = " --replace-run" * (fleet["state"] in ("training", "paused"))
+        return [f"This admin bundle has a new run, {run}, which waits for `beer apply{option}`."]
+    waits = "This admin bundle has a newer plan, which waits for `beer apply`."
+    return [waits] if fleet["unapplied_plan"] else []
+
+
 def _is_sound(node: dict[str, Any]) -> bool:
     troubles = (node[key] for key in (*_TROUBLES, "rejected", "budget_spent", "notice"))
     return bool(node["member"] and node["relay"]) and not any(troubles)
@@ -172,8 +203,7 @@ def _render(fleet: dict[str, Any]) -> RenderableType:
             lines.append(f"{what}: {some(names)}")
     for node in [node for node in fleet["nodes"] if node["rejected"]][:_MOST_REJECTIONS]:
         lines.append(f"{node['name']} has rejected what came from a relay: {node['rejection']}")
-    if fleet["unapplied_plan"]:
-        lines.append("This admin bundle has a newer plan, which waits for `beer apply`.")
+    lines += _bundle_lines(fleet)
     if fleet["holding_up"]:
         lines.append(f"Holding the fleet up: {some(fleet['holding_up'])}")
 

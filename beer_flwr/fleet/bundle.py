@@ -158,6 +158,10 @@ class Bundle:
         path = self.path / LINEAGE_FILE
         return Lineage.read(path) if path.exists() else Lineage(self.applied_plan(), self.plan())
 
+    def knows(self, live: pb.Plan) -> bool:
+        """The admin's: whether this copy wrote the fleet's plan, or has applied a later one."""
+        return live in self.lineage() or live.revision < self.applied_plan().revision
+
     def follows(self, plan: pb.Plan) -> bool:
         """A relay's: whether its admin bundle knew of `plan`. One of release 0.2.0 cannot tell."""
         path = self.path / LINEAGE_FILE

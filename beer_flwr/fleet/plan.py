@@ -5,7 +5,7 @@ import json
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.config import Fleet
@@ -82,6 +82,19 @@ def next_plan(fleet: Fleet, digest: str, old: pb.Plan, runs: list[pb.Plan]) -> p
     if all(relay.name != plan.coordinator for relay in plan.relays):
         plan.coordinator, plan.term = plan.relays[0].name, old.revision + 1
     return plan
+
+
+def ends_run(old: pb.Plan, new: pb.Plan) -> list[str]:
+    """What has changed that cannot in mid-run, without the "auto" values that only follow it."""
+    was, now = asdict(decode_training(old.training)), asdict(decode_training(new.training))
+    free = {*LIVE_KEYS, *(set(old.automatic) & set(new.automatic))}
+    keys = [key for key in was if was[key] != now[key] and key not in free]
+    changed = [f"training.{key.replace('_', '-')}" for key in keys]
+    if old.task_digest != new.task_digest and "seed" not in keys:  # the digest covers the seed
+        changed.append("the task's code, [task] or [privacy]")
+    if not changed and was["algorithm"] != now["algorithm"] and old.topology != new.topology:
+        changed.append("fleet.topology")
+    return changed
 
 
 def require_sendable(plan: pb.Plan) -> None:

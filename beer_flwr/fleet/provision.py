@@ -14,7 +14,7 @@ from beer_flwr.fleet.bundle import Bundle, Manifest, NodeSettings, RelayAddress,
 from beer_flwr.fleet.bundle_contents import BundleContents, manifest_json
 from beer_flwr.fleet.certificates import identify, issue, new_authority
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.fleet.plan import next_plan, require_sendable, task_digest, upgrade
+from beer_flwr.fleet.plan import ends_run, next_plan, require_sendable, task_digest, upgrade
 from beer_flwr.fleet.plan_files import plan_json
 from beer_flwr.fleet.roster import ADMIN, Holder, Track, enrol, holders, untracked
 from beer_flwr.fleet.start import Wanted
@@ -35,6 +35,8 @@ class Provisioned:
     plan: pb.Plan = field(default_factory=pb.Plan)
     first: bool = False
     new_run: bool = False
+    causes: list[str] = field(default_factory=list)  # the changes that made it a new run
+    replaces: str = ""  # the run that was applied last, if it is another
     plan_changed: bool = False
     created: list[str] = field(default_factory=list)
     updated: list[str] = field(default_factory=list)  # nodes whose copy is now out of date
@@ -96,6 +98,9 @@ def provision(
     )
     result = Provisioned(plan.run, plan, first=not old.run, plan_changed=plan != old)
     result.new_run = plan.run not in (old.run, applied.run)
+    result.replaces = applied.run if applied.run != plan.run else ""
+    if result.new_run and not (result.first or new_run):
+        result.causes = ends_run(old, plan) + ["training.start-from"] * (not start.allows(old))
     result.revoked = sorted(Identity(n, None).name for n in old.roster if n not in plan.roster)
     result.moved = moved_relays(old, plan)
     plan.revision += result.plan_changed

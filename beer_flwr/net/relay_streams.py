@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from functools import lru_cache
 
 from beer_flwr.net.pipe import Pipe
 from beer_flwr.protocol.connections import NodeConnection, PeerConnection
@@ -19,6 +20,7 @@ MAX_LATER_FRAME_BYTES = 1 << 20  # only a hello, with its layout, may be larger
 # Frames that go nowhere cost the relay time that the others need, so they are read slowly.
 _IDLE_FRAME_SECONDS = 0.001
 _IDLE_BURST_SECONDS = 2
+_REPEAT_SECONDS = 600
 
 
 async def serve_node(relay: Relay, pipe: Pipe[pb.NodeFrame], identity: Identity) -> None:
@@ -117,5 +119,14 @@ async def serve_pull(
 
 
 def _refuse(pipe: Pipe[pb.NodeFrame] | Pipe[pb.PeerFrame], identity: Identity, why: Refuse) -> None:
-    log.warning("refused %s: %s", identity.name, why)
+    if why.refusal.code == pb.Refusal.CODE_UNAVAILABLE:
+        _log_once(identity.name, str(why), int(time.monotonic() // _REPEAT_SECONDS))
+    else:
+        log.warning("refused %s: %s", identity.name, why)
     pipe.close(why.refusal)
+
+
+@lru_cache(maxsize=4096)
+def _log_once(name: str, reason: str, period: int) -> None:
+    """One that is told to wait dials again every second, perhaps for days."""
+    log.warning("refused %s: %s", name, reason)

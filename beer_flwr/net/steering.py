@@ -45,7 +45,7 @@ class Steering:
             self._say("The fleet has this plan already. Run `beer init` to change it.")
             return []
         self._keep_revocations(live)
-        if not (replace_plan or self._knows(live)):
+        if not (replace_plan or self._bundle.knows(live)):
             raise ConfigError(outdated_bundle(live, plan))
         replaces = plan.run != before.run and is_under_way(before)
         steps = [f"stop run {before.run}, with one model on every device"] * replaces + changes
@@ -123,7 +123,7 @@ class Steering:
             raise ConfigError(outdated_bundle(live, admin.plan))
         self._keep_revocations(live)
         knows, live = (
-            self._knows(live),
+            self._bundle.knows(live),
             max(live, self._bundle.applied_plan(), key=lambda plan: plan.revision),
         )
         waiting, revision = copy(admin.plan), admin.plan.revision + 1
@@ -135,10 +135,6 @@ class Steering:
             self._lineage.add(live)
         self._keep(waiting)
         await self._send(live, advice=advice)
-
-    def _knows(self, live: pb.Plan) -> bool:
-        """Whether this copy of the bundle wrote the fleet's plan, or has applied a later one."""
-        return live in self._lineage or live.revision < self._bundle.applied_plan().revision
 
     def _keep(self, plan: pb.Plan) -> None:
         """As the bundle's newest, before it is sent: no revision may ever be signed twice."""

@@ -171,7 +171,7 @@ def _flagged(status: pb.StatusResponse) -> dict[str, list[str]]:
     members = [] if status.ended else [node for node in status.nodes if node.member]
     return {
         "slow": [n.name for n in members if n.report.health.slow],
-        "holding_up": [n.name for n in members if n.holding_up],
+        "holding_up": standing.holding_up(status),
         "clipped": [n.name for n in members if n.report.health.clipped or n.name in clipped],
         "set_aside": [n.name for n in members if n.report.health.aside],
         "budget_spent": [n.name for n in members if n.report.health.budget_spent],

@@ -37,6 +37,19 @@ def node_state(node: pb.NodeStatus, ended: bool) -> str:
     return _ACTIVITIES.get(node.report.activity, "joining") if node.member else "outside"
 
 
+def holding_up(status: pb.StatusResponse) -> list[str]:
+    """Reports differ in age, so a node may have passed the round in which another awaited it."""
+    awaited_in: dict[str, int] = {}
+    for node in status.nodes:
+        for name in node.report.waiting_for if node.member and node.relay else ():
+            awaited_in[name] = max(node.report.round, awaited_in.get(name, 0))
+    return [
+        node.name
+        for node in status.nodes
+        if node.holding_up and node.report.round <= awaited_in.get(node.name, node.report.round)
+    ]
+
+
 def has_diverged(notice: str) -> bool:
     return "it diverged" in notice
 

@@ -45,10 +45,14 @@ def test_an_earlier_copy_of_the_admin_bundle_reverts_no_setting_unasked(deployme
     shutil.copytree(newest, copy)
     deployment.init({"fleet.stall": 77})
     assert deployment.apply() == ["change stall from 600 to 77"]
+    assert not deployment.status()["outdated_bundle"]
 
     deployment.bundles = copy
     for grace in (40, 50):  # until its revision is the later one
         deployment.init({"fleet.stall": 600, "fleet.grace": grace})
+    status = deployment.status()
+    assert status["outdated_bundle"] and not status["unapplied_plan"]
+    assert "out of date: plan 2 came from another copy" in beer("status", copy / "admin").stdout
     relay.crash()
     deployment.relay(0).says("a copy of the admin bundle that lacks plan 2")
     for _ in range(2):
@@ -106,3 +110,19 @@ def test_a_relay_that_restarts_from_a_new_runs_bundle_spares_the_run(
     client.ends()
     assert (deployment.summary(0)["run"], deployment.summary(0)["rounds"]) == (first, 600)
     assert deployment.apply() == [f"start run {second}"]
+
+
+@pytest.mark.parametrize(
+    ("change", "causes"),
+    [
+        ({"training.seed": 3}, ["training.seed"]),
+        ({"training.local-steps": 2, "training.rounds": 9}, ["training.local-steps"]),
+        ({"task.options.size": 9}, ["the task's code, [task] or [privacy]"]),
+        ({"fleet.topology": "ring"}, ["fleet.topology"]),
+        ({"training.start-from": "last"}, ["training.start-from"]),
+    ],
+)
+def test_init_names_the_change_that_ends_the_run(deployment, change, causes):
+    first = deployment.init({"fleet.nodes": 4, "fleet.topology": "auto"})
+    second = deployment.init(change)
+    assert (second.causes, second.replaces) == (causes, first.run)

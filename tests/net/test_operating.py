@@ -115,13 +115,16 @@ def test_a_new_run_trains_the_new_code_and_never_the_old(deployment, tmp_path):
 
 def test_a_device_with_the_next_runs_model_waits_for_that_run(deployment):
     deployment.init({"fleet.nodes": 1, "training.rounds": 5})
-    deployment.relay()
+    relay = deployment.relay()
     deployment.client(0).ends()
-    deployment.init({"task.options.size": 9})
+    run = deployment.init({"task.options.size": 9}).run
     early = deployment.client(0)
     early.says("waits for `beer apply`")
+    shown = beer("status", deployment.bundles / "admin").stdout
+    assert f"a new run, {run}, which waits for `beer apply`." in shown
     deployment.apply()
     early.ends()
+    assert relay.log.count("refused node-0") in (1, 2)  # 2 if a new period has begun
     assert deployment.model(0)["x"].size == 9
 
 

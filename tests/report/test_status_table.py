@@ -17,3 +17,12 @@ def test_a_large_fleets_table_is_short_and_begins_with_its_troubles():
     names = [line.split()[0] for line in lines if line.rstrip().endswith(("never", "slow"))]
     assert names[:3] == ["n998", "n999", "n500"] and len(names) == 100 and len(lines) < 110
     assert any(line.startswith("1,000 nodes: 999 computing, 1 disconnected.") for line in lines)
+
+
+def test_a_node_that_has_passed_those_who_waited_does_not_hold_them_up():
+    status = pb.StatusResponse(run="r", relays=["relay-0"], coordinator="relay-0")
+    for name, round_ in (("behind", 22), ("level", 23), ("ahead", 24)):
+        status.nodes.add(name=name, holding_up=True, report=pb.Report(round=round_))
+    report = pb.Report(round=23, waiting_for=["behind", "level", "ahead"])
+    status.nodes.add(name="waiter", member=True, relay="relay-0", report=report)
+    assert _describe(status)["holding_up"] == ["behind", "level"]
