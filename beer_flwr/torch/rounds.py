@@ -129,6 +129,8 @@ class Rounds:
                 )
             self.private.keep(f"ReduceLROnPlateau {number}", plateau)
         tuning.note_step()
+        # What a loop sets by hand may follow its loss, which has no noise.
+        self.voter.abstains = self.client.private and not self._optimizers.scheduled
         if not self.voter.own_schedule and (schedulers.found or tuning.sets_rate):
             self.voter.own_schedule = True
             if recipe.schedule[-1].gives_way:

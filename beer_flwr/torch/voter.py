@@ -26,11 +26,11 @@ _LASTING, _APART = 5, 0.05  # so many rounds in a row with such a difference are
 
 
 class Voter:
-    """A loop keeps `clips` and `own_schedule` up to date, and may have a `before_ballot`."""
+    """A loop keeps the public attributes up to date."""
 
     def __init__(self, descent: Descent, tuning: Tuning) -> None:
         self.clips: Sequence[Clip] = ()
-        self.own_schedule = False
+        self.own_schedule = self.abstains = False
         self.before_ballot: Callable[[int], None] = lambda round_: None
         self._descent, self._tuning = descent, tuning
         self._decision: tuple[dict[str, float], float] | None = None  # with the schedule's factor
@@ -53,13 +53,13 @@ class Voter:
     def ballot(self, round_: int) -> pb.Ballot | None:
         self.before_ballot(round_)
         settings = self._tuning.changes() | limits_of(self.clips)
-        if len(settings) > _MOST_SETTINGS:
+        if self.abstains or len(settings) > _MOST_SETTINGS:
             return None
         self._cast, steps = (round_, settings), self._tuning.steps * bool(settings)
         return pb.Ballot(settings=settings, own_schedule=self.own_schedule, steps=steps)
 
     def count(self, ballots: Sequence[pb.Ballot | None], recipe: Recipe, round_: int) -> None:
-        """With too few ballots, as among nodes of release 0.2.0, each keeps its own settings."""
+        """With too few ballots, each node keeps its own settings."""
         cast, half = [each for each in ballots if each is not None], len(ballots) / 2
         self._decision = None
         if len(cast) >= half:

@@ -167,6 +167,37 @@ def test_payloads_add_up_by_their_weights():
     np.testing.assert_allclose(total, 1 + sum(terms), atol=1e-4)
 
 
+@needs_compiler
+@pytest.mark.parametrize(
+    ("layout", "count"),
+    [(MIXED, 2), (matrix_layout(7, 1100), 2), (matrix_layout(5, 40_000), 12)],
+    ids=["mixed", "several-stretches", "more-products-than-may-wait"],
+)
+def test_one_pass_over_many_payloads_gives_the_bits_of_one_after_the_other(layout, count):
+    compressor, kinds = LowRank(layout, 0.98), ("products", "zeros", "cauchy", "large", "products")
+    payloads = [compressor.compress(draw(kind, layout), SEED, {}) for kind in kinds]
+    payloads += payloads[:1] * count
+    weights = np.linspace(0.1, 1, len(payloads)) * [1, 1, 1, 1e-27, 1, *[1] * count]
+    singly, together = (np.full(layout.size(), fill, np.float32) for fill in (0, np.nan))
+    for payload, weight in zip(payloads, weights, strict=True):
+        compressor.add_all(singly, [payload], [weight])
+    compressor.sum_all(together, payloads, weights)
+    assert together.tobytes() == singly.tobytes()
+
+
+@needs_compiler
+def test_an_error_names_the_payload_whose_products_overflow():
+    compressor = LowRank(layout := matrix_layout(30, 40), 0.9)
+    payload = compressor.compress(draw("products", layout), SEED, {})
+
+    def culprit():
+        with pytest.raises(PayloadError) as caught:
+            compressor.sum_all(np.empty(1200, np.float32), [payload] * 4, [1, 1e30, 1e39, 1])
+        return caught.value.index
+
+    assert both_ways(culprit) == (2, 2)
+
+
 def test_memory_does_not_grow_with_the_payloads():
     compressor = LowRank(MIXED, 0.6)
     payload = compressor.compress(draw("products", MIXED), SEED, {})

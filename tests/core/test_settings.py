@@ -139,3 +139,4 @@ def test_only_a_decay_that_nobody_asked_for_gives_way_to_a_loops_schedule():
         short, long = (recipe(1, preferences, rounds=n, schedule=schedule) for n in (5, 10))
         for run in (long, short.rescheduled(long, 2, stop=False)):
             assert (run.lr_factor(10), run.lr_factor(10, own_schedule=True)) == (0.2, factor)
+            assert run.settings()["schedule"] == ("auto" if factor == 1 else "decay")

@@ -15,6 +15,7 @@ from torch.nn.functional import cross_entropy
 from beer_flwr.errors import ConfigError
 from beer_flwr.net.client import Client
 from beer_flwr.net.uplink import Uplink
+from beer_flwr.protocol.outbox import Outbox
 from tests.support.manual import Page, follow
 from tests.support.processes import ROOT, beer, eventually, settings, summary
 from tests.torch import private_task
@@ -219,6 +220,27 @@ def test_what_the_loop_writes_into_the_model_stays_out_and_local_layers_get_nois
             optimizer.step()
     assert abs(fleet.deployment.model(0)["0.bias"]).max() < 10
     assert model.unused.weight.all()
+
+
+def test_a_rate_that_follows_the_loss_does_not_travel(fleet, monkeypatch):
+    headers, put = [], Outbox.put
+    monkeypatch.setattr(
+        Outbox, "put", lambda box, parcel, to: headers.append(parcel.header) or put(box, parcel, to)
+    )
+
+    def node(index):
+        model, loader = seeded(private_task.model), private_task.loader(index)
+        with fleet.join(index, model, sgd(model)) as optimizer:
+            for points, labels in optimizer.batches(loader):
+                optimizer.zero_grad()
+                (loss := cross_entropy(model(points), labels)).backward()
+                optimizer.step()
+                optimizer.param_groups[0]["lr"] = loss.item() / 10
+
+    fleet.start(2, 5, PRIVATE)
+    fleet.run(node)
+    deltas = [header.delta for header in headers if header.HasField("delta")]
+    assert len(deltas) >= 10 and not any(delta.HasField("ballot") for delta in deltas)
 
 
 def test_a_killed_client_is_never_undercounted(fleet):

@@ -221,7 +221,7 @@ class Recipe:
         phase = self.schedule[-1]
         return {key: value for key, value in asdict(self).items() if key in keys} | {
             "lr": float(f"{self.lr * phase.scale:.12g}") if self.phases else self.lr,
-            "schedule": "decay" if phase.horizon else "constant",
+            "schedule": "auto" if phase.gives_way else "decay" if phase.horizon else "constant",
             "weighting": "examples" if self.weigh_examples else "uniform",
             "consensus_rounds": int(self.closes),
         }
