@@ -12,7 +12,8 @@
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__ || FLT_EVAL_METHOD == 2
 #error "these kernels need little-endian words and plain float32 arithmetic"
 #endif
-#if defined(__x86_64__) && defined(__GLIBC__)
+/* Clang exports such clones under other names only. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
 #define KERNEL __attribute__((target_clones("avx2", "default")))
 #else
 #define KERNEL

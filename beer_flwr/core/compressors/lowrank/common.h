@@ -7,7 +7,8 @@
 #if FLT_EVAL_METHOD == 2
 #error "these kernels need plain float32 and float64 arithmetic"
 #endif
-#if defined(__x86_64__) && defined(__GLIBC__)
+/* Clang exports such clones under other names only. */
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
 #define KERNEL __attribute__((target_clones("avx512f", "avx2", "default")))
 #define HAS_16_LANES __builtin_cpu_supports("avx512f")
 #else
