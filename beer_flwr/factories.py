@@ -41,6 +41,11 @@ def load_factory(source: TaskSource) -> Factory:
         ]
         hint = suggestion(source.factory, defined) if defined else "It defines none."
         raise ConfigError(f"task.use: {source.name} has no function {source.factory!r}. {hint}")
+    if type(factory).__module__.startswith("flwr."):
+        raise ConfigError(
+            f"task.use: {source.factory!r} is a part of a Flower app. Name the folder of the app's "
+            "pyproject.toml, as in 'flower:DIR'."
+        )
     return factory
 
 

@@ -255,6 +255,8 @@ def learning(
     reason = f"{facts}. A node's own loss need not fall where the nodes' data differ"
     if not facts:
         reason = "it recorded too few losses" + ", and no metric such as accuracy" * (not alone)
+        if not losses:
+            reason += ". A `join` loop records them with `optimizer.step(loss=loss)`"
     return Finding(None, f"Whether the run learned is not known: {reason}.")
 
 

@@ -37,6 +37,11 @@ from beer_flwr.torch.shown import Shown
 
 log = logging.getLogger(__name__)
 
+_ENDED_EARLY = (
+    "the loop has ended before the run. To train to its end, loop over optimizer.batches(loader) "
+    "or until optimizer.finished, or lower training.rounds."
+)
+
 
 def node_info(bundle: Path | str) -> NodeInfo:
     """Which node a bundle is for, with the fleet file's `seed` and `task.options`."""
@@ -114,6 +119,9 @@ def join(
                 if not fleet_optimizer.finished:
                     node.results.cut_short(error)
                 raise
+            else:
+                if not fleet_optimizer.finished:
+                    log.warning(_ENDED_EARLY)
             finally:
                 node.stop(fleet_optimizer)
     finally:

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from beer_flwr.errors import ConfigError, DivergedError, TaskError
+from beer_flwr.factories import load_factory
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.plan import make_plan
 from beer_flwr.flower import wrap
@@ -351,3 +352,10 @@ def test_an_exception_in_the_app_shows_the_users_line(app, tmp_path):
     assert "the task failed on node-0" in output
     assert "KeyError: 'no such key'" in output
     assert app.module in output
+
+
+def test_a_client_app_in_place_of_a_task_names_the_way(tmp_path):
+    (tmp_path / "an_app.py").write_text("from flwr.clientapp import ClientApp\napp = ClientApp()\n")
+    fleet = load_fleet(None, [f"task.use={tmp_path / 'an_app.py'}:app"])
+    with pytest.raises(ConfigError, match="flower:DIR"):
+        load_factory(fleet.task)

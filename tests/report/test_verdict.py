@@ -66,6 +66,7 @@ def test_noise_is_not_taken_for_learning_nor_does_it_hide_it(rounds):
         ([1, 20], {"local_steps": 50, "first": {"error": 1}, "last": {"error": 0}}, True, "error"),
         ([1, 20], {"local_steps": 50, "first": {"acc": 0.1}, "last": {"acc": 0.1}}, False, "acc"),
         ([0, 0, 0], {}, None, "too few losses"),
+        ([], {}, None, "step(loss=loss)"),
     ],
 )
 def test_whether_it_learned(losses, options, learned, words):

@@ -212,6 +212,7 @@ def test_the_fleet_goes_on_without_a_node_that_leaves_and_takes_it_back(fleet, c
 
     assert np.array(fleet.run(node)) == pytest.approx(2, abs=0.01)
     assert "node-2 leaves the fleet after round 10 of 200" in caplog.text
+    assert "the loop has ended before the run" in caplog.text
 
 
 @pytest.mark.parametrize(
