@@ -198,6 +198,15 @@ def test_an_error_names_the_payload_whose_products_overflow():
     assert both_ways(culprit) == (2, 2)
 
 
+@pytest.mark.parametrize("share", [0.3, 0.5, 0.7])
+def test_noise_beside_a_product_is_not_sent_far_beyond_the_share(share):
+    rng, compressor = np.random.default_rng(0), LowRank(matrix_layout(64, 784), share)
+    product = np.outer(rng.normal(size=64), rng.normal(size=784)).ravel()
+    z = (product / 4 + rng.normal(size=product.size)).astype(np.float32)
+    kept = 1 - energy(z - decode(compressor, compressor.compress(z, SEED, {}))) / energy(z)
+    assert share <= kept < share + 0.05
+
+
 def test_memory_does_not_grow_with_the_payloads():
     compressor = LowRank(MIXED, 0.6)
     payload = compressor.compress(draw("products", MIXED), SEED, {})

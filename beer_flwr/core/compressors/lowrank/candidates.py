@@ -14,6 +14,7 @@ from beer_flwr.core.layout import Vector
 
 _DIRECT_PRICE = 0.09  # low enough that noise comes in by degrees as the step falls
 _NOISE_STEPS = 3.0
+_NOISE_MARGIN = 1.25  # noise is tried while little of it gets a level, or it would come all at once
 _STANDS_OUT = 2.5  # in steps. Without such a value, what the products leave is not worth a look
 
 
@@ -57,7 +58,7 @@ class Rotated(Plain):
     def at(self, step: float) -> Choice:
         products = self._as_products(max(step, self._finest_step))
         factors = products.part.factors
-        if self._peak < _STANDS_OUT * step and (factors or step > self._finest_step):
+        if self._peak < _STANDS_OUT * step and step > _NOISE_MARGIN * self._finest_step:
             return products
         if factors is None:
             return super().at(step)
