@@ -93,7 +93,7 @@ class Clique:
         for frame in frames:
             chunk = pb.NodeFrame.FromString(frame).chunk
             self._streams[i].follow(chunk)
-            addresses = set(chunk.links)
+            addresses = set(self._streams[i].links)
             for j, other in enumerate(self.nodes):
                 if j != i and addresses & {_ERA, _link(i, j)}:
                     chunk.links[:] = [_link(i, j)]
