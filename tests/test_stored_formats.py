@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -106,6 +107,24 @@ def test_a_ledger_remembers_what_was_spent(old):
     ledger = Ledger("node-0", PrivacySection(), old / "state/ledger.json")
     ledger.open("a")
     assert (ledger.epsilon, ledger.history[1]) == (1.5, (2, 0.1, 20))
+
+
+@pytest.mark.parametrize("old", RELEASES[2:], indirect=True, ids=lambda path: path.name)
+def test_an_accountant_gets_its_history_back(old):
+    torch = pytest.importorskip("torch")
+    from beer_flwr.torch.accounts import Accounts
+    from beer_flwr.torch.optimizers import Optimizers
+
+    accounts = Accounts(Optimizers(torch.optim.SGD(torch.nn.Linear(1, 1).parameters())))
+    accounts.follow("mine", accountant := SimpleNamespace(history=[], get_epsilon=None))
+    accounts.open(old / "state/accountants.json")
+    assert accountant.history == [(2, 0.1, 20)]
+
+
+@pytest.mark.parametrize("old", RELEASES[1:], indirect=True, ids=lambda path: path.name)
+def test_an_admin_bundle_knows_the_plan_that_it_wrote(old):
+    admin = Bundle.load(old / "bundles/admin", "admin")
+    assert admin.plan() in admin.lineage()
 
 
 def test_a_run_folder_is_read_and_drawn(old):

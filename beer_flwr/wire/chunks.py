@@ -13,18 +13,24 @@ CHUNK_BYTES = 32 << 10
 SMALL_CHUNK_BYTES = 4 << 10  # for a node that asks for small frames
 
 
-def cut(parts: Sequence[Payload], serial: int, *, spare: int = 0) -> Iterator[pb.Chunk]:
-    """Of the parts, end to end. The caller addresses each, and adds `spare` bytes to the last."""
+def cut(parts: Sequence[Payload], serial: int) -> Iterator[pb.Chunk]:
+    """Of the parts, end to end. The caller addresses each."""
+    for offset, size, data in pieces(parts):
+        yield pb.Chunk(serial=serial, offset=offset, size=size, data=data)
+
+
+def pieces(parts: Sequence[Payload], spare: int = 0) -> Iterator[tuple[int, int, bytes]]:
+    """Each chunk's offset, size and data. The caller adds `spare` bytes to the last."""
     length, step = sum(part.size for part in parts), CHUNK_BYTES - spare
     for offset in range(0, max(1, length), step):
-        data = b"".join(piece.data for piece in _window(parts, offset, step))
         size = length + spare if not offset and length > step else 0
-        yield pb.Chunk(serial=serial, offset=offset, size=size, data=data)
+        yield offset, size, b"".join(piece.data for piece in _window(parts, offset, step))
 
 
 def _window(parts: Sequence[Payload], offset: int, length: int) -> Iterator[Payload]:
     for part in parts:
-        yield part[max(0, offset) : max(0, offset + length)]
+        if -length < offset < part.size:
+            yield part[max(0, offset) : offset + length]
         offset -= part.size
 
 

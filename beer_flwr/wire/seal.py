@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from beer_flwr.core.compressors import Payload
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.chunks import cut
+from beer_flwr.wire.chunks import pieces
 from beer_flwr.wire.parcels import Parcel
 
 KEY_BYTES = TAG_BYTES = 16
@@ -39,12 +39,12 @@ def seal(parcel: Parcel, key: Key, serial: int, era: int = 0) -> Iterator[pb.Chu
     left = sum(part.size for part in parts)
     encryptor = _cipher(key.secret, serial).encryptor()
     encryptor.authenticate_additional_data(era.to_bytes(8))
-    for chunk in cut(parts, serial, spare=TAG_BYTES):
-        data = encryptor.update(chunk.data)
+    for offset, size, text in pieces(parts, TAG_BYTES):
+        data = encryptor.update(text)
         left -= len(data)
-        chunk.data = data if left else data + encryptor.finalize() + encryptor.tag
-        chunk.key = 0 if chunk.offset else key.number
-        yield chunk
+        data = data if left else data + encryptor.finalize() + encryptor.tag
+        number = 0 if offset else key.number
+        yield pb.Chunk(serial=serial, offset=offset, size=size, key=number, data=data)
 
 
 def decrypt(body: Payload, secret: bytes, serial: int, era: int = 0) -> Payload:
