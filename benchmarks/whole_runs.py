@@ -89,7 +89,7 @@ COMPARISONS = [
     Comparison("quickstart", 3, MESH, fewer=6, points=1, both_ways=True),
     Comparison("quickstart", 5, MESH, fewer=6, points=1, both_ways=True),
     Comparison("quickstart", 15, MESH, points=1),
-    # The defaults were chosen without these two.
+    # The step's defaults were chosen without these two.
     Comparison("resnet", 20, MESH, fewer=200, points=1),
     Comparison("embedding", 20, MESH, fewer=60, points=1),
     Comparison("mlp", 5, REGULAR, fewer=5, points=2.5, seeds=SEEDS),

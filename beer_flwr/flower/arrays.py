@@ -46,7 +46,7 @@ def _to_flower(array: Array) -> flower.Array:
 
 def _from_flower(array: flower.Array) -> Array:
     if array.stype == _NPY and array.dtype in _PLAIN_TYPES.values():
-        header = _npy_header(array.dtype, shape := tuple(array.shape))
+        header = _npy_header(array.dtype, shape := tuple(map(int, array.shape)))
         if array.data.startswith(header):
             return np.frombuffer(array.data, array.dtype, offset=len(header)).reshape(shape).copy()
     return array.numpy()

@@ -78,9 +78,7 @@ class LowRank(Codec):
             values = np.frombuffer(payload.tobytes(), "<f4").astype(np.float32)
             is_valid = expand.add_scaled(total, values, weight)
         elif native.is_built():
-            is_valid = (
-                native.add(total, self._shape_table, [(payload, weight)], from_zero=False) > 0
-            )
+            is_valid = native.add(total, self._shape_table, [(payload, weight)]) == 1
         else:
             is_valid = True
             parts = stream.read(self._shapes, payload)

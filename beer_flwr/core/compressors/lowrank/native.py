@@ -65,7 +65,7 @@ def write(shapes: Sequence[Shape], parts: Sequence[Part], limit: int) -> Array |
 
 
 def add(
-    total: Vector, shapes: Array, terms: Sequence[tuple[Array, float]], *, from_zero: bool
+    total: Vector, shapes: Array, terms: Sequence[tuple[Array, float]], *, from_zero: bool = False
 ) -> int:
     """Adds payloads times their weights. Returns the index of an invalid one, or their count."""
     payloads = [(np.ascontiguousarray(payload), weight) for payload, weight in terms]
