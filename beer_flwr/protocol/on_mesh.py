@@ -279,9 +279,13 @@ class OnMesh(Exchange):
             if link.deltas and link.deltas[0].header.delta.round != round_ + 1:
                 link.deltas.clear()
         if not self._is_agreed(self._offer):
-            donors = [link for link in self.links.values() if link.peer_offer == self._agreed]
+            donors = self._holders()
             self._donor = donors[self.seat.index % len(donors)]
             self._send_sync(self._donor)
+
+    def _holders(self) -> list[Channel]:
+        """The other members that have offered the agreed model."""
+        return [link for link in self.links.values() if link.peer_offer == self._agreed]
 
     def _is_agreed(self, offer: pb.Offer) -> bool:
         assert self._agreed
@@ -296,8 +300,7 @@ class OnMesh(Exchange):
         """Takes the donor's gift, or else begins the era's rounds."""
         assert self._agreed
         if self._voter and not self.member and self._agreed.round < self.recipe.rounds:
-            holders = [link for link in self.links.values() if link.peer_offer == self._agreed]
-            self._voter.require_same([link.optimizer for link in holders])
+            self._voter.require_same([link.optimizer for link in self._holders()])
         if self._donor and self._gift:
             gift, self._gift = self._gift, None
             with self._donor.blaming():

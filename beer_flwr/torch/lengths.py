@@ -12,14 +12,14 @@ _HUGGING_FACE = "num_training_steps"
 
 def resizings(scheduler: LRScheduler, ends: Mapping[int, int]) -> list[Callable[[], None]]:
     """`ends` maps each count of steps at which the run has ever been to end to the present one."""
-    found = []
+    found: list[Callable[[], None]] = []
     for start, length, resize in _lengths(scheduler, 0):
         end = start + length
         # Scripts often add a step, or leave one out.
         near = next((each for each in (end, end - 1, end + 1) if each in ends), None)
         if near is not None and ends[near] != near and ends[near] - near + length > 0:
             found.append(partial(resize, length + ends[near] - near))
-    return [*found]
+    return found
 
 
 def _lengths(scheduler: Any, start: int) -> Iterator[tuple[int, int, Callable[[int], None]]]:
