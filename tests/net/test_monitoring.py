@@ -128,7 +128,9 @@ def test_prometheus_scrapes_a_fleet_and_answers_every_query_of_the_dashboard(dep
 
     assert prometheus.values('beer_privacy_epsilon{stat="max"}') == [1.25]
     assert sorted(prometheus.values("beer_relay_coordinating")) == [0, 1]
-    assert max(prometheus.values("beer_round")) <= deployment.status()["round"]
+    # The other relay hears its own nodes first, so its round may be ahead of the status.
+    [round_] = prometheus.values("beer_round and beer_relay_coordinating == 1")
+    assert 0 < round_ <= deployment.status()["round"]
     promtool("check", "metrics", text=page)
     exported = set(re.findall(r"^# TYPE (beer_\w+)", page, re.MULTILINE))
     assert set(re.findall(r"beer_\w+", "".join(alerts().values()))) <= exported
