@@ -1,23 +1,27 @@
-"""Moving a loop's `clip_grad_norm_` and `clip_grad_value_` to the fleet's gradient, as under DDP.
+"""Moving a loop's calls of torch's clip functions to the fleet's gradient, as under DDP.
 
 The nodes' gradients add up to zero at the optimum. Clipped one by one they no longer do, and the
 fleet would settle somewhere else.
 """
 
 import inspect
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from itertools import count, takewhile
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch import Tensor, nn
 
-_BY_NORM, _BY_VALUE = inspect.unwrap(clip_grad_norm_), inspect.unwrap(clip_grad_value_)
+from beer_flwr.torch.detours import detour
+
+_SAME_NORM = 0.01  # in bfloat16, a norm is rounded by about half of this
 _WATCHES: set["ClipWatch"] = set()
+_UNWATCHED = ContextVar("unwatched", default=False)  # one of torch's clips calls another
 
 
 @dataclass(frozen=True)
@@ -26,12 +30,12 @@ class Clip:
     limit: float
     norm_type: float | None = 2.0  # None clips each value
 
-    @torch.no_grad()
     def apply(self) -> None:
-        if self.norm_type is not None:
-            _BY_NORM(self.parameters, self.limit, self.norm_type)
-        elif any(p.grad is not None for p in self.parameters):
-            _BY_VALUE(self.parameters, self.limit)
+        with _unwatched():
+            if self.norm_type is not None:
+                nn.utils.clip_grad_norm_(self.parameters, self.limit, self.norm_type)
+            elif any(p.grad is not None for p in self.parameters):
+                nn.utils.clip_grad_value_(self.parameters, self.limit)
 
 
 def limits_of(clips: Sequence[Clip]) -> dict[str, float]:
@@ -116,28 +120,43 @@ def _norm(gradient: Tensor) -> Tensor:
     return norm
 
 
+@contextmanager
+def _unwatched() -> Iterator[None]:
+    token = _UNWATCHED.set(True)
+    try:
+        yield
+    finally:
+        _UNWATCHED.reset(token)
+
+
 @cache
 def _intercept() -> None:
-    """Inside torch's no_grad wrappers, so that it does not matter how a script imports them."""
-    for public, real in ((clip_grad_norm_, _BY_NORM), (clip_grad_value_, _BY_VALUE)):
-        for cell in public.__closure__ or ():
-            if cell.cell_contents is real:
-                cell.cell_contents = _watched(real)
+    for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
+        if hasattr(nn.utils, name):  # the last came with torch 2.6
+            detour(getattr(nn.utils, name), _watched)
 
 
-def _watched(real: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(real)
+def _watched(
+    real: Callable[..., Any], /, parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any
+) -> Any:
+    if _UNWATCHED.get() or not _WATCHES:
+        return real(parameters, *args, **kwargs)
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    watch = next((each for each in list(_WATCHES) if each.knows(listed)), None)
+    run = partial(real, listed, *args, **kwargs)
+    clip = watch and _clip_of(
+        listed, inspect.signature(real).bind(listed, *args, **kwargs).arguments
+    )
+    with _unwatched():
+        return watch.around(clip, run) if watch and clip else run()
 
-    def clip(parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any) -> Any:
-        listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        watch = next((each for each in list(_WATCHES) if each.knows(listed)), None)
-        if not watch:
-            return real(listed, *args, **kwargs)
-        given = signature.bind(listed, *args, **kwargs).arguments
-        if real is _BY_VALUE:
-            call = Clip(listed, float(given["clip_value"]), None)
-        else:
-            call = Clip(listed, float(given["max_norm"]), float(given.get("norm_type", 2)))
-        return watch.around(call, lambda: real(listed, *args, **kwargs))
 
-    return clip
+def _clip_of(parameters: Sequence[Tensor], arguments: Mapping[str, Any]) -> Clip | None:
+    """None if the loop has computed some other norm, which only it knows how to take."""
+    if "clip_value" in arguments:
+        return Clip(parameters, float(arguments["clip_value"]), None)
+    if "total_norm" in arguments:
+        norms = (float(_norm(p.grad)) for p in parameters if p.grad is not None)
+        if not math.isclose(math.hypot(*norms), arguments["total_norm"], rel_tol=_SAME_NORM):
+            return None
+    return Clip(parameters, float(arguments["max_norm"]), float(arguments.get("norm_type", 2)))

@@ -1,5 +1,6 @@
 """A script trains with its own schedule and clipping, and the nodes of a mesh all step alike."""
 
+import inspect
 import threading
 
 import pytest
@@ -9,6 +10,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import lr_scheduler
 
 from beer_flwr.errors import ConfigError
+from beer_flwr.torch.detours import detour
 from tests.support.processes import PATIENCE, eventually
 from tests.torch.support import EXACT, Point, assert_same, half_square, pull_to, train
 
@@ -277,6 +279,10 @@ CLIPS = {
     "norm": lambda m: clip_grad_norm_(m.parameters(), 1.0),
     "both": lambda m: (clip_grad_value_([m.x], 0.9), clip_grad_norm_(m.x, 3.0, norm_type=1)),
 }
+if hasattr(torch.nn.utils, "clip_grads_with_norm_"):
+    CLIPS["two calls"] = lambda m: torch.nn.utils.clip_grads_with_norm_(
+        m.parameters(), 1.0, torch.nn.utils.get_total_norm([m.x.grad])
+    )
 
 
 @pytest.mark.parametrize("clip", CLIPS.values(), ids=CLIPS)
@@ -325,3 +331,13 @@ def test_a_gradient_that_gets_noise_after_its_clipping_is_sent_as_it_is(fleet):
 
     fleet.start(2, 1, EXACT)
     torch.testing.assert_close(fleet.run(node)[0], 8**-0.5 / 2 - torch.arange(8) / 100)
+
+
+def test_a_detour_needs_no_decorator_and_keeps_the_signature():
+    def scaled(value, factor=2, *, offset=1):
+        return value * factor + offset
+
+    signature = inspect.signature(scaled)
+    detour(scaled, lambda original, *args, **kwargs: -original(*args, **kwargs))
+    assert (scaled(3), scaled(3, factor=4, offset=0)) == (-7, -12)
+    assert inspect.signature(scaled) == signature
