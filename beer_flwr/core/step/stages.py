@@ -47,5 +47,6 @@ class Average:
         if self.m is not None and recipe.momentum:
             kernels.chosen.average(self.m, gradient, recipe.momentum**rounds)
         elif recipe.momentum or recipe.tracking:  # a late node's tracker goes on from it
-            self.m = gradient.copy()
+            self.m = np.empty_like(gradient) if self.m is None else self.m
+            self.m[...] = gradient
         return gradient
