@@ -103,14 +103,12 @@ def show_result(summary: Summary, folder: RunFolder) -> None:
     if keys:
         table.add_row("mean model", *cells(summary.metrics), style="bold")
 
-    sent = sum(node.bytes_sent - node.closing_bytes_sent for node in summary.nodes)
-    bits = 8 * sent / len(summary.nodes) / summary.rounds / summary.parameters
     out = console()
     out.print(table)
     out.print(
         f"{counted(summary.rounds, 'round')}{' and closing' * bool(summary.consensus_rounds)} "
         f"took {summary.seconds:.1f} s. With {summary.settings['compressor']}, training sent "
-        f"{bits:.3g} bits per parameter per round.",
+        f"{summary.training_bits:.3g} bits per parameter per round.",
         f"The run is in {folder.path}, and its report is {folder.path / REPORT_FILE}",
         *(summary.verdict.lines if summary.verdict else []),
         sep="\n",

@@ -60,6 +60,12 @@ class Summary(BaseModel):
     settings: dict[str, Any] = {}
     verdict: Verdict | None = None  # release 0.1.0 wrote none
 
+    @property
+    def training_bits(self) -> float:
+        """What a node has sent before closing, for each parameter and round."""
+        sent = sum(node.bytes_sent - node.closing_bytes_sent for node in self.nodes)
+        return 8 * sent / max(1, len(self.nodes) * self.rounds * self.parameters)
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:

@@ -61,8 +61,11 @@ def key_figures(history: History) -> list[tuple[str, str, str]]:
     if history.steps:
         sent, received = history.traffic
         trained = min(history.round, start.rounds)
-        bits = 8 * history.along("bytes_sent", trained) / max(1, trained - start.round)
-        rate = f"{bits / start.parameters:.3g} bits per parameter per round"
+        values = max(1, trained - start.round) * start.parameters
+        bits = 8 * float(history.along("bytes_sent", trained)) / values
+        if history.summary and not start.round:  # it has the last round's bytes in full
+            bits = history.summary.training_bits
+        rate = f"{bits:.3g} bits per parameter per round"
         rate += ", with those that left early" * bool(history.departures)
         figures.append(("sent by a node", size(sent), rate))
         closing = "closing included" if history.round > start.rounds else ""
