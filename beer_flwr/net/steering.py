@@ -38,7 +38,7 @@ class Steering:
         plan, live = copy(admin.plan), self._open_plan(before)
         if replace_plan and plan != live:
             plan.revision = max(plan.revision, live.revision + 1)
-        changes = await self._send(plan, replace_run=replace_run, dry_run=True)
+        changes = await self._send(plan, replace_run=replace_run or dry_run, dry_run=True)
         if not changes:
             if not dry_run:
                 await self._send(plan)  # a relay that has it only from its bundle may still drop it
@@ -51,6 +51,8 @@ class Steering:
         steps = [f"stop run {before.run}, with one model on every device"] * replaces + changes
         self._say("\n  ".join([f"Plan {plan.revision} will:", *steps]))
         if dry_run:
+            if replaces and not replace_run:
+                self._say(f"Run {before.run} has not ended, so that takes --replace-run.")
             return changes
         self._lineage.add(live)
         self._keep(plan)

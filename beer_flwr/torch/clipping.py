@@ -144,9 +144,8 @@ def _watched(
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     watch = next((each for each in list(_WATCHES) if each.knows(listed)), None)
     run = partial(real, listed, *args, **kwargs)
-    clip = watch and _clip_of(
-        listed, inspect.signature(real).bind(listed, *args, **kwargs).arguments
-    )
+    call = inspect.signature(real).bind(listed, *args, **kwargs)
+    clip = _clip_of(listed, call.arguments) if watch else None
     with _unwatched():
         return watch.around(clip, run) if watch and clip else run()
 

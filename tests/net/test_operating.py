@@ -11,9 +11,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from safetensors.numpy import load_file
 
 from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.net.ports import free_address
 from beer_flwr.net.training import TaskNode
 from tests.support import quadratic
-from tests.support.processes import beer, eventually, free_address
+from tests.support.processes import beer, eventually
 from tests.support.raw_node import secure_channel
 
 
@@ -136,6 +137,8 @@ def test_a_new_run_does_not_end_a_live_one_unasked(deployment):
     client.says("seeds the fleet")
     deployment.init({}, new_run=True)
     assert "--replace-run" in beer("apply", admin, status=3).stderr
+    preview = beer("apply", admin, "--dry-run").stdout
+    assert "start run" in preview and "that takes --replace-run" in preview
     assert "with one model on every device" in beer("apply", admin, "--replace-run").stdout
     client.ends()
     assert deployment.model(0)["x"].any() and deployment.summary(0)["rounds"] < 600
