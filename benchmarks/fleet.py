@@ -1,7 +1,6 @@
 """A relay and clients as real processes on loopback, for one benchmark."""
 
 import json
-import socket
 import subprocess
 import sys
 import time
@@ -15,6 +14,7 @@ import psutil
 
 from beer_flwr.fleet.config import Fleet, load_fleet
 from beer_flwr.fleet.provision import bundle_path, provision
+from beer_flwr.net.ports import free_address
 from beer_flwr.report.run_folder import SUMMARY_FILE, Summary
 from benchmarks.proxy import Proxy
 
@@ -47,8 +47,7 @@ class Deployed:
     ) -> None:
         self._cleanup = cleanup
         self.folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="beer-")))
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            self.address = f"127.0.0.1:{listener.getsockname()[1]}"
+        self.address = free_address()
         dialed = cleanup.enter_context(Proxy(self.address, **link)).address if link else None
         # A long grace, so that a slow machine starts no run before every node is there.
         own = {"fleet.relays": [dialed or self.address], "fleet.grace": 600}

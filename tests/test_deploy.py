@@ -13,7 +13,8 @@ import pytest
 import yaml
 
 from beer_flwr.fleet.requests import read_requests, write_request
-from tests.support.processes import BEER, ROOT, eventually, free_address
+from beer_flwr.net.ports import free_address
+from tests.support.processes import BEER, ROOT, eventually
 
 DEPLOY = ROOT / "deploy"
 

@@ -15,9 +15,10 @@ from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.fleet.provision import provision
 from beer_flwr.fleet.schema import PrivacySection
+from beer_flwr.net.ports import free_address
 from beer_flwr.report.history import History
 from beer_flwr.report.page import rebuild
-from tests.support.processes import ROOT, Deployment, beer, free_address
+from tests.support.processes import ROOT, Deployment, beer
 
 RELEASES = sorted((ROOT / "tests" / "fixtures").glob("[0-9]*"))
 

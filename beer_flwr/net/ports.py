@@ -1,4 +1,4 @@
-"""Whether a relay can listen at an address. gRPC says only that it cannot, and never why."""
+"""Where a relay can listen. gRPC says only that it cannot, and never why."""
 
 import asyncio
 import errno
@@ -12,6 +12,14 @@ from beer_flwr.net.addresses import split
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
+
+
+def free_address() -> str:
+    """On loopback. It is left in TIME_WAIT, so for a minute Linux gives it to nobody else."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()
+        return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 async def wait_for_port(address: str, stop: asyncio.Event) -> bool:

@@ -1,9 +1,7 @@
 """Simulating with real relays and real clients: separate processes, gRPC and TLS on loopback."""
 
-import socket
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +13,7 @@ from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.plan import relay_names
 from beer_flwr.fleet.provision import provision
 from beer_flwr.fleet.start import require_file
+from beer_flwr.net.ports import free_address
 from beer_flwr.report.averages import mean_metrics, mean_model
 from beer_flwr.report.metrics_log import MetricsLog
 from beer_flwr.report.rows import Evaluation, Graph, Metrics, Start
@@ -233,11 +232,7 @@ class _Run:
 
 def _on_loopback(fleet: Fleet, faulty: bool, paced: bool) -> Fleet:
     """With free ports. Unless asked, it waits for every node, so a busy machine changes nothing."""
-    with ExitStack() as stack:
-        listeners = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in relay_names(fleet)
-        ]
-        relays = [f"127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
+    relays = [free_address() for _ in relay_names(fleet)]
     patience = 1e9  # the parent sees a process die, and a busy machine is no reason to evict
     changes = {"relays": relays, "stall": patience, "deposit": False}
     if not paced:

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from beer_flwr.errors import ConfigError
-from tests.support.processes import BEER, beer, free_address
+from beer_flwr.net.ports import free_address
+from tests.support.processes import BEER, beer
 
 
 def test_promoting_a_relay_that_is_down(deployment):

@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
+from beer_flwr.net.ports import free_address
 from beer_flwr.report.history import History
-from tests.support.processes import beer, eventually, free_address, settings
+from tests.support.processes import beer, eventually, settings
 from tests.support.scored import COUNTING
 
 

@@ -13,11 +13,12 @@ from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.relays import itinerary
 from beer_flwr.net.channels import Dialer
 from beer_flwr.net.export_calls import download, upload
+from beer_flwr.net.ports import free_address
 from beer_flwr.net.pull import pull_models
 from beer_flwr.report.history import History
 from beer_flwr.report.run_folder import RunFolder
 from beer_flwr.wire import beer_pb2 as pb
-from tests.support.processes import beer, eventually, free_address
+from tests.support.processes import beer, eventually
 from tests.support.scored import COUNTING
 
 

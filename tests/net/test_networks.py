@@ -5,14 +5,16 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 
 import pytest
 
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.provision import provision
 from beer_flwr.net.addresses import proxy_for, split
+from beer_flwr.net.ports import free_address
 from tests.support.middleboxes import Middlebox, answering, passing_to, with_own_certificate
-from tests.support.processes import BEER, ROOT, beer, free_address
+from tests.support.processes import BEER, ROOT, beer
 
 SHORT = {"fleet.nodes": 1, "training.rounds": 3}
 
@@ -102,6 +104,13 @@ def test_which_proxy_is_taken(monkeypatch, variables, address, proxy):
     for name, value in ({"http_proxy": "http://p:1"} | variables).items():
         monkeypatch.setenv(name, value)
     assert getattr(proxy_for(address), "address", None) == proxy
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_a_free_address_is_given_out_once():
+    addresses = {free_address() for _ in range(400)}
+    assert len(addresses) == 400
+    socket.create_server(split(addresses.pop())).close()
 
 
 def test_a_relay_waits_for_a_busy_port(deployment):

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from beer_flwr.net.ports import free_address
 from tests.support import quadratic
 from tests.support.manual import Page, follow
-from tests.support.processes import eventually, free_address
+from tests.support.processes import eventually
 
 TASK = """
 

@@ -5,7 +5,8 @@ import shlex
 import shutil
 import sys
 
-from tests.support.processes import BEER, ROOT, free_address
+from beer_flwr.net.ports import free_address
+from tests.support.processes import BEER, ROOT
 
 
 class Page:

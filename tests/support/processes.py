@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.provision import provision
 from beer_flwr.net.admin import Admin, UnreachableError
+from beer_flwr.net.ports import free_address
 from beer_flwr.net.steering import Steering
 
 ROOT = Path(__file__).parents[2]
@@ -49,11 +49,6 @@ def simulate(out, values, *arguments):
 
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 def eventually(condition, what="the condition"):
