@@ -47,9 +47,9 @@ class Page:
 
 
 def use_free_port(fleet_file):
-    """And a long grace, so that a slow machine starts no run before every node is there."""
+    """And patience, so that a busy machine leaves no node out of the run or of a round."""
     text = re.sub(r"^relays = .*\n", "", fleet_file.read_text(), flags=re.MULTILINE)
-    section = f'[fleet]\nrelays = ["{free_address()}"]\ngrace = 300'
+    section = f'[fleet]\nrelays = ["{free_address()}"]\ngrace = 300\npace = "slowest"'
     fleet_file.write_text(text.replace("[fleet]", section))
 
 
