@@ -41,17 +41,19 @@ def transform(lines: Vector, side: int) -> Vector:
     if side == 1:
         return lines
     if side <= 8:  # one product for a line is quicker than two for each small patch
-        return (_whole_basis(side) @ lines.reshape(count, -1, area).mT).reshape(lines.shape)
+        return (_whole_basis(side) @ lines.reshape(count, -1, area).swapaxes(1, 2)).reshape(
+            lines.shape
+        )
     cosines = basis(side).astype(np.float32)
     across = (lines.reshape(-1, side) @ cosines.T).reshape(-1, side, side)
     spectra = (cosines @ across).reshape(count, -1, area)
-    return spectra.mT.take(_order(side), axis=1).reshape(lines.shape)
+    return spectra.swapaxes(1, 2).take(_order(side), axis=1).reshape(lines.shape)
 
 
 def restore(levels: Levels, side: int) -> NDArray[np.float64]:
     """Undoes `transform`. No sum is rounded, so their order does not matter."""
     spectra = np.empty((len(levels), levels.shape[1] // side**2, side**2))
-    spectra[..., _order(side)] = levels.reshape(len(levels), side**2, -1).mT
+    spectra[..., _order(side)] = levels.reshape(len(levels), side**2, -1).swapaxes(1, 2)
     return (basis(side).T @ spectra.reshape(-1, side, side) @ basis(side)).reshape(levels.shape)
 
 
