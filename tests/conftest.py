@@ -49,6 +49,13 @@ def private_state_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def seeded_torch():
+    """Or one initial model in a hundred would fail a test of what is learned."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def forget_the_tests_modules(tmp_path):
     """Several tests write a module of the same name."""
     yield

@@ -18,7 +18,6 @@ from tests.torch.support import Zoo, token_batches
 def main(
     folder, index, *, dtype="float32", lr=0.03, decay=None, by_hand=False, wait_at=None, die_at=None
 ):
-    torch.seed()  # the processes are forks of one
     model = Zoo().to(getattr(torch, dtype))
     adam = torch.optim.Adam(model.parameters(), lr)
     scheduler = decay and torch.optim.lr_scheduler.ExponentialLR(adam, decay)

@@ -6,6 +6,8 @@ import runpy
 import shlex
 import sys
 
+import torch
+
 from tests.support.manual import start_plainly
 from tests.support.processes import PATIENCE, ROOT
 
@@ -23,6 +25,7 @@ class Script:
         self.log_path = deployment.folder / f"{len(deployment.processes):02}-script.log"
         self.log_path.touch()
         arguments = [*map(str, command)], folder, dict(os.environ), self.log_path
+        arguments += (len(deployment.processes),)  # no two are seeded alike
         self._process = _context.Process(target=_run, args=arguments)
         self._process.start()
         deployment.processes.append(self)
@@ -41,7 +44,8 @@ class Script:
         self._process.join()
 
 
-def _run(command, folder, environment, log_path):
+def _run(command, folder, environment, log_path, seed):
+    torch.manual_seed(seed)
     with log_path.open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

@@ -42,8 +42,10 @@ def test_a_bad_batch_is_skipped(fleet, fault, local_steps):
     inputs = torch.randn(16, 4, generator=torch.Generator().manual_seed(0)) + 4 * labels[:, None]
     bad = (inputs, labels * 0 - 100) if fault == "ignored labels" else (inputs * torch.nan, labels)
 
+    models = [nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2)) for _ in range(2)]
+
     def node(index):
-        model = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 2))
+        model = models[index]
         with fleet.join(index, model, torch.optim.Adam(model.parameters(), 0.05)) as optimizer:
             batches = [(inputs, labels)] * 4 + [bad] * index
             train(optimizer, model, batches, nn.functional.cross_entropy)
