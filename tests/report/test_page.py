@@ -76,9 +76,12 @@ def test_bytes_stand_beside_fedavgs_for_the_rounds_that_each_node_took(record, r
 def test_the_totals_of_a_finished_run_are_those_of_its_verdict(record):
     told = {"bytes_sent": 1100, "bytes_received": 2200, "fedavg_bytes": 8000}
     verdict = Verdict(agreed=True, learned=True, findings=[], warnings=[], **told)
-    summary = Summary.model_construct(verdict=verdict, seconds=1)
+    node = NodeSummary(name="a", metrics={}, bytes_sent=1100, bytes_received=2200)
+    sizes = {"rounds": 20, "parameters": 100, "nodes": [node]}
+    summary = Summary.model_construct(verdict=verdict, seconds=1, **sizes)
     history = replace(History.load(record()), summary=summary)
     figures = {title: value for title, value, _ in tables.key_figures(history)}
+    assert "4.4 bits per parameter" in str(tables.key_figures(history))
     assert (figures["sent by a node"], figures["received by a node"]) == ("1.1 kB", "2.2 kB")
     assert [bar.cells[0] for bar in traffic.bars(history)] == ["1.1 kB", "2.2 kB", "8.0 kB"]
 
