@@ -142,7 +142,8 @@ def _save(content: TensorFile, path: Path) -> None:
     try:
         safetensors.numpy.save_file(_contiguous(content.tensors), path, content.metadata)
     except SafetensorError as error:
-        raise OSError(0, re.sub(r".*I/O error: | \(os error.*", "", str(error))) from None
+        code = re.search(r"(?:os error|code:) (\d+)", str(error))
+        raise OSError(0, os.strerror(int(code[1])) if code else str(error)) from None
     path.chmod(mode)  # the library may have put a new file in its place
 
 

@@ -100,7 +100,7 @@ def _one_hot(labels: Array, like: Array) -> Array:
 
 
 def _cross_entropy(log_probabilities: Array, right: Array) -> Array:
-    losses: Array = log_probabilities.sum((-2, -1), where=right) / -right.shape[-2]
+    losses: Array = log_probabilities.sum((-2, -1), where=right) / np.float32(-right.shape[-2])
     return losses
 
 

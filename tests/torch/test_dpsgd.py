@@ -114,7 +114,7 @@ def clipped_one_by_one(model, inputs, labels, clip):
         own = torch.cat([part.flatten() for part in parts])
         if own.isfinite().all():
             total = total + own * min(1, clip / own.norm())
-    return total.numpy()
+    return total.detach().numpy()
 
 
 @pytest.mark.parametrize("clip", [0.01, 100.0])

@@ -41,9 +41,8 @@ def transform(lines: Vector, side: int) -> Vector:
     if side == 1:
         return lines
     if side <= 8:  # one product for a line is quicker than two for each small patch
-        return (_whole_basis(side) @ lines.reshape(count, -1, area).swapaxes(1, 2)).reshape(
-            lines.shape
-        )
+        columns = lines.reshape(count, -1, area).swapaxes(1, 2)
+        return (_whole_basis(side) @ columns).reshape(lines.shape)
     cosines = basis(side).astype(np.float32)
     across = (lines.reshape(-1, side) @ cosines.T).reshape(-1, side, side)
     spectra = (cosines @ across).reshape(count, -1, area)
