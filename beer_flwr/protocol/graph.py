@@ -66,4 +66,4 @@ def spanning_tree(links: Iterable[Pair]) -> dict[str, str]:
     """Each node's parent, from the root down. Leaves send least, so a hub is the best root."""
     graph: nx.Graph[str] = nx.Graph(sorted(links))
     root = min(graph, key=lambda name: (-graph.degree[name], name), default=None)
-    return dict(nx.bfs_predecessors(graph, root)) if root else {}
+    return {child: parent for parent, child in nx.bfs_edges(graph, root)} if root else {}
