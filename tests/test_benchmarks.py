@@ -4,6 +4,8 @@ import pytest
 
 from beer_flwr.core.layout import Layout, Tensor
 from beer_flwr.core.step.settings import MESH
+
+pytest.importorskip("torch")
 from benchmarks.step import Clique
 
 

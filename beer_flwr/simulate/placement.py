@@ -11,7 +11,7 @@ from beer_flwr.simulate.memory import available_memory, require_memory
 OWN_PROCESS_NODES = 16
 
 # Measured with benchmarks/relay_scale.py, and rounded up.
-_PROCESS_BYTES = 100_000_000  # Python, NumPy and gRPC
+_PROCESS_BYTES = 120_000_000  # Python, NumPy and gRPC
 _CONNECTION_BYTES = 700_000  # a node's thread and keys, and both ends of its TLS stream
 _LINK_BYTES = 20_000
 _LOWRANK_MESSAGE = 0.05  # of a vector: 1.6 bits a value
