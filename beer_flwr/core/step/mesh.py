@@ -176,7 +176,8 @@ class Member:
 
     def correction(self) -> Vector | None:
         """What each local step adds to its gradient, so that it leans the fleet's way."""
-        if (steps := self.common.recipe.local_steps) == 1:
+        steps = self.common.recipe.local_steps
+        if steps == 1 or not self.common.shares:  # without shares, `G` and `g` are zero
             return None
         correction = self.common.G - self.g
         correction /= np.float32(steps)
