@@ -17,6 +17,7 @@ from beer_flwr.core.layout import Layout
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.provision import bundle_path, provision
+from beer_flwr.net.ports import free_address
 from beer_flwr.net.relay_server import RelayServer
 from beer_flwr.protocol.attendance import Attendance
 from beer_flwr.report.metrics_log import MetricsLog, evaluation_rounds
@@ -26,7 +27,6 @@ from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import encode_layout
 from benchmarks.fleet import BEER, SYNTHETIC, deploy
 from benchmarks.results import Result
-from tests.support.processes import free_address
 
 # A child's peak memory begins at its parent's, so a small process starts the command.
 _TIMER = """

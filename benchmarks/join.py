@@ -1,7 +1,6 @@
 """What `join` adds to a plain PyTorch loop, in peak memory and in time. Needs Linux."""
 
 import argparse
-import resource
 import subprocess
 import sys
 import time
@@ -9,6 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from benchmarks.fleet import deploy
+from benchmarks.memory import memory_of
 from benchmarks.results import Result
 
 WIDTH, LAYERS = 2000, 5
@@ -43,7 +43,7 @@ def train(kind: str, bundle: str | None, state: str | None, out: str | None) -> 
             nn.functional.cross_entropy(model(inputs), labels).backward()
             optimizer.step()
         seconds = time.perf_counter() - began
-    print(f"result: {seconds} {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024e-6}")
+    print(f"result: {seconds} {memory_of('self')['VmHWM']}")
 
 
 def _worst(logs: list[str]) -> tuple[float, float]:

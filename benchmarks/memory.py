@@ -13,6 +13,12 @@ RUNS = {50_000: 20_000, 1_000_000: 100, 11_000_000: 40, 50_000_000: 10}  # param
 MESH_SIZE, MESH_ROUNDS, MESH_NODES = 1_000_000, 20, (3, 32)
 
 
+def memory_of(process: int | str) -> dict[str, float]:
+    """In MB. Unlike getrusage's, this peak does not begin at the parent's."""
+    status = Path(f"/proc/{process}/status").read_text()
+    return {key: int(kb) * 1024e-6 for key, kb in re.findall(r"(Vm\w+):\s+(\d+) kB", status)}
+
+
 def watch(size: int, rounds: int, topology: str, nodes: int = 3) -> tuple[float, list[float]]:
     """The highest peak among the clients, and the first one's resident memory over time, in MB."""
     settings = {"task.use": SYNTHETIC, "task.options.size": size, "training.rounds": rounds}
@@ -23,10 +29,9 @@ def watch(size: int, rounds: int, topology: str, nodes: int = 3) -> tuple[float,
         while fleet.running(clients):
             for client in clients:
                 with suppress(OSError, KeyError):  # it has just ended
-                    status = Path(f"/proc/{client.pid}/status").read_text()
-                    kb = dict(re.findall(r"(Vm\w+):\s+(\d+) kB", status))
-                    peak = max(peak, int(kb["VmHWM"]) * 1024e-6)
-                    resident += [int(kb["VmRSS"]) * 1024e-6] * (client is clients[0])
+                    memory = memory_of(client.pid)
+                    peak = max(peak, memory["VmHWM"])
+                    resident += [memory["VmRSS"]] * (client is clients[0])
             time.sleep(0.05)
     return peak, resident
 
