@@ -139,7 +139,7 @@ def _intercept() -> None:
 def _watched(
     real: Callable[..., Any], /, parameters: Tensor | Iterable[Tensor], *args: Any, **kwargs: Any
 ) -> Any:
-    if _UNWATCHED.get() or not _WATCHES:
+    if not _WATCHES or _UNWATCHED.get():  # torch.compile cannot trace the second
         return real(parameters, *args, **kwargs)
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     watch = next((each for each in list(_WATCHES) if each.knows(listed)), None)

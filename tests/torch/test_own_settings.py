@@ -10,6 +10,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 from torch.optim import lr_scheduler
 
 from beer_flwr.errors import ConfigError
+from beer_flwr.torch.clipping import ClipWatch
 from beer_flwr.torch.detours import detour
 from tests.support.processes import PATIENCE, eventually
 from tests.torch.support import EXACT, Point, assert_same, half_square, pull_to, train
@@ -331,6 +332,14 @@ def test_a_gradient_that_gets_noise_after_its_clipping_is_sent_as_it_is(fleet):
 
     fleet.start(2, 1, EXACT)
     torch.testing.assert_close(fleet.run(node)[0], 8**-0.5 / 2 - torch.arange(8) / 100)
+
+
+def test_clipping_can_still_be_compiled_whole_after_a_watch():
+    model = Point()
+    with ClipWatch([model.x]).watching():
+        model.x.grad = torch.ones(8)
+    torch.compile(lambda: clip_grad_norm_([model.x], 1.0), backend="eager", fullgraph=True)()
+    assert model.x.grad.norm() == pytest.approx(1, abs=1e-5)
 
 
 def test_a_detour_needs_no_decorator_and_keeps_the_signature():
