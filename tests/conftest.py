@@ -50,7 +50,7 @@ def private_state_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def seeded_torch():
-    """Or one initial model in a hundred would fail a test of what is learned."""
+    """Or a rare initial model would fail a test of what is learned."""
     if torch := sys.modules.get("torch"):
         torch.manual_seed(0)
 
