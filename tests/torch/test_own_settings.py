@@ -334,6 +334,7 @@ def test_a_gradient_that_gets_noise_after_its_clipping_is_sent_as_it_is(fleet):
     torch.testing.assert_close(fleet.run(node)[0], 8**-0.5 / 2 - torch.arange(8) / 100)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an old torch cannot compile its own clip")
 def test_clipping_can_still_be_compiled_whole_after_a_watch():
     model = Point()
     with ClipWatch([model.x]).watching():
