@@ -15,6 +15,7 @@ import numpy as np
 
 from beer_flwr.core.layout import Array, Vector
 from beer_flwr.core.step.settings import CHECK_THE_NODE, Recipe
+from beer_flwr.core.step.stages import copied
 
 _WATCHED_FROM = 2  # times the typical size. Below that, a node's last gradient is not kept
 _ERRATIC_FROM = 1.5  # times the limit
@@ -116,7 +117,7 @@ class Guard:
                 if watch.aside_until:  # a few good batches do not show that it is mended
                     self.standings[node], rows[node] = Standing.ASIDE, 0
                 elif anchor is None:
-                    watch.passed = _copied(rows[node], watch.passed) if node in large else None
+                    watch.passed = copied(rows[node], watch.passed) if node in large else None
             if not (watch.strikes or watch.aside_until or watch.times_aside or node in large):
                 del self.watches[node]
         self.sizes = sizes
@@ -145,7 +146,7 @@ class Guard:
             length, allowed = distance(gradient, start), max(limit, _STEADY_SHARE * size_of(start))
         if length <= allowed:
             watch.raw, watch.strikes = None, max(0, watch.strikes - 1)
-            watch.passed = _copied(gradient, watch.passed) if anchor is None else None
+            watch.passed = copied(gradient, watch.passed) if anchor is None else None
             return Standing.NORMAL
 
         jump = length if watch.raw is None else distance(gradient, watch.raw)
@@ -155,22 +156,16 @@ class Guard:
             rounds = self._strikes * _ROUNDS_ASIDE_A_STRIKE << min(watch.times_aside, 20)
             watch.aside_until, watch.times_aside = round_ + rounds, watch.times_aside + 1
             return self._set_aside(watch, gradient)
-        watch.raw = _copied(gradient, watch.raw)
+        watch.raw = copied(gradient, watch.raw)
         if start is not None:
             gradient -= start
         gradient *= np.float32(allowed / length)
         if start is not None:
             gradient += start
-        watch.passed = _copied(gradient, watch.passed) if anchor is None and not erratic else None
+        watch.passed = copied(gradient, watch.passed) if anchor is None and not erratic else None
         return Standing.CLIPPED
 
     def _set_aside(self, watch: Watch, gradient: Vector) -> Standing:
         watch.passed, watch.raw, watch.strikes = None, None, self._strikes / 2
         gradient.fill(0)
         return Standing.ASIDE
-
-
-def _copied(vector: Vector, spent: Vector | None) -> Vector:
-    copy = np.empty_like(vector) if spent is None else spent
-    copy[...] = vector
-    return copy

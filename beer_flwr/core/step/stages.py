@@ -30,6 +30,13 @@ def for_missed_steps(share_done: float) -> float:
     return float(share_done**-0.5)
 
 
+def copied(vector: Vector, spent: Vector | None) -> Vector:
+    """Into the memory of `spent`, if there is one."""
+    copy = np.empty_like(vector) if spent is None else spent
+    copy[...] = vector
+    return copy
+
+
 class Average:
     """m = momentum * m + (1 - momentum) * outer_lr * grad"""
 
@@ -47,6 +54,5 @@ class Average:
         if self.m is not None and recipe.momentum:
             kernels.chosen.average(self.m, gradient, recipe.momentum**rounds)
         elif recipe.momentum or recipe.tracking:  # a late node's tracker goes on from it
-            self.m = np.empty_like(gradient) if self.m is None else self.m
-            self.m[...] = gradient
+            self.m = copied(gradient, self.m)
         return gradient
