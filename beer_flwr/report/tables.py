@@ -61,10 +61,11 @@ def key_figures(history: History) -> list[tuple[str, str, str]]:
     if history.steps:
         sent, received = history.traffic
         trained = min(history.round, start.rounds)
-        values = max(1, trained - start.round) * start.parameters
-        bits = 8 * float(history.along("bytes_sent", trained)) / values
         if history.summary and not start.round:  # it has the last round's bytes in full
             bits = history.summary.training_bits
+        else:
+            values = max(1, trained - start.round) * start.parameters
+            bits = 8 * float(history.along("bytes_sent", trained)) / values
         rate = f"{bits:.3g} bits per parameter per round"
         rate += ", with those that left early" * bool(history.departures)
         figures.append(("sent by a node", size(sent), rate))

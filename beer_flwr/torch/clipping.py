@@ -144,10 +144,11 @@ def _watched(
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     watch = next((each for each in list(_WATCHES) if each.knows(listed)), None)
     run = partial(real, listed, *args, **kwargs)
-    call = inspect.signature(real).bind(listed, *args, **kwargs)
-    clip = _clip_of(listed, call.arguments) if watch else None
+    if not watch:
+        return run()
+    clip = _clip_of(listed, inspect.signature(real).bind(listed, *args, **kwargs).arguments)
     with _unwatched():
-        return watch.around(clip, run) if watch and clip else run()
+        return watch.around(clip, run) if clip else run()
 
 
 def _clip_of(parameters: Sequence[Tensor], arguments: Mapping[str, Any]) -> Clip | None:
