@@ -1,5 +1,6 @@
 """With the user's own Opacus optimizer, nothing may leave the node before its noise."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterable
@@ -8,7 +9,6 @@ import torch
 
 from beer_flwr.core.layout import Role
 from beer_flwr.errors import ConfigError
-from beer_flwr.torch.instances import instances
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.optimizers import Optimizers
 
@@ -50,8 +50,9 @@ def draw_in_secret(optimizers: Optimizers, device: torch.device) -> None:
     """
     users = [(each, device) for each in optimizers.wrappers]
     if samplers := sys.modules.get("opacus.utils.uniform_sampler"):
-        cpu = torch.device("cpu")
-        users += [(each, cpu) for each in instances(samplers.UniformWithReplacementSampler)]
+        # Nothing that `join` is given leads to the loader.
+        kind, cpu = samplers.UniformWithReplacementSampler, torch.device("cpu")
+        users += [(each, cpu) for each in gc.get_referrers(kind) if type(each) is kind]
     for each, place in users:
         if getattr(each, "generator", True) is None:
             each.generator = _secret_generator(place)

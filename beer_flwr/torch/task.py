@@ -132,10 +132,13 @@ class TorchTask:
         self, mechanism: "Mechanism", parameters: Mapping[str, Array]
     ) -> tuple[float, dict[str, Array]]:
         noisy = None
-        while noisy is None:
-            self.load(parameters)
-            loss = self._backward(Call.of(mechanism.draw(), self.mirror.device))
-            noisy = mechanism.gradients()
+        try:
+            while noisy is None:
+                self.load(parameters)
+                loss = self._backward(Call.of(mechanism.draw(), self.mirror.device))
+                noisy = mechanism.gradients()
+        finally:
+            mechanism.stop()
         for p, gradient in noisy.items():
             p.grad = gradient
         return self._read_gradient(loss, parameters)

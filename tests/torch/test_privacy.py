@@ -222,6 +222,15 @@ def test_what_the_loop_writes_into_the_model_stays_out_and_local_layers_get_nois
     assert model.unused.weight.all()
 
 
+def test_a_layer_that_is_frozen_before_the_first_step_gets_no_noise(fleet):
+    fleet.start(1, 20, PRIVATE)
+    model = nn.Sequential(nn.Linear(4, 4), private_task.model())
+    with fleet.join(0, model, optim.AdamW(model.parameters(), 0.05)) as optimizer:
+        frozen = model[0].requires_grad_(False).weight.clone()
+        train(optimizer, model, private_task.loader(0, 1), cross_entropy)
+    assert torch.equal(model[0].weight, frozen)
+
+
 def test_a_rate_that_follows_the_loss_does_not_travel(fleet, monkeypatch):
     headers, put = [], Outbox.put
     monkeypatch.setattr(

@@ -34,6 +34,8 @@ _LEAST_NOISE, _MOST_NOISE, _TOLERANCE = 0.1, 1e9, 1e-4
 
 
 class Budget:
+    """Plans a run's noise, and charges its steps to the ledger before they are taken."""
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._settings = ledger, ledger.settings
         self._orders: Orders = tuple(RDPAccountant.DEFAULT_ALPHAS)
@@ -68,7 +70,7 @@ class Budget:
             ledger.used_up = True
 
     def spend(self) -> bool:
-        """Before a step reads any data. Whether the budget allows it."""
+        """Pays for one step, before it reads any data. False if the budget is spent."""
         if not self.steps_left:
             return False
         if not self._paid:
@@ -77,7 +79,7 @@ class Budget:
         return True
 
     def _charge(self, steps: int) -> int:
-        """As many of them as are left."""
+        """Charges so many steps, or as many as are left, and returns their number."""
         if (steps := min(steps, self.share.allowed - self.share.charged)) > 0:
             record = self.record.model_copy(deep=True)
             record.shares[-1].charged += steps
@@ -121,7 +123,7 @@ class Budget:
             )
 
     def _counted(self, examples: int) -> Record:
-        """The sample rate and the noise depend on the count, and the others can tell those."""
+        """A new record. The count gets noise, since others can tell it from the sample rate."""
         noise = _COUNT_NOISE / self._settings.epsilon
         count = max(1.0, examples + noise * normal(1).item())
         rounded = round(float(f"{count:.2g}"))  # so that like nodes share one calibration
@@ -149,17 +151,13 @@ def _calibrated(
     def excess(log_noise: float) -> float:
         return math.log(max(spent(log_noise)[0] / epsilon, _TOLERANCE))
 
-    low = high = 0.0
-    while excess(high) > 0:
-        low, high = high, high + 1
-        if high > math.log(_MOST_NOISE):
-            raise ConfigError("no noise can keep so small a privacy.epsilon. Raise it, or delta.")
-    while excess(low) <= 0 and low > math.log(_LEAST_NOISE):
-        low, high = low - 0.5, low
-    if excess(low) > 0:
-        high = min(high, brentq(excess, low, high, xtol=_TOLERANCE) + 2 * _TOLERANCE)
-    assert excess(high) <= 0
-    return math.exp(high), spent(high)[1]
+    least, most = math.log(_LEAST_NOISE), math.log(_MOST_NOISE)
+    if excess(most) > 0:
+        raise ConfigError("no noise can keep so small a privacy.epsilon. Raise it, or delta.")
+    if excess(least) > 0:
+        least = brentq(excess, least, most, xtol=_TOLERANCE) + 2 * _TOLERANCE
+    assert excess(least) <= 0
+    return math.exp(least), spent(least)[1]
 
 
 def _epsilon(history: History, delta: float, orders: Orders) -> tuple[float, float]:

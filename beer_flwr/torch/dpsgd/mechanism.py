@@ -7,26 +7,24 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.torch.dpsgd.budget import Budget
-from beer_flwr.torch.dpsgd.per_example import Recorder, Rows
+from beer_flwr.torch.dpsgd.per_example import Gradients, Recorder, norms_of
 from beer_flwr.torch.dpsgd.randomness import normal
 from beer_flwr.torch.dpsgd.refusals import require_fitting
-from beer_flwr.torch.dpsgd.rehearsal import Rehearsal
 from beer_flwr.torch.dpsgd.sampling import Examples, rows_for
+from beer_flwr.torch.dpsgd.trial import TOLERANCE, Trial
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.optimizers import Optimizers
 
 log = logging.getLogger(__name__)
-
-_MARGIN = 1 + 1e-5  # for the rounding of a norm
 
 
 class Mechanism:
@@ -37,80 +35,90 @@ class Mechanism:
         self._model, self._ledger, self._budget = mirror.module, ledger, Budget(ledger)
         # What stays on the node shapes the later gradients, so it needs the noise too.
         self._parameters = mirror.trained | mirror.inventory.trained_locally
-        self._recorder = Recorder(self._model, self._parameters.values())
-        self._examples: Examples | None = None
-        self._batches: Iterator[tuple[Any, int, int]] | None = None
-        self._rehearsal: Rehearsal | None = None
-        self._rows = self._counting = 0  # of the batch that was drawn
-        self._paid = self._has_warned = False
+        self._hooks, self._changes = ExitStack(), ExitStack()  # Both end with a step.
+        self._padding = {
+            part.weight: part.padding_idx
+            for part in self._model.modules()
+            if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.padding_idx is not None
+            if part.weight.requires_grad and not part.weight[part.padding_idx].any()
+        }
+        self._loader: object = None
+        self._recorder: Recorder | None = None
+        self._has_warned = False
 
     @property
     def rehearsing(self) -> bool:
-        return not (self._rehearsal and self._rehearsal.over)
+        """Whether the next batch is a trial, whose step takes no round."""
+        return not (self._trial and self._trial.over)
 
     def use(self, loader: object) -> None:
-        if not (self._examples and self._examples.loader is loader):
-            self._examples, self._batches = Examples(loader), None
+        """Each new loader gets its own trial, since its `collate_fn` may mix the examples."""
+        if loader is not self._loader:
+            self._examples, self._loader = Examples(loader), loader
+            self._trial: Trial | None = None
 
     def begin_round(self, recipe: Recipe, number: int) -> None:
-        assert self._examples
         self._budget.begin_round(recipe, number, len(self._examples), self._examples.batch_size)
 
     def draw(self) -> Any:
-        examples, budget = self._examples, self._budget
-        assert examples
-        if not self._rehearsal:
-            rows = rows_for(budget.record)
-            self._rehearsal = Rehearsal(self._model, self._parameters, examples, rows)
+        self._hooks.close()
+        self._changes.close()
+        if not self._trial:
+            self._rows, rate = rows_for(self._budget.record), self._budget.share.sample_rate
+            self._trial = Trial(self._model, self._parameters, self._examples, self._rows)
+            self._batches: Iterator[tuple[Any, Tensor]] = self._examples.batches(rate, self._rows)
+        if self.rehearsing or self._budget.spend():
+            self._recorder = Recorder(self._model, self._parameters.values(), self._hooks)
         if self.rehearsing:
-            batch, self._rows = self._rehearsal.batch(), self._rehearsal.rows
+            batch = self._trial.batch(self._hooks, self._changes)
         else:
-            self._paid = budget.spend()
-            if not self._batches:
-                self._batches = examples.batches(budget.share.sample_rate, self._rehearsal.rows)
-            batch, self._rows, self._counting = next(self._batches)
-        if self.rehearsing or self._paid:
-            self._recorder.start()
+            batch, self._counting = next(self._batches)
+            self._rows = len(self._counting)
+            self._trial.require_like(batch, self._rows)
+        # Models count on zeros there to hide the padding, and compression need not keep them.
+        for table, row in self._padding.items():
+            table.data[row] = 0
         return batch
 
     def gradients(self) -> dict[Tensor, Tensor | None] | None:
-        """None after a trial batch. Past the budget, each parameter's is None."""
-        assert self._rehearsal
-        if not (self.rehearsing or self._paid):
-            return dict.fromkeys(self._parameters.values())
-        self._paid, found = False, self._recorder.gradients(self._rows)
-        if trial := self.rehearsing:
-            self._rehearsal.judge(found)
+        """None after a trial batch. A frozen parameter's is None, and past the budget all are."""
+        self._hooks.close()
+        recorder, self._recorder = self._recorder, None
+        noisy: dict[Tensor, Tensor | None] = dict.fromkeys(self._parameters.values())
+        if not recorder:
+            return noisy
+        with self._changes:
+            found = recorder.gradients(self._rows)
         if not found:
             raise ConfigError(
-                "[privacy]: a step has no gradient. Run the model on each batch, and call "
-                "backward() on its loss before step()."
+                "[privacy]: no gradient has passed through a trained layer's forward(). Call the "
+                "model on each batch, without torch.compile, and call backward() before step()."
             )
-        return None if trial else {**self._noisy_mean(found)}
+        if self._trial and not self._trial.over:
+            self._trial.judge(found)
+            return None
+        return noisy | self._noisy_mean(found)
 
     def stop(self) -> None:
         """Leaves the model with no hook, and with no gradient that lacks noise."""
-        self._recorder.stop()
-        if self._rehearsal:
-            self._rehearsal.stop()
+        self._hooks.close()
+        self._changes.close()
         self._model.zero_grad()
 
-    @torch.no_grad()
-    def _noisy_mean(self, found: Mapping[Tensor, Rows]) -> dict[Tensor, Tensor]:
+    def _noisy_mean(self, found: Mapping[Tensor, Gradients]) -> dict[Tensor, Tensor]:
         clip, share = self._ledger.settings.clip, self._budget.share
-        squares = (rows.norms().cpu().double().square() for rows in found.values())
-        norms = sum(squares, torch.zeros(self._rows, dtype=torch.float64)).sqrt()
-        weights = (clip / (_MARGIN * norms)).clamp(max=1).nan_to_num(0)
-        weights[self._counting :] = 0
+        norms = norms_of(found.values())
+        weights = ((1 - TOLERANCE) * clip / norms).clamp(max=1).nan_to_num(0) * self._counting
         if not self._has_warned and not norms.isfinite().all():
-            self._has_warned = True  # only here: a count in the status would have no noise
+            self._has_warned = True  # A count in the status would have no noise.
             log.warning("%s leaves out examples whose gradient is not finite", self._ledger.name)
         expected = share.sample_rate * self._ledger.examples
         noisy: dict[Tensor, Tensor] = {}
-        for p in self._parameters.values():
-            total = normal(p.numel()).view(p.shape).mul_(share.noise_multiplier * clip)
-            if p in found:
-                total += found[p].sum(weights).cpu()
+        for p in (p for p in self._parameters.values() if p.requires_grad):
+            total = normal(p.numel()).mul_(share.noise_multiplier * clip)
+            total += found[p].sum(weights) if p in found else 0
+            if p in self._padding:
+                total.view(p.shape)[self._padding[p]] = 0
             dtype = getattr(p, "grad_dtype", None) or p.dtype
-            noisy[p] = total.div_(expected).to(dtype).to(p.device)
+            noisy[p] = total.div_(expected).view(p.shape).to(dtype).to(p.device)
         return noisy

@@ -1,123 +1,109 @@
-"""Each example's gradient, from what one forward and backward pass shows of each layer.
+"""Each example's gradient, from the inputs and output gradients of the trained layers.
 
-Opacus has the formulas for the common layers, and torch.func serves for the rest. A linear
+A layer is run again on each example alone, and autograd differentiates that. So no formula can
+disagree with torch, and no trained layer can carry one example's gradient into another's. A linear
 layer's gradients stay factored where they can, which spares a weight matrix for each example.
 """
 
+import copy
+import warnings
 from collections.abc import Collection, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from opacus import GradSampleModule
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
-from torch.utils.hooks import RemovableHandle
 
 from beer_flwr.errors import ConfigError
 
+warnings.filterwarnings("ignore", "There is a performance drop because we have not yet implemented")
+
 FREEZE_IT = "Freeze that layer, or replace it."
+_VALUES_AT_ONCE = 2**22  # This bounds the memory of the copies in float64.
 
 
 @dataclass(frozen=True)
-class Rows:
-    """One parameter's gradients. Row `i` is `values[i]`, or its outer product with `inputs[i]`."""
+class Gradients:
+    """One parameter's gradient for each example `i`: the outer product of `left[i]` and `right[i]`.
 
-    values: Tensor
-    inputs: Tensor | None = None
+    Norms and sums are taken in float64, which neither autocast nor TF32 rounds, and in which no
+    square of a float32 overflows.
+    """
 
-    def __add__(self, other: "Rows") -> "Rows":
-        return Rows(self._whole() + other._whole())
+    left: Tensor
+    right: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor) -> "Gradients":
+        return cls(values.new_ones(len(values), 1), values.reshape(len(values), -1))
+
+    def __add__(self, other: "Gradients") -> "Gradients":
+        mine, theirs = ((g.left[:, :, None] * g.right[:, None]).flatten(1) for g in (self, other))
+        return Gradients.of(mine + theirs)
 
     def norms(self) -> Tensor:
-        norms = torch.linalg.vector_norm(self.values.reshape(len(self.values), -1), dim=1)
-        return norms if self.inputs is None else norms * self.inputs.norm(dim=1)  # type: ignore[no-any-return]
+        return torch.cat([a.norm(dim=1) * b.norm(dim=1) for a, b in self._pieces()]).cpu()
 
     def sum(self, weights: Tensor) -> Tensor:
-        """A row that is not finite must have a weight of 0, and then adds nothing."""
-        values, weights = self.values.nan_to_num(0, 0, 0), weights.to(self.values)
-        if self.inputs is None:
-            return torch.tensordot(weights, values, 1)  # type: ignore[no-any-return]
-        return (values * weights[:, None]).T @ self.inputs.nan_to_num(0, 0, 0)
+        """The weighted sum, flat. A gradient that is not finite must have a weight of 0."""
+        scaled = Gradients(_wide(self.left) * weights.to(_wide(self.left))[:, None], self.right)
+        products = (a.nan_to_num(0, 0, 0).T @ b.nan_to_num(0, 0, 0) for a, b in scaled._pieces())
+        return sum(products, torch.tensor(0.0)).flatten().cpu()
 
-    def _whole(self) -> Tensor:
-        return self.values if self.inputs is None else self.values[..., None] * self.inputs[:, None]
+    def _pieces(self) -> Iterator[tuple[Tensor, Tensor]]:
+        rows = max(1, _VALUES_AT_ONCE // self.right.shape[1])
+        left, right = torch.split(self.left, rows), torch.split(self.right, rows)
+        return zip(map(_wide, left), map(_wide, right), strict=True)
+
+
+def _wide(values: Tensor) -> Tensor:
+    return (values.cpu() if values.is_mps else values).double()  # Apple's GPUs have no float64.
 
 
 class Recorder:
-    """It has hooks on the model only from `start` to `stop`."""
+    """Records a batch's passes through the trained layers, by hooks that end with `hooks`."""
 
-    def __init__(self, model: nn.Module, parameters: Collection[Tensor]) -> None:
-        self._parameters = set(parameters)
+    def __init__(self, model: nn.Module, parameters: Collection[Tensor], hooks: ExitStack) -> None:
+        self._parameters = {p for p in parameters if p.requires_grad}
         self._names = {part: name or type(part).__name__ for name, part in model.named_modules()}
-        self._layers = list(dict.fromkeys(self._trained_layers(model)))
-        self._hooks: list[RemovableHandle] = []
         self._passes: list[tuple[nn.Module, tuple[Any, ...], dict[str, Any], Tensor]] = []
 
-    def start(self) -> None:
-        self.stop()
-        self._passes = []
-
-        def forward(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        def record(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
             if layer not in self._names or not torch.is_grad_enabled():
                 return None
             if not isinstance(output, Tensor):
                 raise self._unsupported(layer, "its output is not one tensor")
-            if output._is_view():  # changing a view in place would drop the hook
+            if output._is_view():  # Changing a view in place would drop the hook.
                 output = output.clone()
             if output.requires_grad:
-                output.register_hook(partial(self._backward, self._passes, layer, args, kwargs))
+                output.register_hook(lambda by: self._passes.append((layer, args, kwargs, by)))
             return output
 
-        self._hooks = [
-            layer.register_forward_hook(forward, with_kwargs=True, prepend=True)
-            for layer in self._layers
-        ]
-
-    def stop(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        for layer in set(self._trained_layers(model)):
+            hooks.enter_context(layer.register_forward_hook(record, with_kwargs=True, prepend=True))
 
     @torch.no_grad()
-    def gradients(self, rows: int) -> dict[Tensor, Rows]:
+    def gradients(self, rows: int) -> dict[Tensor, Gradients]:
         """Of the loss's terms, if it is their mean. Parameters that it did not reach are absent."""
-        self.stop()
-        found: dict[Tensor, Rows] = {}
+        found: dict[Tensor, Gradients] = {}
         while self._passes:
             layer, args, kwargs, backprops = self._passes.pop()
             if backprops.shape[:1] != (rows,):
-                shape = tuple(backprops.shape)
                 raise self._unsupported(
                     layer,
-                    f"its output has the shape {shape}, where the batch has {rows} examples. "
-                    "Each layer must get the whole batch, along its first axis",
+                    f"its output has the shape {tuple(backprops.shape)}, where the batch has "
+                    f"{rows} examples. Each layer must get the whole batch, along its first axis",
                 )
-            with torch.autocast(backprops.device.type, enabled=False):
-                own = self._of_layer(layer, args, kwargs, backprops.float() * rows)
+            try:
+                with torch.autocast(backprops.device.type, enabled=False):
+                    own = _of_layer(layer, args, kwargs, backprops.float() * rows)
+            except (RuntimeError, ValueError) as error:
+                raise self._unsupported(layer, f"it cannot run on one example: {error}") from None
             for p in own.keys() & self._parameters:
                 found[p] = found[p] + own[p] if p in found else own[p]
         return found
-
-    @staticmethod
-    def _backward(passes: list[Any], layer: nn.Module, args: Any, kwargs: Any, by: Tensor) -> None:
-        passes.append((layer, args, kwargs, by))
-
-    def _of_layer(
-        self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], backprops: Tensor
-    ) -> dict[Tensor, Rows]:
-        if sampler := GradSampleModule.GRAD_SAMPLERS.get(type(layer)):
-            inputs = [_widened(each) for each in (*args, *kwargs.values()) if each is not None]
-            if type(layer) is nn.Linear and backprops.ndim == 2:
-                bias: dict[Tensor, Rows] = (
-                    {} if layer.bias is None else {layer.bias: Rows(backprops)}
-                )
-                return {layer.weight: Rows(backprops, inputs[0]), **bias}
-            return {p: Rows(g.float()) for p, g in sampler(layer, inputs, backprops).items()}
-        try:
-            return _by_vmap(layer, args, kwargs, backprops)
-        except (RuntimeError, ValueError) as error:
-            raise self._unsupported(layer, f"torch.func cannot run it: {error}") from None
 
     def _trained_layers(self, part: nn.Module) -> Iterator[nn.Module]:
         """A module with parameters of its own is taken whole, with its children."""
@@ -135,27 +121,40 @@ class Recorder:
         )
 
 
-def _by_vmap(
-    layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], backprops: Tensor
-) -> dict[Tensor, Rows]:
-    trained = {name: p for name, p in layer.named_parameters() if p.requires_grad}
+def _of_layer(
+    layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], backprops: Tensor
+) -> dict[Tensor, Gradients]:
     given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+    first = next(iter(given.values()), backprops)
+    linear = type(layer).forward is nn.Linear.forward and isinstance(layer.weight, nn.Parameter)
+    if linear and backprops.ndim == 2:
+        return {
+            layer.weight: Gradients(backprops, first.detach()),
+            layer.bias: Gradients.of(backprops),
+        }
+    if isinstance(layer, nn.EmbeddingBag) and first.ndim == 1:
+        raise ValueError("offsets join the examples in one row. Give it a padded row for each")
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        layer = copy.copy(layer)
+        layer.sparse = False  # vmap has no sparse tensors.
+    trained = {name: p for name, p in layer.named_parameters() if p.requires_grad}
+    dtype = next(layer.parameters()).dtype  # Under autocast its inputs may have another.
     batched = {
-        key: value.detach()
+        key: value.detach().to(dtype) if value.is_floating_point() else value
         for key, value in given.items()
         if isinstance(value, Tensor) and value.shape[:1] == backprops.shape[:1]
     }
 
-    def term(values: dict[str, Tensor], example: dict[Any, Tensor], by: Tensor) -> Tensor:
+    def term(values: dict[str, Tensor], example: dict[Any, Tensor], by: Tensor) -> Any:
         own = given | {key: value[None] for key, value in example.items()}
         positional = tuple(own.pop(index) for index in range(len(args)))
-        return (functional_call(layer, values, positional, own)[0] * by).sum()  # type: ignore[no-any-return]
+        return (functional_call(layer, values, positional, own)[0] * by).sum()
 
     values = {name: p.detach() for name, p in trained.items()}
     rows = vmap(grad(term), in_dims=(None, 0, 0))(values, batched, backprops)
-    return {p: Rows(rows[name].float()) for name, p in trained.items()}
+    return {p: Gradients.of(rows[name]) for name, p in trained.items()}
 
 
-def _widened(value: Any) -> Any:
-    is_float = isinstance(value, Tensor) and value.is_floating_point()
-    return value.detach().float() if is_float else value
+def norms_of(found: Collection[Gradients]) -> Tensor:
+    """The norm of each example's whole gradient."""
+    return torch.stack([each.norms() for each in found]).square().sum(0).sqrt()

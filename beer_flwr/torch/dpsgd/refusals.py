@@ -1,4 +1,4 @@
-"""What a model or an optimizer shows, before any batch, of a way round the noise."""
+"""Refuses the models and optimizers that can be seen to evade the noise before any batch."""
 
 from weakref import WeakSet
 
@@ -53,6 +53,10 @@ def _fault(part: nn.Module) -> str:
         return "rescales the rows that a batch has used, without noise. Leave max_norm out."
     if not any(p.requires_grad for p in part.parameters()):
         return ""
+    if getattr(part, "scale_grad_by_freq", False):
+        return "divides by a word's count in the whole batch. Leave scale_grad_by_freq out."
+    if any(p.is_complex() for p in part.parameters(recurse=False)):
+        return "has a complex parameter. Keep its real and imaginary parts as a real tensor."
     if isinstance(part, nn.RNNBase | nn.MultiheadAttention):
         return f"is a {kind}, which hides each example's gradient. {_FIX} replaces it."
     if isinstance(part, torch.jit.ScriptModule):

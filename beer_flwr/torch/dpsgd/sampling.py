@@ -1,15 +1,18 @@
 """Poisson sampling from a user's DataLoader: each example is in each batch by its own coin.
 
 Batches are filled up to one size with rows that do not count. So neither a step's time nor the
-divisor of a mean loss depends on how many examples were drawn, and no batch is empty.
+divisor of a mean loss depends on how many examples were drawn, and no batch is empty. The rows
+are in a secret random order. Otherwise one more example would move the others to other rows, and so
+to other masks of a seeded dropout.
 """
 
 from collections import deque
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any, cast
 
-import numpy as np
+import torch
 from scipy.stats import binom
+from torch import Tensor
 from torch.utils import data
 
 from beer_flwr.errors import ConfigError
@@ -18,10 +21,14 @@ from beer_flwr.torch.dpsgd.randomness import uniform
 
 _OVERFLOW = 1e-6  # the chance that a sample has more rows than that. It is never cut
 _COUNT_DEVIATIONS = 5
+_KEPT = (
+    *("dataset", "collate_fn", "pin_memory", "timeout"),
+    *("num_workers", "worker_init_fn", "multiprocessing_context"),
+)
 
 
 class Examples:
-    """It keeps the loader's data set, collate_fn and workers. `batch_size` is the expected one."""
+    """A DataLoader's examples, without its order. `batch_size` is the expected size of a sample."""
 
     def __init__(self, loader: object) -> None:
         if not (
@@ -34,42 +41,42 @@ class Examples:
                 "[privacy] draws each batch itself, example by example. So the loader must be a "
                 "DataLoader with a batch_size, over a data set that has a length and an index."
             )
-        self.loader, self.batch_size = loader, loader.batch_size
-        self._indices = np.unique(_population(loader))
+        self._loader, self.batch_size, self.collate = loader, loader.batch_size, loader.collate_fn
+        self._indices = torch.tensor(sorted(set(_population(loader))))
         if not len(self._indices):
             raise ConfigError("the loader gives no batch: this node has no data.")
 
     def __len__(self) -> int:
         return len(self._indices)
 
-    def any(self, count: int) -> list[int]:
-        """With replacement."""
-        return cast(list[int], self._indices[(uniform(count) * len(self)).long().numpy()].tolist())
+    def load_any(self, count: int) -> list[Any]:
+        """So many examples, drawn with replacement and not yet collated."""
+        indices = [self._any(count).tolist()]
+        [examples] = data.DataLoader(self._loader.dataset, batch_sampler=indices, collate_fn=list)
+        return cast(list[Any], examples)
 
-    def load(self, indices: list[int]) -> Any:
-        return next(iter(data.DataLoader(**self._common(), batch_sampler=[indices])))
-
-    def batches(self, rate: float, rows: int) -> Iterator[tuple[Any, int, int]]:
-        """For ever a batch, its rows, and how many of its first rows count."""
-        sizes: deque[tuple[int, int]] = deque()  # workers load ahead
+    def batches(self, rate: float, rows: int) -> Iterator[tuple[Any, Tensor]]:
+        """Endless batches, each with a mask of the rows that count."""
+        masks: deque[Tensor] = deque()  # Workers load ahead.
 
         def samples() -> Iterator[list[int]]:
             while True:
-                drawn = self._indices[uniform(len(self)).numpy() < rate].tolist()
-                sizes.append((max(rows, len(drawn)), len(drawn)))
-                yield drawn + self.any(max(0, rows - len(drawn)))
+                drawn = self._indices[uniform(len(self)) < rate]
+                filled = torch.cat([drawn, self._any(max(0, rows - len(drawn)))])
+                order = uniform(len(filled)).argsort()
+                masks.append(order < len(drawn))
+                yield filled[order].tolist()
 
-        kept = "num_workers", "worker_init_fn", "multiprocessing_context", "pin_memory", "timeout"
-        options = self._common() | {key: getattr(self.loader, key) for key in kept}
+        options = {key: getattr(self._loader, key) for key in _KEPT}
         for batch in data.DataLoader(batch_sampler=samples(), **options):
-            yield batch, *sizes.popleft()
+            yield batch, masks.popleft()
 
-    def _common(self) -> dict[str, Any]:
-        return {"dataset": self.loader.dataset, "collate_fn": self.loader.collate_fn}
+    def _any(self, count: int) -> Tensor:
+        return self._indices[(uniform(count) * len(self)).long()]
 
 
 def rows_for(record: Record) -> int:
-    """From the noisy count alone."""
+    """The size that batches are filled up to. It follows from the noisy count alone."""
     most = record.examples + round(_COUNT_DEVIATIONS * record.count_noise)
     return max(4, int(binom.isf(_OVERFLOW, most, record.shares[-1].sample_rate)))
 
