@@ -64,6 +64,19 @@ def test_a_unit_has_a_private_state_folder_that_is_its_home(name):
     assert service["Environment"] == f"HOME=/var/lib/{service['StateDirectory']}"
 
 
+def test_the_relays_unit_may_bind_port_443_and_the_clients_signals_only_its_main_process():
+    relay = unit("relay")
+    assert relay["AmbientCapabilities"] == relay["CapabilityBoundingSet"] == "CAP_NET_BIND_SERVICE"
+    assert unit("client")["KillMode"] == "mixed"
+
+
+def test_a_relay_raises_its_limit_of_open_files(deployment):
+    deployment.init({"fleet.nodes": 1})
+    relay = deployment.relay(prefix=["sh", "-c", 'ulimit -S -n 64 && exec "$@"', "sh"])
+    soft, hard = psutil.Process(relay.pid).rlimit(psutil.RLIMIT_NOFILE)
+    assert soft == hard > 64
+
+
 @pytest.fixture
 def contained(deployment, tmp_path):
     """Starts `beer` as a service of compose.yaml does, and tells whether that would be healthy."""

@@ -186,9 +186,10 @@ def relay(
     from beer_flwr.fleet.bundle import Bundle
     from beer_flwr.fleet.schema import check_address
     from beer_flwr.net.handshakes import log_failed_handshakes
-    from beer_flwr.net.ports import wait_for_port
+    from beer_flwr.net.ports import allow_many_connections, wait_for_port
     from beer_flwr.net.relay_server import RelayServer
 
+    allow_many_connections()
     log_failed_handshakes()
     start_logging()
     loaded = Bundle.load(bundle, "relay")

@@ -22,6 +22,16 @@ def free_address() -> str:
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
+def allow_many_connections() -> None:
+    """Raises this process's limit of open files, which is often 1,024, as far as it may."""
+    with suppress(ImportError, ValueError):  # Windows has no limit, and macOS has a lower one.
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 10_240 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
 async def wait_for_port(address: str, stop: asyncio.Event) -> bool:
     """Until nothing else uses it. False if `stop` was set first."""
     if _is_busy(address):

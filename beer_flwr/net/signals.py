@@ -37,6 +37,10 @@ class Termination:
         self._ignoring = True
 
     def _on_signal(self, *_: object) -> None:
+        # The signal may have gone to the whole process group. A child that ends is then no
+        # failure, and the error that a DataLoader raises for it would cut the checkpoint short.
+        if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
+            signal.signal(signal.SIGCHLD, lambda *_: None)
         self._pending = True
         self._raise_if_due()
 

@@ -14,11 +14,11 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from beer_flwr.net.ports import allow_many_connections
 from beer_flwr.simulate.parent import Parent
 
 Order = dict[str, Any]
@@ -52,20 +52,11 @@ def _node_job(parent: Parent, scratch: Path, folder: Path) -> Job:
     return job
 
 
-def _allow_many_connections() -> None:
-    with suppress(ImportError, ValueError):  # not on Windows, nor past what macOS allows
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 10_240 if hard == resource.RLIM_INFINITY else hard
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-
-
 def main(role: str, scratch: str, folder: str) -> None:
     parent = Parent()
     logging.basicConfig(level=logging.WARNING, format="%(message)s")
     logging.getLogger("beer_flwr").setLevel(logging.ERROR)  # the parent reports what goes wrong
-    _allow_many_connections()
+    allow_many_connections()
     gc.disable()  # imports make many objects and no garbage
     job = (_relay_job if role == "relay" else _node_job)(parent, Path(scratch), Path(folder))
     gc.freeze()

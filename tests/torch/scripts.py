@@ -28,6 +28,7 @@ class Script:
         arguments += (len(deployment.processes),)  # no two are seeded alike
         self._process = _context.Process(target=_run, args=arguments)
         self._process.start()
+        self.pid = self._process.pid
         deployment.processes.append(self)
 
     @property
