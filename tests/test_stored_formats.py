@@ -15,6 +15,7 @@ from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.fleet.provision import provision
 from beer_flwr.fleet.schema import PrivacySection
+from beer_flwr.fleet.storage import checked_json
 from beer_flwr.net.ports import free_address
 from beer_flwr.report.history import History
 from beer_flwr.report.page import rebuild
@@ -36,7 +37,8 @@ def move_relay(bundles, address):
     for path in bundles.rglob("bundle.json"):
         manifest = json.loads(path.read_text())
         manifest["relays"][0]["address"] = address
-        path.write_text(json.dumps(manifest))
+        checked = manifest.pop("checksum", None)
+        path.write_bytes(checked_json(manifest) if checked else json.dumps(manifest).encode())
 
 
 def test_a_stopped_fleet_resumes(old, deployment):

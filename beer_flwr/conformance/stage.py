@@ -1,6 +1,5 @@
 """A fleet made for one case: its authority, its addresses, its plans and the subject's bundle."""
 
-import json
 import random
 import secrets
 import shutil
@@ -16,6 +15,7 @@ from beer_flwr.fleet import bundle as files
 from beer_flwr.fleet.bundle import Bundle, Manifest, RelayAddress
 from beer_flwr.fleet.certificates import KeyPair, identify, issue, new_authority, public_key
 from beer_flwr.fleet.plan_files import signed_json
+from beer_flwr.fleet.storage import checked_json
 from beer_flwr.protocol.charter import sign_plan
 from beer_flwr.protocol.identity import Role, dns_name, server_names
 from beer_flwr.wire import beer_pb2 as pb
@@ -111,7 +111,7 @@ class Stage:
         own = self.keys(name, role)
         document = manifest.model_dump(exclude_none=True) | dict(keys)
         self._written = {
-            files.MANIFEST_FILE: json.dumps(document, indent=2).encode(),
+            files.MANIFEST_FILE: checked_json(document),
             files.AUTHORITY_FILE: self.authority.certificate,
             files.CERTIFICATE_FILE: own.certificate,
             files.KEY_FILE: own.key,

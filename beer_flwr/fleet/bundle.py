@@ -19,7 +19,7 @@ from beer_flwr.protocol.charter import open_plan
 from beer_flwr.protocol.identity import Role, dns_name
 from beer_flwr.wire import beer_pb2 as pb
 
-FORMAT = 2
+FORMAT = 3
 
 MANIFEST_FILE = "bundle.json"
 PLAN_FILE = "plan.json"  # the admin's newest
@@ -200,7 +200,8 @@ def read_manifest(path: Path, role: Role) -> Manifest:
     if not (path / MANIFEST_FILE).is_file():
         raise ConfigError(f"{path} is not a bundle: it has no {MANIFEST_FILE}. {wanted}")
     try:
-        manifest = Manifest.model_validate(read_versioned(path / MANIFEST_FILE, FORMAT))
+        document = read_versioned(path / MANIFEST_FILE, FORMAT, checked_from=3)
+        manifest = Manifest.model_validate(document)
     except ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"]))
         raise _damaged(path, f"{key!r} in {MANIFEST_FILE} is missing or wrong") from None

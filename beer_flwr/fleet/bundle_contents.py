@@ -1,5 +1,6 @@
 """The files that each bundle holds under a plan."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from beer_flwr.fleet.bundle import Bundle, Manifest, NodeSettings, RelayAddress
 from beer_flwr.fleet.certificates import KeyPair
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.plan_files import plan_json, signed_json
+from beer_flwr.fleet.storage import checked_json
 from beer_flwr.protocol.charter import sign_plan
 from beer_flwr.protocol.identity import Role
 from beer_flwr.wire import beer_pb2 as pb
@@ -94,4 +96,4 @@ class BundleContents:
 
 
 def manifest_json(manifest: Manifest) -> bytes:
-    return f"{manifest.model_dump_json(indent=2, exclude_none=True)}\n".encode()
+    return checked_json(json.loads(manifest.model_dump_json(exclude_none=True)))

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -121,12 +121,13 @@ def mismatch(pair: KeyPair, authority_pem: bytes) -> str | None:
         certificate = x509.load_pem_x509_certificate(pair.certificate)
         authority = x509.load_pem_x509_certificate(authority_pem)
         key = serialization.load_pem_private_key(pair.key, None)
-    except (ValueError, TypeError):
+        authority.verify_directly_issued_by(authority)
+    except (ValueError, TypeError, x509.InvalidVersion, UnsupportedAlgorithm, InvalidSignature):
         return "a certificate or the key is empty or damaged"
     try:
         certificate.verify_directly_issued_by(authority)
-    except (ValueError, InvalidSignature):
-        return "its certificate is from another fleet"
+    except (ValueError, TypeError, UnsupportedAlgorithm, InvalidSignature):
+        return "its certificate is from another fleet, or is damaged"
     if key.public_key() != certificate.public_key():
         return "its key does not belong to its certificate"
     return None

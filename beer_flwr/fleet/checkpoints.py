@@ -5,6 +5,7 @@ models go to a third file, and a restart takes the one before the newest.
 """
 
 import hashlib
+import json
 import logging
 import zlib
 from collections.abc import Mapping
@@ -25,7 +26,7 @@ from beer_flwr.wire.codec import decode_layout, encode_layout
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 
 _PRIVATE = "private/"
 
@@ -70,16 +71,19 @@ class Checkpoints:
                 tensors, metadata = self.read(path)
                 frozen_file = metadata["frozen"]
                 frozen = self.read(self.folder / frozen_file)[0] if frozen_file else {}
-            except UnusableError as error:
+                round_ = int(metadata["round"])
+                losses = (
+                    float(metadata.get("first_loss", "nan")),
+                    float(metadata.get("calm_loss", "inf")),
+                )
+                model = Model(tensors.pop("x"), tensors.pop("buffers"), frozen)
+            except (UnusableError, KeyError, ValueError) as error:  # Format 1 checks less.
                 log.warning("ignoring the checkpoint %s: %s", path, error)
                 continue
             self._newest_is_good = path == self._newest
-            self.losses = LossWatch(
-                float(metadata.get("first_loss", "nan")), float(metadata.get("calm_loss", "inf"))
-            )
-            model = Model(tensors.pop("x"), tensors.pop("buffers"), frozen)
+            self.losses = LossWatch(*losses)
             private = {key.removeprefix(_PRIVATE): value for key, value in tensors.items()}
-            return Checkpoint(int(metadata["round"]), model, private)
+            return Checkpoint(round_, model, private)
         return None
 
     def save(self, checkpoint: Checkpoint, *, final: bool = False) -> bool:
@@ -120,20 +124,22 @@ class Checkpoints:
             write_atomically(self._collapsed, self.encode({}), private=True)
 
     def encode(self, tensors: Mapping[str, Array], **metadata: str) -> TensorFile:
-        metadata |= self._identity | {"format": str(FORMAT), "crc32": _checksum(tensors)}
-        return TensorFile(tensors, metadata)
+        metadata |= self._identity | {"format": str(FORMAT)}
+        return TensorFile(tensors, metadata | {"crc32": _checksum(tensors, metadata)})
 
     def read(self, path: Path) -> tuple[dict[str, Array], dict[str, str]]:
         try:
             with safe_open(path, "numpy") as file:
                 metadata = file.metadata() or {}
                 tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-        except (SafetensorError, OSError) as error:
+        except (SafetensorError, OSError, TypeError, ValueError) as error:
             raise UnusableError(f"{path.name} is cut short or unreadable ({error})") from None
-        version = metadata.get("format", "")
-        if version.isdecimal() and int(version) > FORMAT:
-            raise ConfigError(f"{path} is from a newer release. Upgrade beer-flwr.")
-        if metadata.get("crc32") != _checksum(tensors):
+        version, stated = metadata.get("format", ""), metadata.pop("crc32", None)
+        # If this format's checksum fits, another number there is damage and no newer format.
+        covered = None if version == "1" else metadata | {"format": str(FORMAT)}
+        if stated != _checksum(tensors, covered):
+            if version.isdecimal() and int(version) > FORMAT:
+                raise ConfigError(f"{path} is from a newer release. Upgrade beer-flwr.")
             raise UnusableError(f"{path.name} is damaged: its checksum does not match")
         if any(metadata.get(key) != value for key, value in self._identity.items()):
             raise UnusableError("it is of another run, or of a model with other tensors")
@@ -142,20 +148,24 @@ class Checkpoints:
 
 def newest_tensors(state: Path, run: str, layout: Layout) -> tuple[int, dict[str, Array]] | None:
     """Of an earlier run's checkpoint, with its round. Release 0.1.0 did not describe its layout."""
+    layouts = []  # One file's description may be damaged.
     for path in Checkpoints(state, run, layout).paths():
         with (
             suppress(SafetensorError, OSError, KeyError, ValueError, DecodeError, PayloadError),
             safe_open(path, "numpy") as file,
         ):
             description = bytes.fromhex((file.metadata() or {})["description"])
-            layout = decode_layout(pb.Layout.FromString(description))
-            break
-    saved = Checkpoints(state, run, layout).load()
-    return (saved.round, saved.model.named(layout)) if saved else None
+            layouts.append(decode_layout(pb.Layout.FromString(description)))
+    for each in layouts or [layout]:
+        if saved := Checkpoints(state, run, each).load():
+            return saved.round, saved.model.named(each)
+    return None
 
 
-def _checksum(tensors: Mapping[str, Array]) -> str:
-    crc = 0
+def _checksum(tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = None) -> str:
+    """Of the values. With `metadata`, also of that and of the tensors' names, types and shapes."""
+    header = [metadata, {key: (array.dtype.name, array.shape) for key, array in tensors.items()}]
+    crc = zlib.crc32(json.dumps(header, sort_keys=True).encode()) if metadata else 0
     for key in sorted(tensors):
         crc = zlib.crc32(np.asarray(tensors[key], order="C").ravel().data, crc)
     return f"{crc:08x}"

@@ -12,9 +12,9 @@ from pydantic import BaseModel, Field, ValidationError
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.schema import PrivacySection
-from beer_flwr.fleet.storage import read_versioned, write_json
+from beer_flwr.fleet.storage import checked_json, read_versioned, write_atomically
 
-FORMAT = 1
+FORMAT = 2
 NEW_BUDGET = (
     "To grant the same data another budget, change training.seed or [privacy], run `beer init`, "
     "and copy the bundles again."
@@ -35,7 +35,6 @@ class Share(BaseModel):
 
 
 class Record(BaseModel):
-    format: int = FORMAT
     epsilon: float = Field(ge=0)  # of all that is charged
     examples: int = Field(ge=1)  # their number, with noise
     count_noise: float = Field(gt=0)  # the deviation of that
@@ -83,7 +82,7 @@ class Ledger:
         if not (self.path and self.path.exists()):
             return
         try:
-            self.record = Record.model_validate(read_versioned(self.path, FORMAT))
+            self.record = Record.model_validate(read_versioned(self.path, FORMAT, checked_from=2))
         except ValidationError:
             raise ConfigError(
                 f"{self.path} is damaged, so the privacy that {self.name} has spent is unknown. "
@@ -93,5 +92,5 @@ class Ledger:
     def write(self, record: Record) -> None:
         """It is on disk when this returns."""
         if self.path:
-            write_json(self.path, record)
+            write_atomically(self.path, checked_json({"format": FORMAT, **record.model_dump()}))
         self.record = record

@@ -8,10 +8,10 @@ import json
 from copy import copy
 from pathlib import Path
 
-from beer_flwr.fleet.storage import damaged, read_versioned
+from beer_flwr.fleet.storage import checked_json, damaged, read_versioned
 from beer_flwr.wire import beer_pb2 as pb
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Lineage:
@@ -21,7 +21,7 @@ class Lineage:
 
     @classmethod
     def read(cls, path: Path) -> "Lineage":
-        lineage, marks = cls(), read_versioned(path, FORMAT).get("plans")
+        lineage, marks = cls(), read_versioned(path, FORMAT, checked_from=2).get("plans")
         if not isinstance(marks, list):
             raise damaged(path)
         lineage._marks = marks
@@ -36,7 +36,7 @@ class Lineage:
                 self._marks.append(mark)
 
     def json(self) -> bytes:
-        return f"{json.dumps({'format': FORMAT, 'plans': self._marks})}\n".encode()
+        return checked_json({"format": FORMAT, "plans": self._marks})
 
 
 def _mark(plan: pb.Plan) -> str:

@@ -5,20 +5,24 @@ from pathlib import Path
 
 from google.protobuf import json_format
 
-from beer_flwr.fleet.storage import damaged, read_text, read_versioned
+from beer_flwr.fleet.storage import checked_json, damaged, read_versioned
 from beer_flwr.wire import beer_pb2 as pb
 
-SIGNED_FORMAT = 1
+FORMAT = 2
+SIGNED_FORMAT = 1  # Its signature shows any damage.
 
 
 def plan_json(plan: pb.Plan) -> bytes:
-    text = json_format.MessageToJson(plan, preserving_proto_field_name=True, sort_keys=True)
-    return f"{text}\n".encode()
+    document = json_format.MessageToDict(plan, preserving_proto_field_name=True)
+    document["roster"] = dict(sorted(plan.roster.items()))  # Protobuf keeps a map in no order.
+    return checked_json({"format": FORMAT, **document})
 
 
 def read_plan(path: Path) -> pb.Plan:
+    document = read_versioned(path, FORMAT, checked_from=2, unversioned=1)
+    document.pop("format", None)
     try:
-        return json_format.Parse(read_text(path), pb.Plan())
+        return json_format.ParseDict(document, pb.Plan())
     except json_format.ParseError:
         raise damaged(path) from None
 

@@ -1,6 +1,5 @@
 """A relay's state on disk: the newest plan, and the membership that the coordinator announced."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from google.protobuf import json_format
 from beer_flwr.errors import ConfigError, PayloadError
 from beer_flwr.fleet.bundle import EARLIER_PLAN_FILE, Bundle
 from beer_flwr.fleet.certificates import public_key
-from beer_flwr.fleet.storage import damaged, read_versioned, write_atomically
+from beer_flwr.fleet.storage import checked_json, damaged, read_versioned, write_atomically
 from beer_flwr.protocol.charter import open_plan
 from beer_flwr.protocol.identity import coordinator_of
 from beer_flwr.protocol.plans import is_under_way
@@ -19,7 +18,7 @@ from beer_flwr.wire.codec import last_round
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2
+FORMAT = 3
 
 
 class RelayStore:
@@ -38,7 +37,7 @@ class RelayStore:
         """The stored state, with the bundle's plan if that is newer and undoes nothing."""
         state = pb.RelayState()
         if self._path.exists():
-            document = read_versioned(self._path, FORMAT)
+            document = read_versioned(self._path, FORMAT, checked_from=3)
             if document.get("owner") != self._owner:
                 raise ConfigError(
                     f"{self._path} is the state of {document.get('owner')}, "
@@ -88,7 +87,7 @@ class RelayStore:
         kept = pb.RelayState(**{f.name: v for f, v in state.ListFields() if f.name != "plan"})
         content = json_format.MessageToDict(kept, preserving_proto_field_name=True)
         document = {"format": FORMAT, "owner": self._owner, "state": content}
-        write_atomically(self._path, json.dumps(document).encode())
+        write_atomically(self._path, checked_json(document, indent=None))
 
 
 def _upgrade(state: pb.RelayState, old_recipe: dict[str, Any]) -> None:

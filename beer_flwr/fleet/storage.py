@@ -1,10 +1,12 @@
 """Files: errors that name them, and writes that a crash or a full disk cannot leave half done."""
 
 import json
+import math
 import os
 import re
 import select
 import time
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -67,18 +69,35 @@ def damaged(path: Path) -> ConfigError:
     return ConfigError(f"{path} is damaged. Restore it from a copy.")
 
 
-def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """A JSON object whose `format` this release knows."""
+def read_versioned(
+    path: Path, newest: int, *, checked_from: float = math.inf, unversioned: int | None = None
+) -> dict[str, Any]:
+    """A JSON object whose `format` this release knows.
+
+    From the format `checked_from` on, it must have been written by `checked_json`. A file
+    without a `format` is damaged, unless `unversioned` says which one it then has.
+    """
     try:
         document: dict[str, Any] = json.loads(read_bytes(path))
-        too_new = document["format"] > newest
-    except (ValueError, KeyError, TypeError, RecursionError):
+        stated = document.pop("checksum", None)
+        version: Any = document.get("format", unversioned)
+        needs_checksum = stated is not None or checked_from <= version <= newest
+        if needs_checksum and stated != _checksum(document):
+            raise damaged(path)
+    except (ValueError, TypeError, AttributeError, RecursionError):
         raise damaged(path) from None
-    if too_new:
-        raise ConfigError(
-            f"{path} has format {document['format']}, from a newer release. Upgrade beer-flwr."
-        )
+    if version > newest:
+        raise ConfigError(f"{path} has format {version}, from a newer release. Upgrade beer-flwr.")
     return document
+
+
+def checked_json(document: Mapping[str, Any], indent: int | None = 2) -> bytes:
+    """The document with a checksum of its values, which other line ends or indents leave valid."""
+    return f"{json.dumps({**document, 'checksum': _checksum(document)}, indent=indent)}\n".encode()
+
+
+def _checksum(document: Mapping[str, Any]) -> str:
+    return f"{zlib.crc32(json.dumps(document, sort_keys=True).encode()):08x}"
 
 
 @contextmanager

@@ -7,24 +7,20 @@ import inspect
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from beer_flwr.fleet.ledger import History
-from beer_flwr.fleet.storage import damaged, read_versioned, write_json
+from beer_flwr.fleet.storage import checked_json, damaged, read_versioned, write_atomically
 from beer_flwr.torch.optimizers import Optimizers
 
-FORMAT = 1
-
-
-class _Record(BaseModel):
-    format: int = FORMAT
-    histories: dict[str, History] = {}
+FORMAT = 2
+_HISTORIES = TypeAdapter(dict[str, History])
 
 
 class Accounts:
     def __init__(self, optimizers: Optimizers) -> None:
         self._path: Path | None = None
-        self._record = _Record()
+        self._saved: dict[str, History] = {}
         self._accountants: dict[str, Any] = {}
         for number, wrapper in enumerate(optimizers.wrappers):
             # Opacus's optimizer knows its accountant only through this hook.
@@ -36,7 +32,8 @@ class Accounts:
         self._path = path
         if path.exists():
             try:
-                self._record = _Record.model_validate(read_versioned(path, FORMAT))
+                document = read_versioned(path, FORMAT, checked_from=2)
+                self._saved = _HISTORIES.validate_python(document.get("histories"))
             except ValidationError:
                 raise damaged(path) from None
             self._catch_up()
@@ -51,12 +48,12 @@ class Accounts:
         """It is on disk when this returns."""
         if self._path and self._accountants:
             histories = {name: each.history for name, each in self._accountants.items()}
-            self._record = _Record(histories=self._record.histories | histories)
-            write_json(self._path, self._record)
+            self._saved |= _HISTORIES.validate_python(histories)
+            write_atomically(self._path, checked_json({"format": FORMAT, "histories": self._saved}))
 
     def _catch_up(self) -> None:
         for name, accountant in self._accountants.items():
-            saved = self._record.histories.get(name, [])
+            saved = self._saved.get(name, [])
             if _steps(saved) > _steps(accountant.history):
                 accountant.history = list(saved)
 

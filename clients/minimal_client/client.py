@@ -26,7 +26,7 @@ from wire import Violation, pb
 class Client:
     def __init__(self, bundle):
         self.manifest = manifest = json.loads((bundle / "bundle.json").read_bytes())
-        if manifest["format"] > 2:
+        if manifest["format"] > 3:
             sys.exit("this bundle is of a later format")  # B1
         if manifest["node"].get("privacy"):
             sys.exit("this client has no differential privacy, which the bundle asks for")  # B3
