@@ -37,7 +37,7 @@ def test_a_device_refuses_it_before_it_dials(deployment):
 def test_a_plan_that_no_relay_would_accept_changes_nothing(deployment, monkeypatch):
     monkeypatch.setattr(plan, "_MAX_PLAN_BYTES", 2000)
     before = deployment.init({"fleet.nodes": 3}).plan
-    with pytest.raises(ConfigError, match=r"a plan of 20 nodes and 190 edges takes .* sparser"):
+    with pytest.raises(ConfigError, match=r"a plan of 20 nodes takes .* Use fewer nodes"):
         deployment.init({"fleet.nodes": 20})
     assert Bundle.load(deployment.bundles / "admin", "admin").plan() == before
     assert not deployment.node_bundle(3).exists()

@@ -36,6 +36,17 @@ class Topology:
         return metropolis_spectrum(self.nodes, self.weights)
 
 
+class _Complete(Topology):
+    """It lists its edges only when they are asked for, which a deployed mesh never does."""
+
+    def __init__(self, nodes: int) -> None:
+        vars(self).update(nodes=nodes, spectrum=Spectrum(gap=1.0, lmax=1.0))
+
+    @cached_property
+    def edges(self) -> tuple[Edge, ...]:
+        return tuple(_complete(self.nodes))
+
+
 def normal_topology(name: str) -> str:
     return "".join(name.lower().split())
 
@@ -48,6 +59,8 @@ def named_topology(name: str, nodes: int, seed: int = 0) -> Topology:
         raise ConfigError(f"{kind!r} is not a topology. {suggestion(kind, _BUILDERS)}")
     if argument and kind in ("ring", "star", "complete"):
         raise ConfigError(f"{kind!r} takes no argument. Write just {kind!r}.")
+    if kind == "complete":
+        return _Complete(nodes)
     return Topology(nodes, _normal_edges(_BUILDERS[kind](nodes, argument, seed)))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 
+from beer_flwr.core.step.settings import MESH
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.relays import name_relays
@@ -44,10 +45,10 @@ def make_plan(fleet: Fleet, earlier_relays: Sequence[pb.RelayAddress] = ()) -> p
     """The caller gives it a run, a revision, the task's digest and the certificates."""
     section, spectrum = fleet.file.fleet, fleet.topology.spectrum
     direction, _, metric = (section.best_by or "").partition(":")
-    return pb.Plan(
+    plan = pb.Plan(
         training=encode_training(fleet.training),
+        trainings=[encode_training(fleet.training)],
         nodes=fleet.names,
-        edges=[pb.Edge(a=a, b=b, weight=w) for (a, b), w in fleet.topology.weights.items()],
         bridge=fleet.bridged,
         gap=spectrum.gap,
         lmax=spectrum.lmax,
@@ -66,6 +67,18 @@ def make_plan(fleet: Fleet, earlier_relays: Sequence[pb.RelayAddress] = ()) -> p
         no_deposit=section.deposit is False,
         eager_deposit=section.deposit is True,
     )
+    if fleet.training.algorithm != MESH:  # The mesh needs no list of its edges.
+        for (a, b), weight in fleet.topology.weights.items():
+            plan.edges.add(a=a, b=b, weight=weight)
+    return plan
+
+
+def inherit_trainings(plan: pb.Plan, earlier: pb.Plan) -> None:
+    """Puts those of an earlier plan of the same run first. A run that has none never gets any."""
+    added = [each for each in plan.trainings if earlier.trainings and each not in earlier.trainings]
+    trainings = pb.Plan(trainings=[*earlier.trainings, *added]).trainings
+    del plan.trainings[:]
+    plan.trainings.extend(trainings)
 
 
 def next_plan(fleet: Fleet, digest: str, old: pb.Plan, runs: list[pb.Plan]) -> pb.Plan:
@@ -75,6 +88,8 @@ def next_plan(fleet: Fleet, digest: str, old: pb.Plan, runs: list[pb.Plan]) -> p
     plan = make_plan(going_on or fleet, old.relays)
     plan.task_digest, plan.automatic[:] = digest, fleet.automatic
     plan.run, plan.revision = run.run if run else secrets.token_hex(6), old.revision
+    if run:
+        inherit_trainings(plan, run)
     same_task = run or (old if digest == old.task_digest else None)
     plan.task_revision = same_task.task_revision if same_task else old.revision + 1
     plan.stop = bool(run and run.stop and run.training.rounds == plan.training.rounds)
@@ -100,10 +115,11 @@ def ends_run(old: pb.Plan, new: pb.Plan) -> list[str]:
 def require_sendable(plan: pb.Plan) -> None:
     """A plan travels in one frame. A fleet with a larger one could never revoke a device."""
     if plan.ByteSize() > _MAX_PLAN_BYTES:
+        edges = f" and {len(plan.edges):,} edges" * bool(plan.edges)
         raise ConfigError(
-            f"a plan of {len(plan.nodes):,} nodes and {len(plan.edges):,} edges takes "
-            f"{size(plan.ByteSize())}, and a relay accepts {size(_MAX_PLAN_BYTES)}. "
-            "Use a sparser graph, fewer nodes or shorter names."
+            f"a plan of {len(plan.nodes):,} nodes{edges} takes {size(plan.ByteSize())}, and a "
+            f"relay accepts {size(_MAX_PLAN_BYTES)}. "
+            f"Use {'a sparser graph, ' * bool(edges)}fewer nodes or shorter names."
         )
 
 

@@ -3,13 +3,16 @@
 import asyncio
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
 from safetensors.numpy import load_file
 
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.errors import BeerError, ConfigError, PayloadError, UnreachableError, suggestion
+from beer_flwr.fleet.certificates import public_key
 from beer_flwr.net.admin import Admin
+from beer_flwr.protocol.charter import open_plan
 from beer_flwr.protocol.handover import STORED, UNDER_WAY
 from beer_flwr.report.averages import mean_model
 from beer_flwr.report.run_folder import RunFolder
@@ -30,12 +33,20 @@ async def pull_models(
     best: bool = False,
 ) -> None:
     """Those of `names`, or else the fleet's. After a failure the folder holds no model."""
-    pull = _Pull(admin, folder, say, await admin.status(), best)
+    pull = _Pull(admin, folder, say, await admin.status(with_plan=True), best)
     try:
         await (pull.from_named(names) if names else pull.from_the_fleet())
     except BaseException:
         pull.discard()
         raise
+
+
+def _newest_plan(admin: Admin, status: pb.StatusResponse) -> pb.Plan:
+    """The one that this bundle has applied, unless the relay shows a later one that is signed."""
+    plans = [admin.bundle.applied_plan()]
+    with suppress(PayloadError):
+        plans.insert(0, open_plan(status.plan, public_key(admin.bundle.authority)))
+    return max(plans, key=lambda plan: plan.revision)
 
 
 class _Pull:
@@ -47,8 +58,9 @@ class _Pull:
         status: pb.StatusResponse,
         best: bool,
     ) -> None:
-        self._admin, self._folder, self._say, self._status = admin, folder, say, status
-        self._best = best
+        self._admin, self._folder, self._say, self._best = admin, folder, say, best
+        self._plan = _newest_plan(admin, status)
+        self._believe(status)
         if best and not status.best.round:
             raise BeerError(
                 "the fleet has no best model: "
@@ -84,6 +96,23 @@ class _Pull:
 
     def discard(self) -> None:
         shutil.rmtree(self._folder.path / "nodes", ignore_errors=True)
+
+    def _believe(self, status: pb.StatusResponse) -> None:
+        """Takes a relay's word only for a run and an end that the admin has signed."""
+        plan, rounds = self._plan, status.recipe.rounds
+        early = status.ended and rounds < plan.training.rounds and not plan.stop
+        if status.run != plan.run or early:
+            has = (
+                f"has ended it after round {rounds:,}"
+                if status.run == plan.run
+                else f"is in run {printable(status.run)}"
+            )
+            raise BeerError(
+                f"the fleet's run is {plan.run}, of {plan.training.rounds:,} rounds, but "
+                f"{printable(status.relays[0])} {has}. It may have come back from an old copy of "
+                "its state. Run `beer apply`, and pull again."
+            )
+        self._status = status
 
     @property
     def _last_round(self) -> int:
@@ -125,12 +154,12 @@ class _Pull:
                 told = True
                 self._say(f"Waiting for {printable(status.handover.node)} to leave the model.")
             await asyncio.sleep(_POLL_SECONDS)
-            self._status = await self._admin.status()
+            self._believe(await self._admin.status())
 
     async def _has_deposit_now(self) -> bool:
         """The run may have ended meanwhile, and its devices have exited."""
         try:
-            self._status = await self._admin.status()
+            self._believe(await self._admin.status())
             await self._await_deposit()
         except UnreachableError:
             return False
@@ -146,6 +175,10 @@ class _Pull:
         for node in nodes:
             try:
                 round_, tensors = await self._admin.pull(node, self._status, self._kept_round)
+                if self._status.ended and not (
+                    named or self._kept_round or round_ >= self._last_round
+                ):
+                    raise PayloadError(f"the model of round {round_:,}, which is not the final one")
                 # A mask holds infinities, but then it does on every node.
                 own = {key: (array.shape, is_finite(array)) for key, array in tensors.items()}
                 if own != (shapes or own) or any(np.isnan(a).any() for a in tensors.values()):

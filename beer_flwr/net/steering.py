@@ -9,6 +9,7 @@ from copy import copy
 from beer_flwr.errors import BeerError, ConfigError, PayloadError, RefusedError, suggestion
 from beer_flwr.fleet.bundle import APPLIED_PLAN_FILE, LINEAGE_FILE, PLAN_FILE
 from beer_flwr.fleet.certificates import public_key
+from beer_flwr.fleet.plan import inherit_trainings
 from beer_flwr.fleet.plan_files import plan_json
 from beer_flwr.fleet.storage import write_atomically
 from beer_flwr.net.admin import Admin, UnreachableError
@@ -38,6 +39,8 @@ class Steering:
         plan, live = copy(admin.plan), self._open_plan(before)
         if replace_plan and plan != live:
             plan.revision = max(plan.revision, live.revision + 1)
+            if plan.run == live.run:
+                inherit_trainings(plan, live)
         changes = await self._send(plan, replace_run=replace_run or dry_run, dry_run=True)
         if not changes:
             if not dry_run:

@@ -81,7 +81,7 @@ class Roll:
 
 
 def is_complete(plan: pb.Plan) -> bool:
-    return 2 * len(plan.edges) == len(plan.nodes) * (len(plan.nodes) - 1)
+    return not plan.edges or 2 * len(plan.edges) == len(plan.nodes) * (len(plan.nodes) - 1)
 
 
 def sign_plan(plan: pb.Plan, authority: SigningKey) -> pb.SignedPlan:
@@ -96,6 +96,7 @@ def sign_plan(plan: pb.Plan, authority: SigningKey) -> pb.SignedPlan:
         bridge=plan.bridge,
         relays=plan.relays,
         admin_key=plan.admin_key,
+        trainings=plan.trainings,
         start=plan.start if plan.HasField("start") else None,
     ).SerializeToString()
     signature = sign(authority, Purpose.PLAN, charter)

@@ -1,5 +1,6 @@
 """What a relay keeps about each stream, and what it needs from whoever carries the stream."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
@@ -29,6 +30,7 @@ class NodeConnection:
     introduced: set[tuple[str, int]] = field(default_factory=set)  # under the present plan
     size: int = 0  # of the parcel that it is sending
     links: list[int] = field(default_factory=list)  # that its last chunk was for
+    stranded_at: float = math.inf  # since when it could not train at this relay
     _serial: int = 0
     _offset: int = 0
 

@@ -2,6 +2,7 @@
 
 import logging
 from copy import copy
+from itertools import combinations
 
 from beer_flwr.core.step.settings import NO_EXAMPLES
 from beer_flwr.protocol.charter import Roll
@@ -171,7 +172,6 @@ class Coordinator:
 
     def _regroup(self, new: pb.Membership, now: float) -> None:
         plan, register, layout = self.plan, self.register, self._election.layout
-        planned = {pair(plan.nodes[e.a], plan.nodes[e.b]): e.weight for e in plan.edges}
         if not layout and not self._awaited(register.present()):
             layout = self._election.elect_layout(now)
         present = register.present()
@@ -180,6 +180,8 @@ class Coordinator:
             self._quorum_since, self._seed_due = None, False
         elif self._quorum_since is None:
             self._quorum_since = now
+        planned = {pair(plan.nodes[e.a], plan.nodes[e.b]): e.weight for e in plan.edges}
+        planned = planned or dict.fromkeys(combinations(sorted(present), 2), 1 / len(plan.nodes))
         links = links_among(present, planned, plan.bridge)
 
         def merit(group: set[str]) -> tuple[bool, bool, int]:

@@ -1,6 +1,7 @@
 """A relay: it admits nodes and other relays, and keeps them up with the plan and the membership."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from copy import copy
 
@@ -19,6 +20,7 @@ from beer_flwr.protocol.identity import (
 )
 from beer_flwr.protocol.peers import Peers
 from beer_flwr.protocol.plans import silence_seconds
+from beer_flwr.protocol.steering import is_change_due
 from beer_flwr.protocol.switchboard import Switchboard
 from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
@@ -76,8 +78,8 @@ class Relay:
     def tick(self, now: float) -> None:
         """Call this several times a second."""
         if not self.coordinator:
-            return
-        if membership := self.coordinator.decide(now):
+            self._send_away_stranded(now)
+        elif membership := self.coordinator.decide(now):
             self._adopt_membership(membership)
         elif self.state.newest_checkpoint != self._stored_checkpoint:
             self._save()
@@ -173,6 +175,27 @@ class Relay:
         if self.coordinator:
             self.coordinator.departed(self.name, departure, now)
 
+    def _send_away_stranded(self, now: float) -> None:
+        """Ends the streams of nodes that cannot train here, so that they try the next relay.
+
+        That is while another relay is out of reach, and with it a neighbour or the coordinator.
+        """
+        plan, directory = self.state.plan, self._directory
+        cut = len(self.peers) < len(plan.relays) - 1 and not directory.membership.ended
+        reached = set(self.nodes).union(*(peer.nodes for peer in self.peers.values()))
+        alone = self._coordinator_name not in self.peers
+        for node in list(self.nodes.values()):
+            member = directory.member(node.name, node.session)
+            lacks = cut and any(n.name not in reached for n in directory.neighbours[node.name])
+            if not (lacks if member else cut and alone):
+                node.stranded_at = math.inf
+                continue
+            node.stranded_at = min(node.stranded_at, now)
+            # A coordinator that is in reach gets its time to evict a neighbour that is gone.
+            patience = self.silence_seconds + (0 if alone and member else plan.grace_seconds)
+            if now - node.stranded_at > patience:
+                self.drop_node(node, now)
+
     def _send_plan(self, node: NodeConnection) -> None:
         signed, is_new = self.state.signed, node.hello.revision < self.state.plan.revision
         fits = len(signed.plan) <= _KEPT_PLAN_BYTES and not node.small_frames
@@ -237,8 +260,19 @@ class Relay:
             case "membership" if (
                 in_charge and frame.membership.revision == self.state.plan.revision
             ):
+                if self._end_stands(self.state.membership, frame.membership):
+                    peer.stream.send(pb.PeerFrame(membership=self.state.membership))
+                else:
+                    with blaming_the_sender():
+                        self._adopt_membership(frame.membership)
+            case "membership" if self.coordinator and self._end_stands(
+                frame.membership, self.state.membership
+            ):
+                log.info("run %s had ended at %s already", frame.membership.run, peer.name)
                 with blaming_the_sender():
-                    self._adopt_membership(frame.membership)
+                    self._coordinate(now, frame.membership)
+                for each in list(self.peers.values()):  # They announce their nodes on returning.
+                    self.drop_peer(each, now)
             case "dismissal" if in_charge:
                 self._dismiss(self.name, frame.dismissal, now)
         return []
@@ -267,9 +301,20 @@ class Relay:
 
     # The plan and the membership
 
-    def _coordinate(self, now: float) -> None:
+    def _end_stands(self, earlier: pb.Membership, present: pb.Membership) -> bool:
+        """Whether a former coordinator has ended the run, unknown to the one that replaced it."""
+        return (
+            earlier.ended
+            and not present.ended
+            and earlier.run == present.run
+            and earlier.term < present.term
+            and earlier.recipe.rounds >= present.recipe.rounds
+            and not is_change_due(self.state.plan, earlier)
+        )
+
+    def _coordinate(self, now: float, stored: pb.Membership | None = None) -> None:
         """Takes up the plan's run: where it left off, from another coordinator, or anew."""
-        plan, stored = self.state.plan, self.state.membership
+        plan, stored = self.state.plan, stored or self.state.membership
         if (stored.run, stored.term) != (plan.run, plan.term):
             new = copy(stored)
             if stored.run != plan.run:

@@ -8,8 +8,9 @@ from copy import copy
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.charter import open_charter, proven_entry, signer_of
 from beer_flwr.protocol.keyring import Keyring, Peer
+from beer_flwr.protocol.signed_settings import require_signed
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import printable
+from beer_flwr.wire.codec import decode_recipe, decode_training, printable
 from beer_flwr.wire.signatures import PublicKey
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,9 @@ class Trust:
             charter = self.charter
             if not charter.revision or (view.run, view.revision) != (charter.run, charter.revision):
                 raise PayloadError("a view under another plan than the newest")
+            if charter.trainings and view.HasField("recipe"):
+                signed = [*map(decode_training, charter.trainings)]
+                require_signed(decode_recipe(view.recipe), signed)
             peers: dict[str, Peer] = {}
             for entry in view.neighbours:
                 peer = self._introduced.get((entry.name, entry.session))

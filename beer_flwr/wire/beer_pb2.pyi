@@ -985,6 +985,7 @@ class Charter(google.protobuf.message.Message):
     BRIDGE_FIELD_NUMBER: builtins.int
     RELAYS_FIELD_NUMBER: builtins.int
     ADMIN_KEY_FIELD_NUMBER: builtins.int
+    TRAININGS_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     revision: builtins.int
     run: builtins.str
@@ -1002,6 +1003,10 @@ class Charter(google.protobuf.message.Message):
     @property
     def relays(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RelayAddress]: ...
     @property
+    def trainings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Training]:
+        """The plan's."""
+
+    @property
     def start(self) -> global___Start: ...
     def __init__(
         self,
@@ -1015,10 +1020,11 @@ class Charter(google.protobuf.message.Message):
         bridge: builtins.bool = ...,
         relays: collections.abc.Iterable[global___RelayAddress] | None = ...,
         admin_key: builtins.bytes = ...,
+        trainings: collections.abc.Iterable[global___Training] | None = ...,
         start: global___Start | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["admin_key", b"admin_key", "bridge", b"bridge", "complete", b"complete", "plan_digest", b"plan_digest", "relays", b"relays", "revision", b"revision", "root", b"root", "run", b"run", "start", b"start", "task_digest", b"task_digest"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admin_key", b"admin_key", "bridge", b"bridge", "complete", b"complete", "plan_digest", b"plan_digest", "relays", b"relays", "revision", b"revision", "root", b"root", "run", b"run", "start", b"start", "task_digest", b"task_digest", "trainings", b"trainings"]) -> None: ...
 
 global___Charter = Charter
 
@@ -1993,6 +1999,7 @@ class Plan(google.protobuf.message.Message):
     KEYS_FIELD_NUMBER: builtins.int
     ADMIN_KEY_FIELD_NUMBER: builtins.int
     TASK_REVISION_FIELD_NUMBER: builtins.int
+    TRAININGS_FIELD_NUMBER: builtins.int
     EVALUATE_EVERY_FIELD_NUMBER: builtins.int
     BEST_BY_FIELD_NUMBER: builtins.int
     BEST_IS_HIGHEST_FIELD_NUMBER: builtins.int
@@ -2040,7 +2047,9 @@ class Plan(google.protobuf.message.Message):
     @property
     def nodes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
-    def edges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Edge]: ...
+    def edges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Edge]:
+        """May be empty on the mesh, where every pair has an edge of the weight 1 / the number of nodes."""
+
     @property
     def relays(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RelayAddress]: ...
     @property
@@ -2055,6 +2064,12 @@ class Plan(google.protobuf.message.Message):
     def keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """The certificate key of each of `nodes` and of the admin, as compressed P-256 points.
         A node's is empty if the admin has none on record.
+        """
+
+    @property
+    def trainings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Training]:
+        """Each `training` that the run has had, for nodes to check the recipe against.
+        Empty in a run that release 0.3.0 or an earlier one began.
         """
 
     @property
@@ -2086,6 +2101,7 @@ class Plan(google.protobuf.message.Message):
         keys: collections.abc.Iterable[builtins.bytes] | None = ...,
         admin_key: builtins.bytes = ...,
         task_revision: builtins.int = ...,
+        trainings: collections.abc.Iterable[global___Training] | None = ...,
         evaluate_every: builtins.int | None = ...,
         best_by: builtins.str = ...,
         best_is_highest: builtins.bool = ...,
@@ -2094,7 +2110,7 @@ class Plan(google.protobuf.message.Message):
         eager_deposit: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_evaluate_every", b"_evaluate_every", "evaluate_every", b"evaluate_every", "start", b"start", "training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_evaluate_every", b"_evaluate_every", "admin_key", b"admin_key", "automatic", b"automatic", "best_by", b"best_by", "best_is_highest", b"best_is_highest", "bridge", b"bridge", "checkpoint_rounds", b"checkpoint_rounds", "coordinator", b"coordinator", "eager_deposit", b"eager_deposit", "edges", b"edges", "evaluate_every", b"evaluate_every", "gap", b"gap", "grace_seconds", b"grace_seconds", "keys", b"keys", "lmax", b"lmax", "min_nodes", b"min_nodes", "no_deposit", b"no_deposit", "nodes", b"nodes", "patient", b"patient", "relays", b"relays", "revision", b"revision", "roster", b"roster", "run", b"run", "stall_seconds", b"stall_seconds", "start", b"start", "stop", b"stop", "task_digest", b"task_digest", "task_revision", b"task_revision", "term", b"term", "topology", b"topology", "training", b"training"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_evaluate_every", b"_evaluate_every", "admin_key", b"admin_key", "automatic", b"automatic", "best_by", b"best_by", "best_is_highest", b"best_is_highest", "bridge", b"bridge", "checkpoint_rounds", b"checkpoint_rounds", "coordinator", b"coordinator", "eager_deposit", b"eager_deposit", "edges", b"edges", "evaluate_every", b"evaluate_every", "gap", b"gap", "grace_seconds", b"grace_seconds", "keys", b"keys", "lmax", b"lmax", "min_nodes", b"min_nodes", "no_deposit", b"no_deposit", "nodes", b"nodes", "patient", b"patient", "relays", b"relays", "revision", b"revision", "roster", b"roster", "run", b"run", "stall_seconds", b"stall_seconds", "start", b"start", "stop", b"stop", "task_digest", b"task_digest", "task_revision", b"task_revision", "term", b"term", "topology", b"topology", "training", b"training", "trainings", b"trainings"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_evaluate_every", b"_evaluate_every"]) -> typing.Literal["evaluate_every"] | None: ...
 
 global___Plan = Plan

@@ -58,7 +58,7 @@ def test_random_graphs_follow_the_seed():
         ("grid:3x3", 8, "Try 2x4"),
         ("regular:3", 7, "even degree"),
         ("erdos-renyi:0.001", 20, "disconnected"),
-        ("complete", 100_000, "over the limit"),
+        ("regular:100", 100_000, "over the limit"),
     ],
 )
 def test_a_graph_that_cannot_be_says_why(name, nodes, hint):

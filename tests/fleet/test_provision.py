@@ -12,10 +12,13 @@ from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.certificates import KeyPair, identify
 from beer_flwr.fleet.config import load_fleet
+from beer_flwr.fleet.plan import make_plan, require_sendable
 from beer_flwr.fleet.provision import provision
 from beer_flwr.fleet.relay_state import RelayStore
 from beer_flwr.fleet.requests import read_requests, write_request
 from beer_flwr.net.plan_keeper import PlanKeeper
+from beer_flwr.protocol.charter import is_complete
+from beer_flwr.protocol.identity import dns_name
 
 
 def init(out, *overrides, **options):
@@ -302,3 +305,20 @@ def test_a_new_device_takes_no_plan_from_before_its_certificate(tmp_path):
     init(tmp_path, "fleet.nodes=4")
     trust = PlanKeeper(Bundle.load(tmp_path / "nodes/node-3", "node"), None).trust
     assert not trust.offer(old) and "older than this node" in trust.rejection
+
+
+def test_the_plan_of_the_largest_mesh_lists_no_edges_and_fits_a_frame():
+    plan = make_plan(load_fleet(None, ["fleet.nodes=100000", 'fleet.topology="complete"']))
+    plan.keys.extend([bytes(33)] * len(plan.nodes))
+    plan.roster.update({dns_name(name, "node"): "0" * 64 for name in plan.nodes})
+    require_sendable(plan)
+    assert not plan.edges and is_complete(plan) and (plan.gap, plan.lmax) == (1, 1)
+
+
+def test_a_plan_has_each_training_of_its_run(tmp_path):
+    for lr in (0.5, 0.25, 0.25):
+        plan = init(tmp_path, f"training.lr={lr}").plan
+    assert [each.lr for each in plan.trainings] == [0.5, 0.25]
+    assert [each.lr for each in init(tmp_path, "training.lr=1.0", new_run=True).plan.trainings] == [
+        1
+    ]

@@ -1,6 +1,7 @@
 """`beer pull`, and the final model for those who were not there at the end."""
 
 import asyncio
+import shutil
 from functools import partial
 from unittest import mock
 
@@ -156,3 +157,22 @@ def test_pulls_in_mid_run(deployment, tmp_path, topology):
     clients[0].terminate()  # the run is abandoned
     log, [left] = clients[0].ends(), deployment.state("node-0").glob("*/unfinished.safetensors")
     assert f"its model of round {load_file(left)['x'][0]:.0f} in {left}" in log
+
+
+@pytest.mark.parametrize("new_run", [True, False])
+def test_a_relay_from_an_old_backup_gives_no_final_model(deployment, tmp_path, new_run):
+    folders = deployment.state("relay-0"), deployment.bundles / "relays"
+    deployment.init({"fleet.nodes": 1, "training.rounds": 5, "fleet.deposit": True})
+    relay = deployment.relay()
+    deployment.client(0).ends()
+    for folder in folders:
+        shutil.copytree(folder, tmp_path / "backup" / folder.name)
+    deployment.init({"training.rounds": 9}, new_run=new_run)
+    deployment.apply()
+    relay.crash()
+    for folder in folders:
+        shutil.copytree(tmp_path / "backup" / folder.name, folder, dirs_exist_ok=True)
+    deployment.relay()
+    refusal = beer("pull", deployment.bundles / "admin", "--out", tmp_path / "pulled", status=1)
+    assert ("is in run" if new_run else "has ended it after round 5") in refusal.stderr
+    assert not [*tmp_path.glob("pulled/*.safetensors")]

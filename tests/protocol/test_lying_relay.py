@@ -301,3 +301,44 @@ def test_framing_and_seal_add_at_most_40_bytes_to_a_delta(topology):
     world[0].tamper = lambda frame: (frames.append(frame.ByteSize()), [frame])[1]
     world.reach(0, 162)
     assert len(frames) == len(payloads) and np.mean(frames) - np.mean(payloads) <= 40
+
+
+SIGNED = {"lr": 0.25, "momentum": 0.5, "outer-lr": 1.0, "schedule": "constant", "guard": 3.0}
+
+
+@ROUTES
+@pytest.mark.parametrize(
+    ("key", "change"),
+    [
+        ("lr", {"lr": 0.5}),
+        ("lr", {"phases": [{"scale": 1}, {"after": 5, "scale": 2}]}),
+        ("lr", {"lr": 0.125, "phases": [{"scale": 2}]}),
+        ("schedule", {"decay": True}),
+        ("rounds", {"rounds": 10}),
+        ("momentum", {"momentum": 0.25}),
+        ("outer-lr", {"outer_lr": 9}),
+        ("guard", {"guard": 1000}),
+        ("compressor", {"compressor": "sign"}),
+        ("local-steps", {"local_steps": 2}),
+        ("seed", {"seed": 1}),
+    ],
+)
+def test_a_recipe_that_the_admin_has_not_signed_is_rejected(topology, key, change):
+    def run(lies):
+        world = World(
+            nodes=3, topology=topology, training=SIGNED | {"rounds": 8, "compressor": "none"}
+        )
+
+        def lie(frame):
+            forged = copy(frame)
+            if not frame.view.HasField("recipe"):
+                return [frame]
+            forged.view.recipe.MergeFrom(pb.Recipe(**change))
+            return [forged, frame]  # Followed, it would make the true view look like no news.
+
+        world[0].intercept = lie if lies else None
+        trust = world.start()[0].node.trust
+        return result_of(world), trust.rejection
+
+    results, rejection = run(lies=True)
+    assert rejection.startswith(f"training.{key} = ") and results == run(lies=False)[0]

@@ -1,5 +1,7 @@
 """Plans that change a live run, and relays that lose or take over its coordination."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -166,3 +168,31 @@ def test_a_relay_that_coordinates_again_awaits_no_checkpoint_of_an_earlier_run(m
         device.start()
     world.finish()
     assert world.membership.run == "next" and world.seedings == [0, 0]
+
+
+@pytest.mark.parametrize("topology", ["ring", "auto"])
+def test_a_run_that_has_ended_beyond_a_partition_stands_after_a_promotion(topology):
+    world = World(nodes=5, relays=2, topology=topology, training={"rounds": 30}).start()
+    world.reach(0, 5)
+    near, far = ["relay-0", "node-0", "node-2", "node-4"], ["relay-1", "node-1", "node-3"]
+    for ends in product(near, far):
+        world.isolate(*ends)
+    world.apply(promote="relay-1")
+    world.until(lambda: all(world[index].outcome == "finished" for index in (0, 2, 4)))
+    assert not world.membership.ended
+    for ends in product(near, far):
+        world.heal(*ends)
+    world.finish()
+    assert [world[index].result for index in (1, 3)] == [None, None]  # They take the deposit.
+    assert all(host.disk.membership.ended for host in world.relays.values())
+
+
+@pytest.mark.parametrize("topology", ["ring", "auto"])
+@pytest.mark.parametrize(("relays", "cut"), [(2, (0, 1)), (3, (0, 2)), (3, (1, 2))])
+def test_the_devices_move_when_two_relays_cannot_reach_each_other(topology, relays, cut):
+    world = World(nodes=6, relays=relays, topology=topology).start()
+    world.reach(0, 5)
+    world.isolate(*(f"relay-{index}" for index in cut))
+    world.finish()
+    assert {device.outcome for device in world.devices.values()} == {"finished"}
+    assert len({device.result.x.tobytes() for device in world.devices.values()}) == 1

@@ -19,7 +19,7 @@ import numpy as np
 from beer_flwr.core.layout import Layout, Model, Role, Tensor
 from beer_flwr.fleet.certificates import new_key
 from beer_flwr.fleet.config import build_fleet
-from beer_flwr.fleet.plan import make_plan, relay_names
+from beer_flwr.fleet.plan import inherit_trainings, make_plan, relay_names
 from beer_flwr.protocol import driver
 from beer_flwr.protocol.charter import sign_plan
 from beer_flwr.protocol.desk import Desk, standing
@@ -398,6 +398,7 @@ class World:
         old, plan = self.plan, self.make_plan(self._section, self.plan.revision + 1)
         plan.coordinator, plan.term = name, plan.revision if promote else old.term
         plan.stop = stop or (old.stop and old.training.rounds == plan.training.rounds)
+        inherit_trainings(plan, old)
         self.plan, self.terms[plan.revision] = plan, plan.term
         Desk(relay).apply(ADMIN, pb.ApplyRequest(plan=sign_plan(plan, AUTHORITY)), self.now)
         for index, name in enumerate(plan.nodes):
