@@ -1,4 +1,4 @@
-"""The apps of benchmarks/flower_apps on their own strategy, and on BEER by both routes.
+"""The apps of benchmarks/flower_apps on their own strategy, uncompressed and through BeerGrid.
 
     python -m benchmarks.flower_shapes [--seeds N] [APP ...]
 
@@ -13,7 +13,10 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from benchmarks.flower_routes import inside_flower, over_relays
+from beer_flwr.fleet.config import load_fleet
+from beer_flwr.report.run_folder import RunFolder
+from beer_flwr.simulate.grid.engine import run_on_a_grid
+from beer_flwr.simulate.observer import Observer
 from benchmarks.results import markdown
 
 NODES = 10
@@ -35,20 +38,23 @@ serverapp = "benchmarks.flower_apps.{name}:server"
 [tool.flwr.app.config]
 num-server-rounds = {rounds}
 score-file = {score}
-beer = false
 seed = 0
 """
 
 
 def measure(name: str, seed: int) -> list[tuple[float, float]]:
-    """The accuracy and a node's bytes both ways: on its own strategy, inside, and over relays."""
+    """The accuracy and a node's bytes both ways: uncompressed, and compressed."""
     with TemporaryDirectory() as scratch:
         app, score = Path(scratch), Path(scratch, "score.json")
         text = PYPROJECT.format(name=name, rounds=APPS[name][1], score=json.dumps(str(score)))
         (app / "pyproject.toml").write_text(text)
         results = []
-        for route, beer in ((inside_flower, False), (inside_flower, True), (over_relays, False)):
-            moved = sum(route(app, NODES, {"seed": seed, "beer": beer}))
+        for algorithm in ("fedavg", "auto"):
+            settings = [f"task.use=flower:{app}", f"fleet.nodes={NODES}", f"training.seed={seed}"]
+            settings += [f"task.options.run-config.seed={seed}", f"training.algorithm={algorithm}"]
+            folder = RunFolder.create(app / algorithm)
+            verdict = run_on_a_grid(load_fleet(None, settings), folder, Observer()).verdict
+            moved = verdict.bytes_sent + verdict.bytes_received
             results.append((json.loads(score.read_text()), moved))
         return results
 
@@ -61,8 +67,8 @@ def main() -> None:
     if unknown := set(given.names) - set(APPS):
         parser.error(f"{unknown.pop()!r} is not one of {', '.join(APPS)}")
     logging.getLogger("flwr").addFilter(lambda record: "is set to 0.0" not in record.getMessage())
-    head = ["App", "Rounds", "Own strategy", "Inside Flower", "Over relays", "Worst seed"]
-    print(markdown([[*head, "Fewer bytes, inside", "Over relays"]]))
+    head = ["App", "Rounds", "Uncompressed", "BeerGrid", "Worst seed", "Fewer bytes"]
+    print(markdown([head]))
     for name in given.names or APPS:
         runs = np.array([measure(name, seed) for seed in range(given.seeds)])
         scores, moved = runs.mean(axis=0).T

@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from beer_flwr.cli.common import FleetPath, note_unread_fleet_file
+from beer_flwr.cli.simulate import Engine
+from beer_flwr.errors import ConfigError
 
 
 def _repeated(flag: str, values: str, text: str) -> typer.models.OptionInfo:
@@ -45,6 +47,13 @@ def compare(
     seeds: Annotated[
         int, typer.Option(min=1, metavar="N", help="Repeat each run with N seeds in a row.")
     ] = 1,
+    engine: Annotated[
+        Engine | None,
+        typer.Option(
+            case_sensitive=False,
+            help="vector, or grid. Default: grid for a Flower app, and otherwise vector.",
+        ),
+    ] = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Where the results go. Default: a new folder in runs/."),
@@ -59,6 +68,8 @@ def compare(
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     note_unread_fleet_file(fleet_file)
+    if engine is Engine.RELAY:
+        raise ConfigError("a comparison runs in one process. Use --engine vector, or leave it out.")
     goal = Goal.parse(best) if best else None
     if algorithms is None:
         fleet = load_fleet(fleet_file, for_all(overrides or []))
@@ -76,6 +87,7 @@ def compare(
         vary=vary or [],
         tune=tune or [],
         repeats=seeds,
+        engine=engine,
     )
     folder = RunFolder.create(out)
     try:

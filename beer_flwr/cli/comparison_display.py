@@ -49,5 +49,7 @@ def _figures(trial: Trial, keys: list[str]) -> list[str]:
 
     if trial.bytes_sent is None or trial.bytes_received is None:
         return [f"diverged in round {trial.diverged_in_round:,}"]
-    cells = [*map(metric, keys)] or [f"{trial.training_loss:#.4g}"]
+    cells = [*map(metric, keys)] or [
+        "" if trial.training_loss is None else f"{trial.training_loss:#.4g}"
+    ]
     return [*cells, size(trial.bytes_sent), size(trial.bytes_received)]

@@ -89,7 +89,7 @@ def init(
         relay = shlex.quote(str(bundle_path(out, "relay", "relay-0")))
         node = shlex.quote(str(bundle_path(out, "node", fleet.names[0])))
         print(f"Wrote {len(result.created)} bundles to {out}, for run {result.run}.")
-        print(_route(fleet, result))
+        print(_route(result.fleet, result))
         _tell_keys(keys, result)
         if local := [*filter(is_loopback, fleet.file.fleet.relays)]:
             print(
@@ -108,7 +108,7 @@ def init(
         print(f"Run {result.run} is new.")
     else:
         print(f"Run {result.run} goes on (--new-run starts over).")
-    print(_route(fleet, result))
+    print(_route(result.fleet, result))
     if (
         fleet.file.privacy
         and result.plan_changed

@@ -15,6 +15,7 @@ from beer_flwr.errors import ConfigError
 class Engine(StrEnum):
     RELAY = "relay"
     VECTOR = "vector"
+    GRID = "grid"
 
 
 def simulate(
@@ -25,7 +26,8 @@ def simulate(
         typer.Option(
             case_sensitive=False,
             help="relay: real processes and gRPC. vector: arrays in one process. "
-            "Default: relay, unless the algorithm is a baseline that only vector runs.",
+            "grid: a Flower app's ServerApp in one process. Default: grid for a Flower app, vector "
+            "for a baseline, and otherwise relay.",
         ),
     ] = None,
     out: Annotated[
@@ -54,16 +56,23 @@ def simulate(
     from beer_flwr.core.step.settings import BASELINES
     from beer_flwr.fleet.config import Fleet, load_fleet
     from beer_flwr.report.run_folder import RunFolder, Summary
-    from beer_flwr.simulate.flower_app import with_its_server_app
+    from beer_flwr.simulate.flower_app import rehearse, runs_on_a_grid
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     note_unread_fleet_file(fleet_file)
     fleet = load_fleet(fleet_file, overrides or [])
-    if engine is Engine.VECTOR or (engine is None and fleet.training.algorithm in BASELINES):
-        if restart or stop or slow or processes:
-            raise ConfigError(
-                "--restart, --stop, --slow and --processes need the relay engine's nodes."
-            )
+    needs_nodes = restart or stop or slow or processes
+    if (engine or not needs_nodes) and runs_on_a_grid(fleet, engine):
+        engine = Engine.GRID
+    elif engine is None:
+        engine = Engine.VECTOR if fleet.training.algorithm in BASELINES else Engine.RELAY
+    if needs_nodes and engine is not Engine.RELAY:
+        raise ConfigError(
+            "--restart, --stop, --slow and --processes need the relay engine's nodes."
+        )
+    if engine is Engine.GRID:
+        from beer_flwr.simulate.grid.engine import run_on_a_grid
+    elif engine is Engine.VECTOR:
         from beer_flwr.simulate.vector.engine import run_with_vectors as run
     else:
         fleet.training.require_real_nodes()
@@ -80,5 +89,8 @@ def simulate(
 
     folder = RunFolder.create(out)
     with reporting(folder), LiveProgress(fleet.automatic) as progress:
-        summary = with_its_server_app(fleet, folder, progress, show_and_run)
+        if engine is Engine.GRID:
+            summary = run_on_a_grid(fleet, folder, progress)
+        else:
+            summary = rehearse(fleet, folder, show_and_run)
     show_result(summary, folder)

@@ -70,6 +70,13 @@ class Fleet:
             training = replace(training, rounds=_apps_rounds(file, task) or training.rounds)
         return cls(file, names, topology, graph, task, training)
 
+    def changed(self, **sections: Mapping[str, Any]) -> "Fleet":
+        """With other values for some keys of its sections."""
+        new = {
+            name: getattr(self.file, name).model_copy(update=sections[name]) for name in sections
+        }
+        return Fleet.of(self.file.model_copy(update=new), self.task)
+
     @property
     def automatic(self) -> list[str]:
         """The keys that the file leaves at "auto"."""
@@ -78,6 +85,11 @@ class Fleet:
         ]
         edges = self.file.fleet.topology
         return ["topology"] * (isinstance(edges, str) and normal_topology(edges) == "auto") + keys
+
+    @property
+    def given_rounds(self) -> int | None:
+        """None if the file leaves them to the default, or to a Flower app."""
+        return self.training.rounds if "rounds" in self.file.training.model_fields_set else None
 
     @property
     def min_nodes(self) -> int:

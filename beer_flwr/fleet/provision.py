@@ -10,6 +10,7 @@ from pathlib import Path
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet import bundle as files
+from beer_flwr.fleet import flower_script
 from beer_flwr.fleet.bundle import Bundle, Manifest, NodeSettings, RelayAddress, read_manifest
 from beer_flwr.fleet.bundle_contents import BundleContents, manifest_json
 from beer_flwr.fleet.certificates import identify, issue, new_authority
@@ -31,6 +32,7 @@ _MANY_BUNDLES = 200
 class Provisioned:
     """What changed. Bundles are named by their path within the output folder."""
 
+    fleet: Fleet  # with what a Flower app has decided
     run: str = ""
     plan: pb.Plan = field(default_factory=pb.Plan)
     first: bool = False
@@ -70,6 +72,10 @@ def provision(
             str(files.TASK_FOLDER / path.relative_to(fleet.task.folder)): read_bytes(path)
             for path in fleet.task.files()
         }
+    derived = {}  # from the task and the rounds, so a change in it alone starts no new run
+    if copy_task and fleet.task.kind == "flower":
+        fleet, script = flower_script.with_its_script(fleet)
+        derived[str(Path(files.TASK_FOLDER, flower_script.FILE))] = script
     for name in set(renew) - requests.keys():
         folder = bundle_path(out, "node", name)
         if folder.exists() and not (folder / files.KEY_FILE).exists():
@@ -96,7 +102,7 @@ def provision(
     issued = enrol(
         plan, old, authority, requests=requests, renew=renew, on_file=on_file, track=track
     )
-    result = Provisioned(plan.run, plan, first=not old.run, plan_changed=plan != old)
+    result = Provisioned(fleet, plan.run, plan, first=not old.run, plan_changed=plan != old)
     result.new_run = plan.run not in (old.run, applied.run)
     result.replaces = applied.run if applied.run != plan.run else ""
     if result.new_run and not (result.first or new_run):
@@ -107,7 +113,7 @@ def provision(
     require_sendable(plan)
 
     bundles = BundleContents(
-        fleet, admin, authority, plan, applied, code, start.content, copy_task=copy_task
+        fleet, admin, authority, plan, applied, code | derived, start.content, copy_task=copy_task
     )
     # One sync of all files is far quicker than thousands. The admin's bundle, the record, is last.
     sync_each = len(plan.nodes) < _MANY_BUNDLES or not hasattr(os, "sync")
@@ -166,7 +172,10 @@ def _is_outdated(folder: Path, settings: NodeSettings, start: bytes | None) -> b
         if start is not None and read_bytes(folder / files.START_FILE) != start:
             return True
         if node := read_manifest(folder, "node").node:
-            return node.task_digest != settings.task_digest
+            return node.task_digest != settings.task_digest or node.files not in (
+                {},
+                settings.files,
+            )
     return True
 
 

@@ -1,213 +1,102 @@
-"""What an app's strategy makes of the nodes' models, and whether BEER can do the same.
+"""Whether nodes can do a strategy's work among themselves, as over relays or on a graph.
 
-BEER takes their weighted mean, and may then apply a server optimizer. All else is refused by name.
+They take the weighted mean of their models, and on the mesh may then apply a server optimizer. So a
+strategy's methods must be the very ones with which Flower does that, unless the user vouches.
 """
 
-import ast
-import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Collection
 from typing import Any
 
-from flwr.app import ArrayRecord, Message, MetricRecord
 from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as modern
 
-from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError
-from beer_flwr.flower.app import examples_of
-from beer_flwr.flower.overrides import Method
 from beer_flwr.flower.server_step import ServerStep
 
-STRATEGIES = (modern.Strategy, legacy.Strategy)
+STRATEGIES = modern.Strategy | legacy.Strategy
 TRUST = "trust-aggregation"
 
-_MEANS = {"FedAvg", "FedProx", "FedOpt", "FaultTolerantFedAvg"}
-_PRIVATE = re.compile(r"DifferentialPrivacy|DPFedAvg")
-_VOUCH = (
+INSIDE_FLOWER = "Run the app inside Flower, with BeerStrategy or BeerGrid."
+VOUCH = (
     f"If it comes to the weighted mean of the nodes' models, say so with task.options.{TRUST} = "
-    "true, or inside Flower with BeerStrategy(trust_aggregation=True)."
+    "true, or on a graph inside Flower with BeerStrategy(trust_aggregation=True)."
 )
 
+CONFIGURING = {"configure_train", "configure_fit", "configure_evaluate"}
+_HARMLESS = {"summary", "initialize_parameters", "num_fit_clients", "num_evaluation_clients"}
+_MEANS = {"FedAvg", "FedAvgM", "FedProx", "FedOpt", "FaultTolerantFedAvg", "Strategy"}
 
-def server_step(strategy: Any, *, trusted: bool) -> ServerStep | None:
-    """Of a strategy of either API. With `trusted`, its own code is taken to keep the mean."""
-    _refuse_central_privacy(strategy)
-    method = _aggregating(strategy)
-    for owner, function in own_methods(strategy, method):
-        if not (trusted or _reads_as(function, lambda read: read.passes_on(method))):
-            raise ConfigError(
-                f"{owner}.{method} does more than return the model of super().{method}, as far as "
-                f"its source shows, and in BEER no server sees the nodes' models. {_VOUCH}"
-            )
-    match kind := (_stock_class(strategy) or modern.FedAvg).__name__:
+
+def flowers_class(value: object) -> type:
+    """The class of Flower's that it is an instance of, or that its own class extends."""
+    return next(kind for kind in type(value).__mro__ if kind.__module__.startswith("flwr."))
+
+
+def overrides(value: object) -> set[str]:
+    """The names of its methods that are not Flower's own."""
+    stock = flowers_class(value)
+    ours = (kind for kind in type(value).__mro__ if kind.__module__.startswith("beer_flwr."))
+    known = [stock, *ours]
+
+    def function(owner: object, name: str) -> object:
+        return getattr(method := getattr(owner, name), "__func__", method)
+
+    methods = (n for n in dir(stock) if callable(getattr(stock, n)) and not n.startswith("__"))
+    return {n for n in methods if function(value, n) not in [function(kind, n) for kind in known]}
+
+
+def require_flowers_own(value: object, but: Collection[str] = ()) -> None:
+    if own := overrides(value) - {*but, *_HARMLESS}:
+        raise ConfigError(
+            f"{type(value).__name__}.{min(own)} is the app's own code, which could change the "
+            f"model, and the nodes would not run it. {INSIDE_FLOWER} {VOUCH}"
+        )
+
+
+def server_step(strategy: Any) -> ServerStep | None:
+    """The optimizer that a strategy of either API applies to the mean, if any."""
+    if any(
+        flowers_class(each).__name__.startswith(("Differential", "DP"))
+        for each in _within(strategy)
+    ):
+        raise ConfigError(
+            f"the app's {type(strategy).__name__} adds its noise on a server, and these nodes have "
+            f"none, so the privacy guarantee would be lost. {INSIDE_FLOWER} Or add the noise on "
+            "each node, with Opacus or Flower's LocalDpMod."
+        )
+    match kind := flowers_class(strategy).__name__:
         case "FedAvgM" if strategy.server_opt:
             return ServerStep("FedAvgM", strategy.server_learning_rate, strategy.server_momentum)
         case "FedAdam" | "FedYogi" | "FedAdagrad":
             numbers = strategy.eta, strategy.beta_1, strategy.beta_2, strategy.tau
             return ServerStep(kind, *map(float, numbers))
-        case _ if kind in {*_MEANS, "FedAvgM"}:
+        case _ if kind in _MEANS:
             return None
-    name = next(filter(is_flowers, type(strategy).__mro__)).__name__
     raise ConfigError(
-        f"{name} needs each node's whole model in one place, and BEER only forms their weighted "
-        "mean. It runs FedAvg, FedProx, FedAvgM, FedAdam, FedYogi and FedAdagrad."
+        f"{kind} needs each node's whole model in one place, and without a server the nodes only "
+        f"form their weighted mean. {INSIDE_FLOWER}"
     )
 
 
-def require_no_server(strategy: Any, *, trusted: bool) -> None:
-    """Over relays, the nodes' configs must follow from the round's number alone."""
-    for owner, function in own_methods(strategy, "start"):
-        if not (trusted or _reads_as(function, Method.runs_plain_rounds)):
-            raise ConfigError(
-                f"{owner}.start changes the model or the config, as far as its source shows, and "
-                f"over relays no node runs it. Change the config in configure_train. {_VOUCH}"
-            )
-    changed, read = set(), set()
-    for stage in ("train", "fit", "evaluate"):
-        with suppress(OSError):
-            for _, function in own_methods(strategy, f"aggregate_{stage}"):
-                changed |= Method(function).attributes_changed()
-            for _, function in own_methods(strategy, f"configure_{stage}"):
-                read |= Method(function).attributes_read()
-    if not trusted and (both := changed & read):
-        raise ConfigError(
-            f"{type(strategy).__name__} configures its rounds with self.{min(both)}, which it sets "
-            "from the nodes' replies, and over relays no server gathers those. Run it inside "
-            f"Flower, with BeerStrategy. If the configs do not depend on it, set "
-            f"task.options.{TRUST} = true."
-        )
-
-
-def own_loop() -> ConfigError:
+def needs_one_model(what: str) -> ConfigError:
     return ConfigError(
-        "the ServerApp sends train messages in a loop of its own, so what it makes of the replies "
-        f"is not known. Use a strategy's start(). {_VOUCH}"
+        f"the app's strategy {what}, which needs all nodes to hold one model. On a graph they do "
+        "not. Leave the topology and the algorithm at 'auto'."
     )
 
 
-def require_plain_sources(files: Iterable[Path], *, trusted: bool) -> None:
-    """For an app whose strategy cannot be seen, since its ServerApp is not run up to one."""
-    others = {*modern.__all__, *legacy.__all__} - _MEANS - {"Strategy", "Result"}
-    for path in sorted(files):
-        for name in _names_in(path):
-            if _PRIVATE.match(name):
-                raise _privacy_lost(f"{name} in {path}")
-            if not trusted and (name in others or re.fullmatch(r"SecAgg\w*Workflow", name)):
+def require_enough_nodes(strategy: object, nodes: int) -> None:
+    """Flower would wait for the missing ones for ever."""
+    for each in _within(strategy) if strategy else ():
+        for name, least in vars(each).items():
+            if name.startswith("min_") and name.endswith(("_nodes", "_clients")) and least > nodes:
                 raise ConfigError(
-                    f"{path} names {name}, which would not be applied without the ServerApp. Let "
-                    f"that run, by leaving out task.options.train-config. {_VOUCH}"
+                    f"the app's strategy has {name} = {least}, but the fleet has {nodes}. "
+                    "Raise fleet.nodes."
                 )
 
 
-def require_fitting(recipe: Recipe, name: str, step: ServerStep | None, *, samples: bool) -> None:
-    """`name` is the strategy's."""
-    if recipe.gamma and (step or samples):
-        what = f"applies the optimizer of {step.kind}" if step else "trains a sample of the nodes"
-        raise ConfigError(
-            f"the app's {name} {what}, which needs all nodes to hold one model. On a graph they "
-            "do not. Set the topology to 'complete' and the algorithm to 'beer-mesh'."
-        )
-    if samples and not recipe.weigh_examples:
-        raise ConfigError(
-            f"the app's {name} trains a sample of the nodes, and a node that rests has to count "
-            "for 0 examples. Leave the weighting at 'auto'."
-        )
-    if step and recipe.local_steps > 1:
-        raise ConfigError(f"with {name}, the app takes the local steps. Leave local-steps at 1.")
-
-
-@contextmanager
-def keeping_the_model(strategy: Any) -> Iterator[None]:
-    """Flower's part of its aggregation is done already: each reply holds the fleet's new model.
-
-    So that part only aggregates the metrics. A subclass's code around it runs as it always does.
-    """
-    own, stock, method = type(strategy), _stock_class(strategy), _aggregating(strategy)
-    if stock:
-        keep = _keep_arrays if isinstance(strategy, modern.Strategy) else _keep_parameters
-        keeping = type(own.__name__, (stock,), {method: keep})
-        strategy.__class__ = keeping if own is stock else type(own.__name__, (own, keeping), {})
-    try:
-        yield
-    finally:
-        strategy.__class__ = own
-
-
-def own_methods(strategy: object, name: str) -> Iterator[tuple[str, Callable[..., object]]]:
-    """The app's overrides of a method, each with the name of its class."""
-    for kind in type(strategy).__mro__:
-        if name in vars(kind):
-            if is_flowers(kind):
-                return
-            if not kind.__module__.startswith("beer_flwr."):
-                yield kind.__name__, vars(kind)[name]
-
-
-def is_flowers(kind: type) -> bool:
-    return kind.__module__.startswith("flwr.")
-
-
-def _keep_arrays(
-    strategy: modern.FedAvg, server_round: int, replies: Iterable[Message]
-) -> tuple[ArrayRecord | None, MetricRecord | None]:
-    contents, key = [reply.content for reply in replies], strategy.weighted_by_key
-    if not contents:
-        return None, None
-    counted = any(examples_of(content, key) for content in contents)
-    metrics = strategy.train_metrics_aggr_fn(contents, key) if counted else None
-    return next(iter(contents[0].array_records.values())), metrics
-
-
-def _keep_parameters(
-    strategy: legacy.FedAvg, server_round: int, results: list[Any], failures: object
-) -> tuple[object, dict[str, Any]]:
-    metrics = [(result.num_examples, result.metrics) for _, result in results]
-    aggregate = strategy.fit_metrics_aggregation_fn
-    counted = any(examples for examples, _ in metrics)
-    parameters = results[0][1].parameters if results else None
-    return parameters, aggregate(metrics) if aggregate and counted else {}
-
-
-def _aggregating(strategy: object) -> str:
-    return "aggregate_train" if isinstance(strategy, modern.Strategy) else "aggregate_fit"
-
-
-def _stock_class(strategy: object) -> type | None:
-    """The class of Flower's whose aggregation it has or extends."""
-    method = _aggregating(strategy)
-    kinds = (kind for kind in type(strategy).__mro__ if method in vars(kind))
-    return next((kind for kind in kinds if is_flowers(kind) and kind not in STRATEGIES), None)
-
-
-def _reads_as(function: Callable[..., object], test: Callable[[Method], bool]) -> bool:
-    try:
-        return test(Method(function))
-    except OSError:
-        return False
-
-
-def _refuse_central_privacy(strategy: object, depth: int = 4) -> None:
-    if any(_PRIVATE.match(kind.__name__) for kind in type(strategy).__mro__):
-        raise _privacy_lost(type(strategy).__name__)
-    for inner in vars(strategy).values() if depth else ():
-        if isinstance(inner, STRATEGIES):
-            _refuse_central_privacy(inner, depth - 1)
-
-
-def _privacy_lost(name: str) -> ConfigError:
-    return ConfigError(
-        f"the app's {name} adds its noise on a server, and BEER has none, so the privacy guarantee "
-        "would be lost. Add the noise on each node, with Opacus or Flower's LocalDpMod, and use a "
-        "plain strategy."
-    )
-
-
-def _names_in(path: Path) -> Iterator[str]:
-    with suppress(SyntaxError, ValueError):  # such a file is not one that the app imports
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.alias | ast.Attribute):
-                yield node.name if isinstance(node, ast.alias) else node.attr
-            elif isinstance(node, ast.Name):
-                yield node.id
+def _within(strategy: object, depth: int = 4) -> list[object]:
+    """A strategy and those that it holds, as Flower's privacy wrappers do."""
+    held = (each for each in vars(strategy).values() if depth and isinstance(each, STRATEGIES))
+    return [strategy, *(inner for each in held for inner in _within(each, depth - 1))]

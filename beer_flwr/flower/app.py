@@ -2,17 +2,29 @@
 
 import copy
 import math
-from collections.abc import Collection, Iterable
+import time
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, cast
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import (
+    DEFAULT_TTL,
+    ArrayRecord,
+    ConfigRecord,
+    Context,
+    Error,
+    Message,
+    MessageType,
+    Metadata,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.clientapp import ClientApp
 from flwr.common import Code
 
-from beer_flwr.errors import ConfigError, TaskError
+from beer_flwr.errors import TaskError
 from beer_flwr.flower import internals
-from beer_flwr.flower.arrays import Arrays, are_close, by_shape, from_record, to_record
+from beer_flwr.flower.arrays import Arrays, by_shape, from_record, to_record
 
 NUM_EXAMPLES = "num-examples"
 
@@ -32,11 +44,12 @@ class Request:
         return cls(message.metadata.message_type, without(message.content, key), key, weighted_by)
 
     @property
+    def keys(self) -> tuple[str, str]:
+        return self.arrays_key, self.weighted_by
+
+    @property
     def config(self) -> ConfigRecord:
         return next(iter(self.records.config_records.values()), ConfigRecord())
-
-    def with_model(self, model: ArrayRecord, records: RecordDict) -> RecordDict:
-        return RecordDict({self.arrays_key: model, **records})
 
 
 @dataclass(frozen=True)
@@ -55,16 +68,6 @@ def without(content: RecordDict, *keys: str) -> RecordDict:
 
 def model_in(message: Message) -> ArrayRecord:
     return next(iter(message.content.array_records.values()), ArrayRecord())
-
-
-def require_the_model(messages: Iterable[Message], model: ArrayRecord) -> None:
-    """A strategy's messages lose their model on the way, since each node has it already."""
-    for record in {id(record): record for record in map(model_in, messages)}.values():
-        if record is not model and not are_close(record, model):
-            raise ConfigError(
-                "the app's strategy sends the nodes other arrays than the fleet's model, which is "
-                "the weighted mean of theirs. In BEER no server can change the model."
-            )
 
 
 def metrics_of(records: RecordDict, *left_out: str) -> dict[str, Any]:
@@ -119,6 +122,16 @@ class App:
             return _modern_metrics(reply, "evaluateres", request.weighted_by)
         return reply
 
+    def answer(self, message: Message) -> Message:
+        """A NumPyClient's reply to a train or evaluate message of the Message API."""
+        request, arrays = Request.of(message), from_record(model_in(message))
+        if request.message_type == MessageType.EVALUATE:
+            records = self.evaluate(request, arrays)
+            return Message(records or Error(0, "it has no evaluate()"), reply_to=message)
+        trained = self.train(request, arrays)
+        model = to_record({n: a for n, a in trained.arrays.items() if n not in trained.kept})
+        return Message(RecordDict({request.arrays_key: model, **trained.records}), reply_to=message)
+
     def own_arrays(self) -> Arrays:
         """What a NumPyClient's `get_parameters` returns, if it has one."""
         if not self.is_legacy:
@@ -139,14 +152,21 @@ class App:
         return self._call(request.message_type, content, request.config.get("server-round", ""))
 
     def _call(self, message_type: str, content: RecordDict, group: object = "") -> RecordDict:
-        node, run = self.context.node_id, self.context.run_id
-        message = internals.message_to(node, run, message_type, content, str(group))
+        message = _message_to(self.context, message_type, content, str(group))
         reply = self._client_app(message, self.context)
         if not isinstance(reply, Message):
             raise TaskError(f"the app's {message_type} handler must return a Message.")
         if reply.has_error():
             raise RuntimeError(f"the app replied with an error: {reply.error.reason}")
         return reply.content
+
+
+def _message_to(node: Context, kind: str, content: RecordDict, group: str) -> Message:
+    """By the one constructor that works outside a ServerApp."""
+    server, now = internals.SUPERLINK_NODE_ID, time.time()
+    metadata = Metadata(node.run_id, "", server, node.node_id, "", group, now, DEFAULT_TTL, kind)
+    message: Message = Message(content=content, metadata=metadata)  # type: ignore[call-overload]
+    return message
 
 
 def _modern_metrics(reply: RecordDict, prefix: str, weighted_by: str) -> RecordDict | None:

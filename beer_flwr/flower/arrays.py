@@ -1,15 +1,14 @@
 """An app's arrays: their order and types, and which of them BEER trains."""
 
-import io
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 from flwr import app as flower
-from numpy.lib import format as npy
 
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, rows_are_cheap
@@ -18,55 +17,19 @@ from beer_flwr.errors import ConfigError, DivergedError, TaskError, suggestion
 Arrays = dict[str, Array]
 
 _STATISTIC = re.compile(r"(running|moving)_(mean|var)|batch_stats")
-_NPY = "numpy.ndarray"  # Flower's name for that serialization
-_PLAIN_TYPES = {np.dtype(name): name for name in ("float16", "float32", "float64", "int64")}
 
 
-def from_record(record: flower.ArrayRecord) -> Arrays:
-    return {name: _from_flower(array) for name, array in record.items()}
+def from_record(record: flower.ArrayRecord, *, strict: bool = True) -> Arrays:
+    """Unless `strict`, it leaves out arrays that are not serialized as NumPy's."""
+    arrays = {}
+    for name, array in record.items():
+        with suppress(*() if strict else (TypeError, ValueError, EOFError)):
+            arrays[name] = array.numpy()
+    return arrays
 
 
 def to_record(arrays: Mapping[str, Array]) -> flower.ArrayRecord:
-    return flower.ArrayRecord({name: _to_flower(np.asarray(a)) for name, a in arrays.items()})
-
-
-@lru_cache(4096)
-def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
-    """Flower keeps an array as a .npy file, and a small one's time goes mostly to the header."""
-    file, descr = io.BytesIO(), npy.dtype_to_descr(np.dtype(dtype))
-    npy.write_array_header_1_0(file, {"descr": descr, "fortran_order": False, "shape": shape})
-    return file.getvalue()
-
-
-def _to_flower(array: Array) -> flower.Array:
-    if not (dtype := _PLAIN_TYPES.get(array.dtype)) or not array.flags.c_contiguous:
-        return flower.Array(array)
-    return flower.Array(dtype, array.shape, _NPY, _npy_header(dtype, array.shape) + array.data)
-
-
-def _from_flower(array: flower.Array) -> Array:
-    if array.stype == _NPY and array.dtype in _PLAIN_TYPES.values():
-        header = _npy_header(array.dtype, shape := tuple(map(int, array.shape)))
-        if array.data.startswith(header):
-            return np.frombuffer(array.data, array.dtype, offset=len(header)).reshape(shape).copy()
-    return array.numpy()
-
-
-def are_close(first: flower.ArrayRecord, second: flower.ArrayRecord) -> bool:
-    """To within the rounding of a mean. Arrays under other names are compared by position."""
-    others = [second[name] for name in first] if {*first} == {*second} else [*second.values()]
-    if len(first) != len(others):
-        return False
-    pairs = zip(first.values(), others, strict=True)
-    return all(a.data == b.data or _is_close(a.numpy(), b.numpy()) for a, b in pairs)
-
-
-def _is_close(first: Array, second: Array) -> bool:
-    if second.dtype.kind != "f" or not is_finite(second):
-        return True  # neither integers nor masks are averaged
-    rounding = np.finfo(np.result_type(second.dtype, np.float16)).eps.item()
-    bound = max(rounding, 1e-7) ** 0.5 * np.abs(second).max(initial=0)
-    return first.shape == second.shape and bool((np.abs(first - second) <= bound).all())
+    return flower.ArrayRecord({name: flower.Array(np.asarray(a)) for name, a in arrays.items()})
 
 
 def by_shape(returned: Sequence[Array], given: Arrays) -> Arrays:
@@ -92,7 +55,7 @@ class Entry:
     name: str
     shape: tuple[int, ...]
     dtype: str
-    role: Role | None  # None for integers, which stay on their node
+    role: Role | None  # None for integers: constants, and counters that stay on their node
 
 
 @dataclass(frozen=True)
@@ -115,8 +78,11 @@ class Schema:
                 raise ConfigError(f"the initial array {name!r} must hold real numbers.")
             if not is_finite(array):
                 roles[name] = Role.FROZEN  # a mask
-            role = roles.get(name, Role.TRAINED) if array.dtype.kind == "f" else None
-            entries.append(Entry(name, array.shape, array.dtype.name, role))
+            # The mean of integers is a float, as under FedAvg.
+            is_averaged = array.dtype.kind != "f" and roles.get(name) is Role.BUFFER
+            dtype = np.dtype(np.float64) if is_averaged else array.dtype
+            role = roles.get(name, Role.TRAINED) if dtype.kind == "f" else None
+            entries.append(Entry(name, array.shape, dtype.name, role))
         schema = cls(tuple(entries))
         if not schema.layout.size():
             raise ConfigError("the initial arrays hold no floats to train.")
@@ -169,6 +135,11 @@ class Schema:
                 )
             if entry.role is not Role.FROZEN and not is_finite(array):
                 raise DivergedError(f"the app returned {entry.name!r} with non-finite values")
+            if not entry.role and array.size > 1 and (array != given[entry.name]).any():
+                raise TaskError(
+                    f"the app changed the integers in {entry.name!r}, which would stay on this "
+                    "node. List that array in `buffers`, and the nodes average it as FedAvg does."
+                )
             if entry.role is Role.FROZEN and not np.allclose(array, given[entry.name], 1e-6, 0):
                 fix = "Take it out of `frozen`."
                 if not is_finite(given[entry.name]):

@@ -11,14 +11,13 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from beer_flwr.errors import ConfigError, suggestion
-from beer_flwr.fleet.config import normal_key, rounds_key
-from beer_flwr.fleet.task_source import TaskSource
+from beer_flwr.fleet.config import Fleet, normal_key, rounds_key
 from beer_flwr.fleet.toml_input import read_toml
-from beer_flwr.flower import journal
 from beer_flwr.flower.aggregation import TRUST
 from beer_flwr.flower.arrays import Arrays, from_record
-from beer_flwr.flower.internals import flatten_dict, load_app
-from beer_flwr.flower.stand_in import RUN_ID, node_id
+from beer_flwr.flower.internals import RUN_ID, SUPERLINK_NODE_ID, flatten_dict, load_app
+from beer_flwr.flower.local_grid import node_id
+from beer_flwr.flower.script import KINDS, OPTION, Script
 from beer_flwr.tasks import NodeInfo
 
 _TABLES = ("run-config", "node-config", "node-configs", "train-config", "evaluate-config")
@@ -29,6 +28,13 @@ class Project:
     def __init__(self, folder: Path, options: Mapping[str, Any]) -> None:
         self.folder = folder
         self.options = _checked(options)
+        try:
+            self.configs = {k: ConfigRecord(self.options.get(f"{k}-config", {})) for k in KINDS}
+        except TypeError:
+            raise ConfigError(
+                "task.options.train-config: values must be text, numbers, booleans or lists of "
+                "one. So must those of evaluate-config."
+            ) from None
         self._path = folder / "pyproject.toml"
         document = read_toml(self._path)
         app = document.get("tool", {}).get("flwr", {}).get("app", {})
@@ -40,20 +46,26 @@ class Project:
                 raise ConfigError(f"task.options.run-config: the app has no key {key!r}. {hint}")
             self.run_config[key] = value
 
-    @property
-    def trusted(self) -> bool:
-        return bool(self.options.get(TRUST))
+    @classmethod
+    def of(cls, fleet: Fleet) -> "Project":
+        project = cls(fleet.task.folder, fleet.file.task.options)
+        for name in project.options.get("node-configs", {}).keys() - set(fleet.names):
+            hint = suggestion(name, fleet.names[:50])
+            raise ConfigError(f"task.options.node-configs: there is no node {name!r}. {hint}")
+        project.set_rounds(fleet.given_rounds)
+        return project
 
-    def sources(self) -> list[Path]:
-        return [path for path in TaskSource("flower", self.folder).files() if path.suffix == ".py"]
+    def patterns(self, script: Script) -> dict[str, Any]:
+        """The arrays that the fleet file, or else the app's BeerStrategy, gives a role."""
+        settings = {**script.patterns, **self.options}
+        return {key: settings.get(key, ()) for key in ("buffers", "frozen")}
 
-    def set_rounds(self, rounds: int) -> bool:
+    def set_rounds(self, rounds: int | None) -> bool:
         """In the run config, if that has a key for them. Whether that has changed it."""
         key = rounds_key(self.run_config)
-        if key is None or self.run_config[key] == rounds:
+        if key is None or not rounds or self.run_config[key] == rounds:
             return False
         self.run_config[key] = rounds
-        self.options["run-config"] = self.table("run-config") | {key: rounds}
         return True
 
     def context(self, node: NodeInfo) -> Context:
@@ -62,16 +74,11 @@ class Project:
         config |= self.table("node-config") | _flat(f"task.options.node-configs.{node.name}", own)
         return Context(RUN_ID, node_id(node.index), config, RecordDict(), self.run_config)
 
+    def server_context(self) -> Context:
+        return Context(RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), self.run_config)
+
     def table(self, option: str) -> UserConfig:
         return _flat(f"task.options.{option}", self.options.get(option, {}))
-
-    def config(self, option: str) -> ConfigRecord:
-        try:
-            return ConfigRecord(self.options.get(option, {}))
-        except TypeError:
-            raise ConfigError(
-                f"task.options.{option}: values must be text, numbers, booleans or lists of one."
-            ) from None
 
     def has(self, component: str) -> bool:
         return component in self._components
@@ -86,7 +93,7 @@ class Project:
             raise ConfigError(f"{self._path}: {component} must name a {kind.__name__}.")
         return app
 
-    def initial(self, context: Context) -> Arrays:
+    def initial(self) -> Arrays:
         """The arrays that the option `initial` names, if it is given."""
         source = self.options.get("initial")
         if source is None:
@@ -103,7 +110,7 @@ class Project:
         model = self._import("task.options.initial", f"{module}:{name}")
         if callable(model) and (isinstance(model, type) or not hasattr(model, "state_dict")):
             wants_context = "context" in inspect.signature(model).parameters
-            model = model(context=context) if wants_context else model()
+            model = model(context=self.server_context()) if wants_context else model()
         return _arrays_of(model)
 
     def in_order(self, initial: Arrays, servers: Arrays, *, by_position: bool) -> Arrays:
@@ -135,7 +142,7 @@ class Project:
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
     checked = {normal_key(key): value for key, value in options.items()}
     for key, value in checked.items():
-        if key not in (*_OPTIONS, journal.OPTION):
+        if key not in (*_OPTIONS, OPTION):
             raise ConfigError(
                 f"task.options: a Flower app takes no option {key!r}. {suggestion(key, _OPTIONS)} "
                 "The app's own settings go under run-config."

@@ -1,265 +1,324 @@
-"""Running an app's ServerApp over relays, up to the point at which it begins to train.
+"""Writing down what a ServerApp decides, for nodes that train without a server.
 
-There is no server, yet the initial model, the configs and the samples are written in its code.
+The ServerApp runs up to the point at which it would begin to train. Its strategy then configures
+every round in order, from generators that the run's seed fixes. `with_its_script` runs this
+module in a process of its own.
 """
 
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, chdir, contextmanager, suppress
+import copy
+import logging
+import os
+import pickle
+import random
+import sys
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from types import FrameType
 from typing import Any, NoReturn
-from unittest.mock import patch
 
-from flwr.app import Context, Message, RecordDict
+import numpy as np
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.common import Parameters, parameters_to_ndarrays
 from flwr.server import LegacyContext, Server
+from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp import ServerApp
-from flwr.serverapp.strategy import Result, Strategy
+from flwr.serverapp.strategy import Strategy
 
+from beer_flwr.core.step.settings import Preferences, resolve
 from beer_flwr.errors import BeerError, ConfigError, TaskError
-from beer_flwr.flower import aggregation, internals
-from beer_flwr.flower.app import App, Request, model_in
-from beer_flwr.flower.arrays import Arrays, from_record, to_record
-from beer_flwr.flower.legacy import Legacy, fill_history
-from beer_flwr.flower.node import unwrap
+from beer_flwr.fleet.config import Fleet
+from beer_flwr.flower import aggregation
+from beer_flwr.flower.aggregation import CONFIGURING, INSIDE_FLOWER, VOUCH
+from beer_flwr.flower.app import NUM_EXAMPLES, App, Request, model_in
+from beer_flwr.flower.arrays import Arrays, Schema, from_record, to_record
+from beer_flwr.flower.grid.server import BeerGrid, phase_of
+from beer_flwr.flower.internals import connect_clients, encode_records
+from beer_flwr.flower.local_grid import LocalGrid, node_id
 from beer_flwr.flower.project import Project
-from beer_flwr.flower.script import EVALUATE, TRAIN, Script, ask_every_round, seeded
-from beer_flwr.flower.stand_in import RUN_ID, StandInGrid
+from beer_flwr.flower.script import EVALUATE, KINDS, TRAIN, Rounds, Script, Written
 from beer_flwr.flower.strategy import BeerStrategy
+from beer_flwr.flower.wrapping import unwrap
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.users_code import users_code
 
-_MINIMUMS = [
-    f"min_{kind}_{unit}"
-    for kind in ("available", "train", "fit", "evaluate")
-    for unit in ("nodes", "clients")
-]
+_ARGUMENTS = {"self", "grid", "initial_arrays", "num_rounds", "timeout", "evaluate_fn"}
+_ARGUMENTS |= {"train_config", "evaluate_config"}
 
 
-class Escape(BaseException):
-    """Ends the ServerApp, past its own `except Exception`. It may carry an error of ours."""
-
-    def __init__(self, error: Exception | None = None) -> None:
-        self.error = error
-
-
-@dataclass(frozen=True)
-class Start:
-    """A call of a strategy's `start` that has been held back. `resume` lets it run."""
-
-    strategy: Strategy
-    resume: Callable[[], Result]
-    watches: bool  # whether any of the app's code sees the model of each round
+class Stop(BaseException):
+    """Ends the ServerApp, past its own `except Exception`."""
 
 
 class ServerSide:
-    """A device needs only the script, so here the ServerApp ends where it would begin to train.
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._project = fleet, Project.of(fleet)
+        self._node = node = NodeInfo(fleet.names[0], 0, len(fleet.names), fleet.training.seed)
+        self._trusted = bool(self._project.options.get(aggregation.TRUST))
+        self._grid = BeerGrid(LocalGrid(node.count, self._first_message), "none")
+        self._owners: list[Any] = []  # of each `start`, `fit` or workflow that it has entered
+        self._arguments: dict[str, Any] = {}  # of the last of those
+        self._message: Message | None = None  # if it sends one before any of those
 
-    `rounds` are the fleet's, if it has a number of its own. `node` tells the fleet's size and seed.
-    """
-
-    def __init__(self, project: Project, node: NodeInfo, rounds: int | None = None) -> None:
-        self.project, self.node, self._rounds = project, node, rounds
-        self._grid = StandInGrid(node.count, self._escaping(self.answer))
-        self._context = Context(
-            RUN_ID, internals.SUPERLINK_NODE_ID, {}, RecordDict(), project.run_config
+    def write_down(self) -> tuple[Fleet, bytes]:
+        """The fleet with the app's rounds and the graph that it needs, and the script's file."""
+        project, script, servers = self._project, Script(), dict[str, Any]()
+        logging.getLogger("flwr").setLevel(logging.ERROR)  # no message will travel
+        with users_code("the ClientApp"):  # it may import torch, which is then seeded too
+            client = App(unwrap(project.load("clientapp", ClientApp)), project.context(self._node))
+        _seed(self._node.seed)
+        with users_code("the ServerApp"):
+            named = project.initial()
+            if project.has("serverapp") and not (named and "train-config" in project.options):
+                self._run_to_the_start()
+                script, servers = (
+                    self._from_its_loop(self._message) if self._message else self._from_strategy()
+                )
+            elif project.has("serverapp") and not self._trusted:
+                raise ConfigError(
+                    "with task.options.initial and train-config, the ServerApp is not run, and "
+                    f"its strategy is not applied. {VOUCH}"
+                )
+            named = named and project.in_order(named, servers, by_position=client.is_legacy)
+            if not (initial := named or servers or client.own_arrays()):
+                raise ConfigError(
+                    f"the app in {project.folder} does not tell its initial model. Name a "
+                    "function that makes it, as in task.options.initial = 'my_app.task:Net'."
+                )
+        fleet = self._fleet.changed(
+            training={"rounds": script.rounds or self._fleet.training.rounds}
         )
-        self._named: Arrays = {}
-        self.script: Script | None = None  # once the ServerApp has begun to train
+        if (
+            (script.step or script.samples)
+            and "topology" in fleet.automatic
+            and fleet.graph != "complete"
+        ):
+            fleet = fleet.changed(fleet={"topology": "complete"})
+        layout, graph = Schema.of(initial, **project.patterns(script)).layout, fleet.topology
+        script.require_fitting(
+            resolve(fleet.training, Preferences(1, app=True), graph.nodes, graph.spectrum, layout)
+        )
+        return fleet, script.file(initial)
 
-    def run(self) -> Script:
-        project = self.project
-        project.load("clientapp", ClientApp)  # it may import torch, which is then seeded too
-        with seeded(self.node.seed):  # all draw the same initial model, which then need not travel
-            self._named = project.initial(self._context)
-            if project.has("serverapp") and not (self._named and "train-config" in project.options):
-                self._run_app()
-            if not self.script:
-                aggregation.require_plain_sources(project.sources(), trusted=project.trusted)
-                self.script = Script(self._initial({}))
-        return self.script
-
-    def begin(self, start: Start) -> Result:
-        raise Escape
-
-    def answer(self, messages: list[Message]) -> list[Message]:
-        self.script = self.script_of_own_loop(messages)
-        raise Escape
-
-    def surroundings(self) -> ExitStack:
-        """What the app writes into its working directory is for a server, so it is discarded."""
-        stack = ExitStack()
-        scratch = Path(stack.enter_context(TemporaryDirectory(prefix="beer-")))
-        with suppress(OSError):  # such as on Windows, without the right to make links
-            for entry in Path.cwd().iterdir():
-                (scratch / entry.name).symlink_to(entry, entry.is_dir())
-            stack.enter_context(chdir(scratch))
-        return stack
-
-    def script_of_own_loop(self, messages: list[Message]) -> Script:
-        request = Request.of(messages[0])
-        if not request.message_type.startswith(TRAIN):
-            raise unanswerable(request.message_type)
-        aggregation.require_plain_sources(self.project.sources(), trusted=True)
-        if not self.project.trusted:
-            raise aggregation.own_loop()
-        return Script.repeating(request, self._initial(from_record(model_in(messages[0]))))
-
-    def _run_app(self) -> None:
+    def _run_to_the_start(self) -> None:
         try:
             with users_code("the ServerApp"):
-                app = self.project.load("serverapp", ServerApp)
-                with self.surroundings(), self._intercepting():
-                    app(self._grid, self._context)
-        except Escape as escape:
-            if escape.error:
-                raise escape.error from escape.error.__cause__
+                app = self._project.load("serverapp", ServerApp)
+                _seed(self._node.seed)
+                sys.setprofile(self._watch)
+                app(self._grid, self._project.server_context())
+        except Stop:
+            return
         except TaskError as error:
-            if self.script:
-                raise
             raise TaskError(
-                f"{error}\nThe ServerApp runs to tell the model and the config. To do without it, "
-                "give both task.options.initial and task.options.train-config (which may be {})."
-            ) from error
+                f"{error}\nThe ServerApp runs in a copy of the app's folder, to tell the model and "
+                "the configs. To do without it, give task.options.initial, train-config (which may "
+                f"be {{}}) and {aggregation.TRUST}."
+            ) from None
+        finally:
+            sys.setprofile(None)
+        raise ConfigError("the app's ServerApp ends without training.")
 
-    @contextmanager
-    def _intercepting(self) -> Iterator[None]:
-        def attribute(strategy: Strategy, name: str) -> Any:
-            value = object.__getattribute__(strategy, name)
-            if name == "start" and not self.script:  # whichever class defines it
-                return partial(self._escaping(self._start), strategy, value)
-            return value
+    def _watch(self, frame: FrameType, event: str, _: object) -> None:
+        """Told of every call. It stops at the one with which the training would begin."""
+        if event != "call" or frame.f_code.co_name not in ("start", "fit", "__call__"):
+            return
+        arguments = dict(frame.f_locals)
+        if isinstance(owner := arguments.get("self"), Strategy | Server | DefaultWorkflow):
+            self._owners.append(owner)
+            hands_on = frame.f_code is BeerStrategy.start.__code__
+            if not hands_on and arguments.keys() & {"initial_arrays", "num_rounds", "context"}:
+                self._arguments = arguments
+                raise Stop
 
-        def workflow(own: Any, grid: object, context: LegacyContext) -> None:
-            self._escaping(self._workflow)(own, context)
+    def _first_message(self, message: Message) -> NoReturn:
+        if self._arguments:
+            raise _unanswerable(message)
+        self._message = message
+        raise Stop
 
-        with (
-            patch.object(Strategy, "__getattribute__", attribute, create=True),
-            internals.without_a_runtime(self._escaping(self._server_fn), workflow, self._wait),
-        ):
-            yield
+    def _from_its_loop(self, message: Message) -> tuple[Script, Arrays]:
+        if phase_of(message) != "training":
+            raise _unanswerable(message)
+        if not self._trusted:
+            raise ConfigError(
+                "the ServerApp sends train messages in a loop of its own, so what it makes of the "
+                f"replies is not known. {INSIDE_FLOWER} {VOUCH}"
+            )
+        written = _written(Request.of(message))
+        both = written, Written(EVALUATE, written.records, written.arrays_key)
+        asked = {
+            k: Rounds(messages=[each], rounds=[0]) for k, each in zip(KINDS, both, strict=True)
+        }
+        return Script(strategy="ServerApp", asked=asked), from_record(model_in(message))
 
-    def _start(
-        self, strategy: Strategy, start: Callable[..., Result], /, *args: Any, **kwargs: Any
-    ) -> Result:
-        call = _Call(strategy, start, args, kwargs)
-        own = strategy.strategy if isinstance(strategy, BeerStrategy) else strategy
-        theirs = own.strategy if isinstance(own, Legacy) else own
-        beer = strategy if isinstance(strategy, BeerStrategy) else None
-        trusted = self.project.trusted or bool(beer and beer.trust_aggregation)
-        step = aggregation.server_step(theirs, trusted=trusted)
-        for each in {id(each): each for each in (strategy, theirs)}.values():
-            aggregation.require_no_server(each, trusted=trusted)
-        for name in _MINIMUMS:  # a real server would wait for ever
-            if getattr(theirs, name, 0) > self.node.count:
-                setattr(theirs, name, self.node.count)
-
-        initial = self._initial(from_record(call.get("initial_arrays")))
-        call.set("initial_arrays", arrays := to_record(initial))
-        if self._rounds and not call.has("num_rounds"):
-            call.set("num_rounds", self._rounds)
-        rounds = call.get("num_rounds")
+    def _from_strategy(self) -> tuple[Script, Arrays]:
+        beer = next((each for each in self._owners if isinstance(each, BeerStrategy)), None)
+        self._trusted |= bool(beer and beer.trust_aggregation)
+        start = _Start.of(self._arguments)
+        step = aggregation.server_step(start.strategy)
+        self._require_no_server(start.strategy)
+        rounds = self._fleet.given_rounds or start.rounds
         if not isinstance(rounds, int) or rounds < 1:
             raise ConfigError(
                 f"the app asks its strategy for {rounds!r} rounds. Give it 1 or more."
             )
-        configs = {kind: call.get(f"{kind}_config") for kind in (TRAIN, EVALUATE)}
-        asked = ask_every_round(own, arrays, configs, rounds, self._grid, self.node.seed)
-        self.script = Script(
-            initial, type(theirs).__name__, rounds, asked, step, beer.patterns if beer else {}
-        )
-        evaluates = getattr(theirs, "evaluate_fn", call.get("evaluate_fn")) is not None
-        stock = type(theirs) is BeerStrategy or aggregation.is_flowers(type(theirs))
-        return self.begin(Start(own, call.run, evaluates or not stock))
+        if not self._trusted and aggregation.overrides(start.strategy) & CONFIGURING:
+            self._require_same_configs(start, rounds)
+        asked = self._ask(start, rounds, start.initial)
+        count = self._node.count
+        return Script(
+            strategy=type(start.strategy).__name__,
+            rounds=rounds,
+            asked=asked,
+            samples=any(isinstance(r, dict) and len(r) < count for r in asked[TRAIN].rounds),
+            weighted_by=getattr(start.strategy, "weighted_by_key", NUM_EXAMPLES),
+            step=step,
+            patterns=beer.patterns if beer else {},
+        ), start.initial
 
-    def _server_fn(self, *, server: Any, strategy: Any, client_manager: Any, **rest: Any) -> None:
-        if server and type(server) is not Server:
+    def _require_no_server(self, strategy: Any) -> None:
+        """Nothing that only a server could do may decide the model or the rounds."""
+        aggregation.require_enough_nodes(strategy, self._node.count)
+        owner = self._arguments["self"]
+        if isinstance(owner, DefaultWorkflow) and (type(owner), vars(owner)) != (
+            DefaultWorkflow,
+            vars(DefaultWorkflow()),
+        ):
             raise ConfigError(
-                f"the app has a server of its own, {type(server).__name__}, and over relays no "
-                "server runs. Give ServerAppComponents a strategy instead."
+                "the app has a workflow, such as secure aggregation, that a server carries out, "
+                f"and over relays none runs. {INSIDE_FLOWER}"
             )
-        if server:
-            strategy, client_manager = server.strategy, server.client_manager()
-        self._start_legacy(strategy, client_manager, rest["config"])
+        if not self._trusted:
+            # What sees the results is harmless, unless the app's own configs could follow it.
+            own_configs = aggregation.overrides(strategy) & CONFIGURING
+            watching = {"aggregate_evaluate", "evaluate"}
+            for each in (strategy, *self._owners):
+                aggregation.require_flowers_own(each, but=own_configs or watching)
+        for name, value in self._arguments.items() if isinstance(owner, Strategy) else ():
+            if name not in _ARGUMENTS and value and (name == "should_stop" or not self._trusted):
+                raise ConfigError(
+                    f"the app gives `{name}` to its strategy's start(), and over relays no server "
+                    f"runs that. {INSIDE_FLOWER}"
+                )
 
-    def _workflow(self, workflow: Any, context: LegacyContext) -> None:
-        if part := internals.custom_workflow(workflow):
+    def _require_same_configs(self, start: "_Start", rounds: int) -> None:
+        """The app's own `configure_train` gets the initial model in place of each round's."""
+        other = {name: np.asarray(a + np.ones_like(a)) for name, a in start.initial.items()}
+        try:
+            twins = start.copy(), start.copy()
+        except Exception:
+            twins = None
+        if not twins or self._ask(twins[0], rounds, start.initial) != self._ask(
+            twins[1], rounds, other
+        ):
             raise ConfigError(
-                f"the app's {getattr(part, '__name__', type(part).__name__)} is a workflow that "
-                "a server carries out, and over relays none runs. Use a plain DefaultWorkflow()."
+                f"the configs of {type(start.strategy).__name__} may depend on more than the "
+                f"round, and over relays nodes know no more than that. {INSIDE_FLOWER} Or set "
+                f"task.options.{aggregation.TRUST} = true, to take them as they are now."
             )
-        result = self._start_legacy(context.strategy, context.client_manager, context.config)
-        context.state[internals.MAIN_PARAMS_RECORD] = result.arrays
-        fill_history(context.history, result)
 
-    def _start_legacy(self, strategy: Any, clients: Any, config: Any) -> Result:
-        legacy = Legacy(strategy, clients, self._grid.get_node_ids())
-        rounds = {"num_rounds": config.num_rounds} if config else {}
-        arrays = legacy.initial_arrays()
-        return legacy.start(self._grid, arrays, evaluate_fn=legacy.evaluate_fn, **rounds)
+    def _ask(self, start: "_Start", rounds: int, model: Arrays) -> dict[str, Rounds]:
+        numbers: dict[str, dict[Written, int]] = {kind: {} for kind in KINDS}
+        asked: dict[str, list[Any]] = {kind: [] for kind in KINDS}
+        for round_, kind in ((r, k) for r in range(1, rounds + 1) for k in KINDS):
+            _seed(self._node.seed, round_, KINDS.index(kind))
+            known = numbers[kind]
+            by_node = {
+                node - node_id(0): known.setdefault(_written(request), len(known))
+                for node, request in start.configure(kind, round_, model, self._grid).items()
+            }
+            alike = len(by_node) == self._node.count and len({*by_node.values()}) == 1
+            asked[kind].append(by_node[0] if alike else by_node)
+        return {kind: Rounds(messages=[*numbers[kind]], rounds=asked[kind]) for kind in KINDS}
 
-    def _wait(self, seconds: float) -> NoReturn:
-        count = self.node.count
-        raise Escape(ConfigError(f"the app's strategy waits for more nodes than the {count} here."))
 
-    def _initial(self, servers: Arrays) -> Arrays:
-        client = App(
-            unwrap(self.project.load("clientapp", ClientApp)), self.project.context(self.node)
-        )
-        if self._named:
-            return self.project.in_order(self._named, servers, by_position=client.is_legacy)
-        if not (initial := servers or client.own_arrays()):
+@dataclass
+class _Start:
+    """What a strategy of either API begins with. Only one of the older has `clients`."""
+
+    strategy: Any
+    initial: Arrays
+    rounds: object
+    configs: dict[str, ConfigRecord]
+    clients: Any = None
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any]) -> "_Start":
+        owner, context = arguments["self"], arguments.get("context")
+        if isinstance(owner, Strategy):
+            configs = {kind: arguments.get(f"{kind}_config") or ConfigRecord() for kind in KINDS}
+            initial = from_record(arguments["initial_arrays"])
+            return cls(owner, initial, arguments.get("num_rounds"), configs)
+        if isinstance(context, LegacyContext):
+            strategy, rounds = context.strategy, context.config.num_rounds
+            clients = context.client_manager
+            connect_clients(arguments["grid"], clients)
+        else:
+            strategy, rounds = owner.strategy, arguments["num_rounds"]
+            clients = owner.client_manager()
+        parameters = strategy.initialize_parameters(clients)
+        arrays = parameters_to_ndarrays(parameters) if parameters else []
+        return cls(strategy, {str(i): array for i, array in enumerate(arrays)}, rounds, {}, clients)
+
+    def copy(self) -> "_Start":
+        """One that can configure its rounds without a trace in this one."""
+        return copy.deepcopy(self, {id(self.clients): self.clients})
+
+    def configure(self, kind: str, round_: int, model: Arrays, grid: Any) -> dict[int, Request]:
+        """What the strategy asks of each node. It must send them `model` as it is."""
+        record, sent = to_record(model), list[tuple[int, Request, list[bytes]]]()
+        expected = [array.data for array in record.values()]
+        if self.clients is None:
+            configure = getattr(self.strategy, f"configure_{kind}")
+            for message in configure(round_, record, self.configs[kind], grid):
+                arrays = [array.data for array in model_in(message).values()]
+                sent.append((message.metadata.dst_node_id, Request.of(message), arrays))
+        else:
+            configure = (
+                self.strategy.configure_fit if kind == TRAIN else self.strategy.configure_evaluate
+            )
+            for proxy, ins in configure(
+                round_, Parameters([*expected], "numpy.ndarray"), self.clients
+            ):
+                request = Request(kind, RecordDict({"config": ConfigRecord(ins.config)}))
+                sent.append((proxy.node_id, request, ins.parameters.tensors))
+        if any(arrays != expected for _, _, arrays in sent):
             raise ConfigError(
-                f"the app in {self.project.folder} does not tell its initial model. Name a "
-                "function that makes it, as in task.options.initial = 'my_app.task:Net'."
+                "the app's strategy sends the nodes other arrays than the fleet's model, and over "
+                f"relays no server can change that. {INSIDE_FLOWER}"
             )
-        return initial
-
-    @staticmethod
-    def _escaping(function: Callable[..., Any]) -> Callable[..., Any]:
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return function(*args, **kwargs)
-            except BeerError as error:
-                raise Escape(error) from None
-
-        return guarded
+        return {node: request for node, request, _ in sent}
 
 
-def unanswerable(message_type: str) -> ConfigError:
+def _written(request: Request) -> Written:
+    records = copy.deepcopy(request.records)
+    for config in records.config_records.values():
+        config.pop("server-round", None)
+    return Written(request.message_type, encode_records(records).hex(), request.arrays_key)
+
+
+def _seed(*entropy: int) -> None:
+    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0]) if entropy[1:] else entropy[0]
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
+
+
+def _unanswerable(message: Message) -> ConfigError:
     return ConfigError(
-        f"the ServerApp sends a {message_type!r} message outside its strategy's rounds, and over "
-        "relays no node can answer it. Leave that out, or run the app inside Flower."
+        f"the ServerApp sends a {message.metadata.message_type!r} message outside its strategy's "
+        f"rounds, and over relays no node can answer it. Leave that out. Or: {INSIDE_FLOWER}"
     )
 
 
-class _Call:
-    """The arguments of a `start`, by the names that Flower's own has for them."""
-
-    def __init__(
-        self, strategy: Strategy, start: Callable[..., Result], args: Any, kwargs: Any
-    ) -> None:
-        self._start = start
-        self._signature = inspect.signature(start)
-        if "initial_arrays" not in self._signature.parameters:  # it takes *args and **kwargs
-            self._signature = inspect.signature(partial(Strategy.start, strategy))
-        known = self._signature.parameters
-        self._more = {key: kwargs.pop(key) for key in [*kwargs] if key not in known}
-        self._bound = self._signature.bind(*args, **kwargs)
-
-    def has(self, name: str) -> bool:
-        return name in self._bound.arguments or name in self._more
-
-    def get(self, name: str) -> Any:
-        usual = inspect.signature(Strategy.start).parameters[name]
-        default = self._signature.parameters.get(name, usual).default
-        return self._bound.arguments.get(name, self._more.get(name, default))
-
-    def set(self, name: str, value: object) -> None:
-        (self._bound.arguments if name in self._signature.parameters else self._more)[name] = value
-
-    def run(self) -> Result:
-        return self._start(*self._bound.args, **self._bound.kwargs, **self._more)
+if __name__ == "__main__":
+    outcome: object
+    try:
+        outcome = ServerSide(pickle.load(sys.stdin.buffer)).write_down()
+    except BeerError as error:
+        outcome = error
+    Path(sys.argv[1]).write_bytes(pickle.dumps(outcome))
+    sys.stdout.flush()
+    os._exit(0)  # the ServerApp was stopped, and may have left threads that would go on

@@ -1,30 +1,41 @@
-"""BeerStrategy: FedAvg's rounds, configs and metrics, with BEER in place of its averaging."""
+"""BeerStrategy: an app's own strategy on a BeerGrid, or on a named graph."""
 
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from logging import INFO, WARNING
 from typing import Any, NoReturn, cast
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result, Strategy
 
-from beer_flwr.core.step.settings import BASELINES, NODE_ALGORITHMS, choose_route
+from beer_flwr.core.step.settings import (
+    BASELINES,
+    MESH,
+    NODE_ALGORITHMS,
+    Preferences,
+    Training,
+    choose_route,
+    resolve,
+)
+from beer_flwr.core.topology import normal_topology
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.config import validate
-from beer_flwr.flower.aggregation import keeping_the_model, server_step
+from beer_flwr.flower import aggregation
+from beer_flwr.flower.adjusting import AdjustingGrid
 from beer_flwr.flower.app import NUM_EXAMPLES
-from beer_flwr.flower.arrays import Schema, from_record
-from beer_flwr.flower.conclusion import conclude
-from beer_flwr.flower.courier import Courier, Traffic
-from beer_flwr.flower.hub import Hub, Plan
-from beer_flwr.flower.seating import Seating
-from beer_flwr.flower.stand_in import StandInGrid
-from beer_flwr.flower.through_hub import ThroughHub
+from beer_flwr.flower.arrays import Schema, from_record, to_record
+from beer_flwr.flower.graph.courier import Courier
+from beer_flwr.flower.graph.hub import Hub
+from beer_flwr.flower.graph.seating import Seating
+from beer_flwr.flower.graph.through_hub import ThroughHub
+from beer_flwr.flower.grid.server import BeerGrid
+from beer_flwr.flower.metrics import by_round
+from beer_flwr.flower.proxy import GridProxy
+from beer_flwr.flower.traffic import Traffic, conclude
 from beer_flwr.report.verdict import Verdict
 
 _FEDAVG = [*inspect.signature(FedAvg).parameters]
@@ -49,12 +60,11 @@ _ELSEWHERE = {
 
 
 class BeerStrategy(FedAvg):
-    """Trains ClientApps that `beer_flwr.flower.wrap` has wrapped.
+    """Runs a strategy with compressed messages, on ClientApps that `wrap` has wrapped.
 
-    Given an app's own `strategy`, it runs that one's rounds. Otherwise it is a FedAvg, and takes
-    FedAvg's arguments. `topology`, `compressor`, `grace` and the keys in `training` are those of a
-    fleet file. A node that fails to answer is asked `retries` more times and then left behind.
-    `frozen` and `buffers` are patterns of array names.
+    Given an app's own `strategy`, it runs that one. Otherwise it is a FedAvg, and takes FedAvg's
+    arguments. `topology`, `compressor` and the keys in `training` are those of a fleet file. The
+    other settings are for a named graph: docs/flower.md has them all.
     """
 
     def __init__(
@@ -90,22 +100,29 @@ class BeerStrategy(FedAvg):
                 "training": _training_keys(training) | {"compressor": compressor},
             }
         )
-        self._fleet, self._training = file.fleet, file.training.training()
-        if self._training.algorithm in BASELINES:
+        given = file.training.training()
+        if given.algorithm in BASELINES:
             raise ConfigError(
                 f"algorithm: inside Flower, choose from {', '.join(NODE_ALGORITHMS)}."
             )
-        # A wrong graph is told now, not once the nodes are there.
-        choose_route(self._training, self._seating().name, 1)
-        self.patterns = {"frozen": frozen, "buffers": buffers}
-        self._retries = retries
-        self._hub: Hub | None = None
-        self.traffic = Traffic()
-        self.verdict: Verdict | None = None
+        edges, self._grace, self._retries = file.fleet.topology, grace, retries
+        algorithm, graph = choose_route(
+            given, normal_topology(edges) if isinstance(edges, str) else None, 1
+        )
+        self._training = replace(given, algorithm=algorithm)
+        self._topology = graph or edges
+        self._seating(given.seed)  # a wrong graph is told now, not once the nodes are there
+        if algorithm == MESH and given.guard:
+            raise ConfigError(
+                "guard: the strategy now sees every node's update, and decides what to do with an "
+                "odd one. Use one such as FedTrimmedAvg or FedMedian, and leave guard at 'auto'."
+            )
+        self.patterns: dict[str, Any] = {"frozen": frozen, "buffers": buffers}
+        self.traffic, self.verdict = Traffic(), cast(Verdict | None, None)
 
     @property
     def strategy(self) -> Strategy:
-        """The one that configures the rounds and aggregates the metrics."""
+        """The one that it runs."""
         return self._strategy or self
 
     @classmethod
@@ -124,81 +141,90 @@ class BeerStrategy(FedAvg):
                 arguments[key.removeprefix("beer.").lower().replace("-", "_")] = value
         return cls(**arguments)
 
-    def summary(self) -> None:
-        training = self._training
-        log(INFO, "\t├──> Algorithm: %s", training.algorithm or "auto")
-        log(INFO, "\t├──> Topology: %s", self._fleet.topology)
-        log(INFO, "\t└──> Compressor: %s", training.compressor or "auto")
-
     def start(
         self,
         grid: Grid,
         initial_arrays: ArrayRecord,
         num_rounds: int = 3,
-        timeout: float = 3600,
-        train_config: ConfigRecord | None = None,
-        evaluate_config: ConfigRecord | None = None,
-        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> Result:
-        """As FedAvg's. On a graph, `evaluate_fn` gets the public copies' mean until the end."""
-        own = self.strategy
-        start = partial(
-            super().start if own is self else own.start,
-            initial_arrays=initial_arrays,
-            num_rounds=num_rounds,
-            timeout=timeout,
-            train_config=train_config,
-            evaluate_config=evaluate_config,
-            evaluate_fn=evaluate_fn,
-        )
-        if isinstance(grid, StandInGrid):  # over relays, the fleet file sets BEER up
-            return start(grid)
-        initial = from_record(initial_arrays)
-        schema = Schema.of(initial, **self.patterns)
-        plan = Plan(
-            replace(self._training, rounds=num_rounds),
-            schema,
-            self._fleet.grace,
-            type(own).__name__,
-            server_step(own, trusted=self.trust_aggregation),
-            samples=getattr(own, "fraction_train", 1) < 1,
-        )
-        self.traffic = Traffic()
-        courier = Courier(grid, timeout, self._retries, self.traffic)
-        hub = self._hub = Hub(plan, initial, self._seating(), courier)
+        """As the strategy's own `start`, to which it hands on every argument."""
+        own, training = self.strategy, replace(self._training, rounds=num_rounds)
         weighted_by = getattr(own, "weighted_by_key", NUM_EXAMPLES)
-        with keeping_the_model(own):
-            result = start(cast(Grid, ThroughHub(grid, hub, initial_arrays, weighted_by)))
-        for phase, downloaded in self.traffic.downloaded.items():
-            sizes = f"{self.traffic.uploaded[phase]:,}", f"{downloaded:,}"
-            log(INFO, "BEER %s: the nodes uploaded %s bytes and downloaded %s", phase, *sizes)
-        self.verdict = conclude(hub, schema.layout, self.traffic, result)
-        for finding in self.verdict.findings:
-            log(INFO, "BEER: %s", finding)
-        for warning in self.verdict.warnings:
-            log(WARNING, "BEER: %s", warning)
+
+        def run(on: Grid) -> Result:
+            start = super(BeerStrategy, self).start if own is self else own.start
+            if args:
+                return start(on, initial_arrays, num_rounds, *args, **kwargs)
+            return start(on, initial_arrays=initial_arrays, num_rounds=num_rounds, **kwargs)
+
+        if isinstance(grid, BeerGrid):  # as under `beer simulate`, where the fleet file decides
+            return run(grid)
+        if training.algorithm == MESH:
+            compressing = self._beer_grid(grid, training, initial_arrays, weighted_by)
+            self.traffic, result = compressing.traffic, run(compressing)
+            nodes, drifts = len(compressing.nodes), []
+        else:
+            hub = self._hub(grid, training, initial_arrays)
+            self.traffic, result = (
+                hub.courier.traffic,
+                run(through := ThroughHub(grid, hub, weighted_by)),
+            )
+            if hub.round:
+                through.require_the_model(result.arrays)
+            if hub.round and not hub.is_closed:  # the strategy has stopped early
+                hub.close()
+                result.arrays = to_record(hub.arrays())
+            nodes, drifts = hub.nodes, hub.drifts()
+        self.verdict = conclude(self.traffic.of_a_node(nodes or 1), by_round(result), drifts)
+        for line in self.verdict.lines:
+            log(INFO if line in self.verdict.findings else WARNING, "BEER: %s", line)
         return result
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if self._hub is None and not isinstance(grid, StandInGrid):
+        if self._strategy or not isinstance(grid, GridProxy):
             raise ConfigError(
-                "BeerStrategy runs only through its own start(). No other strategy or loop can "
-                "drive it, since no dense models reach the server."
+                "BeerStrategy runs only through its own start(). Put it around the outer strategy, "
+                "or give your own loop a BeerGrid(grid)."
             )
         return super().configure_train(server_round, arrays, config, grid)
 
     def initialize_parameters(self, client_manager: object) -> NoReturn:
         """The first thing that the server of a `server_fn` asks of its strategy."""
         raise ConfigError(
-            "a server_fn cannot take BeerStrategy. Call BeerStrategy().start(grid, arrays) in a "
-            "function under @app.main() instead. The NumPyClient can stay as it is."
+            "a server_fn cannot take BeerStrategy. Keep the strategy that it had, and write "
+            "app = wrap(ServerApp(server_fn=server_fn))."
         )
 
-    def _seating(self) -> Seating:
+    def _beer_grid(
+        self, grid: Grid, training: Training, initial: ArrayRecord, weighted_by: str
+    ) -> Any:
+        compressor = training.compressor or "auto"
+        if not (
+            training.lr is not None or training.schedule or training.momentum or training.weighting
+        ):
+            return BeerGrid(grid, compressor)
+        schema = Schema.of(from_record(initial), **self.patterns)
+        spectrum = self._seating(training.seed).topology.spectrum
+        recipe = resolve(training, Preferences(lr=1.0, app=True), 1, spectrum, schema.layout)
+        return AdjustingGrid(grid, compressor, recipe, schema, weighted_by)
+
+    def _hub(self, grid: Grid, training: Training, initial: ArrayRecord) -> Hub:
+        if step := aggregation.server_step(self.strategy):
+            raise aggregation.needs_one_model(f"applies the optimizer of {step.kind}")
+        if not self.trust_aggregation:  # the rest runs as always, and its models are checked
+            running = {*aggregation.CONFIGURING, "start", "aggregate_evaluate"}
+            aggregation.require_flowers_own(self.strategy, but=running)
+        schema = Schema.of(arrays := from_record(initial), **self.patterns)
+        courier = Courier(grid, self._retries)
+        return Hub(training, schema, arrays, self._seating(training.seed), courier, self._grace)
+
+    def _seating(self, seed: int) -> Seating:
         try:
-            return Seating(self._fleet.topology, self._training.seed)
+            return Seating(self._topology, seed)
         except ConfigError as error:
             raise ConfigError(f"topology: {error}") from None
 

@@ -1,4 +1,4 @@
-"""A Flower app as a Task: what `use = "flower:DIR"` runs."""
+"""A Flower app as a Task: its ClientApp, called as the script of its ServerApp says."""
 
 import copy
 import itertools
@@ -7,32 +7,28 @@ import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from flwr.app import ConfigRecord, RecordDict
+from flwr.app import ConfigRecord
 from flwr.clientapp import ClientApp
 
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Role
 from beer_flwr.core.step.settings import Recipe
-from beer_flwr.errors import ConfigError, DivergedError, TaskError
-from beer_flwr.flower import journal
+from beer_flwr.errors import DivergedError, TaskError
+from beer_flwr.fleet.flower_script import FILE
 from beer_flwr.flower.app import App, Request, Trained, metrics_of
 from beer_flwr.flower.arrays import Arrays, Schema
-from beer_flwr.flower.journal import Journal
 from beer_flwr.flower.metrics import TRAINING, numbers, training_loss
-from beer_flwr.flower.node import unwrap
 from beer_flwr.flower.noise import is_mostly_noise
 from beer_flwr.flower.project import Project
-from beer_flwr.flower.script import EVALUATE, KINDS, TRAIN
-from beer_flwr.flower.server_side import ServerSide
+from beer_flwr.flower.script import EVALUATE, OPTION, TRAIN, Written, read_script
 from beer_flwr.flower.server_step import ServerOptimizer
+from beer_flwr.flower.wrapping import unwrap
 from beer_flwr.report.rows import Metrics
 from beer_flwr.tasks import NodeInfo
-from beer_flwr.text import counted, some
-from beer_flwr.wire.codec import digest
+from beer_flwr.text import some
 
 log = logging.getLogger(__name__)
 
@@ -50,20 +46,17 @@ class FlowerTask:
         self._node, self._round = node, 1
         self._rounds: Iterator[int] = itertools.count(1)  # until an engine tells them
         project = self._project = Project(app_folder, node.options)
-        self._overrides = {kind: project.config(f"{kind}-config") for kind in KINDS}
         self._app = App(unwrap(project.load("clientapp", ClientApp)), project.context(node))
-        folder = project.options.get(journal.OPTION)
-        self._journal = Journal(Path(folder)) if folder else None
-        script = self._journal.script() if self._journal else ServerSide(project, node).run()
+        path = Path(project.options.get(OPTION) or app_folder / FILE)
+        script, initial = read_script(path)
         self._script = script
+        project.set_rounds(script.rounds)
 
-        settings = {**script.patterns, **project.options}
-        patterns = {key: settings.get(key, ()) for key in ("buffers", "frozen")}
-        schema = self._schema = Schema.of(script.initial, **patterns)
-        self._initial = schema.for_app(schema.model(script.initial).named(schema.layout))
+        schema = self._schema = Schema.of(initial, **project.patterns(script))
+        self._initial = schema.for_app(schema.model(initial).named(schema.layout))
         # Integers, and masks of infinities, never travel.
         masks = {name: array for name, array in self._initial.items() if not is_finite(array)}
-        self._local = schema.integers(script.initial) | masks
+        self._local = schema.integers(initial) | masks
         self.roles = {
             name: role.value
             for role in (Role.BUFFER, Role.FROZEN)
@@ -71,17 +64,16 @@ class FlowerTask:
             if name not in masks
         }
         self.own_optimizer = script.step and ServerOptimizer(script.step, schema.layout.size())
-        self.is_sampled, self.is_noisy = script.samples(node.count), False
+        self.is_sampled, self.is_noisy = script.samples, False
         self._kept: list[str] = []
         self._train_metrics: Metrics = {}
-        self._verdicts: dict[bytes, Metrics] = {}  # on the models that the strategy had evaluated
 
         # Only a train reply tells the count, and the fleet needs it first. So round 1 is trained
         # now. If the node then starts elsewhere, that call and the state it left are dropped.
         self._state_before = copy.deepcopy(self._app.context.state)
         self._ahead: Trained | None = None
         self.num_examples = 1.0  # for a node that rests in round 1: it may well have some
-        if request := self._request(TRAIN):
+        if request := self._request():
             with self._naming_the_node(first=True):
                 ahead = self._ahead = self._app.train(request, self._initial)
                 self.num_examples = ahead.examples
@@ -94,9 +86,9 @@ class FlowerTask:
 
     def prepare(self, recipe: Recipe) -> None:
         """A device learns only now how many rounds the fleet takes."""
-        if not self._journal and recipe.rounds != self._script.rounds:
-            self._take_rounds(recipe.rounds, steered=bool(recipe.phases))
-        self._script.require_fitting(recipe, self._node.count)
+        if self._project.set_rounds(recipe.rounds):
+            self._drop_the_first_call()
+        self._script.require_fitting(recipe)
         if self.own_optimizer:
             self.own_optimizer.lr = recipe.lr
 
@@ -118,93 +110,58 @@ class FlowerTask:
         return _loss(numbers(metrics_of(trained.records)), gradient), gradient
 
     def end_round(self, number: int, parameters: Arrays) -> None:
-        """In a simulation, the ServerApp is waiting for this round's model and evaluations."""
         self._round = number
-        if not self._journal:
-            return
-        arrays = self.export(parameters)
-        frozen = self._schema.names(Role.FROZEN)
-        model = {name: array for name, array in arrays.items() if name not in frozen}
-        self._journal.add_model(number, self._node.index, model, first=self._node.index == 0)
-        verdict = self._evaluate(self._request(EVALUATE), arrays, self._journal)
-        self._verdicts[self._mark(parameters)] = verdict
 
     def evaluate(self, parameters: Arrays) -> Metrics:
-        arrays = self.export(parameters)
-        if not self._journal:  # a device evaluates, in the sample or not
-            usual = self._completed(EVALUATE, self._script.last_request(EVALUATE))
-            # The rounds in which it does depend on its speed, so training must see no trace.
-            context = self._app.context
-            state, context.state = context.state, copy.deepcopy(context.state)
-            try:
-                return self._evaluate(self._request(EVALUATE) or usual, arrays)
-            finally:
-                context.state = state
-        known = self._verdicts.get(self._mark(parameters))
-        return self._evaluate(self._request(EVALUATE), arrays) if known is None else known
+        """A node evaluates whether or not it is in the sample, unless the strategy never asks."""
+        asked, context = self._script.asked[EVALUATE], self._app.context
+        written = asked.of_node(self._round, self._node.index) or [None, *asked.messages][-1]
+        if not written:
+            return self._train_metrics
+        request = self._completed(EVALUATE, written)
+        # The rounds in which it does depend on its speed, so training must see no trace.
+        state, context.state = context.state, copy.deepcopy(context.state)
+        try:
+            with _ONE_AT_A_TIME, self._naming_the_node():
+                records = self._app.evaluate(request, self.export(parameters))
+        finally:
+            context.state = state
+        return (
+            numbers(metrics_of(records, request.weighted_by) if records else {})
+            | self._train_metrics
+        )
 
     def export(self, parameters: Arrays) -> Arrays:
         arrays = self._schema.for_app(parameters | self._local)
         return {name: array for name, array in arrays.items() if name not in self._kept}
-
-    def _mark(self, parameters: Arrays) -> bytes:
-        return digest(parameters[name] for name in self._schema.names(Role.TRAINED, Role.BUFFER))
-
-    def _take_rounds(self, rounds: int, *, steered: bool) -> None:
-        if self._project.set_rounds(rounds) or self._script.rounds:
-            self._drop_the_first_call()
-        if self._script.rounds:
-            self._script = ServerSide(self._project, self._node, rounds).run()
-        cut_short = steered and rounds < (self._script.rounds or 0)  # as by `beer stop`
-        if self._script.rounds not in (None, rounds) and not cut_short:
-            raise ConfigError(
-                f"the app gives its strategy {counted(self._script.rounds, 'round')}, but the "
-                f"fleet has {rounds}. Set training.rounds = {self._script.rounds}, and run "
-                "`beer init` again."
-            )
 
     def _train(self, given: Arrays) -> Trained | None:
         """None in a round in which this node is not sampled."""
         if self._round != 1 or not all(map(np.array_equal, given.values(), self._initial.values())):
             self._drop_the_first_call()
         trained, self._ahead = self._ahead, None
-        if not (request := self._request(TRAIN)):
+        if not (request := self._request()):
             return None
         with _ONE_AT_A_TIME:
             trained = trained or self._app.train(request, given, self._kept)
         self._kept = trained.kept
         self._train_metrics = numbers(metrics_of(trained.records, request.weighted_by), TRAINING)
-        if self._journal:
-            self._journal.add_reply(TRAIN, self._round, self._app.context.node_id, trained.records)
         return trained
 
     def _drop_the_first_call(self) -> None:
         if self._ahead:
             self._ahead, self._app.context.state = None, self._state_before
 
-    def _evaluate(
-        self, request: Request | None, arrays: Arrays, journal: Journal | None = None
-    ) -> Metrics:
-        with _ONE_AT_A_TIME, self._naming_the_node():
-            records = self._app.evaluate(request, arrays) if request else None
-        if not request or records is None:
-            return self._train_metrics
-        if journal:
-            journal.add_reply(EVALUATE, self._round, self._app.context.node_id, records)
-        return numbers(metrics_of(records, request.weighted_by)) | self._train_metrics
+    def _request(self) -> Request | None:
+        written = self._script.asked[TRAIN].of_node(self._round, self._node.index)
+        return self._completed(TRAIN, written) if written else None
 
-    def _request(self, kind: str) -> Request | None:
-        asked = self._script.in_round(kind, self._round)
-        return self._completed(kind, asked.of_node(self._app.context.node_id))
-
-    def _completed(self, kind: str, request: Request | None) -> Request | None:
-        if request is None:
-            return None
-        records = RecordDict(dict(request.records))
-        key = next(iter(records.config_records), "config")
-        config = {**request.config, "server-round": self._round, **self._overrides[kind]}
-        records[key] = ConfigRecord(config)
-        return replace(request, records=records)
+    def _completed(self, kind: str, written: Written) -> Request:
+        request = self._script.request(written)
+        key = next(iter(request.records.config_records), "config")
+        config = {**request.config, "server-round": self._round, **self._project.configs[kind]}
+        request.records[key] = ConfigRecord(config)
+        return request
 
     def _suggest_freezing(self, gradient: Arrays) -> None:
         still = [name for name, array in gradient.items() if not array.any()]

@@ -38,7 +38,7 @@ class MetricsLog:
         self._plan(start.rounds)
         self.node_losses = NodeLosses(start.nodes, start.rounds)  # for a simulation to add to
         self._round = start.round
-        self._bytes: tuple[float, float] | None = None  # None once they are in a row
+        self._bytes: tuple[float, float, float | None] | None = None  # None once they are in a row
         self._loss_sum, self._losses = 0.0, 0
         self.losses: list[float] = []  # of single rounds: the first, and others evenly spread
         self._rows: list[Row] = []
@@ -51,9 +51,16 @@ class MetricsLog:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self.end(error)
 
-    def step(self, round_: int, loss: float | None, sent: float, received: float) -> None:
+    def step(
+        self,
+        round_: int,
+        loss: float | None,
+        sent: float,
+        received: float,
+        fedavg: float | None = None,
+    ) -> None:
         """Call it for every round, with means over the nodes. The bytes count from the start."""
-        self._round, self._bytes = round_, (sent, received)
+        self._round, self._bytes = round_, (sent, received, fedavg)
         if loss is not None:
             self._loss_sum += loss
             self._losses += 1
@@ -92,9 +99,15 @@ class MetricsLog:
 
     def _close_step(self) -> None:
         if self._bytes:
-            sent, received = self._bytes
+            sent, received, fedavg = self._bytes
             loss = self._loss_sum / self._losses if self._losses else None
-            row = Step(round=self._round, loss=loss, bytes_sent=sent, bytes_received=received)
+            row = Step(
+                round=self._round,
+                loss=loss,
+                bytes_sent=sent,
+                bytes_received=received,
+                fedavg_bytes=fedavg,
+            )
             if self._range_rounds and self._range_rounds[0] <= self._round:
                 self._range_rounds = [r for r in self._range_rounds if r > self._round]
                 row.loss_range = self.node_losses.take_range()

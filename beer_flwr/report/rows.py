@@ -58,7 +58,7 @@ class Start(BaseModel):
     round: int = 0
     format: Literal[1] = 1
     run: str = ""
-    engine: str  # "relay", "vector", or "client" for one device's own record
+    engine: str  # "relay", "vector", "grid", or "client" for one device's own record
     nodes: int
     rounds: int = Field(ge=1)
     consensus_rounds: int = Field(ge=0)
@@ -79,6 +79,8 @@ class Step:
     bytes_received: FiniteFloat
     # In some rows: the lowest and the highest of the nodes' mean losses since the last such row.
     loss_range: tuple[Number, Number] | None = None
+    # Where it was counted: what a node would have sent for the same messages uncompressed.
+    fedavg_bytes: FiniteFloat | None = None
 
 
 class Schedule(BaseModel):

@@ -1,4 +1,4 @@
-"""Running one task under many settings, each at its best, in the vector engine."""
+"""Running one task under many settings, each at its best, in one process."""
 
 import math
 import re
@@ -20,7 +20,7 @@ from beer_flwr.report.metrics import ranking_metric, worst_end
 from beer_flwr.report.page import write_comparison
 from beer_flwr.report.rows import Metrics, Number
 from beer_flwr.report.run_folder import RunFolder
-from beer_flwr.simulate.flower_app import with_its_server_app
+from beer_flwr.simulate.flower_app import rehearse, runs_on_a_grid
 from beer_flwr.simulate.observer import Observer
 from beer_flwr.simulate.study import Candidate, Study
 from beer_flwr.simulate.vector.engine import run_with_vectors
@@ -128,7 +128,7 @@ def run_study(
                     goal = goal or Goal.usual(trials[-1].metrics)
                     goal.score(trials[-1])  # a wrong name stops it at the first run
             ranking = goal if goal and trials[1:] else Goal(TRAINING_LOSS, highest=False)
-            label = _naming_the_strategy(line.label, histories[0])
+            label = _naming_what_ran(line.label, histories[0])
             result = Result(label=label, best=max(trials, key=ranking.score), trials=trials)
             outcome.results.append(result)
             if trials[1:] and result.best.diverged_in_round is None:
@@ -148,8 +148,15 @@ def _run(
     evaluations: int,
 ) -> History:
     try:
-        run = partial(run_with_vectors, folder=folder, observer=observer, evaluations=evaluations)
-        with_its_server_app(study.fleet(candidate, seed), folder, observer, run)
+        if runs_on_a_grid(fleet := study.fleet(candidate, seed), study.engine):
+            from beer_flwr.simulate.grid.engine import run_on_a_grid  # it imports Flower
+
+            run_on_a_grid(fleet, folder, observer)
+        else:
+            run = partial(
+                run_with_vectors, folder=folder, observer=observer, evaluations=evaluations
+            )
+            rehearse(fleet, folder, run)
     except DivergedError:
         pass  # its metrics say so
     finally:
@@ -157,10 +164,13 @@ def _run(
     return History.load(folder.path)
 
 
-def _naming_the_strategy(label: str, history: History) -> str:
-    """On a Flower app, `fedavg` does what the app's own strategy does."""
-    strategy = history.summary and history.summary.settings.get("strategy")
-    return re.sub(r"^fedavg\b", f"{strategy} (the app's own)", label) if strategy else label
+def _naming_what_ran(label: str, history: History) -> str:
+    """A Flower app decides what `fedavg` is, and may need the mesh where "auto" is a graph."""
+    settings = history.start.settings | (history.summary.settings if history.summary else {})
+    name = settings["algorithm"]
+    if name == "fedavg" and "strategy" in settings:
+        name = f"{settings['strategy']} (the app's own)"
+    return ", ".join([name, *label.split(", ")[1:]])
 
 
 def _trial(candidate: Candidate, histories: Sequence[History], root: Path) -> Trial:
@@ -173,6 +183,12 @@ def _trial(candidate: Candidate, histories: Sequence[History], root: Path) -> Tr
     with np.errstate(over="ignore", invalid="ignore"):
         metrics = {key: float(each.mean()) for key, each in values.items()}
         spread = {key: float(each.std(ddof=1)) for key, each in values.items() if each.size > 1}
+    losses = [
+        step.loss
+        for history in histories
+        for step in history.steps
+        if step.loss is not None and step.round > 0.9 * history.start.rounds
+    ]
     verdicts = [h.summary.verdict for h in histories if h.summary and h.summary.verdict]
     return Trial(
         tuned=candidate.tuned,
@@ -180,12 +196,7 @@ def _trial(candidate: Candidate, histories: Sequence[History], root: Path) -> Tr
         warnings=next((verdict.warnings for verdict in verdicts if verdict.warnings), []),
         metrics=metrics,
         spread=spread,
-        training_loss=fmean(
-            step.loss
-            for history in histories
-            for step in history.steps
-            if step.loss is not None and step.round > 0.9 * history.start.rounds
-        ),
+        training_loss=fmean(losses) if losses else None,
         bytes_sent=fmean(history.steps[-1].bytes_sent for history in histories),
         bytes_received=fmean(history.steps[-1].bytes_received for history in histories),
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 from beer_flwr.core.step.settings import ALGORITHMS, MESH
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.config import Fleet, key_parts, load_fleet
+from beer_flwr.simulate.flower_app import runs_on_a_grid
 
 MAX_RUNS = 1000
 
@@ -49,8 +50,9 @@ class Study:
         vary: Sequence[str] = (),
         tune: Sequence[str] = (),
         repeats: int = 1,
+        engine: str | None = None,
     ) -> None:
-        self._path, self.repeats = path, repeats
+        self._path, self.repeats, self.engine = path, repeats, engine
         names = _algorithms(algorithms)
         for option in (*overrides, *vary, *tune):
             if (scope := _scope(option)[0]) and scope not in names:
@@ -90,7 +92,9 @@ class Study:
                 if algorithm == MESH:  # a graph that is named is meant for the others
                     chosen["fleet.topology"] = "auto"
                 settings = [*overrides, *(f"{key}={value}" for key, value in chosen.items())]
-                training = load_fleet(self._path, settings).training
+                fleet = load_fleet(self._path, settings)
+                runs_on_a_grid(fleet, self.engine)
+                training = fleet.training
                 candidates.append(Candidate(settings, _shortened(tried), training.seed))
             pairs = (f"{key}={value}" for key, value in _shortened(own).items())
             yield Line(", ".join([training.algorithm or algorithm, *pairs]), candidates)

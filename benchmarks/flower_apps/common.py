@@ -9,7 +9,6 @@ import numpy as np
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import ServerApp
 
-from beer_flwr.flower import BeerStrategy
 from beer_flwr.tasks import NodeInfo, partition
 from benchmarks.fleet import ROOT
 
@@ -70,8 +69,6 @@ def serving(make_strategy, initial, accuracy=None, **config):
     @app.main()
     def main(grid, context):
         run, strategy = context.run_config, make_strategy()
-        if run["beer"]:
-            strategy = BeerStrategy(strategy)
         rounds, arrays = run["num-server-rounds"], initial(run["seed"])
         result = strategy.start(grid, arrays, rounds, train_config=ConfigRecord(config))
         if accuracy:

@@ -1,7 +1,5 @@
 """FedProx, with three nodes of ten in each round."""
 
-import random
-
 from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedProx
 
@@ -9,14 +7,6 @@ from benchmarks.flower_apps.common import serving
 from benchmarks.flower_apps.with_torch import accuracy, drawn, loaded, mlp, train_by_sgd
 
 client = ClientApp()
-
-
-class Repeatable(FedProx):
-    """The luck of the last sample is worth several points, so every route gets the same."""
-
-    def configure_train(self, server_round, arrays, config, grid):
-        random.seed(server_round)
-        return super().configure_train(server_round, arrays, config, grid)
 
 
 @client.train()
@@ -31,7 +21,7 @@ def train(message, context):
 
 
 server = serving(
-    lambda: Repeatable(fraction_train=0.3, fraction_evaluate=0, proximal_mu=0.1),
+    lambda: FedProx(fraction_train=0.3, fraction_evaluate=0, proximal_mu=0.1),
     drawn(mlp),
     lambda arrays: accuracy(loaded(mlp, arrays)),
     lr=0.03,

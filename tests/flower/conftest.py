@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from tests.flower.folder import Folder
 from tests.flower.grid import MESH, RING
 from tests.support.processes import ROOT
 
@@ -16,10 +17,17 @@ def quiet_flower(caplog):
     caplog.set_level(logging.WARNING, "flwr")
 
 
-@pytest.fixture(params=[MESH, RING], ids=["mesh", "ring"])
+@pytest.fixture(params=[MESH, RING], ids=["grid", "ring"])
 def route(request):
     """Settings of BeerStrategy."""
     return request.param
+
+
+@pytest.fixture
+def app(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    return Folder(tmp_path)
 
 
 @pytest.fixture

@@ -11,10 +11,11 @@ from flwr.common.serde import (
     message_from_proto,
     message_to_proto,
 )
+from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from beer_flwr.flower import BeerStrategy
-from beer_flwr.flower.messages import Step, is_beer, read_order
+from beer_flwr.flower.graph.messages import HEAD, Order
 from tests.flower import toy
 
 # The toy's targets are noise of full rank, of which a small share would take many rounds to send.
@@ -28,22 +29,24 @@ class Call:
     partition: int | None
     message: Message
     order: object = None
-    body: object = None
+    arrays: object = None
+    round: int | None = None
     reply: Message | None = None
 
     def is_step(self, round_, partition=None):
-        is_round = isinstance(self.order, Step) and self.order.round == round_
+        is_round = self.message.metadata.message_type == "train" and self.round == round_
         return is_round and partition in (None, self.partition)
 
 
-class LocalGrid:
+class FaultyGrid:
     """`meddle(call, deliver)` stands between the strategy and each node, and returns the reply."""
 
     def __init__(self, app, nodes, run_config=None, meddle=None):
         TaskIdentity.run_id = TaskIdentity.task_id = TaskIdentity.node_id = 1
         self.app, self.run_config, self.size = app, run_config or {}, nodes
         self.meddle = meddle or (lambda call, deliver: deliver(call))
-        self.contexts, self.calls = {}, []
+        self.contexts, self.calls, self._replies = {}, [], {}
+        self.run = Run.create_empty(1)
         self._ids = count(1)
         for partition in range(nodes):
             self.connect(partition)
@@ -70,13 +73,24 @@ class LocalGrid:
             message.metadata.__dict__["_message_id"] = str(next(self._ids))
             node = message.metadata.dst_node_id
             call = Call(node, self._partition(node), message)
-            if is_beer(message.content):
-                call.order, call.body = read_order(message.content)
+            if HEAD in message.content:
+                call.order, call.arrays, _ = Order.read(message.content)
+            call.round = message.content.get("config", {}).get("server-round")
             self.calls.append(call)
             if reply := self.meddle(call, self.deliver):
-                call.reply = copy.copy(reply)  # the strategy replaces a reply's content
+                call.reply = copy.deepcopy(reply)  # the strategy changes a reply's content
                 replies.append(reply)
         return replies
+
+    def push_messages(self, messages):
+        messages = list(messages)
+        self._replies |= {
+            r.metadata.reply_to_message_id: r for r in self.send_and_receive(messages)
+        }
+        return [message.metadata.message_id for message in messages]
+
+    def pull_messages(self, message_ids):
+        return [self._replies.pop(each) for each in message_ids if each in self._replies]
 
     def deliver(self, call):
         if call.node not in self.contexts:
@@ -92,14 +106,8 @@ class LocalGrid:
 
     def heard(self, round_):
         """For each partition that was told to take this round, the seats of those it hears."""
-        mesh = next(call.order.recipe.mesh for call in self.calls if call.is_step(1))
         steps = {call.partition: call.order for call in self.calls if call.is_step(round_)}
-        return {
-            partition: steps.keys() - {partition}
-            if mesh
-            else {int(name.split(".")[0]) for name in order.links}
-            for partition, order in steps.items()
-        }
+        return {p: {int(name.split(".")[1]) for name in order.links} for p, order in steps.items()}
 
     def _partition(self, node):
         return (

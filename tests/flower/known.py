@@ -7,7 +7,7 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
 
 from beer_flwr.flower.arrays import from_record, to_record
-from tests.flower.grid import LocalGrid
+from tests.flower.grid import FaultyGrid
 
 
 def starts_at_zero(**shapes):
@@ -18,8 +18,8 @@ def starts_at_zero(**shapes):
     return mark
 
 
-def client(step):
-    app = ClientApp()
+def client(step, mods=None):
+    app = ClientApp(mods=mods)
 
     @app.train()
     def train(message, context):
@@ -44,7 +44,7 @@ def server(step, rounds):
 
 
 def fedavg(step, nodes, rounds):
-    result = FedAvg().start(LocalGrid(client(step), nodes), to_record(step.initial), rounds)
+    result = FedAvg().start(FaultyGrid(client(step), nodes), to_record(step.initial), rounds)
     return from_record(result.arrays)
 
 

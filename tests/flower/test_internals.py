@@ -4,12 +4,10 @@ import re
 import subprocess
 import sys
 
-import pytest
-
 from tests.support.processes import ROOT
 
 PUBLIC = {"app", "clientapp", "common", "server", "serverapp"}
-PUBLIC |= {"server.client_proxy", "serverapp.strategy"}
+PUBLIC |= {"server.workflow", "serverapp.strategy"}
 
 
 def test_one_file_imports_flowers_internals():
@@ -18,15 +16,14 @@ def test_one_file_imports_flowers_internals():
         assert path.name == "internals.py" or set(imported) <= PUBLIC, path
 
 
-@pytest.mark.parametrize(
-    "move",
-    [
-        "import flwr.supercore.object_ref as module; del module.load_app",
-        "import flwr.serverapp.server_app as module; del module.start_grid",
-    ],
-)
-def test_a_release_that_moves_one_is_named_with_the_fix(move):
+def test_a_release_that_moves_one_is_named_with_the_fix():
+    move = "import flwr.supercore.object_ref as module; del module.load_app"
     code = f"import flwr.server, flwr.clientapp; {move}; import beer_flwr.flower"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
     last_line = error.stderr.splitlines()[-1]
-    assert re.search(r"does not work with flwr \d.*(load_app|start_grid).*pip install", last_line)
+    assert re.search(r"does not work with flwr \d.*load_app.*pip install", last_line)
+
+
+def test_no_class_of_flowers_is_patched():
+    sources = "".join(path.read_text() for path in (ROOT / "beer_flwr" / "flower").rglob("*.py"))
+    assert not re.search(r"unittest\.mock|setattr\(|__class__ =|import ast|getsource", sources)

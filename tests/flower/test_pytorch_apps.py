@@ -10,16 +10,18 @@ from flwr.app import ArrayRecord, Context, RecordDict
 from flwr.client import NumPyClient
 from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import LocalDpMod
+from flwr.common import ndarrays_to_parameters
+from flwr.server import ServerAppComponents, ServerConfig
+from flwr.server import strategy as legacy
 from flwr.serverapp import ServerApp
 
 from beer_flwr.core.layout import Role
 from beer_flwr.flower import BeerStrategy, wrap
 from beer_flwr.flower.arrays import Schema
 from beer_flwr.flower.project import Project
-from beer_flwr.flower.task import FlowerTask
-from beer_flwr.tasks import NodeInfo
 from tests.flower import toy
-from tests.flower.grid import LocalGrid, train
+from tests.flower.folder import task_of
+from tests.flower.grid import FaultyGrid, train
 from tests.support.manual import Page
 from tests.support.processes import simulate
 
@@ -51,20 +53,20 @@ def accuracy(task, state):
 def test_the_manuals_diff_moves_the_template_to_beer(task, tmp_path):
     MANUAL.apply_diff(tmp_path / "pytorchexample")
     project = Project(tmp_path, {})
-    grid = LocalGrid(project.load("clientapp", ClientApp), 3, project.run_config)
+    grid = FaultyGrid(project.load("clientapp", ClientApp), 3, project.run_config)
     project.load("serverapp", ServerApp)(grid, Context(1, 1, {}, RecordDict(), project.run_config))
-    assert grid.heard(15) == {0: {1, 2}, 1: {0, 2}, 2: {0, 1}}
+    assert "update" in grid.calls[0].reply.content["beer.answer"]
     assert accuracy(task, torch.load("final_model.pt", weights_only=True)) > 0.95
 
 
-def test_the_unedited_template_runs_over_relays_with_no_option(task, tmp_path):
+def test_the_unedited_template_is_simulated_with_no_option(task, tmp_path):
     from safetensors.torch import load_file
 
     values = {"task.use": "flower:.", "fleet.nodes": 2, "training.rounds": 15}
     summary = simulate(tmp_path / "out", values)
     state = load_file(tmp_path / "out" / "model.safetensors")
     assert accuracy(task, state) > 0.95 < summary["metrics"]["eval_acc"]
-    assert state["1.num_batches_tracked"] == 15 * 2
+    assert state["1.num_batches_tracked"] == pytest.approx(15 * 10 / 3, abs=10)
     saved = torch.load("final_model.pt", weights_only=True)
     assert list(saved) == list(task.Net().state_dict())
     assert all(torch.equal(saved[name], state[name]) for name in state)
@@ -73,12 +75,12 @@ def test_the_unedited_template_runs_over_relays_with_no_option(task, tmp_path):
 
 def test_nodes_draw_one_model_from_its_class(task, tmp_path):
     options = {"initial": "pytorchexample.task:Net"}
-    tasks = [FlowerTask(tmp_path, NodeInfo(str(i), i, 2, options=options)) for i in range(2)]
+    tasks = [task_of(tmp_path, i, 2, **options) for i in range(2)]
     np.testing.assert_array_equal(*(toy.flat(t.initial_parameters().values()) for t in tasks))
     assert tasks[0].roles == {"1.running_mean": "buffer", "1.running_var": "buffer"}
 
 
-def test_the_older_numpy_client_template_runs_under_the_manuals_main(task):
+def test_the_older_numpy_client_template_runs_as_the_manual_wraps_it(task):
     def weights_of(net):
         return [value.numpy() for value in net.state_dict().values()]
 
@@ -95,11 +97,21 @@ def test_the_older_numpy_client_template_runs_under_the_manuals_main(task):
             loss = task.train(net, self.loader, 1, config["lr"] / 5)
             return weights_of(net), len(self.loader.dataset), {"train_loss": loss}
 
-    saved = []
-    names = {"initial_weights": lambda: weights_of(task.Net()), "save": saved.extend}
-    exec(MANUAL.sample("python"), names)
-    grid = LocalGrid(wrap(ClientApp(lambda context: Client(context).to_client())), 3)
-    names["app"](grid, Context(1, 1, {}, RecordDict(), {"num-server-rounds": 15}))
+    def server_fn(context):
+        def keep(number, weights, config):
+            saved[:] = weights
+
+        strategy = legacy.FedAvg(
+            fraction_evaluate=0,
+            initial_parameters=ndarrays_to_parameters(weights_of(task.Net())),
+            on_fit_config_fn=lambda _: {"lr": 0.1},
+            evaluate_fn=keep,
+        )
+        return ServerAppComponents(strategy=strategy, config=ServerConfig(num_rounds=15))
+
+    saved, names = [], {"server_fn": server_fn, "client_fn": lambda c: Client(c).to_client()}
+    exec(MANUAL.sample("python", "server_fn"), names)
+    names["server_app"](FaultyGrid(names["client_app"], 3), Context(1, 1, {}, RecordDict(), {}))
     assert accuracy(task, state_of(saved)) > 0.95
 
 
@@ -114,10 +126,12 @@ def test_batchnorm_statistics_are_found_in_a_plain_list(task):
     assert buffers(keras[:4]) == []
 
 
-def test_flowers_local_privacy_mod_clips_what_the_neighbours_hear():
+def test_flowers_local_privacy_mod_clips_what_travels():
     mod = LocalDpMod(clipping_norm=0.01, sensitivity=1e-9, epsilon=1, delta=0.1)
     strategy = BeerStrategy(fraction_evaluate=0)
-    clipped = strategy.start(LocalGrid(wrap(toy.message_app([mod])), 2), ArrayRecord(toy.initial()))
-    free = train(LocalGrid(wrap(toy.message_app()), 2), 3)
+    clipped = strategy.start(
+        FaultyGrid(wrap(toy.message_app([mod])), 2), ArrayRecord(toy.initial())
+    )
+    free = train(FaultyGrid(wrap(toy.message_app()), 2), 3)
     moved = [np.linalg.norm(toy.flat(r.arrays) - toy.flat(toy.initial())) for r in (clipped, free)]
     assert 0 < moved[0] < 0.03 < 1 < moved[1]

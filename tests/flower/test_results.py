@@ -1,4 +1,4 @@
-"""Apps whose result under FedAvg is known, by both routes, on the mesh and on a ring."""
+"""Apps whose result under FedAvg is known, over relays and on a ring inside Flower."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from beer_flwr.errors import ConfigError
 from beer_flwr.flower import BeerStrategy, wrap
 from beer_flwr.flower.arrays import from_record, to_record
 from tests.flower import known
-from tests.flower.grid import LocalGrid
+from tests.flower.grid import FaultyGrid
 from tests.support.processes import ROOT, beer, settings, simulate
 
 PYPROJECT = """
@@ -39,7 +39,7 @@ class InsideFlower:
         self.topology = topology
 
     def run(self, step, nodes, rounds):
-        grid = LocalGrid(wrap(known.client(step)), nodes)
+        grid = FaultyGrid(wrap(known.client(step)), nodes)
         strategy = BeerStrategy(topology=self.topology)
         model = from_record(strategy.start(grid, to_record(step.initial), rounds).arrays)
         totals = [call.reply.content["metrics"]["total"] for call in grid.calls[-nodes:]]
@@ -55,7 +55,7 @@ class InsideFlower:
 class OverRelays:
     def __init__(self, folder, topology):
         self.folder, self.values = folder, {"fleet.topology": topology}
-        self.arguments = ["--processes", 1]
+        self.arguments = ["--engine", "relay", "--processes", 1]
 
     def run(self, *arguments):
         out = self.folder / "out"
@@ -76,14 +76,13 @@ class OverRelays:
         return self.values | own
 
 
-@pytest.fixture(params=["auto", "ring"])
-def topology(request):
-    return request.param
-
-
-@pytest.fixture(params=[InsideFlower, OverRelays])
-def fleet(request, tmp_path, topology):
-    return request.param(tmp_path, topology)
+@pytest.fixture(
+    params=[(InsideFlower, "ring"), (OverRelays, "auto"), (OverRelays, "ring")],
+    ids=["inside", "mesh", "ring"],
+)
+def fleet(request, tmp_path):
+    kind, topology = request.param
+    return kind(tmp_path, topology)
 
 
 def test_a_node_with_seven_times_the_data_counts_seven_times(fleet):
@@ -109,7 +108,7 @@ def test_an_app_that_adds_one_a_round_ends_at_the_number_of_rounds(fleet, rounds
 @pytest.mark.parametrize(("step", "rounds"), [(known.add_one, 10), (known.regression, 3)])
 def test_the_algorithm_fedavg_is_the_apps_fedavg(tmp_path, step, rounds):
     fleet = OverRelays(tmp_path, "auto")
-    fleet.values["training.algorithm"], fleet.arguments = "fedavg", []
+    fleet.values["training.algorithm"], fleet.arguments = "fedavg", ["--engine", "vector"]
     expected = known.fedavg(step, 3, rounds)["w"]
     np.testing.assert_allclose(fleet.run(step, 3, rounds).model["w"], expected, atol=1e-6)
 

@@ -12,15 +12,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from flwr.app import ArrayRecord, Context, RecordDict
+from flwr.app import Context, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 from safetensors.numpy import load_file
 
-from beer_flwr.flower import BeerStrategy, wrap
 from beer_flwr.flower.project import Project
-from tests.flower import toy
-from tests.flower.grid import LocalGrid
+from tests.flower import known, toy
+from tests.flower.grid import FaultyGrid
 from tests.support.manual import Page
 from tests.support.processes import ROOT, summary
 
@@ -86,55 +85,58 @@ def saved_model(folder):
 
 def in_one_process(folder, nodes, **run_config):
     project = Project(folder / "clients" / "flower_app", {"run-config": run_config})
-    grid = LocalGrid(project.load("clientapp", ClientApp), nodes, project.run_config)
+    grid = FaultyGrid(project.load("clientapp", ClientApp), nodes, project.run_config)
     project.load("serverapp", ServerApp)(grid, Context(1, 1, {}, RecordDict(), project.run_config))
     return saved_model(folder)
+
+
+def assert_compressed(log):
+    assert float(re.search(r"which is ([\d.]+) times as much", log)[1]) > 3
+
+
+def assert_close(first, second):
+    """Flower sums the replies in the order of their arrival, so runs differ a little."""
+    start = toy.flat(sys.modules["fashion_app.task"].initial_weights(0))
+    assert np.linalg.norm(first - second) < 0.1 * np.linalg.norm(second - start)
 
 
 @pytest.mark.skipif(" " in sys.prefix, reason="Flower fails when installed in a path with a space")
 def test_the_simulation_runtime(example, offline):
     log = shell(example, MANUAL.sample("sh", "num-supernodes=10"), offline)
-    assert log.count("Relayed the deltas of 10 nodes") == ROUNDS
-    np.testing.assert_array_equal(saved_model(example), in_one_process(example, 10))
+    assert log.count("Received 10 results and 0 failures") >= 2 * ROUNDS - 1
+    assert_compressed(log)
+    assert_close(saved_model(example), in_one_process(example, 10))
 
 
 def test_a_superlink_with_supernodes(example, offline):
     with (example / "clients" / "flower_app" / "pyproject.toml").open("a") as settings:
         settings.write("fraction-evaluate = 0.0\n")  # here each message costs a new process
     log = shell(example, MANUAL.sample("sh", "flower-superlink"), offline)
-    assert "Relayed the deltas of 2 nodes" in log
-    np.testing.assert_array_equal(saved_model(example), in_one_process(example, 2))
+    assert_compressed(log)
+    assert_close(saved_model(example), in_one_process(example, 2))
 
 
 @pytest.mark.skipif(
     "BEER_SLOW_TESTS" not in os.environ, reason="takes minutes; set BEER_SLOW_TESTS"
 )
-def test_late_replies_and_killed_supernodes_on_a_real_superlink(tmp_path, offline):
+def test_lost_replies_and_a_restarted_supernode_on_a_real_superlink(tmp_path, offline):
     drill = shutil.copytree(Path(__file__).with_name("drill_app"), tmp_path / "app")
-    log = shell(tmp_path, (drill / "drill.sh").read_text(), offline)
-    assert log.count("again: it did not reply") == 3
-    assert re.findall(r"Relayed the deltas of (\d)", log) == ["3", "3", "1", "2", "2"]
-    assert "(partition 1) joins in round 4" in log
-
-    result, calm = json.loads((tmp_path / "result.json").read_text()), []
-    BeerStrategy().start(
-        LocalGrid(wrap(toy.message_app(noise=0.1)), 3),
-        ArrayRecord(toy.initial()),
-        5,
-        evaluate_fn=lambda _, arrays: calm.append(toy.flat(arrays).tolist()),
-    )
-    assert result["models"][:3] == calm[:3]
-    assert result["calls"][:3] == pytest.approx([1, 2, 3])
+    shell(tmp_path, (drill / "drill.sh").read_text(), offline)
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert result["replies"] == [3, 0, 3, 3, 3]
+    # The lost replies have put every node out of step, and the restarted one begins anew.
+    assert result["whole models"] == [3, 0, 3, 1, 0]
+    assert result["loss"] < 1.1 * known.regression_loss(known.fedavg(known.regression, 3, 4)["w"])
 
 
-def test_over_relays(example):
+def test_beer_simulate(example):
     fleet_file = (ROOT / "clients" / "flower_app" / "fleet.toml").read_text()
     assert tomllib.loads(MANUAL.sample("toml", "flower:")) == tomllib.loads(fleet_file)
     shell(example, MANUAL.sample("sh", "beer simulate"))
     (run,) = (example / "runs").iterdir()
     model = load_file(run / "model.safetensors")
     np.testing.assert_array_equal(toy.flat([model[k] for k in "0123"]), saved_model(example))
-    np.testing.assert_array_equal(toy.flat([model[k] for k in "0123"]), in_one_process(example, 3))
+    assert_close(toy.flat([model[k] for k in "0123"]), in_one_process(example, 3))
     assert summary(run)["metrics"]["accuracy"] > 0.3
 
 

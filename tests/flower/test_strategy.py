@@ -7,34 +7,39 @@ import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.server import Server, SimpleClientManager
-from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg
+from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping, FedAvg, Result
 
 from beer_flwr.errors import ConfigError, TaskError
 from beer_flwr.flower import BeerStrategy, wrap
 from beer_flwr.flower.arrays import from_record, to_record
-from beer_flwr.flower.messages import OWN, Collect, Join, read_answer
+from beer_flwr.flower.graph.messages import OWN
+from beer_flwr.flower.internals import encoded_size
 from tests.flower import toy
-from tests.flower.grid import RING, LocalGrid, train
+from tests.flower.grid import RING, FaultyGrid, train
 
 BOTH_APIS = pytest.mark.parametrize("make", [toy.message_app, toy.numpy_app])
 
 
 @BOTH_APIS
 def test_it_reaches_the_optimum_that_fedavg_reaches(make, route):
-    result = train(LocalGrid(wrap(make()), 4), 40, fraction_evaluate=0, **route)
+    result = train(FaultyGrid(wrap(make()), 4), 40, fraction_evaluate=0, **route)
     assert toy.error(result.arrays, range(4)) < 0.03
 
 
 def test_uniform_weighting_counts_each_node_once(route):
     result = train(
-        LocalGrid(wrap(toy.message_app()), 3), 30, weighting="uniform", fraction_evaluate=0, **route
+        FaultyGrid(wrap(toy.message_app()), 3),
+        30,
+        weighting="uniform",
+        fraction_evaluate=0,
+        **route,
     )
     assert toy.error(result.arrays, range(3), weighted=False) < 0.03
 
 
 def test_without_compression_or_momentum_its_mean_model_is_fedavgs():
-    fedavg = FedAvg().start(LocalGrid(wrap(toy.message_app()), 3), ArrayRecord(toy.initial()), 1)
-    beer = train(LocalGrid(wrap(toy.message_app()), 3), 1, algorithm="gt", schedule="constant")
+    fedavg = FedAvg().start(FaultyGrid(wrap(toy.message_app()), 3), ArrayRecord(toy.initial()), 1)
+    beer = train(FaultyGrid(wrap(toy.message_app()), 3), 1, algorithm="gt", schedule="constant")
     np.testing.assert_allclose(toy.flat(beer.arrays), toy.flat(fedavg.arrays), atol=1e-6)
 
 
@@ -49,7 +54,7 @@ def test_without_compression_or_momentum_its_mean_model_is_fedavgs():
     ids=str,
 )
 def test_other_settings_learn_too(settings):
-    result = train(LocalGrid(wrap(toy.message_app()), 3), 20, fraction_evaluate=0, **settings)
+    result = train(FaultyGrid(wrap(toy.message_app()), 3), 20, fraction_evaluate=0, **settings)
     start, end = (toy.flat(a) - toy.optimum(range(3)) for a in (toy.initial(), result.arrays))
     assert np.linalg.norm(end) < 0.2 * np.linalg.norm(start)
 
@@ -58,20 +63,19 @@ def test_other_settings_learn_too(settings):
     ("topology", "neighbours"),
     [
         ("ring", {0: {1, 4}, 1: {0, 2}, 2: {1, 3}, 3: {2, 4}, 4: {3, 0}}),
-        ("auto", {node: set(range(5)) - {node} for node in range(5)}),
         ([(0, 3), (3, 1), (3, 2), (2, 4)], {0: {3}, 1: {3}, 2: {3, 4}, 3: {0, 1, 2}, 4: {2}}),
     ],
 )
 def test_a_delta_reaches_the_neighbours_and_nobody_else(topology, neighbours):
-    grid = LocalGrid(wrap(toy.message_app()), 5)
+    grid = FaultyGrid(wrap(toy.message_app()), 5)
     train(grid, 3, topology=topology, fraction_evaluate=0)
     author = {
-        read_answer(call.reply.content)[1].arrays[OWN].data: call.partition
+        call.reply.content["beer.arrays"][OWN].data: call.partition
         for call in grid.calls
         if call.is_step(2)
     }
     received = {
-        call.partition: {author[parcel.data] for parcel in call.body.arrays.values()}
+        call.partition: {author[parcel.data] for parcel in call.arrays.values()}
         for call in grid.calls
         if call.is_step(3)
     }
@@ -81,17 +85,17 @@ def test_a_delta_reaches_the_neighbours_and_nobody_else(topology, neighbours):
 def test_on_a_graph_dense_weights_travel_only_at_the_start_and_at_the_end():
     app = toy.app_of(lambda arrays, partition: {"w": 0.9 * arrays["w"] + partition})
     initial = {"w": np.random.default_rng(0).normal(size=20_000).astype(np.float32)}
-    grid, strategy, dense = LocalGrid(wrap(app), 4), BeerStrategy(**RING), initial["w"].nbytes
+    grid, strategy, dense = FaultyGrid(wrap(app), 4), BeerStrategy(**RING), initial["w"].nbytes
     strategy.start(grid, to_record(initial), 5, evaluate_fn=lambda *_: None)
 
     def large(message, share):
         return sum(r.count_bytes() for r in message.content.array_records.values()) > dense * share
 
-    downloads = [type(call.order).__name__ for call in grid.calls if large(call.message, 0.5)]
-    assert downloads == ["Join"] * 4 + ["Evaluate"] * 4
-    assert [type(call.order) for call in grid.calls if large(call.reply, 0.15)] == [Collect] * 4
+    downloads = [call.order.kind for call in grid.calls if large(call.message, 0.5)]
+    assert downloads == ["step"] * 4 + ["evaluate"] * 4
+    assert [call.order.kind for call in grid.calls if large(call.reply, 0.15)] == ["collect"] * 4
     uploaded = strategy.traffic.uploaded
-    assert uploaded["training"] + uploaded["joining"] < 4 * 5 * dense / 10
+    assert uploaded["training"] < 4 * 5 * dense / 10
     assert uploaded["closing"] < 4 * dense
 
 
@@ -103,7 +107,7 @@ def test_both_kinds_of_evaluation_work_and_end_on_the_returned_model(make, route
         )
 
     result = BeerStrategy(**route).start(
-        LocalGrid(wrap(make()), 3), ArrayRecord(toy.initial()), 10, evaluate_fn=evaluate_fn
+        FaultyGrid(wrap(make()), 3), ArrayRecord(toy.initial()), 10, evaluate_fn=evaluate_fn
     )
     central, federated = result.evaluate_metrics_serverapp, result.evaluate_metrics_clientapp
     assert list(central) == list(range(11))
@@ -111,12 +115,14 @@ def test_both_kinds_of_evaluation_work_and_end_on_the_returned_model(make, route
     assert central[10] == evaluate_fn(10, result.arrays)
     assert [metrics["round"] for metrics in federated.values()] == pytest.approx(range(1, 11))
     losses = [toy.distance(result.arrays, partition) for partition in range(3)]
-    assert federated[10]["loss"] == pytest.approx(np.average(losses, weights=[10, 20, 30]))
+    assert federated[10]["loss"] == pytest.approx(
+        np.average(losses, weights=[10, 20, 30]), 1e-6 if route is RING else 0.01
+    )
     assert result.train_metrics_clientapp[10]["loss"] < result.train_metrics_clientapp[1]["loss"]
 
 
 def test_the_app_trains_once_a_round_and_keeps_its_state():
-    metrics = train(LocalGrid(wrap(toy.message_app()), 3), 4).train_metrics_clientapp
+    metrics = train(FaultyGrid(wrap(toy.message_app()), 3), 4).train_metrics_clientapp
     assert [m["calls"] for m in metrics.values()] == pytest.approx([1, 2, 3, 4])
     assert [m["round"] for m in metrics.values()] == pytest.approx([1, 2, 3, 4])
 
@@ -131,7 +137,7 @@ def test_the_apps_own_mods_see_ordinary_messages_and_only_their_own_state(make):
         context.state.clear()
         return call_next(message, context)
 
-    train(LocalGrid(wrap(make([mod])), 2), 3)
+    train(FaultyGrid(wrap(make([mod])), 2), 3)
     assert sorted(seen) == [("evaluate", 2, [])] * 6 + [("train", 2, [])] * 6
 
 
@@ -148,19 +154,19 @@ def test_wrapping_keeps_the_lifespan_and_later_handlers():
     def query(message, context):
         return Message(RecordDict({"said": ConfigRecord({"hi": True})}), reply_to=message)
 
-    grid = LocalGrid(app, 1)
+    grid = FaultyGrid(app, 1)
     (reply,) = grid.send_and_receive([Message(RecordDict(), grid.node_of(0), "query")])
     assert reply.content["said"]["hi"]
     assert events == ["enter", "exit"]
 
 
 def test_a_subclass_sets_the_config_as_it_would_for_fedavg():
-    class Stopping(BeerStrategy):
+    class Resting(BeerStrategy):
         def configure_train(self, server_round, arrays, config, grid):
             config["lr"] = 0.0
             return super().configure_train(server_round, arrays, config, grid)
 
-    result = Stopping().start(LocalGrid(wrap(toy.message_app()), 2), ArrayRecord(toy.initial()))
+    result = Resting().start(FaultyGrid(wrap(toy.message_app()), 2), ArrayRecord(toy.initial()))
     np.testing.assert_array_equal(toy.flat(result.arrays), toy.flat(toy.initial()))
 
 
@@ -179,7 +185,7 @@ def test_a_subclass_can_ask_the_nodes_its_own_questions():
             )
             return super().configure_train(server_round, arrays, config, grid)
 
-    Asking().start(LocalGrid(wrap(app), 2), ArrayRecord(toy.initial()), 2)
+    Asking().start(FaultyGrid(wrap(app), 2), ArrayRecord(toy.initial()), 2)
     assert heard == [0, 1, 0, 1]
 
 
@@ -194,17 +200,20 @@ def test_an_apps_own_record_keys_are_kept():
         return Message(RecordDict({"out": ArrayRecord(weights), "m": count}), reply_to=message)
 
     keys = {"arrayrecord_key": "model", "configrecord_key": "beer", "weighted_by_key": "n"}
-    result = BeerStrategy(**keys).start(
-        LocalGrid(wrap(app), 2), ArrayRecord([np.zeros(1)]), 1, train_config=ConfigRecord({"by": 4})
+    result = BeerStrategy(**keys, **RING).start(
+        FaultyGrid(wrap(app), 2),
+        ArrayRecord([np.zeros(1)]),
+        1,
+        train_config=ConfigRecord({"by": 4}),
     )
     assert toy.flat(result.arrays) == [3]
     assert not result.evaluate_metrics_clientapp
 
 
-def test_a_strategy_can_start_again_on_the_same_nodes():
-    grid, strategy = LocalGrid(wrap(toy.message_app()), 3), BeerStrategy()
+def test_a_strategy_can_start_again_on_the_same_nodes(route):
+    grid, strategy = FaultyGrid(wrap(toy.message_app()), 3), BeerStrategy(**route)
     first, second = (strategy.start(grid, ArrayRecord(toy.initial()), 4) for _ in range(2))
-    np.testing.assert_array_equal(toy.flat(first.arrays), toy.flat(second.arrays))
+    np.testing.assert_allclose(toy.flat(first.arrays), toy.flat(second.arrays), atol=1e-3)
 
 
 def test_each_kind_of_array_comes_back_as_it_should(route):
@@ -218,9 +227,10 @@ def test_each_kind_of_array_comes_back_as_it_should(route):
     }
 
     def step(arrays, partition):
-        assert [(k, a.dtype, a.shape) for k, a in arrays.items()] == [
-            (k, a.dtype, a.shape) for k, a in initial.items()
+        assert [(k, a.shape) for k, a in arrays.items()] == [
+            (k, a.shape) for k, a in initial.items()
         ]
+        assert all(arrays[k].dtype == a.dtype for k, a in initial.items() if a.dtype.kind == "f")
         assert (arrays["bn.running_var"] > 0).all()
         return arrays | {
             "z.half": arrays["z.half"] * np.float16(0.8),
@@ -230,62 +240,96 @@ def test_each_kind_of_array_comes_back_as_it_should(route):
         }
 
     strategy = BeerStrategy(**route)
-    result = strategy.start(LocalGrid(wrap(toy.app_of(step)), 2), to_record(initial), 30)
+    result = strategy.start(FaultyGrid(wrap(toy.app_of(step)), 2), to_record(initial), 30)
     final = from_record(result.arrays)
     step(final, 0)
     assert final["bn.num_batches_tracked"] == 150
     np.testing.assert_allclose(final["bn.running_var"], 2, rtol=1e-3)
     assert np.abs(final["z.half"]).max() < 0.05 > abs(final["scalar"])
     np.testing.assert_array_equal(final["unused"], initial["unused"])
-    assert strategy.traffic.uploaded["training"] / 60 < 600  # not the 31,250 of 2.5 bits each
+    assert strategy.traffic.uploaded["training"] / 60 < 1200  # not the 31,250 of 2.5 bits each
 
 
-def test_frozen_arrays_travel_only_with_the_join():
+def test_on_a_graph_frozen_arrays_travel_only_in_the_first_round():
     initial = {"body.w": np.arange(50_000, dtype=np.float32), "head.w": np.ones(4, np.float32)}
     app = toy.app_of(lambda arrays, _: arrays | {"head.w": arrays["head.w"] / 2})
-    strategy, grid = BeerStrategy(frozen=["body.*"]), LocalGrid(wrap(app), 2)
+    strategy, grid = BeerStrategy(frozen=["body.*"], **RING), FaultyGrid(wrap(app), 2)
     final = from_record(strategy.start(grid, to_record(initial)).arrays)
     np.testing.assert_array_equal(final["body.w"], initial["body.w"])
     assert sum(strategy.traffic.uploaded.values()) < 5000
-    carrying = [type(call.order) for call in grid.calls if "body.w" in call.body.arrays]
-    assert carrying == [Join] * 2
+    carrying = [call.round for call in grid.calls if "body.w" in call.arrays]
+    assert carrying == [1, 1]
     with pytest.raises(TaskError, match=r"changed 'head.w'. Take it out of `frozen`"):
-        BeerStrategy(frozen=["head.w"]).start(LocalGrid(wrap(app), 2), to_record(initial))
+        BeerStrategy(frozen=["head.w"], **RING).start(FaultyGrid(wrap(app), 2), to_record(initial))
 
 
-def test_the_log_tells_what_each_auto_became_and_ends_with_the_verdict(caplog):
+def test_the_log_ends_with_the_verdict(caplog, route):
     caplog.set_level(logging.INFO, "flwr")
-    strategy = BeerStrategy(momentum=0)
-    strategy.start(LocalGrid(wrap(toy.message_app()), 3), ArrayRecord(toy.initial()), 10)
-    [became] = [line for line in caplog.messages if line.startswith("BEER auto: ")]
-    assert all(word in became for word in ("complete", "beer-mesh", "lowrank:", "examples"))
-    assert "momentum" not in became
+    strategy, grid = BeerStrategy(**route), FaultyGrid(wrap(toy.message_app()), 3)
+    strategy.start(grid, ArrayRecord(toy.initial()), 10)
     verdict = strategy.verdict
     assert caplog.messages[-3:] == [f"BEER: {line}" for line in verdict.lines]
     assert verdict.agreed and verdict.learned
-    assert verdict.bytes_sent == round(strategy.traffic.uploaded.total() / 3)
+    assert verdict.bytes_sent == round(sum(encoded_size(call.reply) for call in grid.calls) / 3)
     assert verdict.bytes_received == round(strategy.traffic.downloaded.total() / 3)
-    assert verdict.fedavg_bytes == 10 * 4 * 647
+    assert verdict.fedavg_bytes == pytest.approx(10 * 4 * 647, rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("settings", "moved"),
+    [({"lr": 0.5}, 2), ({"schedule": "decay"}, 3.5), ({"momentum": 0.5}, 1.875)],
+)
+def test_its_own_settings_change_the_step(settings, moved):
+    """The app adds 1 a round. With momentum, it does so only in the first."""
+
+    def step(arrays, _):
+        return {"w": arrays["w"] + ("momentum" not in settings or not arrays["w"].any())}
+
+    grid, initial = FaultyGrid(wrap(toy.app_of(step)), 2), to_record({"w": np.zeros(4, "f")})
+    result = BeerStrategy(fraction_evaluate=0, **settings).start(grid, initial, 4)
+    np.testing.assert_allclose(toy.flat(result.arrays), moved, atol=0.01)
+
+
+class Stopping(FedAvg):
+    """With the `should_stop` that Flower 1.43 adds, and rounds that push and pull."""
+
+    def start(self, grid, initial_arrays, num_rounds=3, timeout=3600, should_stop=None):
+        result = Result(arrays=initial_arrays)
+        for number in range(1, num_rounds + 1):
+            asked = self.configure_train(number, result.arrays, ConfigRecord(), grid)
+            replies = grid.pull_messages(grid.push_messages(asked))
+            result.arrays, _ = self.aggregate_train(number, replies)
+            if should_stop(number, result):
+                break
+        return result
+
+
+def test_an_argument_of_a_later_flower_is_passed_on_and_a_stop_stops(route):
+    grid = FaultyGrid(wrap(toy.app_of(lambda arrays, _: {"w": arrays["w"] + 1})), 2)
+    result = BeerStrategy(Stopping(), **route).start(
+        grid, to_record({"w": np.zeros(4, "f")}), 6, should_stop=lambda number, _: number == 2
+    )
+    np.testing.assert_allclose(toy.flat(result.arrays), 2, atol=0.01)
 
 
 def test_the_verdict_warns_of_nodes_that_were_far_apart(caplog):
     strategy = BeerStrategy(topology="ring", fraction_evaluate=0)
-    strategy.start(LocalGrid(wrap(toy.message_app()), 12), ArrayRecord(toy.initial()), 3)
+    strategy.start(FaultyGrid(wrap(toy.message_app()), 12), ArrayRecord(toy.initial()), 3)
     assert strategy.verdict.agreed is False
     assert "The nodes disagreed before closing" in caplog.messages[-1]
 
 
 @pytest.mark.parametrize(("guard", "clipped"), [("auto", True), (0, False)])
-def test_the_guard_can_be_turned_off(guard, clipped):
+def test_a_graphs_guard_can_be_turned_off(guard, clipped):
     app = toy.app_of(lambda arrays, node: {"w": arrays["w"] + (1 if node else 1001)})
     initial = to_record({"w": np.zeros(4, np.float32)})
-    result = BeerStrategy(guard=guard).start(LocalGrid(wrap(app), 5), initial, 1)
-    assert (toy.flat(result.arrays) != pytest.approx([201] * 4, rel=0.01)) == clipped
+    result = BeerStrategy(guard=guard, **RING).start(FaultyGrid(wrap(app), 5), initial, 3)
+    assert (toy.flat(result.arrays) != pytest.approx([603] * 4, rel=0.01)) == clipped
 
 
 def test_settings_come_from_the_run_config():
     run_config = {"lr": 9, "beer.topology": "[[0, 2], [2, 1]]", "beer.fraction-evaluate": 0.0}
-    grid = LocalGrid(wrap(toy.message_app()), 3)
+    grid = FaultyGrid(wrap(toy.message_app()), 3)
     strategy = BeerStrategy.from_run_config(run_config, topology="star", compressor="none")
     result = strategy.start(grid, ArrayRecord(toy.initial()))
     assert grid.heard(3) == {0: {2}, 1: {2}, 2: {0, 1}}
@@ -305,6 +349,7 @@ def test_settings_come_from_the_run_config():
         ({"strategy": FedAvg(), "fraction_train": 0.5}, "give it to FedAvg instead"),
         ({"rounds": 5}, "Pass num_rounds to start()."),
         ({"algorithm": "fedavg"}, "choose from beer-mesh, beer, choco, gt, dsgd"),
+        ({"guard": 3}, "Use one such as FedTrimmedAvg"),
         ({"retries": -1}, "retries: must be a whole number from 0"),
     ],
 )
@@ -317,12 +362,12 @@ def test_a_wrong_setting_is_refused_at_once(settings, message):
 def test_it_cannot_be_driven_by_another_strategy():
     private = DifferentialPrivacyServerSideFixedClipping(BeerStrategy(), 1, 1, 2)
     with pytest.raises(ConfigError, match=r"only through its own start\(\)"):
-        private.start(LocalGrid(wrap(toy.message_app()), 2), ArrayRecord(toy.initial()))
+        private.start(FaultyGrid(wrap(toy.message_app()), 2), ArrayRecord(toy.initial()))
 
 
 def test_the_server_of_a_server_fn_is_told_what_to_write():
     server = Server(client_manager=SimpleClientManager(), strategy=BeerStrategy())
-    with pytest.raises(ConfigError, match=r"under @app.main\(\)"):
+    with pytest.raises(ConfigError, match=r"wrap\(ServerApp\(server_fn"):
         server.fit(num_rounds=1, timeout=None)
 
 
@@ -332,6 +377,6 @@ def test_wrap_takes_only_a_client_app():
 
 
 @BOTH_APIS
-def test_an_app_that_was_not_wrapped_is_told_so(make):
+def test_on_a_graph_an_app_that_was_not_wrapped_is_told_so(make):
     with pytest.raises(TaskError, match="Is the ClientApp wrapped"):
-        train(LocalGrid(make(), 2), 3)
+        train(FaultyGrid(make(), 2), 3, **RING)

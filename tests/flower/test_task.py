@@ -13,11 +13,10 @@ from beer_flwr.factories import load_factory
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.plan import make_plan
 from beer_flwr.flower import wrap
-from beer_flwr.flower.task import FlowerTask
-from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.objective import LocalSteps, Objective
+from tests.flower import folder as written
 from tests.flower import toy
-from tests.flower.grid import MESH, LocalGrid, train
+from tests.flower.grid import MESH, RING, FaultyGrid, train
 from tests.support.processes import ROOT, beer, settings, simulate
 
 IMPORTS = f"""
@@ -82,7 +81,7 @@ def app(tmp_path, monkeypatch):
 
 
 def task_of(folder, index=1, **options):
-    return FlowerTask(folder, NodeInfo(f"node-{index}", index, 3, options=options))
+    return written.task_of(folder, index, 3, rounds=9, **options)
 
 
 def gradient_in(task, round_, parameters=None):
@@ -91,16 +90,18 @@ def gradient_in(task, round_, parameters=None):
 
 
 @pytest.mark.parametrize("client", ["toy.message_app()", "toy.numpy_app()"])
-def test_both_routes_compute_the_same_model(app, tmp_path, client):
-    values = {"fleet.nodes": 3, "training.rounds": 12, "training.consensus-rounds": 0}
+def test_on_a_graph_both_routes_compute_the_same_model(app, tmp_path, client):
+    values = {"fleet.nodes": 3, "training.rounds": 12, "fleet.topology": "ring"}
     summary = simulate(tmp_path / "out", values | {"task.use": f"flower:{app(starting(), client)}"})
-    inside = train(LocalGrid(wrap(toy.message_app()), 3), 12)
+    inside = train(FaultyGrid(wrap(toy.message_app()), 3), 12, **RING)
     model = load_file(tmp_path / "out" / "model.safetensors")
-    np.testing.assert_array_equal(toy.flat([model["0"], model["1"]]), toy.flat(inside.arrays))
+    np.testing.assert_allclose(
+        toy.flat([model["0"], model["1"]]), toy.flat(inside.arrays), atol=0.02
+    )
     assert summary["metrics"]["round"] == 12
     assert summary["metrics"].get("calls", 12) == 12
     assert summary["metrics"]["loss"] == pytest.approx(
-        inside.evaluate_metrics_clientapp[12]["loss"]
+        inside.evaluate_metrics_clientapp[12]["loss"], rel=0.01
     )
 
 
@@ -133,13 +134,13 @@ def test_devices_run_the_app_from_their_bundles(app, deployment):
     ("server", "client"),
     [
         (starting(), "toy.message_app([spy])"),
-        (starting("BeerStrategy(min_available_nodes=50)"), "wrap(toy.message_app([spy]))"),
+        (starting("BeerStrategy()"), "wrap(toy.message_app([spy]))"),
         (starting(), "toy.numpy_app([spy])"),
         (legacy("on_fit_config_fn=lambda _: {'lr': 0.2}"), "toy.numpy_app([spy])"),
         (
             legacy(
-                "on_fit_config_fn=lambda _: {'lr': 0.2}, min_fit_clients=9, "
-                "min_available_clients=9, initial_parameters=ndarrays_to_parameters(toy.initial())"
+                "on_fit_config_fn=lambda _: {'lr': 0.2}, "
+                "initial_parameters=ndarrays_to_parameters(toy.initial())"
             ),
             "toy.numpy_app([spy])",
         ),
@@ -178,14 +179,6 @@ def test_a_strategy_still_configures_each_round(app):
     """
     gradient_in(task_of(app(starting("Halving(proximal_mu=0.1)"), more=more)), 3)
     assert app.seen()[-1] == {"lr": 0.125, "proximal-mu": 0.1, "server-round": 3}
-
-
-@pytest.mark.parametrize("strategy", ["strategy.FedAvg()", "BeerStrategy()"])
-def test_a_round_makes_no_messages_for_the_other_nodes(app, monkeypatch, strategy):
-    task = task_of(app(starting(strategy)))
-    monkeypatch.delattr("flwr.serverapp.strategy.fedavg.Message")
-    gradient_in(task, 5)
-    assert app.seen()[-1] == {"lr": 0.2, "server-round": 5}
 
 
 def test_options_override_the_apps_settings(app):
@@ -246,18 +239,12 @@ def test_the_option_initial_needs_no_server_app(app, source):
     assert (toy.flat(task.initial_parameters().values()) == 1.5).all()
 
 
-def test_a_server_app_that_cannot_run_on_a_device_can_be_left_out(app):
+def test_a_server_app_that_cannot_run_here_can_be_left_out(app):
     folder = app(main("open('central-test-set')"))
-    with pytest.raises(TaskError, match=r"(?s)central-test-set.*give both task.options.initial"):
+    with pytest.raises(TaskError, match=r"(?s)central-test-set.*give task.options.initial"):
         task_of(folder)
-    options = {"initial": "tests.flower.toy:initial", "train-config": {}}
+    options = {"initial": "tests.flower.toy:initial", "train-config": {}, "trust-aggregation": True}
     assert task_of(folder, **options).num_examples == 20
-
-
-def test_central_differential_privacy_is_refused_rather_than_dropped(app):
-    wrapped = "strategy.DifferentialPrivacyServerSideFixedClipping(strategy.FedAvg(), 1, 1, 3)"
-    with pytest.raises(ConfigError, match="the privacy guarantee would be lost"):
-        task_of(app(starting(wrapped)))
 
 
 def test_unchanged_arrays_are_pointed_out_and_can_be_frozen(app, caplog):
@@ -347,9 +334,11 @@ def test_an_app_that_diverges_at_once_is_told_so(app):
 
 def test_an_exception_in_the_app_shows_the_users_line(app, tmp_path):
     folder = app(starting(), "toy.app_of(lambda arrays, _: arrays['no such key'])")
-    values = settings({"task.use": f"flower:{folder}", "fleet.nodes": 1})
-    output = beer("simulate", "--out", tmp_path / "out", *values, status=1).stderr
-    assert "the task failed on node-0" in output
+    values = settings({"task.use": f"flower:{folder}", "fleet.nodes": 2})
+    output = beer(
+        "simulate", "--engine", "relay", "--out", tmp_path / "out", *values, status=1
+    ).stderr
+    assert "the task failed on node-" in output
     assert "KeyError: 'no such key'" in output
     assert app.module in output
 

@@ -1,0 +1,49 @@
+"""BeerStrategy's `lr`, `schedule`, `momentum` and `weighting`, applied to the nodes' replies."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from flwr.app import Message
+
+from beer_flwr.core.layout import Role
+from beer_flwr.core.step.settings import Recipe
+from beer_flwr.core.step.stages import Average
+from beer_flwr.flower.app import model_in
+from beer_flwr.flower.arrays import Arrays, Schema, from_record, to_record
+from beer_flwr.flower.grid.server import BeerGrid, phase_of
+
+
+class AdjustingGrid(BeerGrid):
+    """Each train reply holds the model that its node's update leads to under the `recipe`."""
+
+    def __init__(
+        self, grid: Any, compressor: str, recipe: Recipe, schema: Schema, weighted_by: str
+    ) -> None:
+        super().__init__(grid, compressor)
+        self._recipe, self._layout, self._weighted_by = recipe, schema.layout, weighted_by
+        self._names = schema.names(Role.TRAINED)
+        self._given: dict[int, Arrays] = {}
+        self._averages: dict[int, Average] = {}
+
+    def _encode(self, messages: list[Message]) -> list[Message]:
+        for message in messages:
+            self._given[message.metadata.dst_node_id] = from_record(model_in(message))
+        return super()._encode(messages)
+
+    def _decode(self, received: Iterable[Message]) -> tuple[list[Message], list[Message]]:
+        replies, again = super()._decode(received)
+        for reply in replies:
+            if reply.has_content() and phase_of(reply) == "training":
+                self._adjust(reply)
+        return replies, again
+
+    def _adjust(self, reply: Message) -> None:
+        recipe, layout, node = self._recipe, self._layout, reply.metadata.src_node_id
+        given, returned = self._given.pop(node), from_record(record := model_in(reply))
+        moves = {n: returned[n] - given[n] if n in returned else np.zeros(()) for n in self._names}
+        update = self._averages.setdefault(node, Average(recipe))(layout.flatten(moves))
+        steps = layout.views(update * recipe.lr * recipe.lr_factor(self.round))
+        record.update(to_record({n: given[n] + steps[n] for n in steps if n in returned}))
+        for metrics in () if recipe.weigh_examples else reply.content.metric_records.values():
+            metrics[self._weighted_by] = int(bool(metrics.get(self._weighted_by)))

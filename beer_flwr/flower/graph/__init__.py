@@ -1,0 +1,1 @@
+"""BEER on a named graph inside Flower, where the ServerApp carries deltas between neighbours."""

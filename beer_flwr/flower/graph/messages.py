@@ -1,0 +1,89 @@
+"""What the hub and a wrapped app say to each other, as records in Flower's messages."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Literal, Self
+
+from flwr.app import Array, ArrayRecord, RecordDict
+from google.protobuf.message import DecodeError
+from pydantic import BaseModel, ValidationError
+
+from beer_flwr.core.step.settings import Recipe
+from beer_flwr.errors import PayloadError
+from beer_flwr.flower.arrays import Schema
+from beer_flwr.flower.grid.coding import head_of, make_head
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.parcels import Parcel, Sizes, decode_whole
+
+QUERY = "query.beer"
+HEAD, _ARRAYS = "beer.head", "beer.arrays"
+OWN = "beer.own"  # among the arrays of an answer: the node's own parcel
+
+
+class Head(BaseModel):
+    """Beside it travel our `arrays`, and the app's `records`: its config, or its metrics."""
+
+    def write(
+        self, arrays: Mapping[str, Array] | None = None, records: RecordDict | None = None
+    ) -> RecordDict:
+        head = make_head(json=self.model_dump_json(exclude_defaults=True))
+        return RecordDict({**(records or {}), HEAD: head, _ARRAYS: ArrayRecord(dict(arrays or {}))})
+
+    @classmethod
+    def read(cls, content: RecordDict) -> tuple[Self, ArrayRecord, RecordDict]:
+        records = RecordDict(dict(content))
+        try:
+            head = cls.model_validate_json(head_of(records, HEAD)["json"])
+            return head, records.array_records.pop(_ARRAYS), records
+        except (KeyError, ValidationError):
+            raise PayloadError("a message that cannot be read") from None
+
+
+class Order(Head):
+    """A node is asked for its partition, to take a step, to evaluate, or to hand in its model.
+
+    Its first step has the `model`, whose arrays come with it. A new link comes with a snapshot,
+    except between two nodes that begin with one model. An evaluation is of the arrays that come
+    with it, or else of the node's own model.
+    """
+
+    kind: Literal["hello", "step", "evaluate", "collect"]
+    session: str = ""
+    serial: int = 0
+    after: int = 0  # the `stamp` of the state that the node must be in
+    keys: tuple[str, str] = ("", "")  # of the app's ArrayRecord, and of its count of examples
+    mix: list[str] | None = None  # the senders of the last round's deltas, which come with it
+    links: dict[str, float] = {}
+    recipe: Recipe | None = None  # None if it is that of the node's last step
+    model: tuple[Schema, int, int] | None = None  # with the node's seat, and the model's round
+    kept: list[str] = []  # the arrays that the app leaves out of its replies
+
+
+class Answer(Head):
+    """Only an answer that is `missing` is worth asking for again."""
+
+    failure: Literal["missing", "lost", "diverged", "unusable"] | None = None
+    reason: str = ""
+    partition: int | None = None
+    partitions: int | None = None
+    kept: list[str] = []
+
+
+def stamp(serial: int, delta: Parcel) -> int:
+    """Names a node's state after a step. A call that timed out may later put another there."""
+    return zlib.crc32(delta.parts[0].data, delta.header.delta.checksum ^ serial)
+
+
+def pack(parcel: Parcel) -> Array:
+    data = parcel.whole().SerializeToString()
+    return Array("uint8", (len(data),), "beer.parcel", data)
+
+
+def unpack(array: Array | None, sizes: Sizes, kind: str) -> Parcel:
+    try:
+        whole = pb.Whole.FromString(array.data if array else b"")
+    except DecodeError:
+        whole = pb.Whole()
+    if whole.header.WhichOneof("kind") != kind:
+        raise PayloadError(f"no {kind} that can be read")
+    return decode_whole(whole, sizes)

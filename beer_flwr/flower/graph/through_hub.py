@@ -1,0 +1,80 @@
+"""The Grid as a strategy sees it on a graph: it seems to send and receive whole models."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.serverapp import Grid
+
+from beer_flwr.core.layout import Array
+from beer_flwr.flower.aggregation import needs_one_model
+from beer_flwr.flower.app import Request, model_in
+from beer_flwr.flower.arrays import from_record, to_record
+from beer_flwr.flower.graph.hub import Hub
+from beer_flwr.flower.grid.server import phase_of
+from beer_flwr.flower.internals import encoded_size
+from beer_flwr.flower.proxy import GridProxy
+
+
+class ThroughHub(GridProxy):
+    """The model in each message stays here, and each train reply gets the nodes' mean model."""
+
+    def __init__(self, grid: Grid, hub: Hub, weighted_by: str) -> None:
+        super().__init__(grid)
+        self._hub, self._weighted_by = hub, weighted_by
+        self._listed: set[int] | None = None  # those that the strategy has sampled from
+        self._replies: list[Message] = []  # to pushed messages
+
+    def get_node_ids(self) -> list[int]:
+        nodes = list(self.inner.get_node_ids())
+        self._listed = self._listed or set(nodes)
+        return nodes
+
+    def push_messages(self, messages: Iterable[Message], **_: Any) -> list[str]:
+        """The round is over when this returns, so its replies wait for the next pull."""
+        self._replies += (replies := self.send_and_receive(messages))
+        return [reply.metadata.reply_to_message_id for reply in replies]
+
+    def pull_messages(self, *_: Any, **__: Any) -> list[Message]:
+        replies, self._replies = self._replies, []
+        return replies
+
+    def send_and_receive(self, messages: Iterable[Message], **options: Any) -> list[Message]:
+        messages = list(messages)
+        if messages and phase_of(messages[0]) == "other":  # a question of the strategy's own
+            return list(self.inner.send_and_receive(messages, **options))
+        listed, self._listed = self._listed or set(), None
+        if not messages:
+            return []
+        self._hub.courier.timeout = options.get("timeout", self._hub.courier.timeout)
+        for record in {id(record): record for record in map(model_in, messages)}.values():
+            self.require_the_model(record)
+        self._hub.courier.traffic.plain_downloaded += sum(map(encoded_size, messages))
+        requests = {m.metadata.dst_node_id: Request.of(m, self._weighted_by) for m in messages}
+        if phase_of(messages[0]) == "evaluation":
+            return self._hub.evaluate(requests)
+        # If it asks as many as it first saw, it means all, also those that have come since.
+        if len(requests) < len(listed):
+            raise needs_one_model("trains a sample of the nodes")
+        usual = next(iter(requests.values()))
+        replies = self._hub.train(lambda node: requests.get(node, usual))
+        model, traffic = to_record(self._hub.arrays()), self._hub.courier.traffic
+        for reply in replies:
+            reply.content = RecordDict({usual.arrays_key: model, **reply.content})
+            traffic.plain_uploaded += encoded_size(reply)
+        return replies
+
+    def require_the_model(self, record: ArrayRecord) -> None:
+        """The nodes have models of their own, so a change that the strategy makes would be lost."""
+        theirs, ours = from_record(record), self._hub.arrays()
+        if theirs.keys() != ours.keys() or not all(_is_close(theirs[n], ours[n]) for n in ours):
+            raise needs_one_model("has other arrays than the mean of the nodes' models")
+
+
+def _is_close(theirs: Array, ours: Array) -> bool:
+    """To within the rounding of a mean."""
+    if ours.dtype.kind != "f" or not np.isfinite(ours).all():
+        return True  # neither integers nor masks are averaged
+    rounding = max(30 * np.finfo(ours.dtype).eps.item(), 1e-4)
+    return theirs.shape == ours.shape and np.allclose(theirs, ours, rounding, 1e-7)

@@ -1,0 +1,1 @@
+"""Compressing the models that pass between any ServerApp and its nodes."""

@@ -1,0 +1,113 @@
+"""What both ends of a BeerGrid compute, equal to the bit.
+
+The strategy sends the model `x`. A node holds `h`, a backlog `e`, and an estimate `g` of its own
+updates. The server has a copy of each node's `h` and `g`.
+
+    down:   h += C(x - h)
+    train:  u = train(h + ahead * e) - (h + ahead * e)
+    up:     q = C(e + u - g);  v = g + q;  e += u - v;  g += beta * q
+
+The strategy is handed `x + v` as the node's model, with `v` scaled down if it is longer than `u`.
+So a bound that the node has put on its update, as for privacy, still holds.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
+
+from beer_flwr.core.compressors import make_codec
+from beer_flwr.core.kernels import is_finite
+from beer_flwr.core.layout import Array, Layout, Tensor, Vector, rows_are_cheap
+from beer_flwr.errors import PayloadError
+from beer_flwr.flower.arrays import Arrays, from_record, to_record
+
+FORMAT = 3
+ORDER, ANSWER = "beer.order", "beer.answer"  # the records that we add to a message and its reply
+
+AHEAD, BETA = np.float32(0.7), np.float32(0.1)
+
+Outline = list[str]
+"""For each array of a record, "TYPE:NAME". The type is empty for one that travels as it is."""
+
+_codec = lru_cache(64)(make_codec)
+
+
+def head_of(content: RecordDict, key: str) -> Any:
+    """Takes our record out of a message's content."""
+    head = content.config_records.pop(key)
+    if head.get("format") != FORMAT:
+        raise PayloadError(
+            "a message in another format. Install one version of beer-flwr on every machine"
+        )
+    return head
+
+
+def make_head(**fields: Any) -> ConfigRecord:
+    return ConfigRecord({"format": FORMAT, **fields})
+
+
+@dataclass(frozen=True)
+class Floats:
+    """A record, split into the `arrays` that can be compressed and the `rest`."""
+
+    arrays: Arrays
+    rest: ArrayRecord
+    outline: Outline
+
+    @classmethod
+    def of(cls, record: ArrayRecord, wanted: Callable[[str, Array], bool]) -> "Floats":
+        arrays = {
+            name: array
+            for name, array in from_record(record, strict=False).items()
+            if wanted(name, array) and array.dtype.kind == "f" and _fits_float32(array)
+        }
+        rest = ArrayRecord({name: array for name, array in record.items() if name not in arrays})
+        outline = [f"{arrays[name].dtype if name in arrays else ''}:{name}" for name in record]
+        return cls(arrays, rest, outline)
+
+    @cached_property
+    def layout(self) -> Layout:
+        shapes = ((name, array.shape) for name, array in self.arrays.items())
+        return Layout.of(
+            Tensor(name, shape, by_row=rows_are_cheap(shape)) for name, shape in shapes
+        )
+
+    @cached_property
+    def vector(self) -> Vector:
+        return self.layout.flatten(self.arrays)
+
+
+@np.errstate(over="ignore")
+def _fits_float32(array: Array) -> bool:
+    return is_finite(array.astype(np.float32, copy=False))
+
+
+@np.errstate(over="ignore")
+def joined(outline: Outline, arrays: Arrays, rest: ArrayRecord) -> ArrayRecord:
+    """The record that `Floats.of` has split, in its order and types."""
+    entries = [entry.split(":", 1) for entry in outline]
+    floats = to_record({name: arrays[name].astype(dtype) for dtype, name in entries if dtype})
+    return ArrayRecord({name: (floats if dtype else rest)[name] for dtype, name in entries})
+
+
+@dataclass
+class Coder:
+    """One direction between the server and a node. `hints` is the encoder's memory."""
+
+    layout: Layout
+    hints: Arrays = field(default_factory=dict)
+    encoded: int = 0  # how many vectors
+
+    def encode(self, vector: Vector, compressor: str) -> bytes:
+        self.encoded += 1
+        seed = np.array(self.encoded, np.uint64)
+        return _codec(compressor, self.layout).compress(vector, seed, self.hints).tobytes()
+
+    def decode(self, payload: bytes, compressor: str) -> Vector:
+        vector = np.empty(self.layout.size(), np.float32)
+        _codec(compressor, self.layout).sum_all(vector, [np.frombuffer(payload, np.uint8)], [1])
+        return vector
