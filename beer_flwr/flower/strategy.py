@@ -173,8 +173,7 @@ class BeerStrategy(FedAvg):
             )
             if hub.round:
                 through.require_the_model(result.arrays)
-            if hub.round and not hub.is_closed:  # the strategy has stopped early
-                hub.close()
+                hub.close()  # the strategy may have stopped early
                 result.arrays = to_record(hub.arrays())
             nodes, drifts = hub.nodes, hub.drifts()
         self.verdict = conclude(self.traffic.of_a_node(nodes or 1), by_round(result), drifts)

@@ -133,7 +133,12 @@ class RunFolder:
     def append_metrics(self, rows: Iterable[Row]) -> None:
         path = self.path / METRICS_FILE
         with writing(path), path.open("ab") as file:
-            file.writelines(ROW.dump_json(row) + b"\n" for row in rows)
+            file.writelines(_line(row) for row in rows)
+
+
+def _line(row: Row) -> bytes:
+    unused = None if getattr(row, "fedavg_bytes", None) else {"fedavg_bytes"}
+    return ROW.dump_json(row, exclude=unused) + b"\n"
 
 
 def _new_folder(parent: Path) -> Path:

@@ -1,4 +1,4 @@
-"""Every strategy that flwr ships runs through BeerGrid. benchmarks/flower_grid.py has longer runs."""
+"""Every strategy that flwr ships runs through BeerGrid. The benchmark has longer runs."""
 
 import json
 

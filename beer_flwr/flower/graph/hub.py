@@ -126,6 +126,8 @@ class Hub:
 
     def close(self) -> None:
         """Collects the nodes' own models. The public copy stands in for that of one that fails."""
+        if self.is_closed:
+            return
         layout, counters, self.is_closed = self._schema.layout, None, True
         orders = {
             n: (QUERY, Order(kind="collect", after=m.stamp).write())
