@@ -234,7 +234,7 @@ def test_the_verdict_compares_with_the_same_samples_and_makes_up_no_loss(app, tm
     beer("compare", *values, "--out", "study", cwd=tmp_path)
     own, ours = json.loads((tmp_path / "study" / "results.json").read_text())["results"]
     assert (own["label"], ours["label"]) == ("FedYogi (the app's own)", "beer-grid")
-    assert ours["best"]["metrics"] == pytest.approx(own["best"]["metrics"], abs=0.01)
+    assert ours["best"]["metrics"] == pytest.approx(own["best"]["metrics"], rel=0.01)
 
     verdict, history = summary(tmp_path / "run")["verdict"], History.load(tmp_path / "run")
     assert verdict["fedavg_bytes"] == pytest.approx(own["best"]["bytes_sent"], rel=0.001)
