@@ -135,7 +135,12 @@ class FleetSection(Section):
 
 
 # The one key that each of these baselines has to itself. No real node needs them.
-BASELINE_KEYS = {"squarm": "squarm_threshold", "stc": "stc_share", "powersgd": "powersgd_rank"}
+BASELINE_KEYS = {
+    "squarm": "squarm_threshold",
+    "stc": "stc_share",
+    "powersgd": "powersgd_rank",
+    "sparseloco": "sparseloco_share",
+}
 
 
 class TrainingSection(Section):
@@ -191,6 +196,9 @@ class TrainingSection(Section):
     )
     squarm_threshold: float = Field(default=1, ge=0, description="a number from 0")
     stc_share: float = Field(default=0.01, gt=0, le=1, description="a number above 0 and at most 1")
+    sparseloco_share: float = Field(
+        default=1 / 32, gt=0, le=1, description="a number above 0 and at most 1"
+    )
     powersgd_rank: _Count = Field(default=2, description="a whole number from 1")
 
     def training(self) -> Training:

@@ -53,6 +53,7 @@ BASELINES = {
     "ef": Variant(tracking=False, compressed=True, server=True),
     "ef21": Variant(tracking=False, compressed=True, server=True),
     "stc": Variant(tracking=False, compressed=False, server=True),
+    "sparseloco": Variant(tracking=False, compressed=False, server=True),
     "powersgd": Variant(tracking=False, compressed=False, server=True),
     "fedavg": Variant(tracking=False, compressed=False, server=True),
 }

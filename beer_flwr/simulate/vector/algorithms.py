@@ -6,7 +6,15 @@ from beer_flwr.core.step.settings import MESH, NODE_ALGORITHMS
 from beer_flwr.simulate.vector.base import Algorithm, Setup
 from beer_flwr.simulate.vector.on_graph import DeepSqueeze, RealNodes, Squarm
 from beer_flwr.simulate.vector.on_mesh import Mesh
-from beer_flwr.simulate.vector.with_server import Direct, Ef21, ErrorFeedback, FedAvg, PowerSgd, Stc
+from beer_flwr.simulate.vector.with_server import (
+    Direct,
+    Ef21,
+    ErrorFeedback,
+    FedAvg,
+    PowerSgd,
+    SparseLoCo,
+    Stc,
+)
 
 IMPLEMENTATIONS: dict[str, Callable[[Setup], Algorithm]] = {
     **dict.fromkeys(NODE_ALGORITHMS, RealNodes),
@@ -17,6 +25,7 @@ IMPLEMENTATIONS: dict[str, Callable[[Setup], Algorithm]] = {
     "ef": ErrorFeedback,
     "ef21": Ef21,
     "stc": Stc,
+    "sparseloco": SparseLoCo,
     "powersgd": PowerSgd,
     "fedavg": FedAvg,
 }

@@ -10,7 +10,10 @@ from beer_flwr.core.compressors import Codec, make_codec
 from beer_flwr.core.layout import Array, Role, Vector
 from beer_flwr.core.step.stages import round_seeds
 from beer_flwr.simulate.vector.base import Algorithm, Setup, mean_of, require_finite
+from beer_flwr.simulate.vector.block_top_k import BlockTopK
 from beer_flwr.simulate.vector.ternary import SparseTernary
+
+_ERROR_DECAY = 0.95
 
 
 class WithServer(Algorithm):
@@ -51,6 +54,11 @@ class WithServer(Algorithm):
         self.uploads = [payload.size for payload in payloads]
         return decoded
 
+    def pass_uploads_on(self) -> None:
+        """A node downloads the others' uploads, or the model if that is shorter."""
+        others = round((len(self.x) - 1) * np.mean(self.uploads))
+        self.download = min(others, 4 * self.setup.layout.size())
+
 
 class Direct(WithServer):
     """x -= lr * mean C(grad)"""
@@ -86,9 +94,27 @@ class Stc(ErrorFeedback):
 
     def update(self, lr: float) -> Vector:
         update = super().update(lr)
-        others = round((len(self.x) - 1) * np.mean(self.uploads))
-        self.download = min(others, 4 * update.size)
+        self.pass_uploads_on()
         return update
+
+
+class SparseLoCo(ErrorFeedback):
+    """e = 0.95 e + lr * grad;  c = C(e);  e -= c;  x -= mean c, over the nodes that sent the value
+
+    `C` keeps the largest values of each block, in 2 bits each. Nodes hear each other's uploads.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.codec = BlockTopK(setup.layout, setup.fleet.file.training.sparseloco_share)
+
+    def update(self, lr: float) -> Vector:
+        self.e = _ERROR_DECAY * self.e + lr * self.direction()
+        c = self.compress(self.e)
+        self.e -= c
+        self.pass_uploads_on()
+        senders = self.mean((c != 0).astype(np.float32))
+        return (self.mean(c) / np.where(senders, senders, 1)).astype(np.float32)
 
 
 class PowerSgd(WithServer):

@@ -122,6 +122,17 @@ def stc(s):
     s.x = s.x - c.mean(axis=0)
 
 
+def sparseloco(s):
+    s.e = 0.95 * s.e + LR * grad(s.x)
+    c = top(s.e)
+    for row in c:
+        bins = np.sign(row) * (1 + (np.abs(row) > np.abs(row).sum() / KEPT))
+        for each in set(bins):
+            row[bins == each] = row[bins == each].mean()
+    s.e = s.e - c
+    s.x = s.x - c.sum(axis=0) / np.maximum(1, (c != 0).sum(axis=0))
+
+
 def powersgd(s):
     s.x = s.x - LR * grad(s.x).mean(axis=0)  # a vector travels whole
 
@@ -135,6 +146,7 @@ def fedavg(s):
 OWN = {
     MESH: {"training.gamma": "auto", "fleet.topology": "auto", "training.local-steps": 2},
     "stc": {"training.stc-share": KEPT / 8},
+    "sparseloco": {"training.sparseloco-share": KEPT / 8},
     "gt": {"training.gamma": "auto"},
     "dsgd": {"training.gamma": "auto"},
     "squarm": {
@@ -212,6 +224,7 @@ def test_a_baseline_with_momentum_takes_a_moving_average():
 def test_it_ends_with_one_model_and_shared_buffers(name):
     values = {"task.use": use("Everything"), "fleet.nodes": 4, "training.rounds": 150}
     values |= {"fleet.topology": "complete" if name == MESH else "ring", "training.stc-share": 0.3}
+    values["training.sparseloco-share"] = 1  # With less, its mean has a bias.
     models = finished(values | {"training.algorithm": name, "training.lr": 0.1}).models
     assert np.ptp(models.x, axis=0).max() < 0.01
     np.testing.assert_allclose(models.buffers, 1.5, atol=0.01)

@@ -1,8 +1,10 @@
-"""The two baselines that bring a compression of their own."""
+"""The baselines that bring a compression of their own."""
 
 import numpy as np
 import pytest
 
+from beer_flwr.core.layout import Layout, Tensor
+from beer_flwr.simulate.vector.block_top_k import BlockTopK
 from beer_flwr.simulate.vector.ternary import SparseTernary
 from tests.simulate.vector.problems import finished, simulation
 
@@ -34,6 +36,46 @@ def test_stc_counts_its_payloads_and_passes_them_on():
     run = finished(ONE_ROUND | {"training.algorithm": "stc"})
     uploads = np.array(run.algorithm.uploads)
     assert (uploads < 0.01 * 12 / 8 * run.layout.size() + 8).all()
+    assert (abs(run.traffic.sent - uploads) < FRAMING).all()
+    assert (abs(run.traffic.received - 3 * uploads.mean()) < FRAMING).all()
+
+
+def through_blocks(layout, z):
+    codec, decoded = BlockTopK(layout, 1 / 32), np.zeros_like(z)
+    payload = codec.compress(z, None, {})
+    codec.add_all(decoded, [payload], [1.0])
+    assert payload.size <= codec.size
+    return payload, decoded
+
+
+def test_sparseloco_sends_the_largest_of_each_block_at_four_levels_a_tensor():
+    shapes = {"kernel": (70, 5, 20), "quiet": (5000,), "scalar": (), "zeros": (3, 3)}
+    layout = Layout.of(Tensor(name, shape) for name, shape in shapes.items())
+    z = np.random.default_rng(0).standard_normal(layout.size(), np.float32)
+    given = layout.views(z)
+    given["quiet"] *= 1e-9
+    given["zeros"][:] = 0
+    got = layout.views(through_blocks(layout, z)[1])
+    sides = [np.s_[:64], np.s_[64:]]
+    blocks = [(given["kernel"], got["kernel"], (a, b)) for a in sides for b in sides]
+    blocks += [(given["quiet"], got["quiet"], (0, b)) for b in (np.s_[:4096], np.s_[4096:])]
+    for *tensors, where in blocks:
+        values, sent = (t.reshape(70 if t.ndim > 1 else 1, -1)[where].ravel() for t in tensors)
+        largest = np.argsort(-np.abs(values))[: -(-values.size // 32)]
+        assert set(np.flatnonzero(sent)) == set(largest)
+        np.testing.assert_allclose(sent[largest], values[largest], rtol=0.45)
+    assert len(np.unique(got["kernel"])) == len(np.unique(got["quiet"])) == 5
+    assert got["scalar"] == given["scalar"] and not got["zeros"].any()
+    assert not through_blocks(layout, 0 * z)[1].any()
+
+
+def test_sparseloco_pays_two_bits_a_value_and_the_entropy_of_its_place():
+    layout, share = Layout.of([Tensor("w", (512, 512))]), 1 / 32
+    payload, _ = through_blocks(layout, np.random.default_rng(0).standard_normal(512**2, "f"))
+    places = -(share * np.log2(share) + (1 - share) * np.log2(1 - share))
+    assert 8 * payload.size == pytest.approx(512**2 * (places + 2 * share), rel=0.02)
+    run = finished(ONE_ROUND | {"training.algorithm": "sparseloco"})
+    uploads = np.array(run.algorithm.uploads)
     assert (abs(run.traffic.sent - uploads) < FRAMING).all()
     assert (abs(run.traffic.received - 3 * uploads.mean()) < FRAMING).all()
 
