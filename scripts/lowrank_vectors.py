@@ -35,6 +35,10 @@ def direct(count, gain, top=2, density=0.5):
     return parts.Direct(gain, levels(count, top, density))
 
 
+def exponents(*counts, top=3):
+    return parts.Exponents(*(levels(count, top) if count else None for count in counts))
+
+
 def layout_of(shapes):
     return Layout(tuple(Tensor(str(i), shape) for i, shape in enumerate(shapes)))
 
@@ -53,7 +57,7 @@ def case(name, shapes, payloads, weights=(1.0,)):
     total = np.zeros(layout.size(), np.float32)
     try:
         LowRank(layout, 1).add_all(total, [np.frombuffer(p, np.uint8) for p in payloads], weights)
-        result = total.tobytes().hex()
+        result = total[-512:].tobytes().hex()
     except PayloadError:
         result = None
     head = {"name": name, "shapes": [list(shape) for shape in shapes]}
@@ -86,6 +90,19 @@ def lowrank_vectors():
         "level-out-of-range": ((2,), None, parts.Direct(0, np.array([-32768, 0], np.int16))),
         "patches-do-not-fit": ((3, 10), factors(3, 10, [0], side=3), None),
         "patch-too-large": ((2, 65 * 65), factors(2, 65 * 65, [0], side=65), None),
+        "square-products": ((6, 6), factors(6, 6, [-30]), None),  # its rows are the short side
+        "long-stream": ((20, 25), None, direct(500, 0, top=300, density=1)),  # needs all 56 bits
+        "units-of-a-vector": ((40,), None, direct(40, -30), exponents(0, 40)),
+        "units-of-rows": ((21, 4), factors(4, 21, [-70]), direct(84, -9), exponents(21, 0)),
+        "units-of-both": ((3, 32), factors(3, 32, [7, -1], side=4), None, exponents(3, 32, top=15)),
+        "exponent-out-of-range": ((2,), None, None, (None, np.array([0, -16], np.int16))),
+        "exact-tensor-not-finite": (
+            (2,),
+            None,
+            None,
+            exponents(),
+            np.array([1, np.nan], np.float32),
+        ),
     }
     for name, (shape, *pair) in single.items():
         yield case(name, [shape], [coded([shape], pair)])
@@ -96,8 +113,8 @@ def lowrank_vectors():
             model,
             (None, direct(1, -20, 9, 1)),
             filters,
-            (None, None),
-            (factors(3, 20, [-66]), None),
+            (None, None, exponents(), uniform(next(SEEDS), 4).astype(np.float32)),
+            (factors(3, 20, [-66]), None, exponents(20, 3)),
         )
 
     model = [(), (4, 2, 3, 3), (0, 4), (4,), (20, 3)]
@@ -105,6 +122,11 @@ def lowrank_vectors():
     yield case(
         "weighted-members", model, [member(), exact, member(), member()], [0.1, 1 / 3, 0.0, 2.7]
     )
+    large, small = [(8,), (512, 512)], [(30,)]
+    first = coded(large, (None, direct(8, 0)), (factors(512, 512, [-9], density=0.3), None))
+    second, length = coded(small, (None, direct(30, 4))), len(first).to_bytes(4, "little")
+    yield case("two-streams", large + small, [length + first + second])
+    yield case("stream-cut-short", large + small, [length + first[:-1]])
     yield case("no-values", [(0, 4)], [b"\0"])
     yield case("exact-but-not-finite", [(1,)], [np.float32("inf").tobytes()])
     yield case("empty", model, [b""])

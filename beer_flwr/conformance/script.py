@@ -25,7 +25,7 @@ from beer_flwr.wire.codec import printable
 
 M = TypeVar("M", bound=Message)
 
-VERSION = 2
+VERSION = 3
 RUN = "c0ffee"
 # How long something that must not happen is watched for. On a slow machine a fault may slip
 # through that, but a correct subject never fails by it.

@@ -1,3 +1,3 @@
 """The generated messages, and the codec between them and the core's types."""
 
-VERSIONS = (2,)
+VERSIONS = (3,)

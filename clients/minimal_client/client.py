@@ -36,7 +36,7 @@ class Client:
         self.node = node = Node(manifest, Task(manifest["node"]), trust, keys)
         session = 1 + secrets.randbelow(2**64 - 1)
         self.hello = pb.Hello(
-            versions=[2], name=node.name, session=session, layout=node.task.layout, batches=True
+            versions=[3], name=node.name, session=session, layout=node.task.layout, batches=True
         )
         self.hello.credentials.CopyFrom(keys.credentials)
         self.silence, self.duplicate_since = 10.0, None

@@ -96,6 +96,29 @@ class Reader:
             out[i], i = -size if last == 2 else size, i + 1
         return out
 
+    def units(self, axis, count):
+        if count == 1 or not self.bit("scaled", axis):
+            return np.ones(count)
+        exponents = self.levels("exponent", count, [0] * count)
+        require(abs(exponents).max() <= 15)
+        return 4**exponents
+
+    def add_part(self, matrix, share):
+        rows, columns = matrix.shape
+        if self.bit("exact"):
+            words = np.array([self.plain(32) for _ in range(matrix.size)], np.uint32)
+            matrix += f32(share) * words.view(f32).reshape(matrix.shape)
+            return
+        units = np.outer(self.units(0, rows), self.units(1, columns))
+        if products := self.products(*sorted(matrix.shape)):
+            values, unit = products
+            values = values.T if rows > columns else values
+            matrix += f32(share * unit) * (values * units).astype(f32)
+        if self.bit("direct"):
+            step = f32(share * self.scale(24))
+            levels = self.levels("direct", matrix.size, [0] * columns)
+            matrix += step * (levels.reshape(matrix.shape) * units).astype(f32)
+
     def products(self, short, long):
         """Their sum with the short side first, as integers, and its unit. Or None."""
         u, w, short_sums, long_sums = [], [], [0] * short, [0] * long
@@ -126,12 +149,14 @@ def from_patches(levels, side):
 
 class LowRank:
     def __init__(self, layout):
-        self.shapes = []
+        self.streams, self.size = [[]], 0
         for tensor in layout.tensors:
             if size := math.prod(tensor.shape):
                 rows = tensor.shape[0] if math.prod(tensor.shape[1:]) > 1 else 1
-                self.shapes.append((rows, size // rows))
-        self.size = 4 * sum(map(math.prod, self.shapes))
+                if sum(map(math.prod, self.streams[-1])) >= 2**18:
+                    self.streams.append([])
+                self.streams[-1].append((rows, size // rows))
+                self.size += 4 * size
 
     def encode(self, z):
         """It saves no bytes, but lets this client take part."""
@@ -141,16 +166,16 @@ class LowRank:
         require(1 <= len(payload) <= max(1, self.size))
         if len(payload) == self.size:
             return finite(vector + f32(share) * np.frombuffer(payload, "<f4"))
-        total, reader, start = vector.copy(), Reader(payload), 0
-        for rows, columns in self.shapes:
-            matrix = total[start : start + rows * columns].reshape(rows, columns)
-            start += matrix.size
-            if products := reader.products(*sorted(matrix.shape)):
-                values, unit = products
-                matrix += f32(share * unit) * (values.T if rows > columns else values).astype(f32)
-            if reader.bit("direct"):
-                step = f32(share * reader.scale(24))
-                levels = reader.levels("direct", matrix.size, [0] * columns)
-                matrix += step * levels.reshape(matrix.shape).astype(f32)
-        require(reader.fetched >= len(payload))
+        total, start = vector.copy(), 0
+        for shapes in self.streams:
+            stream = payload
+            if shapes is not self.streams[-1]:
+                end = 4 + int.from_bytes(payload[:4], "little")
+                require(end <= len(payload))
+                stream, payload = payload[4:end], payload[end:]
+            reader = Reader(stream)
+            for rows, columns in shapes:
+                reader.add_part(total[start : start + rows * columns].reshape(rows, columns), share)
+                start += rows * columns
+            require(reader.fetched >= len(stream))
         return finite(total)

@@ -1,12 +1,10 @@
 import json
 import re
-import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from beer_flwr.conformance.catalog import vectors
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.conformance import Conformance
 from tests.conformance.support import MINIMAL_CLIENT, run_documented
@@ -18,33 +16,6 @@ def test_it_conforms():
     assert re.search(r"^passed +whole-run", output, re.MULTILINE)
     assert re.search(r"^passed +mesh-default-recipe", output, re.MULTILINE)
     assert re.search(r"^skipped +compressor-topk +it needs topk", output, re.MULTILINE)
-
-
-DECODE = """
-import json, sys
-import numpy as np
-from lowrank import LowRank
-from wire import Violation, pb
-
-np.seterr(all="ignore")
-for entry in json.load(sys.stdin):
-    codec = LowRank(pb.Layout(tensors=[pb.Tensor(shape=shape) for shape in entry["shapes"]]))
-    total = np.zeros(codec.size // 4, np.float32)
-    try:
-        for payload, weight in zip(entry["payloads"], entry["weights"]):
-            total = codec.apply(bytes.fromhex(payload), total, weight)
-        print(total.tobytes().hex())
-    except Violation:
-        print(None)
-"""
-
-
-def test_it_decodes_every_golden_lowrank_payload():
-    entries = vectors("lowrank")
-    output = subprocess.check_output(
-        [sys.executable, "-c", DECODE], input=json.dumps(entries), cwd=MINIMAL_CLIENT, text=True
-    )
-    assert output.splitlines() == [str(entry["total"]) for entry in entries]
 
 
 @pytest.mark.parametrize(

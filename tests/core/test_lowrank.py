@@ -80,6 +80,12 @@ def energy(values):
     return float(np.square(values, dtype=np.float64).sum())
 
 
+def in_units(values, name, hints):
+    """A tensor as a matrix, in the units that the encoder has last used for its lines."""
+    rows, columns = (hints.get(f"exponents/{axis}/{name}", np.zeros(1)) for axis in (0, 1))
+    return values.reshape(len(rows), -1) / np.outer(4.0**rows, 4.0**columns)
+
+
 def both_ways(function):
     assert native.is_built(), "the kernels are not built: run `pip install -e .` again"
     compiled = function()
@@ -91,14 +97,19 @@ def both_ways(function):
 @pytest.mark.parametrize("share", [1e-6, 0.2, 0.9, 0.995, 0.9999, 1])
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_any_input_keeps_the_share(name, share):
-    compressor, hints = LowRank(LAYOUTS[name], share), {}
+    layout = LAYOUTS[name]
+    compressor, hints = LowRank(layout, share), {}
     for kind in INPUTS:  # each starts from the hints of an input that is nothing like it
-        z = draw(kind, LAYOUTS[name])
+        z = draw(kind, layout)
         z.flags.writeable = False
         payload = compressor.compress(z, SEED, hints)
         assert payload.dtype == np.uint8 and 1 <= payload.size <= compressor.size
-        lost = energy(z.astype(np.float64) - decode(compressor, payload))
-        assert lost <= (1 - share) * energy(z), kind
+        rests = layout.views(z.astype(np.float64) - decode(compressor, payload))
+        for tensor, values in layout.views(z).items():
+            if np.abs(values).max(initial=0) >= 2.0**-80:
+                assert energy(rests[tensor]) <= (1 - share) * energy(values), (kind, tensor)
+                rest, whole = (in_units(each, tensor, hints) for each in (rests[tensor], values))
+                assert energy(rest) <= (1 - share) * energy(whole), (kind, tensor)
 
 
 @needs_compiler
@@ -265,12 +276,15 @@ def test_smooth_images_are_sent_as_patches():
     z = (images.T @ rng.normal(size=(4, 64))).astype(np.float32).ravel()
     payload = LowRank(layout, 0.9).compress(z, SEED, {})
     [part] = stream.read(shapes_of(layout), payload)
-    assert part.factors.patch == 28 and payload.size < 150
+    assert part.factors.patch == 28 and payload.size < 160
 
 
-@pytest.mark.parametrize(("share", "excess"), [(0.2, 0.1), (0.8, 0.3), (0.95, 0.3)])
+@pytest.mark.parametrize(("share", "excess"), [(0.2, 0.1), (0.8, 0.36), (0.95, 0.36)])
 def test_noise_costs_little_more_than_it_must(share, excess):
-    """Rounding values one by one costs up to a quarter of a bit more than Shannon's bound."""
+    """Rounding values one by one costs up to a quarter of a bit more than Shannon's bound.
+
+    A few values are so large or small by chance that they also get an exponent.
+    """
     layout = Layout.flat(20_000)
     compressor, z = LowRank(layout, share), draw("normal", layout)
     payload = compressor.compress(z, SEED, {})

@@ -7,10 +7,16 @@ import pytest
 
 from beer_flwr.core.layout import Layout
 from beer_flwr.core.spectrum import Spectrum
-from beer_flwr.core.step.settings import Preferences, Training, choose_route, resolve
+from beer_flwr.core.step.settings import (
+    Preferences,
+    Training,
+    choose_route,
+    default_lowrank,
+    resolve,
+)
 from beer_flwr.errors import ConfigError
 
-LAYOUT = Layout.flat(5000)
+LAYOUT = Layout.flat(100_000)
 
 
 def recipe(gap=1.0, preferences=None, **settings):
@@ -106,16 +112,33 @@ def test_an_app_that_samples_or_adds_noise_holds_back_less():
         return recipe(algorithm="beer-mesh", preferences=Preferences(app=True, **more))
 
     usual, noisy, resting = of_app(), of_app(noisy=True), of_app(rests=True)
-    assert noisy == replace(usual, compressor="lowrank:70%", beta=noisy.beta) != usual
-    assert (resting.compressor, resting.beta, resting.ahead) == ("lowrank:90%", 0, 0)
+    assert noisy == replace(usual, compressor="lowrank:50-90%", beta=noisy.beta) != usual
+    assert (resting.compressor, resting.beta, resting.ahead) == ("lowrank:95%", 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("values", "rounds", "long_rounds", "compressor"),
+    [
+        (10**6, 20, True, "lowrank:15-30%"),
+        (10**6, 5, True, "lowrank:60-90%"),
+        (10**6, 3, True, "lowrank:90%"),
+        (10**4, 20, True, "lowrank:59-90%"),
+        (2048, 20, True, "lowrank:100%"),
+        (10**6, 600, False, "lowrank:30%"),
+        (10**6, 50, False, "lowrank:60%"),
+        (1000, 600, False, "lowrank:59%"),
+    ],
+)
+def test_short_runs_and_small_models_hold_back_less(values, rounds, long_rounds, compressor):
+    assert default_lowrank(values, rounds, long_rounds=long_rounds) == compressor
 
 
 @pytest.mark.parametrize(
     ("compressor", "local_steps", "beta"),
     [
         ("lowrank:90%", 5, 0.1),
-        ("lowrank:30%", 5, 0.075),
-        ("lowrank:10%", 5, 0.075),
+        ("lowrank:30%", 5, 0.1),
+        ("lowrank:10%", 5, 0.1),
         ("lowrank:4%", 5, 0.04),
         ("lowrank:4%", 1, 0.01),
         ("topk:4%", 5, 0.01),

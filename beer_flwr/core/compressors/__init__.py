@@ -47,11 +47,13 @@ def make_codec(name: str, layout: Layout) -> Codec:
     kind, _, argument = name.partition(":")
     if kind != LOWRANK:
         return make_compressor(name, layout)
-    if share := _share(argument):
-        return LowRank(layout, float(share))
+    first, dash, last = argument.rpartition("-")
+    least, most = _share(f"{first.removesuffix('%')}%" if dash else last), _share(last)
+    if least and most and least <= most:
+        return LowRank(layout, float(least), float(most))
     raise ConfigError(
         f"{kind!r} takes the share of each update to keep, up to 100%, as in '{kind}:20%', "
-        f"not {argument!r}."
+        f"or the least and the most, as in '{kind}:15-50%', not {argument!r}."
     )
 
 

@@ -1,7 +1,7 @@
 """What all compressors share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -21,8 +21,24 @@ class Codec(Protocol):
     size: int
     alpha: float
 
-    def compress(self, z: Vector, seed: Seeds, hints: dict[str, Array]) -> Payload:
-        """`z` must be finite. `hints` is what the sender's encoder remembers between rounds."""
+    def observe(self, x: Vector, update: Vector, hints: dict[str, Array]) -> None:
+        """Before `compress`, shows the encoder the model and its update, without any backlog."""
+        return
+
+    def compress(
+        self,
+        z: Vector,
+        seed: Seeds,
+        hints: dict[str, Array],
+        *,
+        exact: Collection[str] = (),
+        flush: bool = False,
+    ) -> Payload:
+        """`z` must be finite. `hints` is what the sender's encoder remembers between rounds.
+
+        A codec whose payloads vary in size sends the tensors named in `exact` as they are, and
+        with `flush` holds back only a little of the others.
+        """
 
     def add_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
         """Adds each times its weight, in order. A PayloadError has the `index` of one at fault."""
@@ -87,7 +103,15 @@ class Compressor(Codec, ABC):
             lag = private - public
         return self.encode(lag, seeds) if is_finite(lag) else None
 
-    def compress(self, z: Vector, seed: Seeds, hints: dict[str, Array]) -> Payload:
+    def compress(
+        self,
+        z: Vector,
+        seed: Seeds,
+        hints: dict[str, Array],
+        *,
+        exact: Collection[str] = (),
+        flush: bool = False,
+    ) -> Payload:
         return pack(self.encode(z, seed), self.scale_bytes)
 
     def add_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:

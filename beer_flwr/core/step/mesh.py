@@ -44,6 +44,7 @@ from beer_flwr.core.step.guard import Guard, Standing, distance, most_strikes, s
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import Average, Descend, for_missed_steps, round_seeds
 from beer_flwr.core.step.state import NOT_FINITE, Delta
+from beer_flwr.core.step.statistics import fragile_tensors
 from beer_flwr.errors import DivergedError, PayloadError
 
 _MOST_MADE_UP = 9  # rounds that a late gradient stands for
@@ -54,7 +55,7 @@ class Common:
     """What all members hold after `round`, equal to the bit. It updates `model` in place."""
 
     def __init__(self, recipe: Recipe, layout: Layout, model: Model, round_: int = 0) -> None:
-        self.recipe = recipe
+        self.recipe, self.layout = recipe, layout
         self.codec = make_codec(recipe.compressor, layout)
         self.model = model
         self.round = round_
@@ -153,6 +154,7 @@ class Member:
         self.g = np.zeros(common.G.shape, np.float32)
         self.e = np.zeros(common.G.shape, np.float32)
         self.hints: dict[str, Array] = {}
+        self.exact: set[str] = set()  # the tensors that this round must not compress
         self.published: Delta | None = None  # until its round is settled
         self.weight = 0.0  # in its last delta
         self._seed = seed
@@ -199,6 +201,11 @@ class Member:
             buffers = common.model.buffers.copy()
 
         new = self.average(gradient, 1 + missed)
+        x = common.model.x
+        common.codec.observe(x, new, self.hints)
+        if recipe.averages_models:
+            state = self.e, self.g, recipe.ahead, recipe.lr
+            self.exact = fragile_tensors(common.layout, x, new, *state)
         late = 1.0
         if missed and not recipe.long_rounds:  # a local training is whole, however long it took
             room = _LATE_SIZE * typical / (distance(new, self.g) or 1) if typical else math.inf
@@ -247,7 +254,8 @@ class Member:
         if not (is_finite(z) and is_finite(buffers)):
             raise DivergedError(NOT_FINITE)
         common, round_ = self.common, self.common.round + 1
-        q = common.codec.compress(z, round_seeds(self._seed, round_), self.hints)
+        seed, flush = round_seeds(self._seed, round_), common.recipe.flushes(round_)
+        q = common.codec.compress(z, seed, self.hints, exact=self.exact, flush=flush)
         common.codec.sum_all(z, [q], [1.0])
         kernels.chosen.book(z, self.g, self.e, common.recipe.beta)
         common.spare = z

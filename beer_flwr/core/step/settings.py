@@ -7,9 +7,10 @@ into the fleet file what an `auto` became changes nothing.
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from beer_flwr.core.compressors import LOWRANK, make_codec, make_compressor
+from beer_flwr.core.compressors.lowrank import share_for
 from beer_flwr.core.layout import Layout
 from beer_flwr.core.spectrum import Spectrum
 from beer_flwr.errors import BadDataError, ConfigError, DivergedError
@@ -27,7 +28,23 @@ _MOMENTUM_BESIDE_ANOTHER = 0.5  # two long averages in a row make training oscil
 _LEAST_DAMPING, _MOST_DAMPING = 0.7, 1.4  # on a graph that mixes slowly, much of it causes swings
 _LONG_SIGN_PULL = 1.3  # gamma times lmax. Local training calms the overshoot of a pull above 1
 _LONG_TRACKER_GAMMA = 0.5
-_LEAST_KAPPA, _AHEAD, _LEAST_LONG_BETA = 0.3, 0.7, 0.075
+_LEAST_KAPPA, _AHEAD, _LEAST_LONG_BETA = 0.3, 0.7, 0.1
+_RESTING_SHARE = 0.95  # a node that is not sampled sends nothing for rounds on end
+_SENSITIVE_SHARE = 0.5  # the weak directions, sent last, matter under Adam and in a noisy update
+
+
+class _Floors(NamedTuple):
+    """What the default share of `lowrank` never falls below."""
+
+    share: float
+    lags: int  # an update lags by about 1 / share rounds, and a run is at least so many lags long
+    payload_bytes: int  # so many cost little beside a round's framing and heartbeats
+    exact_values: int  # a model of up to so many is not compressed
+
+
+# In long rounds, looking ahead and the last round's flush make up for most of the lag.
+_LONG_ROUND_FLOORS = _Floors(share=0.15, lags=3, payload_bytes=1000, exact_values=2048)
+_SHORT_ROUND_FLOORS = _Floors(share=0.3, lags=30, payload_bytes=100, exact_values=0)
 
 
 @dataclass(frozen=True)
@@ -158,6 +175,15 @@ class Recipe:
     def last_round(self) -> int:
         """Closing counts as one round."""
         return self.rounds + self.closes
+
+    @property
+    def averages_models(self) -> bool:
+        """Whether a round's step is the mean of the nodes' local trainings, as in FedAvg."""
+        return self.long_rounds and not self.own_optimizer
+
+    def flushes(self, round_: int) -> bool:
+        """Whether members send most of their backlog in this round, since the rest is then lost."""
+        return self.averages_models and round_ == self.rounds
 
     @property
     def schedule(self) -> tuple[Phase, ...]:
@@ -295,7 +321,13 @@ def resolve(
     if not variant.compressed:
         compressor = "none"
     elif compressor == LOWRANK:
-        compressor = f"{LOWRANK}:{_lowrank_percent(training.rounds, own_optimizer, preferences)}%"
+        compressor = default_lowrank(
+            layout.size(),
+            training.rounds,
+            long_rounds=long_rounds,
+            rests=preferences.rests,
+            sensitive=own_optimizer or preferences.noisy,
+        )
 
     # Averaging calms the noise of single gradients, which a graph's tracker would pass around.
     momentum = 0.0
@@ -380,7 +412,7 @@ def _on_the_mesh(recipe: Recipe, training: Training, layout: Layout, rests: bool
     if rests:  # `G` holds for fixed members, and a backlog may wait for many rounds
         return replace(recipe, kappa=1.0, ahead=_or(training.ahead, 0.0))
     kept, long_rounds = make_codec(recipe.compressor, layout).alpha, recipe.long_rounds
-    looks_ahead = long_rounds and not recipe.own_optimizer
+    looks_ahead = recipe.averages_models
     beta = min(0.1, kept / 4)  # an estimate that outran the compressor would diverge
     if looks_ahead and _is_lowrank(recipe.compressor):  # that steadies it, and rounds are few
         beta = max(beta, min(kept, _LEAST_LONG_BETA))
@@ -388,19 +420,25 @@ def _on_the_mesh(recipe: Recipe, training: Training, layout: Layout, rests: bool
         recipe,
         beta=beta,
         kappa=1.0 if long_rounds else max(_LEAST_KAPPA, kept),
-        ahead=_or(training.ahead, _AHEAD * looks_ahead),
+        ahead=_or(training.ahead, _AHEAD * (looks_ahead and kept < 1)),
     )
 
 
-def _lowrank_percent(rounds: int, own_optimizer: bool, preferences: Preferences) -> int:
-    """An update takes about 1 / share rounds to get through, which may be a sixth of the run.
-
-    Below 30%, bytes fall slowly and skewed fleets lose accuracy. An optimizer such as Adam
-    magnifies the weak directions that `lowrank` sends last, so it needs more of them. In a noisy
-    update they have much of the signal. A node that rests sends nothing for rounds on end.
-    """
-    least = 90 if preferences.rests else 70 if own_optimizer or preferences.noisy else 30
-    return max(least, min(90, round(600 / rounds)))
+def default_lowrank(
+    values: int, rounds: int, *, long_rounds: bool, rests: bool = False, sensitive: bool = False
+) -> str:
+    """`lowrank` with the shares for a model of so many trained values. docs/beer.md has reasons."""
+    floors = _LONG_ROUND_FLOORS if long_rounds else _SHORT_ROUND_FLOORS
+    shares = [
+        floors.share,
+        min(0.9, floors.lags / rounds),
+        1 if values <= floors.exact_values else share_for(8 * floors.payload_bytes / values),
+        _RESTING_SHARE * rests,
+        _SENSITIVE_SHARE * sensitive,
+    ]
+    least = round(100 * max(shares))
+    most = min(90, 2 * least) * long_rounds
+    return f"{LOWRANK}:{least}-{most}%" if least < most else f"{LOWRANK}:{least}%"
 
 
 def _is_lowrank(compressor: str | None) -> bool:

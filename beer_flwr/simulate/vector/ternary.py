@@ -5,7 +5,7 @@ magnitude as float32, and then bits: the signs, and the places.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -22,7 +22,15 @@ class SparseTernary(Codec):
         self._width = remainder_width(self.alpha)
         self.size = 4 + bits.packed_size(count * (self._width + 2) + (dimension >> self._width))
 
-    def compress(self, z: Vector, seed: Seeds, hints: dict[str, Array]) -> Payload:
+    def compress(
+        self,
+        z: Vector,
+        seed: Seeds,
+        hints: dict[str, Array],
+        *,
+        exact: Collection[str] = (),
+        flush: bool = False,
+    ) -> Payload:
         places = np.sort(np.argpartition(np.abs(z), -self._count)[-self._count :])
         flags = np.concatenate([z[places] < 0, encode_places(places, self._width)])
         magnitude = np.abs(z[places]).mean(dtype=np.float64)

@@ -45,10 +45,10 @@ class WithServer(Algorithm):
 
     def compress(self, z: Vector) -> Vector:
         seeds, decoded = round_seeds(self.setup.seeds, self.round + 1), np.zeros_like(z)
-        payloads = [
-            self.codec.compress(values, seeds[index, ...], self._hints[index])
-            for index, values in enumerate(require_finite(z))
-        ]
+        payloads = []
+        for index, values in enumerate(require_finite(z)):
+            self.codec.observe(self.x[index], values, self._hints[index])
+            payloads.append(self.codec.compress(values, seeds[index, ...], self._hints[index]))
         for values, payload in zip(decoded, payloads, strict=True):
             self.codec.add_all(values, [payload], [1.0])
         self.uploads = [payload.size for payload in payloads]

@@ -31,6 +31,7 @@ class Pull:
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_the_mesh_reaches_the_mean_of_its_members_points_at_a_constant_lr(shape, kind):
     task = {"task.use": f"{__file__}:Pull", "task.options": {"shape": shape, "kind": kind}}
+    task |= {"training.compressor": "lowrank:30%"}  # the default for a larger model
     run = finished(
         task | {"fleet.nodes": 4, "training.rounds": 250, "training.schedule": "constant"}
     )

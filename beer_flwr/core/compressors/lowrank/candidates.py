@@ -12,7 +12,7 @@ from beer_flwr.core.compressors.lowrank.products import Products
 from beer_flwr.core.compressors.lowrank.quantize import BUSY, PRICE, quantize
 from beer_flwr.core.layout import Vector
 
-_DIRECT_PRICE = 0.09  # low enough that noise comes in by degrees as the step falls
+_DIRECT_PRICE = 0.05  # low enough that noise comes in by degrees as the step falls
 _NOISE_STEPS = 3.0
 _NOISE_MARGIN = 1.25  # noise is tried while little of it gets a level, or it would come all at once
 _STANDS_OUT = 2.5  # in steps. Without such a value, what the products leave is not worth a look
@@ -63,7 +63,7 @@ class Rotated(Plain):
         if factors is None:
             return super().at(step)
         rest = self.matrix.copy()
-        add_factors(rest, factors, -1)
+        add_factors(rest, products.part, -1)
         part, kept, bits = _direct(rest, step)
         both = Choice(Part(factors, part.direct), products.kept + kept, products.bits + bits)
         return max(both, super().at(step), key=lambda choice: choice.worth(step))

@@ -13,7 +13,7 @@
 
 enum { FIRST_GAIN = -64, DIRECT_OFFSET = 24 };
 enum { RUN = 16, QUIET = 4096, UNARY = 15, CLASSES = 24, MAX_PREFIX = 16 };
-enum { DIRECTIONS, COEFFICIENTS, DIRECT, KINDS };
+enum { DIRECTIONS, COEFFICIENTS, DIRECT, EXPONENTS, KINDS };
 
 INLINE int bit_length(uint32_t x) { return x ? 32 - __builtin_clz(x) : 0; }
 
@@ -96,7 +96,7 @@ typedef struct { Context run[CLASSES], above[3][CLASSES], sign[3]; } LevelContex
 typedef struct {
     Coder coder;
     LevelContexts levels[KINDS];
-    Context more[2], direct, patch[MAX_PREFIX], gains[MAX_PREFIX], escape[MAX_PREFIX];
+    Context exact, scaled[2], more[2], direct, patch[MAX_PREFIX], gains[MAX_PREFIX], escape[MAX_PREFIX];
     int gain;
 } Stream;
 
@@ -111,6 +111,7 @@ static Context prior(uint64_t zeros, uint64_t ones) {
 static void start(Stream *s, uint8_t *bytes, int64_t size) {
     s->coder = (Coder){.high = UINT32_MAX, .bytes = bytes, .size = size};
     s->gain = FIRST_GAIN;
+    fill(&s->exact, 1, 4), fill(s->scaled, 2, 4);
     fill(s->more, 2, 4), fill(&s->direct, 1, 4), fill(s->patch, MAX_PREFIX, 4);
     fill(s->gains, MAX_PREFIX, 4), fill(s->escape, MAX_PREFIX, 4);
     for (LevelContexts *each = s->levels; each < s->levels + KINDS; each++) {
@@ -190,6 +191,28 @@ INLINE int64_t max_rank(Shape shape) {
     return shorter > 1 ? least(shorter, MAX_RANK) : 0;
 }
 
+INLINE float code_float(Coder *c, int writing, float value) {
+    union { float value; uint32_t bits; } word = {value};
+    uint32_t upper = code_plain(c, writing, 16, word.bits >> 16);
+    word.bits = upper << 16 | code_plain(c, writing, 16, word.bits & 0xFFFF);
+    return word.value;
+}
+
+/* A reader's part begins with room for both axes, and keeps that of the ones in the stream. */
+INLINE void code_exponents(Stream *s, int writing, Shape shape, Part *part) {
+    for (int axis = 0; axis < 2; axis++) {
+        int64_t count = axis ? shape.columns : shape.rows;
+        int16_t *exponents = AT(int16_t, part->exponents[axis]);
+        if (count == 1 || !code_bit(&s->coder, writing, s->scaled + axis, exponents != NULL)) {
+            part->exponents[axis] = 0;
+            continue;
+        }
+        if (!writing) memset(exponents, 0, 2 * count);
+        code_levels(s, writing, EXPONENTS, exponents, count, &(uint16_t){0}, 1);
+        while (count--) s->coder.invalid |= abs(exponents[count]) > MAX_EXPONENT;
+    }
+}
+
 /* `sums` has room for the rows and the columns. */
 INLINE void code_factors(Stream *s, int writing, Shape shape, Part *part, uint16_t *sums) {
     Coder *c = &s->coder;
@@ -232,7 +255,7 @@ static uint16_t *room_for_sums(const Shape *shapes, int64_t count) {
     return malloc(size * sizeof(uint16_t));
 }
 
-/* The payload's length, or INVALID if it would exceed `limit`. */
+/* The stream's length. If that exceeds `limit`, the bytes are cut short. */
 int64_t lowrank_write(const Shape *shapes, int64_t count, Part *parts, uint8_t *bytes,
                       int64_t limit) {
     Stream s;
@@ -241,14 +264,19 @@ int64_t lowrank_write(const Shape *shapes, int64_t count, Part *parts, uint8_t *
     if (!sums) return NO_MEMORY;
     start(&s, bytes, limit);
     for (int64_t t = 0; t < count; t++) {
+        if (code_bit(c, 1, &s.exact, parts[t].exact != 0)) {
+            for (int64_t i = 0; i < shapes[t].rows * shapes[t].columns; i++)
+                code_float(c, 1, AT(float, parts[t].exact)[i]);
+            continue;
+        }
+        code_exponents(&s, 1, shapes[t], parts + t);
         code_factors(&s, 1, shapes[t], parts + t, sums);
         code_direct(&s, 1, shapes[t], parts + t, sums);
     }
     free(sums);
     /* A reader supplies zeros after the end, so one byte names a value between low and high. */
     put_byte(c, c->low ? c->high >> 24 : 0);
-    if (c->invalid || c->at > limit) return INVALID;
-    while (c->at > 1 && !bytes[c->at - 1]) c->at--;
+    while (c->at > 1 && c->at <= limit && !bytes[c->at - 1]) c->at--;
     return c->at;
 }
 
@@ -280,9 +308,19 @@ static int64_t add_part(Sum *sum, Stream *s, double weight, int16_t *levels, uin
     Shape shape = sum->shape;
     int32_t gains[MAX_RANK];
     int64_t size = shape.rows * shape.columns;
+    if (code_bit(&s->coder, 0, &s->exact, 0)) {
+        flush(sum);
+        for (int64_t i = 0; i < size; i++)
+            sum->total[i] += (float)weight * code_float(&s->coder, 0, 0);
+        return is_finite((uint32_t *)sum->total, size) ? 0 : INVALID;
+    }
+    int16_t *exponents = levels;
+    levels += shape.rows + shape.columns;
     int16_t *coefficients = levels + max_rank(shape) * least(shape.rows, shape.columns);
     Part part = {.gains = (uintptr_t)gains, .directions = (uintptr_t)levels,
-                 .coefficients = (uintptr_t)coefficients, .levels = (uintptr_t)levels};
+                 .coefficients = (uintptr_t)coefficients, .levels = (uintptr_t)levels,
+                 .exponents = {(uintptr_t)exponents, (uintptr_t)(exponents + shape.rows)}};
+    code_exponents(s, 0, shape, &part);
     code_factors(s, 0, shape, &part, sums);
     if (s->coder.invalid) return INVALID;
     if (part.rank) {
@@ -294,7 +332,7 @@ static int64_t add_part(Sum *sum, Stream *s, double weight, int16_t *levels, uin
     }
     int has_direct = code_direct(s, 0, shape, &part, sums);
     if (s->coder.invalid) return INVALID;
-    return has_direct ? flush(sum), lowrank_add_direct(sum->total, size, &part, weight) : 0;
+    return has_direct ? flush(sum), lowrank_add_direct(sum->total, shape, &part, weight) : 0;
 }
 
 /* Adds the payloads to `total` in order, or to zeros if `from_zero`. Returns the index of one that
@@ -303,8 +341,8 @@ int64_t lowrank_add_all(float *total, const Shape *shapes, int64_t count, const 
                         int64_t payload_count, int64_t from_zero) {
     int64_t room = 1, p = 0;
     for (const Shape *each = shapes; each < shapes + count; each++) {
-        room = most(room, each->rows * each->columns);
-        room = most(room, max_rank(*each) * (each->rows + each->columns));
+        int64_t lines = each->rows + each->columns;
+        room = most(room, lines + most(each->rows * each->columns, max_rank(*each) * lines));
     }
     uint16_t *sums = room_for_sums(shapes, count);
     int16_t *levels = malloc(room * sizeof *levels);

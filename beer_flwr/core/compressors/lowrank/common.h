@@ -18,16 +18,18 @@
 #define INLINE static inline __attribute__((always_inline))
 
 enum { INVALID = -1, NO_MEMORY = -2 };
-enum { MAX_RANK = 128, MAX_PATCH = 64, MAX_LEVEL = 32767, GAIN_LIMIT = 1024 };
+enum { MAX_RANK = 128, MAX_PATCH = 64, MAX_LEVEL = 32767, MAX_EXPONENT = 15, GAIN_LIMIT = 1024 };
 
 typedef struct { int64_t rows, columns; } Shape;
 typedef struct {
     int64_t rank, patch, gains, directions, coefficients; /* the last three are addresses */
     int64_t gain, levels;                                 /* an address, or 0 for no levels */
+    int64_t exponents[2], exact; /* of the rows and the columns, and the values: addresses, or 0 */
 } Part;
 #define AT(type, address) ((type *)(uintptr_t)(address))
 
-/* A part's factors as integers, `rank` by rows and `rank` by columns, in memory from malloc. */
+/* A part's factors as integers times the units of their lines, `rank` by rows and `rank` by
+ * columns, in memory from malloc. */
 typedef struct {
     float *left, *right, *memory, scale;
     int64_t rank;
@@ -39,12 +41,12 @@ int lowrank_make_product(Product *product, Shape shape, const Part *part, double
 void lowrank_add_products(float *total, Shape shape, const Product *products, int64_t count,
                           int from_zero);
 /* Returns 0, or INVALID if a sum is not finite. */
-int64_t lowrank_add_direct(float *total, int64_t size, const Part *part, double weight);
+int64_t lowrank_add_direct(float *total, Shape shape, const Part *part, double weight);
 int is_finite(const uint32_t *values, int64_t size);
 
-/* A product's values are below 2^24 times its scale. Up to 2^100 they are too small to round a
+/* A product's values are below 2^84 times its scale. Up to 2^100 they are too small to round a
  * finite sum up to infinity. */
-INLINE int may_overflow(const Product *product) { return !(fabsf(product->scale) < 0x1p76f); }
+INLINE int may_overflow(const Product *product) { return !(fabsf(product->scale) < 0x1p16f); }
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }

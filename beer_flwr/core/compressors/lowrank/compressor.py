@@ -1,50 +1,77 @@
 """The compressor as the mesh sees it: vectors in, payloads out, and back."""
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Collection, Sequence
+from itertools import accumulate
 
 import numpy as np
 
 from beer_flwr.core.compressors.base import Codec, Payload
-from beer_flwr.core.compressors.lowrank import expand, native, stream
-from beer_flwr.core.compressors.lowrank.encoder import choose_parts
-from beer_flwr.core.compressors.lowrank.parts import Shape, shapes_of
-from beer_flwr.core.layout import Array, Layout, Role, Tensor, Vector
+from beer_flwr.core.compressors.lowrank import expand, native, stream, units
+from beer_flwr.core.compressors.lowrank.encoder import Shares, Zeros, choose_part
+from beer_flwr.core.compressors.lowrank.parts import Hints, Part, shapes_of, streams_of
+from beer_flwr.core.layout import Layout, Role, Vector
 from beer_flwr.core.random import Seeds
 from beer_flwr.errors import PayloadError, payload_number
 
 SMALL_MODEL = 512  # values. Up to here a round's framing costs about as much as precision does
 _ALMOST_ALL = 1 - 1e-6
+_FLUSH_ROUNDS, _FLUSH_SHARE = 20, 0.95  # a flush sends what so many rounds would, up to that
+_LENGTH_BYTES = 4
 _INVALID = "a payload that is malformed, non-finite or overflows"
 
 
 class LowRank(Codec):
     """Payloads vary in length. One of exactly four bytes a value holds the values themselves."""
 
-    def __init__(self, layout: Layout, share: float) -> None:
+    def __init__(self, layout: Layout, share: float, most: float = 0) -> None:
         if not 0 < share <= 1:
             raise ValueError(f"a share must be above 0 and at most 1, not {share}")
-        self.layout = layout
         self.dimension = layout.size()
         self.size = max(1, 4 * self.dimension)
-        self.alpha = share
+        self.alpha, self._most = share, most
+        self._tensors = [tensor for tensor in layout.select(Role.TRAINED) if tensor.size]
+        self._shapes = shapes_of(layout)
+        self._shape_table = np.array(self._shapes, np.int64)
+        self._starts = [0, *accumulate(shape.size for shape in self._shapes)]
+        self._streams = streams_of(self._shapes) or [slice(0, 0)]
 
-    def compress(self, z: Vector, seed: Seeds, hints: dict[str, Array]) -> Payload:
-        """Keeps at least the share of the energy of `z`, which must be finite.
+    def observe(self, x: Vector, update: Vector, hints: Hints) -> None:
+        """Notes in `hints` the units of the update's lines, and which weights are pruned."""
+        matrices = zip(self._tensors, self._matrices(x), self._matrices(update), strict=True)
+        for tensor, weights, own in matrices:
+            hints[f"zeros/{tensor.name}"] = np.array(Zeros.of(weights, own))
+            units.note_idle_lines(tensor.name, own, hints)
 
-        `hints` is the sender's own memory between rounds. It is updated, and may be empty.
-        """
-        self._require_vector(z)
-        if not self.dimension:
-            return np.zeros(1, np.uint8)
-        z = np.ascontiguousarray(z)
-        share = max(self.alpha, _ALMOST_ALL) if self.dimension <= SMALL_MODEL else self.alpha
-        if share <= _ALMOST_ALL or not z.any():
-            parts = choose_parts(self._tensors, self._matrices(z), share, seed, hints)
-            write = native.write if native.is_built() else stream.write
-            if parts and (payload := write(self._shapes, parts, self.size - 1)) is not None:
-                return payload
-        return z.astype("<f4").view(np.uint8)
+    def compress(
+        self,
+        z: Vector,
+        seed: Seeds,
+        hints: Hints,
+        *,
+        exact: Collection[str] = (),
+        flush: bool = False,
+    ) -> Payload:
+        """Keeps at least the share of each tensor's energy, in the units that were observed."""
+        matrices = self._matrices(np.ascontiguousarray(z))
+        share = max(self.alpha, _ALMOST_ALL * (self.dimension <= SMALL_MODEL))
+        if flush:
+            share = max(share, min(_FLUSH_SHARE, 1 - (1 - share) ** _FLUSH_ROUNDS))
+        if share > _ALMOST_ALL and z.any():
+            return z.astype("<f4").view(np.uint8)
+        shares = Shares(min(share, _ALMOST_ALL), min(max(share, self._most), _ALMOST_ALL))
+        write = native.write if native.is_built() else stream.write
+        pieces = []
+        for run in self._streams:
+            parts = [
+                Part(exact=own) if t.name in exact else choose_part(t, own, shares, seed, hints)
+                for t, own in zip(self._tensors[run], matrices[run], strict=True)
+            ]
+            content = write(self._shapes[run], parts)
+            if run is not self._streams[-1]:
+                pieces.append(np.array([content.size], "<u4").view(np.uint8))
+            pieces.append(content)
+        payload = np.concatenate(pieces)
+        return z.astype("<f4").view(np.uint8) if 0 < 4 * z.size <= payload.size else payload
 
     def add_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
         self._add_all(total, payloads, weights, from_zero=False)
@@ -60,55 +87,63 @@ class LowRank(Codec):
             raise ValueError("the total must be writable and contiguous")
         terms = list(zip(payloads, map(float, weights), strict=True))
         if terms and native.is_built() and all(0 < each.size < self.size for each in payloads):
-            index = native.add(total, self._shape_table, terms, from_zero=from_zero)
-            if index < len(terms):
-                with payload_number(index):
-                    raise PayloadError(_INVALID)
-            return
+            return self._add_natively(total, terms, from_zero)
         if from_zero:
             total.fill(0)
         for index, (payload, weight) in enumerate(terms):
             with payload_number(index):
                 self._add(total, payload, weight)
+        return None
 
     def _add(self, total: Vector, payload: Payload, weight: float) -> None:
         if not 1 <= payload.size <= self.size:
             raise PayloadError(f"a payload of {payload.size} bytes where 1 to {self.size} are due")
+        is_valid = True
         if payload.size == 4 * self.dimension:
             values = np.frombuffer(payload.tobytes(), "<f4").astype(np.float32)
             is_valid = expand.add_scaled(total, values, weight)
         elif native.is_built():
-            is_valid = native.add(total, self._shape_table, [(payload, weight)]) == 1
+            self._add_natively(total, [(payload, weight)], from_zero=False)
         else:
-            is_valid = True
-            parts = stream.read(self._shapes, payload)
-            for matrix, part in zip(self._matrices(total), parts, strict=True):
-                if part.factors:
-                    is_valid &= expand.add_factors(matrix, part.factors, weight)
-                if part.direct:
-                    is_valid &= expand.add_direct(matrix, part.direct, weight)
+            matrices = self._matrices(total)
+            for run, content in zip(self._streams, self._split(payload), strict=True):
+                parts = stream.read(self._shapes[run], content)
+                for matrix, part in zip(matrices[run], parts, strict=True):
+                    is_valid &= expand.add_part(matrix, part, weight)
         if not is_valid:
             raise PayloadError(_INVALID)
+
+    def _add_natively(
+        self, total: Vector, terms: Sequence[tuple[Payload, float]], from_zero: bool
+    ) -> None:
+        """One pass over each tensor adds all the payloads."""
+        split = []
+        for index, (payload, weight) in enumerate(terms):
+            with payload_number(index):
+                split.append([(content, weight) for content in self._split(payload)])
+        for run, own in zip(self._streams, zip(*split, strict=True), strict=True):
+            stretch = total[self._starts[run.start] :]
+            index = native.add(stretch, self._shape_table[run], own, from_zero=from_zero)
+            if index < len(terms):
+                with payload_number(index):
+                    raise PayloadError(_INVALID)
+
+    def _split(self, payload: Payload) -> list[Payload]:
+        """Its streams. Each but the last comes after its length."""
+        contents = []
+        for _ in self._streams[1:]:
+            end = _LENGTH_BYTES + int.from_bytes(payload[:_LENGTH_BYTES].tobytes(), "little")
+            if end > payload.size:
+                raise PayloadError("a payload that ends within a stream")
+            contents.append(payload[_LENGTH_BYTES:end])
+            payload = payload[end:]
+        return [*contents, payload]
 
     def _require_vector(self, vector: Vector) -> None:
         if vector.shape != (self.dimension,) or vector.dtype != np.float32:
             raise ValueError(f"expected a float32 vector of {self.dimension} values")
 
     def _matrices(self, vector: Vector) -> list[Vector]:
-        matrices, start = [], 0
-        for shape in self._shapes:
-            matrices.append(vector[start : start + shape.size].reshape(shape))
-            start += shape.size
-        return matrices
-
-    @cached_property
-    def _tensors(self) -> list[Tensor]:
-        return [tensor for tensor in self.layout.select(Role.TRAINED) if tensor.size]
-
-    @cached_property
-    def _shapes(self) -> list[Shape]:
-        return shapes_of(self.layout)
-
-    @cached_property
-    def _shape_table(self) -> Array:
-        return np.array(self._shapes, np.int64)
+        self._require_vector(vector)
+        starts = zip(self._shapes, self._starts, strict=False)
+        return [vector[start : start + shape.size].reshape(shape) for shape, start in starts]

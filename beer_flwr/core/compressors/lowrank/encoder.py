@@ -1,93 +1,152 @@
-"""Chooses the parts of a payload: those of the largest step that keeps a share of the energy."""
+"""Chooses one tensor's part of a payload. No tensor's choice depends on another's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
-from beer_flwr.core.compressors.lowrank import directions, patches
+from beer_flwr.core.compressors.lowrank import directions, expand, patches, units
 from beer_flwr.core.compressors.lowrank.candidates import Plain, Rotated
 from beer_flwr.core.compressors.lowrank.parts import GAINS_PER_OCTAVE, Hints, Part
 from beer_flwr.core.compressors.lowrank.quantize import measure
 from beer_flwr.core.layout import Tensor, Vector
 from beer_flwr.core.random import Seeds
 
-_CODED_PEAKS = (2.0**-80, 2.0**100)  # beyond these, a decoder's float32 could run out of range
+_CODED_PEAKS = (2.0**-80, 2.0**60)  # beyond these, a decoder's float32 could run out of range
 _SAFE_PEAKS = (2.0**-20, 2.0**20)  # and beyond these, the power steps' could
 _MAX_ROTATED_SHARE = 0.995
-_ROTATION_MARGIN = 3e-4  # the energy that products keep is known to a smaller fraction than this
+_MARGIN = 3e-3  # in log odds. The energy that products keep is known better than this
 _MIN_ROTATED_SIDE = 4
 _REFITS = 3
-_REFITTED_MODELS = range(2**13, 2**21)  # sizes at which the bytes saved are worth the time
-_REFITTED_SHARE = 0.02  # and the least share of the energy at which a matrix's are
-_TOLERANCE = 0.06  # of the share or the rest, whichever is less. So much more may be kept
-_PATIENCE, _MAX_TRIES = 5, 40
+_REFITTED_SIZES = range(2**12, 2**21)  # at which the bytes saved are worth the time
+_TOLERANCE = 0.1  # in log odds or log bits. So much more may be sent
+_MAX_TRIES = 40
+_ROUNDING_COST = 1.25  # rounding values one by one takes so many times Shannon's bits
+_SMALL_TENSOR_BONUS = 32  # values for each unit of its root. Few values have less structure
 
 
-def choose_parts(
-    tensors: Sequence[Tensor], matrices: Sequence[Vector], share: float, seed: Seeds, hints: Hints
-) -> list[Part] | None:
-    """None if only the exact values will do."""
-    measures = [measure(matrix) for matrix in matrices]
-    energy, peak = sum(own for own, _ in measures), max(own for _, own in measures)
-    if peak == 0:
-        return [Part()] * len(matrices)
-    if not _CODED_PEAKS[0] < peak < _CODED_PEAKS[1]:
-        return None
-    if not _SAFE_PEAKS[0] < peak < _SAFE_PEAKS[1]:
-        octaves = math.frexp(peak)[1]
-        scaled = [matrix * np.float32(2.0**-octaves) for matrix in matrices]
-        parts = choose_parts(tensors, scaled, share, seed, hints)
-        return parts and [_amplified(part, GAINS_PER_OCTAVE * octaves) for part in parts]
+def bits_for(share: float) -> float:
+    """About how many bits a value it takes to keep that share of white noise."""
+    return -_ROUNDING_COST / 2 * math.log2(1 - share)
 
-    rotates = share <= _MAX_ROTATED_SHARE
-    refits = _REFITS if sum(matrix.size for matrix in matrices) in _REFITTED_MODELS else 0
-    candidates = []
-    for tensor, matrix, (own_energy, own_peak) in zip(tensors, matrices, measures, strict=True):
-        candidate = Plain(matrix, own_peak)
-        if rotates and min(matrix.shape) >= _MIN_ROTATED_SIDE and own_energy > 1e-9 * energy:
-            leading = directions.find(tensor.name, matrix, share, seed, hints)
-            if leading:
-                patch = patches.choose_side(tensor, leading.coefficients, hints)
-                own_refits = refits if own_energy > _REFITTED_SHARE * energy else 0
-                candidate = Rotated(matrix, own_energy, own_peak, leading, patch, own_refits)
-        candidates.append(candidate)
-    target = share * (1 + _ROTATION_MARGIN) if rotates else share + 0.01 * (1 - share)
-    parts = _search(candidates, energy, target, hints)
-    for tensor, candidate, part in zip(tensors, candidates, parts or (), strict=False):
-        if isinstance(candidate, Rotated):
-            directions.note_rank(tensor.name, len(part.factors.gains) if part.factors else 0, hints)
-    return parts
+
+def share_for(bits: float) -> float:
+    """The inverse of `bits_for`."""
+    return 1 - math.exp2(-2 * bits / _ROUNDING_COST)
+
+
+class Shares(NamedTuple):
+    """Of its energy, a tensor keeps `least` at any price, and up to `most` within a budget.
+
+    The budget is the bits that `least` of white noise would take. So a payload is no longer
+    when the backlog has filled with noise than when its structure first used up the budget.
+    """
+
+    least: float
+    most: float
+
+
+class Zeros(IntEnum):
+    """Where a tensor has weights that are zero and get no update, as pruning leaves them."""
+
+    NONE = 0
+    LINES = 1  # in whole rows and columns, which only the transform of patches would smear
+    SCATTERED = 2  # any outer product would fill these in
+
+    @classmethod
+    def of(cls, weights: Vector, update: Vector) -> "Zeros":
+        is_pruned = weights == 0
+        if not is_pruned.any():
+            return cls.NONE
+        is_pruned &= update == 0
+        if is_pruned[np.ix_(update.any(axis=1), update.any(axis=0))].any():
+            return cls.SCATTERED
+        return cls(bool(is_pruned.any()))
+
+
+def choose_part(tensor: Tensor, values: Vector, shares: Shares, seed: Seeds, hints: Hints) -> Part:
+    """One that keeps those shares of the energy of `values`, and of that in its lines' units."""
+    plain_energy, peak = measure(values)
+    if peak < _CODED_PEAKS[0]:
+        return Part()
+    if peak > _CODED_PEAKS[1]:
+        return Part(exact=values)
+    exponents = units.balance(tensor.name, values, peak, hints)
+    matrix = exponents.scaled(values, -1)
+    energy, peak = measure(matrix)
+    octaves = 0 if _SAFE_PEAKS[0] < peak < _SAFE_PEAKS[1] else math.frexp(peak)[1]
+    if octaves:
+        matrix = np.ldexp(matrix, -octaves)
+        energy, peak = measure(matrix)
+
+    candidate = Plain(matrix, peak)
+    zeros = Zeros(int(hints.get(f"zeros/{tensor.name}", 0)))
+    rotates = shares.most <= _MAX_ROTATED_SHARE and min(matrix.shape) >= _MIN_ROTATED_SIDE
+    if (
+        rotates
+        and zeros is not Zeros.SCATTERED
+        and (leading := directions.find(tensor.name, matrix, shares.most, seed, hints))
+    ):
+        patch = 1 if zeros else patches.choose_side(tensor, leading.coefficients, hints)
+        refits = _REFITS * (matrix.size in _REFITTED_SIZES)
+        candidate = Rotated(matrix, energy, peak, leading, patch, refits)
+
+    def plain_share(part: Part) -> float:
+        """What the part keeps of `values` as they are. In other units, that could be nothing."""
+        if all(each is None for each in exponents):
+            return 1
+        rest = values.copy()
+        expand.add_part(rest, _amplified(part, octaves)._replace(exponents=exponents), -1)
+        return 1 - measure(rest)[0] / plain_energy
+
+    part = _search(tensor.name, candidate, energy, shares, plain_share, hints)
+    if part is None:
+        return Part(exact=values)
+    directions.note_rank(tensor.name, len(part.factors.gains) if part.factors else 0, hints)
+    return units.attach(_amplified(part, octaves), exponents, matrix.shape)
 
 
 def _search(
-    candidates: Sequence[Plain], energy: float, target: float, hints: Hints
-) -> list[Part] | None:
-    """Secant steps on the odds of the kept share, which follow a power of the step closely."""
-    ceiling = target + _TOLERANCE * min(target, 1 - target)
-    aim = _log_odds((target + ceiling) / 2)
-    size, norm = sum(each.matrix.size for each in candidates), math.sqrt(energy)
-    position = float(hints.get("step", 0.5 * math.log(12 * (1 - target) / (target * size))))
+    name: str,
+    candidate: Plain,
+    energy: float,
+    shares: Shares,
+    plain_share: Callable[[Part], float],
+    hints: Hints,
+) -> Part | None:
+    """The part of the largest step that keeps the shares, or None if no step will do.
+
+    It takes secant steps, since bits and the odds of the kept share follow a power of the step.
+    """
+    size, norm, share = candidate.matrix.size, math.sqrt(energy), shares.least
+    count = np.count_nonzero(candidate.matrix)
+    budget = bits_for(share) * (count + _SMALL_TENSOR_BONUS * math.sqrt(count))
+    least, most = (_log_odds(each) + _MARGIN for each in shares)
+    position = float(hints.get(f"step/{name}", 0.5 * math.log(12 * (1 - share) / (share * size))))
     fine, coarse = -math.inf, math.inf  # logarithms of steps that keep enough, and too little
+    resolution = min(0.1, 3 / math.sqrt(size))  # between closer steps, few levels differ
     best, last = None, None
-    for tries in range(1, _MAX_TRIES):
-        choices = [each.at(norm * math.exp(position)) for each in candidates]
-        kept = sum(choice.kept for choice in choices) / energy
-        if kept >= target:
-            fine, best = position, [choice.part for choice in choices]
+    for tries in range(_MAX_TRIES):
+        part, kept, bits = candidate.at(norm * math.exp(position))
+        odds = _log_odds(kept / energy)
+        excess = min(odds - least, max(odds - most, math.log((bits + 1) / budget)))
+        if excess >= 0:
+            excess = min(excess, max(-1, _log_odds(plain_share(part)) - least))
+        if excess >= 0:
+            fine, best = position, part
         else:
             coarse = position
-        is_close = target <= kept <= ceiling or coarse - fine < 0.01
-        if best and (is_close or (tries >= _PATIENCE and coarse - fine < 0.1)):
+        if best is not None and (0 <= excess <= _TOLERANCE or coarse - fine < resolution):
+            hints[f"step/{name}"] = np.array(fine)
             break
-        excess = _log_odds(kept) - aim
+        excess -= _TOLERANCE / 2
         slope = (last[1] - excess) / (position - last[0]) if last else 3.0
         last = position, excess
-        position += min(max(excess / min(max(slope, 1), 12), -1), 1)
-        if not fine < position < coarse or (tries >= _PATIENCE and coarse - fine < math.inf):
+        position += min(max(excess / min(max(slope, 1), 12), -0.5), 0.5)
+        if not fine < position < coarse or (tries >= 3 and coarse - fine < math.inf):
             position = (fine + coarse) / 2
-    if best:
-        hints["step"] = np.array(fine)
     return best
 
 
@@ -95,8 +154,8 @@ def _log_odds(share: float) -> float:
     return math.log(max(share, 1e-300) / max(1 - share, 1e-15))
 
 
-def _amplified(part: Part, gain: int) -> Part:
-    factors, direct = part.factors, part.direct
+def _amplified(part: Part, octaves: int) -> Part:
+    factors, direct, gain = part.factors, part.direct, GAINS_PER_OCTAVE * octaves
     return Part(
         factors._replace(gains=factors.gains + gain) if factors else None,
         direct._replace(gain=direct.gain + gain) if direct else None,

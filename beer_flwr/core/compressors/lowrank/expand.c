@@ -10,6 +10,17 @@
 
 static double scale_of(int gain) { return ldexp(8 + (gain & 7), (gain - (gain & 7)) / 8 - 3); }
 
+/* 4 to the power of a line's exponent. */
+INLINE float unit_of(const int16_t *exponents, int64_t line) {
+    union { int32_t bits; float value; } unit = {(127 + 2 * exponents[line]) << 23};
+    return unit.value;
+}
+
+KERNEL static void to_units(float *lines, int64_t rank, int64_t length, const int16_t *exponents) {
+    for (int64_t k = 0; exponents && k < rank; k++)
+        for (int64_t i = 0; i < length; i++) lines[k * length + i] *= unit_of(exponents, i);
+}
+
 static void fill_basis(double *basis, int side) {
     for (int f = 0; f < side; f++)
         for (int x = 0; x < side; x++) {
@@ -97,6 +108,8 @@ int lowrank_make_product(Product *product, Shape shape, const Part *part, double
         *product = shape.rows > shape.columns
                        ? (Product){coefficients, directions, coefficients, scale, rank}
                        : (Product){directions, coefficients, coefficients, scale, rank};
+        to_units(product->left, rank, shape.rows, AT(int16_t, part->exponents[0]));
+        to_units(product->right, rank, shape.columns, AT(int16_t, part->exponents[1]));
     }
     free(lines);
     return coefficients != NULL;
@@ -167,16 +180,21 @@ int64_t lowrank_add_factors(float *total, int64_t rows, int64_t columns, const P
     return may_overflow(&product) && !is_finite((uint32_t *)total, rows * columns) ? INVALID : 0;
 }
 
-KERNEL static int64_t add_levels(float *restrict total, const int16_t *restrict levels,
-                                 int64_t size, float scale) {
+KERNEL static int64_t add_levels(float *restrict total, Shape shape, const Part *part, float scale) {
+    const int16_t *restrict levels = AT(int16_t, part->levels);
+    const int16_t *of_rows = AT(int16_t, part->exponents[0]);
+    const int16_t *restrict of_columns = AT(int16_t, part->exponents[1]);
     uint32_t poison = 0;
-    for (int64_t i = 0; i < size; i++) {
-        float value = total[i] += scale * levels[i];
-        poison |= !(fabsf(value) < INFINITY);
+    for (int64_t i = 0; i < shape.rows; i++, total += shape.columns, levels += shape.columns) {
+        float of_row = of_rows ? unit_of(of_rows, i) : 1;
+        for (int64_t j = 0; j < shape.columns; j++) {
+            float unit = of_columns ? of_row * unit_of(of_columns, j) : of_row;
+            poison |= !(fabsf(total[j] += scale * (levels[j] * unit)) < INFINITY);
+        }
     }
     return poison ? INVALID : 0;
 }
 
-int64_t lowrank_add_direct(float *total, int64_t size, const Part *part, double weight) {
-    return add_levels(total, AT(int16_t, part->levels), size, weight * scale_of(part->gain));
+int64_t lowrank_add_direct(float *total, Shape shape, const Part *part, double weight) {
+    return add_levels(total, shape, part, weight * scale_of(part->gain));
 }

@@ -5,15 +5,27 @@ import math
 import numpy as np
 
 from beer_flwr.core.compressors.lowrank import native, patches
-from beer_flwr.core.compressors.lowrank.parts import Direct, Factors, scale_of
+from beer_flwr.core.compressors.lowrank.parts import Part, scale_of
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Vector
 
 
-def add_factors(matrix: Vector, factors: Factors, weight: float) -> bool:
-    """Whether the sums are finite."""
+def add_part(matrix: Vector, part: Part, weight: float) -> bool:
+    """Each function here returns whether the sums are finite."""
+    if part.exact is not None:
+        return add_scaled(matrix, part.exact.reshape(matrix.shape), weight)
+    are_finite = not part.factors or add_factors(matrix, part, weight)
+    if part.direct:
+        levels = part.exponents.scaled(part.direct.levels.reshape(matrix.shape).astype(np.float32))
+        are_finite &= add_scaled(matrix, levels, weight * scale_of(part.direct.gain))
+    return are_finite
+
+
+def add_factors(matrix: Vector, part: Part, weight: float) -> bool:
     if native.is_built():
-        return native.add_factors(matrix, factors, weight)
+        return native.add_factors(matrix, part, weight)
+    factors = part.factors
+    assert factors
     scales = np.array([scale_of(gain) for gain in factors.gains.tolist()])
     lines = patches.restore(factors.coefficients, factors.patch) * scales[:, None]
     tops = np.abs(factors.directions).max(axis=1, initial=1)
@@ -23,12 +35,7 @@ def add_factors(matrix: Vector, factors: Factors, weight: float) -> bool:
     left, right = factors.directions.astype(np.float32), np.trunc(lines / unit).astype(np.float32)
     product = right.T @ left if matrix.shape[0] > matrix.shape[1] else left.T @ right
     product += 0  # a BLAS may give -0.0
-    return add_scaled(matrix, product, weight * unit)
-
-
-def add_direct(matrix: Vector, direct: Direct, weight: float) -> bool:
-    levels = direct.levels.reshape(matrix.shape).astype(np.float32)
-    return add_scaled(matrix, levels, weight * scale_of(direct.gain))
+    return add_scaled(matrix, part.exponents.scaled(product), weight * unit)
 
 
 def add_scaled(total: Vector, values: Vector, scale: float) -> bool:

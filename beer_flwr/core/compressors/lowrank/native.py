@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from beer_flwr.core import kernels
-from beer_flwr.core.compressors.lowrank.parts import Factors, Part, Shape
+from beer_flwr.core.compressors.lowrank.parts import Part, Shape
 from beer_flwr.core.kernels import address
 from beer_flwr.core.layout import Array, Vector
 
@@ -57,24 +57,26 @@ def call(name: str, *arguments: Array | float | None) -> int:
     return result
 
 
-def write(shapes: Sequence[Shape], parts: Sequence[Part], limit: int) -> Array | None:
+def write(shapes: Sequence[Shape], parts: Sequence[Part]) -> Array:
     table = np.array([_describe(part) for part in parts], np.int64)
-    room = np.empty(limit, np.uint8)
-    length = call("write", np.array(shapes, np.int64), len(shapes), table, room, limit)
-    return None if length == _INVALID else room[:length].copy()
+    length, room = 64 + sum(shape.size for shape in shapes), np.empty(0, np.uint8)
+    while length > room.size:  # seldom twice
+        room = np.empty(length, np.uint8)
+        length = call("write", np.array(shapes, np.int64), len(shapes), table, room, length)
+    return room[:length].copy()
 
 
 def add(
-    total: Vector, shapes: Array, terms: Sequence[tuple[Array, float]], *, from_zero: bool = False
+    total: Vector, shapes: Array, terms: Sequence[tuple[Array, float]], *, from_zero: bool
 ) -> int:
-    """Adds payloads times their weights. Returns the index of an invalid one, or their count."""
+    """Adds streams times their weights. Returns the index of an invalid one, or their count."""
     payloads = [(np.ascontiguousarray(payload), weight) for payload, weight in terms]
     table = np.array([(address(each), each.size, weight) for each, weight in payloads], _PAYLOAD)
     return call("add_all", total, shapes, len(shapes), table, len(table), from_zero)
 
 
-def add_factors(matrix: Vector, factors: Factors, weight: float) -> bool:
-    table = np.array(_describe(Part(factors)), np.int64)
+def add_factors(matrix: Vector, part: Part, weight: float) -> bool:
+    table = np.array(_describe(part), np.int64)
     return call("add_factors", matrix, *matrix.shape, table, weight) != _INVALID
 
 
@@ -86,4 +88,5 @@ def _describe(part: Part) -> list[int]:
         factors = [len(gains), patch, address(gains), address(directions), address(coefficients)]
     if part.direct:
         direct = [part.direct.gain, address(part.direct.levels)]
-    return factors + direct
+    optional = (*part.exponents, part.exact)
+    return factors + direct + [0 if each is None else address(each) for each in optional]

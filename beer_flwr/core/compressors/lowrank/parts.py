@@ -1,13 +1,13 @@
 """What a payload holds for each tensor, and the limits that docs/lowrank.md sets on it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from beer_flwr.core.layout import Array, Layout, Role
+from beer_flwr.core.layout import Array, Layout, Role, Vector
 
 Levels = NDArray[np.int16]
 Gains = NDArray[np.int32]
@@ -16,8 +16,10 @@ Hints = dict[str, Array]  # what a sender remembers between rounds
 MAX_RANK = 128
 MAX_PATCH = 64
 MAX_LEVEL = 32767
+MAX_EXPONENT = 15
 GAIN_LIMIT = 1024  # a gain lies strictly between minus this and this
 GAINS_PER_OCTAVE = 8
+STREAM_VALUES = 2**18  # a stream ends with the tensor that brings it to so many
 
 
 class Shape(NamedTuple):
@@ -49,6 +51,17 @@ def shapes_of(layout: Layout) -> list[Shape]:
     return shapes
 
 
+def streams_of(shapes: Sequence[Shape]) -> list[slice]:
+    """The runs of tensors that share a stream. Each can be coded without the others."""
+    streams, first, values = [], 0, 0
+    for end, shape in enumerate(shapes, 1):
+        values += shape.size
+        if values >= STREAM_VALUES or end == len(shapes):
+            streams.append(slice(first, end))
+            first, values = end, 0
+    return streams
+
+
 class Factors(NamedTuple):
     """A sum of outer products. Each array has one entry or row for each of them."""
 
@@ -65,12 +78,28 @@ class Direct(NamedTuple):
     levels: Levels
 
 
-@dataclass(frozen=True)
-class Part:
-    """A tensor is the sum of whichever of the two it has."""
+class Exponents(NamedTuple):
+    """Each row and each column is in a unit of 4 to its exponent. None stands for all zeros."""
+
+    rows: Levels | None = None
+    columns: Levels | None = None
+
+    def scaled(self, matrix: Vector, power: int = 1) -> Vector:
+        """`matrix` times the units to that power. Powers of two round nothing."""
+        if self.rows is not None:
+            matrix = matrix * np.ldexp(np.float32(1), 2 * power * self.rows[:, None])
+        if self.columns is not None:
+            matrix = matrix * np.ldexp(np.float32(1), 2 * power * self.columns)
+        return matrix
+
+
+class Part(NamedTuple):
+    """One tensor: its `exact` values, or else its factors plus its direct levels, in its units."""
 
     factors: Factors | None = None
     direct: Direct | None = None
+    exponents: Exponents = Exponents()
+    exact: Vector | None = None
 
 
 def scale_of(gain: int) -> float:

@@ -14,15 +14,17 @@ from beer_flwr.core.compressors.lowrank.coder import (
 )
 from beer_flwr.core.compressors.lowrank.parts import (
     GAIN_LIMIT,
+    MAX_EXPONENT,
     MAX_LEVEL,
     MAX_PATCH,
     Direct,
+    Exponents,
     Factors,
     Levels,
     Part,
     Shape,
 )
-from beer_flwr.core.layout import Array
+from beer_flwr.core.layout import Array, Vector
 from beer_flwr.errors import PayloadError
 
 _FIRST_GAIN = -64
@@ -33,16 +35,12 @@ _UNARY = 15
 _CLASSES = 24
 
 
-def write(shapes: Sequence[Shape], parts: Sequence[Part], limit: int) -> Array | None:
-    """None if that takes more than `limit` bytes."""
+def write(shapes: Sequence[Shape], parts: Sequence[Part]) -> Array:
     writer = Writer()
     stream = Stream(writer)
     for shape, part in zip(shapes, parts, strict=True):
         stream.part(shape, part)
-    content = writer.finish()
-    if len(content) > limit:
-        return None
-    return np.frombuffer(content.rstrip(b"\0") or bytearray(1), np.uint8)
+    return np.frombuffer(writer.finish().rstrip(b"\0") or bytearray(1), np.uint8)
 
 
 def read(shapes: Sequence[Shape], payload: Array) -> Iterator[Part]:
@@ -80,6 +78,8 @@ class Stream:
     def __init__(self, coder: Coder) -> None:
         self._coder = coder
         self._directions, self._coefficients, self._direct = (_LevelContexts() for _ in range(3))
+        self._units = _LevelContexts()
+        self._is_exact, self._has_exponents = Context(), [Context(), Context()]
         self._more, self._has_direct = [Context(), Context()], Context()
         self._patches, self._gains, self._escapes = (
             [Context() for _ in range(MAX_PREFIX)] for _ in range(3)
@@ -87,14 +87,30 @@ class Stream:
         self._last_gain = _FIRST_GAIN
 
     def part(self, shape: Shape, part: Part) -> Part:
+        if self._coder.bit(self._is_exact, part.exact is not None):
+            return Part(exact=self._exact(shape, part.exact))
+        exponents = Exponents(*map(self._exponents, self._has_exponents, shape, part.exponents))
         factors = self._factors(shape, part.factors)
         if not self._coder.bit(self._has_direct, part.direct is not None):
-            return Part(factors)
+            return Part(factors, None, exponents)
         gain, levels = part.direct or (0, None)
         gain = self._gain(gain, _DIRECT_OFFSET)
         # No column of a vector comes twice, so one sum that stays zero serves for them all.
         sums = [0] * (shape.columns if shape.rows > 1 else 1)
-        return Part(factors, Direct(gain, self._levels(self._direct, levels, shape.size, sums)))
+        levels = self._levels(self._direct, levels, shape.size, sums)
+        return Part(factors, Direct(gain, levels), exponents)
+
+    def _exact(self, shape: Shape, given: Vector | None) -> Vector:
+        words = [0] * shape.size if given is None else given.view(np.uint32).ravel().tolist()
+        return np.array([self._coder.plain(32, word) for word in words], np.uint32).view(np.float32)
+
+    def _exponents(self, flag: Context, count: int, given: Levels | None) -> Levels | None:
+        if count == 1 or not self._coder.bit(flag, given is not None):
+            return None
+        exponents = self._levels(self._units, given, count, [0])
+        if np.abs(exponents).max() > MAX_EXPONENT:
+            raise PayloadError("a payload with an exponent out of range")
+        return exponents
 
     def _factors(self, shape: Shape, given: Factors | None) -> Factors | None:
         shorter, longer = sorted(shape)
