@@ -3,7 +3,6 @@
 import copy
 import itertools
 import logging
-import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -95,7 +94,7 @@ class FlowerTask:
     def begin_round(self, number: int) -> None:
         self._rounds = itertools.repeat(number)
 
-    def gradient(self, parameters: Arrays) -> tuple[float, Arrays] | None:
+    def gradient(self, parameters: Arrays) -> tuple[float | None, Arrays] | None:
         self._round = next(self._rounds)
         given = self._schema.for_app(parameters | self._local)
         with self._naming_the_node():
@@ -107,7 +106,7 @@ class FlowerTask:
         for name in self._schema.names(Role.BUFFER):
             parameters[name][...] = trained.arrays[name]
         self._local |= self._schema.integers(trained.arrays)
-        return _loss(numbers(metrics_of(trained.records)), gradient), gradient
+        return training_loss(numbers(metrics_of(trained.records))), gradient
 
     def end_round(self, number: int, parameters: Arrays) -> None:
         self._round = number
@@ -186,10 +185,3 @@ class FlowerTask:
             raise DivergedError(
                 f"{name} diverged in round 1: {error}. Lower the app's learning rate."
             ) from None
-
-
-def _loss(metrics: Metrics, gradient: Arrays) -> float:
-    """The app's training loss. If it reports none, the length of its step stands in."""
-    if (loss := training_loss(metrics)) is not None:
-        return loss
-    return math.sqrt(sum(np.vdot(array, array) for array in gradient.values()))

@@ -155,13 +155,21 @@ class Client:
             bytes_sent=seat.outbox.bytes_sent,
             bytes_received=node.bytes_received,
             closing_bytes_sent=seat.outbox.closing_bytes_sent,
+            control_bytes_sent=self._host.uplink.control_bytes_sent,
+            control_bytes_received=self._host.uplink.control_bytes_received,
             neighbours=[link.peer for link in node.links],
             weight=self.recipe.weight(self.name, seat.examples or 0),
             drift=seat.drift,
             rounds_taken=seat.health.rounds,
+            rounds_trained=max(0, seat.health.rounds - node.rests),
             health=Health.of(node.health),
             privacy_history=self.ledger.history if self.ledger else [],
         )
+
+    def held_back(self) -> list[str]:
+        """The tensors whose updates have not got through. Closing sends all of a graph's."""
+        with self.holding() as node:
+            return node.seat.member.held_back() if node.seat.member else []
 
     def next_round(self) -> Round | None:
         """Takes the round that was submitted, and waits for the next. None after the last.

@@ -18,10 +18,13 @@ class Progress:
     bytes_sent: int
     bytes_received: int
     closing_bytes_sent: int
+    control_bytes_sent: int  # beside those: all frames that are no part of a parcel
+    control_bytes_received: int
     neighbours: list[str]
     weight: float
     drift: float | None
     rounds_taken: int  # by this process, as a member
+    rounds_trained: int  # those in which it did not rest
     health: Health
     privacy_history: History
 

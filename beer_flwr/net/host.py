@@ -102,7 +102,7 @@ class Host:
         )
         backlog = 256 + 8 * layout.size() // CHUNK_BYTES
         self.dialer = Dialer(bundle, insecure=insecure)
-        self._uplink = Uplink(self.dialer, self._hello, self, backlog)
+        self.uplink = Uplink(self.dialer, self._hello, self, backlog)
 
     # From the training thread
 
@@ -140,7 +140,7 @@ class Host:
 
     def leave(self, reason: str) -> None:
         def say_goodbye() -> None:
-            if not self._uplink.leave(reason) and self._running:
+            if not self.uplink.leave(reason) and self._running:
                 self._running.cancel()
 
         if self._running:
@@ -207,7 +207,7 @@ class Host:
 
     async def _run(self) -> None:
         try:
-            await self._uplink.run()
+            await self.uplink.run()
         except Exception as error:
             async with self.locked():
                 self._fail(error)
@@ -234,7 +234,7 @@ class Host:
         charter = self._trust.charter
         self._be_patient(_IDLE_SECONDS)
         if ahead < 0:
-            self._uplink.send(pb.NodeFrame(plan=self._trust.signed))
+            self.uplink.send(pb.NodeFrame(plan=self._trust.signed))
         if ahead > 0:
             self._hello.revision = charter.revision
             await asyncio.to_thread(self._plans.store)
@@ -285,5 +285,5 @@ class Host:
     def _send(self, report: pb.Report | None) -> None:
         if report:
             self._last_report = report
-            self._uplink.send(pb.NodeFrame(report=report))
-        self._uplink.wake()
+            self.uplink.send(pb.NodeFrame(report=report))
+        self.uplink.wake()

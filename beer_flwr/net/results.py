@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -26,7 +26,6 @@ from beer_flwr.text import assignments, plain, size
 log = logging.getLogger(__name__)
 
 _LOG_SECONDS = 10
-_DEPOSIT = "Leaving the model at a relay, for `beer pull` and for absent devices, took"
 
 
 @dataclass(frozen=True)
@@ -34,6 +33,7 @@ class _Earlier:
     """What this run has on record from before this process."""
 
     last: Step
+    rounds_trained: int
     summary: Summary | None  # of an end that it has had
 
 
@@ -44,6 +44,7 @@ class Results:
         if out:
             require_writable(out)  # now, not after a week of training
         self._client, self._layout = client, layout
+        self._values = layout.size() + layout.size(Role.BUFFER)
         self._state, self._out = state, out
         self._record = DeviceLog(client.name)
         self._started_at = self._stepped_at = self._logged_at = time.monotonic()
@@ -89,6 +90,7 @@ class Results:
             progress.bytes_received,
             progress.neighbours,
             taken=progress.rounds_taken - self._rounds_taken,
+            fedavg=verdict.fedavg_bytes(self._values, self._rounds_trained(progress)),
         )
         self._rounds_taken = progress.rounds_taken
         if self._stepped_at - self._logged_at >= _LOG_SECONDS:
@@ -131,10 +133,9 @@ class Results:
             summary = self._summary(metrics)
         own, earlier = summary.nodes[0], before.nodes[0].deposit_bytes_sent if before else 0
         own.deposit_bytes_sent = earlier + self._client.deposited_bytes
-        if own.deposit_bytes_sent and summary.verdict:
-            others = [line for line in summary.verdict.findings if not line.startswith(_DEPOSIT)]
-            told = f"{_DEPOSIT} {size(own.deposit_bytes_sent)} more."
-            summary.verdict.findings = [*others[:1], told, *others[1:]]
+        if summary.verdict:  # a deposit may follow the end
+            moved = self._traffic(own)
+            summary.verdict.bytes_sent, summary.verdict.findings[0] = round(moved.sent), moved.text
         self._verdict = summary.verdict
         self.folder.write_summary(summary)
         return summary
@@ -160,16 +161,16 @@ class Results:
             bytes_received=round(last.bytes_received) + progress.bytes_received,
             left_at=None if client.view.incarnation or last.round >= recipe.rounds else last.round,
             closing_bytes_sent=progress.closing_bytes_sent,
+            control_bytes_sent=progress.control_bytes_sent,
+            control_bytes_received=progress.control_bytes_received,
+            rounds_trained=self._rounds_trained(progress),
+            held_back=client.held_back(),
             drift=progress.drift,
             health=progress.health,
             privacy_history=progress.privacy_history,
         )
         self._record.flush()
         losses = [step.loss for step in self._steps() if step.loss is not None]
-        values = self._layout.size() + self._layout.size(Role.BUFFER)
-        moved = verdict.traffic(
-            own.bytes_sent, own.bytes_received, rounds=recipe.rounds, values=values, who=own.name
-        )
         one_model = recipe.mesh or recipe.closes or not progress.neighbours
         budget = client.ledger.settings if client.ledger else None
         return Summary(
@@ -182,24 +183,42 @@ class Results:
             parameters=self._layout.size(),
             settings=recipe.settings() | (budget.model_dump() if budget else {}),
             verdict=verdict.judge(
-                moved,
+                self._traffic(own),
                 verdict.own_agreement(own.drift, one_model=one_model),
                 verdict.learning(losses, local_steps=recipe.local_steps, alone=True),
                 *verdict.troubles({own.name: own.health}, recipe.rounds),
+                *verdict.held_back(own.held_back),
                 *verdict.privacy({own.name: own.health}, budget),
             ),
         )
 
+    def _rounds_trained(self, progress: Progress) -> int:
+        """A restart may repeat rounds, which FedAvg would not."""
+        trained = self._earlier.rounds_trained + progress.rounds_trained
+        return min(trained, progress.round, self._client.recipe.rounds)
+
+    def _traffic(self, own: NodeSummary) -> verdict.Traffic:
+        rounds = self._client.recipe.rounds if own.rounds_trained is None else own.rounds_trained
+        moved = verdict.traffic(*own.all_bytes, rounds=rounds, values=self._values, who=own.name)
+        deposit = (
+            f" Leaving the model at a relay, for `beer pull` and for absent devices, took "
+            f"{size(own.deposit_bytes_sent)} of what it sent."
+        )
+        return replace(moved, text=moved.text + deposit * bool(own.deposit_bytes_sent))
+
     @cached_property
     def _earlier(self) -> _Earlier:
-        steps = self._steps()
+        steps, trained = self._steps(), 0
+        if steps:
+            fedavg, a_round = steps[-1].fedavg_bytes, verdict.fedavg_bytes(self._values, 1)
+            trained = steps[-1].round if fedavg is None else round(fedavg / a_round)
         last = Step(
             round=max((step.round for step in steps), default=0),
             loss=None,
             bytes_sent=max((step.bytes_sent for step in steps), default=0),
             bytes_received=max((step.bytes_received for step in steps), default=0),
         )
-        return _Earlier(last, self.folder.summary_of(self._client.run))
+        return _Earlier(last, trained, self.folder.summary_of(self._client.run))
 
     @property
     def _unfinished_path(self) -> Path:

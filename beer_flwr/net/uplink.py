@@ -51,6 +51,7 @@ class Uplink:
         passenger: Passenger,
         backlog: int,
     ) -> None:
+        self.control_bytes_sent = self.control_bytes_received = 0  # the node counts its chunks
         self._dialer = dialer
         self._hello = hello
         self._passenger = passenger
@@ -137,6 +138,8 @@ class Uplink:
             self._received += 1
             self._silent_for = 0
             for frame in outer.batch.frames or [outer]:
+                size = len(data) if frame is outer else frame.ByteSize()
+                self.control_bytes_received += size * (not frame.HasField("chunk"))
                 match frame.WhichOneof("kind"):
                     case "welcome":
                         log.info("%s is connected to %s", self._hello.name, relay.name)
@@ -146,7 +149,7 @@ class Uplink:
                     case "heartbeat":
                         pass
                     case _:
-                        await inbox.put((frame, len(data) if frame is outer else frame.ByteSize()))
+                        await inbox.put((frame, size))
 
     def _refused(self, relay: Target, refusal: pb.Refusal) -> Exception:
         reason = printable(refusal.reason)
@@ -163,6 +166,7 @@ class Uplink:
         with suppress(*STREAM_ERRORS):
             while True:
                 self._wakeup.clear()
+                self.control_bytes_sent += len(self._control[0]) if self._control else 0
                 data = self._control.popleft() if self._control else self._passenger.next_frame()
                 await (self._wakeup.wait() if data is None else call.write(data))
         await asyncio.Event().wait()  # the reader learns why

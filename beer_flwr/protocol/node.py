@@ -70,6 +70,7 @@ class Node:
         self.recipe: Recipe | None = None
         self.exchange: Exchange | None = None
         self.bytes_received = 0
+        self.rests = 0  # rounds for which its task had no examples
         self.checkpoint = seat.round
         self.loss: float | None = None
         self._work: Round | Gradient | None = None  # being computed, or waiting for its step
@@ -160,6 +161,7 @@ class Node:
         assert isinstance(self._work, Round)
         weight = float(np.float32(self._work.recipe.weight(self.seat.name, work.examples)))
         weight *= not self.seat.health.budget_spent
+        self.rests += not weight
         if work.share_done != 1:
             work.gradient[...] *= np.float32(for_missed_steps(work.share_done))
         self._work = Gradient(self._work, work.gradient, weight)

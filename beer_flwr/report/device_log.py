@@ -37,8 +37,9 @@ class DeviceLog:
         received: int,
         neighbours: Iterable[str],
         taken: int = 1,
+        fedavg: float | None = None,
     ) -> None:
-        """It has `taken` part in so many rounds since the last call."""
+        """It has `taken` part in so many rounds since the last call. `fedavg` is for the run."""
         if not self._metrics:
             return
         faults = self._links.note(round_, neighbours)
@@ -47,7 +48,7 @@ class DeviceLog:
             faults.append(Fault(round=round_, node=self._node, what="rejoined", detail=detail))
         self._round = round_
         with self._writing():
-            self._metrics.step(round_, loss, sent, received)
+            self._metrics.step(round_, loss, sent, received, fedavg)
             if faults:
                 self._metrics.add(*faults)
 

@@ -18,6 +18,7 @@ from beer_flwr.errors import DivergedError, Terminated
 from beer_flwr.report.node_losses import NodeLosses
 from beer_flwr.report.rows import End, Outcome, Row, Schedule, Start, Step
 from beer_flwr.report.run_folder import RunFolder
+from beer_flwr.report.verdict import fedavg_bytes
 
 _STEP_ROWS = 1000
 _WRITE_SECONDS = 1.0
@@ -35,6 +36,7 @@ class MetricsLog:
     def __init__(self, folder: RunFolder, start: Start) -> None:
         self._folder = folder
         self._closing = start.consensus_rounds
+        self._values = start.parameters + start.buffers
         self._plan(start.rounds)
         self.node_losses = NodeLosses(start.nodes, start.rounds)  # for a simulation to add to
         self._round = start.round
@@ -72,6 +74,10 @@ class MetricsLog:
             self._close_step()
             if time.monotonic() - self._written_at >= _WRITE_SECONDS:
                 self.add()
+
+    def fedavg(self, round_: int, trained: float) -> float | None:
+        """For `step`, from the rounds in which a node has trained by then."""
+        return None if trained == min(round_, self._rounds) else fedavg_bytes(self._values, trained)
 
     def reschedule(self, row: Schedule) -> None:
         self._plan(row.rounds)

@@ -79,7 +79,7 @@ class Step:
     bytes_received: FiniteFloat
     # In some rows: the lowest and the highest of the nodes' mean losses since the last such row.
     loss_range: tuple[Number, Number] | None = None
-    # Where it was counted: what a node would have sent for the same messages uncompressed.
+    # What a node would have sent under FedAvg. None if that is the model in every round.
     fedavg_bytes: FiniteFloat | None = None
 
 

@@ -37,6 +37,10 @@ class NodeSummary(BaseModel):
     bytes_received: int
     closing_bytes_sent: int = 0  # the part of `bytes_sent` that came after the training rounds
     deposit_bytes_sent: int = 0  # beside `bytes_sent`: for leaving the model at a relay
+    control_bytes_sent: int = 0  # beside those too: its hello, heartbeats and reports
+    control_bytes_received: int = 0  # plans, views and heartbeats
+    rounds_trained: int | None = None  # in which FedAvg would have sent it the model
+    held_back: list[str] = []  # tensors whose updates had not got through at the end
     drift: float | None = None  # how far its model was from the final one before closing
     left_at: int | None = None  # its last round, if it did not take part to the end
     health: Health = Health()
@@ -45,6 +49,12 @@ class NodeSummary(BaseModel):
     loss: float | None = None  # in training, over the last tenth of the rounds
     examples: float | None = None
     labels: dict[str, NonNegativeInt] = {}  # how many of its examples have each
+
+    @property
+    def all_bytes(self) -> tuple[int, int]:
+        """Sent and received."""
+        sent = self.bytes_sent + self.control_bytes_sent + self.deposit_bytes_sent
+        return sent, self.bytes_received + self.control_bytes_received
 
 
 class Summary(BaseModel):
@@ -137,7 +147,7 @@ class RunFolder:
 
 
 def _line(row: Row) -> bytes:
-    unused = None if getattr(row, "fedavg_bytes", None) else {"fedavg_bytes"}
+    unused = {"fedavg_bytes"} if getattr(row, "fedavg_bytes", 0) is None else None
     return ROW.dump_json(row, exclude=unused) + b"\n"
 
 

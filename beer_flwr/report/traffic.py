@@ -20,8 +20,8 @@ def fedavg_so_far(history: History, round_: int | None = None) -> float:
     """The mean that a node would have sent, and received, by this round or by the last."""
     start = history.start
     steps = (s for s in reversed(history.steps) if round_ is None or s.round <= round_)
-    if history.start.engine == "grid":
-        return next((step.fedavg_bytes or 0 for step in steps), 0)
+    if (step := next(steps, None)) and step.fedavg_bytes is not None:
+        return step.fedavg_bytes
     trained = min(history.round if round_ is None else round_, start.rounds)  # it has no closing
     missed = sum(max(0, trained - left) for left in history.departures) / max(1, start.nodes)
     return fedavg_bytes(start.parameters + start.buffers, 1) * max(

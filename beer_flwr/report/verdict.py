@@ -11,7 +11,7 @@ Leave out whatever is not known. A finding that cannot be made is None, and says
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pstdev
 
@@ -31,6 +31,10 @@ _SLIGHTLY, _CLEARLY, _HALF = 0.01, 0.1, 0.5  # gains of a metric
 _UNCHANGED = 1e-3
 _MOST_TROUBLES = 8  # summary.json has them all
 _BLOWN_UP = 5  # times the first loss
+_RECORD_A_LOSS = {
+    False: "A `join` loop records them with `optimizer.step(loss=loss)`",
+    True: "A Flower app records them as `train_loss` in its train reply",
+}
 _MIX_FASTER = (
     f"Use a graph that mixes faster, such as fleet.topology = 'auto' (the mesh up to "
     f"{MAX_MESH_NODES} nodes, and 'regular:4' above) or 'regular:8', "
@@ -60,7 +64,7 @@ class Traffic:
 class Verdict(BaseModel):
     agreed: bool | None
     learned: bool | None
-    bytes_sent: int  # by one node, closing included
+    bytes_sent: int  # by one node: closing, control frames and a deposit included
     bytes_received: int
     fedavg_bytes: int  # in each direction
     findings: list[str]
@@ -85,22 +89,24 @@ def judge(moved: Traffic, agreed: Finding, learned: Finding, *others: Finding) -
 
 
 def traffic(
-    sent: float, received: float, *, rounds: int, values: int, who: str = "a node"
+    sent: float, received: float, *, rounds: float, values: int, who: str = "a node"
 ) -> Traffic:
-    """One node's bytes in all. FedAvg moves the model's `values` up and down in each round."""
+    """One node's bytes in all. FedAvg moves the model's `values` in the `rounds` that it trains."""
     fedavg = fedavg_bytes(values, rounds)
+    when = counted(int(rounds), "round") if rounds % 1 == 0 else f"{rounds:,.1f} rounds"
 
     def beside(count: float) -> str:
-        return f"{size(count)} ({beside_fedavg(count, fedavg)})" if count else "nothing"
+        ratio = f" ({beside_fedavg(count, fedavg)})" if count and fedavg else ""
+        return size(count) + ratio if count else "nothing"
 
     text = (
         f"In all, {who} sent {beside(sent)} and received {beside(received)}. FedAvg moves "
-        f"{size(fedavg)} each way in {counted(rounds, 'round')}."
+        f"{size(fedavg)} each way in {when}."
     )
     return Traffic(sent, received, fedavg, text)
 
 
-def fedavg_bytes(values: int, rounds: int) -> int:
+def fedavg_bytes(values: int, rounds: float) -> float:
     return 4 * values * rounds
 
 
@@ -182,6 +188,16 @@ def troubles(nodes: Mapping[str, Health], rounds: int) -> list[Finding]:
     return sorted(findings, key=lambda finding: not finding.warns)[:_MOST_TROUBLES]
 
 
+def held_back(tensors: Iterable[str]) -> list[Finding]:
+    """From the tensors of which some node still held much in its backlog at the end."""
+    text = (
+        "A third or more of the updates of {} had not got through when the run ended. "
+        "Leave training.compressor at 'auto' or give it a higher share, or train for more rounds."
+    )
+    names = sorted(set(map(plain, tensors)))
+    return [Finding(False, text.format(some(names)))] if names else []
+
+
 def privacy(nodes: Mapping[str, Health], budget: PrivacySection | None) -> list[Finding]:
     if not budget:
         return []
@@ -256,7 +272,7 @@ def learning(
     if not facts:
         reason = "it recorded too few losses" + ", and no metric such as accuracy" * (not alone)
         if not losses:
-            reason += ". A `join` loop records them with `optimizer.step(loss=loss)`"
+            reason += f". {_RECORD_A_LOSS[local_steps == APP_STEPS]}"
     return Finding(None, f"Whether the run learned is not known: {reason}.")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from statistics import fmean
 from typing import Protocol
 
 from beer_flwr.core.layout import Layout, Role
@@ -51,9 +52,8 @@ def conclude(
         return [own[name] for name in names], [final[name] for name in names]
 
     moved = verdict.traffic(
-        sum(node.bytes_sent for node in stayed) / len(stayed),
-        sum(node.bytes_received for node in stayed) / len(stayed),
-        rounds=summary.rounds,
+        *map(fmean, zip(*(node.all_bytes for node in stayed), strict=True)),
+        rounds=fmean(node.rounds_trained or 0 for node in stayed),
         values=summary.parameters + buffers,
     )
 
@@ -97,5 +97,6 @@ def conclude(
         others = verdict.statistics(*beside_the_final(evidence.with_own_statistics(batches)))
     healths = {node.name: node.health for node in summary.nodes}
     others += verdict.troubles(healths, summary.rounds)
+    others += verdict.held_back(name for node in stayed for name in node.held_back)
     others += verdict.privacy(healths, fleet.file.privacy)
     return verdict.judge(moved, agreed, learned, *others)

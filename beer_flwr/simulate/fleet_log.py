@@ -22,7 +22,8 @@ class FleetLog:
         self._reached = dict.fromkeys(names, 0)
         self._sent = dict.fromkeys(names, 0)
         self._received = dict.fromkeys(names, 0)
-        self._steps: dict[int, list[tuple[str, float | None, int, int]]] = defaultdict(list)
+        self._trained = dict.fromkeys(names, 0)
+        self._steps: dict[int, list[tuple[str, float | None, int, int, int]]] = defaultdict(list)
 
     def take(self, event: Event) -> None:
         if event["event"] == "steps":
@@ -46,12 +47,17 @@ class FleetLog:
         while self._whole < until:
             self._whole += 1
             losses = {}
-            for name, loss, sent, received in self._steps.pop(self._whole, []):
-                self._sent[name], self._received[name] = sent, received
+            for name, loss, sent, received, trained in self._steps.pop(self._whole, []):
+                self._sent[name], self._received[name], self._trained[name] = (
+                    sent,
+                    received,
+                    trained,
+                )
                 if loss is not None:
                     losses[name] = loss
             loss = fmean(losses.values()) if losses else None
             self._metrics.node_losses.add(self._whole, [losses.get(n, nan) for n in self._sent])
             mean_sent = fmean(self._sent.values())
-            self._metrics.step(self._whole, loss, mean_sent, fmean(self._received.values()))
+            fedavg = self._metrics.fedavg(self._whole, fmean(self._trained.values()))
+            self._metrics.step(self._whole, loss, mean_sent, fmean(self._received.values()), fedavg)
             self._observer.round_done(self._whole, self._last_round, loss, mean_sent)

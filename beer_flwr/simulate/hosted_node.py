@@ -137,7 +137,12 @@ class HostedNode:
     def stepped(self, progress: Progress, model: Model) -> None:
         progress = self._in_all(progress)
         self._parent.tell_step(
-            self._name, progress.round, progress.loss, progress.bytes_sent, progress.bytes_received
+            self._name,
+            progress.round,
+            progress.loss,
+            progress.bytes_sent,
+            progress.bytes_received,
+            progress.rounds_trained,
         )
         if progress.round in self._kept_rounds:
             self._snapshots.save(progress.round, self._name, model)
@@ -159,7 +164,10 @@ class HostedNode:
             self._folder.write_model(objective.export(model), self._name)
             metrics = objective.evaluate(model)
         last = self._in_all(client.progress())
-        progress = asdict(last) | {"health": last.health.model_dump()}
+        progress = asdict(last) | {
+            "health": last.health.model_dump(),
+            "held_back": client.held_back(),
+        }
         self._tell("finished", metrics=metrics, left_at=self._left_at, **progress, **self._data)
 
     def _live(self) -> bool:
@@ -221,5 +229,11 @@ class HostedNode:
         """With the bytes of its earlier lives."""
         if not (earlier := self._earlier):
             return progress
-        counts = ("bytes_sent", "bytes_received", "closing_bytes_sent")
+        counts: tuple[str, ...] = (
+            "bytes_sent",
+            "bytes_received",
+            "closing_bytes_sent",
+            "rounds_trained",
+        )
+        counts += ("control_bytes_sent", "control_bytes_received")
         return replace(progress, **{c: getattr(progress, c) + getattr(earlier, c) for c in counts})

@@ -169,7 +169,7 @@ class Objective:
     def gradient(self, model: Model, steps: LocalSteps) -> tuple[float, Vector]:
         """The task may update `model.buffers`. `model.x` stays as it is.
 
-        The loss is NaN if the task rests.
+        The loss is NaN if the task rests, or has none.
         """
         if self.ledger and self.ledger.used_up:
             return math.nan, np.zeros_like(model.x)
@@ -237,17 +237,19 @@ class Objective:
             return math.nan, np.zeros_like(model.x)
         try:
             loss, gradients = result
-            loss = float(loss)
+            loss = None if loss is None else float(loss)
         except (TypeError, ValueError):
             raise self._fault("gradient() must return the loss and a dict of gradients.") from None
         gradient = self.layout.flatten(self.checked(gradients))
         if self.ledger:  # its loss has no noise, so it must decide nothing
-            return loss if math.isfinite(loss) else math.nan, gradient
-        if not math.isfinite(loss) or not is_finite(gradient):
+            return loss if loss is not None and math.isfinite(loss) else math.nan, gradient
+        if not math.isfinite(loss or 0) or not is_finite(gradient):
             self.bad_batches.skip()
             model.buffers[...] = buffers
             return math.nan, np.zeros_like(gradient)
         self.bad_batches.in_a_row = 0
+        if loss is None:
+            return math.nan, gradient
         self._loss_limit = self._loss_limit or EXPLOSION * max(1, abs(loss))
         if abs(loss) > self._loss_limit:
             raise DivergedError(f"its loss has grown to {loss:.3g}")

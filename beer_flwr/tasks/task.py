@@ -43,8 +43,10 @@ class Task(Protocol):
     def initial_parameters(self) -> dict[str, Array]:
         """The model to start from. Integer arrays stay on the node."""
 
-    def gradient(self, parameters: dict[str, Array]) -> tuple[float, dict[str, Array]] | None:
-        """The loss on the next batch, and its gradient for each trained parameter.
+    def gradient(
+        self, parameters: dict[str, Array]
+    ) -> tuple[float | None, dict[str, Array]] | None:
+        """The loss on the next batch if it has one, and its gradient for each trained parameter.
 
         A task whose `num_examples` is 0 may return None, and so rests in this round.
         """

@@ -28,7 +28,7 @@ class Fit(Problem):
 
     def fit(self, site):
         self.solve(*self.draw(site, self.batch))
-        return 0.0
+        return
 
 
 class NaiveBayes(Fit):

@@ -48,8 +48,8 @@ class Problem(nn.Module):
     def after_backward(self) -> None:
         """Where a loop masks or clips its gradients."""
 
-    def fit(self, site: int) -> float:
-        """One round's local training, in place. Returns its last loss."""
+    def fit(self, site: int) -> float | None:
+        """One round's local training, in place. Returns its last loss, if it has one."""
         optimizer = self.optimizer()
         for _ in range(self.steps):
             optimizer.zero_grad()

@@ -254,7 +254,8 @@ def test_unchanged_arrays_are_pointed_out_and_can_be_frozen(app, caplog):
     assert "left 99% of the model unchanged (0)" in caplog.text
     objective = Objective(task_of(folder, frozen=["0"]), "node-1")
     assert objective.layout.size() == 7
-    assert objective.gradient(objective.initial, LocalSteps(1))[0] == pytest.approx(0.25 * 7**0.5)
+    loss, gradient = objective.gradient(objective.initial, LocalSteps(1))
+    assert np.isnan(loss) and np.linalg.norm(gradient) == pytest.approx(0.25 * 7**0.5)
     assert objective.evaluate(objective.initial) == {}
     assert list(objective.export(objective.initial)) == ["0", "1"]
 

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from beer_flwr.report.history import History
 from beer_flwr.report.page import write_report
 from beer_flwr.report.run_folder import RunFolder
+from beer_flwr.report.traffic import fedavg_so_far
 from beer_flwr.simulate.observer import Observer
 from beer_flwr.simulate.relay_engine import run_with_relays
 from beer_flwr.simulate.vector.engine import run_with_vectors
@@ -224,3 +226,38 @@ def test_init_names_the_route_and_what_a_stored_run_keeps(tmp_path):
     assert "The run has algorithm = beer-mesh, topology = complete.\n" in init(3)
     assert "keeps what it began with: algorithm = beer-mesh, topology = complete" in init(33)
     assert "The run has algorithm = beer, topology = regular:4.\n" in init(33, "--new-run")
+
+
+@both_engines
+def test_fedavg_moves_the_model_only_to_the_nodes_that_train(run, tmp_path, engine):
+    values = {"task.use": use("Turns"), "fleet.nodes": 4, "training.rounds": 12}
+    verdict = run(values, engine)[0].verdict
+    assert verdict.fedavg_bytes == 3 * 6 * 4 and "each way in 3 rounds" in verdict.findings[0]
+    history = History.load(tmp_path / "0")
+    assert (fedavg_so_far(history, 4), fedavg_so_far(history)) == (6 * 4, 3 * 6 * 4)
+
+
+@both_engines
+def test_no_loss_is_made_up_for_a_task_that_has_none(run, tmp_path, engine):
+    values = {"task.use": use("Turns"), "fleet.nodes": 4, "training.rounds": 12}
+    verdict = run(values, engine)[0].verdict
+    assert verdict.learned is None and "training loss" not in "".join(verdict.lines)
+    assert {step.loss for step in History.load(tmp_path / "0").steps} == {None}
+
+
+@both_engines
+def test_a_tensor_that_has_not_got_through_is_named(run, engine):
+    values = {"task.use": use("LoudAndQuiet"), "fleet.nodes": 2, "training.rounds": 100}
+    starved = run(values | {"training.compressor": "topk:10%"}, engine)[0].verdict
+    assert any("updates of quiet had not got through" in each for each in starved.warnings)
+    result, model = run(values, engine)
+    assert "got through" not in "".join(result.verdict.lines)
+    np.testing.assert_allclose(model["quiet"], 1, atol=0.01)
+
+
+def test_the_verdict_counts_what_real_nodes_send_beside_their_deltas(run):
+    result = run({"task.use": use("Pull"), "fleet.nodes": 1, "training.rounds": 3}, "relay")[0]
+    [node] = result.nodes
+    assert node.control_bytes_sent > 100 and node.control_bytes_received > 100
+    assert result.verdict.bytes_sent == node.bytes_sent + node.control_bytes_sent
+    assert result.verdict.bytes_received == node.bytes_received + node.control_bytes_received

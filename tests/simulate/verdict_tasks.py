@@ -69,3 +69,30 @@ class Normalized:
         inputs = np.random.default_rng(99).normal(size=(200, 2)) + 4 * labels[:, None]
         scores = (inputs - parameters["norm.running_mean"]) @ parameters["w"]
         return {"accuracy": np.mean((scores > 0) == labels)}
+
+
+class Turns(Pull):
+    """An app whose four nodes train in turns, and report no loss."""
+
+    lr, is_app, is_sampled, num_examples = 0.5, True, True, 1
+
+    def __init__(self, node):
+        super().__init__(node)
+        self.index = node.index
+
+    def begin_round(self, number):
+        self.num_examples = int(number % 4 == self.index)
+
+    def gradient(self, parameters):
+        return (None, super().gradient(parameters)[1]) if self.num_examples else None
+
+
+class LoudAndQuiet:
+    def __init__(self, node):
+        self.rng = np.random.default_rng(node.index)
+
+    def initial_parameters(self):
+        return {"loud": np.zeros(600), "quiet": np.zeros(600)}
+
+    def gradient(self, parameters):
+        return 1.0, {"loud": 1e4 * self.rng.normal(size=600), "quiet": parameters["quiet"] - 1}

@@ -25,14 +25,14 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, compress
 
 import numpy as np
 
 from beer_flwr.core import kernels
 from beer_flwr.core.compressors import make_codec
 from beer_flwr.core.kernels import is_finite
-from beer_flwr.core.layout import Array, Layout, Model, Vector
+from beer_flwr.core.layout import Array, Layout, Model, Role, Vector
 from beer_flwr.core.random import Seeds
 from beer_flwr.core.step.clipping import (
     Typical,
@@ -47,6 +47,7 @@ from beer_flwr.core.step.state import NOT_FINITE, Delta
 from beer_flwr.core.step.statistics import fragile_tensors
 from beer_flwr.errors import DivergedError, PayloadError
 
+_HELD_BACK = 0.5  # times all that was sent, so a third of the whole
 _MOST_MADE_UP = 9  # rounds that a late gradient stands for
 _LATE_SIZE = 2  # times the typical one. To make up for more would get it clipped
 
@@ -155,6 +156,9 @@ class Member:
         self.e = np.zeros(common.G.shape, np.float32)
         self.hints: dict[str, Array] = {}
         self.exact: set[str] = set()  # the tensors that this round must not compress
+        self._sent = np.zeros(
+            len(common.layout.select(Role.TRAINED))
+        )  # each tensor's norms, summed
         self.published: Delta | None = None  # until its round is settled
         self.weight = 0.0  # in its last delta
         self._seed = seed
@@ -166,6 +170,11 @@ class Member:
     def standing_after(self, kept: float) -> Standing:
         """By its own guard, or else by the share of its delta that the receivers have kept."""
         return self.standing or (Standing(kept < 1) if kept else Standing.ASIDE)
+
+    def held_back(self) -> list[str]:
+        """The tensors whose updates have not got through: much of them is still in the backlog."""
+        names = (tensor.name for tensor in self.common.layout.select(Role.TRAINED))
+        return [*compress(names, self._norms(self.e) > _HELD_BACK * self._sent)]
 
     def start(self) -> Model:
         """Where to compute the gradient. A task may change its buffers, but not its `x`."""
@@ -258,10 +267,15 @@ class Member:
         q = common.codec.compress(z, seed, self.hints, exact=self.exact, flush=flush)
         common.codec.sum_all(z, [q], [1.0])
         kernels.chosen.book(z, self.g, self.e, common.recipe.beta)
+        self._sent += self._norms(z)
         common.spare = z
         sizes = (float(self.guard.sizes[0]), size_of(z)) if common.recipe.guard else (0, 0)
         self.published, self.weight = Delta(round_, q, None, buffers, weight, *sizes), weight
         return self.published
+
+    def _norms(self, vector: Vector) -> Array:
+        squares = [np.vdot(each, each) for each in self.common.layout.views(vector).values()]
+        return np.sqrt(squares, dtype=np.float64)
 
     def _decoded(self, delta: Delta) -> Vector:
         q = np.empty_like(self.e)

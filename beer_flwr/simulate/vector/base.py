@@ -38,6 +38,7 @@ class Algorithm(ABC):
         self.setup, self.recipe, self.x = setup, setup.recipe, setup.model.x
         self.round = 0
         self.weights = setup.objectives.weights  # what each node counts for in this round
+        self.rounds_trained = np.zeros(len(self.x), np.int64)  # a node that rests trains in fewer
         self.drifts: dict[int, float] = {}  # how far closing has moved each node's model
         self.standings: dict[int, Standing] = {}  # of the nodes that the guard has just held back
         self.tally: Counter[tuple[int, Standing]] = Counter()  # the rounds of each
@@ -56,6 +57,7 @@ class Algorithm(ABC):
         require_finite(self.x)
         require_finite(self.setup.model.buffers)
         self.round += 1
+        self.rounds_trained += self.weights > 0
         self.tally.update(self.standings.items())
 
     def close(self) -> None:
@@ -73,6 +75,10 @@ class Algorithm(ABC):
     def direction(self) -> Vector:
         """The round's gradients. With `momentum`, their moving average, as in a real node."""
         return self._average(self.gradients(self.local_steps()))
+
+    def held_back(self, index: int) -> list[str]:
+        """The tensors whose updates a node has not got through to the others."""
+        return []
 
     def errors(self) -> dict[str, float]:
         """Those of the four errors in BEER's proof that this algorithm has."""

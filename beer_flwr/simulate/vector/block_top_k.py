@@ -7,7 +7,7 @@ the bins, and the places. Zeros are never sent.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -27,7 +27,15 @@ class BlockTopK(Codec):
         self._head = 4 + 4 * _BINS * len(sizes)
         self.size = self._head + bits.packed_size(layout.size() * (self._width + 3))
 
-    def compress(self, z: Vector, seed: Seeds, hints: dict[str, Array]) -> Payload:
+    def compress(
+        self,
+        z: Vector,
+        seed: Seeds,
+        hints: dict[str, Array],
+        *,
+        exact: Collection[str] = (),
+        flush: bool = False,
+    ) -> Payload:
         tensors = zip(self._starts, self._layout.views(z).values(), strict=True)
         chosen = [start + _largest(tensor, self.alpha) for start, tensor in tensors]
         bins, means = zip(*(_binned(z[places]) for places in chosen), strict=True)

@@ -55,7 +55,10 @@ def run_with_vectors(
             sent = int(traffic.sent.sum()) / count
             if loss is not None:
                 log.node_losses.add(round_, simulation.objectives.node_losses)
-            log.step(round_, loss, sent, int(traffic.received.sum()) / count)
+            trained = float(simulation.algorithm.rounds_trained.mean())
+            log.step(
+                round_, loss, sent, int(traffic.received.sum()) / count, log.fedavg(round_, trained)
+            )
             observer.round_done(round_, recipe.last_round, loss, sent)
             if round_ in due:
                 judges = range(count) if round_ == recipe.last_round else sample
@@ -85,6 +88,8 @@ def run_with_vectors(
                     bytes_sent=int(traffic.sent[index]),
                     bytes_received=int(traffic.received[index]),
                     closing_bytes_sent=int(traffic.closing_sent[index]),
+                    rounds_trained=int(simulation.algorithm.rounds_trained[index]),
+                    held_back=simulation.algorithm.held_back(index),
                     drift=simulation.algorithm.drifts.get(index),
                     health=simulation.health(index),
                     privacy_history=simulation.privacy_history(index),

@@ -35,3 +35,6 @@ class Mesh(Algorithm):
         traffic.count_mesh(deltas)
         if self.common.round == self.recipe.rounds:
             traffic.count_offers(self.common.round)
+
+    def held_back(self, index: int) -> list[str]:
+        return self.members[index].held_back()
