@@ -62,7 +62,7 @@ class Channel:
 
     def accuse(self, fault: PayloadError) -> None:
         log.warning("reporting %s, which sent %s", self.peer, fault)
-        self.complaint = pb.Complaint(link=self.id, violation=True, reason=f"sent {fault}")
+        self.complaint = pb.Complaint(link=self.id, violation=True, reason=f"it sent {fault}")
 
     def ask_to_reopen(self, reason: str) -> None:
         self.complaint = pb.Complaint(link=self.id, reason=reason)

@@ -40,7 +40,7 @@ class Disputes:
             if peer not in members or name not in members or complaint.link in self.to_reopen:
                 continue
             if complaint.violation:
-                self._register.bar(peer, f"{name} says that it {reason}", now)
+                self._register.bar(peer, f"{name} complains of it: {reason}", now)
             elif self._keeps_failing((name, peer), report.round, now):
                 what = f"the link from {peer} to {name} keeps failing: {reason}"
                 self._register.bar(self._worse_end(name, peer, now), what, now)

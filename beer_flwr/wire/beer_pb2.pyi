@@ -934,6 +934,7 @@ class Complaint(google.protobuf.message.Message):
     violation: builtins.bool
     """True if the neighbour broke a rule and is to be evicted. Else the link is opened afresh."""
     reason: builtins.str
+    """Any words, for the log and the admin. They are shown after a colon."""
     def __init__(
         self,
         *,

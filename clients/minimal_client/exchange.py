@@ -95,7 +95,7 @@ class Exchange:
         try:
             yield
         except Violation as error:
-            self.complain(link, f"sent {error}")
+            self.complain(link, f"it sent {error}")
 
     def on_chunk(self, chunk):
         link = self.links.get(chunk.links[0])

@@ -249,7 +249,7 @@ class Mesh(Exchange):
             except Violation as error:
                 if link is None:
                     raise
-                self.complain(link, f"sent {error}")
+                self.complain(link, f"it sent {error}")
                 return None
         v = f32(self.phi(t) if any(shares) else 0) * self.G + Q
         lr = recipe.lr * self.factor(t) if recipe.own_optimizer else recipe.lr

@@ -208,6 +208,24 @@ FAULTS = {
     "forgets-its-plan": Fault(
         "if self.file.exists():", "if False:", "old-plan-after-a-restart", "a Hello of plan 6"
     ),
+    **{
+        f"ignores-the-plans-signature-{form}": Fault(
+            'if not is_signed(self.authority, b"beer plan',
+            'if False and (self.authority, b"beer plan',
+            case,
+            "rule W2",
+        )
+        for form, case in {
+            "on-a-graph": "unsigned-plans",
+            "on-the-mesh": "mesh-unsigned-plans",
+        }.items()
+    },
+    "sorts-by-locale-on-the-mesh": Fault(
+        "sorted([*senders, self.node.name])",
+        "sorted([*senders, self.node.name], key=str.lower)",
+        "mesh-names-are-ordered-as-bytes",
+        "rule ",
+    ),
     "checks-no-proof": Fault(
         "if digest != self.charter.root:", "if False:", "invented-neighbours", "rule W5"
     ),
@@ -296,6 +314,17 @@ def play_broken(fault, folder):
 @pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 def test_a_broken_client_is_caught(fault, tmp_path):
     assert_caught(play_broken(fault, tmp_path / "client"), fault.symptom)
+
+
+def test_a_client_may_forget_the_key_of_a_neighbour_that_has_gone(tmp_path):
+    right = "        bridges = charter.bridge"
+    forgets = """\
+        for gone in {*self.peers.values()} - {*peers.values()}:
+            gone.key, gone.number = None, -1
+"""
+    variant = Fault(right, forgets + right, "mesh-neighbour-returns", "")
+    result = play_broken(variant, tmp_path / "client")
+    assert result.verdict == "passed", "\n".join(result.details)
 
 
 def without_numbers(text):

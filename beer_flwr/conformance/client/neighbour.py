@@ -17,8 +17,8 @@ from beer_flwr.wire.codec import NOTHING
 from beer_flwr.wire.parcels import Parcel
 
 # The subject has 20 examples, and its name comes between c and z.
-_WEIGHTS = {"a": 0.3, "b": 0.2, "c": 0.15, "z": 0.1}
-_EXAMPLES = {"a": 6, "b": 70, "c": 20, "z": 33}
+_WEIGHTS = {"a": 0.3, "b": 0.2, "c": 0.15, "z": 0.1, "Y": 0.12}
+_EXAMPLES = {"a": 6, "b": 70, "c": 20, "z": 33, "Y": 11}
 _SIZE = 256  # above that of any gradient of the subject, which so has no cause to limit its own
 
 

@@ -49,7 +49,7 @@ N = TypeVar("N", bound=Neighbour)
 
 NAME = "subject"
 
-NAMES = ["a", "b", "c", NAME, "z"]
+NAMES = ["a", "b", "c", NAME, "z", "Y"]  # As bytes Y is the first, and in any locale it is not.
 
 _MAX_PARCEL_BYTES = 1 << 24
 

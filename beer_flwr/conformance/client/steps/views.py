@@ -154,6 +154,8 @@ class ViewSteps(StreamSteps[N]):
     def _send_view(self) -> None:
         self.view.version += 1
         self.earlier_secrets = {*self.secrets.values()}
+        for name in self.processes.keys() - self.neighbours.keys():
+            self.processes[name].owes_grant = True  # Q5 lets the subject forget its key.
         self._show_view()
 
     def _close(self, *names: str) -> None:
