@@ -18,6 +18,8 @@ _HISTORIES = TypeAdapter(dict[str, History])
 
 
 class Accounts:
+    """The accountants that the optimizers or the loop have, and their histories on disk."""
+
     def __init__(self, optimizers: Optimizers) -> None:
         self._path: Path | None = None
         self._saved: dict[str, History] = {}
@@ -39,7 +41,7 @@ class Accounts:
             self._catch_up()
 
     def follow(self, name: str, thing: object) -> None:
-        """If it is an accountant. A checkpoint may just have set it back."""
+        """Keeps `thing` if it is an accountant, and undoes any setback by a checkpoint."""
         if hasattr(thing, "history") and hasattr(thing, "get_epsilon"):
             self._accountants[name] = thing
             self._catch_up()

@@ -38,9 +38,8 @@ class Budget:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._settings = ledger, ledger.settings
-        self._orders: Orders = tuple(RDPAccountant.DEFAULT_ALPHAS)
-        if self._settings.epsilon < 1:
-            self._orders += _HIGH_ORDERS
+        high = _HIGH_ORDERS if self._settings.epsilon < 1 else ()
+        self._orders: Orders = (*RDPAccountant.DEFAULT_ALPHAS, *high)
         self._paid = 0  # steps that are charged, and not yet taken
         self._has_begun = False
 

@@ -35,7 +35,7 @@ class Mechanism:
         self._model, self._ledger, self._budget = mirror.module, ledger, Budget(ledger)
         # What stays on the node shapes the later gradients, so it needs the noise too.
         self._parameters = mirror.trained | mirror.inventory.trained_locally
-        self._hooks, self._changes = ExitStack(), ExitStack()  # Both end with a step.
+        self._hooks = ExitStack()  # They last from `draw` to `gradients`.
         self._padding = {
             part.weight: part.padding_idx
             for part in self._model.modules()
@@ -43,7 +43,6 @@ class Mechanism:
             if part.weight.requires_grad and not part.weight[part.padding_idx].any()
         }
         self._loader: object = None
-        self._recorder: Recorder | None = None
         self._has_warned = False
 
     @property
@@ -62,15 +61,15 @@ class Mechanism:
 
     def draw(self) -> Any:
         self._hooks.close()
-        self._changes.close()
         if not self._trial:
             self._rows, rate = rows_for(self._budget.record), self._budget.share.sample_rate
             self._trial = Trial(self._model, self._parameters, self._examples, self._rows)
             self._batches: Iterator[tuple[Any, Tensor]] = self._examples.batches(rate, self._rows)
+        self._recorder: Recorder | None = None
         if self.rehearsing or self._budget.spend():
             self._recorder = Recorder(self._model, self._parameters.values(), self._hooks)
         if self.rehearsing:
-            batch = self._trial.batch(self._hooks, self._changes)
+            batch = self._trial.batch(self._hooks)
         else:
             batch, self._counting = next(self._batches)
             self._rows = len(self._counting)
@@ -83,13 +82,10 @@ class Mechanism:
     def gradients(self) -> dict[Tensor, Tensor | None] | None:
         """None after a trial batch. A frozen parameter's is None, and past the budget all are."""
         self._hooks.close()
-        recorder, self._recorder = self._recorder, None
         noisy: dict[Tensor, Tensor | None] = dict.fromkeys(self._parameters.values())
-        if not recorder:
+        if not self._recorder:
             return noisy
-        with self._changes:
-            found = recorder.gradients(self._rows)
-        if not found:
+        if not (found := self._recorder.gradients(self._rows)):
             raise ConfigError(
                 "[privacy]: no gradient has passed through a trained layer's forward(). Call the "
                 "model on each batch, without torch.compile, and call backward() before step()."
@@ -102,7 +98,6 @@ class Mechanism:
     def stop(self) -> None:
         """Leaves the model with no hook, and with no gradient that lacks noise."""
         self._hooks.close()
-        self._changes.close()
         self._model.zero_grad()
 
     def _noisy_mean(self, found: Mapping[Tensor, Gradients]) -> dict[Tensor, Tensor]:

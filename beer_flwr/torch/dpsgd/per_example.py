@@ -68,7 +68,7 @@ class Recorder:
     def __init__(self, model: nn.Module, parameters: Collection[Tensor], hooks: ExitStack) -> None:
         self._parameters = {p for p in parameters if p.requires_grad}
         self._names = {part: name or type(part).__name__ for name, part in model.named_modules()}
-        self._passes: list[tuple[nn.Module, tuple[Any, ...], dict[str, Any], Tensor]] = []
+        self._passes: list[tuple[nn.Module, dict[str, Tensor], Any, Any, Tensor]] = []
 
         def record(layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
             if layer not in self._names or not torch.is_grad_enabled():
@@ -78,7 +78,10 @@ class Recorder:
             if output._is_view():  # Changing a view in place would drop the hook.
                 output = output.clone()
             if output.requires_grad:
-                output.register_hook(lambda by: self._passes.append((layer, args, kwargs, by)))
+                values = {n: p.detach() for n, p in layer.named_parameters() if p.requires_grad}
+                output.register_hook(
+                    lambda by: self._passes.append((layer, values, args, kwargs, by))
+                )
             return output
 
         for layer in set(self._trained_layers(model)):
@@ -89,7 +92,7 @@ class Recorder:
         """Of the loss's terms, if it is their mean. Parameters that it did not reach are absent."""
         found: dict[Tensor, Gradients] = {}
         while self._passes:
-            layer, args, kwargs, backprops = self._passes.pop()
+            layer, values, args, kwargs, backprops = self._passes.pop()
             if backprops.shape[:1] != (rows,):
                 raise self._unsupported(
                     layer,
@@ -98,7 +101,7 @@ class Recorder:
                 )
             try:
                 with torch.autocast(backprops.device.type, enabled=False):
-                    own = _of_layer(layer, args, kwargs, backprops.float() * rows)
+                    own = _of_layer(layer, values, args, kwargs, backprops.float() * rows)
             except (RuntimeError, ValueError) as error:
                 raise self._unsupported(layer, f"it cannot run on one example: {error}") from None
             for p in own.keys() & self._parameters:
@@ -122,7 +125,11 @@ class Recorder:
 
 
 def _of_layer(
-    layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], backprops: Tensor
+    layer: Any,
+    values: dict[str, Tensor],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    backprops: Tensor,
 ) -> dict[Tensor, Gradients]:
     given: dict[Any, Any] = dict(enumerate(args)) | kwargs
     first = next(iter(given.values()), backprops)
@@ -137,7 +144,6 @@ def _of_layer(
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         layer = copy.copy(layer)
         layer.sparse = False  # vmap has no sparse tensors.
-    trained = {name: p for name, p in layer.named_parameters() if p.requires_grad}
     dtype = next(layer.parameters()).dtype  # Under autocast its inputs may have another.
     batched = {
         key: value.detach().to(dtype) if value.is_floating_point() else value
@@ -150,9 +156,8 @@ def _of_layer(
         positional = tuple(own.pop(index) for index in range(len(args)))
         return (functional_call(layer, values, positional, own)[0] * by).sum()
 
-    values = {name: p.detach() for name, p in trained.items()}
     rows = vmap(grad(term), in_dims=(None, 0, 0))(values, batched, backprops)
-    return {p: Gradients.of(rows[name]) for name, p in trained.items()}
+    return {layer.get_parameter(name): Gradients.of(each) for name, each in rows.items()}
 
 
 def norms_of(found: Collection[Gradients]) -> Tensor:

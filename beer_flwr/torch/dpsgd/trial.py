@@ -5,7 +5,6 @@ first batch has short examples in one half and long ones in the other. It runs a
 then with each half replaced in turn. The half that stays must keep its gradients.
 """
 
-import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -18,6 +17,7 @@ from torch.nn.functional import cross_entropy, nll_loss
 from torch.overrides import TorchFunctionMode
 
 from beer_flwr.errors import ConfigError
+from beer_flwr.tasks.random_state import undrawn
 from beer_flwr.torch.dpsgd.per_example import FREEZE_IT, Gradients, norms_of
 from beer_flwr.torch.dpsgd.sampling import Examples
 
@@ -58,15 +58,16 @@ class Trial:
         ]
         self._expected: Tensor | None = None
         self._sizes: set[int] = set()  # of the batches. They differ if examples are padded.
-        self._rewind = _random_state()
+        self._random_state = ExitStack()
 
     @property
     def over(self) -> bool:
         return not self._trials
 
-    def batch(self, hooks: ExitStack, changes: ExitStack) -> Any:
-        """The next trial batch. `hooks` ends the watch on it, and `changes` resets the model."""
-        self._rewind()
+    def batch(self, hooks: ExitStack) -> Any:
+        """The next trial batch. The model is watched and changed until `hooks` is closed."""
+        self._random_state.close()  # Each trial draws the same random numbers.
+        self._random_state.enter_context(undrawn(self._model))
         self._buffers = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
         self._totals: dict[str, Tensor] = {}  # as autograd has them, whatever the loop does next
         generator = torch.Generator().manual_seed(0)
@@ -74,7 +75,7 @@ class Trial:
             if p.requires_grad:
                 hooks.enter_context(p.register_hook(partial(self._add, name)))  # type: ignore[no-untyped-call]
                 # Weights that start at zero can hide a dependence until the noise has moved them.
-                changes.callback(setattr, p, "data", p.data)
+                hooks.callback(setattr, p, "data", p.data)
                 p.data = p.data + _NUDGE * torch.randn(p.shape, generator=generator).to(p)
         self._sizes.add(_size(batch := self._collate(self._trials[0][0])))
         hooks.enter_context(_Watch())
@@ -90,6 +91,8 @@ class Trial:
             [torch.cat([each.sum(half & finite) for each in ordered]) for half in self._halves]
         )
         _, kept, cause = self._trials.pop(0)
+        if self.over:
+            self._random_state.close()
         if self._expected is None:
             self._expected = sums
         elif sums.shape != self._expected.shape or not (
@@ -126,7 +129,8 @@ class Trial:
 
     def _require_same_buffers(self) -> None:
         for name, buffer in self._model.named_buffers():
-            if not _equal(self._buffers.get(name, buffer), buffer):
+            pair = self._buffers.get(name, buffer), buffer
+            if not torch.equal(*(each.to_dense().nan_to_num() for each in pair)):
                 for key, each in self._model.named_buffers():  # No checkpoint may keep the change.
                     each.data = self._buffers.get(key, each)
                 raise ConfigError(
@@ -161,21 +165,3 @@ def _size(example: Any) -> int:
     if isinstance(example, Sequence):
         return len(example) if isinstance(example, str) else sum(map(_size, example))
     return int(np.prod(getattr(example, "shape", ())))
-
-
-def _equal(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a.to_dense().nan_to_num(), b.to_dense().nan_to_num())
-
-
-def _random_state() -> Callable[[], None]:
-    """Returns a function that puts the global generators back to where they are now."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
-
-    def rewind() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        torch.cuda.set_rng_state_all(cuda)
-
-    return rewind
