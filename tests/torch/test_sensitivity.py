@@ -243,6 +243,12 @@ def test_a_padding_row_of_zeros_gets_no_noise_and_hides_the_padding_after_any_st
     assert not noisy["words.0.weight"][0].any() and noisy["words.0.weight"][1:].all()
 
 
+def test_a_layer_that_is_frozen_within_a_step_gets_no_gradient(monkeypatch):
+    steps = Steps(monkeypatch, model := then_head(nn.Linear(4, 4), nn.LayerNorm(4)), points())
+    model.register_forward_pre_hook(lambda *_: model.body[1].requires_grad_(False) and None)
+    assert steps.sum(steps.sample).size == 30  # The two linear layers have so many values.
+
+
 def test_several_backward_passes_over_a_batch_are_clipped_together(monkeypatch):
     def twice(output, labels):
         cross_entropy(output, labels).backward(retain_graph=True)

@@ -77,8 +77,8 @@ class Recorder:
                 raise self._unsupported(layer, "its output is not one tensor")
             if output._is_view():  # Changing a view in place would drop the hook.
                 output = output.clone()
-            if output.requires_grad:
-                values = {n: p.detach() for n, p in layer.named_parameters() if p.requires_grad}
+            values = {n: p.detach() for n, p in layer.named_parameters() if p.requires_grad}
+            if values and output.requires_grad:  # The loop may just have frozen the layer.
                 output.register_hook(
                     lambda by: self._passes.append((layer, values, args, kwargs, by))
                 )
