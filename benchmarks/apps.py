@@ -37,7 +37,7 @@ def pictures(node, count):
 
 def source_bytes(node):
     """Each node reads another package of Python's own library. The test has some of all."""
-    texts = [np.frombuffer(_source(package), np.uint8) for package in PACKAGES]
+    texts = [np.frombuffer(source_of(package), np.uint8) for package in PACKAGES]
     windows = [_shuffled_rows(text, networks.CONTEXT + 1) for text in texts]
     own, test = windows[node.index][100:], np.concatenate([each[:100] for each in windows])
     return [(each[:, :-1], each[:, 1:]) for each in (own, test)]
@@ -55,7 +55,7 @@ def _labelled_words():
     runs = []
     for package in PACKAGES:
         words = [
-            zlib.crc32(word) % networks.WORDS for word in re.findall(rb"\w+", _source(package))
+            zlib.crc32(word) % networks.WORDS for word in re.findall(rb"\w+", source_of(package))
         ]
         runs.append(_shuffled_rows(np.array(words), 16))
     labels = np.repeat(np.arange(len(runs)), [len(each) for each in runs])
@@ -64,7 +64,7 @@ def _labelled_words():
 
 
 @cache
-def _source(package):
+def source_of(package):
     folder = Path(sysconfig.get_path("stdlib"), package)
     return b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))
 

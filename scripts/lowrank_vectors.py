@@ -132,5 +132,5 @@ def lowrank_vectors():
     yield case("empty", model, [b""])
     yield case("too-long", model, [exact + b"\0"])
     yield case("four-zero-bytes", model, [bytes(4)])
-    yield case("bytes-left-over", model, [bytes(5)])
+    yield case("bytes-left-over", model, [bytes(9)])
     yield case("number-too-long", model, [b"\xff" * 4])

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from beer_flwr.simulate.vector.simulation import Simulation
 from benchmarks.fleet import SEEDS, make_fleet, qualified
 from benchmarks.results import Result
-from benchmarks.zoo import fits, networks
+from benchmarks.zoo import fits, held_out, networks, pretrained
 from benchmarks.zoo.problem import make_task
 
-PROBLEMS = {kind.__name__: kind for module in (networks, fits) for kind in module.PROBLEMS}
+MODULES = networks, fits, pretrained, held_out
+PROBLEMS = {kind.__name__: kind for module in MODULES for kind in module.PROBLEMS}
 POINTS, PERCENT = 1, 2  # that the defaults may end behind, in accuracy and in loss
 
 

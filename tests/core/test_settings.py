@@ -112,14 +112,14 @@ def test_an_app_that_samples_or_adds_noise_holds_back_less():
         return recipe(algorithm="beer-mesh", preferences=Preferences(app=True, **more))
 
     usual, noisy, resting = of_app(), of_app(noisy=True), of_app(rests=True)
-    assert noisy == replace(usual, compressor="lowrank:50-90%", beta=noisy.beta) != usual
+    assert noisy == replace(usual, compressor="lowrank:70-90%", beta=noisy.beta) != usual
     assert (resting.compressor, resting.beta, resting.ahead) == ("lowrank:95%", 0, 0)
 
 
 @pytest.mark.parametrize(
     ("values", "rounds", "long_rounds", "compressor"),
     [
-        (10**6, 20, True, "lowrank:15-30%"),
+        (10**6, 20, True, "lowrank:18-36%"),
         (10**6, 5, True, "lowrank:60-90%"),
         (10**6, 3, True, "lowrank:90%"),
         (10**4, 20, True, "lowrank:59-90%"),

@@ -30,7 +30,8 @@ _LONG_SIGN_PULL = 1.3  # gamma times lmax. Local training calms the overshoot of
 _LONG_TRACKER_GAMMA = 0.5
 _LEAST_KAPPA, _AHEAD, _LEAST_LONG_BETA = 0.3, 0.7, 0.1
 _RESTING_SHARE = 0.95  # a node that is not sampled sends nothing for rounds on end
-_SENSITIVE_SHARE = 0.5  # the weak directions, sent last, matter under Adam and in a noisy update
+_OPTIMIZER_SHARE = 0.5  # one such as Adam magnifies the weak directions, which are sent last
+_NOISY_SHARE = 0.7  # in a noisy update, those have much of the signal
 
 
 class _Floors(NamedTuple):
@@ -43,7 +44,7 @@ class _Floors(NamedTuple):
 
 
 # In long rounds, looking ahead and the last round's flush make up for most of the lag.
-_LONG_ROUND_FLOORS = _Floors(share=0.15, lags=3, payload_bytes=1000, exact_values=2048)
+_LONG_ROUND_FLOORS = _Floors(share=0.18, lags=3, payload_bytes=1000, exact_values=2048)
 _SHORT_ROUND_FLOORS = _Floors(share=0.3, lags=30, payload_bytes=100, exact_values=0)
 
 
@@ -326,7 +327,8 @@ def resolve(
             training.rounds,
             long_rounds=long_rounds,
             rests=preferences.rests,
-            sensitive=own_optimizer or preferences.noisy,
+            own_optimizer=own_optimizer,
+            noisy=preferences.noisy,
         )
 
     # Averaging calms the noise of single gradients, which a graph's tracker would pass around.
@@ -425,7 +427,13 @@ def _on_the_mesh(recipe: Recipe, training: Training, layout: Layout, rests: bool
 
 
 def default_lowrank(
-    values: int, rounds: int, *, long_rounds: bool, rests: bool = False, sensitive: bool = False
+    values: int,
+    rounds: int,
+    *,
+    long_rounds: bool,
+    rests: bool = False,
+    own_optimizer: bool = False,
+    noisy: bool = False,
 ) -> str:
     """`lowrank` with the shares for a model of so many trained values. docs/beer.md has reasons."""
     floors = _LONG_ROUND_FLOORS if long_rounds else _SHORT_ROUND_FLOORS
@@ -434,7 +442,8 @@ def default_lowrank(
         min(0.9, floors.lags / rounds),
         1 if values <= floors.exact_values else share_for(8 * floors.payload_bytes / values),
         _RESTING_SHARE * rests,
-        _SENSITIVE_SHARE * sensitive,
+        _OPTIMIZER_SHARE * own_optimizer,
+        _NOISY_SHARE * noisy,
     ]
     least = round(100 * max(shares))
     most = min(90, 2 * least) * long_rounds
