@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
@@ -35,6 +35,7 @@ class Tensor:
     shape: tuple[int, ...]
     role: Role = Role.TRAINED
     by_row: bool = False  # no block spans two rows, so an embedding's unused rows stay put
+    aliases: tuple[str, ...] = field(default=(), compare=False)  # its names in a model's file
 
     @cached_property
     def size(self) -> int:

@@ -6,27 +6,54 @@ from fnmatch import fnmatchcase
 from typing import Any, cast
 
 import numpy as np
-import safetensors.numpy
-from safetensors import SafetensorError
+from safetensors import SafetensorError, deserialize
 
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor
 from beer_flwr.errors import ConfigError
 from beer_flwr.text import plain, some
 
+_DTYPES = {"BOOL": "?", "C64": "<c8"} | {
+    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)
+}
+# The bits of the fraction, the exponent's bias, and the codes that stand for no finite number.
+_BYTE_FLOATS = {
+    "F8_E4M3": (3, 7, [127, 255]),
+    "F8_E4M3FNUZ": (3, 8, [128]),
+    "F8_E5M2": (2, 15, [*range(124, 128), *range(252, 256)]),
+    "F8_E5M2FNUZ": (2, 16, [128]),
+}
+
 
 def decode_tensors(content: bytes, source: str) -> dict[str, Array]:
+    """The tensors of a safetensors file. Floats of a type that NumPy lacks become float32."""
     try:
-        return safetensors.numpy.load(content)
+        return {
+            name: _values(tensor["data"], tensor["dtype"]).reshape(tensor["shape"])
+            for name, tensor in deserialize(content)  # type: ignore[no-untyped-call]
+        }
     except SafetensorError as error:
         raise ConfigError(
             f"{source} is not a whole safetensors file ({error}). Name a model.safetensors of a "
             "run or of `beer pull`, or save a state_dict with safetensors.torch.save_file."
         ) from None
-    except (KeyError, TypeError) as error:
+    except KeyError as error:
         raise ConfigError(
             f"{source} has tensors of the type {error}. Save them as float32."
         ) from None
+
+
+def _values(data: bytes, dtype: str) -> Array:
+    if dtype == "BF16":
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    if dtype not in _BYTE_FLOATS:
+        return np.frombuffer(data, _DTYPES[dtype])
+    bits, bias, not_finite = _BYTE_FLOATS[dtype]
+    exponent, fraction = np.divmod(np.arange(128), 2**bits)
+    positive = ((exponent > 0) + fraction / 2**bits) * 2.0 ** (exponent.clip(1) - bias)
+    table = np.concatenate([positive, -positive], dtype=np.float32)
+    table[not_finite] = np.nan
+    return table[np.frombuffer(data, np.uint8)]
 
 
 def fitted(
@@ -37,6 +64,12 @@ def fitted(
     without: Sequence[str] = (),
 ) -> Model:
     """`own` keeps the frozen tensors that `saved` lacks, and those that `without` matches."""
+    # A file may hold tied weights under any one of their names.
+    tied = {t.name: saved[key] for t in layout.tensors for key in t.aliases if key in saved}
+    saved = {
+        name: np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+        for name, array in (tied | dict(saved)).items()
+    }
     for pattern in without:
         if not any(_matches(tensor, [pattern]) for tensor in layout.tensors):
             known = some(tensor.name for tensor in layout.tensors)

@@ -27,6 +27,7 @@ from beer_flwr.protocol.exchange import Optimizer, Round, Seat
 from beer_flwr.protocol.node import Duty, Node, Work
 from beer_flwr.protocol.trust import Trust
 from beer_flwr.report.health import Health
+from beer_flwr.wire import LOOP_ENDED
 from beer_flwr.wire import beer_pb2 as pb
 
 
@@ -207,6 +208,12 @@ class Client:
                     work.gradient.fill(0)
             self._node.submit(work, time.monotonic())
 
+    def compare_models(self, reason: str) -> None:
+        """Has the members of a mesh agree on one model before the next round."""
+        with self.holding() as node:
+            if self.recipe.mesh and node.links:  # a link that is opened afresh starts an era
+                node.links[0].ask_to_reopen(reason)
+
     def explained(self, error: DivergedError, lr: str) -> DivergedError:
         """With advice. `lr` names the learning rate where the user sets it."""
         node = self._node
@@ -244,4 +251,4 @@ def _farewell(error: BaseException | None, private: bool) -> str:
         return "it was stopped"
     if isinstance(error, Exception):
         return "it failed; see its log"
-    return "it is done"
+    return LOOP_ENDED

@@ -22,7 +22,6 @@ class Channel:
         self.peer = entry.name
         self.peer_offer: pb.Offer | None = None
         self.plain = False  # the peer cannot read a packed payload. It says so with its offer
-        self.optimizer: dict[str, str] = {}  # the peer's, as it describes it with its offer
         self.complaint: pb.Complaint | None = None
         self.deltas: deque[Parcel] = deque()
         self.assembly: Assembly | None = None
@@ -49,7 +48,7 @@ class Channel:
         if offer.round > rounds:
             raise PayloadError(f"an offer of round {offer.round}, which is past the run's end")
         self.peer_offer = pb.Offer(round=offer.round, digest=offer.digest, joining=offer.joining)
-        self.plain, self.optimizer = sync.plain, dict(sync.optimizer)
+        self.plain = sync.plain
         return True
 
     def queue_delta(self, parcel: Parcel, published: int) -> None:

@@ -3,16 +3,17 @@
 import logging
 from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
 
 from beer_flwr.core.compressors import Payload
 from beer_flwr.core.layout import Layout, Model, Vector
 from beer_flwr.core.random import Seeds, node_seed
+from beer_flwr.core.step.decision import Decision, Proposal, Settings
 from beer_flwr.core.step.guard import ASIDE_ADVICE, CLIPPED_NEWS, Standing
 from beer_flwr.core.step.mesh import Member
 from beer_flwr.core.step.settings import Recipe
@@ -48,18 +49,15 @@ class Optimizer(Protocol):
         """Raises PayloadError if it is not what `shared_state` gives."""
 
 
-class Voter(Protocol):
-    """An Optimizer's `voter`, if it has one, sees to it that all members of a mesh step alike."""
+@runtime_checkable
+class Proposer(Protocol):
+    """An Optimizer that takes part in the mesh's decision of each round."""
 
-    def description(self) -> Mapping[str, str]: ...
+    def propose(self, recipe: Recipe, round_: int, last: Settings) -> Proposal:
+        """For the gradient that was submitted last. `last` are the fleet's settings."""
 
-    def require_same(self, others: Sequence[Mapping[str, str]]) -> None:
-        """Of a node that joins. Raises ConfigError unless its optimizer is like the members'."""
-
-    def ballot(self, round_: int) -> pb.Ballot | None: ...
-
-    def count(self, ballots: Sequence[pb.Ballot | None], recipe: Recipe, round_: int) -> None:
-        """Each member's, before the optimizer takes that round."""
+    def follow(self, recipe: Recipe, round_: int, decision: Decision) -> None:
+        """With `own_optimizer`, just before `descend` takes that round."""
 
 
 @dataclass(frozen=True)

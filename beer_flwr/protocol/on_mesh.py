@@ -24,15 +24,16 @@ from functools import cache
 
 from beer_flwr.core.compressors import Compressor
 from beer_flwr.core.compressors.packing import unpack
-from beer_flwr.core.layout import Model
+from beer_flwr.core.layout import Model, Role, Vector
 from beer_flwr.core.step.clipping import audit
+from beer_flwr.core.step.decision import Proposal
 from beer_flwr.core.step.guard import CLIPPED_NEWS
 from beer_flwr.core.step.mesh import Common, Member
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.state import NOT_FINITE, Delta
 from beer_flwr.errors import DivergedError, PayloadError, payload_number
 from beer_flwr.protocol.channel import Channel
-from beer_flwr.protocol.exchange import Exchange, Gradient, Round, Seat, Stage, Voter
+from beer_flwr.protocol.exchange import Exchange, Gradient, Proposer, Round, Seat, Stage
 from beer_flwr.protocol.past_rounds import PastRounds
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import NOTHING, digest
@@ -58,9 +59,7 @@ class OnMesh(Exchange):
         self.member: Member | None = None  # the seat's, once it has the fleet's round
         self._past = PastRounds(self.sizes.replay_bytes)
         self._replay_failed = False
-        self._voter: Voter | None = None
-        if recipe.own_optimizer:
-            self._voter = getattr(seat.optimizer, "voter", None)
+        self._proposer = seat.optimizer if isinstance(seat.optimizer, Proposer) else None
         # Of the present era:
         self._offer = pb.Offer()
         self._agreed: pb.Offer | None = None  # once every offer is here
@@ -152,9 +151,7 @@ class OnMesh(Exchange):
         if any(len(queue) < ahead for queue in queues):
             return False
         self._queued_bytes += size * len(queues)
-        self._publish(
-            Delta.passing(self._agreed_round() + ahead + 1, self.member.weight), late=True
-        )
+        self._publish(Delta.passing(self._agreed_round() + ahead + 1, self.member.weight))
         return True
 
     def step(self, gradient: Gradient | None) -> bool:
@@ -169,19 +166,32 @@ class OnMesh(Exchange):
         self._publish(member.publish(gradient.values, buffers, gradient.weight, missed))
         return False
 
-    def _publish(self, delta: Delta, *, late: bool = False) -> None:
+    def _publish(self, delta: Delta) -> None:
         assert self.member
         due = not delta.is_pass and delta.round % CHECKSUM_ROUNDS == 0
         if not delta.is_pass and any(map(self._must_not_pack, self.links.values())):
             delta = replace(delta, q=unpack(delta.q, self.member.common.codec.size))
+        delta = replace(delta, proposal=self._proposal(delta, self.member.common))
         parcel = encode_delta(delta, self.member.common.checksum() if due else None)
-        if self._voter and self.links and not late and (ballot := self._voter.ballot(delta.round)):
-            parcel.header.delta.ballot.CopyFrom(ballot)
         self._published.append(parcel)
         self._unmixed.append(parcel)
         self._broadcast(parcel)
         if self.stage is Stage.TRAINING:
             self.stage = Stage.MIXING
+
+    def _proposal(self, delta: Delta, common: Common) -> Proposal:
+        if not self._proposer:
+            return Proposal()
+        if delta.is_pass:  # it has no gradient at all, and its optimizer may be busy
+            return Proposal(idle=(1 << len(self.seat.layout.select(Role.TRAINED))) - 1)
+        return self._proposer.propose(self.recipe, delta.round, common.decision.settings)
+
+    def _descend_as_decided(self, x: Vector, v: Vector, factor: float) -> None:
+        assert self.seat.member
+        common = self.seat.member.common
+        if self._proposer and self.recipe.own_optimizer:
+            self._proposer.follow(self.recipe, common.round + 1, common.decision)
+        self._descend(x, v, factor)
 
     def _must_not_pack(self, link: Channel) -> bool:
         assert self.member
@@ -228,11 +238,7 @@ class OnMesh(Exchange):
         for index, parcel in enumerate(parcels):
             with payload_number(index):
                 deltas.append(decode_delta(parcel))
-        if self._voter:
-            heads = [parcel.header.delta for parcel in parcels]
-            ballots = [head.ballot if head.HasField("ballot") else None for head in heads]
-            self._voter.count(ballots, self.recipe, member.common.round + 1)
-        kept = member.common.apply(deltas, self._descend)
+        kept = member.common.apply(deltas, self._descend_as_decided)
         self.seat.round = member.common.round
         self._past.add(parcels, restarted=restarted)
         return kept
@@ -279,13 +285,9 @@ class OnMesh(Exchange):
             if link.deltas and link.deltas[0].header.delta.round != round_ + 1:
                 link.deltas.clear()
         if not self._is_agreed(self._offer):
-            donors = self._holders()
+            donors = [link for link in self.links.values() if link.peer_offer == self._agreed]
             self._donor = donors[self.seat.index % len(donors)]
             self._send_sync(self._donor)
-
-    def _holders(self) -> list[Channel]:
-        """The other members that have offered the agreed model."""
-        return [link for link in self.links.values() if link.peer_offer == self._agreed]
 
     def _is_agreed(self, offer: pb.Offer) -> bool:
         assert self._agreed
@@ -299,8 +301,6 @@ class OnMesh(Exchange):
     def _meet(self) -> bool:
         """Takes the donor's gift, or else begins the era's rounds."""
         assert self._agreed
-        if self._voter and not self.member and self._agreed.round < self.recipe.rounds:
-            self._voter.require_same([link.optimizer for link in self._holders()])
         if self._donor and self._gift:
             gift, self._gift = self._gift, None
             with self._donor.blaming():
@@ -391,9 +391,7 @@ class OnMesh(Exchange):
         self._send(parcel, link)
 
     def _sync(self, *, ask: bool = False) -> pb.Sync:
-        compared = not self._offer.joining and self._offer.round < self.recipe.rounds
-        optimizer = self._voter.description() if self._voter and compared else None
-        return pb.Sync(offer=self._offer, ask=ask, optimizer=optimizer)
+        return pb.Sync(offer=self._offer, ask=ask)
 
     def _send_sync(self, link: Channel, *, ask: bool = False) -> None:
         sync = self._sync(ask=ask)

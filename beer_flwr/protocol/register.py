@@ -10,12 +10,14 @@ from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.identity import duplicate
 from beer_flwr.protocol.pacing import Laggards
 from beer_flwr.text import some
+from beer_flwr.wire import LOOP_ENDED
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_layout, decode_preferences, printable
 
 log = logging.getLogger(__name__)
 
 _STEADY_GRACES = 2  # a member that has stayed for so long is in no crash loop
+_RETURN_GRACES = 1 / 3  # for a script whose loop has ended to join again
 
 Dismiss = Callable[[str, pb.Dismissal, float], None]
 """Has the named relay refuse a node's process."""
@@ -37,6 +39,7 @@ class Register:
         self._backoff: Backoff[str] = Backoff()
         self._crashes: Backoff[str] = Backoff()
         self._laggards = Laggards()
+        self._ended_at: dict[str, float] = {}  # of the nodes whose loops ended before the run
 
     @property
     def quorum(self) -> int:
@@ -67,6 +70,7 @@ class Register:
         if not known or known.session != session:
             self._crashed(name, "it was restarted", now)
             known = self.attendance[name] = Attendance(session, now, now)
+        self._ended_at.pop(name, None)
         known.relays.add(relay)
         known.layout, known.preferences = layout, preferences
         known.credentials = copy(arrival.credentials)
@@ -105,6 +109,8 @@ class Register:
         known.relays.remove(relay)
         known.heard_at = max(known.heard_at, now - max(0, departure.silent_seconds))
         self.changed = True
+        if departure.name in self.members and departure.reason.endswith(LOOP_ENDED):
+            self._ended_at[departure.name] = now
         if departure.violation:
             self.bar(departure.name, printable(departure.reason), now)
         elif departure.reason:
@@ -152,7 +158,21 @@ class Register:
             if len(self.members) > self.quorum:
                 self.evict(name, "it held up the others, and is set aside until it answers")
 
+    def _release_deserted(self, now: float) -> None:
+        """Ends the wait of members that lack a quorum without nodes that are not expected back."""
+        since = now - _RETURN_GRACES * self._plan.grace_seconds
+        ended = [name for name in self._plan.nodes if self._ended_at.get(name, now) < since]
+        if ended and len(self._plan.nodes) - len(ended) < self.quorum:
+            reason = (
+                f"the training loop has ended early on {some(ended)}, and min-nodes asks for "
+                f"{self.quorum:,}. To go on, start the nodes again, or lower fleet.min-nodes."
+            )
+            for name in sorted(self.members):
+                self.refuse(name, pb.Refusal(code=pb.Refusal.CODE_DESERTED, reason=reason), now)
+            self._ended_at.clear()
+
     def expire(self, now: float) -> None:
+        self._release_deserted(now)
         grace, stall = self._plan.grace_seconds, self._plan.stall_seconds
         still = []
         for name, member in list(self.members.items()):

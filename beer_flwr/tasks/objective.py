@@ -295,6 +295,7 @@ class Objective:
                 _ROLES[roles[key]] if key in roles else Role.TRAINED,
                 by_row=array.ndim > 1
                 and (roles.get(key) == "embedding" or rows_are_cheap(array.shape)),
+                aliases=getattr(self.task, "aliases", {}).get(key, ()),
             )
             for key, array in initial.items()
             if key not in self._local

@@ -28,6 +28,7 @@ class Task(Protocol):
     - `num_examples`: the size of this node's data, for `weighting = "examples"`. Read each round.
     - `label_counts`: how many of its examples have each label. Only a simulation's report reads it.
     - `roles`: names mapped to "embedding", "buffer" (changed in place by `gradient`) or "frozen".
+    - `aliases`: names mapped to tuples of other names that a saved model may have for a tensor.
     - `begin_round(number)`: told the fleet's round, which counts from 1, before its gradients.
     - `end_round(number, parameters)`: told the node's model after each round, or after closing.
     - `prepare(recipe)`: told the run's settings before its first round. It may raise a ConfigError.

@@ -1,31 +1,36 @@
 """Running the user's optimizers on the node's float32 model, whatever the module's dtype."""
 
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
-from torch.optim import Optimizer, SparseAdam
+from torch import Tensor, nn
+from torch.optim import SparseAdam
 
 from beer_flwr.core.layout import Vector
+from beer_flwr.core.step.decision import Decision, Settings
 from beer_flwr.core.step.settings import Preferences
-from beer_flwr.errors import ConfigError
-from beer_flwr.torch.clipping import Clip
-from beer_flwr.torch.mirror import Mirror
+from beer_flwr.torch.groups import Groups
+from beer_flwr.torch.inventory import working_dtype
+from beer_flwr.torch.mirror import Mirror, shaped_like
 from beer_flwr.torch.optimizers import Optimizers
+
+Tensors = Mapping[Tensor, Tensor]
+"""A tensor for each of some parameters, such as its gradient."""
 
 
 class Descent:
-    """Between `widen_state` and `narrow_state`, the optimizers' own state is float32 too."""
+    """Takes real steps of the optimizers.
+
+    For a parameter of another dtype they step a float32 copy, its master. While the node trains,
+    their own state is float32 too.
+    """
 
     def __init__(self, mirror: Mirror, optimizers: Optimizers, max_grad_norm: float | None) -> None:
-        if max_grad_norm is not None and not max_grad_norm > 0:
-            raise ConfigError(f"max_grad_norm must be above 0, not {max_grad_norm!r}.")
         self.mirror, self.optimizers = mirror, optimizers
-        self.state_in_groups: frozenset[str] = frozenset()  # keys that a step changes, as Prodigy's
+        self.groups = Groups(mirror, optimizers, max_grad_norm)
         self.loading = threading.Lock()  # the network thread reads the state for a joiner
-        self.max_grad_norm = max_grad_norm
 
     @property
     def preferences(self) -> Preferences:
@@ -38,65 +43,50 @@ class Descent:
         )
 
     @torch.no_grad()
+    def descend(self, x: Vector, v: Vector, lr_factor: float, decision: Decision | None) -> None:
+        """Moves `x` as the optimizers would for the gradient `v`, whose memory they get."""
+        mirror = self.mirror
+        if x is not mirror.shown:  # else the module keeps what the loop has written there since
+            mirror.write(mirror.layout.views(x))
+        mirror.shown, masters, gradients = None, mirror.masters(x), {}
+        for place, (name, part) in enumerate(mirror.layout.views(v).items()):
+            p = mirror.trained[name]
+            if decision:
+                moves = not decision.idle >> place & 1
+            else:  # it follows its neighbours, unless the loop has frozen it
+                moves = p not in mirror.idle or (p.requires_grad and bool(part.any()))
+            if moves:
+                gradients[p] = shaped_like(p, part)
+        self.step(gradients, lr_factor, masters, decision.settings if decision else {}, shifts={})
+        mirror.store(x, masters)
+
+    @torch.no_grad()
     def step(
         self,
-        x: Vector,
-        direction: Vector,
+        gradients: Tensors,
         lr_factor: float,
-        clips: Sequence[Clip] = (),
-        *,
-        alike: bool = False,
-        spent: bool = False,
+        masters: Tensors,
+        fleet: Settings,
+        shifts: Tensors,
     ) -> None:
-        """Moves `x`, which the module holds, as the optimizers would for that gradient.
-
-        With `alike`, other nodes take the very same step, so nothing of this one's may decide it.
-        A `spent` direction is of no further use, so the optimizers get its very memory.
-        """
-        mirror, trained = self.mirror, self.mirror.trained
-        values, directions = mirror.layout.views(x), mirror.layout.views(direction)
-        # Like any torch optimizer, pass over a parameter that nothing has a gradient for.
-        moving = [
-            name
-            for name, p in trained.items()
-            if (p.grad is not None and not alike) or directions[name].any()
-        ]
-        rounded = {name: values[name] for name, p in trained.items() if p.dtype != torch.float32}
-        mirror.read(rounded)
-        with _without_gradients(self.optimizers.parameters), self._in_float32():
-            mirror.write(rounded)
-            for name in moving:
-                p, given = trained[name], torch.from_numpy(directions[name])
-                fits = spent and (p.device, p.stride()) == (given.device, given.stride())
-                p.grad = given if fits else torch.empty_like(p).copy_(given)
-            for clip in clips:
-                clip.apply()
-            self._take(self.optimizers.cores, trained.values(), lr_factor)
-            mirror.read(values)
-
-    def can_step_in_place(self) -> bool:
-        """Whether the module can stand in for the flat model and the flat gradient."""
-        return len(self.optimizers.cores) == 1 and all(
-            p.dtype == torch.float32 and (p.grad is None or _is_usable(p.grad))
-            for p in self.mirror.trained.values()
-        )
-
-    @torch.no_grad()
-    def step_in_place(self, lr_factor: float, shifts: Mapping[str, torch.Tensor]) -> None:
-        """As `step` by the module's own gradients, less the copies. Then it subtracts `shifts`."""
-        trained = self.mirror.trained
-        with _without_gradients(set(self.optimizers.parameters).difference(trained.values())):
-            self._take(self.optimizers.cores, trained.values(), lr_factor)
-        for name, shift in shifts.items():
-            trained[name].sub_(shift)
-
-    @torch.no_grad()
-    def step_locally(self, core: Optimizer, lr_factor: float) -> None:
-        """Moves those of its parameters that stay on the node, by the node's own gradient."""
-        own = self.optimizers.parameters_of[core]
-        if local := [p for p in self.mirror.inventory.trained_locally.values() if p in own]:
-            with _without_gradients(own.difference(local)):
-                self._take([core], local, lr_factor)
+        """Steps just those parameters, by the `fleet`'s settings if any, and subtracts `shifts`."""
+        for p, master in masters.items():
+            if not torch.equal(p, rounded := master.to(p.dtype)):  # the loop has written to it
+                torch.where(p == rounded, master, p.to(master.dtype), out=master)
+        limit = fleet.get("max_grad_norm") if fleet else self.groups.max_grad_norm
+        with self.optimizers.holding(gradients), self._swapped(gradients, masters):
+            if limit:
+                nn.utils.clip_grad_norm_(list(gradients), limit)
+            for core, own in self.optimizers.parameters_of.items():
+                for p in own.intersection(gradients) if isinstance(core, SparseAdam) else ():
+                    p.grad = gradients[p] if gradients[p].is_sparse else gradients[p].to_sparse(1)
+                if not own.isdisjoint(gradients):
+                    with self.groups.set_to(core, fleet, lr_factor):
+                        self.optimizers.really_step(core)
+        for p, shift in shifts.items():
+            masters.get(p, p).sub_(shift)
+        for p, master in masters.items():
+            p.copy_(master)
 
     @contextmanager
     def loading_state(self) -> Iterator[None]:
@@ -105,8 +95,9 @@ class Descent:
         It also makes new groups and a new state, while a wrapper may hold on to the old ones.
         """
         held = [(core, core.param_groups, core.state) for core in self.optimizers.cores]
+        blanks = {p: torch.empty_like(p, dtype=working_dtype(p)) for p in self.mirror.rounded}
         with self.loading:
-            with _without_gradients(self.optimizers.parameters), self._in_float32():
+            with self._swapped({}, blanks):
                 yield
             for core, groups, state in held:
                 for group, loaded in zip(groups, core.param_groups, strict=True):
@@ -115,82 +106,40 @@ class Descent:
                 state.clear()
                 state.update(entries)
                 core.param_groups, core.state = groups, state
-            self.widen_state()
+            self.convert_state(wide=True)
 
-    def widen_state(self) -> None:
-        self._convert_state(torch.float32)
-
-    def narrow_state(self) -> None:
-        """So that the optimizers work by themselves again."""
-        self._convert_state(None)
-
-    def _take(
-        self, cores: Collection[Optimizer], parameters: Collection[torch.Tensor], lr_factor: float
-    ) -> None:
-        if self.max_grad_norm is not None:
-            Clip(list(parameters), self.max_grad_norm).apply()
-        for core in cores:
-            if isinstance(core, SparseAdam):
-                for p in self.optimizers.parameters_of[core]:
-                    if p.grad is not None and not p.grad.is_sparse:
-                        p.grad = p.grad.to_sparse(1)
-            before = [dict(group) for group in core.param_groups]
-            try:
-                for group in core.param_groups:
-                    group["lr"] = group["lr"] * lr_factor
-                self.optimizers.really_step(core)
-            finally:
-                for group, old in zip(core.param_groups, before, strict=True):
-                    group["lr"] = old["lr"]  # schedulers go on seeing the rate that they set
-                    self.state_in_groups |= {k for k, v in group.items() if v is not old.get(k)}
-
-    def _convert_state(self, dtype: torch.dtype | None) -> None:
-        shared = set(self.mirror.trained.values())
+    def convert_state(self, *, wide: bool) -> None:
+        """To float32, or back to the parameters' dtypes so that the optimizers work alone again."""
         for core in self.optimizers.cores:
-            for p in shared & core.state.keys():
-                state = core.state[p]
+            for p in core.state.keys() & self.mirror.trained.values():
+                state, dtype = core.state[p], torch.float32 if wide else p.dtype.to_real()
                 for key, value in state.items():
                     if key == "step" or not (torch.is_tensor(value) and value.is_floating_point()):
                         continue
                     if value.shape == p.shape:  # fused kernels need the parameter's strides
                         state[key] = torch.empty_like(p, dtype=dtype).copy_(value.to_dense())
                     elif value.ndim:
-                        state[key] = value.to(dtype or p.dtype)
+                        state[key] = value.to(dtype)
 
     @contextmanager
-    def _in_float32(self) -> Iterator[None]:
-        """Gives parameters of other dtypes blank float32 memory. They must have no gradient."""
-        trained: Collection[Any] = self.mirror.trained.values()
-        memory = {p: p.data for p in trained if p.dtype != torch.float32}
+    def _swapped(self, gradients: Tensors, masters: Tensors) -> Iterator[None]:
+        """Meanwhile the parameters have no gradients but these, and the memory of their masters."""
+        memory = {p: p.data for p in masters}
+        grads = {p: p.grad for p in self.optimizers.parameters.union(masters)}
         grad_dtypes = {}
         try:
-            for p in memory:
-                p.data = torch.empty_like(p, dtype=torch.float32)
-            for p in trained:
-                if getattr(p, "grad_dtype", None) not in (None, torch.float32):
+            for p in grads:
+                p.grad = None
+            for p, master in masters.items():
+                p.data = master
+            for p, gradient in gradients.items():
+                if getattr(p, "grad_dtype", None) not in (None, gradient.dtype):
                     grad_dtypes[p], p.grad_dtype = p.grad_dtype, None
+                p.grad = gradient
             yield
         finally:
-            for p in trained:
-                p.grad = None
-            for p, data in memory.items():
-                p.data = data
-            for p, dtype in grad_dtypes.items():
-                p.grad_dtype = dtype
-
-
-def _is_usable(gradient: torch.Tensor) -> bool:
-    dense = gradient.layout == torch.strided and gradient.dtype == torch.float32
-    return dense and bool(gradient.sum().isfinite())
-
-
-@contextmanager
-def _without_gradients(parameters: Collection[torch.Tensor]) -> Iterator[None]:
-    grads = {p: p.grad for p in parameters}
-    try:
-        for p in grads:
-            p.grad = None
-        yield
-    finally:
-        for p, grad in grads.items():
-            p.grad = grad
+            for p, grad in grads.items():
+                p.grad, p.data = None, memory.get(p, p.data)
+                if p in grad_dtypes:
+                    p.grad_dtype = grad_dtypes[p]
+                p.grad = grad

@@ -1,7 +1,6 @@
 """Noticing that a tensor changes although it was shared only once."""
 
 import zlib
-from collections.abc import Collection
 
 import torch
 
@@ -16,25 +15,16 @@ class FrozenWatch:
     A frozen base can be large, so it does that at steps 1, 2, 4, 8 and so on, and at the last.
     """
 
-    def __init__(self, mirror: Mirror, optimized: Collection[torch.Tensor] = ()) -> None:
-        self._mirror = mirror
-        self._names = mirror.names(Role.FROZEN)
-        self._thawable = [name for name in self._names if mirror[name] in optimized]
-        self._steps = 0
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror, self._steps = mirror, 0
         self.note()
 
     def note(self) -> None:
         """The present values are the fleet's."""
-        self._checksums = {name: _checksum(self._mirror[name]) for name in self._names}
+        self._checksums = {n: _checksum(self._mirror[n]) for n in self._mirror.names(Role.FROZEN)}
 
     def check(self, *, last: bool = False) -> None:
         """At each step."""
-        for name in self._thawable:
-            if self._mirror[name].requires_grad:
-                raise ConfigError(
-                    f"{name!r} was frozen when the node joined, and now requires a gradient. "
-                    "To train it only later, join first and freeze it afterwards."
-                )
         self._steps += 1
         if last or self._steps.bit_count() == 1:
             for name, checksum in self._checksums.items():

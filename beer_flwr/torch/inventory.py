@@ -11,6 +11,7 @@ from beer_flwr.core.layout import Role
 from beer_flwr.errors import ConfigError, suggestion
 
 _EXACT_IN_FLOAT32 = 2**24
+_SHARDED = {"FSDPModule", "FullyShardedDataParallel", "DTensor"}  # by name: they import slowly
 
 
 @dataclass(frozen=True)
@@ -20,23 +21,25 @@ class Choices:
     constant: Iterable[str] = ()
     averaged: Iterable[str] = ()
     local: Iterable[str] = ()
+    trained: Iterable[str] = ()
 
 
 class Inventory:
     """A tied tensor is listed once, under its first name.
 
     A parameter is trained if it requires a gradient and, where `optimized` is given, is among
-    those. A buffer that the module leaves out of its `state_dict` is none of the fleet's business.
+    those, or if the user says that it will be. A buffer that the module leaves out of its
+    `state_dict` is none of the fleet's business.
     """
 
     def __init__(
         self, module: nn.Module, optimized: Collection[torch.Tensor] | None, choices: Choices
     ) -> None:
         self._parts = dict(module.named_modules(remove_duplicate=False))
-        parameters = dict(module.named_parameters())
+        parameters: dict[str, torch.Tensor] = dict(module.named_parameters())
         buffers = {name: b for name, b in module.named_buffers() if self._persists(name)}
         tensors: dict[str, torch.Tensor] = {**parameters, **buffers}
-        _require_values(tensors)
+        _require_values(tensors, self._parts.values())
         if optimized is not None and not set(optimized) <= set(parameters.values()):
             raise ConfigError(
                 "the optimizer has a parameter that the model lacks. Make the optimizer from this "
@@ -46,13 +49,16 @@ class Inventory:
         self.saved_as = _sources(module, tensors)
         everything = {name: name for name in tensors} | self.saved_as
         self.local = self._matching("local", choices.local, everything, "tensor")
+        thawable = {key: name for key, name in everything.items() if name in parameters}
+        later = self._matching("trained", choices.trained, thawable, "parameter")
         learning = {
             name: p
-            for name, p in parameters.items()
-            if p.requires_grad and (optimized is None or p in optimized)
+            for name, p in sorted(parameters.items())
+            if name in later or (p.requires_grad and (optimized is None or p in optimized))
         }
         self.trained = {name: p for name, p in learning.items() if name not in self.local}
         self.trained_locally = {name: p for name, p in learning.items() if name in self.local}
+        self._learning, self._names = set(learning.values()), {p: n for n, p in parameters.items()}
         _require_trainable(self.trained)
         # They have no effect on a trained model, so they are not worth any bytes.
         self.batch_counters = [name for name in buffers if name.endswith("num_batches_tracked")]
@@ -73,6 +79,16 @@ class Inventory:
             if name not in self.batch_counters
         }
 
+    def require_trained(self, parameters: Iterable[torch.Tensor]) -> None:
+        """For those that an optimizer is about to step. The loop may have thawed or added some."""
+        if others := set(parameters).difference(self._learning):
+            name = min(self._names.get(p, "a new parameter") for p in others)
+            raise ConfigError(
+                f"{name!r} was not trained when the node joined, so the nodes share it only at the "
+                f"start. Name what the loop trains later, as in join(..., trained=[{name!r}]), and "
+                "begin a new run. With training.start-from = 'last', that loses no progress."
+            )
+
     def place(self, name: str) -> tuple[nn.Module, str]:
         path, _, attribute = name.rpartition(".")
         return self._parts[path], attribute
@@ -87,7 +103,7 @@ class Inventory:
 
     def _has_mean(self, name: str, buffer: torch.Tensor) -> bool:
         """Masks and tables of indices have none. A lone integer is a counter or a flag."""
-        if buffer.is_floating_point():
+        if buffer.is_floating_point() or buffer.is_complex():
             return is_plain(buffer)
         counts = buffer.numel() == 1 and abs(buffer.item()) < _EXACT_IN_FLOAT32
         return counts or self._observes(name)
@@ -98,11 +114,6 @@ class Inventory:
             raise ConfigError(
                 f"{name!r} is in the model's state_dict, but is no parameter or buffer, "
                 f"so the fleet cannot share it. {keep}"
-            )
-        if tensor.is_complex():
-            raise ConfigError(
-                f"{name!r} is complex. Keep it as a real tensor, and call torch.view_as_complex "
-                f"on it in `forward`. {keep}"
             )
         if not is_dense(tensor):
             kind = "quantized" if tensor.is_quantized else "sparse or nested"
@@ -128,18 +139,27 @@ class Inventory:
         return matches
 
 
+def working_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """The dtype in which a node holds its values: single precision, unless they are integers."""
+    if tensor.is_complex():
+        return torch.complex64
+    return torch.float32 if tensor.is_floating_point() else tensor.dtype
+
+
 def is_dense(value: object) -> bool:
     """Whether it is a tensor that NumPy, and so a model's file, can hold."""
     return (
         isinstance(value, torch.Tensor)
         and value.layout is torch.strided
-        and not (value.is_complex() or value.is_quantized or value.is_nested)
+        and not (value.is_quantized or value.is_nested)
     )
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it holds finite floats, as the wire needs them."""
-    return is_dense(tensor) and tensor.is_floating_point() and bool(tensor.float().isfinite().all())
+    if not (is_dense(tensor) and (tensor.is_floating_point() or tensor.is_complex())):
+        return False
+    return bool(tensor.to(working_dtype(tensor)).isfinite().all())
 
 
 def _sources(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
@@ -164,7 +184,13 @@ def _sources(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str
     return sources
 
 
-def _require_values(tensors: Mapping[str, torch.Tensor]) -> None:
+def _require_values(tensors: Mapping[str, torch.Tensor], parts: Iterable[nn.Module]) -> None:
+    kinds = {kind.__name__ for each in (*parts, *tensors.values()) for kind in type(each).__mro__}
+    if kinds & _SHARDED:
+        raise ConfigError(
+            "the model is sharded, by FSDP or as DTensors, and a node needs whole tensors. "
+            "Pass a model that is not sharded. DistributedDataParallel is fine."
+        )
     for name, tensor in tensors.items():
         if nn.parameter.is_lazy(tensor):
             raise ConfigError(f"{name!r} has no shape yet. Run the model on one batch first.")

@@ -12,7 +12,7 @@ from typing import Literal
 from torch import nn
 from torch.optim import Optimizer
 
-from beer_flwr.core.layout import Array, Layout, Model, Payload, Vector
+from beer_flwr.core.layout import Array, Layout, Model
 from beer_flwr.errors import ConfigError, Terminated
 from beer_flwr.fleet.bundle import Bundle, read_manifest
 from beer_flwr.fleet.ledger import Ledger
@@ -24,14 +24,14 @@ from beer_flwr.net.results import Results
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.evaluation import Evaluate
-from beer_flwr.torch.inventory import Choices
+from beer_flwr.torch.inventory import Choices, is_dense
 from beer_flwr.torch.logs import show_log
 from beer_flwr.torch.loop_evaluation import LoopEvaluation
-from beer_flwr.torch.mirror import Mirror
+from beer_flwr.torch.mirror import Mirror, to_array
+from beer_flwr.torch.node_optimizer import Loop, NodeOptimizer
 from beer_flwr.torch.optimizer import FleetOptimizer
 from beer_flwr.torch.optimizers import Optimizers
 from beer_flwr.torch.privacy import draw_in_secret, require_noise_first
-from beer_flwr.torch.private_state import PrivateState
 from beer_flwr.torch.rounds import Rounds
 from beer_flwr.torch.shown import Shown
 
@@ -66,6 +66,7 @@ def join(
     constant: Iterable[str] = (),
     averaged: Iterable[str] = (),
     local: Iterable[str] = (),
+    trained: Iterable[str] = (),
     save: Literal["all", "trained"] = "all",
     insecure: bool = False,
 ) -> Iterator[FleetOptimizer]:
@@ -87,6 +88,7 @@ def join(
         constant: names or glob patterns of float buffers that never change, and so are sent once.
         averaged: those of untrained parameters or integer buffers that change, and have a mean.
         local: those of whatever in the `state_dict` stays on this node.
+        trained: those of parameters that the loop thaws, or gives to the optimizer, only later.
         save: "trained" leaves frozen tensors out of the file, and saves a PEFT model's adapter.
         insecure: plaintext, to a relay that runs with `--insecure`.
     """
@@ -101,14 +103,14 @@ def join(
     show_log()
     loaded = Bundle.load(bundle, "node", key)
     optimizers = Optimizers(optimizer)
-    mirror = Mirror(model, optimizers.parameters, Choices(constant, averaged, local))
+    mirror = Mirror(model, optimizers.parameters, Choices(constant, averaged, local, trained))
     if optimizers.private and not loaded.node.privacy:
         require_noise_first(mirror, wrapped=bool(optimizers.wrappers))
         draw_in_secret(optimizers, mirror.device)
     descent = Descent(mirror, optimizers, max_grad_norm)
     folders = _folder(state) or loaded.default_state(), _folder(out)
     node = _Node(loaded, descent, *folders, examples, evaluate, save == "all", insecure)
-    descent.widen_state()
+    descent.convert_state(wide=True)
     try:
         with node.client:
             fleet_optimizer = node.start()
@@ -122,10 +124,12 @@ def join(
             else:
                 if not fleet_optimizer.finished:
                     log.warning(_ENDED_EARLY)
+                elif mirror.module.state_dict().keys() == mirror.inventory.saved_as.keys():
+                    node.save(node.client.model)  # again, with what the block has changed since
             finally:
                 node.stop(fleet_optimizer)
     finally:
-        descent.narrow_state()  # not before the last checkpoint
+        descent.convert_state(wide=False)  # not before the last checkpoint
 
 
 def _folder(path: Path | str | None) -> Path | None:
@@ -145,7 +149,7 @@ class _Node(Hooks):
         insecure: bool,
     ) -> None:
         self._descent, self._mirror = descent, descent.mirror
-        self._private = PrivateState(descent)
+        self._optimizer = NodeOptimizer(descent, loop := Loop())
         ledger, self._mechanism = Ledger.of(bundle, state), None
         if ledger:
             from beer_flwr.torch.dpsgd.mechanism import Mechanism  # it needs Opacus
@@ -162,7 +166,7 @@ class _Node(Hooks):
             state=state,
             hooks=self,
             preferences=replace(descent.preferences, loop=True),
-            optimizer=self,
+            optimizer=self._optimizer,
             examples=examples,
             ledger=ledger,
             private=descent.optimizers.private,
@@ -170,14 +174,13 @@ class _Node(Hooks):
         )
         self.results = Results(self.client, self._mirror.layout, state, out)
         evaluator = Evaluator(self.client, self.results.evaluated)
-        shown = Shown(self.client, descent, initial.frozen)
+        shown = Shown(self.client, self._mirror, initial.frozen)
         evaluation = LoopEvaluation(self.client, evaluator, self._mirror.module, shown, evaluate)
-        self._rounds = Rounds(self.client, descent, self._private, shown, evaluation, examples)
-        self.voter = self._rounds.voter
+        self._rounds = Rounds(self.client, self._optimizer, loop, shown, evaluation, examples)
 
     def start(self) -> FleetOptimizer:
         self._rounds.advance()
-        self._private.accounts.open(self._state / self.client.run / "accountants.json")
+        self._rounds.private.accounts.open(self._state / self.client.run / "accountants.json")
         if self._rounds.current:
             self.client.recipe.require_same_descent(self.client.name, has_optimizer=True)
         loop = None
@@ -221,29 +224,36 @@ class _Node(Hooks):
         return self._mirror.export(model.named(layout), frozen=self._saves_frozen)
 
     def private_state(self) -> Mapping[str, Array]:
-        return self._private.save()
+        return self._optimizer.private_state()
 
     def restore(self, private_state: Mapping[str, Array]) -> None:
-        self._private.restore(private_state)
+        self._optimizer.restore(private_state)
 
     def stepped(self, progress: Progress, model: Model) -> None:
         self.results.stepped(progress)
 
     def finished(self, model: Model) -> None:
         self._rounds.shown.show_final(model)
+        self.save(model)
+        self.results.write_summary({})
+        self._rounds.evaluation.final(model)
+
+    def save(self, model: Model) -> None:
         mirror = self._mirror
-        self.results.write_model(self._file(model))
+        self.results.write_model(mirror.snapshot(model, frozen=self._saves_frozen))
         if not self._saves_frozen and type(mirror.module).__module__.startswith("peft."):
             folder = self.results.folder.model_path().parent
             with writing(folder):
                 mirror.module.save_pretrained(folder)  # type: ignore[operator]
                 for adapter in folder.rglob("adapter_model.*"):
                     adapter.chmod(0o600)
-        self.results.write_summary({})
-        self._rounds.evaluation.final(model)
 
     def unfinished(self, round_: int, model: Model) -> None:
-        self.results.write_unfinished(round_, lambda: self._file(model))
+        local = self._mirror.local_entries().items()
+        own = {key: to_array(entry, exact=True) for key, entry in local if is_dense(entry)}
+        self.results.write_unfinished(
+            round_, lambda: {**self.export(self._mirror.layout, model), **own}
+        )
 
     def _note_other_weights(self) -> None:
         with self.client.holding() as node:
@@ -254,19 +264,3 @@ class _Node(Hooks):
                 "this node's weights have given way to those of the node that seeds the run. If "
                 "your script loads a trained model, name that in training.start-from."
             )
-
-    def _file(self, model: Model) -> dict[str, Array]:
-        return {**self.export(self._mirror.layout, model), **self._mirror.export_local()}
-
-    # As the step's optimizer
-
-    def descend(self, x: Vector, v: Vector, factor: float) -> None:
-        self._rounds.descend(x, v, factor)
-
-    def shared_state(self) -> Payload:
-        return self._private.optimizer.encode()
-
-    def adopt_state(self, state: Payload) -> None:
-        recipe = self.client.recipe
-        needed = self.client.progress().round < recipe.rounds
-        self._private.optimizer.decode(state, needed=needed)

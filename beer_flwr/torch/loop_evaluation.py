@@ -3,7 +3,7 @@
 from collections import deque
 from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from torch import nn
 
@@ -18,33 +18,6 @@ from beer_flwr.torch.evaluation import Evaluate, evaluating
 from beer_flwr.torch.shown import Shown
 
 
-class LoopMetrics(dict[str, Any]):
-    """`optimizer.metrics`. It knows what was set, also if that is the same value as before."""
-
-    def __init__(self) -> None:
-        self._fresh: set[str] = set()
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        super().__setitem__(name, value)
-        vars(self).setdefault("_fresh", set()).add(name)  # unpickling sets the items first
-
-    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
-        self.update(other)
-        return self
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
-
-    def take_fresh(self) -> Metrics:
-        """The numbers that were set since the last call."""
-        fresh, self._fresh, numbers = self._fresh, set(), {}
-        for name in filter(fresh.__contains__, self):
-            with suppress(TypeError, ValueError, RuntimeError):
-                numbers[str(name)] = float(self[name])
-        return numbers
-
-
 class LoopEvaluation:
     """With an `evaluate`, that alone speaks for the node."""
 
@@ -56,7 +29,8 @@ class LoopEvaluation:
         shown: Shown,
         evaluate: Evaluate | None,
     ) -> None:
-        self.metrics = LoopMetrics()
+        self.metrics: dict[str, Any] = {}
+        self._taken: dict[str, Any] = {}
         self._client, self._evaluator, self._evaluate = client, evaluator, evaluate
         self._module, self._shown = module, shown
         self._last_with_metrics: deque[int] = deque(maxlen=2)  # rounds
@@ -66,7 +40,7 @@ class LoopEvaluation:
             self._evaluator.before(round_, partial(self._metrics_of, round_.model))
 
     def at_step(self, round_: Round) -> None:
-        if (fresh := self.metrics.take_fresh()) and not self._evaluate:
+        if (fresh := self._fresh_metrics()) and not self._evaluate:
             self._evaluator.offer(round_, fresh)
         if fresh and round_.number not in self._last_with_metrics:
             self._last_with_metrics.append(round_.number)
@@ -82,8 +56,17 @@ class LoopEvaluation:
 
     def after_the_loop(self) -> None:
         """Shares the metrics that it has set since the last round."""
-        if fresh := None if self._evaluate else self.metrics.take_fresh():
+        if fresh := None if self._evaluate else self._fresh_metrics():
             self._evaluator.final(self._client.model, lambda _: fresh)
+
+    def _fresh_metrics(self) -> Metrics:
+        """The numbers that were set since the last call. One computed anew is a new object."""
+        before, self._taken, numbers = self._taken, dict(self.metrics), {}
+        for name, value in self.metrics.items():
+            if value is not before.get(name):
+                with suppress(TypeError, ValueError, RuntimeError):
+                    numbers[str(name)] = float(value)
+        return numbers
 
     def _metrics_of(self, afterwards: Model, model: Model) -> Metrics:
         module, evaluate = self._module, self._evaluate

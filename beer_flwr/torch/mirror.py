@@ -9,13 +9,21 @@ from torch import nn
 
 from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, Vector, rows_are_cheap
 from beer_flwr.errors import ConfigError
-from beer_flwr.torch.inventory import Choices, Inventory, is_dense, is_plain
+from beer_flwr.torch.inventory import Choices, Inventory, is_dense, is_plain, working_dtype
 
 
-def to_array(tensor: torch.Tensor) -> Array:
-    """Floats become float32. The array shares the tensor's memory where it can."""
-    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-    return tensor.detach().to("cpu", dtype).numpy()
+def to_array(tensor: torch.Tensor, *, exact: bool = False) -> Array:
+    """In the working dtype, or if `exact` in float64 too. It shares memory where it can."""
+    dtype = torch.float64 if exact and tensor.dtype == torch.float64 else working_dtype(tensor)
+    return tensor.detach().to("cpu", dtype).numpy(force=True)
+
+
+def shaped_like(p: torch.Tensor, values: Array) -> torch.Tensor:
+    """Values from the layout, with a parameter's device and strides. It shares memory if it can."""
+    given = torch.from_numpy(values)
+    given = torch.view_as_complex(given) if p.is_complex() else given
+    fits = (p.device, p.stride()) == (given.device, given.stride())
+    return given if fits else torch.empty_like(p, dtype=given.dtype).copy_(given)
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -26,7 +34,8 @@ class Mirror:
     """Copies values between a module, on any device and in any dtype, and a layout.
 
     The wire carries finite floats only. So a frozen tensor of integers, or a mask with
-    infinities, is spelled out: each two of its bytes are one float.
+    infinities, is spelled out: each two of its bytes are one float. A complex tensor has a last
+    axis of two.
     """
 
     def __init__(
@@ -39,7 +48,10 @@ class Mirror:
             raise ConfigError(f"the model must be a torch.nn.Module, not {type(module).__name__}.")
         self.module = _unwrapped(module)
         self.inventory = inventory = Inventory(self.module, optimized, choices)
-        self.trained = inventory.trained
+        self.trained = inventory.trained  # in the layout's order
+        self.rounded = [p for p in self.trained.values() if p.dtype != working_dtype(p)]
+        self.idle: set[torch.Tensor] = set()  # those that the last gradient had no values for
+        self.shown: Vector | None = None  # the very `x` that a training loop was handed
         self._places = {
             n: inventory.place(n) for n in (*inventory.roles, *inventory.batch_counters)
         }
@@ -52,12 +64,14 @@ class Mirror:
         self.roles = {name: "embedding" for name, p in self.trained.items() if p in tables} | {
             name: role.value for name, role in inventory.roles.items() if role is not Role.TRAINED
         }
+        self.aliases: dict[str, tuple[str, ...]] = {}
+        for key, name in inventory.saved_as.items():
+            self.aliases[name] = (*self.aliases.get(name, ()), key)
         self.layout = Layout.of(map(self._describe, inventory.roles))
 
     def __getitem__(self, name: str) -> torch.Tensor:
         """Looked up each time, since modules replace their buffers as well as change them."""
-        tensor: torch.Tensor = getattr(*self._places[name])
-        return tensor
+        return _as_real(getattr(*self._places[name]))
 
     @property
     def device(self) -> torch.device:
@@ -86,7 +100,11 @@ class Mirror:
     @torch.no_grad()
     def write(self, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
-            self._unchanged_in_shape(name).copy_(to_tensor(self._natural(name, array)))
+            tensor = self._unchanged_in_shape(name)
+            if 0 in tensor.stride():  # its elements share memory, as after `expand`
+                tensor = getattr(*self._places[name])
+                tensor.data = tensor.contiguous()
+            self[name].copy_(to_tensor(self._natural(name, array)))
 
     @torch.no_grad()
     def read(self, arrays: Mapping[str, Array]) -> None:
@@ -98,15 +116,31 @@ class Mirror:
                 tensor = torch.where(tensor == written, master, tensor.float())
             master.copy_(tensor)
 
+    def holds(self, x: Vector) -> bool:
+        """Whether the trained parameters are still as they were written from `x`."""
+        pairs = zip(self.trained.values(), self.layout.views(x).values(), strict=True)
+        return all(torch.equal(p, shaped_like(p, part).to(p.dtype)) for p, part in pairs)
+
+    def masters(self, x: Vector) -> dict[torch.Tensor, torch.Tensor]:
+        """The unrounded values of the `rounded` parameters, in the memory of `x` if possible."""
+        parts = dict(zip(self.trained.values(), self.layout.views(x).values(), strict=True))
+        return {p: shaped_like(p, parts[p]) for p in self.rounded}
+
     @torch.no_grad()
-    def gradient(self, only: Collection[torch.Tensor] | None = None) -> Vector:
-        """What `backward` has left, with zeros where it left nothing."""
-        gradient = np.zeros(self.layout.size(), np.float32)
-        for name, view in self.layout.views(gradient).items():
-            p = self.trained[name]
-            if p.grad is not None and (only is None or p in only):
-                torch.from_numpy(view).copy_(p.grad.cpu().to_dense())
-        return gradient
+    def store(self, x: Vector, values: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        """Sets `x` to the trained parameters, or to the `values` that stand in for them."""
+        for p, part in zip(self.trained.values(), self.layout.views(x).values(), strict=True):
+            torch.from_numpy(part).copy_(_as_real(values.get(p, p).cpu()))
+
+    @torch.no_grad()
+    def gradient(self, gradients: Mapping[torch.Tensor, torch.Tensor | None]) -> Vector:
+        """As one vector, with zeros for the parameters that have none. Those become `idle`."""
+        flat = np.zeros(self.layout.size(), np.float32)
+        self.idle = {p for p in self.trained.values() if gradients.get(p) is None}
+        for p, part in zip(self.trained.values(), self.layout.views(flat).values(), strict=True):
+            if (gradient := gradients.get(p)) is not None:
+                torch.from_numpy(part).copy_(_as_real(gradient.cpu().to_dense().resolve_conj()))
+        return flat
 
     def export(self, arrays: Mapping[str, Array], *, frozen: bool = True) -> dict[str, Array]:
         """The module's `state_dict` with the values of `arrays`, less what is local."""
@@ -115,8 +149,8 @@ class Mirror:
         for key, name in inventory.saved_as.items():
             if name in inventory.local or (inventory.roles.get(name) is Role.FROZEN and not frozen):
                 continue
-            shared = name in inventory.roles
-            tensors[key] = self._natural(name, arrays[name]) if shared else self.array(name).copy()
+            array = self._natural(name, arrays[name]) if name in arrays else self.array(name).copy()
+            tensors[key] = _as_saved(array, getattr(*self._places[name]))
         return tensors
 
     def local_entries(self) -> dict[str, Any]:
@@ -126,8 +160,16 @@ class Mirror:
         entries = self.module.state_dict() if keys else {}
         return {key: entries[key] for key in keys}
 
-    def export_local(self) -> dict[str, Array]:
-        return {k: to_array(v).copy() for k, v in self.local_entries().items() if is_dense(v)}
+    def snapshot(self, model: Model, *, frozen: bool) -> dict[str, Array]:
+        """The module's own dense entries, with `model`'s finer values where it has rounded them."""
+        shared, local = self.export(model.named(self.layout), frozen=frozen), self.local_entries()
+        return {
+            key: shared[key]
+            if key in shared and torch.equal(to_tensor(shared[key]).to(entry), entry)
+            else to_array(entry, exact=True)
+            for key, entry in self.module.state_dict().items()
+            if is_dense(entry) and (key in shared or key in local)
+        }
 
     def _natural(self, name: str, array: Array) -> Array:
         """An array of the layout, with the tensor's own kind of numbers."""
@@ -152,7 +194,7 @@ class Mirror:
     def _describe(self, name: str) -> Tensor:
         shape = self.array(name).shape if name in self._spelled else tuple(self[name].shape)
         by_row = self.roles.get(name) == "embedding" or rows_are_cheap(shape)
-        return Tensor(name, shape, self.inventory.roles[name], by_row)
+        return Tensor(name, shape, self.inventory.roles[name], by_row, self.aliases.get(name, ()))
 
 
 class _Arrays(Mapping[str, Array]):
@@ -172,14 +214,27 @@ class _Arrays(Mapping[str, Array]):
         return len(self._names)
 
 
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if torch.is_tensor(tensor) and tensor.is_complex() else tensor
+
+
+def _as_saved(array: Array, tensor: torch.Tensor) -> Array:
+    """For a model's file. Floats of less than single precision keep their finer values."""
+    if tensor.is_complex():
+        return np.ascontiguousarray(array, np.float32).view(np.complex64)[..., 0]
+    return array.astype(np.float64) if tensor.dtype == torch.float64 else array
+
+
 def _spell(array: Array) -> Vector:
     content = array.tobytes()
     return np.frombuffer(content + bytes(len(content) % 2), "<u2").astype(np.float32)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """Without the shells of torch.compile and Opacus, so that its tensors keep their names."""
+    """Without the shells of torch.compile, DDP and Opacus, so that its tensors keep their names."""
     inner = getattr(module, "_orig_mod", None)
-    if type(module).__module__.startswith("opacus."):
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        inner = module.module
+    elif type(module).__module__.startswith("opacus."):
         inner = getattr(module, "_module", None)
     return module if inner is None else _unwrapped(inner)

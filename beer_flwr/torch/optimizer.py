@@ -5,7 +5,7 @@ import math
 import operator
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MANY_BATCHES = 1000  # more than a loop accumulates for one step
+_OVERRUN = (
+    "the run has ended, so step() no longer changes the model. Loop over "
+    "optimizer.batches(loader), or stop once optimizer.finished is true."
+)
 
 
 class FleetOptimizer(Optimizer):
@@ -43,8 +47,7 @@ class FleetOptimizer(Optimizer):
         hooks = {k: v for k, v in vars(optimizers.cores[0]).items() if k.endswith("_hooks")}
         self.wrapped: Any
         vars(self).update(hooks, wrapped=optimizers.as_given)
-        self._loss: torch.Tensor | float | None = None
-        self._left = self._overran = self._has_stepped = self._in_wrapper = False
+        self._left = self._overran = self._in_wrapper = False
         self._batches_since_step = 0
 
     @property
@@ -67,9 +70,7 @@ class FleetOptimizer(Optimizer):
 
     @metrics.setter
     def metrics(self, values: dict[str, Any]) -> None:
-        if values is not self.metrics:
-            self.metrics.clear()
-            self.metrics.update(values)
+        self._rounds.evaluation.metrics = values
 
     @property
     def round(self) -> int:
@@ -104,6 +105,7 @@ class FleetOptimizer(Optimizer):
         self._rounds.private.notice_loop()
         while not self.finished:
             yield next(source)
+            self.end_batch()
             self._batches_since_step += 1
             if self._batches_since_step == _MANY_BATCHES:
                 log.warning(
@@ -111,7 +113,6 @@ class FleetOptimizer(Optimizer):
                     "Does the loop call step()? Does a GradScaler skip it for a loss of NaN?",
                     _MANY_BATCHES,
                 )
-        self._show_final()
 
     def step(self, closure: Closure = None, *, loss: torch.Tensor | float | None = None) -> Any:
         """Takes a round, or one of its local steps. The last one also closes the run.
@@ -120,30 +121,40 @@ class FleetOptimizer(Optimizer):
         """
         if self._left:
             raise ConfigError("this node has left the fleet. Call step() inside the `with` block.")
-        self._loss, result = loss, None
+        result, given = None, self._optimizers.given
 
         def evaluate() -> Any:
             nonlocal result
             with torch.enable_grad():
-                self._loss = result = closure and closure()
-            make_examples_finite(self._optimizers.parameters)
+                self.report(result := closure() if closure else loss)
+            if self._client.private:
+                make_examples_finite(self._optimizers.parameters)
             return result
 
-        given, arguments = self._optimizers.given, []
-        if self._client.private:
-            make_examples_finite(self._optimizers.parameters)
-        if closure and len(given) > 1:
+        # A wrapper may want to call the closure more than once.
+        arguments = [evaluate] if closure and len(given) == 1 else []
+        if not arguments:
             evaluate()
-        elif closure:
-            arguments.append(evaluate)  # a wrapper may want to call it more than once
         try:
             for optimizer in given:
                 self._in_wrapper = optimizer in self._optimizers.wrappers
                 optimizer.step(*arguments)
         finally:
-            self._in_wrapper, self._loss = False, None
+            self._in_wrapper = False
         self._show_final()
-        return result
+        return result if closure else None
+
+    def report(self, loss: torch.Tensor | float | None) -> None:
+        """Names the loss of the coming step, for a loop that cannot pass it to `step`."""
+        if loss is not None and not self._optimizers.private:  # a private one has no noise
+            value = float(torch.as_tensor(loss, dtype=torch.float64, device="cpu").detach().mean())
+            self._rounds.loss = value if math.isfinite(value) else None
+
+    def end_batch(self) -> None:
+        """Takes the step without those of several optimizers that sit this batch out."""
+        if not self._private_loop:  # that must step every optimizer for every batch
+            self._rounds.finish_step()
+        self._show_final()
 
     def keep(self, **things: Stateful) -> None:
         """Puts their `state_dict` into this node's checkpoints, and restores it after a restart."""
@@ -151,7 +162,6 @@ class FleetOptimizer(Optimizer):
             self._rounds.private.keep(name, thing)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self._rounds.private.notice_loop()
         for optimizer in self._optimizers.given:
             optimizer.zero_grad(*args, **kwargs)
 
@@ -164,20 +174,16 @@ class FleetOptimizer(Optimizer):
         with descent.loading_state():
             for core, state in zip(self._optimizers.cores, states, strict=True):
                 core.load_state_dict(state)
-        if self._left:
-            descent.narrow_state()
+        descent.convert_state(wide=not self._left)
 
     def add_param_group(self, param_group: Group) -> None:
-        raise ConfigError("nodes agree on the parameters when they join. Add the group before.")
+        self._optimizers.given[0].add_param_group(param_group)
 
     @contextmanager
     def in_charge(self) -> Iterator[None]:
         """For the time of `join`'s block."""
         try:
-            with self._optimizers.diverted(self._step_of_core), ExitStack() as stack:
-                # A local step clips its own gradient, as under FedAvg. So does a private one.
-                if self.recipe.local_steps == 1 and not self._client.private:
-                    stack.enter_context(self._rounds.clip_watch.watching())
+            with self._optimizers.diverted(self._step_of_core):
                 yield
         finally:
             self._left = True
@@ -196,27 +202,25 @@ class FleetOptimizer(Optimizer):
         return operator.getitem, ([self.wrapped], 0)
 
     def _step_of_core(self, core: Optimizer, closure: Closure) -> Any:
-        result = None
-        if closure:
-            with torch.enable_grad():
-                self._loss = result = closure()
+        with torch.enable_grad():
+            self.report(result := closure() if closure else None)
         self._batches_since_step = 0
         if self.finished:
-            self._ignore_step()
+            if not self._overran:
+                log.warning(_OVERRUN)
+            self._overran = True
+            self._show_final()
             return result
-        loss = _finite_number(self._loss)
         if self._optimizers.private:
             require_noise_first(self._rounds.descent.mirror, wrapped=self._in_wrapper)
-            loss = None  # it has no noise
-        if not self._has_stepped:
-            self._has_stepped = True
-            self._keep_scalers()
+        if self._rounds.has_scaler is None:
+            self._rounds.has_scaler = self._keep_scaler()
         if not self._private_loop or self._private_loop.prepare_step(core):
-            self._rounds.step(core, loss)
+            self._rounds.step(core)
         return result
 
-    def _keep_scalers(self) -> None:
-        """A GradScaler knows an optimizer only while it steps it."""
+    def _keep_scaler(self) -> bool:
+        """Whether a GradScaler takes this step. It knows an optimizer only while it steps it."""
         ours = {id(each) for each in (self, *self._optimizers.given)}
         for scaler in instances(torch.amp.GradScaler):
             if ours & getattr(scaler, "_per_optimizer_states", {}).keys():
@@ -226,22 +230,10 @@ class FleetOptimizer(Optimizer):
                         "Leave it out, and use bfloat16 or float32."
                     )
                 self.keep(GradScaler=scaler)
+                return True
+        return False
 
     def _show_final(self) -> None:
         """Since the last round, a wrapper or a forward pass may have changed the module."""
         if self.finished:
             self._rounds.shown.show_final(self._client.model)
-
-    def _ignore_step(self) -> None:
-        if not self._overran:
-            log.warning(
-                "the run has ended, so step() no longer changes the model. Loop over "
-                "optimizer.batches(loader), or stop once optimizer.finished is true."
-            )
-        self._overran = True
-        self._show_final()
-
-
-def _finite_number(loss: torch.Tensor | float | None) -> float | None:
-    value = float(loss.detach().mean()) if isinstance(loss, torch.Tensor) else loss
-    return float(value) if value is not None and math.isfinite(value) else None

@@ -20,6 +20,7 @@ from beer_flwr.errors import ConfigError, PayloadError
 from beer_flwr.fleet.storage import tensor_bytes
 from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.mirror import to_array, to_tensor
+from beer_flwr.torch.schedulers import Schedulers
 from beer_flwr.torch.tuning import Tuning
 from beer_flwr.wire.codec import printable
 from beer_flwr.wire.parcels import most_optimizer_bytes
@@ -33,7 +34,8 @@ _INDEX = "torch"
 
 class OptimizerState:
     def __init__(self, descent: Descent) -> None:
-        self.tuning = Tuning(descent)
+        self.tuning, self.schedulers = Tuning(descent), Schedulers(descent.optimizers)
+        self.obstacle: str | None = None  # why this node cannot step as the fleet that it joined
         self._descent, self._optimizers = descent, descent.optimizers
         inventory = descent.mirror.inventory
         self._shared, self._all = inventory.trained, inventory.trained | inventory.trained_locally
@@ -57,7 +59,6 @@ class OptimizerState:
             raise ConfigError("the checkpoint is from a newer release. Upgrade beer-flwr.")
         if index["optimizer"] == self._optimizers.kind:
             self._load(index, self._all)
-            self.tuning.restore(index.get("tuning"))
         else:
             log.warning("the checkpoint is of another optimizer, so this one starts afresh")
         return index
@@ -73,16 +74,15 @@ class OptimizerState:
             content = tensor_bytes(self._arrays({"state": None}))
         return np.frombuffer(content, np.uint8)
 
-    def decode(self, payload: Payload, *, needed: bool) -> None:
-        """It is no longer `needed` after the last round."""
+    def decode(self, payload: Payload) -> None:
         try:
             arrays = safetensors.numpy.load(payload.tobytes())
             if not all(map(is_finite, arrays.values())):
                 raise ValueError("it is not finite")
             index = _index(arrays)
-            if not (obstacle := self._obstacle(index)):
+            self.obstacle = self._obstacle(index)
+            if not self.obstacle:
                 self._load(index, self._shared)
-                self.tuning.restore(index.get("tuning"))
         except (
             SafetensorError,
             ArithmeticError,
@@ -93,10 +93,6 @@ class OptimizerState:
             RuntimeError,
         ) as error:
             raise PayloadError(f"an optimizer state that cannot be loaded ({error})") from None
-        if obstacle and needed:
-            raise ConfigError(obstacle)
-        if obstacle:
-            log.warning("%s", obstacle)
 
     def _obstacle(self, index: Mapping[str, Any]) -> str | None:
         if index["optimizer"] != self._optimizers.kind:
@@ -113,7 +109,7 @@ class OptimizerState:
         return None
 
     def _state(self, parameters: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        keys = self._descent.state_in_groups
+        keys = self._descent.groups.state_keys
         return {
             "state": {
                 name: core.state[p]
@@ -135,14 +131,13 @@ class OptimizerState:
             return {"$tensor": key}
 
         index = {"format": FORMAT, "optimizer": self._optimizers.kind, "tuning": self.tuning.save()}
-        index["rates"] = None  # a joiner of release 0.2.0 looks for it
-        text = json.dumps({**index, **content}, default=refer)
+        text = json.dumps({**index, "schedulers": self.schedulers.saved, **content}, default=refer)
         return arrays | {_INDEX: np.frombuffer(text.encode(), np.uint8)}
 
     def _load(self, index: Mapping[str, Any], parameters: Mapping[str, torch.Tensor]) -> None:
         """The groups' settings stay as the script has made them, so a restart can change `lr`."""
         names, entries = {p: name for name, p in parameters.items()}, index["state"] or {}
-        with self._descent.loading_state():
+        with self._optimizers.holding(parameters.values()), self._descent.loading_state():
             for core in self._optimizers.cores:
                 order = enumerate(p for group in core.param_groups for p in group["params"])
                 states = {
@@ -152,7 +147,9 @@ class OptimizerState:
                 core.load_state_dict(core.state_dict() | {"state": state})
         for group, saved in zip(self._optimizers.groups, index.get("groups", ()), strict=False):
             group.update({key: saved[key] for key in saved.keys() - {"params", "lr"}})
-            self._descent.state_in_groups |= saved.keys() - {"params", "lr"}
+            self._descent.groups.state_keys |= saved.keys() - {"params", "lr"}
+        self.tuning.restore(index.get("tuning"))
+        self.schedulers.restore(index.get("schedulers", {}))
 
 
 def _index(arrays: Mapping[str, Array]) -> dict[str, Any]:

@@ -18,6 +18,8 @@ from beer_flwr.errors import ConfigError
 Group = dict[str, Any]
 Closure = Callable[[], Any] | None
 
+_BY_DEVICE = {"foreach", "fused", "capturable", "differentiable"}
+
 
 class Optimizers:
     """`given` are the user's, and `cores` those within them that move the parameters."""
@@ -33,14 +35,21 @@ class Optimizers:
         self.cores = list(dict.fromkeys(core for cores in found for core in cores))
         for core in self.cores:
             _require_follower(core)
-        self.parameters_of = {core: _parameters(core) for core in self.cores}
-        self.parameters = _parameters(*self.cores)
         if sum(map(len, self.parameters_of.values())) > len(self.parameters):
             raise ConfigError(
                 "two optimizers have the same parameter, and a round has one gradient for each. "
                 "Give every parameter to one optimizer."
             )
         self._real_steps: dict[Optimizer, Callable[[], Any]] = {}
+
+    @property
+    def parameters(self) -> set[torch.Tensor]:
+        """Those that they have now, since a loop may add a group."""
+        return _parameters(*self.cores)
+
+    @property
+    def parameters_of(self) -> dict[Optimizer, set[torch.Tensor]]:
+        return {core: _parameters(core) for core in self.cores}
 
     @property
     def groups(self) -> list[Group]:
@@ -68,12 +77,37 @@ class Optimizers:
         ]
 
     @property
+    def variant(self) -> list[str]:
+        """Each core's class, and those of its settings that are switched on or are text."""
+        words = {
+            key if value is True else f"{key}={value}"
+            for core in self.cores
+            for group in core.param_groups
+            for key in core.defaults.keys() - _BY_DEVICE
+            if (value := group.get(key)) is True or isinstance(value, str)
+        }
+        kinds = [type(core).__name__ for core in self.cores]
+        # Only newer releases of torch give AdamW that switch.
+        return kinds + sorted(words - {"decoupled_weight_decay"} if "AdamW" in kinds else words)
+
+    @property
     def scheduled(self) -> bool:
         """Whether a scheduler that counts steps has left its mark."""
         return any("initial_lr" in group for group in self.groups)
 
-    def rates(self) -> list[float]:
-        return [float(group["lr"]) for group in self.groups]
+    @contextmanager
+    def holding(self, parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+        """Meanwhile the first core has a group for each of those that the loop has not added yet.
+
+        A node that was away or late takes rounds of the fleet's that its own loop has yet to reach.
+        """
+        groups, lacking = self.cores[0].param_groups, set(parameters) - self.parameters
+        count = len(groups)
+        groups += [groups[0] | {"params": [p]} for p in lacking]
+        try:
+            yield
+        finally:
+            del groups[count:]
 
     def really_step(self, core: Optimizer) -> None:
         self._real_steps.get(core, core.step)()

@@ -14,7 +14,6 @@ from beer_flwr.torch.accounts import Accounts
 from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.optimizer_state import OptimizerState
-from beer_flwr.torch.schedulers import Schedulers
 
 _KEPT = "kept/"
 _LOCAL = "the model's local entries"
@@ -28,7 +27,6 @@ class Stateful(Protocol):
 class PrivateState:
     def __init__(self, descent: Descent) -> None:
         self.optimizer = OptimizerState(descent)
-        self.schedulers = Schedulers(descent.optimizers)
         self.accounts = Accounts(descent.optimizers)
         self._mirror = descent.mirror
         self._kept: dict[str, Stateful] = {}
@@ -38,7 +36,7 @@ class PrivateState:
 
     def notice_loop(self) -> None:
         """The script has made its schedulers, and its loop has begun."""
-        self.schedulers.notice()
+        self.optimizer.schedulers.find()
         self.optimizer.tuning.resume()
 
     def keep(self, name: str, thing: Stateful) -> None:
@@ -58,12 +56,11 @@ class PrivateState:
     def save(self) -> dict[str, Array]:
         counters = {name: self._mirror[name] for name in self._mirror.inventory.batch_counters}
         kept = self._unclaimed | {name: _stored(thing) for name, thing in self._kept.items()}
-        arrays = self.optimizer.save(counters=counters, schedulers=self.schedulers.save())
+        arrays = self.optimizer.save(counters=counters)
         return arrays | {_KEPT + name: content for name, content in kept.items()}
 
     def restore(self, arrays: Mapping[str, Array]) -> None:
         index = self.optimizer.restore(arrays)
-        self.schedulers.restore(index.get("schedulers", {}))
         for name in index.get("counters", {}).keys() & self._mirror.inventory.batch_counters:
             self._mirror[name].copy_(index["counters"][name])
         kept = (key for key in arrays if key.startswith(_KEPT))

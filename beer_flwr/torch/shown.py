@@ -10,8 +10,8 @@ import numpy as np
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Model, Role, Vector
 from beer_flwr.net.client import Client
-from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.frozen_watch import FrozenWatch
+from beer_flwr.torch.mirror import Mirror
 
 log = logging.getLogger(__name__)
 
@@ -19,15 +19,14 @@ _IDLE_BUFFER_BYTES = 4096  # a round. Less is not worth a warning
 
 
 class Shown:
-    def __init__(self, client: Client, descent: Descent, frozen: Mapping[str, Array]) -> None:
+    def __init__(self, client: Client, mirror: Mirror, frozen: Mapping[str, Array]) -> None:
         """`frozen` is what the module holds already."""
-        self._client, self._mirror, self._frozen = client, descent.mirror, frozen
-        self.watch = FrozenWatch(self._mirror, descent.optimizers.parameters)
-        self._x: Vector | None = None
+        self._client, self._mirror, self._frozen = client, mirror, frozen
+        self.watch = FrozenWatch(mirror)
         self._has_read_buffers = False
 
     def show(self, shown: Model) -> None:
-        mirror, model, self._x = self._mirror, self._client.model, shown.x
+        mirror, model, self._mirror.shown = self._mirror, self._client.model, shown.x
         mirror.write(mirror.layout.views(shown.x) | mirror.layout.views(shown.buffers, Role.BUFFER))
         if model.frozen is self._frozen:
             return
@@ -43,12 +42,6 @@ class Shown:
         recipe = self._client.recipe
         for name in self._mirror.inventory.batch_counters:  # nodes have seen different numbers
             self._mirror[name].fill_(recipe.rounds * recipe.local_steps)
-
-    def before_descent(self, x: Vector) -> None:
-        """If the module was shown this very `x`, it keeps what the loop has written there since."""
-        if x is not self._x:
-            self._mirror.write(self._mirror.layout.views(x))
-        self._x = None
 
     def read_buffers(self, buffers: Vector, *, after_bad_batch: bool) -> None:
         views = self._mirror.layout.views(buffers, Role.BUFFER)

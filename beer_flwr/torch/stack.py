@@ -41,7 +41,8 @@ def stack_of(tasks: Sequence[Part]) -> Stack | None:
     shared = {tensor.name for tensor in first.layout.tensors} - {*first.names(Role.BUFFER)}
     own = {name for name, _ in (*first.module.named_parameters(), *first.module.named_buffers())}
     alike = all(_settings(task.model) == _settings(tasks[0].model) for task in tasks)
-    return _Stack(tasks) if alike and own <= shared else None
+    is_real = not any(p.is_complex() for p in first.trained.values())
+    return _Stack(tasks) if alike and is_real and own <= shared else None
 
 
 def _settings(model: nn.Module) -> list[object]:
@@ -111,6 +112,8 @@ class _Stack:
         self._tasks[0].watch.check()
         if any(p.grad is not None for task in self._tasks for p in task.mirror.trained.values()):
             raise ValueError("the loss reads the module's parameters by itself")
+        for mirror in (task.mirror for task in self._tasks):
+            mirror.idle = {mirror.trained[name] for name, w in weights.items() if w.grad is None}
         return to_array(losses), {
             name: to_array(torch.zeros_like(w) if w.grad is None else w.grad.to_dense())
             for name, w in weights.items()

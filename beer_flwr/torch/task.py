@@ -13,14 +13,15 @@ from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.tasks import Stack
 from beer_flwr.torch.data import Batches, Call
+from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.evaluation import Evaluate, evaluating, score
 from beer_flwr.torch.frozen_watch import FrozenWatch
 from beer_flwr.torch.inventory import Choices
 from beer_flwr.torch.labels import count_labels
 from beer_flwr.torch.mirror import Mirror
+from beer_flwr.torch.node_optimizer import NodeOptimizer
 from beer_flwr.torch.optimizers import Optimizers
 from beer_flwr.torch.stack import stack_of
-from beer_flwr.torch.task_optimizer import TaskOptimizer
 
 if TYPE_CHECKING:
     from beer_flwr.torch.dpsgd.mechanism import Mechanism
@@ -71,9 +72,9 @@ class TorchTask:
             raise ConfigError(
                 f"{name!r} is trained and local, which only `join` can do. Share it, or freeze it."
             )
-        self.own_optimizer = optimizers and TaskOptimizer(self.mirror, optimizers, max_grad_norm)
+        self.own_optimizer = optimizers and _task_optimizer(self.mirror, optimizers, max_grad_norm)
         self.watch = FrozenWatch(self.mirror)
-        self.roles = self.mirror.roles
+        self.roles, self.aliases = self.mirror.roles, self.mirror.aliases
         self.lr = lr
         self.num_examples = _count(loader) if examples is None else examples
         self._loader, self._batches = loader, Batches(loader)
@@ -153,11 +154,11 @@ class TorchTask:
     def _read_gradient(
         self, loss: torch.Tensor, parameters: Mapping[str, Array]
     ) -> tuple[float, dict[str, Array]]:
-        gradients = self.mirror.layout.views(self.mirror.gradient())
+        flat = self.mirror.gradient({p: p.grad for p in self.mirror.trained.values()})
         self.model.zero_grad()
         self.watch.check()
         self.mirror.read({name: parameters[name] for name in self.mirror.names(Role.BUFFER)})
-        return loss.item(), {**gradients}
+        return loss.item(), {**self.mirror.layout.views(flat)}
 
     def cost(self, output: Any, target: Any) -> torch.Tensor:
         loss = self.loss(output, target)
@@ -177,6 +178,22 @@ class TorchTask:
         if frozen := {name: changed[name] for name in self._frozen.keys() & changed.keys()}:
             self._frozen |= frozen
             self.watch.note()
+
+
+def _task_optimizer(mirror: Mirror, optimizers: Optimizers, limit: float | None) -> NodeOptimizer:
+    for wrapper in optimizers.wrappers:
+        raise ConfigError(
+            f"{type(wrapper).__name__} wraps another optimizer, which only `join` can run. "
+            "Give TorchTask the inner one, if a run without the wrapper is what you want."
+        )
+    if optimizers.scheduled:
+        raise ConfigError(
+            "the optimizer has a scheduler, which only your own loop in `join` can step. "
+            "Leave it out here: training.schedule scales the rate of a TorchTask."
+        )
+    descent = Descent(mirror, optimizers, limit)
+    descent.convert_state(wide=True)
+    return NodeOptimizer(descent)
 
 
 def _count(loader: object) -> int | None:

@@ -303,6 +303,8 @@ class Refusal(google.protobuf.message.Message):
         """Nothing is wrong with the refused end, and it may try again."""
         CODE_NO_DATA: Refusal._Code.ValueType  # 7
         """No node has any examples, so the run cannot start."""
+        CODE_DESERTED: Refusal._Code.ValueType  # 8
+        """So many nodes have ended their loops early that the rest are fewer than `min_nodes`."""
 
     class Code(_Code, metaclass=_CodeEnumTypeWrapper): ...
     CODE_UNSPECIFIED: Refusal.Code.ValueType  # 0
@@ -319,6 +321,8 @@ class Refusal(google.protobuf.message.Message):
     """Nothing is wrong with the refused end, and it may try again."""
     CODE_NO_DATA: Refusal.Code.ValueType  # 7
     """No node has any examples, so the run cannot start."""
+    CODE_DESERTED: Refusal.Code.ValueType  # 8
+    """So many nodes have ended their loops early that the rest are fewer than `min_nodes`."""
 
     CODE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
@@ -1365,22 +1369,6 @@ class Sync(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    @typing.final
-    class OptimizerEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.str
-        def __init__(
-            self,
-            *,
-            key: builtins.str = ...,
-            value: builtins.str = ...,
-        ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
     OFFER_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     SNAPSHOT_FIELD_NUMBER: builtins.int
@@ -1388,7 +1376,6 @@ class Sync(google.protobuf.message.Message):
     REPLAY_FIELD_NUMBER: builtins.int
     ASK_FIELD_NUMBER: builtins.int
     PLAIN_FIELD_NUMBER: builtins.int
-    OPTIMIZER_FIELD_NUMBER: builtins.int
     snapshot: builtins.bool
     delta: builtins.int
     ask: builtins.bool
@@ -1405,10 +1392,6 @@ class Sync(google.protobuf.message.Message):
     def replay(self) -> global___Holdings:
         """On the mesh, the rounds since that of its offer. The answer may be a Model."""
 
-    @property
-    def optimizer(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
-        """On the mesh with `own_optimizer`: the kind and the constant settings of the sender's optimizer."""
-
     def __init__(
         self,
         *,
@@ -1419,10 +1402,9 @@ class Sync(google.protobuf.message.Message):
         replay: global___Holdings | None = ...,
         ask: builtins.bool = ...,
         plain: builtins.bool = ...,
-        optimizer: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["delta", b"delta", "model", b"model", "need", b"need", "offer", b"offer", "replay", b"replay", "snapshot", b"snapshot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask", b"ask", "delta", b"delta", "model", b"model", "need", b"need", "offer", b"offer", "optimizer", b"optimizer", "plain", b"plain", "replay", b"replay", "snapshot", b"snapshot"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ask", b"ask", "delta", b"delta", "model", b"model", "need", b"need", "offer", b"offer", "plain", b"plain", "replay", b"replay", "snapshot", b"snapshot"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["need", b"need"]) -> typing.Literal["model", "snapshot", "delta", "replay"] | None: ...
 
 global___Sync = Sync
@@ -1516,54 +1498,8 @@ global___Snapshot = Snapshot
 class Delta(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    ROUND_FIELD_NUMBER: builtins.int
-    CHECKSUM_FIELD_NUMBER: builtins.int
-    WEIGHT_FIELD_NUMBER: builtins.int
-    SIZE_FIELD_NUMBER: builtins.int
-    LENGTH_FIELD_NUMBER: builtins.int
-    BALLOT_FIELD_NUMBER: builtins.int
-    round: builtins.int
-    checksum: builtins.int
-    """CRC-32 of the sender's h and then g, with this delta applied. On the mesh, of its G before."""
-    weight: builtins.float
-    """What the sender counts for in this round: its examples. Absent for 1."""
-    size: builtins.int
-    """With a guard: the norm of the round's gradient, and on the mesh that of the decoded q.
-    On a graph, `length` may be the typical size among the sender's neighbours, for its leaves.
-    Each is the top 12 bits of a float32, rounded up.
-    """
-    length: builtins.int
-    @property
-    def ballot(self) -> global___Ballot:
-        """On the mesh with `own_optimizer`. A member that is late has none."""
-
-    def __init__(
-        self,
-        *,
-        round: builtins.int = ...,
-        checksum: builtins.int | None = ...,
-        weight: builtins.float | None = ...,
-        size: builtins.int = ...,
-        length: builtins.int = ...,
-        ballot: global___Ballot | None = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_checksum", b"_checksum", "_weight", b"_weight", "ballot", b"ballot", "checksum", b"checksum", "weight", b"weight"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checksum", b"_checksum", "_weight", b"_weight", "ballot", b"ballot", "checksum", b"checksum", "length", b"length", "round", b"round", "size", b"size", "weight", b"weight"]) -> None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_checksum", b"_checksum"]) -> typing.Literal["checksum"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_weight", b"_weight"]) -> typing.Literal["weight"] | None: ...
-
-global___Delta = Delta
-
-@typing.final
-class Ballot(google.protobuf.message.Message):
-    """The settings with which a member's optimizer would take this round."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
     @typing.final
-    class SettingsEntry(google.protobuf.message.Message):
+    class ChangesEntry(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         KEY_FIELD_NUMBER: builtins.int
@@ -1578,27 +1514,55 @@ class Ballot(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    SETTINGS_FIELD_NUMBER: builtins.int
-    OWN_SCHEDULE_FIELD_NUMBER: builtins.int
-    STEPS_FIELD_NUMBER: builtins.int
-    own_schedule: builtins.bool
-    """The loop has a schedule of its own."""
-    steps: builtins.int
-    """How many steps the loop has taken, if there are settings."""
+    ROUND_FIELD_NUMBER: builtins.int
+    CHECKSUM_FIELD_NUMBER: builtins.int
+    WEIGHT_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    LENGTH_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
+    IDLE_FIELD_NUMBER: builtins.int
+    BEHIND_FIELD_NUMBER: builtins.int
+    round: builtins.int
+    checksum: builtins.int
+    """CRC-32 of the sender's h and then g, with this delta applied. On the mesh, of its G before."""
+    weight: builtins.float
+    """What the sender counts for in this round: its examples. Absent for 1."""
+    size: builtins.int
+    """With a guard: the norm of the round's gradient, and on the mesh that of the decoded q.
+    On a graph, `length` may be the typical size among the sender's neighbours, for its leaves.
+    Each is the top 12 bits of a float32, rounded up.
+    """
+    length: builtins.int
+    idle: builtins.bytes
+    """Bit n, from the lowest of the first byte, is set if it has no gradient for trained tensor n."""
+    behind: builtins.int
+    """With `own_optimizer`: how many of the run's rounds its training loop has taken no step for."""
     @property
-    def settings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
-        """Only those that its training loop has changed."""
+    def changes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """The rest is the sender's proposal for a round of the mesh.
+        With `own_optimizer`: its optimizer's settings, where they differ from the fleet's last.
+        """
 
     def __init__(
         self,
         *,
-        settings: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
-        own_schedule: builtins.bool = ...,
-        steps: builtins.int = ...,
+        round: builtins.int = ...,
+        checksum: builtins.int | None = ...,
+        weight: builtins.float | None = ...,
+        size: builtins.int = ...,
+        length: builtins.int = ...,
+        changes: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        idle: builtins.bytes = ...,
+        behind: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["own_schedule", b"own_schedule", "settings", b"settings", "steps", b"steps"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_checksum", b"_checksum", "_weight", b"_weight", "checksum", b"checksum", "weight", b"weight"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_checksum", b"_checksum", "_weight", b"_weight", "behind", b"behind", "changes", b"changes", "checksum", b"checksum", "idle", b"idle", "length", b"length", "round", b"round", "size", b"size", "weight", b"weight"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_checksum", b"_checksum"]) -> typing.Literal["checksum"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_weight", b"_weight"]) -> typing.Literal["weight"] | None: ...
 
-global___Ballot = Ballot
+global___Delta = Delta
 
 @typing.final
 class Probe(google.protobuf.message.Message):

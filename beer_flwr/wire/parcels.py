@@ -14,6 +14,7 @@ from beer_flwr.core.compressors import Payload, make_codec
 from beer_flwr.core.compressors.packing import pack, unpack
 from beer_flwr.core.layout import Layout, Role
 from beer_flwr.core.step.closing import Closing, Mean
+from beer_flwr.core.step.decision import Proposal
 from beer_flwr.core.step.guard import SIZE_SHIFT
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.state import Compressors, Delta, PublicCopy
@@ -59,6 +60,9 @@ def encode_delta(
         ]
     head = pb.Delta(round=delta.round, checksum=checksum, weight=_unless_one(delta))
     head.size, head.length = encode_size(float(delta.size)), encode_size(float(delta.length))
+    head.changes.update(delta.proposal.changes)
+    idle, head.behind = delta.proposal.idle, delta.proposal.behind
+    head.idle = idle.to_bytes((idle.bit_length() + 7) // 8, "little")
     return Parcel.of(pb.Header(delta=head), *payloads, encode_vector(delta.buffers))
 
 
@@ -68,8 +72,12 @@ def decode_delta(parcel: Parcel, *, unpack_as: Compressors | None = None) -> Del
         q = unpack(q, unpack_as.model.size)
         q_g = unpack(q_g, unpack_as.tracker.size) if q_g.size else q_g
     head = parcel.header.delta
+    if not all(map(math.isfinite, head.changes.values())):
+        raise PayloadError("a setting that is not finite")
+    proposal = Proposal(dict(head.changes), int.from_bytes(head.idle, "little"), head.behind)
     numbers = _weight(head), decode_size(head.size), decode_size(head.length)
-    return Delta(head.round, q, q_g if q_g.size else None, decode_vector(buffers), *numbers)
+    parts = q, q_g if q_g.size else None, decode_vector(buffers)
+    return Delta(head.round, *parts, *numbers, proposal=proposal)
 
 
 def follow_delta(copy: PublicCopy, parcel: Parcel, compressors: Compressors) -> bool:

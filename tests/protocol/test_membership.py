@@ -5,6 +5,7 @@ import pytest
 
 from beer_flwr.core.layout import Layout, Role, Tensor
 from beer_flwr.protocol.identity import Refuse
+from beer_flwr.wire import LOOP_ENDED
 from beer_flwr.wire import beer_pb2 as pb
 from tests.protocol.world import GRACE, LAYOUT, SIZE, STALL, World
 from tests.support.quadratic import error
@@ -276,3 +277,24 @@ def test_a_pause_counts_its_nodes_in_proper_words(nodes, here, told):
         world[index].stop()
     world.run(2)
     assert f"min-nodes asks for {told}. Waiting for node-{here}" in world.membership.paused
+
+
+@pytest.mark.parametrize(
+    ("reasons", "refused"),
+    [([LOOP_ENDED], 0), ([LOOP_ENDED, "it was stopped"], 0), ([LOOP_ENDED, LOOP_ENDED], 1)],
+)
+def test_a_node_is_not_left_waiting_for_loops_that_have_ended(reasons, refused):
+    world = World(nodes=3, training={"rounds": 10**6}).start()
+    world.reach(2, 5)
+    for index, reason in enumerate(reasons):
+        world[index].stop(politely=True, reason=reason)
+    world.run(GRACE / 2)
+    assert world.refusals[pb.Refusal.CODE_DESERTED] == refused
+
+
+def test_a_pause_does_not_name_a_node_that_is_connected():
+    world = World(nodes=3).start()
+    world[2].stop()
+    told = set()
+    world.run(2, until=lambda: told.add(tuple(world[0].node.view.paused.split(" for ")[-1:])))
+    assert told - {("",)} and not any("node-0" in names for (names,) in told)

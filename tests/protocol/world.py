@@ -215,11 +215,11 @@ class Device:
 
         outbox.put = watched
 
-    def stop(self, *, politely=False):
+    def stop(self, *, politely=False, reason="stopped"):
         if self.node and politely:
             driver.checkpoint(self.node, self)
             self.report()
-            self.end.send(pb.NodeFrame(goodbye=pb.Goodbye(reason="stopped")))
+            self.end.send(pb.NodeFrame(goodbye=pb.Goodbye(reason=reason)))
             self.end.hang_up()
         elif self.node:
             self.world.cut(self.name, dead=True)

@@ -16,10 +16,19 @@ from tests.torch.support import Zoo, token_batches
 
 
 def main(
-    folder, index, *, dtype="float32", lr=0.03, decay=None, by_hand=False, wait_at=None, die_at=None
+    folder,
+    index,
+    *,
+    dtype="float32",
+    rounding=0,
+    decay=None,
+    by_hand=False,
+    wait_at=None,
+    die_at=None,
 ):
     model = Zoo().to(getattr(torch, dtype))
-    adam = torch.optim.Adam(model.parameters(), lr)
+    adam = torch.optim.Adam(model.parameters(), lr := 0.03)
+    adam.register_step_post_hook(lambda *_: model.head.bias.mul_(1 + rounding))
     scheduler = decay and torch.optim.lr_scheduler.ExponentialLR(adam, decay)
     name = f"node-{index}"
     folders = {"state": folder / "state" / name, "out": folder / "out" / name}

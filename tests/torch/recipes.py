@@ -8,7 +8,7 @@ from mine import make_loader, make_model
 from safetensors.torch import save_file
 from torch import nn
 
-from beer_flwr.torch import join, node_info
+from beer_flwr.torch import node_info
 
 framework, bundle, *batches = sys.argv[1:]
 node, network, seen = node_info(bundle), make_model(), []
@@ -29,6 +29,9 @@ if framework == "lightning":
         def training_step(self, batch):
             return loss(*batch)
 
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 0.01)
+
     sample, given = "with_lightning.py", {"loader": torch.utils.data.DataLoader(dataset, 32)}
 else:
 
@@ -41,5 +44,5 @@ else:
 
 model = Model()
 model.network = network
-runpy.run_path(sample, given | {"torch": torch, "join": join, "bundle": bundle, "model": model})
+runpy.run_path(sample, given | {"bundle": bundle, "model": model})
 save_file(network.state_dict(), f"{node.name}.safetensors")

@@ -289,7 +289,6 @@ def aliased():
         (Point(), lambda _: optim.SGD, {}, "must be a torch.optim.Optimizer"),
         (Point().requires_grad_(False), optim.SGD, {}, "nothing to train"),
         (Point(start=torch.nan), optim.SGD, {}, "'x' is not finite"),
-        (Point(start=1j), optim.SGD, {}, "'x' is complex"),
         (Point().to("meta"), optim.SGD, {}, "'x' is on the meta device"),
         (nn.LazyLinear(2), optim.SGD, {}, "'weight' has no shape yet"),
         (aliased(), optim.SGD, {}, "'0.weight' and '1.weight' are two parameters"),

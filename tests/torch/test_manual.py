@@ -1,5 +1,6 @@
 """The samples of docs/pytorch.md. Each file's name is in its first line."""
 
+import os
 import runpy
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 from beer_flwr.torch import join
-from tests.support.manual import Page, follow, use_free_port
+from tests.support.manual import Page, follow, start_plainly, use_free_port
 from tests.support.processes import summary
 from tests.torch.scripts import Script, start_forked
 
@@ -40,9 +41,22 @@ def accuracy(model):
     return (model(points).argmax(1) == labels).float().mean()
 
 
-def test_the_loop_trains_unseeded_nodes_whose_loaders_have_workers(deployment, folder):
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_the_loop_trains_unseeded_nodes_whose_loaders_have_workers(deployment, folder, method):
+    def start(deployment, line, folder):
+        if not line.startswith("python"):
+            return start_plainly(deployment, line, folder)
+        environment = os.environ | {"PYTHONPATH": str(folder / "site")}
+        command = sys.executable, *line.split()[1:]
+        return deployment.start("python", command, cwd=folder, env=environment)
+
     assert "num_workers=1" in (folder / "mine.py").read_text()
-    follow(deployment, MANUAL.sample("sh", "beer init"), folder, start=start_forked)
+    (folder / "site").mkdir()
+    (folder / "site" / "sitecustomize.py").write_text(
+        f"import multiprocessing; multiprocessing.set_start_method({method!r}); print({method!r})"
+    )
+    *_, node = follow(deployment, MANUAL.sample("sh", "beer init"), folder, start=start)
+    assert method in node.log and "Traceback" not in node.log
     assert accuracy(runpy.run_path("load.py")["model"]) > 0.9  # a node has one class of two
     first, second = (load_file(f"out-{index}/model.safetensors") for index in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
@@ -80,6 +94,7 @@ def test_the_frameworks_train_one_model_and_restart(fleet, folder, framework):
     first = start(0)
     assert "InterruptedError" in start(1, 10).ends(1)
     assert "no longer changes" not in start(1).ends() + first.ends()
+    assert "The run learned" in first.log and "leaves the fleet" not in first.log
     models = [load_file(f"node-{index}.safetensors") for index in range(2)]
     torch.testing.assert_close(*models, rtol=0, atol=0)
     model = runpy.run_path("mine.py")["make_model"]()

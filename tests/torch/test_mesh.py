@@ -62,7 +62,7 @@ def test_a_killed_node_takes_the_same_steps_when_it_is_back(fleet, die_at, optio
 
 def test_optimizers_that_round_differently_still_end_with_one_model(fleet):
     fleet.start(3, 60)
-    nodes = [start(fleet, index, lr=0.03 * (1 + index * 4e-7)) for index in range(3)]
+    nodes = [start(fleet, index, rounding=index * 4e-7) for index in range(3)]
     assert_one_working_model(fleet, nodes)
     assert len({weights(node)[59] for node in nodes}) == 3
 

@@ -228,10 +228,8 @@ def test_changes_that_the_fleet_would_never_hear_of_are_errors(fleet):
     with fleet.join(
         0, model, optim.SGD([*model.head.parameters(), model.frozen.bias])
     ) as optimizer:
-        with pytest.raises(ConfigError, match="Add the group before"):
-            optimizer.add_param_group({"params": model.conv.parameters()})
         model.frozen.bias.requires_grad_()
-        with pytest.raises(ConfigError, match=r"'frozen\.bias' was frozen when the node joined"):
+        with pytest.raises(ConfigError, match=r"trained=\['frozen\.bias'\]"):
             train(optimizer, model, loader, cross_entropy)
         model.frozen.bias.requires_grad_(False)
         cross_entropy(model(loader[0][0]), loader[0][1]).backward()

@@ -1,19 +1,17 @@
 """A script trains with its own schedule and clipping, and the nodes of a mesh all step alike."""
 
-import inspect
 import threading
 
 import pytest
 import torch
 from torch import optim
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.nn.utils import clip_grad_norm_
 from torch.optim import lr_scheduler
 
 from beer_flwr.errors import ConfigError
-from beer_flwr.torch.clipping import ClipWatch
-from beer_flwr.torch.detours import detour
+from beer_flwr.protocol.outbox import Outbox
 from tests.support.processes import PATIENCE, eventually
-from tests.torch.support import EXACT, Point, assert_same, half_square, pull_to, train
+from tests.torch.support import EXACT, Point, half_square, pull_to, train
 
 ROUNDS = 12
 ROUTES = [{}, {"fleet.topology": "ring"}, {"training.local-steps": 2}]
@@ -93,54 +91,83 @@ def test_local_steps_under_a_scheduler_still_reach_the_optimum(fleet):
     assert fleet.run(node) == [pytest.approx([10] * 8, abs=0.02)] * 2
 
 
-def two_groups(model, first):
-    others = [p for p in model.parameters() if p is not first]
-    return optim.Adam([{"params": [first], "lr": 0.01}, {"params": others}])
+def two_groups(model):
+    return optim.Adam([{"params": [model.bias], "lr": 0.01}, {"params": [model.weight]}])
+
+
+def beside(fleet, first, second, **options):
+    """What two nodes with those optimizers held in their last round, or why they were refused."""
+
+    def node(index):
+        model = torch.nn.Linear(1, 8)
+        inner = (second if index else first)(model)
+        try:
+            with fleet.join(index, model, inner, **options if index else {}) as optimizer:
+                train(optimizer, model, pull_to(9), until=3)
+                held = model.weight.tolist(), model.bias.tolist()
+                train(optimizer, model, pull_to(9))
+        except ConfigError as error:
+            return str(error)
+        return held
+
+    fleet.start(2, 4, {"fleet.min-nodes": 1})
+    return fleet.run(node)
+
+
+def adam(*args, **kwargs):
+    return lambda model: optim.Adam(model.parameters(), *args, **kwargs)
 
 
 @pytest.mark.parametrize(
-    ("make", "options", "message"),
+    ("second", "options", "told"),
     [
-        (lambda m: optim.SGD(m.parameters()), {}, "optimizer is SGD, and the fleet's is Adam"),
-        (lambda m: optim.Adam(m.parameters(), 0.002), {}, "lr is 0.002, and the fleet's is 0.001"),
-        (lambda m: optim.Adam(m.parameters(), betas=(0.9, 0.99)), {}, "betas is 0.9, 0.99, and"),
-        (lambda m: two_groups(m, m.bias), {}, "this node's grouping is"),
-        (lambda m: optim.Adam(m.parameters(), maximize=True), {}, "variant is maximize, and"),
-        (lambda m: optim.Adam(m.parameters()), {"max_grad_norm": 1}, "max_grad_norm is 1, and"),
-        (lambda m: optim.Adam(m.parameters(), torch.tensor(0.001), foreach=False), {}, None),
+        (adam(0.002), {}, "this node's lr is 0.002, and it steps with the fleet's 0.001"),
+        (adam(betas=(0.5, 0.9), weight_decay=1), {}, "this node's betas.0 is 0.5"),
+        (two_groups, {}, "this node's lr is 0.01"),
+        (adam(), {"max_grad_norm": 1e-9}, ""),
+        (adam(torch.tensor(2.0**-10), foreach=False), {}, ""),
     ],
-    ids=["kind", "lr", "betas", "groups", "switch", "clipping", "the-same"],
+    ids=["lr", "betas", "finer-groups", "clipping", "tensor"],
 )
-def test_nodes_that_start_together_with_equal_models_are_compared(fleet, make, options, message):
-    def node(index):
-        model = torch.nn.Linear(1, 8)
-        for p in model.parameters():
-            p.data.zero_()
-        inner = make(model) if index else optim.Adam(model.parameters())
-        try:
-            with fleet.join(index, model, inner, **options if index else {}) as optimizer:
-                train(optimizer, model, pull_to(1))
-        except ConfigError as error:
-            return str(error)
-
-    fleet.start(2, 3, {"fleet.min-nodes": 1})
-    first, second = fleet.run(node)
-    assert first is None and (message in second if message else second is None)
+def test_the_first_nodes_settings_hold_for_all(fleet, caplog, second, options, told):
+    first, second = beside(fleet, adam(), second, **options)
+    torch.testing.assert_close(first, second, rtol=0, atol=1e-7)
+    assert told in caplog.text and caplog.text.count("steps with the fleet's") == bool(told)
 
 
-def test_nodes_whose_schedulers_differ_take_the_median_rate_and_say_so(fleet, caplog):
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (adam(), lambda m: optim.SGD(m.parameters()), "optimizer is SGD, and the fleet's is Adam"),
+        (adam(), adam(maximize=True), "optimizer is Adam maximize, and the fleet's is Adam."),
+        (two_groups, adam(), "all nodes need the same parameter groups"),
+    ],
+    ids=["kind", "switch", "coarser-groups"],
+)
+def test_a_node_that_cannot_take_the_fleets_step_is_refused(fleet, first, second, message):
+    held, refusal = beside(fleet, first, second)
+    assert not isinstance(held, str) and message in refusal
+
+
+def test_settings_travel_only_when_they_change(fleet, monkeypatch):
+    heads, put = [], Outbox.put
+    monkeypatch.setattr(
+        Outbox,
+        "put",
+        lambda box, parcel, to: heads.append(parcel.header.delta) or put(box, parcel, to),
+    )
+
     def node(index):
         model = Point()
-        inner, rates = watched(model)
-        with fleet.join(index, model, inner) as optimizer:
-            scheduler = lr_scheduler.ExponentialLR(optimizer, [0.9, 2, 0.8][index])
-            for _ in steps(optimizer, model, index):
-                scheduler.step()
-        return rates
+        with fleet.join(index, model, optim.AdamW(model.parameters(), 0.1)) as optimizer:
+            for done in steps(optimizer, model, index):
+                set_lr(optimizer, 0.1 if done < 6 else 0.05)
 
-    fleet.start(3, ROUNDS)
-    assert fleet.run(node) == [pytest.approx([0.1 * 0.9**n for n in range(ROUNDS)])] * 3
-    assert caplog.text.count("takes the fleet's") == 2
+    fleet.start(2, ROUNDS)
+    fleet.run(node)
+    later = [(head.round, dict(head.changes)) for head in heads if head.changes and head.round > 1]
+    assert later == [(2, {"own_schedule": 1})] * 2 + [(7, {"0.lr": 0.05})] * 2
+    assert not any(head.idle or head.behind for head in heads)
 
 
 def test_a_late_node_keeps_the_fleets_model_when_the_loop_changes_settings(fleet):
@@ -198,156 +225,55 @@ def test_a_rate_that_the_loop_has_lowered_outlasts_a_restart_of_the_same_script(
     assert rates == [rate] * (ROUNDS - 8)
 
 
-def cosine(optimizer, length):
-    return lr_scheduler.CosineAnnealingLR(optimizer, length)
+def extend(fleet, rounds):
+    fleet.deployment.init({"training.rounds": rounds})
+    fleet.deployment.apply()
 
 
-def warm_then_cosine(optimizer, length):
-    parts = lr_scheduler.LinearLR(optimizer, 0.1, total_iters=3), cosine(optimizer, length - 3)
-    return lr_scheduler.SequentialLR(optimizer, parts, [3])
-
-
-def hugging_face(optimizer, length):
-    optimization = pytest.importorskip("transformers.optimization")
-    return optimization.get_linear_schedule_with_warmup(optimizer, 3, length)
-
-
-def planned_rates(make, length, count):
-    inner, rates = watched(Point())
-    scheduler = make(inner, length)
-    for _ in range(count):
-        inner.step()
-        scheduler.step()
-    return rates
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        warm_then_cosine,
-        lambda o, n: lr_scheduler.OneCycleLR(o, 0.1, total_steps=n + 1, three_phase=True),
-        lambda o, n: lr_scheduler.PolynomialLR(o, n),
-        lambda o, n: lr_scheduler.StepLR(o, ROUNDS),
-        hugging_face,
-    ],
-    ids=["sequential", "one-cycle", "polynomial", "no-length", "hugging-face"],
-)
-def test_a_scheduler_with_the_runs_old_length_gets_the_new_one(fleet, make):
+def test_a_restart_with_a_longer_schedule_goes_on_at_the_fleets_step(fleet):
     fleet.start(1, ROUNDS)
     for rounds in (ROUNDS, 30):
         if rounds != ROUNDS:
-            fleet.deployment.init({"training.rounds": rounds})
-            fleet.deployment.apply()
+            extend(fleet, rounds)
         model = Point()
         inner, rates = watched(model)
         with fleet.join(0, model, inner) as optimizer:
-            scheduler = make(inner, ROUNDS)
+            scheduler = lr_scheduler.PolynomialLR(inner, optimizer.rounds)
             for _ in steps(optimizer, model):
                 scheduler.step()
-    assert rates == pytest.approx(planned_rates(make, 30, 30)[ROUNDS:])
+    assert rates == pytest.approx([0.1 * (1 - n / 30) for n in range(ROUNDS, 30)])
 
 
-@pytest.mark.parametrize("route", ROUTES, ids=["mesh", "ring", "local-steps"])
-def test_a_scheduler_follows_the_extension_of_a_live_run(fleet, route):
-    per_round, waiting = route.get("training.local-steps", 1), threading.Event()
-
-    def extend():
-        assert waiting.wait(PATIENCE)
-        fleet.deployment.init({"training.rounds": 30})
-        fleet.deployment.apply()
+@pytest.mark.parametrize("route", ROUTES[:2], ids=["mesh", "ring"])
+def test_a_schedule_that_reads_the_rounds_follows_an_extension(fleet, caplog, route):
+    waiting = threading.Event()
 
     def node(index):
         model = Point()
         inner, rates = watched(model)
         with fleet.join(index, model, inner) as optimizer:
-            scheduler = cosine(optimizer, optimizer.rounds * per_round)
+            scheduler = lr_scheduler.LambdaLR(optimizer, lambda n: 1 - n / optimizer.rounds)
             for done in steps(optimizer, model, index):
                 scheduler.step()
                 if done == 4:
                     waiting.set()
                     eventually(lambda: optimizer.rounds == 30)
-        return rates[7 * per_round :]
+        return rates[7:]
 
     fleet.start(2, ROUNDS, route)
-    admin = threading.Thread(target=extend)
+    admin = threading.Thread(target=lambda: waiting.wait(PATIENCE) and extend(fleet, 30))
     admin.start()
-    expected = planned_rates(cosine, 30 * per_round, 30 * per_round)[7 * per_round :]
-    assert fleet.run(node) == [pytest.approx(expected)] * 2
+    assert fleet.run(node) == [pytest.approx([0.1 * (1 - n / 30) for n in range(7, 30)])] * 2
     admin.join()
+    assert "the run now has 30 rounds in place of 12" in caplog.text
 
 
-CLIPS = {
-    "norm": lambda m: clip_grad_norm_(m.parameters(), 1.0),
-    "both": lambda m: (clip_grad_value_([m.x], 0.9), clip_grad_norm_(m.x, 3.0, norm_type=1)),
-}
-if hasattr(torch.nn.utils, "clip_grads_with_norm_"):
-    CLIPS["two calls"] = lambda m: torch.nn.utils.clip_grads_with_norm_(
-        m.parameters(), 1.0, torch.nn.utils.get_total_norm([m.x.grad])
-    )
-
-
-@pytest.mark.parametrize("clip", CLIPS.values(), ids=CLIPS)
-def test_clipping_in_the_loop_clips_the_mean_gradient_as_under_ddp(fleet, clip):
-    targets, expected = [0, 0, 9], Point()
-    plain = optim.SGD(expected.parameters(), 0.5)
-    for _ in range(ROUNDS):
-        plain.zero_grad()
-        sum(half_square(expected.x, target) / 3 for target in targets).backward()
-        clip(expected)
-        plain.step()
-
-    def node(index):
-        model = Point()
-        with fleet.join(index, model, optim.SGD(model.parameters(), 0.5)) as optimizer:
-            list(steps(optimizer, model, targets[index], lambda: clip(model)))
-        return model
-
-    fleet.start(3, ROUNDS, EXACT | {"training.guard": 0})
-    for model in fleet.run(node):
-        assert_same(model, expected, tolerance=1e-5)
-
-
-@pytest.mark.parametrize("topology", ["complete", "ring"])
-def test_clipping_in_the_loop_leaves_the_optimum_where_it_is(fleet, topology):
-    def node(index):
-        model = Point()
-        with fleet.join(index, model, optim.SGD(model.parameters(), 0.2)) as optimizer:
-            list(steps(optimizer, model, [0, 1, 5][index], lambda: CLIPS["norm"](model)))
-        return model.x.tolist()
-
-    fleet.start(3, 150, {"fleet.topology": topology})
-    assert fleet.run(node) == [pytest.approx([2] * 8, abs=0.02)] * 3
-
-
-def test_a_gradient_that_gets_noise_after_its_clipping_is_sent_as_it_is(fleet):
-    def clip_and_add(model):
-        CLIPS["norm"](model)
-        model.x.grad.data += torch.arange(8) / 100
-
+def test_a_clip_in_the_loop_clips_the_nodes_own_gradient(fleet):
     def node(index):
         model = Point()
         with fleet.join(index, model, optim.SGD(model.parameters(), 1)) as optimizer:
-            list(steps(optimizer, model, 9 * index, lambda: clip_and_add(model)))
-        return model.x.detach()
+            list(steps(optimizer, model, 9 * index, lambda: clip_grad_norm_(model.x, 1.0)))
+        return model.x.tolist()
 
     fleet.start(2, 1, EXACT)
-    torch.testing.assert_close(fleet.run(node)[0], 8**-0.5 / 2 - torch.arange(8) / 100)
-
-
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="an old torch cannot compile its own clip")
-def test_clipping_can_still_be_compiled_whole_after_a_watch():
-    model = Point()
-    with ClipWatch([model.x]).watching():
-        model.x.grad = torch.ones(8)
-    torch.compile(lambda: clip_grad_norm_([model.x], 1.0), backend="eager", fullgraph=True)()
-    assert model.x.grad.norm() == pytest.approx(1, abs=1e-5)
-
-
-def test_a_detour_needs_no_decorator_and_keeps_the_signature():
-    def scaled(value, factor=2, *, offset=1):
-        return value * factor + offset
-
-    signature = inspect.signature(scaled)
-    detour(scaled, lambda original, *args, **kwargs: -original(*args, **kwargs))
-    assert (scaled(3), scaled(3, factor=4, offset=0)) == (-7, -12)
-    assert inspect.signature(scaled) == signature
+    assert fleet.run(node) == [pytest.approx([8**-0.5 / 2] * 8)] * 2

@@ -249,7 +249,7 @@ def test_a_rate_that_follows_the_loss_does_not_travel(fleet, monkeypatch):
     fleet.start(2, 5, PRIVATE)
     fleet.run(node)
     deltas = [header.delta for header in headers if header.HasField("delta")]
-    assert len(deltas) >= 10 and not any(delta.HasField("ballot") for delta in deltas)
+    assert len(deltas) >= 10 and not any(delta.changes for delta in deltas)
 
 
 def test_a_killed_client_is_never_undercounted(fleet):

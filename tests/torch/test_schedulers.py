@@ -1,4 +1,4 @@
-"""A node that restarts, or enters a mesh, steps at the fleet's rate or is refused."""
+"""A node that restarts, or enters a mesh, steps at the fleet's rate."""
 
 import threading
 
@@ -123,21 +123,42 @@ def test_steps_that_grad_scaler_skips_on_one_node_do_not_move_its_scheduler(flee
     assert skipping == steady and len(set(steady)) == ROUNDS
 
 
-@pytest.mark.parametrize(
-    ("make", "calls", "message"),
-    [
-        (lr_scheduler.ConstantLR, 0, "ConstantLR does not count the optimizer's steps"),
-        (lr_scheduler.ConstantLR, 2, "ConstantLR does not count the optimizer's steps"),
-        (lr_scheduler.ReduceLROnPlateau, 0, "follows this node's own metric"),
-    ],
-)
-def test_a_scheduler_that_could_differ_between_nodes_is_refused(fleet, make, calls, message):
+def test_a_schedule_ends_with_the_run_although_grad_scaler_skips_steps(fleet):
     def run(index, optimizer, model):
-        scheduler = make(optimizer)
-        batches = optimizer.batches(pull_to(1))
-        loop(optimizer, model, batches, lambda _: [scheduler.step() for _ in range(calls)])
+        scheduler = lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=ROUNDS + 1)
+        scaler = torch.amp.GradScaler("cpu")
+        for count, (x, y) in enumerate(optimizer.batches(pull_to(1))):
+            optimizer.zero_grad()
+            scaler.scale(
+                half_square(model(x), y) * (torch.inf if count in (0, 1, 7) else 1)
+            ).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scheduler.step()
+        assert scheduler.last_epoch == ROUNDS
 
-    assert all(message in outcome for outcome in on_a_mesh(fleet, run))
+    first, second = on_a_mesh(fleet, run)
+    assert first == second and len(first) == ROUNDS
+
+
+@pytest.mark.parametrize(
+    ("make", "advance"),
+    [
+        (lambda o: lr_scheduler.StepLR(o, 1, 0.5), lambda scheduler: scheduler.step()),
+        (
+            lambda o: lr_scheduler.ReduceLROnPlateau(o, "max", 0.5, patience=0),
+            lambda scheduler: scheduler.step(-torch.inf),
+        ),
+    ],
+    ids=["by-epoch", "plateau"],
+)
+def test_of_schedulers_that_differ_between_nodes_the_first_nodes_holds(fleet, make, advance):
+    def run(index, optimizer, model):
+        scheduler, epoch = make(optimizer), [4, 3][index]
+        batches = optimizer.batches(pull_to(1))
+        loop(optimizer, model, batches, lambda count: count % epoch or advance(scheduler))
+
+    assert on_a_mesh(fleet, run) == [[0.1] * 4 + [0.05] * 4 + [0.025] * 4] * 2
 
 
 @pytest.mark.parametrize(
@@ -176,7 +197,7 @@ def halving(optimizer, steps):
     ("kind", "lr", "rule", "message"),
     [
         (optim.Adam, 0.1, lambda o, _: halving(o, o.round), None),
-        (optim.Adam, 0.2, lambda *_: None, "lr is 0.2, and the fleet's is 0.1"),
+        (optim.Adam, 0.2, lambda *_: None, None),
         (optim.SGD, 0.1, lambda *_: None, "optimizer is SGD, and the fleet's is Adam"),
     ],
     ids=["by-the-fleets-round", "another-rate", "another-optimizer"],
@@ -216,7 +237,7 @@ def test_nodes_that_set_different_rates_after_joining_take_one_and_are_told_so(f
         train(optimizer, model, pull_to(1))
 
     assert on_a_mesh(fleet, run) == [[0.2] * ROUNDS] * 2
-    assert "sets 0.lr otherwise than the other nodes' loops" in caplog.text
+    assert "lr is 0.3, and it steps with the fleet's 0.2" in caplog.text
 
 
 def test_a_scheduler_that_is_made_in_mid_run_replaces_the_default_decay_too(fleet):

@@ -193,7 +193,6 @@ class Growing(nn.Linear):
     [
         (lambda: holding(graph=torch.eye(2).to_sparse()), "'graph' is sparse"),
         (lambda: holding(graph=torch.eye(2).to_sparse_csr()), "'graph' is sparse"),
-        (lambda: holding(turns=torch.ones(2) * 1j), "'turns' is complex"),
         (
             lambda: holding(q=torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8)),
             "'q' is quantized",
@@ -231,10 +230,19 @@ def bf16_gradients():
         lambda: hooked(lambda entries: {k: v.detach().clone() for k, v in entries.items()}),
         lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(1, 1), "weight"),
         lambda: holding(scales=torch.rand(4).to(torch.float8_e4m3fn)),
+        lambda: holding(ones=torch.ones(1).expand(3), places=torch.arange(3).expand(2, 3)),
         calibrated,
         bf16_gradients,
     ],
-    ids=["scripted", "cloning-hook", "spectral-norm", "float8", "qat", "bf16-gradients"],
+    ids=[
+        "scripted",
+        "cloning-hook",
+        "spectral-norm",
+        "float8",
+        "expanded",
+        "qat",
+        "bf16-gradients",
+    ],
 )
 def test_unusual_modules_end_as_one_model_that_has_learned(fleet, make):
     def loader(index):

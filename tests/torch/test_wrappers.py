@@ -145,13 +145,21 @@ def test_a_wrapper_keeps_hold_of_the_groups_and_the_state_across_a_restart(fleet
     assert wrapper.count == 0 and optimizer.anchors is wrapper.anchors
 
 
-def test_several_optimizers_must_step_in_turn_on_their_own_parameters(fleet):
+def test_an_optimizer_that_steps_again_ends_the_round_without_the_other(fleet):
+    model = network()
+    weight, bias = model[0].weight.clone(), model[0].bias.clone()
+    fleet.start(1, 6)
+    with fleet.join(0, model, optimizers := two(model)) as optimizer:
+        loop(model, optimizers[1:], line(0))
+        assert optimizer.round == 0 and torch.equal(model[0].bias, bias)
+        loop(model, optimizers[1:], line(0))
+        assert optimizer.round == 1 and not torch.equal(model[0].bias, bias)
+        assert torch.equal(model[0].weight, weight)
+
+
+def test_several_optimizers_need_parameters_of_their_own(fleet):
     model = network()
     fleet.start(1, 6)
-    with fleet.join(0, model, optimizers := two(model)):
-        optimizers[1].step()
-        with pytest.raises(ConfigError, match="AdamW has stepped twice"):
-            optimizers[1].step()
     with (
         pytest.raises(ConfigError, match="two optimizers have the same parameter"),
         fleet.join(0, model, [*two(model), optim.SGD(model.parameters())]),

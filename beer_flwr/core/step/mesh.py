@@ -40,6 +40,7 @@ from beer_flwr.core.step.clipping import (
     plausible_buffers,
     require_honest_sum,
 )
+from beer_flwr.core.step.decision import Decision, decide
 from beer_flwr.core.step.guard import Guard, Standing, distance, most_strikes, size_of
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import Average, Descend, for_missed_steps, round_seeds
@@ -65,6 +66,8 @@ class Common:
         self.strikes: list[int] = []  # of each member, for the rounds in which it was clipped
         self.typical = Typical()  # in the last round
         self.spare: Vector | None = None  # a spent gradient, until the round is taken
+        self.decision = Decision()  # of the last round, or of the one that `descend` is taking
+        self._withheld: dict[int, Vector] = {}  # from the directions of idle tensors
 
     def scratch(self) -> Vector:
         """New memory costs several passes, as the system hands over each page."""
@@ -80,6 +83,7 @@ class Common:
         """Among other members."""
         self.G.fill(0)
         self.shares, self.strikes, self.typical = [], [], Typical()
+        self.decision, self._withheld = Decision(), {}
 
     @np.errstate(over="ignore", invalid="ignore")
     def apply(self, deltas: Sequence[Delta], descend: Descend) -> list[float]:
@@ -101,6 +105,12 @@ class Common:
         )
         direction = self._sum(deltas, [a * b for a, b in zip(shares, kept, strict=True)])
         kernels.chosen.add_estimate(direction, self.G, factor * any(shares), recipe.beta)
+        counted = [
+            a * b > 0 and not d.is_pass for a, b, d in zip(shares, kept, deltas, strict=True)
+        ]
+        self.decision = decide(self.decision.settings, [d.proposal for d in deltas], counted)
+        if self.decision.idle or self._withheld:
+            self._withhold_idle(direction)
         descend(model.x, direction, recipe.lr_factor(round_) if recipe.own_optimizer else 1)
         if not is_finite(model.x):
             raise DivergedError(NOT_FINITE)
@@ -112,6 +122,23 @@ class Common:
             self.restart()
         self.round, self.strikes, self.typical = round_, strikes, typical
         return kept
+
+    def put_back_idle(self, x: Vector) -> None:
+        """Gives the tensors of `x` that were idle in the last round the model's own values."""
+        if idle := self.decision.idle:
+            parts, own = self.layout.views(x), self.layout.views(self.model.x)
+            for number, name in enumerate(parts):
+                if idle >> number & 1:
+                    parts[name][...] = own[name]
+
+    def _withhold_idle(self, direction: Vector) -> None:
+        """What arrives for an idle tensor waits for its next gradient, so that none is lost."""
+        for number, part in enumerate(self.layout.views(direction).values()):
+            if number in self._withheld:
+                part += self._withheld.pop(number)
+            if self.decision.idle >> number & 1 and part.any():
+                self._withheld[number] = part.copy()
+                part.fill(0)
 
     def _sum(self, deltas: Sequence[Delta], weights: Sequence[float]) -> Vector:
         given = [index for index, delta in enumerate(deltas) if not delta.is_pass]
@@ -183,6 +210,7 @@ class Member:
         if recipe.ahead:
             x = x.copy()
             kernels.chosen.descend(x, self.e, recipe.ahead * recipe.lr)
+            self.common.put_back_idle(x)
         return Model(x, model.buffers.copy(), model.frozen)
 
     def correction(self) -> Vector | None:

@@ -1,13 +1,14 @@
 """What a node publishes, and the copy of its state that its neighbours keep."""
 
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from beer_flwr.core.compressors import Compressor, Payload, make_compressor
 from beer_flwr.core.layout import Array, Layout, Vector
+from beer_flwr.core.step.decision import Proposal
 from beer_flwr.core.step.settings import Recipe
 
 NOT_FINITE = "its model is no longer finite"
@@ -39,6 +40,7 @@ class Delta:
     weight: Weight = 1.0
     size: float | Array = 0.0  # of the gradient behind it, for the guard
     length: float | Array = 0.0  # on the mesh, of the decoded `q`. On a graph, see `Links.around`
+    proposal: Proposal = field(default_factory=Proposal, kw_only=True)  # on the mesh
 
     @classmethod
     def passing(cls, round_: int, weight: float) -> "Delta":

@@ -24,10 +24,10 @@ class PrivateLoop:
         mechanism.use(loader)
         while True:
             assert rounds.current
-            if not rounds.is_within_round:
+            if not rounds.local:
                 mechanism.begin_round(rounds.current.recipe, rounds.current.number)
             if self._after_trial:
-                rounds.private.schedulers.rewind()
+                rounds.private.optimizer.schedulers.rewind()
             self._after_trial, self._due = mechanism.rehearsing, set(self._optimizers.cores)
             yield mechanism.draw()
             if self._due:
