@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import SparseAdam
@@ -12,7 +13,6 @@ from beer_flwr.core.layout import Vector
 from beer_flwr.core.step.decision import Decision, Settings
 from beer_flwr.core.step.settings import Preferences
 from beer_flwr.torch.groups import Groups
-from beer_flwr.torch.inventory import working_dtype
 from beer_flwr.torch.mirror import Mirror, shaped_like
 from beer_flwr.torch.optimizers import Optimizers
 
@@ -49,8 +49,7 @@ class Descent:
         if x is not mirror.shown:  # else the module keeps what the loop has written there since
             mirror.write(mirror.layout.views(x))
         mirror.shown, masters, gradients = None, mirror.masters(x), {}
-        for place, (name, part) in enumerate(mirror.layout.views(v).items()):
-            p = mirror.trained[name]
+        for place, (p, part) in enumerate(mirror.parts(v).items()):
             if decision:
                 moves = not decision.idle >> place & 1
             else:  # it follows its neighbours, unless the loop has frozen it
@@ -71,7 +70,8 @@ class Descent:
     ) -> None:
         """Steps just those parameters, by the `fleet`'s settings if any, and subtracts `shifts`."""
         for p, master in masters.items():
-            if not torch.equal(p, rounded := master.to(p.dtype)):  # the loop has written to it
+            # Has the loop written to it? For half precision, torch.equal is three times slower.
+            if (p - (rounded := master.to(p.dtype))).abs().sum():
                 torch.where(p == rounded, master, p.to(master.dtype), out=master)
         limit = fleet.get("max_grad_norm") if fleet else self.groups.max_grad_norm
         with self.optimizers.holding(gradients), self._swapped(gradients, masters):
@@ -95,7 +95,7 @@ class Descent:
         It also makes new groups and a new state, while a wrapper may hold on to the old ones.
         """
         held = [(core, core.param_groups, core.state) for core in self.optimizers.cores]
-        blanks = {p: torch.empty_like(p, dtype=working_dtype(p)) for p in self.mirror.rounded}
+        blanks = self.mirror.masters(np.empty(self.mirror.layout.size(), np.float32))
         with self.loading:
             with self._swapped({}, blanks):
                 yield

@@ -109,13 +109,15 @@ def join(
         draw_in_secret(optimizers, mirror.device)
     descent = Descent(mirror, optimizers, max_grad_norm)
     folders = _folder(state) or loaded.default_state(), _folder(out)
-    node = _Node(loaded, descent, *folders, examples, evaluate, save == "all", insecure)
+    node = _Node(
+        loaded, descent, *folders, examples and int(examples), evaluate, save == "all", insecure
+    )
     descent.convert_state(wide=True)
     try:
         with node.client:
             fleet_optimizer = node.start()
             try:
-                with fleet_optimizer.in_charge():
+                with optimizers.diverted(fleet_optimizer.step_of_core):
                     yield fleet_optimizer
             except BaseException as error:
                 if not fleet_optimizer.finished:
@@ -150,15 +152,9 @@ class _Node(Hooks):
     ) -> None:
         self._descent, self._mirror = descent, descent.mirror
         self._optimizer = NodeOptimizer(descent, loop := Loop())
-        ledger, self._mechanism = Ledger.of(bundle, state), None
-        if ledger:
-            from beer_flwr.torch.dpsgd.mechanism import Mechanism  # it needs Opacus
-
-            self._mechanism = Mechanism(self._mirror, descent.optimizers, ledger)
-        initial = self._mirror.model()
+        ledger, initial = Ledger.of(bundle, state), self._mirror.model()
         self._initial = weakref.ref(initial.x)
         self._state, self._saves_frozen = state, saves_frozen
-        examples = examples and int(examples)
         self.client = Client(
             bundle,
             self._mirror.layout,
@@ -177,18 +173,18 @@ class _Node(Hooks):
         shown = Shown(self.client, self._mirror, initial.frozen)
         evaluation = LoopEvaluation(self.client, evaluator, self._mirror.module, shown, evaluate)
         self._rounds = Rounds(self.client, self._optimizer, loop, shown, evaluation, examples)
+        self._private_loop = None
+        if ledger:
+            from beer_flwr.torch.dpsgd.loop import PrivateLoop  # it needs Opacus
+
+            self._private_loop = PrivateLoop(self._rounds, ledger)
 
     def start(self) -> FleetOptimizer:
         self._rounds.advance()
         self._rounds.private.accounts.open(self._state / self.client.run / "accountants.json")
         if self._rounds.current:
             self.client.recipe.require_same_descent(self.client.name, has_optimizer=True)
-        loop = None
-        if self._mechanism:
-            from beer_flwr.torch.dpsgd.loop import PrivateLoop
-
-            loop = PrivateLoop(self._mechanism, self._rounds)
-        optimizer = FleetOptimizer(self._rounds, loop)
+        optimizer = FleetOptimizer(self._rounds, self._private_loop)
         self.results.started()
         self._note_other_weights()
         recipe = optimizer.recipe
@@ -206,8 +202,8 @@ class _Node(Hooks):
         return optimizer
 
     def stop(self, optimizer: FleetOptimizer) -> None:
-        if self._mechanism:
-            self._mechanism.stop()
+        if self._private_loop:
+            self._private_loop.mechanism.stop()
         if optimizer.finished:
             self._rounds.evaluation.after_the_loop()
             metrics = {str(key): float(value) for key, value in optimizer.metrics.items()}

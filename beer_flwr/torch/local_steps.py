@@ -22,12 +22,9 @@ class LocalSteps:
         self._masters, self._shifts = mirror.masters(self.excursion.x), {}
         self.idle = set(mirror.trained.values())  # without a gradient in any step so far
         if correction is not None:
-            parts = mirror.layout.views(correction)
-            for name, p in mirror.trained.items():
-                parts[name] *= p.requires_grad  # a frozen tensor stays where it is
-                self._shifts[p] = shaped_like(
-                    p, np.asarray(parts[name] * np.float32(correction_lr))
-                )
+            for p, part in mirror.parts(correction).items():
+                part *= p.requires_grad  # a frozen tensor stays where it is
+                self._shifts[p] = shaped_like(p, np.asarray(part * np.float32(correction_lr)))
 
     def step(self, gradients: Tensors) -> None:
         wide = {p: gradient.to(working_dtype(p)) for p, gradient in gradients.items()}

@@ -49,7 +49,6 @@ class Mirror:
         self.module = _unwrapped(module)
         self.inventory = inventory = Inventory(self.module, optimized, choices)
         self.trained = inventory.trained  # in the layout's order
-        self.rounded = [p for p in self.trained.values() if p.dtype != working_dtype(p)]
         self.idle: set[torch.Tensor] = set()  # those that the last gradient had no values for
         self.shown: Vector | None = None  # the very `x` that a training loop was handed
         self._places = {
@@ -116,20 +115,26 @@ class Mirror:
                 tensor = torch.where(tensor == written, master, tensor.float())
             master.copy_(tensor)
 
+    def parts(self, x: Vector) -> dict[torch.Tensor, Array]:
+        """Each trained parameter's view into a vector like the model."""
+        return dict(zip(self.trained.values(), self.layout.views(x).values(), strict=True))
+
     def holds(self, x: Vector) -> bool:
         """Whether the trained parameters are still as they were written from `x`."""
-        pairs = zip(self.trained.values(), self.layout.views(x).values(), strict=True)
-        return all(torch.equal(p, shaped_like(p, part).to(p.dtype)) for p, part in pairs)
+        return all(
+            torch.equal(p, shaped_like(p, part).to(p.dtype)) for p, part in self.parts(x).items()
+        )
 
     def masters(self, x: Vector) -> dict[torch.Tensor, torch.Tensor]:
-        """The unrounded values of the `rounded` parameters, in the memory of `x` if possible."""
-        parts = dict(zip(self.trained.values(), self.layout.views(x).values(), strict=True))
-        return {p: shaped_like(p, parts[p]) for p in self.rounded}
+        """The unrounded values of parameters of other dtypes, in the memory of `x` if possible."""
+        return {
+            p: shaped_like(p, v) for p, v in self.parts(x).items() if p.dtype != working_dtype(p)
+        }
 
     @torch.no_grad()
     def store(self, x: Vector, values: Mapping[torch.Tensor, torch.Tensor]) -> None:
         """Sets `x` to the trained parameters, or to the `values` that stand in for them."""
-        for p, part in zip(self.trained.values(), self.layout.views(x).values(), strict=True):
+        for p, part in self.parts(x).items():
             torch.from_numpy(part).copy_(_as_real(values.get(p, p).cpu()))
 
     @torch.no_grad()
@@ -137,7 +142,7 @@ class Mirror:
         """As one vector, with zeros for the parameters that have none. Those become `idle`."""
         flat = np.zeros(self.layout.size(), np.float32)
         self.idle = {p for p in self.trained.values() if gradients.get(p) is None}
-        for p, part in zip(self.trained.values(), self.layout.views(flat).values(), strict=True):
+        for p, part in self.parts(flat).items():
             if (gradient := gradients.get(p)) is not None:
                 torch.from_numpy(part).copy_(_as_real(gradient.cpu().to_dense().resolve_conj()))
         return flat
@@ -199,8 +204,7 @@ class Mirror:
 
 class _Arrays(Mapping[str, Array]):
     def __init__(self, mirror: Mirror, names: Iterable[str]) -> None:
-        self._mirror = mirror
-        self._names = dict.fromkeys(names)
+        self._mirror, self._names = mirror, dict.fromkeys(names)
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._names:

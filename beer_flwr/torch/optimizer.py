@@ -5,7 +5,6 @@ import math
 import operator
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
@@ -47,7 +46,7 @@ class FleetOptimizer(Optimizer):
         hooks = {k: v for k, v in vars(optimizers.cores[0]).items() if k.endswith("_hooks")}
         self.wrapped: Any
         vars(self).update(hooks, wrapped=optimizers.as_given)
-        self._left = self._overran = self._in_wrapper = False
+        self._overran = self._in_wrapper = False
         self._batches_since_step = 0
 
     @property
@@ -119,7 +118,7 @@ class FleetOptimizer(Optimizer):
 
         `loss`, or the closure's result, is what `beer status` shows for this node.
         """
-        if self._left:
+        if not self._optimizers.is_diverted:
             raise ConfigError("this node has left the fleet. Call step() inside the `with` block.")
         result, given = None, self._optimizers.given
 
@@ -174,19 +173,10 @@ class FleetOptimizer(Optimizer):
         with descent.loading_state():
             for core, state in zip(self._optimizers.cores, states, strict=True):
                 core.load_state_dict(state)
-        descent.convert_state(wide=not self._left)
+        descent.convert_state(wide=self._optimizers.is_diverted)
 
     def add_param_group(self, param_group: Group) -> None:
         self._optimizers.given[0].add_param_group(param_group)
-
-    @contextmanager
-    def in_charge(self) -> Iterator[None]:
-        """For the time of `join`'s block."""
-        try:
-            with self._optimizers.diverted(self._step_of_core):
-                yield
-        finally:
-            self._left = True
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -201,7 +191,8 @@ class FleetOptimizer(Optimizer):
         """A copy or a pickle is one of the user's optimizer, and is no member of the fleet."""
         return operator.getitem, ([self.wrapped], 0)
 
-    def _step_of_core(self, core: Optimizer, closure: Closure) -> Any:
+    def step_of_core(self, core: Optimizer, closure: Closure) -> Any:
+        """Inside `join`, this takes the place of an innermost optimizer's own `step`."""
         with torch.enable_grad():
             self.report(result := closure() if closure else None)
         self._batches_since_step = 0

@@ -5,8 +5,9 @@ such as Opacus's clipping and noise, is done before anything leaves the node.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import wraps
+from itertools import product
 from types import MethodType
 from typing import Any
 
@@ -19,6 +20,7 @@ Group = dict[str, Any]
 Closure = Callable[[], Any] | None
 
 _BY_DEVICE = {"foreach", "fused", "capturable", "differentiable"}
+_DIVERTED = "step", "_step_supports_amp_scaling"
 
 
 class Optimizers:
@@ -109,25 +111,33 @@ class Optimizers:
         finally:
             del groups[count:]
 
+    @property
+    def is_diverted(self) -> bool:
+        return bool(self._real_steps)
+
     def really_step(self, core: Optimizer) -> None:
         self._real_steps.get(core, core.step)()
 
     @contextmanager
     def diverted(self, instead: Callable[[Optimizer, Closure], Any]) -> Iterator[None]:
         """Meanwhile a core's `step` calls `instead`, whoever calls it."""
-        with ExitStack() as undo:
-            undo.callback(self._real_steps.clear)
-            for core in self.cores:
-                self._real_steps[core] = core.step
+        earlier = [(core, vars(core).copy()) for core in self.cores]
+        for core in self.cores:
+            self._real_steps[core] = core.step
 
-                @wraps(core.step)  # a scheduler looks for the marks that it has left there
-                def step(core: Optimizer, closure: Closure = None) -> Any:
-                    return instead(core, closure)
+            @wraps(core.step)  # a scheduler looks for the marks that it has left there
+            def step(core: Optimizer, closure: Closure = None) -> Any:
+                return instead(core, closure)
 
-                undo.enter_context(_replaced(core, "step", MethodType(step, core)))
-                # Or GradScaler would leave it to a fused optimizer to unscale the gradients.
-                undo.enter_context(_replaced(core, "_step_supports_amp_scaling", False))
+            # Without the second, GradScaler would leave it to a fused optimizer to unscale.
+            vars(core).update(step=MethodType(step, core), _step_supports_amp_scaling=False)
+        try:
             yield
+        finally:
+            self._real_steps.clear()
+            for (core, attributes), name in product(earlier, _DIVERTED):
+                del vars(core)[name]
+                vars(core).update({name: attributes[name]} if name in attributes else {})
 
 
 def keeps_examples(parameters: Iterable[torch.Tensor]) -> bool:
@@ -169,15 +179,3 @@ def _require_follower(core: Optimizer) -> None:
         raise ConfigError(
             f"{type(core).__name__} has no `lr` for the fleet's schedule to scale. Set one."
         )
-
-
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = value
-    try:
-        yield
-    finally:
-        own.pop(name, None)
-        own.update(before)

@@ -7,20 +7,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from beer_flwr.errors import ConfigError
+from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.torch.dpsgd.mechanism import Mechanism
 from beer_flwr.torch.rounds import Rounds
 
 
 class PrivateLoop:
-    def __init__(self, mechanism: Mechanism, rounds: Rounds) -> None:
-        self._mechanism, self._rounds = mechanism, rounds
-        self._optimizers = rounds.descent.optimizers
+    def __init__(self, rounds: Rounds, ledger: Ledger) -> None:
+        self._rounds, self._optimizers = rounds, rounds.descent.optimizers
+        self.mechanism = Mechanism(rounds.descent.mirror, self._optimizers, ledger)
         self._due: set[Optimizer] = set()  # those that have yet to step for the last batch
         self._gradients: dict[Tensor, Tensor | None] | None = None
         self._after_trial = False
 
     def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
-        mechanism, rounds = self._mechanism, self._rounds
+        mechanism, rounds = self.mechanism, self._rounds
         mechanism.use(loader)
         while True:
             assert rounds.current
@@ -45,7 +46,7 @@ class PrivateLoop:
                 "optimizer.batches(loader), and call step() once for each."
             )
         if len(self._due) == len(self._optimizers.cores):
-            self._gradients = self._mechanism.gradients()
+            self._gradients = self.mechanism.gradients()
         self._due.remove(core)
         for p in self._optimizers.parameters_of[core]:
             p.grad = self._gradients.pop(p, None) if self._gradients else None
