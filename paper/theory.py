@@ -35,6 +35,7 @@ def counter_example():
 def linear_compressor():
     shrink = np.diag([0.9, 0.5, 0.2]).astype(np.float32)
     linear = SimpleNamespace(
+        observe=lambda x, update, hints: None,
         compress=lambda z, seed, hints: z @ shrink,
         add_all=lambda total, payloads, weights: np.add(total, np.dot(weights, payloads), total),
     )

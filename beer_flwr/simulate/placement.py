@@ -14,7 +14,7 @@ OWN_PROCESS_NODES = 16
 _PROCESS_BYTES = 120_000_000  # Python, NumPy and gRPC
 _CONNECTION_BYTES = 700_000  # a node's thread and keys, and both ends of its TLS stream
 _LINK_BYTES = 20_000
-_LOWRANK_MESSAGE = 0.05  # of a vector: 1.6 bits a value
+_LOWRANK_MESSAGE = 0.1  # of a vector: 3.2 bits a value, as in a flush
 
 
 def usable_cores() -> int:
@@ -72,10 +72,10 @@ class Placement:
             1 + 2 * tracking + 2 * message
         )
         if training.algorithm == MESH:
-            # x, G, g, e, a gradient and those of a step, and each other member's messages:
-            # those of two rounds, and one as it is put together.
+            # x, G, g, e, a gradient, those of a step and the units of a long vector, and each
+            # other member's messages: those of two rounds, and one as it is put together.
             lowrank = (training.compressor or LOWRANK).startswith(LOWRANK)
-            vectors = self._nodes * 12 + 3 * ends * (_LOWRANK_MESSAGE if lowrank else message)
+            vectors = self._nodes * 14 + 3 * ends * (_LOWRANK_MESSAGE if lowrank else message)
         floats = vectors * footprint.parameters + 3 * (self._nodes + ends) * footprint.buffers
         return round(
             4 * floats

@@ -192,6 +192,9 @@ class NoisyUpdates(Clusters):
 
 
 class WideNoisyUpdates(NoisyUpdates):
+    """Here the fleet is told of the noise, as it is by the Flower adapter and by [privacy]."""
+
+    is_noisy = True
     hidden, steps = (256, 256), 10
 
 

@@ -30,6 +30,7 @@ class Problem(nn.Module):
     test_batch = 8000
     steps = 20  # of a new optimizer in each round, as in a Flower app. With 0, a loop as in `join`
     sampled = 1.0  # the share of the nodes that train in a round
+    is_noisy = False
     local_steps = 1  # of a loop
 
     def draw(self, site: int, size: int) -> tuple[torch.Tensor, ...]:
@@ -102,7 +103,7 @@ class App:
         self._problem, self._site, self._seed = problem, site, seed
         state = problem.state_dict().values()
         self._arrays = {str(i): t.numpy() for i, t in enumerate(state) if t.is_floating_point()}
-        self.is_sampled = problem.sampled < 1
+        self.is_sampled, self.is_noisy = problem.sampled < 1, problem.is_noisy
         self.num_examples = 1
 
     def initial_parameters(self):

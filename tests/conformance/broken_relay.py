@@ -54,7 +54,7 @@ def lets_a_second_process_take_over(right, self, stream, identity, frame, now):
 
 @replaces(relay, "_common_version")
 def speaks_any_version(right, offered):
-    return 2
+    return 3
 
 
 @replaces(Directory, "far_end")

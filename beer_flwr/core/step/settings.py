@@ -44,7 +44,7 @@ class _Floors(NamedTuple):
 
 
 # In long rounds, looking ahead and the last round's flush make up for most of the lag.
-_LONG_ROUND_FLOORS = _Floors(share=0.18, lags=3, payload_bytes=1000, exact_values=2048)
+_LONG_ROUND_FLOORS = _Floors(share=0.15, lags=3, payload_bytes=1000, exact_values=2048)
 _SHORT_ROUND_FLOORS = _Floors(share=0.3, lags=30, payload_bytes=100, exact_values=0)
 
 

@@ -15,7 +15,7 @@ from beer_flwr.errors import PayloadError, payload_number
 
 SMALL_MODEL = 512  # values. Up to here a round's framing costs about as much as precision does
 _ALMOST_ALL = 1 - 1e-6
-_FLUSH_ROUNDS, _FLUSH_SHARE = 20, 0.97  # a flush sends what so many rounds would, up to that
+_FLUSH_ROUNDS, _FLUSH_SHARE = 25, 0.97  # a flush sends what so many rounds would, up to that
 _LENGTH_BYTES = 4
 _INVALID = "a payload that is malformed, non-finite or overflows"
 
