@@ -113,7 +113,7 @@ def test_an_app_that_samples_or_adds_noise_holds_back_less():
 
     usual, noisy, resting = of_app(), of_app(noisy=True), of_app(rests=True)
     assert noisy == replace(usual, compressor="lowrank:70-90%", beta=noisy.beta) != usual
-    assert (resting.compressor, resting.beta, resting.ahead) == ("lowrank:95%", 0, 0)
+    assert (resting.compressor, resting.beta, resting.ahead) == ("lowrank:97%", 0, 0)
 
 
 @pytest.mark.parametrize(

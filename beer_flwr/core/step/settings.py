@@ -29,7 +29,7 @@ _LEAST_DAMPING, _MOST_DAMPING = 0.7, 1.4  # on a graph that mixes slowly, much o
 _LONG_SIGN_PULL = 1.3  # gamma times lmax. Local training calms the overshoot of a pull above 1
 _LONG_TRACKER_GAMMA = 0.5
 _LEAST_KAPPA, _AHEAD, _LEAST_LONG_BETA = 0.3, 0.7, 0.1
-_RESTING_SHARE = 0.95  # a node that is not sampled sends nothing for rounds on end
+_RESTING_SHARE = 0.97  # a node that is not sampled sends nothing for rounds on end
 _OPTIMIZER_SHARE = 0.5  # one such as Adam magnifies the weak directions, which are sent last
 _NOISY_SHARE = 0.7  # in a noisy update, those have much of the signal
 

@@ -74,7 +74,7 @@ def choose_part(tensor: Tensor, values: Vector, shares: Shares, seed: Seeds, hin
     if peak > _CODED_PEAKS[1]:
         return Part(exact=values)
     exponents = units.balance(tensor.name, values, peak, hints)
-    matrix = exponents.scaled(values, -1)
+    matrix = values if exponents.are_zero else exponents.scale(values.copy(), -1)
     energy, peak = measure(matrix)
     octaves = 0 if _SAFE_PEAKS[0] < peak < _SAFE_PEAKS[1] else math.frexp(peak)[1]
     if octaves:
@@ -95,7 +95,7 @@ def choose_part(tensor: Tensor, values: Vector, shares: Shares, seed: Seeds, hin
 
     def plain_share(part: Part) -> float:
         """What the part keeps of `values` as they are. In other units, that could be nothing."""
-        if all(each is None for each in exponents):
+        if exponents.are_zero:
             return 1
         rest = values.copy()
         expand.add_part(rest, _amplified(part, octaves)._replace(exponents=exponents), -1)
@@ -121,7 +121,7 @@ def _search(
     It takes secant steps, since bits and the odds of the kept share follow a power of the step.
     """
     size, norm, share = candidate.matrix.size, math.sqrt(energy), shares.least
-    count = np.count_nonzero(candidate.matrix)
+    count = np.count_nonzero(candidate.matrix != 0)  # far quicker on booleans
     budget = bits_for(share) * (count + _SMALL_TENSOR_BONUS * math.sqrt(count))
     least, most = (_log_odds(each) + _MARGIN for each in shares)
     position = float(hints.get(f"step/{name}", 0.5 * math.log(12 * (1 - share) / (share * size))))

@@ -16,7 +16,7 @@ def add_part(matrix: Vector, part: Part, weight: float) -> bool:
         return add_scaled(matrix, part.exact.reshape(matrix.shape), weight)
     are_finite = not part.factors or add_factors(matrix, part, weight)
     if part.direct:
-        levels = part.exponents.scaled(part.direct.levels.reshape(matrix.shape).astype(np.float32))
+        levels = part.exponents.scale(part.direct.levels.reshape(matrix.shape).astype(np.float32))
         are_finite &= add_scaled(matrix, levels, weight * scale_of(part.direct.gain))
     return are_finite
 
@@ -35,7 +35,7 @@ def add_factors(matrix: Vector, part: Part, weight: float) -> bool:
     left, right = factors.directions.astype(np.float32), np.trunc(lines / unit).astype(np.float32)
     product = right.T @ left if matrix.shape[0] > matrix.shape[1] else left.T @ right
     product += 0  # a BLAS may give -0.0
-    return add_scaled(matrix, part.exponents.scaled(product), weight * unit)
+    return add_scaled(matrix, part.exponents.scale(product), weight * unit)
 
 
 def add_scaled(total: Vector, values: Vector, scale: float) -> bool:

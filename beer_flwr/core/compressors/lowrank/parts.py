@@ -84,12 +84,16 @@ class Exponents(NamedTuple):
     rows: Levels | None = None
     columns: Levels | None = None
 
-    def scaled(self, matrix: Vector, power: int = 1) -> Vector:
-        """`matrix` times the units to that power. Powers of two round nothing."""
+    @property
+    def are_zero(self) -> bool:
+        return self.rows is None and self.columns is None
+
+    def scale(self, matrix: Vector, power: int = 1) -> Vector:
+        """Multiplies `matrix` by the units to that power, in place. That rounds nothing."""
         if self.rows is not None:
-            matrix = matrix * np.ldexp(np.float32(1), 2 * power * self.rows[:, None])
+            matrix *= np.ldexp(np.float32(1), 2 * power * self.rows[:, None])
         if self.columns is not None:
-            matrix = matrix * np.ldexp(np.float32(1), 2 * power * self.columns)
+            matrix *= np.ldexp(np.float32(1), 2 * power * self.columns)
         return matrix
 
 

@@ -24,7 +24,8 @@ def balance(name: str, matrix: Vector, peak: float, hints: Hints) -> Exponents:
     A line keeps the last round's exponent while that will do, so its backlog gains weight as it
     grows. With a fresh exponent in each round, a line that waits would never look more urgent.
     """
-    squares = np.square(np.ldexp(matrix, -math.frexp(peak)[1]))
+    squares = matrix * np.float32(2.0 ** -math.frexp(peak)[1])
+    squares *= squares
     rounds = hints[f"rounds/{name}"] = np.array(hints.get(f"rounds/{name}", 0) + 1)
     exponents = [
         hints.setdefault(f"exponents/{axis}/{name}", np.zeros(count, np.int16))
