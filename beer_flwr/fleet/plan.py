@@ -57,6 +57,7 @@ def make_plan(fleet: Fleet, earlier_relays: Sequence[pb.RelayAddress] = ()) -> p
         min_nodes=fleet.min_nodes,
         checkpoint_rounds=section.checkpoint_rounds
         or min(100, max(1, fleet.training.rounds // 20)),
+        may_skip_checkpoints=section.checkpoint_rounds is None,
         relays=name_relays(section.relays, earlier_relays),
         topology=fleet.graph or "",
         automatic=fleet.automatic,

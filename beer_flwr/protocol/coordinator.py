@@ -58,9 +58,15 @@ class Coordinator:
         if member and known.report_as(member):
             last = last_round(self.state.membership.recipe)
             if self.state.newest_checkpoint < report.checkpoint <= last:
-                self.state.newest_checkpoint = report.checkpoint
+                self._remember_checkpoint(report.checkpoint)
             if report.complaints:
                 self._disputes.hear(name, report, now)
+
+    def _remember_checkpoint(self, round_: int) -> None:
+        """A member that skips checkpoints holds this back, so that it can still seed the fleet."""
+        reports = (known.report for name, known in self.attendance.items() if name in self._members)
+        older = [each.checkpoint for each in reports if each and each.skipped_checkpoint]
+        self.state.newest_checkpoint = max(self.state.newest_checkpoint, min([round_, *older]))
 
     def heard_of(self, revision: int) -> None:
         """A node has shown the charter of a plan that is too large for it to keep."""

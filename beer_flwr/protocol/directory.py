@@ -59,7 +59,7 @@ class Directory:
                     credentials=self._members[entry.name].credentials,
                 )
 
-    def view(self, name: str, session: int, checkpoint_rounds: int, roll: Roll) -> pb.View:
+    def view(self, name: str, session: int, plan: pb.Plan, roll: Roll) -> pb.View:
         """A node learns of its own links alone."""
         membership, member = self.membership, self.member(name, session)
         orders = membership.evaluations.orders
@@ -79,7 +79,8 @@ class Directory:
             era=membership.era,
             pace=membership.pace,
             revision=membership.revision,
-            checkpoint_rounds=checkpoint_rounds,
+            checkpoint_rounds=plan.checkpoint_rounds,
+            may_skip_checkpoints=plan.may_skip_checkpoints,
             evaluating=orders if orders.ByteSize() else None,
             handover=as_told(membership.handover, name, roll),
         )

@@ -38,6 +38,8 @@ def advance(node: Node, chores: Chores) -> Round | Duty:
                 return node.begin_round(chores.now())
             if duty in (Duty.WAIT, Duty.LEAVE):
                 return duty
+            if duty is Duty.CHECKPOINT and node.skips_checkpoint(chores.now()):
+                continue
             completed = duty is Duty.STEP and node.step()
             round_, model, ending = node.round, node.model, node.ending
             node.busy = True  # a chore that hangs is then a stall, like a gradient that does
@@ -54,6 +56,8 @@ def advance(node: Node, chores: Chores) -> Round | Duty:
 def checkpoint(node: Node, chores: Chores) -> None:
     with chores.holding():
         round_, model, due = node.round, node.model, node.may_checkpoint
+    began = chores.now()
     stored = due and is_finite(model.x) and is_finite(model.buffers) and chores.store(round_, model)
+    seconds = chores.now() - began
     with chores.holding():
-        node.checkpointed(round_ if stored else None)
+        node.checkpointed(round_ if stored else None, seconds)

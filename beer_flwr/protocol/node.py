@@ -3,7 +3,7 @@
     duty         the driver                    then tells the node
     COMPUTE      computes a gradient           `begin_round` before, and `submit` after
     STEP         holds the node while it runs  `step`
-    CHECKPOINT   stores the model              `checkpointed`
+    CHECKPOINT   stores the model              `skips_checkpoint` before, and `checkpointed` after
     SAVE         writes the run's result       `saved`
     WAIT         feeds it what the relay sends
     LEAVE        stops, since the run has ended
@@ -27,6 +27,7 @@ from beer_flwr.core.layout import Model, Vector
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import for_missed_steps
 from beer_flwr.protocol.channel import Channel
+from beer_flwr.protocol.checkpoint_budget import CheckpointBudget
 from beer_flwr.protocol.courier import Courier
 from beer_flwr.protocol.exchange import Exchange, Gradient, Round, Seat, Stage
 from beer_flwr.protocol.on_graph import OnGraph
@@ -79,6 +80,8 @@ class Node:
         self._told: dict[str, Any] = {}
         self._waiting = Waiting()
         self._checkpoint_due = False
+        self._skipped_checkpoint = False
+        self._checkpoint_budget = CheckpointBudget(seat.model.x.nbytes)
         self._saved: object = None  # the `ending` whose model has been saved
         self._final_round = seat.round  # no checkpoint holds a last round that was not agreed
         self._past_epochs: dict[int, int] = {}  # the last version seen of each
@@ -153,6 +156,7 @@ class Node:
     def begin_round(self, now: float) -> Round:
         assert self.exchange
         self.pace.begin(now)
+        self._checkpoint_budget.begin(now)
         self._work = self.exchange.begin_round()
         return self._work
 
@@ -215,10 +219,22 @@ class Node:
         self._checkpoint_due |= self.round // interval > before // interval
         self._note_ending()
 
-    def checkpointed(self, round_: int | None) -> None:
+    def skips_checkpoint(self, now: float) -> bool:
+        """Drops the checkpoint that is due if the budget has no time for it, and says so.
+
+        The final model is stored all the same, as a part of SAVE.
+        """
+        optional = self.view.may_skip_checkpoints and not self.view.ended
+        if skips := optional and not self._checkpoint_budget.allows(now):
+            self._checkpoint_due, self._skipped_checkpoint = False, True
+        return skips
+
+    def checkpointed(self, round_: int | None, seconds: float) -> None:
         """With None, nothing was stored."""
-        self._checkpoint_due = False
-        self.checkpoint = self.checkpoint if round_ is None else round_
+        self._checkpoint_due = self._skipped_checkpoint = False
+        if round_ is not None:
+            self.checkpoint = round_
+            self._checkpoint_budget.spend(seconds)
 
     @property
     def ending(self) -> object:
@@ -302,6 +318,7 @@ class Node:
             has_round=self.has_round,
             round=self.round,
             checkpoint=self.checkpoint,
+            skipped_checkpoint=self._skipped_checkpoint,
             waiting_for=[link.peer for link in waits],
             complaints=[link.complaint for link in self.links if link.complaint],
             loss=self.loss,
@@ -337,6 +354,7 @@ class Node:
             not self.has_round and activity,
             at_the_end and (activity, self.view.era),
             self.checkpoint,
+            self._skipped_checkpoint,
             self.pace.seconds is None,
             self._overdue(),
             self._waiting.pulses,

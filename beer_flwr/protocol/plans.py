@@ -79,7 +79,7 @@ def _settings(plan: pb.Plan) -> dict[str, object]:
         "grace": f"{plan.grace_seconds:g}",
         "stall": f"{plan.stall_seconds:g}",
         "min-nodes": plan.min_nodes,
-        "checkpoint-rounds": plan.checkpoint_rounds,
+        "checkpoint-rounds": None if plan.may_skip_checkpoints else plan.checkpoint_rounds,
         "evaluate-every": plan.evaluate_every if plan.HasField("evaluate_every") else None,
         "best-by": plan.best_by or None,
         "deposit": "false" if plan.no_deposit else "true" if plan.eager_deposit else None,

@@ -209,8 +209,7 @@ class Relay:
             return  # the coordinator has yet to decide under this plan
         for introduction in self._directory.introductions(node, self._roll):
             node.stream.send(pb.RelayFrame(introduction=introduction))
-        rounds = self.state.plan.checkpoint_rounds
-        view = self._directory.view(node.name, node.session, rounds, self._roll)
+        view = self._directory.view(node.name, node.session, self.state.plan, self._roll)
         if node.small_frames:
             small_frames.shorten(view)
         node.stream.send(pb.RelayFrame(view=view))

@@ -379,6 +379,7 @@ class View(google.protobuf.message.Message):
     EVALUATING_FIELD_NUMBER: builtins.int
     HANDOVER_FIELD_NUMBER: builtins.int
     REOPENS_FIELD_NUMBER: builtins.int
+    MAY_SKIP_CHECKPOINTS_FIELD_NUMBER: builtins.int
     run: builtins.str
     epoch: builtins.int
     """Changes only when the coordinator starts from nothing. Versions compare within one epoch."""
@@ -403,6 +404,8 @@ class View(google.protobuf.message.Message):
     """Of the plan that it was decided under."""
     reopens: builtins.bool
     """For a seed whose model is that of a closing: it takes up the round before that."""
+    may_skip_checkpoints: builtins.bool
+    """The node may skip checkpoints that would take too much of its time."""
     @property
     def recipe(self) -> global___Recipe:
         """Absent until the run has started."""
@@ -436,9 +439,10 @@ class View(google.protobuf.message.Message):
         evaluating: global___Evaluating | None = ...,
         handover: global___Handover | None = ...,
         reopens: builtins.bool = ...,
+        may_skip_checkpoints: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["evaluating", b"evaluating", "handover", b"handover", "recipe", b"recipe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["checkpoint_rounds", b"checkpoint_rounds", "ended", b"ended", "epoch", b"epoch", "era", b"era", "evaluating", b"evaluating", "handover", b"handover", "incarnation", b"incarnation", "neighbours", b"neighbours", "notice", b"notice", "pace", b"pace", "paused", b"paused", "recipe", b"recipe", "reopens", b"reopens", "revision", b"revision", "run", b"run", "seed", b"seed", "task_digest", b"task_digest", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_rounds", b"checkpoint_rounds", "ended", b"ended", "epoch", b"epoch", "era", b"era", "evaluating", b"evaluating", "handover", b"handover", "incarnation", b"incarnation", "may_skip_checkpoints", b"may_skip_checkpoints", "neighbours", b"neighbours", "notice", b"notice", "pace", b"pace", "paused", b"paused", "recipe", b"recipe", "reopens", b"reopens", "revision", b"revision", "run", b"run", "seed", b"seed", "task_digest", b"task_digest", "version", b"version"]) -> None: ...
 
 global___View = View
 
@@ -702,6 +706,7 @@ class Report(google.protobuf.message.Message):
     DEPOSITS_FIELD_NUMBER: builtins.int
     DEPOSITED_FIELD_NUMBER: builtins.int
     CAN_STAY_FIELD_NUMBER: builtins.int
+    SKIPPED_CHECKPOINT_FIELD_NUMBER: builtins.int
     run: builtins.str
     incarnation: builtins.int
     activity: global___Report.Activity.ValueType
@@ -734,6 +739,8 @@ class Report(google.protobuf.message.Message):
     """The ticket of the last one that it has left."""
     can_stay: builtins.bool
     """It can be started again to serve pulls, as a user's script cannot."""
+    skipped_checkpoint: builtins.bool
+    """It has skipped a checkpoint that was due after `checkpoint`."""
     @property
     def waiting_for(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -786,9 +793,10 @@ class Report(google.protobuf.message.Message):
         deposits: builtins.bool = ...,
         deposited: builtins.int = ...,
         can_stay: builtins.bool = ...,
+        skipped_checkpoint: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "evaluation", b"evaluation", "examples", b"examples", "health", b"health", "loss", b"loss", "origin", b"origin", "seconds", b"seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "activity", b"activity", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "can_stay", b"can_stay", "checkpoint", b"checkpoint", "complaints", b"complaints", "deposited", b"deposited", "deposits", b"deposits", "era", b"era", "evaluating", b"evaluating", "evaluation", b"evaluation", "evaluation_interval", b"evaluation_interval", "examples", b"examples", "final", b"final", "has_round", b"has_round", "health", b"health", "incarnation", b"incarnation", "kept", b"kept", "loss", b"loss", "origin", b"origin", "overdue", b"overdue", "round", b"round", "run", b"run", "seconds", b"seconds", "stays", b"stays", "version", b"version", "waiting_for", b"waiting_for"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "activity", b"activity", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "can_stay", b"can_stay", "checkpoint", b"checkpoint", "complaints", b"complaints", "deposited", b"deposited", "deposits", b"deposits", "era", b"era", "evaluating", b"evaluating", "evaluation", b"evaluation", "evaluation_interval", b"evaluation_interval", "examples", b"examples", "final", b"final", "has_round", b"has_round", "health", b"health", "incarnation", b"incarnation", "kept", b"kept", "loss", b"loss", "origin", b"origin", "overdue", b"overdue", "round", b"round", "run", b"run", "seconds", b"seconds", "skipped_checkpoint", b"skipped_checkpoint", "stays", b"stays", "version", b"version", "waiting_for", b"waiting_for"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
     @typing.overload
@@ -1971,6 +1979,7 @@ class Plan(google.protobuf.message.Message):
     START_FIELD_NUMBER: builtins.int
     NO_DEPOSIT_FIELD_NUMBER: builtins.int
     EAGER_DEPOSIT_FIELD_NUMBER: builtins.int
+    MAY_SKIP_CHECKPOINTS_FIELD_NUMBER: builtins.int
     revision: builtins.int
     """Rises with each change."""
     run: builtins.str
@@ -2007,6 +2016,8 @@ class Plan(google.protobuf.message.Message):
     """No node leaves the final model at the relays."""
     eager_deposit: builtins.bool
     """One does even if a device could be started again to serve it."""
+    may_skip_checkpoints: builtins.bool
+    """The fleet file left `checkpoint_rounds` at "auto"."""
     @property
     def training(self) -> global___Training: ...
     @property
@@ -2073,9 +2084,10 @@ class Plan(google.protobuf.message.Message):
         start: global___Start | None = ...,
         no_deposit: builtins.bool = ...,
         eager_deposit: builtins.bool = ...,
+        may_skip_checkpoints: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_evaluate_every", b"_evaluate_every", "evaluate_every", b"evaluate_every", "start", b"start", "training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_evaluate_every", b"_evaluate_every", "admin_key", b"admin_key", "automatic", b"automatic", "best_by", b"best_by", "best_is_highest", b"best_is_highest", "bridge", b"bridge", "checkpoint_rounds", b"checkpoint_rounds", "coordinator", b"coordinator", "eager_deposit", b"eager_deposit", "edges", b"edges", "evaluate_every", b"evaluate_every", "gap", b"gap", "grace_seconds", b"grace_seconds", "keys", b"keys", "lmax", b"lmax", "min_nodes", b"min_nodes", "no_deposit", b"no_deposit", "nodes", b"nodes", "patient", b"patient", "relays", b"relays", "revision", b"revision", "roster", b"roster", "run", b"run", "stall_seconds", b"stall_seconds", "start", b"start", "stop", b"stop", "task_digest", b"task_digest", "task_revision", b"task_revision", "term", b"term", "topology", b"topology", "training", b"training", "trainings", b"trainings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_evaluate_every", b"_evaluate_every", "admin_key", b"admin_key", "automatic", b"automatic", "best_by", b"best_by", "best_is_highest", b"best_is_highest", "bridge", b"bridge", "checkpoint_rounds", b"checkpoint_rounds", "coordinator", b"coordinator", "eager_deposit", b"eager_deposit", "edges", b"edges", "evaluate_every", b"evaluate_every", "gap", b"gap", "grace_seconds", b"grace_seconds", "keys", b"keys", "lmax", b"lmax", "may_skip_checkpoints", b"may_skip_checkpoints", "min_nodes", b"min_nodes", "no_deposit", b"no_deposit", "nodes", b"nodes", "patient", b"patient", "relays", b"relays", "revision", b"revision", "roster", b"roster", "run", b"run", "stall_seconds", b"stall_seconds", "start", b"start", "stop", b"stop", "task_digest", b"task_digest", "task_revision", b"task_revision", "term", b"term", "topology", b"topology", "training", b"training", "trainings", b"trainings"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_evaluate_every", b"_evaluate_every"]) -> typing.Literal["evaluate_every"] | None: ...
 
 global___Plan = Plan

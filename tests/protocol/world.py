@@ -178,6 +178,8 @@ class Device:
         self.layout = world.layout
         self.examples = 1 + index % 3
         self.disk = None
+        self.store_seconds = 0  # by which each checkpoint puts its own clock ahead
+        self.stored = []  # the rounds of its checkpoints
         self.node = self.end = self.outcome = self.result = None
         self.target = point(index, world.layout.size())
         self.optimizer = None
@@ -227,7 +229,7 @@ class Device:
 
     def report(self):
         if self.node and self.node.view.run:
-            self.end.send(pb.NodeFrame(report=self.node.report(self.world.now)))
+            self.end.send(pb.NodeFrame(report=self.node.report(self.now())))
 
     def _dial(self, node):
         world = self.world
@@ -310,20 +312,20 @@ class Device:
         """The deputy's part."""
         if self.node and self.node.view.run:
             with self.holding():
-                self.node.watch(self.world.now)
+                self.node.watch(self.now())
 
     def _computed(self, node, gradient):
         if node is self.node and self.hung:
             self.world.after(0.5, self._computed, node, gradient)
         elif node is self.node:
             self._computing = None
-            node.submit(Work(gradient, None, self.examples), self.world.now)
+            node.submit(Work(gradient, None, self.examples), self.now())
             self.work()
 
     # The driver's chores
 
     def now(self):
-        return self.world.now
+        return self.world.now + self.store_seconds * len(self.stored)
 
     @contextmanager
     def holding(self):
@@ -340,6 +342,7 @@ class Device:
 
     def store(self, round_, model):
         self.disk = round_, model.copy()
+        self.stored.append(round_)
         return True
 
     def stepped(self, round_, model):
