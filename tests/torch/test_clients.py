@@ -2,8 +2,10 @@
 
 import gzip
 import hashlib
+import re
 import runpy
 import shlex
+import shutil
 import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -14,7 +16,7 @@ import pytest
 from safetensors.torch import load_file
 
 from beer_flwr.errors import ConfigError
-from tests.support.manual import Page, follow_readme
+from tests.support.manual import Page, follow, follow_readme, use_free_port
 from tests.support.processes import ROOT, summary
 from tests.torch.scripts import Script, start_forked
 
@@ -112,3 +114,52 @@ def test_a_lora_fine_tune_uploads_little_but_its_adapters_deltas(deployment):
         assert deltas < summary(out)["nodes"][0]["bytes_sent"] < 1.1 * deltas
     Page(folder / "README.md").write_files(folder)
     assert "label: login" in Script(deployment, folder, "classify.py").ends()
+
+
+def save_tiny_gpt2(folder, words):
+    """With random weights, and like GPT-2 without a token for padding."""
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    vocabulary = {word: number for number, word in enumerate(["<end>", "<unknown>", *words])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unknown>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>")
+    wrapped.save_pretrained(folder)
+    sizes = {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 32}
+    config = transformers.GPT2Config(vocab_size=len(vocabulary), **sizes)
+    transformers.set_seed(0)
+    transformers.GPT2Model(config).save_pretrained(folder)
+
+
+@pytest.mark.timeout(600)
+def test_without_a_lora_table_the_whole_model_trains_and_loads_as_pretrained(deployment):
+    transformers = pytest.importorskip("transformers")
+    folder = shutil.copytree(CLIENTS / "finetune_client", deployment.folder / "client")
+    read_examples = runpy.run_path(folder / "labelled_texts.py")["read_examples"]
+    labels = ["billing", "delivery", "login"]
+    examples = [
+        each for i in range(3) for each in read_examples(folder / f"sample/node-{i}.csv", labels)
+    ]
+    texts, targets = map(list, zip(*examples, strict=True))
+    save_tiny_gpt2(folder / "tiny", sorted(set(" ".join(texts).split())))
+    fleet_file = folder / "fleet.toml"
+    whole = re.sub(r"(?s)\[task\.options\.lora].*?\n\n", "", fleet_file.read_text())
+    fleet_file.write_text(whole.replace("sentence-transformers/all-MiniLM-L6-v2", "tiny"))
+    use_free_port(fleet_file)
+    commands = (
+        Page(folder / "README.md").samples("sh")[0].replace("--out out", "--lr 0.01 --out out")
+    )
+    follow(deployment, commands, folder, start=start_forked)
+
+    out, classifier = folder / "out" / "node-0", transformers.AutoModelForSequenceClassification
+    model, loading = classifier.from_pretrained(out, output_loading_info=True)
+    assert not loading["missing_keys"]
+    batch = transformers.AutoTokenizer.from_pretrained(out)(
+        texts, padding=True, return_tensors="pt"
+    )
+    assert np.mean(model(**batch).logits.argmax(1).numpy() == targets) > 0.9  # of all three nodes
+    assert list(model.config.id2label.values()) == labels
+    trained = model.transformer.state_dict()
+    for name, start in load_file(folder / "tiny" / "model.safetensors").items():
+        assert not start.equal(trained[name]), name
