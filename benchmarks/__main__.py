@@ -7,7 +7,7 @@ import platform
 
 from benchmarks.results import markdown
 
-NAMES = ["zoo", "whole_runs", "upload", "guard", "pace", "privacy"]
+NAMES = ["zoo", "whole_runs", "language_model", "upload", "guard", "pace", "privacy"]
 NAMES += ["slow_link", "overlap", "step", "round_rate", "relay", "memory", "join", "commands"]
 
 

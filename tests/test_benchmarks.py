@@ -1,4 +1,4 @@
-"""The benchmark that drives nodes by hand must keep up with their interfaces."""
+"""The benchmarks that reach into nodes and engines must keep up with their interfaces."""
 
 import pytest
 
@@ -6,6 +6,7 @@ from beer_flwr.core.layout import Layout, Tensor
 from beer_flwr.core.step.settings import MESH
 
 pytest.importorskip("torch")
+from benchmarks import language_model
 from benchmarks.step import Clique
 
 
@@ -15,3 +16,13 @@ def test_a_clique_takes_its_rounds(algorithm):
     for _ in range(3):
         clique.round()
     assert [node.round for node in clique.nodes] == [3] * 3
+
+
+@pytest.mark.parametrize("method", language_model.METHODS)
+def test_a_narrow_language_model_learns_and_is_accounted_for(method, monkeypatch):
+    for name, value in {"nodes": 2, "rounds": 2, "steps": 4, "width": 16}.items():
+        monkeypatch.setattr(language_model.FromNothing, name, value)
+    outcome = language_model.train("FromNothing", language_model.METHODS[method])
+    assert outcome.loss < outcome.first_loss
+    assert len(outcome.uploads) == 2
+    assert outcome.received == pytest.approx(outcome.sent, rel=0.05)  # from its only peer

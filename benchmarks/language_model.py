@@ -1,0 +1,203 @@
+"""Language models on sites with unlike texts: the defaults beside FedAvg and SparseLoCo.
+
+As in a Flower app, each round is a local training with a new optimizer. No method is tuned.
+"""
+
+import sysconfig
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import fmean
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from beer_flwr.simulate.vector.on_mesh import Mesh
+from beer_flwr.simulate.vector.simulation import Simulation
+from benchmarks import networks
+from benchmarks.apps import PACKAGES, source_of
+from benchmarks.fleet import Settings, make_fleet, qualified
+from benchmarks.results import Result, size
+from benchmarks.zoo.problem import TEST_SITE, Problem, make_task
+
+DEFAULTS, FEDAVG, SPARSELOCO = "Defaults", "FedAvg", "SparseLoCo"
+METHODS: dict[str, Settings] = {
+    DEFAULTS: {},
+    FEDAVG: {"algorithm": "fedavg"},
+    SPARSELOCO: {"algorithm": "sparseloco"},
+}
+
+
+class NextToken(Problem):
+    """Each site has one text. The test has windows of every text, which no site trains on."""
+
+    context: int
+    held_out: int  # windows of each text
+
+    def __init__(self, texts: list[torch.Tensor]) -> None:
+        super().__init__()
+        windows = [text.unfold(0, self.context + 1, self.context + 1) for text in texts]
+        order = torch.Generator().manual_seed(0)
+        self._windows = [each[torch.randperm(len(each), generator=order)] for each in windows]
+
+    def draw(self, site, size):
+        if site == TEST_SITE:
+            rows = torch.cat([each[: self.held_out] for each in self._windows])
+        else:
+            own = self._windows[site][self.held_out :]
+            rows = own[torch.randint(len(own), (size,))]
+        return rows[:, :-1], rows[:, 1:].flatten()
+
+
+class FromNothing(NextToken):
+    """A transformer of 3.8 million values learns the bytes of eight Python packages."""
+
+    nodes, rounds, steps, batch = 8, 16, 8, 8
+    context, held_out, width = networks.CONTEXT, 100, 384
+
+    def __init__(self):
+        super().__init__([torch.tensor(list(source_of(name))) for name in PACKAGES[: self.nodes]])
+        self.network = networks.Transformer(self.width)
+
+    def loss(self, tokens, following):
+        return cross_entropy(self.network(tokens), following)
+
+    def optimizer(self):
+        return torch.optim.AdamW(self.parameters(), 1e-3, fused=True)
+
+
+class Pretrained(NextToken):
+    """All 82 million values of distilgpt2 are tuned on Python, on English and on C."""
+
+    nodes, rounds, steps, batch = 3, 8, 8, 2
+    context, held_out, model = 64, 16, "distilbert/distilgpt2"
+
+    def __init__(self):
+        from transformers import AutoModel
+
+        super().__init__(_tokens(self.model))
+        self.body = AutoModel.from_pretrained(self.model)
+
+    def loss(self, tokens, following):
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.training):
+            states = self.body(tokens, use_cache=False).last_hidden_state.flatten(0, 1)
+            logits = states @ self.body.get_input_embeddings().weight.T  # the head is tied
+        return cross_entropy(logits.float(), following)
+
+    def optimizer(self):
+        return torch.optim.AdamW(self.parameters(), 1e-4, fused=True)
+
+
+@cache
+def _tokens(model: str) -> list[torch.Tensor]:
+    """Of three texts that come with Python: a package, its reference manual and its headers."""
+    from transformers import AutoTokenizer
+
+    headers = sorted(Path(sysconfig.get_path("include")).glob("*.h"))
+    texts = source_of("asyncio").decode(), "".join(topics.values())
+    texts += ("".join(path.read_text("utf-8") for path in headers),)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    # The tokenizer spends a token on each space, so indentation would be most of the text.
+    plain = [" ".join(text.split())[:200_000] for text in texts]
+    return [torch.tensor(tokenizer(text, verbose=False).input_ids) for text in plain]
+
+
+PROBLEMS = {kind.__name__: kind for kind in (FromNothing, Pretrained)}
+
+
+def make(node):
+    return make_task(PROBLEMS[node.options["problem"]], node)
+
+
+class Timed:
+    """A function that adds up the CPU seconds of its calls."""
+
+    def __init__(self, function: Callable) -> None:
+        self._function, self.seconds = function, 0.0
+
+    def __call__(self, *arguments):
+        began = time.process_time()
+        result = self._function(*arguments)
+        self.seconds += time.process_time() - began
+        return result
+
+
+@dataclass
+class Outcome:
+    """The bytes and the seconds are those of the mean member."""
+
+    first_loss: float
+    loss: float = 0
+    received: float = 0
+    uploads: list[float] = field(default_factory=list)  # in each round
+    training: float = 0  # CPU seconds in a round
+    coding: float = 0  # the same for all else: compressing, decoding and stepping
+
+    @property
+    def sent(self) -> float:
+        return sum(self.uploads)
+
+    @property
+    def row(self) -> list[str]:
+        rounds = ", ".join(map(size, self.uploads))
+        totals = f"{self.first_loss:.3f} to {self.loss:.3f}", size(self.sent), size(self.received)
+        return [*totals, rounds, f"{self.coding:.2f} s", f"{self.training:.2f} s"]
+
+
+def train(name: str, method: Settings) -> Outcome:
+    kind = PROBLEMS[name]
+    settings = {"task.use": f"{__name__}:make", "task.options.problem": name}
+    settings |= {"fleet.nodes": kind.nodes, "rounds": kind.rounds}
+    run = Simulation(make_fleet(qualified(settings | method)))
+
+    def test_loss() -> float:
+        return run.objectives.evaluate(0, run.mean_model())["loss"]
+
+    step, outcome = Timed(run.step), Outcome(test_loss())
+    run.objectives.gradients = training = Timed(run.objectives.gradients)
+    if is_mesh := isinstance(run.algorithm, Mesh):
+        run.algorithm.common.apply = applying = Timed(run.algorithm.common.apply)
+    for _ in range(kind.rounds):
+        step()
+        outcome.uploads.append(fmean(run.traffic.sent) - outcome.sent)
+    # The engine applies a mesh's round once, where every real member does so itself.
+    repeated = (kind.nodes - 1) * applying.seconds if is_mesh else 0
+    outcome.training = training.seconds / (kind.nodes * kind.rounds)
+    outcome.coding = (step.seconds + repeated - training.seconds) / (kind.nodes * kind.rounds)
+    outcome.loss, outcome.received = test_loss(), fmean(run.traffic.received)
+    return outcome
+
+
+def compare(name: str, title: str) -> tuple[Outcome, list[Result]]:
+    outcomes = {label: train(name, method) for label, method in METHODS.items()}
+    table = [["", "Loss", "Upload", "Download", "Upload by round", "Coding", "Local steps"]]
+    table += [[label, *outcome.row] for label, outcome in outcomes.items()]
+
+    def beside(label: str, what: str, of: Callable, text: Callable, most: float) -> Result:
+        ours, theirs = of(outcomes[DEFAULTS]), of(outcomes[label])
+        figures = text(ours), f"{text(theirs)} on {label}"
+        return Result(f"{title}: {what}", *figures, ours / theirs, most, at_most=True)
+
+    results = [
+        beside(FEDAVG, "loss", lambda each: each.loss, "{:.3f}".format, 1.005),
+        beside(SPARSELOCO, "loss", lambda each: each.loss, "{:.3f}".format, 1),
+        beside(SPARSELOCO, "upload", lambda each: each.sent, size, 0.5),
+        beside(SPARSELOCO, "both ways", lambda each: each.sent + each.received, size, 0.333),
+    ]
+    results[-1].table = table
+    return outcomes[DEFAULTS], results
+
+
+def measure() -> list[Result]:
+    _, small = compare("FromNothing", "A transformer from nothing")
+    ours, large = compare("Pretrained", "distilgpt2")
+    return [
+        *small,
+        *large,
+        Result.within("distilgpt2: a member's upload", ours.sent, 10e6, size),
+        Result.within("distilgpt2: its download", ours.received, 20e6, size),
+        Result.within("distilgpt2: its coding of a round", ours.coding, 1.5, "{:.1f} s".format),
+    ]
