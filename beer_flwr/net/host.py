@@ -269,7 +269,9 @@ class Host:
         new = node.view
         if new.notice and new.notice != old.notice and old.incarnation:
             log.warning("%s is out of the fleet for now: %s", self._name, printable(new.notice))
-        if new.paused and new.paused != old.paused:
+        # Until the coordinator has this node's first report, it is among those who are awaited.
+        awaited = new.paused.rpartition(" for ")[2].rstrip(".").replace(",", "").split()
+        if new.paused and new.paused != old.paused and self._name not in awaited:
             log.info("the fleet is paused: %s", printable(new.paused))
         before, now = ({entry.name for entry in each.neighbours} for each in (old, new))
         if new.incarnation and not new.ended and (now != before or not old.incarnation):

@@ -200,7 +200,7 @@ class Coordinator:
         has_round &= not (can_train and self._has_newer_model(group))
         new.paused = ""
         if len(group) < register.quorum:
-            absent = self._named([name for name in plan.nodes if name not in group])
+            absent = some(name for name in plan.nodes if name not in group)
             new.paused = (
                 f"min-nodes asks for {counted(register.quorum, 'node')}, and {len(group):,} "
                 f"{are(len(group))} here. Waiting for {absent}."
@@ -253,12 +253,7 @@ class Coordinator:
         known = present | self._election.misfits
         return [] if self._seed_due else [name for name in self.plan.nodes if name not in known]
 
-    def _named(self, awaited: list[str]) -> str:
-        """A node that is connected reads this too, and must not be told to wait for itself."""
-        absent = [n for n in awaited if n not in self.attendance or not self.attendance[n].relays]
-        return some(absent) if absent else "the nodes that are connected to be ready"
-
     def _why_not_seed(self, group: set[str], present: set[str]) -> str | None:
         if awaited := self._awaited(present):
-            return f"waiting up to {self.plan.grace_seconds:g} s for {self._named(awaited)}."
+            return f"waiting up to {self.plan.grace_seconds:g} s for {some(awaited)}."
         return why_not_seed(self.state, group, self.attendance)

@@ -196,7 +196,7 @@ class _Node(Hooks):
         elif recipe.lr != self._descent.preferences.lr:
             log.warning(
                 "the run's lr is %g, from the fleet file or from the nodes that began it. This "
-                "node keeps its optimizer's lr of %g, which should be the same on all nodes.",
+                "node's optimizer has %g. Give all nodes the same, and leave training.lr out.",
                 *(recipe.lr, self._descent.preferences.lr),
             )
         return optimizer

@@ -7,7 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from beer_flwr.core.layout import Layout, Model, Tensor
+from beer_flwr.core.random import node_seed
 from beer_flwr.core.step.decision import Decision, Proposal, changes, decide
+from beer_flwr.core.step.mesh import Common, Member
+from beer_flwr.core.step.settings import Preferences, Training, resolve
 from beer_flwr.core.step.state import Delta
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire.parcels import decode_delta, encode_delta
@@ -44,6 +48,28 @@ def test_a_proposal_crosses_the_wire_and_gives_the_wanted_settings(last, wanted,
     received = decode_delta(encode_delta(replace(Delta.passing(1, 1), proposal=proposal))).proposal
     assert received == proposal and bool(proposal.changes) == (last != wanted)
     assert decide(last, [received], [True]) == Decision(wanted, idle)
+
+
+def test_an_idle_tensor_gets_no_direction_and_loses_none_of_its_gradients():
+    layout, nothing = Layout.of(Tensor(name, (40, 40)) for name in "ab"), np.zeros(0, np.float32)
+    training = Training(algorithm="beer-mesh", compressor="lowrank:50%", rounds=1000)
+    recipe = resolve(training, Preferences(own_optimizer=True), 1, None, layout)
+    common = Common(recipe, layout, Model(np.ones(layout.size(), np.float32), nothing, {}))
+    member, draw, gradients, directions = (
+        Member(common, node_seed(0, 0)),
+        np.random.default_rng(0),
+        [],
+        [],
+    )
+    for round_ in range(31):
+        gradient, idle = draw.standard_normal(layout.size(), np.float32), bool(round_ % 3)
+        layout.views(gradient)["a"] *= not idle
+        gradients.append(gradient.copy())
+        delta = replace(member.publish(gradient, nothing, 1), proposal=Proposal(idle=int(idle)))
+        member.settle(*common.apply([delta], lambda x, v, factor: directions.append(v.copy())))
+        assert layout.views(directions[-1])["a"].any() != idle
+    assert np.abs(member.e).max() > 0.5
+    np.testing.assert_allclose(sum(directions) + member.e, sum(gradients), atol=1e-4)
 
 
 def test_a_setting_that_is_not_finite_is_the_senders_fault():

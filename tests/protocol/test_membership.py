@@ -290,11 +290,3 @@ def test_a_node_is_not_left_waiting_for_loops_that_have_ended(reasons, refused):
         world[index].stop(politely=True, reason=reason)
     world.run(GRACE / 2)
     assert world.refusals[pb.Refusal.CODE_DESERTED] == refused
-
-
-def test_a_pause_does_not_name_a_node_that_is_connected():
-    world = World(nodes=3).start()
-    world[2].stop()
-    told = set()
-    world.run(2, until=lambda: told.add(tuple(world[0].node.view.paused.split(" for ")[-1:])))
-    assert told - {("",)} and not any("node-0" in names for (names,) in told)

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from beer_flwr.errors import ConfigError, RefusedError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.torch import join, node_info
-from tests.support.processes import PATIENCE, beer
+from tests.support.processes import PATIENCE, beer, eventually
 from tests.torch.support import (
     EXACT,
     Point,
@@ -307,6 +307,26 @@ def test_bad_arguments_are_refused_before_dialling(
         join(deployment.node_bundle(0), model, optimizer, **options),
     ):
         pass
+
+
+def test_a_node_does_not_say_that_it_waits_for_itself(fleet, caplog):
+    fleet.start(2, 1, {"fleet.min-nodes": 1, "fleet.grace": 1})
+    eventually(lambda: "node-0" in str(fleet.deployment.status()))
+    with fleet.join(0, model := Point(), optim.SGD(model.parameters())) as optimizer:
+        train(optimizer, model, pull_to(1))
+    told = [line for line in caplog.messages if line.startswith("the fleet is paused")]
+    assert "node-1" in told[-1] and not any("node-0" in line for line in told)
+
+
+def test_a_node_ends_and_says_why_when_the_other_loops_have_ended(fleet):
+    def node(index):
+        with fleet.join(index, model := Point(), optim.SGD(model.parameters())) as optimizer:
+            train(optimizer, model, pull_to(1), until=None if index else 5)
+
+    fleet.start(2, 50, {"fleet.grace": 3})
+    with pytest.raises(RefusedError, match="the training loop has ended early on node-0"):
+        fleet.run(node)
+    assert list(fleet.deployment.state("node-1").glob("*/unfinished.safetensors"))
 
 
 def test_a_device_names_its_own_key(fleet, tmp_path):

@@ -149,6 +149,20 @@ def test_a_node_that_cannot_take_the_fleets_step_is_refused(fleet, first, second
     assert not isinstance(held, str) and message in refusal
 
 
+def test_very_many_groups_fit_unless_their_settings_all_differ(fleet):
+    def run(rate):
+        model = torch.nn.ModuleList(Point(1) for _ in range(600))
+        groups = [{"params": [part.x], "lr": rate(n)} for n, part in enumerate(model)]
+        fleet.start(1, 1, EXACT)
+        with fleet.join(0, model, optim.AdamW(groups)) as optimizer:
+            train(optimizer, model[1], pull_to(1, 1))
+        return model[1].x.item()
+
+    assert run(lambda n: 0.1 * (1 + n % 2)) == pytest.approx(0.2)
+    with pytest.raises(ConfigError, match="Use fewer groups"):
+        run(lambda n: 1 / (1 + n))
+
+
 def test_settings_travel_only_when_they_change(fleet, monkeypatch):
     heads, put = [], Outbox.put
     monkeypatch.setattr(
