@@ -119,14 +119,15 @@ def process_group(tmp_path, monkeypatch):
     distributed.destroy_process_group()
 
 
-def test_ddp_is_unwrapped_and_fsdp_is_refused_by_name(fleet, process_group):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_ddp_is_unwrapped_and_fsdp_is_refused_by_name(fleet, process_group, dtype):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+    model = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, dtype=dtype))
     fleet.start(1, 3)
     with fleet.join(0, model, optim.SGD(model.parameters(), 0.1)) as optimizer:
-        train(optimizer, model, line(0))
+        train(optimizer, model, [(x.to(dtype), y.to(dtype)) for x, y in line(0)])
     torch.testing.assert_close(saved(fleet), model.module.state_dict(), rtol=0, atol=0)
     sharded = fully_shard(nn.Linear(1, 1), mesh=init_device_mesh("cpu", (1,)))
     with pytest.raises(ConfigError, match="sharded, by FSDP"):
