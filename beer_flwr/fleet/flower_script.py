@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,7 +16,9 @@ from beer_flwr.fleet.config import Fleet
 FILE = "beer-script.safetensors"  # beside the app's pyproject.toml, in a bundle
 
 _WRITER = "beer_flwr.flower.server_side"
-_LARGEST_COPY = 2**28  # bytes of a file in the app's folder
+_LARGEST_COPY = 2**28  # bytes of a file or folder of the app's
+_MARKS = ("pyvenv.cfg", "bundle.json", "metrics.jsonl")
+_SCRATCH = "beer-script-"
 
 
 def with_its_script(fleet: Fleet) -> tuple[Fleet, bytes]:
@@ -24,7 +27,7 @@ def with_its_script(fleet: Fleet) -> tuple[Fleet, bytes]:
     The ServerApp gets a process of its own, and a copy of the app's folder to work in. So what it
     seeds, changes or writes there reaches nothing else.
     """
-    with TemporaryDirectory(prefix="beer-") as scratch:
+    with TemporaryDirectory(prefix=_SCRATCH) as scratch:
         work, answer = Path(scratch, "work"), Path(scratch, "answer")
         with suppress(shutil.Error):  # if the app needs a file that is missing there, it says so
             shutil.copytree(fleet.task.folder, work, ignore=_not_worth_copying)
@@ -43,13 +46,15 @@ def with_its_script(fleet: Fleet) -> tuple[Fleet, bytes]:
 
 
 def _not_worth_copying(folder: str, names: list[str]) -> list[str]:
-    """Hidden folders, virtual environments, bundles, runs, links to folders, and large files."""
+    """Hidden and linked folders, virtual environments, bundles, runs, and all that is large."""
 
     def is_left_out(path: Path) -> bool:
-        if path.is_file():
-            return path.stat().st_size > _LARGEST_COPY
-        marks = ("pyvenv.cfg", "bundle.json", "metrics.jsonl")
-        plain = path.is_dir() and not path.is_symlink() and not path.name.startswith((".", "beer-"))
-        return not plain or any((path / mark).exists() for mark in marks)
+        if not path.is_dir():
+            return not path.is_file() or path.stat().st_size > _LARGEST_COPY
+        is_marked = any((path / mark).exists() for mark in _MARKS)
+        if is_marked or path.is_symlink() or path.name.startswith((".", _SCRATCH)):
+            return True
+        sizes = accumulate(file.stat().st_size for file in path.rglob("*") if file.is_file())
+        return any(size > _LARGEST_COPY for size in sizes)
 
     return [name for name in names if is_left_out(Path(folder, name))]

@@ -190,4 +190,5 @@ def _write_changes(
                 path.unlink(missing_ok=True)
         elif not path.exists() or read_bytes(path) != content:
             secret = name in (files.KEY_FILE, files.AUTHORITY_KEY_FILE, files.START_FILE)
+            secret |= path.name == flower_script.FILE  # it holds a model
             write_atomically(path, content, private=secret, sync=sync)

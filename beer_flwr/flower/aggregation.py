@@ -24,6 +24,13 @@ VOUCH = (
 
 CONFIGURING = {"configure_train", "configure_fit", "configure_evaluate"}
 _HARMLESS = {"summary", "initialize_parameters", "num_fit_clients", "num_evaluation_clients"}
+_MINIMUMS = (
+    "min_available_nodes",
+    "min_train_nodes",
+    "min_evaluate_nodes",
+    "min_available_clients",
+    "min_fit_clients",
+)
 _MEANS = {"FedAvg", "FedAvgM", "FedProx", "FedOpt", "FaultTolerantFedAvg", "Strategy"}
 
 
@@ -88,8 +95,8 @@ def needs_one_model(what: str) -> ConfigError:
 def require_enough_nodes(strategy: object, nodes: int) -> None:
     """Flower would wait for the missing ones for ever."""
     for each in _within(strategy) if strategy else ():
-        for name, least in vars(each).items():
-            if name.startswith("min_") and name.endswith(("_nodes", "_clients")) and least > nodes:
+        for name in _MINIMUMS:
+            if (least := getattr(each, name, 0)) > nodes:
                 raise ConfigError(
                     f"the app's strategy has {name} = {least}, but the fleet has {nodes}. "
                     "Raise fleet.nodes."

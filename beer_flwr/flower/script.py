@@ -1,5 +1,6 @@
 """The script: all that a ServerApp would ask of the nodes, as `beer init` has written it down."""
 
+import copy
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -15,7 +16,7 @@ from beer_flwr.fleet.storage import tensor_bytes
 from beer_flwr.flower.aggregation import needs_one_model
 from beer_flwr.flower.app import NUM_EXAMPLES, Request
 from beer_flwr.flower.arrays import Arrays
-from beer_flwr.flower.internals import decode_records
+from beer_flwr.flower.internals import decode_records, encode_records
 from beer_flwr.flower.server_step import ServerStep
 
 OPTION = "script"  # of the task, by which a simulation names a file outside the app's folder
@@ -30,6 +31,13 @@ class Written:
     message_type: str
     records: str = ""
     arrays_key: str = "arrays"
+
+    @classmethod
+    def of(cls, request: Request) -> "Written":
+        records = copy.deepcopy(request.records)
+        for config in records.config_records.values():
+            config.pop("server-round", None)
+        return cls(request.message_type, encode_records(records).hex(), request.arrays_key)
 
 
 class Rounds(BaseModel):

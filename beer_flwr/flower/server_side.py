@@ -5,22 +5,18 @@ every round in order, from generators that the run's seed fixes. `with_its_scrip
 module in a process of its own.
 """
 
-import copy
 import logging
 import os
 import pickle
-import random
 import sys
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
 
-import numpy as np
-from flwr.app import ConfigRecord, Message, RecordDict
+from flwr.app import Message
 from flwr.clientapp import ClientApp
-from flwr.common import Parameters, parameters_to_ndarrays
-from flwr.server import LegacyContext, Server
+from flwr.server import Server
 from flwr.server.workflow import DefaultWorkflow
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import Strategy
@@ -31,10 +27,10 @@ from beer_flwr.fleet.config import Fleet
 from beer_flwr.flower import aggregation
 from beer_flwr.flower.aggregation import CONFIGURING, INSIDE_FLOWER, VOUCH
 from beer_flwr.flower.app import NUM_EXAMPLES, App, Request, model_in
-from beer_flwr.flower.arrays import Arrays, Schema, from_record, to_record
+from beer_flwr.flower.arrays import Arrays, Schema, from_record
+from beer_flwr.flower.configuring import Start, seed_generators
 from beer_flwr.flower.grid.server import BeerGrid, phase_of
-from beer_flwr.flower.internals import connect_clients, encode_records
-from beer_flwr.flower.local_grid import LocalGrid, node_id
+from beer_flwr.flower.local_grid import LocalGrid
 from beer_flwr.flower.project import Project
 from beer_flwr.flower.script import EVALUATE, KINDS, TRAIN, Rounds, Script, Written
 from beer_flwr.flower.strategy import BeerStrategy
@@ -42,6 +38,9 @@ from beer_flwr.flower.wrapping import unwrap
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.users_code import users_code
 
+_WATCHED = {"start", "fit", "__call__", "configure_train"}
+# The classes that can run the rounds, each with an argument of the call that does.
+_BEGINNINGS = {Strategy: "initial_arrays", Server: "num_rounds", DefaultWorkflow: "context"}
 _ARGUMENTS = {"self", "grid", "initial_arrays", "num_rounds", "timeout", "evaluate_fn"}
 _ARGUMENTS |= {"train_config", "evaluate_config"}
 
@@ -56,9 +55,9 @@ class ServerSide:
         self._node = node = NodeInfo(fleet.names[0], 0, len(fleet.names), fleet.training.seed)
         self._trusted = bool(self._project.options.get(aggregation.TRUST))
         self._grid = BeerGrid(LocalGrid(node.count, self._first_message), "none")
-        self._owners: list[Any] = []  # of each `start`, `fit` or workflow that it has entered
-        self._arguments: dict[str, Any] = {}  # of the last of those
-        self._message: Message | None = None  # if it sends one before any of those
+        self._owners: list[Any] = []  # the strategies, Servers and workflows that it has called
+        self._arguments: dict[str, Any] = {}  # of the call that would begin the training
+        self._message: Message | None = None  # if it sends one without such a call
 
     def write_down(self) -> tuple[Fleet, bytes]:
         """The fleet with the app's rounds and the graph that it needs, and the script's file."""
@@ -66,7 +65,7 @@ class ServerSide:
         logging.getLogger("flwr").setLevel(logging.ERROR)  # no message will travel
         with users_code("the ClientApp"):  # it may import torch, which is then seeded too
             client = App(unwrap(project.load("clientapp", ClientApp)), project.context(self._node))
-        _seed(self._node.seed)
+        seed_generators(self._node.seed)
         with users_code("the ServerApp"):
             named = project.initial()
             if project.has("serverapp") and not (named and "train-config" in project.options):
@@ -104,7 +103,7 @@ class ServerSide:
         try:
             with users_code("the ServerApp"):
                 app = self._project.load("serverapp", ServerApp)
-                _seed(self._node.seed)
+                seed_generators(self._node.seed)
                 sys.setprofile(self._watch)
                 app(self._grid, self._project.server_context())
         except Stop:
@@ -121,15 +120,15 @@ class ServerSide:
 
     def _watch(self, frame: FrameType, event: str, _: object) -> None:
         """Told of every call. It stops at the one with which the training would begin."""
-        if event != "call" or frame.f_code.co_name not in ("start", "fit", "__call__"):
+        if event != "call" or frame.f_code.co_name not in _WATCHED:
             return
         arguments = dict(frame.f_locals)
-        if isinstance(owner := arguments.get("self"), Strategy | Server | DefaultWorkflow):
-            self._owners.append(owner)
-            hands_on = frame.f_code is BeerStrategy.start.__code__
-            if not hands_on and arguments.keys() & {"initial_arrays", "num_rounds", "context"}:
-                self._arguments = arguments
-                raise Stop
+        for kind, telling in _BEGINNINGS.items():
+            if isinstance(owner := arguments.get("self"), kind):
+                self._owners.append(owner)
+                if telling in arguments and frame.f_code is not BeerStrategy.start.__code__:
+                    self._arguments = arguments
+                    raise Stop
 
     def _first_message(self, message: Message) -> NoReturn:
         if self._arguments:
@@ -145,17 +144,19 @@ class ServerSide:
                 "the ServerApp sends train messages in a loop of its own, so what it makes of the "
                 f"replies is not known. {INSIDE_FLOWER} {VOUCH}"
             )
-        written = _written(Request.of(message))
-        both = written, Written(EVALUATE, written.records, written.arrays_key)
-        asked = {
-            k: Rounds(messages=[each], rounds=[0]) for k, each in zip(KINDS, both, strict=True)
-        }
+        if any(
+            aggregation.server_step(each) for each in self._owners if isinstance(each, Strategy)
+        ):  # that refuses central privacy too
+            raise ConfigError(f"the app's own loop has a server optimizer. {INSIDE_FLOWER}")
+        train = Written.of(Request.of(message))
+        both = {TRAIN: train, EVALUATE: replace(train, message_type=EVALUATE)}
+        asked = {kind: Rounds(messages=[both[kind]], rounds=[0]) for kind in KINDS}
         return Script(strategy="ServerApp", asked=asked), from_record(model_in(message))
 
     def _from_strategy(self) -> tuple[Script, Arrays]:
         beer = next((each for each in self._owners if isinstance(each, BeerStrategy)), None)
         self._trusted |= bool(beer and beer.trust_aggregation)
-        start = _Start.of(self._arguments)
+        start = Start.of(self._arguments, self._grid)
         step = aggregation.server_step(start.strategy)
         self._require_no_server(start.strategy)
         rounds = self._fleet.given_rounds or start.rounds
@@ -163,9 +164,14 @@ class ServerSide:
             raise ConfigError(
                 f"the app asks its strategy for {rounds!r} rounds. Give it 1 or more."
             )
-        if not self._trusted and aggregation.overrides(start.strategy) & CONFIGURING:
-            self._require_same_configs(start, rounds)
-        asked = self._ask(start, rounds, start.initial)
+        has_own_configs = not self._trusted and aggregation.overrides(start.strategy) & CONFIGURING
+        if has_own_configs and not start.follows_the_round_alone(rounds, self._node.seed):
+            raise ConfigError(
+                f"the configs of {type(start.strategy).__name__} may depend on more than the "
+                f"round, and over relays nodes know no more than that. {INSIDE_FLOWER} Or set "
+                f"task.options.{aggregation.TRUST} = true, to take them as they are now."
+            )
+        asked = start.ask(rounds, self._node.seed)
         count = self._node.count
         return Script(
             strategy=type(start.strategy).__name__,
@@ -181,10 +187,8 @@ class ServerSide:
         """Nothing that only a server could do may decide the model or the rounds."""
         aggregation.require_enough_nodes(strategy, self._node.count)
         owner = self._arguments["self"]
-        if isinstance(owner, DefaultWorkflow) and (type(owner), vars(owner)) != (
-            DefaultWorkflow,
-            vars(DefaultWorkflow()),
-        ):
+        is_plain = type(owner) is DefaultWorkflow and vars(owner) == vars(DefaultWorkflow())
+        if isinstance(owner, DefaultWorkflow) and not is_plain:
             raise ConfigError(
                 "the app has a workflow, such as secure aggregation, that a server carries out, "
                 f"and over relays none runs. {INSIDE_FLOWER}"
@@ -201,109 +205,6 @@ class ServerSide:
                     f"the app gives `{name}` to its strategy's start(), and over relays no server "
                     f"runs that. {INSIDE_FLOWER}"
                 )
-
-    def _require_same_configs(self, start: "_Start", rounds: int) -> None:
-        """The app's own `configure_train` gets the initial model in place of each round's."""
-        other = {name: np.asarray(a + np.ones_like(a)) for name, a in start.initial.items()}
-        try:
-            twins = start.copy(), start.copy()
-        except Exception:
-            twins = None
-        if not twins or self._ask(twins[0], rounds, start.initial) != self._ask(
-            twins[1], rounds, other
-        ):
-            raise ConfigError(
-                f"the configs of {type(start.strategy).__name__} may depend on more than the "
-                f"round, and over relays nodes know no more than that. {INSIDE_FLOWER} Or set "
-                f"task.options.{aggregation.TRUST} = true, to take them as they are now."
-            )
-
-    def _ask(self, start: "_Start", rounds: int, model: Arrays) -> dict[str, Rounds]:
-        numbers: dict[str, dict[Written, int]] = {kind: {} for kind in KINDS}
-        asked: dict[str, list[Any]] = {kind: [] for kind in KINDS}
-        for round_, kind in ((r, k) for r in range(1, rounds + 1) for k in KINDS):
-            _seed(self._node.seed, round_, KINDS.index(kind))
-            known = numbers[kind]
-            by_node = {
-                node - node_id(0): known.setdefault(_written(request), len(known))
-                for node, request in start.configure(kind, round_, model, self._grid).items()
-            }
-            alike = len(by_node) == self._node.count and len({*by_node.values()}) == 1
-            asked[kind].append(by_node[0] if alike else by_node)
-        return {kind: Rounds(messages=[*numbers[kind]], rounds=asked[kind]) for kind in KINDS}
-
-
-@dataclass
-class _Start:
-    """What a strategy of either API begins with. Only one of the older has `clients`."""
-
-    strategy: Any
-    initial: Arrays
-    rounds: object
-    configs: dict[str, ConfigRecord]
-    clients: Any = None
-
-    @classmethod
-    def of(cls, arguments: dict[str, Any]) -> "_Start":
-        owner, context = arguments["self"], arguments.get("context")
-        if isinstance(owner, Strategy):
-            configs = {kind: arguments.get(f"{kind}_config") or ConfigRecord() for kind in KINDS}
-            initial = from_record(arguments["initial_arrays"])
-            return cls(owner, initial, arguments.get("num_rounds"), configs)
-        if isinstance(context, LegacyContext):
-            strategy, rounds = context.strategy, context.config.num_rounds
-            clients = context.client_manager
-            connect_clients(arguments["grid"], clients)
-        else:
-            strategy, rounds = owner.strategy, arguments["num_rounds"]
-            clients = owner.client_manager()
-        parameters = strategy.initialize_parameters(clients)
-        arrays = parameters_to_ndarrays(parameters) if parameters else []
-        return cls(strategy, {str(i): array for i, array in enumerate(arrays)}, rounds, {}, clients)
-
-    def copy(self) -> "_Start":
-        """One that can configure its rounds without a trace in this one."""
-        return copy.deepcopy(self, {id(self.clients): self.clients})
-
-    def configure(self, kind: str, round_: int, model: Arrays, grid: Any) -> dict[int, Request]:
-        """What the strategy asks of each node. It must send them `model` as it is."""
-        record, sent = to_record(model), list[tuple[int, Request, list[bytes]]]()
-        expected = [array.data for array in record.values()]
-        if self.clients is None:
-            configure = getattr(self.strategy, f"configure_{kind}")
-            for message in configure(round_, record, self.configs[kind], grid):
-                arrays = [array.data for array in model_in(message).values()]
-                sent.append((message.metadata.dst_node_id, Request.of(message), arrays))
-        else:
-            configure = (
-                self.strategy.configure_fit if kind == TRAIN else self.strategy.configure_evaluate
-            )
-            for proxy, ins in configure(
-                round_, Parameters([*expected], "numpy.ndarray"), self.clients
-            ):
-                request = Request(kind, RecordDict({"config": ConfigRecord(ins.config)}))
-                sent.append((proxy.node_id, request, ins.parameters.tensors))
-        if any(arrays != expected for _, _, arrays in sent):
-            raise ConfigError(
-                "the app's strategy sends the nodes other arrays than the fleet's model, and over "
-                f"relays no server can change that. {INSIDE_FLOWER}"
-            )
-        return {node: request for node, request, _ in sent}
-
-
-def _written(request: Request) -> Written:
-    records = copy.deepcopy(request.records)
-    for config in records.config_records.values():
-        config.pop("server-round", None)
-    return Written(request.message_type, encode_records(records).hex(), request.arrays_key)
-
-
-def _seed(*entropy: int) -> None:
-    seed = int(np.random.SeedSequence(entropy).generate_state(1)[0]) if entropy[1:] else entropy[0]
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.manual_seed(seed)
 
 
 def _unanswerable(message: Message) -> ConfigError:

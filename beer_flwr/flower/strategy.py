@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from logging import INFO, WARNING
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.common import log
@@ -64,7 +64,8 @@ class BeerStrategy(FedAvg):
 
     Given an app's own `strategy`, it runs that one. Otherwise it is a FedAvg, and takes FedAvg's
     arguments. `topology`, `compressor` and the keys in `training` are those of a fleet file. The
-    other settings are for a named graph: docs/flower.md has them all.
+    others are for a named graph: `frozen` and `buffers` are patterns of array names, a node is
+    asked `retries` more times, and round 1 waits `grace` seconds for all nodes.
     """
 
     def __init__(
@@ -114,11 +115,12 @@ class BeerStrategy(FedAvg):
         self._seating(given.seed)  # a wrong graph is told now, not once the nodes are there
         if algorithm == MESH and given.guard:
             raise ConfigError(
-                "guard: the strategy now sees every node's update, and decides what to do with an "
+                "guard: the strategy sees every node's update, and decides what to do with an "
                 "odd one. Use one such as FedTrimmedAvg or FedMedian, and leave guard at 'auto'."
             )
         self.patterns: dict[str, Any] = {"frozen": frozen, "buffers": buffers}
-        self.traffic, self.verdict = Traffic(), cast(Verdict | None, None)
+        self.traffic = Traffic()
+        self.verdict: Verdict | None = None
 
     @property
     def strategy(self) -> Strategy:
@@ -167,10 +169,8 @@ class BeerStrategy(FedAvg):
             nodes, drifts = len(compressing.nodes), []
         else:
             hub = self._hub(grid, training, initial_arrays)
-            self.traffic, result = (
-                hub.courier.traffic,
-                run(through := ThroughHub(grid, hub, weighted_by)),
-            )
+            self.traffic, through = hub.courier.traffic, ThroughHub(grid, hub, weighted_by)
+            result = run(through)
             if hub.round:
                 through.require_the_model(result.arrays)
                 hub.close()  # the strategy may have stopped early

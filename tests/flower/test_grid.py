@@ -167,7 +167,9 @@ def test_an_exception_reaches_the_strategy_and_costs_no_whole_model():
 
 
 @pytest.mark.parametrize(
-    "damage", [{"update": b"\xff" * 9}, {"format": 0}, {"key": "other"}], ids=str
+    "damage",
+    [{"update": b"\xff" * 9}, {"format": 0}, {"key": "other"}, {"outline": ["U99:w"]}],
+    ids=str,
 )
 def test_a_reply_that_cannot_be_read_becomes_an_error(damage):
     def spoil(call, deliver):

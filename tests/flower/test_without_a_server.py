@@ -159,6 +159,10 @@ HOLDER = """
             super().__init__()
             self.inner = DifferentialPrivacyServerSideFixedClipping(FedAvg(), 1, 1, 4)
 """
+PRIVATE_LOOP = """
+    private = DifferentialPrivacyServerSideFixedClipping(FedAvg(), 1, 1, 4)
+    grid.send_and_receive(private.configure_train(1, to_record(initial), ConfigRecord(), grid))
+"""
 ASSIGNED = """
     def Own():
         strategy = FedAvg()
@@ -196,9 +200,10 @@ def test_what_only_a_server_could_decide_is_refused(app, code, message):
         ),
         ({"before": folder.SHOULD_STOP, "main": folder.STOPPING}, "gives `should_stop`"),
         ({"before": HOLDER, "strategy": "Own()"}, "privacy guarantee would be lost"),
+        ({"main": PRIVATE_LOOP}, "privacy guarantee would be lost"),
         ({"strategy": "FedAvg(min_available_nodes=5)"}, "min_available_nodes = 5, but the fleet"),
     ],
-    ids=["workflow", "query", "should_stop", "privacy", "nodes"],
+    ids=["workflow", "query", "should_stop", "privacy", "privacy in a loop", "nodes"],
 )
 def test_what_needs_a_server_is_refused_even_if_vouched_for(app, parts, message):
     app.write(**parts)

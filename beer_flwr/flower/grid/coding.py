@@ -33,6 +33,7 @@ AHEAD, BETA = np.float32(0.7), np.float32(0.1)
 Outline = list[str]
 """For each array of a record, "TYPE:NAME". The type is empty for one that travels as it is."""
 
+_TYPES = {np.dtype(kind).name: kind for kind in (np.float16, np.float32, np.float64)}
 _codec = lru_cache(64)(make_codec)
 
 
@@ -63,10 +64,10 @@ class Floats:
         arrays = {
             name: array
             for name, array in from_record(record, strict=False).items()
-            if wanted(name, array) and array.dtype.kind == "f" and _fits_float32(array)
+            if wanted(name, array) and array.dtype.name in _TYPES and _fits_float32(array)
         }
         rest = ArrayRecord({name: array for name, array in record.items() if name not in arrays})
-        outline = [f"{arrays[name].dtype if name in arrays else ''}:{name}" for name in record]
+        outline = [f"{arrays[name].dtype.name if name in arrays else ''}:{name}" for name in record]
         return cls(arrays, rest, outline)
 
     @cached_property
@@ -90,7 +91,7 @@ def _fits_float32(array: Array) -> bool:
 def joined(outline: Outline, arrays: Arrays, rest: ArrayRecord) -> ArrayRecord:
     """The record that `Floats.of` has split, in its order and types."""
     entries = [entry.split(":", 1) for entry in outline]
-    floats = to_record({name: arrays[name].astype(dtype) for dtype, name in entries if dtype})
+    floats = to_record({name: arrays[name].astype(_TYPES[t]) for t, name in entries if t})
     return ArrayRecord({name: (floats if dtype else rest)[name] for dtype, name in entries})
 
 

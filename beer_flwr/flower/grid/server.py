@@ -6,7 +6,7 @@ from functools import cache
 from logging import WARNING
 from typing import Any
 
-from flwr.app import ConfigRecord, Error, Message, MessageType
+from flwr.app import Error, Message, MessageType
 from flwr.common import log
 from flwr.serverapp import Grid
 
@@ -156,9 +156,11 @@ class BeerGrid(GridProxy):
 
     def _serial_of(self, reply: Message) -> int:
         """An error has no content, and may come from the SuperLink in the node's place."""
+        order = self._orders.get(serial := _serial(reply, ANSWER))
+        if order and order.sent.metadata.dst_node_id == reply.metadata.src_node_id:
+            return serial
         asked = reply.metadata.reply_to_message_id
-        by_id = (n for n, order in self._orders.items() if order.sent.metadata.message_id == asked)
-        return _serial(reply, ANSWER) or next(by_id, 0)
+        return next((n for n, o in self._orders.items() if o.sent.metadata.message_id == asked), 0)
 
     def _restored(self, reply: Message, order: Order) -> Message | None:
         """None if the node has lost its state."""
@@ -180,5 +182,6 @@ class BeerGrid(GridProxy):
         return Message(body, reply_to=order.original)
 
 
-def _serial(message: Message, key: str) -> Any:
-    return message.has_content() and message.content.get(key, ConfigRecord()).get("serial")
+def _serial(message: Message, key: str) -> int:
+    head = message.content.config_records.get(key) if message.has_content() else None
+    return serial if head and isinstance(serial := head.get("serial"), int) else 0

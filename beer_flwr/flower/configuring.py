@@ -1,0 +1,109 @@
+"""Asking a strategy of either API for the messages of every round, before any round has run."""
+
+import copy
+import random
+import sys
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import numpy as np
+from flwr.app import ConfigRecord, RecordDict
+from flwr.common import Parameters, parameters_to_ndarrays
+from flwr.server import LegacyContext
+from flwr.serverapp.strategy import Strategy
+
+from beer_flwr.errors import ConfigError
+from beer_flwr.flower.aggregation import INSIDE_FLOWER
+from beer_flwr.flower.app import Request, model_in
+from beer_flwr.flower.arrays import Arrays, from_record, to_record
+from beer_flwr.flower.internals import connect_clients
+from beer_flwr.flower.local_grid import node_id
+from beer_flwr.flower.script import KINDS, TRAIN, Rounds, Written
+
+_NUMPY = "numpy.ndarray"
+
+
+@dataclass
+class Start:
+    """What a strategy begins with. Only one of the older API has `clients`."""
+
+    strategy: Any
+    initial: Arrays
+    rounds: object
+    grid: Any
+    configs: dict[str, ConfigRecord]
+    clients: Any = None
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any], grid: Any) -> "Start":
+        """From the arguments of a strategy's `start`, a Server's `fit`, or a call of a workflow."""
+        owner, context = arguments["self"], arguments.get("context")
+        if isinstance(owner, Strategy):
+            configs = {kind: arguments.get(f"{kind}_config") or ConfigRecord() for kind in KINDS}
+            initial = from_record(arguments["initial_arrays"])
+            return cls(owner, initial, arguments.get("num_rounds"), grid, configs)
+        if isinstance(context, LegacyContext):
+            strategy, rounds = context.strategy, context.config.num_rounds
+            connect_clients(grid, clients := context.client_manager)
+        else:
+            strategy, rounds = owner.strategy, arguments["num_rounds"]
+            clients = owner.client_manager()
+        parameters = strategy.initialize_parameters(clients)
+        arrays = parameters_to_ndarrays(parameters) if parameters else []
+        return cls(strategy, {str(i): a for i, a in enumerate(arrays)}, rounds, grid, {}, clients)
+
+    def ask(self, rounds: int, seed: int) -> dict[str, Rounds]:
+        """The strategy is given the initial model in place of each round's."""
+        asked = {kind: Rounds() for kind in KINDS}
+        numbers: dict[str, dict[Written, int]] = {kind: {} for kind in KINDS}
+        for round_, kind in product(range(1, rounds + 1), KINDS):
+            seed_generators(
+                np.random.SeedSequence([seed, round_, KINDS.index(kind)]).generate_state(1).item()
+            )
+            by_node = {
+                node - node_id(0): numbers[kind].setdefault(Written.of(request), len(numbers[kind]))
+                for node, request in self._configure(kind, round_).items()
+            }
+            alike = len(by_node) == len(self.grid.get_node_ids()) and len({*by_node.values()}) == 1
+            asked[kind].rounds.append(by_node[0] if alike else by_node)
+            asked[kind].messages += [*numbers[kind]][len(asked[kind].messages) :]
+        return asked
+
+    def follows_the_round_alone(self, rounds: int, seed: int) -> bool:
+        """Whether two copies of the strategy ask the same, though they have different models."""
+        shared = {id(self.clients): self.clients, id(self.grid): self.grid}
+        try:
+            first, second = (copy.deepcopy(self, dict(shared)) for _ in range(2))
+        except Exception:  # it holds something like an open file
+            return False
+        second.initial = {name: np.asarray(a + np.ones_like(a)) for name, a in self.initial.items()}
+        return first.ask(rounds, seed) == second.ask(rounds, seed)
+
+    def _configure(self, kind: str, round_: int) -> dict[int, Request]:
+        """What the strategy asks of each node. It must send them the model as it is."""
+        record, sent = to_record(self.initial), list[tuple[int, Request, list[bytes]]]()
+        model = [array.data for array in record.values()]
+        if self.clients is None:
+            configure = getattr(self.strategy, f"configure_{kind}")
+            for message in configure(round_, record, self.configs[kind], self.grid):
+                arrays = [array.data for array in model_in(message).values()]
+                sent.append((message.metadata.dst_node_id, Request.of(message), arrays))
+        else:
+            configure = getattr(self.strategy, f"configure_{'fit' if kind == TRAIN else kind}")
+            for proxy, ins in configure(round_, Parameters([*model], _NUMPY), self.clients):
+                request = Request(kind, RecordDict({"config": ConfigRecord(ins.config)}))
+                sent.append((proxy.node_id, request, ins.parameters.tensors))
+        if any(arrays != model for _, _, arrays in sent):
+            raise ConfigError(
+                "the app's strategy sends the nodes other arrays than the fleet's model, and over "
+                f"relays no server can change that. {INSIDE_FLOWER}"
+            )
+        return {node: request for node, request, _ in sent}
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
