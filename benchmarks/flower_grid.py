@@ -104,27 +104,31 @@ class Perceptron:
         return hidden, chances / chances.sum(1, keepdims=True)
 
 
-class Quickstart:
-    """The network of Flower's PyTorch quickstart, with one pass over a node's data in a round."""
+class Tasks:
+    """Each node's task, of the kind whose gradient is a whole local training."""
 
-    def __init__(self, nodes, seed, examples):
-        from benchmarks import apps
-
-        data = partial(apps.pictures, count=examples)
-        apps.APPS["grid"] = apps.Plan(apps.networks.quickstart, data, apps.SGD)
-        self._apps = [apps.App(NodeInfo("", i, nodes, seed, {"app": "grid"})) for i in range(nodes)]
-        self._initial = self._apps[0].initial_parameters()
+    def __init__(self, tasks):
+        self._tasks, self._initial = tasks, tasks[0].initial_parameters()
 
     def initial(self):
         return [*self._initial.values()]
 
     def train(self, weights, node):
-        app, given = self._apps[node], dict(zip(self._initial, weights, strict=True))
-        loss, moves = app.gradient(given)
-        return [given[name] - moves[name] for name in given], app.num_examples, float(loss)
+        task, given = self._tasks[node], dict(zip(self._initial, weights, strict=True))
+        loss, moves = task.gradient(given)
+        return [given[name] - moves[name] for name in given], task.num_examples, float(loss)
 
     def accuracy(self, weights):
-        return self._apps[0].evaluate(dict(zip(self._initial, weights, strict=True)))["accuracy"]
+        return self._tasks[0].evaluate(dict(zip(self._initial, weights, strict=True)))["accuracy"]
+
+
+def quickstart(nodes, seed):
+    """The network of Flower's PyTorch quickstart, with one pass over a node's data in a round."""
+    from benchmarks import apps
+
+    data = partial(apps.pictures, count=8000 if nodes == 10 else 32_000)
+    apps.APPS["grid"] = apps.Plan(apps.networks.quickstart, data, apps.SGD)
+    return Tasks([apps.App(NodeInfo("", i, nodes, seed, {"app": "grid"})) for i in range(nodes)])
 
 
 def run(name, task, nodes, seed, compressor, rounds=ROUNDS, **options):
@@ -231,7 +235,7 @@ def main() -> None:
             cells = compare(row, partial(Perceptron, _fashion(), NODES), NODES, given.seeds)
         else:
             nodes, sampled = map(int, row.split(":"))
-            task = partial(Quickstart, nodes, examples=8000 if nodes == 10 else 32_000)
+            task = partial(quickstart, nodes)
             cells = compare("FedAvg", task, nodes, given.seeds, fraction_train=sampled / nodes)
         print(f"| {row} | {' | '.join(cells)} |", flush=True)
 

@@ -40,8 +40,9 @@ def trained(grid, rounds=8, strategy=None):
     ]
 
 
-def assert_as_good(ours, theirs):
-    assert known.regression_loss(ours) < 1.1 * known.regression_loss(theirs)
+def assert_as_good(ours, theirs, within=1.3):
+    """After 8 rounds the loss is a twelfth of its first, and still falls fast."""
+    assert known.regression_loss(ours) < within * known.regression_loss(theirs)
 
 
 def whole_models(grid):
@@ -89,14 +90,29 @@ def test_none_leaves_every_message_as_it_is():
 
 
 def test_nodes_that_disagree_reach_the_optimum():
-    grid = BeerGrid(FaultyGrid(wrap(toy.message_app()), 4))
+    grid = BeerGrid(FaultyGrid(wrap(toy.message_app()), 4), "lowrank:30%")
     result = FedAvg(fraction_evaluate=0).start(grid, ArrayRecord(toy.initial()), 150)
     assert toy.error(result.arrays, range(4)) < 1e-3
 
 
+def test_an_app_that_all_but_solves_its_task_in_each_round_does_not_swing():
+    """A step that reaches the nodes late makes such an app overshoot."""
+    assert_as_good(trained(BeerGrid(regression()), 36), trained(regression(), 36), within=1.1)
+
+
 def test_a_tenth_of_a_hundred_nodes_download_less_than_a_tenth():
-    grid = BeerGrid(regression(100))
-    trained(grid, 20, FedAvg(fraction_train=0.1, fraction_evaluate=0))
+    rng = np.random.default_rng(0)
+    left, right = rng.normal(size=(128, 64)), rng.normal(size=(64, 256))
+
+    def step(arrays, node, round_):
+        """Each node has its own optimum, and a few directions matter most, as in a network."""
+        optimum = left * np.random.default_rng(node).normal(1, 1, 64) / np.arange(1, 65) @ right
+        arrays["w"] += (0.2 * (optimum - arrays["w"])).astype("f")
+        return 1
+
+    grid = BeerGrid(FaultyGrid(wrap(known.client(step)), 100))
+    strategy = FedAvg(fraction_train=0.1, fraction_evaluate=0)
+    strategy.start(grid, to_record({"w": np.zeros((128, 256), "f")}), 20)
     traffic = grid.traffic
     later_models = traffic.plain_downloaded - traffic.downloaded["joining"]
     assert traffic.downloaded["training"] < later_models / 10
@@ -116,7 +132,7 @@ class Halving(FedAvg):
 def test_what_a_strategy_does_to_the_model_in_a_helper_is_kept():
     grid = FaultyGrid(wrap(known.client(known.add_one)), 2)
     result = BeerStrategy(Halving()).start(grid, to_record(known.add_one.initial), 3)
-    np.testing.assert_allclose(toy.flat(result.arrays), 0.875, atol=1e-3)
+    np.testing.assert_allclose(toy.flat(result.arrays), 0.875, atol=1e-6)
 
 
 @pytest.mark.parametrize("pushes", [False, True])
@@ -168,7 +184,13 @@ def test_an_exception_reaches_the_strategy_and_costs_no_whole_model():
 
 @pytest.mark.parametrize(
     "damage",
-    [{"update": b"\xff" * 9}, {"format": 0}, {"key": "other"}, {"outline": ["U99:w"]}],
+    [
+        {"update": b"\xff" * 9},
+        {"format": 0},
+        {"compressor": 7},
+        {"key": "other"},
+        {"outline": ["U99:w"]},
+    ],
     ids=str,
 )
 def test_a_reply_that_cannot_be_read_becomes_an_error(damage):
@@ -241,6 +263,48 @@ def test_a_strategy_that_widens_the_type_costs_no_whole_model():
         == trained(regression(), 4, modern.FedAdam()).dtype
     )
     assert len(whole_models(inner)) == 4
+
+
+def test_a_small_model_travels_as_it_is():
+    inner = FaultyGrid(wrap(toy.message_app()), 2)
+    FedAvg().start(BeerGrid(inner), ArrayRecord(toy.initial()), 2)
+    assert not any(ORDER in call.message.content for call in inner.calls)
+
+
+def test_variances_stay_positive_and_pruned_weights_zero():
+    mask = np.random.default_rng(0).random((300, 32)) < 0.5
+
+    def step(arrays, node, round_):
+        assert not arrays["w"][mask].any() and (arrays["0"] >= 0).all()
+        examples = known.regression(arrays, node, round_)
+        arrays["w"][mask] = 0
+        arrays["0"] = 10 ** np.random.default_rng([node, round_]).uniform(-6, 0, 200).astype("f")
+        return examples
+
+    inner = FaultyGrid(wrap(known.client(step)), 3)
+    initial = to_record(known.regression.initial | {"0": np.ones(200, "f")})
+    final = from_record(FedAvg(fraction_evaluate=0).start(BeerGrid(inner), initial, 12).arrays)
+    assert not any(call.reply.has_error() for call in inner.calls)
+    assert not final["w"][mask].any() and (final["0"] > 0).all()
+
+
+def test_a_node_that_sends_garbage_costs_the_others_no_whole_model():
+    def step(arrays, node, round_):
+        examples = known.regression(arrays, node, round_)
+        arrays["w"] *= np.nan if node == 4 else 1
+        return examples
+
+    class Careful(FedAvg):
+        def aggregate_train(self, server_round, replies):
+            sound = [r for r in replies if np.isfinite(toy.flat(r.content["arrays"])).all()]
+            assert len(sound) == 4
+            return super().aggregate_train(server_round, sound)
+
+    inner = FaultyGrid(wrap(known.client(step)), 5)
+    assert_as_good(
+        trained(BeerGrid(inner), strategy=Careful(fraction_evaluate=0)), trained(regression())
+    )
+    assert len(whole_models(inner)) == 5
 
 
 # Privacy

@@ -244,7 +244,7 @@ def test_each_kind_of_array_comes_back_as_it_should(route):
     final = from_record(result.arrays)
     step(final, 0)
     assert final["bn.num_batches_tracked"] == 150
-    np.testing.assert_allclose(final["bn.running_var"], 2, rtol=2e-3)
+    np.testing.assert_allclose(final["bn.running_var"], 2, rtol=1e-3)
     assert np.abs(final["z.half"]).max() < 0.05 > abs(final["scalar"])
     np.testing.assert_array_equal(final["unused"], initial["unused"])
     assert strategy.traffic.uploaded["training"] / 60 < 1200  # not the 31,250 of 2.5 bits each

@@ -315,8 +315,8 @@ def test_a_bundle_of_an_earlier_release_gets_its_script_from_beer_init(app, depl
     for node in (deployment.bundles / "nodes").iterdir():  # as release 0.3.0 wrote them
         (node / "task" / "beer-script.safetensors").unlink()
         manifest = json.loads((node / "bundle.json").read_text())
-        del manifest["node"]["files"]["task/beer-script.safetensors"]
-        (node / "bundle.json").write_text(json.dumps(manifest))
+        del manifest["node"]["files"]["task/beer-script.safetensors"], manifest["checksum"]
+        (node / "bundle.json").write_text(json.dumps(manifest | {"format": 2}))
     node = deployment.bundles / "nodes" / "node-0"
     assert "Run `beer init` again" in beer("client", node, status=2).stderr
     (app.path / "fleet.toml").write_text("")

@@ -3,15 +3,15 @@
 The strategy sends the model `x`. A node holds `h`, a backlog `e`, and an estimate `g` of its own
 updates. The server has a copy of each node's `h` and `g`.
 
-    down:   h += C(x - h)
-    train:  u = train(h + ahead * e) - (h + ahead * e)
+    down:   h -= C(h - x)
+    train:  u = (h - ahead * e) - train(h - ahead * e)
     up:     q = C(e + u - g);  v = g + q;  e += u - v;  g += beta * q
 
-The strategy is handed `x + v` as the node's model, with `v` scaled down if it is longer than `u`.
+The strategy is handed `x - v` as the node's model, with `v` scaled down if it is longer than `u`.
 So a bound that the node has put on its update, as for privacy, still holds.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 
-from beer_flwr.core.compressors import make_codec
+from beer_flwr.core.compressors import LOWRANK, make_codec
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Tensor, Vector, rows_are_cheap
 from beer_flwr.errors import PayloadError
@@ -28,13 +28,13 @@ from beer_flwr.flower.arrays import Arrays, from_record, to_record
 FORMAT = 3
 ORDER, ANSWER = "beer.order", "beer.answer"  # the records that we add to a message and its reply
 
-AHEAD, BETA = np.float32(0.7), np.float32(0.1)
+AHEAD, BETA = 0.7, 0.1
 
 Outline = list[str]
 """For each array of a record, "TYPE:NAME". The type is empty for one that travels as it is."""
 
 _TYPES = {np.dtype(kind).name: kind for kind in (np.float16, np.float32, np.float64)}
-_codec = lru_cache(64)(make_codec)
+codec = lru_cache(64)(make_codec)
 
 
 def head_of(content: RecordDict, key: str) -> Any:
@@ -103,12 +103,18 @@ class Coder:
     hints: Arrays = field(default_factory=dict)
     encoded: int = 0  # how many vectors
 
-    def encode(self, vector: Vector, compressor: str) -> bytes:
+    def observe(self, model: Vector, update: Vector) -> None:
+        """Shows the encoder the receiver's model and what is new, without any backlog."""
+        codec(f"{LOWRANK}:100%", self.layout).observe(model, update, self.hints)
+
+    def encode(self, vector: Vector, compressor: str, exact: Collection[str]) -> bytes:
         self.encoded += 1
         seed = np.array(self.encoded, np.uint64)
-        return _codec(compressor, self.layout).compress(vector, seed, self.hints).tobytes()
+        return (
+            codec(compressor, self.layout).compress(vector, seed, self.hints, exact=exact).tobytes()
+        )
 
     def decode(self, payload: bytes, compressor: str) -> Vector:
         vector = np.empty(self.layout.size(), np.float32)
-        _codec(compressor, self.layout).sum_all(vector, [np.frombuffer(payload, np.uint8)], [1])
+        codec(compressor, self.layout).sum_all(vector, [np.frombuffer(payload, np.uint8)], [1])
         return vector

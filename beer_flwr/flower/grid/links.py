@@ -13,11 +13,7 @@ from beer_flwr.core.compressors import LOWRANK
 from beer_flwr.core.layout import Array, Vector
 from beer_flwr.flower.grid import coding
 from beer_flwr.flower.grid.coding import ORDER, Coder, Floats, Outline
-
-# The shares of an update's energy, and of a step's, that may wait for the next round.
-_HELD_BACK_UP, _HELD_BACK_DOWN = 0.5, 0.3
-_LEAST_HELD_BACK = 0.005
-_SETTLED = 20  # the round from which that much may wait
+from beer_flwr.flower.grid.shares import DOWN, SMALL_MODEL, lowrank_for, patience, steadiness
 
 
 @dataclass(frozen=True)
@@ -28,9 +24,10 @@ class Link:
     coder: Coder
     outline: Outline  # of the last model that it got whole
     model: Vector
-    version: int  # of the strategy's model that `model` follows
+    target: Vector  # the strategy's model that `model` follows
     round: int  # in which it got that
     estimate: Vector
+    step: tuple[bytes, str] | None = None  # the last, with its compressor
 
 
 @dataclass(frozen=True)
@@ -42,27 +39,16 @@ class Order:
     model: Floats
     link: Link
     round: int
-    compressor: str | None  # for its reply, if the node is to train
+    trains: bool
 
 
 @dataclass
 class Version:
     """A model that the strategy has sent, and the steps that lead to it."""
 
-    number: int
     record: ArrayRecord
     floats: Floats
-    steps: dict[int, tuple[Link, Link, dict[str, Any]]] = field(default_factory=dict)
-
-
-def share(held_back: float, round_: int, every: float) -> str:
-    """`lowrank`, for a node that takes part once in `every` rounds.
-
-    What it is not sent, or does not send, stays missing for that long, and its steps are longer.
-    The run may end in any round, and the shorter it is, the more does a delay cost.
-    """
-    held_back *= min(1, round_ / _SETTLED) / every**2
-    return f"{LOWRANK}:{100 - 100 * max(_LEAST_HELD_BACK, held_back):.1f}%"
+    steps: dict[int, tuple[Link, Link]] = field(default_factory=dict)
 
 
 class Links:
@@ -78,15 +64,18 @@ class Links:
         self._integers: set[str] = set()  # the names of such arrays
 
     def order(
-        self, message: Message, original: Message, round_: int, every: float | None
+        self, message: Message, original: Message, round_: int, every: float, trains: bool
     ) -> Order | None:
         """None if the message has no model to compress.
 
-        `every` says once in how many rounds a node trains. It is None for an evaluation.
+        `every` says once in how many rounds a node trains, and `trains` whether it does now.
         """
         records = message.content.array_records
         key = max(records, key=lambda key: records[key].count_bytes(), default=None)
-        if key is None or not (version := self._version_of(records[key])).floats.arrays:
+        if key is None:
+            return None
+        version = self._version_of(records[key])
+        if version.floats.layout.size() <= (0 if self._compressor else SMALL_MODEL):
             return None
         model, link = version.floats, self.nodes.get(message.metadata.dst_node_id)
         content = RecordDict(dict(message.content))
@@ -95,41 +84,39 @@ class Links:
             head["after"], content[key] = link.serial, model.rest
             if model.outline != link.outline:
                 head["outline"] = model.outline
-            if link.version != version.number:
-                link, step = self._step(link, version, round_)
-                head.update(step)
+            if link.target is not model.vector:
+                link = self._step(link, version, round_, every)
+                head["step"], head["step-compressor"] = link.step or ()
         else:
             head["integers"] = sorted(self._integers)
-            whole = model.outline, model.vector, version.number, round_
+            whole = model.outline, model.vector, model.vector, round_
             link = Link(0, Coder(model.layout), *whole, np.zeros_like(model.vector))
-        compressor = None
-        if every:
-            head["compressor"] = compressor = self._compressor or share(
-                _HELD_BACK_UP, round_, every
-            )
+        if trains:
+            head["compressor"] = self._compressor or LOWRANK
+            head["patience"] = patience(round_, every)
         sent = copy.copy(message)  # with the same metadata, to which the Grid adds an id
         sent.content = content
-        return Order(original, sent, model, replace(link, serial=serial), round_, compressor)
+        return Order(original, sent, model, replace(link, serial=serial), round_, trains)
 
     def settle(self, order: Order, head: Any, content: RecordDict) -> bool:
         """Puts the node's model back into its reply. Returns whether that was compressed."""
         link, compressed = order.link, "update" in head
-        if compressed and order.compressor:
+        if compressed and order.trains:
             payload, scale, key, outline = map(head.get, ("update", "scale", "key", "outline"))
-            news = link.coder.decode(payload, order.compressor)
+            news = link.coder.decode(payload, str(head["compressor"]))
             moves = link.coder.layout.views(np.float32(scale) * (link.estimate + news))
             link = replace(link, estimate=link.estimate + coding.BETA * news)
-            arrays = {name: array + moves[name] for name, array in order.model.arrays.items()}
+            arrays = {name: array - moves[name] for name, array in order.model.arrays.items()}
             content[key] = coding.joined(
                 outline or link.outline, arrays, content.array_records[key]
             )
             self._updated_in = order.round
-        if order.compressor:
+        if order.trains:
             self._gets_updates = self._updated_in >= order.round
         self.nodes.pop(node := order.sent.metadata.dst_node_id, None)
         self.nodes[node] = link
         # A node that is forgotten gets the whole model again.
-        if 2 * link.model.nbytes * len(self.nodes) > psutil.virtual_memory().total / 2:
+        if 3 * link.model.nbytes * len(self.nodes) > psutil.virtual_memory().total / 2:
             del self.nodes[next(iter(self.nodes))]
         return compressed
 
@@ -137,7 +124,7 @@ class Links:
         last = self._version
         if not last or [*last.record.items()] != [*record.items()]:
             own = ArrayRecord({name: copy.copy(array) for name, array in record.items()})
-            last = self._version = Version(next(self._serials), own, Floats.of(own, self._is_float))
+            last = self._version = Version(own, Floats.of(own, self._is_float))
         return last
 
     def _is_float(self, name: str, array: Array) -> bool:
@@ -146,19 +133,30 @@ class Links:
             self._integers.add(name)
         return name not in self._integers
 
-    def _step(self, link: Link, version: Version, round_: int) -> tuple[Link, dict[str, Any]]:
+    def _step(self, link: Link, version: Version, round_: int, every: float) -> Link:
         """One step from whatever the node holds, however many models it has missed."""
         if id(link.model) not in version.steps:
-            chosen = self._compressor
-            compressor = share(_HELD_BACK_DOWN, round_, max(1, round_ - link.round))
-            if chosen and chosen.startswith(LOWRANK):
-                compressor = max(compressor, chosen, key=lambda name: float(name[8:-1]))
-            coder = copy.deepcopy(link.coder)
-            payload = coder.encode(version.floats.vector - link.model, compressor)
-            moved = replace(link, coder=coder, model=link.model + coder.decode(payload, compressor))
+            held_back = DOWN * patience(round_, max(every, round_ - link.round))
             # The old link is kept too, so that its model's id stays its own.
-            step = {"step": payload, "step-compressor": compressor}
-            version.steps[id(link.model)] = link, moved, step
-        _, moved, step = version.steps[id(link.model)]
-        own = replace(moved, outline=link.outline, estimate=link.estimate)
-        return replace(own, version=version.number, round=round_), step
+            version.steps[id(link.model)] = link, self._encode(link, version.floats, held_back)
+        _, moved = version.steps[id(link.model)]
+        return replace(moved, outline=link.outline, round=round_, estimate=link.estimate)
+
+    def _encode(self, link: Link, target: Floats, held_back: float) -> Link:
+        layout, fresh, step = target.layout, link.target - target.vector, link.model - target.vector
+        held_back *= steadiness(fresh, link.coder.decode(*link.step)) if link.step else 1
+        compressor = lowrank_for(layout, fresh, held_back)
+        if self._compressor and self._compressor.startswith(LOWRANK):
+            compressor = max(
+                compressor, self._compressor, key=lambda name: coding.codec(name, layout).alpha
+            )
+        # These may be variances, which a reply keeps positive only if the node has them right.
+        moving = (name for name, move in layout.views(step).items() if move.any())
+        exact = {name for name in moving if target.arrays[name].min() >= 0}
+        coder = copy.deepcopy(link.coder)
+        coder.observe(link.model, fresh)
+        payload = coder.encode(step, compressor, exact)
+        model = link.model - coder.decode(payload, compressor)
+        return replace(
+            link, coder=coder, model=model, target=target.vector, step=(payload, compressor)
+        )

@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 from flwr.app import Context, Message, RecordDict
 
+from beer_flwr.core.compressors import LOWRANK
 from beer_flwr.core.layout import Vector
+from beer_flwr.core.step.statistics import fragile_tensors
 from beer_flwr.flower.arrays import from_record
 from beer_flwr.flower.grid import coding
 from beer_flwr.flower.grid.coding import ANSWER, ORDER, Coder, Floats, Outline
+from beer_flwr.flower.grid.shares import UP, lowrank_for
 from beer_flwr.flower.node_state import NodeState
 
 
@@ -40,9 +43,9 @@ def answer(
             head["lost"] = True
             return Message(RecordDict({ANSWER: head}), reply_to=message)
         if "step" in order:
-            memory.model += memory.coder.decode(order["step"], order["step-compressor"])
+            memory.model -= memory.coder.decode(order["step"], order["step-compressor"])
         # Training from where the backlog will take the model keeps it from being learned twice.
-        given = memory.model + coding.AHEAD * ("compressor" in order) * memory.backlog
+        given = memory.model - coding.AHEAD * ("compressor" in order) * memory.backlog
         outline, arrays = order.get("outline", memory.outline), memory.coder.layout.views(given)
         content[order["key"]] = coding.joined(outline, arrays, rest)
         given = memory.coder.layout.flatten(
@@ -59,33 +62,41 @@ def answer(
         return reply
     reply.content = RecordDict(dict(reply.content))  # the app may keep the one that it returned
     if "compressor" in order:
-        head.update(_compress(reply.content, given, memory, order["compressor"]))
+        head.update(_compress(reply.content, given, memory, order))
     reply.content[ANSWER], memory.serial = head, order["serial"]
     state.save(memory)
     return reply
 
 
-def _compress(content: RecordDict, given: Vector, memory: Memory, compressor: str) -> Any:
+def _compress(content: RecordDict, given: Vector, memory: Memory, order: Any) -> Any:
     """Takes the trained model out of a reply, and returns the fields that stand for it."""
     coder, layout, before = memory.coder, memory.coder.layout, memory.coder.layout.views(given)
     for key, record in content.array_records.items():
         returned = Floats.of(
             record, lambda name, a: name in before and before[name].shape == a.shape
         )
-        update = layout.flatten(before | returned.arrays) - given
+        update = given - layout.flatten(before | returned.arrays)
         length = _norm(update)
         # Arrays that are nearer to zero than to the model are something else, such as a gradient.
-        if not returned.arrays or not length <= 1.001 * _norm(returned.vector):
+        # An app that is sent steps has answered with updates, so there it takes more to tell.
+        if not returned.arrays or not length <= (2 if "after" in order else 1.001) * _norm(
+            returned.vector
+        ):
             continue
+        if (compressor := order["compressor"]) == LOWRANK:
+            compressor = lowrank_for(layout, update, UP * order["patience"])
+        coder.observe(memory.model, update)
+        state = memory.backlog, memory.estimate, coding.AHEAD
+        exact = fragile_tensors(layout, memory.model, update, *state)
         memory.backlog += update
-        payload = coder.encode(memory.backlog - memory.estimate, compressor)
+        payload = coder.encode(memory.backlog - memory.estimate, compressor, exact)
         news = coder.decode(payload, compressor)
         memory.backlog -= (sent := memory.estimate + news)
         memory.estimate += coding.BETA * news
         scale = min(1.0, length / (_norm(sent) or 1))
         content[key] = returned.rest
         outline = {} if returned.outline == memory.outline else {"outline": returned.outline}
-        return {"key": key, "update": payload, "scale": scale, **outline}
+        return {"key": key, "update": payload, "scale": scale, "compressor": compressor, **outline}
     return {}
 
 

@@ -11,19 +11,19 @@ from flwr.common import log
 from flwr.serverapp import Grid
 
 from beer_flwr.core.compressors import LOWRANK
-from beer_flwr.errors import PayloadError
+from beer_flwr.errors import BeerError
 from beer_flwr.fleet.config import validate
 from beer_flwr.flower.grid.coding import ANSWER, ORDER, head_of
 from beer_flwr.flower.grid.links import Links, Order
+from beer_flwr.flower.grid.shares import SMALL_MODEL
 from beer_flwr.flower.internals import encoded_size
 from beer_flwr.flower.proxy import GridProxy
 from beer_flwr.flower.traffic import Phase, Traffic
 
 _PHASES: dict[str, Phase] = {MessageType.TRAIN: "training", MessageType.EVALUATE: "evaluation"}
-_FIRST_ROUND = 10  # until the sample's size is known, a node is taken to train once in so many
 _NO_UPDATE = (
-    "messages were not compressed, since their replies hold no update of a model's float arrays. "
-    "That is so with trees and with secure aggregation."
+    "messages were not compressed, since their replies hold no update of a model of more than "
+    f"{SMALL_MODEL:,} floats. That is so with trees and with secure aggregation."
 )
 _NOT_WRAPPED = (
     "a node's messages were not compressed. "
@@ -56,7 +56,7 @@ class BeerGrid(GridProxy):
         self._seen: set[int] = set()  # nodes that have been sent a model
         self._label: object = None  # of the round
         self._listed = self._trained = 0
-        self._every = float(_FIRST_ROUND)
+        self._every = 1.0  # once in how many rounds a node trains
         self._warn_once = cache(lambda text: log(WARNING, "BEER: %s", text))
 
     def summary(self) -> str:
@@ -120,8 +120,9 @@ class BeerGrid(GridProxy):
         named = next((each["server-round"] for each in configs if "server-round" in each), None)
         label = training[0].metadata.group_id or named or object()
         if label != self._label:
-            if self._trained:
-                self._every = max(1, (self._listed or len(self.nodes)) / self._trained)
+            # A round may come message by message, so the last one tells the sample's size best.
+            sample = self._trained or len(training)
+            self._every = max(1, (self._listed or len(self.nodes)) / sample)
             self.round, self._label, self._trained = self.round + 1, label, 0
         self._trained += len(training)
 
@@ -129,12 +130,12 @@ class BeerGrid(GridProxy):
         phase, node = phase_of(message), message.metadata.dst_node_id
         self.nodes.add(node)
         if not self._is_idle and phase != "other":
-            every = self._every if phase == "training" else None
-            if order := self._links.order(message, original, self.round, every):
+            trains = phase == "training"
+            if order := self._links.order(message, original, self.round, self._every, trains):
                 self._orders[order.link.serial], message = order, order.sent
                 phase = phase if node in self._seen else "joining"
                 self._seen.add(node)
-            elif every:
+            elif trains:
                 self._warn_once(_NO_UPDATE)
         self.traffic.downloaded[phase] += encoded_size(message)
         return message
@@ -171,9 +172,9 @@ class BeerGrid(GridProxy):
                 head = head_of(reply.content, ANSWER)
                 if "lost" in head and "after" in order.sent.content[ORDER]:
                     return None
-                if not self._links.settle(order, head, reply.content) and order.compressor:
+                if not self._links.settle(order, head, reply.content) and order.trains:
                     self._warn_once(_NO_UPDATE)
-            except (PayloadError, KeyError, TypeError, ValueError) as error:
+            except (BeerError, KeyError, TypeError, ValueError) as error:
                 reason = f"BEER cannot read its reply: {error}"
                 return Message(Error(0, reason), reply_to=order.original)
         if order.sent.metadata is order.original.metadata:

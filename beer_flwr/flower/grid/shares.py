@@ -1,0 +1,42 @@
+"""How much of an update's energy, or of a step's, `lowrank` may hold back for a later round."""
+
+import numpy as np
+
+from beer_flwr.core.compressors import LOWRANK
+from beer_flwr.core.compressors.lowrank import share_for
+from beer_flwr.core.layout import Layout, Vector
+from beer_flwr.flower.noise import is_mostly_noise
+
+# At most. A node trains from where its own backlog leads, but knows nothing of the server's.
+UP, DOWN = 0.8, 0.6
+SMALL_MODEL = 2048  # values. Up to here, a model takes little more than the message around it
+
+_LEAST = 0.005
+_SETTLED = 8  # the round from which the most may be held back
+_IN_NOISE = 0.35  # times as much. The weak directions of a noisy update have much of its signal
+_CHEAP_BYTES = 1200  # a payload that is not worth shrinking further
+
+
+def patience(round_: int, every: float) -> float:
+    """The part of UP or DOWN that suits a node which takes part once in `every` rounds.
+
+    What it is not sent, or does not send, stays missing for that long, and its steps are longer.
+    The run may end in any round, and the shorter it is, the more does a delay cost.
+    """
+    return min(1, round_ / _SETTLED) ** 2 / every**3
+
+
+def steadiness(news: Vector, last_step: Vector) -> float:
+    """Below 1 if the model turns back on its last step, where a delay would make it swing.
+
+    That happens when local training goes most of the way to its optimum in each round.
+    """
+    lengths = np.linalg.norm(news) * np.linalg.norm(last_step)
+    return float(np.clip(1 + 3 * np.dot(news, last_step) / (lengths or 1), 0.2, 1))
+
+
+def lowrank_for(layout: Layout, news: Vector, held_back: float) -> str:
+    """The compressor that holds back no more than that of a vector whose fresh part is `news`."""
+    held_back *= _IN_NOISE if is_mostly_noise(layout.views(news)) else 1
+    held_back = min(held_back, 1 - share_for(8 * _CHEAP_BYTES / layout.size()))
+    return f"{LOWRANK}:{100 - 100 * max(_LEAST, held_back):.1f}%"
