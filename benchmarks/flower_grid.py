@@ -215,9 +215,9 @@ def compare(name, make_task, nodes, seeds, **options):
 
 @cache
 def _fashion():
-    from benchmarks.flower_apps.common import _halved
+    from benchmarks.flower_apps.common import halved
 
-    return _halved()[:2]
+    return halved()[:2]
 
 
 def main() -> None:

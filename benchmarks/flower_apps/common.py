@@ -19,7 +19,7 @@ EXAMPLES = 8000
 
 
 @cache
-def _halved():
+def halved():
     """Fashion-MNIST at 14 by 14 pixels."""
     (images, labels), test = fashion_mnist()
     return [
@@ -29,16 +29,16 @@ def _halved():
 
 
 def test_set():
-    return _halved()[1]
+    return halved()[1]
 
 
 def public_data():
     """Examples that no node has."""
-    return _halved()[2]
+    return halved()[2]
 
 
 def own_data(context):
-    (images, labels), node = _halved()[0], context.node_config
+    (images, labels), node = halved()[0], context.node_config
     info = NodeInfo("", node["partition-id"], node["num-partitions"], context.run_config["seed"])
     own = partition(labels, info, "dirichlet:0.3")
     return images[own], labels[own]

@@ -27,7 +27,7 @@ class Link:
     target: Vector  # the strategy's model that `model` follows
     round: int  # in which it got that
     estimate: Vector
-    step: tuple[bytes, str] | None = None  # the last, with its compressor
+    step: tuple[bytes, str] = b"", ""  # the last, with its compressor
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Links:
                 head["outline"] = model.outline
             if link.target is not model.vector:
                 link = self._step(link, version, round_, every)
-                head["step"], head["step-compressor"] = link.step or ()
+                head["step"], head["step-compressor"] = link.step
         else:
             head["integers"] = sorted(self._integers)
             whole = model.outline, model.vector, model.vector, round_
@@ -144,7 +144,7 @@ class Links:
 
     def _encode(self, link: Link, target: Floats, held_back: float) -> Link:
         layout, fresh, step = target.layout, link.target - target.vector, link.model - target.vector
-        held_back *= steadiness(fresh, link.coder.decode(*link.step)) if link.step else 1
+        held_back *= steadiness(fresh, link.coder.decode(*link.step)) if link.step[0] else 1
         compressor = lowrank_for(layout, fresh, held_back)
         if self._compressor and self._compressor.startswith(LOWRANK):
             compressor = max(
