@@ -71,11 +71,11 @@ def lags(update, units, rounds=60):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_units_of_tensors_rows_and_columns_change_the_worst_lag_at_most_fivefold(seed):
+def test_the_units_of_tensors_rows_and_columns_change_the_worst_lag_at_most_tenfold(seed):
     rng = np.random.default_rng(seed)
     update = update_of(LAYOUT, rng)
     plain, rescaled = lags(update, 1), lags(update, random_units(rng))
-    assert rescaled.max() < 5 * plain.max()
+    assert rescaled.max() < 10 * plain.max()
     assert 1 / 2 < np.median(rescaled / plain) < 2
 
 

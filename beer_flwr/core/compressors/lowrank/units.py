@@ -45,8 +45,10 @@ def balance(name: str, matrix: Vector, peak: float, hints: Hints) -> Exponents:
             if length < values:
                 sizes = _over_median(usual[known] + length / values * (sizes - usual[known]))
             offsets = np.log2(sizes) / 4
-            # A few values are often tiny by chance, but seldom huge.
-            changes = np.rint(offsets) * ((offsets > _BAND) | (offsets < -_BAND - 3 / values**2))
+            # A loud line stays as loud as it may, since it has most of the plain energy.
+            changes = np.ceil(offsets - _BAND).clip(min=0)
+            is_quiet = offsets < -_BAND - 3 / values**2  # a few values are often tiny by chance
+            changes[is_quiet] = np.rint(offsets[is_quiet])
             usual[known] = sizes * np.exp2(-4 * changes)
             if has_changed := bool(changes.any()):
                 own[known] = (own[known] + changes).clip(-MAX_EXPONENT, MAX_EXPONENT)
