@@ -63,7 +63,7 @@ def act_as_server() -> None:
 
 
 def has_client_fn(app: ClientApp) -> bool:
-    return app._call is not None
+    return getattr(app, "_call", None) is not None
 
 
 def has_handler(app: ClientApp, message_type: str) -> bool:
