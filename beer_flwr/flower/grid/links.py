@@ -11,9 +11,8 @@ from flwr.app import ArrayRecord, Message, RecordDict
 
 from beer_flwr.core.compressors import LOWRANK
 from beer_flwr.core.layout import Array, Vector
-from beer_flwr.flower.grid import coding
+from beer_flwr.flower.grid import coding, shares
 from beer_flwr.flower.grid.coding import ORDER, Coder, Floats, Outline
-from beer_flwr.flower.grid.shares import DOWN, SMALL_MODEL, lowrank_for, patience, steadiness
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,7 @@ class Link:
     round: int  # in which it got that
     estimate: Vector
     step: tuple[bytes, str] = b"", ""  # the last, with its compressor
+    course: float = 0  # of the model, before that step
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Links:
         if key is None:
             return None
         version = self._version_of(records[key])
-        if version.floats.layout.size() <= (0 if self._compressor else SMALL_MODEL):
+        if version.floats.layout.size() <= (0 if self._compressor else shares.SMALL_MODEL):
             return None
         model, link = version.floats, self.nodes.get(message.metadata.dst_node_id)
         content = RecordDict(dict(message.content))
@@ -93,7 +93,7 @@ class Links:
             link = Link(0, Coder(model.layout), *whole, np.zeros_like(model.vector))
         if trains:
             head["compressor"] = self._compressor or LOWRANK
-            head["patience"] = patience(round_, every)
+            head["held-back"] = shares.of_an_update(round_, every, link.course)
         sent = copy.copy(message)  # with the same metadata, to which the Grid adds an id
         sent.content = content
         return Order(original, sent, model, replace(link, serial=serial), round_, trains)
@@ -136,16 +136,16 @@ class Links:
     def _step(self, link: Link, version: Version, round_: int, every: float) -> Link:
         """One step from whatever the node holds, however many models it has missed."""
         if id(link.model) not in version.steps:
-            held_back = DOWN * patience(round_, max(every, round_ - link.round))
+            every = max(every, round_ - link.round)
             # The old link is kept too, so that its model's id stays its own.
-            version.steps[id(link.model)] = link, self._encode(link, version.floats, held_back)
+            version.steps[id(link.model)] = link, self._encode(link, version.floats, round_, every)
         _, moved = version.steps[id(link.model)]
         return replace(moved, outline=link.outline, round=round_, estimate=link.estimate)
 
-    def _encode(self, link: Link, target: Floats, held_back: float) -> Link:
+    def _encode(self, link: Link, target: Floats, round_: int, every: float) -> Link:
         layout, fresh, step = target.layout, link.target - target.vector, link.model - target.vector
-        held_back *= steadiness(fresh, link.coder.decode(*link.step)) if link.step[0] else 1
-        compressor = lowrank_for(layout, fresh, held_back)
+        course = shares.course(fresh, link.coder.decode(*link.step)) if link.step[0] else 0
+        compressor = shares.lowrank_for(layout, fresh, shares.of_a_step(round_, every, course))
         if self._compressor and self._compressor.startswith(LOWRANK):
             compressor = max(
                 compressor, self._compressor, key=lambda name: coding.codec(name, layout).alpha
@@ -158,5 +158,10 @@ class Links:
         payload = coder.encode(step, compressor, exact)
         model = link.model - coder.decode(payload, compressor)
         return replace(
-            link, coder=coder, model=model, target=target.vector, step=(payload, compressor)
+            link,
+            coder=coder,
+            model=model,
+            target=target.vector,
+            step=(payload, compressor),
+            course=course,
         )

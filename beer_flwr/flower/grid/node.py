@@ -14,7 +14,7 @@ from beer_flwr.core.step.statistics import fragile_tensors
 from beer_flwr.flower.arrays import from_record
 from beer_flwr.flower.grid import coding
 from beer_flwr.flower.grid.coding import ANSWER, ORDER, Coder, Floats, Outline
-from beer_flwr.flower.grid.shares import UP, lowrank_for
+from beer_flwr.flower.grid.shares import lowrank_for
 from beer_flwr.flower.node_state import NodeState
 
 
@@ -84,7 +84,7 @@ def _compress(content: RecordDict, given: Vector, memory: Memory, order: Any) ->
         ):
             continue
         if (compressor := order["compressor"]) == LOWRANK:
-            compressor = lowrank_for(layout, update, UP * order["patience"])
+            compressor = lowrank_for(layout, update, order["held-back"])
         coder.observe(memory.model, update)
         state = memory.backlog, memory.estimate, coding.AHEAD
         exact = fragile_tensors(layout, memory.model, update, *state)

@@ -7,32 +7,42 @@ from beer_flwr.core.compressors.lowrank import share_for
 from beer_flwr.core.layout import Layout, Vector
 from beer_flwr.flower.noise import is_mostly_noise
 
-# At most. A node trains from where its own backlog leads, but knows nothing of the server's.
-UP, DOWN = 0.8, 0.6
 SMALL_MODEL = 2048  # values. Up to here, a model takes little more than the message around it
 
+# At most. A node trains from where its own backlog leads, but knows nothing of the server's.
+_UP, _DOWN = 0.75, 0.65
 _LEAST = 0.005
+_LEAST_PART = 0.2  # of those, whatever the model's course
 _SETTLED = 8  # the round from which the most may be held back
 _IN_NOISE = 0.35  # times as much. The weak directions of a noisy update have much of its signal
 _CHEAP_BYTES = 1200  # a payload that is not worth shrinking further
 
 
-def patience(round_: int, every: float) -> float:
-    """The part of UP or DOWN that suits a node which takes part once in `every` rounds.
+def course(news: Vector, last_step: Vector) -> float:
+    """The cosine between the model's newest move and a node's last step."""
+    return float(np.dot(news, last_step) / (np.linalg.norm(news) * np.linalg.norm(last_step) or 1))
+
+
+def of_an_update(round_: int, every: float, course: float) -> float:
+    """While the model goes straight on, what a node has not sent is progress that is missing."""
+    return _UP * _patience(round_, every) * max(_LEAST_PART, 1 - max(0, course) ** 2)
+
+
+def of_a_step(round_: int, every: float, course: float) -> float:
+    """A model that turns back swings if the nodes follow it late.
+
+    That happens when local training goes most of the way to its optimum in each round.
+    """
+    return _DOWN * _patience(round_, every) * max(_LEAST_PART, 1 + 3 * min(0, course))
+
+
+def _patience(round_: int, every: float) -> float:
+    """For a node that takes part once in `every` rounds.
 
     What it is not sent, or does not send, stays missing for that long, and its steps are longer.
     The run may end in any round, and the shorter it is, the more does a delay cost.
     """
     return min(1, round_ / _SETTLED) ** 2 / every**3
-
-
-def steadiness(news: Vector, last_step: Vector) -> float:
-    """Below 1 if the model turns back on its last step, where a delay would make it swing.
-
-    That happens when local training goes most of the way to its optimum in each round.
-    """
-    lengths = np.linalg.norm(news) * np.linalg.norm(last_step)
-    return float(np.clip(1 + 3 * np.dot(news, last_step) / (lengths or 1), 0.2, 1))
 
 
 def lowrank_for(layout: Layout, news: Vector, held_back: float) -> str:
