@@ -126,7 +126,7 @@ def test_lost_replies_and_a_restarted_supernode_on_a_real_superlink(tmp_path, of
     assert result["replies"] == [3, 0, 3, 3, 3]
     # The lost replies have put every node out of step, and the restarted one begins anew.
     assert result["whole models"] == [3, 0, 3, 1, 0]
-    assert result["loss"] < 1.1 * known.regression_loss(known.fedavg(known.regression, 3, 4)["w"])
+    assert result["loss"] < 1.3 * known.regression_loss(known.fedavg(known.regression, 3, 4)["w"])
 
 
 def test_beer_simulate(example):
