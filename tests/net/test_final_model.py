@@ -37,7 +37,9 @@ def test_the_admin_and_a_device_that_was_down_get_the_final_model(deployment):
     final = deployment.model(0)["x"]
     sent, nothing = deposited(deployment, [0, 2])
     assert 80_000 < sent < 82_000 and not nothing
-    assert "Leaving the model at a relay" in deployment.summary(0)["verdict"]["findings"][1]
+    verdict, [own] = deployment.summary(0)["verdict"], deployment.summary(0)["nodes"]
+    assert "Leaving the model at a relay" in verdict["findings"][0]
+    assert verdict["bytes_sent"] > own["bytes_sent"] + own["deposit_bytes_sent"]
 
     relays[1].says("stored the final model")
     for name in ("relay-0", "relay-1"):

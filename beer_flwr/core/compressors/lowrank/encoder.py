@@ -22,6 +22,7 @@ _MIN_ROTATED_SIDE = 4
 _REFITS = 3
 _REFITTED_SIZES = range(2**12, 2**21)  # at which the bytes saved are worth the time
 _TOLERANCE = 0.1  # in log odds or log bits. So much more may be sent
+_PLAIN_SLACK = math.log(2)  # without units, half the odds are enough to keep training stable
 _MAX_TRIES = 40
 _ROUNDING_COST = 1.25  # rounding values one by one takes so many times Shannon's bits
 _SMALL_TENSOR_BONUS = 32  # values for each unit of its root. Few values have less structure
@@ -67,7 +68,7 @@ class Zeros(IntEnum):
 
 
 def choose_part(tensor: Tensor, values: Vector, shares: Shares, seed: Seeds, hints: Hints) -> Part:
-    """One that keeps those shares of the energy of `values`, and of that in its lines' units."""
+    """One that keeps those shares of the energy of `values` in its lines' units."""
     plain_energy, peak = measure(values)
     if peak < _CODED_PEAKS[0]:
         return Part()
@@ -94,7 +95,7 @@ def choose_part(tensor: Tensor, values: Vector, shares: Shares, seed: Seeds, hin
         candidate = Rotated(matrix, energy, peak, leading, patch, refits)
 
     def plain_share(part: Part) -> float:
-        """What the part keeps of `values` as they are. In other units, that could be nothing."""
+        """What the part keeps of `values` as they are. Left to chance, errors could grow."""
         if exponents.are_zero:
             return 1
         rest = values.copy()
@@ -133,7 +134,7 @@ def _search(
         odds = _log_odds(kept / energy)
         excess = min(odds - least, max(odds - most, math.log((bits + 1) / budget)))
         if excess >= 0:
-            excess = min(excess, max(-1, _log_odds(plain_share(part)) - least))
+            excess = min(excess, max(-1, _log_odds(plain_share(part)) - least + _PLAIN_SLACK))
         if excess >= 0:
             fine, best = position, part
         else:
