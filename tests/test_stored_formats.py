@@ -145,13 +145,13 @@ def test_a_torch_optimizer_gets_its_state_back(old):
     torch = pytest.importorskip("torch")
     from beer_flwr.torch.descent import Descent
     from beer_flwr.torch.mirror import Mirror
+    from beer_flwr.torch.optimizer_state import OptimizerState
     from beer_flwr.torch.optimizers import Optimizers
-    from beer_flwr.torch.private_state import PrivateState
 
     model = torch.nn.Linear(2, 1)
     adam = torch.optim.Adam(model.parameters())
     descent = Descent(Mirror(model), Optimizers(adam), None)
     checkpoint = Checkpoints(old / "state", "adam", descent.mirror.layout).load()
-    PrivateState(descent).restore(checkpoint.private)
+    OptimizerState(descent).restore(checkpoint.private)
     state = adam.state[model.bias]
     assert (state["step"], state["exp_avg"].item()) == (3, pytest.approx(1 - 0.9**3))

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from beer_flwr.core.step.settings import Preferences
 from beer_flwr.torch.groups import Groups
 from beer_flwr.torch.mirror import Mirror, shaped_like
 from beer_flwr.torch.optimizers import Optimizers
+from beer_flwr.torch.temporary import set_until
 
 Tensors = Mapping[Tensor, Tensor]
 """A tensor for each of some parameters, such as its gradient."""
@@ -124,22 +125,13 @@ class Descent:
     @contextmanager
     def _swapped(self, gradients: Tensors, masters: Tensors) -> Iterator[None]:
         """Meanwhile the parameters have no gradients but these, and the memory of their masters."""
-        memory = {p: p.data for p in masters}
-        grads = {p: p.grad for p in self.optimizers.parameters.union(masters)}
-        grad_dtypes = {}
-        try:
-            for p in grads:
-                p.grad = None
+        with ExitStack() as undo:
+            for p in self.optimizers.parameters.union(masters):
+                set_until(undo, p, "grad", None)
             for p, master in masters.items():
-                p.data = master
+                set_until(undo, p, "data", master)
             for p, gradient in gradients.items():
                 if getattr(p, "grad_dtype", None) not in (None, gradient.dtype):
-                    grad_dtypes[p], p.grad_dtype = p.grad_dtype, None
-                p.grad = gradient
+                    set_until(undo, p, "grad_dtype", None)
+                set_until(undo, p, "grad", gradient)
             yield
-        finally:
-            for p, grad in grads.items():
-                p.grad, p.data = None, memory.get(p, p.data)
-                if p in grad_dtypes:
-                    p.grad_dtype = grad_dtypes[p]
-                p.grad = grad

@@ -84,10 +84,7 @@ class Groups:
         """For a real step: the fleet's settings, or this node's own if there are none."""
         if fleet and self._kind not in fleet:
             theirs = "".join(name.removeprefix(_KIND) for name in fleet if name.startswith(_KIND))
-            raise ConfigError(
-                f"this node's {self._kind.replace(' ', ' is ', 1)}, and the fleet's is "
-                f"{printable(theirs)}. On the mesh, all nodes need the same one."
-            )
+            raise ConfigError(another_optimizer(self._kind.removeprefix(_KIND), theirs))
         loops = [dict(group) for group in core.param_groups]
         for group in core.param_groups:
             for name, value in self._wanted(core, group, fleet).items():
@@ -123,6 +120,13 @@ class Groups:
                     *(name, value, wanted[name]),
                 )
         return wanted
+
+
+def another_optimizer(ours: str, theirs: str) -> str:
+    return (
+        f"this node's optimizer is {ours}, and the fleet's is {printable(theirs)}. "
+        "On the mesh, all nodes need the same one."
+    )
 
 
 def assign(group: Group, name: str, value: float) -> None:

@@ -1,8 +1,8 @@
 """What becomes of each thing that a module holds: it is trained, shared, kept local or refused."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,18 +14,10 @@ _EXACT_IN_FLOAT32 = 2**24
 _SHARDED = {"FSDPModule", "FullyShardedDataParallel", "DTensor"}  # by name: they import slowly
 
 
-@dataclass(frozen=True)
-class Choices:
-    """The user's names or glob patterns, for tensors whose default treatment is not right."""
-
-    constant: Iterable[str] = ()
-    averaged: Iterable[str] = ()
-    local: Iterable[str] = ()
-    trained: Iterable[str] = ()
-
-
 class Inventory:
-    """A tied tensor is listed once, under its first name.
+    """Gives each of a module's tensors its role. A tied one is listed under its first name.
+
+    `constant`, `averaged`, `local` and `trained` are the user's names or glob patterns.
 
     A parameter is trained if it requires a gradient and, where `optimized` is given, is among
     those, or if the user says that it will be. A buffer that the module leaves out of its
@@ -33,7 +25,14 @@ class Inventory:
     """
 
     def __init__(
-        self, module: nn.Module, optimized: Collection[torch.Tensor] | None, choices: Choices
+        self,
+        module: nn.Module,
+        optimized: Collection[torch.Tensor] | None,
+        *,
+        constant: Iterable[str] = (),
+        averaged: Iterable[str] = (),
+        local: Iterable[str] = (),
+        trained: Iterable[str] = (),
     ) -> None:
         self._parts = dict(module.named_modules(remove_duplicate=False))
         parameters: dict[str, torch.Tensor] = dict(module.named_parameters())
@@ -48,17 +47,17 @@ class Inventory:
         # Each key of the state_dict, with the name of the tensor that it holds, or else itself.
         self.saved_as = _sources(module, tensors)
         everything = {name: name for name in tensors} | self.saved_as
-        self.local = self._matching("local", choices.local, everything, "tensor")
+        self.local = self._matching("local", local, everything, "tensor")
         thawable = {key: name for key, name in everything.items() if name in parameters}
-        later = self._matching("trained", choices.trained, thawable, "parameter")
-        learning = {
+        later = self._matching("trained", trained, thawable, "parameter")
+        self.learning = learning = {
             name: p
             for name, p in sorted(parameters.items())
             if name in later or (p.requires_grad and (optimized is None or p in optimized))
         }
         self.trained = {name: p for name, p in learning.items() if name not in self.local}
         self.trained_locally = {name: p for name, p in learning.items() if name in self.local}
-        self._learning, self._names = set(learning.values()), {p: n for n, p in parameters.items()}
+        self._names = {p: name for name, p in parameters.items()}
         _require_trainable(self.trained)
         # They have no effect on a trained model, so they are not worth any bytes.
         self.batch_counters = [name for name in buffers if name.endswith("num_batches_tracked")]
@@ -70,8 +69,8 @@ class Inventory:
         }
         for name in (*self.trained, *others.values()):
             self._require_shareable(name, tensors.get(name))
-        constant = self._matching("constant", choices.constant, others, "untrained tensor")
-        averaged = self._matching("averaged", choices.averaged, others, "untrained tensor")
+        constant = self._matching("constant", constant, others, "untrained tensor")
+        averaged = self._matching("averaged", averaged, others, "untrained tensor")
         averaged |= {n for n in buffers if n in others and self._has_mean(n, buffers[n])} - constant
         self.roles = dict.fromkeys(self.trained, Role.TRAINED) | {
             name: Role.BUFFER if name in averaged else Role.FROZEN
@@ -80,8 +79,8 @@ class Inventory:
         }
 
     def require_trained(self, parameters: Iterable[torch.Tensor]) -> None:
-        """For those that an optimizer is about to step. The loop may have thawed or added some."""
-        if others := set(parameters).difference(self._learning):
+        """Refuses a parameter that the loop has thawed or added without naming it at the start."""
+        if others := set(parameters).difference(self.learning.values()):
             name = min(self._names.get(p, "a new parameter") for p in others)
             raise ConfigError(
                 f"{name!r} was not trained when the node joined, so the nodes share it only at the "
@@ -89,17 +88,21 @@ class Inventory:
                 "begin a new run. With training.start-from = 'last', that loses no progress."
             )
 
-    def place(self, name: str) -> tuple[nn.Module, str]:
+    def tensor(self, name: str) -> Any:
+        """Looked up each time, since modules replace their buffers as well as change them."""
+        return getattr(*self._place(name))
+
+    def _place(self, name: str) -> tuple[nn.Module, str]:
         path, _, attribute = name.rpartition(".")
         return self._parts[path], attribute
 
     def _persists(self, name: str) -> bool:
-        owner, attribute = self.place(name)
+        owner, attribute = self._place(name)
         return attribute not in owner._non_persistent_buffers_set
 
     def _observes(self, name: str) -> bool:
         """Whether it is a statistic of quantization-aware training."""
-        return hasattr(self.place(name)[0], "calculate_qparams")
+        return hasattr(self._place(name)[0], "calculate_qparams")
 
     def _has_mean(self, name: str, buffer: torch.Tensor) -> bool:
         """Masks and tables of indices have none. A lone integer is a counter or a flag."""

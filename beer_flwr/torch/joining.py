@@ -24,7 +24,7 @@ from beer_flwr.net.results import Results
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.evaluation import Evaluate
-from beer_flwr.torch.inventory import Choices, is_dense
+from beer_flwr.torch.inventory import is_dense
 from beer_flwr.torch.logs import show_log
 from beer_flwr.torch.loop_evaluation import LoopEvaluation
 from beer_flwr.torch.mirror import Mirror, to_array
@@ -103,7 +103,14 @@ def join(
     show_log()
     loaded = Bundle.load(bundle, "node", key)
     optimizers = Optimizers(optimizer)
-    mirror = Mirror(model, optimizers.parameters, Choices(constant, averaged, local, trained))
+    mirror = Mirror(
+        model,
+        optimizers.parameters,
+        constant=constant,
+        averaged=averaged,
+        local=local,
+        trained=trained,
+    )
     if optimizers.private and not loaded.node.privacy:
         require_noise_first(mirror, wrapped=bool(optimizers.wrappers))
         draw_in_secret(optimizers, mirror.device)
@@ -181,7 +188,7 @@ class _Node(Hooks):
 
     def start(self) -> FleetOptimizer:
         self._rounds.advance()
-        self._rounds.private.accounts.open(self._state / self.client.run / "accountants.json")
+        self._rounds.accounts.open(self._state / self.client.run / "accountants.json")
         if self._rounds.current:
             self.client.recipe.require_same_descent(self.client.name, has_optimizer=True)
         optimizer = FleetOptimizer(self._rounds, self._private_loop)

@@ -1,5 +1,6 @@
 """A module's tensors as the fleet sees them: named float32 arrays, each with a role."""
 
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import nn
 
 from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, Vector, rows_are_cheap
 from beer_flwr.errors import ConfigError
-from beer_flwr.torch.inventory import Choices, Inventory, is_dense, is_plain, working_dtype
+from beer_flwr.torch.inventory import Inventory, is_dense, is_plain, working_dtype
 
 
 def to_array(tensor: torch.Tensor, *, exact: bool = False) -> Array:
@@ -42,24 +43,26 @@ class Mirror:
         self,
         module: nn.Module,
         optimized: Collection[torch.Tensor] | None = None,
-        choices: Choices = Choices(),  # noqa: B008
+        **choices: Iterable[str],
     ) -> None:
         if not isinstance(module, nn.Module):
             raise ConfigError(f"the model must be a torch.nn.Module, not {type(module).__name__}.")
         self.module = _unwrapped(module)
-        self.inventory = inventory = Inventory(self.module, optimized, choices)
+        self.inventory = inventory = Inventory(self.module, optimized, **choices)
         self.trained = inventory.trained  # in the layout's order
         self.idle: set[torch.Tensor] = set()  # those that the last gradient had no values for
         self.shown: Vector | None = None  # the very `x` that a training loop was handed
-        self._places = {
-            n: inventory.place(n) for n in (*inventory.roles, *inventory.batch_counters)
-        }
         self._shapes = {name: self[name].shape for name in inventory.roles}
-        frozen = (name for name, role in inventory.roles.items() if role is Role.FROZEN)
-        self._spelled = {name for name in frozen if not is_plain(self[name])}
+        self._checksums = {
+            name: _checksum(self[name])
+            for name, role in inventory.roles.items()
+            if role is Role.FROZEN
+        }
+        self._checks = 0
+        self._spelled = {name for name in self._checksums if not is_plain(self[name])}
         embeddings = (nn.Embedding, nn.EmbeddingBag)
         tables = {part.weight for part in self.module.modules() if isinstance(part, embeddings)}
-        # As a Task states them.
+        # The roles in the words of a Task.
         self.roles = {name: "embedding" for name, p in self.trained.items() if p in tables} | {
             name: role.value for name, role in inventory.roles.items() if role is not Role.TRAINED
         }
@@ -69,8 +72,7 @@ class Mirror:
         self.layout = Layout.of(map(self._describe, inventory.roles))
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        """Looked up each time, since modules replace their buffers as well as change them."""
-        return _as_real(getattr(*self._places[name]))
+        return _as_real(self.inventory.tensor(name))
 
     @property
     def device(self) -> torch.device:
@@ -101,9 +103,23 @@ class Mirror:
         for name, array in arrays.items():
             tensor = self._unchanged_in_shape(name)
             if 0 in tensor.stride():  # its elements share memory, as after `expand`
-                tensor = getattr(*self._places[name])
+                tensor = self.inventory.tensor(name)
                 tensor.data = tensor.contiguous()
             self[name].copy_(to_tensor(self._natural(name, array)))
+            if name in self._checksums:
+                self._checksums[name] = _checksum(self[name])
+
+    def require_constant(self, *, last: bool = False) -> None:
+        """Raises if a frozen tensor has changed since it was written. Call it at each step.
+
+        A change through `.data` leaves no trace in torch, so this compares the values. A frozen
+        base can be large, so it does that at steps 1, 2, 4, 8 and so on, and at the last.
+        """
+        self._checks += 1
+        if last or self._checks.bit_count() == 1:
+            for name, checksum in self._checksums.items():
+                if _checksum(self[name]) != checksum:
+                    raise _changed(name, self[name])
 
     @torch.no_grad()
     def read(self, arrays: Mapping[str, Array]) -> None:
@@ -155,11 +171,11 @@ class Mirror:
             if name in inventory.local or (inventory.roles.get(name) is Role.FROZEN and not frozen):
                 continue
             array = self._natural(name, arrays[name]) if name in arrays else self.array(name).copy()
-            tensors[key] = _as_saved(array, getattr(*self._places[name]))
+            tensors[key] = _as_saved(array, self.inventory.tensor(name))
         return tensors
 
     def local_entries(self) -> dict[str, Any]:
-        """Of the module's `state_dict`."""
+        """The entries of the module's `state_dict` that stay on this node."""
         local = self.inventory.local
         keys = [key for key, name in self.inventory.saved_as.items() if name in local]
         entries = self.module.state_dict() if keys else {}
@@ -216,6 +232,24 @@ class _Arrays(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    content = tensor.detach().cpu().contiguous().view(-1)
+    return zlib.crc32(content.view(torch.uint8).numpy().data) if content.numel() else 0
+
+
+def _changed(name: str, tensor: torch.Tensor) -> ConfigError:
+    if tensor.requires_grad:
+        return ConfigError(
+            f"{name!r} has changed, but the fleet trains only the parameters of the optimizers "
+            "that it was given."
+        )
+    return ConfigError(
+        f"{name!r} has changed, but it is not trained, so the nodes share it only at the start. "
+        f"Pass averaged=[{name!r}] to average it in every round, or local=[{name!r}] to let each "
+        "node keep its own."
+    )
 
 
 def _as_real(tensor: torch.Tensor) -> torch.Tensor:

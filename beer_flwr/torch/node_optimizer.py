@@ -1,14 +1,13 @@
 """The user's optimizers as a node's step calls them, in `join` and in a TorchTask."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from beer_flwr.core.layout import Array, Payload, Vector
+from beer_flwr.core.layout import Vector
 from beer_flwr.core.step.decision import Decision, Proposal, Settings, changes
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError
 from beer_flwr.torch.descent import Descent
-from beer_flwr.torch.private_state import PrivateState
+from beer_flwr.torch.optimizer_state import OptimizerState
 
 
 @dataclass
@@ -20,18 +19,18 @@ class Loop:
     is_secret: bool = False  # its settings may follow private data, so they must not travel
 
 
-class NodeOptimizer:
+class NodeOptimizer(OptimizerState):
     """Proposes its settings to a mesh, follows the decision, and hands its state to a joiner."""
 
     def __init__(self, descent: Descent, loop: Loop | None = None) -> None:
-        self.descent, self.preferences = descent, descent.preferences
-        self.private, self._loop = PrivateState(descent), loop
+        super().__init__(descent)
+        self.preferences, self.loop = descent.preferences, loop
         self._decided: tuple[Decision, float] | None = None  # with the schedule's factor
 
     def propose(self, recipe: Recipe, round_: int, last: Settings) -> Proposal:
-        if obstacle := self.private.optimizer.obstacle:
-            raise ConfigError(obstacle)
-        loop, mirror = self._loop, self.descent.mirror
+        if self.obstacle:
+            raise ConfigError(self.obstacle)
+        loop, mirror = self.loop, self.descent.mirror
         idle = sum(1 << n for n, p in enumerate(mirror.trained.values()) if p in mirror.idle)
         if not recipe.own_optimizer:  # a task knows only the last of its local steps
             return Proposal(idle=idle if loop else 0)
@@ -45,22 +44,10 @@ class NodeOptimizer:
         self._decided = decision, recipe.lr_factor(round_, own_schedule=own_schedule)
 
     def descend(self, x: Vector, v: Vector, factor: float) -> None:
-        """After a late gradient, a mesh has a node take several rounds in a row."""
+        """Takes one round's step, by the decision that `follow` has just been given, if any."""
         (decision, decided_factor), self._decided = self._decided or (None, factor), None
         if decision and decision.settings:
             factor = decided_factor
-        elif self._loop and self._loop.lr_factor is not None:
-            factor = self._loop.lr_factor
-        self.descent.descend(x, v if self._loop else v.copy(), factor, decision)
-
-    def shared_state(self) -> Payload:
-        return self.private.optimizer.encode()
-
-    def adopt_state(self, state: Payload) -> None:
-        self.private.optimizer.decode(state)
-
-    def private_state(self) -> Mapping[str, Array]:
-        return self.private.save()
-
-    def restore(self, private_state: Mapping[str, Array]) -> None:
-        self.private.restore(private_state)
+        elif self.loop and self.loop.lr_factor is not None:
+            factor = self.loop.lr_factor
+        self.descent.descend(x, v if self.loop else v.copy(), factor, decision)

@@ -5,6 +5,7 @@ import math
 import operator
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import torch
@@ -14,9 +15,9 @@ from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError
 from beer_flwr.torch.data import Batch, cycle
 from beer_flwr.torch.instances import instances
+from beer_flwr.torch.kept import Stateful
 from beer_flwr.torch.optimizers import Closure, Group
 from beer_flwr.torch.privacy import make_examples_finite, require_noise_first
-from beer_flwr.torch.private_state import Stateful
 from beer_flwr.torch.rounds import Rounds
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ _OVERRUN = (
 
 
 class FleetOptimizer(Optimizer):
-    """Shares its groups, state, hooks and other public members with what it wraps.
+    """The user's optimizer as a node of the fleet. The two share their groups, state and hooks.
 
     It does not pass on a fused optimizer's `_step_supports_amp_scaling`, so GradScaler unscales
     the gradients itself, and never calls `step` with infinite ones.
@@ -46,7 +47,7 @@ class FleetOptimizer(Optimizer):
         hooks = {k: v for k, v in vars(optimizers.cores[0]).items() if k.endswith("_hooks")}
         self.wrapped: Any
         vars(self).update(hooks, wrapped=optimizers.as_given)
-        self._overran = self._in_wrapper = False
+        self._in_wrapper, self._warn_once = False, cache(log.warning)
         self._batches_since_step = 0
 
     @property
@@ -101,7 +102,7 @@ class FleetOptimizer(Optimizer):
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """Cycles through `loader` until the run has ended. Under [privacy] it samples from it."""
         source = self._private_loop.batches(loader) if self._private_loop else cycle(loader)
-        self._rounds.private.notice_loop()
+        self._rounds.notice_loop()
         while not self.finished:
             yield next(source)
             self.end_batch()
@@ -158,7 +159,8 @@ class FleetOptimizer(Optimizer):
     def keep(self, **things: Stateful) -> None:
         """Puts their `state_dict` into this node's checkpoints, and restores it after a restart."""
         for name, thing in things.items():
-            self._rounds.private.keep(name, thing)
+            self._rounds.state.kept.keep(name, thing)
+            self._rounds.accounts.follow(name, thing)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         for optimizer in self._optimizers.given:
@@ -197,9 +199,7 @@ class FleetOptimizer(Optimizer):
             self.report(result := closure() if closure else None)
         self._batches_since_step = 0
         if self.finished:
-            if not self._overran:
-                log.warning(_OVERRUN)
-            self._overran = True
+            self._warn_once(_OVERRUN)
             self._show_final()
             return result
         if self._optimizers.private:

@@ -7,6 +7,7 @@ joiner gets it from another device.
 import json
 import logging
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,11 @@ from beer_flwr.core.layout import Array, Payload
 from beer_flwr.errors import ConfigError, PayloadError
 from beer_flwr.fleet.storage import tensor_bytes
 from beer_flwr.torch.descent import Descent
+from beer_flwr.torch.groups import another_optimizer
+from beer_flwr.torch.kept import Kept
 from beer_flwr.torch.mirror import to_array, to_tensor
 from beer_flwr.torch.schedulers import Schedulers
 from beer_flwr.torch.tuning import Tuning
-from beer_flwr.wire.codec import printable
 from beer_flwr.wire.parcels import most_optimizer_bytes
 
 log = logging.getLogger(__name__)
@@ -33,56 +35,71 @@ _INDEX = "torch"
 
 
 class OptimizerState:
+    """Saves and loads the optimizers' state, with the loop's schedulers and changed settings.
+
+    A checkpoint also has what belongs to this node alone: BatchNorm's counters, and `kept`.
+    """
+
     def __init__(self, descent: Descent) -> None:
         self.tuning, self.schedulers = Tuning(descent), Schedulers(descent.optimizers)
+        self.kept = Kept(descent.mirror)
         self.obstacle: str | None = None  # why this node cannot step as the fleet that it joined
-        self._descent, self._optimizers = descent, descent.optimizers
-        inventory = descent.mirror.inventory
-        self._shared, self._all = inventory.trained, inventory.trained | inventory.trained_locally
-        self._warned = False
+        self.descent, self._optimizers = descent, descent.optimizers
+        self._warn_once = cache(log.warning)
 
-    def save(self, **more: object) -> dict[str, Array]:
-        """For a checkpoint. `more` is JSON with tensors in it, which `restore` hands back."""
+    def private_state(self) -> dict[str, Array]:
+        """The arrays for a checkpoint."""
+        mirror = self.descent.mirror
+        counters = {"counters": {name: mirror[name] for name in mirror.inventory.batch_counters}}
         try:
-            return self._arrays(self._state(self._all) | more)
+            arrays = self._arrays(self._state(mirror.inventory.learning) | counters)
         except TypeError as error:
-            if not self._warned:
-                log.warning("checkpoints leave out the optimizer's state, since %s", error)
-            self._warned = True
-            return self._arrays({"state": {}} | more)
+            self._warn_once("checkpoints leave out the optimizer's state, since %s", str(error))
+            arrays = self._arrays({"state": {}} | counters)
+        return arrays | self.kept.save()
 
-    def restore(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
-        if _INDEX not in arrays:
-            return {}
-        index = _index(arrays)
+    def restore(self, private_state: Mapping[str, Array]) -> None:
+        if _INDEX not in private_state:
+            return
+        index, mirror = _index(private_state), self.descent.mirror
         if index["format"] > FORMAT:
             raise ConfigError("the checkpoint is from a newer release. Upgrade beer-flwr.")
         if index["optimizer"] == self._optimizers.kind:
-            self._load(index, self._all)
+            self._load(index, mirror.inventory.learning)
         else:
             log.warning("the checkpoint is of another optimizer, so this one starts afresh")
-        return index
+        for name in index.get("counters", {}).keys() & mirror.inventory.batch_counters:
+            mirror[name].copy_(index["counters"][name])
+        self.kept.restore(private_state)
 
-    def encode(self) -> Payload:
-        """For a joiner. On the mesh, the state of shared parameters follows from shared values."""
-        with self._descent.loading:
+    def shared_state(self) -> Payload:
+        """The bytes for a joiner. On the mesh, all nodes have the same for shared parameters."""
+        with self.descent.loading:
             try:
-                content = tensor_bytes(self._arrays(self._state(self._shared)))
+                content = tensor_bytes(self._arrays(self._state(self.descent.mirror.trained)))
             except TypeError:
                 content = b""
-        if not 0 < len(content) <= most_optimizer_bytes(self._descent.mirror.layout):
+        if not 0 < len(content) <= most_optimizer_bytes(self.descent.mirror.layout):
             content = tensor_bytes(self._arrays({"state": None}))
         return np.frombuffer(content, np.uint8)
 
-    def decode(self, payload: Payload) -> None:
+    def adopt_state(self, state: Payload) -> None:
         try:
-            arrays = safetensors.numpy.load(payload.tobytes())
+            arrays = safetensors.numpy.load(state.tobytes())
             if not all(map(is_finite, arrays.values())):
                 raise ValueError("it is not finite")
             index = _index(arrays)
-            self.obstacle = self._obstacle(index)
-            if not self.obstacle:
-                self._load(index, self._shared)
+            ours, theirs = self._optimizers.kind, index["optimizer"]
+            if ours != theirs:
+                self.obstacle = another_optimizer(" ".join(ours), " ".join(theirs))
+            elif index["state"] is None:
+                self.obstacle = (
+                    "the state of the fleet's optimizer is too large to hand to a node that joins, "
+                    "or holds more than tensors and numbers. Use training.algorithm = 'beer'."
+                )
+            else:
+                self.obstacle = None
+                self._load(index, self.descent.mirror.trained)
         except (
             SafetensorError,
             ArithmeticError,
@@ -94,22 +111,8 @@ class OptimizerState:
         ) as error:
             raise PayloadError(f"an optimizer state that cannot be loaded ({error})") from None
 
-    def _obstacle(self, index: Mapping[str, Any]) -> str | None:
-        if index["optimizer"] != self._optimizers.kind:
-            ours, theirs = (" ".join(kind) for kind in (self._optimizers.kind, index["optimizer"]))
-            return (
-                f"this node's optimizer is {ours}, and the fleet's is {printable(theirs)}. "
-                "On the mesh, all nodes need the same one."
-            )
-        if index["state"] is None:
-            return (
-                "the state of the fleet's optimizer is too large to hand to a node that joins, or "
-                "holds more than tensors and numbers. Use training.algorithm = 'beer'."
-            )
-        return None
-
     def _state(self, parameters: Mapping[str, torch.Tensor]) -> dict[str, Any]:
-        keys = self._descent.groups.state_keys
+        keys = self.descent.groups.state_keys
         return {
             "state": {
                 name: core.state[p]
@@ -137,7 +140,7 @@ class OptimizerState:
     def _load(self, index: Mapping[str, Any], parameters: Mapping[str, torch.Tensor]) -> None:
         """The groups' settings stay as the script has made them, so a restart can change `lr`."""
         names, entries = {p: name for name, p in parameters.items()}, index["state"] or {}
-        with self._optimizers.holding(parameters.values()), self._descent.loading_state():
+        with self._optimizers.holding(parameters.values()), self.descent.loading_state():
             for core in self._optimizers.cores:
                 order = enumerate(p for group in core.param_groups for p in group["params"])
                 states = {
@@ -147,7 +150,7 @@ class OptimizerState:
                 core.load_state_dict(core.state_dict() | {"state": state})
         for group, saved in zip(self._optimizers.groups, index.get("groups", ()), strict=False):
             group.update({key: saved[key] for key in saved.keys() - {"params", "lr"}})
-            self._descent.groups.state_keys |= saved.keys() - {"params", "lr"}
+            self.descent.groups.state_keys |= saved.keys() - {"params", "lr"}
         self.tuning.restore(index.get("tuning"))
         self.schedulers.restore(index.get("schedulers", {}))
 

@@ -14,6 +14,7 @@ from beer_flwr.net.client import Client
 from beer_flwr.protocol.exchange import Round
 from beer_flwr.protocol.node import Work
 from beer_flwr.tasks.bad_batches import BadBatches
+from beer_flwr.torch.accounts import Accounts
 from beer_flwr.torch.local_steps import LocalSteps
 from beer_flwr.torch.loop_evaluation import LoopEvaluation
 from beer_flwr.torch.node_optimizer import Loop, NodeOptimizer
@@ -43,7 +44,8 @@ class Rounds:
         evaluation: LoopEvaluation,
         examples: int | None,
     ) -> None:
-        self.client, self.descent, self.private = client, optimizer.descent, optimizer.private
+        self.client, self.descent, self.state = client, optimizer.descent, optimizer
+        self.accounts = Accounts(self.descent.optimizers)
         self.shown, self.evaluation, self._examples = shown, evaluation, examples
         self.current: Round | None = None
         self.local: LocalSteps | None = None  # once it has taken some of a round's
@@ -60,8 +62,13 @@ class Rounds:
         """The rounds that the model has behind it."""
         return self.current.number - 1 if self.current else self.client.recipe.rounds
 
+    def notice_loop(self) -> None:
+        """The script has made its schedulers, and its loop has begun."""
+        self.state.schedulers.find()
+        self.state.tuning.resume()
+
     def step(self, core: Optimizer) -> None:
-        """In place of its own. The step is taken once all have stepped, or by `finish_step`."""
+        """Collects one optimizer's gradients. Once all have stepped, it calls `finish_step`."""
         if core in self._gradients:
             self.finish_step()
         if not (round_ := self.current):
@@ -119,22 +126,21 @@ class Rounds:
             self.shown.show_final(self.client.model)
 
     def _prepare(self, round_: Round) -> None:
-        recipe, private = round_.recipe, self.private
+        recipe, schedulers, tuning = round_.recipe, self.state.schedulers, self.state.tuning
         steps = self.done * recipe.local_steps + (self.local.excursion.steps if self.local else 0)
         if self.client.private:  # what the loop or the model has written there has no noise
             x = self.local.excursion.x if self.local else round_.model.x
             self._mirror.write(self._mirror.layout.views(x))
-        self.shown.watch.check(last=steps + 1 == recipe.rounds * recipe.local_steps)
+        self._mirror.require_constant(last=steps + 1 == recipe.rounds * recipe.local_steps)
         self.evaluation.at_step(round_)
-        private.notice_loop()
-        schedulers, tuning = private.optimizer.schedulers, private.optimizer.tuning
+        self.notice_loop()
         for number, plateau in enumerate(() if self._loop.steps else schedulers.plateaus):
             if self.client.ledger:
                 raise ConfigError(
                     "[privacy]: ReduceLROnPlateau follows a metric that has no noise, and the rate "
                     "shows in what the node sends. Use a scheduler that counts steps."
                 )
-            private.keep(f"ReduceLROnPlateau {number}", plateau)
+            self.state.kept.keep(f"ReduceLROnPlateau {number}", plateau)
         schedulers.align(steps, has_scaler=bool(self.has_scaler))
         tuning.note_step()
         if schedulers.counting or schedulers.plateaus or tuning.sets_rate:
@@ -185,7 +191,7 @@ class Rounds:
     def _submit(self, round_: Round, gradient: Vector, loss: float | None, done: float) -> None:
         skipped, timed = self._bad_batches.count, self.evaluation.is_typical(round_)
         self.shown.read_buffers(round_.model.buffers, after_bad_batch=bool(skipped))
-        self.private.accounts.write()
+        self.accounts.write()
         self.client.submit(Work(gradient, loss, self._examples, done, skipped, timed=timed))
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Model, Role, Vector
 from beer_flwr.net.client import Client
-from beer_flwr.torch.frozen_watch import FrozenWatch
 from beer_flwr.torch.mirror import Mirror
 
 log = logging.getLogger(__name__)
@@ -19,10 +18,11 @@ _IDLE_BUFFER_BYTES = 4096  # a round. Less is not worth a warning
 
 
 class Shown:
+    """Writes the fleet's models into the module, and reads back the buffers that it changes."""
+
     def __init__(self, client: Client, mirror: Mirror, frozen: Mapping[str, Array]) -> None:
         """`frozen` is what the module holds already."""
         self._client, self._mirror, self._frozen = client, mirror, frozen
-        self.watch = FrozenWatch(mirror)
         self._has_read_buffers = False
 
     def show(self, shown: Model) -> None:
@@ -35,7 +35,6 @@ class Shown:
         own = mirror.arrays(Role.FROZEN)
         finer = {n: a for n, a in model.frozen.items() if not np.array_equal(a, own[n])}
         self._frozen = model.frozen = ChainMap(finer, cast(Any, own))
-        self.watch.note()
 
     def show_final(self, model: Model) -> None:
         self.show(model)

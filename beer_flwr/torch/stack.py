@@ -14,7 +14,6 @@ from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.tasks import Stack
 from beer_flwr.torch.data import Call
-from beer_flwr.torch.frozen_watch import FrozenWatch
 from beer_flwr.torch.mirror import Mirror, to_array, to_tensor
 
 log = logging.getLogger(__name__)
@@ -25,7 +24,6 @@ class Part(Protocol):
 
     model: nn.Module
     mirror: Mirror
-    watch: FrozenWatch
 
     def next_call(self) -> Call: ...
     def cost(self, output: Any, target: Any) -> torch.Tensor: ...
@@ -109,7 +107,7 @@ class _Stack:
             [task.cost(outputs[i], calls[i].target) for i, task in enumerate(self._tasks)]
         )
         losses.sum().backward()  # type: ignore[no-untyped-call]
-        self._tasks[0].watch.check()
+        self._tasks[0].mirror.require_constant()
         if any(p.grad is not None for task in self._tasks for p in task.mirror.trained.values()):
             raise ValueError("the loss reads the module's parameters by itself")
         for mirror in (task.mirror for task in self._tasks):

@@ -15,8 +15,6 @@ from beer_flwr.tasks import Stack
 from beer_flwr.torch.data import Batches, Call
 from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.evaluation import Evaluate, evaluating, score
-from beer_flwr.torch.frozen_watch import FrozenWatch
-from beer_flwr.torch.inventory import Choices
 from beer_flwr.torch.labels import count_labels
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.node_optimizer import NodeOptimizer
@@ -65,20 +63,18 @@ class TorchTask:
         self.model, self.loss = model, loss
         if optimizer is None and max_grad_norm is not None:
             raise ConfigError("max_grad_norm clips what an optimizer is handed. Pass `optimizer`.")
-        optimizers = None if optimizer is None else Optimizers(optimizer)
+        self._optimizers = optimizers = None if optimizer is None else Optimizers(optimizer)
         optimized = optimizers.parameters if optimizers else None
-        self.mirror = Mirror(model, optimized, Choices(constant, averaged, local))
+        self.mirror = Mirror(model, optimized, constant=constant, averaged=averaged, local=local)
         for name in self.mirror.inventory.trained_locally:
             raise ConfigError(
                 f"{name!r} is trained and local, which only `join` can do. Share it, or freeze it."
             )
         self.own_optimizer = optimizers and _task_optimizer(self.mirror, optimizers, max_grad_norm)
-        self.watch = FrozenWatch(self.mirror)
         self.roles, self.aliases = self.mirror.roles, self.mirror.aliases
         self.lr = lr
         self.num_examples = _count(loader) if examples is None else examples
         self._loader, self._batches = loader, Batches(loader)
-        self._optimizers = optimizers
         self._mechanism: Mechanism | None = None
         self.label_counts = count_labels(loader)
         self._test, self._evaluate = test, evaluate
@@ -127,7 +123,8 @@ class TorchTask:
         self, call: Call, parameters: Mapping[str, Array]
     ) -> tuple[float, dict[str, Array]]:
         self.load(parameters)
-        return self._read_gradient(self._backward(call), parameters)
+        loss = self._backward(call)
+        return loss, self._read({p: p.grad for p in self.mirror.trained.values()}, parameters)
 
     def _private_gradient(
         self, mechanism: "Mechanism", parameters: Mapping[str, Array]
@@ -140,25 +137,24 @@ class TorchTask:
                 noisy = mechanism.gradients()
         finally:
             mechanism.stop()
-        for p, gradient in noisy.items():
-            p.grad = gradient
-        return self._read_gradient(loss, parameters)
+        return loss, self._read(noisy, parameters)
 
-    def _backward(self, call: Call) -> torch.Tensor:
+    def _backward(self, call: Call) -> float:
         with torch.enable_grad():
             loss = self.cost(call.on(self.model), call.target)
             if loss.requires_grad:  # else this batch has reached no trained parameter
                 loss.backward()  # type: ignore[no-untyped-call]
-        return loss
+        return loss.item()
 
-    def _read_gradient(
-        self, loss: torch.Tensor, parameters: Mapping[str, Array]
-    ) -> tuple[float, dict[str, Array]]:
-        flat = self.mirror.gradient({p: p.grad for p in self.mirror.trained.values()})
+    def _read(
+        self, gradients: Mapping[torch.Tensor, torch.Tensor | None], parameters: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        """The gradients as arrays. The buffers' new values go into `parameters`."""
+        flat = self.mirror.gradient(gradients)
         self.model.zero_grad()
-        self.watch.check()
+        self.mirror.require_constant()
         self.mirror.read({name: parameters[name] for name in self.mirror.names(Role.BUFFER)})
-        return loss.item(), {**self.mirror.layout.views(flat)}
+        return {**self.mirror.layout.views(flat)}
 
     def cost(self, output: Any, target: Any) -> torch.Tensor:
         loss = self.loss(output, target)
@@ -168,16 +164,14 @@ class TorchTask:
         return loss.reshape(())
 
     def load(self, parameters: Mapping[str, Array]) -> None:
-        """Frozen tensors are copied only when they are others than last time."""
+        """Writes them into the module, except the frozen arrays that it was given last time."""
         changed = {
             tensor.name: parameters[tensor.name]
             for tensor in self.mirror.layout.tensors
             if parameters[tensor.name] is not self._frozen.get(tensor.name)
         }
         self.mirror.write(changed)
-        if frozen := {name: changed[name] for name in self._frozen.keys() & changed.keys()}:
-            self._frozen |= frozen
-            self.watch.note()
+        self._frozen = {name: parameters[name] for name in self._frozen}
 
 
 def _task_optimizer(mirror: Mirror, optimizers: Optimizers, limit: float | None) -> NodeOptimizer:

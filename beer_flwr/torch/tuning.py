@@ -26,7 +26,6 @@ class Tuning:
         self._mark_rates()
 
     def note_step(self) -> None:
-        self.resume()
         self.sets_rate |= self._has_stepped and bool(self._assigned_rates())
         self._has_stepped = True
         self._mark_rates()

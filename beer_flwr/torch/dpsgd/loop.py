@@ -28,7 +28,7 @@ class PrivateLoop:
             if not rounds.local:
                 mechanism.begin_round(rounds.current.recipe, rounds.current.number)
             if self._after_trial:
-                rounds.private.optimizer.schedulers.rewind()
+                rounds.state.schedulers.rewind()
             self._after_trial, self._due = mechanism.rehearsing, set(self._optimizers.cores)
             yield mechanism.draw()
             if self._due:

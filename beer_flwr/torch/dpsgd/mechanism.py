@@ -8,6 +8,7 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -43,7 +44,7 @@ class Mechanism:
             if part.weight.requires_grad and not part.weight[part.padding_idx].any()
         }
         self._loader: object = None
-        self._has_warned = False
+        self._warn_once = cache(log.warning)  # A count of the cases would have no noise.
 
     @property
     def rehearsing(self) -> bool:
@@ -104,9 +105,10 @@ class Mechanism:
         clip, share = self._ledger.settings.clip, self._budget.share
         norms = norms_of(found.values())
         weights = ((1 - TOLERANCE) * clip / norms).clamp(max=1).nan_to_num(0) * self._counting
-        if not self._has_warned and not norms.isfinite().all():
-            self._has_warned = True  # A count in the status would have no noise.
-            log.warning("%s leaves out examples whose gradient is not finite", self._ledger.name)
+        if not norms.isfinite().all():
+            self._warn_once(
+                "%s leaves out examples whose gradient is not finite", self._ledger.name
+            )
         expected = share.sample_rate * self._ledger.examples
         noisy: dict[Tensor, Tensor] = {}
         for p in (p for p in self._parameters.values() if p.requires_grad):

@@ -20,6 +20,7 @@ from beer_flwr.errors import ConfigError
 from beer_flwr.tasks.random_state import undrawn
 from beer_flwr.torch.dpsgd.per_example import FREEZE_IT, Gradients, norms_of
 from beer_flwr.torch.dpsgd.sampling import Examples
+from beer_flwr.torch.temporary import set_until
 
 TOLERANCE = 1e-3  # Rounding may move the other examples' sum by this share of one gradient.
 _HALF_PRECISION, _NUDGE = 0.05, 0.01
@@ -75,8 +76,8 @@ class Trial:
             if p.requires_grad:
                 hooks.enter_context(p.register_hook(partial(self._add, name)))  # type: ignore[no-untyped-call]
                 # Weights that start at zero can hide a dependence until the noise has moved them.
-                hooks.callback(setattr, p, "data", p.data)
-                p.data = p.data + _NUDGE * torch.randn(p.shape, generator=generator).to(p)
+                noise = torch.randn(p.shape, generator=generator).to(p)
+                set_until(hooks, p, "data", p.data + _NUDGE * noise)
         self._sizes.add(_size(batch := self._collate(self._trials[0][0])))
         hooks.enter_context(_Watch())
         return batch

@@ -1,4 +1,4 @@
-"""What a node keeps across a restart, besides the fleet's model."""
+"""The part of a checkpoint that holds objects with a `state_dict`, such as a GradScaler."""
 
 import io
 import pickle
@@ -10,10 +10,7 @@ import torch
 
 from beer_flwr.core.layout import Array
 from beer_flwr.errors import ConfigError
-from beer_flwr.torch.accounts import Accounts
-from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.mirror import Mirror
-from beer_flwr.torch.optimizer_state import OptimizerState
 
 _KEPT = "kept/"
 _LOCAL = "the model's local entries"
@@ -24,20 +21,14 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> object: ...
 
 
-class PrivateState:
-    def __init__(self, descent: Descent) -> None:
-        self.optimizer = OptimizerState(descent)
-        self.accounts = Accounts(descent.optimizers)
-        self._mirror = descent.mirror
+class Kept:
+    """The objects that a node keeps across a restart. The model's local entries are one of them."""
+
+    def __init__(self, mirror: Mirror) -> None:
         self._kept: dict[str, Stateful] = {}
         self._unclaimed: dict[str, Array] = {}  # from the checkpoint, for what is kept later
-        if self._mirror.inventory.local:
-            self.keep(_LOCAL, _Local(self._mirror))
-
-    def notice_loop(self) -> None:
-        """The script has made its schedulers, and its loop has begun."""
-        self.optimizer.schedulers.find()
-        self.optimizer.tuning.resume()
+        if mirror.inventory.local:
+            self.keep(_LOCAL, _Local(mirror))
 
     def keep(self, name: str, thing: Stateful) -> None:
         """From now on it is in the checkpoints. It gets the state that it had in the last one."""
@@ -51,18 +42,12 @@ class PrivateState:
         if not any(thing is each for each in self._kept.values()):
             self._kept[name] = thing
             self._claim(name)
-            self.accounts.follow(name, thing)
 
     def save(self) -> dict[str, Array]:
-        counters = {name: self._mirror[name] for name in self._mirror.inventory.batch_counters}
         kept = self._unclaimed | {name: _stored(thing) for name, thing in self._kept.items()}
-        arrays = self.optimizer.save(counters=counters)
-        return arrays | {_KEPT + name: content for name, content in kept.items()}
+        return {_KEPT + name: content for name, content in kept.items()}
 
     def restore(self, arrays: Mapping[str, Array]) -> None:
-        index = self.optimizer.restore(arrays)
-        for name in index.get("counters", {}).keys() & self._mirror.inventory.batch_counters:
-            self._mirror[name].copy_(index["counters"][name])
         kept = (key for key in arrays if key.startswith(_KEPT))
         self._unclaimed = {key.removeprefix(_KEPT): arrays[key] for key in kept}
         for name in self._kept:
