@@ -12,16 +12,23 @@ from beer_flwr.fleet.checkpoints import Checkpoint, Checkpoints
 from beer_flwr.net.hooks import Hooks, Progress
 from beer_flwr.net.host import Host
 from beer_flwr.net.signals import Termination
+from beer_flwr.tasks.task import OwnOptimizer
 
 log = logging.getLogger(__name__)
 
 
 class ClientChores:
     def __init__(
-        self, name: str, host: Host, hooks: Hooks, progress: Callable[[], Progress]
+        self,
+        name: str,
+        host: Host,
+        hooks: Hooks,
+        optimizer: OwnOptimizer | None,
+        progress: Callable[[], Progress],
     ) -> None:
         self.termination = Termination()
         self._name, self._host, self._hooks, self._progress = name, host, hooks, progress
+        self._optimizer = optimizer
         self._checkpoints: Checkpoints | None = None
         self._failing = False
 
@@ -29,7 +36,8 @@ class ClientChores:
         self._checkpoints = checkpoints
         if saved := checkpoints.load():
             log.info("%s has a checkpoint of round %d", self._name, saved.round)
-            self._hooks.restore(saved.private)
+            if self._optimizer:  # the training thread is waiting for its first round
+                self._optimizer.restore(saved.private)
         return saved
 
     def now(self) -> float:
@@ -56,7 +64,8 @@ class ClientChores:
         if not self._checkpoints:
             return False
         assert self._host.node
-        checkpoint = Checkpoint(round_, model, self._hooks.private_state())
+        private = self._optimizer.private_state() if self._optimizer else {}
+        checkpoint = Checkpoint(round_, model, private)
         try:
             stored = self._checkpoints.save(checkpoint, final=self._host.node.is_final)
         except StorageError as error:

@@ -23,10 +23,11 @@ from beer_flwr.net.hooks import Hooks, Progress
 from beer_flwr.net.host import Host
 from beer_flwr.net.latecomer import collect_final
 from beer_flwr.protocol import driver
-from beer_flwr.protocol.exchange import Optimizer, Round, Seat
+from beer_flwr.protocol.exchange import Round, Seat
 from beer_flwr.protocol.node import Duty, Node, Work
 from beer_flwr.protocol.trust import Trust
 from beer_flwr.report.health import Health
+from beer_flwr.tasks.task import OwnOptimizer
 from beer_flwr.wire import LOOP_ENDED
 from beer_flwr.wire import beer_pb2 as pb
 
@@ -50,7 +51,7 @@ class Client:
         state: Path | None,
         hooks: Hooks | None = None,
         preferences: Preferences = Preferences(),  # noqa: B008
-        optimizer: Optimizer | None = None,
+        optimizer: OwnOptimizer | None = None,
         examples: float | None = None,
         ledger: Ledger | None = None,
         private: bool = False,
@@ -92,7 +93,7 @@ class Client:
             insecure=insecure,
         )
         self._custody: Custody = Custody(self._host, lambda model: hooks.export(layout, model))
-        self._chores = ClientChores(self.name, self._host, hooks, self.progress)
+        self._chores = ClientChores(self.name, self._host, hooks, optimizer, self.progress)
 
     def __enter__(self) -> "Client":
         if self._state:

@@ -30,18 +30,11 @@ class Progress:
 
 
 class Hooks:
-    """What a client asks of the model's owner. `export` and `restore` run on other threads."""
+    """What a client asks of the model's owner. `export` runs on another thread."""
 
     def export(self, layout: Layout, model: Model) -> Mapping[str, Array]:
         """The tensors of the model's file, for `beer pull`."""
         return model.named(layout)
-
-    def private_state(self) -> Mapping[str, Array]:
-        """What a checkpoint holds besides the model."""
-        return {}
-
-    def restore(self, private_state: Mapping[str, Array]) -> None:
-        """From a checkpoint, while the training thread waits for its first round."""
 
     def stepped(self, progress: Progress, model: Model) -> None:
         """After each round, the closing one included."""

@@ -50,13 +50,6 @@ class TaskNode(Hooks):
     def export(self, layout: Layout, model: Model) -> Mapping[str, Array]:
         return self.objective.export(model)
 
-    def private_state(self) -> Mapping[str, Array]:
-        return self.objective.optimizer.private_state() if self.objective.optimizer else {}
-
-    def restore(self, private_state: Mapping[str, Array]) -> None:
-        if self.objective.optimizer:
-            self.objective.optimizer.restore(private_state)
-
     def stepped(self, progress: Progress, model: Model) -> None:
         self.objective.end_round(self.client.recipe, progress.round, model)
 

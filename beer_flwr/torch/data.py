@@ -41,13 +41,11 @@ class Batches(Iterator[Batch]):
         self._state = torch.Generator().manual_seed(int(torch.randint(2**62, ()))).get_state()
 
     def __next__(self) -> Batch:
-        outer = torch.get_rng_state()
-        torch.set_rng_state(self._state)
-        try:
-            return next(self._source)
-        finally:
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(self._state)
+            batch = next(self._source)
             self._state = torch.get_rng_state()
-            torch.set_rng_state(outer)
+        return batch
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Descent:
 
     @property
     def preferences(self) -> Preferences:
-        """Its `lr` is the unit in which a round of several steps is measured, so it is never 0."""
+        """What it asks of the recipe. Local steps are measured in its `lr`, so that is not 0."""
         groups = self.optimizers.groups
         return Preferences(
             lr=max(float(g.get("initial_lr") or g["lr"]) for g in groups) or 1.0,
@@ -110,7 +110,7 @@ class Descent:
             self.convert_state(wide=True)
 
     def convert_state(self, *, wide: bool) -> None:
-        """To float32, or back to the parameters' dtypes so that the optimizers work alone again."""
+        """Converts the optimizers' state to float32 if `wide`, and else to their parameters'."""
         for core in self.optimizers.cores:
             for p in core.state.keys() & self.mirror.trained.values():
                 state, dtype = core.state[p], torch.float32 if wide else p.dtype.to_real()

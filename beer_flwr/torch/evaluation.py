@@ -1,7 +1,7 @@
 """Evaluating a module on held-out data."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,15 +15,12 @@ Evaluate = Callable[[nn.Module], Mapping[str, float]]
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Afterwards each part is in its own mode again: a frozen BatchNorm stays frozen."""
-    modes = {part: part.training for part in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for part, training in modes.items():
-            part.training = training
+    """Eval mode, without gradients. Afterwards each part has its own mode again."""
+    with torch.no_grad(), ExitStack() as undo:
+        for part in model.modules():
+            undo.callback(setattr, part, "training", part.training)
+        model.eval()
+        yield
 
 
 def score(
@@ -44,7 +41,7 @@ def score(
 
 
 def _are_class_scores(output: object, target: object) -> bool:
-    """In the shapes that cross_entropy takes."""
+    """Whether they are scores and labels, in the shapes that cross_entropy takes."""
     return (
         isinstance(output, torch.Tensor)
         and isinstance(target, torch.Tensor)

@@ -63,7 +63,7 @@ class Groups:
         return {name: float(value) for name, value in found.items() if _is_number(value)}
 
     def settings(self, *, own_schedule: bool) -> Settings:
-        """This node's, as they were last read."""
+        """This node's settings as they were last read, under the names that travel."""
         distinct: dict[tuple[tuple[str, float], ...], int] = {}
         settings = {
             place: float(distinct.setdefault(tuple(self._own[p].items()), len(distinct)))
@@ -81,7 +81,7 @@ class Groups:
 
     @contextmanager
     def set_to(self, core: Optimizer, fleet: Settings, lr_factor: float) -> Iterator[None]:
-        """For a real step: the fleet's settings, or this node's own if there are none."""
+        """Meanwhile the groups have the fleet's settings, or this node's if there are none."""
         if fleet and self._kind not in fleet:
             theirs = "".join(name.removeprefix(_KIND) for name in fleet if name.startswith(_KIND))
             raise ConfigError(another_optimizer(self._kind.removeprefix(_KIND), theirs))

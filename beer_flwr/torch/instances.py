@@ -7,7 +7,10 @@ T = TypeVar("T")
 
 
 def instances(kind: type[T]) -> list[T]:
-    """An optimizer does not know its schedulers, and frameworks make them out of a user's sight."""
+    """All live objects of a class or its subclasses.
+
+    An optimizer does not know its schedulers, and frameworks make them out of a user's sight.
+    """
     kinds = [kind]
     for each in kinds:
         kinds += each.__subclasses__()

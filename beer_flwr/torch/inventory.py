@@ -44,7 +44,6 @@ class Inventory:
                 "the optimizer has a parameter that the model lacks. Make the optimizer from this "
                 "model, or gather all modules in one, such as an nn.ModuleDict."
             )
-        # Each key of the state_dict, with the name of the tensor that it holds, or else itself.
         self.saved_as = _sources(module, tensors)
         everything = {name: name for name in tensors} | self.saved_as
         self.local = self._matching("local", local, everything, "tensor")
@@ -105,7 +104,7 @@ class Inventory:
         return hasattr(self._place(name)[0], "calculate_qparams")
 
     def _has_mean(self, name: str, buffer: torch.Tensor) -> bool:
-        """Masks and tables of indices have none. A lone integer is a counter or a flag."""
+        """Whether averaging it makes sense: for a counter or a flag, but not a mask or indices."""
         if buffer.is_floating_point() or buffer.is_complex():
             return is_plain(buffer)
         counts = buffer.numel() == 1 and abs(buffer.item()) < _EXACT_IN_FLOAT32
@@ -160,13 +159,15 @@ def is_dense(value: object) -> bool:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it holds finite floats, as the wire needs them."""
-    if not (is_dense(tensor) and (tensor.is_floating_point() or tensor.is_complex())):
-        return False
-    return bool(tensor.to(working_dtype(tensor)).isfinite().all())
+    has_floats = is_dense(tensor) and (tensor.is_floating_point() or tensor.is_complex())
+    return has_floats and bool(tensor.to(working_dtype(tensor)).isfinite().all())
 
 
 def _sources(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """A hook may rename the entries of a state_dict, or put copies in their place."""
+    """For each key of the state_dict, the name of the tensor that it holds, or else the key.
+
+    A hook may rename the entries, or put copies in their place.
+    """
     names = {id(tensor): name for name, tensor in tensors.items()}
     by_key: dict[str, torch.Tensor] = {
         **dict(module.named_parameters(remove_duplicate=False)),

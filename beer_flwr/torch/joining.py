@@ -1,4 +1,4 @@
-"""`join`: a node's life around a training loop, from the first dial to the saved model."""
+"""`join`: a node's life around a training loop, from connecting to saving the model."""
 
 import logging
 import weakref
@@ -26,7 +26,7 @@ from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.evaluation import Evaluate
 from beer_flwr.torch.inventory import is_dense
 from beer_flwr.torch.logs import show_log
-from beer_flwr.torch.loop_evaluation import LoopEvaluation
+from beer_flwr.torch.loop_evaluation import LoopEvaluation, numbers
 from beer_flwr.torch.mirror import Mirror, to_array
 from beer_flwr.torch.node_optimizer import Loop, NodeOptimizer
 from beer_flwr.torch.optimizer import FleetOptimizer
@@ -146,6 +146,8 @@ def _folder(path: Path | str | None) -> Path | None:
 
 
 class _Node(Hooks):
+    """Builds the parts of one `join` block, and writes its results when the client asks."""
+
     def __init__(
         self,
         bundle: Bundle,
@@ -158,7 +160,7 @@ class _Node(Hooks):
         insecure: bool,
     ) -> None:
         self._descent, self._mirror = descent, descent.mirror
-        self._optimizer = NodeOptimizer(descent, loop := Loop())
+        optimizer = NodeOptimizer(descent, loop := Loop())
         ledger, initial = Ledger.of(bundle, state), self._mirror.model()
         self._initial = weakref.ref(initial.x)
         self._state, self._saves_frozen = state, saves_frozen
@@ -169,7 +171,7 @@ class _Node(Hooks):
             state=state,
             hooks=self,
             preferences=replace(descent.preferences, loop=True),
-            optimizer=self._optimizer,
+            optimizer=optimizer,
             examples=examples,
             ledger=ledger,
             private=descent.optimizers.private,
@@ -179,7 +181,7 @@ class _Node(Hooks):
         evaluator = Evaluator(self.client, self.results.evaluated)
         shown = Shown(self.client, self._mirror, initial.frozen)
         evaluation = LoopEvaluation(self.client, evaluator, self._mirror.module, shown, evaluate)
-        self._rounds = Rounds(self.client, self._optimizer, loop, shown, evaluation, examples)
+        self._rounds = Rounds(self.client, optimizer, loop, shown, evaluation, examples)
         self._private_loop = None
         if ledger:
             from beer_flwr.torch.dpsgd.loop import PrivateLoop  # it needs Opacus
@@ -187,6 +189,7 @@ class _Node(Hooks):
             self._private_loop = PrivateLoop(self._rounds, ledger)
 
     def start(self) -> FleetOptimizer:
+        """Waits for the first round, and makes the optimizer that `join` yields."""
         self._rounds.advance()
         self._rounds.accounts.open(self._state / self.client.run / "accountants.json")
         if self._rounds.current:
@@ -213,10 +216,10 @@ class _Node(Hooks):
             self._private_loop.mechanism.stop()
         if optimizer.finished:
             self._rounds.evaluation.after_the_loop()
-            metrics = {str(key): float(value) for key, value in optimizer.metrics.items()}
+            metrics = numbers(optimizer.metrics)
             self.results.write_summary(metrics)
             self.client.hand_over()
-            self.results.write_summary(metrics)
+            self.results.write_summary(metrics)  # again, with the bytes of the hand-over
             self.results.announce(metrics)
         else:
             self.results.cut_short(Terminated())  # unless an error is on record already
@@ -225,12 +228,6 @@ class _Node(Hooks):
 
     def export(self, layout: Layout, model: Model) -> Mapping[str, Array]:
         return self._mirror.export(model.named(layout), frozen=self._saves_frozen)
-
-    def private_state(self) -> Mapping[str, Array]:
-        return self._optimizer.private_state()
-
-    def restore(self, private_state: Mapping[str, Array]) -> None:
-        self._optimizer.restore(private_state)
 
     def stepped(self, progress: Progress, model: Model) -> None:
         self.results.stepped(progress)

@@ -3,6 +3,8 @@
 import io
 import pickle
 from collections.abc import Mapping
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -28,10 +30,13 @@ class Kept:
         self._kept: dict[str, Stateful] = {}
         self._unclaimed: dict[str, Array] = {}  # from the checkpoint, for what is kept later
         if mirror.inventory.local:
-            self.keep(_LOCAL, _Local(mirror))
+            load = partial(mirror.module.load_state_dict, strict=False)
+            self.keep(
+                _LOCAL, SimpleNamespace(state_dict=mirror.local_entries, load_state_dict=load)
+            )
 
     def keep(self, name: str, thing: Stateful) -> None:
-        """From now on it is in the checkpoints. It gets the state that it had in the last one."""
+        """Adds `thing` to later checkpoints, and loads the state that the last one has for it."""
         try:
             _loaded(_stored(thing))
         except (AttributeError, TypeError, pickle.PickleError):
@@ -64,17 +69,6 @@ class Kept:
                 "give `join` another `state` folder."
             ) from None
         del self._unclaimed[name]
-
-
-class _Local:
-    def __init__(self, mirror: Mirror) -> None:
-        self._mirror = mirror
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._mirror.local_entries()
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._mirror.module.load_state_dict(state, strict=False)
 
 
 def _stored(thing: Stateful) -> Array:

@@ -21,7 +21,7 @@ _fallback.setFormatter(LOG_FORMAT)
 
 
 def show_log() -> None:
-    """A level that the script has set on the "beer_flwr" logger is kept."""
+    """Shows the "beer_flwr" logger from INFO up, unless the script has set its level."""
     if _log.level == logging.NOTSET and _log.getEffectiveLevel() > logging.INFO:
         _log.setLevel(logging.INFO)
     _log.addHandler(_fallback)  # a second call adds nothing

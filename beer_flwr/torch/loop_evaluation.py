@@ -1,6 +1,7 @@
 """A training loop's held-out metrics: from its `evaluate`, and those that it sets by itself."""
 
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -18,8 +19,17 @@ from beer_flwr.torch.evaluation import Evaluate, evaluating
 from beer_flwr.torch.shown import Shown
 
 
+def numbers(metrics: Mapping[str, Any]) -> Metrics:
+    """Those of a loop's metrics that are single numbers. Another value must not end a run."""
+    found = {}
+    for name, value in metrics.items():
+        with suppress(TypeError, ValueError, RuntimeError):
+            found[str(name)] = float(value)
+    return found
+
+
 class LoopEvaluation:
-    """With an `evaluate`, that alone speaks for the node."""
+    """Gives the fleet the results of `evaluate`, or else the `metrics` that the loop sets."""
 
     def __init__(
         self,
@@ -46,7 +56,7 @@ class LoopEvaluation:
             self._last_with_metrics.append(round_.number)
 
     def is_typical(self, round_: Round) -> bool:
-        """An evaluation says nothing of the node's pace, unless every round has one."""
+        """Whether the round's time shows the node's pace. It does not after a rare evaluation."""
         evaluated = self._last_with_metrics
         return round_.number not in evaluated or round_.number - 1 in evaluated
 
@@ -61,12 +71,10 @@ class LoopEvaluation:
 
     def _fresh_metrics(self) -> Metrics:
         """The numbers that were set since the last call. One computed anew is a new object."""
-        before, self._taken, numbers = self._taken, dict(self.metrics), {}
-        for name, value in self.metrics.items():
-            if value is not before.get(name):
-                with suppress(TypeError, ValueError, RuntimeError):
-                    numbers[str(name)] = float(value)
-        return numbers
+        before, self._taken = self._taken, dict(self.metrics)
+        return numbers(
+            {n: value for n, value in self.metrics.items() if value is not before.get(n)}
+        )
 
     def _metrics_of(self, afterwards: Model, model: Model) -> Metrics:
         module, evaluate = self._module, self._evaluate

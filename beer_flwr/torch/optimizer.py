@@ -225,6 +225,6 @@ class FleetOptimizer(Optimizer):
         return False
 
     def _show_final(self) -> None:
-        """Since the last round, a wrapper or a forward pass may have changed the module."""
+        """After the end, undoes what a wrapper or a forward pass has written to the module."""
         if self.finished:
             self._rounds.shown.show_final(self._client.model)

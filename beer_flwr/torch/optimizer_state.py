@@ -7,6 +7,7 @@ joiner gets it from another device.
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -74,11 +75,9 @@ class OptimizerState:
 
     def shared_state(self) -> Payload:
         """The bytes for a joiner. On the mesh, all nodes have the same for shared parameters."""
-        with self.descent.loading:
-            try:
-                content = tensor_bytes(self._arrays(self._state(self.descent.mirror.trained)))
-            except TypeError:
-                content = b""
+        content = b""
+        with self.descent.loading, suppress(TypeError):  # it holds more than tensors and numbers
+            content = tensor_bytes(self._arrays(self._state(self.descent.mirror.trained)))
         if not 0 < len(content) <= most_optimizer_bytes(self.descent.mirror.layout):
             content = tensor_bytes(self._arrays({"state": None}))
         return np.frombuffer(content, np.uint8)

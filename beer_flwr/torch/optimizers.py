@@ -35,8 +35,17 @@ class Optimizers:
                 f"the optimizer must be a torch.optim.Optimizer, or a list, not {given!r:.60}."
             )
         self.cores = list(dict.fromkeys(core for cores in found for core in cores))
+        self.wrappers = [each for each in self.given if each not in self.cores]
+        if any(isinstance(core, LBFGS) for core in self.cores):
+            raise ConfigError(
+                "LBFGS searches along one node's loss, so it cannot follow the fleet's gradient. "
+                "Use another optimizer, such as Adam."
+            )
         for core in self.cores:
-            _require_follower(core)
+            if any(group.get("lr") is None for group in core.param_groups):
+                raise ConfigError(
+                    f"{type(core).__name__} has no `lr` for the fleet's schedule to scale. Set one."
+                )
         if sum(map(len, self.parameters_of.values())) > len(self.parameters):
             raise ConfigError(
                 "two optimizers have the same parameter, and a round has one gradient for each. "
@@ -46,7 +55,7 @@ class Optimizers:
 
     @property
     def parameters(self) -> set[torch.Tensor]:
-        """Those that they have now, since a loop may add a group."""
+        """All their parameters. This is not stored, since a loop may add a group."""
         return _parameters(*self.cores)
 
     @property
@@ -56,10 +65,6 @@ class Optimizers:
     @property
     def groups(self) -> list[Group]:
         return [group for core in self.cores for group in core.param_groups]
-
-    @property
-    def wrappers(self) -> list[Any]:
-        return [each for each in self.given if each not in self.cores]
 
     @property
     def private(self) -> bool:
@@ -94,7 +99,7 @@ class Optimizers:
 
     @property
     def scheduled(self) -> bool:
-        """Whether a scheduler that counts steps has left its mark."""
+        """Whether a scheduler that counts steps was made for them. Such a one sets `initial_lr`."""
         return any("initial_lr" in group for group in self.groups)
 
     @contextmanager
@@ -146,7 +151,7 @@ def keeps_examples(parameters: Iterable[torch.Tensor]) -> bool:
 
 
 def _cores(optimizer: object, outer: tuple[object, ...] = ()) -> list[Optimizer]:
-    """A wrapper need not be an Optimizer itself, and may hold several."""
+    """The innermost optimizers. A wrapper need not be an Optimizer, and may hold several."""
     inner: list[object] = []
     for value in getattr(optimizer, "__dict__", {}).values():
         values = value.values() if isinstance(value, Mapping) else value
@@ -166,16 +171,3 @@ def _cores(optimizer: object, outer: tuple[object, ...] = ()) -> list[Optimizer]
 def _parameters(*optimizers: Optimizer) -> set[torch.Tensor]:
     groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
     return {p for group in groups for p in group["params"]}
-
-
-def _require_follower(core: Optimizer) -> None:
-    """It must follow a direction that it is handed."""
-    if isinstance(core, LBFGS):
-        raise ConfigError(
-            "LBFGS searches along one node's loss, so it cannot follow the fleet's gradient. "
-            "Use another optimizer, such as Adam."
-        )
-    if any(group.get("lr") is None for group in core.param_groups):
-        raise ConfigError(
-            f"{type(core).__name__} has no `lr` for the fleet's schedule to scale. Set one."
-        )

@@ -1,6 +1,5 @@
 """With the user's own Opacus optimizer, nothing may leave the node before its noise."""
 
-import gc
 import os
 import sys
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ import torch
 
 from beer_flwr.core.layout import Role
 from beer_flwr.errors import ConfigError
+from beer_flwr.torch.instances import instances
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.optimizers import Optimizers
 
@@ -16,7 +16,7 @@ _TWISTER = slice(24, 24 + 624 * 8)  # the words of the Mersenne Twister, in a ge
 
 
 def require_noise_first(mirror: Mirror, *, wrapped: bool) -> None:
-    """For a model that keeps each example's gradient. A wrapper is what adds the noise."""
+    """Refuses a step of an Opacus model that no wrapper, and so no noise, comes before."""
     if not wrapped:
         raise ConfigError(
             "the model keeps each example's gradient, as for private training, but this step would "
@@ -35,7 +35,7 @@ def require_no_averaged_buffers(mirror: Mirror) -> None:
 
 
 def make_examples_finite(parameters: Iterable[torch.Tensor]) -> None:
-    """One example's NaN would pass the clipping, and the skipped batch would give it away."""
+    """Zeroes values that are not finite. A skipped batch would give their example away."""
     for p in parameters:
         kept = getattr(p, "grad_sample", None)
         for gradients in kept if isinstance(kept, list) else [kept]:
@@ -52,7 +52,7 @@ def draw_in_secret(optimizers: Optimizers, device: torch.device) -> None:
     if samplers := sys.modules.get("opacus.utils.uniform_sampler"):
         # Nothing that `join` is given leads to the loader.
         kind, cpu = samplers.UniformWithReplacementSampler, torch.device("cpu")
-        users += [(each, cpu) for each in gc.get_referrers(kind) if type(each) is kind]
+        users += [(each, cpu) for each in instances(kind)]
     for each, place in users:
         if getattr(each, "generator", True) is None:
             each.generator = _secret_generator(place)

@@ -126,6 +126,7 @@ class Rounds:
             self.shown.show_final(self.client.model)
 
     def _prepare(self, round_: Round) -> None:
+        """Before each step, checks the module and reads what the loop has set since the last."""
         recipe, schedulers, tuning = round_.recipe, self.state.schedulers, self.state.tuning
         steps = self.done * recipe.local_steps + (self.local.excursion.steps if self.local else 0)
         if self.client.private:  # what the loop or the model has written there has no noise
@@ -134,6 +135,8 @@ class Rounds:
         self._mirror.require_constant(last=steps + 1 == recipe.rounds * recipe.local_steps)
         self.evaluation.at_step(round_)
         self.notice_loop()
+        schedulers.align(steps, has_scaler=bool(self.has_scaler))
+        # The rates that a plateau restores have the other schedulers' steps in them already.
         for number, plateau in enumerate(() if self._loop.steps else schedulers.plateaus):
             if self.client.ledger:
                 raise ConfigError(
@@ -141,7 +144,6 @@ class Rounds:
                     "shows in what the node sends. Use a scheduler that counts steps."
                 )
             self.state.kept.keep(f"ReduceLROnPlateau {number}", plateau)
-        schedulers.align(steps, has_scaler=bool(self.has_scaler))
         tuning.note_step()
         if schedulers.counting or schedulers.plateaus or tuning.sets_rate:
             self._loop.lr_factor = recipe.lr_factor(round_.number, own_schedule=True)
@@ -163,7 +165,7 @@ class Rounds:
             self.client.compare_models("its first step has set weights by itself")
 
     def _without_spike(self, gradient: Vector) -> Vector:
-        """For `max_grad_norm`, under which a huge gradient should cost just one step.
+        """Under `max_grad_norm`, scales down a gradient that is far above the recent ones.
 
         Compression would spread it over many rounds, and drown the other gradients in all of them.
         """

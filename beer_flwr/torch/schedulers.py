@@ -41,7 +41,7 @@ class Schedulers:
         self._origin = deepcopy(([each.state_dict() for each in self.counting], rates))
 
     def align(self, steps: int, *, has_scaler: bool) -> None:
-        """Before a step, when the fleet has taken so many."""
+        """Before a step, brings the schedulers to where the fleet's number of `steps` puts them."""
         positions, before = self._positions(), self.saved.get("positions", [])
         steady, uncounted = self.saved.get("steady", 0), self.saved.get("uncounted", 0)
         if self._has_aligned:

@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,26 +14,13 @@ from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.tasks import Stack
 from beer_flwr.torch.data import Call
-from beer_flwr.torch.mirror import Mirror, to_array, to_tensor
+from beer_flwr.torch.learner import Learner
+from beer_flwr.torch.mirror import to_array, to_tensor
 
 log = logging.getLogger(__name__)
 
 
-class Part(Protocol):
-    """What a stack needs of each node's TorchTask."""
-
-    model: nn.Module
-    mirror: Mirror
-
-    def next_call(self) -> Call: ...
-    def cost(self, output: Any, target: Any) -> torch.Tensor: ...
-    def load(self, parameters: Mapping[str, Array]) -> None: ...
-    def gradient_on(
-        self, call: Call, parameters: Mapping[str, Array]
-    ) -> tuple[float, dict[str, Array]]: ...
-
-
-def stack_of(tasks: Sequence[Part]) -> Stack | None:
+def stack_of(tasks: Sequence[Learner]) -> Stack | None:
     """None unless the first node's module can stand in for all: equal ones, with no state."""
     first = tasks[0].mirror
     shared = {tensor.name for tensor in first.layout.tensors} - {*first.names(Role.BUFFER)}
@@ -58,7 +45,7 @@ def _comparable(value: object) -> object:
 class _Stack:
     """Only the forward pass is shared. Each node keeps its loader and its loss."""
 
-    def __init__(self, tasks: Sequence[Part]) -> None:
+    def __init__(self, tasks: Sequence[Learner]) -> None:
         self._tasks = tasks
         self._trained = tasks[0].mirror.trained
         self._vectorized = True

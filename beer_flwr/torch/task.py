@@ -1,21 +1,21 @@
 """A Task made of a module, a loader and a loss, for `beer simulate` and `beer client`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from beer_flwr.core.layout import Array, Role
+from beer_flwr.core.layout import Array
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.tasks import Stack
-from beer_flwr.torch.data import Batches, Call
+from beer_flwr.torch.data import Call
 from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.evaluation import Evaluate, evaluating, score
 from beer_flwr.torch.labels import count_labels
+from beer_flwr.torch.learner import Learner, Loss
 from beer_flwr.torch.mirror import Mirror
 from beer_flwr.torch.node_optimizer import NodeOptimizer
 from beer_flwr.torch.optimizers import Optimizers
@@ -24,10 +24,8 @@ from beer_flwr.torch.stack import stack_of
 if TYPE_CHECKING:
     from beer_flwr.torch.dpsgd.mechanism import Mechanism
 
-Loss = Callable[[Any, Any], torch.Tensor]
 
-
-class TorchTask:
+class TorchTask(Learner):
     """Trains `model` as `join` would: by `optimizer`, or else by plain SGD.
 
     A batch `(*inputs, target)` costs `loss(model(*inputs), target)`, a dict costs
@@ -60,12 +58,12 @@ class TorchTask:
     ) -> None:
         if isinstance(test, Iterator):
             raise ConfigError("`test` is read many times. Pass a DataLoader or a list.")
-        self.model, self.loss = model, loss
         if optimizer is None and max_grad_norm is not None:
             raise ConfigError("max_grad_norm clips what an optimizer is handed. Pass `optimizer`.")
         self._optimizers = optimizers = None if optimizer is None else Optimizers(optimizer)
         optimized = optimizers.parameters if optimizers else None
-        self.mirror = Mirror(model, optimized, constant=constant, averaged=averaged, local=local)
+        mirror = Mirror(model, optimized, constant=constant, averaged=averaged, local=local)
+        super().__init__(model, mirror, loader, loss)
         for name in self.mirror.inventory.trained_locally:
             raise ConfigError(
                 f"{name!r} is trained and local, which only `join` can do. Share it, or freeze it."
@@ -74,11 +72,10 @@ class TorchTask:
         self.roles, self.aliases = self.mirror.roles, self.mirror.aliases
         self.lr = lr
         self.num_examples = _count(loader) if examples is None else examples
-        self._loader, self._batches = loader, Batches(loader)
+        self._loader = loader
         self._mechanism: Mechanism | None = None
         self.label_counts = count_labels(loader)
         self._test, self._evaluate = test, evaluate
-        self._frozen: dict[str, Array | None] = dict.fromkeys(self.mirror.names(Role.FROZEN))
 
     def initial_parameters(self) -> dict[str, Array]:
         model = self.mirror.model()
@@ -116,16 +113,6 @@ class TorchTask:
         # A subclass may have a gradient of its own.
         return stack_of(tasks) if all(type(task) is TorchTask for task in tasks) else None
 
-    def next_call(self) -> Call:
-        return Call.of(next(self._batches), self.mirror.device)
-
-    def gradient_on(
-        self, call: Call, parameters: Mapping[str, Array]
-    ) -> tuple[float, dict[str, Array]]:
-        self.load(parameters)
-        loss = self._backward(call)
-        return loss, self._read({p: p.grad for p in self.mirror.trained.values()}, parameters)
-
     def _private_gradient(
         self, mechanism: "Mechanism", parameters: Mapping[str, Array]
     ) -> tuple[float, dict[str, Array]]:
@@ -138,40 +125,6 @@ class TorchTask:
         finally:
             mechanism.stop()
         return loss, self._read(noisy, parameters)
-
-    def _backward(self, call: Call) -> float:
-        with torch.enable_grad():
-            loss = self.cost(call.on(self.model), call.target)
-            if loss.requires_grad:  # else this batch has reached no trained parameter
-                loss.backward()  # type: ignore[no-untyped-call]
-        return loss.item()
-
-    def _read(
-        self, gradients: Mapping[torch.Tensor, torch.Tensor | None], parameters: Mapping[str, Array]
-    ) -> dict[str, Array]:
-        """The gradients as arrays. The buffers' new values go into `parameters`."""
-        flat = self.mirror.gradient(gradients)
-        self.model.zero_grad()
-        self.mirror.require_constant()
-        self.mirror.read({name: parameters[name] for name in self.mirror.names(Role.BUFFER)})
-        return {**self.mirror.layout.views(flat)}
-
-    def cost(self, output: Any, target: Any) -> torch.Tensor:
-        loss = self.loss(output, target)
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
-            raise ConfigError(f"the loss must be a tensor of one number, not {got}.")
-        return loss.reshape(())
-
-    def load(self, parameters: Mapping[str, Array]) -> None:
-        """Writes them into the module, except the frozen arrays that it was given last time."""
-        changed = {
-            tensor.name: parameters[tensor.name]
-            for tensor in self.mirror.layout.tensors
-            if parameters[tensor.name] is not self._frozen.get(tensor.name)
-        }
-        self.mirror.write(changed)
-        self._frozen = {name: parameters[name] for name in self._frozen}
 
 
 def _task_optimizer(mirror: Mirror, optimizers: Optimizers, limit: float | None) -> NodeOptimizer:

@@ -1,6 +1,7 @@
 """Training with Hugging Face's `Trainer` as one node of a fleet."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from transformers import TrainerCallback, get_scheduler
 
 from beer_flwr.torch.joining import join
 from beer_flwr.torch.optimizer import FleetOptimizer
+from beer_flwr.torch.temporary import set_until
 
 _ENDLESS = 10**9  # steps. A node may enter at any round, so the fleet says when it is done
 
@@ -21,16 +23,18 @@ def train(trainer: Any, bundle: Path | str, **options: Any) -> Any:
     """
     args, inner = trainer.args, trainer.create_optimizer()
     options.setdefault("max_grad_norm", args.max_grad_norm or None)
-    args.max_steps, args.max_grad_norm = _ENDLESS, 0
-    with join(bundle, trainer.model, inner, **options) as optimizer:
+    with join(bundle, trainer.model, inner, **options) as optimizer, ExitStack() as undo:
+        set_until(undo, args, "max_steps", _ENDLESS)
+        set_until(undo, args, "max_grad_norm", 0)
         steps = optimizer.rounds * optimizer.recipe.local_steps
         schedule = args.get_warmup_steps(steps), steps, args.lr_scheduler_kwargs
         trainer.lr_scheduler = trainer.lr_scheduler or get_scheduler(
             args.lr_scheduler_type, inner, *schedule
         )
         trainer.add_callback(follower := _Follower(optimizer))
-        with trainer.model.register_forward_hook(follower.after_forward):
-            return trainer.train()
+        undo.callback(trainer.remove_callback, follower)
+        undo.enter_context(trainer.model.register_forward_hook(follower.after_forward))
+        return trainer.train()
 
 
 class _Follower(TrainerCallback):

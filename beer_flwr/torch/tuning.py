@@ -8,7 +8,10 @@ from beer_flwr.torch.groups import assign
 
 
 class Tuning:
-    """A setting has a name such as "0.lr", where groups count in the order of their tensors."""
+    """Tracks the groups' settings from the start of the script.
+
+    A setting has a name such as "0.lr", where groups count in the order of their tensors.
+    """
 
     def __init__(self, descent: Descent) -> None:
         self.sets_rate = False  # the loop, or a scheduler, has assigned a rate between two steps
@@ -38,7 +41,7 @@ class Tuning:
         return {"changes": changes, "by_hand": by_hand, "scheduled": scheduled}
 
     def restore(self, saved: Mapping[str, Any] | None) -> None:
-        """Only what the script begins with as it did before, so a restart can change a value."""
+        """Notes what `resume` puts back. A value that the script now begins otherwise is left."""
         if saved and not self._has_stepped:
             self.sets_rate = bool(saved["by_hand"])
             self._resumed = {
@@ -66,7 +69,7 @@ class Tuning:
         }
 
     def _mark_rates(self) -> None:
-        """A new object for each, so that an assignment shows even if it keeps the value."""
+        """Makes each rate a new object, so that an assignment shows even if it keeps the value."""
         for _, group in self._groups:
             if type(group["lr"]) is float:
                 group["lr"] *= 1.0

@@ -171,7 +171,7 @@ def test_frozen_parameters_and_constant_buffers_cost_no_bytes(fleet, caplog):
         model.register_buffer("positions", torch.ones(2_000))
         with fleet.join(index, model, optim.SGD(model.parameters()), **options) as optimizer:
             train(optimizer, model, pull_to(index))
-            optimizer.metrics["size"] = torch.tensor(3)
+            optimizer.metrics |= {"size": torch.tensor(3), "note": "no number"}
         summary = fleet.deployment.summary(index)
         assert summary["metrics"] == {"size": 3} and summary["parameters"] == 8
         assert summary["nodes"][0]["bytes_sent"] == optimizer.bytes_sent

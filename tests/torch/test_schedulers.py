@@ -42,8 +42,12 @@ def loop(optimizer, model, batches, after):
         (chained, lambda s, _: s.step()),
         (lambda o: lr_scheduler.ExponentialLR(o, 0.5), lambda s, n: n % 5 == 3 and s.step()),
         (lambda o: lr_scheduler.ReduceLROnPlateau(o, patience=1), lambda s, n: n < 4 and s.step(1)),
+        (
+            lambda o: (lr_scheduler.LinearLR(o, 0.1, 1, 3), lr_scheduler.ReduceLROnPlateau(o)),
+            lambda both, _: both[0].step(),
+        ),
     ],
-    ids=["one-cycle", "sequential", "chained", "by-epoch", "plateau"],
+    ids=["one-cycle", "sequential", "chained", "by-epoch", "plateau", "warm-up-and-plateau"],
 )
 def test_a_scheduler_goes_on_after_a_restart(fleet, make, advance):
     expected = Point()
