@@ -11,7 +11,6 @@ from torch.optim import SparseAdam
 
 from beer_flwr.core.layout import Vector
 from beer_flwr.core.step.decision import Decision, Settings
-from beer_flwr.core.step.settings import Preferences
 from beer_flwr.torch.groups import Groups
 from beer_flwr.torch.mirror import Mirror, shaped_like
 from beer_flwr.torch.optimizers import Optimizers
@@ -32,16 +31,6 @@ class Descent:
         self.mirror, self.optimizers = mirror, optimizers
         self.groups = Groups(mirror, optimizers, max_grad_norm)
         self.loading = threading.Lock()  # the network thread reads the state for a joiner
-
-    @property
-    def preferences(self) -> Preferences:
-        """What it asks of the recipe. Local steps are measured in its `lr`, so that is not 0."""
-        groups = self.optimizers.groups
-        return Preferences(
-            lr=max(float(g.get("initial_lr") or g["lr"]) for g in groups) or 1.0,
-            own_optimizer=True,
-            own_momentum=any(g.get("momentum") or g.get("betas", [0])[0] for g in groups),
-        )
 
     @torch.no_grad()
     def descend(self, x: Vector, v: Vector, lr_factor: float, decision: Decision | None) -> None:

@@ -159,7 +159,7 @@ class _Node(Hooks):
         saves_frozen: bool,
         insecure: bool,
     ) -> None:
-        self._descent, self._mirror = descent, descent.mirror
+        self._mirror = descent.mirror
         optimizer = NodeOptimizer(descent, loop := Loop())
         ledger, initial = Ledger.of(bundle, state), self._mirror.model()
         self._initial = weakref.ref(initial.x)
@@ -170,7 +170,7 @@ class _Node(Hooks):
             initial,
             state=state,
             hooks=self,
-            preferences=replace(descent.preferences, loop=True),
+            preferences=replace(optimizer.preferences, loop=True),
             optimizer=optimizer,
             examples=examples,
             ledger=ledger,
@@ -197,17 +197,17 @@ class _Node(Hooks):
         optimizer = FleetOptimizer(self._rounds, self._private_loop)
         self.results.started()
         self._note_other_weights()
-        recipe = optimizer.recipe
+        recipe, own_lr = optimizer.recipe, self._rounds.state.preferences.lr
         if optimizer.finished:
             log.warning(
                 "this run's training is over, so the model is the fleet's final one. "
                 "`beer init --new-run` starts another."
             )
-        elif recipe.lr != self._descent.preferences.lr:
+        elif recipe.lr != own_lr:
             log.warning(
                 "the run's lr is %g, from the fleet file or from the nodes that began it. This "
                 "node's optimizer has %g. Give all nodes the same, and leave training.lr out.",
-                *(recipe.lr, self._descent.preferences.lr),
+                *(recipe.lr, own_lr),
             )
         return optimizer
 

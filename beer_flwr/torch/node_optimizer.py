@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from beer_flwr.core.layout import Vector
 from beer_flwr.core.step.decision import Decision, Proposal, Settings, changes
-from beer_flwr.core.step.settings import Recipe
+from beer_flwr.core.step.settings import Preferences, Recipe
 from beer_flwr.errors import ConfigError
 from beer_flwr.torch.descent import Descent
 from beer_flwr.torch.optimizer_state import OptimizerState
@@ -24,7 +24,13 @@ class NodeOptimizer(OptimizerState):
 
     def __init__(self, descent: Descent, loop: Loop | None = None) -> None:
         super().__init__(descent)
-        self.preferences, self.loop = descent.preferences, loop
+        self.loop, groups = loop, descent.optimizers.groups
+        self.preferences = Preferences(
+            # A round of local steps is measured in this rate, so it must not be 0.
+            lr=max(float(g.get("initial_lr") or g["lr"]) for g in groups) or 1.0,
+            own_optimizer=True,
+            own_momentum=any(g.get("momentum") or g.get("betas", [0])[0] for g in groups),
+        )
         self._decided: tuple[Decision, float] | None = None  # with the schedule's factor
 
     def propose(self, recipe: Recipe, round_: int, last: Settings) -> Proposal:

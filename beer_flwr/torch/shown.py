@@ -21,7 +21,7 @@ class Shown:
     """Writes the fleet's models into the module, and reads back the buffers that it changes."""
 
     def __init__(self, client: Client, mirror: Mirror, frozen: Mapping[str, Array]) -> None:
-        """`frozen` is what the module holds already."""
+        """`frozen` are the arrays that the module holds already, which need no writing."""
         self._client, self._mirror, self._frozen = client, mirror, frozen
         self._has_read_buffers = False
 
@@ -37,12 +37,14 @@ class Shown:
         self._frozen = model.frozen = ChainMap(finer, cast(Any, own))
 
     def show_final(self, model: Model) -> None:
+        """Also sets BatchNorm's counters to the run's number of steps."""
         self.show(model)
         recipe = self._client.recipe
         for name in self._mirror.inventory.batch_counters:  # nodes have seen different numbers
             self._mirror[name].fill_(recipe.rounds * recipe.local_steps)
 
     def read_buffers(self, buffers: Vector, *, after_bad_batch: bool) -> None:
+        """Copies the module's buffers into `buffers`, unless a bad batch has spoilt them."""
         views = self._mirror.layout.views(buffers, Role.BUFFER)
         before = {} if self._has_read_buffers else {n: view.copy() for n, view in views.items()}
         self._has_read_buffers = True

@@ -44,5 +44,7 @@ else:
 
 model = Model()
 model.network = network
-runpy.run_path(sample, given | {"bundle": bundle, "model": model})
+after = runpy.run_path(sample, given | {"bundle": bundle, "model": model})
+if framework == "transformers":  # a second call of `train` must clip as well
+    assert (after["args"].max_grad_norm, after["args"].max_steps) == (1.0, -1)
 save_file(network.state_dict(), f"{node.name}.safetensors")
