@@ -121,7 +121,7 @@ def test_an_app_that_samples_or_adds_noise_holds_back_less():
     [
         (10**6, 20, True, "lowrank:15-30%"),
         (10**6, 5, True, "lowrank:60-90%"),
-        (10**6, 3, True, "lowrank:90%"),
+        (10**6, 3, True, "lowrank:97%"),
         (10**4, 20, True, "lowrank:59-90%"),
         (2048, 20, True, "lowrank:100%"),
         (10**6, 600, False, "lowrank:30%"),

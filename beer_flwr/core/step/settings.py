@@ -29,7 +29,7 @@ _LEAST_DAMPING, _MOST_DAMPING = 0.7, 1.4  # on a graph that mixes slowly, much o
 _LONG_SIGN_PULL = 1.3  # gamma times lmax. Local training calms the overshoot of a pull above 1
 _LONG_TRACKER_GAMMA = 0.5
 _LEAST_KAPPA, _AHEAD, _LEAST_LONG_BETA = 0.3, 0.7, 0.1
-_RESTING_SHARE = 0.97  # a node that is not sampled sends nothing for rounds on end
+_ALMOST_ALL = 0.97  # for a node that rests for rounds on end, and for a run of very few
 _OPTIMIZER_SHARE = 0.5  # one such as Adam magnifies the weak directions, which are sent last
 _NOISY_SHARE = 0.7  # in a noisy update, those have much of the signal
 
@@ -439,9 +439,9 @@ def default_lowrank(
     floors = _LONG_ROUND_FLOORS if long_rounds else _SHORT_ROUND_FLOORS
     shares = [
         floors.share,
-        min(0.9, floors.lags / rounds),
+        min(_ALMOST_ALL, floors.lags / rounds),
         1 if values <= floors.exact_values else share_for(8 * floors.payload_bytes / values),
-        _RESTING_SHARE * rests,
+        _ALMOST_ALL * rests,
         _OPTIMIZER_SHARE * own_optimizer,
         _NOISY_SHARE * noisy,
     ]
