@@ -93,8 +93,9 @@ class Perceptron:
             weights = [weight - move for weight, move in zip(weights, moves, strict=True)]
         return weights, len(labels), float(loss)
 
-    def accuracy(self, weights):
-        return float(np.mean(self._forward(weights, self._test[0])[1].argmax(1) == self._test[1]))
+    def score(self, weights):
+        hits = self._forward(weights, self._test[0])[1].argmax(1) == self._test[1]
+        return {"accuracy": float(hits.mean())}
 
     @staticmethod
     def _forward(weights, images):
@@ -116,10 +117,11 @@ class Tasks:
     def train(self, weights, node):
         task, given = self._tasks[node], dict(zip(self._initial, weights, strict=True))
         loss, moves = task.gradient(given)
-        return [given[name] - moves[name] for name in given], task.num_examples, float(loss)
+        trained = [np.asarray(given[name] - moves[name]) for name in given]
+        return trained, task.num_examples, float(loss or 0)
 
-    def accuracy(self, weights):
-        return self._tasks[0].evaluate(dict(zip(self._initial, weights, strict=True)))["accuracy"]
+    def score(self, weights):
+        return self._tasks[0].evaluate(dict(zip(self._initial, weights, strict=True)))
 
 
 def quickstart(nodes, seed):
@@ -132,7 +134,7 @@ def quickstart(nodes, seed):
 
 
 def run(name, task, nodes, seed, compressor, rounds=ROUNDS, **options):
-    """The final accuracy, and the Grid's traffic."""
+    """The final scores, and the Grid's traffic."""
     is_older, kind = name.startswith("server."), name.removeprefix("server.")
     module, final = older if is_older else newer, []
     options = {"fraction_evaluate": 0.0, **(OLDER if is_older else NEWER).get(kind, {}), **options}
@@ -157,7 +159,7 @@ def run(name, task, nodes, seed, compressor, rounds=ROUNDS, **options):
             grid, ArrayRecord(task.initial()), rounds, train_config=ConfigRecord()
         )
         final.append(result.arrays.to_numpy_ndarrays())
-    return task.accuracy(final[-1]), grid.traffic
+    return task.score(final[-1]), grid.traffic
 
 
 def _client(task, kind, is_older):
@@ -201,7 +203,7 @@ def compare(name, make_task, nodes, seeds, **options):
         [run(name, make_task(seed), nodes, seed, compressor, **options) for seed in range(seeds)]
         for compressor in ("none", "auto")
     )
-    before, after = (100 * np.array([accuracy for accuracy, _ in runs]) for runs in (plain, ours))
+    before, after = (100 * np.array([s["accuracy"] for s, _ in runs]) for runs in (plain, ours))
     whole, moved = (
         np.mean([t.uploaded.total() + t.downloaded.total() for _, t in runs])
         for runs in (plain, ours)

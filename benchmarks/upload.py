@@ -68,7 +68,7 @@ MILD = Work(
         DEFAULTS: LONG,
         TUNED: LONG
         | {"lr": 0.08, "outer-lr": 2.5, "ahead": 0.3, "weighting": "examples"}
-        | {"compressor": "lowrank:7%"},
+        | {"compressor": "lowrank:6%"},
         "`beer`, `regular:4`": LONG | {"fleet.topology": "regular:4"},
         FEDAVG: LONG | {"algorithm": "fedavg"},
         "`stc`": LONG | {"algorithm": "stc", "stc-share": 0.005},
@@ -85,7 +85,7 @@ EXTREME = Work(
     every=5,
     lines={
         DEFAULTS: {"lr": 0.2},
-        TUNED: {"lr": 0.22, "compressor": "lowrank:14%"},
+        TUNED: {"lr": 0.22, "compressor": "lowrank:7%"},
         "`beer`, Petersen graph": {"lr": 0.1, "fleet.topology": PETERSEN},
         FEDAVG: {"lr": 0.2, "local-steps": 3, "algorithm": "fedavg"},
         "`stc`": {"lr": 0.1, "algorithm": "stc", "stc-share": 0.01},

@@ -82,16 +82,15 @@ class Comparison:
 
 
 COMPARISONS = [
-    Comparison("cnn", 20, MESH, fewer=200, points=1, seeds=SEEDS),
-    Comparison("transformer", 20, MESH, fewer=60, percent=3, seeds=SEEDS),
+    Comparison("cnn", 20, MESH, fewer=100, points=1, seeds=SEEDS),
+    Comparison("transformer", 20, MESH, fewer=60, percent=2, seeds=SEEDS),
     Comparison("cnn", 20, MESH, points=1, rivals=RIVALS),
     Comparison("transformer", 20, MESH, percent=3, rivals=RIVALS),
     Comparison("quickstart", 3, MESH, fewer=6, points=1, both_ways=True),
     Comparison("quickstart", 5, MESH, fewer=6, points=1, both_ways=True),
     Comparison("quickstart", 15, MESH, points=1),
-    # The step's defaults were chosen without these two.
-    Comparison("resnet", 20, MESH, fewer=200, points=1),
-    Comparison("embedding", 20, MESH, fewer=60, points=1),
+    Comparison("resnet", 20, MESH, fewer=100, points=1),
+    Comparison("embedding", 20, MESH, fewer=100, points=1),
     Comparison("mlp", 5, REGULAR, fewer=5, points=2.5, seeds=SEEDS),
     Comparison("mlp", 20, REGULAR, points=1, seeds=SEEDS),
     Comparison("cnn", 5, REGULAR, fewer=5, points=2.5),

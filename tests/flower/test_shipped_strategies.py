@@ -33,7 +33,7 @@ def test_one_that_trains_a_float_model_learns_as_it_does_alone(name):
         run(name, Perceptron(data, NODES, 0, "iid"), NODES, 0, compressor, rounds=4)
         for compressor in ("none", "auto")
     )
-    assert alone > 0.5 and ours > alone - 0.01
+    assert alone["accuracy"] > 0.5 and ours["accuracy"] > alone["accuracy"] - 0.01
     assert traffic.uploaded.total() < whole.uploaded.total() / 5
 
 

@@ -15,5 +15,11 @@ def test_the_defaults_end_within_a_point_of_the_uncompressed_run(name):
     assert ours.fewer > 1.5 * exact.fewer
 
 
+@pytest.mark.parametrize("name", ["PrunedApp", "StaleStatistics", "NaiveBayes", "Logistic"])
+def test_so_do_they_inside_flower(name):
+    ours, exact = (zoo.train_in_flower(name, 0, compressor) for compressor in ("auto", "none"))
+    assert zoo.shortfall(ours, exact) <= 1, (ours, exact)
+
+
 def test_a_large_model_is_at_least_fifty_times_cheaper():
     assert zoo.train("Prototypes", seed=0).fewer > 50

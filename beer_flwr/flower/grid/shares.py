@@ -10,12 +10,12 @@ from beer_flwr.flower.noise import is_mostly_noise
 SMALL_MODEL = 2048  # values. Up to here, a model takes little more than the message around it
 
 # At most. A node trains from where its own backlog leads, but knows nothing of the server's.
-_UP, _DOWN = 0.75, 0.65
+_UP, _DOWN = 0.65, 0.55
 _LEAST = 0.005
 _LEAST_PART = 0.2  # of those, whatever the model's course
-_SETTLED = 8  # the round from which the most may be held back
+_SETTLED = 9  # the round from which the most may be held back
 _IN_NOISE = 0.35  # times as much. The weak directions of a noisy update have much of its signal
-_CHEAP_BYTES = 1200  # a payload that is not worth shrinking further
+_CHEAP_BYTES = 2000  # a payload that is not worth shrinking further
 
 
 def course(news: Vector, last_step: Vector) -> float:
