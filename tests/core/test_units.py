@@ -97,8 +97,8 @@ def test_pruned_weights_stay_zero(pattern):
         "diagonal": 1 - np.eye(40, 196),
     }[pattern].ravel()
     sender = Sender(layout, x=mask.astype(np.float32))
-    for _ in range(5):
-        picture = rng.normal(size=(14, 14)).cumsum(axis=0).cumsum(axis=1)
+    for size in (1, 1, 0, 1, 1):  # a batch that is skipped has no update
+        picture = size * rng.normal(size=(14, 14)).cumsum(axis=0).cumsum(axis=1)
         sent = sender.send((np.outer(rng.normal(size=40), picture).ravel() * mask).astype("f4"))
         assert sent.any() and not sent[mask == 0].any()
 

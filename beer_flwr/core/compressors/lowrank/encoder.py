@@ -62,7 +62,7 @@ class Zeros(IntEnum):
         if not is_pruned.any():
             return cls.NONE
         is_pruned &= update == 0
-        if is_pruned[np.ix_(update.any(axis=1), update.any(axis=0))].any():
+        if is_pruned[np.ix_(~is_pruned.all(axis=1), ~is_pruned.all(axis=0))].any():
             return cls.SCATTERED
         return cls(bool(is_pruned.any()))
 
