@@ -1,7 +1,8 @@
 """Numbers and names in words, the same in logs, tables and reports."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 from rich.filesize import decimal
 
@@ -14,6 +15,13 @@ class _PlainFormatter(logging.Formatter):
 
 
 LOG_FORMAT = _PlainFormatter("%(asctime)s %(levelname)s %(message)s", "%F %T")
+
+Track = Callable[[Sequence[Any], str], Iterable[Any]]
+"""Goes through items, and may show a progress bar with the name of the stage."""
+
+
+def untracked(items: Sequence[Any], stage: str) -> Iterable[Any]:
+    return items
 
 
 def size(count: float) -> str:

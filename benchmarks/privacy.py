@@ -40,9 +40,9 @@ def run(settings: Settings) -> tuple[float, float, float]:
         fleet.step()
     gaps = []
     for index in range(len(fleet.fleet.names)):
-        spent = fleet.health(index).epsilon
+        spent = fleet.result(index)["health"].epsilon
         assert spent and 0.99 * EPSILON < spent <= EPSILON
-        gaps.append(abs(spent - by_opacus(fleet.privacy_history(index))))
+        gaps.append(abs(spent - by_opacus(fleet.result(index)["privacy_history"])))
     accuracy = fleet.objectives.evaluate(0, fleet.mean_model())["accuracy"]
     return 100 * accuracy, fleet.traffic.sent.mean(), max(gaps)
 

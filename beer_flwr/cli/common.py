@@ -35,7 +35,7 @@ Insecure = Annotated[
 
 
 def console(*, stderr: bool = False) -> "Console":
-    """Names and messages are shown as they are, never read as markup."""
+    """A console that shows names and messages as they are, and never reads them as markup."""
     from rich.console import Console
 
     width = None if (sys.stderr if stderr else sys.stdout).isatty() else 200
@@ -49,7 +49,7 @@ def note_unread_fleet_file(named: Path | None) -> None:
 
 
 def quiet_grpc() -> None:
-    """We say why a connection failed, so gRPC's core need not."""
+    """Silences gRPC's core, since we say why a connection failed. Call it before the import."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
@@ -63,7 +63,7 @@ def start_logging() -> None:
 
 
 def track(items: Sequence[Item], stage: str, many: int = _MANY) -> Iterable[Item]:
-    """With a progress bar, if they are many and a terminal can show it."""
+    """Goes through the items, with a progress bar if they are many and a terminal can show it."""
     if len(items) < many or not sys.stderr.isatty():
         return items
     from rich import progress

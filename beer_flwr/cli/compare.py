@@ -60,26 +60,16 @@ def compare(
     ] = None,
 ) -> None:
     """Compare algorithms or settings on one task."""
-    from beer_flwr.cli.comparison_display import StudyProgress, show_results
-    from beer_flwr.fleet.config import load_fleet
+    from beer_flwr.cli.display import LiveProgress, show_study
     from beer_flwr.report.run_folder import RunFolder
     from beer_flwr.simulate.compare import Goal, run_study
-    from beer_flwr.simulate.study import Study, for_all
+    from beer_flwr.simulate.study import Study
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     note_unread_fleet_file(fleet_file)
     if engine is Engine.RELAY:
         raise ConfigError("a comparison runs in one process. Use --engine vector, or leave it out.")
     goal = Goal.parse(best) if best else None
-    if algorithms is None:
-        fleet = load_fleet(fleet_file, for_all(overrides or []))
-        # With "auto", each line gets the algorithm that suits its own graph.
-        options = [*(overrides or []), *(vary or []), *(tune or [])]
-        follows = "algorithm" in fleet.automatic and for_all(options) == options
-        algorithms = "auto" if follows else fleet.training.algorithm
-        assert algorithms
-        if fleet.task.kind == "flower":
-            algorithms = f"fedavg,{algorithms}"
     study = Study(
         fleet_file,
         algorithms,
@@ -89,10 +79,6 @@ def compare(
         repeats=seeds,
         engine=engine,
     )
-    folder = RunFolder.create(out)
-    try:
-        with StudyProgress() as progress:
-            outcome = run_study(study, folder, progress, goal=goal)
-    finally:
-        folder.discard_if_empty()
-    show_results(outcome, folder)
+    with RunFolder.create(out) as folder, LiveProgress() as progress:
+        result = run_study(study, folder, progress, goal=goal)
+    show_study(result, folder)

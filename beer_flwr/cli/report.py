@@ -33,13 +33,11 @@ def report(
     if logs:
         from beer_flwr.report import tensorboard
 
-        view = shlex.join(["tensorboard", "--logdir", str(logs)])
+        print(f"To see the curves: tensorboard --logdir {shlex.quote(str(logs))}")
         if follow:
-            print(f"To see the curves: {view}")
-            tensorboard.follow(folder, logs, lambda line: print(line, flush=True))
+            tensorboard.follow(folder, logs, partial(print, flush=True))
         else:
             tensorboard.export(folder, logs, _track_runs)
-            print(f"To see the curves: {view}")
     from beer_flwr.report.page import rebuild
 
     print(f"The report is {rebuild(folder, _track_runs)}")

@@ -2,7 +2,6 @@
 
 import signal
 from enum import StrEnum
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -52,45 +51,30 @@ def simulate(
     ] = None,
 ) -> None:
     """Train a whole fleet on this machine."""
-    from beer_flwr.cli.display import LiveProgress, reporting, show_fleet, show_result
-    from beer_flwr.core.step.settings import BASELINES
-    from beer_flwr.fleet.config import Fleet, load_fleet
-    from beer_flwr.report.run_folder import RunFolder, Summary
-    from beer_flwr.simulate.flower_app import rehearse, runs_on_a_grid
+    from beer_flwr.cli.display import SimulationProgress, reporting, show_summary
+    from beer_flwr.fleet.config import load_fleet
+    from beer_flwr.report.run_folder import RunFolder
+    from beer_flwr.simulate.engines import choose_engine, run_engine
+    from beer_flwr.simulate.relay.faults import parse_faults, parse_slow
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     note_unread_fleet_file(fleet_file)
     fleet = load_fleet(fleet_file, overrides or [])
     needs_nodes = restart or stop or slow or processes
-    if (engine or not needs_nodes) and runs_on_a_grid(fleet, engine):
-        engine = Engine.GRID
-    elif engine is None:
-        engine = Engine.VECTOR if fleet.training.algorithm in BASELINES else Engine.RELAY
-    if needs_nodes and engine is not Engine.RELAY:
+    chosen = choose_engine(fleet, engine or (Engine.RELAY if needs_nodes else None))
+    options = {}
+    if chosen == Engine.RELAY:
+        fleet.training.require_real_nodes()
+        options = {
+            "faults": parse_faults(fleet, restart or [], stop or []),
+            "slow": parse_slow(fleet, slow or []),
+            "processes": processes,
+        }
+    elif needs_nodes:
         raise ConfigError(
             "--restart, --stop, --slow and --processes need the relay engine's nodes."
         )
-    if engine is Engine.GRID:
-        from beer_flwr.simulate.grid.engine import run_on_a_grid
-    elif engine is Engine.VECTOR:
-        from beer_flwr.simulate.vector.engine import run_with_vectors as run
-    else:
-        fleet.training.require_real_nodes()
-        from beer_flwr.simulate.faults import parse_faults, parse_slow
-        from beer_flwr.simulate.relay_engine import run_with_relays
-
-        faults = parse_faults(fleet, restart or [], stop or [])
-        factors = parse_slow(fleet, slow or [])
-        run = partial(run_with_relays, faults=faults, slow=factors, processes=processes)
-
-    def show_and_run(fleet: Fleet) -> Summary:
-        show_fleet(fleet)
-        return run(fleet, folder, progress)
-
     folder = RunFolder.create(out)
-    with reporting(folder), LiveProgress(fleet.automatic) as progress:
-        if engine is Engine.GRID:
-            summary = run_on_a_grid(fleet, folder, progress)
-        else:
-            summary = rehearse(fleet, folder, show_and_run)
-    show_result(summary, folder)
+    with reporting(folder), SimulationProgress(fleet.automatic) as progress:
+        summary = run_engine(chosen, fleet, folder, progress, **options)
+    show_summary(summary, folder)

@@ -14,7 +14,7 @@ from beer_flwr.conformance.client.mesh.steps import MeshScript
 from beer_flwr.conformance.relay.steps import RelayScript
 from beer_flwr.conformance.script import Failure, Script, Settings, show
 from beer_flwr.errors import ConfigError
-from beer_flwr.simulate.placement import usable_cores
+from beer_flwr.simulate.relay.placement import usable_cores
 
 _MAX_TIMEOUTS = 5
 

@@ -17,11 +17,12 @@ from beer_flwr.fleet.certificates import identify, issue, new_authority
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.plan import ends_run, next_plan, require_sendable, task_digest, upgrade
 from beer_flwr.fleet.plan_files import plan_json
-from beer_flwr.fleet.roster import ADMIN, Holder, Track, enrol, holders, untracked
+from beer_flwr.fleet.roster import ADMIN, Holder, enrol, holders
 from beer_flwr.fleet.start import Wanted
 from beer_flwr.fleet.storage import read_bytes, write_atomically, writing
 from beer_flwr.protocol.identity import Identity, Role
 from beer_flwr.protocol.plans import moved_relays
+from beer_flwr.text import Track, untracked
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.signatures import PublicKey
 

@@ -1,21 +1,17 @@
 """The certificates of the next plan: those that stay, and those that are issued for it."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.certificates import KeyPair, identify, issue, public_key
 from beer_flwr.protocol.identity import Role, dns_name, server_names
+from beer_flwr.text import Track
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.signatures import PublicKey, encode_key
 
 ADMIN = "admin"
 
 Holder = tuple[Role, str]
-Track = Callable[[list[Holder], str], Iterable[Holder]]  # shows the progress of a named stage
-
-
-def untracked(everyone: list[Holder], _: str) -> Iterable[Holder]:
-    return everyone
 
 
 def holders(plan: pb.Plan) -> Iterator[Holder]:

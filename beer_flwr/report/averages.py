@@ -1,4 +1,4 @@
-"""One model, and one verdict, from those of all nodes."""
+"""Weighted means of the nodes' models and of their metrics."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
@@ -42,7 +42,7 @@ def mean_model(
 
 
 def mean_metrics(metrics: Sequence[Metrics], weights: Sequence[float]) -> Metrics:
-    """The nodes' verdicts on one model as one. Where they all agree, that value is kept exactly."""
+    """Each metric's mean over the nodes that have it. A value that all share is kept exactly."""
     mean = {}
     for key in dict.fromkeys(key for each in metrics for key in each):
         values, shares = zip(

@@ -1,24 +1,25 @@
-"""From the histories of runs to the charts that show them."""
+"""The charts of a report, made from the histories of runs."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
 
+from beer_flwr.core.metrics import ranking_metric, worst_end
 from beer_flwr.report.history import Axis, History
-from beer_flwr.report.metrics import metric_names, ranking_metric, worst, worst_end
 from beer_flwr.report.metrics_log import evaluation_rounds
 from beer_flwr.report.plots import GREY, Chart, Line
+from beer_flwr.report.rows import metric_names
 from beer_flwr.report.traffic import fedavg_curve
 
 Curve = Callable[[History], Mapping[int, float | None]]
-"""A quantity of a run, by round."""
+"""Picks one quantity out of a run, by round."""
 
 Runs = Mapping[str, Sequence[History]]
-"""Repeats of a run, by label."""
+"""The repeats of each run of a comparison, by its label."""
 
 MAX_METRICS = 6
 _MAX_MARKS = 30
@@ -35,49 +36,126 @@ _ERRORS = {
 }
 
 
-@dataclass(frozen=True)
-class Panel:
-    title: str
-    chart: Chart
-
-
-def training_loss(history: History) -> dict[int, float | None]:
-    return {step.round: step.loss for step in history.steps}
+def tagged(tag: str) -> Curve:
+    """The curve with this tag in `History.scalars`."""
+    return lambda history: history.scalars.get(tag, {})
 
 
 def smoothed_loss(history: History) -> dict[int, float | None]:
-    """Means over stretches of rounds. Several lines of single batches would hide one another."""
+    """The training loss as means over stretches of rounds, so that several lines stay apart."""
     ends = evaluation_rounds(history.start.rounds, history.start.rounds, count=60)
-    steps = [(step.round, step.loss) for step in history.steps if step.loss is not None]
-    means: dict[int, float | None] = {}
-    for _, stretch in groupby(steps, lambda step: bisect_left(ends, step[0])):
-        rounds, losses = zip(*stretch, strict=True)
-        means[rounds[-1]] = sum(losses) / len(losses)
-    return means
+    losses = history.scalars.get("training/loss", {})
+    stretches = ([*rounds] for _, rounds in groupby(losses, lambda r: bisect_left(ends, r)))
+    return {rounds[-1]: sum(losses[r] for r in rounds) / len(rounds) for rounds in stretches}
 
 
-def of_mean_model(metric: str) -> Curve:
-    return lambda history: {row.round: row.mean.get(metric) for row in history.evaluations}
+def representative(repeats: Sequence[History]) -> Sequence[History]:
+    """The repeats that finished, or else the one that got furthest."""
+    finished = [history for history in repeats if history.outcome == "finished"]
+    return finished or [max(repeats, key=lambda history: history.round)]
 
 
-def of_worst_node(metric: str) -> Curve:
-    return lambda history: {row.round: worst(row, metric) for row in history.evaluations}
+def compared_metrics(runs: Runs) -> list[str]:
+    """The metrics that a comparison has room for."""
+    rows = (row for repeats in runs.values() for history in repeats for row in history.evaluations)
+    return metric_names(rows)[:MAX_METRICS]
 
 
-def of_end(end: str, metric: str) -> Curve:
-    return lambda history: {r.round: getattr(r, end).get(metric) for r in history.evaluations}
+def closing_shows(history: History) -> bool:
+    """Whether closing took enough of the rounds to be seen in a chart."""
+    return history.round > 1.01 * history.start.rounds
 
 
-def of_error(term: str) -> Curve:
-    """In training. Closing would add ten powers of ten that hide the rest."""
-    return lambda history: {
-        row.round: getattr(row, term) for row in history.errors if row.round <= history.start.rounds
-    }
+def learning_charts(history: History) -> list[Chart]:
+    """A chart for each metric of a run, and one for its training loss."""
+    charts = []
+    only_the_result = history.summary and len(history.evaluations) == 1  # A table has that.
+    for metric in [] if only_the_result else metric_names(history.evaluations)[:MAX_METRICS]:
+        worst = worst_end(metric)
+        ends = {"worst": worst} if worst else {"lowest": "lowest", "highest": "highest"}
+        others = [
+            replace(_line(f"{name} node", [history], tagged(f"{end}_node/{metric}")), dash=1)
+            for name, end in ends.items()
+            if history.nodes_differ
+        ]
+        mean = _line("mean model" if others else "", [history], tagged(f"evaluation/{metric}"))
+        charts.append(_chart(metric, [mean, *others]))
+
+    low, high = (
+        _line("range over the nodes", [history], tagged(f"training/{end}_node_loss"))
+        for end in ("lowest", "highest")
+    )
+    losses = [_line("mean" if np.size(low.x) else "", [history], tagged("training/loss"))]
+    if np.size(low.x):
+        losses.append(replace(low, y=np.full_like(low.y, np.nan), band=(low.y, high.y), colour=0))
+    charts.append(_chart("Training loss", losses))
+    return [_with_events(chart, history) for chart in _not_empty(charts)]
 
 
-def line(label: str, repeats: Sequence[History], curve: Curve, axis: Axis = "round") -> Line:
+def traffic_chart(history: History) -> Chart:
+    """A node's bytes so far, beside FedAvg's."""
+    lines = [
+        _line("sent", [history], tagged("bytes/sent")),
+        replace(_line("received", [history], tagged("bytes/received")), colour=2),
+        replace(_line("FedAvg, each way", [history], fedavg_curve), colour=GREY, dash=1),
+    ]
+    ends = [float(np.max(each.y, initial=0)) for each in lines]
+    far_apart = max(ends) > 10 * min(ends) > 0
+    chart = Chart(
+        lines,
+        title="A node's bytes so far",
+        y_in_bytes=True,
+        log_y=far_apart,
+        y_limits=(min(ends) / 50 if far_apart else 0, None),
+    )
+    return _with_events(chart, history)
+
+
+def comparison_charts(runs: Runs) -> list[Chart]:
+    """A chart for each metric and one for the training loss, with a line for each label."""
+    metrics = compared_metrics(runs)
+    curves = {f"{metric} of the mean model": tagged(f"evaluation/{metric}") for metric in metrics}
+    apart = any(history.nodes_differ for repeats in runs.values() for history in repeats)
+    if apart and (ranked := ranking_metric(metrics)):
+        curves[f"{ranked} of the worst node"] = tagged(f"{worst_end(ranked)}_node/{ranked}")
+    curves["Training loss, smoothed"] = smoothed_loss
+    return _not_empty(comparison_chart(title, runs, curve) for title, curve in curves.items())
+
+
+def cost_charts(runs: Runs) -> list[Chart]:
+    """The metric that ranks the runs, against the bytes sent and against those received."""
+    metrics = compared_metrics(runs)
+    title = ranking_metric(metrics) or next(iter(metrics), "Training loss")
+    curve = tagged(f"evaluation/{title}") if metrics else smoothed_loss
+    ways: dict[str, Axis] = {"upload": "bytes_sent", "download": "bytes_received"}
+    return _not_empty(comparison_chart(f"{title} by {w}", runs, curve, ways[w]) for w in ways)
+
+
+def error_charts(runs: Runs) -> list[Chart]:
+    """A chart for each error term of BEER's proof that the runs have recorded."""
+    return _not_empty(
+        comparison_chart(title, runs, tagged(f"errors/{term}")) for term, title in _ERRORS.items()
+    )
+
+
+def comparison_chart(title: str, runs: Runs, curve: Curve, axis: Axis = "round") -> Chart:
+    """A line for each label. A run that diverged leaves the chart, and does not squash the rest."""
+    lines = {label: _line(label, repeats, curve, axis) for label, repeats in runs.items()}
+    sound = [lines[label] for label in runs if representative(runs[label])[0].outcome != "diverged"]
+    chart, values = _chart(title, sound or [*lines.values()], axis), _finite(sound)
+    if len(sound) < len(lines) and values.size and (spread := np.ptp(values)):
+        low, high = values.min() - spread / 10, values.max() + spread / 10
+        if chart.log_y:
+            low, high = values[values > 0].min() / 2, values.max() * 4
+        chart = replace(chart, y_limits=(low, high))
+    ends = [np.max(each.x) for each in lines.values() if np.size(each.x)]
+    far_apart = axis != "round" and bool(ends) and max(ends) > 5 * min(ends) > 0
+    return replace(chart, lines=[*lines.values()], log_x=far_apart)
+
+
+def _line(label: str, repeats: Sequence[History], curve: Curve, axis: Axis = "round") -> Line:
     """The mean and the range of the repeats, in the rounds that they all have."""
-    repeats = counted(repeats)
+    repeats = representative(repeats)
     curves = [curve(history) for history in repeats]
     rounds = [r for r in curves[0] if all(each.get(r) is not None for each in curves)]
     y = np.array([[each[r] for r in rounds] for each in curves], np.float64)
@@ -87,124 +165,22 @@ def line(label: str, repeats: Sequence[History], curve: Curve, axis: Axis = "rou
         return Line(label, x, y.mean(axis=0), band)
 
 
-def counted(repeats: Sequence[History]) -> Sequence[History]:
-    """The repeats that finished, or else the one that got furthest."""
-    finished = [history for history in repeats if history.outcome == "finished"]
-    return finished or [max(repeats, key=lambda history: history.round)]
-
-
-def run_panels(history: History) -> list[Panel]:
-    """Each metric, and the training loss."""
-    panels = []
-    apart = any(row.nodes_differ for row in history.evaluations)  # on the mesh they seldom do
-    only_the_result = history.summary and len(history.evaluations) == 1  # a table has that
-    for metric in [] if only_the_result else metric_names(history.evaluations)[:MAX_METRICS]:
-        curves = {"mean model" if apart else "": of_mean_model(metric)}
-        if apart and worst_end(metric):
-            curves["worst node"] = of_worst_node(metric)
-        elif apart:
-            curves |= {f"{end} node": of_end(end, metric) for end in ("lowest", "highest")}
-        first, *others = (line(label, [history], curve) for label, curve in curves.items())
-        panels.append(_panel(metric, [first, *(replace(o, dash=1) for o in others)], history))
-
-    ranges = {step.round: step.loss_range for step in history.steps if step.loss_range}
-    losses = [line("mean" if ranges else "", [history], training_loss)]
-    if ranges:
-        low, high = np.array([*ranges.values()]).T
-        nothing = np.full(len(ranges), np.nan)
-        losses.append(
-            Line("range over the nodes", np.array([*ranges]), nothing, (low, high), colour=0)
-        )
-    return _drawn([*panels, _panel("Training loss", losses, history)])
-
-
-def traffic_panel(history: History) -> Panel:
-    def counts(axis: Axis) -> Curve:
-        return lambda history: {step.round: getattr(step, axis) for step in history.steps}
-
-    lines = [
-        line("sent", [history], counts("bytes_sent")),
-        replace(line("received", [history], counts("bytes_received")), colour=2),
-        replace(line("FedAvg, each way", [history], fedavg_curve), colour=GREY, dash=1),
-    ]
-    ends = [float(np.max(each.y, initial=0)) for each in lines]
-    far_apart = max(ends) > 10 * min(ends) > 0
-    chart = Chart(
-        lines, y_in_bytes=True, log_y=far_apart, y_limits=(min(ends) / 50 * far_apart, None)
-    )
-    return Panel("A node's bytes so far", _with_events(chart, history))
-
-
-def comparison_panels(runs: Runs) -> list[Panel]:
-    evaluations = [row for each in runs.values() for h in each for row in h.evaluations]
-    metrics = metric_names(evaluations)[:MAX_METRICS]
-    curves = {f"{metric} of the mean model": of_mean_model(metric) for metric in metrics}
-    if (ranked := ranking_metric(metrics)) and any(row.nodes_differ for row in evaluations):
-        curves[f"{ranked} of the worst node"] = of_worst_node(ranked)
-    curves["Training loss, smoothed"] = smoothed_loss
-    return _drawn([Panel(title, comparison_chart(runs, curve)) for title, curve in curves.items()])
-
-
-def cost_panels(runs: Runs) -> list[Panel]:
-    """The metric that ranks the runs, by the bytes that it took."""
-    metrics = metric_names(row for each in runs.values() for h in each for row in h.evaluations)
-    metric = ranking_metric(metrics) or next(iter(metrics), None)
-    title, curve = (metric, of_mean_model(metric)) if metric else ("Training loss", smoothed_loss)
-    ways: dict[str, Axis] = {"upload": "bytes_sent", "download": "bytes_received"}
-    return _drawn(
-        [Panel(f"{title} by {way}", comparison_chart(runs, curve, ways[way])) for way in ways]
-    )
-
-
-def comparison_chart(runs: Runs, curve: Curve, axis: Axis = "round") -> Chart:
-    """A line for each label. A run that diverged leaves the chart, and does not squash the rest."""
-    lines = [line(label, repeats, curve, axis) for label, repeats in runs.items()]
-    sound = [
-        each
-        for each, repeats in zip(lines, runs.values(), strict=True)
-        if counted(repeats)[0].outcome != "diverged"
-    ]
-    chart = _chart(sound or lines, axis)
-    values = _finite(sound)
-    if len(sound) < len(lines) and values.size and (spread := np.ptp(values)):
-        low, high = values.min() - spread / 10, values.max() + spread / 10
-        if chart.log_y:
-            low, high = values[values > 0].min() / 2, values.max() * 4
-        chart = replace(chart, y_limits=(low, high))
-    ends = [np.max(each.x) for each in lines if np.size(each.x)]
-    far_apart = axis != "round" and bool(ends) and max(ends) > 5 * min(ends) > 0
-    return replace(chart, lines=lines, log_x=far_apart)
-
-
-def error_panels(runs: Runs) -> list[Panel]:
-    charts = {title: comparison_chart(runs, of_error(term)) for term, title in _ERRORS.items()}
-    return _drawn([Panel(title, chart) for title, chart in charts.items()])
-
-
-def _chart(lines: Sequence[Line], axis: Axis) -> Chart:
+def _chart(title: str, lines: Sequence[Line], axis: Axis = "round") -> Chart:
+    """A chart of these lines, on a log scale if their values span a factor of 50."""
     values = _finite(lines)
     positive = values[values > 0]
     log_y = positive.size and values.min() >= 0 and positive.max() / 50 > positive.min()
-    return Chart(lines, x_label=_AXES[axis], x_in_bytes=axis != "round", log_y=bool(log_y))
-
-
-def closing_shows(history: History) -> bool:
-    """Whether it is wide enough to be seen in a chart."""
-    return history.round > 1.01 * history.start.rounds
-
-
-def _panel(title: str, lines: Sequence[Line], history: History) -> Panel:
-    return Panel(title, _with_events(_chart(lines, "round"), history))
+    return Chart(lines, _AXES[axis], title=title, x_in_bytes=axis != "round", log_y=bool(log_y))
 
 
 def _with_events(chart: Chart, history: History) -> Chart:
+    """The chart with marks for the run's faults, its changes of schedule and its closing."""
     faults = sorted({fault.round for fault in history.faults if fault.what != "relinked"})
-    closing, end = history.start.rounds, history.round
     return replace(
         chart,
         marks=faults if len(faults) <= _MAX_MARKS else [],
         changes=[row.round for row in history.schedules[1:][-_MAX_MARKS:]],
-        shaded=(closing, end) if closing_shows(history) else None,
+        shaded=(history.start.rounds, history.round) if closing_shows(history) else None,
     )
 
 
@@ -213,5 +189,5 @@ def _finite(lines: Sequence[Line]) -> NDArray[np.float64]:
     return np.asarray(values[np.isfinite(values)])
 
 
-def _drawn(panels: list[Panel]) -> list[Panel]:
-    return [panel for panel in panels if _finite(panel.chart.lines).size]
+def _not_empty(charts: Iterable[Chart]) -> list[Chart]:
+    return [chart for chart in charts if _finite(chart.lines).size]

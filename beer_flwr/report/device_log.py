@@ -1,8 +1,7 @@
 """A device's own metrics.jsonl, which goes on across its restarts and never stops its training."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import StorageError
@@ -15,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class DeviceLog:
-    """It records nothing before `start`, after `end`, or once a write has failed."""
+    """A MetricsLog that records nothing before `start`, after `end`, or once a write has failed."""
 
     def __init__(self, node: str) -> None:
         self._node = node
@@ -25,9 +24,11 @@ class DeviceLog:
 
     def start(self, folder: RunFolder, start: Start) -> None:
         self._round = start.round
-        with self._writing():
+        try:
             folder.drop_torn_row()
             self._metrics = MetricsLog(folder, start)
+        except StorageError as error:
+            self._give_up(error)
 
     def step(
         self,
@@ -39,48 +40,43 @@ class DeviceLog:
         taken: int = 1,
         fedavg: float | None = None,
     ) -> None:
-        """It has `taken` part in so many rounds since the last call. `fedavg` is for the run."""
-        if not self._metrics:
-            return
+        """Records a round. `taken` counts the rounds that the node took part in since the last
+        call, so a longer gap means that it was away. The bytes and `fedavg` are running totals."""
         faults = self._links.note(round_, neighbours)
         if not self._round < round_ <= self._round + max(1, taken):
             detail = f"it had been out of the fleet since round {self._round:,}"
             faults.append(Fault(round=round_, node=self._node, what="rejoined", detail=detail))
         self._round = round_
-        with self._writing():
-            self._metrics.step(round_, loss, sent, received, fedavg)
-            if faults:
-                self._metrics.add(*faults)
+        self._write(lambda metrics: metrics.step(round_, loss, sent, received, fedavg))
+        if faults:
+            self._write(lambda metrics: metrics.add(*faults))
 
-    def evaluated(self, round_: int, metrics: Metrics) -> None:
-        if self._metrics:
-            with self._writing():
-                self._metrics.add(Evaluation(round=round_, mean=metrics))
+    def evaluated(self, round_: int, scores: Metrics) -> None:
+        self._write(lambda metrics: metrics.add(Evaluation(round=round_, mean=scores)))
 
     def rescheduled(self, old: Recipe, new: Recipe) -> None:
-        if self._metrics:
-            after = new.schedule[-1].after if new.schedule != old.schedule else self._round
-            with self._writing():
-                self._metrics.reschedule(Schedule.of(after, new.rounds, new.settings()))
+        after = new.schedule[-1].after if new.schedule != old.schedule else self._round
+        row = Schedule.of(after, new.rounds, new.settings())
+        self._write(lambda metrics: metrics.reschedule(row))
 
     def flush(self) -> None:
-        if self._metrics:
-            with self._writing():
-                self._metrics.add()
+        self._write(MetricsLog.add)
 
     def end(self, result: Metrics | BaseException) -> None:
-        metrics, self._metrics = self._metrics, None
-        if not metrics:
-            return
-        with self._writing():
-            if result and isinstance(result, dict):
-                metrics.add(Evaluation(round=self._round, mean=result))
-            metrics.end(result if isinstance(result, BaseException) else None)
+        """Records the final metrics, or the exception that ended the run."""
+        if result and isinstance(result, dict):
+            self.evaluated(self._round, result)
+        error = result if isinstance(result, BaseException) else None
+        self._write(lambda metrics: metrics.end(error))
+        self._metrics = None
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _write(self, change: Callable[[MetricsLog], None]) -> None:
         try:
-            yield
+            if self._metrics:
+                change(self._metrics)
         except StorageError as error:
-            log.warning("%s records no more metrics, and goes on: %s", self._node, error)
-            self._metrics = None
+            self._give_up(error)
+
+    def _give_up(self, error: StorageError) -> None:
+        log.warning("%s records no more metrics, and goes on: %s", self._node, error)
+        self._metrics = None

@@ -15,28 +15,19 @@ _MAX_COLUMNS = 100
 
 
 @dataclass(frozen=True)
-class Measure:
-    text: str
-    share: float  # of the largest in the fleet
-
-
-@dataclass(frozen=True)
-class NodeRow:
-    name: str
-    examples: Measure
-    loss: Measure
-    mix: list[float]  # each label's share of its examples
-
-
-@dataclass(frozen=True)
 class Differences:
+    """The content of the report's section on the nodes."""
+
     findings: list[str]
+    nodes: Sequence[NodeSummary]  # those that get a row
     labels: list[str]
-    rows: list[NodeRow]
-    densest: float  # the largest share in any mix
+    mixes: list[list[float]]  # for each row, each label's share of its examples
+    examples: list[float]  # for each row, as a share of the largest value, for the bars
+    losses: list[float]
 
 
 def differences(nodes: Sequence[NodeSummary]) -> Differences | None:
+    """None unless there are several nodes, and something is known of their data or losses."""
     examples = _finite([node.examples for node in nodes])
     losses = _finite([node.loss for node in nodes])
     labelled = [node for node in nodes if any(node.labels.values())]
@@ -66,17 +57,12 @@ def differences(nodes: Sequence[NodeSummary]) -> Differences | None:
         order = "from the highest loss to the lowest" if losses else "spread over the fleet"
         findings.append(f"These are {len(shown)} of the {len(nodes):,} nodes, {order}.")
 
-    most, highest = max(examples, default=0), max(map(abs, losses), default=0)
-    rows = [
-        NodeRow(
-            node.name + " (left)" * (node.left_at is not None),
-            _measure(node.examples, most),
-            _measure(node.loss, highest),
-            [node.labels.get(label, 0) / (sum(node.labels.values()) or 1) for label in labels],
-        )
+    mixes = [
+        [node.labels.get(label, 0) / (sum(node.labels.values()) or 1) for label in labels]
         for node in shown
     ]
-    return Differences(findings, labels, rows, max(max(row.mix, default=0) for row in rows) or 1)
+    bars = _bars([node.examples for node in shown]), _bars([node.loss for node in shown])
+    return Differences(findings, shown, labels, mixes, *bars)
 
 
 def _finite(values: Sequence[float | None]) -> list[float]:
@@ -97,13 +83,15 @@ def _distance(own: dict[str, int], totals: Counter[str]) -> float:
 
 
 def _evenly(nodes: Sequence[NodeSummary]) -> list[NodeSummary]:
+    """As many nodes as the table holds, evenly spread from the highest loss to the lowest."""
     ranked = sorted(nodes, key=lambda node: -max(_finite([node.loss]), default=-math.inf))
     places = np.linspace(0, len(ranked) - 1, min(len(ranked), MAX_NODE_ROWS)).round()
     return [ranked[int(place)] for place in places]
 
 
-def _measure(value: float | None, largest: float) -> Measure:
-    return Measure(number(value), max(map(abs, _finite([value])), default=0) / (largest or 1))
+def _bars(values: Sequence[float | None]) -> list[float]:
+    sizes = [abs(sum(_finite([value]))) for value in values]
+    return [size / (max(sizes) or 1) for size in sizes]
 
 
 def _naturally(label: str) -> tuple[int, str]:

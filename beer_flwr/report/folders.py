@@ -1,8 +1,7 @@
 """Which runs a folder holds: one of its own, or those of a comparison."""
 
-from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
@@ -11,22 +10,17 @@ from beer_flwr.fleet.storage import read_text
 from beer_flwr.report.history import parse
 from beer_flwr.report.run_folder import COMPARISON_FILE, METRICS_FILE
 
-Track = Callable[[Sequence[Any], str], Iterable[Any]]
-"""Goes through items, and may show its progress under a description."""
-
-
-def untracked(items: Sequence[Any], description: str) -> Iterable[Any]:
-    return items
-
 
 class Comparison(BaseModel):
+    """The content of comparison.json."""
+
     format: Literal[1] = 1
     runs: dict[str, list[str]] = Field(min_length=1)  # folders, relative to this file
     notes: list[str] = []
 
 
 def comparison_in(folder: Path) -> Comparison | None:
-    """None if the folder is that of one run. It raises a ConfigError if it is neither."""
+    """The folder's comparison, or None if it holds one run. Any other folder is a ConfigError."""
     if (file := folder / COMPARISON_FILE).exists():
         return parse(TypeAdapter(Comparison), read_text(file), str(file))
     if (folder / METRICS_FILE).exists():
@@ -42,7 +36,7 @@ def comparison_in(folder: Path) -> Comparison | None:
 
 
 def run_folders(folder: Path) -> list[Path]:
-    comparison = comparison_in(folder)
-    if not comparison:
+    """The folders of a comparison's runs, or else this one."""
+    if not (comparison := comparison_in(folder)):
         return [folder]
     return [folder / path for paths in comparison.runs.values() for path in paths]

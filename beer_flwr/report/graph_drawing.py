@@ -31,6 +31,7 @@ class Drawing:
 
 
 def draw_graph(graph: Graph, topology: str) -> Drawing:
+    """Lays the graph out in the shape that its topology's name suggests, or else by springs."""
     kind = topology.partition(":")[0].strip().lower()
     edges = graph.edges
     columns = _columns(graph) if kind in ("grid", "torus") else None
@@ -82,7 +83,7 @@ def _circle(count: int) -> Points:
 
 
 def _columns(graph: Graph) -> int | None:
-    """In a lattice, the most common step besides 1 leads to the next row."""
+    """The columns of a lattice: its most common step besides 1 leads to the next row."""
     steps = Counter(b - a for a, b in graph.edges if b - a > 1)
     [(columns, _)] = steps.most_common(1) or [(0, 0)]
     return columns if columns and graph.nodes % columns == 0 else None

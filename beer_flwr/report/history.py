@@ -1,6 +1,9 @@
 """A run folder read back, whether its run has finished or not."""
 
 import json
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +34,8 @@ Stored = TypeVar("Stored")
 
 @dataclass(frozen=True)
 class History:
+    """The rows of a metrics.jsonl by their kind, with the run's summary if it has one."""
+
     path: Path
     start: Start  # with the rounds, lr and schedule that the run had last
     steps: list[Step]
@@ -43,28 +48,19 @@ class History:
 
     @classmethod
     def load(cls, path: Path) -> "History":
-        *lines, last = read_text(path / METRICS_FILE).split("\n")
-        # A run that was killed may have written half of its last line.
-        numbered = enumerate([*lines, last] if _is_json(last) else lines, 1)
-        rows = [
-            parse(ROW, line, f"line {number} of {path / METRICS_FILE}")
-            for number, line in numbered
-            if line.strip()
-        ]
+        rows = _read_rows(path / METRICS_FILE)
         if not rows or not isinstance(rows[0], Start):
             raise ConfigError(f"{path / METRICS_FILE} does not begin with the start of a run.")
-        rows = _latest_run(rows)
-        assert isinstance(rows[0], Start)
+        start, rows = _latest_run(rows[0], rows[1:])
         summary = None
         if (file := path / SUMMARY_FILE).exists():
             summary = parse(TypeAdapter(Summary), read_text(file), str(file))
 
         def of(kind: type[Stored]) -> list[Stored]:
-            """By round. Where a device took a round twice, its later row holds."""
+            """The rows of a kind, by round. Of a round that was taken twice, the later holds."""
             latest = {row.round: row for row in rows if isinstance(row, kind)}
             return [latest[round_] for round_ in sorted(latest)]
 
-        start = rows[0]
         schedules = [Schedule.of(start.round, start.rounds, start.settings)]
         for row in rows:
             if isinstance(row, Schedule) and row.settings != schedules[-1].settings:
@@ -80,8 +76,8 @@ class History:
             evaluations=of(Evaluation),
             errors=of(ErrorTerms),
             faults=[row for row in rows if isinstance(row, Fault)],
-            end=rows[-1] if isinstance(rows[-1], End) else None,
-            summary=summary if summary and summary.run == rows[0].run else None,
+            end=rows[-1] if rows and isinstance(rows[-1], End) else None,
+            summary=summary if summary and summary.run == start.run else None,
         )
 
     @property
@@ -90,8 +86,37 @@ class History:
 
     @property
     def round(self) -> int:
-        """The last one that was recorded."""
+        """The last round that was recorded."""
         return self.steps[-1].round if self.steps else 0
+
+    @cached_property
+    def nodes_differ(self) -> bool:
+        """Whether any node's own model ever had other metrics than the mean model."""
+        return any(row.nodes_differ for row in self.evaluations)
+
+    @cached_property
+    def scalars(self) -> dict[str, dict[int, float]]:
+        """Every recorded curve by its tag, such as "training/loss", and then by round."""
+        curves: dict[str, dict[int, float]] = defaultdict(dict)
+
+        def add(round_: int, group: str, values: Mapping[str, float | None]) -> None:
+            for name, value in values.items():
+                if value is not None:
+                    curves[f"{group}/{name}"][round_] = value
+
+        for step in self.steps:
+            low, high = step.loss_range or (None, None)
+            losses = {"loss": step.loss, "lowest_node_loss": low, "highest_node_loss": high}
+            add(step.round, "training", losses)
+            add(step.round, "bytes", {"sent": step.bytes_sent, "received": step.bytes_received})
+        for row in self.evaluations:
+            add(row.round, "evaluation", row.mean)
+            add(row.round, "lowest_node", row.lowest)
+            add(row.round, "highest_node", row.highest)
+        for terms in self.errors:
+            if terms.round <= self.start.rounds:  # Closing would add ten powers of ten.
+                add(terms.round, "errors", terms.model_dump(exclude={"kind", "round"}))
+        return dict(curves)
 
     @property
     def before_closing(self) -> Evaluation | None:
@@ -121,30 +146,42 @@ class History:
         return np.asarray(np.interp(np.asarray(rounds, np.float64), known, counts))
 
 
-def _latest_run(rows: list[Row]) -> list[Row]:
-    """A device adds a start for each new run, and for each restart, where its bytes begin anew."""
+def _read_rows(file: Path) -> list[Row]:
+    *lines, last = read_text(file).split("\n")
+    with suppress(ValueError):  # A run that was killed may have written half of its last line.
+        json.loads(last)
+        lines.append(last)
+    numbered = enumerate(lines, 1)
+    return [parse(ROW, line, f"line {n} of {file}") for n, line in numbered if line.strip()]
+
+
+def _latest_run(start: Start, rows: list[Row]) -> tuple[Start, list[Row]]:
+    """The first start of the last run in a device's file, and that run's other rows.
+
+    A device adds a start for each new run and for each restart. A restart becomes a fault here,
+    and the bytes after it, which the device counted from 0, continue the earlier totals.
+    """
     joined: list[Row] = []
-    run, before, last = None, (0.0, 0.0), (0.0, 0.0)
+    before = last = 0.0, 0.0
     for row in rows:
-        if isinstance(row, Start) and row.run != run:
-            joined, run, before, last = [row], row.run, (0.0, 0.0), (0.0, 0.0)
-        elif isinstance(row, Start):
+        if not isinstance(row, Start):
+            if isinstance(row, Step):
+                last = before[0] + row.bytes_sent, before[1] + row.bytes_received
+                row.bytes_sent, row.bytes_received = last
+            joined.append(row)
+        elif row.run != start.run:
+            start, joined, before, last = row, [], (0.0, 0.0), (0.0, 0.0)
+        else:
             before, node = last, str(row.settings.get("node"))
-            if isinstance(end := joined[-1], End) and end.outcome != "finished":
+            if joined and isinstance(end := joined[-1], End) and end.outcome != "finished":
                 joined.append(Fault(round=end.round, node=node, what=end.outcome))
             joined.append(Fault(round=row.round, node=node, what="restarted"))
             joined.append(Schedule.of(row.round, row.rounds, row.settings))
-        elif isinstance(row, Step):
-            last = before[0] + row.bytes_sent, before[1] + row.bytes_received
-            if any(before):
-                row.bytes_sent, row.bytes_received = last
-            joined.append(row)
-        else:
-            joined.append(row)
-    return joined
+    return start, joined
 
 
 def parse(adapter: TypeAdapter[Stored], text: str, where: str) -> Stored:
+    """Validates JSON. The error names `where`, and tells a newer format from damage."""
     try:
         return adapter.validate_json(text)
     except ValidationError as error:
@@ -157,11 +194,3 @@ def parse(adapter: TypeAdapter[Stored], text: str, where: str) -> Stored:
             )
     key = ".".join(map(str, problems[0]["loc"]))
     raise ConfigError(f"{where} is damaged: {f'{key}: ' if key else ''}{problems[0]['msg']:.200}.")
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text)
-    except ValueError:
-        return False
-    return True

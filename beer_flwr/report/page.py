@@ -12,21 +12,21 @@ from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.storage import write_atomically, write_json
 from beer_flwr.report import curves, tables, traffic
 from beer_flwr.report.differences import differences
-from beer_flwr.report.folders import Comparison, Track, comparison_in, untracked
+from beer_flwr.report.folders import Comparison, comparison_in
 from beer_flwr.report.graph_drawing import draw_graph
 from beer_flwr.report.history import History
-from beer_flwr.report.metrics import metric_names
-from beer_flwr.report.plots import COLOURS, inline_svg, style_of
-from beer_flwr.report.rows import Fault
+from beer_flwr.report.plots import COLOURS, Chart, inline_svg, style_of
+from beer_flwr.report.rows import Fault, metric_names
 from beer_flwr.report.run_folder import COMPARISON_FILE, REPORT_FILE
+from beer_flwr.text import Track, untracked
 
 _MAX_LANES = 12
 _MAX_GRAPHS = 8
 
 
-def _grid_for(panels: Sequence[curves.Panel]) -> tuple[str, tuple[float, float]]:
-    """A class of the style sheet, and a chart's inches, with which these fill their rows."""
-    return ("halves", (5.6, 3.0)) if len(panels) in (1, 2, 4) else ("charts", (4.0, 2.7))
+def _grid_for(charts: Sequence[Chart]) -> tuple[str, tuple[float, float]]:
+    """The CSS class, and the size of a chart in inches, with which these fill their rows."""
+    return ("halves", (5.6, 3.0)) if len(charts) in (1, 2, 4) else ("charts", (4.0, 2.7))
 
 
 _TEMPLATES = Environment(
@@ -49,8 +49,8 @@ _TEMPLATES.globals |= {
 
 def rebuild(folder: Path, track: Track = untracked) -> Path:
     """Writes the page of a run folder, a compare folder, or a client's --out folder."""
-    record = comparison_in(folder)
-    return _write_comparison(folder, record, track) if record else write_report(folder)
+    comparison = comparison_in(folder)
+    return _write_comparison_page(folder, comparison, track) if comparison else write_report(folder)
 
 
 def write_report(folder: Path) -> Path:
@@ -63,42 +63,41 @@ def write_report(folder: Path) -> Path:
         history=history,
         start=history.start,
         figures=tables.key_figures(history),
-        panels=curves.run_panels(history),
+        charts=curves.learning_charts(history),
         closing_shows=curves.closing_shows(history),
         uncharted=len(metric_names(history.evaluations)[curves.MAX_METRICS :]),
         schedules=tables.schedule_table(history),
         bars=traffic.bars(history),
-        traffic=curves.traffic_panel(history),
+        traffic=curves.traffic_chart(history),
         differences=differences(history.summary.nodes) if history.summary else None,
-        errors=curves.error_panels(alone),
+        errors=curves.error_charts(alone),
         lanes=_lanes(history.faults),
         faults=tables.fault_table(history),
         troubled={fault.node for fault in history.faults if fault.what != "relinked"},
         nodes=tables.node_table(history),
-        settings=tables.split_settings(alone)[0],
+        settings=tables.common_settings([history]),
     )
 
 
 def write_comparison(
-    folder: Path, runs: Mapping[str, Sequence[Path]], notes: Sequence[str] = ()
+    folder: Path, runs: Mapping[str, Sequence[Path | str]], notes: Sequence[str] = ()
 ) -> Path:
     """Writes comparison.json and the page, with one line in each chart for each label.
 
-    A label's run folders are repeats, such as seeds: their mean is drawn, with their range.
-    `notes` are sentences to stand under the table.
+    A label's run folders are absolute, or relative to `folder`. They are repeats, such as seeds,
+    and their mean is drawn with their range. `notes` are sentences to stand under the table.
     """
     relative = {
-        label: [Path(os.path.relpath(path, folder)).as_posix() for path in paths]
+        label: [Path(os.path.relpath(folder / path, folder)).as_posix() for path in paths]
         for label, paths in runs.items()
     }
-    record = Comparison(runs=relative, notes=list(notes))
-    write_json(folder / COMPARISON_FILE, record)
-    return _write_comparison(folder, record, untracked)
+    write_json(folder / COMPARISON_FILE, Comparison(runs=relative, notes=list(notes)))
+    return rebuild(folder)
 
 
-def _write_comparison(folder: Path, record: Comparison, track: Track) -> Path:
+def _write_comparison_page(folder: Path, comparison: Comparison, track: Track) -> Path:
     runs: dict[str, list[History]] = {}
-    listed = [(label, path) for label, paths in record.runs.items() for path in paths]
+    listed = [(label, path) for label, paths in comparison.runs.items() for path in paths]
     for label, path in track(listed, "reading runs"):
         runs.setdefault(label, []).append(History.load(folder / path))
     if not runs:
@@ -113,14 +112,16 @@ def _write_comparison(folder: Path, record: Comparison, track: Track) -> Path:
         folder,
         "comparison.html",
         runs=runs,
-        notes=record.notes,
+        notes=comparison.notes,
         results=tables.result_table(runs),
-        panels=curves.comparison_panels(runs),
-        costs=curves.cost_panels(runs),
-        errors=curves.error_panels(runs),
+        charts=curves.comparison_charts(runs),
+        costs=curves.cost_charts(runs),
+        errors=curves.error_charts(runs),
         graphs=list(graphs.values())[:_MAX_GRAPHS],
         differences=tables.difference_table(runs),
-        settings=tables.split_settings(runs)[0],
+        settings=tables.common_settings(
+            [history for repeats in runs.values() for history in repeats]
+        ),
     )
 
 

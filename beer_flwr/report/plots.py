@@ -12,6 +12,7 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator, StrMethodFormatter
 from numpy.typing import ArrayLike
@@ -31,7 +32,10 @@ _LARGEST = 1e100  # past this, an axis's own arithmetic may overflow
 
 @dataclass(frozen=True)
 class Line:
-    """`colour` and `dash` index COLOURS and DASHES. By default they follow the line's position."""
+    """One line of a chart, with an optional band around it.
+
+    `colour` and `dash` index COLOURS and DASHES. By default they follow the line's position.
+    """
 
     label: str
     x: ArrayLike
@@ -47,6 +51,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """Lines over shared axes."""
+
     lines: Sequence[Line]
     x_label: str = "round"
     y_label: str = ""
@@ -71,6 +77,7 @@ def save_figure(path: Path, charts: Sequence[Chart], *, columns: int = 3) -> Non
         for position, chart in enumerate(charts, 1):
             axes = figure.add_subplot(rows, columns, position)
             draw(axes, chart)
+            axes.set_title(chart.title)
             labels = [line.label for line in chart.lines]
             handles = axes.get_lines()[: len(labels)]
             if not shared:
@@ -81,7 +88,7 @@ def save_figure(path: Path, charts: Sequence[Chart], *, columns: int = 3) -> Non
 
 
 def inline_svg(chart: Chart, inches: tuple[float, float]) -> str:
-    """For a page, whose style sheet gives the colours of the axes. The page has the legend."""
+    """The chart as an SVG element. The page supplies its title, legend and the axes' colours."""
     width, height = inches
     with styled():
         figure = Figure(inches)
@@ -98,7 +105,7 @@ def inline_svg(chart: Chart, inches: tuple[float, float]) -> str:
 
 @contextmanager
 def styled() -> Iterator[None]:
-    """Our look, whatever the user's matplotlibrc says. A `$` in a label is just a `$`."""
+    """Applies our style, whatever the user's matplotlibrc says. A `$` in a label stays a `$`."""
     with matplotlib.rc_context(), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # a missing glyph, a chart with no extent
         matplotlib.rcdefaults()
@@ -135,6 +142,7 @@ def encode(figure: Figure, format_: str, *, transparent: bool = False) -> bytes:
 
 
 def style_of(line: Line, position: int) -> tuple[str, str]:
+    """The colour and the dash of a chart's line."""
     lap, colour = divmod(position if line.colour is None else line.colour, len(COLOURS))
     return COLOURS[colour], DASHES[(lap if line.dash is None else line.dash) % len(DASHES)]
 
@@ -160,19 +168,19 @@ def draw(axes: Axes, chart: Chart) -> None:
     if chart.shaded:
         axes.axvspan(*chart.shaded, color=INK, alpha=0.08, linewidth=0)
 
-    axes.set(xlabel=chart.x_label, ylabel=chart.y_label, title=chart.title)
-    if chart.log_y and any(np.isfinite(drawable(line.y)).any() for line in chart.lines):
-        axes.set_yscale("log")
-        _plain_log_labels(axes, "y", chart.y_limits)
+    axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
+    drawn = [np.asarray(line.x)[np.isfinite(drawable(line.y))] for line in chart.lines]
+    log_y = chart.log_y and any(x.size for x in drawn)
+    axes.set_yscale("log" if log_y else "linear")
+    axes.set_ylim(*chart.y_limits or ())
+    if log_y:
+        _plain_log_labels(axes.yaxis, (1, 2, 5))
     else:
-        axes.set_ylim(*chart.y_limits or ())
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:.5g}"))
-    if chart.log_x and any(
-        (np.isfinite(drawable(line.y)) & (np.asarray(line.x) > 0)).any() for line in chart.lines
-    ):
+    if chart.log_x and any((x > 0).any() for x in drawn):
         axes.set_xscale("log", nonpositive="mask")
-        _plain_log_labels(axes, "x", None)
+        _plain_log_labels(axes.xaxis, (1, 3))
     else:
         axes.set_xlim(left=0)
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 2.5, 5, 10]))
@@ -183,19 +191,14 @@ def draw(axes: Axes, chart: Chart) -> None:
         axes.yaxis.set_major_formatter(EngFormatter("B"))
 
 
-def _plain_log_labels(
-    axes: Axes, name: str, limits: tuple[float | None, float | None] | None
-) -> None:
-    """Matplotlib's own labels for a log axis are mathematics, which is switched off."""
-    if limits:
-        axes.set(**{f"{name}lim": limits})
-    axis = axes.xaxis if name == "x" else axes.yaxis
+def _plain_log_labels(axis: Axis, multiples: tuple[int, ...]) -> None:
+    """Labels a log axis in plain text. Over a short range it ticks these multiples of 10^n."""
     low, high = axis.get_view_interval()
     axis.set_minor_locator(NullLocator())
     if high < 8 * low:
         axis.set_major_locator(MaxNLocator(5))
     elif high < 100 * low:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if name == "y" else (1, 3)))
+        axis.set_major_locator(LogLocator(subs=multiples))
     else:
         axis.set_major_locator(LogLocator(numticks=7))
     axis.set_major_formatter(lambda value, _: re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.4g}"))

@@ -1,13 +1,14 @@
 """The rows of metrics.jsonl. Each has a `kind` and a `round`, and speaks for the whole fleet."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat, TypeAdapter, model_validator
 from pydantic.dataclasses import dataclass
 
+from beer_flwr.core.metrics import worst_end
 from beer_flwr.core.step.settings import MESH
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.schema import MAX_NODES
@@ -21,6 +22,8 @@ Outcome = Literal["finished", "diverged", "interrupted", "failed"]
 
 
 class Graph(BaseModel):
+    """A fleet's graph, as far as a report draws it."""
+
     nodes: int = Field(ge=1, le=MAX_NODES)
     edge_count: int
     degrees: tuple[int, int]  # the least and the most
@@ -67,6 +70,11 @@ class Start(BaseModel):
     settings: dict[str, Any] = {}
     graph: Graph | None = None  # none for a device, and for an algorithm with a server
 
+    @property
+    def last_round(self) -> int:
+        """The last round, closing included."""
+        return self.rounds + self.consensus_rounds
+
 
 @dataclass(slots=True, kw_only=True)  # a comparison holds many, and a model takes 5 times as much
 class Step:
@@ -84,7 +92,7 @@ class Step:
 
 
 class Schedule(BaseModel):
-    """The admin has changed a live run. These hold after `round`."""
+    """The admin has changed a live run. The new values hold after `round`."""
 
     kind: Literal["schedule"] = "schedule"
     round: int
@@ -116,6 +124,11 @@ class Evaluation(BaseModel):
     lowest: Metrics = {}
     highest: Metrics = {}
 
+    def worst(self, metric: str) -> float | None:
+        """The worst node's value, if the metric's name says which end that is."""
+        end = worst_end(metric)
+        return getattr(self, end).get(metric) if end else None
+
     @property
     def nodes_differ(self) -> bool:
         return any(
@@ -132,6 +145,12 @@ class Evaluation(BaseModel):
             lowest={key: float(np.min(each)) for key, each in values.items()},
             highest={key: float(np.max(each)) for key, each in values.items()},
         )
+
+
+def metric_names(evaluations: Iterable[Evaluation]) -> list[str]:
+    """The names in the task's order, but with scores such as accuracy first."""
+    names = dict.fromkeys(name for evaluation in evaluations for name in evaluation.mean)
+    return sorted(names, key=lambda name: worst_end(name) != "lowest")
 
 
 class ErrorTerms(BaseModel):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
@@ -31,6 +31,8 @@ COMPARISON_FILE = "comparison.json"
 
 
 class NodeSummary(BaseModel):
+    """One node's result in summary.json."""
+
     name: str
     metrics: Metrics
     bytes_sent: int
@@ -51,13 +53,19 @@ class NodeSummary(BaseModel):
     labels: dict[str, NonNegativeInt] = {}  # how many of its examples have each
 
     @property
+    def label(self) -> str:
+        return self.name + ("" if self.left_at is None else f" (left in round {self.left_at:,})")
+
+    @property
     def all_bytes(self) -> tuple[int, int]:
-        """Sent and received."""
+        """All that it has sent, and all that it has received."""
         sent = self.bytes_sent + self.control_bytes_sent + self.deposit_bytes_sent
         return sent, self.bytes_received + self.control_bytes_received
 
 
 class Summary(BaseModel):
+    """The content of summary.json."""
+
     format: Literal[1] = 1
     run: str = ""
     rounds: int
@@ -78,8 +86,19 @@ class Summary(BaseModel):
 
 
 class RunFolder:
+    """Writes a run's files, which `History` reads back.
+
+    As a context manager, it removes the folder at the end if nothing was written.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.discard_if_empty()
 
     @classmethod
     def create(cls, path: Path | None) -> "RunFolder":
@@ -96,6 +115,7 @@ class RunFolder:
         return cls(path)
 
     def summary_of(self, run: str) -> Summary | None:
+        """The folder's summary, if it is readable and of this run."""
         with suppress(OSError, ValidationError):
             summary = Summary.model_validate_json((self.path / SUMMARY_FILE).read_bytes())
             return summary if summary.run == run else None
@@ -115,7 +135,7 @@ class RunFolder:
         return aside
 
     def discard_if_empty(self) -> None:
-        """Never raises, since it follows a failure. A mount point or a link just stays."""
+        """Removes the folder if it is empty. It never raises, since it follows a failure."""
         with suppress(OSError):
             self.path.rmdir()
 
@@ -125,14 +145,14 @@ class RunFolder:
     def write_model(
         self, tensors: Mapping[str, Array], node: str | None = None, *, sync: bool = True
     ) -> None:
-        """For its owner alone, since a model can reveal the data that it was trained on."""
+        """Writes the mean model or a node's. Only its owner may read it: it can reveal data."""
         write_atomically(self.model_path(node), TensorFile(tensors), private=True, sync=sync)
 
     def write_summary(self, summary: Summary) -> None:
         write_json(self.path / SUMMARY_FILE, summary)
 
     def drop_torn_row(self) -> None:
-        """A power cut may have left half a line, which the next row must not continue."""
+        """Removes half a line that a power cut has left, which the next row would continue."""
         path = self.path / METRICS_FILE
         with writing(path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -152,14 +172,13 @@ def _line(row: Row) -> bytes:
 
 
 def _new_folder(parent: Path) -> Path:
+    """Makes a folder that is named by the time, with a number if that name is taken."""
     stamp = datetime.now().strftime("%Y-%m-%d-%H%M%S")
     path, attempts = parent / stamp, count(2)
     with writing(path):
         parent.mkdir(exist_ok=True)
         while True:
-            try:
+            with suppress(FileExistsError):
                 path.mkdir()
-            except FileExistsError:
-                path = path.with_name(f"{stamp}-{next(attempts)}")
-            else:
                 return path
+            path = parent / f"{stamp}-{next(attempts)}"

@@ -2,67 +2,64 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from time import sleep, time
+from time import sleep, time, time_ns
 
 from beer_flwr.errors import MissingExtraError
 from beer_flwr.fleet.storage import require_writable, writing
-from beer_flwr.report.folders import Track, run_folders, untracked
+from beer_flwr.report.folders import run_folders
 from beer_flwr.report.history import History
 from beer_flwr.report.run_folder import COMPARISON_FILE, METRICS_FILE
 from beer_flwr.report.traffic import fedavg_curve
+from beer_flwr.text import Track, untracked
 
 try:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.compat.proto.summary_pb2 import Summary
-    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+    from tensorboard.summary.writer.record_writer import RecordWriter
 except ModuleNotFoundError:
     raise MissingExtraError(
         "--tensorboard needs TensorBoard. Install it with: pip install 'beer-flwr[tensorboard]'",
         name="tensorboard",
     ) from None
 
-_SUFFIX = ".beer"  # it tells our files from any others in the folder
+_FILE = "events.out.tfevents.{}.beer"  # The suffix tells our files from any others in the folder.
 _POLL_SECONDS = 2
 
-Points = list[tuple[int, float]]
+# A round, a tag and a value. The value is text, because NaN is not equal to itself.
+_Points = set[tuple[int, str, str]]
 
 
 def export(folder: Path, logs: Path, track: Track = untracked) -> None:
-    """Writes what `folder` holds now."""
+    """Writes the curves that `folder` holds now to `logs`, in place of an earlier export."""
     paths = run_folders(folder)
     require_writable(logs)
     for path in track(paths, "writing events"):
-        with closing(_Events(logs)) as events:
-            events.update(History.load(path))
+        _update(logs, History.load(path), {})
 
 
 def follow(folder: Path, logs: Path, say: Callable[[str], object]) -> None:
-    """Keeps writing until the run or the comparison has ended. It need not have begun."""
+    """Keeps exporting until the run or the comparison has ended. It need not have begun."""
     if folder.is_file() or (not _begun(folder) and any(folder.glob(f"*/{METRICS_FILE}"))):
-        run_folders(folder)  # it says what was meant, unless this is a comparison
+        run_folders(folder)  # It raises with a hint, unless this is a comparison.
     say(f"Following {folder}, until its run ends." + " It has not begun." * (not _begun(folder)))
-    runs: dict[Path, _Events] = {}
+    written: defaultdict[Path, dict[Path, _Points]] = defaultdict(dict)
     ended: set[Path] = set()
-    with ExitStack() as stack:
-        while True:
-            compared = (folder / COMPARISON_FILE).exists()
-            paths = run_folders(folder) if compared else _begun(folder)
-            for path in set(paths) - ended:
-                if path not in runs:
-                    runs[path] = stack.enter_context(closing(_Events(logs)))
-                runs[path].update(history := History.load(path))
-                if history.end:
-                    runs[path].close()
-                    ended.add(path)
-            if compared or folder in ended:
-                return
-            sleep(_POLL_SECONDS)
+    while True:
+        compared = (folder / COMPARISON_FILE).exists()
+        for path in set(run_folders(folder) if compared else _begun(folder)) - ended:
+            _update(logs, history := History.load(path), written[path])
+            if history.end:
+                ended.add(path)
+                del written[path]
+        if compared or folder in ended:
+            return
+        sleep(_POLL_SECONDS)
 
 
 def _begun(folder: Path) -> list[Path]:
+    """The runs in this folder that have written their first row."""
     files = [*folder.glob(METRICS_FILE), *folder.glob(f"runs/*/{METRICS_FILE}")]
     return [file.parent for file in files if _has_row(file)]
 
@@ -72,78 +69,46 @@ def _has_row(file: Path) -> bool:
         return rows.readline().endswith(b"\n")
 
 
-def scalars(history: History) -> dict[str, Points]:
-    curves: dict[str, Points] = defaultdict(list)
+def _update(logs: Path, history: History, written: dict[Path, _Points]) -> None:
+    """Appends a run's new points to its event file. `written` remembers what each folder has.
 
-    def add(round_: int, group: str, values: dict[str, float] | dict[str, float | None]) -> None:
-        for name, value in values.items():
-            if value is not None:
-                curves[f"{group}/{name}"].append((round_, value))
+    A device that restarts from a checkpoint takes some rounds again. Then the file begins anew.
+    """
+    folder, points = logs / _name(history), _points(history)
+    known, events = written.get(folder, set()), []
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        files = [*folder.glob(_FILE.format("*"))]
+        if not (files and known and known <= points):
+            for earlier in files:
+                earlier.unlink()
+            files, known = [folder / _FILE.format(time_ns())], set()
+            events.append(Event(wall_time=time(), file_version="brain.Event:2"))
+        rounds = defaultdict(list)
+        for round_, tag, value in sorted(points - known):
+            rounds[round_].append(Summary.Value(tag=tag, simple_value=float(value)))
+        events += [
+            Event(wall_time=time(), step=r, summary=Summary(value=rounds[r])) for r in rounds
+        ]
+        with files[0].open("ab") as file:
+            for event in events:
+                RecordWriter(file).write(event.SerializeToString())
+    written[folder] = points
 
-    fedavg = fedavg_curve(history)
-    for step in history.steps:
-        low, high = step.loss_range or (None, None)
-        losses = {"loss": step.loss, "lowest_node_loss": low, "highest_node_loss": high}
-        add(step.round, "training", losses)
-        moved = {"sent": step.bytes_sent, "received": step.bytes_received}
-        add(step.round, "bytes", moved | {"fedavg": fedavg[step.round]})
-    apart = any(row.nodes_differ for row in history.evaluations)
-    for row in history.evaluations:
-        add(row.round, "evaluation", row.mean)
-        if apart:
-            add(row.round, "lowest_node", row.lowest)
-            add(row.round, "highest_node", row.highest)
-    for terms in history.errors:
-        add(terms.round, "errors", terms.model_dump(exclude={"kind", "round"}))
-    return curves
 
-
-class _Events:
-    """One run's event file."""
-
-    def __init__(self, logs: Path) -> None:
-        self._logs = logs
-        self._writer: EventFileWriter | None = None
-        self._name = ""
-        self._written: dict[str, Points] = {}
-
-    def update(self, history: History) -> None:
-        curves, name = scalars(history), _name(history)
-        with writing(self._logs / name):
-            # A device that restarts from a checkpoint takes some rounds again.
-            if name != self._name or not self._goes_on(curves):
-                self._begin(name)
-            assert self._writer
-            rounds: dict[int, list[Summary.Value]] = defaultdict(list)
-            for tag, points in curves.items():
-                for round_, value in points[len(self._written.get(tag, [])) :]:
-                    rounds[round_].append(Summary.Value(tag=tag, simple_value=value))
-            for round_, values in sorted(rounds.items()):
-                event = Event(wall_time=time(), step=round_, summary=Summary(value=values))
-                self._writer.add_event(event)
-            self._writer.flush()
-        self._written = curves
-
-    def close(self) -> None:
-        writer, self._writer, self._written = self._writer, None, {}
-        if writer:
-            with writing(self._logs / self._name):
-                writer.close()
-
-    def _goes_on(self, curves: dict[str, Points]) -> bool:
-        """By their text, since NaN is not equal to itself."""
-        written = self._written.items()
-        return all(str(curves.get(tag, [])[: len(old)]) == str(old) for tag, old in written)
-
-    def _begin(self, name: str) -> None:
-        self.close()
-        for earlier in (self._logs / name).glob(f"events.out.tfevents.*{_SUFFIX}"):
-            earlier.unlink()
-        self._name = name
-        self._writer = EventFileWriter(str(self._logs.resolve() / name), 1000, 120, _SUFFIX)
+def _points(history: History) -> _Points:
+    curves: dict[str, Mapping[int, float | None]] = {**history.scalars}
+    curves["bytes/fedavg"] = fedavg_curve(history)
+    return {
+        (round_, tag, str(value))
+        for tag, curve in curves.items()
+        if history.nodes_differ or not tag.startswith(("lowest_node/", "highest_node/"))
+        for round_, value in curve.items()
+    }
 
 
 def _name(history: History) -> str:
+    """The run's name in TensorBoard, which is safe as the name of a folder."""
     start = history.start
     parts = [history.path.resolve().name, str(start.settings.get("node", "")), start.run]
     return "-".join(re.sub(r"[^\w.=,+-]", "_", part)[:50] for part in dict.fromkeys(parts) if part)

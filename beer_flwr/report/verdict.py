@@ -17,10 +17,10 @@ from statistics import fmean, pstdev
 
 from pydantic import BaseModel
 
+from beer_flwr.core.metrics import ranking_metric, worst_end
 from beer_flwr.core.step.settings import CHECK_THE_NODE, MAX_MESH_NODES
 from beer_flwr.fleet.schema import PrivacySection
 from beer_flwr.report.health import Health
-from beer_flwr.report.metrics import ranking_metric, worst_end
 from beer_flwr.report.rows import Metrics
 from beer_flwr.text import counted, plain, size, some
 

@@ -1,11 +1,11 @@
-"""Running one task under many settings, each at its best, in one process."""
+"""Running a study: one task under many settings, each at its best, in one process."""
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
@@ -13,23 +13,22 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
+from beer_flwr.core.metrics import ranking_metric, worst_end
 from beer_flwr.errors import ConfigError, DivergedError, suggestion
 from beer_flwr.fleet.storage import write_json
 from beer_flwr.report.history import History
-from beer_flwr.report.metrics import ranking_metric, worst_end
 from beer_flwr.report.page import write_comparison
 from beer_flwr.report.rows import Metrics, Number
 from beer_flwr.report.run_folder import RunFolder
-from beer_flwr.simulate.flower_app import rehearse, runs_on_a_grid
+from beer_flwr.simulate.engines import choose_engine, run_engine
 from beer_flwr.simulate.observer import Observer
-from beer_flwr.simulate.study import Candidate, Study
-from beer_flwr.simulate.vector.engine import run_with_vectors
+from beer_flwr.simulate.study import Candidate, Study, pairs
 
 RESULTS_FILE = "results.json"
 TRAINING_LOSS = "training-loss"
 
 
-class Trial(BaseModel):
+class TrialResult(BaseModel):
     """One candidate's runs. The figures are means over its seeds, and absent if any diverged."""
 
     tuned: dict[str, str]
@@ -43,29 +42,26 @@ class Trial(BaseModel):
     warnings: list[str] = []  # of the first seed whose verdict has any
 
 
-class Result(BaseModel):
+class LineResult(BaseModel):
     label: str
-    best: Trial
-    trials: list[Trial]
+    best: TrialResult
+    trials: list[TrialResult]
 
 
-class Results(BaseModel):
+class StudyResult(BaseModel):
+    """The content of results.json."""
+
     format: Literal[1] = 1
-    results: list[Result] = []
+    results: list[LineResult] = []
     notes: list[str] = []
-
-
-class StudyObserver(Observer):
-    def run_began(self, number: int, total: int, label: str) -> None:
-        """The rounds that follow are this run's."""
 
 
 @dataclass(frozen=True)
 class Goal:
-    """What tuning seeks."""
+    """The metric that tuning maximizes or minimizes."""
 
-    metric: str
-    highest: bool
+    metric: str = TRAINING_LOSS
+    highest: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Goal":
@@ -76,17 +72,18 @@ class Goal:
 
     @classmethod
     def usual(cls, metrics: Metrics) -> "Goal":
+        """The default for a task with these metrics."""
         if metric := ranking_metric(metrics):
             return cls(metric, highest=worst_end(metric) == "lowest")
-        if metrics:  # the nodes' training loss would reward them for drifting apart
+        if metrics:  # The nodes' training loss would reward them for drifting apart.
             raise ConfigError(
                 f"say what tuning should seek, as in --best min:{next(iter(metrics))}. "
                 f"The task's metrics are {', '.join(metrics)}."
             )
-        return cls(TRAINING_LOSS, highest=False)
+        return cls()
 
-    def score(self, trial: Trial) -> tuple[bool, float]:
-        """More is better. Of two that diverged, the later one is."""
+    def score(self, trial: TrialResult) -> tuple[bool, float]:
+        """A sort key, where higher is better. Of two trials that diverged, the later one wins."""
         if trial.diverged_in_round is not None:
             return False, trial.diverged_in_round
         known = {TRAINING_LOSS: trial.training_loss, **trial.metrics}
@@ -94,78 +91,52 @@ class Goal:
             raise ConfigError(
                 f"--best: the task has no metric {self.metric!r}. {suggestion(self.metric, known)}"
             )
-        value = known[self.metric]
-        if value is None or math.isnan(value):
+        if (value := known[self.metric]) is None or math.isnan(value):
             return True, -math.inf
         return True, value if self.highest else -value
 
 
 def run_study(
-    study: Study,
-    folder: RunFolder,
-    observer: StudyObserver,
-    *,
-    goal: Goal | None = None,
-    evaluations: int = 40,
-) -> Results:
+    study: Study, folder: RunFolder, observer: Observer, *, goal: Goal | None = None
+) -> StudyResult:
     """Writes each run under `runs/`. However it ends, the finished lines get their report."""
-    outcome, begun = Results(), 0
+    outcome, numbers = StudyResult(), count(1)
+
+    def runs_of(line: str, candidate: Candidate) -> Iterator[History]:
+        for fleet in study.fleets(candidate):
+            seed = {"seed": str(fleet.training.seed)} if study.repeats > 1 else {}
+            label, number = ", ".join([line, *pairs(candidate.tuned | seed)]), next(numbers)
+            observer.printed(f"{number}/{study.size}", label)
+            name = f"{number:03}-{re.sub(r'[^A-Za-z0-9.]+', '-', label)[:80].strip('-.')}"
+            with RunFolder.create(folder.path / "runs" / name) as own, suppress(DivergedError):
+                run_engine(choose_engine(fleet, study.engine, "vector"), fleet, own, observer)
+            yield History.load(own.path)
+
     try:
         for line in study.lines:
             trials = []
             for candidate in line.candidates:
-                histories = []
-                for seed in study.seeds(candidate):
-                    begun += 1
-                    label = ", ".join([line.label, *_pairs(candidate.tuned)])
-                    label += f", seed={seed}" if study.repeats > 1 else ""
-                    observer.run_began(begun, study.size, label)
-                    name = f"{begun:03}-{re.sub(r'[^A-Za-z0-9.]+', '-', label)[:80].strip('-.')}"
-                    own = RunFolder.create(folder.path / "runs" / name)
-                    histories.append(_run(study, candidate, seed, own, observer, evaluations))
+                histories = [*runs_of(line.label, candidate)]
                 trials.append(_trial(candidate, histories, folder.path))
-                if len(line.candidates) > 1 and trials[-1].diverged_in_round is None:
+                if line.candidates[1:] and trials[-1].diverged_in_round is None:
                     goal = goal or Goal.usual(trials[-1].metrics)
-                    goal.score(trials[-1])  # a wrong name stops it at the first run
-            ranking = goal if goal and trials[1:] else Goal(TRAINING_LOSS, highest=False)
-            label = _naming_what_ran(line.label, histories[0])
-            result = Result(label=label, best=max(trials, key=ranking.score), trials=trials)
-            outcome.results.append(result)
-            if trials[1:] and result.best.diverged_in_round is None:
-                outcome.notes.append(_note(result, ranking))
-            outcome.notes += [f"{line.label}: {warning}" for warning in result.best.warnings]
+                    goal.score(trials[-1])  # A wrong name stops it at the first run.
+            ranking = goal if goal and trials[1:] else Goal()
+            label, best = _naming_what_ran(line.label, histories[0]), max(trials, key=ranking.score)
+            outcome.results.append(LineResult(label=label, best=best, trials=trials))
+            if trials[1:] and best.diverged_in_round is None:
+                outcome.notes.append(_tuning_note(outcome.results[-1], ranking))
+            outcome.notes += [f"{line.label}: {warning}" for warning in best.warnings]
     finally:
-        _write(outcome, folder)
+        RunFolder(folder.path / "runs").discard_if_empty()
+        if runs := {result.label: result.best.folders for result in outcome.results}:
+            write_json(folder.path / RESULTS_FILE, outcome)
+            write_comparison(folder.path, runs, outcome.notes)
     return outcome
 
 
-def _run(
-    study: Study,
-    candidate: Candidate,
-    seed: int,
-    folder: RunFolder,
-    observer: StudyObserver,
-    evaluations: int,
-) -> History:
-    try:
-        if runs_on_a_grid(fleet := study.fleet(candidate, seed), study.engine):
-            from beer_flwr.simulate.grid.engine import run_on_a_grid  # it imports Flower
-
-            run_on_a_grid(fleet, folder, observer)
-        else:
-            run = partial(
-                run_with_vectors, folder=folder, observer=observer, evaluations=evaluations
-            )
-            rehearse(fleet, folder, run)
-    except DivergedError:
-        pass  # its metrics say so
-    finally:
-        folder.discard_if_empty()
-    return History.load(folder.path)
-
-
 def _naming_what_ran(label: str, history: History) -> str:
-    """A Flower app decides what `fedavg` is, and may need the mesh where "auto" is a graph."""
+    """The label with the algorithm that really ran, which a Flower app may have decided."""
     settings = history.start.settings | (history.summary.settings if history.summary else {})
     name = settings["algorithm"]
     if name == "fedavg" and "strategy" in settings:
@@ -173,16 +144,14 @@ def _naming_what_ran(label: str, history: History) -> str:
     return ", ".join([name, *label.split(", ")[1:]])
 
 
-def _trial(candidate: Candidate, histories: Sequence[History], root: Path) -> Trial:
+def _trial(candidate: Candidate, histories: Sequence[History], root: Path) -> TrialResult:
+    """Averages a candidate's runs over its seeds."""
     folders = [history.path.relative_to(root).as_posix() for history in histories]
     if ends := [history.round + 1 for history in histories if history.outcome == "diverged"]:
-        return Trial(tuned=candidate.tuned, folders=folders, diverged_in_round=min(ends))
+        return TrialResult(tuned=candidate.tuned, folders=folders, diverged_in_round=min(ends))
     finals = [history.evaluations[-1].mean for history in histories]
     keys = [key for key in finals[0] if all(key in final for final in finals)]
     values = {key: np.array([final[key] for final in finals]) for key in keys}
-    with np.errstate(over="ignore", invalid="ignore"):
-        metrics = {key: float(each.mean()) for key, each in values.items()}
-        spread = {key: float(each.std(ddof=1)) for key, each in values.items() if each.size > 1}
     losses = [
         step.loss
         for history in histories
@@ -190,41 +159,30 @@ def _trial(candidate: Candidate, histories: Sequence[History], root: Path) -> Tr
         if step.loss is not None and step.round > 0.9 * history.start.rounds
     ]
     verdicts = [h.summary.verdict for h in histories if h.summary and h.summary.verdict]
-    return Trial(
-        tuned=candidate.tuned,
-        folders=folders,
-        warnings=next((verdict.warnings for verdict in verdicts if verdict.warnings), []),
-        metrics=metrics,
-        spread=spread,
-        training_loss=fmean(losses) if losses else None,
-        bytes_sent=fmean(history.steps[-1].bytes_sent for history in histories),
-        bytes_received=fmean(history.steps[-1].bytes_received for history in histories),
-    )
+    with np.errstate(over="ignore", invalid="ignore"):
+        return TrialResult(
+            tuned=candidate.tuned,
+            folders=folders,
+            warnings=next((verdict.warnings for verdict in verdicts if verdict.warnings), []),
+            metrics={key: each.mean() for key, each in values.items()},
+            spread={key: each.std(ddof=1) for key, each in values.items() if each.size > 1},
+            training_loss=fmean(losses) if losses else None,
+            bytes_sent=fmean(history.steps[-1].bytes_sent for history in histories),
+            bytes_received=fmean(history.steps[-1].bytes_received for history in histories),
+        )
 
 
-def _note(result: Result, goal: Goal) -> str:
+def _tuning_note(result: LineResult, goal: Goal) -> str:
+    """Says which values won, and whether the best lr lies at an end of those tried."""
     best = result.best
     lost = sum(trial.diverged_in_round is not None for trial in result.trials)
     note = (
-        f"{result.label}: {', '.join(_pairs(best.tuned))} had the "
+        f"{result.label}: {', '.join(pairs(best.tuned))} had the "
         f"{'highest' if goal.highest else 'lowest'} {goal.metric} of {len(result.trials)} tried"
         + (f", of which {lost} diverged." if lost else ".")
     )
-    with suppress(KeyError, ValueError):  # lr was not tuned, or "auto" is among its values
+    with suppress(KeyError, ValueError):  # The lr was not tuned, or "auto" is among its values.
         tried = sorted(float(trial.tuned["lr"]) for trial in result.trials)
         if tried[0] < tried[-1] and float(best.tuned["lr"]) in (tried[0], tried[-1]):
             note += f" Try a {'lower' if float(best.tuned['lr']) == tried[0] else 'higher'} lr too."
     return note
-
-
-def _pairs(tuned: dict[str, str]) -> list[str]:
-    return [f"{key}={value}" for key, value in tuned.items()]
-
-
-def _write(outcome: Results, folder: RunFolder) -> None:
-    if outcome.results:
-        write_json(folder.path / RESULTS_FILE, outcome)
-        runs = {r.label: [folder.path / path for path in r.best.folders] for r in outcome.results}
-        write_comparison(folder.path, runs, outcome.notes)
-    else:
-        RunFolder(folder.path / "runs").discard_if_empty()

@@ -25,7 +25,7 @@ def runs_on_a_grid(fleet: Fleet, engine: str | None) -> bool:
 
 
 def _needs_nodes(fleet: Fleet) -> str:
-    """What only the other engines can do for this fleet, in words."""
+    """Why the grid engine cannot run this fleet, or "" if it can."""
     if fleet.task.kind != "flower":
         return "the task is no Flower app"
     app = read_toml(fleet.task.folder / "pyproject.toml").get("tool", {}).get("flwr", {})
@@ -48,7 +48,7 @@ def _needs_nodes(fleet: Fleet) -> str:
 
 
 def rehearse(fleet: Fleet, folder: RunFolder, run: Callable[[Fleet], Summary]) -> Summary:
-    """Runs an engine on the fleet as `beer init` would hand it to devices."""
+    """Runs an engine without a server. A Flower app gets its script first, as from `beer init`."""
     if fleet.task.kind != "flower":
         return run(fleet)
     from beer_flwr.flower.script import OPTION, read_script  # it imports Flower

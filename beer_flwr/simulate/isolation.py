@@ -63,7 +63,7 @@ class Generators:
         self._turn.release()
 
     def sleep(self, seconds: float) -> None:
-        """Inside a `with` block. Other nodes' tasks run meanwhile."""
+        """Sleeps inside a `with` block, and lets other nodes' tasks run meanwhile."""
         self.__exit__()
         try:
             time.sleep(seconds)
@@ -104,7 +104,7 @@ class Generators:
 
 
 class _SeedTorchOnImport:
-    """Only a task imports torch, and its very next line may draw a model."""
+    """An import hook that seeds torch as a task imports it, since its next line may draw."""
 
     @staticmethod
     def find_spec(
@@ -169,7 +169,7 @@ def set_aside(folder: Path) -> Iterator[None]:
 
 
 def _lies_in(module: ModuleType, folder: Path) -> bool:
-    """Python source of the user's own, not a library in a virtual environment beside it."""
+    """Whether a module is the user's own source in `folder`, and not a library beside it."""
     path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
     installed = {"site-packages", "dist-packages"} & set(path.parts)
     ours = path.is_relative_to(Path(__file__).parents[1]) or path.is_relative_to(_LIBRARY)

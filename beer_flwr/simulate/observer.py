@@ -4,6 +4,8 @@ from beer_flwr.report.rows import Start
 
 
 class Observer:
+    """Ignores everything. A subclass shows the progress."""
+
     def started(self, start: Start) -> None:
         """Every "auto" has its value now, and the first round begins."""
 
@@ -11,4 +13,4 @@ class Observer:
         """Every node has taken this round. `loss` and `sent` bytes are means over the nodes."""
 
     def printed(self, who: str, line: str) -> None:
-        """A task printed a line."""
+        """A task printed a line, or the engine has something to say."""

@@ -1,4 +1,4 @@
-"""Which runs a comparison consists of. Every one is checked before the first begins."""
+"""A study: the runs that `beer compare` makes. Every one is checked before the first begins."""
 
 import math
 import re
@@ -19,7 +19,7 @@ _Choices = dict[str, list[str]]  # each key's values, as they were typed
 
 @dataclass(frozen=True)
 class Candidate:
-    """One of the settings that a line is tuned over."""
+    """One combination of the tuned values. `overrides` are all of its settings."""
 
     overrides: list[str]
     tuned: dict[str, str]
@@ -27,24 +27,24 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Line:
-    """A row of the table, and a line in each chart."""
+class StudyLine:
+    """A row of the table and a line in each chart, which shows the best of its candidates."""
 
     label: str
     candidates: list[Candidate]
 
 
 class Study:
-    """Each of `overrides`, `vary` and `tune` may begin with `ALGORITHM:`, to hold for that alone.
+    """The lines of a comparison, from the options of `beer compare` as they were typed.
 
-    `algorithms` and the values of `vary` and `tune` are lists with commas. Every combination of
-    an algorithm and varied values is a line, at the best combination of the tuned ones.
+    Every combination of an algorithm and varied values is a line, and every combination of the
+    tuned values one of its candidates. `ALGORITHM:` before an option limits it to that algorithm.
     """
 
     def __init__(
         self,
         path: Path | None,
-        algorithms: str,
+        algorithms: str | None,
         *,
         overrides: Sequence[str] = (),
         vary: Sequence[str] = (),
@@ -53,8 +53,11 @@ class Study:
         engine: str | None = None,
     ) -> None:
         self._path, self.repeats, self.engine = path, repeats, engine
+        options = [*overrides, *vary, *tune]
+        if algorithms is None:
+            algorithms = _usual_algorithms(load_fleet(path, _holding_for("", overrides)), options)
         names = _algorithms(algorithms)
-        for option in (*overrides, *vary, *tune):
+        for option in options:
             if (scope := _scope(option)[0]) and scope not in names:
                 raise ConfigError(f"{option!r} is for {scope}, which is not among --algorithms.")
         plans = {
@@ -74,15 +77,14 @@ class Study:
             for line in self._lines(name, _holding_for(name, overrides), varied, tuned)
         ]
 
-    def seeds(self, candidate: Candidate) -> range:
-        return range(candidate.first_seed, candidate.first_seed + self.repeats)
-
-    def fleet(self, candidate: Candidate, seed: int) -> Fleet:
-        return load_fleet(self._path, [*candidate.overrides, f"training.seed={seed}"])
+    def fleets(self, candidate: Candidate) -> Iterator[Fleet]:
+        """The candidate's fleet with each of its seeds."""
+        for seed in range(candidate.first_seed, candidate.first_seed + self.repeats):
+            yield load_fleet(self._path, [*candidate.overrides, f"training.seed={seed}"])
 
     def _lines(
         self, algorithm: str, overrides: list[str], varied: _Choices, tuned: _Choices
-    ) -> Iterator[Line]:
+    ) -> Iterator[StudyLine]:
         if both := varied.keys() & tuned.keys():
             raise ConfigError(f"{min(both)} is both varied and tuned. Choose one.")
         for own in _combinations(varied):
@@ -91,18 +93,24 @@ class Study:
                 chosen = {**own, **tried, "training.algorithm": algorithm}
                 if algorithm == MESH:  # a graph that is named is meant for the others
                     chosen["fleet.topology"] = "auto"
-                settings = [*overrides, *(f"{key}={value}" for key, value in chosen.items())]
+                settings = [*overrides, *pairs(chosen)]
                 fleet = load_fleet(self._path, settings)
-                runs_on_a_grid(fleet, self.engine)
-                training = fleet.training
-                candidates.append(Candidate(settings, _shortened(tried), training.seed))
-            pairs = (f"{key}={value}" for key, value in _shortened(own).items())
-            yield Line(", ".join([training.algorithm or algorithm, *pairs]), candidates)
+                runs_on_a_grid(fleet, self.engine)  # It refuses what the grid engine cannot run.
+                candidates.append(Candidate(settings, _shortened(tried), fleet.training.seed))
+            name = fleet.training.algorithm or algorithm
+            yield StudyLine(", ".join([name, *pairs(_shortened(own))]), candidates)
 
 
-def for_all(options: Sequence[str]) -> list[str]:
-    """Those that name no algorithm."""
-    return _holding_for("", options)
+def pairs(values: dict[str, str]) -> list[str]:
+    return [f"{key}={value}" for key, value in values.items()]
+
+
+def _usual_algorithms(fleet: Fleet, options: list[str]) -> str:
+    """The fleet file's algorithm, after a Flower app's own strategy."""
+    # With "auto", each line gets the algorithm that suits its own graph.
+    follows = "algorithm" in fleet.automatic and _holding_for("", options) == options
+    ours = "auto" if follows else fleet.training.algorithm or ""
+    return f"fedavg,{ours}" if fleet.task.kind == "flower" else ours
 
 
 def _algorithms(text: str) -> list[str]:
@@ -116,12 +124,13 @@ def _algorithms(text: str) -> list[str]:
 
 
 def _scope(option: str) -> tuple[str | None, str]:
+    """The algorithm that an option is limited to, if any, and the rest of it."""
     match = re.fullmatch(r"([^.=:]+):(.*)", option, re.DOTALL)
     return (match[1].strip().lower(), match[2]) if match else (None, option)
 
 
 def _holding_for(algorithm: str, options: Sequence[str]) -> list[str]:
-    """An algorithm's own come last, so that they win."""
+    """The options that hold for an algorithm. Its own come last, so that they win."""
     scoped = [_scope(option) for option in options]
     return [rest for wanted in (None, algorithm) for scope, rest in scoped if scope == wanted]
 

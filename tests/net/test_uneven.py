@@ -7,7 +7,7 @@ import pytest
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.config import load_fleet
-from beer_flwr.simulate.faults import parse_slow
+from beer_flwr.simulate.relay.faults import parse_slow
 from tests.support import faulty
 from tests.support.processes import beer, eventually, settings, simulate
 

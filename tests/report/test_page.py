@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from beer_flwr.core.metrics import worst_end
 from beer_flwr.core.topology import named_topology
 from beer_flwr.errors import ConfigError, DivergedError
 from beer_flwr.report import curves, tables, traffic
 from beer_flwr.report.graph_drawing import SIZE, draw_graph
 from beer_flwr.report.history import History
-from beer_flwr.report.metrics import worst_end
 from beer_flwr.report.page import rebuild, write_comparison, write_report
 from beer_flwr.report.plots import Chart, Line, inline_svg, save_figure
 from beer_flwr.report.rows import ErrorTerms, Fault, Graph
@@ -46,15 +46,15 @@ def test_a_run_shows_its_curves_errors_faults_and_graph(record, read_page):
 
 def test_curves_stand_at_the_bytes_of_their_rounds(record):
     history = History.load(record(metrics=accuracies))
-    mean, worst = curves.run_panels(history)[0].chart.lines
+    mean, worst = curves.learning_charts(history)[0].lines
     assert np.allclose(mean.y, mean.x / 25) and np.allclose(worst.y, mean.x / 40)
-    sent, received = (panel.chart.lines[0] for panel in curves.cost_panels({"a": [history]}))
+    sent, received = (chart.lines[0] for chart in curves.cost_charts({"a": [history]}))
     assert np.allclose(sent.x, 50 * mean.x) and np.allclose(received.x, 100 * mean.x)
 
 
 def test_nodes_that_hold_one_model_get_one_curve(record, read_page, tmp_path):
     path = record(metrics=lambda round_: [{"accuracy": round_ / 25}] * 2)
-    assert len(curves.run_panels(History.load(path))[0].chart.lines) == 1
+    assert len(curves.learning_charts(History.load(path))[0].lines) == 1
     assert "worst node" not in read_page(write_report(path)).text
     assert read_page(write_comparison(tmp_path, {"a": [path]})).charts() == [
         "accuracy of the mean model against round",
@@ -191,7 +191,7 @@ def test_a_comparison_averages_repeats_and_survives_a_move(record, read_page, tm
     runs = {label: [*map(History.load, each)] for label, each in paths.items()}
     beer, direct = tables.result_table(runs).rows
     assert beer[1:3] == ["2 finished", "0.6 ± 0.14"] and direct[1] == "diverged after round 7"
-    chart = curves.comparison_chart(runs, curves.training_loss)
+    chart = curves.comparison_chart("", runs, curves.tagged("training/loss"))
     assert len(chart.lines) == 2 and chart.y_limits[1] < 2
 
     (tmp_path / "moved").mkdir()

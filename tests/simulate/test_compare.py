@@ -10,7 +10,8 @@ from beer_flwr.errors import ConfigError, TaskError
 from beer_flwr.report import plots
 from beer_flwr.report.history import History
 from beer_flwr.report.run_folder import RunFolder
-from beer_flwr.simulate.compare import Goal, StudyObserver, run_study
+from beer_flwr.simulate.compare import Goal, run_study
+from beer_flwr.simulate.observer import Observer
 from beer_flwr.simulate.study import Study
 from tests.simulate.vector.problems import use
 from tests.support.manual import Page
@@ -40,9 +41,7 @@ def command(*arguments):
 
 def compared(folder, algorithms, overrides=(), goal=None, observer=None, **options):
     study = Study(None, algorithms, overrides=[*SHORT, *overrides], **options)
-    return run_study(
-        study, RunFolder.create(folder), observer or StudyObserver(), goal=goal, evaluations=3
-    )
+    return run_study(study, RunFolder.create(folder), observer or Observer(), goal=goal)
 
 
 def test_the_command_compares_and_a_diverging_run_is_a_result(tmp_path):
@@ -173,9 +172,9 @@ def test_a_line_whose_nodes_disagreed_gets_a_note(tmp_path):
 
 
 def test_an_interrupted_comparison_keeps_its_finished_lines(tmp_path):
-    class Impatient(StudyObserver):
-        def run_began(self, number, total, label):
-            if number == 2:
+    class Impatient(Observer):
+        def printed(self, who, line):
+            if who == "2/2":
                 raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

@@ -14,7 +14,7 @@ from beer_flwr.report.page import write_report
 from beer_flwr.report.run_folder import RunFolder
 from beer_flwr.report.traffic import fedavg_so_far
 from beer_flwr.simulate.observer import Observer
-from beer_flwr.simulate.relay_engine import run_with_relays
+from beer_flwr.simulate.relay.engine import run_with_relays
 from beer_flwr.simulate.vector.engine import run_with_vectors
 from tests.simulate.vector.problems import fleet
 from tests.simulate.verdict_tasks import point

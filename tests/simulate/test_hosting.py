@@ -13,12 +13,13 @@ from safetensors.numpy import load_file
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.report.run_folder import RunFolder
-from beer_flwr.simulate import memory, placement
+from beer_flwr.simulate import memory
 from beer_flwr.simulate.isolation import Generators
 from beer_flwr.simulate.observer import Observer
-from beer_flwr.simulate.placement import Footprint, Placement
-from beer_flwr.simulate.relay_engine import run_with_relays
-from beer_flwr.simulate.snapshots import MAX_BYTES, Snapshots
+from beer_flwr.simulate.relay import placement
+from beer_flwr.simulate.relay.engine import run_with_relays
+from beer_flwr.simulate.relay.placement import Footprint, Placement
+from beer_flwr.simulate.relay.snapshots import MAX_BYTES, Snapshots
 from beer_flwr.simulate.vector.engine import run_with_vectors
 from tests.simulate.vector.problems import fleet
 from tests.support.processes import QUADRATIC, ROOT, beer, settings

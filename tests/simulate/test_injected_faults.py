@@ -8,9 +8,9 @@ from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.report.history import History
 from beer_flwr.report.run_folder import RunFolder
-from beer_flwr.simulate.faults import Injection, parse_faults
 from beer_flwr.simulate.observer import Observer
-from beer_flwr.simulate.relay_engine import run_with_relays
+from beer_flwr.simulate.relay.engine import run_with_relays
+from beer_flwr.simulate.relay.faults import Injection, parse_faults
 from tests.support import quadratic
 from tests.support.manual import Page
 from tests.support.processes import QUADRATIC, beer, simulate

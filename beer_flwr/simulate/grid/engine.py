@@ -27,13 +27,13 @@ from beer_flwr.flower.project import Project
 from beer_flwr.flower.traffic import conclude
 from beer_flwr.flower.wrapping import wrap
 from beer_flwr.report.averages import mean_metrics
-from beer_flwr.report.metrics_log import MetricsLog
 from beer_flwr.report.rows import Evaluation, Fault, Metrics, Schedule, Start
 from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary
 from beer_flwr.report.verdict import Finding
 from beer_flwr.simulate.grid.observed import Observed
 from beer_flwr.simulate.isolation import Generators, set_aside
 from beer_flwr.simulate.observer import Observer
+from beer_flwr.simulate.recorder import Recorder
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.users_code import users_code
 from beer_flwr.text import counted
@@ -44,16 +44,18 @@ _COUNTS = (NUM_EXAMPLES, "num_examples")  # in the two APIs
 
 
 def run_on_a_grid(fleet: Fleet, folder: RunFolder, observer: Observer) -> Summary:
-    """The algorithm `fedavg` leaves the app's messages as they are."""
+    """Runs the app with compressed messages, or under the algorithm `fedavg` with its own."""
     flowers_log = logging.getLogger("flwr")
     with ExitStack() as undo:
         undo.enter_context(set_aside(fleet.task.folder))
         undo.callback(flowers_log.setLevel, flowers_log.level)
         flowers_log.setLevel(logging.WARNING)
-        return _Run(fleet, RunFolder(folder.path.absolute()), observer).run()
+        return _GridRun(fleet, RunFolder(folder.path.absolute()), observer).run()
 
 
-class _Run:
+class _GridRun:
+    """Delivers the ServerApp's messages to the ClientApp, and records the rounds that they make."""
+
     def __init__(self, fleet: Fleet, folder: RunFolder, observer: Observer) -> None:
         self._fleet, self._folder, self._observer = fleet, folder, observer
         self._project, count, seed = Project.of(fleet), len(fleet.names), fleet.training.seed
@@ -70,7 +72,7 @@ class _Run:
         self._observed, self._ending, self._thread = Observed(), ExitStack(), threading.get_ident()
         local = LocalGrid(count, self._deliver, self._look)
         self._grid = BeerGrid(local, str(self._settings["compressor"]))
-        self._log: MetricsLog | None = None  # from the first train message on
+        self._log: Recorder | None = None  # from the first train message on
         self._round = 0
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
@@ -91,7 +93,7 @@ class _Run:
             self._require_training()
             if not self._log:
                 raise ConfigError("the app's ServerApp ends without training.")
-            return self._sum_up(time.perf_counter() - began)
+            return self._sum_up(self._log.start, time.perf_counter() - began)
 
     def _use_the_servers_generators(self) -> None:
         with self._generators[-1]:
@@ -104,7 +106,7 @@ class _Run:
             require_enough_nodes(self._observed.strategy, len(self._contexts))
 
     def _deliver(self, message: Message) -> Message:
-        """As under Flower, an exception in the app becomes a reply that the strategy sees."""
+        """Runs the ClientApp on a message. As under Flower, an exception becomes an error reply."""
         index, phase = message.metadata.dst_node_id - node_id(0), phase_of(message)
         if self._grid.round > self._round:
             self._begin_round(message)
@@ -125,6 +127,7 @@ class _Run:
         return reply
 
     def _note(self, index: int, prefix: str, content: RecordDict) -> None:
+        """Keeps the metrics of a node's reply, with its number of examples as their weight."""
         own = metrics_of(content)
         for key, record in content.config_records.items():  # the older API has them there
             own |= record if key.endswith("res.metrics") else {}
@@ -138,30 +141,27 @@ class _Run:
             self._end_round(self._log)
         else:
             arrays = from_record(model_in(message), strict=False)
-            self._start = Start(
+            strategy = self._observed.strategy
+            name = type(strategy).__name__ if strategy else "ServerApp"
+            start = Start(
                 run=secrets.token_hex(6),
                 engine="grid",
                 nodes=len(self._contexts),
                 rounds=self._observed.rounds or self._fleet.training.rounds,
                 consensus_rounds=0,
                 parameters=sum(array.size for array in arrays.values()) or 1,
-                settings=self._settings,
+                settings=self._settings | {"strategy": name},
             )
-            name = (
-                type(self._observed.strategy).__name__ if self._observed.strategy else "ServerApp"
+            self._log = self._ending.enter_context(
+                Recorder(self._fleet, self._folder, self._observer, start)
             )
-            self._start.settings["strategy"] = name
-            self._observer.started(self._start)
-            self._log = self._ending.enter_context(MetricsLog(self._folder, self._start))
             self._ending.callback(self._write_results, self._log)
         self._round = self._grid.round
 
-    def _end_round(self, log: MetricsLog) -> None:
-        count, round_ = len(self._contexts), self._round
-        loss, sent = training_loss(self._mean(round_, TRAINING)), self._sent.total() / count
-        plain = self._grid.traffic.plain_uploaded / count
-        log.step(round_, loss, sent, self._received.total() / count, plain)
-        self._observer.round_done(round_, max(round_, self._start.rounds), loss, sent)
+    def _end_round(self, log: Recorder) -> None:
+        totals = self._sent.total(), self._received.total(), self._grid.traffic.plain_uploaded
+        loss = training_loss(self._mean(self._round, TRAINING))
+        log.step(self._round, loss, *(total / len(self._contexts) for total in totals))
 
     def _require_training(self) -> None:
         """A strategy goes on without nodes that fail, but is of no use if all of them have."""
@@ -173,15 +173,15 @@ class _Run:
         return mean_metrics([metrics for _, metrics in replies], [count for count, _ in replies])
 
     def _metrics(self) -> dict[int, Metrics]:
-        """By round, as the strategy has made them, or else as FedAvg would."""
+        """Each round's metrics, as the strategy has aggregated them, or else as FedAvg would."""
         if self._observed.results:
             return by_round(self._observed.results)
         return {r: self._mean(r, "") | self._mean(r, TRAINING) for r in range(1, self._round + 1)}
 
-    def _write_results(self, log: MetricsLog) -> None:
-        """However the ServerApp has ended."""
+    def _write_results(self, log: Recorder) -> None:
+        """Writes the metrics, the failures and the model, however the ServerApp has ended."""
         self._end_round(log)
-        if self._round < self._start.rounds and not sys.exception():
+        if self._round < log.start.rounds and not sys.exception():
             log.reschedule(Schedule(round=self._round, rounds=self._round))
         metrics: dict[int, Metrics] = {self._round: {}} | self._metrics()
         log.add(*(Evaluation(round=round_, mean=metrics[round_]) for round_ in sorted(metrics)))
@@ -193,7 +193,7 @@ class _Run:
         if model := {n: a for n, a in self._observed.model().items() if a.dtype.kind in "fiub"}:
             self._folder.write_model(model)
 
-    def _sum_up(self, seconds: float) -> Summary:
+    def _sum_up(self, start: Start, seconds: float) -> Summary:
         by_round, model, notes = self._metrics(), self._observed.model(), []
         if any(np.isnan(array).any() for array in model.values() if array.dtype.kind == "f"):
             raise DivergedError(
@@ -214,12 +214,11 @@ class _Run:
                 Finding(False, f"{calls} of the ClientApp failed. At first, {self._failures[0][2]}")
             )
         own: defaultdict[int, Metrics] = defaultdict(dict)
-        for index, (_, metrics) in (
-            item for each in self._replies.values() for item in each.items()
-        ):
-            own[index] |= metrics
+        for replies in self._replies.values():
+            for index, (_, metrics) in replies.items():
+                own[index] |= metrics
         summary = Summary(
-            run=self._start.run,
+            run=start.run,
             rounds=self._round,
             consensus_rounds=0,
             seconds=seconds,
@@ -233,8 +232,8 @@ class _Run:
                 )
                 for i, name in enumerate(self._fleet.names)
             ],
-            parameters=self._start.parameters,
-            settings=self._start.settings,
+            parameters=start.parameters,
+            settings=start.settings,
             verdict=conclude(
                 self._grid.traffic.of_a_node(len(self._contexts)), by_round, (), *notes
             ),

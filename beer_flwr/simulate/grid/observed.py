@@ -18,7 +18,7 @@ from beer_flwr.flower.strategy import BeerStrategy
 
 
 class Observed:
-    """Of a loop that the app has written itself, all of this stays None."""
+    """The ServerApp's strategy, rounds and results. For a loop of its own, they stay None."""
 
     def __init__(self) -> None:
         self.strategy: Any = None
@@ -27,7 +27,7 @@ class Observed:
         self._holder: object = None  # of the model
 
     def look(self) -> None:
-        """Call it from within the Grid."""
+        """Searches the callers for Flower's own loop. Call it from within the Grid."""
         for call in inspect.stack(0):
             if call.function not in ("start", "fit", "__call__"):
                 continue
@@ -45,7 +45,7 @@ class Observed:
                 self._holder = owner if isinstance(owner, Server) else found[0]
 
     def model(self) -> Arrays:
-        """Without arrays that are not serialized as NumPy's."""
+        """The strategy's present model, without arrays that are not serialized as NumPy's."""
         match holder := self._holder:
             case Server() if holder.parameters.tensor_type == "numpy.ndarray":
                 return {str(i): a for i, a in enumerate(parameters_to_ndarrays(holder.parameters))}

@@ -7,7 +7,7 @@ from beer_flwr.simulate.vector.base import Algorithm, Setup
 from beer_flwr.simulate.vector.on_graph import DeepSqueeze, RealNodes, Squarm
 from beer_flwr.simulate.vector.on_mesh import Mesh
 from beer_flwr.simulate.vector.with_server import (
-    Direct,
+    DirectCompression,
     Ef21,
     ErrorFeedback,
     FedAvg,
@@ -21,7 +21,7 @@ IMPLEMENTATIONS: dict[str, Callable[[Setup], Algorithm]] = {
     MESH: Mesh,
     "deepsqueeze": DeepSqueeze,
     "squarm": Squarm,
-    "direct": Direct,
+    "direct": DirectCompression,
     "ef": ErrorFeedback,
     "ef21": Ef21,
     "stc": Stc,

@@ -22,6 +22,8 @@ from beer_flwr.tasks.objective import LocalSteps
 
 @dataclass(frozen=True)
 class Setup:
+    """All that an algorithm works with."""
+
     fleet: Fleet
     recipe: Recipe
     layout: Layout
@@ -32,7 +34,7 @@ class Setup:
 
 
 class Algorithm(ABC):
-    """`round` counts the rounds taken."""
+    """An algorithm's state for all nodes. `round` counts the rounds taken."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.recipe, self.x = setup, setup.recipe, setup.model.x
@@ -53,6 +55,7 @@ class Algorithm(ABC):
         """One round for all nodes."""
 
     def train(self) -> None:
+        """Takes a `step` at the scheduled rate, and counts the round."""
         self.step(self.recipe.lr * self.recipe.lr_factor(self.round + 1))
         require_finite(self.x)
         require_finite(self.setup.model.buffers)
@@ -61,10 +64,11 @@ class Algorithm(ABC):
         self.tally.update(self.standings.items())
 
     def close(self) -> None:
+        """Takes the closing round, which gives every node the mean model."""
         raise NotImplementedError("only the nodes of a graph end with different models")
 
     def gradients(self, steps: LocalSteps) -> Vector:
-        """Each node's, summed along its steps."""
+        """Each node's gradient, summed along its local steps. It also updates `weights`."""
         gradients = self.setup.objectives.gradients(self.setup.model, steps)
         self.weights = self.setup.objectives.weigh(self.recipe)
         return gradients
@@ -86,7 +90,7 @@ class Algorithm(ABC):
 
 
 def mean_of(z: Vector, weights: Array) -> Vector:
-    """Of the rows. Summed one by one in float32, the mean of thousands would lose digits."""
+    """The weighted mean of the rows. It sums in float64, or thousands would lose digits."""
     shares = weights / weights.sum() if weights.any() else np.full(len(z), 1 / len(z))
     mean: Vector = np.einsum("n,nd->d", shares, z).astype(np.float32)
     return mean

@@ -1,4 +1,4 @@
-"""Every node's task: gradients with a leading axis of nodes, and verdicts on models."""
+"""Every node's task: gradients with a leading axis of nodes, and the metrics of models."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +31,10 @@ _ALWAYS_APART = 256
 
 
 class Objectives:
-    """It starts with the first node's task alone, so that a caller can see what the rest costs."""
+    """Runs each node's task with that node's random state.
+
+    It begins with the first task alone, so that a caller can see what `make_the_rest` will cost.
+    """
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
@@ -43,8 +46,10 @@ class Objectives:
         self.first = self._make(0)
         self.first.initial = simulated_start(fleet, self.first.layout, self.first.initial)
         self.shared_evaluation = self.first.offers("shared_evaluation", "evaluate")
-        self._all = [self.first]
-        self._hooked: dict[str, list[int]] = {}  # the nodes whose task has each hook
+        self.all = [self.first]
+        # The nodes that need a call before and after each round. In a large fleet the calls add up.
+        self._beginning: list[int] = []
+        self._ending: list[int] = []
         self._stacked: StackedObjective | None = None
         self.weights: Array = np.ones(len(fleet.names))  # what each node counts for now
         self._losses: list[float] = []
@@ -59,18 +64,21 @@ class Objectives:
                 raise ConfigError(f"the model of {name} does not fit the fleet: {difference}.")
             # As in a real fleet, all start from the first node's model.
             objective.layout, objective.initial = self.first.layout, self.first.initial
-            self._all.append(objective)
-        check_memory(len(self._all))
+            self.all.append(objective)
+        check_memory(len(self.all))
+        every = [*enumerate(self.all)]
+        self._beginning = [i for i, o in every if o.ledger or hasattr(o.task, "begin_round")]
+        self._ending = [i for i, o in every if hasattr(o.task, "end_round")]
         with self._common:
-            self._stacked = StackedObjective.of(self._all)
+            self._stacked = StackedObjective.of(self.all)
 
     @property
     def preferences(self) -> Preferences:
-        return Preferences.of_fleet([objective.preferences for objective in self._all])
+        return Preferences.of_fleet([objective.preferences for objective in self.all])
 
     def own_descent(self) -> Descend | None:
-        """By the tasks' own optimizers, if they have any."""
-        descend = descend_rows(self._all)
+        """A descent by the tasks' own optimizers, or None if they have none."""
+        descend = descend_rows(self.all)
         if self.preferences.own_optimizer and not descend:
             raise ConfigError(
                 "some tasks have an optimizer and some have none. Give it to all, or to none."
@@ -78,26 +86,26 @@ class Objectives:
         return descend
 
     def weigh(self, recipe: Recipe) -> Array:
-        """Asks the tasks for their counts, and rounds them as they would travel."""
+        """Updates the nodes' weights from their tasks' examples, rounded as they would travel."""
         if recipe.weigh_examples:
-            counts = [recipe.weight(each.name, each.examples) for each in self._all]
+            counts = [recipe.weight(each.name, each.examples) for each in self.all]
             self.weights = np.array(counts, np.float32).astype(np.float64)
         return self.weights
 
     def prepare(self, recipe: Recipe) -> None:
-        for index in range(len(self._all)):
+        for index in range(len(self.all)):
             with self._generators_of(index):
-                self._all[index].prepare(recipe)
+                self.all[index].prepare(recipe)
 
     def begin_round(self, number: int) -> None:
-        for index in range(len(self._all)) if self.first.ledger else self._having("begin_round"):
+        for index in self._beginning:
             with self._generators_of(index):
-                self._all[index].begin_round(number)
+                self.all[index].begin_round(number)
 
     def end_round(self, recipe: Recipe, number: int, models: Model) -> None:
-        for index in self._having("end_round"):
+        for index in self._ending:
             with self._generators_of(index):
-                self._all[index].end_round(recipe, number, row(models, index))
+                self.all[index].end_round(recipe, number, row(models, index))
 
     def gradients(self, models: Model, steps: LocalSteps) -> Vector:
         if self._stacked:
@@ -110,15 +118,10 @@ class Objectives:
             self._losses.append(float(known.mean()))
         return gradients
 
-    def skipped_batches(self, index: int) -> int:
-        return self._all[index].bad_batches.count
-
-    def ledger(self, index: int) -> Ledger | None:
-        return self._all[index].ledger
-
     def census(self) -> list[dict[str, Any]]:
+        """What each task says of its data, for the report."""
         with self._for_evaluation:
-            return [census(each, index, len(self._all)) for index, each in enumerate(self._all)]
+            return [census(each, index, len(self.all)) for index, each in enumerate(self.all)]
 
     def take_loss(self) -> float | None:
         """The mean loss of the gradients since the last call."""
@@ -126,23 +129,17 @@ class Objectives:
         return fmean(losses) if losses else None
 
     def evaluate(self, index: int, model: Model) -> Metrics:
-        objective = self._all[index]
-        if not hasattr(objective.task, "evaluate"):
-            return {}
         with self._for_evaluation, np.errstate(over="ignore", invalid="ignore"):
-            return objective.evaluate(model)
+            return self.all[index].evaluate(model)
 
-    def judge(self, model: Model, judges: Sequence[int]) -> Metrics:
-        """The verdicts of these nodes on one model, as one."""
-        if self.shared_evaluation:
-            return self.evaluate(0, model)
-        weights = [self.weights[index] for index in judges]
-        verdicts = [self.evaluate(index, model) for index in judges]
-        return mean_metrics(verdicts, weights)
+    def judge(self, model: Model, nodes: Sequence[int]) -> Metrics:
+        """The weighted mean of these nodes' metrics of one model."""
+        nodes = [0] if self.shared_evaluation else nodes
+        return mean_metrics([self.evaluate(i, model) for i in nodes], [*self.weights[[*nodes]]])
 
     def export(self, index: int, model: Model) -> dict[str, Array]:
         with self._for_evaluation:
-            return self._all[index].export(model)
+            return self.all[index].export(model)
 
     def _make(self, index: int) -> Objective:
         fleet = self._fleet
@@ -162,13 +159,9 @@ class Objectives:
             self._plain, self._generators = True, {}
         return objective
 
-    def _having(self, hook: str) -> list[int]:
-        if hook not in self._hooked:
-            self._hooked[hook] = [i for i, o in enumerate(self._all) if hasattr(o.task, hook)]
-        return self._hooked[hook]
-
     @contextmanager
     def _generators_of(self, index: int) -> Iterator[None]:
+        """Enters a node's generators. One that has none keeps a fresh set only if it draws."""
         if known := self._generators.get(index) if self._apart else self._common:
             with known:
                 yield
@@ -180,8 +173,8 @@ class Objectives:
                 self._generators[index] = fresh
 
     def _one_by_one(self, models: Model, steps: LocalSteps) -> tuple[Array, Vector]:
-        losses, gradients = np.empty(len(self._all)), np.empty_like(models.x)
-        for index, objective in enumerate(self._all):
+        losses, gradients = np.empty(len(self.all)), np.empty_like(models.x)
+        for index, objective in enumerate(self.all):
             try:
                 with self._generators_of(index):
                     own = None if steps.correction is None else steps.correction[index]

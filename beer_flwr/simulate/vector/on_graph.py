@@ -19,11 +19,11 @@ from beer_flwr.simulate.vector.objectives import row
 from beer_flwr.tasks.objective import LocalSteps
 
 
-class OnGraph(Algorithm):
-    """It rounds as a real node does: a flow for each link, and sums in the order of the names.
+class Gossip(Algorithm):
+    """An algorithm whose nodes talk to their neighbours, and close as real nodes do.
 
-    One summed flow a node would be smaller, but in float32 it drifts. Every algorithm on a graph
-    closes as the real nodes do, so their ends compare.
+    It also rounds as they do, with a flow for each link and sums in the order of the names. One
+    summed flow a node would be smaller, but in float32 it drifts.
     """
 
     def __init__(self, setup: Setup) -> None:
@@ -45,7 +45,7 @@ class OnGraph(Algorithm):
         self._flows = np.zeros((len(ends), self.learner.public.g.shape[-1]), np.float32)
 
     def links(self) -> Links:
-        """The neighbours' copies are rows of the very arrays that their owners hold."""
+        """Both ends of every edge. A neighbour's copy is a row of its owner's array."""
         public, others = self.learner.public, self._others
         weights = np.asarray(public.weight)
         sizes = self.probes if public.size is None else np.asarray(public.size)
@@ -63,7 +63,7 @@ class OnGraph(Algorithm):
         )
 
     def count(self, *payloads: Payload | None, senders: Array | bool = True) -> None:
-        """A node that is not among `senders` sends a message without a payload."""
+        """Counts a round's bytes. A node that is not among `senders` sends an empty message."""
         sizes = np.zeros((len(payloads), len(self.x)), np.int64)
         for own, rows, compressor in zip(sizes, payloads, self.learner.compressors, strict=False):
             if rows is not None:
@@ -108,7 +108,7 @@ class OnGraph(Algorithm):
         return errors
 
 
-class RealNodes(OnGraph):
+class RealNodes(Gossip):
     """`beer`, `gt`, `choco` and `dsgd`: the step of the real node, in core/step/links.py."""
 
     _v: Vector | None = None
@@ -134,7 +134,9 @@ class RealNodes(OnGraph):
         return super().errors() | self._errors_of("tracker", v, g)
 
 
-class Baseline(OnGraph):
+class Baseline(Gossip):
+    """An algorithm on a graph that only this engine runs."""
+
     def __init__(self, setup: Setup) -> None:
         if setup.objectives.preferences.own_optimizer:
             raise ConfigError(

@@ -10,7 +10,6 @@ from beer_flwr.core.step.guard import Standing
 from beer_flwr.core.step.settings import ALGORITHMS, Recipe, require_examples, resolve
 from beer_flwr.errors import BadDataError, DivergedError
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.fleet.ledger import History
 from beer_flwr.fleet.schema import BASELINE_KEYS
 from beer_flwr.report.health import Health
 from beer_flwr.simulate.vector.algorithms import IMPLEMENTATIONS
@@ -22,7 +21,7 @@ from beer_flwr.tasks.stacked import NodeDivergedError
 
 
 class Simulation:
-    """`models.x` has a row for each node, which `step` moves in place."""
+    """A fleet's tasks and its algorithm. `models` has a row for each node, which `step` moves."""
 
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = fleet
@@ -67,24 +66,32 @@ class Simulation:
         self.objectives.end_round(self.recipe, number, self.models)
         return self.objectives.take_loss()
 
-    def health(self, index: int) -> Health:
-        tally, ledger = self.algorithm.tally, self.objectives.ledger(index)
-        return Health(
-            clipped_rounds=tally[index, Standing.CLIPPED],
-            aside_rounds=tally[index, Standing.ASIDE],
-            skipped_batches=self.objectives.skipped_batches(index),
-            epsilon=ledger.epsilon if ledger else None,
-        )
-
-    def privacy_history(self, index: int) -> History:
-        ledger = self.objectives.ledger(index)
-        return ledger.history if ledger else []
+    def result(self, index: int) -> dict[str, Any]:
+        """What the run has counted for one node, as fields of a NodeSummary."""
+        algorithm, objective = self.algorithm, self.objectives.all[index]
+        return {
+            "name": objective.name,
+            "bytes_sent": int(self.traffic.sent[index]),
+            "bytes_received": int(self.traffic.received[index]),
+            "closing_bytes_sent": int(self.traffic.closing_sent[index]),
+            "rounds_trained": int(algorithm.rounds_trained[index]),
+            "held_back": algorithm.held_back(index),
+            "drift": algorithm.drifts.get(index),
+            "health": Health(
+                clipped_rounds=algorithm.tally[index, Standing.CLIPPED],
+                aside_rounds=algorithm.tally[index, Standing.ASIDE],
+                skipped_batches=objective.bad_batches.count,
+                epsilon=objective.ledger.epsilon if objective.ledger else None,
+            ),
+            "privacy_history": objective.ledger.history if objective.ledger else [],
+        }
 
     def mean_model(self) -> Model:
         models, weights = self.models, self.objectives.weights
         return Model(mean_of(models.x, weights), mean_of(models.buffers, weights), models.frozen)
 
     def settings(self) -> dict[str, Any]:
+        """The run's settings for its summary, with the value that each "auto" became."""
         settings = self.fleet.settings(self.recipe.settings())
         if key := BASELINE_KEYS.get(self.fleet.training.algorithm or ""):
             settings[key] = getattr(self.fleet.file.training, key)
@@ -94,6 +101,7 @@ class Simulation:
         return settings
 
     def _explained(self, error: DivergedError) -> DivergedError:
+        """The error with the round, the node that is most likely at fault, and what to lower."""
         round_, setting = self.algorithm.round + 1, self.objectives.first.lr_setting(self.recipe)
         index = int(np.abs(self.models.x).max(axis=1).argmax())  # NaN counts as the largest
         if isinstance(error, NodeDivergedError):

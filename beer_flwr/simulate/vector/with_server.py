@@ -10,14 +10,16 @@ from beer_flwr.core.compressors import Codec, make_codec
 from beer_flwr.core.layout import Array, Role, Vector
 from beer_flwr.core.step.stages import round_seeds
 from beer_flwr.simulate.vector.base import Algorithm, Setup, mean_of, require_finite
-from beer_flwr.simulate.vector.block_top_k import BlockTopK
-from beer_flwr.simulate.vector.ternary import SparseTernary
+from beer_flwr.simulate.vector.sparse_codecs import BlockTopK, SparseTernary
 
 _ERROR_DECAY = 0.95
 
 
 class WithServer(Algorithm):
-    """Every row of `x` is the server's model. It travels dense, unless a subclass knows better."""
+    """An algorithm with a server, whose model is every row of `x`.
+
+    `uploads` and `download` are the bytes of the last round. By default they are the dense model.
+    """
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -44,13 +46,13 @@ class WithServer(Algorithm):
         return mean_of(z, self.weights)
 
     def compress(self, z: Vector) -> Vector:
+        """What the server decodes of each node's row. It also sets `uploads`."""
         seeds, decoded = round_seeds(self.setup.seeds, self.round + 1), np.zeros_like(z)
         payloads = []
         for index, values in enumerate(require_finite(z)):
             self.codec.observe(self.x[index], values, self._hints[index])
             payloads.append(self.codec.compress(values, seeds[index, ...], self._hints[index]))
-        for values, payload in zip(decoded, payloads, strict=True):
-            self.codec.add_all(values, [payload], [1.0])
+            self.codec.add_all(decoded[index], payloads[-1:], [1.0])
         self.uploads = [payload.size for payload in payloads]
         return decoded
 
@@ -60,7 +62,7 @@ class WithServer(Algorithm):
         self.download = min(others, 4 * self.setup.layout.size())
 
 
-class Direct(WithServer):
+class DirectCompression(WithServer):
     """x -= lr * mean C(grad)"""
 
     def update(self, lr: float) -> Vector:
@@ -117,7 +119,7 @@ class SparseLoCo(ErrorFeedback):
         return (self.mean(c) / np.where(senders, senders, 1)).astype(np.float32)
 
 
-class PowerSgd(WithServer):
+class PowerSgd(ErrorFeedback):
     """For each matrix:  e += lr * grad;  P = orthonormal(mean e Q);  Q = mean e' P
 
     Then:  x -= P Q';  e -= P P' e.  Vectors, and matrices that it would not shorten, travel whole.
@@ -126,7 +128,6 @@ class PowerSgd(WithServer):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.e = np.zeros_like(self.x)
         self.q: dict[str, Vector] = {}
         rank = setup.fleet.file.training.powersgd_rank
         rng = np.random.default_rng(setup.recipe.seed)

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from beer_flwr.core.layout import Layout, Tensor
-from beer_flwr.simulate.vector.block_top_k import BlockTopK
-from beer_flwr.simulate.vector.ternary import SparseTernary
+from beer_flwr.simulate.vector.sparse_codecs import BlockTopK, SparseTernary
 from tests.simulate.vector.problems import finished, simulation
 
 ONE_ROUND = {"fleet.nodes": 4, "training.rounds": 1}

@@ -12,7 +12,7 @@ from beer_flwr.report.history import History
 from beer_flwr.report.run_folder import RunFolder
 from beer_flwr.simulate import memory
 from beer_flwr.simulate.observer import Observer
-from beer_flwr.simulate.relay_engine import run_with_relays
+from beer_flwr.simulate.relay.engine import run_with_relays
 from beer_flwr.simulate.vector.engine import run_with_vectors
 from beer_flwr.simulate.vector.memory import array_bytes
 from tests.simulate.vector.problems import finished, fleet, simulation, use

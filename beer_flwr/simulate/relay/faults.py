@@ -22,10 +22,10 @@ class Injection:
 
 
 def parse_faults(fleet: Fleet, restarts: Sequence[str], stops: Sequence[str]) -> list[Injection]:
-    """From the words `NAME@ROUND`, in the order of their rounds."""
-    faults = [_parse(fleet, "restart", text) for text in restarts]
-    faults += [_parse(fleet, "stop", text) for text in stops]
-    faults.sort(key=lambda fault: (fault.round, fault.action == "restart"))
+    """The faults that `--restart` and `--stop` name, in the order of their rounds."""
+    faults = [_parse(fleet, "stop", text) for text in stops]
+    faults += [_parse(fleet, "restart", text) for text in restarts]
+    faults.sort(key=lambda fault: fault.round)
     stopped: dict[str, int] = {}
     for fault in faults:
         if fault.node in stopped:
@@ -50,7 +50,7 @@ def _parse(fleet: Fleet, action: Literal["restart", "stop"], text: str) -> Injec
 
 
 def parse_slow(fleet: Fleet, texts: Sequence[str]) -> dict[str, float]:
-    """From the words `NAME:FACTOR`."""
+    """The factor of each node that `--slow` names."""
     slow = {}
     for text in texts:
         match = re.fullmatch(r"\s*(\S+?)\s*:\s*([0-9]{1,12}(\.[0-9]{1,12})?)\s*[xX]?\s*", text)
@@ -74,6 +74,7 @@ def _node(fleet: Fleet, typed: str, option: str) -> str:
 
 
 def _require_survivors(fleet: Fleet, left: set[str], stopped: str) -> None:
+    """Refuses a stop after which the nodes that are left could not go on."""
     names, needed = fleet.names, fleet.min_nodes
     planned = {pair(names[a], names[b]): w for (a, b), w in fleet.topology.weights.items()}
     links = links_among(left, planned, bridge=fleet.bridged)

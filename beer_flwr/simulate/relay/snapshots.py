@@ -1,18 +1,19 @@
 """Models that nodes leave on scratch disk, so that they can be evaluated after training."""
 
 import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors.numpy import load_file
 
-from beer_flwr.core.layout import Model
+from beer_flwr.core.layout import Array, Model
 from beer_flwr.fleet.storage import tensor_bytes, writing
 from beer_flwr.report.averages import mean_model
 from beer_flwr.report.metrics_log import evaluation_rounds
 
-FINAL = 0  # stands for the last round, whichever that is
-INITIAL = -1
+INITIAL = 0
+FINAL = sys.maxsize  # stands for each node's last round, whichever that is
 MEAN = "mean of all"  # no node can have this name
 
 MAX_BYTES = 256_000_000
@@ -21,6 +22,8 @@ _FILE_BYTES = 4096
 
 
 class Snapshots:
+    """A file for each round and node, and for the round's mean. They hold no frozen tensors."""
+
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
 
@@ -37,6 +40,10 @@ class Snapshots:
     def save(self, round_: int, name: str, model: Model) -> None:
         with writing(path := self.path(round_, name)):
             path.write_bytes(tensor_bytes({"x": model.x, "buffers": model.buffers}))
+
+    def load(self, round_: int, name: str, frozen: Mapping[str, Array]) -> Model | None:
+        path = self.path(round_, name)
+        return Model(**load_file(path), frozen=frozen) if path.exists() else None
 
     def average(self, round_: int, weights: Mapping[str, float]) -> float | None:
         """Saves the mean of those who took this round, and returns their disagreement."""

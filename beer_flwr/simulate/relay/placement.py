@@ -23,16 +23,17 @@ def usable_cores() -> int:
 
 @dataclass(frozen=True)
 class Footprint:
+    """The size of a node's model, and the memory that its worker was measured to take."""
+
     parameters: int = 0
     buffers: int = 0
     evaluates: bool = False
-    batch_norm: bool = False
     process: int = _PROCESS_BYTES  # a worker that has made one task
     task: int = 0  # what a second task adds to it
 
 
 class Placement:
-    """Raises ConfigError at once for a fleet that would not fit even with the smallest task."""
+    """Chooses the number of workers, and refuses a fleet that would not fit in memory."""
 
     def __init__(self, fleet: Fleet, asked: int | None) -> None:
         self._fleet, self._nodes = fleet, len(fleet.names)
@@ -47,6 +48,7 @@ class Placement:
         self.require_room(self._fewest, Footprint())
 
     def processes(self, footprint: Footprint) -> int:
+        """A process for each node if that takes at most half the memory, and else the fewest."""
         roomy = self.estimate(self._most, footprint) <= self._available / 2
         return self._most if roomy else self._fewest
 

@@ -1,0 +1,1 @@
+"""The relay engine: real relays and clients in child processes, over gRPC and TLS on loopback."""
