@@ -17,8 +17,8 @@ from beer_flwr.errors import ConfigError, Terminated
 from beer_flwr.text import assignments, some
 
 if TYPE_CHECKING:
-    from beer_flwr.fleet.config import Fleet
     from beer_flwr.fleet.provision import Provisioned
+    from beer_flwr.protocol.identity import Role
 
 BundlePath = Annotated[Path, typer.Argument(help="A folder that `beer init` wrote.")]
 
@@ -66,10 +66,8 @@ def init(
     Run it again after changing the fleet file: it keeps the keys that it issued before.
     """
     from beer_flwr.fleet.config import load_fleet
-    from beer_flwr.fleet.ledger import NEW_BUDGET
-    from beer_flwr.fleet.provision import bundle_path, provision
+    from beer_flwr.fleet.provision import provision
     from beer_flwr.fleet.requests import read_requests
-    from beer_flwr.net.addresses import is_loopback
 
     if more_requests and not requests:
         raise ConfigError(
@@ -84,38 +82,51 @@ def init(
     request_files = [*(requests or []), *(more_requests or [])]
     keys = read_requests(track(request_files, "requests"), fleet.names)
     result = provision(fleet, out, new_run=new_run, requests=keys, renew=renew or [], track=track)
-    admin = shlex.quote(str(bundle_path(out, "admin")))
-    if result.first:
-        relay = shlex.quote(str(bundle_path(out, "relay", "relay-0")))
-        node = shlex.quote(str(bundle_path(out, "node", fleet.names[0])))
-        print(f"Wrote {len(result.created)} bundles to {out}, for run {result.run}.")
-        print(_route(result.fleet, result))
-        _tell_keys(keys, result)
-        if local := [*filter(is_loopback, fleet.file.fleet.relays)]:
-            print(
-                f"Only its own machine can reach a relay at {local[0]}. For devices elsewhere, "
-                "put an address that they can reach in fleet.relays, and run this again."
-            )
-        if not fleet.task.built_in:
-            print("The bundles hold the task's Python files, but no data or other files.")
-        print("Copy each to its machine, and keep the admin bundle to yourself. Then:")
-        node += f" --key {fleet.names[0]}.key" * (fleet.names[0] in keys)
-        print(f"  beer relay {relay}\n  beer client {node}\n  beer status {admin}")
-        return
+    (_tell_first_steps if result.first else _tell_changes)(result, out, keys)
+
+
+def _tell_first_steps(result: "Provisioned", out: Path, requested: Collection[str]) -> None:
+    """What to do with a new fleet's bundles."""
+    from beer_flwr.net.addresses import is_loopback
+
+    fleet, first = result.fleet, result.fleet.names[0]
+    print(f"Wrote {len(result.created)} bundles to {out}, for run {result.run}.")
+    print(_route(result))
+    _tell_keys(requested, result)
+    if local := [*filter(is_loopback, fleet.file.fleet.relays)]:
+        print(
+            f"Only its own machine can reach a relay at {local[0]}. For devices elsewhere, "
+            "put an address that they can reach in fleet.relays, and run this again."
+        )
+    if not fleet.task.built_in:
+        print("The bundles hold the task's Python files, but no data or other files.")
+    key = f" --key {first}.key" if first in requested else ""
+    print(
+        "Copy each to its machine, and keep the admin bundle to yourself. Then:\n"
+        f"  beer relay {_quoted(out, 'relay', 'relay-0')}\n"
+        f"  beer client {_quoted(out, 'node', first)}{key}\n"
+        f"  beer status {_quoted(out, 'admin', 'admin')}"
+    )
+
+
+def _tell_changes(result: "Provisioned", out: Path, requested: Collection[str]) -> None:
+    """What has changed in a fleet's bundles, and how to pass that on."""
+    from beer_flwr.fleet.ledger import NEW_BUDGET
+
     if result.causes:
         print(f"Run {result.run} is new, because of a change in {some(result.causes)}.")
     elif result.new_run:
         print(f"Run {result.run} is new.")
     else:
         print(f"Run {result.run} goes on (--new-run starts over).")
-    print(_route(result.fleet, result))
+    print(_route(result))
     if (
-        fleet.file.privacy
+        result.fleet.file.privacy
         and result.plan_changed
         and result.plan.task_revision < result.plan.revision
     ):
         print(f"More rounds or runs get only what is left of the privacy budget. {NEW_BUDGET}")
-    _tell_keys(keys, result)
+    _tell_keys(requested, result)
     for label, names in (
         ("New, to copy to their machines", result.created),
         ("Changed, to copy again", result.updated),
@@ -130,13 +141,19 @@ def init(
             f"address. Then start it there, from the new relays/{name}."
         )
     if result.plan_changed:
-        print(f"Running relays learn of this from: beer apply {admin}")
+        print(f"Running relays learn of this from: beer apply {_quoted(out, 'admin', 'admin')}")
         if result.replaces:
             print(f"If run {result.replaces} is still under way, add --replace-run to stop it.")
 
 
+def _quoted(out: Path, role: "Role", name: str) -> str:
+    from beer_flwr.fleet.provision import bundle_path
+
+    return shlex.quote(str(bundle_path(out, role, name)))
+
+
 def _tell_keys(requested: Collection[str], result: "Provisioned") -> None:
-    """A request that was left out would go unnoticed, since that device's bundle works too."""
+    """Says which devices have their own keys, so that a forgotten request is noticed."""
     if requested:
         print(f"With the device's own key, to be named with --key: {some(requested)}.")
         created = (label.partition("/") for label in result.created)
@@ -144,17 +161,15 @@ def _tell_keys(requested: Collection[str], result: "Provisioned") -> None:
             print(f"Without a request, so with a key that was made here: {some(others)}.")
 
 
-def _route(fleet: "Fleet", result: "Provisioned") -> str:
+def _route(result: "Provisioned") -> str:
     """The algorithm and graph of the plan, which in a stored run may not be today's "auto"."""
     from beer_flwr.wire.codec import decode_training
 
-    training, listed = decode_training(result.plan.training), "the listed edges"
-    planned = {"algorithm": training.algorithm, "topology": result.plan.topology or listed}
-    fresh = {"algorithm": fleet.training.algorithm, "topology": fleet.graph or listed}
-    kept = {key: value for key, value in planned.items() if value != fresh[key]}
-    for key, value in asdict(training).items():
-        if key not in planned and value != getattr(fleet.training, key):
-            kept[key] = value
+    fleet, listed = result.fleet, "the listed edges"
+    stored = asdict(decode_training(result.plan.training))
+    planned = {"algorithm": stored["algorithm"], "topology": result.plan.topology or listed}
+    fresh = asdict(fleet.training) | {"topology": fleet.graph or listed}
+    kept = {key: value for key, value in (planned | stored).items() if value != fresh[key]}
     text = f"The run has {assignments(planned)}."
     if kept:
         text += f" For 'auto' it keeps what it began with: {assignments(kept)}."

@@ -38,6 +38,8 @@ _PLACES = {"node": "nodes/NAME", "relay": "relays/NAME", "admin": "admin"}
 
 
 class RelayAddress(BaseModel):
+    """The message of the same name in the protocol, as a manifest stores it."""
+
     name: str
     address: str
     earlier_addresses: list[str] = []
@@ -45,6 +47,8 @@ class RelayAddress(BaseModel):
 
 
 class NodeSettings(BaseModel):
+    """The part of a manifest that says what a node trains."""
+
     index: int
     count: int
     seed: int
@@ -59,6 +63,8 @@ class NodeSettings(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The content of bundle.json."""
+
     format: int = FORMAT
     fleet: str = Field(pattern=r"^[0-9a-f]+$")
     role: Role
@@ -70,6 +76,8 @@ class Manifest(BaseModel):
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle whose manifest has been read, and whose key and certificates have been checked."""
+
     path: Path
     manifest: Manifest
     authority: bytes
@@ -77,7 +85,7 @@ class Bundle:
 
     @classmethod
     def load(cls, path: Path | str, role: Role, key: Path | str | None = None) -> "Bundle":
-        """`key` is the file that `beer request` wrote, for a bundle that has no key."""
+        """Opens a bundle of this role. `key` is the file from `beer request`, if it has none."""
         path = Path(path).expanduser().resolve()
         manifest = read_manifest(path, role)
         authority = read_bytes(path / AUTHORITY_FILE)
@@ -116,13 +124,14 @@ class Bundle:
         return [pb.RelayAddress(**relay.model_dump()) for relay in self.manifest.relays]
 
     def require_own_certificate(self) -> None:
-        """For a relay, which has nobody to tell it. A relay checks the others."""
+        """Refuses a certificate in another name. A relay needs this, as nobody else checks it."""
         holder = identify(self.keys.certificate).dns_name
         if holder != self.dns_name:
             raise _damaged(self.path, f"its certificate is for {holder}, not {self.dns_name}")
 
     def has_task_of(self, charter: pb.Charter) -> bool:
-        """False while the fleet has yet to be given this bundle's task."""
+        """Whether the fleet trains this node's task. It is False until the admin applies the plan
+        with that task, and a ConfigError once the fleet has moved on to another."""
         if not charter.task_digest or self.node.task_digest in ("", charter.task_digest):
             return True
         if charter.revision < self.node.task_revision:
@@ -133,6 +142,7 @@ class Bundle:
         )
 
     def task(self) -> TaskSource:
+        """A node's task, after a check that its files are those that `beer init` wrote."""
         for name, digest in self.node.files.items():
             path = self.path / name
             if not path.is_file() or code_digest(read_bytes(path)) != digest:
@@ -145,30 +155,32 @@ class Bundle:
         return TaskSource.parse(self.node.use, self.path / self.node.folder)
 
     def plan(self) -> pb.Plan:
-        """The admin's."""
+        """The newest plan in an admin bundle."""
         return read_plan(self.path / PLAN_FILE)
 
     def applied_plan(self) -> pb.Plan:
-        """The admin's. Release 0.1.0 kept only one plan."""
+        """The last plan that the admin knows the fleet to have. Release 0.1.0 kept only one."""
         path = self.path / APPLIED_PLAN_FILE
         return read_plan(path) if path.exists() else self.plan()
 
     def lineage(self) -> Lineage:
-        """The admin's. Release 0.2.0 kept none."""
+        """The plans that this admin bundle has written. Release 0.2.0 kept no such list."""
         path = self.path / LINEAGE_FILE
-        return Lineage.read(path) if path.exists() else Lineage(self.applied_plan(), self.plan())
+        return (
+            Lineage.read(path) if path.exists() else Lineage().add(self.applied_plan(), self.plan())
+        )
 
     def knows(self, live: pb.Plan) -> bool:
-        """The admin's: whether this copy wrote the fleet's plan, or has applied a later one."""
+        """Whether this admin bundle wrote the fleet's plan, or has applied a later one."""
         return live in self.lineage() or live.revision < self.applied_plan().revision
 
     def follows(self, plan: pb.Plan) -> bool:
-        """A relay's: whether its admin bundle knew of `plan`. One of release 0.2.0 cannot tell."""
+        """Whether the admin who wrote this relay bundle knew of `plan`, or 0.2.0 left no record."""
         path = self.path / LINEAGE_FILE
         return not path.exists() or plan in Lineage.read(path)
 
     def authority_keys(self) -> KeyPair:
-        """The admin's."""
+        """The certificate authority, whose key is only in the admin bundle."""
         path = self.path / AUTHORITY_KEY_FILE
         keys = KeyPair(read_bytes(path), self.authority)
         if mismatch(keys, self.authority):  # it would sign what nobody accepts
@@ -176,7 +188,7 @@ class Bundle:
         return keys
 
     def signed_plan(self, name: str = SIGNED_PLAN_FILE) -> tuple[pb.SignedPlan, pb.Plan]:
-        """A relay's."""
+        """A plan in a relay bundle, as it was signed and opened."""
         self.require_signed_plans()
         signed = read_signed(self.path / name)
         try:
@@ -213,7 +225,7 @@ def read_manifest(path: Path, role: Role) -> Manifest:
 
 
 def code_digest(content: bytes) -> str:
-    """A copy by way of Windows or git may have other line ends, and is still the same code."""
+    """A hash of a source file that ignores its line ends, which Windows or git may change."""
     lines = content.removeprefix(codecs.BOM_UTF8).splitlines()
     return hashlib.sha256(b"\n".join(lines)).hexdigest()
 

@@ -26,7 +26,7 @@ _URN = "urn:beer:"  # for a name such as `pi_1` or `pi.`, which RFC 5280 allows 
 
 @dataclass(frozen=True)
 class KeyPair:
-    """Both in PEM."""
+    """A private key and its certificate, both in PEM."""
 
     key: bytes
     certificate: bytes
@@ -54,15 +54,11 @@ def public_key(certificate_pem: bytes) -> PublicKey:
 
 
 def new_authority(fleet: str) -> KeyPair:
-    key = new_key()
-    subject = _subject(_AUTHORITY + fleet)
+    """A self-signed authority for the fleet with this id."""
+    key, subject = new_key(), common_name(_AUTHORITY + fleet)
     usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)  # signs only
-    builder = (
-        _builder(subject, subject, key.public_key(), key)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .add_extension(usage, critical=True)
-    )
-    return KeyPair(key_pem(key), _signed(builder, key))
+    critical = x509.BasicConstraints(ca=True, path_length=0), usage
+    return KeyPair(key_pem(key), _certificate(subject, key.public_key(), subject, key, critical))
 
 
 def issue(
@@ -74,29 +70,34 @@ def issue(
     names: Sequence[str] = (),
     key: PublicKey | None = None,
 ) -> KeyPair:
-    """For the plan of that `revision`. Given a device's own `key`, the pair has no private one."""
+    """Issues a certificate for the plan of that `revision`, valid for `names` or its own DNS name.
+
+    Given a device's own public `key`, the pair has no private one.
+    """
     private = b""
     if key is None:
         made = new_key()
         private, key = key_pem(made), made.public_key()
-    signer = authority.signer
     issuer = x509.load_pem_x509_certificate(authority.certificate).subject
-    subject = x509.Name([*_subject(name), x509.NameAttribute(NameOID.SERIAL_NUMBER, str(revision))])
+    serial = x509.NameAttribute(NameOID.SERIAL_NUMBER, str(revision))
     uses = [ExtendedKeyUsageOID.CLIENT_AUTH] + [ExtendedKeyUsageOID.SERVER_AUTH] * (role == "relay")
     alternatives = [
         x509.DNSName(n) if _HOST_NAME.fullmatch(n) else x509.UniformResourceIdentifier(_URN + n)
         for n in names or [dns_name(name, role)]
     ]
-    builder = (
-        _builder(subject, issuer, key, signer)
-        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-        .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
-        .add_extension(x509.SubjectAlternativeName(alternatives), critical=False)
+    certificate = _certificate(
+        x509.Name([*common_name(name), serial]),
+        key,
+        issuer,
+        authority.signer,
+        critical=[x509.BasicConstraints(ca=False, path_length=None)],
+        others=[x509.ExtendedKeyUsage(uses), x509.SubjectAlternativeName(alternatives)],
     )
-    return KeyPair(private, _signed(builder, signer))
+    return KeyPair(private, certificate)
 
 
 def identify(certificate_pem: bytes) -> Identity:
+    """Whom a certificate names, with its fingerprint and the revision that it was issued for."""
     certificate = x509.load_pem_x509_certificate(certificate_pem)
     names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     der = certificate.public_bytes(serialization.Encoding.DER)
@@ -116,7 +117,7 @@ def fleet_of(certificate_der: bytes) -> str | None:
 
 
 def mismatch(pair: KeyPair, authority_pem: bytes) -> str | None:
-    """What keeps these three from working together. TLS itself would only close the socket."""
+    """Why a key, its certificate and the authority do not fit together, or None if they do."""
     try:
         certificate = x509.load_pem_x509_certificate(pair.certificate)
         authority = x509.load_pem_x509_certificate(authority_pem)
@@ -133,35 +134,32 @@ def mismatch(pair: KeyPair, authority_pem: bytes) -> str | None:
     return None
 
 
-def _subject(name: str) -> x509.Name:
+def common_name(name: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
 
 
-def _builder(
-    subject: x509.Name, issuer: x509.Name, key: PublicKey, signer: SigningKey
-) -> x509.CertificateBuilder:
-    return (
-        x509.CertificateBuilder(
-            issuer,
-            subject,
-            key,
-            x509.random_serial_number(),
-            _VALID_FROM,
-            _VALID_UNTIL,
-        )
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), False)
-        .add_extension(
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False
-        )
+def _certificate(
+    subject: x509.Name,
+    key: PublicKey,
+    issuer: x509.Name,
+    signer: SigningKey,
+    critical: Sequence[x509.ExtensionType],
+    others: Sequence[x509.ExtensionType] = (),
+) -> bytes:
+    """A signed certificate with these extensions, in PEM."""
+    serial = x509.random_serial_number()
+    builder = x509.CertificateBuilder(issuer, subject, key, serial, _VALID_FROM, _VALID_UNTIL)
+    identifiers = (
+        x509.SubjectKeyIdentifier.from_public_key(key),
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
     )
-
-
-def _signed(builder: x509.CertificateBuilder, signer: SigningKey) -> bytes:
+    for extension in (*identifiers, *critical, *others):
+        builder = builder.add_extension(extension, extension in critical)
     return builder.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
 def tidied(certificate_pem: bytes) -> bytes:
-    """As gRPC can read it. An editor's BOM, for one, would fail every connection."""
+    """The certificate encoded again, since gRPC cannot read one with an editor's BOM."""
     return x509.load_pem_x509_certificate(certificate_pem).public_bytes(serialization.Encoding.PEM)
 
 

@@ -14,6 +14,8 @@ _SHARE_OF_THE_FIRST = 0.5  # a small loss may well triple by chance
 
 
 class LossWatch:
+    """`first` is the first loss, and `calm` the upper quartile of recent healthy intervals."""
+
     def __init__(self, first: float = math.nan, calm: float = math.inf) -> None:
         self.first = first
         self._levels = deque([calm], maxlen=2)  # the last interval may hold a collapse's beginning
@@ -29,7 +31,7 @@ class LossWatch:
         self.first = loss if math.isnan(self.first) else self.first
 
     def end_interval(self) -> bool:
-        """Whether the model is collapsed now."""
+        """Ends the interval between two checkpoints, and says if the model has collapsed."""
         if losses := [*self._losses]:
             self._losses.clear()
             has_learned = 0 < _TIMES_THE_CALM * self.calm < self.first

@@ -71,7 +71,7 @@ class Fleet:
         return cls(file, names, topology, graph, task, training)
 
     def changed(self, **sections: Mapping[str, Any]) -> "Fleet":
-        """With other values for some keys of its sections."""
+        """A copy with other values for some keys, as in `changed(training={"rounds": 3})`."""
         new = {
             name: getattr(self.file, name).model_copy(update=sections[name]) for name in sections
         }
@@ -88,7 +88,7 @@ class Fleet:
 
     @property
     def given_rounds(self) -> int | None:
-        """None if the file leaves them to the default, or to a Flower app."""
+        """The rounds that the file sets, or None if it leaves them to the default or an app."""
         return self.training.rounds if "rounds" in self.file.training.model_fields_set else None
 
     @property
@@ -97,7 +97,7 @@ class Fleet:
 
     @property
     def patient(self) -> bool:
-        """An app's round takes longer on more data, and its strategy would wait for that node."""
+        """Whether rounds wait for the slowest node, as a Flower app's own strategy would."""
         pace = self.file.fleet.pace
         return pace == "slowest" if pace else self.task.kind == "flower"
 
@@ -107,7 +107,7 @@ class Fleet:
         return self.graph is not None
 
     def settings(self, resolved: Mapping[str, Any]) -> dict[str, Any]:
-        """For a run's summary, with what `Recipe.settings` says that each "auto" became."""
+        """The settings for a run's summary. `resolved` has the values that "auto" became."""
         return {
             "task": self.file.task.use,
             "topology": self.graph or self.file.fleet.topology,
@@ -135,7 +135,7 @@ def _read_fleet_file(path: Path) -> dict[str, Any]:
 
 
 def _mistaken_for_fleet_file(path: Path) -> str:
-    """The fix for naming its folder, a Flower app or a task in its place."""
+    """A hint, if `path` is a fleet file's folder, a Flower app or a task."""
     if (inside := path / "fleet.toml").is_file():
         return f"Did you mean {inside}?"
     if path.name == "pyproject.toml" or (path / "pyproject.toml").is_file():
@@ -178,6 +178,7 @@ def _dotted(table: object) -> dict[str, object]:
 
 
 def apply_override(document: dict[str, Any], override: str) -> None:
+    """Sets one `KEY=VALUE` in a parsed fleet file."""
     key, equals, text = override.partition("=")
     parts = key_parts(key)
     if not equals or not all(parts):
@@ -194,7 +195,7 @@ def apply_override(document: dict[str, Any], override: str) -> None:
 
 
 def validate(document: dict[str, Any]) -> FleetFile:
-    # One key at a time, so that a validator's own error can be told with its key.
+    """Checks a parsed fleet file one key at a time, so that each error can name its key."""
     for name, table in document.items():
         if name not in _SECTIONS:
             raise ConfigError(_unknown(None, name))
@@ -237,7 +238,7 @@ def _at(key: str) -> Iterator[None]:
 
 
 def key_parts(key: str) -> list[str]:
-    """Of a dotted key, with its section and name in their one spelling."""
+    """The parts of a dotted key, with its section and name in their normal spelling."""
     parts = key.strip().split(".")
     return [*map(normal_key, parts[:2]), *parts[2:]]
 

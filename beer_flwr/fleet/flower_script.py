@@ -46,7 +46,8 @@ def with_its_script(fleet: Fleet) -> tuple[Fleet, bytes]:
 
 
 def _not_worth_copying(folder: str, names: list[str]) -> list[str]:
-    """Hidden and linked folders, virtual environments, bundles, runs, and all that is large."""
+    """The entries to leave out: hidden and linked folders, virtual environments, bundles, runs,
+    and all that is large."""
 
     def is_left_out(path: Path) -> bool:
         if not path.is_dir():

@@ -35,6 +35,8 @@ class Share(BaseModel):
 
 
 class Record(BaseModel):
+    """The content of a ledger's file."""
+
     epsilon: float = Field(ge=0)  # of all that is charged
     examples: int = Field(ge=1)  # their number, with noise
     count_noise: float = Field(gt=0)  # the deviation of that
@@ -48,7 +50,7 @@ class Record(BaseModel):
 
 
 class Ledger:
-    """Without a `path` it lasts as long as the process, which suits only a simulation."""
+    """A node's privacy spending. Without a `path`, as in a simulation, it is not saved."""
 
     def __init__(self, name: str, settings: PrivacySection, path: Path | None = None) -> None:
         self.name, self.settings, self.path = name, settings, path
@@ -69,7 +71,7 @@ class Ledger:
 
     @property
     def examples(self) -> int:
-        """What may be told in place of the true number."""
+        """The node's number of examples with noise, which may be told in place of the true one."""
         return self.record.examples if self.record else 1
 
     @property
@@ -77,7 +79,7 @@ class Ledger:
         return self.record.history if self.record else []
 
     def open(self, run: str) -> None:
-        """With the state folder locked."""
+        """Reads what earlier runs have spent. The state folder must be locked."""
         self.run = run
         if not (self.path and self.path.exists()):
             return
@@ -90,7 +92,7 @@ class Ledger:
             ) from None
 
     def write(self, record: Record) -> None:
-        """It is on disk when this returns."""
+        """Replaces the record, which is on disk when this returns."""
         if self.path:
             write_atomically(self.path, checked_json({"format": FORMAT, **record.model_dump()}))
         self.record = record

@@ -5,8 +5,10 @@ A revision cannot tell two copies apart: an old one outranks the fleet after a f
 
 import hashlib
 import json
+from collections.abc import Iterable
 from copy import copy
 from pathlib import Path
+from typing import Self
 
 from beer_flwr.fleet.storage import checked_json, damaged, read_versioned
 from beer_flwr.wire import beer_pb2 as pb
@@ -15,28 +17,26 @@ FORMAT = 2
 
 
 class Lineage:
-    def __init__(self, *plans: pb.Plan) -> None:
-        self._marks: list[str] = []
-        self.add(*plans)
+    """A set of plans, of which it keeps only short hashes."""
+
+    def __init__(self, marks: Iterable[str] = ()) -> None:
+        self._marks = dict.fromkeys(marks)
 
     @classmethod
     def read(cls, path: Path) -> "Lineage":
-        lineage, marks = cls(), read_versioned(path, FORMAT, checked_from=2).get("plans")
-        if not isinstance(marks, list):
+        if not isinstance(marks := read_versioned(path, FORMAT, checked_from=2).get("plans"), list):
             raise damaged(path)
-        lineage._marks = marks
-        return lineage
+        return cls(map(str, marks))
 
     def __contains__(self, plan: pb.Plan) -> bool:
         return _mark(plan) in self._marks
 
-    def add(self, *plans: pb.Plan) -> None:
-        for plan in plans:
-            if plan.run and (mark := _mark(plan)) not in self._marks:
-                self._marks.append(mark)
+    def add(self, *plans: pb.Plan) -> Self:
+        self._marks |= dict.fromkeys(_mark(plan) for plan in plans if plan.run)
+        return self
 
     def json(self) -> bytes:
-        return checked_json({"format": FORMAT, "plans": self._marks})
+        return checked_json({"format": FORMAT, "plans": [*self._marks]})
 
 
 def _mark(plan: pb.Plan) -> str:

@@ -62,17 +62,16 @@ def provision(
     renew: Collection[str] = (),
     track: Track = untracked,
 ) -> Provisioned:
-    """A run goes on unless its task has changed, or a key of `[training]` that cannot in mid-run.
+    """Writes or updates every bundle under `out`, and says what changed.
 
+    The run goes on unless its task has changed, or a key of `[training]` that cannot in mid-run.
     `requests` has the keys that devices have made themselves. Those in `renew` get new ones.
     """
     fleet.training.require_real_nodes()
-    code = {}
-    if copy_task:
-        code = {
-            str(files.TASK_FOLDER / path.relative_to(fleet.task.folder)): read_bytes(path)
-            for path in fleet.task.files()
-        }
+    code = {
+        str(files.TASK_FOLDER / path.relative_to(fleet.task.folder)): read_bytes(path)
+        for path in (fleet.task.files() if copy_task else ())
+    }
     derived = {}  # from the task and the rounds, so a change in it alone starts no new run
     if copy_task and fleet.task.kind == "flower":
         fleet, script = flower_script.with_its_script(fleet)
@@ -137,8 +136,10 @@ def provision(
 
 
 def _admin_bundle(fleet: Fleet, out: Path) -> Bundle:
-    """The one in `out`. A new one comes into being at once and first, with an empty plan, so an
-    interrupted `beer init` can be run again."""
+    """Loads the admin bundle in `out`, or creates one with an empty plan.
+
+    A new one appears atomically and before all others, so an interrupted `beer init` can be rerun.
+    """
     path = bundle_path(out, "admin")
     if path.exists():
         return Bundle.load(path, "admin")
@@ -158,9 +159,11 @@ def _admin_bundle(fleet: Fleet, out: Path) -> Bundle:
     contents = {
         files.AUTHORITY_FILE: authority.certificate,
         files.AUTHORITY_KEY_FILE: authority.key,
+        files.KEY_FILE: keys.key,
+        files.CERTIFICATE_FILE: keys.certificate,
+        files.PLAN_FILE: plan_json(plan),
+        files.MANIFEST_FILE: manifest_json(manifest),
     }
-    contents |= {files.KEY_FILE: keys.key, files.CERTIFICATE_FILE: keys.certificate}
-    contents |= {files.PLAN_FILE: plan_json(plan), files.MANIFEST_FILE: manifest_json(manifest)}
     _write_changes(partial, contents)
     with writing(path):
         partial.rename(path)
@@ -168,22 +171,20 @@ def _admin_bundle(fleet: Fleet, out: Path) -> Bundle:
 
 
 def _is_outdated(folder: Path, settings: NodeSettings, start: bytes | None) -> bool:
-    """A device learns of relays from the signed plan, so they call for no new copy."""
+    """Whether a device needs a new copy of its bundle. It learns of new relays without one."""
     with suppress(ConfigError):
         if start is not None and read_bytes(folder / files.START_FILE) != start:
             return True
         if node := read_manifest(folder, "node").node:
-            return node.task_digest != settings.task_digest or node.files not in (
-                {},
-                settings.files,
-            )
+            other_files = node.files not in ({}, settings.files)
+            return other_files or node.task_digest != settings.task_digest
     return True
 
 
 def _write_changes(
     folder: Path, contents: Mapping[str, bytes | None], *, sync: bool = True
 ) -> None:
-    """None stands for a file that must not be there."""
+    """Writes the files whose content differs, and removes those whose content is None."""
     for name, content in contents.items():
         path = folder / name
         if content is None:

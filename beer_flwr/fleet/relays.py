@@ -13,13 +13,16 @@ _EARLIER_ADDRESSES = 2
 
 @dataclass(frozen=True)
 class Target:
+    """One address at which to try a relay."""
+
     name: str
     address: str
     server_name: str  # that its certificate must have
 
 
 def name_relays(addresses: Sequence[str], old: Sequence[pb.RelayAddress]) -> list[pb.RelayAddress]:
-    """A known address keeps its relay. Another is where one has moved, or else a new relay."""
+    """Gives each address its relay. A known address keeps the one it had. A new address takes
+    one whose address has gone, which has then moved, or else a new name."""
     stayed = {relay.address: relay for relay in old if relay.address in addresses}
     moved = (relay for relay in old if relay.address not in stayed)
     numbers = count(max((number_of(relay.name) + 1 for relay in old), default=0))
@@ -44,7 +47,7 @@ def targets(relay: pb.RelayAddress) -> Iterator[Target]:
 
 
 def itinerary(relays: Sequence[pb.RelayAddress], own: Sequence[pb.RelayAddress]) -> list[Target]:
-    """The relays' addresses, before any that they have left.
+    """The addresses to try in order: the relays' present ones, and then those that they have left.
 
     `own` is a bundle's list. An address that only it has may be this machine's way to that relay.
     """

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
 from beer_flwr.errors import ConfigError, suggestion
-from beer_flwr.fleet.certificates import key_pem, new_key
+from beer_flwr.fleet.certificates import common_name, key_pem, new_key
 from beer_flwr.fleet.schema import check_names
 from beer_flwr.fleet.storage import read_text, write_atomically
 from beer_flwr.wire.signatures import PublicKey, encode_key
@@ -19,7 +19,7 @@ _MOST_BYTES = 1 << 16
 
 
 def write_request(name: str, out: Path) -> tuple[Path, Path]:
-    """The paths of the key and of the request."""
+    """Writes a new key and its certificate request to `out`, and returns their paths."""
     check_names([name])
     key_path, request_path = out / f"{name}.key", out / f"{name}.csr"
     if key_path.exists():
@@ -28,15 +28,14 @@ def write_request(name: str, out: Path) -> tuple[Path, Path]:
             "or use another --out for a new key."
         )
     key = new_key()
-    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
-    request = x509.CertificateSigningRequestBuilder(subject).sign(key, hashes.SHA256())
+    request = x509.CertificateSigningRequestBuilder(common_name(name)).sign(key, hashes.SHA256())
     write_atomically(request_path, request.public_bytes(serialization.Encoding.PEM))
     write_atomically(key_path, key_pem(key), private=True)
     return key_path, request_path
 
 
 def read_requests(paths: Iterable[Path], nodes: Sequence[str]) -> dict[str, PublicKey]:
-    """By the node's name in the fleet file."""
+    """The public keys in these requests, by the nodes' names as the fleet file spells them."""
     spelled = {name.lower(): name for name in nodes}
     keys: dict[str, PublicKey] = {}
     owners: dict[bytes, str] = {}
@@ -57,6 +56,7 @@ def read_requests(paths: Iterable[Path], nodes: Sequence[str]) -> dict[str, Publ
 
 
 def _read(path: Path) -> tuple[str, PublicKey]:
+    """The name and the key in a request, whose signature has been checked."""
     wanted = "Name the .csr file that `beer request` wrote."
     if path.is_dir():
         raise ConfigError(f"{path} is a folder. Name its requests, as in {path / '*.csr'}.")

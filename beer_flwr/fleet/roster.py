@@ -15,6 +15,7 @@ Holder = tuple[Role, str]
 
 
 def holders(plan: pb.Plan) -> Iterator[Holder]:
+    """Everyone who gets a certificate and a bundle under this plan."""
     yield from (("relay", relay.name) for relay in plan.relays)
     yield from (("node", name) for name in plan.nodes)
     yield "admin", ADMIN  # last: its plan is the record of what was issued
@@ -30,9 +31,10 @@ def enrol(
     on_file: Callable[[Holder], bytes | None],
     track: Track,
 ) -> dict[Holder, KeyPair]:
-    """Fills in the plan's roster and keys. `on_file` gives the certificate in a holder's bundle.
+    """Fills in the plan's roster and keys, and returns the certificates that it had to issue.
 
-    A name that was off the roster gets a new key, so that a revoked one stays revoked.
+    `on_file` gives the certificate in a holder's bundle. A name that was off the roster gets a new
+    key, so that a revoked one stays revoked.
     """
     names = [name for role, name in holders(plan) if role != "admin"]
     for name in set(renew) - set(names):

@@ -28,7 +28,7 @@ _PIPE_SECONDS = 5
 
 
 def read_bytes(path: Path, most: int | None = None) -> bytes:
-    """A pipe or a device is read within bounds, since it may never end."""
+    """Reads a file of up to `most` bytes. A pipe or a device always has a limit and a timeout."""
     try:
         if not path.is_file():
             most = most or _MOST_PIPED_BYTES
@@ -58,7 +58,7 @@ def _read_stream(path: Path, size: int) -> bytes:
 
 
 def read_text(path: Path, most: int | None = None) -> str:
-    """With or without a BOM."""
+    """Reads UTF-8, with or without a BOM."""
     try:
         return read_bytes(path, most).decode("utf-8-sig")
     except UnicodeDecodeError:
@@ -113,7 +113,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class TensorFile:
-    """It is written straight from the arrays, where its bytes would be two more copies of them."""
+    """A safetensors file that is written straight from its arrays, without copies in memory."""
 
     tensors: Mapping[str, Array]
     metadata: dict[str, str] | None = None
@@ -127,7 +127,11 @@ def write_atomically(
     keep_old_as: Path | None = None,
     sync: bool = True,
 ) -> None:
-    """Without `sync`, a power cut may yet undo it. That is for thousands of files at a time."""
+    """Replaces a file so that a reader finds either the old content or all of the new.
+
+    A `private` file is for its owner alone. Without `sync`, which is slow for thousands of files,
+    a power cut may yet undo the write.
+    """
     partial = path.with_name(f".{path.name}.partial")
     mode = 0o600 if private else 0o666
     with writing(path):
@@ -171,12 +175,12 @@ def write_json(path: Path, record: BaseModel) -> None:
 
 
 def tensor_bytes(tensors: Mapping[str, Array], metadata: dict[str, str] | None = None) -> bytes:
-    """The safetensors encoding."""
+    """The tensors as the bytes of a safetensors file."""
     return safetensors.numpy.save(_contiguous(tensors), metadata)
 
 
 def _contiguous(tensors: Mapping[str, Array]) -> dict[str, Array]:
-    """The library would scramble an array that is not."""
+    """The arrays in C order. The library would scramble any other."""
     return {name: np.asarray(array, order="C") for name, array in tensors.items()}
 
 

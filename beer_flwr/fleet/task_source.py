@@ -16,7 +16,7 @@ BUILT_IN = {
 
 @dataclass(frozen=True)
 class TaskSource:
-    """`folder` is where imports start: a Flower app's, a task file's, or the fleet file's."""
+    """A parsed `task.use`. Imports start in `folder`: the app's, the task's or the fleet file's."""
 
     kind: Literal["module", "file", "flower"]
     folder: Path

@@ -57,7 +57,8 @@ def test_digits_on_a_ring_of_200_says_that_its_nodes_disagreed(tmp_path):
 
 @mesh_and_ring
 def test_default_digits_get_a_clean_verdict(run, tmp_path, topology):
-    verdict = run({"fleet.topology": topology})[0].verdict
+    short = {"training.rounds": 100} if topology == "auto" else {}  # test_relay_engine takes all
+    verdict = run({"fleet.topology": topology} | short)[0].verdict
     assert (verdict.agreed, verdict.learned, verdict.warnings) == (True, True, [])
     page = write_report(tmp_path / "0").read_text()
     assert "closing round" not in page

@@ -9,15 +9,19 @@ from beer_flwr.core.step.settings import Preferences
 from beer_flwr.errors import TaskError
 from beer_flwr.report.history import History
 from beer_flwr.report.node_losses import NodeLosses
+from beer_flwr.report.run_folder import RunFolder
+from beer_flwr.simulate.engines import run_engine
+from beer_flwr.simulate.observer import Observer
 from beer_flwr.tasks.census import MAX_COUNTED_NODES, MAX_LABELS, census
-from tests.support.processes import simulate
+from tests.simulate.vector.problems import fleet
 
 
 def test_both_engines_record_the_same(tmp_path):
     values = {"fleet.nodes": 3, "fleet.topology": "ring", "training.rounds": 10}
     found = []
     for engine in ("relay", "vector"):
-        nodes = simulate(tmp_path / engine, values, "--engine", engine)["nodes"]
+        summary = run_engine(engine, fleet(values), RunFolder.create(tmp_path / engine), Observer())
+        nodes = summary.model_dump()["nodes"]
         steps = History.load(tmp_path / engine).steps
         assert [sum(node["labels"].values()) for node in nodes] == [479] * 3
         assert [node["examples"] for node in nodes] == [479] * 3

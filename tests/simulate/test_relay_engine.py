@@ -9,8 +9,18 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
+from beer_flwr.report.run_folder import RunFolder
+from beer_flwr.simulate.observer import Observer
+from beer_flwr.simulate.relay.engine import run_with_relays
+from tests.simulate.vector.problems import fleet
 from tests.support import quadratic
-from tests.support.processes import BEER, QUADRATIC, beer, eventually, settings, simulate
+from tests.support.processes import BEER, QUADRATIC, beer, eventually, settings
+
+
+def simulate(out, values, processes=1):
+    """Without the command and its report, which would take longer than these runs."""
+    summary = run_with_relays(fleet(values), RunFolder.create(out), Observer(), processes=processes)
+    return summary.model_dump()
 
 
 def node_models(out, key="x"):
@@ -29,6 +39,7 @@ def test_with_no_arguments_every_node_learns_all_digits(tmp_path):
     assert min(node["metrics"]["accuracy"] for node in summary["nodes"]) >= 0.93
     assert f"{summary['metrics']['accuracy']:.4f}" in printed
     assert printed.splitlines()[-3:] == summary["verdict"]["findings"] and "closing" not in printed
+    assert summary["verdict"]["agreed"] and summary["verdict"]["learned"]
     mean = load_file(out / "model.safetensors")["hidden.weight"]
     np.testing.assert_allclose(mean, node_models(out, "hidden.weight").mean(axis=0), atol=1e-6)
 
@@ -38,8 +49,8 @@ def test_with_no_arguments_every_node_learns_all_digits(tmp_path):
 
 def test_the_same_seed_gives_the_same_bits(tmp_path):
     values = {"fleet.nodes": 3, "training.rounds": 30, "training.compressor": "gsgd:5"}
-    for name, seed in (("a", 5), ("b", 5), ("c", 6)):
-        simulate(tmp_path / name, values | {"training.seed": seed})
+    for name, seed, processes in (("a", 5, 1), ("b", 5, 2), ("c", 6, 1)):
+        simulate(tmp_path / name, values | {"training.seed": seed}, processes)
     a, b, c = ((tmp_path / name / "model.safetensors").read_bytes() for name in "abc")
     assert a == b != c
 

@@ -9,22 +9,33 @@ from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.protocol.graph import groups, links_among, pair
 
+Action = Literal["restart", "stop"]
+
 _SLOWEST = 1000
+_PATTERNS = {
+    "NAME@ROUND": r"\s*(\S+?)\s*@\s*([0-9]{1,12})\s*",
+    "NAME:FACTOR": r"\s*(\S+?)\s*:\s*([0-9]{1,12}(?:\.[0-9]{1,12})?)\s*[xX]?\s*",
+}
 
 
 @dataclass(frozen=True)
 class Injection:
     """After this round the node leaves, as on SIGTERM. A restarted one then joins again."""
 
-    action: Literal["restart", "stop"]
+    action: Action
     node: str
     round: int
 
 
 def parse_faults(fleet: Fleet, restarts: Sequence[str], stops: Sequence[str]) -> list[Injection]:
     """The faults that `--restart` and `--stop` name, in the order of their rounds."""
-    faults = [_parse(fleet, "stop", text) for text in stops]
-    faults += [_parse(fleet, "restart", text) for text in restarts]
+    rounds = fleet.training.rounds
+    asked: dict[Action, Sequence[str]] = {"stop": stops, "restart": restarts}
+    faults = [
+        Injection(action, name, int(round_))
+        for action, texts in asked.items()
+        for name, round_ in (_parse(fleet, action, "NAME@ROUND", text, rounds) for text in texts)
+    ]
     faults.sort(key=lambda fault: fault.round)
     stopped: dict[str, int] = {}
     for fault in faults:
@@ -39,38 +50,27 @@ def parse_faults(fleet: Fleet, restarts: Sequence[str], stops: Sequence[str]) ->
     return faults
 
 
-def _parse(fleet: Fleet, action: Literal["restart", "stop"], text: str) -> Injection:
-    match = re.fullmatch(r"\s*(\S+?)\s*@\s*([0-9]{1,12})\s*", text)
-    if not match:
-        raise ConfigError(f"--{action} takes NAME@ROUND, as in {fleet.names[0]}@1, not {text!r}.")
-    name = _node(fleet, match[1], f"--{action} {text}")
-    if not 1 <= int(match[2]) <= fleet.training.rounds:
-        raise ConfigError(f"--{action} {text}: the rounds run from 1 to {fleet.training.rounds}.")
-    return Injection(action, name, int(match[2]))
-
-
 def parse_slow(fleet: Fleet, texts: Sequence[str]) -> dict[str, float]:
     """The factor of each node that `--slow` names."""
     slow = {}
-    for text in texts:
-        match = re.fullmatch(r"\s*(\S+?)\s*:\s*([0-9]{1,12}(\.[0-9]{1,12})?)\s*[xX]?\s*", text)
-        if not match:
-            raise ConfigError(f"--slow takes NAME:FACTOR, as in {fleet.names[0]}:8, not {text!r}.")
-        name = _node(fleet, match[1], f"--slow {text}")
-        if not 1 <= float(match[2]) <= _SLOWEST:
-            raise ConfigError(f"--slow {text}: the factor must be from 1 to {_SLOWEST:,}.")
+    for name, factor in (_parse(fleet, "slow", "NAME:FACTOR", text, _SLOWEST) for text in texts):
         if name in slow:
             raise ConfigError(f"--slow names {name} twice. Remove one of the two.")
-        slow[name] = float(match[2])
+        slow[name] = factor
     return slow
 
 
-def _node(fleet: Fleet, typed: str, option: str) -> str:
-    name = next((name for name in fleet.names if name.lower() == typed.lower()), None)
-    if name is None:
-        hint = suggestion(typed, fleet.names[:50])
-        raise ConfigError(f"{option}: there is no node {typed!r}. {hint}")
-    return name
+def _parse(fleet: Fleet, option: str, form: str, text: str, most: int) -> tuple[str, float]:
+    """The node and the number in an option's value. The number may be from 1 to `most`."""
+    if not (match := re.fullmatch(_PATTERNS[form], text)):
+        example = f"{fleet.names[0]}{form[4]}{min(8, most)}"
+        raise ConfigError(f"--{option} takes {form}, as in {example}, not {text!r}.")
+    if not (name := {each.lower(): each for each in fleet.names}.get(match[1].lower())):
+        hint = suggestion(match[1], fleet.names[:50])
+        raise ConfigError(f"--{option} {text}: there is no node {match[1]!r}. {hint}")
+    if not 1 <= float(match[2]) <= most:
+        raise ConfigError(f"--{option} {text}: the {form[5:].lower()} must be from 1 to {most:,}.")
+    return name, float(match[2])
 
 
 def _require_survivors(fleet: Fleet, left: set[str], stopped: str) -> None:
