@@ -167,7 +167,8 @@ def difference_table(runs: Runs) -> Table:
 
 def _settings(history: History) -> dict[str, object]:
     start = history.start
-    return start.model_dump(include={"nodes", "parameters", "engine"}) | start.settings
+    sizes = {"nodes": start.nodes, "parameters": start.parameters}
+    return {**sizes, "engine": start.engine, **start.settings}
 
 
 def result_table(runs: Runs) -> Table:

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 from beer_flwr.report.history import History
 from beer_flwr.report.page import write_report
-from beer_flwr.report.run_folder import RunFolder
+from beer_flwr.report.run_folder import NodeSummary, RunFolder
 from beer_flwr.report.traffic import fedavg_so_far
 from beer_flwr.simulate.observer import Observer
 from beer_flwr.simulate.relay.engine import run_with_relays
@@ -211,7 +211,12 @@ def test_a_device_gives_its_verdict_and_keeps_it_when_started_again(deployment):
     assert "trains on a graph, with compressor = sign" in log
     assert log.splitlines()[-1].endswith(verdict["findings"][-1])
     assert verdict["agreed"] and verdict["fedavg_bytes"] == 40 * 4 * 40
-    assert verdict["bytes_sent"] == first["nodes"][0]["bytes_sent"] > 0 < first["seconds"]
+    assert (
+        verdict["bytes_sent"]
+        == NodeSummary(**first["nodes"][0]).all_bytes[0]
+        > 0
+        < first["seconds"]
+    )
 
     assert "FedAvg moves" in deployment.client(0).ends()
     assert deployment.summary(0) == first
