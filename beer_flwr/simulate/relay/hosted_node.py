@@ -20,8 +20,8 @@ from beer_flwr.protocol.node import Work
 from beer_flwr.report.link_changes import LinkChanges
 from beer_flwr.report.rows import Fault, Metrics
 from beer_flwr.report.run_folder import NodeSummary, RunFolder
+from beer_flwr.simulate.conclusion import has_batch_norm
 from beer_flwr.simulate.isolation import Generators, own_import
-from beer_flwr.simulate.recorder import has_batch_norm
 from beer_flwr.simulate.relay.faults import Injection
 from beer_flwr.simulate.relay.placement import Footprint
 from beer_flwr.simulate.relay.snapshots import FINAL, INITIAL, MEAN, Snapshots

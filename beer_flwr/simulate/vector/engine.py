@@ -15,8 +15,9 @@ from beer_flwr.report.averages import mean_model
 from beer_flwr.report.metrics_log import evaluation_rounds
 from beer_flwr.report.rows import ErrorTerms, Evaluation, Graph, Metrics, Start
 from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary
+from beer_flwr.simulate.conclusion import has_batch_norm
 from beer_flwr.simulate.observer import Observer
-from beer_flwr.simulate.recorder import Recorder, has_batch_norm
+from beer_flwr.simulate.recorder import Recorder
 from beer_flwr.simulate.vector.objectives import row
 from beer_flwr.simulate.vector.simulation import Simulation
 from beer_flwr.tasks.objective import LocalSteps
