@@ -16,8 +16,8 @@ from beer_flwr.simulate.vector.simulation import Simulation
 
 ROUNDS = 32
 FLEETS = [
-    *((nodes, "ring") for nodes in (100, 1250, 2500, 5000, 10_000)),
-    *((10_000, graph) for graph in ("star", "torus", "regular:16")),
+    *((nodes, "ring") for nodes in (100, 2500, 10_000)),
+    *((10_000, graph) for graph in ("star", "regular:16")),
 ]
 
 

@@ -76,7 +76,7 @@ class SimulationProgress(LiveProgress):
     def started(self, start: Start) -> None:
         settings, where = start.settings, "with a server"
         if settings["algorithm"] == MESH:
-            where = "all hear each other"
+            where = "on the mesh"
         elif start.graph:
             name = settings["topology"] if isinstance(settings["topology"], str) else "edge list"
             where = f"{name} (spectral gap {start.graph.spectral_gap:.3g})"

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -93,9 +93,11 @@ class Objectives:
         return self.weights
 
     def prepare(self, recipe: Recipe) -> None:
-        for index in range(len(self.all)):
-            with self._generators_of(index):
-                self.all[index].prepare(recipe)
+        for index, objective in enumerate(self.all):
+            # Making a node's generators would take most of a large fleet's set-up.
+            has_hook = hasattr(objective.task, "prepare")
+            with self._generators_of(index) if has_hook else nullcontext():
+                objective.prepare(recipe)
 
     def begin_round(self, number: int) -> None:
         for index in self._beginning:

@@ -21,6 +21,8 @@ class WithServer(Algorithm):
     `uploads` and `download` are the bytes of the last round. By default they are the dense model.
     """
 
+    forwards_uploads = False  # A node gets the others' uploads, if they are shorter than the model.
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.codec: Codec = make_codec(setup.recipe.compressor, setup.layout)
@@ -40,6 +42,9 @@ class WithServer(Algorithm):
         else:
             self.x -= update * self.weights.any()
         buffers[:] = self.mean(buffers)
+        if self.forwards_uploads:
+            others = round((len(self.x) - 1) * np.mean(self.uploads))
+            self.download = min(others, 4 * self.setup.layout.size())
         self.setup.traffic.count_served(self.round + 1, self.weights, self.uploads, self.download)
 
     def mean(self, z: Vector) -> Vector:
@@ -55,11 +60,6 @@ class WithServer(Algorithm):
             self.codec.add_all(decoded[index], payloads[-1:], [1.0])
         self.uploads = [payload.size for payload in payloads]
         return decoded
-
-    def pass_uploads_on(self) -> None:
-        """A node downloads the others' uploads, or the model if that is shorter."""
-        others = round((len(self.x) - 1) * np.mean(self.uploads))
-        self.download = min(others, 4 * self.setup.layout.size())
 
 
 class DirectCompression(WithServer):
@@ -90,14 +90,11 @@ class Stc(ErrorFeedback):
     compress their mean again, which saves download and costs rounds.
     """
 
+    forwards_uploads = True
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.codec = SparseTernary(setup.layout.size(), setup.fleet.file.training.stc_share)
-
-    def update(self, lr: float) -> Vector:
-        update = super().update(lr)
-        self.pass_uploads_on()
-        return update
 
 
 class SparseLoCo(ErrorFeedback):
@@ -105,6 +102,8 @@ class SparseLoCo(ErrorFeedback):
 
     `C` keeps the largest values of each block, in 2 bits each. Nodes hear each other's uploads.
     """
+
+    forwards_uploads = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -114,7 +113,6 @@ class SparseLoCo(ErrorFeedback):
         self.e = _ERROR_DECAY * self.e + lr * self.direction()
         c = self.compress(self.e)
         self.e -= c
-        self.pass_uploads_on()
         senders = self.mean((c != 0).astype(np.float32))
         return (self.mean(c) / np.where(senders, senders, 1)).astype(np.float32)
 
