@@ -6,7 +6,7 @@ Both give the same bits. The compiled ones make no temporary vectors, and releas
 import ctypes
 from collections.abc import Sequence
 from contextlib import suppress
-from ctypes import c_float, c_int, c_int64, c_void_p
+from ctypes import c_double, c_float, c_int, c_int64, c_void_p
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -25,6 +25,18 @@ _SIGNATURES = {
     "add_pulls": [*[c_void_p] * 2, *[c_int64] * 2, *[c_void_p] * 5, c_float],
     "is_finite": [c_void_p, c_int64],
     "code": [*[c_void_p] * 3, *[c_int64] * 2, c_void_p, c_int64, c_int],
+    # These are called from compressors/lowrank/native.py.
+    "lowrank_write": [c_void_p, c_int64, c_void_p, c_void_p, c_int64],
+    "lowrank_add_all": [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_int64],
+    "lowrank_measure": [c_void_p, c_int64, c_void_p],
+    "lowrank_round_line": [c_void_p, c_int64, c_float, c_float, *[c_void_p] * 3],
+    "lowrank_quantize": [
+        c_void_p,
+        *[c_int64] * 2,
+        *[c_void_p] * 2,
+        *[c_double] * 2,
+        *[c_void_p] * 3,
+    ],
 }
 
 
@@ -119,6 +131,7 @@ class Compiled(Kernels):
         self._library = library
         for name, arguments in _SIGNATURES.items():
             getattr(library, name).argtypes = arguments
+        library.lowrank_write.restype = c_int64  # a length. Every other result is small
 
     def average(self, mean: Vector, values: Vector, keep: float) -> None:
         self._library.average(*addresses([mean, values]), mean.size, keep, 1 - keep)

@@ -6,7 +6,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from beer_flwr.core.compressors.lowrank import LowRank, native, patches, stream
+from beer_flwr.core import threads
+from beer_flwr.core.compressors.lowrank import LowRank, bands, native, patches, stream
 from beer_flwr.core.compressors.lowrank.parts import MAX_PATCH, shapes_of
 from beer_flwr.core.layout import Layout, Role, Tensor
 from beer_flwr.errors import PayloadError
@@ -95,9 +96,12 @@ def both_ways(function):
 
 
 @pytest.mark.parametrize("share", [1e-6, 0.2, 0.9, 0.995, 0.9999, 1])
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_any_input_keeps_the_share(name, share):
-    layout = LAYOUTS[name]
+@pytest.mark.parametrize("name", [*LAYOUTS, "mixed-in-bands"])
+def test_any_input_keeps_the_share(name, share, monkeypatch):
+    if name not in LAYOUTS:
+        for limit, value in ("WHOLE_VALUES", 0), ("_BAND_VALUES", 200), ("_LEAST_WIDTH", 7):
+            monkeypatch.setattr(bands, limit, value)
+    layout = LAYOUTS.get(name, MIXED)
     compressor, hints = LowRank(layout, share), {}
     for kind in INPUTS:  # each starts from the hints of an input that is nothing like it
         z = draw(kind, layout)
@@ -232,6 +236,27 @@ def test_memory_does_not_grow_with_the_payloads():
         return most
 
     assert peak(50) < peak(2) + 4 * total.nbytes
+
+
+@needs_compiler
+def test_threads_change_no_bit_and_no_temporary_is_as_large_as_a_large_tensor(monkeypatch):
+    shapes = {"a": (300, 1000), "table": (threads._FEWEST_VALUES // 256, 256), "z": (7,)}
+    layout = Layout.of(Tensor(*each) for each in shapes.items())
+    compressor, z = LowRank(layout, 0.3), draw("normal", layout)
+    layout.views(z)["table"][::1000] *= 100  # these rows get units of their own
+
+    def run(count):
+        monkeypatch.setenv("OMP_NUM_THREADS", str(count))
+        payload = compressor.compress(z, SEED, {})
+        return payload.tobytes(), decode(compressor, payload).tobytes()
+
+    assert run(1) == run(3)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    tracemalloc.start()
+    compressor.compress(z, SEED, {})
+    most = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert most < 1.5 * z.nbytes
 
 
 def test_a_model_without_values_has_a_payload():

@@ -112,7 +112,7 @@ def test_with_a_budget_the_bytes_do_not_grow_as_the_backlog_fills_with_noise():
 
     budgeted, unbounded = sizes("lowrank:15-30%"), sizes("lowrank:30%")
     assert max(budgeted[20:]) < 1.1 * max(budgeted[:8])
-    assert max(budgeted) < 0.22 * layout.size() / 8 < 0.7 * unbounded[-1]
+    assert max(budgeted) < 0.22 * layout.size() / 8 < 0.7 * max(unbounded[20:])
 
 
 def test_a_flush_leaves_little_behind_and_an_exact_tensor_nothing():

@@ -1,23 +1,27 @@
 """The compressor as the mesh sees it: vectors in, payloads out, and back."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 
+from beer_flwr.core.compressors import bits
 from beer_flwr.core.compressors.base import Codec, Payload
 from beer_flwr.core.compressors.lowrank import expand, native, stream, units
 from beer_flwr.core.compressors.lowrank.encoder import Shares, Zeros, choose_part
 from beer_flwr.core.compressors.lowrank.parts import Hints, Part, shapes_of, streams_of
 from beer_flwr.core.layout import Layout, Role, Vector
 from beer_flwr.core.random import Seeds
+from beer_flwr.core.threads import in_threads
 from beer_flwr.errors import PayloadError, payload_number
 
 SMALL_MODEL = 512  # values. Up to here a round's framing costs about as much as precision does
 _ALMOST_ALL = 1 - 1e-6
 _FLUSH_ROUNDS, _FLUSH_SHARE = 25, 0.97  # a flush sends what so many rounds would, up to that
 _LENGTH_BYTES = 4
-_INVALID = "a payload that is malformed, non-finite or overflows"
+
+T = TypeVar("T")
 
 
 class LowRank(Codec):
@@ -60,16 +64,19 @@ class LowRank(Codec):
             return z.astype("<f4").view(np.uint8)
         shares = Shares(min(share, _ALMOST_ALL), min(max(share, self._most), _ALMOST_ALL))
         write = native.write if native.is_built() else stream.write
-        pieces = []
-        for run in self._streams:
+
+        def encode(number: int) -> Payload:
+            run = self._streams[number]
             parts = [
                 Part(exact=own) if t.name in exact else choose_part(t, own, shares, seed, hints)
                 for t, own in zip(self._tensors[run], matrices[run], strict=True)
             ]
-            content = write(self._shapes[run], parts)
-            if run is not self._streams[-1]:
-                pieces.append(np.array([content.size], "<u4").view(np.uint8))
-            pieces.append(content)
+            return write(self._shapes[run], parts)
+
+        pieces = []
+        for content in self._for_each_stream(encode):
+            pieces += [np.array([content.size], "<u4").view(np.uint8), content]
+        del pieces[-2]  # the last stream has no length
         payload = np.concatenate(pieces)
         return z.astype("<f4").view(np.uint8) if 0 < 4 * z.size <= payload.size else payload
 
@@ -86,50 +93,47 @@ class LowRank(Codec):
         if not total.flags.carray:
             raise ValueError("the total must be writable and contiguous")
         terms = list(zip(payloads, map(float, weights), strict=True))
-        if terms and native.is_built() and all(0 < each.size < self.size for each in payloads):
-            return self._add_natively(total, terms, from_zero)
+        if terms and all(payload.size != 4 * self.dimension for payload in payloads):
+            return self._add_streams(total, terms, from_zero)
         if from_zero:
             total.fill(0)
         for index, (payload, weight) in enumerate(terms):
             with payload_number(index):
-                self._add(total, payload, weight)
+                if payload.size != 4 * self.dimension:
+                    self._add_streams(total, [(payload, weight)], from_zero=False)
+                else:
+                    expand.add_scaled(total, bits.from_bytes(payload, "<f4"), weight)
         return None
 
-    def _add(self, total: Vector, payload: Payload, weight: float) -> None:
-        if not 1 <= payload.size <= self.size:
-            raise PayloadError(f"a payload of {payload.size} bytes where 1 to {self.size} are due")
-        is_valid = True
-        if payload.size == 4 * self.dimension:
-            values = np.frombuffer(payload.tobytes(), "<f4").astype(np.float32)
-            is_valid = expand.add_scaled(total, values, weight)
-        elif native.is_built():
-            self._add_natively(total, [(payload, weight)], from_zero=False)
-        else:
-            matrices = self._matrices(total)
-            for run, content in zip(self._streams, self._split(payload), strict=True):
-                parts = stream.read(self._shapes[run], content)
-                for matrix, part in zip(matrices[run], parts, strict=True):
-                    is_valid &= expand.add_part(matrix, part, weight)
-        if not is_valid:
-            raise PayloadError(_INVALID)
-
-    def _add_natively(
+    def _add_streams(
         self, total: Vector, terms: Sequence[tuple[Payload, float]], from_zero: bool
     ) -> None:
-        """One pass over each tensor adds all the payloads."""
-        split = []
+        split, add = [], native.add if native.is_built() else expand.add
         for index, (payload, weight) in enumerate(terms):
             with payload_number(index):
                 split.append([(content, weight) for content in self._split(payload)])
-        for run, own in zip(self._streams, zip(*split, strict=True), strict=True):
-            stretch = total[self._starts[run.start] :]
-            index = native.add(stretch, self._shape_table[run], own, from_zero=from_zero)
-            if index < len(terms):
-                with payload_number(index):
-                    raise PayloadError(_INVALID)
+
+        def add_stream(number: int) -> int:
+            run = self._streams[number]
+            stretch = total[self._starts[run.start] : self._starts[run.stop]]
+            own = [each[number] for each in split]
+            return add(stretch, self._shape_table[run], own, from_zero=from_zero)
+
+        if (index := min(self._for_each_stream(add_stream))) < len(terms):
+            with payload_number(index):
+                raise PayloadError("a payload that is malformed, non-finite or overflows")
+
+    def _for_each_stream(self, function: Callable[[int], T]) -> list[T]:
+        """The longest start first, so that no thread is left alone with one at the end."""
+        sizes = [self._starts[run.stop] - self._starts[run.start] for run in self._streams]
+        order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
+        results = dict(zip(order, in_threads(function, order, self.dimension), strict=True))
+        return [results[number] for number in range(len(sizes))]
 
     def _split(self, payload: Payload) -> list[Payload]:
         """Its streams. Each but the last comes after its length."""
+        if not 1 <= payload.size <= self.size:
+            raise PayloadError(f"a payload of {payload.size} bytes where 1 to {self.size} are due")
         contents = []
         for _ in self._streams[1:]:
             end = _LENGTH_BYTES + int.from_bytes(payload[:_LENGTH_BYTES].tobytes(), "little")

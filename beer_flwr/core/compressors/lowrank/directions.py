@@ -5,10 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from beer_flwr.core import random
-from beer_flwr.core.compressors.lowrank.parts import Hints, Shape
+from beer_flwr.core.compressors.lowrank.bands import Bands
+from beer_flwr.core.compressors.lowrank.parts import Hints
 from beer_flwr.core.layout import Vector
 
 _FRESH = 2  # random directions, which find what is orthogonal to all of the last round's
+_SAMPLED = 4  # directions, whose coefficients show how smooth the longer side is
 _NEGLIGIBLE = 1e-12  # of the largest eigenvalue. Below it, float32 products hold only noise
 
 
@@ -17,25 +19,24 @@ class Leading(NamedTuple):
 
     directions: Vector  # orthonormal
     strengths: Vector  # estimates of the singular values
-    coefficients: Vector  # along the directions before the last step
+    coefficients: Vector  # along only the first few directions, before the last step
 
 
 def find(
-    name: str, matrix: Vector, share: float, seed: random.Seeds, hints: Hints
+    name: str, matrix: Bands, share: float, seed: random.Seeds, hints: Hints
 ) -> Leading | None:
     """Along the shorter side, where a line of zeros gets exact zeros. None if there are none."""
-    shape = Shape(*matrix.shape)
-    length = min(shape)
+    length = min(matrix.shape)
     known, used = hints.pop(f"directions/{name}", None), hints.get(f"rank/{name}")
     if known is None or used is None:
         known, rank, steps = np.empty((0, length), np.float32), int(8 + 120 * share**3), 3
     else:
         rank, steps = 3 * int(used) // 2 + 5, 1
-    rank = min(rank, shape.max_rank)
+    rank = min(rank, matrix.shape.max_rank)
     known = known[: rank - _FRESH]
     fresh = (random.uniform(seed, (rank - len(known)) * length) - 0.5) * (12 / length) ** 0.5
     start = np.concatenate([known, fresh.reshape(-1, length)], dtype=np.float32)
-    leading = _power_steps(matrix.T if shape.is_tall else matrix, start, steps)
+    leading = _power_steps(matrix, start, steps)
     if leading:
         hints[f"directions/{name}"] = leading.directions
     return leading
@@ -46,14 +47,15 @@ def note_rank(name: str, rank: int, hints: Hints) -> None:
     hints[f"rank/{name}"] = np.array(rank)
 
 
-def _power_steps(matrix: Vector, directions: Vector, steps: int) -> Leading | None:
+def _power_steps(matrix: Bands, directions: Vector, steps: int) -> Leading | None:
+    short = int(matrix.shape.is_tall)
     for _ in range(steps):
-        coefficients = directions @ matrix
-        images = (coefficients @ matrix.T).astype(np.float64)
+        coefficients = matrix.times(directions, short)
+        images = matrix.times(coefficients, 1 - short).astype(np.float64)
         values, vectors = np.linalg.eigh(images @ images.T)
         count = np.count_nonzero(values > max(values[-1] * _NEGLIGIBLE, 0))
         if not count:
             return None
         values, vectors = values[::-1][:count], vectors[:, ::-1][:, :count]
         directions = ((vectors / np.sqrt(values)).T @ images).astype(np.float32)
-    return Leading(directions, (values**0.25).astype(np.float32), coefficients)
+    return Leading(directions, (values**0.25).astype(np.float32), coefficients[:_SAMPLED].copy())

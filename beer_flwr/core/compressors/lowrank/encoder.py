@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beer_flwr.core.compressors.lowrank import directions, expand, patches, units
-from beer_flwr.core.compressors.lowrank.candidates import Plain, Rotated
+from beer_flwr.core.compressors.lowrank import directions, patches, units
+from beer_flwr.core.compressors.lowrank.bands import Bands
+from beer_flwr.core.compressors.lowrank.candidates import Plain, Rotated, rest_after
 from beer_flwr.core.compressors.lowrank.parts import GAINS_PER_OCTAVE, Hints, Part
 from beer_flwr.core.compressors.lowrank.quantize import measure
 from beer_flwr.core.layout import Tensor, Vector
@@ -19,9 +20,9 @@ _SAFE_PEAKS = (2.0**-20, 2.0**20)  # and beyond these, the power steps' could
 _MAX_ROTATED_SHARE = 0.995
 _MARGIN = 3e-3  # in log odds. The energy that products keep is known better than this
 _MIN_ROTATED_SIDE = 4
-_REFITS = 3
-_REFITTED_SIZES = range(2**12, 2**21)  # at which the bytes saved are worth the time
 _TOLERANCE = 0.1  # in log odds or log bits. So much more may be sent
+# A small tensor may send more, by this over the root of its size. That saves tries for a few bits.
+_SMALL_TOLERANCE, _MOST_TOLERANCE = 12, 0.5
 _PLAIN_SLACK = math.log(2)  # without units, half the odds are enough to keep training stable
 _MAX_TRIES = 40
 _ROUNDING_COST = 1.25  # rounding values one by one takes so many times Shannon's bits
@@ -69,18 +70,20 @@ class Zeros(IntEnum):
 
 def choose_part(tensor: Tensor, values: Vector, shares: Shares, seed: Seeds, hints: Hints) -> Part:
     """One that keeps those shares of the energy of `values` in its lines' units."""
-    plain_energy, peak = measure(values)
+    energy, peak = measure(values)
     if peak < _CODED_PEAKS[0]:
         return Part()
     if peak > _CODED_PEAKS[1]:
         return Part(exact=values)
-    exponents = units.balance(tensor.name, values, peak, hints)
-    matrix = values if exponents.are_zero else exponents.scale(values.copy(), -1)
-    energy, peak = measure(matrix)
+    plain_energy, exponents = energy, units.balance(tensor.name, values, peak, hints)
+    matrix = Bands(values, lambda at, band: exponents.scaled(band, -1, at))
+    if not exponents.are_zero:
+        energies, peaks = zip(*matrix.map(lambda _, band: measure(band)), strict=True)
+        energy, peak = sum(energies), max(peaks)
     octaves = 0 if _SAFE_PEAKS[0] < peak < _SAFE_PEAKS[1] else math.frexp(peak)[1]
     if octaves:
-        matrix = np.ldexp(matrix, -octaves)
-        energy, peak = measure(matrix)
+        matrix = Bands(values, lambda at, band: np.ldexp(exponents.scaled(band, -1, at), -octaves))
+        energy, peak = math.ldexp(energy, -2 * octaves), math.ldexp(peak, -octaves)
 
     candidate = Plain(matrix, peak)
     zeros = Zeros(int(hints.get(f"zeros/{tensor.name}", 0)))
@@ -91,21 +94,21 @@ def choose_part(tensor: Tensor, values: Vector, shares: Shares, seed: Seeds, hin
         and (leading := directions.find(tensor.name, matrix, shares.most, seed, hints))
     ):
         patch = 1 if zeros else patches.choose_side(tensor, leading.coefficients, hints)
-        refits = _REFITS * (matrix.size in _REFITTED_SIZES)
-        candidate = Rotated(matrix, energy, peak, leading, patch, refits)
+        candidate = Rotated(matrix, energy, peak, leading, patch)
 
     def plain_share(part: Part) -> float:
         """What the part keeps of `values` as they are. Left to chance, errors could grow."""
         if exponents.are_zero:
             return 1
-        rest = values.copy()
-        expand.add_part(rest, _amplified(part, octaves)._replace(exponents=exponents), -1)
-        return 1 - measure(rest)[0] / plain_energy
+        rest_of = rest_after(part, matrix.shape.is_tall)
+        lost = matrix.map(lambda at, band: measure(exponents.scaled(rest_of(at, band), 1, at))[0])
+        return 1 - math.ldexp(sum(lost), 2 * octaves) / plain_energy
 
     part = _search(tensor.name, candidate, energy, shares, plain_share, hints)
     if part is None:
         return Part(exact=values)
-    directions.note_rank(tensor.name, len(part.factors.gains) if part.factors else 0, hints)
+    rank = len(part.factors.gains) if part.factors else 0
+    directions.note_rank(tensor.name, min(rank, candidate.useful_rank), hints)
     return units.attach(_amplified(part, octaves), exponents, matrix.shape)
 
 
@@ -121,13 +124,16 @@ def _search(
 
     It takes secant steps, since bits and the odds of the kept share follow a power of the step.
     """
-    size, norm, share = candidate.matrix.size, math.sqrt(energy), shares.least
-    count = np.count_nonzero(candidate.matrix != 0)  # far quicker on booleans
+    matrix, norm, share = candidate.matrix, math.sqrt(energy), shares.least
+    size = count = matrix.shape.size
+    if shares.most > share:  # else the budget has no say
+        count = sum(matrix.map(lambda _, band: int(np.count_nonzero(band != 0))))
     budget = bits_for(share) * (count + _SMALL_TENSOR_BONUS * math.sqrt(count))
     least, most = (_log_odds(each) + _MARGIN for each in shares)
     position = float(hints.get(f"step/{name}", 0.5 * math.log(12 * (1 - share) / (share * size))))
     fine, coarse = -math.inf, math.inf  # logarithms of steps that keep enough, and too little
     resolution = min(0.1, 3 / math.sqrt(size))  # between closer steps, few levels differ
+    tolerance = min(max(_TOLERANCE, _SMALL_TOLERANCE / math.sqrt(size)), _MOST_TOLERANCE)
     best, last = None, None
     for tries in range(_MAX_TRIES):
         part, kept, bits = candidate.at(norm * math.exp(position))
@@ -139,13 +145,14 @@ def _search(
             fine, best = position, part
         else:
             coarse = position
-        if best is not None and (0 <= excess <= _TOLERANCE or coarse - fine < resolution):
-            hints[f"step/{name}"] = np.array(fine)
-            break
-        excess -= _TOLERANCE / 2
+        is_close = 0 <= excess <= tolerance
+        excess -= tolerance / 2
         slope = (last[1] - excess) / (position - last[0]) if last else 3.0
         last = position, excess
         position += min(max(excess / min(max(slope, 1), 12), -0.5), 0.5)
+        if is_close or (best is not None and coarse - fine < resolution):
+            hints[f"step/{name}"] = np.array(position if is_close else fine)
+            break
         if not fine < position < coarse or (tries >= 3 and coarse - fine < math.inf):
             position = (fine + coarse) / 2
     return best

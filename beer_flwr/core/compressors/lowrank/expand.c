@@ -170,16 +170,6 @@ void lowrank_add_products(float *total, Shape shape, const Product *products, in
     while (count--) free(products[count].memory);
 }
 
-/* Returns 0, INVALID if a sum is not finite, or NO_MEMORY. */
-int64_t lowrank_add_factors(float *total, int64_t rows, int64_t columns, const Part *part,
-                            double weight) {
-    Shape shape = {rows, columns};
-    Product product;
-    if (!lowrank_make_product(&product, shape, part, weight)) return NO_MEMORY;
-    lowrank_add_products(total, shape, &product, 1, 0);
-    return may_overflow(&product) && !is_finite((uint32_t *)total, rows * columns) ? INVALID : 0;
-}
-
 KERNEL static int64_t add_levels(float *restrict total, Shape shape, const Part *part, float scale) {
     const int16_t *restrict levels = AT(int16_t, part->levels);
     const int16_t *of_rows = AT(int16_t, part->exponents[0]);

@@ -11,7 +11,10 @@ from beer_flwr.core.layout import Array, Layout, Role, Vector
 
 Levels = NDArray[np.int16]
 Gains = NDArray[np.int32]
+Place = tuple[slice, slice]  # some rows and columns of a matrix
 Hints = dict[str, Array]  # what a sender remembers between rounds
+
+EVERYWHERE: Place = slice(None), slice(None)
 
 MAX_RANK = 128
 MAX_PATCH = 64
@@ -70,9 +73,13 @@ class Factors(NamedTuple):
     coefficients: Levels  # along the longer side, as the cosine transform of square patches
     patch: int  # the side of those patches. With 1 there is no transform
 
+    @property
+    def scales(self) -> NDArray[np.float64]:
+        return np.array([scale_of(gain) for gain in self.gains.tolist()])
+
 
 class Direct(NamedTuple):
-    """One level for each value of the tensor."""
+    """One level for each value of the tensor, in its shape."""
 
     gain: int
     levels: Levels
@@ -88,13 +95,15 @@ class Exponents(NamedTuple):
     def are_zero(self) -> bool:
         return self.rows is None and self.columns is None
 
-    def scale(self, matrix: Vector, power: int = 1) -> Vector:
-        """Multiplies `matrix` by the units to that power, in place. That rounds nothing."""
-        if self.rows is not None:
-            matrix *= np.ldexp(np.float32(1), 2 * power * self.rows[:, None])
-        if self.columns is not None:
-            matrix *= np.ldexp(np.float32(1), 2 * power * self.columns)
-        return matrix
+    def scaled(self, values: Vector, power: int = 1, at: Place = EVERYWHERE) -> Vector:
+        """The values of those rows and columns, times their units to that power. That is exact."""
+        for own in (
+            None if self.rows is None else self.rows[at[0], None],
+            None if self.columns is None else self.columns[at[1]],
+        ):
+            if own is not None and np.count_nonzero(own):
+                values = values * np.ldexp(np.float32(1), 2 * power * own)
+        return values
 
 
 class Part(NamedTuple):

@@ -49,8 +49,10 @@ def transform(lines: Vector, side: int) -> Vector:
     return spectra.swapaxes(1, 2).take(_order(side), axis=1).reshape(lines.shape)
 
 
-def restore(levels: Levels, side: int) -> NDArray[np.float64]:
+def restore(levels: Levels, side: int) -> Array:
     """Undoes `transform`. No sum is rounded, so their order does not matter."""
+    if side == 1:
+        return levels
     spectra = np.empty((len(levels), levels.shape[1] // side**2, side**2))
     spectra[..., _order(side)] = levels.reshape(len(levels), side**2, -1).swapaxes(1, 2)
     return (basis(side).T @ spectra.reshape(-1, side, side) @ basis(side)).reshape(levels.shape)
@@ -63,7 +65,7 @@ def choose_side(tensor: Tensor, lines: Vector, hints: Hints) -> int:
     # The transform would smear values into an embedding's unused rows.
     if not sides or (runs_over_rows and (tensor.by_row or not lines[0].all())):
         return 1
-    flat = lines[:4].ravel()
+    flat = lines.ravel()
     products = [flat[side:] @ flat[:-side] * (1 - 1 / side) for side in sides]
     scores = np.array(products) / (flat @ flat)
     # Averaged, since a round's input lacks the smooth part that the last round has sent.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from beer_flwr.core.compressors.lowrank import patches
+from beer_flwr.core.compressors.lowrank.bands import Bands
 from beer_flwr.core.compressors.lowrank.parts import Levels
 from beer_flwr.core.compressors.lowrank.quantize import Doubles, Quantized, quantize
 from beer_flwr.core.layout import Array, Vector
@@ -14,6 +15,7 @@ _PRICE = 0.1  # less than a value's, since the bits of these lines are overestim
 _REFIT_PRICE = 0.07  # lower still, since a refit makes a product cheaper
 _DIRECTION_STEP = 0.8  # of the coefficients' step
 _DIRECTION_PRICE = 0.3  # a direction must leave room to pay for its coefficients too
+_REFITS, _FEWEST_REFITTED = 3, 2**12  # in matrices of one band, from so many values on
 _FIRST_REFITS = 2  # the others follow the search, one for each step that it tries
 _STALE = 1.2  # the factor by which the step may move before directions are rounded again
 
@@ -32,13 +34,15 @@ class _Projection(NamedTuple):
 
 
 class Products:
-    """`wide` has its shorter side first. Each of `directions` is as long as it is strong."""
+    """Each of `directions` runs along the shorter side, and is as long as it is strong."""
 
-    def __init__(self, wide: Vector, directions: Vector, patch: int, refits: int) -> None:
-        self._directions, self._refits = directions, refits
-        # Refits use the matrix's spectra many times. Otherwise it is less work to transform lines.
-        self._wide = patches.transform(wide, patch) if refits else wide
-        self._patch_to_do = 1 if refits else patch
+    def __init__(self, matrix: Bands, directions: Vector, patch: int) -> None:
+        self._matrix, self._directions, self._patch = matrix, directions, patch
+        self._refits, self._spectra = 0, None
+        if matrix.whole is not None and matrix.whole.size >= _FEWEST_REFITTED:
+            # Refits use its spectra many times. Otherwise it is less work to transform lines.
+            wide = matrix.whole.T if matrix.shape.is_tall else matrix.whole
+            self._refits, self._spectra = _REFITS, patches.transform(wide, patch)
         self._rounded_at = math.inf
         self._projection: _Projection | None = None
         self._last: Quantized | None = None
@@ -60,7 +64,7 @@ class Products:
 
     def _refit(self, coefficients: Quantized, step: float) -> None:
         """Fits the directions to the rounded coefficients, which makes both sparser."""
-        assert self._projection
+        assert self._projection and self._spectra is not None
         self._refits -= 1
         sent = coefficients.scales.nonzero()[0]
         levels = coefficients.levels.take(sent, 0).astype(np.float32)
@@ -70,7 +74,7 @@ class Products:
         overlaps.flat[:: len(sent) + 1] = 0
         others = overlaps @ self._projection.directions.take(sent, 0)
         self._directions[self._projection.rows.take(sent)] = (
-            levels @ self._wide.T - others
+            levels @ self._spectra.T - others
         ) / norms
         self._project(step)
 
@@ -81,7 +85,13 @@ class Products:
         self._rounded_at, self._projection = step, None
         if rows.size:
             levels = rounded.levels.take(rows, 0)
-            lines = patches.transform(levels.astype(np.float32) @ self._wide, self._patch_to_do)
+            lines = self._lines(levels.astype(np.float32))
             exact = levels.astype(np.float64)
             bits = rounded.bits.take(rows)
             self._projection = _Projection(rows, levels, bits, exact @ exact.T, lines)
+
+    def _lines(self, directions: Vector) -> Vector:
+        if self._spectra is not None:
+            return directions @ self._spectra
+        lines = self._matrix.times(directions, int(self._matrix.shape.is_tall))
+        return patches.transform(lines, self._patch)

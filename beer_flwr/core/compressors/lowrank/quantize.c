@@ -44,8 +44,8 @@ KERNEL int64_t lowrank_measure(const float *values, int64_t length, double *ener
     return 0;
 }
 
-KERNEL static Sums round_line(int16_t *levels, const float *values, int64_t length, float step,
-                              float inverse, const Rule *rule) {
+KERNEL int64_t lowrank_round_line(const float *values, int64_t length, float step, float inverse,
+                                  const Rule *rule, int16_t *levels, Sums *sums) {
     double dots[BLOCK] = {0}, squares[BLOCK] = {0}, bits = 0;
     int64_t blocks[BLOCK + 1] = {0}, octaves = 0;
     float padded[BLOCK], busy = rule->busy * step, rounding = rule->rounding;
@@ -73,7 +73,8 @@ KERNEL static Sums round_line(int16_t *levels, const float *values, int64_t leng
     }
     for (int count = 0; count <= BLOCK; count++)
         bits += blocks[count] * (double)rule->block_bits[count];
-    return (Sums){across(dots), across(squares), bits + octaves * (double)rule->level_bits};
+    *sums = (Sums){across(dots), across(squares), bits + octaves * (double)rule->level_bits};
+    return 0;
 }
 
 KERNEL static void subtract(float *restrict line, const int16_t *restrict levels, int64_t length,
@@ -102,7 +103,8 @@ int64_t lowrank_quantize(const float *lines, int64_t count, int64_t length, cons
             if (kept[j] && gram[k * count + j])
                 subtract(rest, levels + j * length, length, gram[k * count + j] * scales[j]);
         double grid = nearest_scale(step / norm) * weight;
-        Sums sums = round_line(levels + k * length, line, length, step * norm, 1 / grid, rule);
+        Sums sums;
+        lowrank_round_line(line, length, step * norm, 1 / grid, rule, levels + k * length, &sums);
         scales[k] = kept[k] = bits[k] = 0;
         if (!sums.square) continue;
         double scale = nearest_scale(sums.dot / (sums.square * weight));

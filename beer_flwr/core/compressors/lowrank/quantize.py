@@ -17,7 +17,7 @@ from beer_flwr.core.compressors.lowrank.parts import (
     nearest_gain,
     scale_of,
 )
-from beer_flwr.core.layout import Array, Vector
+from beer_flwr.core.layout import Vector
 
 Doubles = NDArray[np.float64]
 
@@ -52,7 +52,7 @@ def measure(values: Vector) -> tuple[float, float]:
     if native.is_built():
         results = np.empty(2)
         native.call("measure", values, values.size, results)
-        return float(results[0]), float(results[1])
+        return results.item(0), results.item(1)
     sizes = _block_magnitudes(values)
     return _sum(np.square(sizes, dtype=np.float64)), float(sizes.max())
 
@@ -82,21 +82,29 @@ def quantize(
             weight = float(gram[k, k])
             for j in np.flatnonzero(quantized.kept[:k] * gram[k, :k]):
                 line = line - np.float32(gram[k, j] * quantized.scales[j]) * levels[j]
-        norm = math.sqrt(weight)
-        grid = scale_of(nearest_gain(step / norm)) * weight
-        levels[k], dot, square, bits = _round_line(line, step * norm, 1 / grid)
-        if not square:
-            continue
-        scale = scale_of(nearest_gain(dot / (square * weight)))
-        energy = scale * (2 * dot - scale * weight * square)
-        bits = bits + _LINE_BITS + (0 if extra_bits is None else extra_bits[k])
-        if energy > price * step * step * bits:
-            results[:, k] = scale, energy, bits
+        levels[k], sums = round_line(line, step, weight)
+        results[:, k] = fit(sums, step, price, weight, 0 if extra_bits is None else extra_bits[k])
     return quantized
 
 
-def _round_line(line: Vector, step: float, inverse: float) -> tuple[Array, float, float, float]:
-    """The levels, their product with the line and with themselves, and their estimated bits."""
+def fit(
+    sums: Doubles, step: float, price: float, weight: float = 1, extra_bits: float = 0
+) -> tuple[float, float, float]:
+    """From `round_line`'s sums: the best scale, the energy kept and the bits, or else zeros."""
+    dot, square, bits = sums.tolist()
+    scale = scale_of(nearest_gain(dot / (square * weight))) if square else 0
+    energy, bits = scale * (2 * dot - scale * weight * square), bits + _LINE_BITS + extra_bits
+    return (scale, energy, bits) if energy > price * step * step * bits else (0, 0, 0)
+
+
+def round_line(line: Vector, step: float, weight: float = 1) -> tuple[Levels, Doubles]:
+    """The levels, and three sums: their products with the line and themselves, and their bits."""
+    norm = math.sqrt(weight)
+    step, inverse = step * norm, 1 / (scale_of(nearest_gain(step / norm)) * weight)
+    if native.is_built():
+        results = np.empty(line.shape, np.int16), np.empty(3)
+        native.call("round_line", line, line.size, step, inverse, _RULE, *results)
+        return results
     sizes = _block_magnitudes(line)
     candidates = (sizes > np.float32(BUSY) * np.float32(step)).sum(axis=1)
     is_sent = sizes > (_THRESHOLDS[candidates] * np.float32(step))[:, None]
@@ -105,8 +113,8 @@ def _round_line(line: Vector, step: float, inverse: float) -> tuple[Array, float
     blocks = np.bincount(is_sent.sum(axis=1), minlength=_BLOCK + 1)
     octaves = int((np.frexp(rounded[is_sent])[1] - 1).sum())
     bits = float(np.cumsum(blocks * _BLOCK_BITS.astype(np.float64))[-1]) + octaves * _LEVEL_BITS
-    signed = np.copysign(levels.ravel()[: line.size], line)
-    return signed, _sum(levels * sizes), _sum(levels * levels), bits
+    signed = np.copysign(levels.ravel()[: line.size].reshape(line.shape), line).astype(np.int16)
+    return signed, np.array([_sum(levels * sizes), _sum(levels * levels), bits])
 
 
 def _block_magnitudes(values: Vector) -> Vector:

@@ -98,7 +98,7 @@ class Stream:
         # No column of a vector comes twice, so one sum that stays zero serves for them all.
         sums = [0] * (shape.columns if shape.rows > 1 else 1)
         levels = self._levels(self._direct, levels, shape.size, sums)
-        return Part(factors, Direct(gain, levels), exponents)
+        return Part(factors, Direct(gain, levels.reshape(shape)), exponents)
 
     def _exact(self, shape: Shape, given: Vector | None) -> Vector:
         words = [0] * shape.size if given is None else given.view(np.uint32).ravel().tolist()
@@ -147,7 +147,7 @@ class Stream:
     ) -> Levels:
         """`sums` has, for each column, the magnitudes that earlier lines had there."""
         result = np.zeros(count, np.int16) if given is None else given
-        levels, bit = result.data, self._coder.bit
+        levels, bit = result.ravel().data, self._coder.bit
         recent, usual = 1 << 15, (sums[0] + 3) << 8  # moving means of the sizes, and of `sums`
         i = last_sign = 0
         while i < count:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from beer_flwr.core.compressors.lowrank.bands import Bands
 from beer_flwr.core.compressors.lowrank.parts import MAX_EXPONENT, Exponents, Hints, Levels, Part
 from beer_flwr.core.layout import Array, Vector
 
@@ -14,8 +15,9 @@ _ENOUGH_VALUES = 16  # to tell a line's size. A shorter line is averaged over se
 
 def note_idle_lines(name: str, update: Vector, hints: Hints) -> None:
     """What is left of an idle line shrinks as it is sent, so it says nothing of the line's unit."""
+    is_zero = update == 0
     for axis in (0, 1):
-        hints[f"idle/{axis}/{name}"] = np.logical_not(update.any(axis=1 - axis))
+        hints[f"idle/{axis}/{name}"] = is_zero.all(axis=1 - axis)
 
 
 def balance(name: str, matrix: Vector, peak: float, hints: Hints) -> Exponents:
@@ -24,37 +26,47 @@ def balance(name: str, matrix: Vector, peak: float, hints: Hints) -> Exponents:
     A line keeps the last round's exponent while that will do, so its backlog gains weight as it
     grows. With a fresh exponent in each round, a line that waits would never look more urgent.
     """
-    squares = matrix * np.float32(2.0 ** -math.frexp(peak)[1])
-    squares *= squares
-    rounds = hints[f"rounds/{name}"] = np.array(hints.get(f"rounds/{name}", 0) + 1)
+    shrink = np.float32(2.0 ** -math.frexp(peak)[1])
+    squares = Bands(matrix, lambda _, band: np.square(small := band * shrink, out=small))
+    rounds = int(hints.get(f"rounds/{name}", 0)) + 1
+    hints[f"rounds/{name}"] = np.array(rounds)
     exponents = [
         hints.setdefault(f"exponents/{axis}/{name}", np.zeros(count, np.int16))
         for axis, count in enumerate(matrix.shape)
     ]
     for turn in range(2 * _SWEEPS):
-        axis = 1 - turn % 2
-        lines, own = squares.T if axis else squares, exponents[axis]
-        count, length = lines.shape
-        energies = lines @ np.ldexp(np.float32(1), -4 * exponents[1 - axis])
-        energies[hints.get(f"idle/{axis}/{name}", [])] = 0
-        known, has_changed = energies.nonzero()[0], False
-        if count > 1 and known.size:
-            sizes = np.ldexp(energies[known].astype(np.float64), -4 * own[known])
-            sizes, values = _over_median(sizes), min(int(rounds) * length, _ENOUGH_VALUES)
-            usual = hints.setdefault(f"sizes/{axis}/{name}", np.ones(count, np.float32))
-            if length < values:
-                sizes = _over_median(usual[known] + length / values * (sizes - usual[known]))
-            offsets = np.log2(sizes) / 4
-            # A loud line stays as loud as it may, since it has most of the plain energy.
-            changes = np.ceil(offsets - _BAND).clip(min=0)
-            is_quiet = offsets < -_BAND - 3 / values**2  # a few values are often tiny by chance
-            changes[is_quiet] = np.rint(offsets[is_quiet])
-            usual[known] = sizes * np.exp2(-4 * changes)
-            if has_changed := bool(changes.any()):
-                own[known] = (own[known] + changes).clip(-MAX_EXPONENT, MAX_EXPONENT)
+        axis, has_changed = 1 - turn % 2, False
+        if matrix.shape[axis] > 1:
+            weights = np.ldexp(np.float32(1), -4 * exponents[1 - axis])
+            energies = squares.times(weights[None], 1 - axis)[0]
+            energies[hints.get(f"idle/{axis}/{name}", False)] = 0
+            usual = hints.setdefault(f"sizes/{axis}/{name}", np.ones(len(energies), np.float32))
+            has_changed = _adjust(exponents[axis], usual, energies, len(weights), rounds)
         if turn and not has_changed:
             break
     return Exponents(*map(_unless_zero, exponents))
+
+
+def _adjust(exponents: Levels, usual: Vector, energies: Vector, length: int, rounds: int) -> bool:
+    """Updates the first two for the lines that have energy. Returns whether an exponent changed."""
+    known = energies.nonzero()[0]
+    if not known.size:
+        return False
+    sizes = _over_median(np.ldexp(energies[known], -4 * exponents[known], dtype=np.float64))
+    values = min(rounds * length, _ENOUGH_VALUES)
+    if length < values:
+        last = usual[known]
+        sizes = _over_median(last + length / values * (sizes - last))
+    quiet = -_BAND - 3 / values**2  # a few values are often tiny by chance
+    odd = ((sizes > 16**_BAND) | (sizes < 16**quiet)).nonzero()[0]
+    if odd.size:
+        offsets = np.log2(sizes[odd]) / 4
+        # A loud line stays as loud as it may, since it has most of the plain energy.
+        changes = np.where(offsets > 0, np.ceil(offsets - _BAND), np.rint(offsets))
+        sizes[odd] *= np.exp2(-4 * changes)
+        exponents[known[odd]] = (exponents[known[odd]] + changes).clip(-MAX_EXPONENT, MAX_EXPONENT)
+    usual[known] = sizes
+    return bool(odd.size)
 
 
 def _over_median(sizes: Array) -> Array:
@@ -70,7 +82,7 @@ def attach(part: Part, exponents: Exponents, shape: tuple[int, ...]) -> Part:
         if own is not None:
             touched = np.zeros(len(own), bool)
             if part.direct:
-                touched |= part.direct.levels.reshape(shape).any(axis=1 - axis)
+                touched |= part.direct.levels.any(axis=1 - axis)
             if factors := part.factors:
                 is_long = (shape[0] > shape[1]) == (axis == 0)
                 touched |= (factors.coefficients if is_long else factors.directions).any(axis=0)
@@ -81,4 +93,4 @@ def attach(part: Part, exponents: Exponents, shape: tuple[int, ...]) -> Part:
 
 
 def _unless_zero(exponents: Levels | None) -> Levels | None:
-    return exponents if exponents is not None and exponents.any() else None
+    return exponents if exponents is not None and np.count_nonzero(exponents) else None
