@@ -40,8 +40,11 @@ _ERA, _RANK = 1 << 20, 64
 class Clique:
     """Real nodes that are all linked, with their frames passed by hand."""
 
-    def __init__(self, algorithm: str, count: int, layout: Layout) -> None:
-        recipe = resolve(Training(algorithm), Preferences(), count, Spectrum(1, 1), layout)
+    def __init__(
+        self, algorithm: str, count: int, layout: Layout, compressor: str | None = None
+    ) -> None:
+        training = Training(algorithm, compressor=compressor)
+        recipe = resolve(training, Preferences(), count, Spectrum(1, 1), layout)
         self._layout, self._rng = layout, np.random.default_rng(0)
         self._seconds = [0.0] * count
         self.nodes = []
@@ -104,9 +107,9 @@ class Clique:
 
     @contextmanager
     def _timing(self, i: int) -> Iterator[None]:
-        began = time.perf_counter()
+        began = time.process_time()
         yield
-        self._seconds[i] += time.perf_counter() - began
+        self._seconds[i] += time.process_time() - began
 
 
 def _introduced(count: int) -> list[Trust]:
@@ -130,9 +133,9 @@ def _link(i: int, j: int) -> int:
 
 
 def one_pass(state: np.ndarray) -> float:
-    began = time.perf_counter()
+    began = time.process_time()
     state += 1
-    return time.perf_counter() - began
+    return time.process_time() - began
 
 
 def timed(clique: Clique, state: np.ndarray) -> tuple[float, float]:
@@ -149,9 +152,9 @@ def sealing_seconds(clique: Clique) -> float:
 
     def timing(function, *arguments):
         nonlocal seconds
-        began = time.perf_counter()
+        began = time.process_time()
         result = function(*arguments)
-        seconds += time.perf_counter() - began
+        seconds += time.process_time() - began
         return result
 
     with (

@@ -17,8 +17,8 @@ def outputs(seeds: Seeds, count: int, skip: int = 0) -> Seeds:
     return z
 
 
-def uniform(seeds: Seeds, count: int) -> NDArray[np.float64]:
-    return (outputs(seeds, count) >> np.uint64(11)) * 2.0**-53
+def uniform(seeds: Seeds, count: int, skip: int = 0) -> NDArray[np.float64]:
+    return (outputs(seeds, count, skip) >> np.uint64(11)).view(np.int64) * 2.0**-53
 
 
 def node_seed(run_seed: int, index: int) -> Seeds:

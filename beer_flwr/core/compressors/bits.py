@@ -22,16 +22,17 @@ def pack_flags(flags: Array) -> Payload:
     return np.packbits(flags, axis=-1, bitorder="little")
 
 
-def unpack_flags(payload: Payload, count: int) -> Payload:
-    return np.unpackbits(payload, axis=-1, count=count, bitorder="little")
+def unpack_flags(payload: Payload, count: int) -> Array:
+    return np.unpackbits(payload, axis=-1, count=count, bitorder="little").view(np.bool_)
 
 
 def pack_integers(values: Array, width: int) -> Payload:
     """The low `width` bits of each value, as planes: bit 0 of every value, then bit 1, ..."""
     *leading, count = values.shape
-    planes = np.empty((*leading, width, count), np.uint8)
+    narrow = values.astype(np.min_scalar_type(-(1 << width)), copy=False)
+    planes = np.empty((*leading, width, count), np.bool_)
     for bit in range(width):
-        planes[..., bit, :] = (values >> bit) & 1
+        np.not_equal(narrow & (1 << bit), 0, out=planes[..., bit, :])
     return pack_flags(planes.reshape(*leading, width * count))
 
 
@@ -40,7 +41,7 @@ def unpack_integers(payload: Payload, count: int, width: int, *, signed: bool = 
     planes = unpack_flags(payload, width * count).reshape(*leading, width, count)
     values = np.zeros((*leading, count), np.min_scalar_type(-(1 << width)))
     for bit in reversed(range(width)):
-        values <<= 1
+        values += values  # quicker than a shift
         values |= planes[..., bit, :].view(np.int8)
         if signed and bit == width - 1:  # two's complement: the top bit counts negatively
             np.negative(values, out=values)

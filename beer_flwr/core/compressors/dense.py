@@ -11,6 +11,7 @@ from beer_flwr.core.layout import BLOCK, Array, Layout, Vector
 from beer_flwr.core.random import Seeds
 
 _FLOAT32 = np.finfo(np.float32)
+_PIECE = 2**14  # values, whose temporaries stay in the cache
 
 
 class Identity(Compressor):
@@ -142,20 +143,23 @@ class Gsgd(Compressor):
         self.alpha = 1 / self._tau
 
     def encode(self, z: Vector, seeds: Seeds) -> Payload:
-        wide = z.astype(np.float64)
-        norm = np.linalg.norm(wide, axis=-1, keepdims=True)
+        norm = np.sqrt(np.einsum("...i,...i->...", z, z, dtype=np.float64))[..., None]
         step = _exact_step(norm / (self._top * self._tau), 24 - self._width, self._top)
         highest = z.max(axis=-1, keepdims=True, initial=0)
         step = np.where(highest > -z.min(axis=-1, keepdims=True, initial=0), -step, step)
-        wide /= step.astype(np.float64) * self._tau
-        levels = np.sign(wide) * np.floor(np.abs(wide) + random.uniform(seeds, self.dimension))
-        levels = np.clip(levels, -self._top, min(self._top, (1 << (self._width - 1)) - 1))
-        body = bits.pack_integers(levels.astype(np.int32), self._width)
+        levels = np.empty(z.shape, np.min_scalar_type(-(1 << self._width)))
+        for start in range(0, self.dimension, _PIECE):
+            ratios = z[..., start : start + _PIECE] / (step.astype(np.float64) * self._tau)
+            sizes = np.abs(ratios) + random.uniform(seeds, ratios.shape[-1], start)
+            levels[..., start : start + _PIECE] = np.copysign(sizes, ratios)  # rounds towards 0
+        levels.clip(-self._top, min(self._top, (1 << (self._width - 1)) - 1), out=levels)
+        body = bits.pack_integers(levels, self._width)
         return np.concatenate([bits.to_bytes(step, "<f4"), body], axis=-1)
 
     def _expand(self, payload: Payload) -> Vector:
         levels = bits.unpack_integers(payload[..., 4:], self.dimension, self._width, signed=True)
-        values: Vector = bits.from_bytes(payload[..., :4], "<f4") * levels.astype(np.float32)
+        values: Vector = levels.astype(np.float32)
+        values *= bits.from_bytes(payload[..., :4], "<f4")
         return values
 
     def gamma(self, lmax: float) -> float:

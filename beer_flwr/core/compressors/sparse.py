@@ -1,5 +1,6 @@
 """Compressors that send `count` coordinates or blocks, and leave the rest at zero."""
 
+from abc import abstractmethod
 from functools import cached_property
 
 import numpy as np
@@ -16,9 +17,11 @@ from beer_flwr.errors import PayloadError
 def _largest(magnitudes: Vector, count: int) -> Array:
     """Marks so many, the lowest index first among equals."""
     cut = np.partition(magnitudes, -count, axis=-1)[..., -count, None]
-    above, level = magnitudes > cut, magnitudes == cut
-    room = count - above.sum(axis=-1, keepdims=True)
-    marks: Array = above | (level & (level.cumsum(axis=-1) <= room))
+    marks: Array = magnitudes >= cut
+    if np.count_nonzero(marks) > count * cut.size:
+        ties = magnitudes == cut
+        later = ties[..., ::-1].cumsum(axis=-1, dtype=np.int32)[..., ::-1]
+        marks &= ~ties | (later > marks.sum(axis=-1, keepdims=True) - count)
     return marks
 
 
@@ -30,15 +33,24 @@ class _Sparse(Compressor):
         self._count = count
         self.alpha = count / self.dimension
 
-    def _gather(self, z: Vector, indices: Array, places: Payload) -> Payload:
-        values = np.take_along_axis(z, indices, axis=-1)
-        return np.concatenate([bits.to_bytes(values, "<f4"), places], axis=-1)
+    def _gather(self, z: Vector, indices: Array, *places: Payload) -> Payload:
+        values = z.take(self._flat(indices))
+        return np.concatenate([bits.to_bytes(values, "<f4"), *places], axis=-1)
 
-    def _scatter(self, payload: Payload, indices: Array) -> Vector:
+    def _expand(self, payload: Payload) -> Vector:
         z = np.zeros((*payload.shape[:-1], self.dimension), np.float32)
         values = bits.from_bytes(payload[..., : 4 * self._count], "<f4")
-        np.put_along_axis(z, indices, values, axis=-1)
+        z.ravel()[self._flat(self._indices(payload[..., 4 * self._count :]))] = values
         return z
+
+    def _flat(self, indices: Array) -> Array:
+        """Into all the vectors end to end, which is far quicker than indexing along an axis."""
+        rows = np.arange(indices.size // self._count).reshape(*indices.shape[:-1], 1)
+        flat: Array = indices + rows * self.dimension
+        return flat
+
+    @abstractmethod
+    def _indices(self, places: Payload) -> Array: ...
 
 
 class TopK(_Sparse):
@@ -52,29 +64,32 @@ class TopK(_Sparse):
         super().__init__(layout, count)
         self._low_width = (self.dimension // count).bit_length() - 1
         self._high_flags = count + ((self.dimension - 1) >> self._low_width)
-        self._high_start = 4 * count + bits.packed_size(count, self._low_width)
-        self.size = self._high_start + bits.packed_size(self._high_flags)
+        self._low_size = bits.packed_size(count, self._low_width)
+        self.size = 4 * count + self._low_size + bits.packed_size(self._high_flags)
 
     def encode(self, z: Vector, seeds: Seeds) -> Payload:
         indices = self._positions(_largest(np.abs(z), self._count))
         high = np.zeros((*z.shape[:-1], self._high_flags), np.bool_)
         np.put_along_axis(high, (indices >> self._low_width) + np.arange(self._count), True, -1)
-        places = [bits.pack_integers(indices, self._low_width), bits.pack_flags(high)]
-        return self._gather(z, indices, np.concatenate(places, axis=-1))
+        low = bits.pack_integers(indices, self._low_width)
+        return self._gather(z, indices, low, bits.pack_flags(high))
 
-    def _expand(self, payload: Payload) -> Vector:
-        high = bits.unpack_flags(payload[..., self._high_start :], self._high_flags)
-        if (high.sum(axis=-1) != self._count).any():
-            raise PayloadError(f"a top-k payload that does not hold {self._count} indices")
-        low = payload[..., 4 * self._count : self._high_start]
+    def _indices(self, places: Payload) -> Array:
+        high = bits.unpack_flags(places[..., self._low_size :], self._high_flags)
         indices = (self._positions(high) - np.arange(self._count)) << self._low_width
-        indices |= bits.unpack_integers(low, self._count, self._low_width)
-        if (np.diff(indices, axis=-1, append=self.dimension) <= 0).any():
+        indices |= bits.unpack_integers(places, self._count, self._low_width)
+        if (indices[..., 1:] <= indices[..., :-1]).any() or indices[
+            ..., -1
+        ].max() >= self.dimension:
             raise PayloadError("a top-k payload with indices out of order or out of range")
-        return self._scatter(payload, indices)
+        return indices
 
     def _positions(self, flags: Array) -> Array:
-        return np.nonzero(flags)[-1].reshape(*flags.shape[:-1], self._count)
+        """Of the `count` flags that are set in each row."""
+        found, starts = np.flatnonzero(flags), np.arange(0, flags.size + 1, flags.shape[-1])
+        if (np.diff(found.searchsorted(starts)) != self._count).any():
+            raise PayloadError(f"a top-k payload that does not hold {self._count} indices")
+        return (found.reshape(-1, self._count) - starts[:-1, None]).reshape(*flags.shape[:-1], -1)
 
     def gamma(self, lmax: float) -> float:
         return min(0.8, 2 * self.alpha)
@@ -94,17 +109,14 @@ class RandomK(_Sparse):
         self.size = 4 * count + 8
 
     def encode(self, z: Vector, seeds: Seeds) -> Payload:
-        return self._gather(z, self._indices(seeds), bits.to_bytes(seeds[..., None], "<u8"))
+        places = bits.to_bytes(seeds[..., None], "<u8")
+        return self._gather(z, self._indices(places), places)
 
-    def _expand(self, payload: Payload) -> Vector:
-        seeds = bits.from_bytes(payload[..., -8:], "<u8")[..., 0]
-        return self._scatter(payload, self._indices(seeds))
-
-    def _indices(self, seeds: Seeds) -> Array:
-        draws = random.outputs(seeds, self._count + 1)
+    def _indices(self, places: Payload) -> Array:
+        draws = random.outputs(bits.from_bytes(places, "<u8")[..., 0], self._count + 1)
         bounds = np.arange(self._count + 1, dtype=np.uint64) * self.dimension // self._count
-        places = bounds[:-1] + draws[..., 1:] % np.diff(bounds)
-        return ((places + draws[..., :1] % self.dimension) % self.dimension).astype(np.intp)
+        drawn = bounds[:-1] + draws[..., 1:] % np.diff(bounds)
+        return ((drawn + draws[..., :1] % self.dimension) % self.dimension).astype(np.intp)
 
     def gamma(self, lmax: float) -> float:
         return self.alpha / 2
