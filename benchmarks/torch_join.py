@@ -23,7 +23,7 @@ def central_accuracy(fleet: Fleet) -> float:
     from task import parts
     from train import accuracy
 
-    from beer_flwr.torch.data import cycle
+    from beer_flwr.torch.shared.data import cycle
 
     rounds, seed, options = fleet.training.rounds, fleet.training.seed, fleet.file.task.options
     nodes = [

@@ -8,7 +8,7 @@ import numpy as np
 from data_sets import a9a
 
 from beer_flwr.tasks import partition
-from beer_flwr.tasks.batches import Share, stacked_batches
+from beer_flwr.tasks.batches import Shard, stacked_batches
 
 PENALTY = 0.05
 NODES_AT_ONCE = 40  # the batches of 10,000 would take 500 MB
@@ -20,7 +20,7 @@ class A9a:
     def __init__(self, node):
         self.train, self.test = a9a(node.options.get("data"))
         own = partition(self.train[1], node, node.options.get("partition", "by-label"))
-        self.share = Share(own, node, node.options.get("batch-size", 100))
+        self.share = Shard(own, node, node.options.get("batch-size", 100))
         self.num_examples = len(own)
         self.node = node
 

@@ -3,12 +3,12 @@
 from data_sets import fashion_mnist
 
 from beer_flwr.tasks import partition
-from beer_flwr.tasks.batches import Share
+from beer_flwr.tasks.batches import Shard
 from beer_flwr.tasks.classifier import Classifier
 
 
 def make(node):
     train, test = fashion_mnist(node.options.get("data"))
     own = partition(train[1], node, node.options.get("partition", "by-label"))
-    share = Share(own, node, node.options.get("batch-size", 32))
+    share = Shard(own, node, node.options.get("batch-size", 32))
     return Classifier(node, train, test, share, hidden=64)

@@ -115,10 +115,10 @@ def test_a_ledger_remembers_what_was_spent(old):
 @pytest.mark.parametrize("old", RELEASES[2:], indirect=True, ids=lambda path: path.name)
 def test_an_accountant_gets_its_history_back(old):
     torch = pytest.importorskip("torch")
-    from beer_flwr.torch.accounts import Accounts
-    from beer_flwr.torch.optimizers import Optimizers
+    from beer_flwr.torch.loop.accountants import Accountants
+    from beer_flwr.torch.shared.optimizers import Optimizers
 
-    accounts = Accounts(Optimizers(torch.optim.SGD(torch.nn.Linear(1, 1).parameters())))
+    accounts = Accountants(Optimizers(torch.optim.SGD(torch.nn.Linear(1, 1).parameters())))
     accounts.follow("mine", accountant := SimpleNamespace(history=[], get_epsilon=None))
     accounts.open(old / "state/accountants.json")
     assert accountant.history == [(2, 0.1, 20)]
@@ -143,15 +143,15 @@ def test_a_comparison_is_drawn(old):
 
 def test_a_torch_optimizer_gets_its_state_back(old):
     torch = pytest.importorskip("torch")
-    from beer_flwr.torch.descent import Descent
-    from beer_flwr.torch.mirror import Mirror
-    from beer_flwr.torch.optimizer_state import OptimizerState
-    from beer_flwr.torch.optimizers import Optimizers
+    from beer_flwr.torch.shared.stepper import Stepper
+    from beer_flwr.torch.shared.flat_module import FlatModule
+    from beer_flwr.torch.shared.optimizer_state import OptimizerState
+    from beer_flwr.torch.shared.optimizers import Optimizers
 
     model = torch.nn.Linear(2, 1)
     adam = torch.optim.Adam(model.parameters())
-    descent = Descent(Mirror(model), Optimizers(adam), None)
-    checkpoint = Checkpoints(old / "state", "adam", descent.mirror.layout).load()
-    OptimizerState(descent).restore(checkpoint.private)
+    stepper = Stepper(FlatModule(model), Optimizers(adam), None)
+    checkpoint = Checkpoints(old / "state", "adam", stepper.flat.layout).load()
+    OptimizerState(stepper).restore(checkpoint.private)
     state = adam.state[model.bias]
     assert (state["step"], state["exp_avg"].item()) == (3, pytest.approx(1 - 0.9**3))

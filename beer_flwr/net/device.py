@@ -16,7 +16,7 @@ from beer_flwr.protocol.exchange import Round
 from beer_flwr.protocol.node import Work
 from beer_flwr.report.rows import Metrics
 from beer_flwr.report.run_folder import Summary
-from beer_flwr.tasks.random_state import undrawn
+from beer_flwr.tasks.random_state import preserve_rng
 
 log = logging.getLogger(__name__)
 
@@ -96,5 +96,5 @@ class _Device(TaskNode):
         self._results.write_unfinished(round_, lambda: self.objective.export(model))
 
     def _evaluate(self, model: Model) -> Metrics:
-        with undrawn(self.objective.task), np.errstate(over="ignore", invalid="ignore"):
+        with preserve_rng(self.objective.task), np.errstate(over="ignore", invalid="ignore"):
             return self.objective.evaluate(model)

@@ -10,7 +10,7 @@ from beer_flwr.tasks.task import NodeInfo
 _ROUNDS_AHEAD = 16
 
 
-class Share:
+class Shard:
     """The indices of one node's examples, from which it draws batches with replacement."""
 
     def __init__(self, indices: Array, node: NodeInfo, batch_size: int) -> None:
@@ -27,7 +27,7 @@ class Share:
             yield from self.batches(_ROUNDS_AHEAD)
 
 
-def stacked_batches(shares: Sequence[Share]) -> Iterator[Array]:
+def stacked_batches(shares: Sequence[Shard]) -> Iterator[Array]:
     """For ever, every node's next batch, one a row."""
     while True:
         yield from np.stack([share.batches(_ROUNDS_AHEAD) for share in shares], axis=1)

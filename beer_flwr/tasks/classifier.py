@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from beer_flwr.core.layout import Array
-from beer_flwr.tasks.batches import Share, stacked_batches
+from beer_flwr.tasks.batches import Shard, stacked_batches
 from beer_flwr.tasks.task import NodeInfo, Stack
 
 Examples = tuple[Array, Array]
@@ -20,7 +20,7 @@ class Classifier:
     max_loss = 100  # after such a step the ReLUs die, and the loss calms down to that of a guess
 
     def __init__(
-        self, node: NodeInfo, train: Examples, test: Examples, share: Share, hidden: int
+        self, node: NodeInfo, train: Examples, test: Examples, share: Shard, hidden: int
     ) -> None:
         self.train, self.share = train, share
         self._batches = share.one_by_one()

@@ -11,7 +11,7 @@ import numpy as np
 
 from beer_flwr.core.layout import Array
 from beer_flwr.errors import ConfigError, suggestion
-from beer_flwr.tasks.batches import Share
+from beer_flwr.tasks.batches import Shard
 from beer_flwr.tasks.classifier import Classifier
 from beer_flwr.tasks.partition import partition
 from beer_flwr.tasks.task import NodeInfo
@@ -40,7 +40,7 @@ class Digits(Classifier):
                 raise ConfigError(f"task.options.{key}: must be a whole number from 1.")
         options = {**_OPTIONS, **node.options}
         images, labels, test_images, test_labels = _data()
-        share = Share(partition(labels, node, options["partition"]), node, options["batch-size"])
+        share = Shard(partition(labels, node, options["partition"]), node, options["batch-size"])
         super().__init__(
             node, (images, labels), (test_images, test_labels), share, options["hidden"]
         )

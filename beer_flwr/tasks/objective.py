@@ -16,7 +16,7 @@ from beer_flwr.core.step.stages import Descend
 from beer_flwr.errors import ConfigError, DivergedError, TaskError, suggestion
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.tasks.bad_batches import BadBatches
-from beer_flwr.tasks.excursion import Excursion
+from beer_flwr.tasks.local_update import LocalUpdate
 from beer_flwr.tasks.task import OwnOptimizer, Privacy, Task
 from beer_flwr.tasks.users_code import users_code
 
@@ -54,13 +54,13 @@ class LocalSteps:
         """The mean loss and the summed gradients along the way, less the corrections."""
         losses: list[Loss] = []
         if own and self.count > 1 and self.factor is not None:
-            excursion = Excursion(model.x, self.lr, self.correction)
+            update = LocalUpdate(model.x, self.lr, self.correction)
             while not losses or self._go_on(len(losses)):
-                loss, gradient = one_gradient(Model(excursion.x, model.buffers, model.frozen))
-                own(excursion.x, gradient, self.factor)
-                excursion.stepped()
+                loss, gradient = one_gradient(Model(update.x, model.buffers, model.frozen))
+                own(update.x, gradient, self.factor)
+                update.stepped()
                 losses.append(loss)
-            return _known_mean(losses), excursion.gradient()
+            return _known_mean(losses), update.gradient()
         loss, total = one_gradient(model)
         if self.count == 1:
             return loss, total

@@ -11,7 +11,7 @@ import numpy as np
 
 
 @contextmanager
-def undrawn(*owners: object) -> Iterator[None]:
+def preserve_rng(*owners: object) -> Iterator[None]:
     """Puts back the global generators, and those that `owners`, their parts or modules hold."""
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())

@@ -10,8 +10,8 @@ if find_spec("torch") is None:
         name="torch",
     )
 
-from beer_flwr.torch.joining import join, node_info
-from beer_flwr.torch.optimizer import FleetOptimizer
+from beer_flwr.torch.loop.joining import join, node_info
+from beer_flwr.torch.loop.optimizer import FleetOptimizer
 from beer_flwr.torch.task import TorchTask
 
 __all__ = ["FleetOptimizer", "TorchTask", "join", "node_info"]

@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from beer_flwr.torch.joining import join
+from beer_flwr.torch.loop.joining import join
 
 
 class Join(Callback):

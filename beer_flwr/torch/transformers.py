@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 from transformers import TrainerCallback, get_scheduler
 
-from beer_flwr.torch.joining import join
-from beer_flwr.torch.optimizer import FleetOptimizer
-from beer_flwr.torch.temporary import set_until
+from beer_flwr.torch.loop.joining import join
+from beer_flwr.torch.loop.optimizer import FleetOptimizer
+from beer_flwr.torch.shared.objects import set_until
 
 _ENDLESS = 10**9  # steps. A node may enter at any round, so the fleet says when it is done
 

@@ -72,10 +72,10 @@ def test_in_a_privacy_ledger(tmp_path):
 
 
 def test_in_an_accountants_history(tmp_path):
-    accounts = pytest.importorskip("beer_flwr.torch.accounts")
+    accounts = pytest.importorskip("beer_flwr.torch.loop.accountants")
 
     def history(before):
-        own = accounts.Accounts(SimpleNamespace(wrappers=[]))
+        own = accounts.Accountants(SimpleNamespace(wrappers=[]))
         own.follow("mine", accountant := SimpleNamespace(history=before, get_epsilon=None))
         own.open(tmp_path / "accountants.json")
         if before:

@@ -18,12 +18,12 @@ from beer_flwr.tasks.objective import LocalSteps, Objective
 from beer_flwr.torch import TorchTask
 from tests.torch import private_task
 
-pytest.importorskip("beer_flwr.torch.dpsgd")
+pytest.importorskip("beer_flwr.torch.privacy")
 from opacus.accountants import RDPAccountant
 
-from beer_flwr.torch.dpsgd import budget
-from beer_flwr.torch.dpsgd.randomness import normal
-from beer_flwr.torch.dpsgd.sampling import Examples
+from beer_flwr.torch.privacy import budget
+from beer_flwr.torch.privacy.randomness import normal
+from beer_flwr.torch.privacy.sampling import Examples
 
 pytestmark = pytest.mark.filterwarnings("ignore:Optimal order")
 
@@ -116,7 +116,7 @@ def test_a_subclass_with_its_own_gradient_is_refused():
 
 
 def begun(ledger, rounds=20, number=1):
-    account = budget.Budget(ledger)
+    account = budget.PrivacyBudget(ledger)
     account.begin_round(recipe(rounds), number, 1003, 20)
     return account
 
@@ -134,7 +134,7 @@ def test_the_planned_steps_spend_the_budget_as_opacus_counts(epsilon, rounds):
 
 def test_the_default_delta_is_lowered_for_a_device_with_many_examples(caplog):
     ledger = ledger_at()
-    purse = budget.Budget(ledger)
+    purse = budget.PrivacyBudget(ledger)
     purse.begin_round(recipe(), 21, 10**7, 10**5)
     assert by_opacus(ledger.history, 1e-7) == pytest.approx(3, abs=0.01)
     assert ledger.epsilon == pytest.approx(by_opacus(ledger.history)) and ledger.epsilon < 2.9
@@ -186,5 +186,5 @@ def test_without_a_sound_ledger_there_is_no_step(tmp_path):
 
 def test_the_count_has_noise(monkeypatch):
     monkeypatch.setattr(budget, "normal", normal)
-    counts = [budget.Budget(ledger_at(epsilon=1.0))._counted(500).examples for _ in range(2000)]
+    counts = [budget.PrivacyBudget(ledger_at(epsilon=1.0))._counted(500).examples for _ in range(2000)]
     assert np.std(counts) == pytest.approx(50, rel=0.12)

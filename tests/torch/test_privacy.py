@@ -309,4 +309,4 @@ def test_compare_gives_every_algorithm_the_noise(deployment, tmp_path):
 def test_without_opacus_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "opacus", None)
     with pytest.raises(ConfigError, match=r"pip install 'beer-flwr\[privacy\]'"):
-        importlib.reload(sys.modules["beer_flwr.torch.dpsgd"])
+        importlib.reload(sys.modules["beer_flwr.torch.privacy"])

@@ -19,10 +19,10 @@ from beer_flwr.errors import ConfigError
 from beer_flwr.torch import TorchTask
 from tests.torch.test_dpsgd import ledger_at, one_count, recipe  # noqa: F401
 
-pytest.importorskip("beer_flwr.torch.dpsgd")
+pytest.importorskip("beer_flwr.torch.privacy")
 from opacus.layers import DPLSTM, DPMultiheadAttention
 
-from beer_flwr.torch.dpsgd import mechanism, sampling
+from beer_flwr.torch.privacy import mechanism, sampling
 
 pytestmark = pytest.mark.filterwarnings("ignore:Optimal order", "ignore:There is a performance")
 
@@ -169,7 +169,7 @@ class Steps:
         return np.linalg.norm(moved) / self.clip
 
     def by_autograd(self, sample):
-        trained = [*self.task.mirror.trained.values()]
+        trained = [*self.task.flat.trained.values()]
         total = 0
         for inputs, labels in (padded([example]) for example in sample):
             loss = cross_entropy(self.model(inputs), labels)

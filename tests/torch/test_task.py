@@ -23,15 +23,15 @@ def zoo_task(index=0, **options):
 def test_the_layout_has_each_shared_tensor_once():
     task = zoo_task()
     layout = Objective(task, "node").layout
-    assert layout == task.mirror.layout
+    assert layout == task.flat.layout
     tensors = {tensor.name: tensor for tensor in layout.tensors}
     assert Zoo().state_dict().keys() - tensors.keys() == {
         "second.weight",
         "norm.num_batches_tracked",
     }
     assert [name for name, tensor in tensors.items() if tensor.by_row] == ["embedding.weight"]
-    assert task.mirror.names(Role.FROZEN) == ["frozen.bias", "frozen.weight", "mask"]
-    assert task.mirror.names(Role.BUFFER) == ["level", "norm.running_mean", "norm.running_var"]
+    assert task.flat.names(Role.FROZEN) == ["frozen.bias", "frozen.weight", "mask"]
+    assert task.flat.names(Role.BUFFER) == ["level", "norm.running_mean", "norm.running_var"]
 
 
 @pytest.mark.parametrize("local_steps", [1, 3])

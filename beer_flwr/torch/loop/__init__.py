@@ -1,0 +1,1 @@
+"""What `join` runs around the training loop of a script."""

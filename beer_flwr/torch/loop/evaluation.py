@@ -1,0 +1,87 @@
+"""A training loop's held-out metrics: from its `evaluate`, and those that it sets by itself."""
+
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from beer_flwr.core.layout import Model
+from beer_flwr.net.client import Client
+from beer_flwr.net.evaluation import Evaluator
+from beer_flwr.protocol.exchange import Round
+from beer_flwr.report.rows import Metrics
+from beer_flwr.tasks.random_state import preserve_rng
+from beer_flwr.tasks.users_code import users_code
+from beer_flwr.torch.shared.evaluation import Evaluate, evaluating
+from beer_flwr.torch.loop.module_sync import ModuleSync
+
+
+def numbers(metrics: Mapping[str, Any]) -> Metrics:
+    """Those of a loop's metrics that are single numbers. Another value must not end a run."""
+    found = {}
+    for name, value in metrics.items():
+        with suppress(TypeError, ValueError, RuntimeError):
+            found[str(name)] = float(value)
+    return found
+
+
+class LoopEvaluation:
+    """Gives the fleet the results of `evaluate`, or else the `metrics` that the loop sets."""
+
+    def __init__(
+        self,
+        client: Client,
+        evaluator: Evaluator,
+        module: nn.Module,
+        shown: ModuleSync,
+        evaluate: Evaluate | None,
+    ) -> None:
+        self.metrics: dict[str, Any] = {}
+        self._taken: dict[str, Any] = {}
+        self._client, self._evaluator, self._evaluate = client, evaluator, evaluate
+        self._module, self._shown = module, shown
+        self._last_with_metrics: deque[int] = deque(maxlen=2)  # rounds
+
+    def before(self, round_: Round) -> None:
+        if self._evaluate:
+            self._evaluator.before(round_, partial(self._metrics_of, round_.model))
+
+    def at_step(self, round_: Round) -> None:
+        if (fresh := self._fresh_metrics()) and not self._evaluate:
+            self._evaluator.offer(round_, fresh)
+        if fresh and round_.number not in self._last_with_metrics:
+            self._last_with_metrics.append(round_.number)
+
+    def is_typical(self, round_: Round) -> bool:
+        """Whether the round's time shows the node's pace. It does not after a rare evaluation."""
+        evaluated = self._last_with_metrics
+        return round_.number not in evaluated or round_.number - 1 in evaluated
+
+    def final(self, model: Model) -> None:
+        if self._evaluate:
+            self.metrics.update(self._evaluator.final(model, partial(self._metrics_of, model)))
+
+    def after_the_loop(self) -> None:
+        """Shares the metrics that it has set since the last round."""
+        if fresh := None if self._evaluate else self._fresh_metrics():
+            self._evaluator.final(self._client.model, lambda _: fresh)
+
+    def _fresh_metrics(self) -> Metrics:
+        """The numbers that were set since the last call. One computed anew is a new object."""
+        before, self._taken = self._taken, dict(self.metrics)
+        return numbers(
+            {n: value for n, value in self.metrics.items() if value is not before.get(n)}
+        )
+
+    def _metrics_of(self, afterwards: Model, model: Model) -> Metrics:
+        module, evaluate = self._module, self._evaluate
+        assert evaluate
+        self._shown.show(model)
+        try:
+            with users_code(self._client.name), preserve_rng(evaluate, module), evaluating(module):
+                return {str(name): float(value) for name, value in evaluate(module).items()}
+        finally:
+            self._shown.show(afterwards)

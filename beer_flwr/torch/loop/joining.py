@@ -1,0 +1,266 @@
+"""`join`: a node's life around a training loop, from connecting to saving the model."""
+
+import logging
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import Literal
+
+from torch import nn
+from torch.optim import Optimizer
+
+from beer_flwr.core.layout import Array, Layout, Model
+from beer_flwr.errors import ConfigError, Terminated
+from beer_flwr.fleet.bundle import Bundle, read_manifest
+from beer_flwr.fleet.ledger import Ledger
+from beer_flwr.fleet.storage import writing
+from beer_flwr.net.client import Client
+from beer_flwr.net.evaluation import Evaluator
+from beer_flwr.net.hooks import Hooks, Progress
+from beer_flwr.net.results import Results
+from beer_flwr.tasks import NodeInfo
+from beer_flwr.torch.shared.stepper import Stepper
+from beer_flwr.torch.shared.evaluation import Evaluate
+from beer_flwr.torch.shared.inventory import is_dense
+from beer_flwr.torch.loop.logs import show_log
+from beer_flwr.torch.loop.evaluation import LoopEvaluation, numbers
+from beer_flwr.torch.shared.flat_module import FlatModule, to_array
+from beer_flwr.torch.shared.node_optimizer import Loop, NodeOptimizer
+from beer_flwr.torch.loop.optimizer import FleetOptimizer
+from beer_flwr.torch.shared.optimizers import Optimizers
+from beer_flwr.torch.loop.own_opacus import draw_in_secret, require_noise_first
+from beer_flwr.torch.loop.rounds import Rounds
+from beer_flwr.torch.loop.module_sync import ModuleSync
+
+log = logging.getLogger(__name__)
+
+_ENDED_EARLY = (
+    "the loop has ended before the run. To train to its end, loop over optimizer.batches(loader) "
+    "or until optimizer.finished, or lower training.rounds."
+)
+
+
+def node_info(bundle: Path | str) -> NodeInfo:
+    """Which node a bundle is for, with the fleet file's `seed` and `task.options`."""
+    manifest = read_manifest(Path(bundle).expanduser().resolve(), "node")
+    node = manifest.node
+    assert node
+    return NodeInfo(manifest.name, node.index, node.count, node.seed, node.options)
+
+
+@contextmanager
+def join(
+    bundle: Path | str,
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer],
+    *,
+    key: Path | str | None = None,
+    state: Path | str | None = None,
+    out: Path | str | None = None,
+    examples: int | None = None,
+    evaluate: Evaluate | None = None,
+    max_grad_norm: float | None = None,
+    constant: Iterable[str] = (),
+    averaged: Iterable[str] = (),
+    local: Iterable[str] = (),
+    trained: Iterable[str] = (),
+    save: Literal["all", "trained"] = "all",
+    insecure: bool = False,
+) -> Iterator[FleetOptimizer]:
+    """Trains `model` as one node of a fleet. Entering waits until it holds the fleet's weights.
+
+    Use the optimizer that this yields in place of `optimizer`. Leaving the block before the
+    last round writes a checkpoint and leaves the fleet, which goes on without this node.
+
+    Args:
+        bundle: this node's folder, as `beer init` wrote it.
+        optimizer: one, which may wrap another, or a list of several.
+        key: the key that `beer request` wrote, for a bundle that has none.
+        state: where checkpoints go. Default: the user's state folder.
+        out: where the model, summary and metrics go. Default: beside the checkpoints.
+        examples: the size of this node's data, for `weighting = "examples"`.
+        evaluate: held-out metrics, from the model in eval mode and without gradients. It is
+            called now and then, at the same rounds on all nodes, and for the final model.
+        max_grad_norm: clips the gradient that `optimizer` is handed.
+        constant: names or glob patterns of float buffers that never change, and so are sent once.
+        averaged: those of untrained parameters or integer buffers that change, and have a mean.
+        local: those of whatever in the `state_dict` stays on this node.
+        trained: those of parameters that the loop thaws, or gives to the optimizer, only later.
+        save: "trained" leaves frozen tensors out of the file, and saves a PEFT model's adapter.
+        insecure: plaintext, to a relay that runs with `--insecure`.
+    """
+    if isinstance(optimizer, FleetOptimizer):  # as left in the variable by an earlier block
+        optimizer = optimizer.wrapped
+    if examples is not None and not (isinstance(examples, Integral) and examples > 0):
+        raise ConfigError(f"examples must be a whole number from 1, not {examples!r}.")
+    if save not in ("all", "trained"):
+        raise ConfigError(f"save must be 'all' or 'trained', not {save!r}.")
+    if evaluate is not None and not callable(evaluate):
+        raise ConfigError(f"evaluate must be a function of the model, not {evaluate!r:.60}.")
+    show_log()
+    loaded = Bundle.load(bundle, "node", key)
+    optimizers = Optimizers(optimizer)
+    flat = FlatModule(
+        model,
+        optimizers.parameters,
+        constant=constant,
+        averaged=averaged,
+        local=local,
+        trained=trained,
+    )
+    if optimizers.private and not loaded.node.privacy:
+        require_noise_first(flat, wrapped=bool(optimizers.wrappers))
+        draw_in_secret(optimizers, flat.device)
+    stepper = Stepper(flat, optimizers, max_grad_norm)
+    folders = _folder(state) or loaded.default_state(), _folder(out)
+    node = _Node(
+        loaded, stepper, *folders, examples and int(examples), evaluate, save == "all", insecure
+    )
+    stepper.convert_state(wide=True)
+    try:
+        with node.client:
+            fleet_optimizer = node.start()
+            try:
+                with optimizers.diverted(fleet_optimizer.step_of_base):
+                    yield fleet_optimizer
+            except BaseException as error:
+                if not fleet_optimizer.finished:
+                    node.results.cut_short(error)
+                raise
+            else:
+                if not fleet_optimizer.finished:
+                    log.warning(_ENDED_EARLY)
+                elif flat.module.state_dict().keys() == flat.inventory.saved_as.keys():
+                    node.save(node.client.model)  # again, with what the block has changed since
+            finally:
+                node.stop(fleet_optimizer)
+    finally:
+        stepper.convert_state(wide=False)  # not before the last checkpoint
+
+
+def _folder(path: Path | str | None) -> Path | None:
+    return None if path is None else Path(path).expanduser().absolute()
+
+
+class _Node(Hooks):
+    """Builds the parts of one `join` block, and writes its results when the client asks."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        stepper: Stepper,
+        state: Path,
+        out: Path | None,
+        examples: int | None,
+        evaluate: Evaluate | None,
+        saves_frozen: bool,
+        insecure: bool,
+    ) -> None:
+        self._flat = stepper.flat
+        optimizer = NodeOptimizer(stepper, loop := Loop())
+        ledger, initial = Ledger.of(bundle, state), self._flat.model()
+        self._initial = weakref.ref(initial.x)
+        self._state, self._saves_frozen = state, saves_frozen
+        self.client = Client(
+            bundle,
+            self._flat.layout,
+            initial,
+            state=state,
+            hooks=self,
+            preferences=replace(optimizer.preferences, loop=True),
+            optimizer=optimizer,
+            examples=examples,
+            ledger=ledger,
+            private=stepper.optimizers.private,
+            insecure=insecure,
+        )
+        self.results = Results(self.client, self._flat.layout, state, out)
+        evaluator = Evaluator(self.client, self.results.evaluated)
+        shown = ModuleSync(self.client, self._flat, initial.frozen)
+        evaluation = LoopEvaluation(self.client, evaluator, self._flat.module, shown, evaluate)
+        self._rounds = Rounds(self.client, optimizer, loop, shown, evaluation, examples)
+        self._private_loop = None
+        if ledger:
+            from beer_flwr.torch.loop.private import PrivateLoop  # it needs Opacus
+
+            self._private_loop = PrivateLoop(self._rounds, ledger)
+
+    def start(self) -> FleetOptimizer:
+        """Waits for the first round, and makes the optimizer that `join` yields."""
+        self._rounds.advance()
+        self._rounds.accountants.open(self._state / self.client.run / "accountants.json")
+        if self._rounds.current:
+            self.client.recipe.require_same_descent(self.client.name, has_optimizer=True)
+        optimizer = FleetOptimizer(self._rounds, self._private_loop)
+        self.results.started()
+        self._note_other_weights()
+        recipe, own_lr = optimizer.recipe, self._rounds.state.preferences.lr
+        if optimizer.finished:
+            log.warning(
+                "this run's training is over, so the model is the fleet's final one. "
+                "`beer init --new-run` starts another."
+            )
+        elif recipe.lr != own_lr:
+            log.warning(
+                "the run's lr is %g, from the fleet file or from the nodes that began it. This "
+                "node's optimizer has %g. Give all nodes the same, and leave training.lr out.",
+                *(recipe.lr, own_lr),
+            )
+        return optimizer
+
+    def stop(self, optimizer: FleetOptimizer) -> None:
+        if self._private_loop:
+            self._private_loop.mechanism.stop()
+        if optimizer.finished:
+            self._rounds.evaluation.after_the_loop()
+            metrics = numbers(optimizer.metrics)
+            self.results.write_summary(metrics)
+            self.client.hand_over()
+            self.results.write_summary(metrics)  # again, with the bytes of the hand-over
+            self.results.announce(metrics)
+        else:
+            self.results.cut_short(Terminated())  # unless an error is on record already
+            name, done = self.client.name, optimizer.round
+            log.warning("%s leaves the fleet after round %d of %d", name, done, optimizer.rounds)
+
+    def export(self, layout: Layout, model: Model) -> Mapping[str, Array]:
+        return self._flat.export(model.named(layout), frozen=self._saves_frozen)
+
+    def stepped(self, progress: Progress, model: Model) -> None:
+        self.results.stepped(progress)
+
+    def finished(self, model: Model) -> None:
+        self._rounds.shown.show_final(model)
+        self.save(model)
+        self.results.write_summary({})
+        self._rounds.evaluation.final(model)
+
+    def save(self, model: Model) -> None:
+        flat = self._flat
+        self.results.write_model(flat.snapshot(model, frozen=self._saves_frozen))
+        if not self._saves_frozen and type(flat.module).__module__.startswith("peft."):
+            folder = self.results.folder.model_path().parent
+            with writing(folder):
+                flat.module.save_pretrained(folder)  # type: ignore[operator]
+                for adapter in folder.rglob("adapter_model.*"):
+                    adapter.chmod(0o600)
+
+    def unfinished(self, round_: int, model: Model) -> None:
+        local = self._flat.local_entries().items()
+        own = {key: to_array(entry, exact=True) for key, entry in local if is_dense(entry)}
+        self.results.write_unfinished(
+            round_, lambda: {**self.export(self._flat.layout, model), **own}
+        )
+
+    def _note_other_weights(self) -> None:
+        with self.client.holding() as node:
+            planned = node.trust.charter.HasField("start")
+            replaced = not node.round and node.model.x is not self._initial()
+        if replaced and not planned:
+            log.info(
+                "this node's weights have given way to those of the node that seeds the run. If "
+                "your script loads a trained model, name that in training.start-from."
+            )

@@ -1,0 +1,202 @@
+"""Turning the steps of a training loop into the fleet's rounds."""
+
+import logging
+from collections import deque
+from statistics import median_low
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from beer_flwr.core.layout import Vector
+from beer_flwr.core.step.guard import size_of
+from beer_flwr.errors import ConfigError, DivergedError
+from beer_flwr.net.client import Client
+from beer_flwr.protocol.exchange import Round
+from beer_flwr.protocol.node import Work
+from beer_flwr.tasks.bad_batches import BadBatches
+from beer_flwr.torch.loop.accountants import Accountants
+from beer_flwr.torch.loop.local_round import LocalRound
+from beer_flwr.torch.loop.evaluation import LoopEvaluation
+from beer_flwr.torch.shared.node_optimizer import Loop, NodeOptimizer
+from beer_flwr.torch.loop.module_sync import ModuleSync
+
+log = logging.getLogger(__name__)
+
+_SPIKE, _RECENT = 4, 15  # a gradient so many times the median of so many is a spike
+_LOST_LENGTH = (
+    "the run now has %d rounds in place of %d, and the loop's scheduler goes on as it was made. "
+    "If it has a length, start the script again on every node."
+)
+
+
+class Rounds:
+    """A step gathers the gradients of the optimizers, and one or several steps make a round.
+
+    `current` is the round to train for, and None before `advance` and after the last.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        optimizer: NodeOptimizer,
+        loop: Loop,
+        shown: ModuleSync,
+        evaluation: LoopEvaluation,
+        examples: int | None,
+    ) -> None:
+        self.client, self.stepper, self.state = client, optimizer.stepper, optimizer
+        self.accountants = Accountants(self.stepper.optimizers)
+        self.shown, self.evaluation, self._examples = shown, evaluation, examples
+        self.current: Round | None = None
+        self.local: LocalRound | None = None  # once it has taken some of a round's
+        self.has_scaler: bool | None = None  # until the first step
+        self.loss: float | None = None  # of the step that is under way
+        self._flat, self._optimizers = self.stepper.flat, self.stepper.optimizers
+        self._bad_batches = BadBatches(client.name)
+        self._norms: deque[float] = deque(maxlen=_RECENT)
+        self._loop, self._length = loop, 0  # the second is the run's rounds at the last step
+        self._gradients: dict[Optimizer, dict[Tensor, Tensor] | None] = {}  # None if not finite
+
+    @property
+    def done(self) -> int:
+        """The rounds that the model has behind it."""
+        return self.current.number - 1 if self.current else self.client.recipe.rounds
+
+    def notice_loop(self) -> None:
+        """The script has made its schedulers, and its loop has begun."""
+        self.state.schedulers.find()
+        self.state.manual.resume()
+
+    def step(self, base: Optimizer) -> None:
+        """Collects one optimizer's gradients. Once all have stepped, it calls `finish_step`."""
+        if base in self._gradients:
+            self.finish_step()
+        if not (round_ := self.current):
+            return
+        if not self._gradients:
+            self._prepare(round_)
+        self.stepper.groups.read(base)
+        own = self._optimizers.parameters_of[base]
+        gradients = {p: p.grad for p in own if p.grad is not None}
+        self._flat.inventory.require_trained(p for p in own if p.requires_grad)
+        self._gradients[base] = None
+        if all(map(_is_finite, gradients.values())):
+            local = self._flat.inventory.trained_locally.values()
+            if kept := {p: gradients[p] for p in local if p in gradients}:
+                self.stepper.step(kept, self._lr_factor(round_), masters={}, fleet={}, shifts={})
+            waits = len(self._gradients) < len(self._optimizers.bases)  # the loop may zero them
+            self._gradients[base] = {
+                p: gradients[p].to_dense().to(copy=waits)
+                for p in self._flat.trained.values()
+                if p in gradients
+            }
+        if len(self._gradients) == len(self._optimizers.bases):
+            self.finish_step()
+
+    def finish_step(self) -> None:
+        """Takes the step with the optimizers that have stepped so far, if any has."""
+        if not (self._gradients and self.current):
+            return
+        parts, loss, self._gradients, self.loss = self._gradients.values(), self.loss, {}, None
+        gradients = {p: gradient for part in parts for p, gradient in (part or {}).items()}
+        try:
+            if None in parts:
+                self._bad_batches.prepare(self.current.recipe)
+                self._bad_batches.skip()
+                gradients, loss = {}, None
+            else:
+                self._bad_batches.in_a_row = 0
+            self._loop.steps += 1
+            if self.current.recipe.local_steps > 1:
+                self._step_locally(self.current, gradients, loss)
+            else:
+                self._exchange(self.current, gradients, loss)
+        except DivergedError as error:
+            rate = max(float(group["lr"]) for group in self._optimizers.groups)
+            raise self.client.explained(error, f"the optimizer's lr (now {rate:g})") from None
+
+    def advance(self) -> None:
+        """Waits until the module holds the next round's model, or the final one."""
+        self.local = None
+        self.current = self.client.next_round()
+        if self.current:
+            self.shown.show(self.current.model)
+            self.evaluation.before(self.current)
+        else:
+            self.shown.show_final(self.client.model)
+
+    def _prepare(self, round_: Round) -> None:
+        """Before each step, checks the module and reads what the loop has set since the last."""
+        recipe, schedulers, manual = round_.recipe, self.state.schedulers, self.state.manual
+        steps = self.done * recipe.local_steps + (self.local.update.steps if self.local else 0)
+        if self.client.private:  # what the loop or the model has written there has no noise
+            x = self.local.update.x if self.local else round_.model.x
+            self._flat.write(self._flat.layout.views(x))
+        self._flat.require_constant(last=steps + 1 == recipe.rounds * recipe.local_steps)
+        self.evaluation.at_step(round_)
+        self.notice_loop()
+        schedulers.align(steps, has_scaler=bool(self.has_scaler))
+        # The rates that a plateau restores have the other schedulers' steps in them already.
+        for number, plateau in enumerate(() if self._loop.steps else schedulers.plateaus):
+            if self.client.ledger:
+                raise ConfigError(
+                    "[privacy]: ReduceLROnPlateau follows a metric that has no noise, and the rate "
+                    "shows in what the node sends. Use a scheduler that counts steps."
+                )
+            self.state.kept.keep(f"ReduceLROnPlateau {number}", plateau)
+        manual.note_step()
+        if schedulers.counting or schedulers.plateaus or manual.sets_rate:
+            self._loop.lr_factor = recipe.lr_factor(round_.number, own_schedule=True)
+        # What a private loop sets by hand may follow its loss, which has no noise.
+        self._loop.is_secret = self.client.private and not self._optimizers.scheduled
+        if schedulers.counting and 0 < self._length < recipe.rounds:
+            log.warning(_LOST_LENGTH, recipe.rounds, self._length)
+        self._length = recipe.rounds
+
+    def _lr_factor(self, round_: Round) -> float:
+        return round_.lr_factor if self._loop.lr_factor is None else self._loop.lr_factor
+
+    def _exchange(self, round_: Round, gradients: dict[Tensor, Tensor], loss: float | None) -> None:
+        # A layer that sets itself from its first batch gives each node another model.
+        has_set_weights = self._loop.steps == 1 and not self._flat.holds(round_.model.x)
+        self._submit(round_, self._without_spike(self._flat.gradient(gradients)), loss, 1.0)
+        self.advance()
+        if has_set_weights and self.current:
+            self.client.compare_models("its first step has set weights by itself")
+
+    def _without_spike(self, gradient: Vector) -> Vector:
+        """Under `max_grad_norm`, scales down a gradient that is far above the recent ones.
+
+        Compression would spread it over many rounds, and drown the other gradients in all of them.
+        """
+        least = self.stepper.groups.max_grad_norm
+        if least and self.client.recipe.compressor != "none":
+            self._norms.append(norm := size_of(gradient))
+            if norm > (limit := max(least, _SPIKE * median_low(self._norms))):
+                gradient *= limit / norm
+        return gradient
+
+    def _step_locally(
+        self, round_: Round, gradients: dict[Tensor, Tensor], loss: float | None
+    ) -> None:
+        self.local = self.local or LocalRound(self.stepper, round_, self._lr_factor(round_))
+        self.local.step(gradients)
+        taken, steps = self.local.update.steps, round_.recipe.local_steps
+        is_last = taken == steps or self.client.is_time_up(taken)
+        if is_last or self.client.private:
+            self.local.store()
+        if is_last:
+            self._flat.idle = self.local.idle
+            self._submit(round_, self.local.update.gradient(), loss, taken / steps)
+            self.advance()
+
+    def _submit(self, round_: Round, gradient: Vector, loss: float | None, done: float) -> None:
+        skipped, timed = self._bad_batches.count, self.evaluation.is_typical(round_)
+        self.shown.read_buffers(round_.model.buffers, after_bad_batch=bool(skipped))
+        self.accountants.write()
+        self.client.submit(Work(gradient, loss, self._examples, done, skipped, timed=timed))
+
+
+def _is_finite(gradient: Tensor) -> bool:
+    """A sum is the quicker test, but one of finite values may overflow."""
+    return bool(gradient.sum().isfinite() or gradient.to_dense().isfinite().all())

@@ -1,0 +1,278 @@
+"""A module's tensors as the fleet sees them: named float32 arrays, each with a role."""
+
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, Vector, rows_are_cheap
+from beer_flwr.errors import ConfigError
+from beer_flwr.torch.shared.inventory import Inventory, is_dense, is_plain, working_dtype
+
+
+def to_array(tensor: torch.Tensor, *, exact: bool = False) -> Array:
+    """In the working dtype, or if `exact` in float64 too. It shares memory where it can."""
+    dtype = torch.float64 if exact and tensor.dtype == torch.float64 else working_dtype(tensor)
+    return tensor.detach().to("cpu", dtype).numpy(force=True)
+
+
+def shaped_like(p: torch.Tensor, values: Array) -> torch.Tensor:
+    """Values from the layout, with a parameter's device and strides. It shares memory if it can."""
+    given = torch.from_numpy(values)
+    given = torch.view_as_complex(given) if p.is_complex() else given
+    fits = (p.device, p.stride()) == (given.device, given.stride())
+    return given if fits else torch.empty_like(p, dtype=given.dtype).copy_(given)
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    return torch.from_numpy(np.require(array, requirements="W"))  # torch has no read-only tensors
+
+
+class FlatModule:
+    """Copies values between a module, on any device and in any dtype, and a layout.
+
+    The wire carries finite floats only. So a frozen tensor of integers, or a mask with
+    infinities, is spelled out: each two of its bytes are one float. A complex tensor has a last
+    axis of two.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        optimized: Collection[torch.Tensor] | None = None,
+        **choices: Iterable[str],
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise ConfigError(f"the model must be a torch.nn.Module, not {type(module).__name__}.")
+        self.module = _unwrapped(module)
+        self.inventory = inventory = Inventory(self.module, optimized, **choices)
+        self.trained = inventory.trained  # in the layout's order
+        self.idle: set[torch.Tensor] = set()  # those that the last gradient had no values for
+        self.shown: Vector | None = None  # the very `x` that a training loop was handed
+        self._shapes = {name: self[name].shape for name in inventory.roles}
+        self._checksums = {
+            name: _checksum(self[name])
+            for name, role in inventory.roles.items()
+            if role is Role.FROZEN
+        }
+        self._checks = 0
+        self._spelled = {name for name in self._checksums if not is_plain(self[name])}
+        embeddings = (nn.Embedding, nn.EmbeddingBag)
+        tables = {part.weight for part in self.module.modules() if isinstance(part, embeddings)}
+        # The roles in the words of a Task.
+        self.roles = {name: "embedding" for name, p in self.trained.items() if p in tables} | {
+            name: role.value for name, role in inventory.roles.items() if role is not Role.TRAINED
+        }
+        self.aliases: dict[str, tuple[str, ...]] = {}
+        for key, name in inventory.saved_as.items():
+            self.aliases[name] = (*self.aliases.get(name, ()), key)
+        self.layout = Layout.of(map(self._describe, inventory.roles))
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return _as_real(self.inventory.tensor(name))
+
+    @property
+    def device(self) -> torch.device:
+        """Where the module's inputs belong."""
+        return next(self.module.parameters()).device
+
+    def names(self, role: Role) -> list[str]:
+        return [tensor.name for tensor in self.layout.select(role)]
+
+    def array(self, name: str) -> Array:
+        array = to_array(self[name])
+        return _spell(array) if name in self._spelled else array
+
+    def arrays(self, role: Role) -> Mapping[str, Array]:
+        """A live view, which holds no copy."""
+        return _Arrays(self, self.names(role))
+
+    def model(self) -> Model:
+        """The module's present values."""
+        for name in (*self.trained, *self.names(Role.BUFFER)):
+            if not self[name].float().isfinite().all():
+                raise ConfigError(f"the parameter {name!r} is not finite. Initialize it first.")
+        x, buffers = (self.layout.flatten(self.arrays(r), r) for r in (Role.TRAINED, Role.BUFFER))
+        return Model(x, buffers, self.arrays(Role.FROZEN))
+
+    @torch.no_grad()
+    def write(self, arrays: Mapping[str, Array]) -> None:
+        for name, array in arrays.items():
+            tensor = self._unchanged_in_shape(name)
+            if 0 in tensor.stride():  # its elements share memory, as after `expand`
+                tensor = self.inventory.tensor(name)
+                tensor.data = tensor.contiguous()
+            self[name].copy_(to_tensor(self._natural(name, array)))
+            if name in self._checksums:
+                self._checksums[name] = _checksum(self[name])
+
+    def require_constant(self, *, last: bool = False) -> None:
+        """Raises if a frozen tensor has changed since it was written. SplitBatch it at each step.
+
+        A change through `.data` leaves no trace in torch, so this compares the values. A frozen
+        base can be large, so it does that at steps 1, 2, 4, 8 and so on, and at the last.
+        """
+        self._checks += 1
+        if last or self._checks.bit_count() == 1:
+            for name, checksum in self._checksums.items():
+                if _checksum(self[name]) != checksum:
+                    raise _changed(name, self[name])
+
+    @torch.no_grad()
+    def read(self, arrays: Mapping[str, Array]) -> None:
+        """Takes over what has changed since `write`. The rest keeps its float32 precision."""
+        for name, array in arrays.items():
+            tensor, master = self._unchanged_in_shape(name).cpu(), torch.from_numpy(array)
+            if tensor.dtype != torch.float32:
+                written = to_tensor(self._natural(name, array)).to(tensor.dtype)
+                tensor = torch.where(tensor == written, master, tensor.float())
+            master.copy_(tensor)
+
+    def parts(self, x: Vector) -> dict[torch.Tensor, Array]:
+        """Each trained parameter's view into a vector like the model."""
+        return dict(zip(self.trained.values(), self.layout.views(x).values(), strict=True))
+
+    def holds(self, x: Vector) -> bool:
+        """Whether the trained parameters are still as they were written from `x`."""
+        return all(
+            torch.equal(p, shaped_like(p, part).to(p.dtype)) for p, part in self.parts(x).items()
+        )
+
+    def masters(self, x: Vector) -> dict[torch.Tensor, torch.Tensor]:
+        """The unrounded values of parameters of other dtypes, in the memory of `x` if possible."""
+        return {
+            p: shaped_like(p, v) for p, v in self.parts(x).items() if p.dtype != working_dtype(p)
+        }
+
+    @torch.no_grad()
+    def store(self, x: Vector, values: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        """Sets `x` to the trained parameters, or to the `values` that stand in for them."""
+        for p, part in self.parts(x).items():
+            torch.from_numpy(part).copy_(_as_real(values.get(p, p).cpu()))
+
+    @torch.no_grad()
+    def gradient(self, gradients: Mapping[torch.Tensor, torch.Tensor | None]) -> Vector:
+        """As one vector, with zeros for the parameters that have none. Those become `idle`."""
+        vector = np.zeros(self.layout.size(), np.float32)
+        self.idle = {p for p in self.trained.values() if gradients.get(p) is None}
+        for p, part in self.parts(vector).items():
+            if (gradient := gradients.get(p)) is not None:
+                torch.from_numpy(part).copy_(_as_real(gradient.cpu().to_dense().resolve_conj()))
+        return vector
+
+    def export(self, arrays: Mapping[str, Array], *, frozen: bool = True) -> dict[str, Array]:
+        """The module's `state_dict` with the values of `arrays`, less what is local."""
+        inventory = self.inventory
+        tensors = {}
+        for key, name in inventory.saved_as.items():
+            if name in inventory.local or (inventory.roles.get(name) is Role.FROZEN and not frozen):
+                continue
+            array = self._natural(name, arrays[name]) if name in arrays else self.array(name).copy()
+            tensors[key] = _as_saved(array, self.inventory.tensor(name))
+        return tensors
+
+    def local_entries(self) -> dict[str, Any]:
+        """The entries of the module's `state_dict` that stay on this node."""
+        local = self.inventory.local
+        keys = [key for key, name in self.inventory.saved_as.items() if name in local]
+        entries = self.module.state_dict() if keys else {}
+        return {key: entries[key] for key in keys}
+
+    def snapshot(self, model: Model, *, frozen: bool) -> dict[str, Array]:
+        """The module's own dense entries, with `model`'s finer values where it has rounded them."""
+        shared, local = self.export(model.named(self.layout), frozen=frozen), self.local_entries()
+        return {
+            key: shared[key]
+            if key in shared and torch.equal(to_tensor(shared[key]).to(entry), entry)
+            else to_array(entry, exact=True)
+            for key, entry in self.module.state_dict().items()
+            if is_dense(entry) and (key in shared or key in local)
+        }
+
+    def _natural(self, name: str, array: Array) -> Array:
+        """An array of the layout, with the tensor's own kind of numbers."""
+        tensor = self[name]
+        if tensor.is_floating_point() and name not in self._spelled:
+            return array
+        dtype = to_array(torch.empty(0, dtype=tensor.dtype)).dtype
+        if name not in self._spelled:
+            return np.asarray(np.rint(array), dtype)
+        content = array.astype("<u2").tobytes()
+        return np.frombuffer(content, dtype, tensor.numel()).reshape(tensor.shape)
+
+    def _unchanged_in_shape(self, name: str) -> torch.Tensor:
+        tensor, shape = self[name], self._shapes[name]
+        if getattr(tensor, "shape", None) != shape:
+            raise ConfigError(
+                f"{name!r} no longer has the shape {tuple(shape)} that the nodes agreed on. Run "
+                f"the model on one batch first, or keep it on each node with local=[{name!r}]."
+            )
+        return tensor
+
+    def _describe(self, name: str) -> Tensor:
+        shape = self.array(name).shape if name in self._spelled else tuple(self[name].shape)
+        by_row = self.roles.get(name) == "embedding" or rows_are_cheap(shape)
+        return Tensor(name, shape, self.inventory.roles[name], by_row, self.aliases.get(name, ()))
+
+
+class _Arrays(Mapping[str, Array]):
+    def __init__(self, flat: FlatModule, names: Iterable[str]) -> None:
+        self._flat, self._names = flat, dict.fromkeys(names)
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._flat.array(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    content = tensor.detach().cpu().contiguous().view(-1)
+    return zlib.crc32(content.view(torch.uint8).numpy().data) if content.numel() else 0
+
+
+def _changed(name: str, tensor: torch.Tensor) -> ConfigError:
+    if tensor.requires_grad:
+        return ConfigError(
+            f"{name!r} has changed, but the fleet trains only the parameters of the optimizers "
+            "that it was given."
+        )
+    return ConfigError(
+        f"{name!r} has changed, but it is not trained, so the nodes share it only at the start. "
+        f"Pass averaged=[{name!r}] to average it in every round, or local=[{name!r}] to let each "
+        "node keep its own."
+    )
+
+
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if torch.is_tensor(tensor) and tensor.is_complex() else tensor
+
+
+def _as_saved(array: Array, tensor: torch.Tensor) -> Array:
+    """For a model's file. Floats of less than single precision keep their finer values."""
+    if tensor.is_complex():
+        return np.ascontiguousarray(array, np.float32).view(np.complex64)[..., 0]
+    return array.astype(np.float64) if tensor.dtype == torch.float64 else array
+
+
+def _spell(array: Array) -> Vector:
+    content = array.tobytes()
+    return np.frombuffer(content + bytes(len(content) % 2), "<u2").astype(np.float32)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    """Without the shells of torch.compile, DDP and Opacus, so that its tensors keep their names."""
+    inner = getattr(module, "_orig_mod", None)
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        inner = module.module
+    elif type(module).__module__.startswith("opacus."):
+        inner = getattr(module, "_module", None)
+    return module if inner is None else _unwrapped(inner)

@@ -1,0 +1,102 @@
+"""Keeping torch's schedulers in place when a node restarts, joins late or misses rounds.
+
+A scheduler is moved by stepping it. That needs none of its state, so a restart can still change
+its settings. In a loop that takes every round, it is never moved.
+"""
+
+import warnings
+from copy import deepcopy
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from beer_flwr.torch.shared.objects import instances
+from beer_flwr.torch.shared.optimizers import Group, Optimizers
+
+_STEADY = 2  # a scheduler that has moved by one at so many steps in a row counts steps
+
+
+class Schedulers:
+    """The schedulers of a loop's optimizers. `find` them, and then `align` them at each step."""
+
+    def __init__(self, optimizers: Optimizers) -> None:
+        self.counting: list[LRScheduler] = []
+        self.plateaus: list[Plateau] = []
+        self.saved: dict[str, Any] = {}  # where they stand, for a checkpoint or a joiner
+        self._optimizers = optimizers
+        self._origin: tuple[list[Any], list[Any]] = [], []
+        self._has_aligned = False
+
+    def find(self) -> None:
+        if self.counting or self._has_aligned:
+            return
+        groups = self._optimizers.groups
+        # A ChainedScheduler has no count, so its parts are stepped. A SequentialLR steps its own.
+        ours = [s for s in instances(LRScheduler) if hasattr(s, "last_epoch") and _sets(s, groups)]
+        parts = [part for each in ours for part in getattr(each, "_schedulers", ())]
+        ours = sorted((s for s in ours if s not in parts), key=lambda s: type(s).__name__)
+        self.plateaus = [Plateau(s) for s in ours if isinstance(s, ReduceLROnPlateau)]
+        self.counting = [s for s in ours if not isinstance(s, ReduceLROnPlateau)]
+        rates = [{key: g[key] for key in ("lr", "momentum", "betas") if key in g} for g in groups]
+        self._origin = deepcopy(([each.state_dict() for each in self.counting], rates))
+
+    def align(self, steps: int, *, has_scaler: bool) -> None:
+        """Before a step, brings the schedulers to where the fleet's number of `steps` puts them."""
+        positions, before = self._positions(), self.saved.get("positions", [])
+        steady, uncounted = self.saved.get("steady", 0), self.saved.get("uncounted", 0)
+        if self._has_aligned:
+            moved = min((new - old for new, old in zip(positions, before, strict=True)), default=0)
+            steady, uncounted = (steady + (moved == 1), uncounted) if moved else (0, uncounted + 1)
+        elif len(before) == len(positions):
+            self._advance_to(before)
+        if steady >= _STEADY:
+            # A step that a GradScaler skips is no round, but the loop steps its scheduler anyway.
+            if has_scaler and max(positions, default=0) > steps - uncounted:
+                self.rewind()
+            self._advance_to([steps - uncounted] * len(positions))
+        self.saved = {"positions": self._positions(), "steady": steady, "uncounted": uncounted}
+        self._has_aligned = True
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        if not self._has_aligned:
+            self.saved = saved
+
+    def rewind(self) -> None:
+        """Puts them back to where they were found."""
+        states, rates = deepcopy(self._origin)
+        for scheduler, state in zip(self.counting, states, strict=True):
+            scheduler.load_state_dict(state)
+        for group, settings in zip(self._optimizers.groups, rates, strict=False):
+            group.update(settings if states else {})
+
+    def _positions(self) -> list[int]:
+        return [each.last_epoch for each in self.counting]
+
+    def _advance_to(self, targets: list[int]) -> None:
+        lags = [at - now for at, now in zip(targets, self._positions(), strict=True)]
+        for done in range(max(lags, default=0)):
+            with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
+                for scheduler, lag in zip(self.counting, lags, strict=True):
+                    if done < lag:
+                        scheduler.step()
+
+
+class Plateau:
+    """A ReduceLROnPlateau with the rates that it has set, which its own state leaves out."""
+
+    def __init__(self, scheduler: ReduceLROnPlateau) -> None:
+        self._scheduler = scheduler
+
+    def state_dict(self) -> dict[str, Any]:
+        rates = [group["lr"] for group in self._scheduler.optimizer.param_groups]
+        return {"state": self._scheduler.state_dict(), "rates": rates}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._scheduler.load_state_dict(saved["state"])
+        for group, lr in zip(self._scheduler.optimizer.param_groups, saved["rates"], strict=False):
+            group["lr"] = lr
+
+
+def _sets(scheduler: LRScheduler, groups: list[Group]) -> bool:
+    its = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
+    return not set(map(id, its)).isdisjoint(map(id, groups))

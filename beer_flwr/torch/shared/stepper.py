@@ -1,0 +1,126 @@
+"""Running the user's optimizers on the node's float32 model, whatever the module's dtype."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import SparseAdam
+
+from beer_flwr.core.layout import Vector
+from beer_flwr.core.step.decision import Decision, Settings
+from beer_flwr.torch.shared.group_settings import GroupSettings
+from beer_flwr.torch.shared.flat_module import FlatModule, shaped_like
+from beer_flwr.torch.shared.optimizers import Optimizers
+from beer_flwr.torch.shared.objects import set_until
+
+Tensors = Mapping[Tensor, Tensor]
+"""A tensor for each of some parameters, such as its gradient."""
+
+
+class Stepper:
+    """Takes real steps of the optimizers.
+
+    For a parameter of another dtype they step a float32 copy, its master. While the node trains,
+    their own state is float32 too.
+    """
+
+    def __init__(self, flat: FlatModule, optimizers: Optimizers, max_grad_norm: float | None) -> None:
+        self.flat, self.optimizers = flat, optimizers
+        self.groups = GroupSettings(flat, optimizers, max_grad_norm)
+        self.loading = threading.Lock()  # the network thread reads the state for a joiner
+
+    @torch.no_grad()
+    def descend(self, x: Vector, v: Vector, lr_factor: float, decision: Decision | None) -> None:
+        """Moves `x` as the optimizers would for the gradient `v`, whose memory they get."""
+        flat = self.flat
+        if x is not flat.shown:  # else the module keeps what the loop has written there since
+            flat.write(flat.layout.views(x))
+        flat.shown, masters, gradients = None, flat.masters(x), {}
+        for place, (p, part) in enumerate(flat.parts(v).items()):
+            if decision:
+                moves = not decision.idle >> place & 1
+            else:  # it follows its neighbours, unless the loop has frozen it
+                moves = p not in flat.idle or (p.requires_grad and bool(part.any()))
+            if moves:
+                gradients[p] = shaped_like(p, part)
+        self.step(gradients, lr_factor, masters, decision.settings if decision else {}, shifts={})
+        flat.store(x, masters)
+
+    @torch.no_grad()
+    def step(
+        self,
+        gradients: Tensors,
+        lr_factor: float,
+        masters: Tensors,
+        fleet: Settings,
+        shifts: Tensors,
+    ) -> None:
+        """Steps just those parameters, by the `fleet`'s settings if any, and subtracts `shifts`."""
+        for p, master in masters.items():
+            # Has the loop written to it? For half precision, torch.equal is three times slower.
+            if (p - (rounded := master.to(p.dtype))).abs().sum():
+                torch.where(p == rounded, master, p.to(master.dtype), out=master)
+        limit = fleet.get("max_grad_norm") if fleet else self.groups.max_grad_norm
+        with self.optimizers.holding(gradients), self._swapped(gradients, masters):
+            if limit:
+                nn.utils.clip_grad_norm_(list(gradients), limit)
+            for base, own in self.optimizers.parameters_of.items():
+                for p in own.intersection(gradients) if isinstance(base, SparseAdam) else ():
+                    p.grad = gradients[p] if gradients[p].is_sparse else gradients[p].to_sparse(1)
+                if not own.isdisjoint(gradients):
+                    with self.groups.set_to(base, fleet, lr_factor):
+                        self.optimizers.really_step(base)
+        for p, shift in shifts.items():
+            masters.get(p, p).sub_(shift)
+        for p, master in masters.items():
+            p.copy_(master)
+
+    @contextmanager
+    def loading_state(self) -> Iterator[None]:
+        """Around a `load_state_dict`, which would round the state to the module's dtype.
+
+        It also makes new groups and a new state, while a wrapper may hold on to the old ones.
+        """
+        held = [(base, base.param_groups, base.state) for base in self.optimizers.bases]
+        blanks = self.flat.masters(np.empty(self.flat.layout.size(), np.float32))
+        with self.loading:
+            with self._swapped({}, blanks):
+                yield
+            for base, groups, state in held:
+                for group, loaded in zip(groups, base.param_groups, strict=True):
+                    group.update(loaded)
+                entries = dict(base.state)
+                state.clear()
+                state.update(entries)
+                base.param_groups, base.state = groups, state
+            self.convert_state(wide=True)
+
+    def convert_state(self, *, wide: bool) -> None:
+        """Converts the optimizers' state to float32 if `wide`, and else to their parameters'."""
+        for base in self.optimizers.bases:
+            for p in base.state.keys() & self.flat.trained.values():
+                state, dtype = base.state[p], torch.float32 if wide else p.dtype.to_real()
+                for key, value in state.items():
+                    if key == "step" or not (torch.is_tensor(value) and value.is_floating_point()):
+                        continue
+                    if value.shape == p.shape:  # fused kernels need the parameter's strides
+                        state[key] = torch.empty_like(p, dtype=dtype).copy_(value.to_dense())
+                    elif value.ndim:
+                        state[key] = value.to(dtype)
+
+    @contextmanager
+    def _swapped(self, gradients: Tensors, masters: Tensors) -> Iterator[None]:
+        """Meanwhile the parameters have no gradients but these, and the memory of their masters."""
+        with ExitStack() as undo:
+            for p in self.optimizers.parameters.union(masters):
+                set_until(undo, p, "grad", None)
+            for p, master in masters.items():
+                set_until(undo, p, "data", master)
+            for p, gradient in gradients.items():
+                if getattr(p, "grad_dtype", None) not in (None, gradient.dtype):
+                    set_until(undo, p, "grad_dtype", None)
+                set_until(undo, p, "grad", gradient)
+            yield

@@ -1,0 +1,117 @@
+"""The gradients of a whole fleet in one pass, through torch.func.vmap, for the vector engine."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.func import functional_call, vmap
+
+from beer_flwr.core.layout import Array, Role
+from beer_flwr.errors import ConfigError
+from beer_flwr.tasks import Stack
+from beer_flwr.torch.shared.data import SplitBatch
+from beer_flwr.torch.task.base import BaseTask
+from beer_flwr.torch.shared.flat_module import to_array, to_tensor
+
+log = logging.getLogger(__name__)
+
+
+def stack_of(tasks: Sequence[BaseTask]) -> Stack | None:
+    """None unless the first node's module can stand in for all: equal ones, with no state."""
+    first = tasks[0].flat
+    shared = {tensor.name for tensor in first.layout.tensors} - {*first.names(Role.BUFFER)}
+    own = {name for name, _ in (*first.module.named_parameters(), *first.module.named_buffers())}
+    alike = all(_settings(task.model) == _settings(tasks[0].model) for task in tasks)
+    is_real = not any(p.is_complex() for p in first.trained.values())
+    return VmapStack(tasks) if alike and is_real and own <= shared else None
+
+
+def _settings(model: nn.Module) -> list[object]:
+    """Each part's class and plain attributes, such as its mode or its rate of dropout."""
+    return [
+        (type(part), {key: _comparable(v) for key, v in vars(part).items() if key[0] != "_"})
+        for part in model.modules()
+    ]
+
+
+def _comparable(value: object) -> object:
+    return id(value) if isinstance(value, torch.Tensor | np.ndarray) else repr(value)
+
+
+class VmapStack:
+    """Only the forward pass is shared. Each node keeps its loader and its loss."""
+
+    def __init__(self, tasks: Sequence[BaseTask]) -> None:
+        self._tasks = tasks
+        self._trained = tasks[0].flat.trained
+        self._vectorized = True
+
+    def gradient(self, parameters: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
+        calls = [task.next_call() for task in self._tasks]
+        if self._vectorized:
+            try:
+                return self._together(calls, parameters)
+            except ConfigError:
+                raise
+            except Exception as error:  # a fault of the user's own comes up again below
+                log.info("vmap cannot run this model, so nodes take turns: %s", error)
+                self._vectorized = False
+                for task in self._tasks:
+                    task.model.zero_grad()
+        losses, gradients = zip(
+            *(
+                task.gradient_on(call, self._of_node(index, parameters))
+                for index, (task, call) in enumerate(zip(self._tasks, calls, strict=True))
+            ),
+            strict=True,
+        )
+        return np.array(losses), {n: np.stack([g[n] for g in gradients]) for n in self._trained}
+
+    @torch.enable_grad()
+    def _together(
+        self, calls: Sequence[SplitBatch], parameters: Mapping[str, Array]
+    ) -> tuple[Array, dict[str, Array]]:
+        self._tasks[0].load(self._of_node(0, parameters))  # for its frozen tensors
+        weights = {
+            name: to_tensor(parameters[name]).to(p.device, p.dtype).requires_grad_()
+            for name, p in self._trained.items()
+        }
+        by_shape = defaultdict(list)  # an epoch's last batch may be short
+        for index, call in enumerate(calls):
+            by_shape[tuple(value.shape for value in (*call.args, *call.kwargs.values()))].append(
+                index
+            )
+        outputs: dict[int, torch.Tensor] = {}
+        for nodes in by_shape.values():
+            own = weights if len(by_shape) == 1 else {n: w[nodes] for n, w in weights.items()}
+            stacked = self._forward(own, [calls[index] for index in nodes])
+            outputs |= dict(zip(nodes, stacked.unbind(), strict=True))
+        losses = torch.stack(
+            [task.cost(outputs[i], calls[i].target) for i, task in enumerate(self._tasks)]
+        )
+        losses.sum().backward()  # type: ignore[no-untyped-call]
+        self._tasks[0].flat.require_constant()
+        if any(p.grad is not None for task in self._tasks for p in task.flat.trained.values()):
+            raise ValueError("the loss reads the module's parameters by itself")
+        for flat in (task.flat for task in self._tasks):
+            flat.idle = {flat.trained[name] for name, w in weights.items() if w.grad is None}
+        return to_array(losses), {
+            name: to_array(torch.zeros_like(w) if w.grad is None else w.grad.to_dense())
+            for name, w in weights.items()
+        }
+
+    def _forward(self, weights: dict[str, torch.Tensor], calls: Sequence[SplitBatch]) -> torch.Tensor:
+        def forward(own: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            return functional_call(self._tasks[0].flat.module, own, args, kwargs)
+
+        args = tuple(torch.stack(each) for each in zip(*(c.args for c in calls), strict=True))
+        kwargs = {key: torch.stack([c.kwargs[key] for c in calls]) for key in calls[0].kwargs}
+        outputs: torch.Tensor = vmap(forward, randomness="different")(weights, args, kwargs)
+        return outputs
+
+    def _of_node(self, index: int, parameters: Mapping[str, Array]) -> dict[str, Array]:
+        return {**parameters, **{name: parameters[name][index, ...] for name in self._trained}}

@@ -1,0 +1,151 @@
+"""A Task made of a module, a loader and a loss, for `beer simulate` and `beer client`."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from beer_flwr.core.layout import Array
+from beer_flwr.errors import ConfigError
+from beer_flwr.fleet.ledger import Ledger
+from beer_flwr.tasks import Stack
+from beer_flwr.torch.shared.data import SplitBatch
+from beer_flwr.torch.shared.stepper import Stepper
+from beer_flwr.torch.shared.evaluation import Evaluate, evaluating, score
+from beer_flwr.torch.task.labels import count_labels
+from beer_flwr.torch.task.base import BaseTask, Loss
+from beer_flwr.torch.shared.flat_module import FlatModule
+from beer_flwr.torch.shared.node_optimizer import NodeOptimizer
+from beer_flwr.torch.shared.optimizers import Optimizers
+from beer_flwr.torch.task.stack import stack_of
+
+if TYPE_CHECKING:
+    from beer_flwr.torch.privacy.mechanism import Mechanism
+
+
+class TorchTask(BaseTask):
+    """Trains `model` as `join` would: by `optimizer`, or else by plain SGD.
+
+    A batch `(*inputs, target)` costs `loss(model(*inputs), target)`, a dict costs
+    `loss(model(**batch), batch)`, and anything else `loss(model(batch), batch)`.
+
+    Args:
+        test: a loader to evaluate on: the loss, and the accuracy of a classifier.
+        evaluate: metrics of your own, from the model in eval mode and without gradients.
+        optimizer: one that is made from `model`, or a list of several.
+        lr: of plain SGD, for a fleet file that sets none.
+        examples: the size of this node's data. Default: that of a DataLoader's data set.
+        max_grad_norm, constant, averaged, local: as for `join`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loader: Iterable[Any],
+        loss: Loss,
+        *,
+        test: Iterable[Any] | None = None,
+        evaluate: Evaluate | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        lr: float = 0.05,
+        examples: int | None = None,
+        max_grad_norm: float | None = None,
+        constant: Iterable[str] = (),
+        averaged: Iterable[str] = (),
+        local: Iterable[str] = (),
+    ) -> None:
+        if isinstance(test, Iterator):
+            raise ConfigError("`test` is read many times. Pass a DataLoader or a list.")
+        if optimizer is None and max_grad_norm is not None:
+            raise ConfigError("max_grad_norm clips what an optimizer is handed. Pass `optimizer`.")
+        self._optimizers = optimizers = None if optimizer is None else Optimizers(optimizer)
+        optimized = optimizers.parameters if optimizers else None
+        flat = FlatModule(model, optimized, constant=constant, averaged=averaged, local=local)
+        super().__init__(model, flat, loader, loss)
+        for name in self.flat.inventory.trained_locally:
+            raise ConfigError(
+                f"{name!r} is trained and local, which only `join` can do. Share it, or freeze it."
+            )
+        self.own_optimizer = optimizers and _task_optimizer(self.flat, optimizers, max_grad_norm)
+        self.roles, self.aliases = self.flat.roles, self.flat.aliases
+        self.lr = lr
+        self.num_examples = _count(loader) if examples is None else examples
+        self._loader = loader
+        self._mechanism: Mechanism | None = None
+        self.label_counts = count_labels(loader)
+        self._test, self._evaluate = test, evaluate
+
+    def initial_parameters(self) -> dict[str, Array]:
+        model = self.flat.model()
+        parameters = model.named(self.flat.layout)
+        self._frozen = {name: parameters[name] for name in model.frozen}
+        return parameters
+
+    def gradient(self, parameters: dict[str, Array]) -> tuple[float, dict[str, Array]]:
+        if self._mechanism:
+            return self._private_gradient(self._mechanism, parameters)
+        return self.gradient_on(self.next_call(), parameters)
+
+    def make_private(self, ledger: Ledger) -> "Mechanism":
+        """For a fleet with [privacy]."""
+        from beer_flwr.torch.privacy.mechanism import Mechanism  # it needs Opacus
+
+        self._mechanism = Mechanism(self.flat, self._optimizers, ledger)
+        self._mechanism.use(self._loader)
+        return self._mechanism
+
+    def evaluate(self, parameters: dict[str, Array]) -> dict[str, float]:
+        self.load(parameters)
+        with evaluating(self.model):
+            metrics = {}
+            if self._test is not None:
+                calls = (SplitBatch.of(batch, self.flat.device) for batch in self._test)
+                metrics = score(self.model, calls, self.cost)
+            return metrics | dict(self._evaluate(self.model) if self._evaluate else {})
+
+    def export(self, parameters: dict[str, Array]) -> dict[str, Array]:
+        return self.flat.export(parameters)
+
+    @staticmethod
+    def stack(tasks: Sequence["TorchTask"]) -> Stack | None:
+        # A subclass may have a gradient of its own.
+        return stack_of(tasks) if all(type(task) is TorchTask for task in tasks) else None
+
+    def _private_gradient(
+        self, mechanism: "Mechanism", parameters: Mapping[str, Array]
+    ) -> tuple[float, dict[str, Array]]:
+        noisy = None
+        try:
+            while noisy is None:
+                self.load(parameters)
+                loss = self._backward(SplitBatch.of(mechanism.draw(), self.flat.device))
+                noisy = mechanism.gradients()
+        finally:
+            mechanism.stop()
+        return loss, self._read(noisy, parameters)
+
+
+def _task_optimizer(flat: FlatModule, optimizers: Optimizers, limit: float | None) -> NodeOptimizer:
+    for wrapper in optimizers.wrappers:
+        raise ConfigError(
+            f"{type(wrapper).__name__} wraps another optimizer, which only `join` can run. "
+            "Give TorchTask the inner one, if a run without the wrapper is what you want."
+        )
+    if optimizers.scheduled:
+        raise ConfigError(
+            "the optimizer has a scheduler, which only your own loop in `join` can step. "
+            "Leave it out here: training.schedule scales the rate of a TorchTask."
+        )
+    stepper = Stepper(flat, optimizers, limit)
+    stepper.convert_state(wide=True)
+    return NodeOptimizer(stepper)
+
+
+def _count(loader: object) -> int | None:
+    """A sampler may pick this node's share of a larger data set, or draw more than there is."""
+    if not isinstance(loader, DataLoader):
+        return None
+    sampler = getattr(loader.batch_sampler, "sampler", None)
+    return min((len(d) for d in (loader.dataset, sampler) if isinstance(d, Sized)), default=None)
