@@ -114,13 +114,11 @@ def test_a_ledger_remembers_what_was_spent(old):
 
 @pytest.mark.parametrize("old", RELEASES[2:], indirect=True, ids=lambda path: path.name)
 def test_an_accountant_gets_its_history_back(old):
-    torch = pytest.importorskip("torch")
+    pytest.importorskip("torch")
     from beer_flwr.torch.loop.accountants import Accountants
-    from beer_flwr.torch.shared.optimizers import Optimizers
 
-    accounts = Accountants(Optimizers(torch.optim.SGD(torch.nn.Linear(1, 1).parameters())))
+    accounts = Accountants(old / "state/accountants.json")
     accounts.follow("mine", accountant := SimpleNamespace(history=[], get_epsilon=None))
-    accounts.open(old / "state/accountants.json")
     assert accountant.history == [(2, 0.1, 20)]
 
 
@@ -143,10 +141,10 @@ def test_a_comparison_is_drawn(old):
 
 def test_a_torch_optimizer_gets_its_state_back(old):
     torch = pytest.importorskip("torch")
-    from beer_flwr.torch.shared.stepper import Stepper
     from beer_flwr.torch.shared.flat_module import FlatModule
     from beer_flwr.torch.shared.optimizer_state import OptimizerState
     from beer_flwr.torch.shared.optimizers import Optimizers
+    from beer_flwr.torch.shared.stepper import Stepper
 
     model = torch.nn.Linear(2, 1)
     adam = torch.optim.Adam(model.parameters())

@@ -75,9 +75,8 @@ def test_in_an_accountants_history(tmp_path):
     accounts = pytest.importorskip("beer_flwr.torch.loop.accountants")
 
     def history(before):
-        own = accounts.Accountants(SimpleNamespace(wrappers=[]))
+        own = accounts.Accountants(tmp_path / "accountants.json")
         own.follow("mine", accountant := SimpleNamespace(history=before, get_epsilon=None))
-        own.open(tmp_path / "accountants.json")
         if before:
             own.write()
         return accountant.history

@@ -107,7 +107,7 @@ def test_a_loader_that_cannot_be_sampled_is_refused(make, message):
 def test_a_subclass_with_its_own_gradient_is_refused():
     class Own(TorchTask):
         def gradient(self, parameters):
-            return self.gradient_on(self.next_call(), parameters)
+            return self.gradient_on(self.next_batch(), parameters)
 
     with pytest.raises(ConfigError, match="Own has a gradient"):
         Objective(
@@ -186,5 +186,7 @@ def test_without_a_sound_ledger_there_is_no_step(tmp_path):
 
 def test_the_count_has_noise(monkeypatch):
     monkeypatch.setattr(budget, "normal", normal)
-    counts = [budget.PrivacyBudget(ledger_at(epsilon=1.0))._counted(500).examples for _ in range(2000)]
+    counts = [
+        budget.PrivacyBudget(ledger_at(epsilon=1.0))._counted(500).examples for _ in range(2000)
+    ]
     assert np.std(counts) == pytest.approx(50, rel=0.12)

@@ -1,5 +1,11 @@
 import torch
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from beer_flwr.torch import TorchTask
 
@@ -18,4 +24,5 @@ def test_a_task_counts_the_labels_that_its_loader_draws_from():
     assert counts(Subset(images, range(1, 3))) == {5: 1, 6: 1}
     for unknown in (TensorDataset(x, x[:, 0]), TensorDataset(x), [*x]):
         assert counts(unknown) is None
-    assert counts(data, sampler=[0, 1]) is None
+    assert counts(data, sampler=[0, 1]) == {0: 2}
+    assert counts(data, sampler=WeightedRandomSampler([1, 1, 1, 9], 4)) is None

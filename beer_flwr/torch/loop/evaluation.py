@@ -15,8 +15,8 @@ from beer_flwr.protocol.exchange import Round
 from beer_flwr.report.rows import Metrics
 from beer_flwr.tasks.random_state import preserve_rng
 from beer_flwr.tasks.users_code import users_code
-from beer_flwr.torch.shared.evaluation import Evaluate, evaluating
 from beer_flwr.torch.loop.module_sync import ModuleSync
+from beer_flwr.torch.shared.evaluation import Evaluate, evaluating
 
 
 def numbers(metrics: Mapping[str, Any]) -> Metrics:
@@ -36,20 +36,22 @@ class LoopEvaluation:
         client: Client,
         evaluator: Evaluator,
         module: nn.Module,
-        shown: ModuleSync,
+        sync: ModuleSync,
         evaluate: Evaluate | None,
     ) -> None:
         self.metrics: dict[str, Any] = {}
         self._taken: dict[str, Any] = {}
         self._client, self._evaluator, self._evaluate = client, evaluator, evaluate
-        self._module, self._shown = module, shown
+        self._module, self._sync = module, sync
         self._last_with_metrics: deque[int] = deque(maxlen=2)  # rounds
 
     def before(self, round_: Round) -> None:
+        """Calls `evaluate` on the model that the round starts from, if that is due."""
         if self._evaluate:
             self._evaluator.before(round_, partial(self._metrics_of, round_.model))
 
     def at_step(self, round_: Round) -> None:
+        """Offers the fleet the metrics that the loop has set since its last step."""
         if (fresh := self._fresh_metrics()) and not self._evaluate:
             self._evaluator.offer(round_, fresh)
         if fresh and round_.number not in self._last_with_metrics:
@@ -65,7 +67,7 @@ class LoopEvaluation:
             self.metrics.update(self._evaluator.final(model, partial(self._metrics_of, model)))
 
     def after_the_loop(self) -> None:
-        """Shares the metrics that it has set since the last round."""
+        """Shares the metrics that the loop has set since the last round."""
         if fresh := None if self._evaluate else self._fresh_metrics():
             self._evaluator.final(self._client.model, lambda _: fresh)
 
@@ -79,9 +81,9 @@ class LoopEvaluation:
     def _metrics_of(self, afterwards: Model, model: Model) -> Metrics:
         module, evaluate = self._module, self._evaluate
         assert evaluate
-        self._shown.show(model)
+        self._sync.load(model)
         try:
             with users_code(self._client.name), preserve_rng(evaluate, module), evaluating(module):
                 return {str(name): float(value) for name, value in evaluate(module).items()}
         finally:
-            self._shown.show(afterwards)
+            self._sync.load(afterwards)

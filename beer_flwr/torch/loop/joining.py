@@ -22,18 +22,18 @@ from beer_flwr.net.evaluation import Evaluator
 from beer_flwr.net.hooks import Hooks, Progress
 from beer_flwr.net.results import Results
 from beer_flwr.tasks import NodeInfo
-from beer_flwr.torch.shared.stepper import Stepper
-from beer_flwr.torch.shared.evaluation import Evaluate
-from beer_flwr.torch.shared.inventory import is_dense
-from beer_flwr.torch.loop.logs import show_log
 from beer_flwr.torch.loop.evaluation import LoopEvaluation, numbers
-from beer_flwr.torch.shared.flat_module import FlatModule, to_array
-from beer_flwr.torch.shared.node_optimizer import Loop, NodeOptimizer
+from beer_flwr.torch.loop.logs import show_log
+from beer_flwr.torch.loop.module_sync import ModuleSync
 from beer_flwr.torch.loop.optimizer import FleetOptimizer
-from beer_flwr.torch.shared.optimizers import Optimizers
 from beer_flwr.torch.loop.own_opacus import draw_in_secret, require_noise_first
 from beer_flwr.torch.loop.rounds import Rounds
-from beer_flwr.torch.loop.module_sync import ModuleSync
+from beer_flwr.torch.shared.evaluation import Evaluate
+from beer_flwr.torch.shared.flat_module import FlatModule, to_array
+from beer_flwr.torch.shared.inventory import is_dense
+from beer_flwr.torch.shared.node_optimizer import Loop, NodeOptimizer
+from beer_flwr.torch.shared.optimizers import Optimizers
+from beer_flwr.torch.shared.stepper import Stepper
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +116,7 @@ def join(
         draw_in_secret(optimizers, flat.device)
     stepper = Stepper(flat, optimizers, max_grad_norm)
     folders = _folder(state) or loaded.default_state(), _folder(out)
-    node = _Node(
+    node = _Session(
         loaded, stepper, *folders, examples and int(examples), evaluate, save == "all", insecure
     )
     stepper.convert_state(wide=True)
@@ -145,7 +145,7 @@ def _folder(path: Path | str | None) -> Path | None:
     return None if path is None else Path(path).expanduser().absolute()
 
 
-class _Node(Hooks):
+class _Session(Hooks):
     """Builds the parts of one `join` block, and writes its results when the client asks."""
 
     def __init__(
@@ -179,9 +179,9 @@ class _Node(Hooks):
         )
         self.results = Results(self.client, self._flat.layout, state, out)
         evaluator = Evaluator(self.client, self.results.evaluated)
-        shown = ModuleSync(self.client, self._flat, initial.frozen)
-        evaluation = LoopEvaluation(self.client, evaluator, self._flat.module, shown, evaluate)
-        self._rounds = Rounds(self.client, optimizer, loop, shown, evaluation, examples)
+        sync = ModuleSync(self.client, self._flat, initial.frozen)
+        evaluation = LoopEvaluation(self.client, evaluator, self._flat.module, sync, evaluate)
+        self._rounds = Rounds(self.client, optimizer, loop, sync, evaluation, examples)
         self._private_loop = None
         if ledger:
             from beer_flwr.torch.loop.private import PrivateLoop  # it needs Opacus
@@ -190,8 +190,7 @@ class _Node(Hooks):
 
     def start(self) -> FleetOptimizer:
         """Waits for the first round, and makes the optimizer that `join` yields."""
-        self._rounds.advance()
-        self._rounds.accountants.open(self._state / self.client.run / "accountants.json")
+        self._rounds.begin(self._state)
         if self._rounds.current:
             self.client.recipe.require_same_descent(self.client.name, has_optimizer=True)
         optimizer = FleetOptimizer(self._rounds, self._private_loop)
@@ -233,7 +232,7 @@ class _Node(Hooks):
         self.results.stepped(progress)
 
     def finished(self, model: Model) -> None:
-        self._rounds.shown.show_final(model)
+        self._rounds.sync.load_final(model)
         self.save(model)
         self.results.write_summary({})
         self._rounds.evaluation.final(model)

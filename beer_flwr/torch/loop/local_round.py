@@ -4,13 +4,13 @@ import numpy as np
 
 from beer_flwr.protocol.exchange import Round
 from beer_flwr.tasks.local_update import LocalUpdate
-from beer_flwr.torch.shared.stepper import Stepper, Tensors
-from beer_flwr.torch.shared.inventory import working_dtype
 from beer_flwr.torch.shared.flat_module import shaped_like
+from beer_flwr.torch.shared.inventory import working_dtype
+from beer_flwr.torch.shared.stepper import Stepper, Tensors
 
 
 class LocalRound:
-    """The optimizers step the module itself, which is copied to the flat model only at the end."""
+    """Steps the module itself in a round of several steps. `store` copies it to `update.x`."""
 
     def __init__(self, stepper: Stepper, round_: Round, lr_factor: float) -> None:
         """`lr_factor` is the optimizer's. It lacks the round's decay if that has given way."""
@@ -33,5 +33,5 @@ class LocalRound:
         self.update.steps += 1
 
     def store(self) -> None:
-        """Brings the update's `x` up to date."""
+        """Copies the module's trained parameters to `update.x`."""
         self._stepper.flat.store(self.update.x, self._masters)

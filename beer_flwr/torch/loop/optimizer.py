@@ -13,12 +13,12 @@ from torch.optim import Optimizer
 
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError
-from beer_flwr.torch.shared.data import Batch, cycle
-from beer_flwr.torch.shared.objects import instances
-from beer_flwr.torch.shared.extra_state import Stateful
-from beer_flwr.torch.shared.optimizers import Closure, Group
 from beer_flwr.torch.loop.own_opacus import make_examples_finite, require_noise_first
 from beer_flwr.torch.loop.rounds import Rounds
+from beer_flwr.torch.shared.data import Batch, cycle
+from beer_flwr.torch.shared.extra_state import Stateful
+from beer_flwr.torch.shared.objects import instances
+from beer_flwr.torch.shared.optimizers import Closure, Group
 
 if TYPE_CHECKING:
     from beer_flwr.torch.loop.private import PrivateLoop
@@ -120,7 +120,7 @@ class FleetOptimizer(Optimizer):
         `loss`, or the closure's result, is what `beer status` shows for this node.
         """
         if not self._optimizers.is_diverted:
-            raise ConfigError("this node has left the fleet. SplitBatch step() inside the `with` block.")
+            raise ConfigError("this node has left the fleet. Call step() inside the `with` block.")
         result, given = None, self._optimizers.given
 
         def evaluate() -> Any:
@@ -141,7 +141,7 @@ class FleetOptimizer(Optimizer):
                 optimizer.step(*arguments)
         finally:
             self._in_wrapper = False
-        self._show_final()
+        self._restore_final()
         return result if closure else None
 
     def report(self, loss: torch.Tensor | float | None) -> None:
@@ -154,12 +154,12 @@ class FleetOptimizer(Optimizer):
         """Takes the step without those of several optimizers that sit this batch out."""
         if not self._private_loop:  # that must step every optimizer for every batch
             self._rounds.finish_step()
-        self._show_final()
+        self._restore_final()
 
     def keep(self, **things: Stateful) -> None:
         """Puts their `state_dict` into this node's checkpoints, and restores it after a restart."""
         for name, thing in things.items():
-            self._rounds.state.kept.keep(name, thing)
+            self._rounds.state.extra.register(name, thing)
             self._rounds.accountants.follow(name, thing)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
@@ -200,7 +200,7 @@ class FleetOptimizer(Optimizer):
         self._batches_since_step = 0
         if self.finished:
             self._warn_once(_OVERRUN)
-            self._show_final()
+            self._restore_final()
             return result
         if self._optimizers.private:
             require_noise_first(self._rounds.stepper.flat, wrapped=self._in_wrapper)
@@ -224,7 +224,7 @@ class FleetOptimizer(Optimizer):
                 return True
         return False
 
-    def _show_final(self) -> None:
+    def _restore_final(self) -> None:
         """After the end, undoes what a wrapper or a forward pass has written to the module."""
         if self.finished:
-            self._rounds.shown.show_final(self._client.model)
+            self._rounds.sync.load_final(self._client.model)

@@ -6,10 +6,9 @@ from collections.abc import Iterable
 
 import torch
 
-from beer_flwr.core.layout import Role
 from beer_flwr.errors import ConfigError
-from beer_flwr.torch.shared.objects import instances
 from beer_flwr.torch.shared.flat_module import FlatModule
+from beer_flwr.torch.shared.objects import instances
 from beer_flwr.torch.shared.optimizers import Optimizers
 
 _TWISTER = slice(24, 24 + 624 * 8)  # the words of the Mersenne Twister, in a generator's state
@@ -20,18 +19,10 @@ def require_noise_first(flat: FlatModule, *, wrapped: bool) -> None:
     if not wrapped:
         raise ConfigError(
             "the model keeps each example's gradient, as for private training, but this step would "
-            "share a gradient without noise. SplitBatch make_private before `join`, give `join` the "
+            "share a gradient without noise. Call make_private before `join`, give `join` the "
             "DPOptimizer, and call step() on the optimizer that `join` yields."
         )
-    require_no_averaged_buffers(flat)
-
-
-def require_no_averaged_buffers(flat: FlatModule) -> None:
-    for name in flat.names(Role.BUFFER):
-        raise ConfigError(
-            f"{name!r} would be averaged without the noise of private training. Pass "
-            f"constant=[{name!r}] if it never changes, or else remove it."
-        )
+    flat.require_no_buffers()
 
 
 def make_examples_finite(parameters: Iterable[torch.Tensor]) -> None:

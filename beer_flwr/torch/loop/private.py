@@ -8,11 +8,13 @@ from torch.optim import Optimizer
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.ledger import Ledger
-from beer_flwr.torch.privacy.mechanism import Mechanism
 from beer_flwr.torch.loop.rounds import Rounds
+from beer_flwr.torch.privacy.mechanism import Mechanism
 
 
 class PrivateLoop:
+    """Under [privacy], draws a loop's batches and replaces its gradients by noisy ones."""
+
     def __init__(self, rounds: Rounds, ledger: Ledger) -> None:
         self._rounds, self._optimizers = rounds, rounds.stepper.optimizers
         self.mechanism = Mechanism(rounds.stepper.flat, self._optimizers, ledger)
@@ -29,7 +31,7 @@ class PrivateLoop:
                 mechanism.begin_round(rounds.current.recipe, rounds.current.number)
             if self._after_trial:
                 rounds.state.schedulers.rewind()
-            self._after_trial, self._due = mechanism.rehearsing, set(self._optimizers.bases)
+            self._after_trial, self._due = mechanism.in_trial, set(self._optimizers.bases)
             yield mechanism.draw()
             if self._due:
                 raise ConfigError(

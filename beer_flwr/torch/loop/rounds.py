@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from pathlib import Path
 from statistics import median_low
 
 from torch import Tensor
@@ -15,14 +16,14 @@ from beer_flwr.protocol.exchange import Round
 from beer_flwr.protocol.node import Work
 from beer_flwr.tasks.bad_batches import BadBatches
 from beer_flwr.torch.loop.accountants import Accountants
-from beer_flwr.torch.loop.local_round import LocalRound
 from beer_flwr.torch.loop.evaluation import LoopEvaluation
-from beer_flwr.torch.shared.node_optimizer import Loop, NodeOptimizer
+from beer_flwr.torch.loop.local_round import LocalRound
 from beer_flwr.torch.loop.module_sync import ModuleSync
+from beer_flwr.torch.shared.node_optimizer import Loop, NodeOptimizer
 
 log = logging.getLogger(__name__)
 
-_SPIKE, _RECENT = 4, 15  # a gradient so many times the median of so many is a spike
+_SPIKE, _RECENT = 4, 15  # a spike is _SPIKE times the median of the _RECENT last gradients
 _LOST_LENGTH = (
     "the run now has %d rounds in place of %d, and the loop's scheduler goes on as it was made. "
     "If it has a length, start the script again on every node."
@@ -32,7 +33,7 @@ _LOST_LENGTH = (
 class Rounds:
     """A step gathers the gradients of the optimizers, and one or several steps make a round.
 
-    `current` is the round to train for, and None before `advance` and after the last.
+    `current` is the round to train for, and None before `begin` and after the last.
     """
 
     def __init__(
@@ -40,13 +41,12 @@ class Rounds:
         client: Client,
         optimizer: NodeOptimizer,
         loop: Loop,
-        shown: ModuleSync,
+        sync: ModuleSync,
         evaluation: LoopEvaluation,
         examples: int | None,
     ) -> None:
         self.client, self.stepper, self.state = client, optimizer.stepper, optimizer
-        self.accountants = Accountants(self.stepper.optimizers)
-        self.shown, self.evaluation, self._examples = shown, evaluation, examples
+        self.sync, self.evaluation, self._examples = sync, evaluation, examples
         self.current: Round | None = None
         self.local: LocalRound | None = None  # once it has taken some of a round's
         self.has_scaler: bool | None = None  # until the first step
@@ -62,8 +62,14 @@ class Rounds:
         """The rounds that the model has behind it."""
         return self.current.number - 1 if self.current else self.client.recipe.rounds
 
+    def begin(self, state: Path) -> None:
+        """Waits for the first round. `state` is the folder of the node's checkpoints."""
+        self.advance()
+        path = state / self.client.run / "accountants.json"
+        self.accountants = Accountants(path, self._optimizers.wrappers)
+
     def notice_loop(self) -> None:
-        """The script has made its schedulers, and its loop has begun."""
+        """Finds the script's schedulers and restores its settings, once its loop has begun."""
         self.state.schedulers.find()
         self.state.manual.resume()
 
@@ -82,8 +88,10 @@ class Rounds:
         self._gradients[base] = None
         if all(map(_is_finite, gradients.values())):
             local = self._flat.inventory.trained_locally.values()
-            if kept := {p: gradients[p] for p in local if p in gradients}:
-                self.stepper.step(kept, self._lr_factor(round_), masters={}, fleet={}, shifts={})
+            if unshared := {p: gradients[p] for p in local if p in gradients}:
+                self.stepper.step(
+                    unshared, self._lr_factor(round_), masters={}, fleet={}, shifts={}
+                )
             waits = len(self._gradients) < len(self._optimizers.bases)  # the loop may zero them
             self._gradients[base] = {
                 p: gradients[p].to_dense().to(copy=waits)
@@ -120,10 +128,10 @@ class Rounds:
         self.local = None
         self.current = self.client.next_round()
         if self.current:
-            self.shown.show(self.current.model)
+            self.sync.load(self.current.model)
             self.evaluation.before(self.current)
         else:
-            self.shown.show_final(self.client.model)
+            self.sync.load_final(self.client.model)
 
     def _prepare(self, round_: Round) -> None:
         """Before each step, checks the module and reads what the loop has set since the last."""
@@ -143,7 +151,7 @@ class Rounds:
                     "[privacy]: ReduceLROnPlateau follows a metric that has no noise, and the rate "
                     "shows in what the node sends. Use a scheduler that counts steps."
                 )
-            self.state.kept.keep(f"ReduceLROnPlateau {number}", plateau)
+            self.state.extra.register(f"ReduceLROnPlateau {number}", plateau)
         manual.note_step()
         if schedulers.counting or schedulers.plateaus or manual.sets_rate:
             self._loop.lr_factor = recipe.lr_factor(round_.number, own_schedule=True)
@@ -192,11 +200,11 @@ class Rounds:
 
     def _submit(self, round_: Round, gradient: Vector, loss: float | None, done: float) -> None:
         skipped, timed = self._bad_batches.count, self.evaluation.is_typical(round_)
-        self.shown.read_buffers(round_.model.buffers, after_bad_batch=bool(skipped))
+        self.sync.read_buffers(round_.model.buffers, after_bad_batch=bool(skipped))
         self.accountants.write()
         self.client.submit(Work(gradient, loss, self._examples, done, skipped, timed=timed))
 
 
 def _is_finite(gradient: Tensor) -> bool:
-    """A sum is the quicker test, but one of finite values may overflow."""
+    # A sum is the quicker test, but one of finite values may overflow.
     return bool(gradient.sum().isfinite() or gradient.to_dense().isfinite().all())

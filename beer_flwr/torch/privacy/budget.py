@@ -78,7 +78,7 @@ class PrivacyBudget:
         return True
 
     def _charge(self, steps: int) -> int:
-        """Charges so many steps, or as many as are left, and returns their number."""
+        """Charges `steps`, or as many as are left, and returns their number."""
         if (steps := min(steps, self.share.allowed - self.share.charged)) > 0:
             record = self.record.model_copy(deep=True)
             record.shares[-1].charged += steps
@@ -142,7 +142,7 @@ def _calibrated(
     rate: float,
     steps: int,
 ) -> tuple[float, float]:
-    """The least noise with which so many further steps keep to `epsilon`, and its order."""
+    """The least noise with which `steps` further steps keep to `epsilon`, and its order."""
 
     def spent(log_noise: float) -> tuple[float, float]:
         return _epsilon([*history, (math.exp(log_noise), rate, steps)], delta, orders)

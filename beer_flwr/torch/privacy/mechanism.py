@@ -47,12 +47,12 @@ class Mechanism:
         self._warn_once = cache(log.warning)  # A count of the cases would have no noise.
 
     @property
-    def rehearsing(self) -> bool:
+    def in_trial(self) -> bool:
         """Whether the next batch is a trial, whose step takes no round."""
         return not (self._trial and self._trial.over)
 
     def use(self, loader: object) -> None:
-        """Each new loader gets its own trial, since its `collate_fn` may mix the examples."""
+        """Sets the loader. A new one gets new trials, since its `collate_fn` may mix examples."""
         if loader is not self._loader:
             self._examples, self._loader = Examples(loader), loader
             self._trial: TrialBatches | None = None
@@ -61,15 +61,16 @@ class Mechanism:
         self._budget.begin_round(recipe, number, len(self._examples), self._examples.batch_size)
 
     def draw(self) -> Any:
+        """The next batch, which is charged to the budget unless it is a trial."""
         self._hooks.close()
         if not self._trial:
             self._rows, rate = rows_for(self._budget.record), self._budget.share.sample_rate
             self._trial = TrialBatches(self._model, self._parameters, self._examples, self._rows)
             self._batches: Iterator[tuple[Any, Tensor]] = self._examples.batches(rate, self._rows)
         self._recorder: Recorder | None = None
-        if self.rehearsing or self._budget.spend():
+        if self.in_trial or self._budget.spend():
             self._recorder = Recorder(self._model, self._parameters.values(), self._hooks)
-        if self.rehearsing:
+        if self.in_trial:
             batch = self._trial.batch(self._hooks)
         else:
             batch, self._counting = next(self._batches)
@@ -81,14 +82,17 @@ class Mechanism:
         return batch
 
     def gradients(self) -> dict[Tensor, Tensor | None] | None:
-        """None after a trial batch. A frozen parameter's is None, and past the budget all are."""
+        """The noisy gradients of the last batch, or None if that was a trial.
+
+        A frozen parameter's is None, and so are all once the budget is spent.
+        """
         self._hooks.close()
         noisy: dict[Tensor, Tensor | None] = dict.fromkeys(self._parameters.values())
         if not self._recorder:
             return noisy
         if not (found := self._recorder.gradients(self._rows)):
             raise ConfigError(
-                "[privacy]: no gradient has passed through a trained layer's forward(). SplitBatch the "
+                "[privacy]: no gradient has passed through a trained layer's forward(). Call the "
                 "model on each batch, without torch.compile, and call backward() before step()."
             )
         if self._trial and not self._trial.over:

@@ -89,7 +89,7 @@ class Recorder:
 
     @torch.no_grad()
     def gradients(self, rows: int) -> dict[Tensor, Gradients]:
-        """Of the loss's terms, if it is their mean. Parameters that it did not reach are absent."""
+        """Each example's gradient, for a loss that is a mean. Unused parameters are absent."""
         found: dict[Tensor, Gradients] = {}
         while self._passes:
             layer, values, args, kwargs, backprops = self._passes.pop()
@@ -109,7 +109,7 @@ class Recorder:
         return found
 
     def _trained_layers(self, part: nn.Module) -> Iterator[nn.Module]:
-        """A module with parameters of its own is taken whole, with its children."""
+        """The outermost modules that have trained parameters of their own."""
         below = {p for child in part.children() for p in child.parameters()}
         if set(part.parameters(recurse=False)) - below & self._parameters:
             yield part

@@ -7,12 +7,12 @@ import torch
 
 
 def uniform(count: int) -> torch.Tensor:
-    """In float64, strictly between 0 and 1."""
+    """Uniform draws in float64, strictly between 0 and 1."""
     words = np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
     return torch.from_numpy((words + 0.5) * 2.0**-52)
 
 
 def normal(count: int) -> torch.Tensor:
-    """In float64. Rounding a noisy value to float32 then hides the gaps between these numbers."""
+    """Standard normal draws in float64, whose gaps are hidden once a sum is rounded to float32."""
     values: torch.Tensor = torch.special.ndtri(uniform(count))
     return values

@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 from beer_flwr.errors import ConfigError
 from beer_flwr.torch.shared.flat_module import FlatModule
 from beer_flwr.torch.shared.optimizers import Optimizers, keeps_examples
-from beer_flwr.torch.loop.own_opacus import require_no_averaged_buffers
 
 _FIX = "opacus.validators.ModuleValidator.fix(model)"
 _ONLY_PRIVATE: WeakSet[Optimizer] = WeakSet()  # their state comes from noisy gradients
@@ -25,7 +24,7 @@ def require_fitting(flat: FlatModule, optimizers: Optimizers | None) -> None:
     for name, part in flat.module.named_modules():
         if fault := _fault(part):
             raise ConfigError(f"[privacy]: {name or 'the model'!r} {fault}")
-    require_no_averaged_buffers(flat)
+    flat.require_no_buffers()
     for wrapper in optimizers.wrappers if optimizers else ():
         raise ConfigError(
             f"[privacy]: {type(wrapper).__name__} wraps another optimizer, and would see "
@@ -43,6 +42,7 @@ def require_fitting(flat: FlatModule, optimizers: Optimizers | None) -> None:
 
 
 def _fault(part: nn.Module) -> str:
+    """Why a layer cannot be trained privately, as the end of a sentence. Empty if it can."""
     kind = type(part).__name__
     if isinstance(part, _BatchNorm) or getattr(part, "track_running_stats", False):
         return (
@@ -65,5 +65,5 @@ def _fault(part: nn.Module) -> str:
 
 
 def _has_stepped(base: Optimizer) -> bool:
-    """Adagrad has a state from the start, at step 0."""
+    """Whether an optimizer has taken a step. Adagrad has a state before that, at step 0."""
     return any(float(state.get("step", bool(state))) for state in base.state.values())

@@ -7,7 +7,7 @@ to other masks of a seeded dropout.
 """
 
 from collections import deque
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Sized
 from typing import Any, cast
 
 import torch
@@ -18,10 +18,11 @@ from torch.utils import data
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.ledger import Record
 from beer_flwr.torch.privacy.randomness import uniform
+from beer_flwr.torch.shared.data import indices_of
 
 _OVERFLOW = 1e-6  # the chance that a sample has more rows than that. It is never cut
 _COUNT_DEVIATIONS = 5
-_KEPT = (
+_LOADER_OPTIONS = (
     *("dataset", "collate_fn", "pin_memory", "timeout"),
     *("num_workers", "worker_init_fn", "multiprocessing_context"),
 )
@@ -41,16 +42,22 @@ class Examples:
                 "[privacy] draws each batch itself, example by example. So the loader must be a "
                 "DataLoader with a batch_size, over a data set that has a length and an index."
             )
-        self._loader, self.batch_size, self.collate = loader, loader.batch_size, loader.collate_fn
-        self._indices = torch.tensor(sorted(set(_population(loader))))
-        if not len(self._indices):
+        if (indices := indices_of(loader)) is None:
+            raise ConfigError(
+                f"[privacy] draws every example equally often, so it cannot follow a "
+                f"{type(loader.sampler).__name__}. Leave the sampler out, and pick this node's "
+                "share with Subset."
+            )
+        if not indices:
             raise ConfigError("the loader gives no batch: this node has no data.")
+        self._loader, self.batch_size, self.collate = loader, loader.batch_size, loader.collate_fn
+        self._indices = torch.tensor(sorted(set(indices)))
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def load_any(self, count: int) -> list[Any]:
-        """So many examples, drawn with replacement and not yet collated."""
+        """`count` examples, drawn with replacement and not yet collated."""
         indices = [self._any(count).tolist()]
         [examples] = data.DataLoader(self._loader.dataset, batch_sampler=indices, collate_fn=list)
         return cast(list[Any], examples)
@@ -67,7 +74,7 @@ class Examples:
                 masks.append(order < len(drawn))
                 yield filled[order].tolist()
 
-        options = {key: getattr(self._loader, key) for key in _KEPT}
+        options = {key: getattr(self._loader, key) for key in _LOADER_OPTIONS}
         for batch in data.DataLoader(batch_sampler=samples(), **options):
             yield batch, masks.popleft()
 
@@ -79,17 +86,3 @@ def rows_for(record: Record) -> int:
     """The size that batches are filled up to. It follows from the noisy count alone."""
     most = record.examples + round(_COUNT_DEVIATIONS * record.count_noise)
     return max(4, int(binom.isf(_OVERFLOW, most, record.shares[-1].sample_rate)))
-
-
-def _population(loader: "data.DataLoader[Any]") -> Sequence[int]:
-    sampler: Any = loader.sampler
-    if type(sampler) in (data.SequentialSampler, data.RandomSampler):
-        return range(len(sampler.data_source))
-    if type(sampler) is data.SubsetRandomSampler:
-        return [int(index) for index in sampler.indices]
-    if isinstance(sampler, list | tuple | range):
-        return sampler
-    raise ConfigError(
-        f"[privacy] draws every example equally often, so it cannot follow a "
-        f"{type(sampler).__name__}. Leave the sampler out, and pick this node's share with Subset."
-    )

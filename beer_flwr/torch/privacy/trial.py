@@ -1,4 +1,4 @@
-"""TrialBatches batches, which test that each example's gradient is its own. Nothing of them leaves.
+"""Trial batches, which test that each example's gradient is its own. Nothing of them leaves.
 
 Clipping bounds an example's influence only if it has none on the other examples' gradients. The
 first batch has short examples in one half and long ones in the other. It runs again as it is, and
@@ -40,7 +40,7 @@ _PADDED = " The cause may be padding to a batch's longest example: pad all examp
 
 
 class TrialBatches:
-    """SplitBatch `batch` and `judge` in turn, until it is `over`."""
+    """The four trial batches of a loader. Call `batch` and `judge` in turn, until it is `over`."""
 
     def __init__(
         self, model: nn.Module, parameters: Mapping[str, Tensor], examples: Examples, rows: int
@@ -83,6 +83,7 @@ class TrialBatches:
         return batch
 
     def judge(self, found: Mapping[Tensor, Gradients]) -> None:
+        """Raises unless the last batch's gradients fit those of the first."""
         self._require_same_buffers()
         norms = norms_of(found.values())
         finite = norms.isfinite()
@@ -102,7 +103,7 @@ class TrialBatches:
             raise ConfigError(f"[privacy]: {cause}{_PADDED * (len(self._sizes) > 1)}")
 
     def require_like(self, batch: Any, rows: int) -> None:
-        """If no trial batch was padded, it is not known whether the model ignores padding."""
+        """Refuses a padded batch if no trial was padded, since the model may not ignore that."""
         if (
             len(self._sizes) == 1
             and rows == self._halves.shape[1]

@@ -1,10 +1,11 @@
 """Drawing batches from a loader, and calling a model on one."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, SubsetRandomSampler
 
 from beer_flwr.errors import ConfigError
 
@@ -30,22 +31,27 @@ def cycle(loader: Iterable[Batch]) -> Iterator[Batch]:
             )
 
 
-class Batches(Iterator[Batch]):
+def with_own_generator(loader: Iterable[Batch], seed: int) -> Iterator[Batch]:
     """A `cycle` whose shuffles depend on nothing else that draws from torch's global generator.
 
     So a node gets the same batches alone as in a stack, where all nodes share that generator.
     """
-
-    def __init__(self, loader: Iterable[Batch]) -> None:
-        self._source = cycle(loader)
-        self._state = torch.Generator().manual_seed(int(torch.randint(2**62, ()))).get_state()
-
-    def __next__(self) -> Batch:
+    source, state = cycle(loader), torch.Generator().manual_seed(seed).get_state()
+    while True:
         with torch.random.fork_rng(devices=[]):
-            torch.set_rng_state(self._state)
-            batch = next(self._source)
-            self._state = torch.get_rng_state()
-        return batch
+            torch.set_rng_state(state)
+            batch, state = next(source), torch.get_rng_state()
+        yield batch
+
+
+def indices_of(loader: "DataLoader[Any]") -> Sequence[int] | None:
+    """Which examples of its data set a loader draws. None unless it draws them equally often."""
+    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
+    if type(sampler) in (SequentialSampler, RandomSampler):
+        return range(len(sampler.data_source))
+    if type(sampler) is SubsetRandomSampler:
+        return [int(index) for index in sampler.indices]
+    return sampler if isinstance(sampler, list | tuple | range) else None
 
 
 @dataclass(frozen=True)
@@ -66,11 +72,12 @@ class SplitBatch:
 
     @property
     def size(self) -> int:
-        """How many examples it has."""
+        """The number of examples."""
         values = (*self.args, *self.kwargs.values(), self.target)
         return next((len(v) for v in values if isinstance(v, torch.Tensor) and v.ndim), 1)
 
     def on(self, model: Callable[..., Any]) -> Any:
+        """The model's output for this batch."""
         return model(*self.args, **self.kwargs)
 
 

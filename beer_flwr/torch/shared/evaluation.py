@@ -24,14 +24,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def score(
-    model: nn.Module, calls: Iterable[SplitBatch], cost: Callable[[Any, Any], torch.Tensor]
+    model: nn.Module, batches: Iterable[SplitBatch], loss_of: Callable[[Any, Any], torch.Tensor]
 ) -> dict[str, float]:
     """The mean loss, and the accuracy of a classifier."""
     loss = seen = right = labels = 0.0
-    for call in calls:
-        output, target = call.on(model), call.target
-        loss += cost(output, target).item() * call.size
-        seen += call.size
+    for batch in batches:
+        output, target = batch.on(model), batch.target
+        loss += loss_of(output, target).item() * batch.size
+        seen += batch.size
         if _are_class_scores(output, target):
             right += (output.argmax(1) == target).sum().item()
             labels += (target >= 0).sum().item()  # -100 marks a label to ignore

@@ -14,7 +14,7 @@ from beer_flwr.core.layout import Array
 from beer_flwr.errors import ConfigError
 from beer_flwr.torch.shared.flat_module import FlatModule
 
-_KEPT = "kept/"
+_PREFIX = "kept/"
 _LOCAL = "the model's local entries"
 
 
@@ -24,18 +24,18 @@ class Stateful(Protocol):
 
 
 class ExtraState:
-    """The objects that a node keeps across a restart. The model's local entries are one of them."""
+    """The objects whose state outlasts a restart. The model's local entries are one of them."""
 
     def __init__(self, flat: FlatModule) -> None:
-        self._kept: dict[str, Stateful] = {}
-        self._unclaimed: dict[str, Array] = {}  # from the checkpoint, for what is kept later
+        self._objects: dict[str, Stateful] = {}
+        self._unclaimed: dict[str, Array] = {}  # from the checkpoint, for what is registered later
         if flat.inventory.local:
             load = partial(flat.module.load_state_dict, strict=False)
-            self.keep(
+            self.register(
                 _LOCAL, SimpleNamespace(state_dict=flat.local_entries, load_state_dict=load)
             )
 
-    def keep(self, name: str, thing: Stateful) -> None:
+    def register(self, name: str, thing: Stateful) -> None:
         """Adds `thing` to later checkpoints, and loads the state that the last one has for it."""
         try:
             _loaded(_stored(thing))
@@ -44,25 +44,26 @@ class ExtraState:
                 f"a checkpoint cannot hold {name}: it needs a state_dict() of tensors, numbers "
                 "and strings, and lists and dicts of those."
             ) from None
-        if not any(thing is each for each in self._kept.values()):
-            self._kept[name] = thing
+        if not any(thing is each for each in self._objects.values()):
+            self._objects[name] = thing
             self._claim(name)
 
     def save(self) -> dict[str, Array]:
-        kept = self._unclaimed | {name: _stored(thing) for name, thing in self._kept.items()}
-        return {_KEPT + name: content for name, content in kept.items()}
+        states = self._unclaimed | {name: _stored(thing) for name, thing in self._objects.items()}
+        return {_PREFIX + name: content for name, content in states.items()}
 
     def restore(self, arrays: Mapping[str, Array]) -> None:
-        kept = (key for key in arrays if key.startswith(_KEPT))
-        self._unclaimed = {key.removeprefix(_KEPT): arrays[key] for key in kept}
-        for name in self._kept:
+        self._unclaimed = {
+            k.removeprefix(_PREFIX): arrays[k] for k in arrays if k.startswith(_PREFIX)
+        }
+        for name in self._objects:
             self._claim(name)
 
     def _claim(self, name: str) -> None:
         if name not in self._unclaimed:
             return
         try:
-            self._kept[name].load_state_dict(_loaded(self._unclaimed[name]))
+            self._objects[name].load_state_dict(_loaded(self._unclaimed[name]))
         except (LookupError, RuntimeError, ValueError, pickle.PickleError) as error:
             raise ConfigError(
                 f"the checkpoint does not fit {name}: {error}. To start afresh on this node, "

@@ -14,7 +14,7 @@ from beer_flwr.torch.shared.inventory import Inventory, is_dense, is_plain, work
 
 
 def to_array(tensor: torch.Tensor, *, exact: bool = False) -> Array:
-    """In the working dtype, or if `exact` in float64 too. It shares memory where it can."""
+    """A tensor in its working dtype, sharing memory where it can. With `exact`, float64 stays."""
     dtype = torch.float64 if exact and tensor.dtype == torch.float64 else working_dtype(tensor)
     return tensor.detach().to("cpu", dtype).numpy(force=True)
 
@@ -35,8 +35,8 @@ class FlatModule:
     """Copies values between a module, on any device and in any dtype, and a layout.
 
     The wire carries finite floats only. So a frozen tensor of integers, or a mask with
-    infinities, is spelled out: each two of its bytes are one float. A complex tensor has a last
-    axis of two.
+    infinities, is packed: each two of its bytes are one float. A complex tensor has a last axis
+    of two. `choices` are the names and patterns that Inventory takes.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class FlatModule:
         self.inventory = inventory = Inventory(self.module, optimized, **choices)
         self.trained = inventory.trained  # in the layout's order
         self.idle: set[torch.Tensor] = set()  # those that the last gradient had no values for
-        self.shown: Vector | None = None  # the very `x` that a training loop was handed
+        self.loaded: Vector | None = None  # the very `x` that a training loop was handed
         self._shapes = {name: self[name].shape for name in inventory.roles}
         self._checksums = {
             name: _checksum(self[name])
@@ -59,7 +59,7 @@ class FlatModule:
             if role is Role.FROZEN
         }
         self._checks = 0
-        self._spelled = {name for name in self._checksums if not is_plain(self[name])}
+        self._packed = {name for name in self._checksums if not is_plain(self[name])}
         embeddings = (nn.Embedding, nn.EmbeddingBag)
         tables = {part.weight for part in self.module.modules() if isinstance(part, embeddings)}
         # The roles in the words of a Task.
@@ -84,11 +84,11 @@ class FlatModule:
 
     def array(self, name: str) -> Array:
         array = to_array(self[name])
-        return _spell(array) if name in self._spelled else array
+        return _pack(array) if name in self._packed else array
 
     def arrays(self, role: Role) -> Mapping[str, Array]:
-        """A live view, which holds no copy."""
-        return _Arrays(self, self.names(role))
+        """The tensors of a role, each read from the module when it is looked up."""
+        return _LiveArrays(self, self.names(role))
 
     def model(self) -> Model:
         """The module's present values."""
@@ -105,12 +105,12 @@ class FlatModule:
             if 0 in tensor.stride():  # its elements share memory, as after `expand`
                 tensor = self.inventory.tensor(name)
                 tensor.data = tensor.contiguous()
-            self[name].copy_(to_tensor(self._natural(name, array)))
+            self[name].copy_(to_tensor(self._unpacked(name, array)))
             if name in self._checksums:
                 self._checksums[name] = _checksum(self[name])
 
     def require_constant(self, *, last: bool = False) -> None:
-        """Raises if a frozen tensor has changed since it was written. SplitBatch it at each step.
+        """Raises if a frozen tensor has changed since it was written. Call it at each step.
 
         A change through `.data` leaves no trace in torch, so this compares the values. A frozen
         base can be large, so it does that at steps 1, 2, 4, 8 and so on, and at the last.
@@ -121,13 +121,21 @@ class FlatModule:
                 if _checksum(self[name]) != checksum:
                     raise _changed(name, self[name])
 
+    def require_no_buffers(self) -> None:
+        """For private training, in which an averaged buffer would leave the node without noise."""
+        for name in self.names(Role.BUFFER):
+            raise ConfigError(
+                f"{name!r} would be averaged without the noise of private training. Pass "
+                f"constant=[{name!r}] if it never changes, or else remove it."
+            )
+
     @torch.no_grad()
     def read(self, arrays: Mapping[str, Array]) -> None:
-        """Takes over what has changed since `write`. The rest keeps its float32 precision."""
+        """Copies changed values into `arrays`. The others keep their float32 precision."""
         for name, array in arrays.items():
             tensor, master = self._unchanged_in_shape(name).cpu(), torch.from_numpy(array)
             if tensor.dtype != torch.float32:
-                written = to_tensor(self._natural(name, array)).to(tensor.dtype)
+                written = to_tensor(self._unpacked(name, array)).to(tensor.dtype)
                 tensor = torch.where(tensor == written, master, tensor.float())
             master.copy_(tensor)
 
@@ -155,7 +163,7 @@ class FlatModule:
 
     @torch.no_grad()
     def gradient(self, gradients: Mapping[torch.Tensor, torch.Tensor | None]) -> Vector:
-        """As one vector, with zeros for the parameters that have none. Those become `idle`."""
+        """The gradients as one vector. Parameters without one get zeros, and become `idle`."""
         vector = np.zeros(self.layout.size(), np.float32)
         self.idle = {p for p in self.trained.values() if gradients.get(p) is None}
         for p, part in self.parts(vector).items():
@@ -165,12 +173,13 @@ class FlatModule:
 
     def export(self, arrays: Mapping[str, Array], *, frozen: bool = True) -> dict[str, Array]:
         """The module's `state_dict` with the values of `arrays`, less what is local."""
-        inventory = self.inventory
-        tensors = {}
+        inventory, tensors = self.inventory, {}
         for key, name in inventory.saved_as.items():
             if name in inventory.local or (inventory.roles.get(name) is Role.FROZEN and not frozen):
                 continue
-            array = self._natural(name, arrays[name]) if name in arrays else self.array(name).copy()
+            array = (
+                self._unpacked(name, arrays[name]) if name in arrays else self.array(name).copy()
+            )
             tensors[key] = _as_saved(array, self.inventory.tensor(name))
         return tensors
 
@@ -192,13 +201,13 @@ class FlatModule:
             if is_dense(entry) and (key in shared or key in local)
         }
 
-    def _natural(self, name: str, array: Array) -> Array:
+    def _unpacked(self, name: str, array: Array) -> Array:
         """An array of the layout, with the tensor's own kind of numbers."""
         tensor = self[name]
-        if tensor.is_floating_point() and name not in self._spelled:
+        if tensor.is_floating_point() and name not in self._packed:
             return array
         dtype = to_array(torch.empty(0, dtype=tensor.dtype)).dtype
-        if name not in self._spelled:
+        if name not in self._packed:
             return np.asarray(np.rint(array), dtype)
         content = array.astype("<u2").tobytes()
         return np.frombuffer(content, dtype, tensor.numel()).reshape(tensor.shape)
@@ -213,19 +222,17 @@ class FlatModule:
         return tensor
 
     def _describe(self, name: str) -> Tensor:
-        shape = self.array(name).shape if name in self._spelled else tuple(self[name].shape)
+        shape = self.array(name).shape if name in self._packed else tuple(self[name].shape)
         by_row = self.roles.get(name) == "embedding" or rows_are_cheap(shape)
         return Tensor(name, shape, self.inventory.roles[name], by_row, self.aliases.get(name, ()))
 
 
-class _Arrays(Mapping[str, Array]):
+class _LiveArrays(Mapping[str, Array]):
     def __init__(self, flat: FlatModule, names: Iterable[str]) -> None:
-        self._flat, self._names = flat, dict.fromkeys(names)
+        self._flat, self._names = flat, {name: name for name in names}
 
     def __getitem__(self, name: str) -> Array:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._flat.array(name)
+        return self._flat.array(self._names[name])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -257,19 +264,19 @@ def _as_real(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _as_saved(array: Array, tensor: torch.Tensor) -> Array:
-    """For a model's file. Floats of less than single precision keep their finer values."""
+    """An array in the dtype of a model's file: the tensor's, but at least single precision."""
     if tensor.is_complex():
         return np.ascontiguousarray(array, np.float32).view(np.complex64)[..., 0]
     return array.astype(np.float64) if tensor.dtype == torch.float64 else array
 
 
-def _spell(array: Array) -> Vector:
+def _pack(array: Array) -> Vector:
     content = array.tobytes()
     return np.frombuffer(content + bytes(len(content) % 2), "<u2").astype(np.float32)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    """Without the shells of torch.compile, DDP and Opacus, so that its tensors keep their names."""
+    """The module inside torch.compile, DDP or Opacus, whose tensors have their plain names."""
     inner = getattr(module, "_orig_mod", None)
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         inner = module.module

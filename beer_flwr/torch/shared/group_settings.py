@@ -36,7 +36,9 @@ _KIND = "optimizer "
 class GroupSettings:
     """Reads the groups' settings when the loop steps, and puts the fleet's in for the real step."""
 
-    def __init__(self, flat: FlatModule, optimizers: Optimizers, max_grad_norm: float | None) -> None:
+    def __init__(
+        self, flat: FlatModule, optimizers: Optimizers, max_grad_norm: float | None
+    ) -> None:
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ConfigError(f"max_grad_norm must be above 0, not {max_grad_norm!r}.")
         self.max_grad_norm = float(max_grad_norm or 0) if max_grad_norm != math.inf else 0
@@ -49,6 +51,7 @@ class GroupSettings:
             self.read(base)
 
     def read(self, base: Optimizer) -> None:
+        """Notes an optimizer's present settings as this node's own."""
         for group in base.param_groups:
             self._own |= dict.fromkeys(group["params"], self.numbers(base, group))
 
@@ -81,7 +84,7 @@ class GroupSettings:
 
     @contextmanager
     def set_to(self, base: Optimizer, fleet: Settings, lr_factor: float) -> Iterator[None]:
-        """Meanwhile the groups have the fleet's settings, or this node's if there are none."""
+        """In the block, the groups have the fleet's settings, or else this node's as last read."""
         if fleet and self._kind not in fleet:
             theirs = "".join(name.removeprefix(_KIND) for name in fleet if name.startswith(_KIND))
             raise ConfigError(another_optimizer(self._kind.removeprefix(_KIND), theirs))

@@ -1,14 +1,14 @@
 """What becomes of each thing that a module holds: it is trained, shared, kept local or refused."""
 
 from collections.abc import Collection, Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import nn
 
 from beer_flwr.core.layout import Role
-from beer_flwr.errors import ConfigError, suggestion
+from beer_flwr.errors import ConfigError
+from beer_flwr.tasks.patterns import matching
 
 _EXACT_IN_FLOAT32 = 2**24
 _SHARDED = {"FSDPModule", "FullyShardedDataParallel", "DTensor"}  # by name: they import slowly
@@ -22,6 +22,11 @@ class Inventory:
     A parameter is trained if it requires a gradient and, where `optimized` is given, is among
     those, or if the user says that it will be. A buffer that the module leaves out of its
     `state_dict` is none of the fleet's business.
+
+    Attributes:
+        roles: those of the tensors that the fleet shares.
+        saved_as: for each key of the `state_dict`, the name of its tensor.
+        all_trained: `trained`, which the fleet trains together, and `trained_locally`.
     """
 
     def __init__(
@@ -46,16 +51,16 @@ class Inventory:
             )
         self.saved_as = _sources(module, tensors)
         everything = {name: name for name in tensors} | self.saved_as
-        self.local = self._matching("local", local, everything, "tensor")
+        self.local = {everything[key] for key in matching("local", local, everything, "tensor")}
         thawable = {key: name for key, name in everything.items() if name in parameters}
-        later = self._matching("trained", trained, thawable, "parameter")
-        self.learning = learning = {
+        later = {thawable[key] for key in matching("trained", trained, thawable, "parameter")}
+        self.all_trained = all_trained = {
             name: p
             for name, p in sorted(parameters.items())
             if name in later or (p.requires_grad and (optimized is None or p in optimized))
         }
-        self.trained = {name: p for name, p in learning.items() if name not in self.local}
-        self.trained_locally = {name: p for name, p in learning.items() if name in self.local}
+        self.trained = {name: p for name, p in all_trained.items() if name not in self.local}
+        self.trained_locally = {name: p for name, p in all_trained.items() if name in self.local}
         self._names = {p: name for name, p in parameters.items()}
         _require_trainable(self.trained)
         # They have no effect on a trained model, so they are not worth any bytes.
@@ -68,8 +73,8 @@ class Inventory:
         }
         for name in (*self.trained, *others.values()):
             self._require_shareable(name, tensors.get(name))
-        constant = self._matching("constant", constant, others, "untrained tensor")
-        averaged = self._matching("averaged", averaged, others, "untrained tensor")
+        constant = {others[k] for k in matching("constant", constant, others, "untrained tensor")}
+        averaged = {others[k] for k in matching("averaged", averaged, others, "untrained tensor")}
         averaged |= {n for n in buffers if n in others and self._has_mean(n, buffers[n])} - constant
         self.roles = dict.fromkeys(self.trained, Role.TRAINED) | {
             name: Role.BUFFER if name in averaged else Role.FROZEN
@@ -79,7 +84,7 @@ class Inventory:
 
     def require_trained(self, parameters: Iterable[torch.Tensor]) -> None:
         """Refuses a parameter that the loop has thawed or added without naming it at the start."""
-        if others := set(parameters).difference(self.learning.values()):
+        if others := set(parameters).difference(self.all_trained.values()):
             name = min(self._names.get(p, "a new parameter") for p in others)
             raise ConfigError(
                 f"{name!r} was not trained when the node joined, so the nodes share it only at the "
@@ -88,7 +93,7 @@ class Inventory:
             )
 
     def tensor(self, name: str) -> Any:
-        """Looked up each time, since modules replace their buffers as well as change them."""
+        """The module's present tensor of that name. Modules may replace their buffers."""
         return getattr(*self._place(name))
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
@@ -99,7 +104,7 @@ class Inventory:
         owner, attribute = self._place(name)
         return attribute not in owner._non_persistent_buffers_set
 
-    def _observes(self, name: str) -> bool:
+    def _is_observer(self, name: str) -> bool:
         """Whether it is a statistic of quantization-aware training."""
         return hasattr(self._place(name)[0], "calculate_qparams")
 
@@ -108,7 +113,7 @@ class Inventory:
         if buffer.is_floating_point() or buffer.is_complex():
             return is_plain(buffer)
         counts = buffer.numel() == 1 and abs(buffer.item()) < _EXACT_IN_FLOAT32
-        return counts or self._observes(name)
+        return counts or self._is_observer(name)
 
     def _require_shareable(self, name: str, tensor: torch.Tensor | None) -> None:
         keep = f"To let each node keep its own, pass local=[{name!r}]."
@@ -120,25 +125,12 @@ class Inventory:
         if not is_dense(tensor):
             kind = "quantized" if tensor.is_quantized else "sparse or nested"
             raise ConfigError(f"{name!r} is {kind}, and the fleet shares dense tensors. {keep}")
-        unset = tensor.is_floating_point() and self._observes(name)
+        unset = tensor.is_floating_point() and self._is_observer(name)
         if unset and not (tensor.numel() and is_plain(tensor)):
             raise ConfigError(
                 f"{name!r} belongs to a quantization observer that has seen no data, and will "
                 "change its shape. Run the model on one batch first."
             )
-
-    @staticmethod
-    def _matching(
-        option: str, patterns: Iterable[str], names: Mapping[str, str], kind: str
-    ) -> set[str]:
-        matches: set[str] = set()
-        for pattern in [patterns] if isinstance(patterns, str) else patterns:
-            found = {n for key, n in names.items() if key == pattern or fnmatchcase(key, pattern)}
-            if not found:
-                hint = suggestion(pattern, names) if names else "The model has none."
-                raise ConfigError(f"{option}: {pattern!r} matches no {kind}. {hint}")
-            matches |= found
-        return matches
 
 
 def working_dtype(tensor: torch.Tensor) -> torch.dtype:

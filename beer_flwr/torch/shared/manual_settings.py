@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from beer_flwr.torch.shared.stepper import Stepper
 from beer_flwr.torch.shared.group_settings import assign
+from beer_flwr.torch.shared.stepper import Stepper
 
 
 class ManualSettings:
-    """Tracks the groups' settings from the start of the script.
+    """Tracks which settings of the groups have changed since the start of the script.
 
     A setting has a name such as "0.lr", where groups count in the order of their tensors.
     """

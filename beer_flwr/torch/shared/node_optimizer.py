@@ -6,8 +6,8 @@ from beer_flwr.core.layout import Vector
 from beer_flwr.core.step.decision import Decision, Proposal, Settings, changes
 from beer_flwr.core.step.settings import Preferences, Recipe
 from beer_flwr.errors import ConfigError
-from beer_flwr.torch.shared.stepper import Stepper
 from beer_flwr.torch.shared.optimizer_state import OptimizerState
+from beer_flwr.torch.shared.stepper import Stepper
 
 
 @dataclass

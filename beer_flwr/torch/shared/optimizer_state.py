@@ -20,12 +20,12 @@ from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Payload
 from beer_flwr.errors import ConfigError, PayloadError
 from beer_flwr.fleet.storage import tensor_bytes
-from beer_flwr.torch.shared.stepper import Stepper
-from beer_flwr.torch.shared.group_settings import another_optimizer
 from beer_flwr.torch.shared.extra_state import ExtraState
 from beer_flwr.torch.shared.flat_module import to_array, to_tensor
-from beer_flwr.torch.shared.schedulers import Schedulers
+from beer_flwr.torch.shared.group_settings import another_optimizer
 from beer_flwr.torch.shared.manual_settings import ManualSettings
+from beer_flwr.torch.shared.schedulers import Schedulers
+from beer_flwr.torch.shared.stepper import Stepper
 from beer_flwr.wire.parcels import most_optimizer_bytes
 
 log = logging.getLogger(__name__)
@@ -38,12 +38,12 @@ _INDEX = "torch"
 class OptimizerState:
     """Saves and loads the optimizers' state, with the loop's schedulers and changed settings.
 
-    A checkpoint also has what belongs to this node alone: BatchNorm's counters, and `kept`.
+    A checkpoint also has what belongs to this node alone: BatchNorm's counters, and `extra`.
     """
 
     def __init__(self, stepper: Stepper) -> None:
         self.manual, self.schedulers = ManualSettings(stepper), Schedulers(stepper.optimizers)
-        self.kept = ExtraState(stepper.flat)
+        self.extra = ExtraState(stepper.flat)
         self.obstacle: str | None = None  # why this node cannot step as the fleet that it joined
         self.stepper, self._optimizers = stepper, stepper.optimizers
         self._warn_once = cache(log.warning)
@@ -53,11 +53,11 @@ class OptimizerState:
         flat = self.stepper.flat
         counters = {"counters": {name: flat[name] for name in flat.inventory.batch_counters}}
         try:
-            arrays = self._arrays(self._state(flat.inventory.learning) | counters)
+            arrays = self._arrays(self._state(flat.inventory.all_trained) | counters)
         except TypeError as error:
             self._warn_once("checkpoints leave out the optimizer's state, since %s", str(error))
             arrays = self._arrays({"state": {}} | counters)
-        return arrays | self.kept.save()
+        return arrays | self.extra.save()
 
     def restore(self, private_state: Mapping[str, Array]) -> None:
         if _INDEX not in private_state:
@@ -66,12 +66,12 @@ class OptimizerState:
         if index["format"] > FORMAT:
             raise ConfigError("the checkpoint is from a newer release. Upgrade beer-flwr.")
         if index["optimizer"] == self._optimizers.kind:
-            self._load(index, flat.inventory.learning)
+            self._load(index, flat.inventory.all_trained)
         else:
             log.warning("the checkpoint is of another optimizer, so this one starts afresh")
         for name in index.get("counters", {}).keys() & flat.inventory.batch_counters:
             flat[name].copy_(index["counters"][name])
-        self.kept.restore(private_state)
+        self.extra.restore(private_state)
 
     def shared_state(self) -> Payload:
         """The bytes for a joiner. On the mesh, all nodes have the same for shared parameters."""
@@ -137,7 +137,7 @@ class OptimizerState:
         return arrays | {_INDEX: np.frombuffer(text.encode(), np.uint8)}
 
     def _load(self, index: Mapping[str, Any], parameters: Mapping[str, torch.Tensor]) -> None:
-        """The groups' settings stay as the script has made them, so a restart can change `lr`."""
+        """Loads the state. The groups keep the script's settings, so a restart can change `lr`."""
         names, entries = {p: name for name, p in parameters.items()}, index["state"] or {}
         with self._optimizers.holding(parameters.values()), self.stepper.loading_state():
             for base in self._optimizers.bases:

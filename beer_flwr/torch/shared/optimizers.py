@@ -24,7 +24,10 @@ _DIVERTED = "step", "_step_supports_amp_scaling"
 
 
 class Optimizers:
-    """`given` are the user's, and `bases` those within them that move the parameters."""
+    """`given` are the user's optimizers. Those that wrap another are `wrappers`.
+
+    The `bases` are the innermost optimizers, which move the parameters.
+    """
 
     def __init__(self, given: Optimizer | Sequence[Optimizer]) -> None:
         self.as_given = given
@@ -68,11 +71,12 @@ class Optimizers:
 
     @property
     def private(self) -> bool:
+        """Whether the user's own Opacus has been applied to their parameters."""
         return keeps_examples(self.parameters)
 
     @property
     def kind(self) -> list[str]:
-        """Each base's class, and the settings that decide which entries its state has."""
+        """Each base optimizer's class, and the settings that decide which entries its state has."""
         switches = ("amsgrad", "centered", "momentum")
         return [
             word
@@ -85,7 +89,7 @@ class Optimizers:
 
     @property
     def variant(self) -> list[str]:
-        """Each base's class, and those of its settings that are switched on or are text."""
+        """Each base optimizer's class, and its settings that are switched on or are text."""
         words = {
             key if value is True else f"{key}={value}"
             for base in self.bases
@@ -104,7 +108,7 @@ class Optimizers:
 
     @contextmanager
     def holding(self, parameters: Iterable[torch.Tensor]) -> Iterator[None]:
-        """Meanwhile the first base has a group for each of those that the loop has not added yet.
+        """In the block, the optimizers have all `parameters`, also those not yet added to them.
 
         A node that was away or late takes rounds of the fleet's that its own loop has yet to reach.
         """
@@ -121,11 +125,12 @@ class Optimizers:
         return bool(self._real_steps)
 
     def really_step(self, base: Optimizer) -> None:
+        """Calls a base optimizer's own `step`, even while that is diverted."""
         self._real_steps.get(base, base.step)()
 
     @contextmanager
     def diverted(self, instead: Callable[[Optimizer, Closure], Any]) -> Iterator[None]:
-        """Meanwhile a base's `step` calls `instead`, whoever calls it."""
+        """In the block, each base optimizer's `step` calls `instead`, whoever calls it."""
         earlier = [(base, vars(base).copy()) for base in self.bases]
         for base in self.bases:
             self._real_steps[base] = base.step

@@ -62,7 +62,7 @@ class Schedulers:
             self.saved = saved
 
     def rewind(self) -> None:
-        """Puts them back to where they were found."""
+        """Puts the counting schedulers and their rates back to where `find` found them."""
         states, rates = deepcopy(self._origin)
         for scheduler, state in zip(self.counting, states, strict=True):
             scheduler.load_state_dict(state)

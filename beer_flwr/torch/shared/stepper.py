@@ -11,23 +11,25 @@ from torch.optim import SparseAdam
 
 from beer_flwr.core.layout import Vector
 from beer_flwr.core.step.decision import Decision, Settings
-from beer_flwr.torch.shared.group_settings import GroupSettings
 from beer_flwr.torch.shared.flat_module import FlatModule, shaped_like
-from beer_flwr.torch.shared.optimizers import Optimizers
+from beer_flwr.torch.shared.group_settings import GroupSettings
 from beer_flwr.torch.shared.objects import set_until
+from beer_flwr.torch.shared.optimizers import Optimizers
 
 Tensors = Mapping[Tensor, Tensor]
 """A tensor for each of some parameters, such as its gradient."""
 
 
 class Stepper:
-    """Takes real steps of the optimizers.
+    """Takes the real steps of the user's optimizers, on gradients that it is given.
 
     For a parameter of another dtype they step a float32 copy, its master. While the node trains,
     their own state is float32 too.
     """
 
-    def __init__(self, flat: FlatModule, optimizers: Optimizers, max_grad_norm: float | None) -> None:
+    def __init__(
+        self, flat: FlatModule, optimizers: Optimizers, max_grad_norm: float | None
+    ) -> None:
         self.flat, self.optimizers = flat, optimizers
         self.groups = GroupSettings(flat, optimizers, max_grad_norm)
         self.loading = threading.Lock()  # the network thread reads the state for a joiner
@@ -36,9 +38,9 @@ class Stepper:
     def descend(self, x: Vector, v: Vector, lr_factor: float, decision: Decision | None) -> None:
         """Moves `x` as the optimizers would for the gradient `v`, whose memory they get."""
         flat = self.flat
-        if x is not flat.shown:  # else the module keeps what the loop has written there since
+        if x is not flat.loaded:  # else the module keeps what the loop has written there since
             flat.write(flat.layout.views(x))
-        flat.shown, masters, gradients = None, flat.masters(x), {}
+        flat.loaded, masters, gradients = None, flat.masters(x), {}
         for place, (p, part) in enumerate(flat.parts(v).items()):
             if decision:
                 moves = not decision.idle >> place & 1
@@ -58,7 +60,10 @@ class Stepper:
         fleet: Settings,
         shifts: Tensors,
     ) -> None:
-        """Steps just those parameters, by the `fleet`'s settings if any, and subtracts `shifts`."""
+        """Steps the parameters that have `gradients`, and then subtracts `shifts` from them.
+
+        `fleet` has the settings that a mesh has decided. If it is empty, the node's own hold.
+        """
         for p, master in masters.items():
             # Has the loop written to it? For half precision, torch.equal is three times slower.
             if (p - (rounded := master.to(p.dtype))).abs().sum():
@@ -80,9 +85,10 @@ class Stepper:
 
     @contextmanager
     def loading_state(self) -> Iterator[None]:
-        """Around a `load_state_dict`, which would round the state to the module's dtype.
+        """Lets a `load_state_dict` in the block keep float32, and the optimizers' own objects.
 
-        It also makes new groups and a new state, while a wrapper may hold on to the old ones.
+        It would round the state to the module's dtype. It would also make new groups and a new
+        state, while a wrapper may hold on to the old ones.
         """
         held = [(base, base.param_groups, base.state) for base in self.optimizers.bases]
         blanks = self.flat.masters(np.empty(self.flat.layout.size(), np.float32))
@@ -113,7 +119,7 @@ class Stepper:
 
     @contextmanager
     def _swapped(self, gradients: Tensors, masters: Tensors) -> Iterator[None]:
-        """Meanwhile the parameters have no gradients but these, and the memory of their masters."""
+        """In the block, parameters have no gradients but these, and their masters' memory."""
         with ExitStack() as undo:
             for p in self.optimizers.parameters.union(masters):
                 set_until(undo, p, "grad", None)

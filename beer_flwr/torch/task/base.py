@@ -8,7 +8,7 @@ from torch import nn
 
 from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import ConfigError
-from beer_flwr.torch.shared.data import Batches, SplitBatch
+from beer_flwr.torch.shared.data import SplitBatch, with_own_generator
 from beer_flwr.torch.shared.flat_module import FlatModule
 
 Loss = Callable[[Any, Any], torch.Tensor]
@@ -17,26 +17,44 @@ Loss = Callable[[Any, Any], torch.Tensor]
 class BaseTask:
     """The part of a TorchTask that holds its module, its loader and its loss."""
 
-    def __init__(self, model: nn.Module, flat: FlatModule, loader: Iterable[Any], loss: Loss) -> None:
+    def __init__(
+        self, model: nn.Module, flat: FlatModule, loader: Iterable[Any], loss: Loss
+    ) -> None:
         self.model, self.flat, self.loss = model, flat, loss
-        self._batches = Batches(loader)
+        self._batches = with_own_generator(loader, seed=int(torch.randint(2**62, ())))
         self._frozen: dict[str, Array | None] = dict.fromkeys(flat.names(Role.FROZEN))
 
-    def next_call(self) -> SplitBatch:
+    def next_batch(self) -> SplitBatch:
         return SplitBatch.of(next(self._batches), self.flat.device)
 
     def gradient_on(
-        self, call: SplitBatch, parameters: Mapping[str, Array]
+        self, batch: SplitBatch, parameters: Mapping[str, Array]
     ) -> tuple[float, dict[str, Array]]:
         self.load(parameters)
-        loss = self._backward(call)
+        loss = self._backward(batch)
         return loss, self._read({p: p.grad for p in self.flat.trained.values()}, parameters)
 
-    def _backward(self, call: SplitBatch) -> float:
-        with torch.enable_grad():
-            loss = self.cost(call.on(self.model), call.target)
-            if loss.requires_grad:  # else this batch has reached no trained parameter
-                loss.backward()  # type: ignore[no-untyped-call]
+    def loss_of(self, output: Any, target: Any) -> torch.Tensor:
+        """The user's loss, checked to be one number."""
+        loss = self.loss(output, target)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
+            raise ConfigError(f"the loss must be a tensor of one number, not {got}.")
+        return loss.reshape(())
+
+    def load(self, parameters: Mapping[str, Array]) -> None:
+        """Writes the parameters into the module, except the frozen arrays of the last call."""
+        names = (tensor.name for tensor in self.flat.layout.tensors)
+        self.flat.write(
+            {n: parameters[n] for n in names if parameters[n] is not self._frozen.get(n)}
+        )
+        self._frozen = {name: parameters[name] for name in self._frozen}
+
+    @torch.enable_grad()
+    def _backward(self, batch: SplitBatch) -> float:
+        loss = self.loss_of(batch.on(self.model), batch.target)
+        if loss.requires_grad:  # else this batch has reached no trained parameter
+            loss.backward()  # type: ignore[no-untyped-call]
         return loss.item()
 
     def _read(
@@ -48,20 +66,3 @@ class BaseTask:
         self.flat.require_constant()
         self.flat.read({name: parameters[name] for name in self.flat.names(Role.BUFFER)})
         return {**self.flat.layout.views(vector)}
-
-    def cost(self, output: Any, target: Any) -> torch.Tensor:
-        loss = self.loss(output, target)
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
-            raise ConfigError(f"the loss must be a tensor of one number, not {got}.")
-        return loss.reshape(())
-
-    def load(self, parameters: Mapping[str, Array]) -> None:
-        """Writes them into the module, except the frozen arrays that it was given last time."""
-        changed = {
-            tensor.name: parameters[tensor.name]
-            for tensor in self.flat.layout.tensors
-            if parameters[tensor.name] is not self._frozen.get(tensor.name)
-        }
-        self.flat.write(changed)
-        self._frozen = {name: parameters[name] for name in self._frozen}

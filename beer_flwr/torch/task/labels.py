@@ -5,29 +5,18 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils.data import (
-    ConcatDataset,
-    DataLoader,
-    RandomSampler,
-    SequentialSampler,
-    Subset,
-    SubsetRandomSampler,
-    TensorDataset,
-)
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
+
+from beer_flwr.torch.shared.data import indices_of
 
 
 def count_labels(loader: object) -> dict[int, int] | None:
-    if not isinstance(loader, DataLoader):
-        return None
-    data, sampler = loader.dataset, getattr(loader.batch_sampler, "sampler", None)
-    if type(sampler) is SubsetRandomSampler:
-        data = Subset(data, sampler.indices)
-    elif type(sampler) not in (RandomSampler, SequentialSampler):
-        return None  # it may draw any part of the data
-    with suppress(TypeError, ValueError, IndexError, RuntimeError):
-        labels = _labels(data)
-        if labels.ndim == 1 and not labels.is_floating_point():
-            return Counter(labels.tolist())
+    """How many examples have each label, or None if that is not known."""
+    if isinstance(loader, DataLoader) and (indices := indices_of(loader)) is not None:
+        with suppress(TypeError, ValueError, IndexError, RuntimeError):
+            labels = _labels(Subset(loader.dataset, indices))
+            if labels.ndim == 1 and not labels.is_floating_point():
+                return Counter(labels.tolist())
     return None
 
 

@@ -14,14 +14,14 @@ from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.tasks import Stack
 from beer_flwr.torch.shared.data import SplitBatch
-from beer_flwr.torch.task.base import BaseTask
 from beer_flwr.torch.shared.flat_module import to_array, to_tensor
+from beer_flwr.torch.task.base import BaseTask
 
 log = logging.getLogger(__name__)
 
 
 def stack_of(tasks: Sequence[BaseTask]) -> Stack | None:
-    """None unless the first node's module can stand in for all: equal ones, with no state."""
+    """All nodes' tasks as one. None unless their modules are alike and keep no state."""
     first = tasks[0].flat
     shared = {tensor.name for tensor in first.layout.tensors} - {*first.names(Role.BUFFER)}
     own = {name for name, _ in (*first.module.named_parameters(), *first.module.named_buffers())}
@@ -43,18 +43,17 @@ def _comparable(value: object) -> object:
 
 
 class VmapStack:
-    """Only the forward pass is shared. Each node keeps its loader and its loss."""
+    """Runs the first node's module on all nodes' weights. Each keeps its loader and its loss."""
 
     def __init__(self, tasks: Sequence[BaseTask]) -> None:
-        self._tasks = tasks
-        self._trained = tasks[0].flat.trained
+        self._tasks, self._trained = tasks, tasks[0].flat.trained
         self._vectorized = True
 
     def gradient(self, parameters: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
-        calls = [task.next_call() for task in self._tasks]
+        batches = [task.next_batch() for task in self._tasks]
         if self._vectorized:
             try:
-                return self._together(calls, parameters)
+                return self._together(batches, parameters)
             except ConfigError:
                 raise
             except Exception as error:  # a fault of the user's own comes up again below
@@ -64,8 +63,8 @@ class VmapStack:
                     task.model.zero_grad()
         losses, gradients = zip(
             *(
-                task.gradient_on(call, self._of_node(index, parameters))
-                for index, (task, call) in enumerate(zip(self._tasks, calls, strict=True))
+                task.gradient_on(batch, self._of_node(index, parameters))
+                for index, (task, batch) in enumerate(zip(self._tasks, batches, strict=True))
             ),
             strict=True,
         )
@@ -73,7 +72,7 @@ class VmapStack:
 
     @torch.enable_grad()
     def _together(
-        self, calls: Sequence[SplitBatch], parameters: Mapping[str, Array]
+        self, batches: Sequence[SplitBatch], parameters: Mapping[str, Array]
     ) -> tuple[Array, dict[str, Array]]:
         self._tasks[0].load(self._of_node(0, parameters))  # for its frozen tensors
         weights = {
@@ -81,17 +80,15 @@ class VmapStack:
             for name, p in self._trained.items()
         }
         by_shape = defaultdict(list)  # an epoch's last batch may be short
-        for index, call in enumerate(calls):
-            by_shape[tuple(value.shape for value in (*call.args, *call.kwargs.values()))].append(
-                index
-            )
+        for index, batch in enumerate(batches):
+            by_shape[tuple(v.shape for v in (*batch.args, *batch.kwargs.values()))].append(index)
         outputs: dict[int, torch.Tensor] = {}
         for nodes in by_shape.values():
             own = weights if len(by_shape) == 1 else {n: w[nodes] for n, w in weights.items()}
-            stacked = self._forward(own, [calls[index] for index in nodes])
+            stacked = self._forward(own, [batches[index] for index in nodes])
             outputs |= dict(zip(nodes, stacked.unbind(), strict=True))
         losses = torch.stack(
-            [task.cost(outputs[i], calls[i].target) for i, task in enumerate(self._tasks)]
+            [task.loss_of(outputs[i], batches[i].target) for i, task in enumerate(self._tasks)]
         )
         losses.sum().backward()  # type: ignore[no-untyped-call]
         self._tasks[0].flat.require_constant()
@@ -104,12 +101,14 @@ class VmapStack:
             for name, w in weights.items()
         }
 
-    def _forward(self, weights: dict[str, torch.Tensor], calls: Sequence[SplitBatch]) -> torch.Tensor:
+    def _forward(
+        self, weights: dict[str, torch.Tensor], batches: Sequence[SplitBatch]
+    ) -> torch.Tensor:
         def forward(own: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return functional_call(self._tasks[0].flat.module, own, args, kwargs)
 
-        args = tuple(torch.stack(each) for each in zip(*(c.args for c in calls), strict=True))
-        kwargs = {key: torch.stack([c.kwargs[key] for c in calls]) for key in calls[0].kwargs}
+        args = tuple(torch.stack(each) for each in zip(*(b.args for b in batches), strict=True))
+        kwargs = {key: torch.stack([b.kwargs[key] for b in batches]) for key in batches[0].kwargs}
         outputs: torch.Tensor = vmap(forward, randomness="different")(weights, args, kwargs)
         return outputs
 

@@ -12,13 +12,13 @@ from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.tasks import Stack
 from beer_flwr.torch.shared.data import SplitBatch
-from beer_flwr.torch.shared.stepper import Stepper
 from beer_flwr.torch.shared.evaluation import Evaluate, evaluating, score
-from beer_flwr.torch.task.labels import count_labels
-from beer_flwr.torch.task.base import BaseTask, Loss
 from beer_flwr.torch.shared.flat_module import FlatModule
 from beer_flwr.torch.shared.node_optimizer import NodeOptimizer
 from beer_flwr.torch.shared.optimizers import Optimizers
+from beer_flwr.torch.shared.stepper import Stepper
+from beer_flwr.torch.task.base import BaseTask, Loss
+from beer_flwr.torch.task.labels import count_labels
 from beer_flwr.torch.task.stack import stack_of
 
 if TYPE_CHECKING:
@@ -78,18 +78,17 @@ class TorchTask(BaseTask):
         self._test, self._evaluate = test, evaluate
 
     def initial_parameters(self) -> dict[str, Array]:
-        model = self.flat.model()
-        parameters = model.named(self.flat.layout)
-        self._frozen = {name: parameters[name] for name in model.frozen}
+        parameters = self.flat.model().named(self.flat.layout)
+        self._frozen = {name: parameters[name] for name in self._frozen}
         return parameters
 
     def gradient(self, parameters: dict[str, Array]) -> tuple[float, dict[str, Array]]:
         if self._mechanism:
             return self._private_gradient(self._mechanism, parameters)
-        return self.gradient_on(self.next_call(), parameters)
+        return self.gradient_on(self.next_batch(), parameters)
 
     def make_private(self, ledger: Ledger) -> "Mechanism":
-        """For a fleet with [privacy]."""
+        """From now on its gradients are those of DP-SGD, for a fleet with [privacy]."""
         from beer_flwr.torch.privacy.mechanism import Mechanism  # it needs Opacus
 
         self._mechanism = Mechanism(self.flat, self._optimizers, ledger)
@@ -101,8 +100,8 @@ class TorchTask(BaseTask):
         with evaluating(self.model):
             metrics = {}
             if self._test is not None:
-                calls = (SplitBatch.of(batch, self.flat.device) for batch in self._test)
-                metrics = score(self.model, calls, self.cost)
+                batches = (SplitBatch.of(batch, self.flat.device) for batch in self._test)
+                metrics = score(self.model, batches, self.loss_of)
             return metrics | dict(self._evaluate(self.model) if self._evaluate else {})
 
     def export(self, parameters: dict[str, Array]) -> dict[str, Array]:
@@ -144,7 +143,7 @@ def _task_optimizer(flat: FlatModule, optimizers: Optimizers, limit: float | Non
 
 
 def _count(loader: object) -> int | None:
-    """A sampler may pick this node's share of a larger data set, or draw more than there is."""
+    """The size of a DataLoader's data set, or of the part that its sampler picks."""
     if not isinstance(loader, DataLoader):
         return None
     sampler = getattr(loader.batch_sampler, "sampler", None)
