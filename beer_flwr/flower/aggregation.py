@@ -53,6 +53,7 @@ def overrides(value: object) -> set[str]:
 
 
 def require_flowers_own(value: object, but: Collection[str] = ()) -> None:
+    """Refuses a strategy or server with methods of the app's own, other than those in `but`."""
     if own := overrides(value) - {*but, *_HARMLESS}:
         raise ConfigError(
             f"{type(value).__name__}.{min(own)} is the app's own code, which could change the "
@@ -61,7 +62,7 @@ def require_flowers_own(value: object, but: Collection[str] = ()) -> None:
 
 
 def server_step(strategy: Any) -> ServerStep | None:
-    """The optimizer that a strategy of either API applies to the mean, if any."""
+    """The optimizer that a strategy applies to the mean, if any. It refuses any other rule."""
     if any(
         flowers_class(each).__name__.startswith(("Differential", "DP"))
         for each in _within(strategy)
@@ -93,7 +94,7 @@ def needs_one_model(what: str) -> ConfigError:
 
 
 def require_enough_nodes(strategy: object, nodes: int) -> None:
-    """Flower would wait for the missing ones for ever."""
+    """Refuses a strategy that wants more nodes than there are, since it would wait for ever."""
     for each in _within(strategy) if strategy else ():
         for name in _MINIMUMS:
             if (least := getattr(each, name, 0)) > nodes:

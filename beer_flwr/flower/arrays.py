@@ -1,10 +1,9 @@
 """An app's arrays: their order and types, and which of them BEER trains."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +11,8 @@ from flwr import app as flower
 
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, rows_are_cheap
-from beer_flwr.errors import ConfigError, DivergedError, TaskError, suggestion
+from beer_flwr.errors import ConfigError, DivergedError, TaskError
+from beer_flwr.tasks.patterns import matching
 
 Arrays = dict[str, Array]
 
@@ -20,7 +20,7 @@ _STATISTIC = re.compile(r"(running|moving)_(mean|var)|batch_stats")
 
 
 def from_record(record: flower.ArrayRecord, *, strict: bool = True) -> Arrays:
-    """Unless `strict`, it leaves out arrays that are not serialized as NumPy's."""
+    """A record's arrays. Unless `strict`, those that are not NumPy's are left out."""
     arrays = {}
     for name, array in record.items():
         with suppress(*() if strict else (TypeError, ValueError, EOFError)):
@@ -51,7 +51,7 @@ def by_shape(returned: Sequence[Array], given: Arrays) -> Arrays:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ArraySpec:
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -62,13 +62,13 @@ class Entry:
 class Schema:
     """The arrays in the app's own order, on which apps that pass plain lists rely."""
 
-    entries: tuple[Entry, ...]
+    entries: tuple[ArraySpec, ...]
 
     @classmethod
     def of(
         cls, arrays: Arrays, *, buffers: Sequence[str] = (), frozen: Sequence[str] = ()
     ) -> "Schema":
-        """`buffers` and `frozen` are patterns of names, such as "backbone.*"."""
+        """Gives each array its role. `buffers` and `frozen` are patterns, such as "body.*"."""
         roles = dict.fromkeys(_statistics(arrays), Role.BUFFER)
         roles |= dict.fromkeys(_matching("buffers", buffers, arrays), Role.BUFFER)
         roles |= dict.fromkeys(_matching("frozen", frozen, arrays), Role.FROZEN)
@@ -82,7 +82,7 @@ class Schema:
             is_averaged = array.dtype.kind != "f" and roles.get(name) is Role.BUFFER
             dtype = np.dtype(np.float64) if is_averaged else array.dtype
             role = roles.get(name, Role.TRAINED) if dtype.kind == "f" else None
-            entries.append(Entry(name, array.shape, dtype.name, role))
+            entries.append(ArraySpec(name, array.shape, dtype.name, role))
         schema = cls(tuple(entries))
         if not schema.layout.size():
             raise ConfigError("the initial arrays hold no floats to train.")
@@ -100,13 +100,15 @@ class Schema:
         return [entry.name for entry in self.entries if entry.role in roles]
 
     def model(self, arrays: Arrays) -> Model:
-        """Its `frozen` also holds the integer arrays, so that `model.named` gives every array."""
+        """The arrays as a Model, whose `frozen` also holds the integers."""
         rest = {name: arrays[name] for name in self.names(Role.FROZEN, None)}
         return Model(self.layout.flatten(arrays), self.layout.flatten(arrays, Role.BUFFER), rest)
 
-    def for_app(self, values: Mapping[str, Array]) -> Arrays:
-        with np.errstate(over="ignore"):
-            return {e.name: np.asarray(values[e.name], e.dtype) for e in self.entries}
+    @np.errstate(over="ignore")
+    def for_app(self, values: Mapping[str, Array], without: Collection[str] = ()) -> Arrays:
+        """The arrays in the app's own order and types."""
+        specs = (entry for entry in self.entries if entry.name not in without)
+        return {entry.name: np.asarray(values[entry.name], entry.dtype) for entry in specs}
 
     def integers(self, returned: Arrays) -> Arrays:
         """The integer arrays of a reply, in their first shape and type."""
@@ -147,17 +149,10 @@ class Schema:
                 raise TaskError(f"the app changed {entry.name!r}. {fix}")
 
 
-def _matching(setting: str, patterns: Sequence[str], arrays: Arrays) -> list[str]:
+def _matching(setting: str, patterns: Sequence[str], arrays: Arrays) -> set[str]:
     if not isinstance(patterns, list | tuple) or not all(isinstance(p, str) for p in patterns):
         raise ConfigError(f"{setting}: must be a list of names or patterns, such as ['body.*'].")
-    names = []
-    for pattern in patterns:
-        matches = [name for name in arrays if name == pattern or fnmatchcase(name, pattern)]
-        if not matches:
-            hint = suggestion(pattern, [*arrays][:50])
-            raise ConfigError(f"{setting}: no array matches {pattern!r}. {hint}")
-        names += matches
-    return names
+    return matching(setting, patterns, arrays, "array")
 
 
 def _statistics(arrays: Arrays) -> list[str]:

@@ -19,14 +19,14 @@ from beer_flwr.flower.app import Request, model_in
 from beer_flwr.flower.arrays import Arrays, from_record, to_record
 from beer_flwr.flower.internals import connect_clients
 from beer_flwr.flower.local_grid import node_id
-from beer_flwr.flower.script import KINDS, TRAIN, Rounds, Written
+from beer_flwr.flower.script import KINDS, TRAIN, StoredRequest, Timetable
 
 _NUMPY = "numpy.ndarray"
 
 
 @dataclass
-class Start:
-    """What a strategy begins with. Only one of the older API has `clients`."""
+class TrainingCall:
+    """The call with which a ServerApp would begin to train. The older API has `clients`."""
 
     strategy: Any
     initial: Arrays
@@ -36,7 +36,7 @@ class Start:
     clients: Any = None
 
     @classmethod
-    def of(cls, arguments: dict[str, Any], grid: Any) -> "Start":
+    def of(cls, arguments: dict[str, Any], grid: Any) -> "TrainingCall":
         """From the arguments of a strategy's `start`, a Server's `fit`, or a call of a workflow."""
         owner, context = arguments["self"], arguments.get("context")
         if isinstance(owner, Strategy):
@@ -53,16 +53,18 @@ class Start:
         arrays = parameters_to_ndarrays(parameters) if parameters else []
         return cls(strategy, {str(i): a for i, a in enumerate(arrays)}, rounds, grid, {}, clients)
 
-    def ask(self, rounds: int, seed: int) -> dict[str, Rounds]:
-        """The strategy is given the initial model in place of each round's."""
-        asked = {kind: Rounds() for kind in KINDS}
-        numbers: dict[str, dict[Written, int]] = {kind: {} for kind in KINDS}
+    def ask(self, rounds: int, seed: int) -> dict[str, Timetable]:
+        """Has the strategy configure every round, with the initial model in place of its own."""
+        asked = {kind: Timetable() for kind in KINDS}
+        numbers: dict[str, dict[StoredRequest, int]] = {kind: {} for kind in KINDS}
         for round_, kind in product(range(1, rounds + 1), KINDS):
             seed_generators(
                 np.random.SeedSequence([seed, round_, KINDS.index(kind)]).generate_state(1).item()
             )
             by_node = {
-                node - node_id(0): numbers[kind].setdefault(Written.of(request), len(numbers[kind]))
+                node - node_id(0): numbers[kind].setdefault(
+                    StoredRequest.of(request), len(numbers[kind])
+                )
                 for node, request in self._configure(kind, round_).items()
             }
             alike = len(by_node) == len(self.grid.get_node_ids()) and len({*by_node.values()}) == 1

@@ -18,7 +18,7 @@ def node_id(index: int) -> int:
 
 
 class LocalGrid(Grid):
-    """`deliver` gives a node's reply, to one message at a time. `on_use` is told of each call."""
+    """Hands each message to `deliver` for its reply. `on_use` is called at each use."""
 
     def __init__(
         self,

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, ConfigRecord, Context, RecordDict, UserConfig
+from flwr.app import ArrayRecord, ConfigRecordValues, Context, RecordDict, UserConfig
+from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
@@ -17,24 +18,36 @@ from beer_flwr.flower.aggregation import TRUST
 from beer_flwr.flower.arrays import Arrays, from_record
 from beer_flwr.flower.internals import RUN_ID, SUPERLINK_NODE_ID, flatten_dict, load_app
 from beer_flwr.flower.local_grid import node_id
-from beer_flwr.flower.script import KINDS, OPTION, Script
+from beer_flwr.flower.script import OPTION, ServerScript
 from beer_flwr.tasks import NodeInfo
 
-_TABLES = ("run-config", "node-config", "node-configs", "train-config", "evaluate-config")
-_OPTIONS = ("initial", *_TABLES, "frozen", "buffers", TRUST)
+_CONFIG = dict[str, ConfigRecordValues], "values must be text, numbers, booleans or lists of one"
+_TABLE = dict[str, Any], "must be a table, such as { lr = 0.1 }"
+# Each option's type, and what to say if it has another.
+_OPTIONS: dict[str, tuple[Any, str]] = {
+    "initial": (str, "must be text, such as 'my_app.task:Net'"),
+    "run-config": _TABLE,
+    "node-config": _TABLE,
+    "node-configs": (
+        dict[str, dict[str, Any]],
+        "must have a table for each node, such as node-0 = { data = 'north.csv' }",
+    ),
+    "train-config": _CONFIG,
+    "evaluate-config": _CONFIG,
+    "frozen": (Any, ""),
+    "buffers": (Any, ""),
+    TRUST: (bool, "must be true or false"),
+}
 
 
 class Project:
+    """The app in a folder, with a fleet file's `task.options` applied."""
+
     def __init__(self, folder: Path, options: Mapping[str, Any]) -> None:
         self.folder = folder
-        self.options = _checked(options)
-        try:
-            self.configs = {k: ConfigRecord(self.options.get(f"{k}-config", {})) for k in KINDS}
-        except TypeError:
-            raise ConfigError(
-                "task.options.train-config: values must be text, numbers, booleans or lists of "
-                "one. So must those of evaluate-config."
-            ) from None
+        self.options = {normal_key(key): value for key, value in options.items()}
+        for key in (key for key in self.options if key != OPTION):
+            _check(key, self.options[key])
         self._path = folder / "pyproject.toml"
         document = read_toml(self._path)
         app = document.get("tool", {}).get("flwr", {}).get("app", {})
@@ -55,13 +68,13 @@ class Project:
         project.set_rounds(fleet.given_rounds)
         return project
 
-    def patterns(self, script: Script) -> dict[str, Any]:
+    def patterns(self, script: ServerScript) -> dict[str, Any]:
         """The arrays that the fleet file, or else the app's BeerStrategy, gives a role."""
         settings = {**script.patterns, **self.options}
         return {key: settings.get(key, ()) for key in ("buffers", "frozen")}
 
     def set_rounds(self, rounds: int | None) -> bool:
-        """In the run config, if that has a key for them. Whether that has changed it."""
+        """Puts the rounds into the run config, if that has a key for them. True if it changes."""
         key = rounds_key(self.run_config)
         if key is None or not rounds or self.run_config[key] == rounds:
             return False
@@ -114,7 +127,7 @@ class Project:
         return _arrays_of(model)
 
     def in_order(self, initial: Arrays, servers: Arrays, *, by_position: bool) -> Arrays:
-        """`servers` is the ServerApp's own model, if it has one."""
+        """The `initial` arrays in the order of `servers`, the ServerApp's model, if they fit."""
         if initial.keys() == servers.keys():
             return {name: initial[name] for name in servers}
         unordered = self.options["initial"].lower().endswith(".safetensors")
@@ -139,26 +152,17 @@ class Project:
             ) from None
 
 
-def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
-    checked = {normal_key(key): value for key, value in options.items()}
-    for key, value in checked.items():
-        if key not in (*_OPTIONS, OPTION):
-            raise ConfigError(
-                f"task.options: a Flower app takes no option {key!r}. {suggestion(key, _OPTIONS)} "
-                "The app's own settings go under run-config."
-            )
-        if key in _TABLES and not isinstance(value, dict):
-            raise ConfigError(f"task.options.{key}: must be a table, such as {{ lr = 0.1 }}.")
-        if key == "node-configs" and not all(isinstance(each, dict) for each in value.values()):
-            raise ConfigError(
-                "task.options.node-configs: must have a table for each node, such as "
-                "node-0 = { data = 'north.csv' }."
-            )
-        if key == TRUST and not isinstance(value, bool):
-            raise ConfigError(f"task.options.{TRUST}: must be true or false.")
-        if key == "initial" and not isinstance(value, str):
-            raise ConfigError("task.options.initial: must be text, such as 'my_app.task:Net'.")
-    return checked
+def _check(key: str, value: object) -> None:
+    if key not in _OPTIONS:
+        raise ConfigError(
+            f"task.options: a Flower app takes no option {key!r}. {suggestion(key, _OPTIONS)} "
+            "The app's own settings go under run-config."
+        )
+    kind, advice = _OPTIONS[key]
+    try:
+        TypeAdapter(kind).validate_python(value, strict=True)
+    except ValidationError:
+        raise ConfigError(f"task.options.{key}: {advice}.") from None
 
 
 def _flat(where: str, table: dict[str, Any]) -> UserConfig:

@@ -25,7 +25,7 @@ TRAIN, EVALUATE = KINDS = MessageType.TRAIN, MessageType.EVALUATE
 
 
 @dataclass(frozen=True)
-class Written:
+class StoredRequest:
     """A message without its model and its round. `records` is their protobuf, in hex."""
 
     message_type: str
@@ -33,32 +33,39 @@ class Written:
     arrays_key: str = "arrays"
 
     @classmethod
-    def of(cls, request: Request) -> "Written":
+    def of(cls, request: Request) -> "StoredRequest":
         records = copy.deepcopy(request.records)
         for config in records.config_records.values():
             config.pop("server-round", None)
         return cls(request.message_type, encode_records(records).hex(), request.arrays_key)
 
 
-class Rounds(BaseModel):
-    """The messages of one kind. Each round has the number of the one that all nodes get, or else
-    that of each sampled node's, by its index."""
+class Timetable(BaseModel):
+    """Which node gets which message in each round, for training or for evaluation.
 
-    messages: list[Written] = []
+    An entry of `rounds` is the index in `messages` of the one that all nodes get, or else a dict
+    with such an index for each sampled node.
+    """
+
+    messages: list[StoredRequest] = []
     rounds: list[int | dict[int, int]] = []
 
-    def of_node(self, round_: int, node: int) -> Written | None:
-        """After the last round that was written down, that one repeats."""
+    def of_node(self, round_: int, node: int) -> StoredRequest | None:
+        """A node's message, or None if it is not sampled. The last round repeats for ever."""
         asked = self.rounds[min(round_, len(self.rounds)) - 1]
         number = asked if isinstance(asked, int) else asked.get(node)
         return None if number is None else self.messages[number]
 
 
-class Script(BaseModel):
+class ServerScript(BaseModel):
+    """What a ServerApp has decided, apart from the initial model."""
+
     format: Literal[1] = 1
     strategy: str = "FedAvg"  # its name
     rounds: int | None = None  # None if the ServerApp has not told them
-    asked: dict[str, Rounds] = {k: Rounds(messages=[Written(k)], rounds=[0]) for k in KINDS}
+    asked: dict[str, Timetable] = {
+        k: Timetable(messages=[StoredRequest(k)], rounds=[0]) for k in KINDS
+    }
     samples: bool = False  # whether some node rests in some round
     weighted_by: str = NUM_EXAMPLES
     step: ServerStep | None = None
@@ -87,9 +94,9 @@ class Script(BaseModel):
                 f"fleet takes {recipe.rounds}. Copy it again from where `beer init` wrote it."
             )
 
-    def request(self, written: Written) -> Request:
-        records = decode_records(bytes.fromhex(written.records))
-        return Request(written.message_type, records, written.arrays_key, self.weighted_by)
+    def request(self, stored: StoredRequest) -> Request:
+        records = decode_records(bytes.fromhex(stored.records))
+        return Request(stored.message_type, records, stored.arrays_key, self.weighted_by)
 
     def file(self, initial: Arrays) -> bytes:
         """A safetensors file of the initial model, with the script in its header."""
@@ -98,11 +105,11 @@ class Script(BaseModel):
 
 
 @lru_cache(1)  # one for all the nodes of a process
-def read_script(path: Path) -> tuple[Script, Arrays]:
+def read_script(path: Path) -> tuple[ServerScript, Arrays]:
     """The script and the initial model."""
     try:
         with safe_open(path, "np") as file:
-            script = Script.model_validate_json(file.metadata()["script"])
+            script = ServerScript.model_validate_json(file.metadata()["script"])
             return script, {name: file.get_tensor(name) for name in script.order}
     except (OSError, SafetensorError, ValidationError, KeyError, TypeError):
         raise ConfigError(

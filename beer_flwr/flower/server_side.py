@@ -28,11 +28,11 @@ from beer_flwr.flower import aggregation
 from beer_flwr.flower.aggregation import CONFIGURING, INSIDE_FLOWER, VOUCH
 from beer_flwr.flower.app import NUM_EXAMPLES, App, Request, model_in
 from beer_flwr.flower.arrays import Arrays, Schema, from_record
-from beer_flwr.flower.configuring import Start, seed_generators
+from beer_flwr.flower.configuring import TrainingCall, seed_generators
 from beer_flwr.flower.grid.server import BeerGrid, phase_of
 from beer_flwr.flower.local_grid import LocalGrid
 from beer_flwr.flower.project import Project
-from beer_flwr.flower.script import EVALUATE, KINDS, TRAIN, Rounds, Script, Written
+from beer_flwr.flower.script import EVALUATE, KINDS, TRAIN, ServerScript, StoredRequest, Timetable
 from beer_flwr.flower.strategy import BeerStrategy
 from beer_flwr.flower.wrapping import unwrap
 from beer_flwr.tasks import NodeInfo
@@ -50,6 +50,8 @@ class Stop(BaseException):
 
 
 class ServerSide:
+    """Runs a ServerApp up to its training, on a Grid whose nodes never answer."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._project = fleet, Project.of(fleet)
         self._node = node = NodeInfo(fleet.names[0], 0, len(fleet.names), fleet.training.seed)
@@ -61,7 +63,7 @@ class ServerSide:
 
     def write_down(self) -> tuple[Fleet, bytes]:
         """The fleet with the app's rounds and the graph that it needs, and the script's file."""
-        project, script, servers = self._project, Script(), dict[str, Any]()
+        project, script, servers = self._project, ServerScript(), dict[str, Any]()
         logging.getLogger("flwr").setLevel(logging.ERROR)  # no message will travel
         with users_code("the ClientApp"):  # it may import torch, which is then seeded too
             client = App(unwrap(project.load("clientapp", ClientApp)), project.context(self._node))
@@ -119,7 +121,7 @@ class ServerSide:
         raise ConfigError("the app's ServerApp ends without training.")
 
     def _watch(self, frame: FrameType, event: str, _: object) -> None:
-        """Told of every call. It stops at the one with which the training would begin."""
+        """A profile function, which stops the ServerApp at the call that would begin training."""
         if event != "call" or frame.f_code.co_name not in _WATCHED:
             return
         arguments = dict(frame.f_locals)
@@ -136,7 +138,7 @@ class ServerSide:
         self._message = message
         raise Stop
 
-    def _from_its_loop(self, message: Message) -> tuple[Script, Arrays]:
+    def _from_its_loop(self, message: Message) -> tuple[ServerScript, Arrays]:
         if phase_of(message) != "training":
             raise _unanswerable(message)
         if not self._trusted:
@@ -148,15 +150,15 @@ class ServerSide:
             aggregation.server_step(each) for each in self._owners if isinstance(each, Strategy)
         ):  # that refuses central privacy too
             raise ConfigError(f"the app's own loop has a server optimizer. {INSIDE_FLOWER}")
-        train = Written.of(Request.of(message))
+        train = StoredRequest.of(Request.of(message))
         both = {TRAIN: train, EVALUATE: replace(train, message_type=EVALUATE)}
-        asked = {kind: Rounds(messages=[both[kind]], rounds=[0]) for kind in KINDS}
-        return Script(strategy="ServerApp", asked=asked), from_record(model_in(message))
+        asked = {kind: Timetable(messages=[both[kind]], rounds=[0]) for kind in KINDS}
+        return ServerScript(strategy="ServerApp", asked=asked), from_record(model_in(message))
 
-    def _from_strategy(self) -> tuple[Script, Arrays]:
+    def _from_strategy(self) -> tuple[ServerScript, Arrays]:
         beer = next((each for each in self._owners if isinstance(each, BeerStrategy)), None)
         self._trusted |= bool(beer and beer.trust_aggregation)
-        start = Start.of(self._arguments, self._grid)
+        start = TrainingCall.of(self._arguments, self._grid)
         step = aggregation.server_step(start.strategy)
         self._require_no_server(start.strategy)
         rounds = self._fleet.given_rounds or start.rounds
@@ -173,7 +175,7 @@ class ServerSide:
             )
         asked = start.ask(rounds, self._node.seed)
         count = self._node.count
-        return Script(
+        return ServerScript(
             strategy=type(start.strategy).__name__,
             rounds=rounds,
             asked=asked,
@@ -184,7 +186,7 @@ class ServerSide:
         ), start.initial
 
     def _require_no_server(self, strategy: Any) -> None:
-        """Nothing that only a server could do may decide the model or the rounds."""
+        """Refuses an app in which something that needs a server decides the model or rounds."""
         aggregation.require_enough_nodes(strategy, self._node.count)
         owner = self._arguments["self"]
         is_plain = type(owner) is DefaultWorkflow and vars(owner) == vars(DefaultWorkflow())

@@ -16,7 +16,7 @@ STATE = "beer.optimizer"
 
 @dataclass(frozen=True)
 class ServerStep:
-    """FedAvgM's momentum is `beta_1`."""
+    """The settings of a server optimizer. FedAvgM's momentum is `beta_1`."""
 
     kind: Literal["FedAvgM", "FedAdam", "FedYogi", "FedAdagrad"]
     lr: float
@@ -26,9 +26,10 @@ class ServerStep:
 
 
 class ServerOptimizer:
-    """`v` is the model less the mean of the models that the nodes made of it.
+    """A task's own optimizer that computes what Flower's strategy of that kind does.
 
-    `lr` is BEER's, which scales the strategy's.
+    Its gradient `v` is the model less the mean of the nodes' trained models. `lr` is BEER's, which
+    scales the strategy's.
     """
 
     preferences = Preferences(lr=1.0, app=True, own_optimizer=True)

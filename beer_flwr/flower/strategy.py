@@ -28,14 +28,14 @@ from beer_flwr.flower import aggregation
 from beer_flwr.flower.adjusting import AdjustingGrid
 from beer_flwr.flower.app import NUM_EXAMPLES
 from beer_flwr.flower.arrays import Schema, from_record, to_record
-from beer_flwr.flower.graph.courier import Courier
+from beer_flwr.flower.graph.grid import GraphGrid
 from beer_flwr.flower.graph.hub import Hub
-from beer_flwr.flower.graph.seating import Seating
-from beer_flwr.flower.graph.through_hub import ThroughHub
+from beer_flwr.flower.graph.membership import Membership, first_topology
+from beer_flwr.flower.graph.transport import Transport
 from beer_flwr.flower.grid.server import BeerGrid
 from beer_flwr.flower.metrics import by_round
 from beer_flwr.flower.proxy import GridProxy
-from beer_flwr.flower.traffic import Traffic, conclude
+from beer_flwr.flower.traffic import ByteCounts, conclude
 from beer_flwr.report.verdict import Verdict
 
 _FEDAVG = [*inspect.signature(FedAvg).parameters]
@@ -112,26 +112,30 @@ class BeerStrategy(FedAvg):
         )
         self._training = replace(given, algorithm=algorithm)
         self._topology = graph or edges
-        self._seating(given.seed)  # a wrong graph is told now, not once the nodes are there
+        try:  # a wrong graph is told now, not once the nodes are there
+            self._spectrum = first_topology(self._topology, given.seed).spectrum
+        except ConfigError as error:
+            raise ConfigError(f"topology: {error}") from None
         if algorithm == MESH and given.guard:
             raise ConfigError(
                 "guard: the strategy sees every node's update, and decides what to do with an "
                 "odd one. Use one such as FedTrimmedAvg or FedMedian, and leave guard at 'auto'."
             )
         self.patterns: dict[str, Any] = {"frozen": frozen, "buffers": buffers}
-        self.traffic = Traffic()
+        self.traffic = ByteCounts()
         self.verdict: Verdict | None = None
 
     @property
     def strategy(self) -> Strategy:
-        """The one that it runs."""
+        """The strategy that it runs."""
         return self._strategy or self
 
     @classmethod
     def from_run_config(cls, run_config: Mapping[str, Any], **arguments: Any) -> "BeerStrategy":
-        """With the settings under `[tool.flwr.app.config.beer]`, which override `arguments`.
+        """A BeerStrategy with the settings under `[tool.flwr.app.config.beer]`.
 
-        A run config has no lists, so one is written as JSON text: `topology = "[[0, 1], [1, 2]]"`.
+        They override `arguments`. A run config has no lists, so one is written as JSON text:
+        `topology = "[[0, 1], [1, 2]]"`.
         """
         for key, value in run_config.items():
             if key.startswith("beer."):
@@ -169,10 +173,10 @@ class BeerStrategy(FedAvg):
             nodes, drifts = len(compressing.nodes), []
         else:
             hub = self._hub(grid, training, initial_arrays)
-            self.traffic, through = hub.courier.traffic, ThroughHub(grid, hub, weighted_by)
-            result = run(through)
+            self.traffic, on_graph = hub.transport.traffic, GraphGrid(grid, hub, weighted_by)
+            result = run(on_graph)
             if hub.round:
-                through.require_the_model(result.arrays)
+                on_graph.require_the_model(result.arrays)
                 hub.close()  # the strategy may have stopped early
                 result.arrays = to_record(hub.arrays())
             nodes, drifts = hub.nodes, hub.drifts()
@@ -192,7 +196,7 @@ class BeerStrategy(FedAvg):
         return super().configure_train(server_round, arrays, config, grid)
 
     def initialize_parameters(self, client_manager: object) -> NoReturn:
-        """The first thing that the server of a `server_fn` asks of its strategy."""
+        """Refuses to be the strategy of a `server_fn`, whose server calls this first."""
         raise ConfigError(
             "a server_fn cannot take BeerStrategy. Keep the strategy that it had, and write "
             "app = wrap(ServerApp(server_fn=server_fn))."
@@ -207,8 +211,7 @@ class BeerStrategy(FedAvg):
         ):
             return BeerGrid(grid, compressor)
         schema = Schema.of(from_record(initial), **self.patterns)
-        spectrum = self._seating(training.seed).topology.spectrum
-        recipe = resolve(training, Preferences(lr=1.0, app=True), 1, spectrum, schema.layout)
+        recipe = resolve(training, Preferences(lr=1.0, app=True), 1, self._spectrum, schema.layout)
         return AdjustingGrid(grid, compressor, recipe, schema, weighted_by)
 
     def _hub(self, grid: Grid, training: Training, initial: ArrayRecord) -> Hub:
@@ -218,14 +221,9 @@ class BeerStrategy(FedAvg):
             running = {*aggregation.CONFIGURING, "start", "aggregate_evaluate"}
             aggregation.require_flowers_own(self.strategy, but=running)
         schema = Schema.of(arrays := from_record(initial), **self.patterns)
-        courier = Courier(grid, self._retries)
-        return Hub(training, schema, arrays, self._seating(training.seed), courier, self._grace)
-
-    def _seating(self, seed: int) -> Seating:
-        try:
-            return Seating(self._topology, seed)
-        except ConfigError as error:
-            raise ConfigError(f"topology: {error}") from None
+        transport = Transport(grid, self._retries)
+        membership = Membership(self._topology, training.seed, transport, self._grace)
+        return Hub(training, schema, arrays, membership, transport)
 
 
 def _training_keys(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """A Flower app as a Task: its ClientApp, called as the script of its ServerApp says."""
 
 import copy
-import itertools
 import logging
 import threading
 from collections.abc import Iterator
@@ -22,7 +21,7 @@ from beer_flwr.flower.arrays import Arrays, Schema
 from beer_flwr.flower.metrics import TRAINING, numbers, training_loss
 from beer_flwr.flower.noise import is_mostly_noise
 from beer_flwr.flower.project import Project
-from beer_flwr.flower.script import EVALUATE, OPTION, TRAIN, Written, read_script
+from beer_flwr.flower.script import EVALUATE, OPTION, TRAIN, StoredRequest, read_script
 from beer_flwr.flower.server_step import ServerOptimizer
 from beer_flwr.flower.wrapping import unwrap
 from beer_flwr.report.rows import Metrics
@@ -36,14 +35,13 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 class FlowerTask:
-    """The gradient is the model less what the app's train handler makes of it."""
+    """A Task whose gradient is the model less what the app's train handler makes of it."""
 
     lr = 1.0
     is_app = True
 
     def __init__(self, app_folder: Path, node: NodeInfo) -> None:
-        self._node, self._round = node, 1
-        self._rounds: Iterator[int] = itertools.count(1)  # until an engine tells them
+        self._node, self._round, self._next_round = node, 1, 1
         project = self._project = Project(app_folder, node.options)
         self._app = App(unwrap(project.load("clientapp", ClientApp)), project.context(node))
         path = Path(project.options.get(OPTION) or app_folder / FILE)
@@ -64,19 +62,19 @@ class FlowerTask:
         }
         self.own_optimizer = script.step and ServerOptimizer(script.step, schema.layout.size())
         self.is_sampled, self.is_noisy = script.samples, False
-        self._kept: list[str] = []
+        self._withheld: list[str] = []
         self._train_metrics: Metrics = {}
 
         # Only a train reply tells the count, and the fleet needs it first. So round 1 is trained
         # now. If the node then starts elsewhere, that call and the state it left are dropped.
         self._state_before = copy.deepcopy(self._app.context.state)
-        self._ahead: Trained | None = None
+        self._first_reply: Trained | None = None
         self.num_examples = 1.0  # for a node that rests in round 1: it may well have some
         if request := self._request():
             with self._naming_the_node(first=True):
-                ahead = self._ahead = self._app.train(request, self._initial)
-                self.num_examples = ahead.examples
-                update = schema.gradient(self._initial, ahead.arrays)
+                first = self._first_reply = self._app.train(request, self._initial)
+                self.num_examples = first.examples
+                update = schema.gradient(self._initial, first.arrays)
             self.is_noisy = is_mostly_noise(update)
             self._suggest_freezing(update)
 
@@ -84,7 +82,7 @@ class FlowerTask:
         return {name: array for name, array in self._initial.items() if name not in self._local}
 
     def prepare(self, recipe: Recipe) -> None:
-        """A device learns only now how many rounds the fleet takes."""
+        """Tells the app how many rounds the fleet takes, which a device learns only now."""
         if self._project.set_rounds(recipe.rounds):
             self._drop_the_first_call()
         self._script.require_fitting(recipe)
@@ -92,10 +90,10 @@ class FlowerTask:
             self.own_optimizer.lr = recipe.lr
 
     def begin_round(self, number: int) -> None:
-        self._rounds = itertools.repeat(number)
+        self._next_round = number
 
     def gradient(self, parameters: Arrays) -> tuple[float | None, Arrays] | None:
-        self._round = next(self._rounds)
+        self._round = self._next_round
         given = self._schema.for_app(parameters | self._local)
         with self._naming_the_node():
             trained = self._train(given)
@@ -112,12 +110,12 @@ class FlowerTask:
         self._round = number
 
     def evaluate(self, parameters: Arrays) -> Metrics:
-        """A node evaluates whether or not it is in the sample, unless the strategy never asks."""
+        """The app's metrics. A node outside the sample evaluates too, if the strategy asks any."""
         asked, context = self._script.asked[EVALUATE], self._app.context
-        written = asked.of_node(self._round, self._node.index) or [None, *asked.messages][-1]
-        if not written:
+        stored = asked.of_node(self._round, self._node.index) or [None, *asked.messages][-1]
+        if not stored:
             return self._train_metrics
-        request = self._completed(EVALUATE, written)
+        request = self._completed(EVALUATE, stored)
         # The rounds in which it does depend on its speed, so training must see no trace.
         state, context.state = context.state, copy.deepcopy(context.state)
         try:
@@ -131,34 +129,35 @@ class FlowerTask:
         )
 
     def export(self, parameters: Arrays) -> Arrays:
-        arrays = self._schema.for_app(parameters | self._local)
-        return {name: array for name, array in arrays.items() if name not in self._kept}
+        return self._schema.for_app(parameters | self._local, without=self._withheld)
 
     def _train(self, given: Arrays) -> Trained | None:
-        """None in a round in which this node is not sampled."""
+        """The app's reply, or None in a round in which this node is not sampled."""
         if self._round != 1 or not all(map(np.array_equal, given.values(), self._initial.values())):
             self._drop_the_first_call()
-        trained, self._ahead = self._ahead, None
+        trained, self._first_reply = self._first_reply, None
         if not (request := self._request()):
             return None
         with _ONE_AT_A_TIME:
-            trained = trained or self._app.train(request, given, self._kept)
-        self._kept = trained.kept
+            trained = trained or self._app.train(request, given, self._withheld)
+        self._withheld = trained.withheld
         self._train_metrics = numbers(metrics_of(trained.records, request.weighted_by), TRAINING)
         return trained
 
     def _drop_the_first_call(self) -> None:
-        if self._ahead:
-            self._ahead, self._app.context.state = None, self._state_before
+        if self._first_reply:
+            self._first_reply, self._app.context.state = None, self._state_before
 
     def _request(self) -> Request | None:
-        written = self._script.asked[TRAIN].of_node(self._round, self._node.index)
-        return self._completed(TRAIN, written) if written else None
+        stored = self._script.asked[TRAIN].of_node(self._round, self._node.index)
+        return self._completed(TRAIN, stored) if stored else None
 
-    def _completed(self, kind: str, written: Written) -> Request:
-        request = self._script.request(written)
+    def _completed(self, kind: str, stored: StoredRequest) -> Request:
+        """A request of the script, with the present round and the fleet file's config."""
+        request = self._script.request(stored)
         key = next(iter(request.records.config_records), "config")
-        config = {**request.config, "server-round": self._round, **self._project.configs[kind]}
+        own = self._project.options.get(f"{kind}-config", {})
+        config = {**request.config, "server-round": self._round, **own}
         request.records[key] = ConfigRecord(config)
         return request
 

@@ -14,7 +14,7 @@ Phase = Literal["joining", "training", "evaluation", "closing", "other"]
 
 
 @dataclass
-class Traffic:
+class ByteCounts:
     """Bytes of encoded messages, summed over the nodes. A node's first model is `joining`.
 
     The `plain` counts are what Flower alone would have moved for the same messages.

@@ -1,9 +1,10 @@
 """`wrap`, which puts BEER around an app's ClientApp or ServerApp."""
 
+import pickle
 from logging import INFO
 from typing import Any, TypeVar, cast
 
-from flwr.app import Context, Message
+from flwr.app import ConfigRecord, Context, Message
 from flwr.clientapp import ClientApp
 from flwr.common import log
 from flwr.serverapp import Grid, ServerApp
@@ -15,7 +16,8 @@ from beer_flwr.flower.graph.messages import HEAD
 from beer_flwr.flower.grid import node as grid_node
 from beer_flwr.flower.grid.coding import ORDER
 from beer_flwr.flower.grid.server import BeerGrid
-from beer_flwr.flower.node_state import taken_from
+
+STATE = "beer.memory"  # our record in a node's `Context.state`
 
 AnyApp = TypeVar("AnyApp", ClientApp, ServerApp)
 
@@ -40,7 +42,7 @@ def unwrap(app: ClientApp) -> ClientApp:
 
 
 class WrappedClientApp(ClientApp):
-    """Handlers that are registered on it later belong to the inner app."""
+    """Answers BEER's messages with the `inner` app, which also gets handlers added later."""
 
     def __init__(self, inner: ClientApp) -> None:
         super().__init__()
@@ -49,23 +51,25 @@ class WrappedClientApp(ClientApp):
         vars(self).update({name: getattr(inner, name) for name in decorators})
 
     def __call__(self, message: Message, context: Context) -> Message:
-        if HEAD in message.content:
-            with taken_from(context) as state:
-                return graph_node.answer(self.inner, message, context, state)
-        if ORDER in message.content:
-            with taken_from(context) as state:
-                return grid_node.answer(self._call_inner, message, context, state)
-        return self._call_inner(message, context)
-
-    def _call_inner(self, message: Message, context: Context) -> Message:
-        """A NumPyClient can also serve a strategy of the Message API."""
-        keys, app = [*message.content.array_records], App(self.inner, context)
-        if app.is_legacy and keys and not keys[0].endswith("ins.parameters"):
-            return app.answer(message)
-        return self.inner(message, context)
+        app = App(self.inner, context)
+        if HEAD not in message.content and ORDER not in message.content:
+            return app(message)
+        answer = graph_node.answer if HEAD in message.content else grid_node.answer
+        # Flower may start a new process for each message, so our state is kept in the Context.
+        # That never leaves the node, so it can hold a pickle. The app does not see it.
+        stored: Any = context.state.config_records.pop(STATE, ConfigRecord())
+        try:
+            reply, state = answer(app, message, pickle.loads(stored["pickle"]) if stored else None)
+            if state:
+                stored["pickle"] = pickle.dumps(state)
+        finally:
+            context.state[STATE] = stored
+        return reply
 
 
 class WrappedServerApp(ServerApp):
+    """Runs the inner app on a BeerGrid, and logs its bytes."""
+
     def __init__(self, inner: ServerApp, settings: dict[str, Any]) -> None:
         super().__init__()
         self._inner, self._settings = inner, settings

@@ -15,7 +15,7 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from beer_flwr.flower import BeerStrategy
-from beer_flwr.flower.graph.messages import HEAD, Order
+from beer_flwr.flower.graph.messages import HEAD, Instruction
 from tests.flower import toy
 
 # The toy's targets are noise of full rank, of which a small share would take many rounds to send.
@@ -74,7 +74,7 @@ class FaultyGrid:
             node = message.metadata.dst_node_id
             call = Call(node, self._partition(node), message)
             if HEAD in message.content:
-                call.order, call.arrays, _ = Order.read(message.content)
+                call.order, call.arrays, _ = Instruction.read(message.content)
             call.round = message.content.get("config", {}).get("server-round")
             self.calls.append(call)
             if reply := self.meddle(call, self.deliver):
@@ -105,7 +105,7 @@ class FaultyGrid:
             return Message(Error(0, repr(error)), reply_to=call.message)
 
     def heard(self, round_):
-        """For each partition that was told to take this round, the seats of those it hears."""
+        """For each partition that was told to take this round, the positions of those it hears."""
         steps = {call.partition: call.order for call in self.calls if call.is_step(round_)}
         return {p: {int(name.split(".")[1]) for name in order.links} for p, order in steps.items()}
 

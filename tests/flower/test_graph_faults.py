@@ -11,7 +11,7 @@ from flwr.app import Array, ArrayRecord
 from beer_flwr.errors import DivergedError, TaskError
 from beer_flwr.flower import BeerStrategy, wrap
 from beer_flwr.flower.graph.messages import OWN
-from beer_flwr.flower.node_state import KEY
+from beer_flwr.flower.wrapping import STATE
 from tests.flower import toy
 from tests.flower.grid import RING, FaultyGrid, train
 
@@ -37,9 +37,12 @@ def error(result, partitions):
     return toy.error(result.arrays, partitions)
 
 
-def neighbours(seats):
-    """Whom each of these seats should hear."""
-    return {seat: {seats[i - 1], seats[(i + 1) % len(seats)]} for i, seat in enumerate(seats)}
+def neighbours(positions):
+    """Whom each of these positions should hear."""
+    return {
+        position: {positions[i - 1], positions[(i + 1) % len(positions)]}
+        for i, position in enumerate(positions)
+    }
 
 
 def joins(grid):
@@ -205,7 +208,7 @@ def test_the_start_waits_for_promised_nodes_but_not_for_ever(comes):
     assert grid.heard(1) == neighbours(range(4 if comes else 3))
 
 
-def test_nodes_without_a_partition_id_are_seated_anyhow_but_not_on_an_edge_list():
+def test_nodes_without_a_partition_id_are_placed_anyhow_but_not_on_an_edge_list():
     def without_ids():
         def halve(message, context, call_next):
             return call_next(message, replace(context, node_config={"partition-id": 0}))
@@ -305,7 +308,7 @@ def after_random_faults(rng, **settings):
     result = train(grid, 20, **settings)
     assert len(joins(grid)) > 6
     assert len(grid.heard(20)) == 6
-    return result, [pickle.loads(each.state[KEY]["pickle"]) for each in grid.contexts.values()]
+    return result, [pickle.loads(each.state[STATE]["pickle"]) for each in grid.contexts.values()]
 
 
 @pytest.mark.parametrize("seed", range(4))

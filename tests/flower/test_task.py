@@ -302,7 +302,7 @@ def test_a_client_may_lack_evaluate_but_its_own_failure_is_told(app):
         ({"initial": "tests.flower.toy:nothing"}, "Unable to load attribute nothing"),
         ({"initial": "builtins:object"}, "must give a model"),
         ({"initial": "missing.npz"}, "cannot read"),
-        ({"initial": "tests.flower.toy:initial", "frozen": ["w*"]}, "no array matches 'w*'"),
+        ({"initial": "tests.flower.toy:initial", "frozen": ["w*"]}, "'w*' matches no array"),
         ({"initial": "tests.flower.toy:initial", "frozen": "0"}, "must be a list"),
         ({"initial": "tests.flower.toy:initial", "frozen": ["*"]}, "no floats to train"),
     ],

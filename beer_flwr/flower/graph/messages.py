@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Literal, Self
 
 from flwr.app import Array, ArrayRecord, RecordDict
@@ -17,11 +18,11 @@ from beer_flwr.wire.parcels import Parcel, Sizes, decode_whole
 
 QUERY = "query.beer"
 HEAD, _ARRAYS = "beer.head", "beer.arrays"
-OWN = "beer.own"  # among the arrays of an answer: the node's own parcel
+OWN = "beer.own"  # among the arrays of a response: the node's own parcel
 
 
 class Head(BaseModel):
-    """Beside it travel our `arrays`, and the app's `records`: its config, or its metrics."""
+    """Our fields in a message. Beside them travel our arrays, and the app's config or metrics."""
 
     def write(
         self, arrays: Mapping[str, Array] | None = None, records: RecordDict | None = None
@@ -39,38 +40,38 @@ class Head(BaseModel):
             raise PayloadError("a message that cannot be read") from None
 
 
-class Order(Head):
-    """A node is asked for its partition, to take a step, to evaluate, or to hand in its model.
+class Instruction(Head):
+    """Asks a node for its partition, to take a step, to evaluate, or to hand in its model.
 
-    Its first step has the `model`, whose arrays come with it. A new link comes with a snapshot,
-    except between two nodes that begin with one model. An evaluation is of the arrays that come
-    with it, or else of the node's own model.
+    The arrays of a node's first step are the `model`. Those under a neighbour's name are its last
+    delta, or a snapshot for a new link, unless both ends begin with one model. An evaluation is of
+    the model that comes with it, or else of the node's own.
     """
 
     kind: Literal["hello", "step", "evaluate", "collect"]
     session: str = ""
     serial: int = 0
-    after: int = 0  # the `stamp` of the state that the node must be in
+    after: int | None = None  # the `stamp` of the state that the node must be in
     keys: tuple[str, str] = ("", "")  # of the app's ArrayRecord, and of its count of examples
-    mix: list[str] | None = None  # the senders of the last round's deltas, which come with it
-    links: dict[str, float] = {}
+    mix: bool = False  # whether the neighbours' deltas of the last round come with it
+    links: dict[str, float] = {}  # each neighbour's weight
     recipe: Recipe | None = None  # None if it is that of the node's last step
-    model: tuple[Schema, int, int] | None = None  # with the node's seat, and the model's round
-    kept: list[str] = []  # the arrays that the app leaves out of its replies
+    model: tuple[Schema, int, int] | None = None  # with the node's position, and the model's round
+    withheld: list[str] = []  # the arrays that the app leaves out of its replies
 
 
-class Answer(Head):
-    """Only an answer that is `missing` is worth asking for again."""
+class Response(Head):
+    """A node's reply to an Instruction. Only a `missing` one is worth asking for again."""
 
     failure: Literal["missing", "lost", "diverged", "unusable"] | None = None
     reason: str = ""
     partition: int | None = None
     partitions: int | None = None
-    kept: list[str] = []
+    withheld: list[str] = []
 
 
 def stamp(serial: int, delta: Parcel) -> int:
-    """Names a node's state after a step. A call that timed out may later put another there."""
+    """A checksum of a node's state after a step. A call that timed out may replace that state."""
     return zlib.crc32(delta.parts[0].data, delta.header.delta.checksum ^ serial)
 
 
@@ -80,10 +81,9 @@ def pack(parcel: Parcel) -> Array:
 
 
 def unpack(array: Array | None, sizes: Sizes, kind: str) -> Parcel:
-    try:
+    whole = pb.Whole()
+    with suppress(DecodeError):
         whole = pb.Whole.FromString(array.data if array else b"")
-    except DecodeError:
-        whole = pb.Whole()
     if whole.header.WhichOneof("kind") != kind:
         raise PayloadError(f"no {kind} that can be read")
     return decode_whole(whole, sizes)

@@ -1,10 +1,9 @@
-"""A node's side of a graph: it carries out the hub's orders, each wholly or not at all."""
+"""A node's side of a graph. It carries out each of the hub's instructions wholly or not at all."""
 
 import logging
 
 import numpy as np
-from flwr.app import ArrayRecord, Context, Message, RecordDict
-from flwr.clientapp import ClientApp
+from flwr.app import ArrayRecord, Message, RecordDict
 
 from beer_flwr.core.layout import Role
 from beer_flwr.core.random import node_seed
@@ -14,59 +13,52 @@ from beer_flwr.core.step.links import Learner, Links, Neighbour
 from beer_flwr.core.step.stages import sgd
 from beer_flwr.errors import BeerError, DivergedError
 from beer_flwr.flower.app import App, Request
-from beer_flwr.flower.arrays import Arrays, from_record, to_record
-from beer_flwr.flower.graph.messages import OWN, Answer, Order, pack, stamp, unpack
-from beer_flwr.flower.node_state import NodeState
+from beer_flwr.flower.arrays import from_record, to_record
+from beer_flwr.flower.graph.messages import OWN, Instruction, Response, pack, stamp, unpack
 from beer_flwr.wire.parcels import Sizes, decode_snapshot, encode_delta, encode_mean, follow_delta
 
 log = logging.getLogger(__name__)
 
 
 class GraphNode:
-    """All that a node knows between two messages. It is made from the order for its first step."""
+    """All that a node knows between two messages. It is made from its first step's instruction."""
 
-    def __init__(self, order: Order, arrays: ArrayRecord) -> None:
-        assert order.model and order.recipe
-        (self._schema, seat, round_), self._kept = order.model, order.kept
-        model, seeds = (
-            self._schema.model(from_record(arrays, strict=False)),
-            node_seed(order.recipe.seed, seat),
-        )
+    def __init__(self, first: Instruction, arrays: ArrayRecord) -> None:
+        assert first.model and first.recipe
+        self._schema, position, round_ = first.model
+        model = self._schema.model(from_record(arrays, strict=False))
+        seeds = node_seed(first.recipe.seed, position)
         self._learner = Learner(
-            order.recipe, self._schema.layout, model, seeds=seeds, round_=round_
+            first.recipe, self._schema.layout, model, seeds=seeds, round_=round_
         )
         self._neighbours: dict[str, Neighbour] = {}
-        self.session, self.serial, self.stamp = order.session, 0, 0
-        self.answer = RecordDict()  # to the step numbered `serial`
-        self.unmixed = False  # it has published a round, and not yet heard the others' deltas of it
+        self._withheld = first.withheld
+        self.session, self.serial = first.session, 0
+        self.stamp: int | None = None
+        self.reply = RecordDict()  # to the step numbered `serial`
+        self.unmixed = False  # it has published a round, and not yet had the others' deltas of it
 
-    def mix(self, senders: list[str], parcels: ArrayRecord) -> None:
-        """A link without a delta is closed, and its flow dropped."""
-        self._neighbours, self.unmixed = {name: self._neighbours[name] for name in senders}, False
+    def mix(self, parcels: ArrayRecord) -> None:
+        """Applies the neighbours' deltas. A link without one is closed, and its flow dropped."""
+        self._neighbours = {name: n for name, n in self._neighbours.items() if name in parcels}
+        sizes, self.unmixed = Sizes(self._schema.layout, self._learner.recipe), False
         for name, neighbour in self._neighbours.items():
-            delta = unpack(parcels[name], self._sizes(), "delta")
+            delta = unpack(parcels[name], sizes, "delta")
             follow_delta(neighbour.public, delta, self._learner.compressors)
         self._learner.mix(self._links())
 
-    def step(self, app: App, request: Request, order: Order, parcels: ArrayRecord) -> None:
-        schema, learner, model, given = (
-            self._schema,
-            self._learner,
-            self._learner.model,
-            self._arrays(),
-        )
-        recipe = learner.recipe = learner.guard.recipe = order.recipe or learner.recipe
-        for name in order.links.keys() - self._neighbours.keys():
-            snapshot = name in parcels and unpack(parcels[name], self._sizes(), "snapshot")
-            public = (
-                decode_snapshot(snapshot, learner.public) if snapshot else learner.public.snapshot()
-            )
-            self._neighbours[name] = Neighbour(0, public)
-        self._neighbours = {name: self._neighbours[name] for name in order.links}
+    def step(self, app: App, request: Request, head: Instruction, parcels: ArrayRecord) -> None:
+        """Takes on the instruction's links, has the app train, and makes the `reply`."""
+        schema, learner, model = self._schema, self._learner, self._learner.model
+        recipe = learner.recipe = learner.guard.recipe = head.recipe or learner.recipe
+        self._neighbours = {
+            n: self._neighbours.get(n) or self._open(n, parcels) for n in head.links
+        }
         for name, neighbour in self._neighbours.items():
-            neighbour.weight = order.links[name]
+            neighbour.weight = head.links[name]
 
-        trained = app.train(request, given, self._kept)
+        given = schema.for_app(model.named(schema.layout))
+        trained = app.train(request, given, self._withheld)
         gradient = schema.layout.flatten(schema.gradient(given, trained.arrays))
         model.buffers = schema.layout.flatten(trained.arrays, Role.BUFFER)
         model.frozen = {**model.frozen, **schema.integers(trained.arrays)}
@@ -75,61 +67,68 @@ class GraphNode:
         if standing := learner.guard.standings.get(0):
             aside = f"is set aside for now. {ASIDE_ADVICE}"
             log.warning("this node %s", aside if standing is Standing.ASIDE else CLIPPED_NEWS)
+
         parcel = encode_delta(delta, learner.public.checksum(), pack_as=learner.compressors)
-        self.serial, self.stamp = order.serial, stamp(order.serial, parcel)
-        self._kept, self.unmixed = trained.kept, True
-        self.answer = Answer(kept=trained.kept).write({OWN: pack(parcel)}, trained.records)
+        self.serial, self.stamp = head.serial, stamp(head.serial, parcel)
+        self._withheld, self.unmixed = trained.withheld, True
+        self.reply = Response(withheld=trained.withheld).write({OWN: pack(parcel)}, trained.records)
 
     def evaluate(self, app: App, request: Request, final: ArrayRecord) -> RecordDict:
-        arrays = self._arrays() | from_record(final, strict=False)
-        shared = {name: array for name, array in arrays.items() if name not in self._kept}
-        return Answer().write(records=app.evaluate(request, shared))
+        """Has the app evaluate the node's model, with the arrays of `final` in place of its own."""
+        arrays = self._learner.model.named(self._schema.layout) | from_record(final, strict=False)
+        given = self._schema.for_app(arrays, without=self._withheld)
+        return Response().write(records=app.evaluate(request, given))
 
     def hand_in(self) -> RecordDict:
+        """The node's model, compressed against its public copy, and its integer arrays."""
         model, own = self._learner.model, self._learner.public
         mean = Closing(self._schema.layout).gather(model, float(own.weight), own.h, [])
         counters = to_record({name: model.frozen[name] for name in self._schema.names(None)})
-        return Answer().write({**counters, OWN: pack(encode_mean(mean, 0))})
+        return Response().write({**counters, OWN: pack(encode_mean(mean, 0))})
 
-    def _arrays(self) -> Arrays:
-        return self._schema.for_app(self._learner.model.named(self._schema.layout))
+    def _open(self, name: str, parcels: ArrayRecord) -> Neighbour:
+        """A new link. Without a snapshot, the neighbour begins with this node's model."""
+        own, sizes = self._learner.public, Sizes(self._schema.layout, self._learner.recipe)
+        snapshot = name in parcels and unpack(parcels[name], sizes, "snapshot")
+        return Neighbour(0, decode_snapshot(snapshot, own) if snapshot else own.snapshot())
 
     def _links(self) -> Links:
         return Links.of(self._learner.public, list(self._neighbours.values()))
 
-    def _sizes(self) -> Sizes:
-        return Sizes(self._schema.layout, self._learner.recipe)
 
-
-def answer(app: ClientApp, message: Message, context: Context, state: NodeState) -> Message:
+def answer(app: App, message: Message, state: object) -> tuple[Message, GraphNode | None]:
+    """The reply to an instruction, and the node's new state if that has changed."""
     try:
-        content = _carry_out(App(app, context), message, state)
+        content, node = _carry_out(app, message, state if isinstance(state, GraphNode) else None)
     except BeerError as error:
         diverged = isinstance(error, DivergedError)
-        content = Answer(failure="diverged" if diverged else "unusable", reason=str(error)).write()
-    return Message(content, reply_to=message)
+        response = Response(failure="diverged" if diverged else "unusable", reason=str(error))
+        content, node = response.write(), None
+    return Message(content, reply_to=message), node
 
 
-def _carry_out(app: App, message: Message, state: NodeState) -> RecordDict:
-    order, arrays, records = Order.read(message.content)
-    if order.kind == "hello":
+def _carry_out(
+    app: App, message: Message, node: GraphNode | None
+) -> tuple[RecordDict, GraphNode | None]:
+    head, arrays, records = Instruction.read(message.content)
+    if head.kind == "hello":
         texts = (str(app.context.node_config.get(k)) for k in ("partition-id", "num-partitions"))
         partition, partitions = (int(text) if text.isdecimal() else None for text in texts)
-        return Answer(partition=partition, partitions=partitions).write()
-    node: GraphNode | None = state.load(GraphNode)
-    is_old = node and node.session == order.session and order.serial <= node.serial
-    if node and is_old and order.serial == node.serial:
-        return node.answer  # training again would send another delta than the one it goes on from
-    node = GraphNode(order, arrays) if order.model and not is_old else node
-    misses_deltas = node and node.unmixed and order.kind == "step" and order.mix is None
-    if not node or is_old or node.stamp != order.after or misses_deltas:
-        return Answer(failure="lost", reason="it no longer holds its state").write()
-    if order.kind == "collect":
-        return node.hand_in()
-    if order.mix is not None and node.unmixed:
-        node.mix(order.mix, arrays)
-    request = Request(message.metadata.message_type, records, *order.keys)
-    if order.kind == "step":
-        node.step(app, request, order, arrays)
-    state.save(node)
-    return node.answer if order.kind == "step" else node.evaluate(app, request, arrays)
+        return Response(partition=partition, partitions=partitions).write(), None
+    lost = Response(failure="lost", reason="it no longer holds its state")
+    if node and node.session == head.session and head.serial <= node.serial:
+        # Training again would send another delta than the one that the node goes on from.
+        return node.reply if head.serial == node.serial else lost.write(), None
+    node = GraphNode(head, arrays) if head.model else node
+    misses_deltas = node and node.unmixed and head.kind == "step" and not head.mix
+    if not node or node.stamp != head.after or misses_deltas:
+        return lost.write(), None
+    if head.kind == "collect":
+        return node.hand_in(), None
+    if head.mix and node.unmixed:
+        node.mix(arrays)
+    request = Request(message.metadata.message_type, records, *head.keys)
+    if head.kind == "evaluate":
+        return node.evaluate(app, request, arrays), node
+    node.step(app, request, head, arrays)
+    return node.reply, node

@@ -34,7 +34,7 @@ Outline = list[str]
 """For each array of a record, "TYPE:NAME". The type is empty for one that travels as it is."""
 
 _TYPES = {np.dtype(kind).name: kind for kind in (np.float16, np.float32, np.float64)}
-codec = lru_cache(64)(make_codec)
+codec_of = lru_cache(64)(make_codec)
 
 
 def head_of(content: RecordDict, key: str) -> Any:
@@ -48,11 +48,12 @@ def head_of(content: RecordDict, key: str) -> Any:
 
 
 def make_head(**fields: Any) -> ConfigRecord:
+    """Our record for a message's content."""
     return ConfigRecord({"format": FORMAT, **fields})
 
 
 @dataclass(frozen=True)
-class Floats:
+class SplitRecord:
     """A record, split into the `arrays` that can be compressed and the `rest`."""
 
     arrays: Arrays
@@ -60,7 +61,7 @@ class Floats:
     outline: Outline
 
     @classmethod
-    def of(cls, record: ArrayRecord, wanted: Callable[[str, Array], bool]) -> "Floats":
+    def of(cls, record: ArrayRecord, wanted: Callable[[str, Array], bool]) -> "SplitRecord":
         arrays = {
             name: array
             for name, array in from_record(record, strict=False).items()
@@ -89,15 +90,15 @@ def _fits_float32(array: Array) -> bool:
 
 @np.errstate(over="ignore")
 def joined(outline: Outline, arrays: Arrays, rest: ArrayRecord) -> ArrayRecord:
-    """The record that `Floats.of` has split, in its order and types."""
+    """The record that `SplitRecord.of` has split, in its order and types."""
     entries = [entry.split(":", 1) for entry in outline]
     floats = to_record({name: arrays[name].astype(_TYPES[t]) for t, name in entries if t})
     return ArrayRecord({name: (floats if dtype else rest)[name] for dtype, name in entries})
 
 
 @dataclass
-class Coder:
-    """One direction between the server and a node. `hints` is the encoder's memory."""
+class VectorCodec:
+    """Codes the vectors of one direction between server and node. `hints` is its memory."""
 
     layout: Layout
     hints: Arrays = field(default_factory=dict)
@@ -105,16 +106,18 @@ class Coder:
 
     def observe(self, model: Vector, update: Vector) -> None:
         """Shows the encoder the receiver's model and what is new, without any backlog."""
-        codec(f"{LOWRANK}:100%", self.layout).observe(model, update, self.hints)
+        codec_of(f"{LOWRANK}:100%", self.layout).observe(model, update, self.hints)
 
     def encode(self, vector: Vector, compressor: str, exact: Collection[str]) -> bytes:
         self.encoded += 1
         seed = np.array(self.encoded, np.uint64)
         return (
-            codec(compressor, self.layout).compress(vector, seed, self.hints, exact=exact).tobytes()
+            codec_of(compressor, self.layout)
+            .compress(vector, seed, self.hints, exact=exact)
+            .tobytes()
         )
 
     def decode(self, payload: bytes, compressor: str) -> Vector:
         vector = np.empty(self.layout.size(), np.float32)
-        codec(compressor, self.layout).sum_all(vector, [np.frombuffer(payload, np.uint8)], [1])
+        codec_of(compressor, self.layout).sum_all(vector, [np.frombuffer(payload, np.uint8)], [1])
         return vector

@@ -14,21 +14,18 @@ from beer_flwr.core.compressors import LOWRANK
 from beer_flwr.errors import BeerError
 from beer_flwr.fleet.config import validate
 from beer_flwr.flower.grid.coding import ANSWER, ORDER, head_of
-from beer_flwr.flower.grid.links import Links, Order
+from beer_flwr.flower.grid.links import Pending, ServerCodec
 from beer_flwr.flower.grid.shares import SMALL_MODEL
 from beer_flwr.flower.internals import encoded_size
 from beer_flwr.flower.proxy import GridProxy
-from beer_flwr.flower.traffic import Phase, Traffic
+from beer_flwr.flower.traffic import ByteCounts, Phase
 
 _PHASES: dict[str, Phase] = {MessageType.TRAIN: "training", MessageType.EVALUATE: "evaluation"}
 _NO_UPDATE = (
     "messages were not compressed, since their replies hold no update of a model of more than "
     f"{SMALL_MODEL:,} floats. That is so with trees and with secure aggregation."
 )
-_NOT_WRAPPED = (
-    "a node's messages were not compressed. "
-    "Is the ClientApp wrapped, as in `app = beer_flwr.flower.wrap(app)`?"
-)
+WRAP_HINT = "Is the ClientApp wrapped, as in `app = beer_flwr.flower.wrap(app)`?"
 
 
 def phase_of(message: Message) -> Phase:
@@ -45,13 +42,13 @@ class BeerGrid(GridProxy):
     def __init__(self, grid: Grid, compressor: str = "auto") -> None:
         super().__init__(grid)
         name = validate({"training": {"compressor": compressor}}).training.compressor
-        self.traffic: Traffic = Traffic()
+        self.traffic = ByteCounts()
         self.round = 0
         self.nodes: set[int] = set()  # all that have been listed or sent a message
         self._is_idle = name == "none" or isinstance(grid, BeerGrid)
-        self._links = Links(None if name == LOWRANK else name)
+        self._codec = ServerCodec(None if name == LOWRANK else name)
         self._lock = threading.RLock()  # a `server_fn` sends each message from its own thread
-        self._orders: dict[int, Order] = {}  # that are under way, by their serials
+        self._pending: dict[int, Pending] = {}  # by their serials
         self._resent: dict[str, str] = {}  # from a message's id to that of its second try
         self._seen: set[int] = set()  # nodes that have been sent a model
         self._label: object = None  # of the round
@@ -78,7 +75,7 @@ class BeerGrid(GridProxy):
             answered, again = self._decode(self.inner.send_and_receive(waiting, *args, **kwargs))
             with self._lock:
                 for message in waiting:  # those that have timed out
-                    self._orders.pop(_serial(message, ORDER), None)
+                    self._pending.pop(_serial(message, ORDER), None)
             replies += answered
             waiting = [*map(self._encode_again, again)]
         return replies
@@ -105,17 +102,17 @@ class BeerGrid(GridProxy):
             return [self._compressed(message, message) for message in messages]
 
     def _encode_again(self, message: Message) -> Message:
-        """For a node that has lost its state, as by a restart. The app has not seen the first."""
+        """The message with the whole model, for a node that has lost its state, as by a restart."""
         old = message.metadata
         arguments = message.content, old.dst_node_id, old.message_type
         with self._lock:
-            self._links.nodes.pop(old.dst_node_id, None)
+            self._codec.nodes.pop(old.dst_node_id, None)
             return self._compressed(
                 Message(*arguments, group_id=old.group_id, ttl=old.ttl), message
             )
 
     def _count_round(self, training: list[Message]) -> None:
-        """Train messages are of one round if they are sent together, or name the same one."""
+        """Begins a new round, unless these train messages name the same one as the last."""
         configs = training[0].content.config_records.values()
         named = next((each["server-round"] for each in configs if "server-round" in each), None)
         label = training[0].metadata.group_id or named or object()
@@ -131,8 +128,8 @@ class BeerGrid(GridProxy):
         self.nodes.add(node)
         if not self._is_idle and phase != "other":
             trains = phase == "training"
-            if order := self._links.order(message, original, self.round, self._every, trains):
-                self._orders[order.link.serial], message = order, order.sent
+            if pending := self._codec.encode(message, original, self.round, self._every, trains):
+                self._pending[pending.node.serial], message = pending, pending.sent
                 phase = phase if node in self._seen else "joining"
                 self._seen.add(node)
             elif trains:
@@ -146,41 +143,41 @@ class BeerGrid(GridProxy):
         for reply in received:
             with self._lock:
                 self.traffic.uploaded[phase_of(reply)] += encoded_size(reply)
-                order = self._orders.pop(self._serial_of(reply), None)
-                restored = self._restored(reply, order) if order else reply
+                pending = self._pending.pop(self._serial_of(reply), None)
+                restored = self._restored(reply, pending) if pending else reply
                 if restored is not None:
                     self.traffic.plain_uploaded += encoded_size(restored)
                     replies.append(restored)
-                elif order:
-                    again.append(order.original)
+                elif pending:
+                    again.append(pending.original)
         return replies, again
 
     def _serial_of(self, reply: Message) -> int:
-        """An error has no content, and may come from the SuperLink in the node's place."""
-        order = self._orders.get(serial := _serial(reply, ANSWER))
-        if order and order.sent.metadata.dst_node_id == reply.metadata.src_node_id:
+        """Which message a reply is to. An error has no serial, and may be the SuperLink's."""
+        pending = self._pending.get(serial := _serial(reply, ANSWER))
+        if pending and pending.sent.metadata.dst_node_id == reply.metadata.src_node_id:
             return serial
         asked = reply.metadata.reply_to_message_id
-        return next((n for n, o in self._orders.items() if o.sent.metadata.message_id == asked), 0)
+        return next((n for n, o in self._pending.items() if o.sent.metadata.message_id == asked), 0)
 
-    def _restored(self, reply: Message, order: Order) -> Message | None:
-        """None if the node has lost its state."""
+    def _restored(self, reply: Message, pending: Pending) -> Message | None:
+        """The reply as the app made it, or None if the node has lost its state."""
         if reply.has_content() and ANSWER not in reply.content:
-            self._warn_once(_NOT_WRAPPED)
+            self._warn_once(f"a node's messages were not compressed. {WRAP_HINT}")
         elif reply.has_content():
             try:
                 head = head_of(reply.content, ANSWER)
-                if "lost" in head and "after" in order.sent.content[ORDER]:
+                if "lost" in head and "after" in pending.sent.content[ORDER]:
                     return None
-                if not self._links.settle(order, head, reply.content) and order.trains:
+                if not self._codec.decode(pending, head, reply.content) and pending.trains:
                     self._warn_once(_NO_UPDATE)
             except (BeerError, KeyError, TypeError, ValueError) as error:
                 reason = f"BEER cannot read its reply: {error}"
-                return Message(Error(0, reason), reply_to=order.original)
-        if order.sent.metadata is order.original.metadata:
+                return Message(Error(0, reason), reply_to=pending.original)
+        if pending.sent.metadata is pending.original.metadata:
             return reply
         body: Any = reply.content if reply.has_content() else reply.error
-        return Message(body, reply_to=order.original)
+        return Message(body, reply_to=pending.original)
 
 
 def _serial(message: Message, key: str) -> int:

@@ -24,20 +24,24 @@ def course(news: Vector, last_step: Vector) -> float:
 
 
 def of_an_update(round_: int, every: float, course: float) -> float:
-    """While the model goes straight on, what a node has not sent is progress that is missing."""
+    """The part of its update that a node may hold back.
+
+    While the model goes straight on, what a node has not sent is progress that is missing.
+    """
     return _UP * _patience(round_, every) * max(_LEAST_PART, 1 - max(0, course) ** 2)
 
 
 def of_a_step(round_: int, every: float, course: float) -> float:
-    """A model that turns back swings if the nodes follow it late.
+    """The part of a step to a node that the server may hold back.
 
-    That happens when local training goes most of the way to its optimum in each round.
+    A model that turns back swings if the nodes follow it late. That happens when local training
+    goes most of the way to its optimum in each round.
     """
     return _DOWN * _patience(round_, every) * max(_LEAST_PART, 1 + 3 * min(0, course))
 
 
 def _patience(round_: int, every: float) -> float:
-    """For a node that takes part once in `every` rounds.
+    """How much delay a node can bear that takes part once in `every` rounds, from 0 to 1.
 
     What it is not sent, or does not send, stays missing for that long, and its steps are longer.
     The run may end in any round, and the shorter it is, the more does a delay cost.
@@ -46,7 +50,7 @@ def _patience(round_: int, every: float) -> float:
 
 
 def lowrank_for(layout: Layout, news: Vector, held_back: float) -> str:
-    """The compressor that holds back no more than that of a vector whose fresh part is `news`."""
+    """The compressor that holds back at most that part. `news` is the vector without backlog."""
     held_back *= _IN_NOISE if is_mostly_noise(layout.views(news)) else 1
     held_back = min(held_back, 1 - share_for(8 * _CHEAP_BYTES / layout.size()))
     return f"{LOWRANK}:{100 - 100 * max(_LEAST, held_back):.1f}%"

@@ -17,8 +17,11 @@ from beer_flwr.flower.internals import encoded_size
 from beer_flwr.flower.proxy import GridProxy
 
 
-class ThroughHub(GridProxy):
-    """The model in each message stays here, and each train reply gets the nodes' mean model."""
+class GraphGrid(GridProxy):
+    """Hands a strategy's train and evaluate messages to the hub, without their models.
+
+    Each train reply gets the nodes' mean model, so the strategy's own mean is that model too.
+    """
 
     def __init__(self, grid: Grid, hub: Hub, weighted_by: str) -> None:
         super().__init__(grid)
@@ -32,7 +35,7 @@ class ThroughHub(GridProxy):
         return nodes
 
     def push_messages(self, messages: Iterable[Message], **_: Any) -> list[str]:
-        """The round is over when this returns, so its replies wait for the next pull."""
+        """Takes the whole round at once, and keeps its replies for the next pull."""
         self._replies += (replies := self.send_and_receive(messages))
         return [reply.metadata.reply_to_message_id for reply in replies]
 
@@ -47,33 +50,32 @@ class ThroughHub(GridProxy):
         listed, self._listed = self._listed or set(), None
         if not messages:
             return []
-        self._hub.courier.timeout = options.get("timeout", self._hub.courier.timeout)
+        self._hub.transport.timeout = options.get("timeout", self._hub.transport.timeout)
         for record in {id(record): record for record in map(model_in, messages)}.values():
             self.require_the_model(record)
-        self._hub.courier.traffic.plain_downloaded += sum(map(encoded_size, messages))
+        self._hub.transport.traffic.plain_downloaded += sum(map(encoded_size, messages))
         requests = {m.metadata.dst_node_id: Request.of(m, self._weighted_by) for m in messages}
         if phase_of(messages[0]) == "evaluation":
             return self._hub.evaluate(requests)
         # If it asks as many as it first saw, it means all, also those that have come since.
         if len(requests) < len(listed):
             raise needs_one_model("trains a sample of the nodes")
-        usual = next(iter(requests.values()))
-        replies = self._hub.train(lambda node: requests.get(node, usual))
-        model, traffic = to_record(self._hub.arrays()), self._hub.courier.traffic
+        replies = self._hub.train(requests)
+        key, model = next(iter(requests.values())).arrays_key, to_record(self._hub.arrays())
         for reply in replies:
-            reply.content = RecordDict({usual.arrays_key: model, **reply.content})
-            traffic.plain_uploaded += encoded_size(reply)
+            reply.content = RecordDict({key: model, **reply.content})
+        self._hub.transport.traffic.plain_uploaded += sum(map(encoded_size, replies))
         return replies
 
     def require_the_model(self, record: ArrayRecord) -> None:
-        """The nodes have models of their own, so a change that the strategy makes would be lost."""
+        """Refuses a model that the strategy has changed, since no node would get that change."""
         theirs, ours = from_record(record), self._hub.arrays()
         if theirs.keys() != ours.keys() or not all(_is_close(theirs[n], ours[n]) for n in ours):
             raise needs_one_model("has other arrays than the mean of the nodes' models")
 
 
 def _is_close(theirs: Array, ours: Array) -> bool:
-    """To within the rounding of a mean."""
+    """Whether two arrays are equal to within the rounding of a mean."""
     if ours.dtype.kind != "f" or not np.isfinite(ours).all():
         return True  # neither integers nor masks are averaged
     rounding = max(30 * np.finfo(ours.dtype).eps.item(), 1e-4)
