@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import sys
@@ -41,6 +42,14 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_make_collect_report():
     return fail_unexpected_skip((yield))
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    """Hides what imports have made from the garbage collector, which `join` and Flower both run."""
+    if len(gc.get_objects()) > 100_000:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -6,10 +6,19 @@ import pytest
 
 from tests.flower.folder import Folder
 from tests.flower.grid import MESH, RING
+from tests.support import forked
 from tests.support.processes import ROOT
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
+
+forked.preload("beer_flwr.flower.task", "beer_flwr.simulate.grid.engine", "beer_flwr.report.page")
+
+
+@pytest.fixture
+def forking(monkeypatch):
+    """`beer` and the ServerApp's process start without importing Flower again."""
+    monkeypatch.setattr(subprocess, "run", forked.run)
 
 
 @pytest.fixture(autouse=True)

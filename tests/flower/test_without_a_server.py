@@ -12,6 +12,8 @@ from tests.flower import folder
 from tests.flower.folder import LEGACY, WORKFLOW, assert_refused, assert_same_model
 from tests.support.processes import beer, settings
 
+pytestmark = pytest.mark.usefixtures("forking")
+
 BOTH_ROUTES = pytest.mark.parametrize("route", ["inside", "vector"])
 
 

@@ -8,14 +8,11 @@ import sys
 
 import torch
 
+from tests.support import forked
 from tests.support.manual import start_plainly
 from tests.support.processes import PATIENCE, ROOT
 
-_context = multiprocessing.get_context("forkserver")
-# Those that are not installed are passed over.
-_context.set_forkserver_preload(
-    ["torch._dynamo", "transformers.models.bert.modeling_bert", "peft", __name__]
-)
+forked.preload("torch._dynamo", "transformers.models.bert.modeling_bert", "peft", __name__)
 
 
 class Script:
@@ -26,7 +23,7 @@ class Script:
         self.log_path.touch()
         arguments = [*map(str, command)], folder, dict(os.environ), self.log_path
         arguments += (len(deployment.processes),)  # no two are seeded alike
-        self._process = _context.Process(target=_run, args=arguments)
+        self._process = forked.context.Process(target=_run, args=arguments)
         self._process.start()
         self.pid = self._process.pid
         deployment.processes.append(self)
