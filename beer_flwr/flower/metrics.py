@@ -16,7 +16,7 @@ TRAINING, SERVER = "train/", "server/"
 
 
 def numbers(record: Mapping[str, object], prefix: str = "") -> Metrics:
-    """A list becomes `name[0]`, `name[1]` and so on, and a dict `name/key`. Text is left out."""
+    """A record's numbers. Those of a list are named `name[0]`, and of a dict `name/key`."""
     flat: Metrics = {}
     for key, value in record.items():
         if isinstance(value, list | tuple):
@@ -29,6 +29,7 @@ def numbers(record: Mapping[str, object], prefix: str = "") -> Metrics:
 
 
 def training_loss(metrics: Metrics) -> float | None:
+    """The finite metric with "loss" in its name, preferably one with "train" too."""
     names = [name for name in metrics if "loss" in name.lower() and math.isfinite(metrics[name])]
     return metrics[min(names, key=lambda name: "train" not in name)] if names else None
 

@@ -30,7 +30,7 @@ from beer_flwr.flower.app import NUM_EXAMPLES
 from beer_flwr.flower.arrays import Schema, from_record, to_record
 from beer_flwr.flower.graph.grid import GraphGrid
 from beer_flwr.flower.graph.hub import Hub
-from beer_flwr.flower.graph.membership import Membership, first_topology
+from beer_flwr.flower.graph.membership import GraphMembership, first_topology
 from beer_flwr.flower.graph.transport import Transport
 from beer_flwr.flower.grid.server import BeerGrid
 from beer_flwr.flower.metrics import by_round
@@ -222,7 +222,7 @@ class BeerStrategy(FedAvg):
             aggregation.require_flowers_own(self.strategy, but=running)
         schema = Schema.of(arrays := from_record(initial), **self.patterns)
         transport = Transport(grid, self._retries)
-        membership = Membership(self._topology, training.seed, transport, self._grace)
+        membership = GraphMembership(self._topology, training.seed, transport, self._grace)
         return Hub(training, schema, arrays, membership, transport)
 
 

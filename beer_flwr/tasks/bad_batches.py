@@ -12,12 +12,14 @@ _MOST_IN_A_ROW = 20
 
 
 class BadBatches:
+    """Counts a node's skipped batches. The caller sets `in_a_row` to 0 after a good one."""
+
     def __init__(self, node: str) -> None:
         self.count = self.in_a_row = 0
         self._node, self._most = node, 1
 
     def prepare(self, recipe: Recipe) -> None:
-        """However short a run is, it must not end well without having trained."""
+        """Lowers the limit for a short run, which must not end well without having trained."""
         self._most = max(1, min(_MOST_IN_A_ROW, (recipe.rounds * recipe.local_steps + 1) // 2))
 
     def skip(self) -> None:

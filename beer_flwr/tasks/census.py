@@ -12,7 +12,7 @@ MAX_COUNTED_NODES = 1000
 
 
 def census(objective: Objective, index: int, nodes: int) -> dict[str, Any]:
-    """As fields of a NodeSummary. In a large fleet, only evenly spread nodes count labels."""
+    """A node's `examples` and `labels`. In a large fleet, only some nodes count labels."""
     if objective.ledger:  # exact counts would get round its noise
         return {}
     counted = index % -(-nodes // MAX_COUNTED_NODES) == 0

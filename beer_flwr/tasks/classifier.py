@@ -14,7 +14,7 @@ Examples = tuple[Array, Array]
 
 
 class Classifier:
-    """All nodes are given the same `train`, and each draws from its own `share` of it."""
+    """The task of one node, which draws its batches from its own `share` of `train`."""
 
     shared_evaluation = True
     max_loss = 100  # after such a step the ReLUs die, and the loss calms down to that of a guess

@@ -32,7 +32,7 @@ class LocalUpdate:
 
     @np.errstate(over="ignore", invalid="ignore")  # the caller checks the result
     def gradient(self) -> Vector:
-        """It takes the place of `x`."""
+        """The round's gradient, in the memory of `x`."""
         gradient = np.subtract(self._start, self.x, out=self.x)
         gradient /= np.float32(self._lr or np.inf)
         if self._correction is not None:

@@ -82,13 +82,13 @@ class LocalSteps:
 
 @np.errstate(invalid="ignore")
 def _known_mean(losses: list[Loss]) -> Loss:
-    """A batch that was skipped has a loss of NaN."""
+    """The mean of the losses, without the NaNs of skipped batches."""
     mean: Any = np.nansum(losses, axis=0) / np.sum(~np.isnan(losses), axis=0)
     return cast(Loss, mean if mean.ndim else float(mean))
 
 
 def _as_sent(frozen: Array) -> Array:
-    """The others get it as float32, and the node that seeds them must compute with the same."""
+    """A frozen array in at most float32, so that its owner computes as the other nodes do."""
     with np.errstate(over="ignore"):
         return frozen.astype(np.float32) if frozen.itemsize > 4 else frozen
 
@@ -104,6 +104,8 @@ def descend_rows(objectives: Sequence["Objective"]) -> Descend | None:
 
 
 class Objective:
+    """A user's task behind flat vectors. Each fault of the task becomes an error that names it."""
+
     def __init__(self, task: Task, name: str, ledger: Ledger | None = None) -> None:
         self.task = task
         self.name = name
@@ -141,7 +143,7 @@ class Objective:
 
     @property
     def examples(self) -> float | None:
-        """As many as the task has now."""
+        """The task's present number of examples, or under [privacy] the noisy one."""
         if self.ledger:
             return self.ledger.examples
         with users_code(self.name):
@@ -162,27 +164,27 @@ class Objective:
         self._tell("begin_round", number)
 
     def end_round(self, recipe: Recipe, number: int, model: Model) -> None:
-        """To the task, closing is a part of the last round."""
+        """Tells the task a round's model. To the task, closing is a part of the last round."""
         if hasattr(self.task, "end_round") and not (number == recipe.rounds and recipe.closes):
             self._tell("end_round", min(number, recipe.rounds), self.parameters(model.copy()))
 
     def gradient(self, model: Model, steps: LocalSteps) -> tuple[float, Vector]:
-        """The task may update `model.buffers`. `model.x` stays as it is.
+        """A round's loss and gradient. The loss is NaN if the task rests, or has none.
 
-        The loss is NaN if the task rests, or has none.
+        The task may update `model.buffers`. `model.x` stays as it is.
         """
         if self.ledger and self.ledger.used_up:
             return math.nan, np.zeros_like(model.x)
         return steps.take(self._one_gradient, model, self.descend if self.optimizer else None)
 
     def descend(self, x: Vector, v: Vector, factor: float) -> None:
-        """By the task's own optimizer."""
+        """Moves `x` by the task's own optimizer."""
         assert self.optimizer
         with users_code(self.name):
             self.optimizer.descend(x, v, factor)
 
     def lr_setting(self, recipe: Recipe) -> str:
-        """Where the user sets the rate."""
+        """Names the setting of the learning rate, for an error message."""
         if self.optimizer:
             return f"the optimizer's lr (now {self.preferences.lr:g})"
         return f"training.lr (now {recipe.lr:g})"

@@ -31,7 +31,7 @@ class StackedObjective:
 
     @classmethod
     def of(cls, objectives: Sequence[Objective]) -> "StackedObjective | None":
-        """None, unless the tasks are of one class that offers a stack."""
+        """All nodes' objectives as one, if their tasks are of one class that offers a stack."""
         first: Any = objectives[0].task
         if objectives[0].ledger or not all(
             type(each.task) is type(first) and each.offers("stack", "gradient")

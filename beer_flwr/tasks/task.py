@@ -54,7 +54,7 @@ class Task(Protocol):
 
 
 class OwnOptimizer(Protocol):
-    """It works on the trained parameters as one vector, in the order of their names."""
+    """An optimizer in place of plain SGD, on the trained parameters as one vector."""
 
     @property
     def preferences(self) -> Preferences: ...
@@ -63,12 +63,12 @@ class OwnOptimizer(Protocol):
         """Moves `x` in place for the gradient `v`, at that share of its learning rate."""
 
     def shared_state(self) -> Payload:
-        """For a node that joins a mesh."""
+        """The state that a node gets when it joins a mesh."""
 
     def adopt_state(self, state: Payload) -> None: ...
 
     def private_state(self) -> Mapping[str, Array]:
-        """For a checkpoint."""
+        """The state that a checkpoint holds."""
 
     def restore(self, private_state: Mapping[str, Array]) -> None: ...
 

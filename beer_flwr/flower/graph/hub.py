@@ -21,7 +21,7 @@ from beer_flwr.core.step.state import Compressors, PublicCopy
 from beer_flwr.errors import PayloadError, TaskError
 from beer_flwr.flower.app import Request
 from beer_flwr.flower.arrays import Arrays, Schema, from_record, to_record
-from beer_flwr.flower.graph.membership import Membership
+from beer_flwr.flower.graph.membership import GraphMembership
 from beer_flwr.flower.graph.messages import OWN, QUERY, Instruction, Response, pack, stamp, unpack
 from beer_flwr.flower.graph.transport import Contents, Transport
 from beer_flwr.report.averages import mean_model
@@ -49,7 +49,7 @@ class Hub:
         training: Training,
         schema: Schema,
         initial: Arrays,
-        membership: Membership,
+        membership: GraphMembership,
         transport: Transport,
     ) -> None:
         self.round = self.nodes = 0  # the second is the fleet's size at its largest

@@ -39,7 +39,7 @@ def first_topology(graph: Graph, seed: int) -> Topology:
     )
 
 
-class Membership:
+class GraphMembership:
     """`positions` has each member's, by its node id. Round 1 waits `grace` seconds for all."""
 
     def __init__(self, graph: Graph, seed: int, transport: Transport, grace: float) -> None:

@@ -28,8 +28,8 @@ def require_noise_first(flat: FlatModule, *, wrapped: bool) -> None:
 def make_examples_finite(parameters: Iterable[torch.Tensor]) -> None:
     """Zeroes values that are not finite. A skipped batch would give their example away."""
     for p in parameters:
-        kept = getattr(p, "grad_sample", None)
-        for gradients in kept if isinstance(kept, list) else [kept]:
+        samples = getattr(p, "grad_sample", None)
+        for gradients in samples if isinstance(samples, list) else [samples]:
             if isinstance(gradients, torch.Tensor):
                 gradients.nan_to_num_(0, 0, 0)
 

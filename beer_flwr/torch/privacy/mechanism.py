@@ -17,7 +17,7 @@ from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.torch.privacy.budget import PrivacyBudget
-from beer_flwr.torch.privacy.per_example import Gradients, Recorder, norms_of
+from beer_flwr.torch.privacy.per_example import Gradients, GradientRecorder, norms_of
 from beer_flwr.torch.privacy.randomness import normal
 from beer_flwr.torch.privacy.refusals import require_fitting
 from beer_flwr.torch.privacy.sampling import Examples, rows_for
@@ -67,9 +67,9 @@ class Mechanism:
             self._rows, rate = rows_for(self._budget.record), self._budget.share.sample_rate
             self._trial = TrialBatches(self._model, self._parameters, self._examples, self._rows)
             self._batches: Iterator[tuple[Any, Tensor]] = self._examples.batches(rate, self._rows)
-        self._recorder: Recorder | None = None
+        self._recorder: GradientRecorder | None = None
         if self.in_trial or self._budget.spend():
-            self._recorder = Recorder(self._model, self._parameters.values(), self._hooks)
+            self._recorder = GradientRecorder(self._model, self._parameters.values(), self._hooks)
         if self.in_trial:
             batch = self._trial.batch(self._hooks)
         else:

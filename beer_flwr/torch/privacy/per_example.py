@@ -62,7 +62,7 @@ def _wide(values: Tensor) -> Tensor:
     return (values.cpu() if values.is_mps else values).double()  # Apple's GPUs have no float64.
 
 
-class Recorder:
+class GradientRecorder:
     """Records a batch's passes through the trained layers, by hooks that end with `hooks`."""
 
     def __init__(self, model: nn.Module, parameters: Collection[Tensor], hooks: ExitStack) -> None:

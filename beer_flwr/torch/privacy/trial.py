@@ -92,13 +92,13 @@ class TrialBatches:
         sums = torch.stack(
             [torch.cat([each.sum(half & finite) for each in ordered]) for half in self._halves]
         )
-        _, kept, cause = self._trials.pop(0)
+        _, unchanged, cause = self._trials.pop(0)
         if self.over:
             self._random_state.close()
         if self._expected is None:
             self._expected = sums
         elif sums.shape != self._expected.shape or not (
-            (sums - self._expected)[kept].norm() <= TOLERANCE * norms[finite].mean()
+            (sums - self._expected)[unchanged].norm() <= TOLERANCE * norms[finite].mean()
         ):
             raise ConfigError(f"[privacy]: {cause}{_PADDED * (len(self._sizes) > 1)}")
 
