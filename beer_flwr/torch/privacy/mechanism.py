@@ -17,7 +17,7 @@ from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.torch.privacy.budget import PrivacyBudget
-from beer_flwr.torch.privacy.per_example import Gradients, GradientRecorder, norms_of
+from beer_flwr.torch.privacy.per_example import GradientRecorder, Gradients, norms_of
 from beer_flwr.torch.privacy.randomness import normal
 from beer_flwr.torch.privacy.refusals import require_fitting
 from beer_flwr.torch.privacy.sampling import Examples, rows_for
