@@ -92,8 +92,13 @@ class App:
         keys = [*message.content.array_records]
         if not (self.is_legacy and keys) or keys[0].endswith("ins.parameters"):
             return self._client_app(message, self.context)
-        content = self._ask(Request.of(message), from_record(model_in(message)))
-        return Message(content or Error(0, "the client lacks that method"), reply_to=message)
+        request, arrays = Request.of(message), from_record(model_in(message))
+        if request.message_type == MessageType.EVALUATE:
+            records = self.evaluate(request, arrays)
+            return Message(records or Error(0, "it has no evaluate()"), reply_to=message)
+        trained = self.train(request, arrays)
+        model = to_record({n: a for n, a in trained.arrays.items() if n not in trained.withheld})
+        return Message(RecordDict({request.arrays_key: model, **trained.records}), reply_to=message)
 
     def train(self, request: Request, model: Arrays, withheld: Collection[str] = ()) -> Trained:
         """As under FedAvg, the app is not given the arrays that it has `withheld` from a reply."""

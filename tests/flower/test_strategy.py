@@ -37,6 +37,17 @@ def test_uniform_weighting_counts_each_node_once(route):
     assert toy.error(result.arrays, range(3), weighted=False) < 0.03
 
 
+def test_a_numpy_client_without_data_may_return_no_arrays(route):
+    class Client(toy.Client):
+        def fit(self, parameters, config):
+            weights, examples, metrics = super().fit(parameters, config)
+            return (weights, examples, metrics) if self.partition < 2 else ([], 0, metrics)
+
+    app = ClientApp(lambda context: Client(context).to_client())
+    result = train(FaultyGrid(wrap(app), 3), 30, fraction_evaluate=0, **route)
+    assert toy.error(result.arrays, range(2)) < 0.03
+
+
 def test_without_compression_or_momentum_its_mean_model_is_fedavgs():
     fedavg = FedAvg().start(FaultyGrid(wrap(toy.message_app()), 3), ArrayRecord(toy.initial()), 1)
     beer = train(FaultyGrid(wrap(toy.message_app()), 3), 1, algorithm="gt", schedule="constant")

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 from beer_flwr.torch import join
-from tests.support.manual import Page, follow, start_plainly, use_free_port
+from tests.support.manual import Page, follow, use_free_port
 from tests.support.processes import summary
 from tests.torch.scripts import Script, start_forked
 
@@ -44,8 +44,8 @@ def accuracy(model):
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
 def test_the_loop_trains_unseeded_nodes_whose_loaders_have_workers(deployment, folder, method):
     def start(deployment, line, folder):
-        if not line.startswith("python"):
-            return start_plainly(deployment, line, folder)
+        if "out-1" not in line:  # one node of the two is enough to start its workers that way
+            return start_forked(deployment, line, folder)
         environment = os.environ | {"PYTHONPATH": str(folder / "site")}
         command = sys.executable, *line.split()[1:]
         return deployment.start("python", command, cwd=folder, env=environment)
