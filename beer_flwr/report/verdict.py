@@ -17,7 +17,7 @@ from statistics import fmean, pstdev
 
 from pydantic import BaseModel
 
-from beer_flwr.core.step.settings import CHECK_THE_NODE, MAX_MESH_NODES
+from beer_flwr.core.step.settings import CHECK_THE_NODE
 from beer_flwr.fleet.schema import PrivacySection
 from beer_flwr.report.health import Health
 from beer_flwr.report.metrics import ranking_metric, worst_end
@@ -36,8 +36,7 @@ _RECORD_A_LOSS = {
     True: "A Flower app records them as `train_loss` in its train reply",
 }
 _MIX_FASTER = (
-    f"Use a graph that mixes faster, such as fleet.topology = 'auto' (the mesh up to "
-    f"{MAX_MESH_NODES} nodes, and 'regular:4' above) or 'regular:8', "
+    "Use a graph that mixes faster, such as fleet.topology = 'auto' (the mesh) or 'regular:8', "
     "or lower the learning rate and train for more rounds."
 )
 

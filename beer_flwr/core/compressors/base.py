@@ -1,7 +1,7 @@
 """What all compressors share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -21,8 +21,15 @@ class Codec(Protocol):
     size: int
     alpha: float
 
-    def observe(self, x: Vector, update: Vector, hints: dict[str, Array]) -> None:
-        """Before `compress`, shows the encoder the model and its update, without any backlog."""
+    def observe(self, x: Vector, update: Vector, hints: dict[str, Array]) -> dict[str, int]:
+        """Before `compress`, shows the encoder the model and its update, without any backlog.
+
+        Returns how each tensor is pruned, where the codec minds: 1 in lines, 2 in single weights.
+        """
+        return {}
+
+    def observe_sum(self, pruned: Mapping[str, int], S: Vector, hints: dict[str, Array]) -> None:
+        """As `observe`, for an aggregator, which has no model but is told what is pruned."""
         return
 
     def compress(

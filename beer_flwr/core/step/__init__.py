@@ -5,5 +5,6 @@ state.py      what a node publishes, and the copies that others keep of it
 stages.py     what happens to a gradient before it is shared
 links.py      BEER on a graph
 closing.py    how a graph's nodes end with one model
-mesh.py       BEER where everyone hears everyone
+mesh.py       BEER on the complete graph, for a member
+aggregation.py  the sum of the members' deltas, and its second compression
 """

@@ -1,16 +1,21 @@
 """What the members of a mesh settle for each round, besides the sum of their updates.
 
 A training loop may change its optimizer's settings, and may leave some tensors without a gradient.
-Each delta carries a proposal of both, and every member derives the same decision from them:
+Each delta carries a proposal of both. Aggregators combine them, and the log has the result:
 
     settings = those of the member whose loop has missed the fewest rounds, or the first of those
     idle     = the tensors that no member has a gradient for
+
+With a guard, the settings that most of those members want come before the first one's.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from operator import and_
+
+_NO_SAY = 2**32 - 1  # as `behind`, in a sum in which no member has counted
 
 Settings = Mapping[str, float]
 """Numbers such as a learning rate, under names that the adapter chooses. An absent one is 0."""
@@ -33,12 +38,22 @@ class Decision:
     idle: int = 0
 
 
-def decide(last: Settings, proposals: Sequence[Proposal], counted: Sequence[bool]) -> Decision:
-    """From all members' proposals, in the order of their names. Only a `counted` one can lead."""
+def combine(
+    proposals: Sequence[Proposal], counted: Sequence[bool], *, by_majority: bool = False
+) -> Proposal:
+    """One proposal for all of these, which are in name order. Only a `counted` one can lead."""
     candidates = [each for each, counts in zip(proposals, counted, strict=True) if counts]
-    leader = min(candidates, key=lambda each: each.behind, default=Proposal())
-    settings = {name: value for name, value in {**last, **leader.changes}.items() if value}
-    return Decision(settings, reduce(and_, (each.idle for each in proposals)))
+    fewest = min((each.behind for each in candidates), default=_NO_SAY)
+    wishes = [tuple(sorted(each.changes.items())) for each in candidates if each.behind == fewest]
+    votes = Counter(wishes if by_majority else wishes[:1])
+    idle = reduce(and_, (each.idle for each in proposals)) if proposals else 0
+    return Proposal(dict(max(votes, key=votes.__getitem__, default=())), idle, fewest)
+
+
+def decide(last: Settings, proposal: Proposal) -> Decision:
+    """From the last round's settings and the whole fleet's combined proposal."""
+    settings = {name: value for name, value in {**last, **proposal.changes}.items() if value}
+    return Decision(settings, proposal.idle)
 
 
 def changes(last: Settings, wanted: Settings) -> Settings:

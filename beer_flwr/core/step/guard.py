@@ -63,6 +63,11 @@ def _rounded_roots(squares: Array) -> Array:
     return words.view(np.float32).astype(np.float64)
 
 
+def rounded_size(size: float) -> float:
+    """As `sizes_of` would round it."""
+    return float(_rounded_roots(np.square([min(size, 1e38)]))[0])
+
+
 def size_of(vector: Vector) -> float:
     return float(sizes_of(vector)[0])
 

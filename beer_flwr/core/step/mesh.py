@@ -1,56 +1,78 @@
-"""BEER where everyone hears everyone.
+"""BEER on the complete graph, where an aggregator forms the one sum that all need.
 
-All public copies of the model then coincide, and the tracker is the mean of the members' public
-estimates of their gradients. So all hold the same `x` and `G`. Each has its own estimate `g`, and
-`e`, which is what it has not sent yet. `p_j` is a member's share of the examples.
+All public copies of the model then coincide, and the tracker is the sum of the members' estimates
+of their gradients. So all hold the same `x` and `G`. Each has its own estimate `g`, and `e`, which
+is what it has not sent yet. Both are in absolute units: `w` is the member's weight, and `W` that of
+all who are present.
 
-    grad = the round's gradient, from x - ahead * lr * e
-    new  = factor * (grad - g)                          factor is the schedule's
-    q    = C(kappa * e + new);  e += new - q            publish q
-    Q    = sum(p_j * q_j)
-    x   -= lr * (factor * G + Q)
-    G   += beta * Q;  g += beta * q
+    member:      grad = the round's gradient, from x - ahead * lr * e / w
+                 new  = factor * (w * grad - g)                     factor is the schedule's
+                 q    = C(kappa * e + new);  e += new - q;  g += beta * q
+    aggregator:  Q    = the sum of the q, compressed again          see aggregation.py
+    everyone:    x   -= lr * (factor * G + Q) / W;  G += beta * Q
 
-Local steps each add `(G - g) / steps` to their gradient, which `grad` leaves out. Without `g` and
-`G` this is plain error feedback, which stalls short of the optimum where the members disagree.
-`G` is the mean of the `g` only for fixed shares, so all restart from zero when those change.
+Local steps each add `(G / W - g / w) / steps` to their gradient, which `grad` leaves out. Without
+`g` and `G` this is plain error feedback, which stalls short of the optimum where members disagree.
+An optimizer of the user's takes `(G + Q) / W` as its gradient, and the factor itself.
 
-An optimizer of the user's takes `G + Q` in place of the fifth line, and the factor itself.
-
-A member that is late, rests or is set aside passes the round: its `q` is zero. Every receiver
-scales down a `q` that is far too long, and from then on its sender limits `grad - g` itself.
+`G` is the sum of all `g`, less `beta` times the aggregators' backlogs, whoever comes and goes. So
+an absent member's `g` goes on speaking for it. When one is stale or lost, all fade for a while.
 """
 
 import math
-import zlib
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import accumulate, compress
+from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
 from beer_flwr.core import kernels
-from beer_flwr.core.compressors import make_codec
+from beer_flwr.core.compressors import Payload, make_codec
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Role, Vector
 from beer_flwr.core.random import Seeds
-from beer_flwr.core.step.clipping import (
-    Typical,
-    after_strikes,
-    plausible_buffers,
-    require_honest_sum,
-)
-from beer_flwr.core.step.decision import Decision, decide
-from beer_flwr.core.step.guard import Guard, Standing, distance, most_strikes, size_of
+from beer_flwr.core.step.clipping import Typical
+from beer_flwr.core.step.decision import Decision, Proposal, decide
+from beer_flwr.core.step.guard import Guard, Standing, distance, rounded_size
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import Average, Descend, for_missed_steps, round_seeds
 from beer_flwr.core.step.state import NOT_FINITE, Delta
 from beer_flwr.core.step.statistics import fragile_tensors
-from beer_flwr.errors import DivergedError, PayloadError
+from beer_flwr.errors import DivergedError
 
+FADE = 0.96875  # what is left of an estimate after a round in which they fade
+FADE_ROUNDS = 200
+EXACT = 3  # in a delta's `care`. The lower numbers are the codec's kinds of pruning
+
+_STALE_ROUNDS, _STALE_LONG_ROUNDS = 100, 20
 _HELD_BACK = 0.5  # times all that was sent, so a third of the whole
 _MOST_MADE_UP = 9  # rounds that a late gradient stands for
 _LATE_SIZE = 2  # times the typical one. To make up for more would get it clipped
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def stale_rounds(recipe: Recipe) -> int:
+    """For how many rounds an absent member's estimate may speak for it before all fade."""
+    return _STALE_LONG_ROUNDS if recipe.long_rounds else _STALE_ROUNDS
+
+
+def as_float32(value: float) -> float:
+    """The number as the wire would carry it."""
+    return float(np.float32(min(value, _LARGEST)))
+
+
+@dataclass(frozen=True)
+class Sum:
+    """What an aggregator makes of a round's deltas. The wire carries its numbers exactly."""
+
+    round: int
+    payloads: tuple[Payload, ...]  # they add up to `Q`
+    weight: float  # `W`
+    buffers: Vector  # the members' mean. Empty if none has counted
+    buffers_weight: float
+    typical: Typical
+    proposal: Proposal
+    fades: bool = False  # the estimates fade after this round
+    care: bytes = b""  # for a parent, as in a Delta
 
 
 class Common:
@@ -62,66 +84,44 @@ class Common:
         self.model = model
         self.round = round_
         self.G = np.zeros(model.x.shape, np.float32)
-        self.shares: list[float] = []  # those that `G` is the mean for. None if it is zero
-        self.strikes: list[int] = []  # of each member, for the rounds in which it was clipped
+        self.fades = 0  # the rounds in which the estimates have faded
+        self.weight = 0.0  # `W` in the last round
+        self.peak_weight = 0.0  # the largest `W` so far. It fades with the estimates
         self.typical = Typical()  # in the last round
-        self.spare: Vector | None = None  # a spent gradient, until the round is taken
         self.decision = Decision()  # of the last round, or of the one that `descend` is taking
-        self._withheld: dict[int, Vector] = {}  # from the directions of idle tensors
+        self.withheld: dict[int, Vector] = {}  # from the directions of idle tensors
+        self.spare: Vector | None = None  # a spent gradient, since new memory costs several passes
 
-    def scratch(self) -> Vector:
-        """New memory costs several passes, as the system hands over each page."""
-        if self.spare is None:
-            self.spare = np.empty_like(self.G)
-        return self.spare
-
-    def factor(self, round_: int) -> float:
-        """The part of the schedule that goes into the deltas."""
-        return 1.0 if self.recipe.own_optimizer else self.recipe.lr_factor(round_)
-
-    def restart(self) -> None:
-        """Among other members."""
-        self.G.fill(0)
-        self.shares, self.strikes, self.typical = [], [], Typical()
-        self.decision, self._withheld = Decision(), {}
+    @property
+    def estimate_weight(self) -> float:
+        """What `G` is divided by. If most of the weight has left, `W` would magnify it too much."""
+        return max(self.weight, self.peak_weight / 2)
 
     @np.errstate(over="ignore", invalid="ignore")
-    def apply(self, deltas: Sequence[Delta], descend: Descend) -> list[float]:
-        """Takes the next round from every member's delta, in the order of their names.
-
-        Returns the share of each that the guard has kept. A PayloadError has the `index` of the
-        delta at fault, and leaves everything as it was.
-        """
-        recipe, model, round_ = self.recipe, self.model, self.round + 1
-        if not recipe.weigh_examples:
-            deltas = [replace(delta, weight=float(delta.weight > 0)) for delta in deltas]
-        factor, typical, most = self.factor(round_), Typical.of(deltas), most_strikes(recipe)
-        typical = typical if typical.size else self.typical.aged()
-        kept = [typical.kept(delta, recipe.guard, factor) for delta in deltas]
-        strikes = after_strikes(self.strikes, kept, most)
-        kept = [part * (count < most) for part, count in zip(kept, strikes, strict=True)]
-        shares = _shares(
-            [float(d.weight) * (n < most) for d, n in zip(deltas, strikes, strict=True)]
-        )
-        direction = self._sum(deltas, [a * b for a, b in zip(shares, kept, strict=True)])
-        kernels.chosen.add_estimate(direction, self.G, factor * any(shares), recipe.beta)
-        counted = [
-            a * b > 0 and not d.is_pass for a, b, d in zip(shares, kept, deltas, strict=True)
-        ]
-        self.decision = decide(self.decision.settings, [d.proposal for d in deltas], counted)
-        if self.decision.idle or self._withheld:
+    def apply(self, total: Sum, descend: Descend) -> None:
+        """Takes the next round. A PayloadError leaves everything as it was."""
+        recipe, model, round_, W = self.recipe, self.model, self.round + 1, total.weight
+        direction = np.empty_like(self.G) if self.spare is None else self.spare
+        self.spare = None
+        self.codec.sum_all(direction, total.payloads, [1.0] * len(total.payloads))
+        self.weight, self.peak_weight = W, max(W, self.peak_weight)
+        if W:
+            factor = recipe.delta_factor(round_) * (W / self.estimate_weight)
+            kernels.chosen.add_estimate(direction, self.G, factor, recipe.beta)
+            direction /= np.float32(W)
+        self.decision = decide(self.decision.settings, total.proposal)
+        if self.decision.idle or self.withheld:
             self._withhold_idle(direction)
         descend(model.x, direction, recipe.lr_factor(round_) if recipe.own_optimizer else 1)
         if not is_finite(model.x):
             raise DivergedError(NOT_FINITE)
-        if model.buffers.size:
-            self._mix_buffers(deltas, kept)
-        if self.shares in ([], shares):
-            self.shares = shares
-        else:
-            self.restart()
-        self.round, self.strikes, self.typical = round_, strikes, typical
-        return kept
+        if total.buffers.size:
+            model.buffers[...] = total.buffers
+        if total.fades:
+            self.G *= np.float32(FADE)
+            self.peak_weight = as_float32(FADE * self.peak_weight)
+            self.fades += 1
+        self.round, self.typical = round_, total.typical
 
     def put_back_idle(self, x: Vector) -> None:
         """Gives the tensors of `x` that were idle in the last round the model's own values."""
@@ -134,46 +134,15 @@ class Common:
     def _withhold_idle(self, direction: Vector) -> None:
         """What arrives for an idle tensor waits for its next gradient, so that none is lost."""
         for number, part in enumerate(self.layout.views(direction).values()):
-            if number in self._withheld:
-                part += self._withheld.pop(number)
+            if number in self.withheld:
+                part += self.withheld.pop(number)
             if self.decision.idle >> number & 1 and part.any():
-                self._withheld[number] = part.copy()
+                self.withheld[number] = part.copy()
                 part.fill(0)
-
-    def _sum(self, deltas: Sequence[Delta], weights: Sequence[float]) -> Vector:
-        given = [index for index, delta in enumerate(deltas) if not delta.is_pass]
-        Q, self.spare = self.scratch(), None
-        try:
-            self.codec.sum_all(Q, [deltas[i].q for i in given], [weights[i] for i in given])
-        except PayloadError as error:
-            error.index = given[error.index]
-            raise
-        if self.recipe.guard:
-            require_honest_sum(self.codec, Q, deltas, weights)
-        return Q
-
-    def _mix_buffers(self, deltas: Sequence[Delta], kept: Sequence[float]) -> None:
-        plausible = plausible_buffers(deltas) if self.recipe.guard else [True] * len(deltas)
-        counted = [
-            delta
-            for delta, part, is_plausible in zip(deltas, kept, plausible, strict=True)
-            if delta.weight and not delta.is_pass and part == 1 and is_plausible
-        ]
-        if counted:
-            mean = np.zeros(self.model.buffers.shape)
-            for delta, share in zip(
-                counted, _shares([float(delta.weight) for delta in counted]), strict=True
-            ):
-                mean += share * delta.buffers.astype(np.float64)
-            self.model.buffers[...] = mean
-
-    def checksum(self) -> int:
-        """It leaves out `x`, which a user's optimizer may round differently on each device."""
-        return zlib.crc32(self.G.data)
 
 
 class Member:
-    """What one member keeps to itself. In each round: `start`, `publish`, `apply`, `settle`."""
+    """What one member keeps to itself. In each round: `start`, `publish`, `settle`, `fade`."""
 
     def __init__(self, common: Common, seed: Seeds) -> None:
         self.common = common
@@ -181,13 +150,12 @@ class Member:
         self.guard = Guard(common.recipe)
         self.g = np.zeros(common.G.shape, np.float32)
         self.e = np.zeros(common.G.shape, np.float32)
+        self.weight = 0.0  # `w` in its last delta that had news
+        self.fades = common.fades  # how often `g` has faded
         self.hints: dict[str, Array] = {}
         self.exact: set[str] = set()  # the tensors that this round must not compress
-        self._sent = np.zeros(
-            len(common.layout.select(Role.TRAINED))
-        )  # each tensor's norms, summed
-        self.published: Delta | None = None  # until its round is settled
-        self.weight = 0.0  # in its last delta
+        self._names = [tensor.name for tensor in common.layout.select(Role.TRAINED)]
+        self._sent = np.zeros(len(self._names))  # each tensor's norms, summed
         self._seed = seed
 
     @property
@@ -195,101 +163,97 @@ class Member:
         return self.guard.standings.get(0, Standing.NORMAL)
 
     def standing_after(self, kept: float) -> Standing:
-        """By its own guard, or else by the share of its delta that the receivers have kept."""
+        """By its own guard, or else by the share of its delta that its aggregator has kept."""
         return self.standing or (Standing(kept < 1) if kept else Standing.ASIDE)
 
     def held_back(self) -> list[str]:
         """The tensors whose updates have not got through: much of them is still in the backlog."""
-        names = (tensor.name for tensor in self.common.layout.select(Role.TRAINED))
-        return [*compress(names, self._norms(self.e) > _HELD_BACK * self._sent)]
+        return [*compress(self._names, self._norms(self.e) > _HELD_BACK * self._sent)]
 
     def start(self) -> Model:
         """Where to compute the gradient. A task may change its buffers, but not its `x`."""
         recipe, model = self.common.recipe, self.common.model
         x = model.x
-        if recipe.ahead:
+        if recipe.ahead and self.weight:
             x = x.copy()
-            kernels.chosen.descend(x, self.e, recipe.ahead * recipe.lr)
+            kernels.chosen.descend(x, self.e, recipe.ahead * recipe.lr / self.weight)
             self.common.put_back_idle(x)
         return Model(x, model.buffers.copy(), model.frozen)
 
     def correction(self) -> Vector | None:
         """What each local step adds to its gradient, so that it leans the fleet's way."""
-        steps = self.common.recipe.local_steps
-        if steps == 1 or not self.common.shares:  # without shares, `G` and `g` are zero
+        common, steps = self.common, self.common.recipe.local_steps
+        if steps == 1 or not (self.weight and common.weight):
             return None
-        correction = self.common.G - self.g
-        correction /= np.float32(steps)
+        correction = common.G / np.float32(steps * common.estimate_weight)
+        _add(correction, self.g, -1 / (steps * self.weight))
         return correction
 
     @np.errstate(over="ignore", invalid="ignore")
     def publish(self, gradient: Vector, buffers: Vector, weight: float, missed: int = 0) -> Delta:
-        """It takes over `gradient`, for which it has passed `missed` rounds."""
+        """Books a gradient in `g` and `e`, and takes over its memory. `missed` rounds went by."""
         common, recipe, round_ = self.common, self.common.recipe, self.common.round + 1
-        if not weight and not gradient.any():  # it rests, and keeps its backlog for later
-            return self._pass()
-        typical = common.typical.size * common.typical.allowance(weight)
-        # The receivers judge by this very round, which is fairer if all gradients have just grown.
+        if not weight:  # it rests, and keeps its backlog for later
+            return Delta.passing(round_)
+        weight = as_float32(common.typical.capped(weight)) if recipe.weigh_examples else 1.0
+        if weight != 1:
+            gradient *= np.float32(weight)
+        typical = weight * common.typical.size * common.typical.allowance(weight)
+        # The aggregator judges by this very round, which is fairer if all gradients have grown.
         self.guard(gradient, np.array([typical * bool(self.guard.watches)]), round_, anchor=self.g)
-        if not weight or self.standing is Standing.ASIDE:
+        if self.standing is Standing.ASIDE:
             self.e.fill(0)
-            return self._pass()
+            return Delta.passing(round_)
         if self.standing:  # its buffers come from the same data
             buffers = common.model.buffers.copy()
 
+        self.weight = weight
         new = self.average(gradient, 1 + missed)
-        x = common.model.x
-        common.codec.observe(x, new, self.hints)
-        if recipe.averages_models:
-            state = self.e, self.g, recipe.ahead, recipe.lr
-            self.exact = fragile_tensors(common.layout, x, new, *state)
+        care = self._observe(new)
         late = 1.0
         if missed and not recipe.long_rounds:  # a local training is whole, however long it took
             room = _LATE_SIZE * typical / (distance(new, self.g) or 1) if typical else math.inf
             late = for_missed_steps(1 / max(1, min(1 + missed, _MOST_MADE_UP, room * room)))
-        kernels.chosen.add_news(new, self.g, self.e, late, common.factor(round_), recipe.kappa)
-        return self._send(new, buffers, weight)
-
-    @np.errstate(over="ignore", invalid="ignore")
-    def settle(self, kept: float) -> None:
-        """Once `common` has taken a round, and has kept that share of this member's delta."""
-        if (
-            kept < 1 and self.published and not self.published.is_pass
-        ):  # to send the rest again would only get it clipped again
-            _add(self.g, self._decoded(self.published), self.common.recipe.beta * (kept - 1))
-            self.e *= np.float32(kept)
-            self.guard.suspect()
-        if not self.common.shares:
-            self.g.fill(0)
-        self.published = None
-
-    @np.errstate(over="ignore", invalid="ignore")
-    def restart(self) -> Delta | None:
-        """With `common.restart`, among other members. A round that was cut short is published anew.
-
-        Its gradient is in `e` but for the parts that `q` and `g` stood for, so it is not lost.
-        """
-        unsettled, common = self.published, self.common
-        if unsettled and unsettled.round <= common.round:
-            unsettled = self.published = None  # the fleet has taken that round, with it or without
-        if not unsettled or unsettled.is_pass:
-            self.g.fill(0)
-            return unsettled
-        factor = common.factor(unsettled.round)
-        _add(self.e, self._decoded(unsettled), 1 - factor * common.recipe.beta)
-        _add(self.e, self.g, factor)
-        self.g.fill(0)
-        return self._send(self.e.copy(), unsettled.buffers, float(unsettled.weight))
-
-    def _pass(self) -> Delta:
-        self.weight = 0.0
-        self.published = Delta.passing(self.common.round + 1, 0.0)
-        return self.published
-
-    def _send(self, z: Vector, buffers: Vector, weight: float) -> Delta:
-        """It takes over `z`."""
-        if not (is_finite(z) and is_finite(buffers)):
+        factor = recipe.delta_factor(round_)
+        kernels.chosen.add_news(new, self.g, self.e, late, factor, recipe.kappa)
+        if not (is_finite(new) and is_finite(buffers)):
             raise DivergedError(NOT_FINITE)
+        size = rounded_size(self.guard.sizes[0] / weight)
+        return Delta(round_, self._send(new), None, buffers, weight, size, care=care)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def settle(self, delta: Delta, kept: float) -> None:
+        """Once its aggregator has summed that share of the delta."""
+        if kept < 1 and not delta.is_pass:
+            self.common.codec.add_all(self.g, [delta.q], [self.common.recipe.beta * (kept - 1)])
+            self.e *= np.float32(kept)  # to send the rest again would only get it clipped again
+            self.guard.suspect()
+
+    def fade(self) -> None:
+        """Lets `g` fade as often as `G` has."""
+        if self.fades < self.common.fades:
+            self.g *= np.float32(FADE ** (self.common.fades - self.fades))
+        self.fades = self.common.fades
+
+    def take_over(self, backlog: Vector) -> None:
+        """Settles the `E` of this node's aggregator, which has lost its role.
+
+        The update in it is dropped. It is many members' worth, and the guard would clip it in one.
+        """
+        _add(self.g, backlog, -self.common.recipe.beta)
+
+    def _observe(self, update: Vector) -> bytes:
+        """Finds the tensors that need care in compression, and returns a Delta's `care`."""
+        common, recipe, x = self.common, self.common.recipe, self.common.model.x
+        levels = common.codec.observe(x, update, self.hints)
+        if recipe.averages_models:
+            state = self.e, self.g, recipe.ahead, recipe.lr / self.weight
+            self.exact = fragile_tensors(common.layout, x, update, *state)
+        levels |= dict.fromkeys(self.exact, EXACT)
+        return bytes(levels.get(name, 0) for name in self._names).rstrip(b"\0")
+
+    def _send(self, z: Vector) -> Payload:
+        """It takes over `z`."""
         common, round_ = self.common, self.common.round + 1
         seed, flush = round_seeds(self._seed, round_), common.recipe.flushes(round_)
         q = common.codec.compress(z, seed, self.hints, exact=self.exact, flush=flush)
@@ -297,23 +261,11 @@ class Member:
         kernels.chosen.book(z, self.g, self.e, common.recipe.beta)
         self._sent += self._norms(z)
         common.spare = z
-        sizes = (float(self.guard.sizes[0]), size_of(z)) if common.recipe.guard else (0, 0)
-        self.published, self.weight = Delta(round_, q, None, buffers, weight, *sizes), weight
-        return self.published
+        return q
 
     def _norms(self, vector: Vector) -> Array:
         squares = [np.vdot(each, each) for each in self.common.layout.views(vector).values()]
         return np.sqrt(squares, dtype=np.float64)
-
-    def _decoded(self, delta: Delta) -> Vector:
-        q = np.empty_like(self.e)
-        self.common.codec.sum_all(q, [delta.q], [1.0])
-        return q
-
-
-def _shares(weights: Sequence[float]) -> list[float]:
-    *_, total = accumulate(weights)  # not `sum`, which rounds differently from Python 3.12 on
-    return [weight / total if total else 0.0 for weight in weights]
 
 
 def _add(total: Vector, values: Vector, times: float) -> None:

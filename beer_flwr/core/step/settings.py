@@ -18,7 +18,6 @@ from beer_flwr.errors import BadDataError, ConfigError, DivergedError
 T = TypeVar("T")
 
 MESH = "beer-mesh"
-MAX_MESH_NODES = 32  # up to here, hearing all the others takes fewer bytes than a dense model
 DEFAULT_LR = 0.3
 CHECK_THE_NODE = "Check that its data is scaled and labelled like theirs, and its code is the same."
 
@@ -171,6 +170,8 @@ class Recipe:
     beta: float = 0
     kappa: float = 0
     ahead: float = 0
+    sum_compressor: str = ""  # see aggregation.py. Empty if it is `compressor`
+    sum_kappa: float = 0  # 0 if it is `kappa`
 
     @property
     def last_round(self) -> int:
@@ -197,6 +198,10 @@ class Recipe:
         if not phase.horizon or (own_schedule and phase.gives_way):
             return phase.scale
         return phase.scale * min(1.0, 2 * max(0, phase.horizon - round_ + 1) / phase.horizon)
+
+    def delta_factor(self, round_: int) -> float:
+        """The part of the schedule that goes into the mesh's deltas."""
+        return 1.0 if self.own_optimizer else self.lr_factor(round_)
 
     def rescheduled(self, wanted: "Recipe", after: int, *, stop: bool) -> "Recipe":
         """With the rounds, lr and schedule of `wanted` from `after` on, or with its end there."""
@@ -288,9 +293,7 @@ def choose_route(training: Training, topology: str | None, nodes: int) -> tuple[
     algorithm = training.algorithm
     per_link = (training.gamma, training.damping, training.tracker_interval) != (None, None, None)
     if algorithm is None:
-        fits = topology == "complete" or (topology == "auto" and nodes <= MAX_MESH_NODES)
-        asked = fits or (topology == "auto" and _is_lowrank(training.compressor))
-        algorithm = MESH if asked and not per_link else "beer"
+        algorithm = MESH if topology in ("auto", "complete") and not per_link else "beer"
     if topology == "auto":
         topology = "complete" if algorithm == MESH else "regular:4"
     if algorithm == MESH and topology != "complete":

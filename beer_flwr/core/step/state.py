@@ -39,12 +39,14 @@ class Delta:
     buffers: Vector
     weight: Weight = 1.0
     size: float | Array = 0.0  # of the gradient behind it, for the guard
-    length: float | Array = 0.0  # on the mesh, of the decoded `q`. On a graph, see `Links.around`
+    length: float | Array = 0.0  # on a graph: see `Links.around`
     proposal: Proposal = field(default_factory=Proposal, kw_only=True)  # on the mesh
+    # On the mesh, a byte for each tensor: what a second compression must keep. See `mesh.EXACT`.
+    care: bytes = field(default=b"", kw_only=True)
 
     @classmethod
-    def passing(cls, round_: int, weight: float) -> "Delta":
-        """On the mesh: no news in this round. The member's estimate goes on speaking for it."""
+    def passing(cls, round_: int, weight: float = 0) -> "Delta":
+        """On the mesh: the delta of a member that rests or is set aside."""
         return cls(round_, np.zeros(0, np.uint8), None, np.zeros(0, np.float32), weight)
 
     @property

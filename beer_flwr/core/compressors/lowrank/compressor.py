@@ -1,6 +1,6 @@
 """The compressor as the mesh sees it: vectors in, payloads out, and back."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -35,11 +35,16 @@ class LowRank(Codec):
         self._starts = [0, *accumulate(shape.size for shape in self._shapes)]
         self._streams = streams_of(self._shapes) or [slice(0, 0)]
 
-    def observe(self, x: Vector, update: Vector, hints: Hints) -> None:
-        """Notes in `hints` the units of the update's lines, and which weights are pruned."""
+    def observe(self, x: Vector, update: Vector, hints: Hints) -> dict[str, int]:
         matrices = zip(self._tensors, self._matrices(x), self._matrices(update), strict=True)
-        for tensor, weights, own in matrices:
-            hints[f"zeros/{tensor.name}"] = np.array(Zeros.of(weights, own))
+        pruned = {tensor.name: int(Zeros.of(weights, own)) for tensor, weights, own in matrices}
+        self.observe_sum(pruned, update, hints)
+        return pruned
+
+    def observe_sum(self, pruned: Mapping[str, int], S: Vector, hints: Hints) -> None:
+        """Notes in `hints` which weights are pruned, and which lines get no update."""
+        for tensor, own in zip(self._tensors, self._matrices(S), strict=True):
+            hints[f"zeros/{tensor.name}"] = np.array(pruned.get(tensor.name, 0))
             units.note_idle_lines(tensor.name, own, hints)
 
     def compress(
