@@ -82,7 +82,7 @@ def _is_outdated(bundle: Bundle, status: pb.StatusResponse) -> bool:
 
 def _describe(status: pb.StatusResponse) -> dict[str, Any]:
     started = status.HasField("recipe")
-    clipped = standing.clipped_by_most(status)
+    clipped = standing.clipped(status)
     return {
         "run": status.run,
         "plan": status.revision,
@@ -96,10 +96,27 @@ def _describe(status: pb.StatusResponse) -> dict[str, Any]:
         "evaluation": _describe_evaluation(status.evaluation),
         "best": _describe_evaluation(status.best, by=printable(status.best_by)),
         "deposit": _DEPOSIT_STATES.get(status.handover.state),
+        "leader": status.leader or None,
+        "aggregators": standing.aggregators(status),
+        "log": _describe_log(status),
+        "other_final_models": standing.final_models(status)[1:],
         "relays": sorted(status.relays),
         "coordinator": status.coordinator,
         "holding_up": standing.holding_up(status),
         "nodes": [_describe_node(node, status.ended, clipped) for node in status.nodes],
+    }
+
+
+def _describe_log(status: pb.StatusResponse) -> dict[str, Any] | None:
+    log = status.log
+    if not log.HasField("head"):
+        return None
+    return {
+        "relay": status.relays[0],
+        "after_round": log.base.round,
+        "round": log.head.round,
+        "snapshot": log.snapshot.round if log.HasField("snapshot") else None,
+        "bytes": status.log_bytes,
     }
 
 
@@ -128,11 +145,12 @@ def _describe_node(node: pb.NodeStatus, ended: bool, clipped: set[str]) -> dict[
         "bytes_received": report.bytes_received,
         "last_contact_seconds": round(node.last_contact_seconds, 1) if contact else None,
         "neighbours": list(node.neighbours),
+        "aggregator": node.parent or None,
         "waiting_for": [
             name for name in node.neighbours if node.relay and name in report.waiting_for
         ],
         "notice": printable(node.notice),
-        "clipped": report.health.clipped or node.name in clipped,
+        "clipped": node.name in clipped,
         "set_aside": report.health.aside,
         **Health.of(report.health).model_dump(),
     }
@@ -148,6 +166,27 @@ def _evaluation_lines(newest: dict[str, Any] | None, best: dict[str, Any] | None
         return [line, "No metric ranks the models, so none is kept as the best. Set fleet.best-by."]
     value = best["metrics"][best["by"]]
     return [line, f"The best is round {best['round']:,}, with {best['by']} {value:.4g}."]
+
+
+def _log_lines(fleet: dict[str, Any]) -> list[str]:
+    lines = []
+    if fleet["leader"] and fleet["state"] != "ended":
+        others = fleet["aggregators"][1:]
+        helped = f", with the help of {some(others)}," if others else ""
+        lines.append(f"{fleet['leader']} sums the updates{helped} and writes the log.")
+    if log := fleet["log"]:
+        at = log["snapshot"]
+        kept = "no snapshot" if at is None else f"a snapshot of round {at:,}"
+        lines.append(
+            f"{log['relay']} has the log up to round {log['round']:,}, and {kept}: "
+            f"{size(log['bytes'])}."
+        )
+    if odd := [name for group in fleet["other_final_models"] for name in group]:
+        lines.append(
+            f"The fleet has {len(fleet['other_final_models']) + 1} final models: {some(odd)} "
+            "finished with another one than the rest. Check the client that runs there."
+        )
+    return lines
 
 
 def _bundle_lines(fleet: dict[str, Any]) -> list[str]:
@@ -182,6 +221,7 @@ def _render(fleet: dict[str, Any]) -> RenderableType:
         headline += f", round {fleet['round']:,} of {fleet['rounds'] + fleet['consensus_rounds']:,}"
     lines = [f"{headline}. Relays up: {', '.join(fleet['relays'])}."]
     lines += _evaluation_lines(fleet["evaluation"], fleet["best"])
+    lines += _log_lines(fleet)
     if fleet["deposit"]:
         lines.append(_DEPOSIT_LINES[fleet["deposit"]])
     if fleet["coordinator"] not in fleet["relays"]:

@@ -52,6 +52,8 @@ class Fleet:
             raise ConfigError(
                 f"fleet.min-nodes: must be at most {len(names)}, the number of nodes."
             )
+        with _at("fleet.aggregators"):
+            _check_aggregators(file.fleet.aggregators, names)
         if file.privacy and task.kind == "flower":
             raise ConfigError(
                 "[privacy] needs each example's gradient, which a Flower app keeps to itself. "
@@ -116,6 +118,23 @@ class Fleet:
             **resolved,
             **(self.file.privacy.model_dump() if self.file.privacy else {}),
         }
+
+
+def _check_aggregators(allowed: list[str] | None, names: list[str]) -> None:
+    if allowed is None:
+        return
+    unknown = sorted(set(allowed) - set(names))
+    if len(unknown) == len(set(allowed)):
+        cause = f"there is no node {unknown[0]!r}" if unknown else "the list is empty"
+        raise ConfigError(
+            f"{cause}, so no node could sum the updates. Name one of the fleet's nodes, such as "
+            f"{names[0]!r}, or write 'auto' for all."
+        )
+    if unknown:
+        raise ConfigError(
+            f"there is no node {unknown[0]!r}. {suggestion(unknown[0], names[:20])} "
+            "If you have taken it out of fleet.nodes, take it out here too."
+        )
 
 
 def load_fleet(path: Path | None = None, overrides: Sequence[str] = ()) -> Fleet:

@@ -49,6 +49,7 @@ def make_plan(fleet: Fleet, earlier_relays: Sequence[pb.RelayAddress] = ()) -> p
         training=encode_training(fleet.training),
         trainings=[encode_training(fleet.training)],
         nodes=fleet.names,
+        aggregators=sorted(set(section.aggregators or ())),
         bridge=fleet.bridged,
         gap=spectrum.gap,
         lmax=spectrum.lmax,

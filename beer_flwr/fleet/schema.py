@@ -106,6 +106,9 @@ class FleetSection(Section):
         default="auto",
         description="a name such as 'auto' or 'ring', or a list of edges such as [[0, 1], [1, 2]]",
     )
+    aggregators: Annotated[Annotated[list[str], Field(max_length=MAX_NODES)] | None, _Auto] = Field(
+        default=None, description="a list of nodes' names, such as ['node-0', 'node-1'], or 'auto'"
+    )
     relays: Annotated[list[str], AfterValidator(_check_relays)] = Field(
         default=["127.0.0.1:9470"],
         min_length=1,

@@ -75,6 +75,7 @@ def _settings(plan: pb.Plan) -> dict[str, object]:
     training = decode_training(plan.training)
     values = {key: getattr(training, key) for key in LIVE_KEYS} | {
         "topology": plan.topology or "a list of edges",
+        "aggregators": f"[{', '.join(plan.aggregators)}]" if plan.aggregators else None,
         "pace": "slowest" if plan.patient else "typical",
         "grace": f"{plan.grace_seconds:g}",
         "stall": f"{plan.stall_seconds:g}",

@@ -136,6 +136,8 @@ def _of_the_run(status: pb.StatusResponse) -> Iterator[Metric]:
     yield _by("state", "run_state", "1 for the state that the run is in", states)
     yield _one("planned_nodes", "Nodes in the plan", len(status.nodes))
     yield _one("members", "Nodes that take part", sum(node.member for node in status.nodes))
+    if status.recipe.mesh:
+        yield from _of_the_log(status)
     if status.HasField("recipe"):
         recipe, round_ = decode_recipe(status.recipe), standing.fleet_round(status)
         yield _one("planned_rounds", "The run's rounds, closing included", recipe.last_round)
@@ -146,9 +148,26 @@ def _of_the_run(status: pb.StatusResponse) -> Iterator[Metric]:
             yield _one("learning_rate", "The learning rate of the next round", rate)
 
 
+def _of_the_log(status: pb.StatusResponse) -> Iterator[Metric]:
+    aggregators, log = standing.aggregators(status), status.log
+    yield _one("aggregators", "Members that sum updates", len(aggregators))
+    roles = {
+        (name, "leader" if name == status.leader else "aggregator"): 1
+        for name in aggregators[:MAX_LISTED_NODES]
+    }
+    yield _gauge("node_role", "What the node does beside training", ["node", "role"], roles)
+    yield _one("log_round", "The last round in this relay's copy of the log", log.head.round)
+    yield _one("log_bytes", "The size of that copy, with its snapshot", status.log_bytes)
+    snapshot = log.snapshot.round if log.HasField("snapshot") else None
+    yield _one("log_snapshot_round", "The round of its snapshot", snapshot)
+
+
 def _of_the_fleet(status: pb.StatusResponse) -> Iterator[Metric]:
     counts = Counter(standing.node_state(node, status.ended) for node in status.nodes)
     yield _by("state", "nodes", "Nodes in each state", {s: counts[s] for s in standing.NODE_STATES})
+
+    models = len(standing.final_models(status)) or None
+    yield _one("final_models", "Different models that the finished members hold", models)
 
     flagged = _flagged(status)
     sizes = {flag: len(names) for flag, names in flagged.items()}
@@ -167,12 +186,12 @@ def _of_the_fleet(status: pb.StatusResponse) -> Iterator[Metric]:
 
 
 def _flagged(status: pb.StatusResponse) -> dict[str, list[str]]:
-    clipped = standing.clipped_by_most(status)
+    clipped = standing.clipped(status)
     members = [] if status.ended else [node for node in status.nodes if node.member]
     return {
         "slow": [n.name for n in members if n.report.health.slow],
         "holding_up": standing.holding_up(status),
-        "clipped": [n.name for n in members if n.report.health.clipped or n.name in clipped],
+        "clipped": [n.name for n in members if n.name in clipped],
         "set_aside": [n.name for n in members if n.report.health.aside],
         "budget_spent": [n.name for n in members if n.report.health.budget_spent],
         "rejecting": [n.name for n in status.nodes if n.relay and n.report.health.rejected],

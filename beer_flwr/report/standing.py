@@ -1,6 +1,6 @@
 """What a relay's status says of the run and of each node, for `beer status` and Prometheus."""
 
-from collections import Counter
+from collections import defaultdict
 
 from beer_flwr.wire import beer_pb2 as pb
 
@@ -10,7 +10,6 @@ NODE_STATES = ("computing", "waiting", "joining", "finished", "disconnected", "o
 _ACTIVITIES = {
     pb.Report.ACTIVITY_COMPUTING: "computing",
     pb.Report.ACTIVITY_WAITING: "waiting",
-    pb.Report.ACTIVITY_TRAINED: "waiting",
     pb.Report.ACTIVITY_FINISHED: "finished",
 }
 
@@ -54,8 +53,27 @@ def has_diverged(notice: str) -> bool:
     return "it diverged" in notice
 
 
-def clipped_by_most(status: pb.StatusResponse) -> set[str]:
-    """A hostile member would not say so of itself, and might say so of others."""
-    members = [node for node in status.nodes if node.member]
-    votes = Counter(name for node in members for name in set(node.report.health.clipped_members))
-    return {name for name, count in votes.items() if 2 * count > len(members)}
+def clipped(status: pb.StatusResponse) -> set[str]:
+    """By their own word or their aggregator's, since a modified client would not tell."""
+    members = {node.name: node for node in status.nodes if node.member}
+    return {
+        name
+        for name, node in members.items()
+        if node.report.health.clipped
+        or (node.parent in members and name in members[node.parent].report.health.clipped_members)
+    }
+
+
+def aggregators(status: pb.StatusResponse) -> list[str]:
+    """The leader is the first."""
+    names = [node.name for node in status.nodes if node.member and node.aggregates]
+    return sorted(names, key=lambda name: name != status.leader)
+
+
+def final_models(status: pb.StatusResponse) -> list[list[str]]:
+    """The finished members, grouped by the digests of their models. The largest group is first."""
+    groups = defaultdict(list)
+    for node in status.nodes:
+        if node.member and node.report.digest and node.report.round >= status.recipe.rounds:
+            groups[node.report.digest].append(node.name)
+    return sorted(groups.values(), key=len, reverse=True)

@@ -19,6 +19,8 @@ from beer_flwr.fleet.requests import read_requests, write_request
 from beer_flwr.net.plan_keeper import PlanKeeper
 from beer_flwr.protocol.charter import is_complete
 from beer_flwr.protocol.identity import dns_name
+from beer_flwr.protocol.plans import review
+from beer_flwr.wire import beer_pb2 as pb
 
 
 def init(out, *overrides, **options):
@@ -322,3 +324,15 @@ def test_a_plan_has_each_training_of_its_run(tmp_path):
     assert [each.lr for each in init(tmp_path, "training.lr=1.0", new_run=True).plan.trainings] == [
         1
     ]
+
+
+def test_the_aggregators_change_in_mid_run_but_the_last_one_is_not_revoked(tmp_path):
+    first = provision(load_fleet(None, ["fleet.nodes=3"]), tmp_path)
+    limited = ["fleet.aggregators=['node-2', 'node-1', 'node-2']"]
+    second = provision(load_fleet(None, ["fleet.nodes=3", *limited]), tmp_path)
+    assert (second.run, second.plan.aggregators) == (first.run, ["node-1", "node-2"])
+    assert review(second.plan, pb.RelayState(plan=first.plan), replace_run=False) == [
+        "change aggregators from auto to [node-1, node-2]"
+    ]
+    with pytest.raises(ConfigError, match="no node could sum the updates"):
+        load_fleet(None, ["fleet.nodes=1", *limited])

@@ -117,3 +117,26 @@ def test_a_large_fleet_has_no_more_series_than_a_hundred_nodes():
         large.keys() == small.keys() and len(large) + 2 * MAX_LISTED_NODES < 2490
     )  # two more flags
     assert large["beer_flagged_nodes slow"] == 3000
+
+
+def test_the_mesh_shows_its_aggregators_its_log_and_its_final_models():
+    done = [{"round": 100, "digest": digest} for digest in (b"a", b"a", b"b", b"")]
+    log = {"head": {"round": 100}, "snapshot": {"round": 64}}
+    status = fleet(*done, recipe={"mesh": True, "rounds": 100}, leader="n1", log=log, log_bytes=900)
+    status.nodes[0].aggregates = status.nodes[1].aggregates = True
+    status.nodes[2].parent = status.nodes[3].parent = "n0"
+    status.nodes[0].report.health.clipped_members.extend(["n3", "n1"])  # n1 is not its child
+    expected = {
+        "beer_aggregators": 2,
+        "beer_node_role n1 leader": 1,
+        "beer_node_role n0 aggregator": 1,
+        "beer_log_round": 100,
+        "beer_log_snapshot_round": 64,
+        "beer_log_bytes": 900,
+        "beer_final_models": 2,
+        "beer_flagged_nodes clipped": 1,
+        "beer_node_flag clipped n3": 1,
+    }
+    series = scrape(status)
+    assert {key: series.get(key) for key in expected} == expected
+    assert "beer_log_round" not in scrape(fleet({}))
