@@ -34,8 +34,11 @@ def whole_run(app: str, rounds: int, line: str, seed: int) -> Outcome:
     run = Simulation(make_fleet(qualified(task | {"rounds": rounds, "seed": seed} | LINES[line])))
     for _ in range(run.recipe.last_round):
         run.step()
-    metrics, traffic = run.objectives.evaluate(0, run.mean_model()), run.traffic
-    return Outcome(**metrics, sent=traffic.sent.mean(), received=traffic.received.mean())
+    metrics, (sent, received) = (
+        run.objectives.evaluate(0, run.mean_model()),
+        run.traffic.of_a_member(),
+    )
+    return Outcome(**metrics, sent=sent, received=received)
 
 
 @dataclass(frozen=True)

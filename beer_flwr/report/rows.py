@@ -39,11 +39,14 @@ class Graph(BaseModel):
     @classmethod
     def of(cls, fleet: Fleet) -> "Graph":
         topology = fleet.topology
-        drawn = len(topology.edges) <= MAX_DRAWN_EDGES and fleet.training.algorithm != MESH
-        degrees = np.bincount(np.array(topology.edges, int).ravel(), minlength=topology.nodes)
+        if fleet.training.algorithm == MESH:  # the complete graph, whose edges are never listed
+            drawn, degrees = False, np.full(topology.nodes, topology.nodes - 1)
+        else:
+            drawn = len(topology.edges) <= MAX_DRAWN_EDGES
+            degrees = np.bincount(np.array(topology.edges, int).ravel(), minlength=topology.nodes)
         return cls(
             nodes=topology.nodes,
-            edge_count=len(topology.edges),
+            edge_count=int(degrees.sum()) // 2,
             degrees=(int(degrees.min()), int(degrees.max())),
             spectral_gap=topology.spectrum.gap,
             edges=list(topology.edges) if drawn else [],

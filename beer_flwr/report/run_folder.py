@@ -39,6 +39,7 @@ class NodeSummary(BaseModel):
     deposit_bytes_sent: int = 0  # beside `bytes_sent`: for leaving the model at a relay
     control_bytes_sent: int = 0  # beside those too: its hello, heartbeats and reports
     control_bytes_received: int = 0  # plans, views and heartbeats
+    aggregates: bool = False  # on the mesh: it has summed other members' deltas
     rounds_trained: int | None = None  # in which FedAvg would have sent it the model
     held_back: list[str] = []  # tensors whose updates had not got through at the end
     drift: float | None = None  # how far its model was from the final one before closing

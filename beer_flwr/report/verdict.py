@@ -12,7 +12,7 @@ Leave out whatever is not known. A finding that cannot be made is None, and says
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, pstdev
 
 from pydantic import BaseModel
@@ -23,6 +23,8 @@ from beer_flwr.report.health import Health
 from beer_flwr.report.metrics import ranking_metric, worst_end
 from beer_flwr.report.rows import Metrics
 from beer_flwr.text import counted, plain, size, some
+
+Bytes = tuple[int, int]  # sent and received
 
 APP_STEPS = 1000  # stands for the local steps of a Flower app, which nobody counts
 
@@ -58,13 +60,17 @@ class Traffic:
     received: float
     fedavg: float
     text: str
+    aggregator: Bytes | None = None  # the busiest one's
+    mean: Bytes | None = None  # of the fleet, aggregators included
 
 
 class Verdict(BaseModel):
     agreed: bool | None
     learned: bool | None
-    bytes_sent: int  # by one node: closing, control frames and a deposit included
+    bytes_sent: int  # by an ordinary node: closing, control frames and a deposit included
     bytes_received: int
+    aggregator_bytes: Bytes | None = None  # on the mesh, of the busiest aggregator
+    mean_bytes: Bytes | None = None  # on the mesh, of all nodes
     fedavg_bytes: int  # in each direction
     findings: list[str]
     warnings: list[str]  # each says what to change
@@ -81,6 +87,8 @@ def judge(moved: Traffic, agreed: Finding, learned: Finding, *others: Finding) -
         learned=learned.holds,
         bytes_sent=round(moved.sent),
         bytes_received=round(moved.received),
+        aggregator_bytes=moved.aggregator,
+        mean_bytes=moved.mean,
         fedavg_bytes=round(moved.fedavg),
         findings=[moved.text, *(each.text for each in findings if not each.warns)],
         warnings=[each.text for each in findings if each.warns],
@@ -103,6 +111,28 @@ def traffic(
         f"{size(fedavg)} each way in {when}."
     )
     return Traffic(sent, received, fedavg, text)
+
+
+def fleet_traffic(
+    members: Sequence[Bytes], aggregators: Sequence[Bytes], *, rounds: float, values: int
+) -> Traffic:
+    """An ordinary member's mean bytes. On the mesh, also the busiest aggregator's and the mean."""
+    mean = _mean_bytes([*members, *aggregators])
+    if not (members and aggregators):
+        return traffic(*mean, rounds=rounds, values=values)
+    moved = traffic(*_mean_bytes(members), rounds=rounds, values=values, who="an ordinary member")
+    busiest = max(aggregators, key=sum)
+    which = "The busiest aggregator" if aggregators[1:] else "The aggregator"
+    text = (
+        f"{moved.text} {which} sent {size(busiest[0])} and received {size(busiest[1])}. "
+        f"The fleet's mean is {size(mean[0])} sent and {size(mean[1])} received."
+    )
+    return replace(moved, text=text, aggregator=busiest, mean=mean)
+
+
+def _mean_bytes(nodes: Sequence[Bytes]) -> Bytes:
+    sent, received = map(fmean, zip(*nodes, strict=True))
+    return round(sent), round(received)
 
 
 def fedavg_bytes(values: int, rounds: float) -> float:

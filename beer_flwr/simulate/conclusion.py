@@ -51,8 +51,9 @@ def conclude(
         names = [name for name in own if name in final]
         return [own[name] for name in names], [final[name] for name in names]
 
-    moved = verdict.traffic(
-        *map(fmean, zip(*(node.all_bytes for node in stayed), strict=True)),
+    moved = verdict.fleet_traffic(
+        [node.all_bytes for node in stayed if not node.aggregates],
+        [node.all_bytes for node in stayed if node.aggregates],
         rounds=fmean(node.rounds_trained or 0 for node in stayed),
         values=summary.parameters + buffers,
     )

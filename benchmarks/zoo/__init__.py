@@ -22,7 +22,7 @@ POINTS, PERCENT = 1, 2  # that the defaults may end behind, in accuracy and in l
 
 class Outcome(NamedTuple):
     scores: dict[str, float]
-    fewer: float  # times fewer bytes than the same updates in float32
+    fewer: float  # times fewer bytes than FedAvg, up and down together
 
 
 def make(node):
@@ -36,8 +36,9 @@ def train(name: str, seed: int, **training) -> Outcome:
     run = Simulation(make_fleet(qualified(settings | training)))
     for _ in range(kind.rounds):
         run.step()
-    dense = 4 * run.layout.size() * kind.rounds * kind.sampled
-    return Outcome(run.objectives.evaluate(0, run.mean_model()), dense / run.traffic.sent.mean())
+    dense = 2 * 4 * run.layout.size() * kind.rounds * kind.sampled
+    moved = sum(run.traffic.of_a_member())
+    return Outcome(run.objectives.evaluate(0, run.mean_model()), dense / moved)
 
 
 def train_in_flower(name: str, seed: int, compressor: str = "auto") -> Outcome:

@@ -6,6 +6,7 @@ import numpy as np
 
 from beer_flwr.core.layout import Layout, Model
 from beer_flwr.core.random import node_seed
+from beer_flwr.core.step.aggregation import Aggregator
 from beer_flwr.core.step.closing import Closing
 from beer_flwr.core.step.guard import size_of
 from beer_flwr.core.step.links import Learner, Links, Neighbour
@@ -35,18 +36,36 @@ def run_in_lockstep(topology, training, x0, gradient, weights=None, **preference
     return np.array([model.x for model in models])
 
 
+class Mesh:
+    """Up to 33 members and their aggregator. All share one `Common`."""
+
+    def __init__(self, recipe, layout, model, nodes):
+        self.common = Common(recipe, layout, model)
+        self.members = [Member(self.common, node_seed(recipe.seed, i)) for i in range(nodes)]
+        self.aggregator = Aggregator(recipe, layout, node_seed(recipe.seed, 0))
+
+    def publish(self, index, gradient, weight=1.0):
+        member = self.members[index]
+        return member.publish(np.float32(gradient(index, member.start().x)), NOTHING, weight)
+
+    def take(self, deltas, absent_weight=0, fades=False):
+        """Takes a round from deltas by index. Returns the sum and the share kept of each."""
+        common = self.common
+        total, kept = self.aggregator.sum(common.round + 1, deltas, absent_weight, fades=fades)
+        for index, delta in deltas.items():
+            self.members[index].settle(delta, kept[index])
+        common.apply(total, sgd(common.recipe.lr))
+        self.aggregator.fade(total.fades)
+        for member in self.members:
+            member.fade()
+        return total, kept
+
+
 def _on_the_mesh(topology, recipe, layout, models, gradient, weights):
-    members = [
-        Member(Common(recipe, layout, model), node_seed(recipe.seed, index))
-        for index, model in enumerate(models)
-    ]
+    mesh, nodes = Mesh(recipe, layout, models[0], topology.nodes), range(topology.nodes)
     for round_ in range(1, recipe.rounds + 1):
-        deltas = [
-            member.publish(np.float32(gradient(i, member.start().x)), NOTHING, weights(i, round_))
-            for i, member in enumerate(members)
-        ]
-        for index, member in enumerate(members):
-            member.settle(member.common.apply(deltas, sgd(recipe.lr))[index])
+        mesh.take({i: mesh.publish(i, gradient, weights(i, round_)) for i in nodes})
+    models[:] = [models[0]] * topology.nodes
 
 
 def _on_a_graph(topology, recipe, layout, models, gradient, weights):

@@ -33,7 +33,6 @@ from beer_flwr.core.step.stages import round_seeds
 from beer_flwr.core.step.state import NOT_FINITE, Delta
 from beer_flwr.errors import DivergedError, PayloadError, payload_number
 
-MOST_CHILDREN = 32
 _FEW_PAYLOADS = 2  # a second compression of so few would add lag, and save next to nothing
 
 Input = Delta | Sum

@@ -88,6 +88,7 @@ def run_with_vectors(
                     bytes_sent=int(traffic.sent[index]),
                     bytes_received=int(traffic.received[index]),
                     closing_bytes_sent=int(traffic.closing_sent[index]),
+                    aggregates=bool(traffic.aggregates[index]),
                     rounds_trained=int(simulation.algorithm.rounds_trained[index]),
                     held_back=simulation.algorithm.held_back(index),
                     drift=simulation.algorithm.drifts.get(index),

@@ -10,7 +10,7 @@ from beer_flwr.simulate.memory import require_memory
 
 # Float32 vectors that a node has at the peak of a round, besides its flows and its compressor's.
 _VECTORS = 10
-_MESH_VECTORS = 3  # what has not been sent, and the correction of local steps twice
+_MESH_VECTORS = 3  # what has not been sent, the correction of local steps, and the payloads
 _NODE_BYTES, _LINK_BYTES = 3000, 200
 _NOISE_BYTES = 32e6  # a process may grow by this much for reasons of its own
 
@@ -21,7 +21,7 @@ def array_bytes(recipe: Recipe, layout: Layout, topology: Topology) -> int:
     vectors += _MESH_VECTORS * recipe.mesh
     node = 4 * (vectors * layout.size() + 5 * layout.size(Role.BUFFER)) + _NODE_BYTES
     link = 4 * layout.size() * recipe.tracking + _LINK_BYTES
-    return topology.nodes * node + 2 * len(topology.edges) * link
+    return topology.nodes * node + (0 if recipe.mesh else 2 * len(topology.edges) * link)
 
 
 class Budget:
@@ -30,10 +30,8 @@ class Budget:
     def __init__(self, recipe: Recipe, layout: Layout, topology: Topology) -> None:
         self._arrays = array_bytes(recipe, layout, topology)
         self._nodes = topology.nodes
-        self._what = (
-            f"{topology.nodes:,} nodes and {len(topology.edges):,} edges "
-            f"with {layout.size():,} parameters"
-        )
+        edges = "" if recipe.mesh else f" and {len(topology.edges):,} edges"
+        self._what = f"{topology.nodes:,} nodes{edges} with {layout.size():,} parameters"
         self._process = psutil.Process()
         self._start = self._process.memory_info().rss
 

@@ -1,6 +1,5 @@
 """Counting bytes in the frames of the real nodes."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
@@ -10,12 +9,15 @@ import numpy as np
 
 from beer_flwr.core.layout import Array, Layout, Role
 from beer_flwr.core.step.closing import Mean
+from beer_flwr.core.step.mesh import Sum
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.state import Delta
 from beer_flwr.core.topology import Topology
 from beer_flwr.protocol.keyring import WRAP_BYTES
 from beer_flwr.protocol.relay import EPOCHS
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.chunks import pieces
+from beer_flwr.wire.codec import encode_recipe, encode_vector
 from beer_flwr.wire.parcels import CHECKSUM_ROUNDS, Parcel, encode_delta, encode_mean
 from beer_flwr.wire.seal import Key, seal
 
@@ -23,6 +25,8 @@ _REMEMBERED_SIZES = 4096
 _ROUND = 128  # a power of two
 _ID = EPOCHS[0]  # links and eras count up from an epoch
 _KEY = Key()
+_HASH, _SIGNATURE = bytes(32), bytes(64)
+_CHARTER_BYTES, _ENTRY_BYTES = 300, 45  # typical ones. They depend on the settings and the names
 _UP = 0  # as the number of addresses: a sender leaves out those that it used last, and the serial
 
 
@@ -34,11 +38,18 @@ class Traffic:
         self.received = self.sent.copy()
         self.closing_sent = self.sent.copy()
         self._recipe, self._layout = recipe, layout
-        edges = np.array(topology.edges, np.intp).reshape(-1, 2)
+        self.aggregates = np.zeros(topology.nodes, bool)  # on the mesh
+        self._parents = np.full(topology.nodes, -1)
+        edges = np.array(() if recipe.mesh else topology.edges, np.intp).reshape(-1, 2)
         self._from, self._to = np.concatenate([edges, edges[:, ::-1]]).T
         self._degrees = np.bincount(self._from, minlength=topology.nodes)
         self._linked = self._degrees > 0
         self._framing = lru_cache(_REMEMBERED_SIZES)(self._encoded_framing)
+
+    def of_a_member(self) -> tuple[float, float]:
+        """The mean bytes sent and received of the nodes that do not aggregate, if there are any."""
+        ordinary = ~self.aggregates | self.aggregates.all()
+        return float(self.sent[ordinary].mean()), float(self.received[ordinary].mean())
 
     def count_deltas(
         self, round_: int, weights: Array, q: Sequence[int], q_g: Sequence[int] = ()
@@ -49,12 +60,40 @@ class Traffic:
         self.sent += np.array(list(map(frames, *deltas, repeat(_UP)))) * self._linked
         np.add.at(self.received, self._to, np.array(list(map(frames, *deltas)))[self._from])
 
-    def count_mesh(self, deltas: Sequence[Delta]) -> None:
-        checksum = None if deltas[0].round % CHECKSUM_ROUNDS else 0
-        parcels = [encode_delta(each, checksum) for each in deltas]
-        up, down = (np.array([_framed(p, deltas[0].round, n) for p in parcels]) for n in (_UP, 1))
-        self.sent += up * self._linked
-        self.received += down.sum() - down
+    def open_log(self, parents: Array) -> None:
+        """Counts the opening of the mesh's log and of its links. The leader's parent is -1."""
+        self._parents = parents
+        sync = _framed(Parcel.of(pb.Header(sync=pb.Sync(ask=True), links=[_ID])), 1, 1)
+        grant = pb.Grant(revision=1, wraps=bytes(WRAP_BYTES), signature=_SIGNATURE)
+        greeting = sync + pb.NodeFrame(chunk=pb.Chunk(links=[_ID], grant=grant)).ByteSize()
+        self._count_tree(np.full(parents.size, greeting), 0, greeting)
+        path = [_HASH] * (parents.size - 1).bit_length()
+        opening = pb.Opening(
+            term=1 << 32,
+            previous=_HASH,
+            plan=pb.SignedPlan(charter=bytes(_CHARTER_BYTES), signature=_SIGNATURE),
+            proof=pb.Proof(entry=bytes(_ENTRY_BYTES), path=path),
+            recipe=encode_recipe(self._recipe),
+            salt=bytes(16),
+        )
+        self._count_entry(pb.LogEntry(opening=opening, digest=_HASH))
+
+    def count_mesh(self, handed: Sequence[Delta | Sum], total: Sum) -> None:
+        """Each node hands its parent a delta or a sum, and `total` goes into the log."""
+        round_ = total.round
+        parcels = (
+            encode_sum(each, round_) if isinstance(each, Sum) else _numbered(each)
+            for each in handed
+        )
+        up = np.array([_framed(parcel, round_, _UP) for parcel in parcels])
+        receipt = Parcel.of(pb.Header(receipt=pb.Receipt(serial=round_), links=[_ID]))
+        down = _framed(receipt, round_, 1)
+        self._count_tree(up, down - _framed(receipt, round_, _UP), down)
+        parcel = encode_sum(replace(total, round=0, care=b""))
+        sealed = b"".join(chunk.data for chunk in seal(parcel, _KEY, 0))
+        self._count_entry(pb.LogEntry(round=round_, follows=bytes(4), sealed=sealed))
+        if round_ == self._recipe.rounds:
+            self._count_entry(pb.LogEntry(round=round_, follows=bytes(4), digest=_HASH))
 
     def count_served(
         self, round_: int, weights: Array, uploads: Sequence[int], download: int
@@ -66,19 +105,6 @@ class Traffic:
         self.sent += sizes * (weights > 0)  # a server leaves a node that rests alone
         self.received += frames(False, download, 0) * (weights > 0)
 
-    def count_offers(self, round_: int) -> None:
-        """With which the members of a mesh begin and end."""
-        offer = pb.Offer(round=round_, digest=hashlib.sha256().digest())
-        sync = Parcel.of(pb.Header(sync=pb.Sync(offer=offer), links=[_ID]))
-        up, down = _framed(sync, 0, bool(round_)), _framed(sync, round_ + 1, 1)
-        if not round_:  # its key goes before the first
-            wraps = bytes(WRAP_BYTES * (self.sent.size - 1))
-            grant = pb.Grant(revision=1, wraps=wraps, signature=bytes(64))
-            size = pb.NodeFrame(chunk=pb.Chunk(links=[_ID], grant=grant)).ByteSize()
-            up, down = up + size, down + size
-        self.sent += up * self._linked
-        np.add.at(self.received, self._to, down)
-
     def count_mean(self, mean: Mean, sender: int, receivers: list[int]) -> None:
         if receivers:
             parcel, serial = encode_mean(mean, _ID), self._recipe.last_round
@@ -87,6 +113,24 @@ class Traffic:
             self.sent[sender] += (size := _framed(parcel, 0, addresses))
             self.closing_sent[sender] += size
             self.received[receivers] += _framed(parcel, serial, 1)
+
+    def _count_tree(self, up: Array, address: int, down: int) -> None:
+        """Each child sends `up` bytes, which arrive with an `address`, and gets `down`."""
+        children = np.flatnonzero(self._parents >= 0)
+        self.sent[children] += up[children]
+        self.received[children] += down
+        np.add.at(self.received, self._parents[children], up[children] + address)
+        np.add.at(self.sent, self._parents[children], down)
+
+    def _count_entry(self, entry: pb.LogEntry) -> None:
+        """The leader sends it, and every node gets it from its relay, the leader too."""
+        signed = np.frombuffer(entry.SerializeToString() + _SIGNATURE, np.uint8)
+        chunks = (
+            pb.Chunk(offset=at, size=size, data=bytes(data)) for at, size, data in pieces([signed])
+        )
+        size = sum(pb.NodeFrame(log=pb.LogFrame(entry=chunk)).ByteSize() for chunk in chunks)
+        self.sent[self._parents < 0] += size
+        self.received += size
 
     def _frames(
         self, round_: int, checksum: bool, weighted: bool, q: int, q_g: int, addresses: int = 1
@@ -109,6 +153,18 @@ class Traffic:
         delta = Delta(round_, np.zeros(q, np.uint8), np.zeros(q_g, np.uint8), buffers, 1 + weighted)
         delta = replace(delta, size=float(bool(self._recipe.guard)))  # any size takes as many bytes
         return _framed(encode_delta(delta, 0 if checksum else None), round_, addresses) - q - q_g
+
+
+def _numbered(delta: Delta) -> Parcel:
+    parcel = encode_delta(delta)
+    parcel.header.delta.serial = delta.round
+    return parcel
+
+
+def encode_sum(total: Sum, serial: int = 0) -> Parcel:
+    head = pb.Sum(round=total.round, serial=serial, weight=total.weight)
+    head.size, head.length, head.typical_weight = 1000, 1000, total.typical.weight
+    return Parcel.of(pb.Header(sum=head), encode_vector(total.buffers), *total.payloads)
 
 
 def _framed(parcel: Parcel, serial: int, addresses: int) -> int:
