@@ -76,7 +76,7 @@ def show_fleet(fleet: Fleet) -> None:
     algorithm = fleet.training.algorithm or ""
     where = f"{fleet.graph or 'edge list'} (spectral gap {fleet.topology.spectrum.gap:.3g})"
     if algorithm == MESH or ALGORITHMS[algorithm].server:
-        where = "all hear each other" if algorithm == MESH else "with a server"
+        where = "on the mesh" if algorithm == MESH else "with a server"
     nodes, rounds = counted(len(fleet.names), "node"), counted(fleet.training.rounds, "round")
     console(stderr=True).print(
         plain(f"{fleet.file.task.use}: {nodes}, {where}, {algorithm}, {rounds}")

@@ -61,7 +61,7 @@ class Fleet:
             )
         training = file.training.training()
         asked = normal_topology(edges) if isinstance(edges, str) else None
-        algorithm, graph = choose_route(training, asked, len(names))
+        algorithm, graph = choose_route(training, asked)
         with _at("fleet.topology"):
             if isinstance(edges, str):
                 topology = named_topology(graph or edges, len(names), training.seed)

@@ -108,7 +108,7 @@ class BeerStrategy(FedAvg):
             )
         edges, self._grace, self._retries = file.fleet.topology, grace, retries
         algorithm, graph = choose_route(
-            given, normal_topology(edges) if isinstance(edges, str) else None, 1
+            given, normal_topology(edges) if isinstance(edges, str) else None
         )
         self._training = replace(given, algorithm=algorithm)
         self._topology = graph or edges

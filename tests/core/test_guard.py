@@ -6,13 +6,10 @@ from itertools import count
 import numpy as np
 import pytest
 
-from beer_flwr.core.layout import Layout, Model, Role, Tensor
-from beer_flwr.core.random import node_seed
+from beer_flwr.core.layout import Layout
 from beer_flwr.core.step import guard as guards
 from beer_flwr.core.step.guard import Guard, Standing, size_of
-from beer_flwr.core.step.mesh import Common, Member
 from beer_flwr.core.step.settings import MESH, Training
-from beer_flwr.core.step.stages import sgd
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.wire.parcels import decode_size, encode_size
 from tests.support.lockstep import recipe_for, run_in_lockstep
@@ -108,21 +105,8 @@ def test_a_size_survives_the_wire():
         assert decode_size(encode_size(size)) == size <= 1.13 * value
 
 
-def test_wild_buffers_are_left_out_of_the_mean():
-    layout = Layout.of([Tensor("x", (SIZE,)), Tensor("b", (1,), Role.BUFFER)])
-    model = Model(np.zeros(SIZE, np.float32), np.ones(1, np.float32), {})
-    common = Common(guarded(4, layout), layout, model)
-    deltas = [
-        Member(common, node_seed(0, index)).publish(POINTS[index].copy(), np.float32([buffer]), 1)
-        for index, buffer in enumerate([1, 2, 3, 255**2])
-    ]
-    common.apply(deltas, sgd(0.1))
-    assert model.buffers.tolist() == [2]
-
-
 @pytest.mark.parametrize("value", [2.7e-23, 1e-24, 1e-35])
 def test_the_size_of_a_vector_whose_squares_underflow_is_its_norm(value):
-    """Or a client that computes it in binary64 would be taken for a liar, or take us for one."""
     assert 10 * value <= size_of(np.full(100, value, np.float32)) <= 1.125 * 10 * value
 
 

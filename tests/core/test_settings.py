@@ -25,32 +25,31 @@ def recipe(gap=1.0, preferences=None, **settings):
 
 
 @pytest.mark.parametrize(
-    ("settings", "topology", "nodes", "route"),
+    ("settings", "topology", "route"),
     [
-        ({}, "auto", 32, ("beer-mesh", "complete")),
-        ({}, "auto", 33, ("beer", "regular:4")),
-        ({}, "complete", 50, ("beer-mesh", "complete")),
-        ({}, "ring", 3, ("beer", "ring")),
-        ({}, None, 3, ("beer", None)),
-        ({"gamma": 0.5}, "auto", 8, ("beer", "regular:4")),
-        ({"damping": 0}, "complete", 8, ("beer", "complete")),
-        ({"tracker_interval": 2}, "auto", 8, ("beer", "regular:4")),
-        ({"algorithm": "choco"}, "auto", 8, ("choco", "regular:4")),
-        ({"algorithm": "beer-mesh"}, "auto", 50, ("beer-mesh", "complete")),
-        ({"compressor": "lowrank:20%"}, "auto", 50, ("beer-mesh", "complete")),
+        ({}, "auto", ("beer-mesh", "complete")),
+        ({}, "complete", ("beer-mesh", "complete")),
+        ({}, "ring", ("beer", "ring")),
+        ({}, None, ("beer", None)),
+        ({"gamma": 0.5}, "auto", ("beer", "regular:4")),
+        ({"damping": 0}, "complete", ("beer", "complete")),
+        ({"tracker_interval": 2}, "auto", ("beer", "regular:4")),
+        ({"algorithm": "choco"}, "auto", ("choco", "regular:4")),
+        ({"algorithm": "beer-mesh"}, "auto", ("beer-mesh", "complete")),
+        ({"compressor": "lowrank:20%"}, "auto", ("beer-mesh", "complete")),
     ],
 )
-def test_the_route(settings, topology, nodes, route):
-    assert choose_route(Training(**settings), topology, nodes) == route
+def test_the_route(settings, topology, route):
+    assert choose_route(Training(**settings), topology) == route
 
 
 @pytest.mark.parametrize(
     ("settings", "advice"),
-    [({"algorithm": "beer-mesh"}, "every node hears"), ({"compressor": "lowrank"}, "Use 'sign'")],
+    [({"algorithm": "beer-mesh"}, "has no graph"), ({"compressor": "lowrank"}, "Use 'sign'")],
 )
 def test_what_only_the_mesh_can_do_is_refused_on_a_ring(settings, advice):
     with pytest.raises(ConfigError, match=advice):
-        choose_route(Training(**settings), "ring", 8)
+        choose_route(Training(**settings), "ring")
 
 
 def test_writing_down_what_an_auto_became_changes_nothing():

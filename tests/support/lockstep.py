@@ -1,5 +1,6 @@
 """Nodes with their real state, stepped in one loop with no protocol between them."""
 
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from beer_flwr.core.step.aggregation import Aggregator
 from beer_flwr.core.step.closing import Closing
 from beer_flwr.core.step.guard import size_of
 from beer_flwr.core.step.links import Learner, Links, Neighbour
-from beer_flwr.core.step.mesh import Common, Member
+from beer_flwr.core.step.mesh import FADE_ROUNDS, Common, Member, stale_rounds
 from beer_flwr.core.step.settings import Preferences, resolve
 from beer_flwr.core.step.stages import sgd
 from beer_flwr.protocol.graph import pair, spanning_tree
@@ -59,6 +60,30 @@ class Mesh:
         for member in self.members:
             member.fade()
         return total, kept
+
+    def run(self, gradient, is_away=lambda index, round_: False, slowness=None):
+        """All rounds, with fading as the coordinator asks for it. Returns the final model.
+
+        `slowness` maps a member to the rounds that each of its gradients takes.
+        """
+        recipe, fade_until = self.common.recipe, 0
+        away, begun = Counter(), {}
+        for round_ in range(self.common.round + 1, recipe.rounds + 1):
+            deltas, late = {}, 0
+            for index, member in enumerate(self.members):
+                away[index] = (away[index] + 1) * is_away(index, round_)
+                if away[index] == stale_rounds(recipe):
+                    fade_until = round_ + FADE_ROUNDS
+                if away[index]:
+                    continue
+                if index not in begun:
+                    begun[index] = round_, np.float32(gradient(index, member.start().x))
+                if (missed := round_ - begun[index][0]) + 1 < (slowness or {}).get(index, 1):
+                    late += member.weight
+                else:
+                    deltas[index] = member.publish(begun.pop(index)[1], NOTHING, 1, missed)
+            self.take(deltas, late, fades=round_ <= fade_until)
+        return self.common.model.x
 
 
 def _on_the_mesh(topology, recipe, layout, models, gradient, weights):

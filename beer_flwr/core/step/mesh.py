@@ -46,6 +46,7 @@ EXACT = 3  # in a delta's `care`. The lower numbers are the codec's kinds of pru
 _STALE_ROUNDS, _STALE_LONG_ROUNDS = 100, 20
 _HELD_BACK = 0.5  # times all that was sent, so a third of the whole
 _MOST_MADE_UP = 9  # rounds that a late gradient stands for
+_FLUSH_AFTER = 4  # missed rounds. A member that sends so rarely can afford to hold little back
 _LATE_SIZE = 2  # times the typical one. To make up for more would get it clipped
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -218,8 +219,9 @@ class Member:
         kernels.chosen.add_news(new, self.g, self.e, late, factor, recipe.kappa)
         if not (is_finite(new) and is_finite(buffers)):
             raise DivergedError(NOT_FINITE)
+        flush = recipe.flushes(round_) or missed >= _FLUSH_AFTER
         size = rounded_size(self.guard.sizes[0] / weight)
-        return Delta(round_, self._send(new), None, buffers, weight, size, care=care)
+        return Delta(round_, self._send(new, flush), None, buffers, weight, size, care=care)
 
     @np.errstate(over="ignore", invalid="ignore")
     def settle(self, delta: Delta, kept: float) -> None:
@@ -252,10 +254,10 @@ class Member:
         levels |= dict.fromkeys(self.exact, EXACT)
         return bytes(levels.get(name, 0) for name in self._names).rstrip(b"\0")
 
-    def _send(self, z: Vector) -> Payload:
+    def _send(self, z: Vector, flush: bool) -> Payload:
         """It takes over `z`."""
         common, round_ = self.common, self.common.round + 1
-        seed, flush = round_seeds(self._seed, round_), common.recipe.flushes(round_)
+        seed = round_seeds(self._seed, round_)
         q = common.codec.compress(z, seed, self.hints, exact=self.exact, flush=flush)
         common.codec.sum_all(z, [q], [1.0])
         kernels.chosen.book(z, self.g, self.e, common.recipe.beta)

@@ -288,7 +288,7 @@ def require_examples(weights: Iterable[float]) -> None:
         raise ConfigError(NO_EXAMPLES)
 
 
-def choose_route(training: Training, topology: str | None, nodes: int) -> tuple[str, str | None]:
+def choose_route(training: Training, topology: str | None) -> tuple[str, str | None]:
     """The algorithm and the graph's name. `topology` may be "auto", or None for an edge list."""
     algorithm = training.algorithm
     per_link = (training.gamma, training.damping, training.tracker_interval) != (None, None, None)
@@ -298,7 +298,7 @@ def choose_route(training: Training, topology: str | None, nodes: int) -> tuple[
         topology = "complete" if algorithm == MESH else "regular:4"
     if algorithm == MESH and topology != "complete":
         raise ConfigError(
-            f"training.algorithm: in {MESH!r} every node hears every other. Leave fleet.topology "
+            f"training.algorithm: {MESH!r} has no graph. Leave fleet.topology "
             "at 'auto', or use the algorithm 'beer' on this graph."
         )
     variant = ALGORITHMS[algorithm]

@@ -106,13 +106,15 @@ def ef21(s):
 
 
 def beer_mesh(s):
-    ahead, correction = s.x - s.recipe.ahead * LR * s.e, (s.g.mean(axis=0) - s.g) / 2
+    ahead, correction = s.x - s.recipe.ahead * LR * s.e, (s.G / 5 - s.g) / 2
     first = grad(ahead)
     new = first + grad(ahead - LR * (first + correction)) - s.g
     q = top(s.recipe.kappa * s.e + new)
     s.e = s.e + new - q
-    s.x = s.x - LR * (s.g + q).mean(axis=0)
-    s.g = s.g + s.recipe.beta * q
+    Q = top(s.recipe.sum_kappa * s.E + q.sum(axis=0, keepdims=True))
+    s.E = s.E + q.sum(axis=0) - Q
+    s.x = s.x - LR * (s.G + Q) / 5
+    s.g, s.G = s.g + s.recipe.beta * q, s.G + s.recipe.beta * Q
 
 
 def stc(s):
@@ -160,7 +162,7 @@ OWN = {
 
 def start():
     x = np.tile(X0, (5, 1))
-    return SimpleNamespace(x=x, h=x, v=grad(x), g=0 * x, e=0 * x, sent=[])
+    return SimpleNamespace(x=x, h=x, v=grad(x), g=0 * x, e=0 * x, E=0, G=0, sent=[])
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
