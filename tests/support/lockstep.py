@@ -47,7 +47,9 @@ class Mesh:
 
     def publish(self, index, gradient, weight=1.0):
         member = self.members[index]
-        return member.publish(np.float32(gradient(index, member.start().x)), NOTHING, weight)
+        return member.publish(
+            np.array(gradient(index, member.start().x), np.float32), NOTHING, weight
+        )
 
     def take(self, deltas, absent_weight=0, fades=False):
         """Takes a round from deltas by index. Returns the sum and the share kept of each."""
@@ -77,7 +79,7 @@ class Mesh:
                 if away[index]:
                     continue
                 if index not in begun:
-                    begun[index] = round_, np.float32(gradient(index, member.start().x))
+                    begun[index] = round_, np.array(gradient(index, member.start().x), np.float32)
                 if (missed := round_ - begun[index][0]) + 1 < (slowness or {}).get(index, 1):
                     late += member.weight
                 else:

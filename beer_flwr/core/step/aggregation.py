@@ -17,7 +17,7 @@ from beer_flwr.core import kernels
 from beer_flwr.core.compressors import Payload, make_codec
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Role, Vector
-from beer_flwr.core.random import Seeds
+from beer_flwr.core.random import Seeds, outputs
 from beer_flwr.core.step.clipping import (
     FEWEST_TO_JUDGE,
     Typical,
@@ -28,11 +28,12 @@ from beer_flwr.core.step.clipping import (
 from beer_flwr.core.step.decision import combine
 from beer_flwr.core.step.guard import most_strikes, size_of
 from beer_flwr.core.step.mesh import EXACT, FADE, FADE_ROUNDS, Sum, as_float32
-from beer_flwr.core.step.settings import Recipe
+from beer_flwr.core.step.settings import Recipe, with_sums
 from beer_flwr.core.step.stages import round_seeds
 from beer_flwr.core.step.state import NOT_FINITE, Delta
 from beer_flwr.errors import DivergedError, PayloadError, payload_number
 
+_MOST_PAYLOADS = 8
 _FEW_PAYLOADS = 2  # a second compression of so few would add lag, and save next to nothing
 
 Input = Delta | Sum
@@ -54,7 +55,8 @@ class Aggregator:
         self.recipe = recipe
         self.E: Vector | None = None  # while it is zero
         self.typical = Typical()  # in its last sum
-        self._codec = make_codec(recipe.sum_compressor or recipe.compressor, layout)
+        complete = recipe if recipe.sum_compressor else with_sums(recipe, layout)
+        self._codec, self._kappa = make_codec(complete.sum_compressor, layout), complete.sum_kappa
         self._names = [tensor.name for tensor in layout.select(Role.TRAINED)]
         self._size, self._seed = layout.size(), seed
         self._hints: dict[str, Array] = {}
@@ -187,21 +189,35 @@ class Aggregator:
         care = dict(zip(self._names, self._care, strict=False))
         exact = {name for name, level in care.items() if level >= EXACT}
         codec.observe_sum({n: level for n, level in care.items() if n not in exact}, S, self._hints)
-        E = np.zeros_like(S) if self.E is None else self.E
-        E += S
-        kappa = recipe.sum_kappa or recipe.kappa
-        S *= np.float32(1 - kappa)
-        kernels.chosen.descend(S, E, -kappa)
+        # In the end only what `G` lacks is due: the last trainings have made up for the rest.
+        kappa = recipe.beta if recipe.flushes(round_) else self._kappa
+        if self.E is not None:
+            kernels.chosen.descend(S, self.E, -kappa)
+            self.E *= np.float32(1 - kappa)
         if not is_finite(S):
             raise DivergedError(NOT_FINITE)
-        seed = round_seeds(self._seed, round_, stream=1)
-        Q = codec.compress(S, seed, self._hints, exact=exact, flush=recipe.flushes(round_))
-        if whole is not None and whole_bytes <= Q.size:
+        Q = self._encode(round_, S, exact)
+        if whole is not None and whole_bytes <= sum(each.size for each in Q):
             return tuple(whole)
-        codec.sum_all(S, [Q], [1.0])
-        E -= S
-        self.E = E if E.any() else None
-        return (Q,)
+        if self.E is not None:
+            S += self.E
+        self.E = S if S.any() else None
+        return Q
+
+    def _encode(self, round_: int, z: Vector, exact: set[str]) -> tuple[Payload, ...]:
+        """Takes the payloads that it returns out of `z`.
+
+        A payload of a fixed size cannot be given more bits, so further ones carry what is left.
+        """
+        codec, flush, payloads = self._codec, self.recipe.flushes(round_), []
+        most = max(1, min(_MOST_PAYLOADS, z.nbytes // codec.size))
+        enough = size_of(z) / 2
+        for seed in outputs(round_seeds(self._seed, round_, stream=1), most):
+            payloads.append(codec.compress(z, seed, self._hints, exact=exact, flush=flush))
+            codec.add_all(z, payloads[-1:], [-1.0])
+            if size_of(z) <= enough:
+                break
+        return tuple(payloads)
 
     def _mean_buffers(
         self, inputs: Mapping[str, Input], kept: Mapping[str, float], weights: Mapping[str, float]

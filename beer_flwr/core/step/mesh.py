@@ -215,8 +215,10 @@ class Member:
         if missed and not recipe.long_rounds:  # a local training is whole, however long it took
             room = _LATE_SIZE * typical / (distance(new, self.g) or 1) if typical else math.inf
             late = for_missed_steps(1 / max(1, min(1 + missed, _MOST_MADE_UP, room * room)))
-        factor = recipe.delta_factor(round_)
-        kernels.chosen.add_news(new, self.g, self.e, late, factor, recipe.kappa)
+        factor, kappa = recipe.delta_factor(round_), recipe.kappa
+        if recipe.flushes(round_) and recipe.ahead:
+            kappa = recipe.ahead  # so the final model is the mean of the last trained ones
+        kernels.chosen.add_news(new, self.g, self.e, late, factor, kappa)
         if not (is_finite(new) and is_finite(buffers)):
             raise DivergedError(NOT_FINITE)
         flush = recipe.flushes(round_) or missed >= _FLUSH_AFTER

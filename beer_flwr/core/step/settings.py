@@ -4,6 +4,7 @@ An `auto` follows from the values of the other keys, never from where those were
 into the fleet file what an `auto` became changes nothing.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -28,6 +29,7 @@ _LEAST_DAMPING, _MOST_DAMPING = 0.7, 1.4  # on a graph that mixes slowly, much o
 _LONG_SIGN_PULL = 1.3  # gamma times lmax. Local training calms the overshoot of a pull above 1
 _LONG_TRACKER_GAMMA = 0.5
 _LEAST_KAPPA, _AHEAD, _LEAST_LONG_BETA = 0.3, 0.7, 0.1
+_LEAST_SUM_KAPPA = 0.5
 _ALMOST_ALL = 0.97  # for a node that rests for rounds on end, and for a run of very few
 _OPTIMIZER_SHARE = 0.5  # one such as Adam magnifies the weak directions, which are sent last
 _NOISY_SHARE = 0.7  # in a noisy update, those have much of the signal
@@ -170,8 +172,8 @@ class Recipe:
     beta: float = 0
     kappa: float = 0
     ahead: float = 0
-    sum_compressor: str = ""  # see aggregation.py. Empty if it is `compressor`
-    sum_kappa: float = 0  # 0 if it is `kappa`
+    sum_compressor: str = ""  # see aggregation.py. A run that release 0.3.0 began has neither
+    sum_kappa: float = 0
 
     @property
     def last_round(self) -> int:
@@ -413,8 +415,10 @@ def _on_the_mesh(recipe: Recipe, training: Training, layout: Layout, rests: bool
 
     In long rounds, a member prevents that by training from where its backlog will take the model.
     With one step a round it trains on the shared model, and so lets the backlog out gradually.
+    So does an aggregator, whose backlog no member can see.
     """
-    if rests:  # `G` holds for fixed members, and a backlog may wait for many rounds
+    recipe = with_sums(recipe, layout)
+    if rests:  # an estimate would be stale, and a backlog may wait for many rounds
         return replace(recipe, kappa=1.0, ahead=_or(training.ahead, 0.0))
     kept, long_rounds = make_codec(recipe.compressor, layout).alpha, recipe.long_rounds
     looks_ahead = recipe.averages_models
@@ -427,6 +431,21 @@ def _on_the_mesh(recipe: Recipe, training: Training, layout: Layout, rests: bool
         kappa=1.0 if long_rounds else max(_LEAST_KAPPA, kept),
         ahead=_or(training.ahead, _AHEAD * (looks_ahead and kept < 1)),
     )
+
+
+def with_sums(recipe: Recipe, layout: Layout) -> Recipe:
+    """With an aggregator's settings. The two lags add up, so a sum gets twice a delta's bits."""
+
+    def raised(percent: re.Match[str]) -> str:
+        share = float(percent[0]) / 100
+        doubled = round(100 * min(_ALMOST_ALL, 1 - (1 - share) ** 2))
+        return str(doubled) if doubled > 100 * share else percent[0]
+
+    if not _is_lowrank(recipe.compressor):
+        return replace(recipe, sum_compressor=recipe.compressor, sum_kappa=1.0)
+    name = re.sub(r"[0-9.]+", raised, recipe.compressor)
+    kappa = max(_LEAST_SUM_KAPPA, make_codec(name, layout).alpha)
+    return replace(recipe, sum_compressor=name, sum_kappa=kappa)
 
 
 def default_lowrank(

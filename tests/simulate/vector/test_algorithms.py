@@ -111,7 +111,8 @@ def beer_mesh(s):
     new = first + grad(ahead - LR * (first + correction)) - s.g
     q = top(s.recipe.kappa * s.e + new)
     s.e = s.e + new - q
-    Q = top(s.recipe.sum_kappa * s.E + q.sum(axis=0, keepdims=True))
+    z = s.recipe.sum_kappa * s.E + q.sum(axis=0, keepdims=True)
+    Q = top(z)  # a second payload would be longer than the sum itself
     s.E = s.E + q.sum(axis=0) - Q
     s.x = s.x - LR * (s.G + Q) / 5
     s.g, s.G = s.g + s.recipe.beta * q, s.G + s.recipe.beta * Q
