@@ -126,6 +126,13 @@ def test_the_payloads_of_one_or_two_members_are_not_compressed_again(nodes, payl
     assert sum(each.size for each in total.payloads) <= sum(d.q.size for d in deltas.values())
 
 
+def test_a_run_that_release_0_3_0_began_sums_as_a_new_one_does():
+    new, old = mesh_of(5, rounds=5), mesh_of(5, rounds=5)
+    recipe = replace(old.common.recipe, sum_compressor="", sum_kappa=0)
+    old.aggregator = Aggregator(recipe, LAYOUT, node_seed(recipe.seed, 0))
+    np.testing.assert_array_equal(old.run(pull), new.run(pull))
+
+
 def test_without_compression_an_aggregator_holds_nothing_back():
     mesh = mesh_of(3, compressor="none")
     total, _ = mesh.take(all_deltas(mesh))

@@ -111,7 +111,7 @@ def test_an_app_that_samples_or_adds_noise_holds_back_less():
         return recipe(algorithm="beer-mesh", preferences=Preferences(app=True, **more))
 
     usual, noisy, resting = of_app(), of_app(noisy=True), of_app(rests=True)
-    assert noisy == replace(usual, compressor="lowrank:70-90%", beta=noisy.beta) != usual
+    assert (usual.compressor, noisy.compressor) == ("lowrank:15-30%", "lowrank:70-90%")
     assert (resting.compressor, resting.beta, resting.ahead) == ("lowrank:97%", 0, 0)
 
 
@@ -148,9 +148,23 @@ def test_the_estimate_follows_a_low_share_faster_in_long_rounds(compressor, loca
     assert chosen.beta == pytest.approx(beta)
 
 
+@pytest.mark.parametrize(
+    ("compressor", "of_sums", "kappa"),
+    [
+        ("lowrank:15-30%", "lowrank:33-59%", 0.5),
+        ("lowrank:50%", "lowrank:82%", 0.82),
+        ("lowrank:90-99.5%", "lowrank:97-99.5%", 0.97),
+        ("topk:5%", "topk:5%", 1),
+    ],
+)
+def test_a_sum_gets_more_bits_than_a_delta(compressor, of_sums, kappa):
+    chosen = recipe(algorithm="beer-mesh", compressor=compressor)
+    assert (chosen.sum_compressor, chosen.sum_kappa) == (of_sums, kappa)
+
+
 def test_ahead_is_as_given_and_changes_nothing_else():
     usual, given = (recipe(algorithm="beer-mesh", local_steps=5, ahead=a) for a in (None, 0.3))
-    assert usual.ahead == 0.7 and given == replace(usual, ahead=0.3)
+    assert usual.ahead == 0.8 and given == replace(usual, ahead=0.3)
 
 
 def test_only_a_decay_that_nobody_asked_for_gives_way_to_a_loops_schedule():

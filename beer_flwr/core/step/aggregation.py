@@ -4,7 +4,7 @@
     Q = C2(sum_kappa * E + S);  E += S - Q              E is what it has not passed on yet
 
 The sums of lower aggregators go into `S` as they are. While `E` is zero and nothing is clipped, the
-payloads themselves are passed on if there are at most two, or if they are no longer than `Q`.
+payloads themselves are passed on if there are at most two, or a few that are no longer than `Q`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -53,6 +53,7 @@ class Aggregator:
 
     def __init__(self, recipe: Recipe, layout: Layout, seed: Seeds) -> None:
         self.recipe = recipe
+        self.has_parent = False  # then no member downloads its sums, and it holds little back
         self.E: Vector | None = None  # while it is zero
         self.typical = Typical()  # in its last sum
         complete = recipe if recipe.sum_compressor else with_sums(recipe, layout)
@@ -103,7 +104,7 @@ class Aggregator:
         given = [each for name, each in inputs.items() if kept[name] and _payloads(each)]
         if given:
             self._care = bytes(map(max, zip_longest(b"", *(e.care for e in given), fillvalue=0)))
-        is_whole = self.E is None and set(kept.values()) <= {0, 1}
+        is_whole = self.E is None and {*kept.values()} <= {0, 1} and len(payloads) <= _MOST_PAYLOADS
         counted = [
             isinstance(each, Sum) or bool(kept[name] and not each.is_pass)
             for name, each in inputs.items()
@@ -190,7 +191,7 @@ class Aggregator:
         exact = {name for name, level in care.items() if level >= EXACT}
         codec.observe_sum({n: level for n, level in care.items() if n not in exact}, S, self._hints)
         # In the end only what `G` lacks is due: the last trainings have made up for the rest.
-        kappa = recipe.beta if recipe.flushes(round_) else self._kappa
+        kappa = recipe.beta if recipe.flushes(round_) else max(self._kappa, self.has_parent)
         if self.E is not None:
             kernels.chosen.descend(S, self.E, -kappa)
             self.E *= np.float32(1 - kappa)
@@ -209,7 +210,8 @@ class Aggregator:
 
         A payload of a fixed size cannot be given more bits, so further ones carry what is left.
         """
-        codec, flush, payloads = self._codec, self.recipe.flushes(round_), []
+        codec, payloads = self._codec, []
+        flush = self.has_parent or self.recipe.flushes(round_)
         most = max(1, min(_MOST_PAYLOADS, z.nbytes // codec.size))
         enough = size_of(z) / 2
         for seed in outputs(round_seeds(self._seed, round_, stream=1), most):

@@ -28,8 +28,8 @@ _MOMENTUM_BESIDE_ANOTHER = 0.5  # two long averages in a row make training oscil
 _LEAST_DAMPING, _MOST_DAMPING = 0.7, 1.4  # on a graph that mixes slowly, much of it causes swings
 _LONG_SIGN_PULL = 1.3  # gamma times lmax. Local training calms the overshoot of a pull above 1
 _LONG_TRACKER_GAMMA = 0.5
-_LEAST_KAPPA, _AHEAD, _LEAST_LONG_BETA = 0.3, 0.7, 0.1
-_LEAST_SUM_KAPPA = 0.5
+_LEAST_KAPPA, _AHEAD, _LEAST_LONG_BETA = 0.3, 0.8, 0.1
+_SUM_BITS, _LEAST_SUM_KAPPA = 2.5, 0.5  # the bits are in multiples of a delta's
 _ALMOST_ALL = 0.97  # for a node that rests for rounds on end, and for a run of very few
 _OPTIMIZER_SHARE = 0.5  # one such as Adam magnifies the weak directions, which are sent last
 _NOISY_SHARE = 0.7  # in a noisy update, those have much of the signal
@@ -434,12 +434,12 @@ def _on_the_mesh(recipe: Recipe, training: Training, layout: Layout, rests: bool
 
 
 def with_sums(recipe: Recipe, layout: Layout) -> Recipe:
-    """With an aggregator's settings. The two lags add up, so a sum gets twice a delta's bits."""
+    """With an aggregator's settings. The two lags add up, so a sum gets more bits than a delta."""
 
     def raised(percent: re.Match[str]) -> str:
         share = float(percent[0]) / 100
-        doubled = round(100 * min(_ALMOST_ALL, 1 - (1 - share) ** 2))
-        return str(doubled) if doubled > 100 * share else percent[0]
+        higher = round(100 * min(_ALMOST_ALL, 1 - (1 - share) ** _SUM_BITS))
+        return str(higher) if higher > 100 * share else percent[0]
 
     if not _is_lowrank(recipe.compressor):
         return replace(recipe, sum_compressor=recipe.compressor, sum_kappa=1.0)

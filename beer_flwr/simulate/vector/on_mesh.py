@@ -27,6 +27,8 @@ class Mesh(Algorithm):
         for name, children in self._children.items():
             parents[[self._index[child] for child in children]] = self._index[name]
             setup.traffic.aggregates[self._index[name]] = True
+        for name, aggregator in self._aggregators.items():
+            aggregator.has_parent = bool(parents[self._index[name]] >= 0)
         setup.traffic.open_log(parents)
 
     def step(self, lr: float) -> None:
