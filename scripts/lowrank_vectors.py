@@ -14,6 +14,13 @@ from beer_flwr.core.layout import Layout, Tensor
 from beer_flwr.errors import PayloadError
 
 SEEDS = itertools.count(100)
+# For the conformance task. One of its splits differs if the range coder's product is rounded to
+# binary64, which happens about once in 300 million decisions. A search found it.
+NEEDS_56_BITS = bytes.fromhex(
+    "22f671a82554356c3011142b3df351e102902db099372744d9dfdcefcf27acdd7ac00fce8fc0ef06"
+    "fa80855d23e2912f7753f6ca0e2a26f2c6d5b3868528f2420e299ba0c2a67d8c71a512fdfc477dfc"
+    "cc33303aeabf308feffe3a6a5d4a3e0b0ac28469934af20fc09af8e76c"
+)
 
 
 def uniform(seed, count):
@@ -91,7 +98,7 @@ def lowrank_vectors():
         "patches-do-not-fit": ((3, 10), factors(3, 10, [0], side=3), None),
         "patch-too-large": ((2, 65 * 65), factors(2, 65 * 65, [0], side=65), None),
         "square-products": ((6, 6), factors(6, 6, [-30]), None),  # its rows are the short side
-        "long-stream": ((20, 25), None, direct(500, 0, top=300, density=1)),  # needs all 56 bits
+        "long-stream": ((20, 25), None, direct(500, 0, top=300, density=1)),
         "units-of-a-vector": ((40,), None, direct(40, -30), exponents(0, 40)),
         "units-of-rows": ((21, 4), factors(4, 21, [-70]), direct(84, -9), exponents(21, 0)),
         "units-of-both": ((3, 32), factors(3, 32, [7, -1], side=4), None, exponents(3, 32, top=15)),
@@ -127,6 +134,7 @@ def lowrank_vectors():
     second, length = coded(small, (None, direct(30, 4))), len(first).to_bytes(4, "little")
     yield case("two-streams", large + small, [length + first + second])
     yield case("stream-cut-short", large + small, [length + first[:-1]])
+    yield case("needs-all-56-bits", [(5,), (3, 40), (70,)], [NEEDS_56_BITS])
     yield case("no-values", [(0, 4)], [b"\0"])
     yield case("exact-but-not-finite", [(1,)], [np.float32("inf").tobytes()])
     yield case("empty", model, [b""])

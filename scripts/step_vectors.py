@@ -1,9 +1,12 @@
 """The golden vectors of the step, for generate-vectors: whole runs of three nodes."""
 
+from dataclasses import replace
+
 from google.protobuf import json_format
 
 from beer_flwr.core.compressors.packing import unpack
 from beer_flwr.core.random import node_seed
+from beer_flwr.core.step.aggregation import Aggregator
 from beer_flwr.core.step.clipping import Typical
 from beer_flwr.core.step.closing import Closing
 from beer_flwr.core.step.links import Learner, Links, Neighbour
@@ -19,6 +22,8 @@ from beer_flwr.wire.parcels import encode_size
 NAMES = ["a", "b", "c"]
 OPTIONS = {"extras": True}
 PATH = [(0, 1, 0.3), (1, 2, 0.2)]  # the first end is the parent
+RESTING = {3: (1, 2)}  # on the mesh, by round. So most of the weight is missing
+FADING = (2, 4)
 
 BASE = {"rounds": 5, "lr": 0.1, "decay": True, "seed": 7, "own_optimizer": False}
 SHORT = {"compressor": "sign", "local_steps": 1, "outer_lr": 1, "weigh_examples": False}
@@ -36,9 +41,9 @@ RECIPES = {
         tracker_compressor="quant:2",
         tracker_interval=2,
     ),
-    "mesh": Recipe(**MESH, **SHORT, kappa=0.5, guard=3),
+    "mesh": Recipe(**MESH, **SHORT, kappa=0.5, sum_kappa=0.75, guard=3),
     "mesh-with-long-rounds": Recipe(**MESH, **LONG, kappa=1, ahead=0.8),
-    "mesh-that-clips": Recipe(**MESH | {"rounds": 6}, **LONG, kappa=1, guard=1),
+    "mesh-that-clips": Recipe(**MESH | {"rounds": 6}, **LONG, kappa=1, guard=0.8),
 }
 
 
@@ -48,8 +53,8 @@ def hexadecimal(array):
 
 def described(delta):
     parts = {"q": delta.q, "q_g": delta.q_g, "buffers": delta.buffers}
-    sizes = {"size": encode_size(delta.size), "length": encode_size(delta.length)}
-    return {key: hexadecimal(v) for key, v in parts.items()} | {"weight": delta.weight} | sizes
+    numbers = {"weight": delta.weight, "size": encode_size(delta.size)}
+    return {key: hexadecimal(part) for key, part in parts.items()} | numbers
 
 
 class Fleet:
@@ -107,20 +112,35 @@ class Fleet:
         return means
 
     def on_the_mesh(self):
-        recipe, rounds = self.recipe, []
+        recipe, rounds, sums = self.recipe, [], []
         common = Common(recipe, self.layout, self.models[0])
         members = [Member(common, seed) for seed in self.seeds]
+        aggregator = Aggregator(recipe, self.layout, self.seeds[0])
         for t in range(1, recipe.rounds + 1):
-            deltas = []
+            deltas = {}
             for i, member in enumerate(members):
                 start = member.start()
                 gradient = self.gradient(i, t, start, member.correction())
-                deltas.append(member.publish(gradient, start.buffers, self.weights[i]))
-            for member, kept in zip(members, common.apply(deltas, sgd(recipe.lr)), strict=True):
-                member.settle(kept)
-            common.typical = Typical()  # so no sender limits its gradient, which is its own choice
-            rounds.append([*map(described, deltas)])
-        return {"rounds": rounds, "means": []}
+                weight = self.weights[i] * (i not in RESTING.get(t, ()))
+                deltas[NAMES[i]] = member.publish(gradient, start.buffers, weight)
+            total, kept = aggregator.sum(t, deltas, 0, fades=t in FADING)
+            # Without the typical size no sender limits its gradient, which is its own choice.
+            common.apply(replace(total, typical=Typical()), sgd(recipe.lr))
+            aggregator.fade(total.fades)
+            for name, member in zip(NAMES, members, strict=True):
+                member.settle(deltas[name], kept[name])
+                member.fade()
+            rounds.append([*map(described, deltas.values())])
+            sums.append(
+                {
+                    "payloads": [*map(hexadecimal, total.payloads)],
+                    "buffers": hexadecimal(total.buffers),
+                    "weight": total.weight,
+                    "fades": total.fades,
+                    "kept": [*kept.values()],
+                }
+            )
+        return {"rounds": rounds, "sums": sums}
 
 
 def step_vectors():
