@@ -38,6 +38,7 @@ class Client:
         self.hello = pb.Hello(
             versions=[3], name=node.name, session=session, layout=node.task.layout, batches=True
         )
+        self.hello.never_aggregates = True
         self.hello.credentials.CopyFrom(keys.credentials)
         self.silence, self.duplicate_since = 10.0, None
 
@@ -68,7 +69,7 @@ class Client:
                 finally:
                     self.node.outbox.put(None)
                     self.node.disconnect()
-            if self.node.view.ended:
+            if self.node.is_over:
                 return self.node.final  # N8, N9
             time.sleep(0.2)
 
@@ -82,7 +83,7 @@ class Client:
         call = join(iter(node.outbox.get, None))
         threading.Thread(target=read, args=(call, inbox), daemon=True).start()
         received, heard, beaten = 0, time.monotonic(), time.monotonic()
-        while not node.view.ended:
+        while not node.is_over:
             try:
                 frame = inbox.get(timeout=0 if node.ready() else 0.1)
             except queue.Empty:
@@ -119,6 +120,8 @@ class Client:
                 self.node.on_view(frame.view)
             case "chunk":
                 self.node.on_chunk(frame.chunk)
+            case "log":
+                self.node.on_log(frame.log)
             case "resync":
                 self.node.resync(frame.resync.links)
             case "refusal":  # S7, S9

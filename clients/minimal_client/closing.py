@@ -1,4 +1,4 @@
-"""The closing payload of section 16."""
+"""The closing payload of section 2.6."""
 
 import math
 

@@ -15,7 +15,7 @@ class Compressor:
         if self.kind not in ("none", "sign", "quant"):
             sys.exit(f"this client lacks the compressor {name!r}")  # N11
         lengths = []
-        for tensor in layout.tensors:  # section 7
+        for tensor in layout.tensors:  # section 2.2
             size = math.prod(tensor.shape)
             run = tensor.shape[-1] if tensor.by_row else size
             lengths += [min(32, run - start) for start in range(0, run, 32)] * (size // max(1, run))

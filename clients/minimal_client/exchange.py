@@ -1,4 +1,4 @@
-"""What a member does both on a graph and on the mesh: sections 9 and 10."""
+"""What a member does both on a graph and on the mesh: sections 1.6 and 1.8."""
 
 import contextlib
 import operator
@@ -8,7 +8,7 @@ import numpy as np
 from compressors import Compressor
 from lowrank import LowRank
 from seal import unseal
-from wire import Violation, digest, f32, pb, size_of, split
+from wire import Violation, f32, pb, size_of, split
 
 
 class Channel:
@@ -16,9 +16,7 @@ class Channel:
 
     def __init__(self, entry):
         self.id, self.name = entry.link, entry.name
-        self.their_offer = self.complaint = None
-        self.plain = False
-        self.deltas = []
+        self.complaint, self.has_synced = None, False
         self.first, self.body = None, b""  # of the parcel that is coming
         self.missing_key = None
 
@@ -27,21 +25,15 @@ class Exchange:
     """The model and its round are the node's."""
 
     def __init__(self, node):
-        self.node, self.recipe = node, node.view.recipe
-        name, layout = self.recipe.compressor, node.task.layout
-        self.codec = LowRank(layout) if name.startswith("lowrank") else Compressor(name, layout)
-        tracker = self.recipe.tracker_compressor  # A20
-        self.tracker_codec = Compressor(tracker, layout) if tracker else self.codec
-        self.most_bytes = 40 * node.x.size + 8192 * len(layout.tensors) + 2**17  # any parcel fits
-        self.weight = float(f32(node.task.examples)) if self.recipe.weigh_examples else 1  # A10
+        self.node, self.links, self.m = node, {}, None
+        self.most_bytes = 12 * node.x.size + 2**17  # any parcel fits
+        self.use(node.view.recipe)
 
-    def admit(self):  # N2
-        self.links, self.era, self.has_round, self.donor = {}, 0, False, None
-        self.published = []  # its last two deltas
-
-    def take_up(self, t, x):
-        self.node.round, self.node.x = t, x
-        self.has_round, self.donor, self.m = True, None, None
+    def use(self, recipe):
+        self.recipe, name, task = recipe, recipe.compressor, self.node.task
+        is_lowrank = name.startswith("lowrank")
+        self.codec = LowRank(task.layout) if is_lowrank else Compressor(name, task.layout)
+        self.weight = float(f32(task.examples)) if recipe.weigh_examples else 1  # A10
 
     def factor(self, t):  # A6
         recipe = self.recipe
@@ -70,22 +62,6 @@ class Exchange:
 
     def send(self, links, parts=(), **kind):
         self.node.send([link.id for link in links], parts, **kind)
-
-    def send_request(self, link, need, **sync):  # J1, E3. Without frozen tensors there are no marks
-        holdings = {need: pb.Holdings(trained=digest(self.node.x))}
-        self.send([link], [b""], sync=pb.Sync(**sync, **holdings))
-
-    def send_model(self, link, x):
-        self.send([link], (x.tobytes(), b"", b"", b""), model=pb.Model(round=self.node.round))
-
-    def take_offer(self, link, sync):
-        """Whether it is the first."""
-        if not sync.HasField("offer") or link.their_offer is not None:
-            return False
-        if sync.offer.round > self.recipe.rounds:
-            raise Violation("an offer past the last round")
-        link.their_offer, link.plain = sync.offer, sync.plain
-        return True
 
     def complain(self, link, reason, violation=True):  # L15
         link.complaint = pb.Complaint(link=link.id, violation=violation, reason=reason)
@@ -126,10 +102,9 @@ class Exchange:
             self.open(link, peer, first.serial)
 
     def open(self, link, peer, serial):  # Q6
-        era = self.node.sealed_era
-        header, body = unseal(peer.key, link.body, serial, era) if peer.key else (None, None)
+        header, body = unseal(peer.key, link.body, serial) if peer.key else (None, None)
         kind = header is not None and header.WhichOneof("kind")
-        if header is None or (kind != "delta" and not {link.id, era or link.id} & {*header.links}):
+        if header is None or (kind != "delta" and link.id not in header.links):
             self.node.greet([link.id])  # Q8
             return
         peer.serial = serial
@@ -139,20 +114,7 @@ class Exchange:
         getattr(self, f"on_{kind}")(link, getattr(header, kind), *split(header, body))
 
     def check_sizes(self, header):  # P3
-        recipe, tensors = self.recipe, len(self.node.task.layout.tensors)
-        dense, size = 4 * self.node.x.size, self.codec.size
-        tracker = self.tracker_codec.size * recipe.tracking
-        state = (8 * dense + 8192 * tensors) * (recipe.mesh and recipe.own_optimizer)
-        passes = recipe.mesh and header.sizes[:1] == [0]
-        allowed = {
-            "sync": [(0,)] * (header.sync.WhichOneof("need") in ("model", "replay")),
-            "model": [(0, dense), (0,), (0,), range(state + 1)],
-            "delta": [(0,)] * 3 if passes else [range(1, size + 1), range(tracker + 1), (0,)],
-            "probe": None if recipe.mesh else [],
-            "snapshot": None if recipe.mesh else [(0, dense), (0, dense * recipe.tracking), (0,)],
-            "mean": [range(1, tensors + dense + 1), (0,)] if recipe.closes else None,
-            "replay": [range(1, max(dense, 4096) + 1)] if recipe.mesh else None,
-        }.get(header.WhichOneof("kind"))
+        allowed = self.part_sizes(header)
         fits = allowed is not None and len(allowed) == len(header.sizes)
         if not fits or not all(map(operator.contains, allowed, header.sizes)):
             raise Violation("a parcel of the wrong kind or size")

@@ -1,7 +1,8 @@
-"""A member of a graph: sections 13 to 16."""
+"""A member of a graph: Part 2."""
 
 import numpy as np
 from closing import Closing
+from compressors import Compressor
 from exchange import Channel, Exchange
 from wire import (
     Violation,
@@ -24,7 +25,8 @@ class Link(Channel):
     def __init__(self, entry):
         super().__init__(entry)
         self.weight, self.kin = entry.weight, entry.kin
-        self.offer = self.snapshot = self.mean = None
+        self.offer = self.their_offer = self.snapshot = self.mean = None
+        self.deltas = []
         self.snapshot_needed = self.told_size = False
         self.round = self.h = self.g = self.n = self.flow = None  # from its snapshot on
 
@@ -44,20 +46,28 @@ class Link(Channel):
 class Graph(Exchange):
     def __init__(self, node):
         super().__init__(node)
-        self.closing = Closing(node.task.layout)
+        self.closing, tracker = Closing(node.task.layout), self.recipe.tracker_compressor
+        self.tracker_codec = Compressor(tracker, node.task.layout) if tracker else self.codec  # A20
+        self.era, self.has_round, self.donor = 0, False, None
+        self.published = []  # its last two deltas
         self.means = {}  # those that it has sent in this era, by their receivers' kin
         self.activity = "WAITING"
         self.probe = self.first_gradient = self.published_size = None
 
     def take_up(self, t, x):
-        super().take_up(t, x)
+        self.node.round, self.node.x, self.has_round, self.donor = t, x, True, None
         self.round, self.first, self.unmixed = t, t + 1, False
         self.h, self.g = x, np.zeros(x.size * self.recipe.tracking, f32)
         self.n = self.weight if t < self.recipe.rounds else 0
 
     # Views
 
+    def describe(self):
+        activity = self.activity if self.has_round else "JOINING"
+        return {"activity": f"ACTIVITY_{activity}", "has_round": self.has_round, "era": self.era}
+
     def follow(self, view):
+        self.recipe = view.recipe  # N18
         entries = sorted(view.neighbours, key=lambda entry: entry.name)
         self.links = {n.link: self.links.get(n.link) or Link(n) for n in entries}
         for entry in entries:
@@ -66,7 +76,7 @@ class Graph(Exchange):
             self.era, self.means, self.activity = view.era, {}, "WAITING"
         self.make_offers()
 
-    def greet(self, ids, repair):  # L3
+    def greet(self, ids):  # L3
         for each in ids:
             self.sync(self.links[each], ask=True)
         self.choose_donor()
@@ -98,7 +108,8 @@ class Graph(Exchange):
 
     def sync(self, link, ask=False):  # L2
         if link is self.donor:
-            self.send_request(link, "model", ask=ask)
+            holdings = pb.Holdings(trained=digest(self.node.x))  # J1. It has no marks
+            self.send([link], [b""], sync=pb.Sync(model=holdings, ask=ask))
             return
         need = {}
         if link.needed:
@@ -126,6 +137,28 @@ class Graph(Exchange):
 
     # Receiving
 
+    def part_sizes(self, header):  # P3
+        dense, tracking = 4 * self.node.x.size, self.recipe.tracking
+        closing = range(1, len(self.node.task.layout.tensors) + dense + 1)
+        q, q_g = range(1, self.codec.size + 1), range(self.tracker_codec.size * tracking + 1)
+        return {
+            "sync": [(0,)] * header.sync.HasField("model"),
+            "model": [(0, dense), (0,), (0,)],
+            "delta": [q, q_g, (0,)],
+            "probe": [],
+            "snapshot": [(0, dense), (0, dense * tracking), (0,)],
+            "mean": [closing, (0,)] if self.recipe.closes else None,
+        }.get(header.WhichOneof("kind"))
+
+    def take_offer(self, link, sync):
+        """Whether it is the first."""
+        if not sync.HasField("offer") or link.their_offer is not None:
+            return False
+        if sync.offer.round > self.recipe.rounds:
+            raise Violation("an offer past the last round")
+        link.their_offer = sync.offer
+        return True
+
     def on_sync(self, link, sync, *_marks):
         if first := self.take_offer(link, sync):
             self.take_snapshot(link)
@@ -136,7 +169,7 @@ class Graph(Exchange):
             self.send([link], probe=self.probe)
         need = sync.WhichOneof("need")
         if need == "model" and link.offer and not link.their_offer:  # J2
-            self.send_model(link, self.h)
+            self.send([link], (self.h.tobytes(), b"", b""), model=pb.Model(round=self.node.round))
         elif need == "snapshot":
             link.snapshot_needed = True
             self.send_snapshot(link)
@@ -189,7 +222,7 @@ class Graph(Exchange):
         return self.recipe.guard and self.probe is None and self.round < self.recipe.rounds
 
     def ready(self):
-        if not self.has_round or self.activity == "FINISHED":
+        if not self.has_round or self.activity == "FINISHED" or self.node.view.paused:  # N4
             return False
         if self.must_probe():
             return True
@@ -246,7 +279,7 @@ class Graph(Exchange):
         pulls = sum(f32(self.ratio(n) * n.weight) * (n.h - self.h) for n in links)
         self.node.x = self.node.x + f32(self.recipe.gamma) * pulls
 
-    def train(self, links):  # section 13
+    def train(self, links):  # section 2.4
         node, recipe, t, q_g = self.node, self.recipe, self.round + 1, b""
         v = self.gradient(t, node.x) if self.first_gradient is None else self.first_gradient
         self.first_gradient, self.published_size = None, self.size
@@ -273,7 +306,7 @@ class Graph(Exchange):
         for link in self.links.values():
             self.take_snapshot(link)
 
-    def close(self):  # section 16
+    def close(self):  # section 2.6
         going_up, closing = PARENT not in self.means, self.closing
         senders, heard = self.kin(CHILD if going_up else PARENT), []
         for link in senders:

@@ -1,273 +1,169 @@
-"""A member of the mesh: sections 17 and 18. `state` has the names of the tables there."""
+"""A member of the mesh that never aggregates: sections 1.10 and 1.11."""
 
-import hashlib
+import itertools
+import math
 import sys
 
 import numpy as np
 from exchange import Channel, Exchange
-from google.protobuf.message import DecodeError
-from weighing import weigh
-from wire import (
-    Violation,
-    check_numbers,
-    checksum,
-    digest,
-    f32,
-    finite,
-    floats,
-    pb,
-    size_of,
-    split,
-    value_of,
-)
+from log import Log, require
+from wire import Violation, f32, finite, floats, pb
 
-
-def offer_of(t, x, joining=False):  # E1. This client has no buffers and no marks
-    return pb.Offer(round=t, digest=hashlib.sha256(digest(x)).digest(), joining=joining)
+FADE = 0.96875
 
 
 class Mesh(Exchange):
+    """It follows the log for the life of the process, member or not."""
+
     def __init__(self, node):
         super().__init__(node)
-        self.has_state = False  # that of section 17, which outlasts an incarnation
+        sizes = [math.prod(tensor.shape) for tensor in node.task.layout.tensors]
+        self.ends, self.zeros = np.cumsum(sizes), np.zeros_like(node.x)
+        self.serials, self.w, self.awaited_round = itertools.count(1), 0, 0
+        self.restart(0)
+        self.log = Log(node, self)
 
-    @property
-    def activity(self):
-        return self.state.upper() if self.state in ("trained", "finished") else "WAITING"
-
-    def take_up(self, t, x):
-        super().take_up(t, x)
-        self.G = self.g = self.e = np.zeros_like(x)
-        self.shares, self.memory, self.has_state = None, None, True  # memory: that of `weigh`
-        self.own = None  # the delta and the payload of a round that is not complete yet
-        self.past = []  # its last rounds, each as an encoded PastRounds
-
-    # Meeting
+    def tensors(self, vector):
+        return np.split(vector, self.ends[:-1])
 
     def follow(self, view):
-        if view.era != self.era:
-            entries = sorted(view.neighbours, key=lambda entry: entry.name)
-            self.era, self.links = view.era, {entry.link: Channel(entry) for entry in entries}
-            self.offer = offer_of(self.node.round, self.node.x, joining=not self.has_round)
-            self.state, self.agreed, self.donor, self.published = "meeting", None, None, []
-            self.read_offers()
+        self.links = {n.link: self.links.get(n.link) or Channel(n) for n in view.neighbours}
 
-    def greet(self, ids, repair):  # E1, E8
-        if repair:
-            for each in ids:
-                self.sync(self.links[each], ask=True)
-        elif ids:
-            self.node.send([self.era], sync=pb.Sync(offer=self.offer))
+    def describe(self):  # H8
+        log, is_final = self.log, self.node.final and self.log.is_at_the_end
+        activity = "FINISHED" if is_final else "WAITING" if self.has_round else "JOINING"
+        return {
+            "activity": f"ACTIVITY_{activity}",
+            "has_round": self.has_round,
+            "following": f"FOLLOWING_{log.following}",
+            "era": log.position.term,
+            "estimate_since": self.since,
+            "digest": log.digest() if is_final else b"",
+        }
 
-    def read_offers(self):  # E2
-        offers = {link.name: link.their_offer for link in self.links.values()}
-        if any(offer is None for offer in offers.values()):
-            return
-        offers[self.node.name] = self.offer
-        votes = [offer for _, offer in sorted(offers.items()) if not offer.joining]
-        if votes:
-            self.agreed = max(votes, key=lambda vote: (vote.round, votes.count(vote)))
-            for link in self.links.values():  # E7
-                link.deltas = [d for d in link.deltas if d[0].round == self.agreed.round + 1]
-            self.fetch()
+    @property
+    def has_round(self):
+        is_current = self.log.position.term >> 32 == self.node.trust.charter.revision
+        return bool(self.node.view.incarnation) and self.log.following == "CAUGHT_UP" and is_current
 
-    def fetch(self):  # E3
-        if offer_of(self.node.round, self.node.x) == self.agreed:
-            self.state, self.donor = "beginning", None
-            return
-        donors = [link for link in self.links.values() if link.their_offer == self.agreed]
-        self.state, self.donor = "fetching", donors[self.node.index % len(donors)]
-        self.sync(self.donor)
+    # What the log brings
 
-    def need(self):
-        return "replay" if self.has_state and self.node.round < self.agreed.round else "model"
+    def restart(self, term):
+        self.G = self.g = self.e = self.withheld = self.zeros
+        self.W = self.peak = self.N = self.idle = self.fades = 0
+        self.began, self.since, self.pending = term, None, None
 
-    def needed(self, link):
-        return (self.agreed.round if self.donor else self.node.round) + len(link.deltas) + 1
+    def enter(self, opening):  # H5
+        self.use(opening.recipe)
+        self.awaited_round = 0  # Y2
+        if opening.restarts:
+            self.restart(opening.term)
 
-    def sync(self, link, ask=False):
-        if link is self.donor:
-            self.send_request(link, self.need(), offer=self.offer, ask=ask)
-        else:
-            delta = self.needed(link) if self.agreed else None
-            self.send([link], sync=pb.Sync(offer=self.offer, ask=ask, delta=delta))
+    def restore(self, manifest, parts):
+        names = [f"tensor/{tensor.name}" for tensor in self.node.task.layout.tensors]
+        x = floats(b"".join(parts.get(name, b"") for name in names))
+        require(x.size == self.zeros.size and "state" in parts)
+        state = pb.CommonState.FromString(parts["state"])
+        self.use(manifest.opening.recipe)
+        if state.began > self.began:
+            self.restart(state.began)
+        self.node.x, self.node.round, self.awaited_round = x, manifest.position.round, 0
+        self.G = floats(parts["estimate"]) if "estimate" in parts else self.zeros
+        self.withheld = self.zeros.copy()
+        for n, values in enumerate(self.tensors(self.withheld)):
+            values[:] = floats(parts[f"withheld/{n}"]) if f"withheld/{n}" in parts else 0
+        self.peak = state.peak_weight
+        self.note(state.last)
+        self.fade(state.fades)
 
-    # Receiving
+    def note(self, total):
+        self.W, self.N = total.weight, total.typical_weight
+        bits = int.from_bytes(total.idle, "little")
+        flags = [bits >> n & 1 for n in range(len(self.ends))]
+        self.idle = np.repeat(flags, np.diff(self.ends, prepend=0))  # for each value
 
-    def on_sync(self, link, sync, *_marks):
-        if self.take_offer(link, sync):
-            self.read_offers()
-        if sync.ask:
-            self.sync(link)
-        need = sync.WhichOneof("need")
-        may_give = not self.offer.joining and self.node.round == self.offer.round
-        if need in ("model", "replay") and may_give:
-            self.give(link, need, self.node.round - sync.offer.round)
-        for delta, q in self.published:  # E8
-            if delta.round >= sync.delta:
-                self.send([link], (q, b"", b""), delta=delta)
-
-    def give(self, link, need, missed):  # E4
-        may_be_packed = link.plain and not self.recipe.compressor.startswith("lowrank")
-        if need == "replay" and not may_be_packed and 0 < missed <= len(self.past):
-            body = b"".join(self.past[-missed:])
-            self.send([link], [body], replay=pb.Replay(round=self.node.round))
-        else:
-            self.send_model(link, self.node.x)
-
-    def on_model(self, link, model, values, *_rest):  # E6
-        if link is self.donor:
-            x = floats(values) if values else self.node.x
-            if offer_of(model.round, x) != self.agreed:
-                raise Violation("a model that is not the agreed one")
-            self.has_state &= model.round >= max(1, self.node.round)
-            self.node.round, self.node.x, self.past = model.round, x, []
-            self.fetch()
-
-    def on_replay(self, link, replay, body):  # E5
-        if link is not self.donor or self.need() != "replay":
-            return
-        try:
-            rounds = pb.PastRounds.FromString(body).rounds
-        except DecodeError:
-            rounds = []
-        if not self.node.round + len(rounds) == replay.round == self.agreed.round:
-            raise Violation("a replay that does not hold the rounds that were missed")
-        for past in rounds:
-            for each in past.deltas:
-                self.check_sizes(each.header)
-                check_numbers(each.header.delta)
-            whole = all(len(c.data) == sum(c.header.sizes) for c in past.deltas)
-            if not whole or {c.header.delta.round for c in past.deltas} != {self.node.round + 1}:
-                raise Violation("a replay with other than the deltas of a round")
-            deltas = [(c.header.delta, split(c.header, c.data)[0]) for c in past.deltas]
-            if not self.advance(deltas, [link] * len(deltas), past.restarted):
-                return
-        self.fetch()
-
-    def on_delta(self, link, delta, q, *_rest):  # E7
-        check_numbers(delta)
-        if not self.agreed:
-            link.deltas = link.deltas or [(delta, q)]
-        elif delta.round == self.needed(link):
-            if len(link.deltas) > (self.state == "completing"):
-                raise Violation("a delta that comes too early")
-            link.deltas.append((delta, q))
-
-    # The step
-
-    def ready(self):
-        links = self.links.values()
-        if any(link.complaint for link in links):  # L15
-            return False
-        if self.state == "completing":
-            return all(link.deltas for link in links)
-        return self.state in ("beginning", "publishing")
+    def fade(self, fades):  # A22
+        self.g, self.fades = f32(FADE ** max(0, fades - self.fades)) * self.g, fades
 
     def phi(self, t):
         return 1 if self.recipe.own_optimizer else self.factor(t)
 
-    def step(self):
-        {"beginning": self.begin, "publishing": self.train, "completing": self.hear}[self.state]()
-
-    def begin(self):  # A18
-        if not self.has_state:
-            self.take_up(self.node.round, self.node.x)
-        if self.own and not self.node.round < self.own[0].round <= self.recipe.rounds:
-            self.own = None
-        if self.own:
-            phi = self.phi(self.node.round + 1)
-            self.e = self.e + f32(1 - phi * self.recipe.beta) * self.q + f32(phi) * self.g
-        self.G = self.g = np.zeros_like(self.e)
-        self.shares, self.memory, self.has_round, self.state = None, None, True, "publishing"
-        if self.own:
-            self.publish(self.e)
-        elif self.node.round == self.recipe.rounds:  # E10
-            self.node.save()
-            self.state = "finished"
-
-    def train(self):  # `publish` in section 17
-        recipe, x, t = self.recipe, self.node.x, self.node.round + 1
-        start = x - f32(recipe.ahead * recipe.lr) * self.e if recipe.ahead else x
-        new = self.gradient(t, start, (self.G - self.g) / f32(recipe.local_steps))
-        new = f32(self.phi(t)) * (new - self.g)
-        self.e = self.e + new
-        self.publish(f32(1 - recipe.kappa) * new + f32(recipe.kappa) * self.e)
-
-    def publish(self, z):
-        t, q = self.node.round + 1, self.codec.encode(finite(z))
-        self.q = self.decode(q)
-        self.e, self.g = self.e - self.q, self.g + f32(self.recipe.beta) * self.q
-        delta = pb.Delta(round=t, checksum=checksum(self.G), weight=self.weight)  # A19
-        if self.recipe.guard:  # G1, G5
-            delta.size, delta.length = self.size, size_of(self.q)
-        self.own, self.state = (delta, q), "completing"
-        self.published = [*self.published[-1:], self.own]
-        self.node.send([self.era] if self.links else [], (q, b"", b""), delta=delta)
-
-    def decode(self, q):
-        return self.codec.apply(q, np.zeros_like(self.e))
-
-    def check(self, link):
-        head, q = link.deltas[0]
-        if head.HasField("checksum") and head.checksum != checksum(self.G):  # A19
-            self.complain(link, "the checksum of G differs", violation=False)
-        audited = self.recipe.guard and q  # G6. To audit every delta is simplest
-        if audited and value_of(size_of(self.decode(q))) > 1.15 * value_of(head.length):
-            raise Violation("a delta that is longer than it says")
-
-    def hear(self):  # `complete` in section 17
-        senders = {link.name: link for link in self.links.values()}
-        for link in senders.values():
-            with self.blaming(link):
-                self.check(link)
-        links = [senders.get(name) for name in sorted([*senders, self.node.name])]
-        deltas = [link.deltas[0] if link else self.own for link in links]
-        kept = self.ready() and self.advance(deltas, links, self.node.round == self.agreed.round)
-        if not kept:
-            return
-        if (part := kept[links.index(None)]) < 1:
-            self.g = self.g + f32(self.recipe.beta * (part - 1)) * self.q
-            self.e = f32(part) * self.e
-        if self.shares is None:
-            self.g = np.zeros_like(self.g)
-        for link in senders.values():
-            link.deltas.pop(0)
-        self.own = None
-        self.state = "publishing" if self.node.round < self.recipe.rounds else "trained"
-
-    def advance(self, deltas, senders, restarted):
-        """The part of each delta that is kept. None if one is invalid, and the model stays (E9)."""
-        node, recipe, t = self.node, self.recipe, self.node.round + 1
-        Q = zeros = np.zeros_like(self.G)
-        if restarted:
-            self.G, self.shares, self.memory = zeros, None, None
-        shares, kept, memory = weigh(recipe, self.phi(t), [d for d, _ in deltas], self.memory)
-        for (_, q), share, part, link in zip(deltas, shares, kept, senders, strict=True):
-            try:
-                Q = self.codec.apply(q, Q, share * part) if q else Q  # A21
-            except Violation as error:
-                if link is None:
-                    raise
-                self.complain(link, f"it sent {error}")
-                return None
-        v = f32(self.phi(t) if any(shares) else 0) * self.G + Q
+    def advance(self, total, payloads):  # A17
+        node, recipe, t, Q = self.node, self.recipe, self.node.round + 1, self.zeros
+        require(0 <= total.weight < math.inf and all(payloads))
+        for payload in payloads:
+            Q = self.codec.apply(payload, Q)
+        self.note(total)
+        self.peak, v = max(self.peak, self.W), Q.copy()
+        if self.W:
+            v = (Q + f32(self.phi(t) * (self.W / max(self.W, self.peak / 2))) * self.G) / f32(
+                self.W
+            )
+            self.G = self.G + f32(recipe.beta) * Q
+        for part, withheld in zip(self.tensors(v), self.tensors(self.withheld), strict=True):
+            if withheld.any():
+                part += withheld
+        self.withheld, v = np.where(self.idle, v, 0), np.where(self.idle, 0, v)
         lr = recipe.lr * self.factor(t) if recipe.own_optimizer else recipe.lr
-        node.x, node.round, self.memory = node.x - f32(lr) * v, t, memory
-        if self.shares in (None, shares):
-            self.G, self.shares = self.G + f32(recipe.beta) * Q, shares
-        else:
-            self.G, self.shares = zeros, None
+        node.x, node.round = node.x - f32(lr) * v, t
         if not np.isfinite(node.x).all():
             sys.exit("its model is no longer finite")  # A11
-        self.remember(deltas, restarted)
-        return kept
+        if total.fades:
+            self.G, self.peak = f32(FADE) * self.G, float(f32(FADE * self.peak))
+            self.fade(self.fades + 1)
 
-    def remember(self, deltas, restarted):  # E4
-        wholes = [
-            pb.Whole(header=pb.Header(sizes=[len(q), 0, 0], delta=d), data=q) for d, q in deltas
-        ]
-        past = pb.PastRounds(rounds=[pb.PastRound(deltas=wholes, restarted=restarted)])
-        self.past.append(past.SerializeToString())
-        while sum(map(len, self.past)) > max(4 * self.node.x.size, 4096):
-            self.past.pop(0)
+    # Its own deltas
+
+    def ready(self):  # Y2, L15
+        if any(link.complaint for link in self.links.values()) or self.pending:
+            return False
+        return self.has_round and self.awaited_round <= self.node.round < self.recipe.rounds
+
+    def step(self):  # A16
+        recipe, start, t, correction = self.recipe, self.node.x, self.node.round + 1, None
+        if self.w:
+            start = np.where(
+                self.idle, start, start - f32(recipe.ahead * recipe.lr / self.w) * self.e
+            )
+        if self.w and self.W:
+            correction = self.G / f32(recipe.local_steps * max(self.W, self.peak / 2))
+            correction = correction - f32(1 / (recipe.local_steps * self.w)) * self.g
+        self.w = float(f32(min(self.weight, 1000 * self.N or math.inf)))
+        new = f32(self.phi(t)) * (f32(self.w) * self.gradient(t, start, correction) - self.g)
+        self.e = self.e + new
+        is_last = t == recipe.rounds and recipe.long_rounds and not recipe.own_optimizer
+        k = recipe.ahead if is_last and recipe.ahead else recipe.kappa
+        payload = self.codec.encode(finite(f32(1 - k) * new + f32(k) * self.e))
+        q = self.codec.apply(payload, self.zeros)
+        self.e, self.g = self.e - q, self.g + f32(recipe.beta) * q
+        self.since = self.node.round if self.since is None else self.since  # A22
+        delta = pb.Delta(round=t, serial=next(self.serials), weight=self.w, size=self.size)
+        self.pending = delta, payload, q
+        self.send_delta()
+
+    def send_delta(self):  # Y1
+        delta, payload, _ = self.pending
+        synced = [link for link in self.links.values() if link.has_synced]
+        self.send(synced, (payload, b"", b""), delta=delta)
+
+    def greet(self, ids):  # Y1
+        for each in ids:
+            self.send([self.links[each]], sync=pb.Sync(ask=True))
+
+    def part_sizes(self, header):  # P3
+        return [] if header.WhichOneof("kind") in ("sync", "receipt") else None
+
+    def on_sync(self, link, sync):  # Y3
+        link.has_synced = True
+        if self.pending and self.pending[0].serial != sync.holds:
+            self.send_delta()
+
+    def on_receipt(self, _link, receipt):  # Y4
+        if not self.pending or self.pending[0].serial != receipt.serial:
+            return
+        if receipt.HasField("kept"):
+            if not 0 <= receipt.kept <= 1:
+                raise Violation("a receipt whose share is out of range")
+            self.g = self.g + f32(self.recipe.beta * (receipt.kept - 1)) * self.pending[2]
+            self.e = f32(receipt.kept) * self.e
+        self.pending, self.awaited_round = None, receipt.round

@@ -1,4 +1,4 @@
-"""A node's views and reports, with no I/O: section 12."""
+"""A node's views and reports, with no I/O: section 1.5."""
 
 import itertools
 import json
@@ -6,6 +6,7 @@ import queue
 import sys
 
 from graph import Graph
+from log import unwrap
 from mesh import Mesh
 from wire import pb
 
@@ -25,8 +26,8 @@ class Node:
         self.peers, self.owed = {}, set()  # its neighbours' processes, and those that lack its key
         self.x, self.round, self.final = task.initial, 0, False
         self.view, self.past_epochs = pb.View(), {}
-        self.exchange = None  # a Graph or a Mesh, while it is a member
-        self.mesh = None  # which outlasts an incarnation
+        self.exchange = None  # a Graph while it is a member, or a Mesh for the whole run
+        self.log = self.log_key = None  # on the mesh
         self.seconds = None
         self.serials = itertools.count(1)
         self.bytes_sent = self.bytes_received = 0
@@ -34,7 +35,7 @@ class Node:
 
     def disconnect(self):
         self.outbox = queue.SimpleQueue()
-        self.named = None  # the links and the era that this stream's last view has named
+        self.named = None  # the links that this stream's last view has named
         self.reported = None
 
     @property
@@ -42,11 +43,11 @@ class Node:
         return self.view.revision != self.trust.charter.revision
 
     @property
-    def sealed_era(self):
-        return self.view.era * self.view.recipe.mesh
+    def is_over(self):  # N8, N9, H9
+        return self.view.ended and (self.final or not (self.log and self.log.expects_more))
 
     def ready(self):
-        if not self.exchange or self.outdated or self.view.paused:  # N4
+        if not self.exchange or self.outdated:
             return False
         cut_off = not self.exchange.links and self.named is None  # N6
         return not cut_off and self.exchange.ready()
@@ -61,7 +62,7 @@ class Node:
             header, serial = pb.Header(sizes=map(len, parts), links=ids, **kind), next(self.serials)
             if "sync" in kind:
                 header.sync.plain = True  # P9: so it needs no DEFLATE
-            sealed = self.keys.seal(header, parts, serial, self.sealed_era)
+            sealed = self.keys.seal(header, parts, serial)
             for chunk in cut(sealed, links=ids, serial=serial, key=self.keys.number):
                 self.put(chunk)
 
@@ -85,17 +86,14 @@ class Node:
 
     def report(self, due):  # N7
         view, exchange = self.view, self.exchange
-        has_round = bool(exchange and exchange.has_round)
         links = exchange.links.values() if exchange else ()
         news = {
             "run": view.run,
             "incarnation": view.incarnation,
-            "era": view.era,
             "version": view.version,  # N17
-            "activity": f"ACTIVITY_{exchange.activity if has_round else 'JOINING'}",
-            "has_round": has_round,
+            "activity": "ACTIVITY_JOINING",
             "complaints": [link.complaint for link in links if link.complaint],
-        }
+        } | (exchange.describe() if exchange else {})
         if view.run and (due or (self.named is not None and news != self.reported)):
             self.reported = None if self.named is None else news
             report = pb.Report(
@@ -109,15 +107,16 @@ class Node:
         if ahead < 0:  # W3
             self.outbox.put(pb.NodeFrame(plan=self.trust.signed))
         if ahead > 0:  # W7
-            self.named = self.named and set()
+            self.named, self.log_key = self.named and set(), None
             for peer in self.trust.peers.values():
                 peer.number, peer.key = -1, None
+        self.log_key = self.log_key or unwrap(signed.log_key, self.trust, self.keys.signer)
         if self.view.run not in ("", self.trust.charter.run):
             sys.exit("another run has begun")  # N10
 
     def on_view(self, view):
         old, peers = self.view, self.trust.neighbours(view)
-        if peers is None:
+        if peers is None or (view.recipe.mesh and view.incarnation and not self.log_key):  # H1
             self.named = self.named and set()
             return
         if view.epoch == old.epoch:  # N1
@@ -130,38 +129,47 @@ class Node:
             if self.keys.renew(set(peers.values()), view.revision):
                 self.owed = set(peers)
             self.follow(view)
-        named = {view.era, *(n.link for n in view.neighbours)}
+        named = {n.link for n in view.neighbours}
         current = (view.epoch, view.revision) == (self.view.epoch, self.view.revision)
         before, self.named = self.named, named if current else set()
+        if self.log:
+            self.log.on_view(anew=before is None)
         if self.exchange:
             new = self.exchange.links.keys() & self.named - (before or set())
-            self.greet(new, repair=not before or view.era == old.era)
+            self.greet(new, repair=not before or view.version == old.version)
 
     def greet(self, ids, repair=True):
         if repair:  # Q4
             self.owed |= {self.exchange.links[each].name for each in ids}
-        self.exchange.greet(ids, repair)
+        self.exchange.greet(ids)
 
     def follow(self, view):
         old, self.view = self.view, view
         self.final &= view.recipe.rounds == old.recipe.rounds  # N18
         if view.epoch != old.epoch:
             self.past_epochs[old.epoch] = old.version
-        if (view.epoch, view.incarnation) != (old.epoch, old.incarnation):  # N2
-            self.exchange = None
-            if view.incarnation:
-                self.exchange = self.mesh or (Mesh if view.recipe.mesh else Graph)(self)
-                self.mesh = self.exchange if view.recipe.mesh else None
-                self.exchange.admit()
-            if view.seed:  # N3
+        is_new = (view.epoch, view.incarnation) != (old.epoch, old.incarnation)  # N2
+        if view.recipe.mesh:
+            if not self.log and self.log_key:
+                self.exchange = Mesh(self)
+                self.log = self.exchange.log
+            if self.log and is_new:
+                self.exchange.links = {}
+        elif is_new:  # N3
+            self.exchange = Graph(self) if view.incarnation else None
+            if view.seed:
                 self.exchange.take_up(min(self.round - view.reopens, view.recipe.rounds), self.x)
         if self.exchange:
-            self.exchange.recipe = view.recipe  # N18
             self.exchange.follow(view)
 
     def resync(self, ids):
         if self.exchange:
             self.greet(self.exchange.links.keys() & set(ids))
+
+    def on_log(self, frame):
+        self.bytes_received += frame.ByteSize()
+        if self.log:
+            self.log.on_frame(frame)
 
     def on_chunk(self, chunk):
         self.bytes_received += chunk.ByteSize()

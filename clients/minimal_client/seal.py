@@ -1,4 +1,4 @@
-"""Keys, grants and the seal: section 11."""
+"""Keys, grants and the seal: section 1.6."""
 
 import contextlib
 import os
@@ -61,12 +61,12 @@ class Keys:
                     peer.key = GRANTS.decrypt(grant.wraps[at + 4 : at + 68], self.private, text)
                     peer.number = grant.key
 
-    def seal(self, header, parts, serial, era):  # Q1
+    def seal(self, header, parts, serial):  # Q1
         if header.HasField("delta"):
             del header.sizes[0], header.links[:]
         encoded = header.SerializeToString()
         text = b"".join(parts) + encoded + len(encoded).to_bytes(2)
-        return AESGCM(self.key).encrypt(serial.to_bytes(12), text, era.to_bytes(8))
+        return AESGCM(self.key).encrypt(serial.to_bytes(12), text, b"")
 
     def export(self, head, file, admin_key):  # N13
         key = os.urandom(16)
@@ -79,10 +79,10 @@ class Keys:
         return body + sign(self.signer, b"beer export\0" + sha256(body))
 
 
-def unseal(key, sealed, serial, era):  # Q6
+def unseal(key, sealed, serial):  # Q6
     """The header and the body, which are None if the seal is broken."""
     try:
-        text = AESGCM(key).decrypt(serial.to_bytes(12), sealed, era.to_bytes(8))
+        text = AESGCM(key).decrypt(serial.to_bytes(12), sealed, b"")
     except InvalidTag:
         return None, None
     end = len(text) - 2 - int.from_bytes(text[-2:])

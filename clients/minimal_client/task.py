@@ -8,7 +8,7 @@ from wire import f32, pb
 
 
 class Task:
-    """The conformance task of section 25."""
+    """The conformance task of section 5.3."""
 
     def __init__(self, node):
         size = node["options"].get("size", 70)

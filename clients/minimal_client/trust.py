@@ -1,4 +1,4 @@
-"""Signatures, the newest signed plan, and the neighbours that it allows: section 6."""
+"""Signatures, the newest signed plan, and the neighbours that it allows: section 1.4."""
 
 import contextlib
 import hashlib
@@ -34,11 +34,20 @@ def point(encoded):
     return ec.EllipticCurvePublicKey.from_encoded_point(ec.SECP256R1(), encoded)
 
 
+def proven(proof, charter):
+    """The proof's entry, or None unless it holds."""
+    digest = sha256(b"\0" + proof.entry)
+    for depth, sibling in enumerate(proof.path):
+        pair = sibling + digest if proof.index >> depth & 1 else digest + sibling
+        digest = sha256(b"\1" + pair)
+    return pb.Entry.FromString(proof.entry) if digest == charter.root else None
+
+
 class Peer:
     """Another node's process."""
 
     def __init__(self, wrapping_key, signer):
-        self.wrapping_key, self.signer = wrapping_key, signer
+        self.wrapping_key, self.signer, self.may_aggregate = wrapping_key, signer, False
         self.number, self.key, self.serial = -1, None, 0
 
 
@@ -52,12 +61,18 @@ class Trust:
         if self.file.exists():  # W4
             self.offer(pb.SignedPlan.FromString(self.file.read_bytes()))
 
+    def open(self, signed):
+        """The plan's charter, or None unless it is valid."""
+        if not is_signed(self.authority, b"beer plan\0" + signed.charter, signed.signature):
+            return None
+        charter = pb.Charter.FromString(signed.charter)
+        digests = sha256(signed.plan), charter.log_keys_digest and sha256(signed.log_keys)
+        is_whole = digests == (charter.plan_digest, charter.log_keys_digest)
+        return charter if is_whole or not signed.plan else None
+
     def offer(self, signed):  # W2
         """By how much it is newer than the one that the node held."""
-        if not is_signed(self.authority, b"beer plan\0" + signed.charter, signed.signature):
-            return 0
-        charter = pb.Charter.FromString(signed.charter)
-        if signed.plan and sha256(signed.plan) != charter.plan_digest:
+        if not (charter := self.open(signed)):
             return 0
         ahead = charter.revision - self.charter.revision
         if ahead > 0:
@@ -68,14 +83,9 @@ class Trust:
         return ahead
 
     def introduce(self, introduction):  # W5
-        proof, credentials = introduction.proof, introduction.credentials
-        digest = sha256(b"\0" + proof.entry)
-        for depth, sibling in enumerate(proof.path):
-            pair = sibling + digest if proof.index >> depth & 1 else digest + sibling
-            digest = sha256(b"\1" + pair)
-        if digest != self.charter.root:
+        entry, credentials = proven(introduction.proof, self.charter), introduction.credentials
+        if not entry:
             return
-        entry = pb.Entry.FromString(proof.entry)
         if entry.key:
             signer = point(entry.key)
         elif entry.fingerprint == sha256(credentials.certificate):
@@ -89,6 +99,7 @@ class Trust:
             signer, b"beer wrapping key\0" + key, credentials.signature
         ):
             peer = self.peers.setdefault((entry.name, key), Peer(key, signer))
+            peer.may_aggregate = not entry.may_not_aggregate
             self.introduced[entry.name, introduction.session] = peer
 
     def neighbours(self, view):
@@ -98,6 +109,8 @@ class Trust:
             return None
         peers = {n.name: self.introduced.get((n.name, n.session)) for n in view.neighbours}
         if None in peers.values() or len(peers) < len(view.neighbours) or self.name in peers:  # W5
+            return None
+        if view.recipe.mesh and not all(peer.may_aggregate for peer in peers.values()):  # Y6
             return None
         bridges = charter.bridge and self.planned - peers.keys()
         return peers if charter.complete or bridges or peers.keys() <= self.planned else None  # W6

@@ -39,7 +39,7 @@ def valid_weight(weight):
     return weight
 
 
-def size_of(vector):  # section 9: its norm, as it travels
+def size_of(vector):  # section 1.8: its norm, as it travels
     norm = f32(min(np.linalg.norm(vector.astype(float)), 1e38))
     return (int(norm.view(np.uint32)) + 0xFFFFF) >> 20
 
