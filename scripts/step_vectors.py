@@ -41,7 +41,7 @@ RECIPES = {
         tracker_compressor="quant:2",
         tracker_interval=2,
     ),
-    "mesh": Recipe(**MESH, **SHORT, kappa=0.5, sum_kappa=0.75, guard=3),
+    "mesh": Recipe(**MESH, **SHORT, kappa=0.5, sum_compressor="sign", sum_kappa=0.75, guard=3),
     "mesh-with-long-rounds": Recipe(**MESH, **LONG, kappa=1, ahead=0.8),
     "mesh-that-clips": Recipe(**MESH | {"rounds": 6}, **LONG, kappa=1, guard=0.8),
 }

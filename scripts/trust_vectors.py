@@ -20,30 +20,30 @@ _ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551  # o
 _SECRETS = {
     name: hashlib.sha256(name.encode()).digest() for name in ("authority", "admin", "a", "b", "c")
 }
-_KEYS = {
+KEYS = {
     name: ec.derive_private_key(int.from_bytes(secret), ec.SECP256R1())
     for name, secret in _SECRETS.items()
 }
 
 
-def _point(name):
-    return encode_key(_KEYS[name].public_key())
+def point(name):
+    return encode_key(KEYS[name].public_key())
 
 
 def _keyring(name, certificate=b""):
     """The same 32 bytes serve as its wrapping key, which only a test may do."""
     private = X25519PrivateKey.from_private_bytes(_SECRETS[name])
     with patch.object(keyring, "X25519PrivateKey", SimpleNamespace(generate=lambda: private)):
-        return keyring.Keyring(_KEYS[name], certificate)
+        return keyring.Keyring(KEYS[name], certificate)
 
 
 def _signatures():
-    text, right = b"text", sign(_KEYS["a"], Purpose.GRANT, b"text")
+    text, right = b"text", sign(KEYS["a"], Purpose.GRANT, b"text")
     examples = {
         "right": right,
         "with-the-other-s": right[:32] + (_ORDER - int.from_bytes(right[32:])).to_bytes(32),
-        "for-another-purpose": sign(_KEYS["a"], Purpose.EXPORT, text),
-        "by-another-key": sign(_KEYS["b"], Purpose.GRANT, text),
+        "for-another-purpose": sign(KEYS["a"], Purpose.EXPORT, text),
+        "by-another-key": sign(KEYS["b"], Purpose.GRANT, text),
         "of-zeros": bytes(64),
         "too-short": right[:-1],
     }
@@ -53,20 +53,20 @@ def _signatures():
             "signer": "a",
             "text": (Purpose.GRANT.value + text).hex(),
             "signature": signature.hex(),
-            "valid": is_signed(_KEYS["a"].public_key(), Purpose.GRANT, text, signature),
+            "valid": is_signed(KEYS["a"].public_key(), Purpose.GRANT, text, signature),
         }
 
 
 def _plan(certificate):
     """The path a - b - c. It has only the fingerprint of c."""
-    plan = pb.Plan(revision=3, run="c0ffee", nodes="abc", admin_key=_point("admin"))
-    plan.keys[:] = _point("a"), _point("b"), b""
+    plan = pb.Plan(revision=3, run="c0ffee", nodes="abc", admin_key=point("admin"))
+    plan.keys[:] = point("a"), point("b"), b""
     plan.roster["c.node.beer"] = hashlib.sha256(certificate).hexdigest()
     plan.edges.extend(pb.Edge(a=i, b=i + 1, weight=0.25) for i in range(2))
     roll = Roll(plan)
     proofs = [prove(name) for name in "abc" for prove in (roll.key_proof, roll.links_proof)]
     return {
-        "signed_plan": sign_plan(plan, _KEYS["authority"]).SerializeToString().hex(),
+        "signed_plan": sign_plan(plan, KEYS["authority"]).SerializeToString().hex(),
         "root": roll.root.hex(),
         "proofs": [proof.SerializeToString().hex() for proof in proofs],
     }
@@ -88,11 +88,11 @@ def _grant(sender, stored):
 
 def _export(certificate, stored):
     head = pb.Export(round=7, run="c0ffee", name="c", challenge=b"fresh", certificate=certificate)
-    readers = [_KEYS[name].public_key() for name in ("a", "admin")]
-    new = np.concatenate(seal_export(head, b"a model's file", _KEYS["c"], readers)).tobytes()
+    readers = [KEYS[name].public_key() for name in ("a", "admin")]
+    new = np.concatenate(seal_export(head, b"a model's file", KEYS["c"], readers)).tobytes()
     export = bytes.fromhex(stored["export"]) if stored else new
     body = np.frombuffer(export, np.uint8).copy()
-    file = open_export(body, _KEYS["c"].public_key(), _KEYS["admin"]).tobytes()
+    file = open_export(body, KEYS["c"].public_key(), KEYS["admin"]).tobytes()
     return {"sender": "c", "reader": "admin", "export": export.hex(), "file": file.hex()}
 
 
@@ -101,12 +101,12 @@ def trust_vectors(stored):
     if stored:
         certificate = pb.Credentials.FromString(bytes.fromhex(stored["credentials"])).certificate
     else:
-        pair = issue(new_authority("0"), "c", "node", key=_KEYS["c"].public_key())
+        pair = issue(new_authority("0"), "c", "node", key=KEYS["c"].public_key())
         certificate = pair.der
     sender = _keyring("c", certificate)
     return {
         "keys": {
-            name: {"private": secret.hex(), "public": _point(name).hex()}
+            name: {"private": secret.hex(), "public": point(name).hex()}
             for name, secret in _SECRETS.items()
         },
         "signatures": list(_signatures()),

@@ -52,6 +52,9 @@ class Node:
     def factor(self, t):
         return min(1, 2 * (self.recipe.rounds - t + 1) / self.recipe.rounds)
 
+    def flushes(self, t):
+        return t == self.recipe.rounds and self.recipe.long_rounds
+
     def gradient(self, t, start, buffers, correction=None):
         recipe, rate = self.recipe, self.recipe.lr * self.factor(t)
         at, grad = start, start - self.target
@@ -168,7 +171,8 @@ class Member(Node):
         new = f32(self.w) * self.gradient(t, start, buffers, correction)
         new = f32(self.factor(t)) * (new - self.g)
         self.e = self.e + new
-        payload = self.codec.encode(f32(1 - recipe.kappa) * new + f32(recipe.kappa) * self.e)
+        k = recipe.ahead if self.flushes(t) and recipe.ahead else recipe.kappa
+        payload = self.codec.encode(f32(1 - k) * new + f32(k) * self.e)
         self.q = self.codec.decode(payload)
         self.e, self.g = self.e - self.q, self.g + f32(recipe.beta) * self.q
         return self.delta(payload, "", buffers)
@@ -235,7 +239,7 @@ def value(code):
 def test_the_sums_of_a_mesh_are_as_specified(name):
     run, E, strikes = RUNS[name], ZEROS, [0, 0, 0]
     node = Node(run, 0)
-    codec, kappa = node.codec, node.recipe.sum_kappa or node.recipe.kappa
+    codec, recipe = node.codec, node.recipe
     for t, (deltas, total) in enumerate(zip(run["rounds"], run["sums"], strict=True), 1):
         if node.recipe.guard and all(delta["weight"] for delta in deltas):
             assert total["kept"] == pytest.approx([*judge(node, t, deltas, strikes)])
@@ -243,8 +247,11 @@ def test_the_sums_of_a_mesh_are_as_specified(name):
             strikes = [max(0, count - 1) for count in strikes]
         terms = [*zip(total["kept"], deltas, strict=True)]
         S = sum(f32(kept) * codec.decode(delta["q"]) for kept, delta in terms if delta["q"])
-        E = E + S
-        assert total["payloads"] == [codec.encode(f32(1 - kappa) * S + f32(kappa) * E)]
+        k = recipe.beta if node.flushes(t) else recipe.sum_kappa or 1
+        left, E = S + f32(k) * E, f32(1 - k) * E
+        for payload in total["payloads"]:  # each encodes what those before it have left
+            assert payload == codec.encode(left)
+            left = left - codec.decode(payload)
         assert total["weight"] == sum(delta["weight"] for kept, delta in terms if kept)
-        E = (E - codec.decode(*total["payloads"])) * f32(FADE if total["fades"] else 1)
+        E = (E + left) * f32(FADE if total["fades"] else 1)
     assert (min(min(total["kept"]) for total in run["sums"]) < 1) == (name == "mesh-that-clips")

@@ -1,4 +1,4 @@
-"""trust.json against sections 6 and 11 of the specification, with none of the product's code."""
+"""trust.json against the specification, with none of the product's code."""
 
 import hashlib
 import hmac
@@ -38,6 +38,15 @@ def is_signed(name, text, signature):
     except InvalidSignature:
         return False
     return True
+
+
+def proven(proof, charter):
+    digest = sha256(b"\0" + proof.entry)
+    for depth, sibling in enumerate(proof.path):
+        pair = sibling + digest if proof.index >> depth & 1 else digest + sibling
+        digest = sha256(b"\1" + pair)
+    assert digest == charter.root
+    return pb.Entry.FromString(proof.entry)
 
 
 def hpke_open(kem, shared, encapsulated, own_key, info, ciphertext):
@@ -87,12 +96,7 @@ def test_the_charter_is_signed_and_has_the_root_of_its_plan():
     assert level == [charter.root] == [bytes.fromhex(GOLDEN["plan"]["root"])]
 
     for entry, encoded in zip(entries, GOLDEN["plan"]["proofs"], strict=True):
-        proof = pb.Proof.FromString(bytes.fromhex(encoded))
-        digest = sha256(b"\0" + proof.entry)
-        for depth, sibling in enumerate(proof.path):
-            pair = sibling + digest if proof.index >> depth & 1 else digest + sibling
-            digest = sha256(b"\1" + pair)
-        assert (digest, pb.Entry.FromString(proof.entry)) == (charter.root, entry)
+        assert proven(pb.Proof.FromString(bytes.fromhex(encoded)), charter) == entry
 
 
 def test_credentials_are_signed_by_their_certificates_key():

@@ -1,4 +1,4 @@
-"""The golden vectors against section 8 of the specification, read word for word.
+"""The golden vectors against the specification, read word for word.
 
 `scripts/generate-vectors --check` ties the vectors to the product. Nothing here uses the product's
 arithmetic, so a change of it that the specification does not share fails.
@@ -271,8 +271,9 @@ def test_parts_unpack_as_specified():
 def test_frames_carry_their_parcels_under_the_seal():
     for entry in vectors("parcels"):
         [chunk] = [pb.NodeFrame.FromString(bytes.fromhex(f)).chunk for f in entry["node_frames"]]
-        nonce, era = chunk.serial.to_bytes(12), int(entry["era"]).to_bytes(8)
-        text = AESGCM(bytes.fromhex(entry["key"])).decrypt(nonce, chunk.data, era)
+        text = AESGCM(bytes.fromhex(entry["key"])).decrypt(
+            chunk.serial.to_bytes(12), chunk.data, b""
+        )
         assert text.hex() == entry["plaintext"]
         end = len(text) - 2 - int.from_bytes(text[-2:])
         header = pb.Header.FromString(text[end:-2])
