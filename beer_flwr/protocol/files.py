@@ -1,0 +1,61 @@
+"""The few files that the state machines append to, behind an interface that needs no disk."""
+
+import struct
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Protocol
+
+_HEAD = struct.Struct("<QI")  # A record's length and CRC-32.
+RECORD_HEAD_BYTES = _HEAD.size
+
+
+class Files(Protocol):
+    """A missing file counts as empty. What is written outlasts the process, if not a power cut."""
+
+    def size(self, name: str) -> int: ...
+    def read(self, name: str, offset: int, size: int) -> bytes: ...
+    def append(self, name: str, data: bytes) -> None: ...
+    def truncate(self, name: str, size: int) -> None: ...
+    def replace(self, source: str, target: str) -> None: ...
+
+
+class MemoryFiles:
+    """For a node that has no state folder."""
+
+    def __init__(self) -> None:
+        self.contents: defaultdict[str, bytearray] = defaultdict(bytearray)
+
+    def size(self, name: str) -> int:
+        return len(self.contents[name])
+
+    def read(self, name: str, offset: int, size: int) -> bytes:
+        return bytes(self.contents[name][offset : offset + size])
+
+    def append(self, name: str, data: bytes) -> None:
+        self.contents[name] += data
+
+    def truncate(self, name: str, size: int) -> None:
+        del self.contents[name][size:]
+
+    def replace(self, source: str, target: str) -> None:
+        self.contents[target] = self.contents.pop(source)
+
+
+def record(data: bytes) -> bytes:
+    return _HEAD.pack(len(data), zlib.crc32(data)) + data
+
+
+def read_records(files: Files, name: str) -> Iterator[bytes]:
+    """Up to the first that is cut short or damaged. The file is truncated there."""
+    offset, end = 0, files.size(name)
+    while offset + _HEAD.size <= end:
+        size, checksum = _HEAD.unpack(files.read(name, offset, _HEAD.size))
+        if not 0 < size <= end - offset - _HEAD.size:
+            break
+        data = files.read(name, offset + _HEAD.size, size)
+        if zlib.crc32(data) != checksum:
+            break
+        yield data
+        offset += _HEAD.size + size
+    files.truncate(name, offset)

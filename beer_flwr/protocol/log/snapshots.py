@@ -1,0 +1,107 @@
+"""A snapshot: all that members hold alike at one position, in parts that are sealed one by one.
+
+The signed manifest has a mark for each part, so a reader fetches only those that it lacks.
+"""
+
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from beer_flwr.core.layout import Array, Layout, Model, Payload, Role
+from beer_flwr.errors import PayloadError
+from beer_flwr.protocol.log.entries import Term
+from beer_flwr.protocol.log.keys import derive
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire import frozen, seal
+from beer_flwr.wire.codec import digest
+from beer_flwr.wire.signatures import SIGNATURE_BYTES, Purpose, SigningKey, is_signed, sign
+
+TENSOR = "tensor/"
+LENGTH_BYTES = 4
+LARGE_BYTES = 16 << 20  # A model or a frozen base over this size travels only where it is needed.
+
+
+def marks_of(layout: Layout, model: Model, frozen_marks: bytes, salt: bytes) -> dict[str, bytes]:
+    """The mark of each tensor, by its part's name and in the layout's order."""
+    size, names = frozen.MARK_BYTES, (tensor.name for tensor in layout.select(Role.FROZEN))
+    plain = {name: frozen_marks[i * size : (i + 1) * size] for i, name in enumerate(names)}
+    views = layout.views(model.x) | layout.views(model.buffers, Role.BUFFER)
+    plain |= {name: digest([values])[:size] for name, values in views.items()}
+    return {TENSOR + tensor.name: derive(salt, plain[tensor.name]) for tensor in layout.tensors}
+
+
+def model_digest(round_: int, marks: Mapping[str, bytes]) -> bytes:
+    return hashlib.sha256(round_.to_bytes(8) + b"".join(marks.values())).digest()
+
+
+def mark_of(part: Payload, salt: bytes) -> bytes:
+    return derive(salt, hashlib.sha256(part.data).digest()[: frozen.MARK_BYTES])
+
+
+def as_part(values: Array) -> Payload:
+    return np.ascontiguousarray(values, "<f4").reshape(-1).view(np.uint8)
+
+
+def write_snapshot(
+    manifest: pb.Manifest, parts: Iterable[Payload], term: Term, leader: SigningKey
+) -> tuple[int, Iterator[bytes]]:
+    """Its size, and its bytes. `parts` are those of the manifest that have a size."""
+    manifest.salt = os.urandom(seal.KEY_BYTES)
+    manifest.opening.CopyFrom(term.opening)
+    encoded, key = manifest.SerializeToString(), derive(term.key, manifest.salt)
+    head = len(encoded).to_bytes(LENGTH_BYTES) + encoded + sign(leader, Purpose.SNAPSHOT, encoded)
+
+    def pieces() -> Iterator[bytes]:
+        yield head
+        numbers = (number for number, part in enumerate(manifest.parts) if part.size)
+        for number, part in zip(numbers, parts, strict=True):
+            yield seal.encrypt(part.data, key, number)
+
+    return len(head) + sum(part.size for part in manifest.parts), pieces()
+
+
+def head_size(start: bytes) -> int:
+    """Of all that comes before a snapshot's parts, from its first bytes."""
+    return LENGTH_BYTES + int.from_bytes(start[:LENGTH_BYTES]) + SIGNATURE_BYTES
+
+
+def parse_manifest(head: bytes) -> pb.Manifest:
+    """What it claims. `SnapshotReader` checks that."""
+    try:
+        return pb.Manifest.FromString(head[LENGTH_BYTES:-SIGNATURE_BYTES])
+    except DecodeError:
+        raise PayloadError("a snapshot that does not parse") from None
+
+
+@dataclass(frozen=True)
+class SnapshotReader:
+    """Opens the parts of a snapshot that its term's leader has signed."""
+
+    manifest: pb.Manifest
+    term: Term
+    salt: bytes
+
+    @classmethod
+    def check(cls, head: bytes, term: Term, salt: bytes) -> "SnapshotReader":
+        """`term` is that of the manifest's own opening."""
+        manifest = parse_manifest(head)
+        text, signature = head[LENGTH_BYTES:-SIGNATURE_BYTES], head[-SIGNATURE_BYTES:]
+        signed = is_signed(term.leader, Purpose.SNAPSHOT, text, signature)
+        if not signed or manifest.position.term != term.opening.term:
+            raise PayloadError("a snapshot that its leader has not signed")
+        return cls(manifest, term, salt)
+
+    def open(self, numbers: Iterable[int], body: Payload) -> dict[str, Payload]:
+        """By name, in the memory of `body`, which holds these parts end to end."""
+        parts, key, start = {}, derive(self.term.key, self.manifest.salt), 0
+        for number in numbers:
+            part = self.manifest.parts[number]
+            parts[part.name] = seal.decrypt(body[start : start + part.size], key, number)
+            if mark_of(parts[part.name], self.salt) != part.mark:
+                raise PayloadError("a snapshot with another part than its manifest names")
+            start += part.size
+        return parts

@@ -1,0 +1,408 @@
+"""A node on the mesh, for as long as its process is in the run.
+
+    stage      the node
+    JOINING    is no member, or cannot follow the log. It applies what comes, all the same
+    TRAINING   has applied all that has come, and owes a delta for the next round
+    MIXING     has entries to apply, or waits for the one with its delta
+    DONE       holds the leader's model of the last round
+
+Every change to the model comes from the log, so members need no agreement among themselves.
+Summing and writing the log need no model, and go on in `watch` while the node's gradient is late.
+"""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from beer_flwr.core.layout import Array, Payload, Role, Vector
+from beer_flwr.core.step.decision import Proposal
+from beer_flwr.core.step.mesh import Common, Member
+from beer_flwr.core.step.settings import Recipe
+from beer_flwr.core.step.state import Delta
+from beer_flwr.errors import PayloadError
+from beer_flwr.protocol.channel import Channel
+from beer_flwr.protocol.exchange import Exchange, Gradient, Proposer, Round, Seat, Stage
+from beer_flwr.protocol.log.entries import LogEntry, Term
+from beer_flwr.protocol.log.snapshots import marks_of, model_digest
+from beer_flwr.protocol.mesh.follower import Follower, Following, Place, Queued
+from beer_flwr.protocol.mesh.journal import Journal
+from beer_flwr.protocol.mesh.leader import Leader
+from beer_flwr.protocol.mesh.state import OPTIMIZER, load_state, state_parts, with_tensors
+from beer_flwr.protocol.mesh.tree_links import TreeLinks
+from beer_flwr.protocol.pace import Pace
+from beer_flwr.protocol.trust import Trust
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire import frozen
+from beer_flwr.wire.parcels import Parcel
+
+log = logging.getLogger(__name__)
+
+_MANIFEST = "manifest"  # In a checkpoint: the position, and the opening of its term.
+_RESTART_SHIFT = 14  # A restart counts as so many doublings of a term in fades, which leaves zero.
+
+
+class OnMesh(Exchange):
+    def __init__(self, seat: Seat, recipe: Recipe, trust: Trust, pace: Pace) -> None:
+        super().__init__(seat, recipe)
+        self._trust, self._pace, self._view = trust, pace, pb.View()
+        self._proposer = seat.optimizer if isinstance(seat.optimizer, Proposer) else None
+        self._marks: Mapping[str, bytes] | None = None  # Of the model as it is.
+        self.member = Member(Common(recipe, seat.layout, seat.model, seat.round), self._seed)
+        self._journal = Journal(seat.files, self.member)
+        self.tree = TreeLinks(seat, self.member, self._journal, self._seed)
+        self.follower = Follower(self._resume(), trust, seat.outbox, self.sizes, self._own_marks)
+        self._leader: Leader | None = None
+        self._checked = pb.Position()  # The last at which its model was the leader's.
+        self._check_due = self._has_begun = self._has_asked = False
+        if seat.collapsed:
+            self._journal.rewrite(None)
+        else:
+            self._journal.restore()
+
+    @property
+    def links(self) -> Mapping[int, Channel]:
+        return self.tree.links
+
+    @property
+    def owner(self) -> object:
+        return self.member if self._view.incarnation and self.follower.applied.term else None
+
+    @property
+    def stage(self) -> Stage:
+        follower, view, round_ = self.follower, self._view, self.seat.round
+        if follower.queue:
+            return Stage.MIXING
+        position = follower.applied.position
+        if round_ >= self.recipe.rounds and position == self._checked:
+            return Stage.DONE if position.term == view.era or view.ended else Stage.MIXING
+        if not (self.owner and follower.is_caught_up) or view.ended:
+            return Stage.JOINING
+        has_sent = self.tree.is_delta_pending or round_ < self.tree.delta_round
+        return Stage.MIXING if has_sent or round_ >= self.recipe.rounds else Stage.TRAINING
+
+    @property
+    def expects_more(self) -> bool:
+        return bool(self.follower.queue) or self.follower.expects_more
+
+    # From the relay
+
+    def follow(self, view: pb.View) -> None:
+        old, self._view, follower = self._view, view, self.follower
+        if view.ended:
+            if not old.ended:
+                follower.ask()
+            return
+        leads = view.HasField("leading")
+        if self._leader and not (leads and self._leader.term == view.era):
+            self._resign(self._leader)
+        if leads and not self._leader:
+            self._leader = Leader(view.era, self.seat, self._trust, follower)
+        self.tree.follow(view)
+        self.era, is_new = view.era, (view.era, view.paused) != (old.era, old.paused)
+        # A model that has collapsed would only collapse again along the same entries.
+        if self.seat.collapsed and view.era and not view.paused:
+            self.seat.collapsed, follower.least = False, pb.Position(term=view.era)
+        if is_new and (not self._has_asked or follower.state is Following.REJECTING):
+            self.connected()
+
+    def connected(self) -> None:
+        if self._leader:
+            self._leader.ticket = 0
+        self._has_asked = not self.seat.collapsed and self.seat.outbox.routes is not None
+        if self._has_asked:
+            self.follower.ask()
+        else:
+            self.follower.state = Following.WAITING
+
+    def greet(self, links: Iterable[int], *, repair: bool) -> None:
+        self.tree.greet(links, repair=repair)
+
+    def receive(self, link: int, parcel: Parcel) -> None:
+        self.tree.receive(self.tree.links[link], parcel)
+
+    def receive_log(self, frame: pb.LogFrame) -> None:
+        leader = self._leader
+        if not (leader and self._view.leading.seed and not leader.has_opened):
+            self.follower.receive(frame)
+        if leader and frame.HasField("tip"):
+            leader.send_entry()
+        elif leader and frame.HasField("arrived"):
+            leader.arrived(frame.arrived)
+
+    # Stepping
+
+    def waits_for(self) -> list[Channel]:
+        tree = self.tree
+        if tree.summing and (names := tree.summing.awaited(self._next_round)):
+            return [link for link in tree.links.values() if link.peer in names]
+        return [tree.parent] if tree.parent else []
+
+    def can_step(self, *, held: bool) -> bool:
+        """A pause holds back only the leader's sums."""
+        stage = self.stage
+        return bool(self.follower.queue) or stage is Stage.TRAINING or self.has_chores
+
+    @property
+    def has_chores(self) -> bool:
+        return self.can_cover or self._owes_snapshot
+
+    @property
+    def can_cover(self) -> bool:
+        return self._can_open or self._can_check or self._can_sum
+
+    def begin_round(self) -> Round:
+        member, self._has_begun = self.member, True
+        return Round(self.seat.round + 1, member.start(), self.recipe, member, member.correction())
+
+    def step(self, gradient: Gradient | None) -> bool:
+        if self._owes_snapshot and not gradient:
+            assert self._leader
+            self._leader.send_snapshot(self.member.common, self._own_marks(), self._view.leading)
+        elif gradient:
+            self._publish(gradient)
+        elif self.follower.queue:
+            return self._apply(self.follower.queue[0])
+        else:
+            self._aggregate()
+        return False
+
+    def watch(self, now: float) -> None:
+        if (summing := self.tree.summing) and self._pace.typical:
+            # The aggregators below have their own deadlines to wait for first.
+            levels = 1 + any(each.aggregates and not each.is_parent for each in self.tree.links.values())
+            if self._view.paused or not self._is_next_sum_open:
+                summing.wait_anew()
+            else:
+                summing.watch(now, levels * self._pace.patience)
+        while self.can_cover:
+            self._aggregate()
+
+    def compare_models(self) -> None:
+        """The leader writes its model's digest before the next round, for all to compare."""
+        self._check_due = bool(self._leader)
+
+    def checkpoint_parts(self) -> Mapping[str, Array]:
+        """What a restart needs, besides the model, to go on by the entries."""
+        place = self.follower.applied
+        if not place.term or self.follower.is_astray:
+            return {}
+        manifest = pb.Manifest(position=place.position, opening=place.term.opening)
+        encoded = np.frombuffer(manifest.SerializeToString(), np.uint8)
+        return state_parts(self.member.common) | {_MANIFEST: encoded}
+
+    def describe(self, report: pb.Report) -> None:
+        follower = self.follower
+        report.following, report.era = follower.reported, follower.applied.position.term
+        if self._journal.since is not None:
+            report.estimate_since = self._journal.since
+        if self._leader:
+            entry = follower.awaits
+            report.logged = entry.message.round if entry else follower.tip.position.round
+        if self.stage is Stage.DONE:
+            report.digest = self._digest()
+
+    def _publish(self, gradient: Gradient) -> None:
+        journal, summing = self._journal, self.tree.summing
+        if journal.since is None:
+            journal.since = self.seat.round
+        if journal.is_long:
+            journal.rewrite(summing and summing.aggregator.E)
+        missed = max(0, self.seat.round + 1 - gradient.round.number)
+        buffers = gradient.round.model.buffers
+        delta = self.member.publish(gradient.values, buffers, gradient.weight, missed)
+        is_slow = self._pace.slow and self.recipe.local_steps == 1  # Else it takes fewer steps.
+        self.tree.publish(replace(delta, proposal=self._proposal(delta)), slow=is_slow)
+
+    def _proposal(self, delta: Delta) -> Proposal:
+        if not self._proposer:
+            return Proposal()
+        if delta.is_pass:
+            return Proposal(idle=(1 << len(self.seat.layout.select(Role.TRAINED))) - 1)
+        return self._proposer.propose(self.recipe, delta.round, self.member.common.decision.settings)
+
+    # Applying the log
+
+    def _apply(self, queued: Queued) -> bool:
+        """Whether that was a round which the node's training has a part in."""
+        follower, term, entry = self.follower, queued.place.term, queued.entry
+        assert term
+        try:
+            if entry:
+                self._apply_entry(entry, term)
+            else:
+                self._restore(queued.place, term, queued.parts or {})
+        except PayloadError as error:
+            follower.reject(error)
+            return False
+        self._fade()
+        follower.done()
+        if not entry or entry.message.digest == (entry.message.digest and self._digest()):
+            is_last = not entry and self.seat.round >= self.recipe.rounds
+            if is_last or (entry and entry.message.digest):
+                self._checked = queued.place.position
+        else:
+            follower.go_astray()
+        is_round = bool(entry and entry.message.sealed) and self._has_begun
+        self.seat.health.rounds += is_round and bool(self._view.incarnation)
+        return is_round
+
+    def _apply_entry(self, entry: LogEntry, term: Term) -> None:
+        common = self.member.common
+        if entry.message.sealed:
+            total = term.unseal(entry, self.follower.applied.position.hash, self.sizes)
+            common.apply(total, self._descend_as_decided)
+            self.seat.round, self._marks = common.round, None
+        elif opening := entry.opening:
+            self._enter(term)
+            if opening.restarts:
+                self.member.common = Common(self.recipe, common.layout, common.model, common.round)
+                self.member.common.fades = opening.term << _RESTART_SHIFT
+
+    def _restore(self, place: Place, term: Term, parts: Mapping[str, Payload]) -> None:
+        seat, round_, follower = self.seat, place.position.round, self.follower
+        model = with_tensors(seat.layout, seat.model, parts)
+        common = Common(term.recipe, seat.layout, model, round_)
+        load_state(common, parts)
+        if seat.optimizer and OPTIMIZER in parts:
+            seat.optimizer.adopt_state(parts[OPTIMIZER])
+        log.info("%s takes the fleet's snapshot of round %d", seat.name, round_)
+        same = model.frozen is seat.model.frozen
+        seat.adopt(round_, model, seat.marks if same else frozen.marks(seat.layout, model.frozen))
+        if follower.was_forked and self._journal.since is not None and not follower.is_astray:
+            self._journal.since = round_  # `G` lacks some of its deltas, so all must fade.
+        follower.is_astray = follower.was_forked = False
+        self.member.common, self._marks = common, None
+        self._enter(term)
+
+    def _enter(self, term: Term) -> None:
+        """The last term's leader may have summed a delta, and never written that round."""
+        self.recipe = self.member.common.recipe = self.member.guard.recipe = term.recipe
+        if self.tree.summing:
+            self.tree.summing.aggregator.recipe = term.recipe
+        self.tree.delta_round = self.tree.sum_round = 0
+
+    def _fade(self) -> None:
+        member, summing = self.member, self.tree.summing
+        if (times := member.common.fades - member.fades) <= 0:
+            return
+        member.fade()
+        if summing:
+            summing.aggregator.fade(times)
+        if times >> _RESTART_SHIFT - 1 and self._journal.since is not None:
+            self._journal.since = None
+            member.e.fill(0)
+            self.tree.drop_pending()
+            self._journal.rewrite(None)
+
+    def _descend_as_decided(self, x: Vector, v: Vector, factor: float) -> None:
+        common = self.member.common
+        if self._proposer and self.recipe.own_optimizer:
+            self._proposer.follow(self.recipe, common.round + 1, common.decision)
+        self._descend(x, v, factor)
+
+    def _resume(self) -> Place:
+        """The place of the node's checkpoint, or else the one that its model alone stands for."""
+        parts, trust = self.seat.stored, self._trust
+        self.seat.stored = {}
+        if _MANIFEST not in parts:
+            return Place(pb.Position(hash=self._digest(), round=self.seat.round))
+        assert trust.log_keys
+        manifest = pb.Manifest.FromString(parts[_MANIFEST].tobytes())
+        term = Term.check(manifest.opening, trust.authority, trust.charter.run, trust.log_keys)
+        load_state(self.member.common, parts)
+        self.member.fade()
+        self._enter(term)
+        return Place(manifest.position, term)
+
+    def _own_marks(self) -> Mapping[str, bytes]:
+        seat, keys = self.seat, self._trust.log_keys
+        assert keys
+        self._marks = self._marks or marks_of(seat.layout, seat.model, seat.marks, keys.salt)
+        return self._marks
+
+    def _digest(self) -> bytes:
+        return model_digest(self.seat.round, self._own_marks())
+
+    # Aggregating
+
+    @property
+    def _next_round(self) -> int:
+        return self.follower.tip.position.round + 1
+
+    @property
+    def _is_current(self) -> bool:
+        view = self._view
+        return view.revision == self._trust.charter.revision and not view.ended
+
+    @property
+    def _can_open(self) -> bool:
+        leader, follower, leading = self._leader, self.follower, self._view.leading
+        if not leader or leader.has_opened or not (self._is_current and self._trust.own_proof):
+            return False
+        if leading.seed:
+            return not follower.queue
+        if follower.state is Following.REJECTING:  # The valid log ends here.
+            return not follower.queue and not follower.is_astray
+        is_at_the_head = follower.state in (Following.FED, Following.WAITING)
+        is_at_the_head &= not self.expects_more and not follower.is_astray
+        return is_at_the_head and self.seat.round >= leading.floor
+
+    @property
+    def _can_check(self) -> bool:
+        leader, follower = self._leader, self.follower
+        if not (leader and leader.can_write and self._is_current) or follower.queue:
+            return False
+        is_due = self._check_due or self.seat.round >= self.recipe.rounds
+        return is_due and follower.applied.position != self._checked
+
+    @property
+    def _is_next_sum_open(self) -> bool:
+        leader, tree, tip = self._leader, self.tree, self.follower.tip
+        if not (tip.term and self._is_current) or self._next_round > tip.term.recipe.rounds:
+            return False
+        if leader:
+            return leader.can_write and not (self._view.paused or self._can_check)
+        return not tree.is_sum_pending and tree.sum_round < self._next_round
+
+    @property
+    def _can_sum(self) -> bool:
+        summing = self.tree.summing
+        return bool(summing and self._is_next_sum_open and not summing.awaited(self._next_round))
+
+    @property
+    def _owes_snapshot(self) -> bool:
+        leader, ticket = self._leader, self._view.leading.snapshot
+        if not leader or ticket in (0, leader.ticket) or self.follower.state is not Following.FED:
+            return False
+        return leader.has_opened and self.follower.applied.position.term == leader.term
+
+    def _aggregate(self) -> None:
+        """Does the first of an aggregator's chores that is due."""
+        leader, view = self._leader, self._view
+        if leader and self._can_open:
+            if self.follower.is_astray:
+                self.follower.is_astray = False
+                position = pb.Position(hash=self._digest(), round=self.seat.round)
+                self.follower.applied = self.follower.tip = Place(position)
+            leader.open(view.recipe, self._digest(), restarts=view.leading.seed)
+        elif leader and self._can_check:
+            self._check_due = False
+            leader.check(self._digest())
+        elif self._can_sum:
+            round_ = self._next_round
+            if summed := self.tree.sum(round_, fades=round_ <= view.leading.fade_until):
+                total, senders = summed
+                if leader:
+                    leader.append(total)
+                else:
+                    self.tree.send_up(total)
+                self.tree.send_receipts(senders)
+
+    def _resign(self, leader: Leader) -> None:
+        follower = self.follower
+        if follower.awaits and leader.unlogged:
+            self.tree.take_back(leader.unlogged)
+        self._leader = follower.awaits = None
+        follower.leads = self._has_asked = self._check_due = False

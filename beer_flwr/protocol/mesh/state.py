@@ -1,0 +1,74 @@
+"""What members hold alike besides the model, as the parts of a snapshot or a checkpoint."""
+
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any, cast
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from beer_flwr.core.layout import Layout, Model, Payload, Role, Vector
+from beer_flwr.core.step.decision import Decision, Proposal
+from beer_flwr.core.step.mesh import Common
+from beer_flwr.errors import PayloadError
+from beer_flwr.protocol.log.snapshots import TENSOR, as_part
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import decode_vector
+from beer_flwr.wire.parcels import decode_proposal, decode_typical, fill_proposal, fill_typical
+
+OPTIMIZER = "optimizer"
+_STATE, _ESTIMATE, _WITHHELD = "state", "estimate", "withheld/"
+
+
+def state_parts(common: Common) -> dict[str, Payload]:
+    """They share the memory of `common`. An estimate of zero is left out."""
+    state = pb.CommonState(fades=common.fades, peak_weight=common.peak_weight)
+    state.last.weight = common.weight
+    fill_typical(state.last, common.typical)
+    fill_proposal(state.last, Proposal(common.decision.settings, common.decision.idle))
+    parts = {_STATE: np.frombuffer(state.SerializeToString(deterministic=True), np.uint8)}
+    parts |= {_ESTIMATE: as_part(common.G)} if common.G.any() else {}
+    return parts | {f"{_WITHHELD}{n}": as_part(values) for n, values in common.withheld.items()}
+
+
+def load_state(common: Common, parts: Mapping[str, Payload]) -> None:
+    """Fills in a new Common."""
+    try:
+        state = pb.CommonState.FromString(parts[_STATE].tobytes())
+    except (DecodeError, KeyError):
+        raise PayloadError("a snapshot without the members' state") from None
+    last = decode_proposal(state.last)
+    common.fades, common.peak_weight = state.fades, state.peak_weight
+    common.weight, common.typical = state.last.weight, decode_typical(state.last)
+    common.decision = Decision(last.changes, last.idle)
+    if _ESTIMATE in parts:
+        common.G = _values(parts[_ESTIMATE], common.G.shape)
+    for number, tensor in enumerate(common.layout.select(Role.TRAINED)):
+        if (part := parts.get(f"{_WITHHELD}{number}")) is not None:
+            common.withheld[number] = _values(part, tensor.shape)
+
+
+def with_tensors(layout: Layout, own: Model, parts: Mapping[str, Payload]) -> Model:
+    """A copy of `own`, with those of its tensors replaced that are among the parts."""
+    model, frozen = own.copy(), {}
+    views = layout.views(model.x) | layout.views(model.buffers, Role.BUFFER)
+    for tensor in layout.tensors:
+        if (part := parts.get(TENSOR + tensor.name)) is None:
+            continue
+        if tensor.role is Role.FROZEN:  # A mask may hold infinities.
+            frozen[tensor.name] = _sized(part, tensor.shape).copy().view("<f4").reshape(tensor.shape)
+        else:
+            views[tensor.name][...] = _values(part, tensor.shape)
+    if frozen:
+        model.frozen = ChainMap(frozen, cast(Any, own.frozen))  # It copies none of the others.
+    return model
+
+
+def _values(part: Payload, shape: tuple[int, ...]) -> Vector:
+    return decode_vector(_sized(part, shape).copy()).reshape(shape)
+
+
+def _sized(part: Payload, shape: tuple[int, ...]) -> Payload:
+    if part.size != 4 * np.prod(shape, dtype=np.int64):
+        raise PayloadError("a snapshot with a part of another size than the model's")
+    return part

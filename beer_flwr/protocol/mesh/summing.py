@@ -1,0 +1,91 @@
+"""When an aggregator sums: what each child has sent, and who is worth waiting for."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from beer_flwr.core.step.aggregation import Aggregator, Input
+from beer_flwr.core.step.mesh import Sum
+from beer_flwr.wire import beer_pb2 as pb
+
+_MOST_DOUBLINGS = 6
+_FORGIVEN_A_ROUND = 0.1  # Of a missed deadline, for each round in which the child is on time.
+
+
+@dataclass
+class Child:
+    """What an aggregator knows of one node below it, or of its own. It outlasts their link."""
+
+    session: int = 0
+    held: Input | None = None  # Until it is summed.
+    serial: int = 0  # Of the last that it has sent.
+    receipt: pb.Receipt | None = None  # For that one, once it is summed.
+    weight: float = 0
+    is_missing: bool = False  # It has sent nothing since it missed a deadline.
+    is_slow: bool = False
+    misses: float = 0
+    excused_until: int = 0  # A child that keeps missing deadlines is waited for ever more rarely.
+
+    def is_awaited(self, round_: int) -> bool:
+        return not (self.is_missing or self.is_slow or round_ < self.excused_until)
+
+
+class Summing:
+    """The inputs of one aggregator's next sum. `present` are its own name and its children's."""
+
+    def __init__(self, aggregator: Aggregator) -> None:
+        self.aggregator = aggregator
+        self.children: dict[str, Child] = {}
+        self.present: set[str] = set()
+        self._half_at = math.inf  # Since when half of those present have delivered.
+        self._is_overdue = False
+
+    def admit(self, name: str, session: int) -> None:
+        """For a new link. A delta of the node's earlier process is summed all the same."""
+        child = self.children.setdefault(name, Child(session))
+        child.is_missing = False
+        if child.session != session:
+            child.session, child.serial, child.receipt = session, 0, None
+
+    def hold(self, name: str, serial: int, input_: Input, *, slow: bool) -> None:
+        child = self.children[name]
+        child.held, child.serial, child.receipt = input_, serial, None
+        child.is_missing, child.is_slow = False, slow
+
+    def awaited(self, round_: int) -> list[str]:
+        """Those whose input the sum of this round still lacks. Empty once it can be made."""
+        lacking = sorted(name for name in self.present if not self.children[name].held)
+        if 2 * len(lacking) > len(self.present):
+            return lacking
+        return [] if self._is_overdue else [n for n in lacking if self.children[n].is_awaited(round_)]
+
+    def watch(self, now: float, patience: float) -> None:
+        """Notes when the time is up for those who have not delivered with the first half."""
+        delivered = sum(bool(self.children[name].held) for name in self.present)
+        self._half_at = min(self._half_at, now) if 2 * delivered >= len(self.present) else math.inf
+        self._is_overdue = now - self._half_at >= patience
+
+    def inputs(self) -> dict[str, Input]:
+        return {name: child.held for name, child in sorted(self.children.items()) if child.held}
+
+    def sum(self, round_: int, *, fades: bool) -> tuple[Sum, dict[str, float]]:
+        """The round's sum, and the share kept of each input. Their receipts are then ready."""
+        inputs, children = self.inputs(), self.children
+        absent = [children[name] for name in sorted(self.present - inputs.keys())]
+        total, kept = self.aggregator.sum(
+            round_, inputs, sum(child.weight for child in absent), fades=fades
+        )
+        for name, each in inputs.items():
+            child, share = children[name], None if kept[name] == 1 else kept[name]
+            child.receipt = pb.Receipt(serial=child.serial, round=round_, kept=share)
+            child.held, child.weight = None, self.aggregator.weight_of(each) * bool(kept[name])
+            child.misses = max(0, child.misses - _FORGIVEN_A_ROUND * child.is_awaited(round_))
+        self._note_misses(absent, round_)
+        self._half_at, self._is_overdue = math.inf, False
+        return total, kept
+
+    def _note_misses(self, absent: Iterable[Child], round_: int) -> None:
+        for child in absent:
+            if child.is_awaited(round_):
+                child.is_missing, child.misses = True, min(child.misses + 1, _MOST_DOUBLINGS)
+                child.excused_until = round_ + int(2**child.misses) - 2
