@@ -10,7 +10,7 @@ import logging
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2
 
-_PRIVATE = "private/"
+_PRIVATE, _SHARED = "private/", "shared/"
 
 
 @dataclass
@@ -36,6 +36,8 @@ class Checkpoint:
     round: int
     model: Model
     private: Mapping[str, Array]  # such as optimizer state. It never leaves the device
+    shared: Mapping[str, Array] = field(default_factory=dict)  # the mesh's state beside the model
+    collapsed: bool = False  # a later model has
 
 
 class UnusableError(Exception):
@@ -82,8 +84,15 @@ class Checkpoints:
                 continue
             self._newest_is_good = path == self._newest
             self.losses = LossWatch(*losses)
-            private = {key.removeprefix(_PRIVATE): value for key, value in tensors.items()}
-            return Checkpoint(round_, model, private)
+            private, shared = (
+                {
+                    key.removeprefix(kind): value
+                    for key, value in tensors.items()
+                    if key.startswith(kind)
+                }
+                for kind in (_PRIVATE, _SHARED)
+            )
+            return Checkpoint(round_, model, private, shared, self._collapsed.exists())
         return None
 
     def save(self, checkpoint: Checkpoint, *, final: bool = False) -> bool:
@@ -97,6 +106,7 @@ class Checkpoints:
             self._frozen = model.frozen
         tensors: dict[str, Array] = {"x": model.x, "buffers": model.buffers}
         tensors |= {_PRIVATE + key: value for key, value in checkpoint.private.items()}
+        tensors |= {_SHARED + key: value for key, value in checkpoint.shared.items()}
         content = self.encode(
             tensors,
             round=str(checkpoint.round),

@@ -16,6 +16,7 @@ from beer_flwr.protocol.plans import LIVE_KEYS
 from beer_flwr.text import size
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import MAX_FRAME_BYTES, decode_training, encode_training
+from beer_flwr.wire.seal import KEY_BYTES
 
 _MAX_PLAN_BYTES = MAX_FRAME_BYTES - (1 << 16)  # with room for its charter
 _FIRST_DEFAULTS = {
@@ -116,7 +117,7 @@ def ends_run(old: pb.Plan, new: pb.Plan) -> list[str]:
 
 def require_sendable(plan: pb.Plan) -> None:
     """A plan travels in one frame. A fleet with a larger one could never revoke a device."""
-    if plan.ByteSize() > _MAX_PLAN_BYTES:
+    if plan.ByteSize() + KEY_BYTES * len(plan.nodes) > _MAX_PLAN_BYTES:
         edges = f" and {len(plan.edges):,} edges" * bool(plan.edges)
         raise ConfigError(
             f"a plan of {len(plan.nodes):,} nodes{edges} takes {size(plan.ByteSize())}, and a "

@@ -3,10 +3,10 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from beer_flwr.core.layout import Model
+from beer_flwr.core.layout import Array, Model
 from beer_flwr.errors import StorageError
 from beer_flwr.fleet.checkpoints import Checkpoint, Checkpoints
 from beer_flwr.net.hooks import Hooks, Progress
@@ -60,12 +60,12 @@ class ClientChores:
             finally:
                 self._host.flush()
 
-    def store(self, round_: int, model: Model) -> bool:
+    def store(self, round_: int, model: Model, shared: Mapping[str, Array]) -> bool:
         if not self._checkpoints:
             return False
         assert self._host.node
         private = self._optimizer.private_state() if self._optimizer else {}
-        checkpoint = Checkpoint(round_, model, private)
+        checkpoint = Checkpoint(round_, model, private, shared)
         try:
             stored = self._checkpoints.save(checkpoint, final=self._host.node.is_final)
         except StorageError as error:

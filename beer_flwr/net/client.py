@@ -1,5 +1,6 @@
 """A node as a training loop sees it: ask for a round, compute a gradient, submit it."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ from beer_flwr.core.step.settings import Preferences, Recipe
 from beer_flwr.errors import BadDataError, DivergedError, Terminated
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.checkpoints import Checkpoints
+from beer_flwr.fleet.folder_files import FolderFiles
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.fleet.shelf import Shelf
 from beer_flwr.fleet.start import device_start
@@ -30,6 +32,8 @@ from beer_flwr.report.health import Health
 from beer_flwr.tasks.task import OwnOptimizer
 from beer_flwr.wire import LOOP_ENDED
 from beer_flwr.wire import beer_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 
 class Client:
@@ -73,7 +77,9 @@ class Client:
                 round_ = 0
                 held, origin = device_start(trust.charter.start, bundle, state, layout, model)
             seat = Seat(self.name, bundle.node.index, layout, held, round_, examples, optimizer)
-            seat.private = self.private
+            seat.private, seat.files = self.private, FolderFiles(checkpoints.folder) if checkpoints else None
+            if saved:
+                seat.stored, seat.collapsed = saved.shared, saved.collapsed
             if ledger:
                 ledger.open(run)
                 seat.examples, seat.health.epsilon = ledger.examples, ledger.epsilon
@@ -171,7 +177,7 @@ class Client:
     def held_back(self) -> list[str]:
         """The tensors whose updates have not got through. Closing sends all of a graph's."""
         with self.holding() as node:
-            return node.seat.member.held_back() if node.seat.member else []
+            return node.mesh.member.held_back() if node.mesh else []
 
     def next_round(self) -> Round | None:
         """Takes the round that was submitted, and waits for the next. None after the last.
@@ -212,8 +218,9 @@ class Client:
     def compare_models(self, reason: str) -> None:
         """Has the members of a mesh agree on one model before the next round."""
         with self.holding() as node:
-            if self.recipe.mesh and node.links:  # a link that is opened afresh starts an era
-                node.links[0].ask_to_reopen(reason)
+            if node.mesh:
+                log.debug("%s has the models compared: %s", self.name, reason)
+                node.mesh.compare_models()
 
     def explained(self, error: DivergedError, lr: str) -> DivergedError:
         """With advice. `lr` names the learning rate where the user sets it."""

@@ -24,6 +24,7 @@ from beer_flwr.net.channels import Dialer
 from beer_flwr.net.deputy import Deputy
 from beer_flwr.net.plan_keeper import PlanKeeper
 from beer_flwr.net.uplink import Lost, Uplink
+from beer_flwr.protocol.mesh.follower import Following
 from beer_flwr.protocol.node import Duty, Node
 from beer_flwr.protocol.trust import Trust
 from beer_flwr.wire import VERSIONS
@@ -86,6 +87,7 @@ class Host:
         self._heard = heard
         self._news: object = None
         self._last_report: pb.Report | None = None
+        self._reported_at = 0.0
         self._running: Future[None] | None = None
         with _STARTING:
             self._loop = _network_loop()
@@ -168,10 +170,14 @@ class Host:
             match kind:
                 case "chunk":
                     node.receive_chunk(frame.chunk, size)
+                case "log":
+                    node.receive_log(frame.log, size)
                 case "view":
                     self._follow(node, frame.view)
                 case "resync":
                     node.resync(frame.resync.links)
+            if kind == "log" and node.mesh and node.mesh.follower.state is Following.REJECTING:
+                self._be_patient(_DISTRUST_SECONDS)
             if kind in ("view", "export_wanted"):
                 self._heard(node, frame)
             report = self._urgent_report()
@@ -199,8 +205,9 @@ class Host:
         elif (report := self._last_report) and report.has_round and report.activity != _FINISHED:
             # A step holds the node. If an optimizer hangs there, that must count as a stall.
             report.activity = pb.Report.ACTIVITY_COMPUTING
+            report.seconds = max(report.seconds, time.monotonic() - self._reported_at)
             del report.waiting_for[:]
-            self._send(report)
+            self.uplink.send(pb.NodeFrame(report=report))
 
     def next_frame(self) -> bytes | None:
         return self.node.seat.outbox.next_frame() if self.node else None
@@ -286,6 +293,6 @@ class Host:
 
     def _send(self, report: pb.Report | None) -> None:
         if report:
-            self._last_report = report
+            self._last_report, self._reported_at = report, time.monotonic()
             self.uplink.send(pb.NodeFrame(report=report))
         self.uplink.wake()

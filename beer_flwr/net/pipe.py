@@ -11,11 +11,11 @@ from google.protobuf.message import DecodeError
 
 from beer_flwr.protocol.connections import Stream
 from beer_flwr.protocol.identity import violation
+from beer_flwr.protocol.plans import BEATS_PER_SILENCE
 from beer_flwr.wire import beer_pb2 as pb
 
 Incoming = TypeVar("Incoming", pb.NodeFrame, pb.PeerFrame)
 
-BEATS_PER_SILENCE = 4
 _QUEUE_BYTES = 1 << 20  # past this, those who feed the queue are not read from
 _BATCH_BYTES = 32 << 10
 _FAREWELL_SECONDS = 2
@@ -56,12 +56,13 @@ class Pipe(Generic[Incoming]):
         self.frame_bytes = 0  # of the last frame read
         self.sent = 0
         self.batches = False  # whether the other end reads them
+        self.on_room: Callable[[], None] = lambda: None
         self._call = call
         self._incoming: type[Incoming] = incoming
         self._outgoing = outgoing
         self._beat_seconds = silence_seconds / BEATS_PER_SILENCE
         self._queue: deque[bytes] = deque()
-        self._queued_bytes = 0
+        self.queued_bytes = 0
         self._has_frames = asyncio.Event()
         self._has_room = asyncio.Event()
         self._has_room.set()
@@ -86,10 +87,10 @@ class Pipe(Generic[Incoming]):
     def send(self, frame: pb.RelayFrame | pb.PeerFrame) -> None:
         if self.refusal is None:
             self._queue.append(data := frame.SerializeToString())
-            self._queued_bytes += len(data)
+            self.queued_bytes += len(data)
             self._quiet = False
             self._has_frames.set()
-            if self._queued_bytes > _QUEUE_BYTES:
+            if self.queued_bytes > _QUEUE_BYTES:
                 self._has_room.clear()
 
     def close(self, refusal: pb.Refusal) -> None:
@@ -161,9 +162,10 @@ class Pipe(Generic[Incoming]):
             except STREAM_ERRORS:
                 return
             self._stuck_beats = 0
-            self._queued_bytes -= sum(map(len, frames))
-            if self._queued_bytes <= _QUEUE_BYTES // 2:
+            self.queued_bytes -= sum(map(len, frames))
+            if self.queued_bytes <= _QUEUE_BYTES // 2:
                 self._has_room.set()
+            self.on_room()
 
     def _take_frames(self) -> list[bytes]:
         """A write costs far more than a small frame, of which a mesh has many for each node."""

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -16,6 +16,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from beer_flwr.errors import StorageError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.certificates import identify, public_key
+from beer_flwr.fleet.folder_files import FolderFiles
 from beer_flwr.fleet.relay_state import RelayStore
 from beer_flwr.fleet.relays import number_of, targets
 from beer_flwr.fleet.storage import lock_folder
@@ -59,6 +60,7 @@ class RelayServer:
             authority=public_key(bundle.authority),
             store=self._save,
             draw_epoch=lambda: secrets.choice(EPOCHS),
+            files=FolderFiles(state / "log", failed=self._fail),
             now=time.monotonic(),
             earlier=self._store.earlier_plan(),
         )
@@ -87,8 +89,11 @@ class RelayServer:
         try:
             self._store.save(state)
         except StorageError as error:
-            self._failure = StorageError(f"{error} Make room, and start the relay again.")
-            raise self._failure from None
+            self._fail(error)
+
+    def _fail(self, error: StorageError) -> NoReturn:
+        self._failure = StorageError(f"{error} Make room, and start the relay again.")
+        raise self._failure from None
 
     async def _tick(self) -> None:
         while self._failure is None:

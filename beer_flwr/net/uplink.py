@@ -15,8 +15,8 @@ from google.protobuf.message import DecodeError
 from beer_flwr.errors import RefusedError
 from beer_flwr.fleet.relays import Target
 from beer_flwr.net.channels import CLOSED, INCURABLE, Dialer, StreamCall, describe
-from beer_flwr.net.pipe import BEATS_PER_SILENCE, STREAM_ERRORS, until_one_ends
-from beer_flwr.protocol.plans import LONGEST_SILENCE, SHORTEST_SILENCE
+from beer_flwr.net.pipe import STREAM_ERRORS, until_one_ends
+from beer_flwr.protocol.plans import BEATS_PER_SILENCE, LONGEST_SILENCE, SHORTEST_SILENCE
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import printable
 
@@ -139,7 +139,9 @@ class Uplink:
             self._silent_for = 0
             for frame in outer.batch.frames or [outer]:
                 size = len(data) if frame is outer else frame.ByteSize()
-                self.control_bytes_received += size * (not frame.HasField("chunk"))
+                self.control_bytes_received += size * (
+                    frame.WhichOneof("kind") not in ("chunk", "log")
+                )
                 match frame.WhichOneof("kind"):
                     case "welcome":
                         log.info("%s is connected to %s", self._hello.name, relay.name)

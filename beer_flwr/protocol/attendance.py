@@ -18,6 +18,9 @@ class Attendance:
     relays: set[str] = field(default_factory=set)  # two, for a moment, after a failover
     report: pb.Report | None = None
     reported: bool = False  # since its last eviction, so that a dead process is not let back in
+    never_aggregates: bool = False
+    arrived_at: float = 0
+    left_at: float = 0  # when it last lost a stream
     admitted_at: float = 0
     restored: bool = False  # known from the stored membership alone, so it may have a round
 
@@ -62,10 +65,9 @@ class Attendance:
         report = self.report_as(member)
         return report.activity if report else pb.Report.ACTIVITY_COMPUTING
 
-    def at_the_end(self, member: pb.Member, era: int) -> "pb.Report.Activity.ValueType | None":
-        """FINISHED or TRAINED, if it has said so of this era."""
+    def has_finished(self, member: pb.Member, era: int) -> bool:
         report = self.report_as(member)
-        return report.activity if report and report.era == era and _is_done(report) else None
+        return bool(report and (report.activity, report.era) == (pb.Report.ACTIVITY_FINISHED, era))
 
     def still_seconds(self, member: pb.Member, now: float) -> float:
         """Up to its last report: on a slow link, the next may be queued behind a long upload."""
@@ -84,9 +86,5 @@ def _progress(report: pb.Report) -> object:
 
 
 def _standing(report: pb.Report) -> object:
-    done = _is_done(report) and (report.activity, report.era)
-    return report.incarnation, report.version, report.has_round, done
-
-
-def _is_done(report: pb.Report) -> bool:
-    return report.activity in (pb.Report.ACTIVITY_FINISHED, pb.Report.ACTIVITY_TRAINED)
+    finished = report.activity == pb.Report.ACTIVITY_FINISHED and report.era
+    return report.incarnation, report.version, report.has_round, finished, report.following

@@ -47,7 +47,7 @@ class Channel:
         offer = sync.offer
         if offer.round > rounds:
             raise PayloadError(f"an offer of round {offer.round}, which is past the run's end")
-        self.peer_offer = pb.Offer(round=offer.round, digest=offer.digest, joining=offer.joining)
+        self.peer_offer = pb.Offer(round=offer.round, digest=offer.digest)
         self.plain = sync.plain
         return True
 
@@ -57,6 +57,9 @@ class Channel:
         if round_ > published + 1:
             raise PayloadError(f"round {round_} before it could have heard round {round_ - 1}")
         self.deltas.append(parcel)
+        self.progressed()
+
+    def progressed(self) -> None:
         self._without_progress = self._unproven = 0
 
     def accuse(self, fault: PayloadError) -> None:

@@ -10,7 +10,9 @@ from collections.abc import Iterable
 
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.identity import dns_name
+from beer_flwr.protocol.log.keys import LogKeys
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.seal import KEY_BYTES
 from beer_flwr.wire.signatures import (
     PublicKey,
     Purpose,
@@ -35,12 +37,14 @@ class Roll:
             neighbours[edge.a].append(plan.nodes[edge.b])
             neighbours[edge.b].append(plan.nodes[edge.a])
         self._index = {name: index for index, name in enumerate(plan.nodes)}
-        self._entries = []
+        self._entries, allowed = [], set(plan.aggregators)
         for index, name in enumerate(plan.nodes):
             key = plan.keys[index] if plan.keys else b""
             fingerprint = b"" if key else bytes.fromhex(plan.roster[dns_name(name, "node")])
+            own = pb.Entry(name=name, key=key, fingerprint=fingerprint)
+            own.may_not_aggregate = bool(allowed) and name not in allowed
             self._entries += [
-                pb.Entry(name=name, key=key, fingerprint=fingerprint).SerializeToString(),
+                own.SerializeToString(),
                 pb.Entry(name=name, neighbours=sorted(neighbours[index])).SerializeToString(),
             ]
         self._levels = [[_hash(_LEAF, entry) for entry in self._entries]]
@@ -54,6 +58,13 @@ class Roll:
     def __contains__(self, name: str) -> bool:
         return name in self._index
 
+    def log_key(self, name: str, signed: pb.SignedPlan) -> bytes:
+        """As it is wrapped for that node."""
+        return signed.log_keys[KEY_BYTES * self._index[name] :][:KEY_BYTES]
+
+    def signer(self, name: str, credentials: pb.Credentials) -> PublicKey:
+        return signer_of(pb.Entry.FromString(self._entries[2 * self._index[name]]), credentials)
+
     def key_proof(self, name: str) -> pb.Proof:
         return self._proof(2 * self._index[name])
 
@@ -66,7 +77,7 @@ class Roll:
             return None
         entry = pb.Entry.FromString(self._entries[2 * self._index[name]])
         try:
-            signer_of(entry, credentials)
+            self.signer(name, credentials)
         except PayloadError:
             return None
         return pb.Credentials(
@@ -86,6 +97,8 @@ def is_complete(plan: pb.Plan) -> bool:
 
 def sign_plan(plan: pb.Plan, authority: SigningKey) -> pb.SignedPlan:
     encoded = plan.SerializeToString(deterministic=True)
+    keys = LogKeys.issue(authority, plan.run, plan.revision)
+    wrapped = keys.wrap(authority, plan)
     charter = pb.Charter(
         revision=plan.revision,
         run=plan.run,
@@ -98,16 +111,19 @@ def sign_plan(plan: pb.Plan, authority: SigningKey) -> pb.SignedPlan:
         admin_key=plan.admin_key,
         trainings=plan.trainings,
         start=plan.start if plan.HasField("start") else None,
+        log_keys_digest=_hash(wrapped),
+        log_key_check=keys.check,
     ).SerializeToString()
     signature = sign(authority, Purpose.PLAN, charter)
-    return pb.SignedPlan(charter=charter, signature=signature, plan=encoded)
+    return pb.SignedPlan(charter=charter, signature=signature, plan=encoded, log_keys=wrapped)
 
 
 def open_charter(signed: pb.SignedPlan, authority: PublicKey) -> pb.Charter:
     if not is_signed(authority, Purpose.PLAN, signed.charter, signed.signature):
         raise PayloadError("a plan that the fleet's admin has not signed")
     charter = pb.Charter.FromString(signed.charter)
-    if signed.plan and _hash(signed.plan) != charter.plan_digest:
+    has_its_keys = charter.log_keys_digest in (b"", _hash(signed.log_keys))
+    if signed.plan and not (_hash(signed.plan) == charter.plan_digest and has_its_keys):
         raise PayloadError("a plan that was changed after the admin signed it")
     return charter
 

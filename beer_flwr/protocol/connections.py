@@ -1,6 +1,7 @@
 """What a relay keeps about each stream, and what it needs from whoever carries the stream."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
@@ -8,9 +9,14 @@ from typing import Protocol
 from beer_flwr.protocol.identity import Identity, violation
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import CHUNK_BYTES
+from beer_flwr.wire.signatures import PublicKey
 
 
 class Stream(Protocol):
+    queued_bytes: int
+    on_room: Callable[[], None]
+    """Is called whenever some of the queue has been written."""
+
     def send(self, frame: pb.RelayFrame | pb.PeerFrame) -> None:
         """Queues the frame as it is now. Never blocks."""
 
@@ -25,7 +31,9 @@ class NodeConnection:
     name: str
     hello: pb.Hello
     credentials: pb.Credentials  # as much of them as its neighbours need
+    signer: PublicKey
     report: pb.Report | None = None
+    view: pb.View | None = None  # On the mesh: the last that it was sent, less its version.
     pulls: dict[int, Stream] = field(default_factory=dict)
     introduced: set[tuple[str, int]] = field(default_factory=set)  # under the present plan
     size: int = 0  # of the parcel that it is sending
@@ -50,7 +58,11 @@ class NodeConnection:
             layout=self.hello.layout,
             preferences=self.hello.preferences,
             credentials=self.credentials,
+            never_aggregates=self.hello.never_aggregates,
         )
+
+    def send_log(self, frame: pb.LogFrame) -> None:
+        self.stream.send(pb.RelayFrame(log=frame))
 
     def follow(self, chunk: pb.Chunk) -> None:
         """Fills in the serial, notes the links, and holds the node to one parcel at a time."""
@@ -77,3 +89,6 @@ class PeerConnection:
     name: str
     revision: int  # of the newest plan that it has, or has been sent
     nodes: dict[str, int] = field(default_factory=dict)  # the sessions connected there
+
+    def send_log(self, frame: pb.LogFrame) -> None:
+        self.stream.send(pb.PeerFrame(log=frame))

@@ -2,18 +2,20 @@
 
 import logging
 from copy import copy
-from itertools import combinations
 
-from beer_flwr.core.step.settings import NO_EXAMPLES
+from beer_flwr.core.layout import Layout
+from beer_flwr.core.step.settings import MESH, NO_EXAMPLES
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.curator import curate
 from beer_flwr.protocol.disputes import Disputes
 from beer_flwr.protocol.election import Election
 from beer_flwr.protocol.graph import groups, links_among, pair
+from beer_flwr.protocol.leadership import Leadership
+from beer_flwr.protocol.log.store import LogStore
 from beer_flwr.protocol.pacing import next_pace
 from beer_flwr.protocol.register import Dismiss, Register
 from beer_flwr.protocol.seeding import choose_seed, why_not_seed
-from beer_flwr.protocol.steering import asks_for_more, is_change_due, reschedule, steer
+from beer_flwr.protocol.steering import asks_for_more, is_change_due, reschedule, steer, steer_mesh
 from beer_flwr.protocol.wiring import rewire
 from beer_flwr.text import are, assignments, counted, some
 from beer_flwr.wire import beer_pb2 as pb
@@ -22,18 +24,22 @@ from beer_flwr.wire.codec import decode_recipe, last_round
 log = logging.getLogger(__name__)
 
 _REWORD_SECONDS_A_NODE = 0.01
+_LOOK_SECONDS, _LOOK_SECONDS_A_NODE = 0.25, 0.001
 
 
 class Coordinator:
     """Events only take note. `decide` turns the notes into the next membership."""
 
-    def __init__(self, state: pb.RelayState, roll: Roll, dismiss: Dismiss, now: float) -> None:
+    def __init__(
+        self, state: pb.RelayState, roll: Roll, log_: LogStore, dismiss: Dismiss, now: float
+    ) -> None:
         self.state, self.plan, self.register = state, state.plan, Register(state, dismiss, now)
         self.attendance, self._members = self.register.attendance, self.register.members
         self._election = Election(state, self.register)
         self._disputes = Disputes(state, self.register)
+        self._leadership = Leadership(state, self.register, log_)
         self._pace = state.membership.pace
-        self._renew = self._seed_due = False
+        self._seed_due, self._look_at = False, now
         self._quorum_since: float | None = None
         self._reword_at, self._rewording_due = now, False
         self._heard = False  # of a node, since the last decision
@@ -89,22 +95,29 @@ class Coordinator:
         self._keep_pace(now)
         if self._rewording_due and now >= self._reword_at:
             self.register.changed, self._rewording_due = True, False
+        if self._is_mesh and now >= self._look_at:  # Its log moves on without any report.
+            self.register.changed = True
+            self._look_at = now + max(_LOOK_SECONDS, len(self.plan.nodes) * _LOOK_SECONDS_A_NODE)
         if not self.register.changed:
             return None
         self.register.changed = False
         new = copy(old)
         new.pace, new.revision = self._pace, self.plan.revision
-        doing = {self.attendance[n].at_the_end(m, old.era) for n, m in self._members.items()}
-        if doing == {pb.Report.ACTIVITY_TRAINED}:  # a new era has them compare their models
-            self._renew = True
-        finished = doing == {pb.Report.ACTIVITY_FINISHED}
-        if finished and is_change_due(self.plan, old) and asks_for_more(self.plan, old):
-            self._members.clear()  # they begin again, from the final model
+        goes_on = is_change_due(self.plan, old) and asks_for_more(self.plan, old)
+        if self._is_mesh:
+            finished = not goes_on and self._leadership.has_finished(old, now)
+        else:
+            members = self._members.items()
+            finished = all(self.attendance[n].has_finished(m, old.era) for n, m in members)
+            if finished and goes_on:
+                self._members.clear()  # they begin again, from the final model
         if finished and self._members:
             log.info("every member has finished: run %s has ended", old.run)
             new.ended, new.paused = True, ""
             self.register.admit(new, set(), None, now)  # one may have been evicted just now
             del new.links[:]
+        elif self._is_mesh:
+            self._regroup_mesh(old, new, now)
         else:
             self._regroup(new, now)
             self._steer(old, new)
@@ -150,6 +163,9 @@ class Coordinator:
             reschedule(self.plan, new, wanted, after)
         else:
             steer(self.plan, new, wanted, reports, old.version if old.paused else -1)
+        self._log_change(new)
+
+    def _log_change(self, new: pb.Membership) -> None:
         if not is_change_due(self.plan, new):
             settings = decode_recipe(new.recipe).settings()
             keys = "rounds", "lr", "schedule"
@@ -171,13 +187,16 @@ class Coordinator:
         pace = 0 if self.plan.patient else next_pace(self._pace, reports)
         self.register.changed |= pace != self._pace
         self._pace = pace
-        if pace and self.state.membership.recipe.mesh:
-            self.register.set_aside_laggards(now)
 
     # Choosing members and links
 
-    def _regroup(self, new: pb.Membership, now: float) -> None:
-        plan, register, layout = self.plan, self.register, self._election.layout
+    @property
+    def _is_mesh(self) -> bool:
+        return self.plan.training.algorithm == MESH
+
+    def _take_attendance(self, now: float) -> tuple[set[str], Layout | None]:
+        """Who is present, and the run's layout once that is known."""
+        register, layout = self.register, self._election.layout
         if not layout and not self._awaited(register.present()):
             layout = self._election.elect_layout(now)
         present = register.present()
@@ -186,8 +205,53 @@ class Coordinator:
             self._quorum_since, self._seed_due = None, False
         elif self._quorum_since is None:
             self._quorum_since = now
+        return present, layout
+
+    def _regroup_mesh(self, old: pb.Membership, new: pb.Membership, now: float) -> None:
+        plan, register, leadership = self.plan, self.register, self._leadership
+        aggregators = leadership.keep_aggregators(old, now)
+        present, layout = self._take_attendance(now)
+        # The leader would go on without those who have just lost their streams.
+        here = {n for n in present if plan.patient or self.attendance[n].relays}
+        new.paused = self._why_no_quorum(here)
+        if not self.state.signed.log_keys:
+            new.paused = (
+                "its plan is from an earlier release, with no key for the log. Run `beer apply`."
+            )
+        leader, seed = old.leader * (old.leader in aggregators), False
+        if not leader and not new.paused and not self._members:
+            new.paused = self._why_await(present)
+        if not leader and not new.paused:
+            leader, seed, new.paused = leadership.choose_leader(present, aggregators)
+        if leader and not self._settle(new, layout, present, now):
+            leader = ""
+        joining = leadership.joining(present) | {leader} if self._members and not seed else present
+        register.admit(new, joining if leader else set(), None, now)
+        if seed and leader:
+            log.info("%s seeds run %s at round %d", leader, new.run, self.attendance[leader].round)
+        is_new = leader != old.leader or leader not in aggregators
+        tree = [*dict.fromkeys([leader, *aggregators])] if leader else []
+        leadership.arrange(old, new, tree, self._disputes.to_reopen)
+        self._disputes.to_reopen = set()
+        self._post_notices(new)
+        if not leader:
+            return
+        if is_change_due(plan, new):
+            wanted, known = self._election.wanted(new), self.attendance[leader]
+            if is_new:
+                reschedule(plan, new, wanted, known.round)
+            else:
+                steer_mesh(plan, new, wanted, known.report, old.version if old.paused else -1)
+            self._log_change(new)
+        has_lost_one = len(aggregators) < sum(each.aggregates for each in old.members)
+        if is_new or has_lost_one or new.recipe != old.recipe or leadership.is_term_stale(old):
+            leadership.begin_term(new, seed=seed, is_new=is_new)
+        leadership.instruct(old, new, now)
+
+    def _regroup(self, new: pb.Membership, now: float) -> None:
+        plan, register = self.plan, self.register
+        present, layout = self._take_attendance(now)
         planned = {pair(plan.nodes[e.a], plan.nodes[e.b]): e.weight for e in plan.edges}
-        planned = planned or dict.fromkeys(combinations(sorted(present), 2), 1 / len(plan.nodes))
         links = links_among(present, planned, plan.bridge)
 
         def merit(group: set[str]) -> tuple[bool, bool, int]:
@@ -198,14 +262,8 @@ class Coordinator:
         group = max(groups(present, links), key=merit, default=set())
         can_train, has_round, _ = merit(group)
         has_round &= not (can_train and self._has_newer_model(group))
-        new.paused = ""
-        if len(group) < register.quorum:
-            absent = some(name for name in plan.nodes if name not in group)
-            new.paused = (
-                f"min-nodes asks for {counted(register.quorum, 'node')}, and {len(group):,} "
-                f"{are(len(group))} here. Waiting for {absent}."
-            )
-        elif not can_train:
+        new.paused = self._why_no_quorum(group)
+        if not new.paused and not can_train:
             new.paused = self._why_not_seed(group, present) or ""
 
         for name in present - group:
@@ -216,23 +274,44 @@ class Coordinator:
             # One may have taken a round and not yet said so. New incarnations make all drop it.
             self._members.clear()
             seed = choose_seed(plan, group, self.attendance) if can_train else None
-        # A run that release 0.1.0 stored has no preferences, and gets its numbers now.
-        unsettled = not new.HasField("preferences")
-        if seed and layout and unsettled and not self._election.settle(new, layout):
-            seed, new.paused = None, "no node here has any examples. Waiting for one that does."
-            if len(group) == len(plan.nodes):
-                for name in sorted(group):
-                    refusal = pb.Refusal(code=pb.Refusal.CODE_NO_DATA, reason=NO_EXAMPLES)
-                    register.refuse(name, refusal, now)
+        if seed and not self._settle(new, layout, group, now):
+            seed = None
         register.admit(new, group if has_round or seed else set(), seed, now)
         # A run keeps its gamma. If a changed graph calls for less, the weights make up for it.
         if new.members and new.recipe.gamma:
             gamma = self._election.wanted(new).gamma
             links = {ends: w * min(1, gamma / new.recipe.gamma) for ends, w in links.items()}
-        rewire(self.state.membership, new, links, self._disputes.to_reopen, renew=self._renew)
-        self._disputes.to_reopen, self._renew = set(), False
+        rewire(self.state.membership, new, links, self._disputes.to_reopen)
+        self._disputes.to_reopen = set()
+        self._post_notices(new)
+
+    def _post_notices(self, new: pb.Membership) -> None:
+        notices = self.register.notices
         new.notices.clear()
-        new.notices.update({n: register.notices[n] for n in plan.nodes if n in register.notices})
+        new.notices.update({name: notices[name] for name in self.plan.nodes if name in notices})
+
+    def _settle(
+        self, new: pb.Membership, layout: Layout | None, group: set[str], now: float
+    ) -> bool:
+        """Gives a run that begins its recipe. False if its nodes have nothing to train on."""
+        # A run that release 0.1.0 stored has no preferences, and gets its numbers now.
+        if not layout or new.HasField("preferences") or self._election.settle(new, layout):
+            return True
+        new.paused = "no node here has any examples. Waiting for one that does."
+        if len(group) == len(self.plan.nodes):
+            for name in sorted(group):
+                refusal = pb.Refusal(code=pb.Refusal.CODE_NO_DATA, reason=NO_EXAMPLES)
+                self.register.refuse(name, refusal, now)
+        return False
+
+    def _why_no_quorum(self, group: set[str]) -> str:
+        if len(group) >= (quorum := self.register.quorum):
+            return ""
+        absent = some(name for name in self.plan.nodes if name not in group)
+        return (
+            f"min-nodes asks for {counted(quorum, 'node')}, and {len(group):,} "
+            f"{are(len(group))} here. Waiting for {absent}."
+        )
 
     def _has_newer_model(self, group: set[str]) -> bool:
         """Whether a node that we never knew brings back progress that the fleet had lost."""
@@ -253,7 +332,11 @@ class Coordinator:
         known = present | self._election.misfits
         return [] if self._seed_due else [name for name in self.plan.nodes if name not in known]
 
+    def _why_await(self, present: set[str]) -> str:
+        awaited = self._awaited(present)
+        return (
+            f"waiting up to {self.plan.grace_seconds:g} s for {some(awaited)}." if awaited else ""
+        )
+
     def _why_not_seed(self, group: set[str], present: set[str]) -> str | None:
-        if awaited := self._awaited(present):
-            return f"waiting up to {self.plan.grace_seconds:g} s for {some(awaited)}."
-        return why_not_seed(self.state, group, self.attendance)
+        return self._why_await(present) or why_not_seed(self.state, group, self.attendance)

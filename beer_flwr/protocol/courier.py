@@ -36,7 +36,7 @@ class Courier:
         self._peers = peers
         if self._keyring.keep_for(peers.values(), view.revision):
             self._owed = set(peers)
-        self._outbox.key, self._outbox.era = self._keyring.key, view.era * view.recipe.mesh
+        self._outbox.key = self._keyring.key
 
     def greet(self, exchange: Exchange, links: Iterable[int], *, repair: bool) -> None:
         links = exchange.links.keys() & set(links)
@@ -57,7 +57,9 @@ class Courier:
             return
         if parcel:
             exchange.sizes.check(parcel.header)
-            link.charge(_SMALL if parcel.header.WhichOneof("kind") in ("sync", "probe") else 1)
+            link.charge(
+                _SMALL if parcel.header.WhichOneof("kind") in ("sync", "probe", "receipt") else 1
+            )
             if parcel.header.sync.ask:
                 self._owed.add(link.peer)
                 self._grant(exchange)
@@ -66,16 +68,13 @@ class Courier:
     def _grant(self, exchange: Exchange) -> None:
         routes = self._outbox.routes or ()
         due = [n for n in exchange.links.values() if n.peer in self._owed and n.id in routes]
-        groups = [(link.id, [link]) for link in due]
-        if exchange.recipe.mesh and len(due) == len(exchange.links) and exchange.era in routes:
-            groups = [(exchange.era, due)]  # one signature for all
-        for address, links in groups:
-            for grant in self._keyring.grants([self._peers[link.peer] for link in links]):
-                self._outbox.put_grant(grant, address)
+        for link in due:
+            for grant in self._keyring.grants([self._peers[link.peer]]):
+                self._outbox.put_grant(grant, link.id)
         self._owed -= {link.peer for link in due}
 
     def _open(self, exchange: Exchange, link: Channel, chunk: pb.Chunk) -> Parcel | None:
-        peer, era = self._peers[link.peer], self._outbox.era
+        peer = self._peers[link.peer]
         is_grant = chunk.HasField("grant")
         if is_grant:
             link.charge_unproven(_SMALL)
@@ -90,11 +89,11 @@ class Courier:
             if not (peer.key and link.assembly and link.assembly.add(chunk)):
                 return None
             body, link.assembly = link.assembly.body, None
-            text = seal.decrypt(body, peer.key.secret, chunk.serial, era)
+            text = seal.decrypt(body, peer.key.secret, chunk.serial)
         except PayloadError as error:
             raise _Broken(error) from None
         parcel = seal.read(text)
-        if not parcel.header.HasField("delta") and not {link.id, era} & {*parcel.header.links}:
+        if not parcel.header.HasField("delta") and link.id not in parcel.header.links:
             raise _Broken("a parcel that was sent along another link")
         peer.serials.append(chunk.serial)
         return parcel

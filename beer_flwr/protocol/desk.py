@@ -25,6 +25,8 @@ class Desk:
     def status(self, who: Identity, request: pb.StatusRequest, now: float) -> pb.StatusResponse:
         who.require("admin", self._state.plan)
         status = standing(self._relay, now)
+        status.log.CopyFrom(self._relay.log.store.tip())
+        status.log_bytes = self._relay.log.store.size
         if request.with_plan:
             status.plan.CopyFrom(self._state.signed)
         return status

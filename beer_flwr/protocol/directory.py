@@ -1,7 +1,7 @@
 """A membership, indexed for a relay's use."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.connections import NodeConnection
@@ -15,10 +15,11 @@ from beer_flwr.wire.seal import MOST_SEAL_BYTES
 class Directory:
     def __init__(self, membership: pb.Membership) -> None:
         self.membership = membership
-        self.most_bytes = 0  # of a sealed parcel
+        self.most_bytes = self.most_snapshot_bytes = 0  # The first is of a sealed parcel.
         if membership.HasField("recipe"):
             sizes = Sizes(decode_layout(membership.layout), decode_recipe(membership.recipe))
             self.most_bytes = sizes.most_bytes + MOST_SEAL_BYTES
+            self.most_snapshot_bytes = sizes.most_snapshot_bytes
         self.ends = {link.id: (link.a, link.b) for link in membership.links}
         self._members = {member.name: member for member in membership.members}
         self.sessions = {member.name: member.session for member in membership.members}
@@ -26,19 +27,17 @@ class Directory:
         for link in membership.links:
             for name, other in ((link.a, link.b), (link.b, link.a)):
                 entry = pb.Neighbour(link=link.id, name=other, weight=link.weight)
-                entry.session = self.sessions[other]
+                entry.session, entry.aggregates = (
+                    self.sessions[other],
+                    self._members[other].aggregates,
+                )
                 if link.parent:
                     entry.kin = entry.KIN_PARENT if link.parent == other else entry.KIN_CHILD
                 self.neighbours[name].append(entry)
-        self._everyone = [membership.era] if membership.recipe.mesh else None
 
     def member(self, name: str, session: int) -> pb.Member | None:
         member = self._members.get(name)
         return member if member and member.session == session else None
-
-    def addressed(self, links: Sequence[int], name: str) -> Sequence[int]:
-        """The links that a chunk of `name` is for. On the mesh, the era stands for all of them."""
-        return [entry.link for entry in self.neighbours[name]] if links == self._everyone else links
 
     def far_end(self, link: int, name: str) -> str | None:
         """Where a current link of `name` leads."""
@@ -48,8 +47,11 @@ class Directory:
     def introductions(self, node: NodeConnection, roll: Roll) -> Iterator[pb.Introduction]:
         """Those that the node's view needs, and that its stream has not carried yet."""
         entries = self.neighbours[node.name] if self.member(node.name, node.session) else []
-        if entries and not node.introduced:
+        if entries and not node.introduced and not self.membership.recipe.mesh:
             yield pb.Introduction(proof=roll.links_proof(node.name))
+        if node.name == self.membership.leader and (node.name, 0) not in node.introduced:
+            node.introduced.add((node.name, 0))
+            yield pb.Introduction(proof=roll.key_proof(node.name))
         for entry in entries:
             if (entry.name, entry.session) not in node.introduced:
                 node.introduced.add((entry.name, entry.session))
@@ -73,6 +75,8 @@ class Directory:
             seed=bool(member and member.seed),
             reopens=bool(member and member.reopens),
             neighbours=self.neighbours[name] if member else [],
+            aggregates=bool(member and member.aggregates),
+            leading=membership.leading if member and name == membership.leader else None,
             paused=membership.paused,
             notice=membership.notices.get(name, ""),
             ended=membership.ended,

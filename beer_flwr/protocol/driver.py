@@ -1,10 +1,11 @@
 """The one loop that does a node's duties, for the real client and for the fault simulator."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from beer_flwr.core.kernels import is_finite
-from beer_flwr.core.layout import Model
+from beer_flwr.core.layout import Array, Model
 from beer_flwr.protocol.exchange import Round
 from beer_flwr.protocol.node import Duty, Node
 
@@ -20,8 +21,8 @@ class Chores(Protocol):
     def holding(self) -> AbstractContextManager[None]:
         """Gives sole use of the node, and afterwards sends what it has to say."""
 
-    def store(self, round_: int, model: Model) -> bool:
-        """Whether the checkpoint is on disk now."""
+    def store(self, round_: int, model: Model, shared: Mapping[str, Array]) -> bool:
+        """Whether the checkpoint is on disk now. `shared` is the mesh's state beside the model."""
 
     def stepped(self, round_: int, model: Model) -> None: ...
 
@@ -33,7 +34,7 @@ def advance(node: Node, chores: Chores) -> Round | Duty:
     """Until there is a gradient to compute, or the duty is to WAIT or to LEAVE."""
     while True:
         with chores.holding():
-            node.busy, duty = False, node.duty()
+            node.busy_since, duty = None, node.duty()
             if duty is Duty.COMPUTE:
                 return node.begin_round(chores.now())
             if duty in (Duty.WAIT, Duty.LEAVE):
@@ -42,7 +43,7 @@ def advance(node: Node, chores: Chores) -> Round | Duty:
                 continue
             completed = duty is Duty.STEP and node.step()
             round_, model, ending = node.round, node.model, node.ending
-            node.busy = True  # a chore that hangs is then a stall, like a gradient that does
+            node.busy_since = chores.now()  # a chore that hangs is a stall, as a gradient is
         if completed:
             chores.stepped(round_, model)
         if duty is not Duty.STEP:
@@ -56,8 +57,14 @@ def advance(node: Node, chores: Chores) -> Round | Duty:
 def checkpoint(node: Node, chores: Chores) -> None:
     with chores.holding():
         round_, model, due = node.round, node.model, node.may_checkpoint
+        shared = node.mesh.checkpoint_parts() if node.mesh and due else {}
     began = chores.now()
-    stored = due and is_finite(model.x) and is_finite(model.buffers) and chores.store(round_, model)
+    stored = (
+        due
+        and is_finite(model.x)
+        and is_finite(model.buffers)
+        and chores.store(round_, model, shared)
+    )
     seconds = chores.now() - began
     with chores.holding():
         node.checkpointed(round_ if stored else None, seconds)

@@ -11,15 +11,16 @@ from typing import Any, Protocol, cast, runtime_checkable
 import numpy as np
 
 from beer_flwr.core.compressors import Payload
-from beer_flwr.core.layout import Layout, Model, Vector
+from beer_flwr.core.layout import Array, Layout, Model, Vector
 from beer_flwr.core.random import Seeds, node_seed
 from beer_flwr.core.step.decision import Decision, Proposal, Settings
 from beer_flwr.core.step.guard import ASIDE_ADVICE, CLIPPED_NEWS, Standing
-from beer_flwr.core.step.mesh import Member
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import Descend, sgd
 from beer_flwr.protocol.channel import Channel
+from beer_flwr.protocol.files import Files
 from beer_flwr.protocol.outbox import Outbox
+from beer_flwr.protocol.pace import Pace
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import frozen
 from beer_flwr.wire.codec import NOTHING, decode_vector, digest, encode_vector
@@ -30,7 +31,6 @@ log = logging.getLogger(__name__)
 
 class Stage(Enum):
     JOINING = auto()  # it has no round, and fetches the fleet's model
-    MEETING = auto()  # on the mesh: the members of a new era agree on where they stand
     TRAINING = auto()  # its next step takes a gradient, and publishes a delta
     MIXING = auto()  # its next step takes the others' deltas of the round that it has published
     CLOSING = auto()  # it has trained, and the nodes come to one model
@@ -94,9 +94,11 @@ class Seat:
     examples: float | None = None
     optimizer: Optimizer | None = None
     private: bool = False  # its gradients have noise, and what has none must stay on the device
-    member: Member | None = None  # its state on the mesh, from which it may catch up
+    # For the mesh:
+    stored: Mapping[str, Array] = field(default_factory=dict)  # beside its checkpoint's model
+    collapsed: bool = False  # that checkpoint is from before the model collapsed
+    files: Files | None = None  # for its journal
     health: pb.Health = field(default_factory=pb.Health)
-    named: set[str] = field(default_factory=set)  # the members that its log has called clipped
     drift: float | None = None  # how far closing has moved the model, over its norm
     outbox: Outbox = field(default_factory=Outbox)
     _marks: bytes | None = None
@@ -124,22 +126,18 @@ class Seat:
         need.trained = digest([self.model.x])
         return Parcel.of(pb.Header(sync=sync), np.frombuffer(self.marks, np.uint8))
 
-    def model_parcel(
-        self, round_: int, x: Vector, buffers: Vector, request: Parcel, state: Payload = NOTHING
-    ) -> Parcel:
+    def model_parcel(self, round_: int, x: Vector, buffers: Vector, request: Parcel) -> Parcel:
         """For a joiner, less what its request says that it holds already."""
-        sync = request.header.sync
-        held = sync.model.trained or sync.replay.trained
+        held = request.header.sync.model.trained
         trained = NOTHING if held == digest([x]) else encode_vector(x.copy())
         differing = frozen.encode_frozen(
             self.layout, self.model.frozen, self.marks, request.parts[0]
         )
         header = pb.Header(model=pb.Model(round=round_))
-        return Parcel.of(header, trained, encode_vector(buffers.copy()), differing, state)
+        return Parcel.of(header, trained, encode_vector(buffers.copy()), differing)
 
     def read_model(self, parcel: Parcel) -> tuple[Model, bytes]:
         """The model that a donor sent, and its marks."""
-        # Copies, or the model would keep the optimizer's state in the same parcel alive.
         x, buffers = (decode_vector(part.copy()) for part in parcel.parts[:2])
         model = Model(x if x.size else self.model.x, buffers, self.model.frozen)
         if not parcel.parts[2].size:
@@ -155,11 +153,8 @@ class Seat:
 class Exchange(ABC):
     """Parcels and views only prepare. The model's values change in `step` and `cover` alone."""
 
-    links: Mapping[int, Channel]  # in the order of the neighbours' names
-
-    def __init__(self, seat: Seat, recipe: Recipe) -> None:
-        self.seat, self.recipe = seat, recipe
-        self.stage = Stage.JOINING
+    def __init__(self, seat: Seat, recipe: Recipe, pace: Pace) -> None:
+        self.seat, self.recipe, self._pace = seat, recipe, pace
         self.era = 0
         self.sizes = Sizes(seat.layout, recipe)
         self._seed: Seeds = node_seed(recipe.seed, seat.index)
@@ -174,9 +169,14 @@ class Exchange(ABC):
     def owner(self) -> object:
         """The state that its rounds belong to. None while it has no round."""
 
+    @property
     @abstractmethod
-    def seed(self) -> None:
-        """Takes up the round of the model that the node holds."""
+    def links(self) -> Mapping[int, Channel]:
+        """In the order of the neighbours' names."""
+
+    @property
+    @abstractmethod
+    def stage(self) -> Stage: ...
 
     @abstractmethod
     def follow(self, view: pb.View) -> None: ...
@@ -201,21 +201,27 @@ class Exchange(ABC):
         """Whether that completed a round. In TRAINING it takes a gradient, or else complains."""
 
     @abstractmethod
-    def cover(self, late: Round) -> bool:
-        """Keeps the others going while that round's gradient is late. Whether it did anything.
+    def can_step(self, *, held: bool) -> bool:
+        """`held` is set while the fleet is paused, or the node's plan is newer than its view."""
+
+    @abstractmethod
+    def cover(self, late: Round | None, now: float, *, held: bool) -> None:
+        """Keeps the others going while the training thread is busy, perhaps with `late`.
 
         It runs beside the task, so it changes nothing that the task or its optimizer can see.
         """
 
-    def reschedule(self, recipe: Recipe) -> None:
-        """It differs only in rounds that no member has begun."""
-        self.recipe = recipe
+    @abstractmethod
+    def deadline(self, late: Round | None) -> float:
+        """From when on `cover` has something to do."""
+
+    @property
+    def is_urgent(self) -> bool:
+        """Whether others wait for a step that comes before its next gradient."""
+        return False
 
     def submitted(self, gradient: Gradient) -> None:  # noqa: B027
         """The gradient waits for its step."""
-
-    def can_step(self) -> bool:
-        return self.stage not in (Stage.JOINING, Stage.DONE) and not self.waits_for()
 
     def complained(self) -> None:  # noqa: B027
         """A link has drawn a complaint."""

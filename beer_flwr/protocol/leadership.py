@@ -94,7 +94,7 @@ class Leadership:
         }  # A link's `a` is the parent.
         parents = {child: link.a for child, link in links.items()}
         if aggregators:
-            fit = [n for n in self._candidates(members.keys()) if self._is_fit(n, new)]
+            fit = [n for n in self._candidates(members.keys()) if self._is_fit(n)]
             aggregators, parents = grow_tree(members, aggregators, fit, parents)
         new.leader = aggregators[0] if aggregators else ""
         for name in aggregators:
@@ -110,11 +110,13 @@ class Leadership:
     def is_term_stale(self, old: pb.Membership) -> bool:
         return old.era >> TERM_SHIFT != self._plan.revision or self._log.head.term > old.era
 
-    def begin_term(self, new: pb.Membership, *, seed: bool) -> None:
+    def begin_term(self, new: pb.Membership, *, seed: bool, is_new: bool) -> None:
         """A coordinator that has lost its state learns of the last term from the nodes."""
         first = self._plan.revision << TERM_SHIFT
         reported = (each.report.era for each in self._attendance.values() if each.report)
         known = [term for term in reported if term - first < 1 << TERM_SHIFT - 1]
+        # A seed that has not opened its last term yet is one still.
+        seed |= not is_new and new.leading.seed and self._log.head.term != new.era
         new.era = 1 + max(first, new.era, self._log.head.term, *known)
         new.leading.seed, new.leading.floor = seed, 0 if seed else self._log.head.round
         self._lost_since.clear()
@@ -134,7 +136,9 @@ class Leadership:
     def has_finished(self, old: pb.Membership, now: float) -> bool:
         """Whether the run may end. A member that is not there yet can finish by the log."""
         members = self._register.members
-        finished = {n for n, each in members.items() if self._attendance[n].has_finished(each, old.era)}
+        finished = {
+            n for n, each in members.items() if self._attendance[n].has_finished(each, old.era)
+        }
         is_logged = self._log.head.term == old.era and self._log.head.round >= old.recipe.rounds
         if old.leader not in finished or not is_logged:
             self._ending_since = None
@@ -167,7 +171,7 @@ class Leadership:
     def _has_begun(self) -> bool:
         return bool(self._log.head.term)
 
-    def _is_fit(self, name: str, membership: pb.Membership) -> bool:
+    def _is_fit(self, name: str) -> bool:
         return self._following(name) == _CAUGHT_UP or not self._state.membership.members
 
     def _patience(self, now: float) -> float:
@@ -183,7 +187,9 @@ class Leadership:
         if plan.aggregators and name not in plan.aggregators:
             return "the plan does not allow it"
         if not known.relays:
-            is_gone = not plan.patient and not known.restored and now - known.left_at > _GONE_SECONDS
+            is_gone = (
+                not plan.patient and not known.restored and now - known.left_at > _GONE_SECONDS
+            )
             return "it is disconnected" * is_gone
         if self._following(name) in (_CAUGHT_UP, _BEHIND):
             self._lost_since.pop(name, None)

@@ -10,7 +10,8 @@
 
 Another thread calls `watch` now and then, which keeps the fleet going while a gradient is late.
 
-Each admission to the fleet gets a new Exchange. Without one, the node still holds its last model.
+On a graph, each admission to the fleet gets a new Exchange. On the mesh, one lasts for the run.
+Without one, the node still holds its last model.
 """
 
 import logging
@@ -30,9 +31,9 @@ from beer_flwr.protocol.channel import Channel
 from beer_flwr.protocol.checkpoint_budget import CheckpointBudget
 from beer_flwr.protocol.courier import Courier
 from beer_flwr.protocol.exchange import Exchange, Gradient, Round, Seat, Stage
+from beer_flwr.protocol.mesh.on_mesh import OnMesh
 from beer_flwr.protocol.on_graph import OnGraph
-from beer_flwr.protocol.on_mesh import OnMesh
-from beer_flwr.protocol.pace import Pace, Waiting
+from beer_flwr.protocol.pace import Pace
 from beer_flwr.protocol.trust import Trust
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_recipe
@@ -76,9 +77,8 @@ class Node:
         self.loss: float | None = None
         self._work: Round | Gradient | None = None  # being computed, or waiting for its step
         self.pace = Pace()
-        self.busy = False  # the driver is at a chore
+        self.busy_since: float | None = None  # while the driver is at a chore
         self._told: dict[str, Any] = {}
-        self._waiting = Waiting()
         self._checkpoint_due = False
         self._skipped_checkpoint = False
         self._checkpoint_budget = CheckpointBudget(seat.model.x.nbytes)
@@ -95,6 +95,10 @@ class Node:
     def round(self) -> int:
         """The round of `model`."""
         return self.seat.round
+
+    @property
+    def mesh(self) -> OnMesh | None:
+        return self.exchange if isinstance(self.exchange, OnMesh) else None
 
     @property
     def has_round(self) -> bool:
@@ -141,17 +145,17 @@ class Node:
             return Duty.WAIT
         if self._checkpoint_due and not (exchange and exchange.stage is Stage.MIXING):
             return Duty.CHECKPOINT
-        if self.view.ended:
+        if self.view.ended and (self.is_final or not (self.mesh and self.mesh.expects_more)):
             return Duty.SAVE if self.is_final and not self._saved else Duty.LEAVE
         if not exchange:
             return Duty.WAIT
-        if exchange.stage is Stage.DONE:
+        if exchange.is_urgent:
+            return Duty.STEP
+        if (stage := exchange.stage) is Stage.DONE:
             return Duty.WAIT if self._saved == self.ending else Duty.SAVE
-        if exchange.stage is Stage.TRAINING and not self._gradient():
+        if stage is Stage.TRAINING and not self._gradient():
             return Duty.COMPUTE  # it needs no neighbour: their messages travel meanwhile
-        # With no links and no stream, nothing would tell it that it is evicted.
-        cut_off = not exchange.links and self.seat.outbox.routes is None
-        return Duty.STEP if not self._is_held and not cut_off and exchange.can_step() else Duty.WAIT
+        return Duty.STEP if exchange.can_step(held=self._is_held) else Duty.WAIT
 
     def begin_round(self, now: float) -> Round:
         assert self.exchange
@@ -188,23 +192,18 @@ class Node:
         return completed
 
     def deadline(self) -> float:
-        """From when on `watch` covers for the gradient that is being computed."""
-        exchange, work = self.exchange, self._work
-        if not (exchange and isinstance(work, Round) and work.owner is exchange.owner):
-            return math.inf
-        return self.pace.deadline(takes_steps=work.recipe.local_steps > 1)
+        """From when on `watch` has work. It has none while the driver is free to do that."""
+        late = self._work if isinstance(self._work, Round) else None
+        is_away = late or self.busy_since is not None
+        return self.exchange.deadline(late) if self.exchange and is_away else math.inf
 
     def watch(self, now: float) -> None:
-        """Covers for a late gradient, and notes for how long the node has been waiting."""
-        exchange, work, outbox = self.exchange, self._work, self.seat.outbox
-        stands = self.view.era, outbox.routes is None, self._is_held, self.round
-        doing = exchange and exchange.stage, isinstance(work, Round), self.busy
-        self._waiting.note((stands, doing), self.bytes_received + outbox.bytes_sent, now)
-        covering = now >= self.deadline() and not self._is_held
-        self.pace.excused &= not covering
-        while covering and isinstance(work, Round):
+        """Keeps the fleet going while a gradient is late, be it this node's or a child's."""
+        self.pace.excused = self.pace.is_excused(now)
+        if self.exchange:
             with self._stepping() as exchange:
-                covering = exchange.cover(work)
+                late = self._work if isinstance(self._work, Round) else None
+                exchange.cover(late, now, held=self._is_held)
 
     @contextmanager
     def _stepping(self) -> Iterator[Exchange]:
@@ -213,7 +212,7 @@ class Node:
         try:
             yield exchange
         except BaseException:
-            self.exchange = self.seat.member = None  # half a step must never reach a neighbour
+            self.exchange = None  # half a step must never reach a neighbour
             raise
         interval = max(1, self.view.checkpoint_rounds)
         self._checkpoint_due |= self.round // interval > before // interval
@@ -239,6 +238,12 @@ class Node:
     @property
     def ending(self) -> object:
         """Names the final model, which a new era may change."""
+        if self.mesh:
+            return (
+                self.mesh.digest()
+                if self.round >= self.mesh.recipe.rounds or self.is_final
+                else None
+            )
         return self.view.epoch, self.view.incarnation, self.view.era
 
     def saved(self, ending: object) -> None:
@@ -248,7 +253,7 @@ class Node:
         """The result of a run that has ended without this node."""
         assert self.recipe
         self.seat.adopt(self.recipe.last_round, model, marks)
-        self._final_round, self._checkpoint_due = self.round, True
+        self._final_round, self._checkpoint_due, self.exchange = self.round, True, None
 
     def _gradient(self) -> Gradient | None:
         work, owner = self._work, self.exchange and self.exchange.owner
@@ -271,8 +276,10 @@ class Node:
             self._follow(view)
         outbox, followed = self.seat.outbox, self.view
         current = (view.epoch, view.revision) == (followed.epoch, followed.revision)
-        before, routes = outbox.routes, {view.era, *(n.link for n in view.neighbours)}
+        before, routes = outbox.routes, {n.link for n in view.neighbours}
         outbox.routes = routes if current and view.incarnation else set()
+        if self.mesh:
+            self.mesh.follow_log(anew=before is None)
         if self.exchange:
             # A relay that has only now caught up with our view has passed nothing on so far.
             repair = before is None or view.era == self._greeted_era
@@ -303,6 +310,11 @@ class Node:
             exchange.complained()
         self._note_ending()
 
+    def receive_log(self, frame: pb.LogFrame, frame_bytes: int) -> None:
+        self.bytes_received += frame_bytes
+        if self.mesh:
+            self.mesh.receive_log(frame)
+
     def report(self, now: float) -> pb.Report:
         activity = self._activity()
         blocked = activity in (pb.Report.ACTIVITY_WAITING, pb.Report.ACTIVITY_JOINING)
@@ -310,6 +322,8 @@ class Node:
         examples, seconds = self.seat.examples, self.pace.seconds
         if seconds is not None and isinstance(self._work, Round):
             seconds = max(seconds, self.pace.elapsed(now))
+        elif seconds is not None and self.busy_since is not None:
+            seconds = max(seconds, now - self.busy_since)
         report = pb.Report(
             run=self.view.run,
             incarnation=self.view.incarnation,
@@ -326,13 +340,14 @@ class Node:
             bytes_sent=self.seat.outbox.bytes_sent,
             bytes_received=self.bytes_received,
             seconds=seconds,
-            overdue=self._overdue(),
             health=self.health,
             version=self.view.version,
             evaluating=self.pace.excused,
             final=self.is_final,
             **self._told,
         )
+        if self.mesh:
+            self.mesh.describe(report)
         if self.seat.private:
             for field in ("loss", "evaluation", "kept"):
                 report.ClearField(field)
@@ -346,18 +361,16 @@ class Node:
     def news(self) -> object:
         """When this changes, the coordinator should get a report at once."""
         activity = self._activity()
-        at_the_end = activity in (pb.Report.ACTIVITY_FINISHED, pb.Report.ACTIVITY_TRAINED)
         return (
             self.view.incarnation,
             self.view.incarnation and self.view.paused and self.view.version,
             self.has_round,
             not self.has_round and activity,
-            at_the_end and (activity, self.view.era),
+            activity == pb.Report.ACTIVITY_FINISHED and self.view.era,
+            self.mesh and self.mesh.follower.reported,
             self.checkpoint,
             self._skipped_checkpoint,
             self.pace.seconds is None,
-            self._overdue(),
-            self._waiting.pulses,
             self.seat.health.aside,
             self.pace.excused,
             self.is_final,
@@ -367,23 +380,14 @@ class Node:
             [link.id for link in self.links if link.complaint],
         )
 
-    def _overdue(self) -> list[str]:
-        exchange = self.exchange
-        patient = not self.pace.typical or self._waiting.seconds < self.pace.patience
-        if patient or not exchange or not exchange.recipe.mesh or self._is_held:
-            return []
-        return [link.peer for link in exchange.waits_for()]
-
     def _activity(self) -> "pb.Report.Activity.ValueType":
         exchange = self.exchange
-        if isinstance(self._work, Round) or self.busy:
+        if isinstance(self._work, Round) or self.busy_since is not None:
             return pb.Report.ACTIVITY_COMPUTING
         if not exchange or not exchange.owner:
             return pb.Report.ACTIVITY_JOINING
         if exchange.stage is Stage.DONE and self._saved == self.ending:
             return pb.Report.ACTIVITY_FINISHED
-        if exchange.stage is Stage.CLOSING and exchange.recipe.mesh:
-            return pb.Report.ACTIVITY_TRAINED
         return pb.Report.ACTIVITY_WAITING
 
     # Membership
@@ -400,20 +404,32 @@ class Node:
             self._past_epochs[self.view.epoch] = self.view.version
         reborn = (view.epoch, view.incarnation) != (self.view.epoch, self.view.incarnation)
         self.view, self.pace.typical = view, view.pace
-        if view.HasField("recipe") and (view.incarnation or view.ended):
+        if view.HasField("recipe") and (view.incarnation or view.ended or view.recipe.mesh):
             self.recipe = decode_recipe(view.recipe)
+        if self.recipe and self.recipe.mesh:
+            self._follow_on_the_mesh(view, self.recipe)
+        else:
+            self._follow_on_a_graph(view, reborn=reborn)
+        self._note_ending()
+
+    def _follow_on_the_mesh(self, view: pb.View, recipe: Recipe) -> None:
+        if not self.exchange and self.trust.log_keys:
+            self.exchange = OnMesh(self.seat, recipe, self.trust, self.pace)
+        if self.exchange:
+            self.exchange.follow(view)
+
+    def _follow_on_a_graph(self, view: pb.View, *, reborn: bool) -> None:
         if reborn:
             self.exchange = None
         if reborn and view.incarnation and self.recipe and not view.ended:
-            self.exchange = (OnMesh if self.recipe.mesh else OnGraph)(self.seat, self.recipe)
+            self.exchange = OnGraph(self.seat, self.recipe, self.pace)
             if view.seed:
                 self.seat.round -= bool(view.reopens and self.round)  # closing was no training
                 log.info(
                     "%s seeds the fleet with its model of round %d", self.seat.name, self.round
                 )
                 self.exchange.seed()
-        if self.exchange and self.recipe and self.recipe != self.exchange.recipe:
+        if isinstance(self.exchange, OnGraph) and self.recipe:
             self.exchange.reschedule(self.recipe)
-        if self.exchange and not view.ended:  # its results name the links that it ended with
-            self.exchange.follow(view)
-        self._note_ending()
+            if not view.ended:  # its results name the links that it ended with
+                self.exchange.follow(view)

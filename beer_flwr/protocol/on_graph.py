@@ -10,6 +10,7 @@ stream or a route, and then a Sync says what its sender needs next.
 """
 
 import logging
+import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
@@ -26,6 +27,7 @@ from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.channel import Channel
 from beer_flwr.protocol.exchange import Exchange, Gradient, Round, Seat, Stage
 from beer_flwr.protocol.link import Link, State
+from beer_flwr.protocol.pace import Pace
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import digest
 from beer_flwr.wire.parcels import (
@@ -45,11 +47,11 @@ _PARENT, _CHILD = pb.Neighbour.KIN_PARENT, pb.Neighbour.KIN_CHILD
 
 
 class OnGraph(Exchange):
-    links: dict[int, Link]
+    stage = Stage.JOINING
 
-    def __init__(self, seat: Seat, recipe: Recipe) -> None:
-        super().__init__(seat, recipe)
-        self.links = {}
+    def __init__(self, seat: Seat, recipe: Recipe, pace: Pace) -> None:
+        super().__init__(seat, recipe, pace)
+        self._links: dict[int, Link] = {}
         self.learner: Learner | None = None
         self._donor: Link | None = None
         self._published: deque[Parcel] = deque(maxlen=2)  # neighbours are at most a round apart
@@ -60,17 +62,23 @@ class OnGraph(Exchange):
     def owner(self) -> object:
         return self.learner
 
+    @property
+    def links(self) -> dict[int, Link]:
+        return self._links
+
     def seed(self) -> None:
+        """Takes up the round of the model that the node holds."""
         self._start(min(self.seat.round, self.recipe.rounds))
 
     def reschedule(self, recipe: Recipe) -> None:
-        super().reschedule(recipe)
+        """It differs only in rounds that no member has begun."""
+        self.recipe = recipe
         if self.learner:
             self.learner.recipe = self.learner.guard.recipe = recipe
 
     def follow(self, view: pb.View) -> None:
         entries = sorted(view.neighbours, key=lambda entry: entry.name)
-        self.links = {entry.link: self.links.get(entry.link) or Link(entry) for entry in entries}
+        self._links = {entry.link: self.links.get(entry.link) or Link(entry) for entry in entries}
         for entry in entries:
             self.links[entry.link].kin = entry.kin
         if view.era != self.era:
@@ -131,14 +139,31 @@ class OnGraph(Exchange):
             self._probe = Parcel.of(pb.Header(probe=probe))
             self._send(self._probe, *self.links.values())
 
-    def cover(self, late: Round) -> bool:
+    def can_step(self, *, held: bool) -> bool:
+        # With no links and no stream, nothing would tell it that it is evicted.
+        cut_off = not self.links and self.seat.outbox.routes is None
+        return not (
+            held or cut_off or self.stage in (Stage.JOINING, Stage.DONE) or self.waits_for()
+        )
+
+    def deadline(self, late: Round | None) -> float:
+        if not late or late.owner is not self.owner:
+            return math.inf
+        return self._pace.deadline(takes_steps=late.recipe.local_steps > 1)
+
+    def cover(self, late: Round | None, now: float, *, held: bool) -> None:
+        if late and now >= self.deadline(late) and not held:
+            while self._cover_round(late):
+                pass
+
+    def _cover_round(self, late: Round) -> bool:
         assert self.learner
         awaited = any(
             (link.next_delta or 0) > self.seat.round + 1
             or (link.probe is not None and self.seat.round < self.learner.first_round)
             for link in self.links.values()
         )
-        if not self.can_step() or (self.stage is Stage.TRAINING and not awaited):
+        if not self.can_step(held=False) or (self.stage is Stage.TRAINING and not awaited):
             return False
         if self.seat.model.x is late.model.x:
             self.seat.model.x = late.model.x.copy()

@@ -14,10 +14,11 @@ from beer_flwr.wire.seal import Key, seal
 
 @dataclass(frozen=True)
 class _Queued:
-    chunks: Iterator[pb.Chunk]
+    chunks: Iterator[pb.Chunk] | Iterator[pb.LogFrame]
     links: Sequence[int] = ()
     pull: int = 0
     closing: bool = False
+    is_log: bool = False
 
 
 class Outbox:
@@ -27,7 +28,7 @@ class Outbox:
         self.bytes_sent = 0
         self.closing_bytes_sent = 0
         self.routes: Set[int] | None = None  # the addresses that our relay knows; None if offline
-        self.key, self.era = Key(), 0  # to seal with
+        self.key = Key()  # to seal with
         self._serial = 0
         self._queue: deque[_Queued] = deque()
         # What this stream has carried last, and the relay remembers.
@@ -43,11 +44,16 @@ class Outbox:
             header = copy(header)
             header.links[:] = routed
         self._serial += 1
-        chunks = seal(Parcel(header, parcel.parts), self.key, self._serial, self.era)
+        chunks = seal(Parcel(header, parcel.parts), self.key, self._serial)
         self._queue.append(_Queued(chunks, routed, closing=header.HasField("mean")))
 
     def put_grant(self, grant: pb.Grant, link: int) -> None:
         self._queue.append(_Queued(iter([pb.Chunk(grant=grant)]), [link]))
+
+    def put_log(self, frames: Iterable[pb.LogFrame]) -> None:
+        """They are dropped while there is no stream."""
+        if self.routes is not None:
+            self._queue.append(_Queued(iter(frames), is_log=True))
 
     def put_export(self, parts: Sequence[Payload], pull: int) -> None:
         self._serial += 1
@@ -67,10 +73,13 @@ class Outbox:
         while self._queue:
             queued = self._queue[0]
             links = self._routed(queued.links)
-            chunk = next(queued.chunks, None) if links or queued.pull else None
+            chunk = next(queued.chunks, None) if links or queued.pull or queued.is_log else None
             if chunk is None:
                 self._queue.popleft()
                 continue
+            if isinstance(chunk, pb.LogFrame):
+                self.bytes_sent += len(frame := pb.NodeFrame(log=chunk).SerializeToString())
+                return frame
             chunk.pull = queued.pull
             if links and links != self._last_links:
                 chunk.links[:] = self._last_links = links

@@ -9,7 +9,6 @@ _HICCUP_SECONDS = 0.5  # a single round may take this much longer, whatever the 
 _JITTER_SECONDS = 0.02  # and any number of rounds this much
 _STEP_SECONDS = 0.25  # for the local step that is under way when the time is up
 _PASS_SECONDS = 1  # for a late member's word to arrive
-_PULSE_SECONDS = 0.5
 
 
 class Pace:
@@ -33,7 +32,7 @@ class Pace:
 
     @property
     def patience(self) -> float:
-        """How long to wait for another member before the coordinator is told."""
+        """How long an aggregator waits for the others, once half of its children have delivered."""
         return self._most - self.typical + self._last_step + _PASS_SECONDS
 
     def begin(self, now: float) -> None:
@@ -48,6 +47,9 @@ class Pace:
 
     def elapsed(self, now: float) -> float:
         return now - self._began
+
+    def is_excused(self, now: float) -> bool:
+        return self.excused and (not self.typical or self.elapsed(now) < self._most)
 
     def is_time_up(self, now: float, steps_taken: int) -> bool:
         """Whether to take no further local step. A slow node ends with the typical member."""
@@ -70,23 +72,3 @@ class Pace:
     @property
     def _last_step(self) -> float:
         return max(self.typical / 2, _STEP_SECONDS)
-
-
-class Waiting:
-    """How long nothing has happened to a node, as far as it has been looked at."""
-
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self.pulses = 0  # rises while a transfer takes long, so that the node says it is alive
-        self._state: object = None
-        self._bytes = 0
-        self._moved_at = self._pulsed_at = 0.0
-
-    def note(self, state: object, bytes_moved: int, now: float) -> None:
-        if state != self._state:
-            self._moved_at = self._pulsed_at = now
-        elif bytes_moved != self._bytes:
-            self._moved_at = now
-            if now - self._pulsed_at >= _PULSE_SECONDS:
-                self._pulsed_at, self.pulses = now, self.pulses + 1
-        self._state, self._bytes, self.seconds = state, bytes_moved, now - self._moved_at

@@ -6,6 +6,7 @@ from beer_flwr.wire.codec import decode_training
 
 SHORTEST_SILENCE = 3.0
 LONGEST_SILENCE = 10.0
+BEATS_PER_SILENCE = 4
 LIVE_KEYS = ("rounds", "lr", "schedule")  # of [training]: a run goes on when they change
 
 

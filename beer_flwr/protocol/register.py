@@ -8,7 +8,6 @@ from beer_flwr.protocol.attendance import Attendance
 from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.identity import duplicate
-from beer_flwr.protocol.pacing import Laggards
 from beer_flwr.text import some
 from beer_flwr.wire import LOOP_ENDED
 from beer_flwr.wire import beer_pb2 as pb
@@ -26,6 +25,8 @@ Dismiss = Callable[[str, pb.Dismissal, float], None]
 class Register:
     def __init__(self, state: pb.RelayState, dismiss: Dismiss, now: float) -> None:
         self.members = {member.name: copy(member) for member in state.membership.members}
+        for member in self.members.values():
+            member.aggregates = False  # Each membership says that anew.
         self.attendance = {
             name: Attendance(
                 member.session, now, now, credentials=member.credentials, restored=True
@@ -38,7 +39,6 @@ class Register:
         self._state, self._plan, self._dismiss = state, state.plan, dismiss
         self._backoff: Backoff[str] = Backoff()
         self._crashes: Backoff[str] = Backoff()
-        self._laggards = Laggards()
         self._ended_at: dict[str, float] = {}  # of the nodes whose loops ended before the run
 
     @property
@@ -69,10 +69,11 @@ class Register:
             return False
         if not known or known.session != session:
             self._crashed(name, "it was restarted", now)
-            known = self.attendance[name] = Attendance(session, now, now)
+            known = self.attendance[name] = Attendance(session, now, now, arrived_at=now)
         self._ended_at.pop(name, None)
         known.relays.add(relay)
         known.layout, known.preferences = layout, preferences
+        known.never_aggregates = arrival.never_aggregates
         known.credentials = copy(arrival.credentials)
         known.heard_at = known.moved_at = now
         self.changed = True
@@ -107,7 +108,8 @@ class Register:
         if not known or known.session != departure.session or relay not in known.relays:
             return
         known.relays.remove(relay)
-        known.heard_at = max(known.heard_at, now - max(0, departure.silent_seconds))
+        known.left_at = now - max(0, departure.silent_seconds)
+        known.heard_at = max(known.heard_at, known.left_at)
         self.changed = True
         if departure.name in self.members and departure.reason.endswith(LOOP_ENDED):
             self._ended_at[departure.name] = now
@@ -152,12 +154,6 @@ class Register:
             dismissal = pb.Dismissal(name=name, session=known.session, refusal=refusal)
             self._dismiss(relay, dismissal, now)
 
-    def set_aside_laggards(self, now: float) -> None:
-        members = {name: self.attendance[name] for name in self.members}
-        for name in self._laggards.due(members, self._state.membership.era, now):
-            if len(self.members) > self.quorum:
-                self.evict(name, "it held up the others, and is set aside until it answers")
-
     def _release_deserted(self, now: float) -> None:
         """Ends the wait of members that lack a quorum without nodes that are not expected back."""
         since = now - _RETURN_GRACES * self._plan.grace_seconds
@@ -171,6 +167,13 @@ class Register:
                 self.refuse(name, pb.Refusal(code=pb.Refusal.CODE_DESERTED, reason=reason), now)
             self._ended_at.clear()
 
+    def _is_hung(self, known: Attendance) -> bool:
+        """On the mesh the others need not wait for it, so their standing still is no sign of it."""
+        membership, report, stall = self._state.membership, known.report, self._plan.stall_seconds
+        computing = report and report.activity == pb.Report.ACTIVITY_COMPUTING
+        is_long = report and report.seconds >= stall > 2 * membership.pace > 0
+        return bool(membership.recipe.mesh and computing and is_long)
+
     def expire(self, now: float) -> None:
         self._release_deserted(now)
         grace, stall = self._plan.grace_seconds, self._plan.stall_seconds
@@ -181,6 +184,8 @@ class Register:
                 self._crashes.forgive(name)
             if not known.relays and now - known.heard_at >= grace:
                 self.evict(name, f"it was not heard from for {grace:g} s")
+            elif self._is_hung(known):
+                self.evict(name, f"its round has taken over {stall:g} s")
             elif known.relays and known.still_seconds(member, now) >= stall:
                 still.append(name)
         busy = [

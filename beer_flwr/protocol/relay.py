@@ -10,6 +10,7 @@ from beer_flwr.protocol.charter import Roll, open_charter
 from beer_flwr.protocol.connections import NodeConnection, PeerConnection, Stream
 from beer_flwr.protocol.coordinator import Coordinator
 from beer_flwr.protocol.directory import Directory
+from beer_flwr.protocol.files import Files
 from beer_flwr.protocol.identity import (
     Identity,
     Refuse,
@@ -18,6 +19,8 @@ from beer_flwr.protocol.identity import (
     duplicate,
     violation,
 )
+from beer_flwr.protocol.log.service import LogService
+from beer_flwr.protocol.log.store import LogStore
 from beer_flwr.protocol.peers import Peers
 from beer_flwr.protocol.plans import silence_seconds
 from beer_flwr.protocol.steering import is_change_due
@@ -53,6 +56,7 @@ class Relay:
         authority: PublicKey,
         store: Callable[[pb.RelayState], None],
         draw_epoch: Callable[[], int],
+        files: Files,
         now: float,
         earlier: pb.SignedPlan | None = None,
     ) -> None:
@@ -60,6 +64,7 @@ class Relay:
         self.nodes: dict[str, NodeConnection] = {}
         self._others = Peers(state, self.nodes.values())
         self.peers = self._others.connected
+        self.log = LogService(LogStore(files, state.plan.run), self.peers)
         self.coordinator: Coordinator | None = None
         self._roll, self._store, self._draw_epoch = Roll(state.plan), store, draw_epoch
         self._stored_checkpoint = state.newest_checkpoint
@@ -77,6 +82,7 @@ class Relay:
 
     def tick(self, now: float) -> None:
         """Call this several times a second."""
+        self.log.tick()
         if not self.coordinator:
             self._send_away_stranded(now)
         elif membership := self.coordinator.decide(now):
@@ -113,7 +119,8 @@ class Relay:
                 raise duplicate(name)
             self.drop_node(old, now, refusal=_REPLACED)
 
-        node = self.nodes[name] = NodeConnection(stream, identity, name, hello, credentials)
+        signer = self._roll.signer(name, credentials)
+        node = self.nodes[name] = NodeConnection(stream, identity, name, hello, credentials, signer)
         log.info("%s connected", name)
         welcome = pb.Welcome(version=version, silence_seconds=self.silence_seconds)
         stream.send(pb.RelayFrame(welcome=welcome))
@@ -131,6 +138,9 @@ class Relay:
         match frame.WhichOneof("kind"):
             case "chunk":
                 return self._switchboard.from_node(node, frame.chunk)
+            case "log":
+                with blaming_the_sender():
+                    return [node.stream] * self.log.receive(node, frame.log)
             case "report":
                 node.report = frame.report
                 self._pass_report(node, now)
@@ -155,6 +165,7 @@ class Relay:
         if self.nodes.get(node.name) is not node:
             return
         del self.nodes[node.name]
+        self.log.drop(node)
         if refusal and refusal.code != pb.Refusal.CODE_UNAVAILABLE:
             log.warning("refused %s: %s", node.name, printable(refusal.reason))
             reason = f"it was refused: {refusal.reason}"
@@ -186,7 +197,8 @@ class Relay:
         alone = self._coordinator_name not in self.peers
         for node in list(self.nodes.values()):
             member = directory.member(node.name, node.session)
-            lacks = cut and any(n.name not in reached for n in directory.neighbours[node.name])
+            needed = {n.name for n in directory.neighbours[node.name]}
+            lacks = cut and not needed | {directory.membership.leader or node.name} <= reached
             if not (lacks if member else cut and alone):
                 node.stranded_at = math.inf
                 continue
@@ -199,8 +211,10 @@ class Relay:
     def _send_plan(self, node: NodeConnection) -> None:
         signed, is_new = self.state.signed, node.hello.revision < self.state.plan.revision
         fits = len(signed.plan) <= _KEPT_PLAN_BYTES and not node.small_frames
-        kept = signed.plan if is_new and fits else b""
-        plan = pb.SignedPlan(charter=signed.charter, signature=signed.signature, plan=kept)
+        plan = pb.SignedPlan(charter=signed.charter, signature=signed.signature)
+        plan.log_key = self._roll.log_key(node.name, signed)
+        if is_new and fits:
+            plan.plan, plan.log_keys = signed.plan, signed.log_keys
         node.stream.send(pb.RelayFrame(plan=plan))
         node.introduced.clear()
 
@@ -212,6 +226,13 @@ class Relay:
         view = self._directory.view(node.name, node.session, self.state.plan, self._roll)
         if node.small_frames:
             small_frames.shorten(view)
+        if view.recipe.mesh and not view.HasField("leading"):  # Most changes concern few members.
+            last, node.view = node.view, copy(view)
+            node.view.version = 0
+            if last == node.view:
+                return
+        else:
+            node.view = None
         node.stream.send(pb.RelayFrame(view=view))
 
     def _pass_report(self, node: NodeConnection, now: float) -> None:
@@ -242,6 +263,9 @@ class Relay:
         match frame.WhichOneof("kind"):
             case "forward":
                 return self._switchboard.from_peer(frame.forward.sender, frame.forward.chunk)
+            case "log":
+                with blaming_the_sender():
+                    self.log.receive(peer, frame.log)
             case "arrival":
                 peer.nodes[frame.arrival.name] = frame.arrival.session
                 self._switchboard.resync_neighbours_of(frame.arrival.name)
@@ -287,6 +311,7 @@ class Relay:
         if self.peers.get(peer.name) is not peer:
             return
         del self.peers[peer.name]
+        self.log.drop(peer)
         log.warning("lost %s%s", peer.name, f": {printable(refusal.reason)}" if refusal else "")
         peer.stream.close(refusal or pb.Refusal(code=pb.Refusal.CODE_UNAVAILABLE))
         if self.coordinator:
@@ -321,9 +346,10 @@ class Relay:
             # What the last coordinator decided may be news to us, so no id of its is used again.
             del new.members[:], new.links[:]
             new.epoch = new.version = self._draw_epoch()
+            new.leader = ""
             new.era, new.term, new.revision = 0, plan.term, plan.revision
             self._adopt_membership(new)
-        self.coordinator = Coordinator(self.state, self._roll, self._dismiss, now)
+        self.coordinator = Coordinator(self.state, self._roll, self.log.store, self._dismiss, now)
         for node in list(self.nodes.values()):
             self._arrived(self.name, node.arrival, now)
             self._pass_report(node, now)
@@ -365,9 +391,12 @@ class Relay:
     def adopt_plan(self, signed: pb.SignedPlan, now: float) -> None:
         old, plan, self.earlier = copy(self.state.plan), self.state.plan, None
         self.state.signed.CopyFrom(signed)
+        self.state.signed.log_key = b""  # A node's own, if the plan has come from one.
         plan.ParseFromString(signed.plan)
         self._roll = Roll(plan)
         self._save()
+        if plan.run != old.run:
+            self.log.begin_run(plan.run)
         if anew := (plan.run, plan.term) != (old.run, old.term):
             self.coordinator = None
         for node in list(self.nodes.values()):
@@ -397,15 +426,14 @@ class Relay:
         self._save()
         if self.name == self._coordinator_name:
             self._others.tell_all(pb.PeerFrame(membership=membership))
-        # Offers that came from a third relay before we knew their era have gone nowhere.
-        lagging = membership.recipe.mesh and new_era and self.name != self._coordinator_name
+        if new_era and (leader := self.nodes.get(membership.leader)):
+            self.log.feed(leader).tell()  # It sends again what came before we knew of its term.
         for node in self.nodes.values():
             self._send_view(node)
-            if lagging and (entries := self._directory.neighbours[node.name]):
-                node.stream.send(pb.RelayFrame(resync=pb.Resync(links=[n.link for n in entries])))
 
     def _index(self, membership: pb.Membership) -> None:
         self._directory = Directory(membership)
+        self.log.directory = self._directory
         self._switchboard = Switchboard(self._directory, self.nodes, self.peers)
 
     def _save(self) -> None:

@@ -6,8 +6,18 @@ from collections.abc import Iterator, Sequence
 from beer_flwr.core.compressors import LOWRANK
 from beer_flwr.core.step.settings import MESH, NODE_ALGORITHMS, Recipe, Training
 from beer_flwr.errors import PayloadError
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import decode_recipe, decode_training
 
 _CHECKED_APART = ("rounds", "lr", "schedule", "consensus_rounds", "compressor")
+
+
+def signed_recipe(message: pb.Recipe, charter: pb.Charter) -> Recipe:
+    """Decodes a recipe that the charter allows. One from an earlier release allows any."""
+    recipe = decode_recipe(message)
+    if charter.trainings:
+        require_signed(recipe, [*map(decode_training, charter.trainings)])
+    return recipe
 
 
 def require_signed(recipe: Recipe, signed: Sequence[Training]) -> None:

@@ -21,6 +21,8 @@ def fleet_status(
     for link in membership.links:
         neighbours[link.a].append(link.b)
         neighbours[link.b].append(link.a)
+    parents = {link.b: link.a for link in membership.links if membership.recipe.mesh}
+    aggregators = {member.name for member in membership.members if member.aggregates}
     waits = {
         name: known.report.waiting_for
         for name, known in attendance.items()
@@ -38,6 +40,7 @@ def fleet_status(
         coordinator=coordinator_of(plan),
         change_due=is_change_due(plan, membership),
         stop=plan.stop,
+        leader=membership.leader,
         evaluation=standing.newest if standing.newest.round else None,
         best=standing.best if standing.best.round else None,
         best_by=standing.best_by,
@@ -57,5 +60,7 @@ def fleet_status(
             holding_up=name in awaited and name in members and not waits.get(name),
             notice=membership.notices.get(name, ""),
             neighbours=neighbours[name],
+            aggregates=name in aggregators,
+            parent=parents.get(name),
         )
     return status

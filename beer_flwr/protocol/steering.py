@@ -41,6 +41,18 @@ def steer(
         new.paused = new.paused or AGREEING
 
 
+def steer_mesh(
+    plan: pb.Plan, new: pb.Membership, wanted: Recipe, leader: pb.Report | None, paused: int
+) -> None:
+    """On the mesh only the leader has to stand still, since all others follow its log."""
+    if leader and leader.version == paused:
+        reschedule(
+            plan, new, wanted, min(max(leader.logged, new.leading.floor) + 1, new.recipe.rounds)
+        )
+    else:
+        new.paused = new.paused or AGREEING
+
+
 def reschedule(plan: pb.Plan, new: pb.Membership, wanted: Recipe, after: int) -> None:
     recipe = decode_recipe(new.recipe)
     after = recipe.rounds if after == recipe.last_round else after  # closing is no training

@@ -65,7 +65,7 @@ class Switchboard:
     def _route(self, node: NodeConnection) -> dict[int, str]:
         """The receiver along each current link that the node has named."""
         directory, routes = self._directory, {}
-        for link in directory.addressed(node.links, node.name):
+        for link in node.links:
             if receiver := directory.far_end(link, node.name):
                 routes[link] = receiver
             elif link in directory.ends:

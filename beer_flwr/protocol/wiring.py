@@ -11,10 +11,8 @@ def rewire(
     new: pb.Membership,
     weights: Mapping[Pair, float],
     to_reopen: Set[int],
-    *,
-    renew: bool,
 ) -> None:
-    """Gives `new` those of `weights` that join its members. `renew` asks for a new era anyway."""
+    """Gives `new` those of `weights` that join its members."""
     before = {member.name: member for member in old.members}
     members = {member.name for member in new.members}
     stayed = {member.name for member in new.members if before.get(member.name) == member}
@@ -25,10 +23,8 @@ def rewire(
         if link.a in stayed and link.b in stayed and link.id not in to_reopen
     }
     same = old.members == new.members and len(old.links) == len(kept) and [*kept] == wanted
-    if same and not renew:
+    if same:
         return
-    if new.recipe.mesh:  # new ids keep the parcels of two eras apart
-        kept = {}
     parents = spanning_tree(ends[:2] for ends in wanted) if new.recipe.closes else {}
     del new.links[:]
     for a, b, weight in wanted:

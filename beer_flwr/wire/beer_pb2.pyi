@@ -141,6 +141,7 @@ class Hello(google.protobuf.message.Message):
     REVISION_FIELD_NUMBER: builtins.int
     SMALL_FRAMES_FIELD_NUMBER: builtins.int
     TASK_REVISION_FIELD_NUMBER: builtins.int
+    NEVER_AGGREGATES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Must be the name in its certificate."""
     session: builtins.int
@@ -153,6 +154,8 @@ class Hello(google.protobuf.message.Message):
     """The node has a small buffer, so the relay cuts chunks to 4 KiB, and sends no Batch or whole plan."""
     task_revision: builtins.int
     """Of the plan that brought in its bundle's task. May be 0."""
+    never_aggregates: builtins.bool
+    """On the mesh: it is only ever an ordinary member."""
     @property
     def versions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The protocol versions that the node speaks."""
@@ -176,9 +179,10 @@ class Hello(google.protobuf.message.Message):
         revision: builtins.int = ...,
         small_frames: builtins.bool = ...,
         task_revision: builtins.int = ...,
+        never_aggregates: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["credentials", b"credentials", "layout", b"layout", "preferences", b"preferences"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "credentials", b"credentials", "layout", b"layout", "name", b"name", "preferences", b"preferences", "revision", b"revision", "session", b"session", "small_frames", b"small_frames", "task_revision", b"task_revision", "versions", b"versions"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "credentials", b"credentials", "layout", b"layout", "name", b"name", "never_aggregates", b"never_aggregates", "preferences", b"preferences", "revision", b"revision", "session", b"session", "small_frames", b"small_frames", "task_revision", b"task_revision", "versions", b"versions"]) -> None: ...
 
 global___Hello = Hello
 
@@ -474,6 +478,7 @@ class Leading(google.protobuf.message.Message):
     SNAPSHOT_FIELD_NUMBER: builtins.int
     WHOLE_FIELD_NUMBER: builtins.int
     FADE_UNTIL_FIELD_NUMBER: builtins.int
+    SEED_FIELD_NUMBER: builtins.int
     floor: builtins.int
     """It opens its term only once it has this round."""
     snapshot: builtins.int
@@ -482,6 +487,8 @@ class Leading(google.protobuf.message.Message):
     """That snapshot is to have the frozen tensors, even if they are large."""
     fade_until: builtins.int
     """The estimates fade in the rounds up to this one."""
+    seed: builtins.bool
+    """It opens its term on the model that it holds, whatever the log has, and restarts the estimates."""
     def __init__(
         self,
         *,
@@ -489,8 +496,9 @@ class Leading(google.protobuf.message.Message):
         snapshot: builtins.int = ...,
         whole: builtins.bool = ...,
         fade_until: builtins.int = ...,
+        seed: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fade_until", b"fade_until", "floor", b"floor", "snapshot", b"snapshot", "whole", b"whole"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fade_until", b"fade_until", "floor", b"floor", "seed", b"seed", "snapshot", b"snapshot", "whole", b"whole"]) -> None: ...
 
 global___Leading = Leading
 
@@ -741,6 +749,10 @@ class Report(google.protobuf.message.Message):
         """The log does not have its position, and no snapshot there is of use to it."""
         FOLLOWING_AHEAD: Report._Following.ValueType  # 4
         """There is no log yet, or the log has not come as far as the node has."""
+        FOLLOWING_NEEDS_FROZEN: Report._Following.ValueType  # 5
+        """The snapshot leaves out frozen tensors that differ from the node's."""
+        FOLLOWING_INVALID: Report._Following.ValueType  # 6
+        """It rejects the log's next entry."""
 
     class Following(_Following, metaclass=_FollowingEnumTypeWrapper):
         """Where a node on the mesh stands with its relay's log."""
@@ -753,6 +765,10 @@ class Report(google.protobuf.message.Message):
     """The log does not have its position, and no snapshot there is of use to it."""
     FOLLOWING_AHEAD: Report.Following.ValueType  # 4
     """There is no log yet, or the log has not come as far as the node has."""
+    FOLLOWING_NEEDS_FROZEN: Report.Following.ValueType  # 5
+    """The snapshot leaves out frozen tensors that differ from the node's."""
+    FOLLOWING_INVALID: Report.Following.ValueType  # 6
+    """It rejects the log's next entry."""
 
     RUN_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
@@ -799,6 +815,7 @@ class Report(google.protobuf.message.Message):
     bytes_sent: builtins.int
     bytes_received: builtins.int
     era: builtins.int
+    """That of its view. On the mesh, the term of the last entry that it has applied."""
     seconds: builtins.float
     """What a round's whole work takes this node. Absent until its first gradient."""
     version: builtins.int
@@ -824,7 +841,7 @@ class Report(google.protobuf.message.Message):
     logged: builtins.int
     """The leader's: the round of the last entry that it has written."""
     estimate_since: builtins.int
-    """The round at which its estimate last began from zero."""
+    """The round at which its estimate last began from zero. Absent until it has one."""
     digest: builtins.bytes
     """Once it has finished: the digest of its model, as in a LogEntry."""
     @property
@@ -877,11 +894,13 @@ class Report(google.protobuf.message.Message):
         skipped_checkpoint: builtins.bool = ...,
         following: global___Report.Following.ValueType = ...,
         logged: builtins.int = ...,
-        estimate_since: builtins.int = ...,
+        estimate_since: builtins.int | None = ...,
         digest: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "evaluation", b"evaluation", "examples", b"examples", "health", b"health", "loss", b"loss", "origin", b"origin", "seconds", b"seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "activity", b"activity", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "can_stay", b"can_stay", "checkpoint", b"checkpoint", "complaints", b"complaints", "deposited", b"deposited", "deposits", b"deposits", "digest", b"digest", "era", b"era", "estimate_since", b"estimate_since", "evaluating", b"evaluating", "evaluation", b"evaluation", "evaluation_interval", b"evaluation_interval", "examples", b"examples", "final", b"final", "following", b"following", "has_round", b"has_round", "health", b"health", "incarnation", b"incarnation", "kept", b"kept", "logged", b"logged", "loss", b"loss", "origin", b"origin", "round", b"round", "run", b"run", "seconds", b"seconds", "skipped_checkpoint", b"skipped_checkpoint", "stays", b"stays", "version", b"version", "waiting_for", b"waiting_for"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_estimate_since", b"_estimate_since", "_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "estimate_since", b"estimate_since", "evaluation", b"evaluation", "examples", b"examples", "health", b"health", "loss", b"loss", "origin", b"origin", "seconds", b"seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_estimate_since", b"_estimate_since", "_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "activity", b"activity", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "can_stay", b"can_stay", "checkpoint", b"checkpoint", "complaints", b"complaints", "deposited", b"deposited", "deposits", b"deposits", "digest", b"digest", "era", b"era", "estimate_since", b"estimate_since", "evaluating", b"evaluating", "evaluation", b"evaluation", "evaluation_interval", b"evaluation_interval", "examples", b"examples", "final", b"final", "following", b"following", "has_round", b"has_round", "health", b"health", "incarnation", b"incarnation", "kept", b"kept", "logged", b"logged", "loss", b"loss", "origin", b"origin", "round", b"round", "run", b"run", "seconds", b"seconds", "skipped_checkpoint", b"skipped_checkpoint", "stays", b"stays", "version", b"version", "waiting_for", b"waiting_for"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_estimate_since", b"_estimate_since"]) -> typing.Literal["estimate_since"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
     @typing.overload
@@ -1636,6 +1655,7 @@ class Delta(google.protobuf.message.Message):
     BEHIND_FIELD_NUMBER: builtins.int
     SERIAL_FIELD_NUMBER: builtins.int
     SLOW_FIELD_NUMBER: builtins.int
+    CARE_FIELD_NUMBER: builtins.int
     round: builtins.int
     checksum: builtins.int
     """On a graph: CRC-32 of the sender's h and then g, with this delta applied."""
@@ -1655,6 +1675,10 @@ class Delta(google.protobuf.message.Message):
     """On the mesh: counts the deltas and sums that the sender's process has made for an aggregator."""
     slow: builtins.bool
     """On the mesh: the sender is too slow for its next delta to be waited for."""
+    care: builtins.bytes
+    """On the mesh: a byte for each trained tensor, less the zeros at the end. 1 if it has pruned rows
+    or columns, 2 if it has pruned weights, and 3 if it must travel exactly.
+    """
     @property
     def changes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """The rest is the sender's proposal for a round of the mesh.
@@ -1674,9 +1698,10 @@ class Delta(google.protobuf.message.Message):
         behind: builtins.int = ...,
         serial: builtins.int = ...,
         slow: builtins.bool = ...,
+        care: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_checksum", b"_checksum", "_weight", b"_weight", "checksum", b"checksum", "weight", b"weight"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_checksum", b"_checksum", "_weight", b"_weight", "behind", b"behind", "changes", b"changes", "checksum", b"checksum", "idle", b"idle", "length", b"length", "round", b"round", "serial", b"serial", "size", b"size", "slow", b"slow", "weight", b"weight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_checksum", b"_checksum", "_weight", b"_weight", "behind", b"behind", "care", b"care", "changes", b"changes", "checksum", b"checksum", "idle", b"idle", "length", b"length", "round", b"round", "serial", b"serial", "size", b"size", "slow", b"slow", "weight", b"weight"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_checksum", b"_checksum"]) -> typing.Literal["checksum"] | None: ...
     @typing.overload
@@ -1717,6 +1742,7 @@ class Sum(google.protobuf.message.Message):
     IDLE_FIELD_NUMBER: builtins.int
     BEHIND_FIELD_NUMBER: builtins.int
     FADES_FIELD_NUMBER: builtins.int
+    CARE_FIELD_NUMBER: builtins.int
     round: builtins.int
     """Both for a parent, as in a Delta. In the log, the entry has the round."""
     serial: builtins.int
@@ -1730,7 +1756,9 @@ class Sum(google.protobuf.message.Message):
     idle: builtins.bytes
     behind: builtins.int
     fades: builtins.bool
-    """In the log: the estimates fade in this round."""
+    """The estimates fade in this round."""
+    care: builtins.bytes
+    """For a parent: the largest of each byte in the deltas below."""
     @property
     def changes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """The proposal that stands, as in a Delta."""
@@ -1749,8 +1777,9 @@ class Sum(google.protobuf.message.Message):
         idle: builtins.bytes = ...,
         behind: builtins.int = ...,
         fades: builtins.bool = ...,
+        care: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["behind", b"behind", "buffers_weight", b"buffers_weight", "changes", b"changes", "fades", b"fades", "idle", b"idle", "length", b"length", "round", b"round", "serial", b"serial", "size", b"size", "typical_weight", b"typical_weight", "weight", b"weight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["behind", b"behind", "buffers_weight", b"buffers_weight", "care", b"care", "changes", b"changes", "fades", b"fades", "idle", b"idle", "length", b"length", "round", b"round", "serial", b"serial", "size", b"size", "typical_weight", b"typical_weight", "weight", b"weight"]) -> None: ...
 
 global___Sum = Sum
 
@@ -1762,17 +1791,21 @@ class Receipt(google.protobuf.message.Message):
 
     SERIAL_FIELD_NUMBER: builtins.int
     KEPT_FIELD_NUMBER: builtins.int
+    ROUND_FIELD_NUMBER: builtins.int
     serial: builtins.int
     kept: builtins.float
     """The share of it that the guard has kept. Absent for 1."""
+    round: builtins.int
+    """The round of the sum that it went into."""
     def __init__(
         self,
         *,
         serial: builtins.int = ...,
         kept: builtins.float | None = ...,
+        round: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_kept", b"_kept", "kept", b"kept"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_kept", b"_kept", "kept", b"kept", "serial", b"serial"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_kept", b"_kept", "kept", b"kept", "round", b"round", "serial", b"serial"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_kept", b"_kept"]) -> typing.Literal["kept"] | None: ...
 
 global___Receipt = Receipt
@@ -1956,11 +1989,14 @@ class Opening(google.protobuf.message.Message):
     PROOF_FIELD_NUMBER: builtins.int
     RECIPE_FIELD_NUMBER: builtins.int
     SALT_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
     term: builtins.int
     """The plan's revision times 2^32, plus a count."""
     previous: builtins.bytes
     salt: builtins.bytes
     """Random, so that no two terms have the same keys."""
+    restarts: builtins.bool
+    """All estimates begin from zero, and so does the count of fades."""
     @property
     def plan(self) -> global___SignedPlan:
         """Only its charter and signature."""
@@ -1980,9 +2016,10 @@ class Opening(google.protobuf.message.Message):
         proof: global___Proof | None = ...,
         recipe: global___Recipe | None = ...,
         salt: builtins.bytes = ...,
+        restarts: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["plan", b"plan", "proof", b"proof", "recipe", b"recipe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["plan", b"plan", "previous", b"previous", "proof", b"proof", "recipe", b"recipe", "salt", b"salt", "term", b"term"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["plan", b"plan", "previous", b"previous", "proof", b"proof", "recipe", b"recipe", "restarts", b"restarts", "salt", b"salt", "term", b"term"]) -> None: ...
 
 global___Opening = Opening
 
@@ -2051,8 +2088,13 @@ class CommonState(google.protobuf.message.Message):
 
     FADES_FIELD_NUMBER: builtins.int
     LAST_FIELD_NUMBER: builtins.int
+    PEAK_WEIGHT_FIELD_NUMBER: builtins.int
+    BEGAN_FIELD_NUMBER: builtins.int
     fades: builtins.int
     """The rounds in which the estimates have faded."""
+    peak_weight: builtins.float
+    began: builtins.int
+    """The term of the last opening that restarted the estimates."""
     @property
     def last(self) -> global___Sum:
         """The last round's numbers. Its `changes` are all of the settings."""
@@ -2062,9 +2104,11 @@ class CommonState(google.protobuf.message.Message):
         *,
         fades: builtins.int = ...,
         last: global___Sum | None = ...,
+        peak_weight: builtins.float = ...,
+        began: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["last", b"last"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fades", b"fades", "last", b"last"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["began", b"began", "fades", b"fades", "last", b"last", "peak_weight", b"peak_weight"]) -> None: ...
 
 global___CommonState = CommonState
 
@@ -2119,25 +2163,31 @@ class Follow(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     POSITION_FIELD_NUMBER: builtins.int
-    TERM_FIELD_NUMBER: builtins.int
+    LEAST_FIELD_NUMBER: builtins.int
     STOP_FIELD_NUMBER: builtins.int
-    term: builtins.int
-    """The follower has no use for a log or a snapshot that has not reached this term."""
+    ENTRIES_ONLY_FIELD_NUMBER: builtins.int
     stop: builtins.bool
     """It wants nothing for now."""
+    entries_only: builtins.bool
+    """It takes the entries even where the snapshot is shorter."""
     @property
     def position(self) -> global___Position:
         """Absent if the follower's model is of no use."""
+
+    @property
+    def least(self) -> global___Position:
+        """The follower has no use for a log or a snapshot that has not reached this term and round."""
 
     def __init__(
         self,
         *,
         position: global___Position | None = ...,
-        term: builtins.int = ...,
+        least: global___Position | None = ...,
         stop: builtins.bool = ...,
+        entries_only: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["position", b"position"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["position", b"position", "stop", b"stop", "term", b"term"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["least", b"least", "position", b"position"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["entries_only", b"entries_only", "least", b"least", "position", b"position", "stop", b"stop"]) -> None: ...
 
 global___Follow = Follow
 
@@ -2179,8 +2229,11 @@ class Tip(google.protobuf.message.Message):
     BASE_FIELD_NUMBER: builtins.int
     SNAPSHOT_FIELD_NUMBER: builtins.int
     TICKET_FIELD_NUMBER: builtins.int
+    RUN_FIELD_NUMBER: builtins.int
     advice: global___Tip.Advice.ValueType
     ticket: builtins.int
+    run: builtins.str
+    """Between relays, where it comes without advice whenever the log has changed."""
     @property
     def head(self) -> global___Position:
         """After the last entry, and before the first that the relay keeps."""
@@ -2199,9 +2252,10 @@ class Tip(google.protobuf.message.Message):
         base: global___Position | None = ...,
         snapshot: global___Position | None = ...,
         ticket: builtins.int = ...,
+        run: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["base", b"base", "head", b"head", "snapshot", b"snapshot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["advice", b"advice", "base", b"base", "head", b"head", "snapshot", b"snapshot", "ticket", b"ticket"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advice", b"advice", "base", b"base", "head", b"head", "run", b"run", "snapshot", b"snapshot", "ticket", b"ticket"]) -> None: ...
 
 global___Tip = Tip
 
@@ -2216,7 +2270,7 @@ class Fetch(google.protobuf.message.Message):
     ALL_FIELD_NUMBER: builtins.int
     ticket: builtins.int
     all: builtins.bool
-    """All of the snapshot, for a relay."""
+    """All of the snapshot."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The numbers of the parts, which come end to end. With none, all before the parts comes."""
@@ -3113,8 +3167,10 @@ class Arrival(google.protobuf.message.Message):
     LAYOUT_FIELD_NUMBER: builtins.int
     PREFERENCES_FIELD_NUMBER: builtins.int
     CREDENTIALS_FIELD_NUMBER: builtins.int
+    NEVER_AGGREGATES_FIELD_NUMBER: builtins.int
     name: builtins.str
     session: builtins.int
+    never_aggregates: builtins.bool
     @property
     def layout(self) -> global___Layout:
         """For the coordinator alone."""
@@ -3131,9 +3187,10 @@ class Arrival(google.protobuf.message.Message):
         layout: global___Layout | None = ...,
         preferences: global___Preferences | None = ...,
         credentials: global___Credentials | None = ...,
+        never_aggregates: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["credentials", b"credentials", "layout", b"layout", "preferences", b"preferences"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["credentials", b"credentials", "layout", b"layout", "name", b"name", "preferences", b"preferences", "session", b"session"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["credentials", b"credentials", "layout", b"layout", "name", b"name", "never_aggregates", b"never_aggregates", "preferences", b"preferences", "session", b"session"]) -> None: ...
 
 global___Arrival = Arrival
 

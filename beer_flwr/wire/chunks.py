@@ -1,6 +1,6 @@
 """Bytes cut into chunks, and put together again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -32,6 +32,16 @@ def _window(parts: Sequence[Payload], offset: int, length: int) -> Iterator[Payl
         if -length < offset < part.size:
             yield part[max(0, offset) : offset + length]
         offset -= part.size
+
+
+def chunks_of(blocks: Iterable[bytes], size: int, step: int = 0) -> Iterator[pb.Chunk]:
+    """Of blocks that come one by one, and have `size` bytes in all. No chunk spans two."""
+    offset, step = 0, step or CHUNK_BYTES
+    for block in blocks:
+        for start in range(0, len(block), step):
+            data = block[start : start + step]
+            yield pb.Chunk(offset=offset, size=size * (not offset and len(data) < size), data=data)
+            offset += len(data)
 
 
 def cut_small(chunk: pb.Chunk) -> Iterator[pb.Chunk]:
@@ -72,3 +82,19 @@ class Assembly:
         self.body[self._filled : self._filled + data.size] = data
         self._filled += data.size
         return self._filled == self.body.size
+
+
+class Collector:
+    """Puts together one message after another. A first chunk drops one that is unfinished."""
+
+    def __init__(self) -> None:
+        self._assembly: Assembly | None = None
+
+    def add(self, chunk: pb.Chunk, most_bytes: int) -> Payload | None:
+        """The message, once it is whole."""
+        if not chunk.offset:
+            self._assembly = Assembly(chunk, most_bytes)
+        if not (self._assembly and self._assembly.add(chunk)):
+            return None
+        body, self._assembly = self._assembly.body, None
+        return body

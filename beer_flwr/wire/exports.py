@@ -29,7 +29,10 @@ def seal_export(
     secret = Key().secret
     head.wraps[:] = [_SUITE.encrypt(secret, reader, _info(head)) for reader in readers]
     encoded = head.SerializeToString()
-    parts, hasher = [len(encoded).to_bytes(4), encoded, encrypt(file, secret)], hashlib.sha256()
+    parts, hasher = (
+        [len(encoded).to_bytes(4), encoded, encrypt(file, secret, 0, bytes(8))],
+        hashlib.sha256(),
+    )
     for part in parts:
         hasher.update(part)
     parts.append(sign(sender, Purpose.EXPORT, hasher.digest()))
@@ -53,7 +56,7 @@ def open_export(body: Payload, sender: PublicKey, reader: SigningKey) -> Payload
     for wrap in head.wraps:
         with suppress(InvalidTag):
             secret = _SUITE.decrypt(wrap, reader, _info(head))
-            return decrypt(signed[_file_start(body) :], secret.ljust(16)[:16], 0)
+            return decrypt(signed[_file_start(body) :], secret.ljust(16)[:16], 0, bytes(8))
     raise PayloadError("an export that is sealed for others")
 
 

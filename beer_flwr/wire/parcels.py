@@ -2,31 +2,31 @@
 
 import math
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from operator import contains
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from beer_flwr.core.compressors import Payload, make_codec
 from beer_flwr.core.compressors.packing import pack, unpack
 from beer_flwr.core.layout import Layout, Role
+from beer_flwr.core.step.clipping import Typical
 from beer_flwr.core.step.closing import Closing, Mean
 from beer_flwr.core.step.decision import Proposal
 from beer_flwr.core.step.guard import SIZE_SHIFT
+from beer_flwr.core.step.mesh import Sum
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.state import Compressors, Delta, PublicCopy
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import frozen
-from beer_flwr.wire.codec import NOTHING, decode_vector, encode_vector
+from beer_flwr.wire.codec import MAX_FRAME_BYTES, NOTHING, decode_vector, encode_vector
 
 CHECKSUM_ROUNDS = 16
 # An optimizer's state: so many vectors like the model, and the names and counters of each tensor.
 _OPTIMIZER_VECTORS, _OPTIMIZER_TENSOR_BYTES = 8, 8192
-_SMALL_REPLAY_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,8 @@ def encode_delta(
         ]
     head = pb.Delta(round=delta.round, checksum=checksum, weight=_unless_one(delta))
     head.size, head.length = encode_size(float(delta.size)), encode_size(float(delta.length))
-    head.changes.update(delta.proposal.changes)
-    idle, head.behind = delta.proposal.idle, delta.proposal.behind
-    head.idle = idle.to_bytes((idle.bit_length() + 7) // 8, "little")
+    head.care = delta.care
+    fill_proposal(head, delta.proposal)
     return Parcel.of(pb.Header(delta=head), *payloads, encode_vector(delta.buffers))
 
 
@@ -72,12 +71,9 @@ def decode_delta(parcel: Parcel, *, unpack_as: Compressors | None = None) -> Del
         q = unpack(q, unpack_as.model.size)
         q_g = unpack(q_g, unpack_as.tracker.size) if q_g.size else q_g
     head = parcel.header.delta
-    if not all(map(math.isfinite, head.changes.values())):
-        raise PayloadError("a setting that is not finite")
-    proposal = Proposal(dict(head.changes), int.from_bytes(head.idle, "little"), head.behind)
     numbers = _weight(head), decode_size(head.size), decode_size(head.length)
     parts = q, q_g if q_g.size else None, decode_vector(buffers)
-    return Delta(head.round, *parts, *numbers, proposal=proposal)
+    return Delta(head.round, *parts, *numbers, proposal=decode_proposal(head), care=head.care)
 
 
 def follow_delta(copy: PublicCopy, parcel: Parcel, compressors: Compressors) -> bool:
@@ -116,31 +112,51 @@ def decode_mean(parcel: Parcel) -> Mean:
     return Mean(payload, decode_vector(buffers), _checked(parcel.header.mean.weight))
 
 
-def encode_past_round(deltas: Sequence[Parcel], *, restarted: bool) -> bytes:
-    """Such encodings, end to end, are a replay's body."""
-    past = pb.PastRound(deltas=[delta.whole() for delta in deltas], restarted=restarted)
-    return pb.PastRounds(rounds=[past]).SerializeToString()
+def encode_sum(total: Sum, serial: int = 0) -> Parcel:
+    """For a parent, or without a serial for the log."""
+    head = pb.Sum(weight=total.weight, fades=total.fades)
+    fill_typical(head, total.typical)
+    fill_proposal(head, total.proposal)
+    if serial:
+        head.round, head.serial, head.care = total.round, serial, total.care
+        head.buffers_weight = total.buffers_weight
+    return Parcel.of(pb.Header(sum=head), encode_vector(total.buffers), *total.payloads)
 
 
-def encode_replay(last_round: int, rounds: Iterable[bytes]) -> Parcel:
-    header = pb.Header(replay=pb.Replay(round=last_round))
-    return Parcel.of(header, np.frombuffer(b"".join(rounds), np.uint8))
+def decode_sum(parcel: Parcel) -> Sum:
+    head, (buffers, *payloads) = parcel.header.sum, parcel.parts
+    return Sum(
+        head.round,
+        tuple(payloads),
+        _checked(head.weight),
+        decode_vector(buffers.copy()),
+        _checked(head.buffers_weight),
+        decode_typical(head),
+        decode_proposal(head),
+        head.fades,
+        head.care,
+    )
 
 
-def decode_replay(parcel: Parcel, after: int, sizes: "Sizes") -> list[tuple[bool, list[Parcel]]]:
-    """For each round since `after`: whether it began an era, and its deltas."""
-    try:
-        rounds = pb.PastRounds.FromString(parcel.parts[0].tobytes()).rounds
-    except DecodeError:
-        raise PayloadError("a replay that does not parse") from None
-    numbers = [{each.header.delta.round for each in past.deltas} for past in rounds]
-    if after + len(rounds) != parcel.header.replay.round or any(
-        found != {due} for due, found in enumerate(numbers, after + 1)
-    ):
-        raise PayloadError("a replay that holds other than the deltas of its rounds")
-    return [
-        (past.restarted, [decode_whole(each, sizes) for each in past.deltas]) for past in rounds
-    ]
+def fill_typical(head: pb.Sum, typical: Typical) -> None:
+    head.size, head.length = encode_size(typical.size), encode_size(typical.length)
+    head.typical_weight = typical.weight
+
+
+def decode_typical(head: pb.Sum) -> Typical:
+    return Typical(decode_size(head.size), decode_size(head.length), _checked(head.typical_weight))
+
+
+def fill_proposal(head: pb.Delta | pb.Sum, proposal: Proposal) -> None:
+    head.changes.update(proposal.changes)
+    head.idle = proposal.idle.to_bytes((proposal.idle.bit_length() + 7) // 8, "little")
+    head.behind = proposal.behind
+
+
+def decode_proposal(head: pb.Delta | pb.Sum) -> Proposal:
+    if not all(map(math.isfinite, head.changes.values())):
+        raise PayloadError("a setting that is not finite")
+    return Proposal(dict(head.changes), int.from_bytes(head.idle, "little"), head.behind)
 
 
 def encode_size(size: float) -> int:
@@ -187,29 +203,29 @@ class Sizes:
         self._marks = [(frozen.MARK_BYTES * len(layout.select(Role.FROZEN)),)]
         payload = make_codec(recipe.compressor, layout).size
         tracker = Compressors.of(recipe, layout).tracker.size if recipe.tracking else 0
-        optimizer = most_optimizer_bytes(layout) * (recipe.mesh and recipe.own_optimizer)
+        self._payload, self._mesh = range(1, payload + 1), recipe.mesh
         self._allowed: dict[str | None, Sequence[Sequence[int]]] = {
             "sync": [],
-            "model": [
-                (0, trained),
-                (buffers,),
-                range(frozen.most_bytes(layout) + 1),
-                range(optimizer + 1),
-            ],
-            "delta": [range(1, payload + 1), range(tracker + 1), (buffers,)],
+            "delta": [self._payload, range(tracker + 1), (buffers,)],
         }
-        # A longer replay would cost more than the model, unless both are trifles.
-        self.replay_bytes = max(trained + buffers, _SMALL_REPLAY_BYTES)
-        self._mesh = recipe.mesh
         if recipe.mesh:
-            self._allowed["replay"] = [range(1, self.replay_bytes + 1)]
+            self._allowed |= {"receipt": [], "sum": [(0, buffers)]}
         else:
-            self._allowed["probe"] = []
-            self._allowed["snapshot"] = [(0, trained), (0, trained * recipe.tracking), (buffers,)]
+            self._allowed |= {
+                "probe": [],
+                "model": [(0, trained), (buffers,), range(frozen.most_bytes(layout) + 1)],
+                "snapshot": [(0, trained), (0, trained * recipe.tracking), (buffers,)],
+            }
         if recipe.closes:
             self._allowed["mean"] = [range(1, Closing(layout).size + 1), (buffers,)]
         kinds = (self._marks, *self._allowed.values())
+        self.model_bytes = trained + buffers
         self.most_bytes = max(sum(choices[-1] for choices in parts) for parts in kinds)
+        if recipe.mesh:  # A sum may carry a few payloads as they are.
+            self.most_bytes = buffers + 2 * max(trained, payload)
+        # With `G`, what is withheld from idle tensors, and the manifest.
+        others = 2 * trained + most_optimizer_bytes(layout) + MAX_FRAME_BYTES
+        self.most_snapshot_bytes = 4 * layout.total_size + others
 
     def allow(self, header: pb.Header) -> bool:
         allowed = self._choices(header)
@@ -229,8 +245,10 @@ class Sizes:
 
     def _choices(self, header: pb.Header) -> Sequence[Sequence[int]] | None:
         kind = header.WhichOneof("kind")
-        if kind == "sync" and header.sync.WhichOneof("need") in ("model", "replay"):
+        if kind == "sync" and header.sync.HasField("model"):
             return self._marks
+        if kind == "sum" and self._mesh:
+            return [*self._allowed[kind], *[self._payload] * (len(header.sizes) - 1)]
         if kind == "delta" and self._mesh and header.sizes[:1] == [0]:  # a pass
             return [(0,)] * 3
         return self._allowed.get(kind)

@@ -33,12 +33,11 @@ class Key:
     secret: bytes = field(default_factory=lambda: os.urandom(KEY_BYTES), repr=False)
 
 
-def seal(parcel: Parcel, key: Key, serial: int, era: int = 0) -> Iterator[pb.Chunk]:
-    """A key must never seal two parcels under one serial. `era` is 0 on a graph."""
+def seal(parcel: Parcel, key: Key, serial: int) -> Iterator[pb.Chunk]:
+    """A key must never seal two parcels under one serial."""
     parts = [*parcel.parts, np.frombuffer(_trailer(parcel.header), np.uint8)]
     left = sum(part.size for part in parts)
     encryptor = _cipher(key.secret, serial).encryptor()
-    encryptor.authenticate_additional_data(era.to_bytes(8))
     for offset, size, text in pieces(parts, TAG_BYTES):
         data = encryptor.update(text)
         left -= len(data)
@@ -47,11 +46,11 @@ def seal(parcel: Parcel, key: Key, serial: int, era: int = 0) -> Iterator[pb.Chu
         yield pb.Chunk(serial=serial, offset=offset, size=size, key=number, data=data)
 
 
-def decrypt(body: Payload, secret: bytes, serial: int, era: int = 0) -> Payload:
+def decrypt(body: Payload, secret: bytes, serial: int = 0, bound_to: bytes = b"") -> Payload:
     """In place. Raises PayloadError unless `body` is just what the key's holder has sealed."""
     text, tag = body[:-TAG_BYTES], body[-TAG_BYTES:].tobytes()
     decryptor = _cipher(secret, serial).decryptor()
-    decryptor.authenticate_additional_data(era.to_bytes(8))
+    decryptor.authenticate_additional_data(bound_to)
     for start in range(0, text.size, _STRIDE):
         piece = text[start : start + _STRIDE]
         piece[:] = np.frombuffer(decryptor.update(piece.data), np.uint8)
@@ -60,6 +59,10 @@ def decrypt(body: Payload, secret: bytes, serial: int, era: int = 0) -> Payload:
     except InvalidTag:
         raise PayloadError("a parcel whose seal is broken") from None
     return text
+
+
+def plaintext(parcel: Parcel) -> bytes:
+    return b"".join([*(part.data for part in parcel.parts), _trailer(parcel.header)])
 
 
 def read(text: Payload) -> Parcel:
@@ -91,9 +94,11 @@ def _cipher(secret: bytes, serial: int) -> Cipher[Any]:
     return Cipher(algorithms.AES128(secret), modes.GCM(serial.to_bytes(12)))
 
 
-def encrypt(text: bytes, secret: bytes) -> bytes:
-    """For a key that seals nothing else. `decrypt` opens it, with the serial 0."""
-    encryptor = _cipher(secret, 0).encryptor()
-    encryptor.authenticate_additional_data(bytes(8))
+def encrypt(
+    text: bytes | memoryview, secret: bytes, serial: int = 0, bound_to: bytes = b""
+) -> bytes:
+    """All at once. A key must never seal two texts under one serial."""
+    encryptor = _cipher(secret, serial).encryptor()
+    encryptor.authenticate_additional_data(bound_to)
     sealed: bytes = encryptor.update(text) + encryptor.finalize() + encryptor.tag
     return sealed

@@ -15,6 +15,7 @@ SigningKey = ec.EllipticCurvePrivateKey
 PublicKey = ec.EllipticCurvePublicKey
 
 _HALF = 32
+SIGNATURE_BYTES = 2 * _HALF
 
 
 class Purpose(Enum):
@@ -24,6 +25,8 @@ class Purpose(Enum):
     WRAPPING_KEY = b"beer wrapping key\0"
     GRANT = b"beer grant\0"
     EXPORT = b"beer export\0"
+    ENTRY = b"beer entry\0"
+    SNAPSHOT = b"beer snapshot\0"
 
 
 def sign(key: SigningKey, purpose: Purpose, text: bytes) -> bytes:
@@ -33,7 +36,7 @@ def sign(key: SigningKey, purpose: Purpose, text: bytes) -> bytes:
 
 
 def is_signed(key: PublicKey, purpose: Purpose, text: bytes, signature: bytes) -> bool:
-    if len(signature) != 2 * _HALF:
+    if len(signature) != SIGNATURE_BYTES:
         return False
     der = utils.encode_dss_signature(*map(int.from_bytes, (signature[:_HALF], signature[_HALF:])))
     try:

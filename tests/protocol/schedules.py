@@ -71,6 +71,7 @@ def inflict(kind, world, rng):
             if not world.membership.ended:
                 host.stop()
                 host.disk.CopyFrom(host.deployed)
+                host.files.contents.clear()
             return lambda: (host.start(), world.after(20, world.apply_again))
         case "reschedule" | "stop run" | "promote" | "new plan":
             training = {"rounds": rng.choice([2, 10, 25]), "lr": rng.choice([0.1, 0.2, "auto"])}

@@ -24,10 +24,10 @@ from beer_flwr.protocol import driver
 from beer_flwr.protocol.charter import sign_plan
 from beer_flwr.protocol.desk import Desk, standing
 from beer_flwr.protocol.exchange import Round, Seat
+from beer_flwr.protocol.files import MemoryFiles
 from beer_flwr.protocol.identity import Identity, Refuse, coordinator_of, dns_name
 from beer_flwr.protocol.keyring import Keyring
 from beer_flwr.protocol.node import Duty, Node, Work
-from beer_flwr.protocol.on_mesh import OnMesh
 from beer_flwr.protocol.relay import EPOCHS, Relay
 from beer_flwr.protocol.trust import Trust
 from beer_flwr.wire import VERSIONS
@@ -54,6 +54,8 @@ def key_of(name):
 
 class End:
     """One end of a stream. Frames arrive in order, late, or not at all once it is cut."""
+
+    queued_bytes = 0
 
     def __init__(self, world, owner):
         self.world, self.owner = world, owner
@@ -102,6 +104,7 @@ class RelayHost:
         self.world, self.name = world, name
         self.disk = pb.RelayState(plan=world.plan, signed=sign_plan(world.plan, AUTHORITY))
         self.deployed = copy(self.disk)  # what its bundle has
+        self.files = MemoryFiles()
         self.relay = None
         self._dialed = {}
 
@@ -113,6 +116,7 @@ class RelayHost:
                 authority=AUTHORITY.public_key(),
                 store=self.disk.CopyFrom,
                 draw_epoch=lambda: self.world.rng.choice(EPOCHS),
+                files=self.files,
                 now=self.world.now,
             )
             self._dialed = {}
@@ -178,6 +182,7 @@ class Device:
         self.layout = world.layout
         self.examples = 1 + index % 3
         self.disk = None
+        self.files = MemoryFiles()
         self.store_seconds = 0  # by which each checkpoint puts its own clock ahead
         self.stored = []  # the rounds of its checkpoints
         self.node = self.end = self.outcome = self.result = None
@@ -193,8 +198,9 @@ class Device:
         # Each process starts from other values, as if its author had forgotten to seed it.
         values = np.float32([world.rng.random() if world.unseeded else 0] * 2)
         initial = Model(np.full(self.target.size, values[0]), np.ones(1, np.float32), {"f": values})
-        round_, model = self.disk or (0, initial)
+        round_, model, stored = self.disk or (0, initial, {})
         seat = Seat(self.name, self.index, world.layout, model.copy(), round_, self.examples)
+        seat.stored, seat.files = stored, self.files
         trust = Trust(self.name, AUTHORITY.public_key(), Keyring(key_of(self.name), b""))
         if self.stored_plan:
             trust.offer(self.stored_plan)
@@ -279,16 +285,22 @@ class Device:
                 self.world.seen["back in an epoch"] += self.node.view.epoch == epoch in left
             case "resync":
                 self.node.resync(frame.resync.links)
+            case "log":
+                self.world.seen[
+                    f"log {frame.log.WhichOneof('kind')}"
+                ] += not frame.log.snapshot.offset
+                self.node.receive_log(frame.log, frame.ByteSize())
             case "chunk":
                 self.world.note_parcels(self.node.exchange)
-                self.node.receive_chunk(frame.chunk, 0)
+                self.node.receive_chunk(frame.chunk, frame.ByteSize())
         self.work()
 
     def work(self):
         node = self.node
         if not node or not node.view.run:
             return
-        node.busy = self.stuck and self._computing is not node
+        if self.stuck and self._computing is not node:
+            node.busy_since = node.busy_since or self.now()
         if self._computing is node or self.stuck:  # its training thread is not free
             self.watch()
             return
@@ -340,8 +352,8 @@ class Device:
             self._news = node.news()
             self.report()
 
-    def store(self, round_, model):
-        self.disk = round_, model.copy()
+    def store(self, round_, model, shared):
+        self.disk = round_, model.copy(), {name: part.copy() for name, part in shared.items()}
         self.stored.append(round_)
         return True
 
@@ -522,13 +534,13 @@ class World:
         if not node.has_round:
             return
         owner = node.view.epoch, node.view.incarnation
-        if node.view.seed and owner not in self._public:
+        if (node.view.seed or node.view.leading.seed) and owner not in self._public:
             self.seedings.append(node.round)
         states = self._public.setdefault(owner, {})
         for link in node.links:
             self._holders[link.id, node.seat.name] = owner
             assert not (self.strict and link.complaint), link.complaint
-        if not isinstance(node.exchange, OnMesh):
+        if not node.mesh:
             own = node.exchange.learner.public
             assert states.setdefault(own.round, _bits(own)) == _bits(own), "a public copy changed"
 
@@ -540,21 +552,23 @@ class World:
         self._obeyed[node.seat.name] = term
         assert self._obeyed.setdefault(view.epoch, term) == term, "an epoch has two coordinators"
         self.seen["rounds under a promoted relay"] += term > 0
-        if node.round <= node.recipe.rounds:
+        if node.mesh:
+            self.seen["rescheduled rounds"] += len(node.exchange.recipe.phases) > 1
+        elif node.round <= node.recipe.rounds:
             factor = node.recipe.lr_factor(node.round)
             known = self._factors.setdefault((view.epoch, view.era, node.round), factor)
             assert known == factor, "two members took a round at different rates"
             self.seen["rescheduled rounds"] += len(node.recipe.phases) > 1
-        if self.strict and isinstance(node.exchange, OnMesh):
+        if self.strict and node.mesh:
             self._check_mesh(node)
         elif self.strict and node.round <= node.recipe.rounds:
             self._check_links(node)
 
     def _check_mesh(self, node):
-        common = node.seat.member.common
+        common = node.mesh.member.common
         model = () if node.seat.optimizer else common.model.x.tobytes()
         state = model, common.G.tobytes(), common.model.buffers.tobytes()
-        key = node.view.epoch, node.view.era, node.round
+        key = node.mesh.follower.applied.position.hash
         assert self._flows.setdefault(key, state) == state, "members of the mesh differ"
         self.seen["mesh rounds"] += 1
 

@@ -85,7 +85,8 @@ class Common:
         self.model = model
         self.round = round_
         self.G = np.zeros(model.x.shape, np.float32)
-        self.fades = 0  # the rounds in which the estimates have faded
+        self.began = 0  # the log's term in which the estimates began from zero
+        self.fades = 0  # the rounds since then in which they have faded
         self.weight = 0.0  # `W` in the last round
         self.peak_weight = 0.0  # the largest `W` so far. It fades with the estimates
         self.typical = Typical()  # in the last round

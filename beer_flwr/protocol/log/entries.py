@@ -90,7 +90,10 @@ class Term:
     @classmethod
     def check(cls, opening: pb.Opening, authority: PublicKey, run: str, keys: LogKeys) -> "Term":
         charter = open_charter(opening.plan, authority)
-        if charter.run != run or not charter.revision == opening.term >> TERM_SHIFT <= keys.revision:
+        if (
+            charter.run != run
+            or not charter.revision == opening.term >> TERM_SHIFT <= keys.revision
+        ):
             raise PayloadError("a term under another plan than the fleet's")
         leader = proven_entry(opening.proof, charter)
         if leader.may_not_aggregate or not leader.key:

@@ -27,6 +27,7 @@ class Feed:
 
     def follow(self, follow: pb.Follow) -> None:
         self._follow, self._told, self._entry = None if follow.stop else follow, None, iter(())
+        self._ticket, self._download = 0, iter(())
         self.pump()
 
     def resume_at(self, position: pb.Position) -> None:

@@ -62,7 +62,10 @@ class LogStore:
         index = self._index[position.hash]
         if index + 1 == len(self._places):
             return None
-        start, (leads_to, end) = self._places[index].end + RECORD_HEAD_BYTES, self._places[index + 1]
+        start, (leads_to, end) = (
+            self._places[index].end + RECORD_HEAD_BYTES,
+            self._places[index + 1],
+        )
         return leads_to, self.files.read(ENTRIES, start, end - start)
 
     def append(self, entry: LogEntry) -> bool:

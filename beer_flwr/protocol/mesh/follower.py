@@ -1,14 +1,14 @@
 """A node's place in the log. It checks what its relay sends, and queues that to be applied.
 
-    state           it has                                 reported as
-    ASKING          sent a Follow, or has no stream        BEHIND
-    FED             the entries on their way               BEHIND, then CAUGHT_UP
-    FULL            stopped them, until it has room        BEHIND
-    FETCHING        asked for a snapshot                   BEHIND
-    WAITING         been told that the log is behind it    AHEAD
-    STRANDED        no way to the log's head               NEEDS_SNAPSHOT
-    LACKING_FROZEN  other frozen tensors than a snapshot   NEEDS_FROZEN
-    REJECTING       had an entry that is invalid           INVALID
+state           it has                                 reported as
+ASKING          sent a Follow, or has no stream        BEHIND
+FED             the entries on their way               BEHIND, then CAUGHT_UP
+FULL            stopped them, until it has room        BEHIND
+FETCHING        asked for a snapshot                   BEHIND
+WAITING         been told that the log is behind it    AHEAD
+STRANDED        no way to the log's head               NEEDS_SNAPSHOT
+LACKING_FROZEN  other frozen tensors than a snapshot   NEEDS_FROZEN
+REJECTING       had an entry that is invalid           INVALID
 """
 
 from collections import deque
@@ -213,7 +213,9 @@ class Follower:
         own = self._marks()
         if [part.name for part in manifest.parts if part.name.startswith(TENSOR)] != [*own]:
             raise PayloadError("a snapshot of another model")
-        self._wanted = [n for n, part in enumerate(manifest.parts) if own.get(part.name) != part.mark]
+        self._wanted = [
+            n for n, part in enumerate(manifest.parts) if own.get(part.name) != part.mark
+        ]
         if all(manifest.parts[number].size for number in self._wanted):
             self._reader = reader
             self._send(fetch=pb.Fetch(ticket=manifest.ticket, parts=self._wanted))

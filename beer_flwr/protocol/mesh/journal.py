@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 _NAME, _PARTIAL = "estimate-1", "estimate.partial"  # The number is that of the format.
 # A payload's factor, or 0 for the whole vector. Then the member's weight, its count of fades, and
-# the round at which its estimate began.
-_HEAD = struct.Struct("<ddQQ")
+# the term and the round in which its estimate began.
+_HEAD = struct.Struct("<ddQQQ")
 _MOST_RECORDS, _MOST_VECTORS = 256, 4  # Beyond these, a restart would take long.
 
 
@@ -30,6 +30,7 @@ class Journal:
     """Without files, or once they cannot be written, it records nothing."""
 
     def __init__(self, files: Files | None, member: Member) -> None:
+        self.began = member.common.began
         self.since: int | None = None  # The round at which the estimate began from zero.
         self._files, self._member = files if member.common.recipe.beta else None, member
         self._records = self._bytes = 0
@@ -43,7 +44,7 @@ class Journal:
         member = self._member
         try:
             for data in read_records(self._files, _NAME) if self._files else ():
-                factor, member.weight, fades, self.since = _HEAD.unpack_from(data)
+                factor, member.weight, fades, self.began, self.since = _HEAD.unpack_from(data)
                 if fades != member.fades:
                     member.g *= np.float32(FADE ** max(0, fades - member.fades))
                     member.fades = fades
@@ -86,7 +87,8 @@ class Journal:
             self._give_up(error)
 
     def _head(self, factor: float) -> bytes:
-        return _HEAD.pack(factor, self._member.weight, self._member.fades, self.since or 0)
+        member = self._member
+        return _HEAD.pack(factor, member.weight, member.fades, self.began, self.since or 0)
 
     def _give_up(self, error: Exception) -> None:
         log.warning("the node's gradient estimate will not outlast a restart: %s", error)

@@ -7,10 +7,11 @@
     DONE       holds the leader's model of the last round
 
 Every change to the model comes from the log, so members need no agreement among themselves.
-Summing and writing the log need no model, and go on in `watch` while the node's gradient is late.
+Summing and writing the log need no model, and go on in `cover` while the node's gradient is late.
 """
 
 import logging
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -24,7 +25,7 @@ from beer_flwr.core.step.state import Delta
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.channel import Channel
 from beer_flwr.protocol.exchange import Exchange, Gradient, Proposer, Round, Seat, Stage
-from beer_flwr.protocol.log.entries import LogEntry, Term
+from beer_flwr.protocol.log.entries import TERM_SHIFT, LogEntry, Term
 from beer_flwr.protocol.log.snapshots import marks_of, model_digest
 from beer_flwr.protocol.mesh.follower import Follower, Following, Place, Queued
 from beer_flwr.protocol.mesh.journal import Journal
@@ -40,13 +41,12 @@ from beer_flwr.wire.parcels import Parcel
 log = logging.getLogger(__name__)
 
 _MANIFEST = "manifest"  # In a checkpoint: the position, and the opening of its term.
-_RESTART_SHIFT = 14  # A restart counts as so many doublings of a term in fades, which leaves zero.
 
 
 class OnMesh(Exchange):
     def __init__(self, seat: Seat, recipe: Recipe, trust: Trust, pace: Pace) -> None:
-        super().__init__(seat, recipe)
-        self._trust, self._pace, self._view = trust, pace, pb.View()
+        super().__init__(seat, recipe, pace)
+        self._trust, self._view = trust, pb.View()
         self._proposer = seat.optimizer if isinstance(seat.optimizer, Proposer) else None
         self._marks: Mapping[str, bytes] | None = None  # Of the model as it is.
         self.member = Member(Common(recipe, seat.layout, seat.model, seat.round), self._seed)
@@ -54,8 +54,9 @@ class OnMesh(Exchange):
         self.tree = TreeLinks(seat, self.member, self._journal, self._seed)
         self.follower = Follower(self._resume(), trust, seat.outbox, self.sizes, self._own_marks)
         self._leader: Leader | None = None
-        self._checked = pb.Position()  # The last at which its model was the leader's.
-        self._check_due = self._has_begun = self._has_asked = False
+        # The last position at which its model was the leader's. A last round is stored only then.
+        self._checked = self.follower.applied.position if seat.round >= recipe.rounds else None
+        self._check_due, self._has_begun, self._must_ask = False, False, True
         if seat.collapsed:
             self._journal.rewrite(None)
         else:
@@ -75,9 +76,11 @@ class OnMesh(Exchange):
         if follower.queue:
             return Stage.MIXING
         position = follower.applied.position
-        if round_ >= self.recipe.rounds and position == self._checked:
+        if round_ >= self.recipe.rounds and position == self._checked and position.term:
             return Stage.DONE if position.term == view.era or view.ended else Stage.MIXING
-        if not (self.owner and follower.is_caught_up) or view.ended:
+        # A revoked aggregator could forge a term under its own plan, but none under a later one.
+        is_current = position.term >> TERM_SHIFT == view.revision
+        if not (self.owner and follower.is_caught_up and is_current) or view.ended:
             return Stage.JOINING
         has_sent = self.tree.is_delta_pending or round_ < self.tree.delta_round
         return Stage.MIXING if has_sent or round_ >= self.recipe.rounds else Stage.TRAINING
@@ -91,8 +94,8 @@ class OnMesh(Exchange):
     def follow(self, view: pb.View) -> None:
         old, self._view, follower = self._view, view, self.follower
         if view.ended:
-            if not old.ended:
-                follower.ask()
+            self._must_ask |= not old.ended
+            self.seat.collapsed = False
             return
         leads = view.HasField("leading")
         if self._leader and not (leads and self._leader.term == view.era):
@@ -100,21 +103,21 @@ class OnMesh(Exchange):
         if leads and not self._leader:
             self._leader = Leader(view.era, self.seat, self._trust, follower)
         self.tree.follow(view)
-        self.era, is_new = view.era, (view.era, view.paused) != (old.era, old.paused)
         # A model that has collapsed would only collapse again along the same entries.
         if self.seat.collapsed and view.era and not view.paused:
             self.seat.collapsed, follower.least = False, pb.Position(term=view.era)
-        if is_new and (not self._has_asked or follower.state is Following.REJECTING):
-            self.connected()
+        self._must_ask |= view.era != self.era and follower.state is Following.REJECTING
+        self.era = view.era
 
-    def connected(self) -> None:
-        if self._leader:
+    def follow_log(self, *, anew: bool) -> None:
+        """After each view. With `anew`, that was the first on its stream."""
+        if anew and self._leader:
             self._leader.ticket = 0
-        self._has_asked = not self.seat.collapsed and self.seat.outbox.routes is not None
-        if self._has_asked:
-            self.follower.ask()
-        else:
+        if self.seat.collapsed:
             self.follower.state = Following.WAITING
+        elif anew or self._must_ask:
+            self._must_ask = False
+            self.follower.ask()
 
     def greet(self, links: Iterable[int], *, repair: bool) -> None:
         self.tree.greet(links, repair=repair)
@@ -141,42 +144,43 @@ class OnMesh(Exchange):
 
     def can_step(self, *, held: bool) -> bool:
         """A pause holds back only the leader's sums."""
-        stage = self.stage
-        return bool(self.follower.queue) or stage is Stage.TRAINING or self.has_chores
+        has_work = self.follower.queue or self.stage is Stage.TRAINING
+        return bool(has_work) or self._can_aggregate or self._owes_snapshot
 
     @property
-    def has_chores(self) -> bool:
-        return self.can_cover or self._owes_snapshot
+    def is_urgent(self) -> bool:
+        return self._can_aggregate or self._owes_snapshot
 
-    @property
-    def can_cover(self) -> bool:
-        return self._can_open or self._can_check or self._can_sum
+    def deadline(self, late: Round | None) -> float:
+        return 0 if self._can_aggregate else math.inf
 
     def begin_round(self) -> Round:
         member, self._has_begun = self.member, True
         return Round(self.seat.round + 1, member.start(), self.recipe, member, member.correction())
 
     def step(self, gradient: Gradient | None) -> bool:
-        if self._owes_snapshot and not gradient:
+        if gradient:
+            self._publish(gradient)
+        elif self._owes_snapshot:
             assert self._leader
             self._leader.send_snapshot(self.member.common, self._own_marks(), self._view.leading)
-        elif gradient:
-            self._publish(gradient)
         elif self.follower.queue:
             return self._apply(self.follower.queue[0])
         else:
             self._aggregate()
         return False
 
-    def watch(self, now: float) -> None:
+    def cover(self, late: Round | None, now: float, *, held: bool) -> None:
         if (summing := self.tree.summing) and self._pace.typical:
             # The aggregators below have their own deadlines to wait for first.
-            levels = 1 + any(each.aggregates and not each.is_parent for each in self.tree.links.values())
+            levels = 1 + any(
+                each.aggregates and not each.is_parent for each in self.tree.links.values()
+            )
             if self._view.paused or not self._is_next_sum_open:
                 summing.wait_anew()
             else:
                 summing.watch(now, levels * self._pace.patience)
-        while self.can_cover:
+        while self._can_aggregate:
             self._aggregate()
 
     def compare_models(self) -> None:
@@ -201,14 +205,14 @@ class OnMesh(Exchange):
             entry = follower.awaits
             report.logged = entry.message.round if entry else follower.tip.position.round
         if self.stage is Stage.DONE:
-            report.digest = self._digest()
+            report.digest = self.digest()
 
     def _publish(self, gradient: Gradient) -> None:
         journal, summing = self._journal, self.tree.summing
-        if journal.since is None:
-            journal.since = self.seat.round
+        if journal.since is None or journal.began != self.member.common.began:
+            journal.since, journal.began = self.seat.round, self.member.common.began
         if journal.is_long:
-            journal.rewrite(summing and summing.aggregator.E)
+            journal.rewrite(summing.aggregator.E if summing else None)
         missed = max(0, self.seat.round + 1 - gradient.round.number)
         buffers = gradient.round.model.buffers
         delta = self.member.publish(gradient.values, buffers, gradient.weight, missed)
@@ -220,7 +224,9 @@ class OnMesh(Exchange):
             return Proposal()
         if delta.is_pass:
             return Proposal(idle=(1 << len(self.seat.layout.select(Role.TRAINED))) - 1)
-        return self._proposer.propose(self.recipe, delta.round, self.member.common.decision.settings)
+        return self._proposer.propose(
+            self.recipe, delta.round, self.member.common.decision.settings
+        )
 
     # Applying the log
 
@@ -238,12 +244,10 @@ class OnMesh(Exchange):
             return False
         self._fade()
         follower.done()
-        if not entry or entry.message.digest == (entry.message.digest and self._digest()):
-            is_last = not entry and self.seat.round >= self.recipe.rounds
-            if is_last or (entry and entry.message.digest):
-                self._checked = queued.place.position
-        else:
+        if entry and entry.message.digest and entry.message.digest != self.digest():
             follower.go_astray()
+        elif not entry or entry.message.digest:
+            self._checked = queued.place.position
         is_round = bool(entry and entry.message.sealed) and self._has_begun
         self.seat.health.rounds += is_round and bool(self._view.incarnation)
         return is_round
@@ -258,7 +262,7 @@ class OnMesh(Exchange):
             self._enter(term)
             if opening.restarts:
                 self.member.common = Common(self.recipe, common.layout, common.model, common.round)
-                self.member.common.fades = opening.term << _RESTART_SHIFT
+                self.member.common.began = opening.term
 
     def _restore(self, place: Place, term: Term, parts: Mapping[str, Payload]) -> None:
         seat, round_, follower = self.seat, place.position.round, self.follower
@@ -284,17 +288,20 @@ class OnMesh(Exchange):
         self.tree.delta_round = self.tree.sum_round = 0
 
     def _fade(self) -> None:
-        member, summing = self.member, self.tree.summing
-        if (times := member.common.fades - member.fades) <= 0:
-            return
-        member.fade()
-        if summing:
-            summing.aggregator.fade(times)
-        if times >> _RESTART_SHIFT - 1 and self._journal.since is not None:
-            self._journal.since = None
-            member.e.fill(0)
-            self.tree.drop_pending()
-            self._journal.rewrite(None)
+        """Does to the node's estimate what the log has done to `G`."""
+        member, journal, summing = self.member, self._journal, self.tree.summing
+        if member.common.began > journal.began:
+            journal.began, member.fades = member.common.began, member.common.fades
+            if journal.since is not None:
+                member.g.fill(0)
+                member.e.fill(0)
+                self.tree.drop_pending()
+                journal.since = None
+                journal.rewrite(None)
+        elif member.common.began == journal.began and member.common.fades > member.fades:
+            if summing:
+                summing.aggregator.fade(member.common.fades - member.fades)
+            member.fade()
 
     def _descend_as_decided(self, x: Vector, v: Vector, factor: float) -> None:
         common = self.member.common
@@ -307,12 +314,13 @@ class OnMesh(Exchange):
         parts, trust = self.seat.stored, self._trust
         self.seat.stored = {}
         if _MANIFEST not in parts:
-            return Place(pb.Position(hash=self._digest(), round=self.seat.round))
+            return Place(pb.Position(hash=self.digest(), round=self.seat.round))
         assert trust.log_keys
         manifest = pb.Manifest.FromString(parts[_MANIFEST].tobytes())
         term = Term.check(manifest.opening, trust.authority, trust.charter.run, trust.log_keys)
         load_state(self.member.common, parts)
         self.member.fade()
+        self._journal.began = self.member.common.began
         self._enter(term)
         return Place(manifest.position, term)
 
@@ -322,7 +330,7 @@ class OnMesh(Exchange):
         self._marks = self._marks or marks_of(seat.layout, seat.model, seat.marks, keys.salt)
         return self._marks
 
-    def _digest(self) -> bytes:
+    def digest(self) -> bytes:
         return model_digest(self.seat.round, self._own_marks())
 
     # Aggregating
@@ -372,6 +380,10 @@ class OnMesh(Exchange):
         return bool(summing and self._is_next_sum_open and not summing.awaited(self._next_round))
 
     @property
+    def _can_aggregate(self) -> bool:
+        return bool(self.tree.summing) and (self._can_open or self._can_check or self._can_sum)
+
+    @property
     def _owes_snapshot(self) -> bool:
         leader, ticket = self._leader, self._view.leading.snapshot
         if not leader or ticket in (0, leader.ticket) or self.follower.state is not Following.FED:
@@ -384,12 +396,12 @@ class OnMesh(Exchange):
         if leader and self._can_open:
             if self.follower.is_astray:
                 self.follower.is_astray = False
-                position = pb.Position(hash=self._digest(), round=self.seat.round)
+                position = pb.Position(hash=self.digest(), round=self.seat.round)
                 self.follower.applied = self.follower.tip = Place(position)
-            leader.open(view.recipe, self._digest(), restarts=view.leading.seed)
+            leader.open(view.recipe, self.digest(), restarts=view.leading.seed)
         elif leader and self._can_check:
             self._check_due = False
-            leader.check(self._digest())
+            leader.check(self.digest())
         elif self._can_sum:
             round_ = self._next_round
             if summed := self.tree.sum(round_, fades=round_ <= view.leading.fade_until):
@@ -405,4 +417,4 @@ class OnMesh(Exchange):
         if follower.awaits and leader.unlogged:
             self.tree.take_back(leader.unlogged)
         self._leader = follower.awaits = None
-        follower.leads = self._has_asked = self._check_due = False
+        follower.leads, self._check_due, self._must_ask = False, False, True

@@ -23,7 +23,7 @@ _STATE, _ESTIMATE, _WITHHELD = "state", "estimate", "withheld/"
 def state_parts(common: Common) -> dict[str, Payload]:
     """They share the memory of `common`. An estimate of zero is left out."""
     state = pb.CommonState(fades=common.fades, peak_weight=common.peak_weight)
-    state.last.weight = common.weight
+    state.began, state.last.weight = common.began, common.weight
     fill_typical(state.last, common.typical)
     fill_proposal(state.last, Proposal(common.decision.settings, common.decision.idle))
     parts = {_STATE: np.frombuffer(state.SerializeToString(deterministic=True), np.uint8)}
@@ -38,7 +38,7 @@ def load_state(common: Common, parts: Mapping[str, Payload]) -> None:
     except (DecodeError, KeyError):
         raise PayloadError("a snapshot without the members' state") from None
     last = decode_proposal(state.last)
-    common.fades, common.peak_weight = state.fades, state.peak_weight
+    common.began, common.fades, common.peak_weight = state.began, state.fades, state.peak_weight
     common.weight, common.typical = state.last.weight, decode_typical(state.last)
     common.decision = Decision(last.changes, last.idle)
     if _ESTIMATE in parts:
@@ -56,7 +56,9 @@ def with_tensors(layout: Layout, own: Model, parts: Mapping[str, Payload]) -> Mo
         if (part := parts.get(TENSOR + tensor.name)) is None:
             continue
         if tensor.role is Role.FROZEN:  # A mask may hold infinities.
-            frozen[tensor.name] = _sized(part, tensor.shape).copy().view("<f4").reshape(tensor.shape)
+            frozen[tensor.name] = (
+                _sized(part, tensor.shape).copy().view("<f4").reshape(tensor.shape)
+            )
         else:
             views[tensor.name][...] = _values(part, tensor.shape)
     if frozen:

@@ -57,7 +57,9 @@ class Summing:
         lacking = sorted(name for name in self.present if not self.children[name].held)
         if 2 * len(lacking) > len(self.present):
             return lacking
-        return [] if self._is_overdue else [n for n in lacking if self.children[n].is_awaited(round_)]
+        return (
+            [] if self._is_overdue else [n for n in lacking if self.children[n].is_awaited(round_)]
+        )
 
     def watch(self, now: float, patience: float) -> None:
         """Notes when the time is up for those who have not delivered with the first half."""
@@ -81,8 +83,11 @@ class Summing:
             child.held, child.weight = None, self.aggregator.weight_of(each) * bool(kept[name])
             child.misses = max(0, child.misses - _FORGIVEN_A_ROUND * child.is_awaited(round_))
         self._note_misses(absent, round_)
-        self._half_at, self._is_overdue = math.inf, False
+        self.wait_anew()
         return total, kept
+
+    def wait_anew(self) -> None:
+        self._half_at, self._is_overdue = math.inf, False
 
     def _note_misses(self, absent: Iterable[Child], round_: int) -> None:
         for child in absent:

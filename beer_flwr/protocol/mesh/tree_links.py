@@ -109,7 +109,9 @@ class TreeLinks:
                     self._send_first()
             case "sync", False if header.sync.ask:
                 self._sync(link)
-            case "receipt", True if self._upward and self._upward[0].serial == header.receipt.serial:
+            case "receipt", True if (
+                self._upward and self._upward[0].serial == header.receipt.serial
+            ):
                 link.progressed()
                 self._settle(self._upward.popleft().input, header.receipt)
                 self._send_first()
@@ -173,8 +175,8 @@ class TreeLinks:
     def drop_pending(self) -> None:
         """For when all estimates begin from zero."""
         self._upward.clear()
-        for child in self.summing.children.values() if self.summing else ():
-            child.held, child.serial, child.receipt = None, 0, None
+        if self.summing:
+            self.summing.aggregator.E = self.summing.children[self._seat.name].held = None
 
     def _hold(self, link: TreeLink, serial: int, input_: Input, *, slow: bool) -> None:
         if not self.summing:
