@@ -158,7 +158,8 @@ class Follower:
     def _hear(self, tip: pb.Tip) -> None:
         self.head = tip.head
         if any(each.parts is not None for each in self.queue):
-            return  # It asks anew once that snapshot is in place.
+            self.state = Following.FULL  # It asks anew once that snapshot is in place.
+            return
         match tip.advice:
             case tip.ADVICE_ENTRIES if not self.is_astray:
                 self.state = Following.FED

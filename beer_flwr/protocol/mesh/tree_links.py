@@ -139,7 +139,7 @@ class TreeLinks:
         """The round's sum, and who is owed a receipt. None if a child's input is invalid."""
         summing, own = self.summing, self._seat.name
         assert summing
-        inputs = summing.inputs()
+        inputs, summing.aggregator.has_parent = summing.inputs(), bool(self.parent)
         if len(inputs) < FEWEST_TO_JUDGE:
             summing.aggregator.typical = self._member.common.typical
         try:
