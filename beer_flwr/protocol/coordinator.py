@@ -244,7 +244,7 @@ class Coordinator:
                 steer_mesh(plan, new, wanted, known.report, old.version if old.paused else -1)
             self._log_change(new)
         has_lost_one = len(aggregators) < sum(each.aggregates for each in old.members)
-        if is_new or has_lost_one or new.recipe != old.recipe or leadership.is_term_stale(old):
+        if is_new or has_lost_one or new.recipe != old.recipe or leadership.is_term_stale(old, now):
             leadership.begin_term(new, seed=seed, is_new=is_new)
         leadership.instruct(old, new, now)
 

@@ -16,7 +16,7 @@ from beer_flwr.core.random import Seeds, node_seed
 from beer_flwr.core.step.decision import Decision, Proposal, Settings
 from beer_flwr.core.step.guard import ASIDE_ADVICE, CLIPPED_NEWS, Standing
 from beer_flwr.core.step.settings import Recipe
-from beer_flwr.core.step.stages import Descend, sgd
+from beer_flwr.core.step.stages import sgd
 from beer_flwr.protocol.channel import Channel
 from beer_flwr.protocol.files import Files
 from beer_flwr.protocol.outbox import Outbox
@@ -158,11 +158,6 @@ class Exchange(ABC):
         self.era = 0
         self.sizes = Sizes(seat.layout, recipe)
         self._seed: Seeds = node_seed(recipe.seed, seat.index)
-        self._descend: Descend = sgd(recipe.lr)
-        # The members of a mesh stay equal only if all descend alike.
-        may_differ = recipe.own_optimizer or (not recipe.mesh and recipe.local_steps == 1)
-        if seat.optimizer and may_differ:
-            self._descend = seat.optimizer.descend
 
     @property
     @abstractmethod
@@ -225,6 +220,12 @@ class Exchange(ABC):
 
     def complained(self) -> None:  # noqa: B027
         """A link has drawn a complaint."""
+
+    def _descend(self, x: Vector, v: Vector, factor: float) -> None:
+        recipe, optimizer = self.recipe, self.seat.optimizer
+        # The members of a mesh stay equal only if all descend alike.
+        may_differ = recipe.own_optimizer or (not recipe.mesh and recipe.local_steps == 1)
+        (optimizer.descend if optimizer and may_differ else sgd(recipe.lr))(x, v, factor)
 
     def _send(self, parcel: Parcel, *links: Channel) -> None:
         self.seat.outbox.put(parcel, [link.id for link in links])

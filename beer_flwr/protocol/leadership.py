@@ -35,7 +35,7 @@ class Leadership:
         self._lost_since: dict[str, float] = {}  # Of the aggregators that cannot follow the log.
         self._deposed_at: dict[str, float] = {}
         self._doublings, self._doubled_at = 0, 0.0
-        self._asked: Backoff[str] = Backoff()  # The nodes for which a snapshot was made.
+        self._asked: Backoff[str] = Backoff()  # The nodes that have had a snapshot or a term made.
         self._away_since: dict[str, int] = {}  # In rounds.
         self._estimates: dict[str, int] = {}  # The round at which each node's estimate began.
         self._ending_since: float | None = None
@@ -107,14 +107,16 @@ class Leadership:
                 link = pb.Link(id=new.version, a=parent, b=child, parent=parent)
             new.links.append(link)
 
-    def is_term_stale(self, old: pb.Membership) -> bool:
-        return old.era >> TERM_SHIFT != self._plan.revision or self._log.head.term > old.era
+    def is_term_stale(self, old: pb.Membership, now: float) -> bool:
+        """Whether the plan has changed, or a relay or node knows a later term than this relay."""
+        later = {name for name, term in self._reported_terms().items() if term > old.era}
+        for name in (later := later - self._asked.barred.keys()):
+            self._asked.strike(name, now, 1)
+        is_behind = bool(later) or self._log.head.term > old.era
+        return is_behind or old.era >> TERM_SHIFT != self._plan.revision
 
     def begin_term(self, new: pb.Membership, *, seed: bool, is_new: bool) -> None:
-        """A coordinator that has lost its state learns of the last term from the nodes."""
-        first = self._plan.revision << TERM_SHIFT
-        reported = (each.report.era for each in self._attendance.values() if each.report)
-        known = [term for term in reported if term - first < 1 << TERM_SHIFT - 1]
+        first, known = self._plan.revision << TERM_SHIFT, self._reported_terms().values()
         # A seed that has not opened its last term yet is one still.
         seed |= not is_new and new.leading.seed and self._log.head.term != new.era
         new.era = 1 + max(first, new.era, self._log.head.term, *known)
@@ -154,6 +156,12 @@ class Leadership:
     def _following(self, name: str) -> int:
         known = self._attendance[name]
         return known.report.following if known.relays and known.report else 0
+
+    def _reported_terms(self) -> dict[str, int]:
+        """Less any that would leave no room for further terms under this plan."""
+        most = (self._plan.revision << TERM_SHIFT) + (1 << TERM_SHIFT - 1)
+        reports = ((name, each.report) for name, each in self._attendance.items())
+        return {name: report.era for name, report in reports if report and report.era < most}
 
     def _candidates(self, names: Collection[str]) -> list[str]:
         """Those that may aggregate, the quick and steady ones first."""

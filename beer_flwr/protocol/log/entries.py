@@ -64,7 +64,8 @@ class LogEntry:
         """The position that it leads to. None if it does not follow `previous`."""
         message, term = self.message, previous.term
         if opening := self.opening:
-            links = opening.previous == previous.hash and opening.term > term and not message.sealed
+            is_recent = opening.term >> TERM_SHIFT >= term >> TERM_SHIFT
+            links = opening.previous == previous.hash and is_recent and not message.sealed
             term = opening.term
         else:
             links = message.follows == previous.hash[:_LINK_BYTES] and bool(term)

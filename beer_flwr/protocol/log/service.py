@@ -86,7 +86,7 @@ class LogService:
         return False
 
     def tick(self) -> None:
-        if not self._peers:
+        if not (self._peers and self.directory.most_bytes):  # Without a recipe, no size is known.
             return
         tip = self.store.tip()
         tip.run = self.store.run
