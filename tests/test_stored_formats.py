@@ -19,7 +19,7 @@ from beer_flwr.fleet.storage import checked_json
 from beer_flwr.net.ports import free_address
 from beer_flwr.report.history import History
 from beer_flwr.report.page import rebuild
-from tests.support.processes import ROOT, Deployment, beer
+from tests.support.processes import ROOT, Deployment, beer, eventually
 
 RELEASES = sorted((ROOT / "tests" / "fixtures").glob("[0-9]*"))
 
@@ -73,6 +73,28 @@ def test_devices_whose_bundles_the_admin_no_longer_has_resume_too(old, deploymen
     deployment.relay()
     for client in [deployment.client(index) for index in range(2)]:
         assert "has a checkpoint of round 20" in client.ends()
+
+
+@pytest.mark.parametrize("old", RELEASES[2:3], indirect=True, ids=lambda path: path.name)
+def test_a_stopped_mesh_resumes_after_an_apply_with_no_new_bundle(old, deployment):
+    move_relay(deployment.bundles, free_address())
+    deployment.relay()
+    clients = [deployment.client(index) for index in range(2)]
+    eventually(lambda: "Run `beer apply`" in deployment.status()["reason"])
+    assert deployment.apply() == ["give the nodes the key to the log"]
+    for client in clients:
+        assert "has a checkpoint of round 20" in client.ends()
+    np.testing.assert_equal(deployment.pull()[0], deployment.model(1))
+    np.testing.assert_allclose(deployment.model(1)["frozen"], 7)
+    assert deployment.apply() == []
+
+
+@pytest.mark.parametrize("old", RELEASES[:1], indirect=True, ids=lambda path: path.name)
+def test_a_node_whose_key_is_not_on_record_is_named_for_the_mesh(old):
+    shutil.rmtree(old / "bundles/nodes/node-1")
+    init = "init", old / "fleet.toml", "--out", old / "bundles", "--new-run"
+    assert "no key on record for node-1," in beer(*init).stdout
+    assert "no key on record" not in beer(*init, "--renew", "node-1").stdout
 
 
 def test_a_relays_bundle_with_an_unsigned_plan_says_what_to_do():

@@ -39,6 +39,10 @@ def pull(
     best: Annotated[
         bool, typer.Option("--best", help="The model that did best on held-out data.")
     ] = False,
+    base: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The starting model, if it was too large to leave."),
+    ] = None,
     insecure: Insecure = False,
 ) -> None:
     """Fetch the fleet's model, in mid-run or after the end."""
@@ -49,7 +53,7 @@ def pull(
 
     connection, folder = _connect(admin, insecure), RunFolder.create(out)
     try:
-        asyncio.run(pull_models(connection, folder, node or [], print, best=best))
+        asyncio.run(pull_models(connection, folder, node or [], print, best=best, base=base))
     finally:
         folder.discard_if_empty()
 

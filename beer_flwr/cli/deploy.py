@@ -67,6 +67,7 @@ def init(
     """
     from beer_flwr.fleet.config import load_fleet
     from beer_flwr.fleet.ledger import NEW_BUDGET
+    from beer_flwr.fleet.plan import keyless_warning
     from beer_flwr.fleet.provision import bundle_path, provision
     from beer_flwr.fleet.requests import read_requests
     from beer_flwr.net.addresses import is_loopback
@@ -124,6 +125,8 @@ def init(
     ):
         if names:
             print(f"{label}: {', '.join(names)}")
+    if warning := keyless_warning(result.plan):
+        print(warning)
     for name, address in result.moved.items():
         print(
             f"{name} moves to {address}. Apply the plan first, so that the devices learn the "

@@ -18,7 +18,6 @@ from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.certificates import public_key
 from beer_flwr.net.admin import Admin, UnreachableError
 from beer_flwr.protocol.charter import open_plan
-from beer_flwr.protocol.handover import OPEN, STORED, UNDER_WAY
 from beer_flwr.report import standing
 from beer_flwr.report.health import Health
 from beer_flwr.text import counted, size, some
@@ -28,7 +27,6 @@ from beer_flwr.wire.codec import decode_recipe, printable
 _WATCH_SECONDS = 1
 _MOST_REJECTIONS = 3
 _MOST_ROWS = 100
-_DEPOSIT_STATES = {OPEN: "missing", UNDER_WAY: "under way", STORED: "stored"}
 _DEPOSIT_LINES = {
     "missing": "No relay has the final model. Start a device that finished, to leave it there.",
     "under way": "A device is leaving the final model at the relays.",
@@ -95,7 +93,7 @@ def _describe(status: pb.StatusResponse) -> dict[str, Any]:
         "change_due": status.change_due,
         "evaluation": _describe_evaluation(status.evaluation),
         "best": _describe_evaluation(status.best, by=printable(status.best_by)),
-        "deposit": _DEPOSIT_STATES.get(status.handover.state),
+        "deposit": _describe_deposit(status.results),
         "leader": status.leader or None,
         "aggregators": standing.aggregators(status),
         "log": _describe_log(status),
@@ -105,6 +103,12 @@ def _describe(status: pb.StatusResponse) -> dict[str, Any]:
         "holding_up": standing.holding_up(status),
         "nodes": [_describe_node(node, status.ended, clipped) for node in status.nodes],
     }
+
+
+def _describe_deposit(results: pb.Results) -> str | None:
+    if results.under_way:
+        return "under way"
+    return "stored" if results.HasField("signer") else "missing" if results.lacking else None
 
 
 def _describe_log(status: pb.StatusResponse) -> dict[str, Any] | None:

@@ -13,7 +13,7 @@ from beer_flwr.fleet.config import Fleet
 from beer_flwr.fleet.relays import name_relays
 from beer_flwr.protocol.identity import coordinator_of
 from beer_flwr.protocol.plans import LIVE_KEYS
-from beer_flwr.text import size
+from beer_flwr.text import size, some
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import MAX_FRAME_BYTES, decode_training, encode_training
 from beer_flwr.wire.seal import KEY_BYTES
@@ -51,6 +51,7 @@ def make_plan(fleet: Fleet, earlier_relays: Sequence[pb.RelayAddress] = ()) -> p
         trainings=[encode_training(fleet.training)],
         nodes=fleet.names,
         aggregators=sorted(set(section.aggregators or ())),
+        has_log_keys=True,
         bridge=fleet.bridged,
         gap=spectrum.gap,
         lmax=spectrum.lmax,
@@ -113,6 +114,16 @@ def ends_run(old: pb.Plan, new: pb.Plan) -> list[str]:
     if not changed and was["algorithm"] != now["algorithm"] and old.topology != new.topology:
         changed.append("fleet.topology")
     return changed
+
+
+def keyless_warning(plan: pb.Plan) -> str:
+    """Release 0.1.0 recorded no keys, and the log's key is wrapped with a node's own."""
+    keyless = [name for name, key in zip(plan.nodes, plan.keys, strict=False) if not key]
+    return (
+        f"The admin bundle has no key on record for {some(keyless)}, which therefore cannot train "
+        "on the mesh. Put each one's bundle back into the nodes folder and run `beer init` again, "
+        "or give it a new key with `beer init --renew NAME`."
+    ) * bool(keyless and plan.training.algorithm == MESH)
 
 
 def require_sendable(plan: pb.Plan) -> None:

@@ -45,6 +45,7 @@ class RelayStore:
                 )
             try:
                 first = document["format"] == 1
+                document["state"].get("membership", {}).pop("handover", None)  # Of release 0.3.0.
                 json_format.ParseDict(document["state"], state, ignore_unknown_fields=first)
                 if not first:
                     state.plan.CopyFrom(open_plan(state.signed, public_key(self._bundle.authority)))

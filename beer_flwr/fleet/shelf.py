@@ -9,17 +9,22 @@ from pathlib import Path
 from beer_flwr.core.layout import Array, Model
 from beer_flwr.fleet.checkpoints import Checkpoints, UnusableError
 from beer_flwr.fleet.storage import write_atomically
-from beer_flwr.protocol.ranking import MOST_KEPT
+from beer_flwr.protocol.ranking import MOST_KEPT, own_score
 from beer_flwr.wire import beer_pb2 as pb
 
 log = logging.getLogger(__name__)
+
+_LEAST_UNDECIDED, _UNDECIDED_BYTES = 4, 1 << 30
 
 
 class Shelf:
     """Its files lie beside the checkpoints, in their format. They hold no frozen tensors."""
 
-    def __init__(self, checkpoints: Checkpoints) -> None:
+    def __init__(self, checkpoints: Checkpoints, model_bytes: int) -> None:
         self._checkpoints = checkpoints
+        fitting = max(_LEAST_UNDECIDED, _UNDECIDED_BYTES // max(1, model_bytes))
+        self._most_undecided = min(fitting, MOST_KEPT - 2)
+        self._best = self._former_best = 0
         self._kept: dict[int, pb.Evaluation] = {}
         for path in checkpoints.folder.glob("evaluated-*.safetensors"):
             try:
@@ -49,14 +54,23 @@ class Shelf:
             return Model(tensors["x"], tensors["buffers"], frozen)
         return None
 
-    def clear_out(self, orders: pb.Evaluating) -> None:
-        rounds = [each.round for each in self.kept if each.round != orders.best]
-        undecided = [round_ for round_ in rounds if round_ > orders.judged]
-        # The oldest may be the best one of a coordinator that has lost its state.
-        for round_ in set(rounds) - {*undecided[:1], *undecided[2 - MOST_KEPT :]}:
+    def clear_out(self, view: pb.View) -> bool:
+        """Deletes the models that are no longer wanted. Returns whether there were any."""
+        orders, kept = view.evaluating, self.kept
+        if orders.best != self._best:
+            self._former_best, self._best = self._best, orders.best
+        # While no coordinator judges them, the node keeps as many as it can of its own best.
+        undecided = [each for each in kept if each.round > orders.judged]
+        undecided.sort(key=lambda each: own_score(each, orders), reverse=True)
+        wanted = {each.round for each in undecided[: self._most_undecided]}
+        # A `beer pull --best` may be about to ask for the one that has just been beaten.
+        wanted |= {orders.best, 0 if view.ended else self._former_best}
+        unwanted = {each.round for each in kept} - wanted
+        for round_ in unwanted:
             del self._kept[round_]
             with suppress(OSError):
                 self._path(round_).unlink()
+        return bool(unwanted)
 
     def _path(self, round_: int) -> Path:
         return self._checkpoints.folder / f"evaluated-{round_}.safetensors"

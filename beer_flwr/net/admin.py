@@ -4,7 +4,6 @@ import asyncio
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import product
 from typing import Any
 
 import grpc
@@ -12,19 +11,18 @@ import safetensors.numpy
 from google.protobuf.message import Message
 from safetensors import SafetensorError
 
-from beer_flwr.core.compressors import Payload
 from beer_flwr.core.layout import Array
 from beer_flwr.errors import BeerError, PayloadError, RefusedError
 from beer_flwr.errors import UnreachableError as UnreachableError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.relays import Target, itinerary
 from beer_flwr.net.channels import SERVICE, Dialer, describe
-from beer_flwr.net.export_calls import download
-from beer_flwr.protocol.identity import coordinator_of, dns_name
+from beer_flwr.net.downloads import download
+from beer_flwr.protocol.charter import export_signer
+from beer_flwr.protocol.identity import coordinator_of
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import last_round, printable
-from beer_flwr.wire.exports import export_head, open_export
-from beer_flwr.wire.signatures import certified_key
+from beer_flwr.wire.codec import printable
+from beer_flwr.wire.exports import export_head, most_export_bytes, open_export
 
 _STRAGGLER_SECONDS = 2  # for other relays, once one has answered
 _CALL_SECONDS = 10
@@ -34,7 +32,7 @@ class Admin:
     def __init__(self, bundle: Bundle, *, insecure: bool = False) -> None:
         self.bundle = bundle
         self.plan = bundle.plan()  # that `beer init` wrote last
-        self._dialer = Dialer(bundle, insecure=insecure)
+        self.dialer = Dialer(bundle, insecure=insecure)
         # A relay that the plan drops serves until the plan is applied.
         self._applied = bundle.applied_plan()
         relays = {relay.name: relay for relay in (*self._applied.relays, *self.plan.relays)}
@@ -64,6 +62,11 @@ class Admin:
                     await asyncio.gather(*calls, return_exceptions=True)
         return [*map(printable, pb.ApplyResponse.FromString(answer).changes)]
 
+    @property
+    def relays(self) -> list[Target]:
+        """Those that have answered come first."""
+        return [*dict.fromkeys([*self._found.values(), *self._targets])]
+
     async def pull(
         self, node: pb.NodeStatus, status: pb.StatusResponse, kept: int = 0
     ) -> tuple[int, dict[str, Array]]:
@@ -76,48 +79,28 @@ class Admin:
         if node.relay not in self._found:
             await self._ask_relay(node.relay, "Status", pb.StatusRequest())
         request = pb.PullRequest(node=node.name, challenge=secrets.token_bytes(16), round=kept)
-        body = await download(self._dialer, self._found[node.relay], request, status.model_size)
-        head = export_head(body)
-        asked = node.name, status.run, request.challenge, kept or head.round
-        if (head.name, head.run, head.challenge, head.round) != asked:
+        head, tensors = await self.export(self._found[node.relay], request, status)
+        if (head.name, head.challenge) != (node.name, request.challenge):
             raise PayloadError("the answer to another request")
-        return head.round, self._tensors(head, body)
+        return head.round, tensors
 
-    async def collect(self, status: pb.StatusResponse, round_: int) -> tuple[str, dict[str, Array]]:
-        """The deposit of that round's model, from any relay, and the node that left it."""
-        final = status.ended and round_ == last_round(status.recipe)
-        failures = []
-        targets = dict.fromkeys([*self._found.values(), *self._targets])
-        # In a run that was extended, the best model may be the one that was final before.
-        for best, target in product([False] if final else [True, False], targets):
-            try:
-                request = pb.CollectRequest(best=best)
-                body = await download(self._dialer, target, request, status.model_size)
-                head = export_head(body)
-                if (head.run, head.round) != (status.run, round_):
-                    raise UnreachableError(f"{target.name} has only an older one.")
-                return head.name, self._tensors(head, body)
-            except UnreachableError as error:
-                failures.append(error)
-            except PayloadError as error:
-                failures.append(UnreachableError(f"{target.name} has {error}."))
-        raise _together(failures)
-
-    def _tensors(self, head: pb.Export, body: Payload) -> dict[str, Array]:
+    async def export(
+        self, relay: Target, request: pb.PullRequest, status: pb.StatusResponse
+    ) -> tuple[pb.Export, dict[str, Array]]:
+        """One that a node on the roster has signed, of the run and the round that are asked for."""
+        body = await download(self.dialer, relay, request, most_export_bytes(status.model_size))
+        head = export_head(body)
+        if (head.run, head.round) != (status.run, request.round or head.round):
+            raise PayloadError("the model of another run or round")
         try:
-            return safetensors.numpy.load(self._open(head, body).tobytes())
+            sender = export_signer(head, self.plan)
+        except PayloadError:
+            sender = export_signer(head, self._applied)
+        try:
+            file = open_export(body, sender, self.bundle.keys.signer)
+            return head, safetensors.numpy.load(file.tobytes())
         except (SafetensorError, KeyError):
             raise PayloadError("an export that holds no model") from None
-
-    def _open(self, head: pb.Export, body: Payload) -> Payload:
-        holder = dns_name(head.name, "node")
-        for plan in (self.plan, self._applied):
-            with suppress(PayloadError):
-                sender = certified_key(head.certificate, bytes.fromhex(plan.roster.get(holder, "")))
-                break
-        else:
-            raise PayloadError("a certificate that is not on the roster")
-        return open_export(body, sender, self.bundle.keys.signer)
 
     async def _ask_around(self, request: pb.StatusRequest) -> list[pb.StatusResponse]:
         """Until the plan's coordinator has answered as such, or all relays have had their time."""
@@ -152,13 +135,13 @@ class Admin:
         raise _together(failures)
 
     async def _ask(self, relay: Target, method: str, request: Message) -> bytes:
-        async with self._dialer.channel(relay) as channel:
+        async with self.dialer.channel(relay) as channel:
             call: Any = channel.unary_unary(f"/{SERVICE}/{method}")
             try:
                 answer: bytes = await call(
                     request.SerializeToString(),
                     timeout=_CALL_SECONDS,
-                    metadata=self._dialer.metadata,
+                    metadata=self.dialer.metadata,
                 )
             except grpc.aio.AioRpcError as error:
                 raise await self._failure(relay, error) from None
@@ -168,7 +151,7 @@ class Admin:
     async def _failure(self, relay: Target, error: grpc.aio.AioRpcError) -> BeerError:
         if error.code() == grpc.StatusCode.PERMISSION_DENIED:
             return RefusedError(f"{relay.name} refused: {printable(error.details() or '')}")
-        cause = await self._dialer.explain(relay, error.details() or error.code().name)
+        cause = await self.dialer.explain(relay, error.details() or error.code().name)
         return UnreachableError(f"cannot reach {describe(relay)}: {cause}")
 
 

@@ -20,10 +20,9 @@ from beer_flwr.fleet.shelf import Shelf
 from beer_flwr.fleet.start import device_start
 from beer_flwr.fleet.storage import lock_folder
 from beer_flwr.net.chores import ClientChores
-from beer_flwr.net.custody import Custody
+from beer_flwr.net.exporter import Exporter, collect_final
 from beer_flwr.net.hooks import Hooks, Progress
 from beer_flwr.net.host import Host
-from beer_flwr.net.latecomer import collect_final
 from beer_flwr.protocol import driver
 from beer_flwr.protocol.exchange import Round, Seat
 from beer_flwr.protocol.node import Duty, Node, Work
@@ -35,13 +34,14 @@ from beer_flwr.wire import beer_pb2 as pb
 
 log = logging.getLogger(__name__)
 
+_LINGER_SECONDS = 1
+
 
 class Client:
     """A context manager. Leaving it checkpoints and tells the fleet, so that nobody waits.
 
     Inside it, SIGTERM raises Terminated on the main thread, between steps. Without a `state`
     folder there are no checkpoints. The client takes over `model`. One that `stays` must `linger`.
-    None stands for a client whose user has no such choice.
 
     With `private`, gradients have noise, so no loss or metric may leave. A `ledger` implies that.
     """
@@ -59,11 +59,11 @@ class Client:
         examples: float | None = None,
         ledger: Ledger | None = None,
         private: bool = False,
-        stays: bool | None = None,
+        stays: bool = False,
         insecure: bool = False,
     ) -> None:
         assert ledger or not bundle.node.privacy
-        self.name, self._stays = bundle.name, bool(stays)
+        self.name, self._stays = bundle.name, stays
         self.ledger, self.private = ledger, private or bool(ledger)
         self._state = state
         self._cleanup = ExitStack()
@@ -83,10 +83,11 @@ class Client:
             if ledger:
                 ledger.open(run)
                 seat.examples, seat.health.epsilon = ledger.examples, ledger.epsilon
-            shelf = self._custody.shelf = Shelf(checkpoints) if checkpoints else None
+            shelf = self._exporter.shelf = (
+                Shelf(checkpoints, held.x.nbytes) if checkpoints else None
+            )
             node = Node(seat, trust)
             node.tell(origin=origin, kept=shelf.kept if shelf else [], deposits=True)
-            node.tell(stays=bool(stays), can_stay=stays is not None)
             return node
 
         self._host = Host(
@@ -95,10 +96,10 @@ class Client:
             replace(preferences, noisy=preferences.noisy or self.private),
             state=state,
             make_node=make_node,
-            heard=lambda node, frame: self._custody.heard(node, frame),
+            heard=lambda node, frame: self._exporter.heard(node, frame),
             insecure=insecure,
         )
-        self._custody: Custody = Custody(self._host, lambda model: hooks.export(layout, model))
+        self._exporter: Exporter = Exporter(self._host, lambda model: hooks.export(layout, model))
         self._chores = ClientChores(self.name, self._host, hooks, optimizer, self.progress)
 
     def __enter__(self) -> "Client":
@@ -147,7 +148,7 @@ class Client:
 
     @property
     def shelf(self) -> Shelf | None:
-        return self._custody.shelf
+        return self._exporter.shelf
 
     @contextmanager
     def holding(self) -> Iterator[Node]:
@@ -230,16 +231,15 @@ class Client:
 
     @property
     def deposited_bytes(self) -> int:
-        return self._custody.deposited_bytes
+        return self._node.seat.outbox.export_bytes_sent
 
     def hand_over(self) -> None:
         """After the end, leaves the final model at a relay if the fleet asks this node to."""
-        self._custody.see_through()
+        self._exporter.hand_over()
 
     def linger(self) -> None:
-        """Serves `beer pull` until its next deposit. Raises RunReplacedError for a new start."""
-        before = self.deposited_bytes
-        self._host.wait(lambda _: self.deposited_bytes != before)
+        """Serves `beer pull` for a while. Raises RunReplacedError for a new start."""
+        self._host.wait(lambda _: False, _LINGER_SECONDS)
 
     @property
     def _node(self) -> Node:

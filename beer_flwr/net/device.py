@@ -60,11 +60,14 @@ class _Device(TaskNode):
         self.train()
         self.client.hand_over()
         summary = self._results.write_summary(self._metrics)  # again, with every byte sent
+        self._results.tell_verdict()
         if stay:
             log.info("%s stays, for `beer pull` and for the next run", self.client.name)
         while stay:
+            before = self.client.deposited_bytes
             self.client.linger()
-            self._results.write_summary(self._metrics)
+            if self.client.deposited_bytes != before:
+                self._results.write_summary(self._metrics)
         return summary
 
     def train(self) -> None:

@@ -121,7 +121,7 @@ class Evaluator:
             )
         with self._client.holding() as node:
             if shelf:
-                shelf.clear_out(node.view.evaluating)
+                shelf.clear_out(node.view)
             node.tell(evaluation=evaluation, kept=shelf.kept if shelf else [])
 
 

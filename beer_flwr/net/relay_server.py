@@ -5,7 +5,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Coroutine, Iterable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,28 +13,30 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from beer_flwr.errors import StorageError
+from beer_flwr.errors import BeerError, StorageError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.certificates import identify, public_key
 from beer_flwr.fleet.folder_files import FolderFiles
 from beer_flwr.fleet.relay_state import RelayStore
-from beer_flwr.fleet.relays import number_of, targets
-from beer_flwr.fleet.storage import lock_folder
+from beer_flwr.fleet.relays import Target, number_of, targets
+from beer_flwr.fleet.storage import lock_folder, writing
 from beer_flwr.net.addresses import is_loopback
 from beer_flwr.net.channels import CLAIMED_NAME, SERVICE, SIZE_OPTIONS, Dialer, describe
+from beer_flwr.net.downloads import pulled_frames
 from beer_flwr.net.pipe import Pipe, until_one_ends
 from beer_flwr.net.ports import cannot_listen
 from beer_flwr.net.relay_streams import UNREACHED, serve_node, serve_peer, serve_pull
-from beer_flwr.net.vault import Vault
 from beer_flwr.protocol.desk import Desk
 from beer_flwr.protocol.identity import Identity, Refuse, dns_name
 from beer_flwr.protocol.relay import EPOCHS, Relay
+from beer_flwr.protocol.results import FILE_NAMES
 from beer_flwr.wire import beer_pb2 as pb
 
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.05
 _REDIAL_SECONDS = 0.5
+_LAST_RETRY_SECONDS = 10
 _SERVER_OPTIONS = [
     *SIZE_OPTIONS,
     ("grpc.so_reuseport", 0),  # else a second relay would silently share the port
@@ -54,6 +56,10 @@ class RelayServer:
         self._lock = lock_folder(state)
         self._store = RelayStore(state, bundle)
         self._failure: StorageError | None = None
+        for name in FILE_NAMES.values():  # Release 0.3.0 kept them beside the state.
+            with writing(state), suppress(FileNotFoundError):
+                (state / "log").mkdir(exist_ok=True)
+                (state / name).replace(state / "log" / name)
         self.relay = Relay(
             bundle.name,
             self._store.load(),
@@ -64,7 +70,7 @@ class RelayServer:
             now=time.monotonic(),
             earlier=self._store.earlier_plan(),
         )
-        self._desk, self._vault = Desk(self.relay), Vault(self.relay, state, self._identify)
+        self._desk = Desk(self.relay)
 
     async def run(self, listen: str | None, stop: asyncio.Event) -> None:
         """Serves until `stop` is set, or until the state can no longer be stored."""
@@ -79,8 +85,8 @@ class RelayServer:
         run = self.relay.state.plan.run
         log.info("%s listens on %s %s, for run %s", self.relay.name, address, secure, run)
         try:
-            copying = self._vault.keep_copying(Dialer(self._bundle, insecure=self._insecure))
-            await until_one_ends(self._tick(), self._dial_earlier_relays(), copying, stop.wait())
+            jobs = self._tick(), self._dial_earlier_relays(), self._keep_copying_results()
+            await until_one_ends(*jobs, stop.wait())
         finally:
             await server.stop(None)
             self._lock.release()
@@ -127,7 +133,7 @@ class RelayServer:
             "Status": self._admin_call(self._desk.status, pb.StatusRequest),
             "Apply": self._admin_call(self._desk.apply, pb.ApplyRequest),
         }
-        return grpc.method_handlers_generic_handler(SERVICE, handlers | self._vault.handlers())
+        return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
     def _identify(self, context: Context) -> Identity:
         if self._insecure:
@@ -161,6 +167,27 @@ class RelayServer:
                 raise
 
         return grpc.unary_unary_rpc_method_handler(handle)
+
+    async def _keep_copying_results(self) -> None:
+        """From the relay that has them, so that they outlast that one."""
+        relay, failures = self.relay, 0
+        while True:
+            await asyncio.sleep(min(_REDIAL_SECONDS * 2 ** (failures // 20), _LAST_RETRY_SECONDS))
+            failures = min(failures + 1, 100) * bool(relay.results.lacking)
+            peers = [each for each in relay.state.plan.relays if each.name in relay.peers]
+            for target in [target for each in peers for target in targets(each)]:
+                for kind, round_ in relay.results.lacking.items():
+                    with suppress(BeerError):
+                        await self._copy_result(target, kind, round_)
+                    relay.results.is_copying = False
+
+    async def _copy_result(self, source: Target, kind: int, round_: int) -> None:
+        dialer, results = Dialer(self._bundle, insecure=self._insecure), self.relay.results
+        async with aclosing(pulled_frames(dialer, source, pb.PullRequest(round=round_))) as frames:
+            async for frame in frames:
+                results.is_copying = True
+                if frame.HasField("chunk") and results.take(kind, frame.chunk):
+                    return
 
     async def _dial_earlier_relays(self) -> None:
         own = number_of(self.relay.name)

@@ -145,6 +145,8 @@ class Results:
         listed = "".join(f", {plain(key)} {value:.4g}" for key, value in metrics.items())
         path = self.folder.model_path()
         log.info("%s has finished%s. Its model is %s", self._client.name, listed, path)
+
+    def tell_verdict(self) -> None:
         if self._verdict:
             for finding in self._verdict.findings:
                 log.info("%s", finding)
@@ -165,6 +167,7 @@ class Results:
             control_bytes_received=progress.control_bytes_received,
             rounds_trained=self._rounds_trained(progress),
             held_back=client.held_back(),
+            aggregates=client.view.aggregates,
             drift=progress.drift,
             health=progress.health,
             privacy_history=progress.privacy_history,
@@ -188,6 +191,7 @@ class Results:
                 verdict.learning(losses, local_steps=recipe.local_steps, alone=True),
                 *verdict.troubles({own.name: own.health}, recipe.rounds),
                 *verdict.held_back(own.held_back),
+                *verdict.missing_data(client.view.absences, recipe.rounds),
                 *verdict.privacy({own.name: own.health}, budget),
             ),
         )
@@ -201,7 +205,7 @@ class Results:
         rounds = self._client.recipe.rounds if own.rounds_trained is None else own.rounds_trained
         moved = verdict.traffic(*own.all_bytes, rounds=rounds, values=self._values, who=own.name)
         deposit = (
-            f" Leaving the model at a relay, for `beer pull` and for absent devices, took "
+            f" Handing over its model, for `beer pull` and for absent devices, took "
             f"{size(own.deposit_bytes_sent)} of what it sent."
         )
         return replace(moved, text=moved.text + deposit * bool(own.deposit_bytes_sent))

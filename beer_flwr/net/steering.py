@@ -9,7 +9,7 @@ from copy import copy
 from beer_flwr.errors import BeerError, ConfigError, PayloadError, RefusedError, suggestion
 from beer_flwr.fleet.bundle import APPLIED_PLAN_FILE, LINEAGE_FILE, PLAN_FILE
 from beer_flwr.fleet.certificates import public_key
-from beer_flwr.fleet.plan import inherit_trainings
+from beer_flwr.fleet.plan import inherit_trainings, keyless_warning
 from beer_flwr.fleet.plan_files import plan_json
 from beer_flwr.fleet.storage import write_atomically
 from beer_flwr.net.admin import Admin, UnreachableError
@@ -37,6 +37,10 @@ class Steering:
         """Gives the fleet the plan that `beer init` wrote last. Returns what that changes."""
         admin, before = self._admin, await self._admin.status(with_plan=True)
         plan, live = copy(admin.plan), self._open_plan(before)
+        if not plan.has_log_keys:  # Release 0.3.0 wrote it, and no revision is signed twice.
+            plan.has_log_keys, plan.revision = True, plan.revision + 1
+        if warning := keyless_warning(plan):
+            self._say(warning)
         if replace_plan and plan != live:
             plan.revision = max(plan.revision, live.revision + 1)
             if plan.run == live.run:
@@ -134,6 +138,7 @@ class Steering:
         waiting, revision = copy(admin.plan), admin.plan.revision + 1
         waiting.revision, live.revision = revision + (waiting != live), revision
         for plan in (live, waiting):
+            plan.has_log_keys = True
             change(plan, revision)
         await self._send(live, dry_run=True, advice=advice)  # a failure must not change the bundle
         if knows:  # else this copy could go on to undo what another has changed

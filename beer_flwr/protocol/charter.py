@@ -6,7 +6,6 @@ a Merkle tree over what the plan says of each node. So a node checks a neighbour
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable
 
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.identity import dns_name
@@ -145,10 +144,10 @@ def proven_entry(proof: pb.Proof, charter: pb.Charter) -> pb.Entry:
     return pb.Entry.FromString(proof.entry)
 
 
-def proven_keys(proofs: Iterable[pb.Proof], charter: pb.Charter) -> dict[str, PublicKey]:
-    """By name. A node that the plan knows only by its fingerprint has none."""
-    entries = [proven_entry(proof, charter) for proof in proofs]
-    return {entry.name: decode_key(entry.key) for entry in entries if entry.key}
+def export_signer(head: pb.Export, plan: pb.Plan) -> PublicKey:
+    """The key of the export's node, if its certificate is on the roster."""
+    fingerprint = plan.roster.get(dns_name(head.name, "node"), "")
+    return certified_key(head.certificate, bytes.fromhex(fingerprint))
 
 
 def signer_of(entry: pb.Entry, credentials: pb.Credentials) -> PublicKey:

@@ -6,7 +6,7 @@ from copy import copy
 from beer_flwr.core.layout import Layout
 from beer_flwr.core.step.settings import MESH, NO_EXAMPLES
 from beer_flwr.protocol.charter import Roll
-from beer_flwr.protocol.curator import curate
+from beer_flwr.protocol.curator import Curator
 from beer_flwr.protocol.disputes import Disputes
 from beer_flwr.protocol.election import Election
 from beer_flwr.protocol.graph import groups, links_among, pair
@@ -38,6 +38,7 @@ class Coordinator:
         self._election = Election(state, self.register)
         self._disputes = Disputes(state, self.register)
         self._leadership = Leadership(state, self.register, log_)
+        self._curator = Curator(state, self.attendance)
         self._pace = state.membership.pace
         self._seed_due, self._look_at = False, now
         self._quorum_since: float | None = None
@@ -82,7 +83,7 @@ class Coordinator:
     def decide(self, now: float) -> pb.Membership | None:
         """The next membership, if it differs. Store it before anyone hears of it."""
         new, heard, self._heard = self._decide(now), self._heard, False
-        return curate(self.state, new, self.attendance) if new or heard else None
+        return self._curator.curate(new) if new or heard else None
 
     def _decide(self, now: float) -> pb.Membership | None:
         old = self.state.membership

@@ -7,28 +7,33 @@ from itertools import count
 from beer_flwr.protocol.attendance import Attendance
 from beer_flwr.protocol.charter import open_plan
 from beer_flwr.protocol.connections import Stream
-from beer_flwr.protocol.identity import Identity, Refuse, blaming_the_sender
+from beer_flwr.protocol.identity import Identity, Refuse, Role, blaming_the_sender
+from beer_flwr.protocol.log.feed import Feed
 from beer_flwr.protocol.plans import review
 from beer_flwr.protocol.relay import Relay
+from beer_flwr.protocol.results import BEST
 from beer_flwr.protocol.status import fleet_status
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.chunks import CHUNK_BYTES
 
 log = logging.getLogger(__name__)
 
 _MAX_CHALLENGE_BYTES = 32
+_QUEUE_BYTES = 256 << 10
 
 
 class Desk:
     def __init__(self, relay: Relay) -> None:
-        self._relay, self._state, self._pull_numbers = relay, relay.state, count(1)
+        self._relay, self._state, self._pull_numbers = relay, relay.state, count(BEST + 1)
 
     def status(self, who: Identity, request: pb.StatusRequest, now: float) -> pb.StatusResponse:
         who.require("admin", self._state.plan)
         status = standing(self._relay, now)
-        status.log.CopyFrom(self._relay.log.store.tip())
-        status.log_bytes = self._relay.log.store.size
+        if status.ended:
+            status.results.CopyFrom(self._relay.results.describe(self._relay.roll))
         if request.with_plan:
             status.plan.CopyFrom(self._state.signed)
+            status.layout.CopyFrom(self._state.membership.layout)
         return status
 
     def apply(self, who: Identity, request: pb.ApplyRequest, now: float) -> pb.ApplyResponse:
@@ -47,8 +52,12 @@ class Desk:
         return pb.ApplyResponse(changes=changes)
 
     def pull(self, who: Identity, request: pb.PullRequest, admin: Stream) -> Callable[[], object]:
-        """Has the node's model sent to `admin`. Call the result when the admin has gone."""
+        """Has what is asked for sent to `admin`. Call the result when the caller has gone."""
+        if not request.node and not request.HasField("log"):
+            return self._send_result(who, request.round, admin)
         who.require("admin", self._state.plan)
+        if not request.node:
+            return self._send_log(request.log, admin)
         if not (node := self._relay.nodes.get(name := request.node)):
             raise Refuse(pb.Refusal.CODE_UNAVAILABLE, f"{name!r:.80} is not connected here.")
         node.pulls[number := next(self._pull_numbers)] = admin
@@ -57,12 +66,45 @@ class Desk:
         node.stream.send(pb.RelayFrame(export_wanted=wanted))
         return lambda: node.pulls.pop(number)
 
+    def _send_log(self, asked: pb.LogFrame, admin: Stream) -> Callable[[], object]:
+        def send(frame: pb.LogFrame) -> None:
+            admin.send(pb.RelayFrame(log=frame))
+
+        store = self._relay.log.store
+        feed = Feed(store, admin, send, CHUNK_BYTES)
+        if not asked.HasField("fetch"):
+            feed.follow(asked.follow)
+        elif asked.fetch.ticket == store.tip().ticket:
+            feed.fetch(asked.fetch)
+        else:
+            send(pb.LogFrame(tip=store.tip()))
+        return lambda: feed.follow(pb.Follow(stop=True))
+
+    def _send_result(self, who: Identity, round_: int, reader: Stream) -> Callable[[], object]:
+        roles: list[Role] = ["node", "relay"]
+        who.require(next(filter(who.has_role, roles), "admin"), self._state.plan)
+        if not (chunks := self._relay.results.chunks(round_)):
+            raise Refuse(pb.Refusal.CODE_UNAVAILABLE, f"{self._relay.name} does not have it.")
+
+        def pump() -> None:
+            while reader.queued_bytes < _QUEUE_BYTES and (chunk := next(chunks, None)):
+                reader.send(pb.RelayFrame(chunk=chunk))
+
+        reader.on_room = pump
+        pump()
+        return lambda: None
+
 
 def standing(relay: Relay, now: float) -> pb.StatusResponse:
     """The fleet, as far as that relay knows it."""
-    relays = [relay.name, *relay.peers]
-    if relay.coordinator:
-        return fleet_status(relay.state, relay.coordinator.attendance, relays, now)
+    known = relay.coordinator.attendance if relay.coordinator else _attendance(relay, now)
+    status = fleet_status(relay.state, known, [relay.name, *relay.peers], now)
+    status.log.CopyFrom(relay.log.store.tip())
+    status.log_bytes = relay.log.store.size
+    return status
+
+
+def _attendance(relay: Relay, now: float) -> dict[str, Attendance]:
     known = {
         name: Attendance(session, now, now, relays={peer.name})
         for peer in relay.peers.values()
@@ -70,4 +112,4 @@ def standing(relay: Relay, now: float) -> pb.StatusResponse:
     }
     for name, node in relay.nodes.items():
         known[name] = Attendance(node.session, now, now, relays={relay.name}, report=node.report)
-    return fleet_status(relay.state, known, relays, now)
+    return known

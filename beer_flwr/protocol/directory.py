@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.connections import NodeConnection
-from beer_flwr.protocol.handover import as_told
+from beer_flwr.protocol.curator import longest_absences
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_layout, decode_recipe
 from beer_flwr.wire.parcels import Sizes
@@ -20,6 +20,7 @@ class Directory:
             sizes = Sizes(decode_layout(membership.layout), decode_recipe(membership.recipe))
             self.most_bytes = sizes.most_bytes + MOST_SEAL_BYTES
             self.most_snapshot_bytes = sizes.most_snapshot_bytes
+        self._absences = longest_absences(membership)
         self.ends = {link.id: (link.a, link.b) for link in membership.links}
         self._members = {member.name: member for member in membership.members}
         self.sessions = {member.name: member.session for member in membership.members}
@@ -61,7 +62,7 @@ class Directory:
                     credentials=self._members[entry.name].credentials,
                 )
 
-    def view(self, name: str, session: int, plan: pb.Plan, roll: Roll) -> pb.View:
+    def view(self, name: str, session: int, plan: pb.Plan) -> pb.View:
         """A node learns of its own links alone."""
         membership, member = self.membership, self.member(name, session)
         orders = membership.evaluations.orders
@@ -86,5 +87,5 @@ class Directory:
             checkpoint_rounds=plan.checkpoint_rounds,
             may_skip_checkpoints=plan.may_skip_checkpoints,
             evaluating=orders if orders.ByteSize() else None,
-            handover=as_told(membership.handover, name, roll),
+            absences=self._absences,
         )

@@ -6,7 +6,6 @@ from collections.abc import Collection, Set
 from beer_flwr.core.step.mesh import FADE_ROUNDS, stale_rounds
 from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.protocol.log.entries import TERM_SHIFT
-from beer_flwr.protocol.log.snapshots import LARGE_BYTES
 from beer_flwr.protocol.log.store import LogStore
 from beer_flwr.protocol.plans import BEATS_PER_SILENCE, silence_seconds
 from beer_flwr.protocol.register import Register
@@ -15,6 +14,7 @@ from beer_flwr.protocol.tree import grow_tree
 from beer_flwr.text import some
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_layout, decode_recipe
+from beer_flwr.wire.model_files import LARGE_BYTES
 
 log = logging.getLogger(__name__)
 

@@ -27,6 +27,7 @@ class Outbox:
     def __init__(self) -> None:
         self.bytes_sent = 0
         self.closing_bytes_sent = 0
+        self.export_bytes_sent = 0  # These are no part of `bytes_sent`.
         self.routes: Set[int] | None = None  # the addresses that our relay knows; None if offline
         self.key = Key()  # to seal with
         self._serial = 0
@@ -88,7 +89,9 @@ class Outbox:
                     chunk.serial = 0
                 self._last_serial = serial
             frame = pb.NodeFrame(chunk=chunk).SerializeToString()
-            if not queued.pull:
+            if queued.pull:
+                self.export_bytes_sent += len(frame)
+            else:
                 self.bytes_sent += len(frame)
                 self.closing_bytes_sent += len(frame) * queued.closing
             return frame

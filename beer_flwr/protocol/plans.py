@@ -57,6 +57,8 @@ def _changes(old: pb.Plan, new: pb.Plan) -> list[str]:
     for key in was:
         if was[key] != now[key] and (new.run == old.run or key not in LIVE_KEYS):
             changes.append(f"change {key} from {was[key]} to {now[key]}")
+    if new.has_log_keys and not old.has_log_keys:
+        changes.append("give the nodes the key to the log")
     if new.stop and not old.stop:
         changes.append(f"stop run {new.run}")
     for verb, plan, other in (("revoke", old, new), ("add", new, old)):

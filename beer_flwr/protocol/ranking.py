@@ -14,7 +14,7 @@ from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import last_round
 
 MOST_METRICS, LONGEST_NAME = 32, 64
-MOST_KEPT = 6
+MOST_KEPT = 34
 _SLOWEST = 8  # times the typical interval. A node that needs more evaluates less often than others
 _ABSURD = 10  # times the size of every other node's value
 
@@ -48,6 +48,14 @@ def rank(plan: pb.Plan, membership: pb.Membership, members: Mapping[str, Attenda
     orders = _orders(plan, standing, reports.values())
     if orders != standing.orders:
         standing.orders.CopyFrom(orders)
+
+
+def own_score(evaluation: pb.Evaluation, orders: pb.Evaluating) -> float:
+    """How good one node finds a model, by the metric that the fleet will rank it by."""
+    metric = orders.best_by or ranking_metric(sorted(filter(is_held_out, evaluation.metrics))) or ""
+    rises = orders.best_is_highest if orders.best_by else worst_end(metric) == "lowest"
+    value = evaluation.metrics.get(metric, math.nan)
+    return -math.inf if math.isnan(value) else value if rises else -value
 
 
 def _is_awaited(known: Attendance, round_: int, ended: bool) -> bool:
@@ -105,6 +113,7 @@ def _mean(values: Sequence[float]) -> float:
 
 def _orders(plan: pb.Plan, standing: pb.Evaluations, reports: Iterable[pb.Report]) -> pb.Evaluating:
     orders = pb.Evaluating(judged=standing.newest.round, best=standing.best.round)
+    orders.best_by, orders.best_is_highest = plan.best_by, plan.best_is_highest
     if plan.HasField("evaluate_every"):
         orders.interval, orders.fixed = plan.evaluate_every, True
         orders.off = not plan.evaluate_every

@@ -23,6 +23,7 @@ from beer_flwr.protocol.log.service import LogService
 from beer_flwr.protocol.log.store import LogStore
 from beer_flwr.protocol.peers import Peers
 from beer_flwr.protocol.plans import silence_seconds
+from beer_flwr.protocol.results import BEST, FINAL, ResultStore
 from beer_flwr.protocol.steering import is_change_due
 from beer_flwr.protocol.switchboard import Switchboard
 from beer_flwr.wire import VERSIONS
@@ -65,8 +66,9 @@ class Relay:
         self._others = Peers(state, self.nodes.values())
         self.peers = self._others.connected
         self.log = LogService(LogStore(files, state.plan.run), self.peers)
+        self.results = ResultStore(files, state, self.log.store)
         self.coordinator: Coordinator | None = None
-        self._roll, self._store, self._draw_epoch = Roll(state.plan), store, draw_epoch
+        self.roll, self._store, self._draw_epoch = Roll(state.plan), store, draw_epoch
         self._stored_checkpoint = state.newest_checkpoint
         self._index(copy(state.membership))
         if name == self._coordinator_name:
@@ -83,6 +85,9 @@ class Relay:
     def tick(self, now: float) -> None:
         """Call this several times a second."""
         self.log.tick()
+        if self.results.tick(self.nodes, self.peers, now):
+            for node in self.nodes.values():
+                self._send_view(node)
         if not self.coordinator:
             self._send_away_stranded(now)
         elif membership := self.coordinator.decide(now):
@@ -106,7 +111,7 @@ class Relay:
         with blaming_the_sender():
             decode_layout(hello.layout)
             decode_preferences(hello.preferences)
-        if not (credentials := self._roll.vouch(name, hello.credentials)):
+        if not (credentials := self.roll.vouch(name, hello.credentials)):
             reason = f"its wrapping key is not signed by the key that the plan has for {name}."
             raise Refuse(pb.Refusal.CODE_IDENTITY, reason)
         self._spare_earlier_run(name, hello.revision, now)
@@ -119,11 +124,13 @@ class Relay:
                 raise duplicate(name)
             self.drop_node(old, now, refusal=_REPLACED)
 
-        signer = self._roll.signer(name, credentials)
+        signer = self.roll.signer(name, credentials)
         node = self.nodes[name] = NodeConnection(stream, identity, name, hello, credentials, signer)
         log.info("%s connected", name)
         welcome = pb.Welcome(version=version, silence_seconds=self.silence_seconds)
         stream.send(pb.RelayFrame(welcome=welcome))
+        if self.state.membership.ended:
+            self.results.check(now)
         self._send_plan(node)
         self._others.announce(node)
         self._arrived(self.name, node.arrival, now)
@@ -136,6 +143,11 @@ class Relay:
         if self.nodes.get(node.name) is not node:
             return []
         match frame.WhichOneof("kind"):
+            case "chunk" if frame.chunk.pull in (FINAL, BEST):
+                node.follow(frame.chunk)
+                with blaming_the_sender():
+                    self.results.take(frame.chunk.pull, frame.chunk, node)
+                return [node.stream]
             case "chunk":
                 return self._switchboard.from_node(node, frame.chunk)
             case "log":
@@ -212,7 +224,7 @@ class Relay:
         signed, is_new = self.state.signed, node.hello.revision < self.state.plan.revision
         fits = len(signed.plan) <= _KEPT_PLAN_BYTES and not node.small_frames
         plan = pb.SignedPlan(charter=signed.charter, signature=signed.signature)
-        plan.log_key = self._roll.log_key(node.name, signed)
+        plan.log_key = self.roll.log_key(node.name, signed)
         if is_new and fits:
             plan.plan, plan.log_keys = signed.plan, signed.log_keys
         node.stream.send(pb.RelayFrame(plan=plan))
@@ -221,9 +233,11 @@ class Relay:
     def _send_view(self, node: NodeConnection) -> None:
         if self.state.membership.revision != self.state.plan.revision:
             return  # the coordinator has yet to decide under this plan
-        for introduction in self._directory.introductions(node, self._roll):
+        for introduction in self._directory.introductions(node, self.roll):
             node.stream.send(pb.RelayFrame(introduction=introduction))
-        view = self._directory.view(node.name, node.session, self.state.plan, self._roll)
+        view = self._directory.view(node.name, node.session, self.state.plan)
+        if view.ended:
+            view.results.CopyFrom(self.results.describe(self.roll, node))
         if node.small_frames:
             small_frames.shorten(view)
         if view.recipe.mesh and not view.HasField("leading"):  # Most changes concern few members.
@@ -349,14 +363,14 @@ class Relay:
             new.leader = ""
             new.era, new.term, new.revision = 0, plan.term, plan.revision
             self._adopt_membership(new)
-        self.coordinator = Coordinator(self.state, self._roll, self.log.store, self._dismiss, now)
+        self.coordinator = Coordinator(self.state, self.roll, self.log.store, self._dismiss, now)
         for node in list(self.nodes.values()):
             self._arrived(self.name, node.arrival, now)
             self._pass_report(node, now)
 
     def _arrived(self, relay: str, arrival: pb.Arrival, now: float) -> None:
         # A peer with an older plan may have let it in, or may not know that we coordinate.
-        if self.coordinator and self._roll.vouch(arrival.name, arrival.credentials):
+        if self.coordinator and self.roll.vouch(arrival.name, arrival.credentials):
             self.coordinator.arrived(relay, arrival, now)
 
     def _dismiss(self, relay: str, dismissal: pb.Dismissal, now: float) -> None:
@@ -393,7 +407,7 @@ class Relay:
         self.state.signed.CopyFrom(signed)
         self.state.signed.log_key = b""  # A node's own, if the plan has come from one.
         plan.ParseFromString(signed.plan)
-        self._roll = Roll(plan)
+        self.roll = Roll(plan)
         self._save()
         if plan.run != old.run:
             self.log.begin_run(plan.run)
@@ -412,7 +426,7 @@ class Relay:
                 self.drop_peer(peer, now, refusal=refusal)
         self._others.plan_changed(anew=anew)
         if self.coordinator:
-            self.coordinator.register.plan_changed(self._roll)
+            self.coordinator.register.plan_changed(self.roll)
         elif self.name == self._coordinator_name:
             log.info("%s coordinates run %s", self.name, plan.run)
             self._coordinate(now)

@@ -44,7 +44,6 @@ def fleet_status(
         evaluation=standing.newest if standing.newest.round else None,
         best=standing.best if standing.best.round else None,
         best_by=standing.best_by,
-        handover=membership.handover if membership.handover.state else None,
     )
     if membership.HasField("recipe"):
         status.recipe.CopyFrom(membership.recipe)

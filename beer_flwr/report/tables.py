@@ -103,7 +103,9 @@ def node_table(history: History) -> Table | None:
     note += " Work is the share that it did of what its rounds asked for." * worked
     rows = [
         [
-            node.name + (f" (left in round {node.left_at:,})" if node.left_at is not None else ""),
+            node.name
+            + " (aggregator)" * node.aggregates
+            + (f" (left in round {node.left_at:,})" if node.left_at is not None else ""),
             *(number(node.metrics.get(metric)) for metric in metrics),
             *[number(node.drift)] * drifts,
             size(node.bytes_sent),

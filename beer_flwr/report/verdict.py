@@ -31,6 +31,7 @@ APP_STEPS = 1000  # stands for the local steps of a Flower app, which nobody cou
 _CLOSE, _FAR = 0.01, 0.2  # drifts. Between them, only the metrics can tell
 _SLIGHTLY, _CLEARLY, _HALF = 0.01, 0.1, 0.5  # gains of a metric
 _UNCHANGED = 1e-3
+_LONG_ABSENCE = 0.2  # of a run's rounds
 _MOST_TROUBLES = 8  # summary.json has them all
 _BLOWN_UP = 5  # times the first loss
 _RECORD_A_LOSS = {
@@ -225,6 +226,20 @@ def held_back(tensors: Iterable[str]) -> list[Finding]:
     )
     names = sorted(set(map(plain, tensors)))
     return [Finding(False, text.format(some(names)))] if names else []
+
+
+def missing_data(absences: Mapping[str, int], rounds: int) -> list[Finding]:
+    """From the rounds that nodes have missed. A short absence leaves no trace in the model."""
+    named = [
+        f"{plain(name)} for {min(missed, rounds):,}"
+        for name, missed in sorted(absences.items(), key=lambda each: (-each[1], each[0]))
+        if missed > _LONG_ABSENCE * rounds
+    ]
+    text = (
+        f"Data was missing in some of the {rounds:,} rounds: that of {some(named)}. The model may "
+        "fit it less well. To wait for absent devices, raise fleet.min-nodes."
+    )
+    return [Finding(False, text)] if named else []
 
 
 def privacy(nodes: Mapping[str, Health], budget: PrivacySection | None) -> list[Finding]:

@@ -221,6 +221,7 @@ class _Node(Hooks):
             self.client.hand_over()
             self.results.write_summary(metrics)  # again, with the bytes of the hand-over
             self.results.announce(metrics)
+            self.results.tell_verdict()
         else:
             self.results.cut_short(Terminated())  # unless an error is on record already
             name, done = self.client.name, optimizer.round

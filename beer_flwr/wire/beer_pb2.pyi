@@ -373,6 +373,22 @@ class View(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class AbsencesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     RUN_FIELD_NUMBER: builtins.int
     EPOCH_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
@@ -389,7 +405,8 @@ class View(google.protobuf.message.Message):
     PACE_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     EVALUATING_FIELD_NUMBER: builtins.int
-    HANDOVER_FIELD_NUMBER: builtins.int
+    RESULTS_FIELD_NUMBER: builtins.int
+    ABSENCES_FIELD_NUMBER: builtins.int
     REOPENS_FIELD_NUMBER: builtins.int
     MAY_SKIP_CHECKPOINTS_FIELD_NUMBER: builtins.int
     AGGREGATES_FIELD_NUMBER: builtins.int
@@ -431,8 +448,10 @@ class View(google.protobuf.message.Message):
     @property
     def evaluating(self) -> global___Evaluating: ...
     @property
-    def handover(self) -> global___Handover:
-        """After the end, if the relays should have the final model."""
+    def results(self) -> global___Results: ...
+    @property
+    def absences(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """After the end: the rounds that nodes have missed, for the few that have missed most."""
 
     @property
     def leading(self) -> global___Leading:
@@ -457,14 +476,15 @@ class View(google.protobuf.message.Message):
         pace: builtins.float = ...,
         revision: builtins.int = ...,
         evaluating: global___Evaluating | None = ...,
-        handover: global___Handover | None = ...,
+        results: global___Results | None = ...,
+        absences: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         reopens: builtins.bool = ...,
         may_skip_checkpoints: builtins.bool = ...,
         aggregates: builtins.bool = ...,
         leading: global___Leading | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["evaluating", b"evaluating", "handover", b"handover", "leading", b"leading", "recipe", b"recipe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["aggregates", b"aggregates", "checkpoint_rounds", b"checkpoint_rounds", "ended", b"ended", "epoch", b"epoch", "era", b"era", "evaluating", b"evaluating", "handover", b"handover", "incarnation", b"incarnation", "leading", b"leading", "may_skip_checkpoints", b"may_skip_checkpoints", "neighbours", b"neighbours", "notice", b"notice", "pace", b"pace", "paused", b"paused", "recipe", b"recipe", "reopens", b"reopens", "revision", b"revision", "run", b"run", "seed", b"seed", "task_digest", b"task_digest", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["evaluating", b"evaluating", "leading", b"leading", "recipe", b"recipe", "results", b"results"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["absences", b"absences", "aggregates", b"aggregates", "checkpoint_rounds", b"checkpoint_rounds", "ended", b"ended", "epoch", b"epoch", "era", b"era", "evaluating", b"evaluating", "incarnation", b"incarnation", "leading", b"leading", "may_skip_checkpoints", b"may_skip_checkpoints", "neighbours", b"neighbours", "notice", b"notice", "pace", b"pace", "paused", b"paused", "recipe", b"recipe", "reopens", b"reopens", "results", b"results", "revision", b"revision", "run", b"run", "seed", b"seed", "task_digest", b"task_digest", "version", b"version"]) -> None: ...
 
 global___View = View
 
@@ -513,6 +533,8 @@ class Evaluating(google.protobuf.message.Message):
     FIXED_FIELD_NUMBER: builtins.int
     JUDGED_FIELD_NUMBER: builtins.int
     BEST_FIELD_NUMBER: builtins.int
+    BEST_BY_FIELD_NUMBER: builtins.int
+    BEST_IS_HIGHEST_FIELD_NUMBER: builtins.int
     off: builtins.bool
     interval: builtins.int
     """In rounds. Unless it is `fixed`, a node that needs a longer one takes that."""
@@ -520,6 +542,9 @@ class Evaluating(google.protobuf.message.Message):
     judged: builtins.int
     """Of the models up to the round `judged`, only that of the round `best` is still wanted."""
     best: builtins.int
+    best_by: builtins.str
+    """As in the Plan. A node that cannot keep all models until they are judged keeps its own best."""
+    best_is_highest: builtins.bool
     def __init__(
         self,
         *,
@@ -528,90 +553,49 @@ class Evaluating(google.protobuf.message.Message):
         fixed: builtins.bool = ...,
         judged: builtins.int = ...,
         best: builtins.int = ...,
+        best_by: builtins.str = ...,
+        best_is_highest: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["best", b"best", "fixed", b"fixed", "interval", b"interval", "judged", b"judged", "off", b"off"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best", "best_by", b"best_by", "best_is_highest", b"best_is_highest", "fixed", b"fixed", "interval", b"interval", "judged", b"judged", "off", b"off"]) -> None: ...
 
 global___Evaluating = Evaluating
 
 @typing.final
-class Handover(google.protobuf.message.Message):
-    """One finished node leaves the final model at the relays, for the admin and for absent nodes."""
+class Results(google.protobuf.message.Message):
+    """After the end: what the node's own relay has of the final model and of the best one."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    class _State:
-        ValueType = typing.NewType("ValueType", builtins.int)
-        V: typing_extensions.TypeAlias = ValueType
-
-    class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Handover._State.ValueType], builtins.type):
-        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
-        STATE_UNSPECIFIED: Handover._State.ValueType  # 0
-        STATE_OPEN: Handover._State.ValueType  # 1
-        """It is needed, and nobody is at it."""
-        STATE_UNDER_WAY: Handover._State.ValueType  # 2
-        STATE_STORED: Handover._State.ValueType  # 3
-
-    class State(_State, metaclass=_StateEnumTypeWrapper): ...
-    STATE_UNSPECIFIED: Handover.State.ValueType  # 0
-    STATE_OPEN: Handover.State.ValueType  # 1
-    """It is needed, and nobody is at it."""
-    STATE_UNDER_WAY: Handover.State.ValueType  # 2
-    STATE_STORED: Handover.State.ValueType  # 3
-
-    @typing.final
-    class KeysEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.bytes
-        def __init__(
-            self,
-            *,
-            key: builtins.str = ...,
-            value: builtins.bytes = ...,
-        ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
-    STATE_FIELD_NUMBER: builtins.int
-    NODE_FIELD_NUMBER: builtins.int
-    TICKET_FIELD_NUMBER: builtins.int
-    READERS_FIELD_NUMBER: builtins.int
-    PROOFS_FIELD_NUMBER: builtins.int
-    IS_READER_FIELD_NUMBER: builtins.int
-    KEYS_FIELD_NUMBER: builtins.int
-    state: global___Handover.State.ValueType
-    node: builtins.str
-    """The node that was asked last, and the number for its Export's challenge."""
-    ticket: builtins.int
-    is_reader: builtins.bool
+    LACKING_FIELD_NUMBER: builtins.int
+    UNDER_WAY_FIELD_NUMBER: builtins.int
+    WANTED_FIELD_NUMBER: builtins.int
+    SIGNER_FIELD_NUMBER: builtins.int
+    under_way: builtins.bool
+    """They are on their way to it."""
     @property
-    def readers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """In a Membership: the nodes to seal it to."""
+    def lacking(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The rounds of those that it lacks."""
 
     @property
-    def proofs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Proof]:
-        """In a View: of the readers' keys for `node`, and of that node's key for a reader."""
+    def wanted(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExportWanted]:
+        """For the node that it has asked. Each stays here until the relay has stored the export."""
 
     @property
-    def keys(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.bytes]:
-        """In a Membership: the keys that `node` and the readers had when it was asked."""
+    def signer(self) -> global___Proof:
+        """If it has the final model: of the key that has signed that."""
 
     def __init__(
         self,
         *,
-        state: global___Handover.State.ValueType = ...,
-        node: builtins.str = ...,
-        ticket: builtins.int = ...,
-        readers: collections.abc.Iterable[builtins.str] | None = ...,
-        proofs: collections.abc.Iterable[global___Proof] | None = ...,
-        is_reader: builtins.bool = ...,
-        keys: collections.abc.Mapping[builtins.str, builtins.bytes] | None = ...,
+        lacking: collections.abc.Iterable[builtins.int] | None = ...,
+        under_way: builtins.bool = ...,
+        wanted: collections.abc.Iterable[global___ExportWanted] | None = ...,
+        signer: global___Proof | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["is_reader", b"is_reader", "keys", b"keys", "node", b"node", "proofs", b"proofs", "readers", b"readers", "state", b"state", "ticket", b"ticket"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["signer", b"signer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["lacking", b"lacking", "signer", b"signer", "under_way", b"under_way", "wanted", b"wanted"]) -> None: ...
 
-global___Handover = Handover
+global___Results = Results
 
 @typing.final
 class Neighbour(google.protobuf.message.Message):
@@ -688,19 +672,23 @@ class ExportWanted(google.protobuf.message.Message):
     PULL_FIELD_NUMBER: builtins.int
     CHALLENGE_FIELD_NUMBER: builtins.int
     ROUND_FIELD_NUMBER: builtins.int
+    IN_LOG_FIELD_NUMBER: builtins.int
     pull: builtins.int
     challenge: builtins.bytes
     """The admin's, for the Export to repeat."""
     round: builtins.int
     """Of a model that the node keeps. 0 for its present one."""
+    in_log: builtins.bool
+    """For a result: the log gives the model's values, so the file only names its tensors."""
     def __init__(
         self,
         *,
         pull: builtins.int = ...,
         challenge: builtins.bytes = ...,
         round: builtins.int = ...,
+        in_log: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["challenge", b"challenge", "pull", b"pull", "round", b"round"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["challenge", b"challenge", "in_log", b"in_log", "pull", b"pull", "round", b"round"]) -> None: ...
 
 global___ExportWanted = ExportWanted
 
@@ -792,10 +780,7 @@ class Report(google.protobuf.message.Message):
     EVALUATING_FIELD_NUMBER: builtins.int
     ORIGIN_FIELD_NUMBER: builtins.int
     FINAL_FIELD_NUMBER: builtins.int
-    STAYS_FIELD_NUMBER: builtins.int
     DEPOSITS_FIELD_NUMBER: builtins.int
-    DEPOSITED_FIELD_NUMBER: builtins.int
-    CAN_STAY_FIELD_NUMBER: builtins.int
     SKIPPED_CHECKPOINT_FIELD_NUMBER: builtins.int
     FOLLOWING_FIELD_NUMBER: builtins.int
     LOGGED_FIELD_NUMBER: builtins.int
@@ -826,14 +811,8 @@ class Report(google.protobuf.message.Message):
     """Its round began with an evaluation, which has not taken too long yet."""
     final: builtins.bool
     """Its model is the run's result."""
-    stays: builtins.bool
-    """It serves pulls after the end."""
     deposits: builtins.bool
-    """It can leave and collect a deposit."""
-    deposited: builtins.int
-    """The ticket of the last one that it has left."""
-    can_stay: builtins.bool
-    """It can be started again to serve pulls, as a user's script cannot."""
+    """It answers Results.wanted."""
     skipped_checkpoint: builtins.bool
     """It has skipped a checkpoint that was due after `checkpoint`."""
     following: global___Report.Following.ValueType
@@ -887,10 +866,7 @@ class Report(google.protobuf.message.Message):
         evaluating: builtins.bool = ...,
         origin: global___Origin | None = ...,
         final: builtins.bool = ...,
-        stays: builtins.bool = ...,
         deposits: builtins.bool = ...,
-        deposited: builtins.int = ...,
-        can_stay: builtins.bool = ...,
         skipped_checkpoint: builtins.bool = ...,
         following: global___Report.Following.ValueType = ...,
         logged: builtins.int = ...,
@@ -898,7 +874,7 @@ class Report(google.protobuf.message.Message):
         digest: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_estimate_since", b"_estimate_since", "_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "estimate_since", b"estimate_since", "evaluation", b"evaluation", "examples", b"examples", "health", b"health", "loss", b"loss", "origin", b"origin", "seconds", b"seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_estimate_since", b"_estimate_since", "_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "activity", b"activity", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "can_stay", b"can_stay", "checkpoint", b"checkpoint", "complaints", b"complaints", "deposited", b"deposited", "deposits", b"deposits", "digest", b"digest", "era", b"era", "estimate_since", b"estimate_since", "evaluating", b"evaluating", "evaluation", b"evaluation", "evaluation_interval", b"evaluation_interval", "examples", b"examples", "final", b"final", "following", b"following", "has_round", b"has_round", "health", b"health", "incarnation", b"incarnation", "kept", b"kept", "logged", b"logged", "loss", b"loss", "origin", b"origin", "round", b"round", "run", b"run", "seconds", b"seconds", "skipped_checkpoint", b"skipped_checkpoint", "stays", b"stays", "version", b"version", "waiting_for", b"waiting_for"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_estimate_since", b"_estimate_since", "_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "activity", b"activity", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "checkpoint", b"checkpoint", "complaints", b"complaints", "deposits", b"deposits", "digest", b"digest", "era", b"era", "estimate_since", b"estimate_since", "evaluating", b"evaluating", "evaluation", b"evaluation", "evaluation_interval", b"evaluation_interval", "examples", b"examples", "final", b"final", "following", b"following", "has_round", b"has_round", "health", b"health", "incarnation", b"incarnation", "kept", b"kept", "logged", b"logged", "loss", b"loss", "origin", b"origin", "round", b"round", "run", b"run", "seconds", b"seconds", "skipped_checkpoint", b"skipped_checkpoint", "version", b"version", "waiting_for", b"waiting_for"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_estimate_since", b"_estimate_since"]) -> typing.Literal["estimate_since"] | None: ...
     @typing.overload
@@ -1861,6 +1837,8 @@ class Export(google.protobuf.message.Message):
     WRAPS_FIELD_NUMBER: builtins.int
     CERTIFICATE_FIELD_NUMBER: builtins.int
     BEST_FIELD_NUMBER: builtins.int
+    IN_LOG_FIELD_NUMBER: builtins.int
+    REVISION_FIELD_NUMBER: builtins.int
     round: builtins.int
     run: builtins.str
     name: builtins.str
@@ -1868,7 +1846,11 @@ class Export(google.protobuf.message.Message):
     certificate: builtins.bytes
     """The sender's, in DER."""
     best: builtins.bool
-    """In a deposit: it is the best model, not the final one."""
+    """The rest is for a result. It is the best model, not the final one."""
+    in_log: builtins.bool
+    """As in ExportWanted."""
+    revision: builtins.int
+    """Of the plan whose log key gives the second reader's key. 0 if there is none."""
     @property
     def wraps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """The file's key, by HPKE to each reader's certificate key."""
@@ -1883,35 +1865,12 @@ class Export(google.protobuf.message.Message):
         wraps: collections.abc.Iterable[builtins.bytes] | None = ...,
         certificate: builtins.bytes = ...,
         best: builtins.bool = ...,
+        in_log: builtins.bool = ...,
+        revision: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["best", b"best", "certificate", b"certificate", "challenge", b"challenge", "name", b"name", "round", b"round", "run", b"run", "wraps", b"wraps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best", "certificate", b"certificate", "challenge", b"challenge", "in_log", b"in_log", "name", b"name", "revision", b"revision", "round", b"round", "run", b"run", "wraps", b"wraps"]) -> None: ...
 
 global___Export = Export
-
-@typing.final
-class DepositResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___DepositResponse = DepositResponse
-
-@typing.final
-class CollectRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    BEST_FIELD_NUMBER: builtins.int
-    best: builtins.bool
-    def __init__(
-        self,
-        *,
-        best: builtins.bool = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["best", b"best"]) -> None: ...
-
-global___CollectRequest = CollectRequest
 
 @typing.final
 class Position(google.protobuf.message.Message):
@@ -2545,6 +2504,7 @@ class Plan(google.protobuf.message.Message):
     EAGER_DEPOSIT_FIELD_NUMBER: builtins.int
     MAY_SKIP_CHECKPOINTS_FIELD_NUMBER: builtins.int
     AGGREGATORS_FIELD_NUMBER: builtins.int
+    HAS_LOG_KEYS_FIELD_NUMBER: builtins.int
     revision: builtins.int
     """Rises with each change."""
     run: builtins.str
@@ -2578,11 +2538,13 @@ class Plan(google.protobuf.message.Message):
     """The metric that ranks models. Empty for "auto"."""
     best_is_highest: builtins.bool
     no_deposit: builtins.bool
-    """No node leaves the final model at the relays."""
+    """No node leaves the starting, the final or the best model at the relays."""
     eager_deposit: builtins.bool
-    """One does even if a device could be started again to serve it."""
+    """They are left there even if they are large."""
     may_skip_checkpoints: builtins.bool
     """The fleet file left `checkpoint_rounds` at "auto"."""
+    has_log_keys: builtins.bool
+    """It is signed with the log's keys. Release 0.3.0 signed none, so its plans get a new revision."""
     @property
     def training(self) -> global___Training: ...
     @property
@@ -2655,9 +2617,10 @@ class Plan(google.protobuf.message.Message):
         eager_deposit: builtins.bool = ...,
         may_skip_checkpoints: builtins.bool = ...,
         aggregators: collections.abc.Iterable[builtins.str] | None = ...,
+        has_log_keys: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_evaluate_every", b"_evaluate_every", "evaluate_every", b"evaluate_every", "start", b"start", "training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_evaluate_every", b"_evaluate_every", "admin_key", b"admin_key", "aggregators", b"aggregators", "automatic", b"automatic", "best_by", b"best_by", "best_is_highest", b"best_is_highest", "bridge", b"bridge", "checkpoint_rounds", b"checkpoint_rounds", "coordinator", b"coordinator", "eager_deposit", b"eager_deposit", "edges", b"edges", "evaluate_every", b"evaluate_every", "gap", b"gap", "grace_seconds", b"grace_seconds", "keys", b"keys", "lmax", b"lmax", "may_skip_checkpoints", b"may_skip_checkpoints", "min_nodes", b"min_nodes", "no_deposit", b"no_deposit", "nodes", b"nodes", "patient", b"patient", "relays", b"relays", "revision", b"revision", "roster", b"roster", "run", b"run", "stall_seconds", b"stall_seconds", "start", b"start", "stop", b"stop", "task_digest", b"task_digest", "task_revision", b"task_revision", "term", b"term", "topology", b"topology", "training", b"training", "trainings", b"trainings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_evaluate_every", b"_evaluate_every", "admin_key", b"admin_key", "aggregators", b"aggregators", "automatic", b"automatic", "best_by", b"best_by", "best_is_highest", b"best_is_highest", "bridge", b"bridge", "checkpoint_rounds", b"checkpoint_rounds", "coordinator", b"coordinator", "eager_deposit", b"eager_deposit", "edges", b"edges", "evaluate_every", b"evaluate_every", "gap", b"gap", "grace_seconds", b"grace_seconds", "has_log_keys", b"has_log_keys", "keys", b"keys", "lmax", b"lmax", "may_skip_checkpoints", b"may_skip_checkpoints", "min_nodes", b"min_nodes", "no_deposit", b"no_deposit", "nodes", b"nodes", "patient", b"patient", "relays", b"relays", "revision", b"revision", "roster", b"roster", "run", b"run", "stall_seconds", b"stall_seconds", "start", b"start", "stop", b"stop", "task_digest", b"task_digest", "task_revision", b"task_revision", "term", b"term", "topology", b"topology", "training", b"training", "trainings", b"trainings"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_evaluate_every", b"_evaluate_every"]) -> typing.Literal["evaluate_every"] | None: ...
 
 global___Plan = Plan
@@ -2824,6 +2787,22 @@ class Membership(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class AbsencesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     RUN_FIELD_NUMBER: builtins.int
     EPOCH_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
@@ -2843,7 +2822,9 @@ class Membership(google.protobuf.message.Message):
     TRAINING_FIELD_NUMBER: builtins.int
     STOP_FIELD_NUMBER: builtins.int
     EVALUATIONS_FIELD_NUMBER: builtins.int
-    HANDOVER_FIELD_NUMBER: builtins.int
+    KEEPER_FIELD_NUMBER: builtins.int
+    ABSENCES_FIELD_NUMBER: builtins.int
+    COUNTED_TO_FIELD_NUMBER: builtins.int
     LEADER_FIELD_NUMBER: builtins.int
     LEADING_FIELD_NUMBER: builtins.int
     run: builtins.str
@@ -2859,6 +2840,9 @@ class Membership(google.protobuf.message.Message):
     """Of the plan that it was decided under."""
     term: builtins.int
     stop: builtins.bool
+    keeper: builtins.str
+    """After the end: the member that is to leave the final and the best model at its relay."""
+    counted_to: builtins.int
     leader: builtins.str
     """On the mesh: the aggregator that writes the log in the term `era`. Empty while there is none."""
     @property
@@ -2884,7 +2868,9 @@ class Membership(google.protobuf.message.Message):
     @property
     def evaluations(self) -> global___Evaluations: ...
     @property
-    def handover(self) -> global___Handover: ...
+    def absences(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """How many of the rounds up to `counted_to` each node has missed."""
+
     @property
     def leading(self) -> global___Leading: ...
     def __init__(
@@ -2909,12 +2895,14 @@ class Membership(google.protobuf.message.Message):
         training: global___Training | None = ...,
         stop: builtins.bool = ...,
         evaluations: global___Evaluations | None = ...,
-        handover: global___Handover | None = ...,
+        keeper: builtins.str = ...,
+        absences: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        counted_to: builtins.int = ...,
         leader: builtins.str = ...,
         leading: global___Leading | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["evaluations", b"evaluations", "handover", b"handover", "layout", b"layout", "leading", b"leading", "preferences", b"preferences", "recipe", b"recipe", "training", b"training"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ended", b"ended", "epoch", b"epoch", "era", b"era", "evaluations", b"evaluations", "handover", b"handover", "layout", b"layout", "leader", b"leader", "leading", b"leading", "links", b"links", "members", b"members", "notices", b"notices", "pace", b"pace", "paused", b"paused", "preferences", b"preferences", "recipe", b"recipe", "revision", b"revision", "run", b"run", "stop", b"stop", "task_digest", b"task_digest", "term", b"term", "training", b"training", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["evaluations", b"evaluations", "layout", b"layout", "leading", b"leading", "preferences", b"preferences", "recipe", b"recipe", "training", b"training"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["absences", b"absences", "counted_to", b"counted_to", "ended", b"ended", "epoch", b"epoch", "era", b"era", "evaluations", b"evaluations", "keeper", b"keeper", "layout", b"layout", "leader", b"leader", "leading", b"leading", "links", b"links", "members", b"members", "notices", b"notices", "pace", b"pace", "paused", b"paused", "preferences", b"preferences", "recipe", b"recipe", "revision", b"revision", "run", b"run", "stop", b"stop", "task_digest", b"task_digest", "term", b"term", "training", b"training", "version", b"version"]) -> None: ...
 
 global___Membership = Membership
 
@@ -3306,7 +3294,8 @@ class StatusResponse(google.protobuf.message.Message):
     EVALUATION_FIELD_NUMBER: builtins.int
     BEST_FIELD_NUMBER: builtins.int
     BEST_BY_FIELD_NUMBER: builtins.int
-    HANDOVER_FIELD_NUMBER: builtins.int
+    RESULTS_FIELD_NUMBER: builtins.int
+    LAYOUT_FIELD_NUMBER: builtins.int
     LEADER_FIELD_NUMBER: builtins.int
     LOG_FIELD_NUMBER: builtins.int
     LOG_BYTES_FIELD_NUMBER: builtins.int
@@ -3342,7 +3331,13 @@ class StatusResponse(google.protobuf.message.Message):
     @property
     def best(self) -> global___Evaluation: ...
     @property
-    def handover(self) -> global___Handover: ...
+    def results(self) -> global___Results:
+        """The answering relay's, after the end."""
+
+    @property
+    def layout(self) -> global___Layout:
+        """With `with_plan`, once the run has started."""
+
     @property
     def log(self) -> global___Tip: ...
     def __init__(
@@ -3363,13 +3358,14 @@ class StatusResponse(google.protobuf.message.Message):
         evaluation: global___Evaluation | None = ...,
         best: global___Evaluation | None = ...,
         best_by: builtins.str = ...,
-        handover: global___Handover | None = ...,
+        results: global___Results | None = ...,
+        layout: global___Layout | None = ...,
         leader: builtins.str = ...,
         log: global___Tip | None = ...,
         log_bytes: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["best", b"best", "evaluation", b"evaluation", "handover", b"handover", "log", b"log", "plan", b"plan", "recipe", b"recipe"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["best", b"best", "best_by", b"best_by", "change_due", b"change_due", "coordinator", b"coordinator", "ended", b"ended", "evaluation", b"evaluation", "handover", b"handover", "leader", b"leader", "log", b"log", "log_bytes", b"log_bytes", "model_size", b"model_size", "nodes", b"nodes", "paused", b"paused", "plan", b"plan", "recipe", b"recipe", "relays", b"relays", "revision", b"revision", "run", b"run", "stop", b"stop"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["best", b"best", "evaluation", b"evaluation", "layout", b"layout", "log", b"log", "plan", b"plan", "recipe", b"recipe", "results", b"results"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["best", b"best", "best_by", b"best_by", "change_due", b"change_due", "coordinator", b"coordinator", "ended", b"ended", "evaluation", b"evaluation", "layout", b"layout", "leader", b"leader", "log", b"log", "log_bytes", b"log_bytes", "model_size", b"model_size", "nodes", b"nodes", "paused", b"paused", "plan", b"plan", "recipe", b"recipe", "relays", b"relays", "results", b"results", "revision", b"revision", "run", b"run", "stop", b"stop"]) -> None: ...
 
 global___StatusResponse = StatusResponse
 
@@ -3474,18 +3470,26 @@ class PullRequest(google.protobuf.message.Message):
     NODE_FIELD_NUMBER: builtins.int
     CHALLENGE_FIELD_NUMBER: builtins.int
     ROUND_FIELD_NUMBER: builtins.int
+    LOG_FIELD_NUMBER: builtins.int
     node: builtins.str
+    """Empty for the log, or else for the stored result of `round`."""
     challenge: builtins.bytes
     """Up to 32 random bytes, which show that the export is fresh."""
     round: builtins.int
     """As in ExportWanted."""
+    @property
+    def log(self) -> global___LogFrame:
+        """A Follow or a Fetch, which is answered as a node's is."""
+
     def __init__(
         self,
         *,
         node: builtins.str = ...,
         challenge: builtins.bytes = ...,
         round: builtins.int = ...,
+        log: global___LogFrame | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["challenge", b"challenge", "node", b"node", "round", b"round"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["log", b"log"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["challenge", b"challenge", "log", b"log", "node", b"node", "round", b"round"]) -> None: ...
 
 global___PullRequest = PullRequest

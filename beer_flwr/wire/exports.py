@@ -20,6 +20,12 @@ from beer_flwr.wire.signatures import PublicKey, Purpose, SigningKey, is_signed,
 
 _SUITE = hpke.Suite(hpke.KEM.P256, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_128_GCM)
 _SIGNATURE_BYTES = 64
+# A file may hold float64, integer buffers and a tied tensor's other names.
+_BYTES_PER_VALUE, _SLACK_BYTES = 32, 64 << 20
+
+
+def most_export_bytes(values: int) -> int:
+    return values * _BYTES_PER_VALUE + _SLACK_BYTES
 
 
 def seal_export(
@@ -50,14 +56,19 @@ def export_head(body: Payload) -> pb.Export:
 def open_export(body: Payload, sender: PublicKey, reader: SigningKey) -> Payload:
     """The file, in the memory of `body`."""
     signed, signature = body[:-_SIGNATURE_BYTES], body[-_SIGNATURE_BYTES:].tobytes()
-    if not is_signed(sender, Purpose.EXPORT, hashlib.sha256(signed.data).digest(), signature):
-        raise PayloadError("an export that its node has not signed")
+    require_signed(sender, hashlib.sha256(signed.data).digest(), signature)
     head = export_head(body)
     for wrap in head.wraps:
         with suppress(InvalidTag):
             secret = _SUITE.decrypt(wrap, reader, _info(head))
             return decrypt(signed[_file_start(body) :], secret.ljust(16)[:16], 0, bytes(8))
     raise PayloadError("an export that is sealed for others")
+
+
+def require_signed(sender: PublicKey, digest: bytes, signature: bytes) -> None:
+    """`digest` is the SHA-256 of all that comes before the signature."""
+    if not is_signed(sender, Purpose.EXPORT, digest, signature):
+        raise PayloadError("an export that its node has not signed")
 
 
 def _file_start(body: Payload) -> int:

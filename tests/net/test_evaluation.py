@@ -1,12 +1,17 @@
 """Evaluation as the run goes, and the best model."""
 
+import asyncio
 import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from beer_flwr.net.ports import free_address
+from beer_flwr.net.pull import pull_models
+from beer_flwr.protocol.ranking import MOST_KEPT
 from beer_flwr.report.history import History
+from beer_flwr.report.run_folder import RunFolder
 from tests.support.processes import beer, eventually, settings
 from tests.support.scored import COUNTING
 
@@ -91,3 +96,33 @@ def test_the_best_model_outlasts_a_liar_restarts_and_its_coordinator(deployment)
     assert "The best model, of round 20 with accuracy 0.85" in printed
     np.testing.assert_allclose(best["x"], 20, rtol=1e-5)
     assert len([*deployment.state("node-0").glob("*/evaluated-*")]) == 1
+
+
+def test_the_best_model_is_found_among_those_from_while_the_coordinator_was_down(deployment):
+    fleet = {"fleet.nodes": 2, "fleet.relays": [free_address(), free_address()]}
+    fleet |= {"fleet.evaluate-every": 2, "training.rounds": 120, "task.options.peak": 30}
+    deployment.init(COUNTING | fleet)
+    coordinator, _ = deployment.relay(0), deployment.relay(1)
+    clients = deployment.clients(*deployment.gate(5))
+    deployment.reach(4)
+    coordinator.crash()
+    deployment.open_gate()
+    for client in clients:
+        client.says("has finished")
+    assert len([*deployment.state("node-0").glob("*/evaluated-*")]) <= MOST_KEPT
+    deployment.relay(0)
+    for client in clients:
+        client.ends()
+    best, printed = deployment.pull("--best")
+    assert "of round 30 " in printed and best["x"][0] == pytest.approx(30)
+
+
+def test_the_best_model_so_far_is_pulled_while_it_keeps_improving(deployment, tmp_path):
+    fleet = {"fleet.nodes": 2, "fleet.evaluate-every": 1, "training.rounds": 10**6}
+    deployment.init(COUNTING | fleet | {"task.options.peak": 10**6, "task.options.seconds": 0.01})
+    deployment.relay(), deployment.clients()
+    eventually(lambda: (deployment.status() or {}).get("best"))
+    for attempt in range(5):
+        folder, said = RunFolder.create(tmp_path / str(attempt)), []
+        asyncio.run(pull_models(deployment._admin(), folder, [], said.append, best=True))
+        assert f"of round {load_file(folder.model_path())['x'][0]:,.0f} with" in said[-1]

@@ -7,18 +7,20 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from beer_flwr.errors import RefusedError, UnreachableError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.relays import itinerary
 from beer_flwr.net.channels import Dialer
-from beer_flwr.net.export_calls import download, upload
+from beer_flwr.net.downloads import download
 from beer_flwr.net.ports import free_address
 from beer_flwr.net.pull import pull_models
 from beer_flwr.report.history import History
 from beer_flwr.report.run_folder import RunFolder
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.model_files import LARGE_BYTES
+from tests.support import scored
 from tests.support.processes import beer, eventually
 from tests.support.scored import COUNTING
 
@@ -27,73 +29,121 @@ def deposited(deployment, indices):
     return [deployment.summary(index)["nodes"][0]["deposit_bytes_sent"] for index in indices]
 
 
-def test_the_admin_and_a_device_that_was_down_get_the_final_model(deployment):
-    fleet = {"fleet.nodes": 3, "fleet.topology": "ring", "fleet.grace": 3, "training.rounds": 20}
-    fleet |= {"fleet.relays": [free_address(), free_address()], "task.options.size": 20_000}
-    deployment.init(fleet | {"fleet.evaluate-every": 0})
-    relays = [deployment.relay(0), deployment.relay(1)]
-    for client in [deployment.client(0), deployment.client(2)]:
+def trained(deployment, fleet, indices=(0, 1)):
+    deployment.init({"fleet.nodes": 2, "fleet.grace": 3, "training.rounds": 20} | fleet)
+    relays = [deployment.relay(index) for index in range(len(deployment.values["fleet.relays"]))]
+    for client in [deployment.client(index) for index in indices]:
         client.ends()
+    return relays
+
+
+def refused(deployment, *arguments, status=1):
+    out = deployment.folder / "refused"
+    printed = beer("pull", deployment.bundles / "admin", "--out", out, *arguments, status=status)
+    assert not [*out.rglob("*.safetensors")]
+    return printed.stderr
+
+
+@pytest.mark.parametrize("topology", ["complete", "ring"])
+def test_the_admin_and_a_device_that_was_down_get_the_final_model(deployment, topology):
+    fleet = {"fleet.nodes": 3, "fleet.topology": topology, "fleet.evaluate-every": 0}
+    fleet |= {"fleet.relays": [free_address(), free_address()], "task.options.size": 20_000}
+    relays = trained(deployment, fleet, [0, 2])
     final = deployment.model(0)["x"]
     sent, nothing = deposited(deployment, [0, 2])
-    assert 80_000 < sent < 82_000 and not nothing
+    assert not nothing and (80_000 < sent < 82_000 if topology == "ring" else 0 < sent < 2000)
     verdict, [own] = deployment.summary(0)["verdict"], deployment.summary(0)["nodes"]
-    assert "Leaving the model at a relay" in verdict["findings"][0]
+    assert "Handing over its model" in verdict["findings"][0]
     assert verdict["bytes_sent"] > own["bytes_sent"] + own["deposit_bytes_sent"]
+    assert any("that of node-1 for 20." in warning for warning in verdict["warnings"])
 
     relays[1].says("stored the final model")
-    for name in ("relay-0", "relay-1"):
-        assert final[:4].tobytes() not in (deployment.state(name) / "final.sealed").read_bytes()
+    for path in deployment.folder.glob("state/relay-*/log/*"):
+        assert final[:4].tobytes() not in path.read_bytes()
     assert deployment.status()["deposit"] == "stored"
-    relays[0].crash()  # which took the deposit
-    assert np.array_equal(deployment.pull()[0]["x"], final)
-    assert "takes the final model of node-0" in deployment.client(1).ends()
+    relays[0].crash()  # which the result was left at
+    np.testing.assert_equal(deployment.pull()[0], {"x": final})
+    deployment.client(1).ends()
     assert np.array_equal(deployment.model(1)["x"], final)
     assert deployment.summary(1)["nodes"][0]["left_at"] == 0
 
 
-def test_a_deposit_is_made_again_when_a_key_that_it_needs_is_renewed(deployment):
-    deployment.init({"fleet.nodes": 3, "fleet.grace": 3, "training.rounds": 5})
-    deployment.relay()
-    for client in [deployment.client(0), deployment.client(2)]:
-        client.ends()
-    for renewed in ("node-0", "node-1"):  # which has signed it, and for which it is sealed
-        eventually(lambda: deployment.status()["deposit"] == "stored")
-        deployment.init({}, renew=[renewed])
-        deployment.apply()
-        eventually(lambda: deployment.status()["deposit"] != "stored")
-        deployment.client(2).ends()
-        assert np.array_equal(deployment.pull()[0]["x"], deployment.model(2)["x"])
-    assert "takes the final model of node-2" in deployment.client(1).ends()
+def test_the_log_gives_the_file_that_the_task_exports(deployment):
+    fleet = {"task.use": f"{scored.__file__}:Exporting", "task.options.size": 20_000}
+    trained(deployment, COUNTING | fleet | {"fleet.evaluate-every": 5, "task.options.peak": 10})
+    assert sum(deposited(deployment, [0, 1])) < 4000
+    own, (pulled, _) = deployment.model(1), deployment.pull()
+    np.testing.assert_equal(pulled, own)
+    assert {key: each.dtype for key, each in pulled.items()} == {k: v.dtype for k, v in own.items()}
+    best, printed = deployment.pull("--best")
+    assert "of round 10" in printed and best["tied"][0] == best["sum"] / 20_000 == 10
 
 
-def test_nothing_is_left_until_somebody_needs_it(deployment):
-    deployment.init({"fleet.nodes": 2, "training.rounds": 5})
-    relay = deployment.relay()
-    staying, leaving = deployment.client(0, "--stay"), deployment.client(1)
-    staying.says("stays")
-    leaving.ends()
-    assert deposited(deployment, [0, 1]) == [0, 0]
-    assert not [*deployment.state("relay-0").glob("*.sealed")]
+def test_a_large_starting_model_is_not_left_and_the_admin_supplies_it(deployment, tmp_path):
+    values = LARGE_BYTES // 4 + 1
+    fleet = {"task.options.size": values, "training.rounds": 2, "training.compressor": "sign"}
+    trained(deployment, fleet | {"fleet.nodes": 1, "fleet.evaluate-every": 0}, [0])
+    assert deployment.summary(0)["verdict"]["bytes_sent"] < values
+    assert "with --base" in refused(deployment)
+    save_file({"x": np.ones(values, np.float32)}, base := tmp_path / "base.safetensors")
+    assert "not the model that the run started from" in refused(
+        deployment, "--base", base, status=2
+    )
+    save_file({"x": np.zeros(values, np.float16)}, base)
+    np.testing.assert_equal(deployment.pull("--base", base)[0], deployment.model(0))
 
-    def call(how, *arguments):
-        bundle = Bundle.load(deployment.node_bundle(1), "node")
-        return asyncio.run(how(Dialer(bundle), itinerary(bundle.relays, [])[0], *arguments))
 
-    with pytest.raises(UnreachableError, match="ended the call"):
-        call(upload, [np.zeros(100, np.uint8)])
-    relay.says("a deposit that nobody has asked for")
+@pytest.mark.parametrize("topology", ["complete", "ring"])
+def test_a_restarted_device_replaces_a_result_that_is_of_no_use(deployment, topology):
+    fleet = {"fleet.nodes": 3, "fleet.topology": topology, "fleet.evaluate-every": 0}
+    trained(deployment, fleet, [0, 2])
+    path = deployment.state("relay-0") / "log" / "final.sealed"
+    damaged = bytearray(path.read_bytes())
+    damaged[-100] ^= 1
+    path.write_bytes(damaged)
+    deployment.client(0).ends()
+    assert path.read_bytes() != damaged and deployment.status()["deposit"] == "stored"
+
+    deployment.init({}, renew=["node-0", "node-1"])  # The first has signed it.
+    deployment.apply()
+    eventually(lambda: deployment.status()["deposit"] == "missing")
+    deployment.client(2).ends()
+    pulled, printed = deployment.pull()
+    assert np.array_equal(pulled["x"], deployment.model(2)["x"]) and "No device" not in printed
+    deployment.client(1).ends()
+    assert np.array_equal(deployment.model(1)["x"], pulled["x"])
+
+
+def test_a_device_that_is_added_after_the_end_gets_the_result_but_not_the_admins_log(deployment):
+    trained(deployment, {"fleet.topology": "ring"})
+    bundle = Bundle.load(deployment.node_bundle(1), "node")
+    request = pb.PullRequest(log=pb.LogFrame(fetch=pb.Fetch()))
     with pytest.raises(RefusedError, match="role 'admin'"):
-        call(download, pb.CollectRequest(best=True), 40)
-
+        asyncio.run(download(Dialer(bundle), itinerary(bundle.relays, [])[0], request, 40))
     deployment.init({"fleet.nodes": 3})
     deployment.apply()
-    deployment.client(2).ends()
+    assert "takes the final model" in deployment.client(2).ends()
     assert np.array_equal(deployment.model(2)["x"], deployment.model(0)["x"])
-    eventually(lambda: deposited(deployment, [0]) > [0])
 
 
-def test_a_finished_fleet_is_restarted_and_then_extended(deployment, tmp_path):
+def test_each_shift_goes_on_from_the_log_and_the_verdict_names_the_missing_data(deployment):
+    fleet = {"fleet.nodes": 2, "fleet.min-nodes": 1, "fleet.grace": 1, "training.rounds": 40}
+    deployment.init(COUNTING | fleet | {"fleet.evaluate-every": 5, "task.options.peak": 10})
+    deployment.relay()
+    day = deployment.client(0, *deployment.gate(16))
+    deployment.reach(15)
+    day.terminate()
+    day.ends()
+    between, printed = deployment.pull()
+    assert between["x"][0] == 15 and "the log's round 15" in printed
+
+    night = deployment.client(1).ends()
+    assert "that of node-0 for 25, node-1 for 15." in night
+    assert deployment.pull()[0]["x"][0] == deployment.model(1)["x"][0] > 39
+    assert deployment.pull("--best")[0]["x"][0] == 10
+
+
+def test_a_finished_fleet_is_restarted_and_then_extended(deployment):
     fleet = {"fleet.nodes": 2, "training.rounds": 30, "fleet.deposit": False}
     deployment.init(COUNTING | fleet | {"fleet.evaluate-every": 0})
     relay = deployment.relay()
@@ -101,8 +151,8 @@ def test_a_finished_fleet_is_restarted_and_then_extended(deployment, tmp_path):
         client.ends()
     first = deployment.summary(0)
     assert first["seconds"] > 0 and first["nodes"][0]["bytes_sent"] > 0
-    refused = beer("pull", deployment.bundles / "admin", "--out", tmp_path / "none", status=1)
-    assert "Start a device that trained it again" in refused.stderr
+    assert "Try again while a device that has the model runs" in refused(deployment)
+    assert not first["nodes"][0]["deposit_bytes_sent"] and not deployment.status()["deposit"]
 
     relay.crash()
     deployment.relay()

@@ -63,3 +63,10 @@ class Scored:
     def wait(self):
         while not Path(self.options["gate"]).exists():
             time.sleep(0.02)
+
+
+class Exporting(Scored):
+    def export(self, parameters):
+        x = parameters["x"]
+        wide = x.astype(np.float64).reshape(2, -1)
+        return {"tied": x, "wide": wide, "sum": np.array(x.sum()), "count": np.arange(3)}

@@ -8,7 +8,7 @@ import hashlib
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from cryptography.hazmat.primitives.asymmetric.ec import ECDH
+from cryptography.hazmat.primitives.asymmetric.ec import ECDH, SECP256R1, derive_private_key
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.wire import beer_pb2 as pb
@@ -62,6 +62,11 @@ class LogKeys:
     def salt(self) -> bytes:
         """The run's first key. It keeps a relay from testing guesses against a tensor's mark."""
         return self.at(0)
+
+    def reader(self, revision: int) -> SigningKey:
+        """A key pair that all nodes of that plan and of later ones have, to seal a result for."""
+        secret = hashlib.sha256(b"beer result" + self.at(revision)).digest()[:31]
+        return derive_private_key(1 + int.from_bytes(secret), SECP256R1())
 
     def at(self, revision: int) -> bytes:
         assert revision <= self.revision

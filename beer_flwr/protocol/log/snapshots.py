@@ -22,7 +22,6 @@ from beer_flwr.wire.signatures import SIGNATURE_BYTES, Purpose, SigningKey, is_s
 
 TENSOR = "tensor/"
 LENGTH_BYTES = 4
-LARGE_BYTES = 16 << 20  # A model or a frozen base over this size travels only where it is needed.
 
 
 def marks_of(layout: Layout, model: Model, frozen_marks: bytes, salt: bytes) -> dict[str, bytes]:

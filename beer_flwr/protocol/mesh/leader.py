@@ -8,7 +8,6 @@ from beer_flwr.core.step.mesh import Common, Sum
 from beer_flwr.protocol.exchange import Seat
 from beer_flwr.protocol.log.entries import LogEntry
 from beer_flwr.protocol.log.snapshots import (
-    LARGE_BYTES,
     TENSOR,
     as_part,
     mark_of,
@@ -19,6 +18,7 @@ from beer_flwr.protocol.mesh.state import OPTIMIZER, state_parts
 from beer_flwr.protocol.trust import Trust
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import chunks_of
+from beer_flwr.wire.model_files import LARGE_BYTES
 from beer_flwr.wire.seal import KEY_BYTES, TAG_BYTES
 
 _WINDOW_BYTES = 256 << 10  # Of a snapshot on its way. More would delay the entries behind it.
