@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from beer_flwr.core.layout import Layout, Model
+from beer_flwr.core.step.settings import MESH
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import START_FILE, Bundle
 from beer_flwr.fleet.checkpoints import newest_tensors
@@ -70,9 +71,12 @@ class Wanted:
             return pb.Start(name=LAST, runs=runs, without=without)
         if not run and self.content is None:
             raise _no_file(self._source)
+        allowed = self.fleet.file.fleet.aggregators
+        if allowed and self.fleet.training.algorithm == MESH:  # Only they can begin the log.
+            names = [name for name in names if name in allowed]
         holders = [name for name in (run.start.holders if run else ()) if name in names]
         if not holders and self.content is not None:
-            holders = names[: 2 if len(names) > 2 else 1]  # a spare, but never every device
+            holders = names[: 2 if len(self.fleet.names) > 2 else 1]  # a spare, but never every device
         digest = run.start.digest if run else self.digest
         name = Path(self._source).name
         return pb.Start(name=name, digest=digest, holders=holders, without=without)

@@ -36,6 +36,17 @@ def test_the_fleet_waits_for_a_device_that_holds_the_file(deployment, saved):
     np.testing.assert_allclose(deployment.model(2)["x"], 110, rtol=1e-4)
 
 
+def test_on_the_mesh_the_file_goes_to_a_device_that_may_aggregate(deployment, saved):
+    deployment.init(FLEET | {"training.start-from": str(saved), "fleet.aggregators": ["node-2"]})
+    assert [path.parent.name for path in deployment.bundles.rglob("*.safetensors")] == ["node-2"]
+    relay = deployment.relay()
+    for client in deployment.clients():
+        client.ends()
+    assert "node-2 leads" in relay.log
+    np.testing.assert_allclose(deployment.model(0)["x"], 110, rtol=1e-5)
+    np.testing.assert_equal(deployment.pull()[0], deployment.model(0))
+
+
 def test_new_code_starts_from_the_last_run_that_began(deployment, tmp_path):
     task, source = tmp_path / "task.py", Path(scored.__file__).read_text()
     task.write_text(source)
