@@ -76,7 +76,7 @@ class Wanted:
             names = [name for name in names if name in allowed]
         holders = [name for name in (run.start.holders if run else ()) if name in names]
         if not holders and self.content is not None:
-            holders = names[: 2 if len(self.fleet.names) > 2 else 1]  # a spare, but never every device
+            holders = names[: 1 + (len(self.fleet.names) > 2)]  # a spare, but never every device
         digest = run.start.digest if run else self.digest
         name = Path(self._source).name
         return pb.Start(name=name, digest=digest, holders=holders, without=without)

@@ -77,17 +77,17 @@ class Client:
                 round_ = 0
                 held, origin = device_start(trust.charter.start, bundle, state, layout, model)
             seat = Seat(self.name, bundle.node.index, layout, held, round_, examples, optimizer)
-            seat.private, seat.files = self.private, FolderFiles(checkpoints.folder) if checkpoints else None
+            seat.private = self.private
+            if checkpoints:
+                seat.files = FolderFiles(checkpoints.folder)
+                self._exporter.shelf = Shelf(checkpoints, held.x.nbytes)
             if saved:
                 seat.stored, seat.collapsed = saved.shared, saved.collapsed
             if ledger:
                 ledger.open(run)
                 seat.examples, seat.health.epsilon = ledger.examples, ledger.epsilon
-            shelf = self._exporter.shelf = (
-                Shelf(checkpoints, held.x.nbytes) if checkpoints else None
-            )
             node = Node(seat, trust)
-            node.tell(origin=origin, kept=shelf.kept if shelf else [], deposits=True)
+            node.tell(origin=origin, kept=self.shelf.kept if self.shelf else [], deposits=True)
             return node
 
         self._host = Host(

@@ -139,7 +139,7 @@ def test_each_shift_goes_on_from_the_log_and_the_verdict_names_the_missing_data(
 
     night = deployment.client(1).ends()
     assert "that of node-0 for 25, node-1 for 15." in night
-    assert deployment.pull()[0]["x"][0] == deployment.model(1)["x"][0] > 39
+    assert deployment.pull()[0]["x"][0] == deployment.model(1)["x"][0] >= 40
     assert deployment.pull("--best")[0]["x"][0] == 10
 
 
