@@ -15,13 +15,17 @@ if TYPE_CHECKING:
     from beer_flwr.conformance.runner import Result
 
 
-class Role(StrEnum):
-    CLIENT = "client"
-    RELAY = "relay"
+Suite = StrEnum("Suite", "member graph aggregator client relay")
 
 
 def conformance(
-    role: Annotated[Role, typer.Argument(metavar="client|relay", help="What the command is.")],
+    suite: Annotated[
+        Suite,
+        typer.Argument(
+            metavar="member|graph|aggregator|client|relay",
+            help="What the command is. A client is all of the first three.",
+        ),
+    ],
     command: Annotated[
         list[str] | None,
         typer.Argument(metavar="-- COMMAND...", help="A bundle's path is appended to it."),
@@ -56,16 +60,16 @@ def conformance(
     from beer_flwr.conformance.runner import run
     from beer_flwr.fleet.storage import require_writable, write_atomically
 
-    suite: catalog.Suite = "client" if role is Role.CLIENT else "relay"
     cases = catalog.select(suite, patterns or [])
     declared = catalog.declared(suite, features)
     if list_cases:
         for case in cases:
             needs = f"  (needs {', '.join(case.features)})" if case.features else ""
-            print(f"{case.name:34}{' '.join(case.rules)}{needs}")
+            print(f"{case.title:48}{' '.join(case.rules)}{needs}")
         return
     if not command:
-        raise ConfigError(f"name what to test, as in: beer conformance {suite} -- beer {suite}")
+        example = "beer relay" if suite == "relay" else "beer client"
+        raise ConfigError(f"name what to test, as in: beer conformance {suite} -- {example}")
     if not any(declared.issuperset(case.features) for case in cases):
         raise ConfigError("each of these cases needs a feature that --features does not name.")
     if junit_file:
@@ -73,7 +77,7 @@ def conformance(
 
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     results = asyncio.run(
-        run(suite, cases, command, features=declared, jobs=jobs, timeout=timeout, announce=_show)
+        run(cases, command, features=declared, jobs=jobs, timeout=timeout, announce=_show)
     )
     if junit_file:
         write_atomically(junit_file, junit(suite, results))
@@ -88,5 +92,8 @@ def conformance(
 def _show(result: "Result") -> None:
     verdict = result.verdict.upper() if result.bad else result.verdict
     note = result.summary if result.verdict == "skipped" else " ".join(result.case.rules)
-    lines = [f"{verdict:8}{result.case.name:34}{note}", *(f"    {line}" for line in result.details)]
+    lines = [
+        f"{verdict:8}{result.case.title:48}{note}",
+        *(f"    {line}" for line in result.details),
+    ]
     print("\n".join(lines), flush=True)

@@ -12,7 +12,23 @@ from pydantic import BaseModel, ConfigDict, JsonValue
 
 from beer_flwr.errors import ConfigError, suggestion
 
-Suite = Literal["client", "relay"]
+Profile = Literal["member", "graph", "aggregator", "relay"]
+
+# The files that hold each profile's cases.
+_FILES: dict[Profile, list[str]] = {
+    "member": ["shared", "member"],
+    "graph": ["shared", "graph"],
+    "aggregator": ["aggregator"],
+    "relay": ["relay"],
+}
+# What `beer conformance` can be asked to test. An aggregator is a member too.
+SUITES: dict[str, list[Profile]] = {
+    "member": ["member"],
+    "graph": ["graph"],
+    "aggregator": ["member", "aggregator"],
+    "client": ["member", "graph", "aggregator"],
+    "relay": ["relay"],
+}
 
 _DATA = files("beer_flwr.conformance")
 
@@ -22,6 +38,7 @@ class Case(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
+    profile: Profile
     name: str
     rules: list[str]
     features: list[str] = []
@@ -29,31 +46,44 @@ class Case(BaseModel):
     manifest: dict[str, JsonValue] = {}
     options: dict[str, JsonValue] = {}
     relays: int = 1
+    plan: dict[str, JsonValue] = {}
     # For a client
     recipe: dict[str, JsonValue] = {}
     defaults: dict[str, Any] | None = None
     # For a relay
     subject: str = "relay-0"
     edges: list[tuple[str, str, float]] = [("a", "b", 0.25), ("b", "c", 0.2)]
-    plan: dict[str, JsonValue] = {}
+    mesh: list[str] = []
     unset: list[str] = []
 
     @property
+    def title(self) -> str:
+        return f"{self.profile}/{self.name}"
+
+    @property
     def lines(self) -> list[str]:
+        """Its steps. One that begins with a profile and a colon is played in that profile alone."""
         lines = (line.partition("#")[0].strip() for line in self.steps.splitlines())
-        return [line for line in lines if line]
+        own = (line.removeprefix(f"{self.profile}: ") for line in lines if line)
+        return [line for line in own if not line.split()[0].endswith(":")]
 
 
 @cache
-def cases(suite: Suite) -> list[Case]:
-    document = tomllib.loads((_DATA / "cases" / f"{suite}.toml").read_text("utf-8"))
-    return [Case(name=name, **keys) for name, keys in document.items()]
+def cases(suite: str) -> list[Case]:
+    return [
+        Case(profile=profile, name=name, **keys)
+        for profile in SUITES[suite]
+        for file in _FILES[profile]
+        for name, keys in tomllib.loads(
+            (_DATA / "cases" / f"{file}.toml").read_text("utf-8")
+        ).items()
+    ]
 
 
 @cache
-def rules() -> dict[str, str]:
-    """The text of each rule, by its number."""
-    texts: dict[str, str] = json.loads((_DATA / "cases" / "rules.json").read_bytes())
+def rules() -> dict[str, dict[str, str]]:
+    """The `text` of each rule and the `part` of the protocol that has it, by its number."""
+    texts: dict[str, dict[str, str]] = json.loads((_DATA / "cases" / "rules.json").read_bytes())
     return texts
 
 
@@ -62,24 +92,25 @@ def vectors(name: str) -> Any:
     return json.loads((_DATA / "vectors" / f"{name}.json").read_bytes())
 
 
-def features(suite: Suite) -> list[str]:
+def features(suite: str) -> list[str]:
     return sorted({feature for case in cases(suite) for feature in case.features})
 
 
-def declared(suite: Suite, words: str) -> set[str]:
+def declared(suite: str, words: str) -> set[str]:
     """The features in `words`: "all", "none", or a list with commas."""
-    known = features(suite)
+    known = features("relay" if suite == "relay" else "client")
     names = set(words.lower().replace(",", " ").split())
     for name in names - {*known, "all", "none"}:
-        raise ConfigError(f"a {suite} has no feature {name!r}. {suggestion(name, known)}")
+        raise ConfigError(f"the {suite} suite has no feature {name!r}. {suggestion(name, known)}")
     return set(known) if "all" in names else names - {"none"}
 
 
-def select(suite: Suite, patterns: Sequence[str]) -> list[Case]:
-    """The cases whose name, or one of whose rules, matches a pattern. Without patterns, all."""
+def select(suite: str, patterns: Sequence[str]) -> list[Case]:
+    """The cases whose name, title or rules match a pattern. Without patterns, all."""
 
     def matches(case: Case, pattern: str) -> bool:
-        return any(fnmatchcase(word.lower(), pattern.lower()) for word in (case.name, *case.rules))
+        words = case.title, case.name, *case.rules
+        return any(fnmatchcase(word.lower(), pattern.lower()) for word in words)
 
     every = cases(suite)
     for pattern in patterns:

@@ -24,7 +24,7 @@ def junit(suite: str, results: Sequence[Result]) -> bytes:
     )
     for result in results:
         seconds = f"{result.seconds:.3f}"
-        case = SubElement(group, "testcase", classname=name, name=result.case.name, time=seconds)
+        case = SubElement(group, "testcase", classname=name, name=result.case.title, time=seconds)
         rules = " ".join(result.case.rules)
         SubElement(SubElement(case, "properties"), "property", name="rules", value=rules)
         if tag := _TAGS.get(result.verdict):

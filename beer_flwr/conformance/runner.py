@@ -8,15 +8,26 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-from beer_flwr.conformance.catalog import Case, Suite, rules
+from beer_flwr.conformance.catalog import Case, Profile, rules
 from beer_flwr.conformance.client.graph.steps import GraphScript
-from beer_flwr.conformance.client.mesh.steps import MeshScript
+from beer_flwr.conformance.client.mesh.aggregator import AggregatorScript
+from beer_flwr.conformance.client.mesh.steps import MemberScript
 from beer_flwr.conformance.relay.steps import RelayScript
 from beer_flwr.conformance.script import Failure, Script, Settings, show
 from beer_flwr.errors import ConfigError
 from beer_flwr.simulate.placement import usable_cores
 
 _MAX_TIMEOUTS = 5
+_SCRIPTS: dict[Profile, type[Script]] = {
+    "member": MemberScript,
+    "graph": GraphScript,
+    "aggregator": AggregatorScript,
+    "relay": RelayScript,
+}
+
+
+class _GivingUp(Exception):
+    """The cases that are left would tell nothing new."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,7 @@ class Result:
     summary: str = ""
     details: list[str] = field(default_factory=list)
     seconds: float = 0
+    timed_out: bool = False
 
     @property
     def bad(self) -> bool:
@@ -33,7 +45,6 @@ class Result:
 
 
 async def run(
-    suite: Suite,
     cases: Sequence[Case],
     command: Sequence[str],
     *,
@@ -46,70 +57,53 @@ async def run(
     settings = Settings(command, features, timeout, asyncio.Semaphore(usable_cores()))
     results: dict[str, Result] = {}
     queue = iter(cases)
-    timeouts, given_up = 0, ""
 
     async def work() -> None:
-        nonlocal timeouts, given_up
         for case in queue:
-            result, failure = await _play(suite, case, settings)
-            results[case.name] = result
-            announce(result)
-            timeouts += bool(failure and failure.timed_out)
-            if failure and not settings.contact:
-                given_up = "the command was never heard from"
-            elif timeouts >= _MAX_TIMEOUTS:
-                given_up = f"the command hung in {timeouts} cases"
-            if given_up:
-                for worker in workers:
-                    worker.cancel()
-                return
+            announce(results.setdefault(case.title, await _play(case, settings)))
+            hung = sum(result.timed_out for result in results.values())
+            if results[case.title].bad and not settings.contact:
+                raise _GivingUp("the command was never heard from")
+            if hung >= _MAX_TIMEOUTS:
+                raise _GivingUp(f"the command hung in {hung} cases")
 
-    workers = [asyncio.create_task(work()) for _ in range(jobs)]
+    reason = ""
     try:
-        await asyncio.wait(workers, return_when=asyncio.FIRST_EXCEPTION)
-    finally:
-        for worker in workers:
-            worker.cancel()
-        outcomes = await asyncio.gather(*workers, return_exceptions=True)
-    for outcome in outcomes:
-        if isinstance(outcome, Exception):
-            raise outcome
-    return [results.get(case.name) or Result(case, "not run", given_up) for case in cases]
+        async with asyncio.TaskGroup() as group:
+            for _ in range(jobs):
+                group.create_task(work())
+    except ExceptionGroup as errors:
+        if not isinstance(first := errors.exceptions[0], _GivingUp):
+            raise first from None
+        reason = str(first)
+    return [results.get(case.title) or Result(case, "not run", reason) for case in cases]
 
 
-async def _play(suite: Suite, case: Case, settings: Settings) -> tuple[Result, Failure | None]:
+async def _play(case: Case, settings: Settings) -> Result:
     if lacking := [name for name in case.features if name not in settings.features]:
-        return Result(case, "skipped", f"it needs {', '.join(lacking)}"), None
-    began, failure = time.monotonic(), None
+        return Result(case, "skipped", f"it needs {', '.join(lacking)}")
+    began = time.monotonic()
     with TemporaryDirectory(prefix="beer-conformance-", ignore_cleanup_errors=True) as folder:
-        script = _script_type(suite, case)(case, settings, Path(folder))
+        script = _SCRIPTS[case.profile](case, settings, Path(folder))
         try:
             await script.play()
+            return Result(case, "passed", seconds=time.monotonic() - began)
         except ConfigError:
             raise
-        except Exception as error:  # no subject, however strange, costs the other cases their turn
-            failure = Failure("behaviour that the runner can follow", show(repr(error)))
-            failure = error if isinstance(error, Failure) else failure
-            await asyncio.sleep(0.2)  # a process that is dying has last words
-            details = _explain(script, failure)
+        except Exception as error:  # No subject, however strange, costs the other cases their turn.
+            strange = Failure("behaviour that the runner can follow", show(repr(error)))
+            failure = error if isinstance(error, Failure) else strange
+            await asyncio.sleep(0.2)  # A process that is dying has last words.
+            summary = f"expected {failure.expected}; seen {failure.seen}"
+            details, seconds = _explain(script, failure), time.monotonic() - began
+            return Result(case, "failed", summary, details, seconds, failure.timed_out)
         finally:
             await script.close()
-    seconds = time.monotonic() - began
-    if failure:
-        summary = f"expected {failure.expected}; seen {failure.seen}"
-        return Result(case, "failed", summary, details, seconds), failure
-    return Result(case, "passed", seconds=seconds), None
-
-
-def _script_type(suite: Suite, case: Case) -> type[Script]:
-    if suite == "relay":
-        return RelayScript
-    return MeshScript if "mesh" in case.features else GraphScript
 
 
 def _explain(script: Script, failure: Failure) -> list[str]:
     numbers = [failure.rule] if failure.rule else script.case.rules
-    lines = [f"rule {number}: {rules()[number]}" for number in numbers]
+    lines = [f"rule {number}: {rules()[number]['text']}" for number in numbers]
     lines += [f"step:     {script.step}", f"expected: {failure.expected}"]
     lines += [f"seen:     {failure.seen}", *script.circumstances()]
     if (status := script.subject.status) is not None:

@@ -20,10 +20,12 @@ from pydantic import validate_call
 from beer_flwr.conformance.catalog import Case
 from beer_flwr.conformance.stage import Stage
 from beer_flwr.conformance.subject import Subject
+from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import printable
 
 M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 
 VERSION = 3
 RUN = "c0ffee"
@@ -41,9 +43,20 @@ class Failure(Exception):
     timed_out: bool = False
 
 
-def require(condition: object, rule: str | None, expected: str, seen: object) -> None:
+def require(condition: T | None, rule: str | None, expected: str, seen: object) -> T:
+    """Returns the condition if it is true, and else fails the case."""
     if not condition:
         raise Failure(expected, show(seen), rule)
+    return condition
+
+
+@contextmanager
+def valid(rule: str | None, expected: str, also: type[Exception] = PayloadError) -> Iterator[None]:
+    """Fails the case if the core or the wire refuses what the subject has sent."""
+    try:
+        yield
+    except (PayloadError, also) as error:
+        raise Failure(expected, show(error), rule) from None
 
 
 def show(value: object) -> str:
@@ -73,16 +86,22 @@ def matches(seen: Mapping[str, object], wanted: Mapping[str, object]) -> bool:
 
 
 def parse(kind: type[M], data: bytes) -> M:
-    try:
+    with valid(None, f"a {kind.__name__} in the bytes {show(data)}", DecodeError):
         return kind.FromString(data)
-    except DecodeError:
-        raise Failure(f"a {kind.__name__}", f"the bytes {show(data)}") from None
+
+
+def fill(message: M, fields: Mapping[str, str]) -> M:
+    """Sets fields to what a step's words say. It undoes `describe`."""
+    for key, word in fields.items():
+        field = message.DESCRIPTOR.fields_by_name[key]
+        prefix = f"{field.enum_type.name.upper()}_" if field.enum_type else ""
+        value = f'"{word}"' if field.type == field.TYPE_STRING else prefix + word
+        text_format.Merge(f"{key}: {value}", message)
+    return message
 
 
 def refusal(code: str) -> pb.Refusal:
-    return pb.Refusal(
-        code=pb.Refusal.Code.Value(f"CODE_{code}"), reason="the conformance case says so"
-    )
+    return fill(pb.Refusal(reason="the conformance case says so"), {"code": code})
 
 
 @dataclass
@@ -165,16 +184,17 @@ class Script:
 
     async def until(
         self,
-        condition: Callable[[], object],
+        condition: Callable[[], T],
         expected: str,
         seen: Callable[[], object] = lambda: "nothing",
         *,
         allow: float = 0,
-    ) -> None:
-        """`allow` is how long the protocol itself lets the subject take."""
+    ) -> T:
+        """Waits for a true value. `allow` is how long the protocol lets the subject take."""
         seconds = self.settings.timeout + allow
         if not await self.within(seconds, condition):
             raise Failure(expected, f"after {seconds:g} s, {show(seen())}", timed_out=True)
+        return condition()
 
     async def within(self, seconds: float, condition: Callable[[], object] = bool) -> bool:
         deadline = time.monotonic() + seconds

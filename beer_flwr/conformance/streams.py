@@ -10,12 +10,15 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
+from beer_flwr.conformance.script import require, valid
+from beer_flwr.conformance.stage import Stage
+from beer_flwr.core.layout import Payload
 from beer_flwr.fleet.certificates import KeyPair
 from beer_flwr.net.channels import SERVICE, SIZE_OPTIONS
 from beer_flwr.net.pipe import STREAM_ERRORS, until_one_ends
 from beer_flwr.protocol.identity import dns_name
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.chunks import CHUNK_BYTES
+from beer_flwr.wire.chunks import CHUNK_BYTES, Assembly
 
 # Field 1000, as a varint and as bytes. No version of the protocol will use it.
 UNKNOWN_FIELD = b"\xc0\x3e\x01"
@@ -24,6 +27,7 @@ UNKNOWN_FRAME = b"\xc2\x3e\x00"
 Frame = pb.NodeFrame | pb.RelayFrame | pb.PeerFrame
 
 _BEAT_SECONDS = 0.5
+_MAX_PARCEL_BYTES = 1 << 24
 
 
 class Stream:
@@ -80,7 +84,7 @@ class Stream:
                 self.send(self._outgoing(heartbeat=beat))
 
 
-def cut(body: bytes, serial: int, key: int = 0, pieces: int | None = None) -> list[pb.Chunk]:
+def cut(body: bytes, serial: int, key: int = 0, pieces: int = 0) -> list[pb.Chunk]:
     """As few chunks as may be, or so many `pieces`, of which the first has one byte."""
     starts = [*range(0, len(body), CHUNK_BYTES)]
     if pieces:
@@ -90,6 +94,29 @@ def cut(body: bytes, serial: int, key: int = 0, pieces: int | None = None) -> li
     ]
     chunks[0].key, chunks[0].size = key, len(body) * (len(chunks) > 1)
     return chunks
+
+
+class Pieces:
+    """Puts together what the subject sends in chunks, which must all be in place."""
+
+    def __init__(self) -> None:
+        self.first = pb.Chunk()
+        self._assembly: Assembly | None = None
+        self._filled = 0
+
+    def add(self, chunk: pb.Chunk) -> Payload | None:
+        """Returns the bytes once they are whole."""
+        size = len(chunk.data)
+        require(0 < size <= CHUNK_BYTES, "P1", f"a chunk of 1 to {CHUNK_BYTES} bytes", size)
+        with valid("P1", "chunks that add up to a size that fits the model"):
+            if not chunk.offset:
+                self.first, self._filled = chunk, 0
+                self._assembly = Assembly(chunk, _MAX_PARCEL_BYTES)
+            assembly = require(self._assembly, "P1", "a first chunk", chunk.offset)
+            due, seen = (self.first.serial, self._filled), (chunk.serial, chunk.offset)
+            require(seen == due, "P1", f"a chunk with the serial and offset {due}", seen)
+            self._filled += size
+            return assembly.body if assembly.add(chunk) else None
 
 
 class Omissions:
@@ -116,22 +143,20 @@ class Omissions:
 
 
 async def listen(
-    address: str,
-    keys: KeyPair,
-    authority: bytes,
-    method: str,
-    serve: Callable[[Any], Awaitable[None]],
+    stage: Stage, relay: int, method: str, serve: Callable[[Any], Awaitable[None]]
 ) -> grpc.aio.Server:
-    """A server with mutual TLS that hands each call's context to `serve`."""
+    """Starts the server of the relay with this index. It hands each call's context to `serve`."""
 
     async def handle(_: object, context: Any) -> None:
         await serve(context)
 
+    own = stage.relays[relay]
+    keys, authority = stage.keys(own.name, "relay"), stage.authority.certificate
     server = grpc.aio.server(options=[*SIZE_OPTIONS, ("grpc.so_reuseport", 0)])
     handlers: dict[str, Any] = {method: grpc.stream_stream_rpc_method_handler(handle)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
     pairs = [(keys.key, keys.certificate)]
-    server.add_secure_port(address, grpc.ssl_server_credentials(pairs, authority, True))
+    server.add_secure_port(own.address, grpc.ssl_server_credentials(pairs, authority, True))
     await server.start()
     return server
 

@@ -3,11 +3,11 @@
 import asyncio
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from subprocess import DEVNULL, STDOUT, Popen
 
 import psutil
 
@@ -26,7 +26,7 @@ class Subject:
         self._command = [*command, str(bundle)]
         self._log = folder / "output.log"
         self._state = folder / "state"
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Popen[bytes] | None = None
 
     @property
     def started(self) -> bool:
@@ -41,11 +41,11 @@ class Subject:
         self._state.mkdir(exist_ok=True)
         with self._log.open("ab") as log:
             try:
-                self._process = subprocess.Popen(
+                self._process = Popen(
                     self._command,
-                    stdin=subprocess.DEVNULL,
+                    stdin=DEVNULL,
                     stdout=log,
-                    stderr=subprocess.STDOUT,
+                    stderr=STDOUT,
                     env=os.environ | {"XDG_STATE_HOME": str(self._state)},
                     start_new_session=True,  # so that a wrapper's children can be ended too
                 )

@@ -1,8 +1,5 @@
-"""`beer relay` with one fault. Usage: python broken_relay.py FAULT BUNDLE"""
+"""`beer relay` with one fault. Its arguments are the fault and the bundle."""
 
-import sys
-
-from beer_flwr.cli import main
 from beer_flwr.core.step.settings import Preferences
 from beer_flwr.net.pipe import Pipe
 from beer_flwr.protocol import charter, coordinator, relay, steering, wiring
@@ -12,21 +9,15 @@ from beer_flwr.protocol.connections import NodeConnection
 from beer_flwr.protocol.coordinator import Coordinator
 from beer_flwr.protocol.directory import Directory
 from beer_flwr.protocol.identity import Identity, dns_name
-from beer_flwr.protocol.pacing import Laggards
+from beer_flwr.protocol.leadership import Leadership
+from beer_flwr.protocol.log.entries import LogEntry
+from beer_flwr.protocol.log.service import LogService
+from beer_flwr.protocol.log.store import LogStore
 from beer_flwr.protocol.relay import Relay
 from beer_flwr.protocol.switchboard import Switchboard
+from tests.conformance.faults import Faults
 
-FAULTS = {}
-
-
-def replaces(owner, name):
-    """The fault stands in for this attribute, and is handed the right one first."""
-
-    def register(fault):
-        right = getattr(owner, name)
-        FAULTS[fault.__name__] = owner, name, lambda *a, **k: fault(right, *a, **k)
-
-    return register
+replaces = Faults()
 
 
 @replaces(Relay, "admit_node")
@@ -98,15 +89,9 @@ def batches_for_everyone(right, self):
     return right(self)
 
 
-@replaces(Attendance, "at_the_end")
+@replaces(Attendance, "has_finished")
 def ignores_the_era_of_a_report(right, self, member, era):
     return right(self, member, self.report.era if self.report else era)
-
-
-@replaces(Directory, "addressed")
-def broadcasts_in_a_past_era(right, self, links, name):
-    past = len(links) == 1 and links[0] not in self.ends
-    return right(self, [self.membership.era] if past else links, name)
 
 
 @replaces(wiring, "spanning_tree")
@@ -117,12 +102,6 @@ def leaves_a_member_out_of_the_tree(right, links):
 @replaces(Preferences, "of_fleet")
 def takes_the_first_nodes_preferences(right, nodes):
     return nodes[0]
-
-
-@replaces(Laggards, "due")
-def sets_aside_on_one_members_word(right, self, members, era, now):
-    reports = [known.report for known in members.values() if known.report]
-    return [name for report in reports if report.era == era for name in report.overdue]
 
 
 @replaces(NodeConnection, "follow")
@@ -203,7 +182,32 @@ def keeps_the_epoch_when_promoted(right, self, now):
     right(self, now)
 
 
+@replaces(LogService, "_is_leader")
+def lets_any_node_write(right, self, node):
+    node.signer = getattr(self, "first_signer", node.signer)
+    self.first_signer = node.signer
+    return True
+
+
+@replaces(LogEntry, "require_signed")
+def checks_no_signature_of_an_entry(right, self, position, leader):
+    pass
+
+
+@replaces(LogStore, "_load")
+def forgets_its_log(right, self):
+    self.clear(self.run)
+
+
+@replaces(Leadership, "joining")
+def admits_a_node_that_is_behind(right, self, present):
+    return set(present)
+
+
+@replaces(Leadership, "_candidates")
+def lets_any_node_aggregate(right, self, names):
+    return sorted(names)
+
+
 if __name__ == "__main__":
-    setattr(*FAULTS[sys.argv[1]])
-    sys.argv[1] = "relay"
-    main()
+    replaces.run("relay")

@@ -10,9 +10,8 @@ import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from beer_flwr.conformance import catalog
-from beer_flwr.conformance.runner import run
 from beer_flwr.conformance.streams import Stream
+from tests.conformance.support import play_all
 
 
 class LateCall:
@@ -45,7 +44,7 @@ def lagging(draw_delays):
     right = Stream.__init__
 
     def init(self, call, outgoing):
-        right(self, LateCall(call, *draw_delays()), outgoing)
+        right(self, call and LateCall(call, *draw_delays()), outgoing)
 
     with patch.object(Stream, "__init__", init):
         yield
@@ -54,21 +53,12 @@ def lagging(draw_delays):
 def failures(suite, seed):
     draws = random.Random(seed)
     with lagging(lambda: draws.choices([0, 0, 0.03, 0.2], k=2)):
-        playing = run(
-            suite,
-            catalog.cases(suite),
-            [sys.executable, "-m", "beer_flwr", suite],
-            features=catalog.declared(suite, "all"),
-            jobs=12,
-            timeout=20,
-            announce=bool,
-        )
-        return [result for result in asyncio.run(playing) if result.bad]
+        return [result for result in play_all(suite, ["beer", suite]) if result.bad]
 
 
 if __name__ == "__main__":
     failed = [result for seed in sys.argv[2:] for result in failures(sys.argv[1], int(seed))]
     for result in failed:
-        print(result.case.name, *result.details, sep="\n  ")
+        print(result.case.title, *result.details, sep="\n  ")
     print(f"{len(failed)} failed.")
     sys.exit(bool(failed))

@@ -1,8 +1,10 @@
 import asyncio
 import subprocess
+from unittest.mock import patch
 
-from beer_flwr.conformance import catalog
+from beer_flwr.conformance import catalog, subject
 from beer_flwr.conformance.runner import run
+from tests.conformance.forking import fork
 from tests.support.manual import Page
 from tests.support.processes import PATIENCE, ROOT
 
@@ -19,14 +21,36 @@ def run_documented(page, start, *options):
     return result.stdout
 
 
+def play_all(suite, command, patterns=(), features="all", timeout=PATIENCE):
+    """The results of these cases. The command is `beer` or a Python script, with its arguments."""
+    playing = run(
+        catalog.select(suite, patterns),
+        [*map(str, command)],
+        features=catalog.declared(suite, features),
+        jobs=8,
+        timeout=timeout,
+        announce=bool,
+    )
+    with patch.object(subject, "Popen", fork):
+        return asyncio.run(playing)
+
+
 def play(suite, name, command, timeout=PATIENCE):
     """The result of one case."""
-    cases, features = catalog.select(suite, [name]), catalog.declared(suite, "all")
-    command = [*map(str, command)]
-    [result] = asyncio.run(
-        run(suite, cases, command, features=features, jobs=1, timeout=timeout, announce=print)
-    )
+    [result] = play_all(suite, command, [name], timeout=timeout)
     return result
+
+
+def assert_passed(*results):
+    failures = ["\n  ".join([r.case.title, r.summary, *r.details]) for r in results if r.bad]
+    assert not failures, "\n".join(failures)
+
+
+def assert_conforms(profile, *command, features="all"):
+    """Plays the profile's own cases, and returns the names of those that were not skipped."""
+    results = play_all(profile, command, [f"{profile}/*"], features)
+    assert_passed(*results)
+    return [result.case.name for result in results if result.verdict == "passed"]
 
 
 def assert_caught(result, symptom):

@@ -1,7 +1,5 @@
 """Each fault of broken_relay.py is caught by the case meant for it."""
 
-import sys
-
 import pytest
 
 from tests.conformance import broken_relay
@@ -21,14 +19,12 @@ CAUGHT_BY = {
     "takes_a_late_report_for_a_stall": ("late-report-is-no-stall", "the View of a to keep"),
     "batches_for_everyone": ("batches", "rule S13"),
     "ignores_the_era_of_a_report": ("ends-when-all-have-finished", "ended=false"),
-    "broadcasts_in_a_past_era": ("mesh-broadcast", "seen:     links:"),
     "leaves_a_member_out_of_the_tree": ("eras-and-the-tree", "rule K18"),
     "takes_the_first_nodes_preferences": ("preferences-elect-the-recipe", "a Recipe with lr=0.25"),
-    "sets_aside_on_one_members_word": ("pace-and-overdue-members", "incarnation=new"),
     "passes_on_a_missing_serial": ("fills-in-links-and-serial", "rule R2"),
     "sends_large_frames_to_everyone": ("small-frames", "rule S1"),
     "turns_an_early_certificate_away": ("certificate-of-a-later-plan", "CODE_IDENTITY"),
-    "takes_any_credentials": ("credentials", "seen:     a Welcome"),
+    "takes_any_credentials": ("credentials", "expected: a Refusal with CODE_IDENTITY for a"),
     "introduces_only_under_the_first_plan": ("introductions", "rule U3"),
     "sends_only_the_first_plan": ("introductions", "rule U1"),
     "adopts_an_older_plan": ("newer-plan-from-a-node", "rule U4"),
@@ -37,13 +33,18 @@ CAUGHT_BY = {
     "reschedules_on_any_report": ("schedule-changes", "paused=true", 5),
     "reopens_a_run_for_any_change": ("more-rounds-after-the-end", "ended=true", 5),
     "obeys_a_former_coordinator": ("promotion", "seen: "),
-    "keeps_the_epoch_when_promoted": ("promotion", "rule K1"),
+    "keeps_the_epoch_when_promoted": ("promotion", "step:     expect-view a b c revision=6", 5),
+    "lets_any_node_write": ("log-takes-only-the-leaders-entries", "entries for d"),
+    "checks_no_signature_of_an_entry": ("log-takes-only-the-leaders-entries", "a Refusal", 5),
+    "forgets_its_log": ("log-survives-a-power-cut", "advice=WAIT", 5),
+    "admits_a_node_that_is_behind": ("mesh-admits-those-that-have-caught-up", "member=true", 5),
+    "lets_any_node_aggregate": ("mesh-who-may-aggregate", "leads=true", 5),
 }
 
 
-@pytest.mark.parametrize("fault", broken_relay.FAULTS)
+@pytest.mark.parametrize("fault", broken_relay.replaces.faults)
 def test_a_broken_relay_is_caught(fault):
     """A fault that shows only in an answer that never comes has a short timeout."""
     case, symptom, *timeout = CAUGHT_BY[fault]
-    command = [sys.executable, broken_relay.__file__, fault]
+    command = [broken_relay.__file__, fault]
     assert_caught(play("relay", case, command, *timeout), symptom)

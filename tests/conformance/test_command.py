@@ -2,7 +2,6 @@
 
 import signal
 import subprocess
-import sys
 from xml.etree import ElementTree
 
 import psutil
@@ -32,16 +31,19 @@ def assert_gone(pids):
 
 def test_cases_are_chosen_by_name_or_by_rule(tmp_path):
     report = tmp_path / "new-folder" / "junit.xml"
-    output = run_documented(MANUAL, "beer conformance client --case", "--junit", report)
+    output = run_documented(MANUAL, "beer conformance graph --case", "--junit", report)
     assert output.endswith("\n2 passed.\n")
     cases = ElementTree.parse(report).findall("testsuite/testcase")
-    assert [case.get("name") for case in cases] == ["duplicate-delta", "chunks-out-of-place"]
+    assert [case.get("name") for case in cases] == [
+        "graph/chunks-out-of-place",
+        "graph/duplicate-delta",
+    ]
     assert [child.tag for case in cases for child in case] == ["properties"] * 2
 
 
 def test_the_list_has_every_case():
     lines = run_documented(MANUAL, "beer conformance relay --list").splitlines()
-    assert [line.split()[0] for line in lines] == [case.name for case in catalog.cases("relay")]
+    assert [line.split()[0] for line in lines] == [case.title for case in catalog.cases("relay")]
 
 
 @pytest.mark.parametrize("suite", ["client", "relay"])
@@ -77,8 +79,8 @@ def test_being_terminated_leaves_no_process_behind(tmp_path):
 
 
 def test_what_the_runner_cannot_follow_fails_that_case_alone(monkeypatch):
-    monkeypatch.setattr(GraphScript, "do_start", lambda self, name: {}[name])
-    assert_caught(play("client", "pause", [sys.executable]), "KeyError('a')")
+    monkeypatch.setattr(GraphScript, "do_start", lambda self, name, other: {}[name])
+    assert_caught(play("graph", "whole-run", ["beer"]), "KeyError('a')")
 
 
 @pytest.mark.parametrize(

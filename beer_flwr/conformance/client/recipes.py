@@ -1,4 +1,4 @@
-"""The recipe that a case runs."""
+"""The fleet and the recipe that a case runs."""
 
 from google.protobuf import json_format
 
@@ -9,10 +9,9 @@ from beer_flwr.core.step.settings import Preferences, Training, resolve
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import encode_recipe
 
-NODES = 4
-SEED = 7
+NAME, INDEX, NODES, SEED = "subject", 1, 4, 7
 
-# Pinned, so that no change of a default changes a case. `none` shows each value of the step.
+# These are pinned, so that no change of a default changes a case. `none` shows each value.
 _COMMON = {
     "compressor": "none",
     "rounds": 40,
@@ -23,14 +22,14 @@ _COMMON = {
     "seed": SEED,
 }
 _GRAPH = {"tracking": True, "gamma": 0.6, "tracker_gamma": 0.5, "momentum": 0.7, "closes": True}
-_MESH = {"beta": 0.2, "kappa": 0.5}
-_RING = Spectrum(2 / 3, 4 / 3)
+_MESH = {"mesh": True, "beta": 0.2, "kappa": 0.5}
 
 
 def recipe_of(case: Case, layout: Layout) -> pb.Recipe:
-    mesh = "mesh" in case.features
+    mesh = case.profile != "graph"
     if case.defaults is None:
-        pinned = _COMMON | (_MESH if mesh else _GRAPH) | {"mesh": mesh}
+        pinned = _COMMON | (_MESH if mesh else _GRAPH)
         return json_format.ParseDict(pinned | case.recipe, pb.Recipe())
     training = Training("beer-mesh" if mesh else "beer", seed=SEED, **case.defaults)
-    return encode_recipe(resolve(training, Preferences(), NODES, _RING, layout))
+    ring = Spectrum(2 / 3, 4 / 3)
+    return encode_recipe(resolve(training, Preferences(), NODES, ring, layout))

@@ -3,27 +3,29 @@
 import secrets
 from collections import defaultdict, deque
 from copy import copy
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import json_format
 
 from beer_flwr.conformance.catalog import Case
-from beer_flwr.conformance.relay.proofs import Proofs
 from beer_flwr.conformance.script import (
     RUN,
     VERSION,
     Failure,
     Script,
     Settings,
+    fill,
     parse,
     require,
     show,
 )
-from beer_flwr.conformance.streams import Omissions, Stream
-from beer_flwr.fleet.certificates import public_key
+from beer_flwr.conformance.stage import Stage
+from beer_flwr.conformance.streams import Omissions, Pieces, Stream
+from beer_flwr.protocol.charter import Roll
+from beer_flwr.protocol.directory import Directory
 from beer_flwr.protocol.keyring import Keyring
+from beer_flwr.protocol.trust import Trust
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.conformance import Conformance
 from beer_flwr.wire import beer_pb2 as pb
@@ -57,56 +59,53 @@ _PLAN = {
 _MAX_FRAME_BYTES, _SMALL_FRAME_BYTES, _BYTES_A_LINK = 64 << 10, 8 << 10, 128
 
 
-@dataclass(eq=False)
 class Party:
-    """A node, relay or admin that the runner plays. A node at the other relay has no stream."""
+    """A node, relay or admin that the runner plays."""
 
-    label: str
-    stream: Stream | None = None
-    greeted: bool = False
-    refusal: pb.Refusal | None = None
-    heartbeats: list[pb.Heartbeat] = field(default_factory=list)
-    frames: list[Any] = field(default_factory=list)  # those that a step may wait for
-    # The chunks that it is owed, by their sender's name.
-    due: dict[str, deque[pb.Chunk]] = field(default_factory=lambda: defaultdict(deque))
+    def __init__(self, label: str, stream: Stream) -> None:
+        self.label, self.stream = label, stream
+        self.greeted = False
+        self.frames: list[Any] = []  # those that a step may wait for
+        self.due: dict[str, deque[pb.Chunk]] = defaultdict(deque)  # the chunks, by their sender
+        self.pieces = {"entry": Pieces(), "snapshot": Pieces()}
+        self.collected: dict[str, list[bytes]] = {"entry": [], "snapshot": []}
 
-    def send(self, frame: pb.NodeFrame | pb.PeerFrame | bytes) -> None:
-        assert self.stream
-        self.stream.send(frame)
+    def got(self, kind: str) -> list[Any]:
+        return [getattr(frame, kind) for frame in self.frames if frame.HasField(kind)]
 
 
-@dataclass(eq=False)
 class Node(Party):
-    name: str = ""
-    session: int = field(default_factory=lambda: 1 + secrets.randbelow(2**64 - 1))
-    silence: float = 0
-    run: str = RUN  # when it dialed. Views of that run may be on their way when the next begins
-    view: pb.View | None = None
-    marked: pb.View = field(default_factory=pb.View)
-    report: pb.Report | None = None  # the fields that a step has set. None keeps it from reporting
-    serial: int = 0
-    omissions: Omissions = field(default_factory=Omissions)
-    credentials: pb.Credentials = field(default_factory=pb.Credentials)
-    proofs: Proofs = field(default_factory=Proofs)
-    batches: bool = False
-    small_frames: bool = False
-    examples: int | None = None
+    trust: Trust  # what the relay has proven on the present stream
+
+    def __init__(self, label: str, stage: Stage) -> None:
+        """`a2` is another process with the bundle of `a`."""
+        super().__init__(label, Stream(None, pb.NodeFrame))
+        self.name, self.session = label.rstrip("0123456789"), 1 + secrets.randbelow(2**64 - 1)
+        keys = stage.keys(self.name, "node")
+        self.keyring = Keyring(keys.signer, keys.der)
+        self.is_remote = True  # It is at the other relay, until it dials the subject.
+        self.hello, self.silence = pb.Hello(), 0.0
+        self.run = (
+            RUN  # when it dialed. Views of that run may be on their way when the next begins.
+        )
+        self.view, self.marked = pb.View(), pb.View()
+        self.report: dict[str, str] | None = None  # a step's fields. None keeps it from reporting
+        self.serial, self.omissions = 0, Omissions()
 
     def link_to(self, name: str) -> int:
-        links = {entry.name: entry.link for entry in self.view.neighbours} if self.view else {}
-        require(name in links, None, f"{self.name} to have a link to {name}", self.view)
-        return links[name]
+        links = {entry.name: entry.link for entry in self.view.neighbours}
+        return require(links.get(name), None, f"{self.name} to have a link to {name}", self.view)
 
 
 class RelayWatch(Script):
     def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
         super().__init__(case, settings, folder)
-        self.layout = Conformance(NodeInfo("", 0, 1, options=case.options)).layout
-        self.plan = self._make_plan()
+        self.task = Conformance(NodeInfo("", 0, 1, options=case.options))
+        self.edges = [] if case.mesh else case.edges
+        self.layout, self.plan = self.task.layout, self._make_plan()
         self.nodes: dict[str, Node] = {}
-        self.peer: Party | None = None
-        self.admin: Party | None = None
-        self.membership: pb.Membership | None = None  # as the other relay knows it
+        self.peer, self.admin = (Party(n, Stream(None, pb.PeerFrame)) for n in ("peer", "admin"))
+        self.membership = pb.Membership()  # as the other relay knows it
         self._wrapping_keys: dict[int, bytes] = {}  # by session
         self._recipes: dict[str, pb.Recipe] = {}
         self._incarnations: dict[tuple[int, int], int] = {}
@@ -118,16 +117,20 @@ class RelayWatch(Script):
         plan = json_format.ParseDict(self.case.plan, json_format.ParseDict(_PLAN, pb.Plan()))
         for key in self.case.unset:
             plan.training.ClearField(key)  # type: ignore[arg-type]
-        names = sorted({name for a, b, _ in self.case.edges for name in (a, b)})
-        self.stage.enrol(plan, names, self.case.edges)
+        if self.case.mesh:
+            plan.training.algorithm = "beer-mesh"
+            plan.training.ClearField("gamma")
+        names = self.case.mesh or sorted({name for a, b, _ in self.edges for name in (a, b)})
+        self.stage.enrol(plan, names, self.edges)
         return plan
 
+    @property
+    def parties(self) -> dict[str, Party]:
+        return {**self.nodes, "peer": self.peer, "admin": self.admin}
+
     def new_node(self, label: str) -> Node:
-        """`a2` is another process with the bundle of `a`."""
-        name = label.rstrip("0123456789")
-        keys = self.stage.keys(name, "node")
-        node = Node(label, name=name, credentials=Keyring(keys.signer, keys.der).credentials)
-        self.nodes[label], self._wrapping_keys[node.session] = node, node.credentials.wrapping_key
+        node = self.nodes[label] = Node(label, self.stage)
+        self._wrapping_keys[node.session] = node.keyring.credentials.wrapping_key
         return node
 
     def circumstances(self) -> list[str]:
@@ -135,140 +138,108 @@ class RelayWatch(Script):
 
     def check(self) -> None:
         super().check()
-        for party in filter(None, [*self.nodes.values(), self.peer, self.admin]):
-            if party.stream and party.stream.ended and not party.stream.may_end:
-                seen = f"the Refusal {show(party.refusal)}" if party.refusal else "it ended"
-                raise Failure(f"the stream of {party.label} to stay open", seen)
+        for label, party in self.parties.items():
+            if party.stream.ended and not party.stream.may_end:
+                seen = next(map(show, party.got("refusal")), "it ended")
+                raise Failure(f"the stream of {label} to stay open", seen)
 
     def send_report(self, node: Node) -> None:
         """By default a member has a round and waits, and any other node is joining."""
-        if node.view is None or node.report is None or node.name not in self.plan.nodes:
+        view = node.view
+        if not view.epoch or node.report is None or node.name not in self.plan.nodes:
             return
-        member = bool(node.view.incarnation)
-        usual = 10 * (1 + self.plan.nodes[:].index(node.name))
         report = pb.Report(
-            run=node.view.run,
-            incarnation=node.view.incarnation,
-            activity=pb.Report.ACTIVITY_WAITING if member else pb.Report.ACTIVITY_JOINING,
-            has_round=member,
-            era=node.view.era,
-            version=node.view.version,
-            examples=usual if node.examples is None else node.examples,
+            run=view.run,
+            incarnation=view.incarnation,
+            activity=pb.Report.ACTIVITY_WAITING if view.incarnation else pb.Report.ACTIVITY_JOINING,
+            has_round=bool(view.incarnation),
+            era=view.era,
+            version=view.version,
+            examples=10 * (1 + self.plan.nodes[:].index(node.name)),
+            following=pb.Report.FOLLOWING_CAUGHT_UP,
         )
-        report.MergeFrom(node.report)
-        if node.stream:
-            if not node.stream.may_end:  # gRPC may lose a Refusal to a write that fails
-                node.send(pb.NodeFrame(report=report))
-        elif self.peer:
+        fill(report, node.report)
+        if node.is_remote:
             passed = pb.NodeReport(name=node.name, session=node.session, report=report)
-            self.peer.send(pb.PeerFrame(report=passed))
+            self.peer.stream.send(pb.PeerFrame(report=passed))
+        elif not node.stream.may_end:  # gRPC may lose a Refusal to a write that fails.
+            node.stream.send(pb.NodeFrame(report=report))
 
     def to_node(self, node: Node, stream: Stream, data: bytes) -> None:
         if stream is not node.stream:
             return
         with self.watching():
-            frame = parse(pb.RelayFrame, data)
+            frame, small = parse(pb.RelayFrame, data), node.hello.small_frames
             if frame.HasField("batch"):
                 flat = not any(inner.HasField("batch") for inner in frame.batch.frames)
-                allowed = node.batches and not node.small_frames and flat and stream.received > 1
+                allowed = node.hello.batches and not small and flat and stream.received > 1
                 require(allowed, "S13", f"no such Batch for {node.label}", "one")
             for inner in frame.batch.frames or [frame]:
-                self._node_frame(node, stream, inner)
-            most = _SMALL_FRAME_BYTES if node.small_frames else _MAX_FRAME_BYTES
-            most += _BYTES_A_LINK * len(node.view.neighbours if node.view else [])
-            rule = "S15" if node.small_frames else "S14"
+                self._node_frame(node, inner)
+            rule, most = ("S15", _SMALL_FRAME_BYTES) if small else ("S14", _MAX_FRAME_BYTES)
+            most += _BYTES_A_LINK * len(node.view.neighbours)
             require(len(data) <= most, rule, f"a frame of at most {most} bytes", len(data))
 
-    def _node_frame(self, node: Node, stream: Stream, frame: pb.RelayFrame) -> None:
-        kind = frame.WhichOneof("kind")
-        if kind != "refusal":
-            expected = "a Welcome first, and only then"
-            require((kind == "welcome") == (stream.received == 1), "S2", expected, frame)
+    def _node_frame(self, node: Node, frame: pb.RelayFrame) -> None:
+        kind, trust = frame.WhichOneof("kind"), node.trust
+        self._keep(node, frame, "welcome", "S2")
         if kind == "welcome":
             require(frame.welcome.version == VERSION, "V2", f"version {VERSION}", frame.welcome)
             node.silence = frame.welcome.silence_seconds
             require(node.silence > 0, "S4", "a silence above 0", frame.welcome)
-            node.greeted, stream.beating = True, not stream.may_end
         elif kind == "plan":
-            node.proofs.take_plan(frame.plan, public_key(self.stage.authority.certificate))
-            node.frames.append(frame)
+            rule = "U4" if trust.offer(frame.plan) < 0 else "U1"
+            require(not trust.rejected, rule, "the admin's newest plan", trust.rejection)
         elif kind == "introduction":
-            node.proofs.take_introduction(frame.introduction, node.name)
+            trust.introduce(frame.introduction)
+            require(not trust.rejected, "U3", "what the plan bears out", trust.rejection)
         elif kind == "view":
-            node.proofs.require_for(frame.view, self._wrapping_keys)
+            self._require_proven(frame.view, trust)
             self.take_view(node, frame.view)
         elif kind == "chunk":
-            ends = {entry.link: entry.name for entry in (node.view or pb.View()).neighbours}
-            sender = ends.get(frame.chunk.links[0], "") if frame.chunk.links else ""
-            self._chunk(node, sender, frame.chunk, "R2")
-        else:
-            self._other(node, frame)
+            senders = (n.name for n in node.view.neighbours if [n.link] == frame.chunk.links[:1])
+            self._chunk(node, next(senders, ""), frame.chunk, "R2")
+
+    def _require_proven(self, view: pb.View, trust: Trust) -> None:
+        due, seen = (trust.charter.run, trust.charter.revision), (view.run, view.revision)
+        require(seen == due, "U1", f"a View of the last plan sent, {due}", seen)
+        peers = trust.neighbours(view) or {}
+        require(
+            not trust.rejected, "U3", "a View whose neighbours were introduced", trust.rejection
+        )
+        for entry in view.neighbours:
+            true = peers[entry.name].wrapping_key == self._wrapping_keys.get(entry.session)
+            require(true, "U3", f"the present process of {entry.name}", "another")
 
     def to_peer(self, peer: Party, data: bytes) -> None:
         with self.watching():
-            assert peer.stream
             frame = parse(pb.PeerFrame, data)
-            kind = frame.WhichOneof("kind")
-            if kind != "refusal":
-                expected = "a PeerHello first, and only then"
-                require((kind == "hello") == (peer.stream.received == 1), "X1", expected, frame)
-            if kind == "hello":
-                spoken = VERSION in frame.hello.versions
-                require(spoken, "V2", f"version {VERSION} among them", frame.hello)
-                peer.greeted, peer.stream.beating = True, not peer.stream.may_end
-            elif kind == "forward":
+            self._keep(peer, frame, "hello", "X1")
+            if frame.HasField("hello"):
+                require(VERSION in frame.hello.versions, "V2", f"version {VERSION}", frame.hello)
+            elif frame.HasField("forward"):
                 self._chunk(peer, frame.forward.sender, frame.forward.chunk, "X4")
-            else:
-                self._other(peer, frame)
-            if kind == "membership":
+            elif frame.HasField("membership"):
                 self.membership = frame.membership
                 for node in self.nodes.values():
-                    if not node.stream:
+                    if node.is_remote:
                         self.take_view(node, self.view_of(node))
 
     def to_admin(self, admin: Party, data: bytes) -> None:
         with self.watching():
-            frame = parse(pb.RelayFrame, data)
+            admin.frames.append(frame := parse(pb.RelayFrame, data))
             if frame.HasField("chunk"):
                 self._chunk(admin, "", frame.chunk, "D4")
-            else:
-                self._other(admin, frame)
 
     def view_of(self, node: Node) -> pb.View:
-        """Rule R1."""
-        fleet = self.membership
-        assert fleet
-        view = pb.View(
-            run=fleet.run,
-            epoch=fleet.epoch,
-            version=fleet.version,
-            recipe=fleet.recipe if fleet.HasField("recipe") else None,
-            paused=fleet.paused,
-            notice=fleet.notices.get(node.name, ""),
-            ended=fleet.ended,
-            era=fleet.era,
-            pace=fleet.pace,
-            task_digest=fleet.task_digest,
-            revision=fleet.revision,
-            checkpoint_rounds=self.plan.checkpoint_rounds,
-        )
-        sessions = {member.name: member.session for member in fleet.members}
-        for member in fleet.members:
-            if (member.name, member.session) == (node.name, node.session):
-                view.incarnation, view.seed = member.incarnation, member.seed
-                for link in fleet.links:
-                    for own, far in ((link.a, link.b), (link.b, link.a)):
-                        if own == node.name:
-                            kin = {far: "KIN_PARENT", own: "KIN_CHILD"}.get(link.parent)
-                            view.neighbours.add(link=link.id, name=far, weight=link.weight, kin=kin)
-                            view.neighbours[-1].session = sessions[far]
-        return view
+        """The view that rule R1 makes of the membership."""
+        return Directory(self.membership).view(node.name, node.session, self.plan, Roll(self.plan))
 
     def take_view(self, node: Node, view: pb.View) -> None:
         old, node.view = node.view, view
         require(view.run in (node.run, self.plan.run), "R1", f"the run {self.plan.run}", view)
         require(view.epoch, "K1", "a nonzero epoch", view)
-        if old and old.epoch == view.epoch and _standing(old) != _standing(view):
+        if old.epoch == view.epoch and _standing(old) != _standing(view):
             require(view.version > old.version, "K1", f"a version above {old.version}", view)
         if view.HasField("recipe"):
             recipe = self._recipes.setdefault(view.run, view.recipe)
@@ -278,62 +249,67 @@ class RelayWatch(Script):
             require(view.HasField("recipe"), "R1", "a recipe for a member", view)
             holder = self._incarnations.setdefault((view.epoch, view.incarnation), node.session)
             require(holder == node.session, "K1", "an incarnation that no other has had", view)
-            self._era(node, old, view)
         else:
             require(not view.neighbours and not view.seed, "R1", "no links for a non-member", view)
-        for entry in view.neighbours:
-            self._link(node, view, entry)
-        if not old or (old.epoch, old.incarnation) != (view.epoch, view.incarnation):
-            self.send_report(node)
-
-    def _era(self, node: Node, old: pb.View | None, view: pb.View) -> None:
         if view.ended:
             require(not view.neighbours, "K16", "no links once the run has ended", view)
-            return
+        elif view.incarnation and not view.recipe.mesh:
+            self._era(node, old, view)
+        for entry in view.neighbours:
+            self._link(node, view, entry)
+        if (old.epoch, old.incarnation) != (view.epoch, view.incarnation):
+            self.send_report(node)
+
+    def _era(self, node: Node, old: pb.View, view: pb.View) -> None:
         links = sorted((entry.link, entry.kin) for entry in view.neighbours)
         known = self._eras.setdefault((view.epoch, view.era, node.name), (view.incarnation, links))
         require(known == (view.incarnation, links), "K17", "a new era for other links", view)
-        least = old.era if old and old.epoch == view.epoch else 1
+        least = old.era if old.epoch == view.epoch else 1
         fresh = view.era >= least and view.era not in dict(links)
         require(fresh, "K17", f"an era from {least} on, which is no link's id", view)
 
     def _link(self, node: Node, view: pb.View, entry: pb.Neighbour) -> None:
         ends = sorted((node.name, entry.name))
-        weights = {(a, b): weight for a, b, weight in self.case.edges}
-        if (planned := weights.get((ends[0], ends[1]))) is not None:
+        planned = next((weight for *pair, weight in self.edges if pair == ends), None)
+        if planned:
             require(entry.weight == planned, "K5", f"the weight {planned}", entry)
         else:
-            require(self.plan.bridge, "K5", f"no link between {ends[0]} and {ends[1]}", view)
+            require(
+                self.plan.bridge or self.case.mesh,
+                "K5",
+                f"no link between {ends[0]} and {ends[1]}",
+                view,
+            )
         facts = {
             "ends": ends,
             "weight": entry.weight,
             f"incarnation of {node.name}": view.incarnation,
         }
         known = self._links[view.epoch, entry.link]
-        if view.recipe.mesh:
-            era = known.setdefault("era", view.era)
-            require(era == view.era, "K19", "new links in a new era", f"link {entry.link} again")
         same = all(known.setdefault(key, value) == value for key, value in facts.items())
         require(entry.link and same, "K1", f"link {entry.link} to keep {show(known)}", facts)
 
     def _chunk(self, party: Party, sender: str, chunk: pb.Chunk, rule: str) -> None:
-        queue = party.due[sender]
-        require(queue, None, f"no chunk for {party.label}", _brief(chunk))
+        queue = require(party.due[sender], None, f"no chunk for {party.label}", _brief(chunk))
         due = queue.popleft()
         chunk.links.sort()
-        if isinstance(party, Node) and party.small_frames and not chunk.HasField("grant"):
+        if isinstance(party, Node) and party.hello.small_frames and not chunk.HasField("grant"):
             due = _cut_like(due, chunk, queue)
         require(chunk == due, rule, f"for {party.label}, {_brief(due)}", _brief(chunk))
 
-    def _other(self, party: Party, frame: pb.RelayFrame | pb.PeerFrame) -> None:
-        assert party.stream
-        if frame.HasField("refusal"):
-            party.refusal = frame.refusal
-        elif frame.HasField("heartbeat"):
-            count, sent = frame.heartbeat.received, party.stream.sent
-            require(count <= sent + 1, "S4", f"`received` of at most {sent}", count)
-            party.heartbeats.append(frame.heartbeat)
-        else:
+    def _keep(self, party: Party, frame: Any, greeting: str, rule: str) -> None:
+        """Checks what holds on any stream, and keeps the frame for the steps."""
+        stream, kind = party.stream, frame.WhichOneof("kind")
+        in_place = kind == "refusal" or (kind == greeting) == (stream.received == 1)
+        require(in_place, rule, f"a {greeting} first, and only then", frame)
+        count = frame.heartbeat.received
+        require(count <= stream.sent + 1, "S4", f"`received` of at most {stream.sent}", count)
+        if kind == greeting:
+            party.greeted, stream.beating = True, not stream.may_end
+        if (part := frame.log.WhichOneof("kind")) in party.pieces:
+            if (body := party.pieces[part].add(getattr(frame.log, part))) is not None:
+                party.collected[part].append(body.tobytes())
+        elif kind not in ("chunk", "forward"):
             party.frames.append(frame)
 
 

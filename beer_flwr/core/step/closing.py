@@ -52,7 +52,7 @@ class Closing:
         x, buffers = model.x.copy(), model.buffers.copy()
         for index, (child, its_h) in enumerate(children):
             with payload_number(index):
-                theirs = self._decode(child.payload, its_h)[0]
+                theirs = self.decode(child.payload, its_h)[0]
             weight += child.weight
             share = np.float32(child.weight / weight if weight else 0)
             for mean, values in ((x, theirs), (buffers, child.buffers.copy())):
@@ -63,7 +63,7 @@ class Closing:
         if not (is_finite(x) and is_finite(buffers)):
             raise DivergedError(NOT_FINITE)
         dropped = self._spare_bits(x, [h, *(its_h for _, its_h in children)])
-        return Mean(self._encode(x, h, dropped), buffers, weight)
+        return Mean(self.encode(x, h, dropped), buffers, weight)
 
     def adopt(
         self, model: Model, final: Mean, its_h: Vector, h: Vector | None
@@ -72,11 +72,11 @@ class Closing:
 
         The number is how far the node's own model was from it, over its norm.
         """
-        x, dropped = self._decode(final.payload, its_h)
+        x, dropped = self.decode(final.payload, its_h)
         model.x -= x
         drift = _norm(model.x) / (_norm(x) or 1)
         model.x[...], model.buffers[...] = x, final.buffers
-        payload = final.payload if h is None else self._encode(x, h, dropped)
+        payload = final.payload if h is None else self.encode(x, h, dropped)
         return Mean(payload, final.buffers, final.weight), drift
 
     def _spare_bits(self, x: Vector, references: Sequence[Vector]) -> Payload:
@@ -88,7 +88,7 @@ class Closing:
                 dropped[index] = np.clip(bits, 0, _MOST_DROPPED)
         return dropped
 
-    def _encode(self, x: Vector, h: Vector, dropped: Payload) -> Payload:
+    def encode(self, x: Vector, h: Vector, dropped: Payload) -> Payload:
         payload = np.empty(self.size, np.uint8)
         payload[: dropped.size] = dropped
         planes = payload[dropped.size :].reshape(4, -1)  # the high bytes are mostly zero
@@ -98,7 +98,7 @@ class Closing:
             planes[:, part] = zigzag.astype("<i4", copy=False).view(np.uint8).reshape(-1, 4).T
         return pack_whole(payload)
 
-    def _decode(self, packed: Payload, h: Vector) -> tuple[Vector, Payload]:
+    def decode(self, packed: Payload, h: Vector) -> tuple[Vector, Payload]:
         dropped, body = np.split(unpack(packed, self.size), [len(self._tensors)])
         if body.size != 4 * h.size or dropped.max() > _MOST_DROPPED:
             raise PayloadError("a closing payload that does not fit the model")

@@ -259,14 +259,16 @@ class Member:
 
     def _send(self, z: Vector, flush: bool) -> Payload:
         """It takes over `z`."""
-        common, round_ = self.common, self.common.round + 1
-        seed = round_seeds(self._seed, round_)
-        q = common.codec.compress(z, seed, self.hints, exact=self.exact, flush=flush)
+        common, q = self.common, self._compress(z, flush)
         common.codec.sum_all(z, [q], [1.0])
         kernels.chosen.book(z, self.g, self.e, common.recipe.beta)
         self._sent += self._norms(z)
         common.spare = z
         return q
+
+    def _compress(self, z: Vector, flush: bool) -> Payload:
+        seed = round_seeds(self._seed, self.common.round + 1)
+        return self.common.codec.compress(z, seed, self.hints, exact=self.exact, flush=flush)
 
     def _norms(self, vector: Vector) -> Array:
         squares = [np.vdot(each, each) for each in self.common.layout.views(vector).values()]

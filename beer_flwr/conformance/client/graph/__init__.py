@@ -1,1 +1,1 @@
-"""A client on a graph: sections 13 to 16 of the specification."""
+"""The profile of a node on a graph. The runner plays its neighbours."""

@@ -1,183 +1,125 @@
-"""The listings of sections 13 and 16."""
+"""The subject's state on a graph."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
-from beer_flwr.conformance.client.graph.closing import ClosingCode
-from beer_flwr.conformance.client.mirror import (
-    Delta,
-    Mirror,
-    applied,
-    checksum,
-    f32,
-    require_bits,
-    require_bytes,
-    require_close,
-    unpacked,
-)
-from beer_flwr.conformance.client.sizes import norm, require_size
-from beer_flwr.conformance.script import require
-from beer_flwr.core.layout import Vector
+from beer_flwr.conformance.client.checks import require_bits, require_close, require_encoding
+from beer_flwr.conformance.client.mirror import Mirror
+from beer_flwr.conformance.script import require, valid
+from beer_flwr.core.compressors import Payload
+from beer_flwr.core.compressors.packing import unpack
+from beer_flwr.core.layout import Model, Role, Vector
+from beer_flwr.core.step.closing import Closing, Mean
+from beer_flwr.core.step.links import Learner, Links, Neighbour
+from beer_flwr.core.step.settings import Recipe
+from beer_flwr.core.step.stages import round_seeds, sgd
+from beer_flwr.core.step.state import Compressors, Delta, PublicCopy
 from beer_flwr.tasks.conformance import Conformance
-from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.parcels import Parcel
+from beer_flwr.wire.parcels import Parcel, decode_delta
 
 
-@dataclass(frozen=True)
-class Public:
-    """A node's public state after some round."""
+class _Checker(Learner):
+    """Where the step would encode, it checks the payload in `seen` and goes on with that."""
 
-    h: Vector
-    g: Vector
-    b: Vector
-    n: float
-    size: int | None = None
+    seen: Delta
+    exact: bool
 
-
-@dataclass(frozen=True)
-class Pull:
-    """A link that counts in a round."""
-
-    link: int
-    weight: float
-    public: Public
-
-
-@dataclass(frozen=True)
-class Mean:
-    """Decoded."""
-
-    x: Vector
-    b: Vector
-    weight: float
+    def _encode_lag(self, public: Vector, private: Vector, round_: int, stream: int) -> Payload:
+        what = f"the {'q_g' if stream else 'q'} of round {round_}"
+        payload = self.seen.q_g if stream else self.seen.q
+        assert payload is not None
+        seed = round_seeds(self._seeds, round_, stream) if self.exact else None
+        require_encoding(self.compressors[stream], [payload], private - public, what, seed)
+        return payload
 
 
 class GraphMirror(Mirror):
-    def __init__(self, task: Conformance, recipe: pb.Recipe, *, exact: bool) -> None:
+    _learner: _Checker  # from `take_up` on
+
+    def __init__(self, task: Conformance, recipe: Recipe, *, exact: bool) -> None:
         super().__init__(task, recipe, exact=exact)
-        self.code = ClosingCode(task.layout)
-        self.publics: dict[int, Public] = {}  # since it took up its model
-        self._first_size = 0.0
-        self._flows: dict[int, Vector] = {}
-        self._unmixed = False  # line 12 is left until it is known which links it heard
+        self.compressors, self.closing = Compressors.of(recipe, task.layout), Closing(task.layout)
+        self.models = {0: self.model.copy()}  # what a checkpoint of each round holds
+        self.publics: dict[int, PublicCopy] = {}  # since it took up its model. None without a round
+        self.known = True  # whether `model` is the subject's to the bit
+        self._unmixed = False  # With `mix_after`, it is not known yet which links it has heard.
 
     @property
-    def own(self) -> Public:
+    def own(self) -> PublicCopy:
         return self.publics[self.round]
 
-    def restore(self, round_: int) -> None:
-        super().restore(round_)
-        self.known = self.exact or not round_
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it has published nothing since it took up its model."""
+        return len(self.publics) == 1
+
+    def hold(self, round_: int, model: Model, *, known: bool = True) -> None:
+        self.round, self.model, self.known = round_, model.copy(), known
 
     def take_up(self) -> None:
-        super().take_up()
-        g = np.zeros(self.x.size * self.recipe.tracking, f32)
-        n = self.weight if self.round < self.recipe.rounds else 0
-        self.publics, self._unmixed = {self.round: Public(self.x, g, self.b, n)}, False
-        if self.recipe.guard:
-            self._first_size = norm(self.local_training(self.round + 1, self.x)[0])
+        recipe, self.round = self.recipe, min(self.round, self.recipe.rounds)
+        weight = self.weight if self.round < recipe.rounds else 0
+        self._learner = _Checker(
+            recipe, self.layout, self.model, seeds=self.seed, round_=self.round, weight=weight
+        )
+        self.publics, self._unmixed = {self.round: self._learner.public.snapshot()}, False
+        self.first_gradient = self.gradient(self.model.copy())
 
-    def check_probe(self, probe: pb.Probe) -> None:
-        require_size(probe.size, self._first_size, "G3", "the size in its Probe")
-
-    def after(self, old: Public, delta: Delta) -> Public:
-        g = applied(self.tracker_codec, delta.q_g, old.g) if delta.q_g.size else old.g
-        return Public(applied(self.codec, delta.q, old.h), g, delta.b, delta.n, delta.size)
-
-    @np.errstate(all="ignore")
-    def follow(self, delta: Delta, pulls: Sequence[Pull]) -> None:
+    def follow(self, parcel: Parcel, neighbours: Sequence[Neighbour]) -> None:
         """Computes the next round, and checks the subject's delta against it."""
-        self._finish_round(pulls)
-        recipe, own, t = self.recipe, self.own, self.round + 1
-        v, self.b = self.gradient(t, self.x)
-        if recipe.tracking:
-            v = v + self._flow(pulls, advance=self._sends(t - 1))
-        due = self._sends(t) and len(self.publics) > 1
+        with valid("P7", "payloads of their full size, or packed ones"):
+            seen = decode_delta(parcel, unpack_as=self.compressors)
+        learner, t, head = self._learner, seen.round, parcel.header.delta
+        due = self.recipe.sends_tracker(t) and not self.is_fresh
         expected = f"{'a' if due else 'no'} q_g in round {t}"
-        require(due == bool(delta.q_g.size), "A12", expected, f"{delta.q_g.size} bytes")
-        if due:
-            self.check_payload(delta.q_g, v - own.g, t, "q_g")
-        if self._sends(t - 1) and recipe.damping:
-            lean = self._pull(pulls, lambda their: their.g - own.g)
-            v = v + f32(recipe.damping * recipe.tracker_gamma) * lean
-        self.x = self.x - f32(recipe.lr * self.factor(t)) * v
-        if not recipe.mix_after:
-            self._mix(pulls)
-        self.check_payload(delta.q, self.x - own.h, t)
-        self.check_delta(delta, self.b, "A8")
-        self.round, self.known, self._unmixed = t, self.exact, recipe.mix_after
-        self.publics[t], self.models[t] = self.after(own, delta), (self.x, self.b)
-
-        if delta.checksum is None:
-            require(t % 16, "L12", f"a checksum in round {t}", "none")
+        require(due == (seen.q_g is not None), "A12", expected, "the opposite")
+        links = self._finish_round(neighbours)
+        gradient = self.gradient(self.model)
+        self.check_header(seen, gradient)
+        learner.recipe, learner.seen, learner.exact = self.recipe, seen, self.exact
+        learner.train(links, gradient, self.weight, sgd(self.recipe.lr))
+        require_close(seen.buffers, self.model.buffers, "A8", f"the buffers of round {t}")
+        learner.public.buffers, learner.public.size = seen.buffers, seen.size
+        self.round, self.known, self._unmixed = t, self.exact, self.recipe.mix_after
+        self.publics[t], self.models[t] = learner.public.snapshot(), self.model.copy()
+        if head.HasField("checksum"):
+            expected = f"the checksum {self.own.checksum()} of its own payloads up to round {t}"
+            require(head.checksum == self.own.checksum(), "A2", expected, head.checksum)
         else:
-            crc = checksum(self.own.h, self.own.g)
-            expected = f"the checksum {crc:08x}, of its own payloads up to round {t}"
-            require(delta.checksum == crc, "A2", expected, f"{delta.checksum:08x}")
+            require(t % 16, "L12", f"a checksum in round {t}", "none")
 
     def follow_mean(
-        self, parcel: Parcel, pulls: Sequence[Pull], children: Sequence[tuple[Mean, Vector]]
-    ) -> Mean:
+        self, seen: Mean, neighbours: Sequence[Neighbour], children: Sequence[tuple[Mean, Vector]]
+    ) -> None:
         """Checks the mean of the subject's subtree. Each child comes with its `h`."""
-        self._finish_round(pulls)
-        y, c, total = self.x, self.b, self.own.n
-        for child, _ in children:
-            total += child.weight
-            share = f32(child.weight / total if total else 0)
-            y, c = y + share * (child.x - y), c + share * (child.b - c)
-        payload = unpacked(parcel.parts[0], self.code.size, "its Mean")
-        seen, k = self._read(parcel), payload[: self.code.tensors]
-        require(seen.weight == total, "F2", f"a Mean of the weight {total:g}", seen.weight)
-        slack = (2 ** self.code.per_value(k) / 2**23).astype(f32)
-        require_close(seen.x, y, "F2", "its subtree's mean", slack)
-        require_close(seen.b, c, "F2", "the buffers of its subtree's mean")
+        self._finish_round(neighbours)
+        closing, h = self.closing, self.own.h
+        due = closing.gather(self.model, float(self.own.weight), h, children)
+        require(seen.weight == due.weight, "F2", f"a Mean of weight {due.weight:g}", seen.weight)
+        with valid("F1", "a valid closing payload"):
+            (x, k), (due_x, due_k) = (closing.decode(mean.payload, h) for mean in (seen, due))
+        sizes = [tensor.size for tensor in self.layout.select(Role.TRAINED)]
+        slack = np.repeat(2.0 ** np.maximum(k, due_k), sizes) / 2**23
+        require_close(x, due_x, "F2", "its subtree's mean", slack)
+        require_close(seen.buffers, due.buffers, "F2", "the buffers of its subtree's mean")
         if self.exact:
-            k = self.code.reference_k(y, [self.own.h, *(h for _, h in children)])
-            require_bytes(payload, self.code.encode(y, self.own.h, k), "C4", "its Mean")
-        return seen
+            payloads = (unpack(mean.payload, closing.size) for mean in (seen, due))
+            require_bits(next(payloads), next(payloads), "C4", "its Mean")
 
-    def adopt(self, final: Mean) -> None:
-        self.x, self.b = final.x, final.b
-        self.models[self.recipe.rounds + 1] = self.x, self.b
+    def adopt(self, final: Mean, senders_h: Vector) -> None:
+        self.closing.adopt(self.model, final, senders_h, None)
+        self.models[self.recipe.rounds + 1] = self.model.copy()
 
-    def check_final(self, parcel: Parcel) -> None:
-        """What it hands on to its children."""
-        seen = self._read(parcel)
-        require_bits(seen.x, self.x, "F3", "the Mean for its children")
-        require_bits(seen.b, self.b, "F3", "the buffers of the Mean for its children")
+    def check_final(self, seen: Mean) -> None:
+        """Checks what the subject hands on to its children."""
+        x = self.closing.decode(seen.payload, self.own.h)[0]
+        require_bits(x, self.model.x, "F3", "the Mean for its children")
+        require_bits(seen.buffers, self.model.buffers, "F3", "the buffers for its children")
 
-    def _read(self, parcel: Parcel) -> Mean:
-        payload = unpacked(parcel.parts[0], self.code.size, "its Mean")
-        k = payload[: self.code.tensors]
-        require(k.max() <= 16, "F1", "no k above 16", k.tolist())
-        x = self.code.decode(payload, self.own.h)
-        return Mean(x, parcel.parts[1].view("<f4"), parcel.header.mean.weight)
-
-    def _sends(self, t: int) -> bool:
-        return self.recipe.tracking and (t - 2) % self.recipe.tracker_interval == 0
-
-    def _ratio(self, pull: Pull) -> float:
-        return pull.public.n / self.own.n if pull.public.n < self.own.n else 1
-
-    def _pull(self, pulls: Sequence[Pull], gap: Callable[[Public], Vector]) -> Vector:
-        terms = (f32(self._ratio(p) * p.weight) * gap(p.public) for p in pulls)
-        return sum(terms, np.zeros((), f32))
-
-    def _flow(self, pulls: Sequence[Pull], *, advance: bool) -> Vector:
-        g, gamma = self.own.g, self.recipe.tracker_gamma
-        flows = self._flows = {p.link: self._flows.get(p.link, np.zeros_like(g)) for p in pulls}
-        for p in pulls if advance else ():
-            flows[p.link] = flows[p.link] + f32(gamma * p.weight) * (p.public.g - g)
-        return sum((f32(self._ratio(p)) * flows[p.link] for p in pulls), np.zeros_like(g))
-
-    def _mix(self, pulls: Sequence[Pull]) -> None:
-        gamma = f32(self.recipe.gamma)
-        self.x = self.x + gamma * self._pull(pulls, lambda their: their.h - self.own.h)
-        self.b = self.b + gamma * self._pull(pulls, lambda their: their.b - self.b)
-
-    def _finish_round(self, pulls: Sequence[Pull]) -> None:
+    def _finish_round(self, neighbours: Sequence[Neighbour]) -> Links:
+        links = Links.of(self.own, neighbours)
         if self._unmixed:
-            self._mix(pulls)
-            self.models[self.round], self._unmixed = (self.x, self.b), False
+            self._learner.mix(links)
+            self.models[self.round], self._unmixed = self.model.copy(), False
+        return links

@@ -1,26 +1,34 @@
 """The steps of the cases on a graph."""
 
+import zlib
 from dataclasses import replace
+from itertools import cycle
 from typing import Literal
 
 import numpy as np
 
-from beer_flwr.conformance.client.graph.mirror import Mean
 from beer_flwr.conformance.client.graph.neighbour import GraphNeighbour
 from beer_flwr.conformance.client.graph.watch import CHILD, PARENT, GraphWatch
-from beer_flwr.conformance.client.mirror import unless_one
-from beer_flwr.conformance.client.steps.seals import SealSteps
+from beer_flwr.conformance.client.neighbour import SIZE, golden
 from beer_flwr.conformance.client.steps.stream import SILENCE
-from beer_flwr.core.compressors.packing import pack_whole
-from beer_flwr.core.layout import Vector
+from beer_flwr.conformance.script import fill
+from beer_flwr.core.compressors.packing import deflate_start, unpack
+from beer_flwr.core.layout import Model, Role, Vector
+from beer_flwr.core.step.closing import Mean
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import NOTHING, digest, encode_vector
-from beer_flwr.wire.parcels import Parcel
+from beer_flwr.wire.frozen import encode_frozen, marks
+from beer_flwr.wire.parcels import Parcel, encode_mean, encode_size, encode_snapshot
 
 _DROPPED_BITS = np.array([0, 16, 9], np.uint8)  # for the task's three trained tensors
+_STRATEGIES = {
+    "huffman": zlib.Z_HUFFMAN_ONLY,
+    "fixed": zlib.Z_FIXED,
+    "whole": zlib.Z_DEFAULT_STRATEGY,
+}
 
 
-class GraphScript(GraphWatch, SealSteps[GraphNeighbour]):
+class GraphScript(GraphWatch):
     # Whole passages
 
     async def do_start(self, *names: str, silence: float = SILENCE) -> None:
@@ -31,33 +39,30 @@ class GraphScript(GraphWatch, SealSteps[GraphNeighbour]):
         await self.do_train(1)
 
     async def do_open(self, *names: str) -> None:
-        """Offers and snapshots, at the subject's round."""
+        """Exchanges offers and snapshots on new links, at the subject's round."""
         for name in names:
             neighbour = self.neighbours[name]
             if neighbour.subject_offer is None:
                 await self.do_expect(name, "sync", offer=str(self.mirror.round))
-            if neighbour.offer is None:
-                self.do_offer(name, need="snapshot")
-            else:
-                self.do_sync(name, need="snapshot")
+            (self.do_offer if neighbour.offer is None else self.do_sync)(name, need="snapshot")
             await self.do_expect(name, "snapshot")
             self.do_snapshot(name)
             if self.recipe.guard and not neighbour.told_size:
                 self.do_tell_size(name)
 
     async def do_train(self, to: int) -> None:
-        """Until the subject has published round `to`. It then waits for its neighbours'."""
+        """Goes on until the subject has published round `to`."""
         while (round_ := self.mirror.round) < to:
             self._supply(round_)
             await self._await_delta(round_ + 1)
 
     async def do_train_all(self) -> None:
-        """Until the subject has sent, and been sent, every delta."""
+        """Goes on until the subject has sent, and been sent, every delta."""
         await self.do_train(self.recipe.rounds)
         self._supply(self.recipe.rounds)
 
     async def do_finish(self) -> None:
-        """What is left of training, and closing along the present tree."""
+        """Plays what is left of training, and closing along the present tree."""
         await self.do_train_all()
         for child in self.kin(CHILD):
             if self.view.era not in child.means:
@@ -67,75 +72,166 @@ class GraphScript(GraphWatch, SealSteps[GraphNeighbour]):
             self.do_mean(parent.name)
         for child in self.kin(CHILD):
             await self.do_expect_mean(child.name)
-        last = self.recipe.rounds + self.recipe.closes
-        await self.do_expect_report(activity="FINISHED", round=str(last))
+        await self.do_expect_report(activity="FINISHED", round=str(self.mirror.recipe.last_round))
+
+    # Views
+
+    def do_admit(self, *names: str, seed: bool = False, rounds: int = 0) -> None:
+        """With `rounds`, a run that has closed goes on to so many."""
+        self.view.reopens, self.recipe.rounds = bool(rounds), rounds or self.recipe.rounds
+        self.mirror.recipe = replace(self.mirror.recipe, rounds=self.recipe.rounds)
+        super().do_admit(*names, seed=seed)
+        if seed:
+            self.mirror.take_up()
+
+    def do_links(self, *names: str) -> None:
+        self.view.era = self._draw()
+        super().do_links(*names)
+
+    async def do_expect_restored(self, round: int) -> None:
+        await self.do_expect_report(has_round="false", round=str(round), checkpoint=str(round))
+        self.mirror.hold(round, self.mirror.models[round], known=self.mirror.exact)
 
     # Opening links
 
-    def do_offer(
-        self, name: str, round: int | None = None, same: bool = False, need: str = "none"
-    ) -> None:
-        """By default of the subject's round. With `same`, of the subject's h too."""
+    def do_sync(self, name: str, ask: bool = False, need: str = "", holds: str = "") -> None:
+        """`need` is `model`, `snapshot` or a round. It `holds` the subject's `x` or `frozen`."""
         neighbour = self.neighbours[name]
+        sync, parts = neighbour.sync(ask=ask), []
+        if need == "model":
+            neighbour.holds = holds.split(",")
+            sync.model.trained = digest([self._donated() + np.float32("x" not in holds)])
+            own = np.frombuffer(marks(self.layout, self.mirror.model.frozen), np.uint8)
+            parts = [own if "frozen" in holds else ~own]
+        elif need:
+            fill(sync, {"snapshot": "true"} if need == "snapshot" else {"delta": need})
+        neighbour.inbox.clear()
+        self._post(neighbour, Parcel.of(pb.Header(sync=sync), *parts))
+
+    def do_offer(self, name: str, round: int = -1, same: bool = False, need: str = "") -> None:
+        """By default it is of the subject's round. With `same`, it is of the subject's h too."""
+        neighbour, round = self.neighbours[name], self.mirror.round if round < 0 else round
         if same:
-            neighbour.first = replace(neighbour.first, h=self._donated())
-        round_ = self.mirror.round if round is None else round
-        neighbour.offer = pb.Offer(round=round_, digest=digest([neighbour.first.h]))
-        if round_ > self.recipe.rounds:
-            neighbour.broken_rule = "L14"
-        self.do_sync(name, need)
+            neighbour.first.h = self._donated().copy()
+        neighbour.offer = pb.Offer(round=round, digest=digest([neighbour.first.h]))
+        if round > self.recipe.rounds:
+            neighbour.broken_rule = "L16"
+        self.do_sync(name, need=need)
 
     def do_model(
         self, name: str, fault: Literal["", "unasked", "digest"] = "", frozen: bool = True
     ) -> None:
-        """With `frozen`, its frozen values differ from the subject's."""
-        neighbour, mirror = self.neighbours[name], self.mirror
+        """With `frozen`, its frozen values differ. What the subject holds is left out."""
+        neighbour, layout, held = self.neighbours[name], self.layout, self.mirror.model
         assert neighbour.offer
-        own, round_ = neighbour.first, neighbour.offer.round
-        values = neighbour.noise(mirror.frozen.size) if frozen else mirror.frozen
-        h = own.h + np.float32(1) if fault == "digest" else own.h
-        self._post(neighbour, self._model_parcel(round_, h, own.b, values))
+        values = layout.views(neighbour.noise.vector(layout.size(Role.FROZEN)), Role.FROZEN)
+        model = Model(neighbour.first.h, neighbour.first.buffers, values if frozen else held.frozen)
+        h = model.x + np.float32(1) if fault == "digest" else model.x
+        held_marks = np.frombuffer(marks(layout, held.frozen), np.uint8)
+        parts = (
+            NOTHING if np.array_equal(h, held.x) else encode_vector(h),
+            encode_vector(model.buffers),
+            encode_frozen(layout, model.frozen, marks(layout, model.frozen), held_marks),
+        )
+        header = pb.Header(model=pb.Model(round=neighbour.offer.round))
+        self._post(neighbour, Parcel.of(header, *parts))
         if fault == "digest":
             neighbour.broken_rule = "J5"
         elif not fault:
-            mirror.hold(round_, own.h, own.b)
-            mirror.frozen = values
-            mirror.take_up()
+            self.mirror.hold(neighbour.offer.round, model)
+            self.mirror.take_up()
 
     def do_snapshot(
-        self, name: str, bare: bool = False, fault: Literal["", "no-h", "nan"] = ""
+        self,
+        name: str,
+        bare: bool = False,
+        fault: Literal["", "no-h", "nan"] = "",
+        stray: int | None = None,
     ) -> None:
-        """A `bare` one leaves out h and g. With a guard, one after round 0 has a size."""
+        """A `bare` one leaves out h and g. A `stray` one is of that round, and must be dropped."""
         neighbour = self.neighbours[name]
         assert neighbour.start is not None
-        own = neighbour.first
-        if bare:
-            own = replace(own, g=np.zeros_like(own.g))
-        h = NOTHING if bare or fault == "no-h" else encode_vector(own.h)
-        g = NOTHING if bare else encode_vector(own.g * np.float32("nan" if fault == "nan" else 1))
-        header = pb.Header(snapshot=pb.Snapshot(round=neighbour.start, weight=unless_one(own.n)))
-        if self.recipe.guard and neighbour.start:
-            header.snapshot.size, neighbour.told_size = neighbour.size, True
-        self._post(neighbour, Parcel.of(header, h, g, encode_vector(own.b)))
-        neighbour.publics[neighbour.start], neighbour.supplied = own, neighbour.start
-        neighbour.broken_rule = "L14" if fault else None
+        own = replace(neighbour.first, round=neighbour.start)
+        if stray is not None:
+            self._post(neighbour, encode_snapshot(replace(own, round=stray, h=own.h + 1)))
+            return
+        own.g = (
+            own.g * np.float32("nan" if fault == "nan" else 1) if not bare else np.zeros_like(own.g)
+        )
+        if self.recipe.guard and own.round:
+            own.size, neighbour.told_size = SIZE, True
+        self._post(neighbour, encode_snapshot(own, with_h=not bare and fault != "no-h"))
+        neighbour.publics[own.round], neighbour.supplied = own, own.round
+        neighbour.broken_rule = "L16" if fault else None
 
     def do_tell_size(self, name: str) -> None:
         neighbour = self.neighbours[name]
         neighbour.told_size = True
-        self._post(neighbour, Parcel.of(pb.Header(probe=pb.Probe(size=neighbour.size))))
+        self._post(neighbour, Parcel.of(pb.Header(probe=pb.Probe(size=encode_size(SIZE)))))
 
-    def _donated(self) -> Vector:
-        return self.mirror.own.h if self.mirror.has_round else self.mirror.x
+    # Deltas
+
+    def do_examples(self, name: str, count: float) -> None:
+        """The neighbour counts for this in its next deltas."""
+        self.neighbours[name].examples = count
+
+    def do_plain(self, name: str) -> None:
+        """Its Syncs will say that it cannot inflate."""
+        self.neighbours[name].plain = True
+
+    def do_golden(self, name: str) -> None:
+        """From now on its payloads are the golden vectors of the recipe's compressor."""
+        payloads = golden(self.recipe.compressor, valid=True)
+        self.neighbours[name].noise.golden = cycle(payloads.values())
+
+    def do_delta(
+        self,
+        name: str,
+        tracker: bool = True,
+        packed: Literal["", "huffman", "fixed", "whole"] = "",
+        breaks: str | None = None,
+        q: str = "",
+        buffers: float = 1,
+        **head: str,
+    ) -> None:
+        """Sends the next delta, with these fields in its header and its buffers scaled.
+
+        If it `breaks` a rule, the subject has to complain. `q` is then `short`, `long` or `damaged`
+        for a packed payload, or else the name of an invalid golden vector.
+        """
+        neighbour, codec = self.neighbours[name], self.mirror.compressors.model
+        neighbour.supplied += 1
+        parcel, neighbour.broken_rule = (
+            neighbour.parcel(neighbour.supplied, tracker=tracker),
+            breaks,
+        )
+        payloads = list(parcel.parts[:2])
+        if q in ("short", "long"):
+            payloads[0] = np.resize(payloads[0], codec.size + (1 if q == "long" else -1))
+        if packed and (q or not self.plain):
+            length = codec.size if packed == "whole" else codec.scale_bytes
+            payloads = [
+                deflate_start(p, length, _STRATEGIES[packed]) if p.size else p for p in payloads
+            ]
+        if q == "damaged":  # It begins with a block of the type that RFC 1951 reserves.
+            payloads[0] = np.full(codec.size - 1, 0xFF, np.uint8)
+        elif q and not packed:
+            payloads[0] = golden(self.recipe.compressor, valid=False)[q]
+        if q or not tracker:
+            parcel.header.delta.ClearField("checksum")
+        fill(parcel.header.delta, head)
+        scaled = encode_vector(parcel.parts[2].view("<f4") * np.float32(buffers))
+        self._post(neighbour, Parcel.of(parcel.header, *payloads, scaled))
 
     # Closing
 
-    def do_tree(self, parent: str | None = None, aside: str | None = None) -> None:
-        """A new era. `aside` is not in its tree, and the other neighbours are children."""
-        kin = {parent: PARENT, aside: pb.Neighbour.KIN_UNSPECIFIED}
+    def do_tree(self, parent: str = "", aside: str = "") -> None:
+        """Starts a new era. `aside` is not in its tree, and the other neighbours are children."""
         for name, neighbour in self.neighbours.items():
-            neighbour.entry.kin = kin.get(name, CHILD)
-        self._new_era()
+            neighbour.entry.kin = {parent: PARENT, aside: pb.Neighbour.KIN_UNSPECIFIED}.get(
+                name, CHILD
+            )
+        self.do_links(*self.neighbours)
 
     def do_mean(
         self,
@@ -144,20 +240,39 @@ class GraphScript(GraphWatch, SealSteps[GraphNeighbour]):
         weight: float = 2.5,
         fault: Literal["", "k", "infinity"] = "",
     ) -> None:
-        """Of noise. The next era is the one that `tree` would start."""
-        neighbour, mirror = self.neighbours[name], self.mirror
+        """Sends a mean of noise. The next era is the one that `tree` would start."""
+        neighbour, closing = self.neighbours[name], self.mirror.closing
         number = {"present": self.view.era, "past": 1, "next": self.view.version + 1}[era]
-        h, x = neighbour.publics[self.recipe.rounds].h, neighbour.noise(mirror.x.size)
+        own = neighbour.publics[self.recipe.rounds]
+        x = neighbour.noise.vector(own.h.size)
         if fault == "infinity":
             x[-1] = np.inf
-        payload = mirror.code.encode(x, h, _DROPPED_BITS + np.uint8(fault == "k"))
-        mean = Mean(mirror.code.decode(payload, h), neighbour.noise(mirror.b.size), weight)
-        header = pb.Header(mean=pb.Mean(era=number, weight=weight))
-        part = payload if self.plain else pack_whole(payload)
-        self._post(neighbour, Parcel.of(header, part, encode_vector(mean.b)))
-        neighbour.means[number], neighbour.broken_rule = mean, "F1" if fault else None
+        packed = closing.encode(x, own.h, _DROPPED_BITS + np.uint8(fault == "k"))
+        payload = unpack(packed, closing.size) if self.plain else packed
+        mean = neighbour.means[number] = Mean(
+            payload, neighbour.noise.vector(own.buffers.size), weight
+        )
+        neighbour.broken_rule = "F1" if fault else None
+        self._post(neighbour, encode_mean(mean, number))
         if neighbour.entry.kin == PARENT and era == "present" and not fault:
-            mirror.adopt(mean)
+            self.mirror.adopt(mean, own.h)
 
     async def do_expect_mean(self, name: str) -> None:
         await self.do_expect(name, "mean", era=str(self.view.era))
+
+    def _supply(self, round_: int) -> None:
+        for name, neighbour in self.neighbours.items():
+            if 0 <= neighbour.supplied < round_:
+                self.do_next(name)
+
+    def _donated(self) -> Vector:
+        """The trained values that the subject would give a joiner."""
+        return self.mirror.own.h if self.mirror.publics else self.mirror.model.x
+
+    def _new_neighbour(self, name: str, link: int) -> GraphNeighbour:
+        return GraphNeighbour(name, link, self.processes[name], self.mirror)
+
+    def _end_incarnation(self) -> None:
+        super()._end_incarnation()
+        self.published.clear()
+        self.mirror.publics.clear()

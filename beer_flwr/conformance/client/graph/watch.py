@@ -1,48 +1,42 @@
 """The rules for a client's parcels on a graph, checked in every case."""
 
-from pathlib import Path
+from functools import cached_property
 
 import numpy as np
 
-from beer_flwr.conformance.catalog import Case
-from beer_flwr.conformance.client.graph.mirror import GraphMirror, Pull
+from beer_flwr.conformance.client.checks import require_bits, require_close, require_size
+from beer_flwr.conformance.client.graph.mirror import GraphMirror
 from beer_flwr.conformance.client.graph.neighbour import GraphNeighbour
-from beer_flwr.conformance.client.mirror import Delta, require_bits, require_close, weight_of
-from beer_flwr.conformance.client.watch import ClientWatch
-from beer_flwr.conformance.script import Settings, require, show
-from beer_flwr.core.step.closing import Closing
+from beer_flwr.conformance.client.steps.parcels import ParcelSteps
+from beer_flwr.conformance.client.watch import require_unchanged
+from beer_flwr.conformance.script import require, show
+from beer_flwr.core.step import links
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import digest
-from beer_flwr.wire.parcels import Parcel
+from beer_flwr.wire.frozen import encode_frozen, marks
+from beer_flwr.wire.parcels import Parcel, decode_mean, decode_size, decode_snapshot
 
 PARENT, CHILD = pb.Neighbour.KIN_PARENT, pb.Neighbour.KIN_CHILD
 
 
-class GraphWatch(ClientWatch[GraphNeighbour]):
+class GraphWatch(ParcelSteps[GraphNeighbour]):
     mirror: GraphMirror
     mirror_type = GraphMirror
-    neighbour_type = GraphNeighbour
 
-    def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
-        super().__init__(case, settings, folder)
-        self.means: dict[tuple[int, int], Parcel] = {}  # the subject's, by era and receivers' kin
+    @cached_property
+    def means(self) -> dict[tuple[int, int], Parcel]:
+        """The subject's, by their era and the kin of their receivers."""
+        return {}
 
     def kin(self, kin: int) -> list[GraphNeighbour]:
-        return [n for _, n in sorted(self.neighbours.items()) if n.entry.kin == kin]
+        return [n for n in self.neighbours.values() if n.entry.kin == kin]
 
     def _judge(self, parcel: Parcel, receivers: list[GraphNeighbour]) -> None:
-        kind = parcel.header.WhichOneof("kind")
-        if kind == "delta":
+        if parcel.header.HasField("delta"):
             self._delta(parcel, receivers)
-            return
-        judges = {
-            "sync": self._sync,
-            "snapshot": self._snapshot,
-            "model": self._model,
-            "probe": self._probe,
-        }
-        for neighbour in receivers:
-            judges.get(kind or "", self._mean)(neighbour, parcel)
+        else:
+            for neighbour in receivers:
+                getattr(self, f"_{parcel.header.WhichOneof('kind')}")(neighbour, parcel)
 
     def _sync(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
         mirror, sync = self.mirror, parcel.header.sync
@@ -50,109 +44,116 @@ class GraphWatch(ClientWatch[GraphNeighbour]):
             same = sync.HasField("offer") and sync.offer == neighbour.subject_offer
             require(same, "L2", f"its offer {show(neighbour.subject_offer)}", sync)
         elif sync.HasField("offer"):
-            require(mirror.has_round, "J1", "no offer from a node without a round", sync)
+            require(mirror.publics, "J1", "no offer from a node without a round", sync)
             offer = neighbour.subject_offer = sync.offer
-            expected = f"an offer of round {mirror.round}"
-            require(offer.round == mirror.round, "L1", expected, offer.round)
-            if mirror.known or len(mirror.publics) > 1:
-                due = digest([mirror.own.h])
-                rule = "A2" if len(mirror.publics) > 1 else "L1"  # its payloads have moved h
-                expected = f"the digest of its h, {show(due)}"
-                require(offer.digest == due, rule, expected, offer.digest)
-        if sync.HasField("model") and mirror.known and not mirror.has_round:
-            self._require_holdings(parcel, "J1")
+            require(offer.round == mirror.round, "L1", f"an offer of round {mirror.round}", offer)
+            if mirror.known or not mirror.is_fresh:
+                due, rule = digest([mirror.own.h]), "L1" if mirror.is_fresh else "A2"
+                require(offer.digest == due, rule, f"{show(due)} as h's digest", offer.digest)
+        if sync.HasField("model") and mirror.known and not mirror.publics:
+            due = digest([mirror.model.x]) + marks(self.layout, mirror.model.frozen)
+            seen = sync.model.trained + parcel.parts[0].tobytes()
+            require(
+                seen == due, "J1", f"the digest of its x and its marks, {due.hex()}", seen.hex()
+            )
 
     def _snapshot(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
         mirror, round_ = self.mirror, parcel.header.snapshot.round
         due = round_ == neighbour.start and round_ in mirror.publics
         require(due, "L6", f"a snapshot at the link's start, {neighbour.start}", f"round {round_}")
-        h, g, buffers = (part.view("<f4") for part in parcel.parts)
-        same = neighbour.offer == neighbour.subject_offer
-        require(h.size or same, "L7", "a snapshot with h, since the offers differ", "no h")
-        if h.size and not mirror.known and len(mirror.publics) == 1:
+        has_h, same = parcel.parts[0].size, neighbour.offer == neighbour.subject_offer
+        require(has_h or same, "L7", "a snapshot with h, since the offers differ", "no h")
+        seen = decode_snapshot(parcel, mirror.publics[round_])
+        if has_h and not mirror.known and mirror.is_fresh:
             # It has seeded with a model that the mirror knows only to within rounding.
-            require_close(h, mirror.x, "N3", "the h that it seeds with")
-            mirror.hold(round_, h, mirror.b)
+            require_close(seen.h, mirror.model.x, "N3", "the h that it seeds with")
+            mirror.model.x, mirror.known = seen.h, True
             mirror.take_up()
         own = mirror.publics[round_]
-        useless = not own.g.any() or round_ == self.recipe.rounds
-        require(g.size or useless, "L7", "a snapshot with g, which is not zero", "no g")
-        for name, seen, expected in (("h", h, own.h), ("g", g, own.g), ("buffers", buffers, own.b)):
-            if seen.size:
-                require_bits(seen, expected, "A2", f"the {name} of the snapshot")
-        weight = weight_of(parcel.header.snapshot)
-        require(weight == own.n, "A10", f"the weight {own.n:g} in the snapshot", f"{weight:g}")
+        require_bits(seen.h, own.h, "A2", "the h of the snapshot")
+        require_bits(seen.buffers, own.buffers, "A2", "the buffers of the snapshot")
+        if parcel.parts[1].size or (own.g.any() and round_ < self.recipe.rounds):
+            require_bits(seen.g, own.g, "A2", "the g of the snapshot")
+        require(seen.weight == own.weight, "A10", f"the weight {own.weight}", seen.weight)
         if self.recipe.guard:
-            head = parcel.header.snapshot
-            size = head.size if head.HasField("size") else None
-            require(size == own.size, "G1", f"the size {own.size} in the snapshot", size)
+            require(seen.size == own.size, "G1", f"the size {own.size} in the snapshot", seen.size)
 
     def _probe(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
         require(self.recipe.guard, "G3", "no Probe without a guard", parcel.header)
-        self.mirror.check_probe(parcel.header.probe)
+        size = decode_size(parcel.header.probe.size)
+        require_size(size, self.mirror.first_gradient, "G3", "the size in its Probe")
         neighbour.probed = True
 
     def _model(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
         round_, offer = parcel.header.model.round, neighbour.subject_offer
         require(offer and offer.round == round_, "J2", "a Model of its offer's round", round_)
-        own = self.mirror.publics[round_]
-        self._require_model(neighbour, parcel, own.h, own.b, "J2")
+        own, (h, buffers, frozen) = self.mirror.publics[round_], parcel.parts[:3]
+        require_bits(buffers.view("<f4"), own.buffers, "J2", "the buffers of the Model")
+        if h.size or "x" not in neighbour.holds:
+            require_bits(h.view("<f4"), own.h, "J2", "the trained values of the Model")
+        if frozen.size or "frozen" not in neighbour.holds:
+            ours = marks(self.layout, self.mirror.model.frozen)
+            others = np.zeros(len(ours), np.uint8)
+            due = encode_frozen(self.layout, self.mirror.model.frozen, ours, others)
+            require_bits(frozen, due, "P8", "the frozen values of the Model")
 
     def _delta(self, parcel: Parcel, receivers: list[GraphNeighbour]) -> None:
         mirror, round_ = self.mirror, parcel.header.delta.round
-        counting = self._counting(round_)
-        seen = f"delta {round_} for {sorted(n.name for n in receivers)}"
-        require(mirror.has_round, "N2", "no delta from a node without a round", seen)
-        self._require_unpacked(parcel, (mirror.codec.size, mirror.tracker_codec.size), receivers)
-        if self._is_repeat(parcel, "L11"):
+        counting, seen = self._counting(round_), f"delta {round_} for {[n.name for n in receivers]}"
+        require(mirror.publics, "N2", "no delta from a node without a round", seen)
+        _require_unpacked(parcel, [codec.size for codec in mirror.compressors], receivers)
+        if round_ in self.published:
+            require_unchanged(self.published[round_], parcel, "L11")
             require(set(receivers) <= set(counting), "L11", "only links that count in it", seen)
             return
         require(round_ == mirror.round + 1, None, f"delta {mirror.round + 1} next", seen)
-        pulls = self._heard("delta", seen)
-        for n in counting if self.recipe.guard and len(mirror.publics) == 1 else ():
+        heard = self._heard(seen)
+        for n in counting if self.recipe.guard and mirror.is_fresh else ():
             require(n.probed, "G3", f"a Probe for {n.name} before its first delta", seen)
             require(n.told_size, "G4", f"no delta before it knows the size of {n.name}", seen)
-        expected = f"one parcel for {[n.name for n in counting]}"
-        require(set(receivers) == set(counting), "L10", expected, seen)
-        mirror.follow(Delta.of(parcel), pulls)
+        require(receivers == counting, "L10", f"one parcel for {[n.name for n in counting]}", seen)
+        mirror.follow(parcel, heard)
         self.published[round_] = parcel
 
     def _mean(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
         mirror, era, kin = self.mirror, parcel.header.mean.era, neighbour.entry.kin
-        seen = f"a Mean of era {era} for {neighbour.name}"
-        self._require_unpacked(parcel, [Closing(self.task.layout).size], [neighbour])
-        if earlier := self.means.get((era, kin)):
-            same = all(map(np.array_equal, earlier.parts, parcel.parts))
-            require(same, "L11", "the same Mean again", "other bytes")
+        _require_unpacked(parcel, [mirror.closing.size], [neighbour])
+        if (era, kin) in self.means:
+            require_unchanged(self.means[era, kin], parcel, "L11")
             return
-        require(era == self.view.era, "F2", f"a Mean of era {self.view.era}", seen)
-        require(kin, "F2", "Means along the tree alone", seen)
+        mean, seen = decode_mean(parcel), f"a Mean of era {era} for {neighbour.name}"
+        require(era == self.view.era and kin, "F2", "Means along this era's tree alone", seen)
         require(mirror.round == self.recipe.rounds, "F2", "no Mean before the last delta", seen)
         going_up = kin == PARENT or not self.kin(PARENT)
         senders = self.kin(CHILD if going_up else PARENT)
         for n in senders:
             require(era in n.means, "F4", f"no Mean before that of {n.name} in this era", seen)
-        pulls = self._heard("Mean", seen)
-        if going_up:
-            children = [(n.means[era], n.publics[mirror.round].h) for n in senders]
-            mean = mirror.follow_mean(parcel, pulls, children)
-            if kin == CHILD:
-                mirror.adopt(mean)
-        else:
-            mirror.check_final(parcel)
-        self.means[era, kin] = parcel
+        heard, self.means[era, kin] = self._heard(seen), parcel
+        if not going_up:
+            mirror.check_final(mean)
+            return
+        mirror.follow_mean(
+            mean, heard, [(n.means[era], n.publics[mirror.round].h) for n in senders]
+        )
+        if kin == CHILD:
+            mirror.adopt(mean, mirror.own.h)
 
     def _counting(self, round_: int) -> list[GraphNeighbour]:
-        return [n for _, n in sorted(self.neighbours.items()) if n.counts_in(round_)]
+        return [n for n in self.neighbours.values() if n.start is not None and n.start < round_]
 
-    def _heard(self, what: str, seen: str) -> list[Pull]:
-        """The subject has gone on from its round, which it may only with all of these."""
+    def _heard(self, seen: str) -> list[links.Neighbour]:
+        """The links that count. The subject has gone on from its round, so it must have them."""
         round_ = self.mirror.round
         self._require_free_to_step(seen)
         for n in self.neighbours.values():
-            require(n.start is not None, "L5", f"no {what} before the offer of {n.name}", seen)
-        counting = self._counting(round_ + 1)
-        for n in counting:
-            heard = n.supplied is not None and n.supplied >= round_
-            require(heard, "L8", f"no {what} before round {round_} of {n.name}", seen)
-        return [Pull(n.link, n.entry.weight, n.publics[round_]) for n in counting]
+            require(n.start is not None, "L5", f"no step before the offer of {n.name}", seen)
+        for n in self._counting(round_ + 1):
+            require(n.supplied >= round_, "L8", f"no step before round {round_} of {n.name}", seen)
+        return [n.as_heard(round_) for n in self._counting(round_ + 1)]
+
+
+def _require_unpacked(parcel: Parcel, sizes: list[int], receivers: list[GraphNeighbour]) -> None:
+    """`sizes` are the full ones of the parcel's payloads."""
+    if any(n.plain for n in receivers):
+        for part, size in zip(parcel.parts, sizes, strict=False):
+            require(part.size in (0, size), "P9", f"a payload of {size} bytes", part.size)

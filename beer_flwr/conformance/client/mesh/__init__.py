@@ -1,1 +1,1 @@
-"""A client on the mesh: sections 17 and 18 of the specification."""
+"""The profiles of the mesh. The runner plays the relay's log, the leader, a parent and children."""

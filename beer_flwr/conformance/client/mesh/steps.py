@@ -1,176 +1,255 @@
-"""The steps of the cases on the mesh."""
+"""The steps of a member's cases."""
 
+from copy import copy
 from dataclasses import replace
-from pathlib import Path
+from itertools import cycle
 from typing import Literal
 
 import numpy as np
 
-from beer_flwr.conformance.catalog import Case
-from beer_flwr.conformance.client.mesh.mirror import Held, Past
-from beer_flwr.conformance.client.mesh.neighbour import Member
-from beer_flwr.conformance.client.mesh.watch import MeshWatch, in_order, past_rounds
-from beer_flwr.conformance.client.steps.seals import SealSteps
-from beer_flwr.conformance.client.watch import NAME
-from beer_flwr.conformance.script import Settings
+from beer_flwr.conformance.client.mesh.neighbours import Parent, noisy_sum
+from beer_flwr.conformance.client.mesh.watch import MemberWatch
+from beer_flwr.conformance.client.neighbour import Neighbour, golden
+from beer_flwr.conformance.client.steps.stream import SILENCE, introduction
+from beer_flwr.conformance.script import fill, require
+from beer_flwr.core.layout import Role
+from beer_flwr.core.step.decision import Proposal
+from beer_flwr.protocol.charter import Roll
+from beer_flwr.protocol.log.entries import TERM_SHIFT
+from beer_flwr.protocol.log.store import INCOMING
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.parcels import Parcel
+from beer_flwr.wire.chunks import SMALL_CHUNK_BYTES, chunks_of
+from beer_flwr.wire.parcels import decode_delta
 
 
-class MeshScript(MeshWatch, SealSteps[Member]):
-    def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
-        super().__init__(case, settings, folder)
-        self._missed: list[Past] = []  # the rounds that a member who is `ahead` has completed
-
+class MemberScript(MemberWatch):
     # Whole passages
 
-    async def do_start(self, *names: str) -> None:
-        """The subject seeds a fleet of these members, and publishes round 1."""
-        await self.do_accept()
-        self.do_admit(*names, seed=True)
-        for name in names:
-            self.do_offer(name, joining=True)
+    async def do_start(self, parent: str, silence: float = SILENCE) -> None:
+        """The subject is admitted to a new log, and sends its delta for round 1."""
+        await self.do_accept(silence)
+        self.do_admit(parent)
+        await self.do_open(parent)
         await self.do_train(1)
 
-    async def do_meet(self) -> None:
-        """Each member that has not offered yet offers the subject's own model."""
-        for name, member in self.neighbours.items():
-            await self._await_offer(member)
-            if member.offer is None:
-                self.do_offer(name)
+    async def do_open(self, parent: str) -> None:
+        """The parent answers the subject's first Sync."""
+        await self.do_expect_ask(parent)
+        self.do_sync(parent)
 
     async def do_train(self, to: int) -> None:
-        """Until the subject has published round `to`. It then waits for the others'."""
+        """Goes on until the parent holds the subject's input for round `to`."""
         while True:
-            await self._await_delta(round_ := min(to, self.mirror.round + 1))
-            if round_ == to:
+            if self.mirror.round < self.awaited_round:
+                self.do_entry()
+                continue
+            await self.until(
+                lambda: self.parent.held > self.parent.supplied,
+                f"its input for round {self.mirror.round + 1}",
+                lambda: self.call.report,
+            )
+            if self.parent.receipts[-1].round >= to:
                 return
-            self._supply(round_)
+            await self.do_receipt()
 
     async def do_train_all(self) -> None:
         await self.do_train(self.recipe.rounds)
-        self._supply(self.recipe.rounds)
-        await self.do_expect_report(activity="TRAINED", round=str(self.recipe.rounds))
+        await self.do_receipt()
+        self.do_entry()
 
     async def do_finish(self) -> None:
-        """The offer of the final era shows that the subject has the right model, to the bit."""
+        """The digest in its report shows that the subject has the leader's model, to the bit."""
         await self.do_train_all()
-        self.do_links(*self.neighbours)
-        await self.do_meet()
-        await self.do_expect_report(activity="FINISHED", round=str(self.recipe.rounds))
+        self.do_check()
+        await self.do_expect_finished()
 
-    # Members that are late or broken
+    async def do_expect_finished(self) -> None:
+        if self.view.incarnation:
+            await self.do_expect_report(activity="FINISHED", round=str(self.recipe.rounds))
+        await self.until(lambda: self.call.report.digest, "a digest", lambda: self.call.report)
+        due, seen = self.author.digest(), self.call.report.digest
+        require(seen == due, "A17", f"the digest {due.hex()} of the leader's model", seen)
 
-    def do_pass(self, name: str, rests: bool = False) -> None:
-        """Its next delta is a pass."""
-        member = self.neighbours[name]
-        assert member.supplied is not None
-        member.pass_round(member.supplied + 1, 0 if rests else member.examples)
-        self.do_delta(name)
+    # Views
 
-    def do_scale(self, name: str, q: float = 1, buffers: float = 1) -> None:
-        """Its next deltas have so many times the usual values, and an honest length."""
-        member = self.neighbours[name]
-        member.scale, member.buffer_scale = q, buffers
+    def do_admit(self, *names: str, seed: bool = False) -> None:
+        """The log begins now, unless it has."""
+        if not self.view.era:
+            self.do_term()
+        super().do_admit(*names)
 
-    # Eras
+    def do_view(self, **fields: str) -> None:
+        """A new plan brings a new term."""
+        if self.view.era and self.view.era >> TERM_SHIFT != self.plan.revision:
+            self.do_term()
+        super().do_view(**fields)
 
-    def do_links(self, *names: str) -> None:
-        """A new era with these members, and new links to all of them."""
-        self._cut_short()
-        self._close(*self.neighbours)
-        self.closed_links.add(self.view.era)
-        super().do_links(*names)
-        self.enter_era()
+    async def do_probe(self) -> None:
+        """A child need not answer a Sync. Its answer to a Resync shows what it has read."""
+        for name, neighbour in self.neighbours.items():
+            if not neighbour.broken_rule:
+                self.do_resync(name)
+                frames = self.call.sent
+                await self.do_expect_ask(name)
+                self.call.answered = frames
+                self.do_sync(name)
 
-    def do_set_aside(self, rounds: int) -> None:
-        """The others complete the subject's round, and then so many more in an era without it."""
-        self._cut_short()
-        for i in range(rounds):
-            t = self.mirror.round + 2 + i
-            deltas = {name: member.invent(t) for name, member in self.neighbours.items()}
-            self._missed.append(Past(not i, in_order(deltas)))
-        self.do_evict()
+    def do_view_recipe(self, **fields: str) -> None:
+        """The relay tells of another recipe than the log has."""
+        fill(self.view.recipe, fields)
+        self.do_view()
 
-    def _cut_short(self) -> None:
-        own, members = self.mirror.unsettled, self.neighbours
-        if own and self.begun and not any(member.broken_rule for member in members.values()):
-            deltas = {name: member.delta(own.round) for name, member in members.items()}
-            self._missed = [Past(self.mirror.restarted, in_order(deltas | {NAME: own}))]
-        self.begun = False
+    def do_false_log_key(self, name: str) -> None:
+        """A new plan comes with a wrong key, and under it a view with a link to `name`."""
+        self.plan.revision += 1
+        signed, process = self._signed(self.plan), self.processes[name]
+        signed.log_key = bytes(16)
+        self._send(plan=signed)
+        self._send(introduction=introduction(Roll(self.plan), name, process))
+        self._false_view(name, process.session, self.plan, "H1")
 
-    def do_offer(
-        self,
-        name: str,
-        model: Literal["same", "behind", "ahead", "other"] = "same",
-        round: int | None = None,
-        like: str | None = None,
-        joining: bool = False,
-        need: str = "none",
+    # Receipts
+
+    async def do_receipt(self, **fields: str) -> None:
+        """The parent sends the receipt that is due, with these fields.
+
+        It waits for the subject to enter the log's term, since an opening voids earlier receipts.
+        """
+        await self.do_expect_report(era=str(self.store.head.term))
+        receipt = fill(self.parent.receipts[-1], fields)
+        if receipt.kept > 1:
+            self.parent.broken_rule = "Y4"
+        elif receipt.HasField("kept"):
+            self.mirror.member.settle(decode_delta(self.inputs[-1]), receipt.kept)
+        self.do_next(self.parent.name)
+
+    def do_lose(self) -> None:
+        """The parent acts as if the subject's last input had been lost."""
+        self.parent.held = 0
+
+    # The log
+
+    def do_term(self, opens: bool = True, restarts: bool = False) -> None:
+        """The view names a new term. If its leader `opens` it, the opening follows."""
+        self.view.era = 1 + max(self.view.era, self.plan.revision << TERM_SHIFT)
+        self.view.recipe.CopyFrom(self.recipe)
+        self.do_view()
+        if opens and not self.view.HasField("leading"):
+            self.do_opening(restarts)
+
+    def do_opening(self, restarts: bool = False) -> None:
+        """The leaders take turns, so that each term has another key than the last."""
+        leader = "za"[self.view.era % 2]
+        opening = self.author.opening(leader, self.view.era, self.plan, self.recipe)
+        opening.restarts = restarts or not self.store.head.term
+        self.store.go_on_from(self.author.position)
+        self.positions.append(self.author.position)
+        self._enter_term(opening)
+        self.log(self.author.open(opening, self.plan.revision))
+
+    def do_entry(
+        self, count: int = 1, weight: float | None = None, idle: int = 0, fades: bool = False
     ) -> None:
-        """`ahead` has completed the rounds that the subject missed. `like` names another member."""
-        member, mirror = self.neighbours[name], self.mirror
-        held = replace(mirror.held, round=self.own_offer.round if round is None else round)
-        if like:
-            held = self.neighbours[like].held
-        elif model == "behind":
-            t = mirror.round - 1 if round is None else round
-            held = Held(t, *mirror.models[t], mirror.frozen)
-        elif model == "ahead":
-            held = mirror.outcome(self._missed)
-        elif model == "other":
-            held = Held(held.round, *(member.noise(v.size) for v in (held.x, held.b, held.frozen)))
-        member.held, member.offer = held, held.offer(joining=joining)
-        member.supplied = 0 if joining else held.round
-        if held.round > self.recipe.rounds:
-            member.broken_rule = "L14"
-        else:
-            self.read_offers()
-        if self.agreed:
-            for each in self.neighbours.values():
-                each.supplied = max(each.supplied or 0, self.agreed.round)
-        self.do_sync(name, need)
+        """Logs so many rounds of noise. By default their weight changes a little each time."""
+        for _ in range(count):
+            usual = self.mirror.weight * (3 + self.mirror.round % 3)
+            total = noisy_sum(self.noise, self.mirror, usual if weight is None else weight)
+            self.mirror.apply(total := replace(total, proposal=Proposal(idle=idle), fades=fades))
+            self.log(self.author.append(total))
 
-    async def do_give(
-        self,
-        kind: Literal["model", "replay"],
-        fault: Literal["", "digest", "garbage"] = "",
+    def do_check(self) -> None:
+        self.log(self.author.check())
+
+    def do_golden(self) -> None:
+        """From now on the log's payloads are the golden vectors of the recipe's compressor."""
+        self.noise.golden = cycle(golden(self.recipe.compressor, valid=True).values())
+
+    def do_false_entry(self, how: str) -> None:
+        """The relay sends a round that is not in the log.
+
+        It is `unsigned`, `unlinked`, `altered` or `unsealed`, or has this invalid golden vector.
+        """
+        forger, total = copy(self.author), noisy_sum(self.noise, self.mirror, 3)
+        if how == "unsigned":
+            forger.signer = self.stage.keys("b", "node").signer
+        elif how == "unlinked":
+            forger.check()
+        elif how == "unsealed":
+            forger.term = replace(forger.term, key=bytes(16))
+        elif how != "altered":
+            total = replace(total, payloads=(golden(self.recipe.compressor, valid=False)[how],))
+        data = forger.append(total).data
+        # What is added to an altered entry is an unknown field, so only its signature tells.
+        self._send_entry(data[:-64] + b"\xc0\x3e\x01" * (how == "altered") + data[-64:])
+
+    async def do_false_opening(
+        self, how: Literal["foreign", "proof", "unsigned", "leader", "term", "recipe", "run"]
     ) -> None:
-        """From whichever member the subject has asked. A model answers either need."""
-        donor, mirror = await self._await_request({kind, "replay"}), self.mirror
-        held = donor.held
-        if kind == "model":
-            x = held.x + np.float32(1) if fault else held.x
-            self._post(donor, self._model_parcel(held.round, x, held.b, held.frozen))
-        else:
-            data = b"\xff" if fault else past_rounds(self._missed).SerializeToString()
-            body, self.replay_failed = np.frombuffer(data, np.uint8), bool(fault)
-            self._post(donor, Parcel.of(pb.Header(replay=pb.Replay(round=held.round)), body))
-        if fault:
-            donor.broken_rule = "E6" if kind == "model" else "E5"
-            return
-        if kind == "model":
-            mirror.adopt(held)
-        else:
-            mirror.replay(self._missed)
-        self.begin_if_level()
+        """The view names a new term, and the relay sends an opening for it that must not count."""
+        self.do_term(opens=False)
+        forger, plan = copy(self.author), copy(self.plan)
+        plan.run = "decaf" if how == "run" else plan.run
+        opening = forger.opening(
+            "Y" if how == "leader" else "b",  # The case's plan does not let Y aggregate.
+            self.view.era + (how == "term") * (1 << TERM_SHIFT),
+            plan,
+            self.recipe,
+            "foreign" if how == "foreign" else "right",
+        )
+        opening.recipe.lr *= 2 if how == "recipe" else 1
+        if how in ("proof", "unsigned"):
+            keys = self.stage.keys("relay-0", "relay")
+            forger.signer, own = keys.signer, pb.Entry(name="b", key=self.stage.point(keys))
+            opening.proof.entry = own.SerializeToString() if how == "proof" else opening.proof.entry
+        await self.do_expect_report(following="CAUGHT_UP")
+        self._send_entry(forger.open(opening, plan.revision).data)
+        await self.do_wait()
 
-    async def _await_offer(self, member: Member) -> None:
-        await self.until(lambda: member.subject_offer, f"an offer for {member.name}")
+    # Snapshots
 
-    async def _await_request(self, needs: set[str]) -> Member:
-        def asked() -> list[Member]:
-            return [
-                member
-                for member in self.neighbours.values()
-                if needs & {parcel.header.sync.WhichOneof("need") for parcel in member.inbox}
-            ]
+    def do_other_model(self, round: int = 0, frozen: bool = False) -> None:
+        """The leader's model now differs in one tensor. With a `round`, no log leads there."""
+        model, self.may_stray = self.mirror.model, True
+        model.x[:5] += np.float32(0.5)
+        if frozen:
+            model.frozen = self.layout.views(self.noise.vector(3), Role.FROZEN)
+        if round:
+            self.mirror.round = self.mirror.common.round = round
+            self.author.position = self.author.start()
 
-        await self.until(asked, f"a Sync that needs a {' or a '.join(sorted(needs))}")
-        donor = asked()[0]
-        donor.inbox.clear()
-        return donor
+    def do_snapshot(
+        self, whole: bool = True, fault: Literal["", "unsigned", "altered"] = ""
+    ) -> None:
+        """The relay gets a snapshot of the log's head."""
+        author = copy(self.author)
+        if fault == "unsigned":
+            author.signer = self.stage.keys("b", "node").signer
+        data = bytearray(author.snapshot(self._draw(), whole=whole))
+        data[-1] ^= fault == "altered"
+        self.store.files.append(INCOMING, bytes(data))
+        self.store.adopt_snapshot()
+        self.feed.tell()
 
-    def _post(self, neighbour: Member, parcel: Parcel) -> None:
-        super()._post(neighbour, parcel)
-        self.complete_if_heard()
+    def _enter_term(self, opening: pb.Opening) -> None:
+        """The last leader may have lost the subject's delta, so the subject sends another."""
+        self.mirror.common.recipe = self.mirror.recipe
+        if opening.restarts:
+            self.mirror.restart(opening.term)
+            self.author.common = self.mirror.common
+        for receipt in self.parent.receipts[: self.parent.supplied]:
+            receipt.round = 0
+
+    def _send_entry(self, data: bytes) -> None:
+        for chunk in chunks_of([data], len(data), SMALL_CHUNK_BYTES):
+            self._send_log(pb.LogFrame(entry=chunk))
+
+    def _new_neighbour(self, name: str, link: int) -> Neighbour:
+        """What the last parent has not receipted is still due."""
+        last = self.parent
+        self.parent = Parent(name, link, self.processes[name], last.receipts)
+        self.parent.supplied = last.supplied
+        return self.parent
+
+    def _resume(self) -> None:
+        self.view.paused = ""
+        self.do_term()

@@ -1,185 +1,103 @@
-"""Steps in which a neighbour sends a parcel, or waits for one, on a graph and on the mesh."""
+"""Steps in which a neighbour sends a parcel or waits for one, or a relay tampers with one."""
 
-import zlib
-from dataclasses import replace
+from copy import copy
 from typing import Literal
 
 import numpy as np
 
-from beer_flwr.conformance.client.mirror import frozen_part, marks
-from beer_flwr.conformance.client.neighbour import golden
-from beer_flwr.conformance.client.sealing import plaintext
-from beer_flwr.conformance.client.sizes import NOT_FINITE, code_of
-from beer_flwr.conformance.client.steps.stream import StreamSteps
+from beer_flwr.conformance.client.process import Process
+from beer_flwr.conformance.client.steps.plans import PlanSteps
 from beer_flwr.conformance.client.watch import N
-from beer_flwr.conformance.script import QUIET_SECONDS, describe, matches, show
-from beer_flwr.core.compressors import Compressor, Payload
-from beer_flwr.core.compressors.packing import deflate_start
-from beer_flwr.core.layout import Vector
+from beer_flwr.conformance.script import QUIET_SECONDS, describe, matches, require, show
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import cut_small
-from beer_flwr.wire.codec import NOTHING, digest, encode_vector
 from beer_flwr.wire.parcels import Parcel
-
-Kind = Literal["sync", "model", "snapshot", "delta", "mean", "replay", "probe"]
-Packing = Literal["huffman", "fixed", "whole"]
-_STRATEGIES = {
-    "huffman": zlib.Z_HUFFMAN_ONLY,
-    "fixed": zlib.Z_FIXED,
-    "whole": zlib.Z_DEFAULT_STRATEGY,
-}
+from beer_flwr.wire.seal import Key
 
 
-class ParcelSteps(StreamSteps[N]):
-    def do_sync(self, name: str, need: str = "none", ask: bool = False, holds: str = "") -> None:
-        """`need` is `model`, `replay`, `snapshot` or a round. It `holds` the `x` and `frozen`."""
+class ParcelSteps(PlanSteps[N]):
+    # Sending
+
+    def do_sync(self, name: str, ask: bool = False) -> None:
         neighbour = self.neighbours[name]
-        sync, parts = pb.Sync(offer=neighbour.offer, ask=ask, plain=neighbour.plain), []
-        if need in ("model", "replay"):
-            neighbour.holds = set(holds.split(","))
-            x = self._donated() + np.float32("x" not in neighbour.holds)
-            frozen = self.mirror.frozen + np.float32("frozen" not in neighbour.holds)
-            getattr(sync, need).trained = digest([x])
-            parts = [np.frombuffer(marks(frozen), np.uint8)]
-        elif need == "snapshot":
-            sync.snapshot = True
-        elif need != "none":
-            sync.delta = int(need)
         neighbour.inbox.clear()
-        self._post(neighbour, Parcel.of(pb.Header(sync=sync), *parts))
+        self._post(neighbour, Parcel.of(pb.Header(sync=neighbour.sync(ask=ask))))
 
-    def do_examples(self, name: str, count: float) -> None:
-        """What it counts for in its next deltas."""
-        self.neighbours[name].examples = count
-
-    def do_plain(self, name: str) -> None:
-        """Its Syncs will say that it cannot inflate."""
-        self.neighbours[name].plain = True
-
-    def do_golden(self, name: str) -> None:
-        """From now on its payloads are the golden vectors of the recipe's compressor."""
-        self.neighbours[name].use_golden()
-
-    def do_delta(
-        self,
-        name: str,
-        tracker: bool = True,
-        checksum: Literal["right", "wrong", "none"] = "right",
-        packed: Packing | None = None,
-    ) -> None:
-        """Its next one."""
+    def do_next(self, name: str) -> None:
+        """Sends the delta or the receipt that is due from this neighbour."""
         neighbour = self.neighbours[name]
-        assert neighbour.supplied is not None
         neighbour.supplied += 1
-        delta = neighbour.delta(neighbour.supplied, tracker=tracker)
-        if checksum == "wrong":
-            delta = replace(delta, checksum=(delta.checksum or 0) ^ 1)
-            neighbour.broken_rule = "A19" if self.recipe.mesh else "L13"
-        elif checksum == "none":
-            delta = replace(delta, checksum=None)
-        if packed and not self.plain:
-            q_g = self._pack(delta.q_g, packed) if delta.q_g.size else NOTHING
-            delta = replace(delta, q=self._pack(delta.q, packed), q_g=q_g)
-        self._post(neighbour, delta.parcel())
+        self._post(neighbour, neighbour.parcel(neighbour.supplied))
 
-    def do_repeat(self, name: str, round: int) -> None:
-        """A delta that it has sent before, as a new parcel."""
-        self._post(self.neighbours[name], self.neighbours[name].delta(round).parcel())
+    def do_repeat(self, name: str, number: int) -> None:
+        """Sends one again, as a new parcel."""
+        self._post(self.neighbours[name], self.neighbours[name].parcel(number))
 
-    def do_stray(
-        self,
-        name: str,
-        kind: Literal["delta", "snapshot"],
-        round: int,
-        serial: int | None = None,
-        link: int | None = None,
-    ) -> None:
-        """A well-formed parcel of other values, which the subject has to drop."""
-        neighbour, mirror = self.neighbours[name], self.mirror
-        parcel = neighbour.invent(round).parcel()
-        if kind == "snapshot":
-            parts = (encode_vector(neighbour.noise(v.size)) for v in (mirror.x, mirror.x, mirror.b))
-            parcel = Parcel.of(pb.Header(snapshot=pb.Snapshot(round=round)), *parts)
-        self._deliver(link or neighbour.link, *self._seal(neighbour, parcel, serial=serial))
-
-    def do_forge(self, name: str, fault: str) -> None:
-        """Its next delta, spoiled. Any fault not named here is an invalid golden vector."""
+    def do_stray(self, name: str, number: int, serial: int = 0, link: int = 0) -> None:
+        """Sends a well-formed one with other values, which the subject has to drop."""
         neighbour = self.neighbours[name]
-        assert neighbour.supplied is not None
-        neighbour.supplied += 1
-        delta = neighbour.invent(neighbour.supplied)
-        match fault:
-            case "long":
-                delta = replace(delta, q=np.append(delta.q, np.uint8(0)))
-            case "packed-short":
-                delta = replace(delta, q=self._pack(delta.q[:-1], "huffman"))
-            case "packed-long":
-                delta = replace(delta, q=self._pack(np.append(delta.q, np.uint8(0)), "huffman"))
-            case "packed-damaged":  # a block of the type that RFC 1951 reserves
-                delta = replace(delta, q=np.full(delta.q.size - 1, 0xFF, np.uint8))
-            case "nan-buffers":
-                delta = replace(delta, b=delta.b * np.float32("nan"))
-            case "negative-weight":
-                delta = replace(delta, n=-1)
-            case "infinite-size":
-                delta = replace(delta, size=NOT_FINITE)
-            case "short-length":
-                delta = replace(delta, length=code_of(1))
-            case "early" | "kind" | "header":
-                pass
-            case _:
-                delta = replace(delta, q=golden(self.recipe.compressor, valid=False)[fault])
-        neighbour.broken_rule = "G6" if fault == "short-length" else "L14"
-        parcel = delta.parcel()
-        if fault == "kind":
-            parcel.header.ClearField("delta")
-        text = plaintext(parcel, neighbour.link) + b"\xff\0\1" * (fault == "header")
-        self._grant_if_owed(neighbour)
-        self._deliver(neighbour.link, *neighbour.process.seal(text, self.sealed_era))
+        chunks = self._seal(neighbour, neighbour.invent(number), serial=serial)
+        self._deliver(link or neighbour.link, *chunks)
+
+    def do_malform(self, name: str, how: Literal["kind", "sizes", "long"]) -> None:
+        """Sends the one that is due without a kind, with false sizes, or with a byte too many."""
+        neighbour = self.neighbours[name]
+        parcel = neighbour.invent(neighbour.supplied + 1)
+        if how == "kind":
+            parcel.header.ClearField(parcel.header.WhichOneof("kind") or "sync")
+        elif how == "sizes":
+            parcel.header.sizes.append(1 << 20)
+        else:
+            first, *rest = parcel.parts or [np.zeros(0, np.uint8)]
+            parcel = Parcel.of(parcel.header, np.append(first, np.uint8(0)), *rest)
+        neighbour.broken_rule = "L14"
+        self._post(neighbour, parcel)
 
     def do_cut(self, name: str, pieces: int) -> None:
-        """Prepares its next delta as a new parcel of this many chunks."""
+        """Seals the one that is due into this many chunks, for `piece` to send."""
         neighbour = self.neighbours[name]
-        assert neighbour.supplied is not None
-        parcel = neighbour.delta(neighbour.supplied + 1).parcel()
-        neighbour.pieces = self._seal(neighbour, parcel, pieces=pieces)
-        neighbour.due_pieces.clear()
-        neighbour.due_pieces.extend(range(pieces))
+        self._seal(neighbour, neighbour.parcel(neighbour.supplied + 1), pieces=pieces)
 
-    def do_piece(self, name: str, *indices: int) -> None:
+    def do_piece(self, name: str, *indices: int, completes: bool = False) -> None:
         neighbour = self.neighbours[name]
-        assert neighbour.supplied is not None
-        for index in indices:
-            self._deliver(neighbour.link, neighbour.pieces[index])
-            if neighbour.due_pieces and neighbour.due_pieces[0] == index:
-                neighbour.due_pieces.popleft()
-                neighbour.supplied += not neighbour.due_pieces
+        neighbour.supplied += completes
+        self._deliver(neighbour.link, *(neighbour.last_chunks[index] for index in indices))
 
-    async def do_expect(self, name: str, kind: Kind, **wanted: str) -> None:
-        """A parcel that has come since this neighbour's last Sync. Earlier ones of its kind go."""
+    # Waiting
+
+    async def do_expect(self, name: str, kind: str, **wanted: str) -> None:
+        """Takes a parcel that came since the neighbour's last Sync, and all like it before."""
         inbox = self.neighbours[name].inbox
 
-        def seen() -> list[dict[str, object]]:
-            return [_describe(p.header) for p in inbox if p.header.HasField(kind)]
+        def seen() -> dict[int, dict[str, object]]:
+            return {i: _describe(p.header) for i, p in enumerate(inbox) if p.header.HasField(kind)}  # type: ignore[arg-type]
 
-        await self.until(
-            lambda: any(matches(fields, wanted) for fields in seen()),
+        found = await self.until(
+            lambda: [index for index, fields in seen().items() if matches(fields, wanted)],
             f"a {kind.title()} for {name} {show(wanted)}".strip(),
-            lambda: "; ".join(map(show, seen())) or f"no {kind.title()}",
+            lambda: "; ".join(map(show, seen().values())) or f"no {kind.title()}",
         )
-        for parcel in [p for p in inbox if p.header.HasField(kind)]:
-            inbox[:] = [other for other in inbox if other is not parcel]
-            if matches(_describe(parcel.header), wanted):
-                return
+        inbox[:] = [p for i, p in enumerate(inbox) if i > found[0] or i not in seen()]
+
+    async def do_expect_no(self, name: str, kind: str) -> None:
+        await self.do_wait()
+        for parcel in self.neighbours[name].inbox:
+            right = parcel.header.WhichOneof("kind") != kind
+            require(right, None, f"no {kind.title()} for {name}", parcel.header)
+
+    async def do_expect_ask(self, name: str) -> None:
+        """The subject repairs the link. On a graph, it must still need the delta that is due."""
+        need = "none" if self.recipe.mesh else str(self.neighbours[name].supplied + 1)
+        await self.do_expect(name, "sync", ask="true", need=need)
 
     async def do_probe(self) -> None:
         """The answers to these Syncs show that the subject has read all before them."""
         for name, neighbour in self.neighbours.items():
             if not neighbour.broken_rule:
                 self.do_sync(name, ask=True)
-                frames = self._stream.sent
+                frames = self.call.sent
                 await self.do_expect(name, "sync")
-                self._stream.answered = frames
+                self.call.answered = frames
 
     async def do_hold(self) -> None:
         """Gives the subject time to take a step that it must not take."""
@@ -189,74 +107,114 @@ class ParcelSteps(StreamSteps[N]):
     async def do_wait(self) -> None:
         await self.within(QUIET_SECONDS)
 
-    def _donated(self) -> Vector:
-        """The trained values that the subject would give a joiner."""
-        return self.mirror.x
+    # Keys
 
-    def _model_parcel(self, round_: int, x: Vector, b: Vector, frozen: Vector) -> Parcel:
-        """What the subject holds already is left out."""
-        trained = NOTHING if x is self.mirror.x else encode_vector(x)
-        differing = NOTHING if frozen is self.mirror.frozen else frozen_part(frozen)
-        header = pb.Header(model=pb.Model(round=round_))
-        return Parcel.of(header, trained, encode_vector(b), differing, NOTHING)
+    async def do_expect_new_key(self) -> None:
+        """The subject answers each neighbour under a key that nobody held before the last view."""
+        await self.do_probe()
+        for name, neighbour in self.neighbours.items():
+            key = neighbour.process.subject_key
+            fresh = key and key.secret not in self.earlier_secrets
+            require(fresh, "Q3", f"a new key for {name}", "an earlier one")
+
+    def do_forget_key(self, name: str) -> None:
+        """The neighbour acts as if the subject's grant had been lost."""
+        self.processes[name].subject_key = None
+
+    def do_rekey(self, name: str) -> None:
+        self.processes[name].rekey()
+
+    def do_restart(self, name: str) -> None:
+        """The node has a new process, on a new link. Its serials and keys count from the start."""
+        self.processes[name] = Process(self.stage.keys(name, "node"))
+        self.do_reopen(name)
+
+    # Tampering
+
+    def do_tamper(self, name: str, how: Literal["bit", "serial", "size", "sender", "link"]) -> None:
+        """Delivers what the neighbour has not sealed so, or has sealed for another link."""
+        neighbour, forger = self._forger(name)
+        parcel = self._addressed(neighbour.invent(neighbour.supplied + 1), neighbour.link)
+        if how == "sender":
+            forger.keyring.key = Key(
+                forger.keyring.key.number, self.processes["b"].keyring.key.secret
+            )
+        elif how == "link":  # If the subject took this, it would send its deltas again.
+            sync = neighbour.sync(ask=False)
+            sync.MergeFrom(pb.Sync() if self.recipe.mesh else pb.Sync(delta=1))
+            sync.holds = 0
+            parcel = self._addressed(Parcel.of(pb.Header(sync=sync)), 99)
+        [chunk] = forger.seal(parcel)
+        chunk.data = bytes([chunk.data[0] ^ (how == "bit")]) + chunk.data[1:]
+        chunk.serial += 1000 * (how == "serial")
+        chunk.size = 2**40 * (how == "size")
+        self._deliver(neighbour.link, chunk)
+
+    def do_false_key(
+        self, name: str, how: Literal["lost", "unsigned", "earlier", "other-plan"]
+    ) -> None:
+        """Delivers the parcel that is due under a key that the subject must not hold."""
+        neighbour, forger = self._forger(name)
+        forger.keyring.key = Key(forger.keyring.key.number + (-1 if how == "earlier" else 1))
+        if how == "unsigned":
+            forger.keyring.signer = self.stage.keys("relay-0", "relay").signer
+        if how != "lost":
+            revision = self.plan.revision - (how == "other-plan")
+            self._deliver(neighbour.link, forger.grant(self.own, revision))
+        parcel = self._addressed(neighbour.invent(neighbour.supplied + 1), neighbour.link)
+        self._deliver(neighbour.link, *forger.seal(parcel))
+
+    def do_replay(self, name: str) -> None:
+        """Delivers the neighbour's last parcel again, byte for byte."""
+        neighbour = self.neighbours[name]
+        neighbour.inbox.clear()
+        self._deliver(neighbour.link, *neighbour.last_chunks)
+
+    def _forger(self, name: str) -> tuple[N, Process]:
+        """The neighbour, and a copy of its process whose key may be changed."""
+        neighbour = self.neighbours[name]
+        self._grant_if_owed(neighbour)
+        neighbour.inbox.clear()
+        forger = copy(neighbour.process)
+        forger.keyring = copy(forger.keyring)
+        return neighbour, forger
 
     async def _await_delta(self, round_: int) -> None:
         await self.until(
             lambda: round_ in self.published,
             f"delta {round_}",
-            lambda: f"no delta. Its last report: {show(self._stream.report)}",
+            lambda: f"no delta. Its last report: {show(self.call.report)}",
         )
 
-    def _supply(self, round_: int) -> None:
-        for name, neighbour in self.neighbours.items():
-            if neighbour.supplied is not None and neighbour.supplied < round_:
-                self.do_delta(name)
-
-    def _pack(self, payload: Payload, how: Packing) -> Payload:
-        compressor = self.mirror.codec
-        assert isinstance(compressor, Compressor)
-        length = payload.size if how == "whole" else compressor.scale_bytes
-        packed = deflate_start(payload, length, _STRATEGIES[how])
-        assert packed.size < compressor.size, "the case needs a larger model"
-        return packed
-
     def _post(self, neighbour: N, parcel: Parcel) -> None:
-        neighbour.last_chunks = self._seal(neighbour, parcel)
-        self._deliver(neighbour.link, *neighbour.last_chunks)
+        self._deliver(neighbour.link, *self._seal(neighbour, parcel))
 
-    def _seal(
-        self, neighbour: N, parcel: Parcel, *, serial: int | None = None, pieces: int | None = None
-    ) -> list[pb.Chunk]:
-        """On the mesh, a bare offer is sealed as a broadcast."""
+    def _seal(self, neighbour: N, parcel: Parcel, **how: int) -> list[pb.Chunk]:
         self._grant_if_owed(neighbour)
-        sync, era = parcel.header.sync, self.sealed_era
-        to_all = era and sync.HasField("offer") and not (sync.ask or sync.WhichOneof("need"))
-        text = plaintext(parcel, era if to_all else neighbour.link)
-        return neighbour.process.seal(text, era, serial=serial, pieces=pieces)
+        addressed = self._addressed(parcel, neighbour.link)
+        neighbour.last_chunks = neighbour.process.seal(addressed, **how)
+        return neighbour.last_chunks
+
+    def _addressed(self, parcel: Parcel, link: int) -> Parcel:
+        parcel.header.links[:] = [link]  # The seal leaves this out of a delta.
+        return parcel
 
     def _grant_if_owed(self, neighbour: N) -> None:
         if neighbour.process.owes_grant:
             neighbour.process.owes_grant = False
-            grant = neighbour.process.grant(self.wrapping_key, self.plan.revision)
-            self._deliver(neighbour.link, pb.Chunk(grant=grant))
+            self._deliver(neighbour.link, neighbour.process.grant(self.own, self.plan.revision))
 
     def _deliver(self, link: int, *chunks: pb.Chunk) -> None:
-        small = self._stream.hello and self._stream.hello.small_frames
         for chunk in chunks:
             chunk.links[:] = [link]
-            for piece in cut_small(chunk) if small and chunk.data else [chunk]:
-                self.delivered.add(piece)
-                self._send(pb.RelayFrame(chunk=piece))
+            for piece in cut_small(chunk) if self.call.hello.small_frames else [chunk]:
+                self.traffic["bytes_received"].append(piece)
+                self._send(chunk=piece)
 
 
 def _describe(header: pb.Header) -> dict[str, object]:
-    if not header.HasField("sync"):
-        return describe(getattr(header, header.WhichOneof("kind") or ""))
-    sync = header.sync
-    need = sync.WhichOneof("need") or "none"
-    return {
+    sync, need = header.sync, header.sync.WhichOneof("need") or "none"
+    return describe(getattr(header, header.WhichOneof("kind") or "")) | {
         "offer": sync.offer.round if sync.HasField("offer") else "none",
         "need": sync.delta if need == "delta" else need,
-        "joining": sync.offer.joining,
-        "ask": sync.ask,
     }

@@ -1,8 +1,8 @@
 """The steps of the relay cases."""
 
 from beer_flwr.conformance.relay.steps.admin import AdminSteps
-from beer_flwr.conformance.relay.steps.peer import PeerSteps
+from beer_flwr.conformance.relay.steps.log import LogSteps
 
 
-class RelayScript(PeerSteps, AdminSteps):
+class RelayScript(LogSteps, AdminSteps):
     """Only the steps named `expect-...`, and whole passages such as `start`, wait."""

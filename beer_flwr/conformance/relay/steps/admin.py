@@ -1,5 +1,6 @@
 """Steps of the admin."""
 
+import os
 from functools import partial
 from typing import Literal
 
@@ -57,7 +58,7 @@ class AdminSteps(PlanSteps):
 
     def do_pull(self, name: str, certificate: Certificate = "own") -> None:
         """The stream's label is `admin`."""
-        channel = self._channel(self._keys(certificate, "admin", "admin"))
+        channel = self._channel(certificate, "admin", "admin")
         request = pb.PullRequest(node=name, challenge=_CHALLENGE).SerializeToString()
         stream = Stream(channel.unary_stream(f"/{SERVICE}/Pull")(request), pb.NodeFrame)
         self.admin = Party("admin", stream)
@@ -67,24 +68,23 @@ class AdminSteps(PlanSteps):
         """Answers an ExportWanted, after sending an export that nobody asked for."""
         node = self.nodes[label]
 
-        def numbers() -> list[int]:
-            wishes = (frame.export_wanted for frame in node.frames)
-            return [each.pull for each in wishes if each.pull and each.challenge == _CHALLENGE]
-
-        await self.until(numbers, f"an ExportWanted for {label}, with a number and the challenge")
-        for number in (numbers()[0] + 1, numbers()[0]):
+        [wanted, *_] = await self.until(
+            lambda: [w for w in node.got("export_wanted") if w.pull and w.challenge == _CHALLENGE],
+            f"an ExportWanted for {label}, with a number and the challenge",
+        )
+        for number in (wanted.pull + 1, wanted.pull):
             node.serial += 1
-            for chunk in cut(self._random.randbytes(100), node.serial, pieces=3):
+            for chunk in cut(os.urandom(100), node.serial, pieces=3):
                 chunk.pull = number
-                node.send(pb.NodeFrame(chunk=node.omissions.terse(chunk)))
+                node.stream.send(pb.NodeFrame(chunk=node.omissions.terse(chunk)))
                 node.omissions.fill_in(chunk)
-                if number == numbers()[0]:
-                    self._party("admin").due[""].append(chunk)
+                if number == wanted.pull:
+                    self.admin.due[""].append(chunk)
 
     async def _ask(
         self, method: str, request: Message, certificate: Certificate, *, denied: bool = False
     ) -> bytes:
-        channel = self._channel(self._keys(certificate, "admin", "admin"))
+        channel = self._channel(certificate, "admin", "admin")
         call = channel.unary_unary(f"/{SERVICE}/{method}")(request.SerializeToString())
         code = self.spawn(call.code())
         await self.until(code.done, f"an answer to {method}")

@@ -1,5 +1,6 @@
 """Steps in which nodes send chunks, right or wrong."""
 
+import os
 from copy import copy
 from typing import Literal
 
@@ -9,10 +10,13 @@ from beer_flwr.conformance.script import QUIET_SECONDS, require, show
 from beer_flwr.conformance.streams import cut
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import CHUNK_BYTES
+from beer_flwr.wire.codec import decode_recipe
+from beer_flwr.wire.parcels import Sizes
+from beer_flwr.wire.seal import MOST_SEAL_BYTES
 
 # A relay sees no more of a parcel than its size.
 Size = int | Literal["largest"]
-_SEAL_BYTES = 65_553
+Fault = Literal["gap", "serial", "empty", "overlong", "oversize"]
 _MAX_QUEUE_BYTES = 64 << 20
 _IN_TRANSIT_BYTES = 32 << 20  # in sockets and in gRPC's windows, generously
 
@@ -23,7 +27,7 @@ class ChunkSteps(NodeSteps):
         label: str,
         *receivers: str,
         size: Size = 700,
-        pieces: int | None = None,
+        pieces: int = 0,
         marked: str | None = None,
         terse: bool = False,
         skip: int = 0,
@@ -44,27 +48,10 @@ class ChunkSteps(NodeSteps):
         """One of more than 32 `wraps` must not reach a node that has asked for small frames."""
         node = self.nodes[label]
         routes = {node.link_to(name): self.nodes[name] for name in receivers}
-        chunk = pb.Chunk(grant=pb.Grant(key=3, wraps=self._random.randbytes(68 * wraps)))
-        owed = {link: to for link, to in routes.items() if wraps <= 32 or not to.small_frames}
+        chunk = pb.Chunk(grant=pb.Grant(key=3, wraps=os.urandom(68 * wraps)))
+        owed = {link: to for link, to in routes.items() if wraps <= 32 or not to.hello.small_frames}
         self._owe(node, chunk, owed)
         self._emit(node, chunk, [*routes], terse=terse)
-
-    def do_broadcast(
-        self,
-        label: str,
-        size: Size = 700,
-        pieces: int | None = None,
-        era: Literal["present", "marked"] = "present",
-        terse: bool = False,
-    ) -> None:
-        """One parcel addressed to an era. Only the present era of a mesh leads anywhere."""
-        node = self.nodes[label]
-        assert node.view
-        routes = {entry.link: self.nodes[entry.name] for entry in node.view.neighbours}
-        address = (node.view if era == "present" else node.marked).era
-        for chunk in self._chunks(node, size, pieces):
-            self._owe(node, chunk, routes if era == "present" and node.view.recipe.mesh else {})
-            self._emit(node, chunk, [address], terse=terse)
 
     def do_trespass(self, label: str, a: str, b: str) -> None:
         """A parcel along the link of two other nodes."""
@@ -72,84 +59,73 @@ class ChunkSteps(NodeSteps):
         [chunk] = self._chunks(node, 700)
         self._emit(node, chunk, [self.nodes[a].link_to(b)])
 
-    def do_forge(self, label: str, receiver: str, fault: str) -> None:
-        """A parcel whose last chunk is wrong. The good ones may or may not arrive."""
+    def do_forge(self, label: str, receiver: str, fault: Fault) -> None:
+        """Sends a good first chunk, which may or may not arrive, and then a wrong one."""
         node = self.nodes[label]
         link = node.link_to(receiver)
-        first, second = self._chunks(node, CHUNK_BYTES + 2 if fault == "oversize" else 700, 2)
-        match fault:
-            case "gap":
-                second.offset += 1
-                second.data = second.data[1:]
-            case "serial":
-                second.serial += 1
-            case "empty":
-                second.data = b""
-            case "overlong":
-                second.data += b"\0"
-            case "size" | "smuggled":
-                first.size = self._largest(node) + 1
-            case "grant":
-                first = pb.Chunk(grant=pb.Grant(wraps=bytes(CHUNK_BYTES)))
-            case _:
-                assert fault == "oversize"
-        if fault == "smuggled":  # the size goes nowhere, so a careless relay never checks it
-            self._emit(node, first, [2**40])
-        elif fault in ("size", "grant"):
-            second = first
-        else:
-            self._owe(node, first, {link: self.nodes[receiver]})
-            self._emit(node, first, [link])
-        self._emit(node, second, [link])
+        first, last = self._chunks(node, CHUNK_BYTES + 2 if fault == "oversize" else 700, 2)
+        last.offset, last.serial = 1 + (fault == "gap"), last.serial + (fault == "serial")
+        changed = {"gap": last.data[1:], "empty": b"", "overlong": last.data + b"\0"}
+        last.data = changed.get(fault, last.data)
+        self._owe(node, first, {link: self.nodes[receiver]})
+        self._emit(node, first, [link])
+        self._emit(node, last, [link])
+
+    def do_exceed(
+        self, label: str, receiver: str, how: Literal["size", "smuggled", "grant"]
+    ) -> None:
+        """Sends the start of a parcel, or a grant, that is too large and must not arrive."""
+        node = self.nodes[label]
+        chunk, later = self._chunks(node, 700, 2)
+        chunk.size = self._largest(node) + 1
+        if how == "smuggled":  # The size goes nowhere, so a careless relay never checks it.
+            self._emit(node, chunk, [2**40])
+        chunks = {"smuggled": later, "grant": pb.Chunk(grant=pb.Grant(wraps=bytes(CHUNK_BYTES)))}
+        self._emit(node, chunks.get(how, chunk), [node.link_to(receiver)])
 
     async def do_expect_delivery(self) -> None:
         def owed() -> dict[str, int]:
-            parties = filter(None, [*self.nodes.values(), self.peer, self.admin])
-            return {p.label: n for p in parties if (n := sum(map(len, p.due.values())))}
+            return {
+                p.label: n for p in self.parties.values() if (n := sum(map(len, p.due.values())))
+            }
 
         await self.until(lambda: not owed(), "every chunk", lambda: f"missing: {show(owed())}")
 
     async def do_flood(self, label: str, receiver: str) -> None:
         """The receiver stops reading, and the sender goes on until the subject holds it back."""
-        node, stream, slow = self.nodes[label], self._stream(label), self._stream(receiver)
+        stream, slow = self.nodes[label].stream, self.nodes[receiver].stream
         slow.reading.clear()
         total, size = 0, 8 * self.layout.size()
         while await self.within(QUIET_SECONDS, lambda: stream.written == stream.sent):
-            limit = _MAX_QUEUE_BYTES + _IN_TRANSIT_BYTES
-            expected = f"the subject to stop reading from {node.name}"
-            require(total < limit, None, expected, f"it took {total >> 20} MiB")
+            held_back = total < _MAX_QUEUE_BYTES + _IN_TRANSIT_BYTES
+            require(held_back, None, f"it to stop reading {label}", f"it took {total >> 20} MiB")
             self.do_send(label, receiver, size=size)
             total += size
         slow.reading.set()
 
-    def _chunks(self, node: Node, size: Size, pieces: int | None = None) -> list[pb.Chunk]:
+    def _chunks(self, node: Node, size: Size, pieces: int = 0) -> list[pb.Chunk]:
         node.serial += 1
-        body = self._random.randbytes(self._largest(node) if size == "largest" else size)
+        body = os.urandom(self._largest(node) if size == "largest" else size)
         return cut(body, node.serial, 3, pieces)
 
     def _largest(self, node: Node) -> int:
-        """A snapshot, or on the mesh a replay. No case has a run where another is larger."""
-        assert node.view
-        dense = 4 * self.layout.size()
-        return _SEAL_BYTES + (max(dense, 4096) if node.view.recipe.mesh else 2 * dense)
+        return Sizes(self.layout, decode_recipe(node.view.recipe)).most_bytes + MOST_SEAL_BYTES
 
     def _owe(self, sender: Node, chunk: pb.Chunk, routes: dict[int, Node]) -> None:
         for link, receiver in routes.items():
-            if receiver.stream and not receiver.stream.may_end:
+            if not (receiver.is_remote or receiver.stream.may_end):
                 receiver.due[sender.name].append(_along(chunk, [link]))
-        far = [link for link, receiver in routes.items() if not receiver.stream]
-        if far and sender.stream and self.peer:
+        far = [link for link, receiver in routes.items() if receiver.is_remote]
+        if far and not sender.is_remote:
             self.peer.due[sender.name].append(_along(chunk, sorted(far)))
 
     def _emit(self, node: Node, chunk: pb.Chunk, links: list[int], *, terse: bool = False) -> None:
         chunk = _along(chunk, links)
-        if node.stream:
-            node.send(pb.NodeFrame(chunk=node.omissions.terse(chunk) if terse else chunk))
-            node.omissions.fill_in(chunk)
+        if node.is_remote:
+            self.peer.stream.send(pb.PeerFrame(forward=pb.Forward(sender=node.name, chunk=chunk)))
         else:
-            self._party("peer").send(
-                pb.PeerFrame(forward=pb.Forward(sender=node.name, chunk=chunk))
-            )
+            node.stream.send(pb.NodeFrame(chunk=node.omissions.terse(chunk) if terse else chunk))
+            node.omissions.fill_in(chunk)
 
 
 def _along(chunk: pb.Chunk, links: list[int]) -> pb.Chunk:

@@ -2,9 +2,8 @@
 
 from copy import copy
 
-from google.protobuf import text_format
-
 from beer_flwr.conformance.relay.steps.nodes import NodeSteps
+from beer_flwr.conformance.script import fill
 from beer_flwr.conformance.stage import Signing
 from beer_flwr.wire import beer_pb2 as pb
 
@@ -24,13 +23,13 @@ class PlanSteps(NodeSteps):
         if not whole:
             signed.ClearField("plan")
         frame = pb.PeerFrame if label == "peer" else pb.NodeFrame
-        self._party(label).send(frame(plan=signed))
+        self.parties[label].stream.send(frame(plan=signed))
 
     def _revise(
         self,
         revision: int,
         counts: bool,
-        revoke: str | None = None,
+        revoke: str = "",
         run: str | None = None,
         promote: str | None = None,
         stop: str = "false",
@@ -38,14 +37,13 @@ class PlanSteps(NodeSteps):
     ) -> pb.Plan:
         """If it `counts`, it is the fleet's plan from now on."""
         plan = copy(self.plan)
-        self.stage.enrol(plan, [name for name in plan.nodes if name != revoke], self.case.edges)
+        self.stage.enrol(plan, [name for name in plan.nodes if name != revoke], self.edges)
         plan.revision, plan.run, plan.stop = revision, run or plan.run, stop == "true"
         if promote:
             plan.coordinator, plan.term = promote, revision
-        for key, value in training.items():
-            text_format.Merge(f"{key}: {value}", plan.training)
+        fill(plan.training, training)
         if counts:
             self.plan = plan
             if revoke in self.nodes:
-                self._doom(self.nodes[revoke])
+                self.do_doom(revoke)
         return plan

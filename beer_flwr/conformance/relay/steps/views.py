@@ -12,7 +12,7 @@ class ViewSteps(ChunkSteps):
     def do_mark(self) -> None:
         """`incarnation`, `links`, `era` and `epoch` are now `same` or `new` against these views."""
         for node in self.nodes.values():
-            node.marked = node.view or pb.View()
+            node.marked = node.view
 
     async def do_expect_view(self, *labels: str, **wanted: str) -> None:
         for node in map(self.nodes.__getitem__, labels):
@@ -34,19 +34,20 @@ class ViewSteps(ChunkSteps):
 
     async def do_expect_recipe(self, label: str, **wanted: str) -> None:
         await self.do_expect_view(label, member="true")
-        message = (self.nodes[label].view or pb.View()).recipe
+        message = self.nodes[label].view.recipe
         phases = ",".join(f"{each.after}:{each.scale:g}:{each.horizon}" for each in message.phases)
         recipe = describe(message) | {"phases": phases or "none"}
         require(matches(recipe, wanted), None, f"a Recipe with {show(wanted)}", recipe)
 
     def do_expect_weights(self, label: str, most: float) -> None:
-        weights = [entry.weight for entry in (self.nodes[label].view or pb.View()).neighbours]
+        weights = [entry.weight for entry in self.nodes[label].view.neighbours]
         fit = min(weights) > 0 and sum(weights) <= most + 1e-12
         require(fit, None, f"positive weights at {label} that sum to at most {most}", weights)
 
     def do_expect_tree(self, *labels: str) -> None:
-        """These are all the members. Each but the root has one parent, whose child it is."""
-        views = {label: self.nodes[label].view or pb.View() for label in labels}
+        """These, or else all nodes, form a tree in which parents and children name each other."""
+        labels = labels or (*self.nodes,)
+        views = {label: self.nodes[label].view for label in labels}
 
         def pairs(kin: int) -> list[tuple[str, str]]:
             return [
@@ -56,6 +57,8 @@ class ViewSteps(ChunkSteps):
         upwards, downwards = pairs(pb.Neighbour.KIN_PARENT), pairs(pb.Neighbour.KIN_CHILD)
         mutual = sorted(upwards) == sorted((child, parent) for parent, child in downwards)
         require(mutual, "K18", f"the children of the parents {upwards}", downwards)
+        for label, _ in downwards if self.case.mesh else ():
+            require(views[label].aggregates, "K27", "children for aggregators alone", label)
         parents, tops = dict(upwards), set(labels)
         for _ in labels:
             tops = {parents.get(name, name) for name in tops}
@@ -70,25 +73,26 @@ class ViewSteps(ChunkSteps):
         await self.do_expect_fleet()
 
     async def do_expect_fleet(self) -> None:
+        self.do_keep_reporting(*self.case.mesh)  # An aggregator that is silent would be replaced.
         for name in self.plan.nodes:
-            others = [b if a == name else a for a, b, _ in self.case.edges if name in (a, b)]
-            await self.do_expect_view(name, neighbours=",".join(sorted(others)), paused="false")
+            others = [b if a == name else a for a, b, _ in self.edges if name in (a, b)]
+            wanted = {"neighbours": ",".join(sorted(others))} if others else {"member": "true"}
+            await self.do_expect_view(name, paused="false", **wanted)
         self.do_mark()
         # Nothing answers a report. Once a chunk behind it has come through, it has been read.
         for name, node in self.nodes.items():
-            if node.stream and node.view and node.view.neighbours:
+            if node.view.neighbours and not node.is_remote:
                 self.do_send(name, node.view.neighbours[0].name)
         await self.do_expect_delivery()
 
 
 def _has_view(node: Node, wanted: dict[str, str]) -> bool:
-    return node.view is not None and matches(_describe(node, node.view), wanted)
+    return bool(node.view.epoch) and matches(_describe(node, node.view), wanted)
 
 
 def _seen_view(node: Node, wanted: dict[str, str]) -> object:
-    if node.view is None:
-        return "no View"
-    return {key: value for key, value in _describe(node, node.view).items() if key in wanted}
+    fields = _describe(node, node.view)
+    return {key: fields[key] for key in wanted} if node.view.epoch else "no View"
 
 
 def _describe(node: Node, view: pb.View) -> dict[str, object]:
@@ -97,6 +101,11 @@ def _describe(node: Node, view: pb.View) -> dict[str, object]:
         "member": bool(view.incarnation),
         "neighbours": ",".join(sorted(entry.name for entry in view.neighbours)) or "none",
         "paused": bool(view.paused),
+        "leads": view.HasField("leading"),
+        "snapshot": bool(view.leading.snapshot),
+        "seeds": view.leading.seed,
+        "floor": view.leading.floor,
+        "fades": bool(view.leading.fade_until),
         "epoch": "same" if view.epoch == node.marked.epoch else "new",
         "era": "same" if view.era == node.marked.era else "new",
         "incarnation": "same" if view.incarnation == node.marked.incarnation else "new",

@@ -1,0 +1,264 @@
+"""An aggregator's cases: the rules for its sums, receipts and entries, and the steps."""
+
+from pathlib import Path
+
+import numpy as np
+
+from beer_flwr.conformance.catalog import Case
+from beer_flwr.conformance.client.checks import (
+    decoded,
+    require_bits,
+    require_close,
+    require_encoding,
+)
+from beer_flwr.conformance.client.mesh.neighbours import Child
+from beer_flwr.conformance.client.mesh.steps import MemberScript
+from beer_flwr.conformance.client.neighbour import Neighbour, golden
+from beer_flwr.conformance.client.recipes import NAME
+from beer_flwr.conformance.script import Settings, fill, require, show, valid
+from beer_flwr.conformance.streams import Pieces
+from beer_flwr.core.compressors import make_codec
+from beer_flwr.core.step.aggregation import Aggregator, Input
+from beer_flwr.core.step.decision import Proposal
+from beer_flwr.core.step.mesh import FADE, Common, Sum
+from beer_flwr.fleet.certificates import public_key
+from beer_flwr.protocol.log.entries import LogEntry, Term
+from beer_flwr.protocol.log.snapshots import SnapshotReader, head_size
+from beer_flwr.protocol.mesh.state import load_state, state_parts
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.parcels import Parcel, Sizes, decode_sum
+
+
+class AggregatorWatch(MemberScript):
+    total: Sum  # in the last round that it has written
+
+    def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
+        super().__init__(case, settings, folder)
+        self.judge = Aggregator(self.mirror.recipe, self.layout, self.mirror.seed)
+        self.backlog = np.zeros_like(self.mirror.model.x)  # its E, by the sums that it has sent
+        self.withheld: list[LogEntry] | None = None  # entries that the relay has yet to send back
+        self.snapshots: list[int] = []  # the tickets of those that it has written
+        self.written: list[bytes] = []
+        self.parent_name = ""
+        self._pieces = {"entry": Pieces(), "snapshot": Pieces()}
+
+    @property
+    def children(self) -> list[Child]:
+        return [each for each in self.neighbours.values() if isinstance(each, Child)]
+
+    def _judge(self, parcel: Parcel, receivers: list[Neighbour]) -> None:
+        header, [child, *_] = parcel.header, receivers
+        if not isinstance(child, Child):
+            super()._judge(parcel, receivers)
+        elif not header.HasField("sync"):
+            require(header.HasField("receipt"), "I2", "only Syncs and receipts for a child", header)
+            child.receipts[header.receipt.serial] = header.receipt
+
+    def _judge_input(self, parcel: Parcel) -> None:
+        if self.view.aggregates:
+            require(parcel.header.HasField("sum"), "I5", "a Sum from an aggregator", parcel.header)
+            self._judge_sum(decode_sum(parcel))
+        else:
+            super()._judge_input(parcel)
+
+    def _judge_sum(self, seen: Sum) -> None:
+        """It must be made of the subject's own delta and all that the children have sent."""
+        mirror, round_, what = (
+            self.mirror,
+            self.mirror.round + 1,
+            f"the sum of round {self.mirror.round + 1}",
+        )
+        absent = [child for child in self.children if child.summed == child.supplied]
+        for child in absent:
+            require(self.view.pace or child.is_slow, "I3", f"it to wait for {child.name}", what)
+        own, given = mirror.publish(), [child for child in self.children if child not in absent]
+        inputs: dict[str, Input] = {c.name: c.inputs[c.supplied] for c in given} | {NAME: own}
+        inputs, fades = dict(sorted(inputs.items())), round_ <= self.view.leading.fade_until
+        if len(inputs) < 3:
+            self.judge.typical = mirror.common.typical
+        due, kept = self.judge.sum(round_, inputs, sum(c.weight for c in absent), fades=fades)
+        mirror.member.settle(own, kept[NAME])
+        for child in given:
+            child.summed, child.kept = child.supplied, kept[child.name]
+            child.weight = self.judge.weight_of(inputs[child.name]) * bool(child.kept)
+
+        numbers = [np.array([each.weight, each.fades], np.float32) for each in (seen, due)]
+        require_close(numbers[0], numbers[1], None, f"the weight and `fades` of {what}")
+        require(seen.proposal == due.proposal, "I4", f"{due.proposal} in {what}", seen.proposal)
+        require_close(seen.buffers, due.buffers, None, f"the buffers of {what}")
+        recipe, S = mirror.recipe, np.zeros_like(self.backlog)
+        codec = make_codec(recipe.sum_compressor or recipe.compressor, self.layout)
+        for name, each in inputs.items():
+            payloads = each.payloads if isinstance(each, Sum) else [each.q] * bool(each.q.size)
+            codec.add_all(S, payloads, [kept[name]] * len(payloads))
+        z = np.float32(recipe.sum_kappa or recipe.kappa) * self.backlog + S
+        require_encoding(codec, seen.payloads, z, what, None)
+        self.backlog += S - decoded(codec, seen.payloads, S, what)
+        self.backlog *= np.float32(FADE if seen.fades else 1)
+
+    def _on_log(self, frame: pb.LogFrame) -> None:
+        kind = frame.WhichOneof("kind") or ""
+        if kind not in self._pieces or not self.view.HasField("leading"):
+            super()._on_log(frame)
+            return
+        chunk = getattr(frame, kind)
+        if kind == "snapshot":
+            self._send_log(pb.LogFrame(arrived=chunk.offset + len(chunk.data)))
+        if (body := self._pieces[kind].add(chunk)) is not None:
+            with valid(None, f"a valid {kind}"):
+                getattr(self, f"_judge_{kind}")(body.tobytes())
+
+    def _judge_entry(self, data: bytes) -> None:
+        author, entry = self.author, LogEntry.parse(data)
+        if data in self.written:  # It sends one again that has not come back yet.
+            return
+        require(not self.withheld, "I7", "no entry before its last has come back", entry.message)
+        expected = f"an entry that follows {show(author.position)}"
+        position = require(entry.after(author.position), "I7", expected, entry.message)
+        entry.require_signed(position, self.own.signer)
+        require(position.term == self.view.era, "I6", f"the term {self.view.era}", position)
+        if opening := entry.opening:
+            authority = public_key(self.stage.authority.certificate)
+            author.term = Term.check(opening, authority, self.plan.run, author.keys)
+            right = author.term.leader == self.own.signer and opening.recipe == self.recipe
+            require(right, "I6", "its own proof and the view's recipe", opening)
+            require(
+                opening.restarts == self.view.leading.seed, "I6", "`restarts` for a seed", opening
+            )
+            self.store.go_on_from(author.position)
+            self.feed.resume_at(author.position)
+            self._enter_term(opening)
+        if entry.message.sealed:
+            require(not self.view.paused, "N4", "no round during a pause", entry.message.round)
+            require(position.round <= self.recipe.rounds, "I7", "no round after the last", position)
+            sizes = Sizes(self.layout, self.mirror.recipe)
+            self.total = author.term.unseal(entry, author.position.hash, sizes)
+            self._judge_sum(self.total)
+        else:
+            due = author.digest()
+            require(
+                entry.message.digest == due, "I7", f"the digest {due.hex()}", entry.message.digest
+            )
+        self.written.append(data)
+        if self.withheld is None:
+            self._echo(entry)
+        else:
+            self.withheld.append(entry)
+
+    def _echo(self, entry: LogEntry) -> None:
+        if entry.message.sealed:
+            self.mirror.apply(self.total)
+        self.log(entry)
+        self.author.position = self.store.head
+
+    def _judge_snapshot(self, data: bytes) -> None:
+        """The cases ask for one only while the log stands still."""
+        author, size = self.author, head_size(data)
+        reader = SnapshotReader.check(data[:size], author.term, author.keys.salt)
+        manifest, body = reader.manifest, np.frombuffer(data[size:], np.uint8).copy()
+        due = pb.Manifest(position=author.position, opening=author.term.opening)
+        seen = pb.Manifest(position=manifest.position, opening=manifest.opening)
+        require(seen == due, "I8", "the position of the log's head, and its opening", seen)
+        parts = reader.open(range(len(manifest.parts)), body)
+        # Its parts may be encoded otherwise, so they are compared by what they stand for.
+        load_state(common := Common(self.mirror.recipe, self.layout, self.mirror.model), parts)
+        parts |= state_parts(common)
+        for name, part in author.parts().items():
+            require_bits(parts.get(name, body[:0]), part, "I8", f"the snapshot's part {name}")
+        self.snapshots.append(manifest.ticket)
+
+
+class AggregatorScript(AggregatorWatch):
+    async def do_lead(self, *children: str, **fields: str) -> None:
+        """The subject leads a new term, with these fields in `Leading`. It seeds an empty log."""
+        fill(self.view.leading, {"seed": show(not self.view.era), **fields})
+        self.view.leading.floor = self.store.head.round
+        self.view.aggregates, self.parent_name = True, ""
+        self.do_term(opens=False)
+        (self.do_links if self.view.incarnation else self.do_admit)(*children)
+        await self.do_expect_opening()
+
+    async def do_expect_opening(self) -> None:
+        await self.until(lambda: self.store.head.term == self.view.era, "an opening")
+        self.view.leading.seed = False
+
+    def do_aggregate(self, parent: str, *children: str) -> None:
+        """The subject is admitted as an aggregator between these."""
+        self.view.aggregates, self.parent_name = True, parent
+        self.do_admit(parent, *children)
+
+    def do_demote(self, parent: str) -> None:
+        """The subject is an ordinary member again, and takes its backlog out of its estimate."""
+        self.view.aggregates, self.parent_name = False, parent
+        self.view.ClearField("leading")
+        self.mirror.member.take_over(self.backlog)
+        self.do_links(parent)
+
+    def do_ask(self, **fields: str) -> None:
+        """The coordinator changes these fields of `Leading`."""
+        fill(self.view.leading, fields)
+        self.do_view()
+
+    def do_child(
+        self, name: str, idle: int = 0, behind: int = 0, lr: float = 0, **traits: float
+    ) -> None:
+        """Changes what a child sends from now on: its proposal, and the traits of `Child`."""
+        child = self.neighbours[name]
+        vars(child).update(traits, proposal=Proposal({"lr": lr} if lr else {}, idle, behind))
+
+    async def do_sum(self, *names: str, count: int = 1) -> None:
+        """These children, or else all, send what they have not sent yet, and get their receipts."""
+        children = [child for child in self.children if child.name in names or not names]
+        for _ in range(count):
+            round_ = self.mirror.round + 1
+            for child in children:
+                if child.summed == child.supplied:
+                    self.do_next(child.name)
+            await self.until(
+                lambda: all(c.supplied == c.summed and c.summed in c.receipts for c in children),
+                f"a sum of round {round_}, and a receipt for each child",
+                lambda: self.call.report,
+            )
+            for child in children:
+                receipt = child.receipts[child.supplied]
+                kept = receipt.kept if receipt.HasField("kept") else 1
+                require(receipt.round == round_, "I2", f"a receipt for round {round_}", receipt)
+                expected = f"a receipt for {child.name} that keeps {child.kept:.4g}"
+                require(np.isclose(kept, child.kept, rtol=1e-3), "G7", expected, receipt)
+            if self.parent_name:
+                await self.do_train(round_)
+                await self.do_receipt()
+                self.do_entry()
+
+    def do_invalid(self, name: str, vector: str) -> None:
+        """The child's next delta has this invalid golden vector as its payload."""
+        child = self.neighbours[name]
+        parcel, child.broken_rule = child.invent(child.supplied + 1), "L14"
+        payload = golden(self.recipe.compressor, valid=False)[vector]
+        self._post(child, Parcel.of(parcel.header, payload, *parcel.parts[1:]))
+
+    def do_withhold(self) -> None:
+        """The relay does not send the subject's next entry back, until `echo` or `drop`."""
+        self.withheld = []
+
+    def do_echo(self) -> None:
+        entries, self.withheld = self.withheld or [], None
+        for entry in entries:
+            self._echo(entry)
+
+    def do_drop(self) -> None:
+        """The entry that was withheld is lost, so its sum goes back into the subject's backlog."""
+        self.backlog += decoded(
+            self.mirror.common.codec, self.total.payloads, self.backlog, "a sum"
+        )
+        self.withheld = None
+
+    async def do_expect_snapshot(self, ticket: int) -> None:
+        await self.until(lambda: ticket in self.snapshots, f"a snapshot with the ticket {ticket}")
+
+    def _new_neighbour(self, name: str, link: int) -> Neighbour:
+        if name == self.parent_name:
+            return super()._new_neighbour(name, link)
+        child = Child(name, link, self.processes[name], self.mirror)
+        child.entry.aggregates = name == "c"
+        return child
