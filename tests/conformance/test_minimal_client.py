@@ -18,6 +18,17 @@ def test_it_conforms():
     assert re.search(r"^skipped +compressor-topk +it needs topk", output, re.MULTILINE)
 
 
+def start_minimal(deployment, index):
+    command = [sys.executable, "-X", "importtime", MINIMAL_CLIENT / "client.py"]
+    return deployment.start("minimal", [*command, deployment.node_bundle(index)])
+
+
+def printed_model(process):
+    log = process.ends()
+    assert "numpy" in log and "beer_flwr" not in log
+    return np.float32(json.loads(re.findall(r"^\[.*\]$", log, re.MULTILINE)[-1]))
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -27,25 +38,33 @@ def test_it_conforms():
     ids=["defaults", "ring"],
 )
 def test_it_trains_in_one_fleet_with_ordinary_clients(deployment, settings):
-    """Node 0 seeds the fleet and node 2 takes its model from a neighbour."""
+    """On the ring, node 0 seeds the fleet and node 2 takes its model from a neighbour."""
     deployment.init(
         {"task.use": "conformance", "fleet.nodes": 4, "training.rounds": 200, **settings}
     )
     deployment.relay()
-    command = [sys.executable, "-X", "importtime", MINIMAL_CLIENT / "client.py"]
-    minimal = [deployment.start("minimal", [*command, deployment.node_bundle(i)]) for i in (0, 2)]
+    minimal = [start_minimal(deployment, index) for index in (0, 2)]
     ordinary = {index: deployment.client(index) for index in (1, 3)}
 
-    options = {"size": settings.get("task.options.size", 70)}
+    options = {"size": settings["task.options.size"]}
     tasks = [Conformance(NodeInfo("", index, 4, options=options)) for index in range(4)]
-    models = []
-    for process in minimal:
-        log = process.ends()
-        assert "numpy" in log and "beer_flwr" not in log
-        models.append(np.float32(json.loads(re.findall(r"^\[.*\]$", log, re.MULTILINE)[-1])))
+    models = [*map(printed_model, minimal)]
     for index, process in ordinary.items():
         process.ends()
         models.append(tasks[index].layout.flatten(deployment.model(index)))
     optimum = np.mean([task.target for task in tasks], axis=0)
     assert len({model.tobytes() for model in models}) == 1
     np.testing.assert_allclose(models[0], optimum, atol=1e-3)
+
+
+def test_it_comes_late_and_goes_on_from_a_snapshot(deployment):
+    """The entries outweigh a snapshot more than once, so the relay has dropped the first ones."""
+    options = {"size": 50_000}
+    training = {"training.rounds": 60, "training.compressor": "none"}
+    fleet = {"fleet.nodes": 2, "fleet.min-nodes": 1, "fleet.grace": 3}
+    deployment.init({"task.use": "conformance", "task.options.size": 50_000, **training, **fleet})
+    deployment.relay()
+    deployment.client(0).ends()
+    layout = Conformance(NodeInfo("", 0, 2, options=options)).layout
+    model = printed_model(start_minimal(deployment, 1))
+    assert model.tobytes() == layout.flatten(deployment.model(0)).tobytes()
