@@ -1,7 +1,7 @@
 """What one bad node of ten costs on Fashion-MNIST, and what the guard costs without one.
 
 A broken node runs our client on bad gradients. A hostile one has also taken the guard out of its
-client, so only the receivers' clipping stands in its way.
+client, so only the aggregator's clipping stands in its way.
 """
 
 from dataclasses import replace

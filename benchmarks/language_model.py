@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
-from statistics import fmean
 
 import torch
 from torch.nn.functional import cross_entropy
@@ -127,7 +126,7 @@ class Timed:
 
 @dataclass
 class Outcome:
-    """The bytes and the seconds are those of the mean member."""
+    """The bytes are an ordinary member's, and the seconds the mean node's."""
 
     first_loss: float
     loss: float = 0
@@ -162,12 +161,12 @@ def train(name: str, method: Settings) -> Outcome:
         run.algorithm.common.apply = applying = Timed(run.algorithm.common.apply)
     for _ in range(kind.rounds):
         step()
-        outcome.uploads.append(fmean(run.traffic.sent) - outcome.sent)
+        outcome.uploads.append(run.traffic.of_a_member()[0] - outcome.sent)
     # The engine applies a mesh's round once, where every real member does so itself.
     repeated = (kind.nodes - 1) * applying.seconds if is_mesh else 0
     outcome.training = training.seconds / (kind.nodes * kind.rounds)
     outcome.coding = (step.seconds + repeated - training.seconds) / (kind.nodes * kind.rounds)
-    outcome.loss, outcome.received = test_loss(), fmean(run.traffic.received)
+    outcome.loss, outcome.received = test_loss(), run.traffic.of_a_member()[1]
     return outcome
 
 

@@ -51,7 +51,7 @@ class Work:
                 break
             due = round_ % self.every == 0
             if due and run.objectives.evaluate(0, run.mean_model())["accuracy"] >= GOAL:
-                return Reach(run.traffic.sent.mean(), run.traffic.received.mean(), round_, seed)
+                return Reach(*run.traffic.of_a_member(), round_, seed)
         return Reach(seed=seed)
 
     def runs(self, label: str) -> list[Reach]:

@@ -18,6 +18,7 @@ ROUNDS = 32
 FLEETS = [
     *((nodes, "ring") for nodes in (100, 1250, 2500, 5000, 10_000)),
     *((10_000, graph) for graph in ("star", "torus", "regular:16")),
+    *((nodes, "auto") for nodes in (1000, 10_000)),
 ]
 
 
@@ -31,8 +32,9 @@ def measure(nodes: int, graph: str, file: str, *overrides: str) -> str:
     each = (time.process_time() - ready) / ROUNDS
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak *= 1 if sys.platform == "darwin" else 1024
+    edges = "" if simulation.recipe.mesh else f"{len(fleet.topology.edges):,}"
     return (
-        f"| {nodes:,} | `{graph}` | {len(fleet.topology.edges):,} | {ready - began:.1f} s "
+        f"| {nodes:,} | `{graph}` | {edges} | {ready - began:.1f} s "
         f"| {1000 * each:.0f} ms | {peak / 1e6:.0f} MB |"
     )
 

@@ -24,21 +24,25 @@ RIVALS = ("`stc`", "`powersgd`")
 class Outcome(NamedTuple):
     accuracy: float
     loss: float
-    sent: float
+    sent: float  # by an ordinary member
     received: float
+    busiest: float  # up and down together, by the node that moves the most
+    mean: float  # the same for the mean node
 
 
 @cache
-def whole_run(app: str, rounds: int, line: str, seed: int) -> Outcome:
-    task = {"task.use": "benchmarks.apps:App", "task.options.app": app, "fleet.nodes": 10}
+def whole_run(app: str, rounds: int, line: str, nodes: int, seed: int) -> Outcome:
+    task = {"task.use": "benchmarks.apps:App", "task.options.app": app, "fleet.nodes": nodes}
     run = Simulation(make_fleet(qualified(task | {"rounds": rounds, "seed": seed} | LINES[line])))
     for _ in range(run.recipe.last_round):
         run.step()
-    metrics, (sent, received) = (
+    metrics, moved = (
         run.objectives.evaluate(0, run.mean_model()),
-        run.traffic.of_a_member(),
+        run.traffic.sent + run.traffic.received,
     )
-    return Outcome(**metrics, sent=sent, received=received)
+    return Outcome(
+        metrics["accuracy"], metrics["loss"], *run.traffic.of_a_member(), moved.max(), moved.mean()
+    )
 
 
 @dataclass(frozen=True)
@@ -52,16 +56,17 @@ class Comparison:
     points: float | None = None  # of accuracy
     percent: float | None = None  # of the loss
     both_ways: bool = False  # the download counts too
+    nodes: int = 10
     seeds: tuple[int, ...] = SEEDS[:1]
     rivals: tuple[str, ...] = ()
 
     def outcome(self, line: str) -> Outcome:
         """Each figure's median."""
-        runs = [whole_run(self.app, self.rounds, line, seed) for seed in self.seeds]
+        runs = [whole_run(self.app, self.rounds, line, self.nodes, seed) for seed in self.seeds]
         return Outcome(*map(median, zip(*runs, strict=True)))
 
     def table(self) -> list[list[str]]:
-        table = [[f"`{self.app}`", "Accuracy", "Loss", "Upload", "Download"]]
+        table = [[f"`{self.app}`", "Accuracy", "Loss", "Upload", "Download", "Busiest", "Mean"]]
         for line in (self.line, FEDAVG, *self.rivals):
             accuracy, loss, *counts = self.outcome(line)
             table.append([line, f"{accuracy:.1%}", f"{loss:.3f}", *map(size, counts)])
@@ -69,7 +74,8 @@ class Comparison:
 
     def results(self) -> list[Result]:
         ours, theirs = self.outcome(self.line), self.outcome(FEDAVG)
-        name = f"`{self.app}`, {self.rounds} rounds, {self.line}, seeds {list(self.seeds)}"
+        name = f"`{self.app}`, {self.nodes} nodes, {self.rounds} rounds, {self.line}"
+        name += f", seeds {list(self.seeds)}"
         if self.percent:
             behind, allowed, unit = ours.loss / theirs.loss - 1, self.percent, "% of loss"
         else:
@@ -85,7 +91,9 @@ class Comparison:
 
 
 COMPARISONS = [
-    Comparison("cnn", 20, MESH, fewer=100, points=1, seeds=SEEDS),
+    Comparison("cnn", 20, MESH, fewer=100, points=1, both_ways=True, seeds=SEEDS),
+    Comparison("cnn", 20, MESH, fewer=100, points=1, both_ways=True, nodes=100),
+    Comparison("cnn", 20, MESH, fewer=100, points=1, both_ways=True, nodes=1000),
     Comparison("transformer", 20, MESH, fewer=60, percent=2, seeds=SEEDS),
     Comparison("cnn", 20, MESH, points=1, rivals=RIVALS),
     Comparison("transformer", 20, MESH, percent=3, rivals=RIVALS),

@@ -66,6 +66,23 @@ def test_with_a_fifth_away_at_any_time_all_reach_everyones_optimum(app):
     assert_estimates_add_up(mesh)
 
 
+def test_with_one_class_a_member_and_a_fifth_away_the_accuracy_is_as_undisturbed():
+    rng = np.random.default_rng(0)
+    examples = rng.normal(size=(5, 400, 160)) + 0.17 * rng.normal(size=(5, 1, 160))
+
+    def gradient(index, x):
+        odds = np.exp(examples[index] @ x.reshape(5, -1).T)
+        errors = odds / odds.sum(axis=1, keepdims=True) - np.eye(5)[index]
+        return (errors.T @ examples[index]).ravel() / 400
+
+    def accuracy(is_away):
+        x = mesh_of(5, layout=Layout.of([Tensor("x", (5, 160))]), rounds=100).run(gradient, is_away)
+        return np.mean(np.arange(5) == (examples @ x.reshape(5, -1).T).argmax(axis=2).T)
+
+    undisturbed = accuracy(lambda index, round_: False)
+    assert accuracy(lambda index, round_: round_ // 8 % 5 == index) > undisturbed - 0.015 > 0.8
+
+
 @in_short_and_long_rounds
 def test_a_member_that_is_ten_times_slower_gets_its_full_say(app):
     assert distance(mesh_of(4, app, rounds=400).run(pull, slowness={3: 10}), 4) < 1e-2

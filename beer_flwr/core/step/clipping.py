@@ -6,8 +6,8 @@ declares is only one voice in a median.
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
 from statistics import median_high
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,7 @@ _STRIKE_BELOW = 0.5  # of a delta kept. A sender that guards itself may be just 
 _MOST_BUFFER_RATIO = 100  # statistics of skewed data differ by much
 
 
-@dataclass(frozen=True)
-class Typical:
+class Typical(NamedTuple):
     """The medians of a round's deltas. All are 0 if too few members took part in it."""
 
     size: float = 0  # of a gradient
@@ -33,7 +32,7 @@ class Typical:
     def of(cls, voices: Sequence["Typical"]) -> "Typical":
         if len(voices) < FEWEST_TO_JUDGE:
             return cls()
-        size, length, weight = map(median_high, zip(*map(astuple, voices), strict=True))
+        size, length, weight = map(median_high, zip(*voices, strict=True))
         return cls(size, rounded_size(length), weight)
 
     def aged(self) -> "Typical":

@@ -243,6 +243,19 @@ def test_the_estimate_covers_the_peak(tmp_path, algorithm, compressor, topology)
     assert peak < estimate < 2.5 * peak
 
 
+def test_a_member_of_a_large_mesh_moves_as_few_bytes_as_one_of_a_small_mesh(tmp_path):
+    values = {"task.use": use("Stackable"), "task.options.size": 124, "training.rounds": 3}
+    values |= {"training.guard": 0, "training.lr": 1, "training.schedule": "constant"}
+    small = run(tmp_path / "run", values | {"fleet.nodes": 10})
+    assert [node.aggregates for node in small.nodes] == [True] + [False] * 9
+    assert small.verdict.aggregator_bytes == small.nodes[0].all_bytes
+    assert small.verdict.bytes_received < small.verdict.mean_bytes[1]
+    large = finished(values | {"fleet.nodes": 1100})  # three levels of aggregators
+    sent, received = large.traffic.of_a_member()
+    assert sent < 1.1 * small.verdict.bytes_sent and received < 1.1 * small.verdict.bytes_received
+    np.testing.assert_allclose(large.models.x, 549.5, rtol=1e-5)
+
+
 def test_ten_thousand_nodes_need_nothing_quadratic():
     values = {"task.use": use("Stackable"), "task.options.size": 124, "fleet.nodes": 10_000}
     large = simulation(values | {"fleet.topology": "star", "training.lr": 0.5})
