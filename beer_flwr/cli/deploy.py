@@ -112,6 +112,7 @@ def _tell_first_steps(result: "Provisioned", out: Path, requested: Collection[st
 def _tell_changes(result: "Provisioned", out: Path, requested: Collection[str]) -> None:
     """What has changed in a fleet's bundles, and how to pass that on."""
     from beer_flwr.fleet.ledger import NEW_BUDGET
+    from beer_flwr.fleet.plan import keyless_warning
 
     if result.causes:
         print(f"Run {result.run} is new, because of a change in {some(result.causes)}.")
@@ -135,6 +136,8 @@ def _tell_changes(result: "Provisioned", out: Path, requested: Collection[str]) 
     ):
         if names:
             print(f"{label}: {', '.join(names)}")
+    if warning := keyless_warning(result.plan):
+        print(warning)
     for name, address in result.moved.items():
         print(
             f"{name} moves to {address}. Apply the plan first, so that the devices learn the "

@@ -1,5 +1,6 @@
 """A node as a training loop sees it: ask for a round, compute a gradient, submit it."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,15 +14,15 @@ from beer_flwr.core.step.settings import Preferences, Recipe
 from beer_flwr.errors import BadDataError, DivergedError, Terminated
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.checkpoints import Checkpoints
+from beer_flwr.fleet.folder_files import FolderFiles
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.fleet.shelf import Shelf
 from beer_flwr.fleet.start import device_start
 from beer_flwr.fleet.storage import lock_folder
 from beer_flwr.net.chores import ClientChores
-from beer_flwr.net.custody import Custody
+from beer_flwr.net.exporter import Exporter, collect_final
 from beer_flwr.net.hooks import Hooks, Progress
 from beer_flwr.net.host import Host
-from beer_flwr.net.latecomer import collect_final
 from beer_flwr.protocol import driver
 from beer_flwr.protocol.exchange import Round, Seat
 from beer_flwr.protocol.node import Duty, Node, Work
@@ -31,13 +32,16 @@ from beer_flwr.tasks.task import OwnOptimizer
 from beer_flwr.wire import LOOP_ENDED
 from beer_flwr.wire import beer_pb2 as pb
 
+log = logging.getLogger(__name__)
+
+_LINGER_SECONDS = 1
+
 
 class Client:
     """A context manager. Leaving it checkpoints and tells the fleet, so that nobody waits.
 
     Inside it, SIGTERM raises Terminated on the main thread, between steps. Without a `state`
     folder there are no checkpoints. The client takes over `model`. One that `stays` must `linger`.
-    None stands for a client whose user has no such choice.
 
     With `private`, gradients have noise, so no loss or metric may leave. A `ledger` implies that.
     """
@@ -55,11 +59,11 @@ class Client:
         examples: float | None = None,
         ledger: Ledger | None = None,
         private: bool = False,
-        stays: bool | None = None,
+        stays: bool = False,
         insecure: bool = False,
     ) -> None:
         assert ledger or not bundle.node.privacy
-        self.name, self._stays = bundle.name, bool(stays)
+        self.name, self._stays = bundle.name, stays
         self.ledger, self.private = ledger, private or bool(ledger)
         self._state = state
         self._cleanup = ExitStack()
@@ -74,13 +78,16 @@ class Client:
                 held, origin = device_start(trust.charter.start, bundle, state, layout, model)
             seat = Seat(self.name, bundle.node.index, layout, held, round_, examples, optimizer)
             seat.private = self.private
+            if checkpoints:
+                seat.files = FolderFiles(checkpoints.folder)
+                self._exporter.shelf = Shelf(checkpoints, held.x.nbytes)
+            if saved:
+                seat.stored, seat.collapsed = saved.shared, saved.collapsed
             if ledger:
                 ledger.open(run)
                 seat.examples, seat.health.epsilon = ledger.examples, ledger.epsilon
-            shelf = self._custody.shelf = Shelf(checkpoints) if checkpoints else None
             node = Node(seat, trust)
-            node.tell(origin=origin, kept=shelf.kept if shelf else [], deposits=True)
-            node.tell(stays=bool(stays), can_stay=stays is not None)
+            node.tell(origin=origin, kept=self.shelf.kept if self.shelf else [], deposits=True)
             return node
 
         self._host = Host(
@@ -89,10 +96,10 @@ class Client:
             replace(preferences, noisy=preferences.noisy or self.private),
             state=state,
             make_node=make_node,
-            heard=lambda node, frame: self._custody.heard(node, frame),
+            heard=lambda node, frame: self._exporter.heard(node, frame),
             insecure=insecure,
         )
-        self._custody: Custody = Custody(self._host, lambda model: hooks.export(layout, model))
+        self._exporter: Exporter = Exporter(self._host, lambda model: hooks.export(layout, model))
         self._chores = ClientChores(self.name, self._host, hooks, optimizer, self.progress)
 
     def __enter__(self) -> "Client":
@@ -141,7 +148,7 @@ class Client:
 
     @property
     def shelf(self) -> Shelf | None:
-        return self._custody.shelf
+        return self._exporter.shelf
 
     @contextmanager
     def holding(self) -> Iterator[Node]:
@@ -171,7 +178,7 @@ class Client:
     def held_back(self) -> list[str]:
         """The tensors whose updates have not got through. Closing sends all of a graph's."""
         with self.holding() as node:
-            return node.seat.member.held_back() if node.seat.member else []
+            return node.mesh.member.held_back() if node.mesh else []
 
     def next_round(self) -> Round | None:
         """Takes the round that was submitted, and waits for the next. None after the last.
@@ -212,8 +219,9 @@ class Client:
     def compare_models(self, reason: str) -> None:
         """Has the members of a mesh agree on one model before the next round."""
         with self.holding() as node:
-            if self.recipe.mesh and node.links:  # a link that is opened afresh starts an era
-                node.links[0].ask_to_reopen(reason)
+            if node.mesh:
+                log.debug("%s has the models compared: %s", self.name, reason)
+                node.mesh.compare_models()
 
     def explained(self, error: DivergedError, lr: str) -> DivergedError:
         """With advice. `lr` names the learning rate where the user sets it."""
@@ -223,16 +231,15 @@ class Client:
 
     @property
     def deposited_bytes(self) -> int:
-        return self._custody.deposited_bytes
+        return self._node.seat.outbox.export_bytes_sent
 
     def hand_over(self) -> None:
         """After the end, leaves the final model at a relay if the fleet asks this node to."""
-        self._custody.see_through()
+        self._exporter.hand_over()
 
     def linger(self) -> None:
-        """Serves `beer pull` until its next deposit. Raises RunReplacedError for a new start."""
-        before = self.deposited_bytes
-        self._host.wait(lambda _: self.deposited_bytes != before)
+        """Serves `beer pull` for a while. Raises RunReplacedError for a new start."""
+        self._host.wait(lambda _: False, _LINGER_SECONDS)
 
     @property
     def _node(self) -> Node:

@@ -6,6 +6,7 @@ from beer_flwr.wire.codec import decode_training
 
 SHORTEST_SILENCE = 3.0
 LONGEST_SILENCE = 10.0
+BEATS_PER_SILENCE = 4
 LIVE_KEYS = ("rounds", "lr", "schedule")  # of [training]: a run goes on when they change
 
 
@@ -56,6 +57,8 @@ def _changes(old: pb.Plan, new: pb.Plan) -> list[str]:
     for key in was:
         if was[key] != now[key] and (new.run == old.run or key not in LIVE_KEYS):
             changes.append(f"change {key} from {was[key]} to {now[key]}")
+    if new.has_log_keys and not old.has_log_keys:
+        changes.append("give the nodes the key to the log")
     if new.stop and not old.stop:
         changes.append(f"stop run {new.run}")
     for verb, plan, other in (("revoke", old, new), ("add", new, old)):
@@ -75,6 +78,7 @@ def _settings(plan: pb.Plan) -> dict[str, object]:
     training = decode_training(plan.training)
     values = {key: getattr(training, key) for key in LIVE_KEYS} | {
         "topology": plan.topology or "a list of edges",
+        "aggregators": f"[{', '.join(plan.aggregators)}]" if plan.aggregators else None,
         "pace": "slowest" if plan.patient else "typical",
         "grace": f"{plan.grace_seconds:g}",
         "stall": f"{plan.stall_seconds:g}",

@@ -41,6 +41,7 @@ class NodeSummary(BaseModel):
     deposit_bytes_sent: int = 0  # beside `bytes_sent`: for leaving the model at a relay
     control_bytes_sent: int = 0  # beside those too: its hello, heartbeats and reports
     control_bytes_received: int = 0  # plans, views and heartbeats
+    aggregates: bool = False  # on the mesh: it has summed other members' deltas
     rounds_trained: int | None = None  # in which FedAvg would have sent it the model
     held_back: list[str] = []  # tensors whose updates had not got through at the end
     drift: float | None = None  # how far its model was from the final one before closing
@@ -54,7 +55,8 @@ class NodeSummary(BaseModel):
 
     @property
     def label(self) -> str:
-        return self.name + ("" if self.left_at is None else f" (left in round {self.left_at:,})")
+        left = "" if self.left_at is None else f" (left in round {self.left_at:,})"
+        return self.name + " (aggregator)" * self.aggregates + left
 
     @property
     def all_bytes(self) -> tuple[int, int]:

@@ -12,23 +12,26 @@ Leave out whatever is not known. A finding that cannot be made is None, and says
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, pstdev
 
 from pydantic import BaseModel
 
 from beer_flwr.core.metrics import ranking_metric, worst_end
-from beer_flwr.core.step.settings import CHECK_THE_NODE, MAX_MESH_NODES
+from beer_flwr.core.step.settings import CHECK_THE_NODE
 from beer_flwr.fleet.schema import PrivacySection
 from beer_flwr.report.health import Health
 from beer_flwr.report.rows import Metrics
 from beer_flwr.text import counted, plain, size, some
+
+Bytes = tuple[int, int]  # sent and received
 
 APP_STEPS = 1000  # stands for the local steps of a Flower app, which nobody counts
 
 _CLOSE, _FAR = 0.01, 0.2  # drifts. Between them, only the metrics can tell
 _SLIGHTLY, _CLEARLY, _HALF = 0.01, 0.1, 0.5  # gains of a metric
 _UNCHANGED = 1e-3
+_LONG_ABSENCE = 0.2  # of a run's rounds
 _MOST_TROUBLES = 8  # summary.json has them all
 _BLOWN_UP = 5  # times the first loss
 _RECORD_A_LOSS = {
@@ -36,8 +39,7 @@ _RECORD_A_LOSS = {
     True: "A Flower app records them as `train_loss` in its train reply",
 }
 _MIX_FASTER = (
-    f"Use a graph that mixes faster, such as fleet.topology = 'auto' (the mesh up to "
-    f"{MAX_MESH_NODES} nodes, and 'regular:4' above) or 'regular:8', "
+    "Use a graph that mixes faster, such as fleet.topology = 'auto' (the mesh) or 'regular:8', "
     "or lower the learning rate and train for more rounds."
 )
 
@@ -59,13 +61,17 @@ class Traffic:
     received: float
     fedavg: float
     text: str
+    aggregator: Bytes | None = None  # the busiest one's
+    mean: Bytes | None = None  # of the fleet, aggregators included
 
 
 class Verdict(BaseModel):
     agreed: bool | None
     learned: bool | None
-    bytes_sent: int  # by one node: closing, control frames and a deposit included
+    bytes_sent: int  # by an ordinary node: closing, control frames and a deposit included
     bytes_received: int
+    aggregator_bytes: Bytes | None = None  # on the mesh, of the busiest aggregator
+    mean_bytes: Bytes | None = None  # on the mesh, of all nodes
     fedavg_bytes: int  # in each direction
     findings: list[str]
     warnings: list[str]  # each says what to change
@@ -82,6 +88,8 @@ def judge(moved: Traffic, agreed: Finding, learned: Finding, *others: Finding) -
         learned=learned.holds,
         bytes_sent=round(moved.sent),
         bytes_received=round(moved.received),
+        aggregator_bytes=moved.aggregator,
+        mean_bytes=moved.mean,
         fedavg_bytes=round(moved.fedavg),
         findings=[moved.text, *(each.text for each in findings if not each.warns)],
         warnings=[each.text for each in findings if each.warns],
@@ -104,6 +112,28 @@ def traffic(
         f"{size(fedavg)} each way in {when}."
     )
     return Traffic(sent, received, fedavg, text)
+
+
+def fleet_traffic(
+    members: Sequence[Bytes], aggregators: Sequence[Bytes], *, rounds: float, values: int
+) -> Traffic:
+    """An ordinary member's mean bytes. On the mesh, also the busiest aggregator's and the mean."""
+    mean = _mean_bytes([*members, *aggregators])
+    if not (members and aggregators):
+        return traffic(*mean, rounds=rounds, values=values)
+    moved = traffic(*_mean_bytes(members), rounds=rounds, values=values, who="an ordinary member")
+    busiest = max(aggregators, key=sum)
+    which = "The busiest aggregator" if aggregators[1:] else "The aggregator"
+    text = (
+        f"{moved.text} {which} sent {size(busiest[0])} and received {size(busiest[1])}. "
+        f"The fleet's mean is {size(mean[0])} sent and {size(mean[1])} received."
+    )
+    return replace(moved, text=text, aggregator=busiest, mean=mean)
+
+
+def _mean_bytes(nodes: Sequence[Bytes]) -> Bytes:
+    sent, received = map(fmean, zip(*nodes, strict=True))
+    return round(sent), round(received)
 
 
 def fedavg_bytes(values: int, rounds: float) -> float:
@@ -196,6 +226,20 @@ def held_back(tensors: Iterable[str]) -> list[Finding]:
     )
     names = sorted(set(map(plain, tensors)))
     return [Finding(False, text.format(some(names)))] if names else []
+
+
+def missing_data(absences: Mapping[str, int], rounds: int) -> list[Finding]:
+    """From the rounds that nodes have missed. A short absence leaves no trace in the model."""
+    named = [
+        f"{plain(name)} for {min(missed, rounds):,}"
+        for name, missed in sorted(absences.items(), key=lambda each: (-each[1], each[0]))
+        if missed > _LONG_ABSENCE * rounds
+    ]
+    text = (
+        f"Data was missing in some of the {rounds:,} rounds: that of {some(named)}. The model may "
+        "fit it less well. To wait for absent devices, raise fleet.min-nodes."
+    )
+    return [Finding(False, text)] if named else []
 
 
 def privacy(nodes: Mapping[str, Health], budget: PrivacySection | None) -> list[Finding]:

@@ -4,6 +4,7 @@ An `auto` follows from the values of the other keys, never from where those were
 into the fleet file what an `auto` became changes nothing.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -18,7 +19,6 @@ from beer_flwr.errors import BadDataError, ConfigError, DivergedError
 T = TypeVar("T")
 
 MESH = "beer-mesh"
-MAX_MESH_NODES = 32  # up to here, hearing all the others takes fewer bytes than a dense model
 DEFAULT_LR = 0.3
 CHECK_THE_NODE = "Check that its data is scaled and labelled like theirs, and its code is the same."
 
@@ -28,7 +28,8 @@ _MOMENTUM_BESIDE_ANOTHER = 0.5  # two long averages in a row make training oscil
 _LEAST_DAMPING, _MOST_DAMPING = 0.7, 1.4  # on a graph that mixes slowly, much of it causes swings
 _LONG_SIGN_PULL = 1.3  # gamma times lmax. Local training calms the overshoot of a pull above 1
 _LONG_TRACKER_GAMMA = 0.5
-_LEAST_KAPPA, _AHEAD, _LEAST_LONG_BETA = 0.3, 0.7, 0.1
+_LEAST_KAPPA, _AHEAD, _LEAST_LONG_BETA = 0.3, 0.8, 0.1
+_SUM_BITS, _LEAST_SUM_KAPPA = 2.5, 0.5  # the bits are in multiples of a delta's
 _ALMOST_ALL = 0.97  # for a node that rests for rounds on end, and for a run of very few
 _OPTIMIZER_SHARE = 0.5  # one such as Adam magnifies the weak directions, which are sent last
 _NOISY_SHARE = 0.7  # in a noisy update, those have much of the signal
@@ -171,6 +172,8 @@ class Recipe:
     beta: float = 0
     kappa: float = 0
     ahead: float = 0
+    sum_compressor: str = ""  # see aggregation.py. A run that release 0.3.0 began has neither
+    sum_kappa: float = 0
 
     @property
     def last_round(self) -> int:
@@ -197,6 +200,10 @@ class Recipe:
         if not phase.horizon or (own_schedule and phase.gives_way):
             return phase.scale
         return phase.scale * min(1.0, 2 * max(0, phase.horizon - round_ + 1) / phase.horizon)
+
+    def delta_factor(self, round_: int) -> float:
+        """The part of the schedule that goes into the mesh's deltas."""
+        return 1.0 if self.own_optimizer else self.lr_factor(round_)
 
     def rescheduled(self, wanted: "Recipe", after: int, *, stop: bool) -> "Recipe":
         """With the rounds, lr and schedule of `wanted` from `after` on, or with its end there."""
@@ -283,19 +290,17 @@ def require_examples(weights: Iterable[float]) -> None:
         raise ConfigError(NO_EXAMPLES)
 
 
-def choose_route(training: Training, topology: str | None, nodes: int) -> tuple[str, str | None]:
+def choose_route(training: Training, topology: str | None) -> tuple[str, str | None]:
     """The algorithm and the graph's name. `topology` may be "auto", or None for an edge list."""
     algorithm = training.algorithm
     per_link = (training.gamma, training.damping, training.tracker_interval) != (None, None, None)
     if algorithm is None:
-        fits = topology == "complete" or (topology == "auto" and nodes <= MAX_MESH_NODES)
-        asked = fits or (topology == "auto" and _is_lowrank(training.compressor))
-        algorithm = MESH if asked and not per_link else "beer"
+        algorithm = MESH if topology in ("auto", "complete") and not per_link else "beer"
     if topology == "auto":
         topology = "complete" if algorithm == MESH else "regular:4"
     if algorithm == MESH and topology != "complete":
         raise ConfigError(
-            f"training.algorithm: in {MESH!r} every node hears every other. Leave fleet.topology "
+            f"training.algorithm: {MESH!r} has no graph. Leave fleet.topology "
             "at 'auto', or use the algorithm 'beer' on this graph."
         )
     variant = ALGORITHMS[algorithm]
@@ -410,8 +415,10 @@ def _on_the_mesh(recipe: Recipe, training: Training, layout: Layout, rests: bool
 
     In long rounds, a member prevents that by training from where its backlog will take the model.
     With one step a round it trains on the shared model, and so lets the backlog out gradually.
+    So does an aggregator, whose backlog no member can see.
     """
-    if rests:  # `G` holds for fixed members, and a backlog may wait for many rounds
+    recipe = with_sums(recipe, layout)
+    if rests:  # an estimate would be stale, and a backlog may wait for many rounds
         return replace(recipe, kappa=1.0, ahead=_or(training.ahead, 0.0))
     kept, long_rounds = make_codec(recipe.compressor, layout).alpha, recipe.long_rounds
     looks_ahead = recipe.averages_models
@@ -424,6 +431,21 @@ def _on_the_mesh(recipe: Recipe, training: Training, layout: Layout, rests: bool
         kappa=1.0 if long_rounds else max(_LEAST_KAPPA, kept),
         ahead=_or(training.ahead, _AHEAD * (looks_ahead and kept < 1)),
     )
+
+
+def with_sums(recipe: Recipe, layout: Layout) -> Recipe:
+    """With an aggregator's settings. The two lags add up, so a sum gets more bits than a delta."""
+
+    def raised(percent: re.Match[str]) -> str:
+        share = float(percent[0]) / 100
+        higher = round(100 * min(_ALMOST_ALL, 1 - (1 - share) ** _SUM_BITS))
+        return str(higher) if higher > 100 * share else percent[0]
+
+    if not _is_lowrank(recipe.compressor):
+        return replace(recipe, sum_compressor=recipe.compressor, sum_kappa=1.0)
+    name = re.sub(r"[0-9.]+", raised, recipe.compressor)
+    kappa = max(_LEAST_SUM_KAPPA, make_codec(name, layout).alpha)
+    return replace(recipe, sum_compressor=name, sum_kappa=kappa)
 
 
 def default_lowrank(

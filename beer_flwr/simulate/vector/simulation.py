@@ -74,6 +74,7 @@ class Simulation:
             "bytes_sent": int(self.traffic.sent[index]),
             "bytes_received": int(self.traffic.received[index]),
             "closing_bytes_sent": int(self.traffic.closing_sent[index]),
+            "aggregates": bool(self.traffic.aggregates[index]),
             "rounds_trained": int(algorithm.rounds_trained[index]),
             "held_back": algorithm.held_back(index),
             "drift": algorithm.drifts.get(index),
