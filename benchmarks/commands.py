@@ -18,8 +18,8 @@ from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.provision import bundle_path, provision
 from beer_flwr.net.ports import free_address
-from beer_flwr.net.relay_server import RelayServer
-from beer_flwr.protocol.attendance import Attendance
+from beer_flwr.net.relay.server import RelayServer
+from beer_flwr.protocol.coordinator.attendance import Attendance
 from beer_flwr.report.metrics_log import MetricsLog, evaluation_rounds
 from beer_flwr.report.rows import Evaluation, Graph, Start
 from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary

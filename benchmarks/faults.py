@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.net.admin import Admin
+from beer_flwr.net.admin.admin import Admin
 from benchmarks.fleet import BEER, ROOT, SYNTHETIC, deploy
 
 GRACE, ROUNDS = 10, 2000

@@ -17,13 +17,13 @@ from beer_flwr.core.layout import Layout, Model, Tensor
 from beer_flwr.core.spectrum import Spectrum
 from beer_flwr.core.step.settings import MESH, Preferences, Training, resolve
 from beer_flwr.fleet.certificates import new_key
-from beer_flwr.protocol import outbox
 from beer_flwr.protocol.charter import Roll, sign_plan
 from beer_flwr.protocol.connections import NodeConnection
-from beer_flwr.protocol.exchange import Seat
 from beer_flwr.protocol.keyring import Keyring
-from beer_flwr.protocol.node import Duty, Node, Work
-from beer_flwr.protocol.trust import Trust
+from beer_flwr.protocol.node import outbox
+from beer_flwr.protocol.node.exchange import LocalState
+from beer_flwr.protocol.node.node import Duty, Node, Work
+from beer_flwr.protocol.node.trust import Trust
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import seal
 from beer_flwr.wire.codec import encode_recipe
@@ -56,7 +56,7 @@ class Clique:
             view.incarnation, view.seed, view.revision = 1, not i, 1
             for j in set(range(count)) - {i}:
                 view.neighbours.add(link=_link(i, j), name=str(j), weight=1 / count)
-            self.nodes.append(Node(Seat(str(i), i, layout, model, 0), trusts[i]))
+            self.nodes.append(Node(LocalState(str(i), i, layout, model, 0), trusts[i]))
             self.nodes[i].receive_view(view)
         self._settle()
 
@@ -92,7 +92,7 @@ class Clique:
         with self._timing(i):
             if steps := node.duty() is Duty.STEP:
                 node.step()
-            frames = list(iter(node.seat.outbox.next_frame, None))
+            frames = list(iter(node.local.outbox.next_frame, None))
         for frame in frames:
             chunk = pb.NodeFrame.FromString(frame).chunk
             self._streams[i].follow(chunk)

@@ -16,8 +16,8 @@ from beer_flwr.core.step.stages import sgd
 from beer_flwr.protocol.charter import Roll, sign_plan
 from beer_flwr.protocol.log import snapshots
 from beer_flwr.protocol.log.entries import TERM_SHIFT, LogEntry, Term
-from beer_flwr.protocol.log.keys import LogKeys
-from beer_flwr.protocol.mesh.state import state_parts
+from beer_flwr.protocol.log_keys import LogKeys
+from beer_flwr.protocol.node.mesh.state import state_parts
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.conformance import Conformance
 from beer_flwr.wire import beer_pb2 as pb

@@ -48,8 +48,8 @@ def test_a_wheel_from_the_dockerfiles_sources_trains(tmp_path, compiler):
             "beer_flwr.cli",
             HEAVY | {"numpy", "grpc", "pydantic", "networkx"},
         ),  # so that --help is quick
-        ("beer_flwr.net.device", HEAVY | {"networkx"}),
-        ("beer_flwr.net.relay_server", HEAVY),
+        ("beer_flwr.net.client.device", HEAVY | {"networkx"}),
+        ("beer_flwr.net.relay.server", HEAVY),
     ],
 )
 def test_nothing_heavy_is_imported(module, unwanted):

@@ -8,8 +8,8 @@ import typer
 from beer_flwr.cli.common import Insecure, quiet_grpc
 
 if TYPE_CHECKING:
-    from beer_flwr.net.admin import Admin
-    from beer_flwr.net.steering import Steering
+    from beer_flwr.net.admin.admin import Admin
+    from beer_flwr.net.admin.steering import Steering
 
 AdminPath = Annotated[Path, typer.Argument(help="The admin bundle that `beer init` wrote.")]
 
@@ -48,7 +48,7 @@ def pull(
     """Fetch the fleet's model, in mid-run or after the end."""
     import asyncio
 
-    from beer_flwr.net.pull import pull_models
+    from beer_flwr.net.admin.pull import pull_models
     from beer_flwr.report.run_folder import RunFolder
 
     connection, folder = _connect(admin, insecure), RunFolder.create(out)
@@ -100,7 +100,7 @@ def promote(
 
 def _steering(path: Path, insecure: bool) -> "Steering":
     admin = _connect(path, insecure)
-    from beer_flwr.net.steering import Steering
+    from beer_flwr.net.admin.steering import Steering
 
     return Steering(admin, lambda line: print(line, flush=True))
 
@@ -108,6 +108,6 @@ def _steering(path: Path, insecure: bool) -> "Steering":
 def _connect(path: Path, insecure: bool) -> "Admin":
     quiet_grpc()
     from beer_flwr.fleet.bundle import Bundle
-    from beer_flwr.net.admin import Admin
+    from beer_flwr.net.admin.admin import Admin
 
     return Admin(Bundle.load(path, "admin"), insecure=insecure)

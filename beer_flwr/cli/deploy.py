@@ -205,7 +205,7 @@ def relay(
     from beer_flwr.fleet.schema import check_address
     from beer_flwr.net.handshakes import log_failed_handshakes
     from beer_flwr.net.ports import allow_many_connections, wait_for_port
-    from beer_flwr.net.relay_server import RelayServer
+    from beer_flwr.net.relay.server import RelayServer
 
     allow_many_connections()
     log_failed_handshakes()
@@ -219,7 +219,7 @@ def relay(
         signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(stop.set))
         with ExitStack() as stack:
             if metrics is not None:
-                from beer_flwr.net.monitoring import serving_metrics
+                from beer_flwr.net.relay.monitoring import serving_metrics
 
                 stack.enter_context(serving_metrics(server.relay, check_address(metrics)))
             if await wait_for_port(address or server.default_address(), stop):
@@ -248,8 +248,8 @@ def client(
 ) -> None:
     """Train on this device, as one node of the fleet."""
     quiet_grpc()
-    from beer_flwr.net.device import run_client
-    from beer_flwr.net.host import RunReplacedError
+    from beer_flwr.net.client.device import run_client
+    from beer_flwr.net.client.host import RunReplacedError
 
     start_logging()
     folder = Path.cwd()

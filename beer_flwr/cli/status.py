@@ -16,7 +16,7 @@ from beer_flwr.core.step.settings import CHECK_THE_NODE
 from beer_flwr.errors import PayloadError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.certificates import public_key
-from beer_flwr.net.admin import Admin, UnreachableError
+from beer_flwr.net.admin.admin import Admin, UnreachableError
 from beer_flwr.protocol.charter import open_plan
 from beer_flwr.report import standing
 from beer_flwr.report.health import Health

@@ -7,7 +7,6 @@ from beer_flwr.core.layout import Payload, Role
 from beer_flwr.core.step.mesh import Common, Sum
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.log.entries import LogEntry, Term
-from beer_flwr.protocol.log.keys import LogKeys
 from beer_flwr.protocol.log.snapshots import (
     TENSOR,
     as_part,
@@ -16,7 +15,8 @@ from beer_flwr.protocol.log.snapshots import (
     model_digest,
     write_snapshot,
 )
-from beer_flwr.protocol.mesh.state import state_parts
+from beer_flwr.protocol.log_keys import LogKeys
+from beer_flwr.protocol.node.mesh.state import state_parts
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import frozen
 from beer_flwr.wire.seal import TAG_BYTES

@@ -18,7 +18,8 @@ def outputs(seeds: Seeds, count: int, skip: int = 0) -> Seeds:
 
 
 def uniform(seeds: Seeds, count: int, skip: int = 0) -> NDArray[np.float64]:
-    return (outputs(seeds, count, skip) >> np.uint64(11)).view(np.int64) * 2.0**-53
+    bits = (outputs(seeds, count, skip) >> np.uint64(11)).view(np.int64)
+    return np.multiply(bits, 2.0**-53, dtype=np.float64)
 
 
 def node_seed(run_seed: int, index: int) -> Seeds:

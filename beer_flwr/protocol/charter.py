@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.identity import dns_name
-from beer_flwr.protocol.log.keys import LogKeys
+from beer_flwr.protocol.log_keys import LogKeys
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.seal import KEY_BYTES
 from beer_flwr.wire.signatures import (

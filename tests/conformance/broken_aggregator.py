@@ -2,8 +2,8 @@
 
 from beer_flwr.core.step.aggregation import Aggregator
 from beer_flwr.core.step.clipping import Typical
-from beer_flwr.protocol.mesh.summing import Summing
-from beer_flwr.protocol.mesh.tree_links import TreeLinks
+from beer_flwr.protocol.node.mesh.summing import Summing
+from beer_flwr.protocol.node.mesh.tree_links import TreeLinks
 from tests.conformance.faults import Faults
 
 replaces = Faults()

@@ -2,19 +2,21 @@
 
 from beer_flwr.core.step.settings import Preferences
 from beer_flwr.net.pipe import Pipe
-from beer_flwr.protocol import charter, coordinator, relay, steering, wiring
-from beer_flwr.protocol.attendance import Attendance
+from beer_flwr.protocol import charter
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.connections import NodeConnection
-from beer_flwr.protocol.coordinator import Coordinator
-from beer_flwr.protocol.directory import Directory
+from beer_flwr.protocol.coordinator import coordinator, steering, wiring
+from beer_flwr.protocol.coordinator.attendance import Attendance
+from beer_flwr.protocol.coordinator.coordinator import Coordinator
+from beer_flwr.protocol.coordinator.leadership import Leadership
 from beer_flwr.protocol.identity import Identity, dns_name
-from beer_flwr.protocol.leadership import Leadership
 from beer_flwr.protocol.log.entries import LogEntry
-from beer_flwr.protocol.log.service import LogService
 from beer_flwr.protocol.log.store import LogStore
-from beer_flwr.protocol.relay import Relay
-from beer_flwr.protocol.switchboard import Switchboard
+from beer_flwr.protocol.relay import relay
+from beer_flwr.protocol.relay.directory import Directory
+from beer_flwr.protocol.relay.forwarder import Forwarder
+from beer_flwr.protocol.relay.log_service import LogService
+from beer_flwr.protocol.relay.relay import Relay
 from tests.conformance.faults import Faults
 
 replaces = Faults()
@@ -53,7 +55,7 @@ def forwards_to_a_non_neighbour(right, self, link, name):
     return right(self, link, name) or self.ends[link][1]
 
 
-@replaces(Switchboard, "_deliver")
+@replaces(Forwarder, "_deliver")
 def delivers_twice(right, self, chunk, routes):
     return right(self, chunk, routes) + right(self, chunk, routes)
 

@@ -12,8 +12,8 @@ _CONTEXT.set_forkserver_preload(
     [
         __name__,
         "beer_flwr.cli",
-        "beer_flwr.net.device",
-        "beer_flwr.net.relay_server",
+        "beer_flwr.net.client.device",
+        "beer_flwr.net.relay.server",
         "beer_flwr.tasks.conformance",
     ]
 )

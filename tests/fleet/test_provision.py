@@ -16,7 +16,7 @@ from beer_flwr.fleet.plan import make_plan, require_sendable
 from beer_flwr.fleet.provision import provision
 from beer_flwr.fleet.relay_state import RelayStore
 from beer_flwr.fleet.requests import read_requests, write_request
-from beer_flwr.net.plan_keeper import PlanKeeper
+from beer_flwr.net.client.plan_keeper import PlanKeeper
 from beer_flwr.protocol.charter import is_complete
 from beer_flwr.protocol.identity import dns_name
 from beer_flwr.protocol.plans import review

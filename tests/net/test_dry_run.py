@@ -4,8 +4,8 @@ from unittest.mock import AsyncMock
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.provision import provision
-from beer_flwr.net.admin import Admin
-from beer_flwr.net.steering import Steering
+from beer_flwr.net.admin.admin import Admin
+from beer_flwr.net.admin.steering import Steering
 from beer_flwr.wire import beer_pb2 as pb
 
 

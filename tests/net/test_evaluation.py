@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from beer_flwr.net.admin.pull import pull_models
 from beer_flwr.net.ports import free_address
-from beer_flwr.net.pull import pull_models
-from beer_flwr.protocol.ranking import MOST_KEPT
+from beer_flwr.protocol.coordinator.ranking import MOST_KEPT
 from beer_flwr.report.history import History
 from beer_flwr.report.run_folder import RunFolder
 from tests.support.processes import beer, eventually, settings

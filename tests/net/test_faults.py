@@ -10,9 +10,9 @@ from safetensors.numpy import load_file
 
 from beer_flwr.core.layout import Layout, Model
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.net.client import Client
+from beer_flwr.net.client.client import Client
 from beer_flwr.net.ports import free_address
-from beer_flwr.protocol.node import Work
+from beer_flwr.protocol.node.node import Work
 from benchmarks.proxy import Proxy
 from tests.support import quadratic
 from tests.support.lockstep import run_in_lockstep

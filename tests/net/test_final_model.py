@@ -12,10 +12,10 @@ from safetensors.numpy import load_file, save_file
 from beer_flwr.errors import RefusedError, UnreachableError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.relays import itinerary
+from beer_flwr.net.admin.pull import pull_models
 from beer_flwr.net.channels import Dialer
 from beer_flwr.net.downloads import download
 from beer_flwr.net.ports import free_address
-from beer_flwr.net.pull import pull_models
 from beer_flwr.report.history import History
 from beer_flwr.report.run_folder import RunFolder
 from beer_flwr.wire import beer_pb2 as pb

@@ -15,8 +15,8 @@ import psutil
 import pytest
 import yaml
 
-from beer_flwr.net.monitoring import MAX_CONNECTIONS
 from beer_flwr.net.ports import free_address
+from beer_flwr.net.relay.monitoring import MAX_CONNECTIONS
 from beer_flwr.wire import beer_pb2 as pb
 from tests.support.manual import Page
 from tests.support.processes import PATIENCE, ROOT, beer, eventually

@@ -11,8 +11,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from safetensors.numpy import load_file
 
 from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.net.client.training import TaskNode
 from beer_flwr.net.ports import free_address
-from beer_flwr.net.training import TaskNode
 from tests.support import quadratic
 from tests.support.processes import beer, eventually
 from tests.support.raw_node import secure_channel

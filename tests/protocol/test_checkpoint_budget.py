@@ -2,7 +2,7 @@
 
 import pytest
 
-from beer_flwr.protocol.checkpoint_budget import CheckpointBudget
+from beer_flwr.protocol.node.checkpoint_budget import CheckpointBudget
 from tests.protocol.world import GRACE, World
 
 ROUNDS = 39  # for which "auto" makes a checkpoint due in every round

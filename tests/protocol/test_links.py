@@ -6,7 +6,7 @@ from copy import copy
 import numpy as np
 import pytest
 
-from beer_flwr.protocol.channel import MAX_PARCELS_WITHOUT_PROGRESS
+from beer_flwr.protocol.node.channel import MAX_PARCELS_WITHOUT_PROGRESS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import Parcel
 from tests.protocol.world import SIZE, World, changed

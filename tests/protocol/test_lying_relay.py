@@ -266,7 +266,7 @@ def test_a_node_that_has_gone_cannot_read_what_follows(topology, how):
     def readable():
         chunks.clear()
         world.reach(1, world[1].node.round + 3)
-        era, opened = world[1].node.seat.outbox.era, 0
+        era, opened = world[1].node.local.outbox.era, 0
         for serial, link in {(c.serial, c.links[0]) for c in chunks if c.data and not c.offset}:
             body = b"".join(c.data for c in chunks if (c.serial, *c.links) == (serial, link))
             for secret in known:

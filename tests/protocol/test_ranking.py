@@ -7,8 +7,8 @@ import pytest
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.plan import make_plan
-from beer_flwr.protocol.attendance import Attendance
-from beer_flwr.protocol.ranking import rank
+from beer_flwr.protocol.coordinator.attendance import Attendance
+from beer_flwr.protocol.coordinator.ranking import rank
 from beer_flwr.wire import beer_pb2 as pb
 
 

@@ -97,7 +97,7 @@ def test_the_newest_plan_holds_when_the_only_relay_loses_its_state(topology):
 
 
 def test_a_relay_that_has_lost_a_large_plan_waits_for_it(monkeypatch):
-    monkeypatch.setattr("beer_flwr.protocol.relay._KEPT_PLAN_BYTES", 0)
+    monkeypatch.setattr("beer_flwr.protocol.relay.relay._KEPT_PLAN_BYTES", 0)
     world = fleet("auto", min_nodes=1)
     world.reach(0, 10)
     world.apply(nodes=["node-0", "node-1", "node-2"])

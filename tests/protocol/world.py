@@ -20,16 +20,16 @@ from beer_flwr.core.layout import Layout, Model, Role, Tensor
 from beer_flwr.fleet.certificates import new_key
 from beer_flwr.fleet.config import build_fleet
 from beer_flwr.fleet.plan import inherit_trainings, make_plan, relay_names
-from beer_flwr.protocol import driver
 from beer_flwr.protocol.charter import sign_plan
-from beer_flwr.protocol.desk import Desk, standing
-from beer_flwr.protocol.exchange import Round, Seat
 from beer_flwr.protocol.files import MemoryFiles
 from beer_flwr.protocol.identity import Identity, Refuse, coordinator_of, dns_name
 from beer_flwr.protocol.keyring import Keyring
-from beer_flwr.protocol.node import Duty, Node, Work
-from beer_flwr.protocol.relay import EPOCHS, Relay
-from beer_flwr.protocol.trust import Trust
+from beer_flwr.protocol.node import driver
+from beer_flwr.protocol.node.exchange import LocalState, Round
+from beer_flwr.protocol.node.node import Duty, Node, Work
+from beer_flwr.protocol.node.trust import Trust
+from beer_flwr.protocol.relay.admin_service import AdminService, standing
+from beer_flwr.protocol.relay.relay import EPOCHS, Relay
 from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import encode_layout
@@ -167,13 +167,13 @@ class RelayHost:
 
 
 class Device:
-    """A Node under the real driver, whose chores it does on the simulated clock."""
+    """A Node under the real driver, as its runtime on the simulated clock."""
 
     def __init__(self, world, name, index):
         self.world, self.name, self.index = world, name, index
         self.seconds, self.jitter = 0.2, 0.5  # of a gradient
         self.hung = False  # in its gradient
-        self.stuck = False  # in a chore
+        self.stuck = False  # while it stores a checkpoint
         self.spoil = None  # may change each gradient
         self.forge = None  # may change or drop each parcel before it is sealed
         self.tamper = None  # may change or drop each frame that carries one
@@ -199,13 +199,13 @@ class Device:
         values = np.float32([world.rng.random() if world.unseeded else 0] * 2)
         initial = Model(np.full(self.target.size, values[0]), np.ones(1, np.float32), {"f": values})
         round_, model, stored = self.disk or (0, initial, {})
-        seat = Seat(self.name, self.index, world.layout, model.copy(), round_, self.examples)
-        seat.stored, seat.files = stored, self.files
+        local = LocalState(self.name, self.index, world.layout, model.copy(), round_, self.examples)
+        local.stored, local.files = stored, self.files
         trust = Trust(self.name, AUTHORITY.public_key(), Keyring(key_of(self.name), b""))
         if self.stored_plan:
             trust.offer(self.stored_plan)
-        seat.optimizer, self.node = self.optimizer, Node(seat, trust)
-        self._watch_parcels(seat.outbox)
+        local.optimizer, self.node = self.optimizer, Node(local, trust)
+        self._watch_parcels(local.outbox)
         self._session = world.rng.getrandbits(63) + 1
         self._news = self.outcome = None
         self.hung = self.stuck = False
@@ -258,7 +258,7 @@ class Device:
         self.end.send(pb.NodeFrame(hello=hello))
 
     def _on_end(self, node):
-        node.seat.outbox.disconnect()
+        node.local.outbox.disconnect()
         self._news = None
         self.world.after(self.world.rng.uniform(0.05, 0.4), self._dial, node)
 
@@ -321,7 +321,7 @@ class Device:
         self.work()
 
     def watch(self):
-        """The deputy's part."""
+        """The watchdog's part."""
         if self.node and self.node.view.run:
             with self.holding():
                 self.node.watch(self.now())
@@ -334,7 +334,7 @@ class Device:
             node.submit(Work(gradient, None, self.examples), self.now())
             self.work()
 
-    # The driver's chores
+    # The driver's runtime
 
     def now(self):
         return self.world.now + self.store_seconds * len(self.stored)
@@ -344,7 +344,7 @@ class Device:
         yield
         node = self.node
         self.world.record(node)
-        while data := node.seat.outbox.next_frame():
+        while data := node.local.outbox.next_frame():
             frame = pb.NodeFrame.FromString(data)
             for each in self.tamper(frame) if self.tamper else [frame]:
                 self.end.send(each)
@@ -415,7 +415,7 @@ class World:
         plan.stop = stop or (old.stop and old.training.rounds == plan.training.rounds)
         inherit_trainings(plan, old)
         self.plan, self.terms[plan.revision] = plan, plan.term
-        Desk(relay).apply(ADMIN, pb.ApplyRequest(plan=sign_plan(plan, AUTHORITY)), self.now)
+        AdminService(relay).apply(ADMIN, pb.ApplyRequest(plan=sign_plan(plan, AUTHORITY)), self.now)
         for index, name in enumerate(plan.nodes):
             self.devices.setdefault(name, Device(self, name, index))
         return True
@@ -426,7 +426,7 @@ class World:
             self.after(1, self.apply_again)
             return
         request = pb.ApplyRequest(plan=sign_plan(self.plan, AUTHORITY))
-        Desk(self.coordinator).apply(ADMIN, request, self.now)
+        AdminService(self.coordinator).apply(ADMIN, request, self.now)
 
     def status(self):
         return standing(self.coordinator, self.now)
@@ -538,7 +538,7 @@ class World:
             self.seedings.append(node.round)
         states = self._public.setdefault(owner, {})
         for link in node.links:
-            self._holders[link.id, node.seat.name] = owner
+            self._holders[link.id, node.local.name] = owner
             assert not (self.strict and link.complaint), link.complaint
         if not node.mesh:
             own = node.exchange.learner.public
@@ -546,10 +546,10 @@ class World:
 
     def check_round(self, node):
         view, term = node.view, self.terms[node.view.revision]
-        assert self._obeyed.get(node.seat.name, 0) <= term, (
+        assert self._obeyed.get(node.local.name, 0) <= term, (
             "it obeys a coordinator that it has left"
         )
-        self._obeyed[node.seat.name] = term
+        self._obeyed[node.local.name] = term
         assert self._obeyed.setdefault(view.epoch, term) == term, "an epoch has two coordinators"
         self.seen["rounds under a promoted relay"] += term > 0
         if node.mesh:
@@ -566,7 +566,7 @@ class World:
 
     def _check_mesh(self, node):
         common = node.mesh.member.common
-        model = () if node.seat.optimizer else common.model.x.tobytes()
+        model = () if node.local.optimizer else common.model.x.tobytes()
         state = model, common.G.tobytes(), common.model.buffers.tobytes()
         key = node.mesh.follower.applied.position.hash
         assert self._flows.setdefault(key, state) == state, "members of the mesh differ"

@@ -13,8 +13,8 @@ import pytest
 
 from beer_flwr.core.layout import Layout, Model
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.net.client import Client
-from beer_flwr.protocol.node import Work
+from beer_flwr.net.client.client import Client
+from beer_flwr.protocol.node.node import Work
 
 FOLDER = os.environ.get("BEER_REFERENCE_DATA")
 pytestmark = pytest.mark.skipif(not FOLDER, reason="BEER_REFERENCE_DATA is not set")

@@ -14,9 +14,9 @@ from beer_flwr.cli.status import describe_fleet
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.provision import provision
-from beer_flwr.net.admin import Admin, UnreachableError
+from beer_flwr.net.admin.admin import Admin, UnreachableError
+from beer_flwr.net.admin.steering import Steering
 from beer_flwr.net.ports import free_address
-from beer_flwr.net.steering import Steering
 
 ROOT = Path(__file__).parents[2]
 BEER = [sys.executable, "-m", "beer_flwr"]

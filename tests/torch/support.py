@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.net.host import _network_loop
-from beer_flwr.net.relay_server import RelayServer
+from beer_flwr.net.client.host import _network_loop
+from beer_flwr.net.relay.server import RelayServer
 from beer_flwr.torch import join
 from tests.support.processes import PATIENCE
 

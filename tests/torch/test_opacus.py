@@ -7,7 +7,7 @@ from torch.nn.functional import mse_loss
 from torch.utils.data import DataLoader, TensorDataset
 
 from beer_flwr.errors import ConfigError
-from beer_flwr.net.client import Client
+from beer_flwr.net.client.client import Client
 from tests.torch.scripts import Script
 from tests.torch.support import ALONE, assert_same, line, seeded, slope, train
 

@@ -9,7 +9,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import lr_scheduler
 
 from beer_flwr.errors import ConfigError
-from beer_flwr.protocol.outbox import Outbox
+from beer_flwr.protocol.node.outbox import Outbox
 from tests.support.processes import PATIENCE, eventually
 from tests.torch.support import EXACT, Point, half_square, pull_to, train
 

@@ -13,9 +13,9 @@ from torch import nn, optim
 from torch.nn.functional import cross_entropy
 
 from beer_flwr.errors import ConfigError
-from beer_flwr.net.client import Client
-from beer_flwr.net.uplink import Uplink
-from beer_flwr.protocol.outbox import Outbox
+from beer_flwr.net.client.client import Client
+from beer_flwr.net.client.uplink import Uplink
+from beer_flwr.protocol.node.outbox import Outbox
 from tests.support.manual import Page, follow
 from tests.support.processes import ROOT, beer, eventually, settings, summary
 from tests.torch import private_task

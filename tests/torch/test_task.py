@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 from beer_flwr.core.layout import Model, Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.net.client import Client
-from beer_flwr.protocol.node import Work
+from beer_flwr.net.client.client import Client
+from beer_flwr.protocol.node.node import Work
 from beer_flwr.tasks.objective import LocalSteps, Objective
 from beer_flwr.tasks.stacked import StackedObjective
 from beer_flwr.torch import TorchTask

@@ -8,7 +8,7 @@ from torch.nn.functional import mse_loss
 
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.net.training import TaskNode
+from beer_flwr.net.client.training import TaskNode
 from beer_flwr.torch import TorchTask
 from tests.simulate.vector.problems import finished, simulation
 from tests.torch.support import ALONE, train

@@ -22,10 +22,9 @@ from beer_flwr.conformance.script import (
 )
 from beer_flwr.conformance.stage import Stage
 from beer_flwr.conformance.streams import Omissions, Pieces, Stream
-from beer_flwr.protocol.charter import Roll
-from beer_flwr.protocol.directory import Directory
 from beer_flwr.protocol.keyring import Keyring
-from beer_flwr.protocol.trust import Trust
+from beer_flwr.protocol.node.trust import Trust
+from beer_flwr.protocol.relay.directory import Directory
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.conformance import Conformance
 from beer_flwr.wire import beer_pb2 as pb
@@ -233,7 +232,7 @@ class RelayWatch(Script):
 
     def view_of(self, node: Node) -> pb.View:
         """The view that rule R1 makes of the membership."""
-        return Directory(self.membership).view(node.name, node.session, self.plan, Roll(self.plan))
+        return Directory(self.membership).view(node.name, node.session, self.plan)
 
     def take_view(self, node: Node, view: pb.View) -> None:
         old, node.view = node.view, view

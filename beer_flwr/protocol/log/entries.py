@@ -10,7 +10,7 @@ from beer_flwr.core.step.mesh import Sum
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.charter import open_charter, proven_entry
-from beer_flwr.protocol.log.keys import LogKeys, derive
+from beer_flwr.protocol.log_keys import LogKeys, derive
 from beer_flwr.protocol.signed_settings import signed_recipe
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import seal

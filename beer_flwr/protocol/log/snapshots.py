@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from beer_flwr.core.layout import Array, Layout, Model, Payload, Role
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.log.entries import Term
-from beer_flwr.protocol.log.keys import derive
+from beer_flwr.protocol.log_keys import derive
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import frozen, seal
 from beer_flwr.wire.codec import digest

@@ -13,10 +13,10 @@ from beer_flwr.core.layout import Model, Role
 from beer_flwr.errors import BeerError, RunOverError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.provision import bundle_path
-from beer_flwr.net.hooks import Progress
-from beer_flwr.net.training import TaskNode
-from beer_flwr.protocol.exchange import Round
-from beer_flwr.protocol.node import Work
+from beer_flwr.net.client.hooks import Progress
+from beer_flwr.net.client.training import TaskNode
+from beer_flwr.protocol.node.exchange import Round
+from beer_flwr.protocol.node.node import Work
 from beer_flwr.report.link_changes import LinkChanges
 from beer_flwr.report.rows import Fault, Metrics
 from beer_flwr.report.run_folder import NodeSummary, RunFolder

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.provision import bundle_path
-from beer_flwr.net.relay_server import RelayServer
+from beer_flwr.net.relay.server import RelayServer
 from beer_flwr.simulate.relay.worker import Parent
 
 

@@ -14,7 +14,7 @@ from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.state import Delta
 from beer_flwr.core.topology import Topology
 from beer_flwr.protocol.keyring import WRAP_BYTES
-from beer_flwr.protocol.relay import EPOCHS
+from beer_flwr.protocol.relay.relay import EPOCHS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import pieces
 from beer_flwr.wire.codec import encode_recipe, encode_vector

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from beer_flwr.core.layout import Model
-from beer_flwr.net.client import Client
-from beer_flwr.net.evaluation import Evaluator
-from beer_flwr.protocol.exchange import Round
+from beer_flwr.net.client.client import Client
+from beer_flwr.net.client.evaluation import Evaluator
+from beer_flwr.protocol.node.exchange import Round
 from beer_flwr.report.rows import Metrics
 from beer_flwr.tasks.random_state import preserve_rng
 from beer_flwr.tasks.users_code import users_code

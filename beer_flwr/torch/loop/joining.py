@@ -17,10 +17,10 @@ from beer_flwr.errors import ConfigError, Terminated
 from beer_flwr.fleet.bundle import Bundle, read_manifest
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.fleet.storage import writing
-from beer_flwr.net.client import Client
-from beer_flwr.net.evaluation import Evaluator
-from beer_flwr.net.hooks import Hooks, Progress
-from beer_flwr.net.results import Results
+from beer_flwr.net.client.client import Client
+from beer_flwr.net.client.evaluation import Evaluator
+from beer_flwr.net.client.hooks import Hooks, Progress
+from beer_flwr.net.client.results import Results
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.torch.loop.evaluation import LoopEvaluation, numbers
 from beer_flwr.torch.loop.logs import show_log

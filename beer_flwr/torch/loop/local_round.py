@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from beer_flwr.protocol.exchange import Round
+from beer_flwr.protocol.node.exchange import Round
 from beer_flwr.tasks.local_update import LocalUpdate
 from beer_flwr.torch.shared.flat_module import shaped_like
 from beer_flwr.torch.shared.inventory import working_dtype

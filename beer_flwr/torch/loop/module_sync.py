@@ -9,7 +9,7 @@ import numpy as np
 
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Model, Role, Vector
-from beer_flwr.net.client import Client
+from beer_flwr.net.client.client import Client
 from beer_flwr.torch.shared.flat_module import FlatModule
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from beer_flwr.core.layout import Vector
 from beer_flwr.core.step.guard import size_of
 from beer_flwr.errors import ConfigError, DivergedError
-from beer_flwr.net.client import Client
-from beer_flwr.protocol.exchange import Round
-from beer_flwr.protocol.node import Work
+from beer_flwr.net.client.client import Client
+from beer_flwr.protocol.node.exchange import Round
+from beer_flwr.protocol.node.node import Work
 from beer_flwr.tasks.bad_batches import BadBatches
 from beer_flwr.torch.loop.accountants import Accountants
 from beer_flwr.torch.loop.evaluation import LoopEvaluation

@@ -24,7 +24,7 @@ from beer_flwr.core.step.mesh import FADE, Common, Sum
 from beer_flwr.fleet.certificates import public_key
 from beer_flwr.protocol.log.entries import LogEntry, Term
 from beer_flwr.protocol.log.snapshots import SnapshotReader, head_size
-from beer_flwr.protocol.mesh.state import load_state, state_parts
+from beer_flwr.protocol.node.mesh.state import load_state, state_parts
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import Parcel, Sizes, decode_sum
 

@@ -14,8 +14,8 @@ from beer_flwr.conformance.client.watch import require_unchanged
 from beer_flwr.conformance.script import Settings, require, show
 from beer_flwr.protocol.files import MemoryFiles
 from beer_flwr.protocol.log.entries import LogEntry
-from beer_flwr.protocol.log.feed import Feed
 from beer_flwr.protocol.log.store import LogStore
+from beer_flwr.protocol.relay.log_feed import Feed
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import SMALL_CHUNK_BYTES
 from beer_flwr.wire.parcels import Parcel, decode_delta

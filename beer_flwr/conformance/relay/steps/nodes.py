@@ -14,7 +14,7 @@ from beer_flwr.fleet.certificates import issue, public_key
 from beer_flwr.net.channels import SERVICE
 from beer_flwr.protocol.identity import Role
 from beer_flwr.protocol.keyring import Keyring
-from beer_flwr.protocol.trust import Trust
+from beer_flwr.protocol.node.trust import Trust
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import encode_layout
 

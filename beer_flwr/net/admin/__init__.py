@@ -1,0 +1,1 @@
+"""The admin's calls to a fleet's relays."""

@@ -1,0 +1,103 @@
+"""A standalone client on a device: it logs its progress and saves its result."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from beer_flwr.core.layout import Model
+from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.net.client.evaluation import Evaluator
+from beer_flwr.net.client.hooks import Progress
+from beer_flwr.net.client.results import Results
+from beer_flwr.net.client.training import TaskNode
+from beer_flwr.protocol.node.exchange import Round
+from beer_flwr.protocol.node.node import Work
+from beer_flwr.report.rows import Metrics
+from beer_flwr.report.run_folder import Summary
+from beer_flwr.tasks.random_state import preserve_rng
+
+log = logging.getLogger(__name__)
+
+
+def run_client(
+    bundle: Path | str,
+    *,
+    key: Path | None = None,
+    overrides: Sequence[str] = (),
+    state: Path | None = None,
+    out: Path | None = None,
+    stay: bool = False,
+    insecure: bool = False,
+) -> Summary:
+    """Trains the bundle's task to the end of the run.
+
+    With `stay` it then serves `beer pull`, until a new run begins and raises RunReplacedError.
+    """
+    loaded = Bundle.load(bundle, "node", key)
+    device = _Device(loaded, state or loaded.default_state(), out, overrides, stay, insecure)
+    with device.client:
+        return device.run(stay)
+
+
+class _Device(TaskNode):
+    def __init__(
+        self,
+        bundle: Bundle,
+        state: Path,
+        out: Path | None,
+        overrides: Sequence[str],
+        stays: bool,
+        insecure: bool,
+    ) -> None:
+        super().__init__(bundle, state=state, overrides=overrides, stays=stays, insecure=insecure)
+        self._results = Results(self.client, self.objective.layout, state, out)
+        self._evaluator = Evaluator(self.client, self._results.evaluated)
+        self._metrics: Metrics = {}
+
+    def run(self, stay: bool) -> Summary:
+        self.train()
+        self.client.hand_over()
+        summary = self._results.write_summary(self._metrics)  # again, with every byte sent
+        self._results.tell_verdict()
+        if stay:
+            log.info("%s stays, for `beer pull` and for the next run", self.client.name)
+        while stay:
+            before = self.client.deposited_bytes
+            self.client.linger()
+            if self.client.deposited_bytes != before:
+                self._results.write_summary(self._metrics)
+        return summary
+
+    def train(self) -> None:
+        try:
+            super().train()
+        except BaseException as error:
+            self._results.cut_short(error)
+            raise
+
+    def started(self) -> None:
+        self._results.started()
+
+    def work(self, round_: Round) -> Work:
+        if hasattr(self.objective.task, "evaluate"):
+            self._evaluator.before(round_, self._evaluate)
+        return super().work(round_)
+
+    def stepped(self, progress: Progress, model: Model) -> None:
+        super().stepped(progress, model)
+        self._results.stepped(progress)
+
+    def finished(self, model: Model) -> None:
+        self._results.write_model(self.objective.export(model))
+        self._metrics = self._evaluator.final(model, self._evaluate)
+        self._results.write_summary(self._metrics)
+        self._results.announce(self._metrics)
+
+    def unfinished(self, round_: int, model: Model) -> None:
+        self._results.write_unfinished(round_, lambda: self.objective.export(model))
+
+    def _evaluate(self, model: Model) -> Metrics:
+        with preserve_rng(self.objective.task), np.errstate(over="ignore", invalid="ignore"):
+            return self.objective.evaluate(model)

@@ -1,0 +1,46 @@
+"""The thread that keeps the fleet going while the training thread is busy with a late gradient."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from beer_flwr.protocol.node.node import Node
+
+_LOOK_SECONDS = 0.1
+
+
+class Watchdog:
+    """Call its methods with `lock` held. It has no thread until the fleet has a pace."""
+
+    def __init__(
+        self, lock: threading.Lock, flush: Callable[[], None], fail: Callable[[Exception], None]
+    ) -> None:
+        self._stirred = threading.Condition(lock)
+        self._flush, self._fail = flush, fail
+        self._started = self._stopped = False
+
+    def wake(self, node: Node) -> None:
+        """Something has happened to the node."""
+        if not self._started and node.pace.typical:
+            self._started = True
+            threading.Thread(
+                target=self._run, args=[node], name="beer-watchdog", daemon=True
+            ).start()
+        if node.deadline() <= time.monotonic():
+            self._stirred.notify()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._stirred.notify()
+
+    def _run(self, node: Node) -> None:
+        with self._stirred:
+            while not self._stopped:
+                try:
+                    node.watch(now := time.monotonic())
+                except Exception as error:
+                    self._fail(error)
+                    return
+                self._flush()
+                left = node.deadline() - now
+                self._stirred.wait(min(left, _LOOK_SECONDS) if left > 0 else _LOOK_SECONDS)

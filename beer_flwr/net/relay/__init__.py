@@ -1,0 +1,1 @@
+"""A relay on the network: its gRPC server and its metrics."""

@@ -1,0 +1,135 @@
+"""The three kinds of stream that a relay serves, each from its first frame to its end."""
+
+import asyncio
+import logging
+import time
+from functools import lru_cache
+
+from beer_flwr.net.pipe import Pipe
+from beer_flwr.protocol.connections import NodeConnection, PeerConnection
+from beer_flwr.protocol.identity import Identity, Refuse, violation
+from beer_flwr.protocol.relay.admin_service import AdminService
+from beer_flwr.protocol.relay.relay import Relay
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import printable
+
+log = logging.getLogger(__name__)
+
+UNREACHED = "it cannot be reached"
+MAX_LATER_FRAME_BYTES = 1 << 20  # only a hello, with its layout, may be larger
+# Frames that go nowhere cost the relay time that the others need, so they are read slowly.
+_IDLE_FRAME_SECONDS = 0.001
+_IDLE_BURST_SECONDS = 2
+_REPEAT_SECONDS = 600
+
+
+async def serve_node(relay: Relay, pipe: Pipe[pb.NodeFrame], identity: Identity) -> None:
+    node: NodeConnection | None = None
+
+    async def read() -> None:
+        nonlocal node
+        identity.require("node", relay.state.plan)
+        if (hello := await pipe.read()) is None:
+            return
+        node = relay.admit_node(pipe, identity, hello, time.monotonic())
+        pipe.batches = hello.hello.batches and not hello.hello.small_frames
+        pipe.note_life()
+        acknowledged, paid_until = 0, 0.0
+        while (frame := await pipe.read()) is not None:
+            if pipe.frame_bytes > MAX_LATER_FRAME_BYTES:
+                raise violation(f"a frame of more than {MAX_LATER_FRAME_BYTES} bytes")
+            now = time.monotonic()
+            if receivers := relay.from_node(node, frame, now):
+                pipe.note_life()
+                await pipe.wait_for_room(receivers)
+                continue
+            # A node that talks but never reads would block its neighbours, so it is not alive.
+            if acknowledged < frame.heartbeat.received <= pipe.sent:
+                acknowledged = frame.heartbeat.received
+                pipe.note_life()
+            elif frame.HasField("chunk") and pipe.keeps_up:
+                pipe.note_life()
+            paid_until = max(paid_until, now - _IDLE_BURST_SECONDS) + _IDLE_FRAME_SECONDS
+            if paid_until > now:
+                await asyncio.sleep(paid_until - now)
+
+    async def read_or_refuse() -> None:
+        try:
+            await read()
+        except Refuse as error:
+            if node:
+                relay.drop_node(node, time.monotonic(), refusal=error.refusal)
+            else:
+                _refuse(pipe, identity, error)
+
+    def finish() -> None:
+        if node:
+            relay.drop_node(node, time.monotonic(), silent=pipe.silent_seconds)
+
+    await pipe.serve(read_or_refuse(), finish)
+
+
+async def serve_peer(relay: Relay, pipe: Pipe[pb.PeerFrame], identity: Identity) -> str:
+    """Returns why there was no peering at all, if there was none."""
+    peer: PeerConnection | None = None
+    trouble = UNREACHED
+
+    async def read() -> None:
+        nonlocal peer, trouble
+        try:
+            identity.require("relay", relay.state.plan)
+            pipe.send(relay.peer_hello())
+            while (frame := await pipe.read()) is not None:
+                pipe.note_life()
+                if frame.HasField("refusal"):
+                    trouble = printable(frame.refusal.reason)
+                    return
+                if peer:
+                    await pipe.wait_for_room(relay.from_peer(peer, frame, time.monotonic()))
+                else:
+                    peer, trouble = relay.admit_peer(pipe, identity, frame, time.monotonic()), ""
+        except Refuse as error:
+            _refuse(pipe, identity, error)
+
+    def finish() -> None:
+        if peer:
+            relay.drop_peer(peer, time.monotonic(), silent=pipe.silent_seconds)
+
+    await pipe.serve(read(), finish)
+    return trouble
+
+
+async def serve_pull(
+    admin_service: AdminService,
+    pipe: Pipe[pb.NodeFrame],
+    identity: Identity,
+    request: pb.PullRequest,
+) -> None:
+    """Lasts until the admin hangs up."""
+
+    async def wait() -> None:
+        try:
+            end_pull = admin_service.pull(identity, request, pipe)
+        except Refuse as error:
+            _refuse(pipe, identity, error)
+            return
+        try:
+            await asyncio.Event().wait()
+        finally:
+            end_pull()
+
+    await pipe.serve(wait(), lambda: None, listens=False)
+
+
+def _refuse(pipe: Pipe[pb.NodeFrame] | Pipe[pb.PeerFrame], identity: Identity, why: Refuse) -> None:
+    if why.refusal.code == pb.Refusal.CODE_UNAVAILABLE:
+        _log_once(identity.name, str(why), int(time.monotonic() // _REPEAT_SECONDS))
+    else:
+        log.warning("refused %s: %s", identity.name, why)
+    pipe.close(why.refusal)
+
+
+@lru_cache(maxsize=4096)
+def _log_once(name: str, reason: str, period: int) -> None:
+    """One that is told to wait dials again every second, perhaps for days."""
+    log.warning("refused %s: %s", name, reason)

@@ -1,0 +1,64 @@
+"""What the nodes that are present decide for a run: its layout and its recipe."""
+
+from collections import Counter
+
+from beer_flwr.core.layout import Layout
+from beer_flwr.core.spectrum import Spectrum
+from beer_flwr.core.step.settings import Preferences, Recipe, resolve
+from beer_flwr.protocol.coordinator.attendance import Attendance
+from beer_flwr.protocol.coordinator.register import Register
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire import codec
+
+
+class Election:
+    def __init__(self, state: pb.RelayState, register: Register) -> None:
+        stored = state.membership
+        self.layout = codec.decode_layout(stored.layout) if stored.HasField("layout") else None
+        self.misfits: set[str] = set()  # refused for their model, so not worth waiting for
+        self._plan, self._register = state.plan, register
+
+    def check(self, name: str, fleet: Layout | None, now: float) -> None:
+        """Refuses the node if its model is not the fleet's."""
+        self.misfits.discard(name)
+        own = self._register.attendance[name].layout
+        if fleet and own and own != fleet:
+            reason = f"the model of {name} differs: {own.difference(fleet)}."
+            self.misfits.add(name)
+            self._register.refuse(name, pb.Refusal(code=pb.Refusal.CODE_LAYOUT, reason=reason), now)
+
+    def elect_layout(self, now: float) -> Layout | None:
+        """The most common one. The first node to connect may be the odd one out."""
+        votes = Counter(voter.layout for voter in self._voters())
+        layout = max(votes, key=votes.__getitem__, default=None)
+        for name in list(self._register.attendance):
+            self.check(name, layout, now)
+        return layout
+
+    def settle(self, new: pb.Membership, layout: Layout) -> bool:
+        """Fixes the run's layout and recipe, unless the nodes present have nothing to train on."""
+        voters = self._voters()
+        preferences = Preferences.of_fleet([each.preferences for each in voters])
+        recipe = self._resolve(layout, preferences)
+        if recipe.weigh_examples and all(each.has_no_examples for each in voters):
+            return False
+        self.layout = layout
+        new.layout.CopyFrom(codec.encode_layout(layout))
+        new.recipe.CopyFrom(codec.encode_recipe(recipe))
+        new.preferences.CopyFrom(codec.encode_preferences(preferences))
+        new.training.CopyFrom(self._plan.training)
+        return True
+
+    def wanted(self, settled: pb.Membership) -> Recipe:
+        """The recipe that the present plan would give that run."""
+        assert self.layout
+        return self._resolve(self.layout, codec.decode_preferences(settled.preferences))
+
+    def _resolve(self, layout: Layout, preferences: Preferences) -> Recipe:
+        plan = self._plan
+        training, spectrum = codec.decode_training(plan.training), Spectrum(plan.gap, plan.lmax)
+        return resolve(training, preferences, len(plan.nodes), spectrum, layout)
+
+    def _voters(self) -> list[Attendance]:
+        present = self._register.present()
+        return [self._register.attendance[name] for name in self._plan.nodes if name in present]

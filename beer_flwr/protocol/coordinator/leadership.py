@@ -1,0 +1,268 @@
+"""The coordinator's part on the mesh: who aggregates, who leads, and what the leader is asked."""
+
+import logging
+from collections.abc import Collection, Set
+
+from beer_flwr.core.step.mesh import FADE_ROUNDS, stale_rounds
+from beer_flwr.protocol.backoff import Backoff
+from beer_flwr.protocol.coordinator.register import Register
+from beer_flwr.protocol.coordinator.seeding import choose_seed, why_not_seed
+from beer_flwr.protocol.coordinator.tree import grow_tree
+from beer_flwr.protocol.log.entries import TERM_SHIFT
+from beer_flwr.protocol.log.store import LogStore
+from beer_flwr.protocol.plans import BEATS_PER_SILENCE, silence_seconds
+from beer_flwr.text import some
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import decode_layout, decode_recipe
+from beer_flwr.wire.model_files import LARGE_BYTES
+
+log = logging.getLogger(__name__)
+
+_CAUGHT_UP, _BEHIND = pb.Report.FOLLOWING_CAUGHT_UP, pb.Report.FOLLOWING_BEHIND
+_AHEAD, _INVALID = pb.Report.FOLLOWING_AHEAD, pb.Report.FOLLOWING_INVALID
+_NEEDS_FROZEN = pb.Report.FOLLOWING_NEEDS_FROZEN
+
+_GONE_SECONDS = 1.5  # An aggregator that has lost its stream has this long to get another.
+_LOST_PATIENCES = 3  # One that cannot follow the log has this many times the usual patience.
+_MOST_DOUBLINGS, _FORGIVEN_SECONDS = 4, 300
+_SNAPSHOT_VECTORS, _LEAST_LOG_BYTES = 4, 4 << 20  # The entries that a snapshot may replace.
+
+
+class Leadership:
+    def __init__(self, state: pb.RelayState, register: Register, store: LogStore) -> None:
+        self._state, self._plan, self._register, self._log = state, state.plan, register, store
+        self._attendance = register.attendance
+        self._lost_since: dict[str, float] = {}  # Of the aggregators that cannot follow the log.
+        self._deposed_at: dict[str, float] = {}
+        self._doublings, self._doubled_at = 0, 0.0
+        self._asked: Backoff[str] = Backoff()  # The nodes that have had a snapshot or a term made.
+        self._away_since: dict[str, int] = {}  # In rounds.
+        self._estimates: dict[str, int] = {}  # The round at which each node's estimate began.
+        self._ending_since: float | None = None
+
+    def joining(self, present: Set[str]) -> set[str]:
+        """Those that are ready to train, so that nobody will wait for them."""
+        return {name for name in present if self._following(name) == _CAUGHT_UP}
+
+    def keep_aggregators(self, old: pb.Membership, now: float) -> list[str]:
+        """Those of `old` that stay, with the leader first if it does."""
+        members = self._register.members
+        if self._has_invalid_entry(old):
+            self._register.bar(old.leader, "it has written an invalid entry", now)
+        stayed = [
+            each.name
+            for each in old.members
+            if each.aggregates
+            and each.name in members
+            and members[each.name].incarnation == each.incarnation
+        ]
+        kept = []
+        for name in sorted(stayed, key=lambda name: name != old.leader):
+            if fault := self._fault(name, old, now):
+                log.warning("%s aggregates no more: %s", name, fault)
+                self._deposed_at[name] = now
+                self._lost_since.pop(name, None)
+            else:
+                kept.append(name)
+        return kept
+
+    def choose_leader(self, present: Set[str], busy: Collection[str]) -> tuple[str, bool, str]:
+        """The next leader and whether it seeds the log, or else what the fleet waits for."""
+        able = self._candidates(present)
+        if not able:
+            allowed = some(self._plan.aggregators or self._plan.nodes)
+            return "", False, f"no node that may aggregate is here. Waiting for {allowed}."
+        ahead = sum(self._following(name) == _AHEAD for name in present)
+        if self._log.head.term and 2 * ahead <= len(present):
+            if ready := [name for name in able if self._following(name) in (_CAUGHT_UP, _INVALID)]:
+                return min(ready, key=busy.__contains__), False, ""
+            if any(self._following(name) in (_BEHIND, 0) for name in able):
+                return "", False, "the nodes catch up with the log."
+        if why_not := why_not_seed(self._state, set(able), self._attendance):
+            return "", False, why_not
+        return choose_seed(self._plan, set(able), self._attendance) or "", True, ""
+
+    def arrange(
+        self, old: pb.Membership, new: pb.Membership, aggregators: list[str], reopened: Set[int]
+    ) -> None:
+        """Links the members of `new` in a tree under the first of `aggregators`."""
+        members = {member.name: member for member in new.members}
+        before = {member.name: member.incarnation for member in old.members}
+        stayed = {name for name, each in members.items() if before.get(name) == each.incarnation}
+        links = {
+            link.b: link for link in old.links if link.a in stayed and link.b in stayed
+        }  # A link's `a` is the parent.
+        parents = {child: link.a for child, link in links.items()}
+        if aggregators:
+            fit = [n for n in self._candidates(members.keys()) if self._is_fit(n)]
+            aggregators, parents = grow_tree(members, aggregators, fit, parents)
+        new.leader = aggregators[0] if aggregators else ""
+        for name in aggregators:
+            members[name].aggregates = True
+        del new.links[:]
+        for child, parent in sorted(parents.items()) if aggregators else ():
+            link = links.get(child)
+            if not link or link.a != parent or link.id in reopened:
+                new.version += 1
+                link = pb.Link(id=new.version, a=parent, b=child, parent=parent)
+            new.links.append(link)
+
+    def is_term_stale(self, old: pb.Membership, now: float) -> bool:
+        """Whether the plan has changed, or a relay or node knows a later term than this relay."""
+        later = {name for name, term in self._reported_terms().items() if term > old.era}
+        for name in (later := later - self._asked.barred.keys()):
+            self._asked.strike(name, now, 1)
+        is_behind = bool(later) or self._log.head.term > old.era
+        return is_behind or old.era >> TERM_SHIFT != self._plan.revision
+
+    def begin_term(self, new: pb.Membership, *, seed: bool, is_new: bool) -> None:
+        first, known = self._plan.revision << TERM_SHIFT, self._reported_terms().values()
+        # A seed that has not opened its last term yet is one still.
+        seed |= not is_new and new.leading.seed and self._log.head.term != new.era
+        new.era = 1 + max(first, new.era, self._log.head.term, *known)
+        new.leading.seed, new.leading.floor = seed, 0 if seed else self._log.head.round
+        self._lost_since.clear()
+
+    def instruct(self, old: pb.Membership, new: pb.Membership, now: float) -> None:
+        """Brings `new.leading` up to date: the snapshot that is wanted, and the fading."""
+        leading, round_ = new.leading, self._log.head.round
+        if self._log.tip().ticket == leading.snapshot:
+            leading.snapshot, leading.whole = 0, False
+        if not leading.snapshot and self._wants_snapshot(new, now):
+            leading.snapshot = new.version = new.version + 1
+        # Deltas that were on their way when the whole fleet stopped are missing from `G`.
+        has_resumed = bool(new.members and not old.members and not leading.seed)
+        if self._is_an_estimate_lost(new, round_) or has_resumed:
+            leading.fade_until = round_ + FADE_ROUNDS
+
+    def has_finished(self, old: pb.Membership, now: float) -> bool:
+        """Whether the run may end. A member that is not there yet can finish by the log."""
+        members = self._register.members
+        finished = {
+            n for n, each in members.items() if self._attendance[n].has_finished(each, old.era)
+        }
+        is_logged = self._log.head.term == old.era and self._log.head.round >= old.recipe.rounds
+        if old.leader not in finished or not is_logged:
+            self._ending_since = None
+            return False
+        self._ending_since = since = self._ending_since or now
+        moved = (self._attendance[name].moved_at for name in members.keys() - finished)
+        patience = 2 * (self._patience(now) + old.pace)
+        waits = [self._plan.patient or now - max(since, each) < patience for each in moved]
+        return not any(waits) and not old.leading.snapshot
+
+    # Judging aggregators
+
+    def _following(self, name: str) -> int:
+        known = self._attendance[name]
+        return known.report.following if known.relays and known.report else 0
+
+    def _reported_terms(self) -> dict[str, int]:
+        """Less any that would leave no room for further terms under this plan."""
+        most = (self._plan.revision << TERM_SHIFT) + (1 << TERM_SHIFT - 1)
+        reports = ((name, each.report) for name, each in self._attendance.items())
+        return {name: report.era for name, report in reports if report and report.era < most}
+
+    def _candidates(self, names: Collection[str]) -> list[str]:
+        """Those that may aggregate, the quick and steady ones first."""
+        allowed, attendance = set(self._plan.aggregators), self._attendance
+
+        def rank(name: str) -> tuple[bool, float, float, str]:
+            known = attendance[name]
+            is_slow = bool(known.report and known.report.health.slow)
+            return is_slow, self._deposed_at.get(name, -1), known.arrived_at * self._has_begun, name
+
+        able = (n for n in names if attendance[n].relays and not attendance[n].never_aggregates)
+        return sorted((name for name in able if name in allowed or not allowed), key=rank)
+
+    @property
+    def _has_begun(self) -> bool:
+        return bool(self._log.head.term)
+
+    def _is_fit(self, name: str) -> bool:
+        return self._following(name) == _CAUGHT_UP or not self._state.membership.members
+
+    def _patience(self, now: float) -> float:
+        """For a report. It doubles with each aggregator that was replaced for being slow."""
+        if now - self._doubled_at > _FORGIVEN_SECONDS * 2**self._doublings:
+            self._doublings = 0
+        beat = silence_seconds(self._plan.grace_seconds) / BEATS_PER_SILENCE
+        return float((1.2 * beat + 1) * 2**self._doublings)
+
+    def _fault(self, name: str, old: pb.Membership, now: float) -> str:
+        """Why an aggregator is to be replaced, if it is."""
+        known, plan, patience = self._attendance[name], self._plan, self._patience(now)
+        if plan.aggregators and name not in plan.aggregators:
+            return "the plan does not allow it"
+        if not known.relays:
+            is_gone = (
+                not plan.patient and not known.restored and now - known.left_at > _GONE_SECONDS
+            )
+            return "it is disconnected" * is_gone
+        if self._following(name) in (_CAUGHT_UP, _BEHIND):
+            self._lost_since.pop(name, None)
+        elif now - self._lost_since.setdefault(name, now) > _LOST_PATIENCES * patience:
+            return "it cannot follow the log"
+        report, fault = known.report or pb.Report(), ""
+        if plan.patient or report.evaluating:
+            return ""
+        if now - known.heard_at > patience:
+            fault = "it is silent"
+        elif old.pace and (report.health.slow or report.seconds > 2 * old.pace + patience):
+            fault = "it is slow"
+        if not fault or not any(self._can_stand_in(each, old) for each in old.members):
+            return ""
+        self._doublings, self._doubled_at = min(self._doublings + 1, _MOST_DOUBLINGS), now
+        return fault
+
+    def _can_stand_in(self, member: pb.Member, old: pb.Membership) -> bool:
+        name = member.name
+        if member.aggregates or name not in self._register.members or not self._candidates([name]):
+            return False
+        report = self._attendance[name].report or pb.Report()
+        is_quick = not report.health.slow and (not old.pace or report.seconds <= 2 * old.pace)
+        return report.following == _CAUGHT_UP and is_quick
+
+    def _has_invalid_entry(self, old: pb.Membership) -> bool:
+        """Whether most members reject what this leader has written."""
+        members = self._register.members
+        reports = [self._attendance[name].report for name in members]
+        votes = sum(bool(r and (r.following, r.era) == (_INVALID, old.era)) for r in reports)
+        return old.leader in members and 2 * votes >= len(members)
+
+    # Snapshots and fading
+
+    def _wants_snapshot(self, new: pb.Membership, now: float) -> bool:
+        plan, store = self._plan, self._log
+        self._asked.release(now)
+        needs = (pb.Report.FOLLOWING_NEEDS_SNAPSHOT, _NEEDS_FROZEN)
+        stranded = [name for name in self._attendance if self._following(name) in needs]
+        if stranded := [name for name in stranded if name not in self._asked.barred]:
+            for name in stranded:
+                self._asked.strike(name, now, 1)
+            new.leading.whole = any(self._following(name) == _NEEDS_FROZEN for name in stranded)
+            return True
+        model_bytes = 4 * decode_layout(new.layout).size()
+        if not store.manifest and not plan.no_deposit:
+            return plan.eager_deposit or model_bytes <= LARGE_BYTES
+        since = store.bytes_after(store.manifest.position if store.manifest else None)
+        return since > max(_SNAPSHOT_VECTORS * model_bytes, _LEAST_LOG_BYTES)
+
+    def _is_an_estimate_lost(self, new: pb.Membership, round_: int) -> bool:
+        """Whether a node has come back without its estimate, or has been away for too long."""
+        members, is_lost = self._register.members, False
+        for name in members:
+            self._away_since[name] = round_
+            report = self._attendance[name].report
+            if report and report.HasField("estimate_since"):
+                earlier = self._estimates.get(name, report.estimate_since)
+                is_lost |= report.estimate_since > earlier
+                self._estimates[name] = report.estimate_since
+        since = round_ - stale_rounds(decode_recipe(new.recipe))
+        stale = [name for name, last in self._away_since.items() if last < since]
+        for name in stale:
+            del self._away_since[name]
+        if new.leading.seed and self._log.head.term != new.era:  # All estimates begin anew.
+            self._estimates.clear()
+            return False
+        return is_lost or bool(stale)

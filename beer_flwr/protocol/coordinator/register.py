@@ -1,0 +1,200 @@
+"""Who is here and who is a member: the coordinator's record of arrivals, reports and evictions."""
+
+import logging
+from collections.abc import Callable
+from copy import copy
+
+from beer_flwr.protocol.backoff import Backoff
+from beer_flwr.protocol.charter import Roll
+from beer_flwr.protocol.coordinator.attendance import Attendance
+from beer_flwr.protocol.identity import duplicate
+from beer_flwr.text import some
+from beer_flwr.wire import LOOP_ENDED
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import decode_layout, decode_preferences, printable
+
+log = logging.getLogger(__name__)
+
+_STEADY_GRACES = 2  # a member that has stayed for so long is in no crash loop
+_RETURN_GRACES = 1 / 3  # for a script whose loop has ended to join again
+
+Dismiss = Callable[[str, pb.Dismissal, float], None]
+"""Has the named relay refuse a node's process."""
+
+
+class Register:
+    def __init__(self, state: pb.RelayState, dismiss: Dismiss, now: float) -> None:
+        self.members = {member.name: copy(member) for member in state.membership.members}
+        for member in self.members.values():
+            member.aggregates = False  # Each membership says that anew.
+        self.attendance = {
+            name: Attendance(
+                member.session, now, now, credentials=member.credentials, restored=True
+            )
+            for name, member in self.members.items()
+        }
+        self.notices = dict(state.membership.notices)
+        self.ever_admitted = set(self.members)
+        self.changed = True  # since the last decision, in a way that may change the membership
+        self._state, self._plan, self._dismiss = state, state.plan, dismiss
+        self._backoff: Backoff[str] = Backoff()
+        self._crashes: Backoff[str] = Backoff()
+        self._ended_at: dict[str, float] = {}  # of the nodes whose loops ended before the run
+
+    @property
+    def quorum(self) -> int:
+        """A run that is to stop does so with those who are there."""
+        return 1 if self._plan.stop else self._plan.min_nodes
+
+    def present(self) -> set[str]:
+        present = {
+            name
+            for name in self._plan.nodes
+            if name in self.members or (name in self.attendance and self.attendance[name].can_join)
+        } - self._backoff.barred.keys()
+        # One that was let in for want of others stays, since a member must have its links.
+        steady = present - (self._crashes.barred.keys() - self.members.keys())
+        return steady if len(steady) >= self.quorum else present
+
+    # Coming
+
+    def arrived(self, relay: str, arrival: pb.Arrival, now: float) -> bool:
+        """False if it is turned away."""
+        name, session, layout = arrival.name, arrival.session, decode_layout(arrival.layout)
+        preferences = decode_preferences(arrival.preferences)
+        known = self.attendance.get(name)
+        if known and known.session != session and known.relays:
+            refusal = duplicate(name).refusal
+            self._dismiss(relay, pb.Dismissal(name=name, session=session, refusal=refusal), now)
+            return False
+        if not known or known.session != session:
+            self._crashed(name, "it was restarted", now)
+            known = self.attendance[name] = Attendance(session, now, now, arrived_at=now)
+        self._ended_at.pop(name, None)
+        known.relays.add(relay)
+        known.layout, known.preferences = layout, preferences
+        known.never_aggregates = arrival.never_aggregates
+        known.credentials = copy(arrival.credentials)
+        known.heard_at = known.moved_at = now
+        self.changed = True
+        return True
+
+    def admit(self, new: pb.Membership, group: set[str], seed: str | None, now: float) -> None:
+        newcomers = [n for n in self._plan.nodes if n in group and n not in self.members]
+        for name in newcomers:
+            known = self.attendance[name]
+            known.restored, known.admitted_at = False, now
+            self.ever_admitted.add(name)
+            new.version += 1
+            self.notices.pop(name, None)
+            self.members[name] = pb.Member(
+                name=name,
+                session=known.session,
+                incarnation=new.version,
+                seed=name == seed,
+                credentials=known.credentials,
+            )
+        if newcomers:
+            log.info("admitted %s", some(newcomers))
+        if seed:
+            log.info("%s seeds run %s at round %d", seed, new.run, self.attendance[seed].round)
+        del new.members[:]
+        new.members.extend(self.members[name] for name in sorted(self.members))
+
+    # Leaving
+
+    def departed(self, relay: str, departure: pb.Departure, now: float) -> None:
+        known = self.attendance.get(departure.name)
+        if not known or known.session != departure.session or relay not in known.relays:
+            return
+        known.relays.remove(relay)
+        known.left_at = now - max(0, departure.silent_seconds)
+        known.heard_at = max(known.heard_at, known.left_at)
+        self.changed = True
+        if departure.name in self.members and departure.reason.endswith(LOOP_ENDED):
+            self._ended_at[departure.name] = now
+        if departure.violation:
+            self.bar(departure.name, printable(departure.reason), now)
+        elif departure.reason:
+            self.evict(departure.name, printable(departure.reason))
+        elif not known.relays and self._crashes.has_strikes(departure.name):
+            self._crashed(departure.name, "it is gone again", now)  # with no grace this time
+
+    def plan_changed(self, roll: Roll) -> None:
+        for name, known in list(self.attendance.items()):
+            if not roll.vouch(name, known.credentials):
+                self.evict(name, "it was revoked")
+                del self.attendance[name]
+        self.changed = True
+
+    def evict(self, name: str, reason: str) -> None:
+        if self.members.pop(name, None) and not self._state.membership.ended:
+            log.warning("%s is out of the fleet: %s", name, reason)
+            self.notices[name] = reason
+            self.attendance[name].reported = self.attendance[name].restored = False
+            self.changed = True
+
+    def bar(self, name: str, reason: str, now: float) -> None:
+        seconds = self._backoff.strike(name, now, self._plan.grace_seconds)
+        self.evict(name, f"{reason}. It is barred for {seconds:g} s")
+
+    def _crashed(self, name: str, reason: str, now: float) -> None:
+        """A second crash within a short time is a loop, and each return would hold up the fleet."""
+        if name not in self.members:
+            return
+        looping = self._crashes.has_strikes(name)
+        seconds = self._crashes.strike(name, now, looping * self._plan.grace_seconds / 12)
+        self.evict(name, reason + f". It keeps crashing, and waits for {seconds:g} s" * looping)
+
+    def refuse(self, name: str, refusal: pb.Refusal, now: float) -> None:
+        self.evict(name, refusal.reason)
+        self.notices[name] = refusal.reason
+        known = self.attendance.pop(name)
+        for relay in sorted(known.relays):
+            dismissal = pb.Dismissal(name=name, session=known.session, refusal=refusal)
+            self._dismiss(relay, dismissal, now)
+
+    def _release_deserted(self, now: float) -> None:
+        """Ends the wait of members that lack a quorum without nodes that are not expected back."""
+        since = now - _RETURN_GRACES * self._plan.grace_seconds
+        ended = [name for name in self._plan.nodes if self._ended_at.get(name, now) < since]
+        if ended and len(self._plan.nodes) - len(ended) < self.quorum:
+            reason = (
+                f"the training loop has ended early on {some(ended)}, and min-nodes asks for "
+                f"{self.quorum:,}. To go on, start the nodes again, or lower fleet.min-nodes."
+            )
+            for name in sorted(self.members):
+                self.refuse(name, pb.Refusal(code=pb.Refusal.CODE_DESERTED, reason=reason), now)
+            self._ended_at.clear()
+
+    def _is_hung(self, known: Attendance) -> bool:
+        """On the mesh the others need not wait for it, so their standing still is no sign of it."""
+        membership, report, stall = self._state.membership, known.report, self._plan.stall_seconds
+        computing = report and report.activity == pb.Report.ACTIVITY_COMPUTING
+        is_long = report and report.seconds >= stall > 2 * membership.pace > 0
+        return bool(membership.recipe.mesh and computing and is_long)
+
+    def expire(self, now: float) -> None:
+        self._release_deserted(now)
+        grace, stall = self._plan.grace_seconds, self._plan.stall_seconds
+        still = []
+        for name, member in list(self.members.items()):
+            known = self.attendance[name]
+            if now - known.admitted_at >= _STEADY_GRACES * grace:
+                self._crashes.forgive(name)
+            if not known.relays and now - known.heard_at >= grace:
+                self.evict(name, f"it was not heard from for {grace:g} s")
+            elif self._is_hung(known):
+                self.evict(name, f"its round has taken over {stall:g} s")
+            elif known.relays and known.still_seconds(member, now) >= stall:
+                still.append(name)
+        busy = [
+            name
+            for name in still
+            if self.attendance[name].does(self.members[name]) == pb.Report.ACTIVITY_COMPUTING
+        ]
+        if len(busy) < len(still) and not self._state.membership.paused:
+            for name in busy:
+                self.evict(name, f"it kept the others waiting for {stall:g} s")
+
+        self.changed |= self._backoff.release(now) | self._crashes.release(now)

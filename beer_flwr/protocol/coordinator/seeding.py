@@ -1,0 +1,50 @@
+"""Which node's model a fleet without a round goes on from, or what it waits for."""
+
+from collections.abc import Mapping
+
+from beer_flwr.protocol.coordinator.attendance import Attendance
+from beer_flwr.text import some
+from beer_flwr.wire import beer_pb2 as pb
+
+
+def choose_seed(plan: pb.Plan, group: set[str], attendance: Mapping[str, Attendance]) -> str | None:
+    """The furthest. At round 0 of a run that starts from a saved model, one that holds it."""
+    online = [name for name in plan.nodes if name in group and attendance[name].can_join]
+
+    def standing(name: str) -> tuple[int, int, int]:
+        report = attendance[name].report or pb.Report()
+        return report.round, -report.origin.rank, report.origin.round
+
+    def is_fit(name: str) -> bool:
+        report = attendance[name].report or pb.Report()
+        if report.round or not plan.HasField("start"):
+            return True
+        # An older run's model will do only if no absent node can have a newer run's.
+        everyone = len(online) == len(plan.nodes)
+        return report.HasField("origin") and (not report.origin.rank or everyone)
+
+    return max(filter(is_fit, online), key=standing, default=None)
+
+
+def why_not_seed(
+    state: pb.RelayState, group: set[str], attendance: Mapping[str, Attendance]
+) -> str | None:
+    plan, newest, start = state.plan, state.newest_checkpoint, state.plan.start
+    seed = choose_seed(plan, group, attendance)
+    if seed and attendance[seed].round >= newest - plan.checkpoint_rounds:
+        return None
+    if newest or not plan.HasField("start"):
+        return (
+            f"the run had reached round {newest}, and no node here holds a model that new. "
+            "Waiting for one that does."
+        )
+    if start.runs:
+        absent = some(name for name in plan.nodes if name not in group)
+        return (
+            f"the run starts from the model of run {start.runs[0]}, which no node here holds. "
+            + (f"Waiting for {absent}." if absent else "Name a file in training.start-from.")
+        )
+    return (
+        f"the run starts from {start.name}, which no node here holds. Waiting for "
+        f"{' or '.join(start.holders) or 'a node'}, with the bundle that `beer init` wrote last."
+    )

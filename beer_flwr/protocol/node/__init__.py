@@ -1,0 +1,1 @@
+"""What a device runs: its node in one run, on a graph or on the mesh."""

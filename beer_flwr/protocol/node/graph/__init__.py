@@ -1,0 +1,1 @@
+"""A node's links and rounds under BEER on a graph."""

@@ -1,0 +1,106 @@
+"""One end of a link in a graph.
+
+    state     it lacks                 ends with
+    JOINING   our offer                `offer`, once the node has a round
+    OFFERED   the peer's offer         `accept_offer`
+    STARTED   the peer's snapshot      `accept_snapshot`
+    RUNNING   the peer's next delta    the link's closing
+
+The larger round of the two offers is the link's start. Both ends take a snapshot there, and the
+link counts from the next round on. A complaint stops the link in any state.
+"""
+
+from enum import Enum, auto
+
+from beer_flwr.core.step.links import Learner, Neighbour
+from beer_flwr.errors import PayloadError
+from beer_flwr.protocol.node.channel import Channel
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.parcels import Parcel, decode_snapshot, follow_delta
+
+
+class State(Enum):
+    JOINING = auto()
+    OFFERED = auto()
+    STARTED = auto()
+    RUNNING = auto()
+
+
+class Link(Channel):
+    def __init__(self, entry: pb.Neighbour) -> None:
+        super().__init__(entry)
+        self.state = State.JOINING
+        self.weight = entry.weight
+        self.kin = entry.kin
+        self.own_offer: pb.Offer | None = None
+        self.start: int | None = None  # from STARTED on
+        self.neighbour: Neighbour | None = None  # once RUNNING
+        self.snapshot: Parcel | None = None  # ours, kept until the peer's next delta confirms it
+        self.snapshot_wanted = False
+        self.probe: float | None = None  # the size of the peer's first gradient
+        self.mean: Parcel | None = None  # the newest that the peer has sent, in closing
+
+    @property
+    def next_delta(self) -> int | None:
+        return self.neighbour.public.round + len(self.deltas) + 1 if self.neighbour else None
+
+    @property
+    def same_h(self) -> bool:
+        """Whether both ends start from one `h`, which then need not travel."""
+        return self.own_offer == self.peer_offer
+
+    @property
+    def knows_size(self) -> bool:
+        """Whether the peer has told how large its gradients are, or has gone on without one."""
+        published = self.neighbour and self.neighbour.public.size is not None
+        return bool(published or self.deltas) or self.probe is not None
+
+    def counts_in(self, round_: int) -> bool:
+        return self.start is not None and self.start < round_
+
+    def allows(self, round_: int) -> bool:
+        """Whether all that `round_` needs from this link is here."""
+        if self.complaint or self.state in (State.JOINING, State.OFFERED):
+            return False
+        return not self.counts_in(round_) or (self.next_delta or 0) >= round_
+
+    def offer(self, offer: pb.Offer) -> None:
+        self.state, self.own_offer = State.OFFERED, offer
+        self._start_if_offered()
+
+    def accept_offer(self, sync: pb.Sync, rounds: int) -> bool:
+        first = super().accept_offer(sync, rounds)
+        self._start_if_offered()
+        return first
+
+    def accept_snapshot(self, parcel: Parcel, learner: Learner) -> None:
+        if self.state is not State.STARTED or parcel.header.snapshot.round != self.start:
+            return
+        if not parcel.parts[0].size and not self.same_h:
+            raise PayloadError("a snapshot without h, although the offers differ")
+        self.neighbour = Neighbour(self.weight, decode_snapshot(parcel, learner.public))
+        self.state = State.RUNNING
+
+    def accept_delta(self, parcel: Parcel, published: int) -> None:
+        if parcel.header.delta.round == self.next_delta:
+            self.queue_delta(parcel, published)
+            self.snapshot = None
+
+    def accept_mean(self, parcel: Parcel) -> None:
+        if not self.mean or parcel.header.mean.era > self.mean.header.mean.era:
+            self.mean = parcel
+
+    def catch_up(self, learner: Learner) -> None:
+        """Brings the copy of the neighbour to the learner's round."""
+        assert self.neighbour
+        copy, self.neighbour.probe = self.neighbour.public, self.probe or 0
+        with self.blaming():
+            if copy.round < learner.public.round and not follow_delta(
+                copy, self.deltas.popleft(), learner.compressors
+            ):
+                self.ask_to_reopen(f"the checksum of round {copy.round} does not match")
+
+    def _start_if_offered(self) -> None:
+        if self.state is State.OFFERED and self.own_offer and self.peer_offer:
+            self.state = State.STARTED
+            self.start = max(self.own_offer.round, self.peer_offer.round)

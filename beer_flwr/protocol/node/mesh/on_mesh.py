@@ -1,0 +1,422 @@
+"""A node on the mesh, for as long as its process is in the run.
+
+    stage      the node
+    JOINING    is no member, or cannot follow the log. It applies what comes, all the same
+    TRAINING   has applied all that has come, and owes a delta for the next round
+    MIXING     has entries to apply, or waits for the one with its delta
+    DONE       holds the leader's model of the last round
+
+Every change to the model comes from the log, so members need no agreement among themselves.
+Summing and writing the log need no model, and go on in `cover` while the node's gradient is late.
+"""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from beer_flwr.core.layout import Array, Payload, Role, Vector
+from beer_flwr.core.step.decision import Proposal
+from beer_flwr.core.step.mesh import Common, Member
+from beer_flwr.core.step.settings import Recipe
+from beer_flwr.core.step.state import Delta
+from beer_flwr.errors import PayloadError
+from beer_flwr.protocol.log.entries import TERM_SHIFT, LogEntry, Term
+from beer_flwr.protocol.log.snapshots import marks_of, model_digest
+from beer_flwr.protocol.node.channel import Channel
+from beer_flwr.protocol.node.exchange import Exchange, Gradient, LocalState, Proposer, Round, Stage
+from beer_flwr.protocol.node.mesh.follower import Follower, Following, Place, Queued
+from beer_flwr.protocol.node.mesh.journal import Journal
+from beer_flwr.protocol.node.mesh.leader import Leader
+from beer_flwr.protocol.node.mesh.state import OPTIMIZER, load_state, state_parts, with_tensors
+from beer_flwr.protocol.node.mesh.tree_links import TreeLinks
+from beer_flwr.protocol.node.pace import Pace
+from beer_flwr.protocol.node.trust import Trust
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire import frozen
+from beer_flwr.wire.parcels import Parcel
+
+log = logging.getLogger(__name__)
+
+_MANIFEST = "manifest"  # In a checkpoint: the position, and the opening of its term.
+
+
+class OnMesh(Exchange):
+    def __init__(self, local: LocalState, recipe: Recipe, trust: Trust, pace: Pace) -> None:
+        super().__init__(local, recipe, pace)
+        self._trust, self._view = trust, pb.View()
+        self._proposer = local.optimizer if isinstance(local.optimizer, Proposer) else None
+        self._marks: Mapping[str, bytes] | None = None  # Of the model as it is.
+        self.member = Member(Common(recipe, local.layout, local.model, local.round), self._seed)
+        self._journal = Journal(local.files, self.member)
+        self.tree = TreeLinks(local, self.member, self._journal, self._seed)
+        self.follower = Follower(self._resume(), trust, local.outbox, self.sizes, self._own_marks)
+        self._leader: Leader | None = None
+        # The last position at which its model was the leader's. A last round is stored only then.
+        self._checked = self.follower.applied.position if local.round >= recipe.rounds else None
+        self._check_due, self._has_begun, self._must_ask = False, False, True
+        if local.collapsed:
+            self._journal.rewrite(None)
+        else:
+            self._journal.restore()
+
+    @property
+    def links(self) -> Mapping[int, Channel]:
+        return self.tree.links
+
+    @property
+    def owner(self) -> object:
+        return self.member if self._view.incarnation and self.follower.applied.term else None
+
+    @property
+    def stage(self) -> Stage:
+        follower, view, round_ = self.follower, self._view, self.local.round
+        if follower.queue:
+            return Stage.MIXING
+        position = follower.applied.position
+        if round_ >= self.recipe.rounds and position == self._checked and position.term:
+            return Stage.DONE if position.term == view.era or view.ended else Stage.MIXING
+        # A revoked aggregator could forge a term under its own plan, but none under a later one.
+        is_current = position.term >> TERM_SHIFT == view.revision
+        if not (self.owner and follower.is_caught_up and is_current) or view.ended:
+            return Stage.JOINING
+        has_sent = self.tree.is_delta_pending or round_ < self.tree.delta_round
+        return Stage.MIXING if has_sent or round_ >= self.recipe.rounds else Stage.TRAINING
+
+    @property
+    def expects_more(self) -> bool:
+        return bool(self.follower.queue) or self.follower.expects_more
+
+    # From the relay
+
+    def follow(self, view: pb.View) -> None:
+        old, self._view, follower = self._view, view, self.follower
+        if view.ended:
+            self._must_ask |= not old.ended
+            self.local.collapsed = False
+            return
+        leads = view.HasField("leading")
+        if self._leader and not (leads and self._leader.term == view.era):
+            self._resign(self._leader)
+        if leads and not self._leader:
+            self._leader = Leader(view.era, self.local, self._trust, follower)
+        self.tree.follow(view)
+        # A model that has collapsed would only collapse again along the same entries.
+        if self.local.collapsed and view.era and not view.paused:
+            self.local.collapsed, follower.least = False, pb.Position(term=view.era)
+        self._must_ask |= view.era != self.era and follower.state is Following.REJECTING
+        self.era = view.era
+
+    def follow_log(self, *, anew: bool) -> None:
+        """After each view. With `anew`, that was the first on its stream."""
+        if anew and self._leader:
+            self._leader.ticket = 0
+        if self.local.collapsed:
+            self.follower.state = Following.WAITING
+        elif anew or self._must_ask:
+            self._must_ask = False
+            self.follower.ask()
+
+    def greet(self, links: Iterable[int], *, repair: bool) -> None:
+        self.tree.greet(links, repair=repair)
+
+    def receive(self, link: int, parcel: Parcel) -> None:
+        self.tree.receive(self.tree.links[link], parcel)
+
+    def receive_log(self, frame: pb.LogFrame) -> None:
+        leader = self._leader
+        if not (leader and self._view.leading.seed and not leader.has_opened):
+            self.follower.receive(frame)
+        if leader and frame.HasField("tip"):
+            leader.send_entry()
+        elif leader and frame.HasField("arrived"):
+            leader.arrived(frame.arrived)
+
+    # Stepping
+
+    def waits_for(self) -> list[Channel]:
+        tree = self.tree
+        if tree.summing and (names := tree.summing.awaited(self._next_round)):
+            return [link for link in tree.links.values() if link.peer in names]
+        return [tree.parent] if tree.parent else []
+
+    def can_step(self, *, held: bool) -> bool:
+        """A pause holds back only the leader's sums."""
+        has_work = self.follower.queue or self.stage is Stage.TRAINING
+        return bool(has_work) or self._can_aggregate or self._owes_snapshot
+
+    @property
+    def is_urgent(self) -> bool:
+        return self._can_aggregate or self._owes_snapshot
+
+    def deadline(self, late: Round | None) -> float:
+        return 0 if self._can_aggregate else math.inf
+
+    def begin_round(self) -> Round:
+        member, self._has_begun = self.member, True
+        return Round(self.local.round + 1, member.start(), self.recipe, member, member.correction())
+
+    def step(self, gradient: Gradient | None) -> bool:
+        if gradient:
+            self._publish(gradient)
+        elif self._owes_snapshot:
+            assert self._leader
+            self._leader.send_snapshot(self.member.common, self._own_marks(), self._view.leading)
+        elif self.follower.queue:
+            return self._apply(self.follower.queue[0])
+        else:
+            self._aggregate()
+        return False
+
+    def cover(self, late: Round | None, now: float, *, held: bool) -> None:
+        if (summing := self.tree.summing) and self._pace.typical:
+            # The aggregators below have their own deadlines to wait for first.
+            levels = 1 + any(
+                each.aggregates and not each.is_parent for each in self.tree.links.values()
+            )
+            if self._view.paused or not self._is_next_sum_open:
+                summing.wait_anew()
+            else:
+                summing.watch(now, levels * self._pace.patience)
+        while self._can_aggregate:
+            self._aggregate()
+
+    def compare_models(self) -> None:
+        """The leader writes its model's digest before the next round, for all to compare."""
+        self._check_due = bool(self._leader)
+
+    def checkpoint_parts(self) -> Mapping[str, Array]:
+        """What a restart needs, besides the model, to go on by the entries."""
+        place = self.follower.applied
+        if not place.term or self.follower.is_astray:
+            return {}
+        manifest = pb.Manifest(position=place.position, opening=place.term.opening)
+        encoded = np.frombuffer(manifest.SerializeToString(), np.uint8)
+        return state_parts(self.member.common) | {_MANIFEST: encoded}
+
+    def describe(self, report: pb.Report) -> None:
+        follower = self.follower
+        report.following, report.era = follower.reported, follower.applied.position.term
+        if self._journal.since is not None:
+            report.estimate_since = self._journal.since
+        if self._leader:
+            entry = follower.awaits
+            report.logged = entry.message.round if entry else follower.tip.position.round
+        if self.stage is Stage.DONE:
+            report.digest = self.digest()
+
+    def _publish(self, gradient: Gradient) -> None:
+        journal, summing = self._journal, self.tree.summing
+        if journal.since is None or journal.began != self.member.common.began:
+            journal.since, journal.began = self.local.round, self.member.common.began
+        if journal.is_long:
+            journal.rewrite(summing.aggregator.E if summing else None)
+        missed = max(0, self.local.round + 1 - gradient.round.number)
+        buffers = gradient.round.model.buffers
+        delta = self.member.publish(gradient.values, buffers, gradient.weight, missed)
+        is_slow = self._pace.slow and self.recipe.local_steps == 1  # Else it takes fewer steps.
+        self.tree.publish(replace(delta, proposal=self._proposal(delta)), slow=is_slow)
+
+    def _proposal(self, delta: Delta) -> Proposal:
+        if not self._proposer:
+            return Proposal()
+        if delta.is_pass:
+            return Proposal(idle=(1 << len(self.local.layout.select(Role.TRAINED))) - 1)
+        return self._proposer.propose(
+            self.recipe, delta.round, self.member.common.decision.settings
+        )
+
+    # Applying the log
+
+    def _apply(self, queued: Queued) -> bool:
+        """Whether that was a round which the node's training has a part in."""
+        follower, term, entry = self.follower, queued.place.term, queued.entry
+        assert term
+        try:
+            if entry:
+                self._apply_entry(entry, term)
+            else:
+                self._restore(queued.place, term, queued.parts or {})
+        except PayloadError as error:
+            follower.reject(error)
+            return False
+        self._fade()
+        follower.done()
+        if entry and entry.message.digest and entry.message.digest != self.digest():
+            follower.go_astray()
+        elif not entry or entry.message.digest:
+            self._checked = queued.place.position
+        is_round = bool(entry and entry.message.sealed) and self._has_begun
+        self.local.health.rounds += is_round and bool(self._view.incarnation)
+        return is_round
+
+    def _apply_entry(self, entry: LogEntry, term: Term) -> None:
+        common = self.member.common
+        if entry.message.sealed:
+            total = term.unseal(entry, self.follower.applied.position.hash, self.sizes)
+            common.apply(total, self._descend_as_decided)
+            self.local.round, self._marks = common.round, None
+        elif opening := entry.opening:
+            self._enter(term)
+            if opening.restarts:
+                self.member.common = Common(self.recipe, common.layout, common.model, common.round)
+                self.member.common.began = opening.term
+
+    def _restore(self, place: Place, term: Term, parts: Mapping[str, Payload]) -> None:
+        local, round_, follower = self.local, place.position.round, self.follower
+        model = with_tensors(local.layout, local.model, parts)
+        common = Common(term.recipe, local.layout, model, round_)
+        load_state(common, parts)
+        if local.optimizer and OPTIMIZER in parts:
+            local.optimizer.adopt_state(parts[OPTIMIZER])
+        log.info("%s takes the fleet's snapshot of round %d", local.name, round_)
+        same = model.frozen is local.model.frozen
+        local.adopt(
+            round_, model, local.marks if same else frozen.marks(local.layout, model.frozen)
+        )
+        if follower.was_forked and self._journal.since is not None and not follower.is_astray:
+            self._journal.since = round_  # `G` lacks some of its deltas, so all must fade.
+        follower.is_astray = follower.was_forked = False
+        self.member.common, self._marks = common, None
+        self._enter(term)
+
+    def _enter(self, term: Term) -> None:
+        """The last term's leader may have summed a delta, and never written that round."""
+        self.recipe = self.member.common.recipe = self.member.guard.recipe = term.recipe
+        if self.tree.summing:
+            self.tree.summing.aggregator.recipe = term.recipe
+        self.tree.delta_round = self.tree.sum_round = 0
+
+    def _fade(self) -> None:
+        """Does to the node's estimate what the log has done to `G`."""
+        member, journal, summing = self.member, self._journal, self.tree.summing
+        if member.common.began > journal.began:
+            journal.began, member.fades = member.common.began, member.common.fades
+            if journal.since is not None:
+                member.g.fill(0)
+                member.e.fill(0)
+                self.tree.drop_pending()
+                journal.since = None
+                journal.rewrite(None)
+        elif member.common.began == journal.began and member.common.fades > member.fades:
+            if summing:
+                summing.aggregator.fade(member.common.fades - member.fades)
+            member.fade()
+
+    def _descend_as_decided(self, x: Vector, v: Vector, factor: float) -> None:
+        common = self.member.common
+        if self._proposer and self.recipe.own_optimizer:
+            self._proposer.follow(self.recipe, common.round + 1, common.decision)
+        self._descend(x, v, factor)
+
+    def _resume(self) -> Place:
+        """The place of the node's checkpoint, or else the one that its model alone stands for."""
+        parts, trust = self.local.stored, self._trust
+        self.local.stored = {}
+        if _MANIFEST not in parts:
+            return Place(pb.Position(hash=self.digest(), round=self.local.round))
+        assert trust.log_keys
+        manifest = pb.Manifest.FromString(parts[_MANIFEST].tobytes())
+        term = Term.check(manifest.opening, trust.authority, trust.charter.run, trust.log_keys)
+        load_state(self.member.common, parts)
+        self.member.fade()
+        self._journal.began = self.member.common.began
+        self._enter(term)
+        return Place(manifest.position, term)
+
+    def _own_marks(self) -> Mapping[str, bytes]:
+        local, keys = self.local, self._trust.log_keys
+        assert keys
+        self._marks = self._marks or marks_of(local.layout, local.model, local.marks, keys.salt)
+        return self._marks
+
+    def digest(self) -> bytes:
+        return model_digest(self.local.round, self._own_marks())
+
+    # Aggregating
+
+    @property
+    def _next_round(self) -> int:
+        return self.follower.tip.position.round + 1
+
+    @property
+    def _is_current(self) -> bool:
+        view = self._view
+        return view.revision == self._trust.charter.revision and not view.ended
+
+    @property
+    def _can_open(self) -> bool:
+        leader, follower, leading = self._leader, self.follower, self._view.leading
+        if not leader or leader.has_opened or not (self._is_current and self._trust.own_proof):
+            return False
+        if leading.seed:
+            return not follower.queue
+        if follower.state is Following.REJECTING:  # The valid log ends here.
+            return not follower.queue and not follower.is_astray
+        is_at_the_head = follower.state in (Following.FED, Following.WAITING)
+        is_at_the_head &= not self.expects_more and not follower.is_astray
+        return is_at_the_head and self.local.round >= leading.floor
+
+    @property
+    def _can_check(self) -> bool:
+        leader, follower = self._leader, self.follower
+        if not (leader and leader.can_write and self._is_current) or follower.queue:
+            return False
+        is_due = self._check_due or self.local.round >= self.recipe.rounds
+        return is_due and follower.applied.position != self._checked
+
+    @property
+    def _is_next_sum_open(self) -> bool:
+        leader, tree, tip = self._leader, self.tree, self.follower.tip
+        if not (tip.term and self._is_current) or self._next_round > tip.term.recipe.rounds:
+            return False
+        if leader:
+            return leader.can_write and not (self._view.paused or self._can_check)
+        return not tree.is_sum_pending and tree.sum_round < self._next_round
+
+    @property
+    def _can_sum(self) -> bool:
+        summing = self.tree.summing
+        return bool(summing and self._is_next_sum_open and not summing.awaited(self._next_round))
+
+    @property
+    def _can_aggregate(self) -> bool:
+        return bool(self.tree.summing) and (self._can_open or self._can_check or self._can_sum)
+
+    @property
+    def _owes_snapshot(self) -> bool:
+        leader, ticket = self._leader, self._view.leading.snapshot
+        if not leader or ticket in (0, leader.ticket) or self.follower.state is not Following.FED:
+            return False
+        return leader.has_opened and self.follower.applied.position.term == leader.term
+
+    def _aggregate(self) -> None:
+        """Does the first of an aggregator's tasks that is due."""
+        leader, view = self._leader, self._view
+        if leader and self._can_open:
+            if self.follower.is_astray:
+                self.follower.is_astray = False
+                position = pb.Position(hash=self.digest(), round=self.local.round)
+                self.follower.applied = self.follower.tip = Place(position)
+            leader.open(view.recipe, self.digest(), restarts=view.leading.seed)
+        elif leader and self._can_check:
+            self._check_due = False
+            leader.check(self.digest())
+        elif self._can_sum:
+            round_ = self._next_round
+            if summed := self.tree.sum(round_, fades=round_ <= view.leading.fade_until):
+                total, senders = summed
+                if leader:
+                    leader.append(total)
+                else:
+                    self.tree.send_up(total)
+                self.tree.send_receipts(senders)
+
+    def _resign(self, leader: Leader) -> None:
+        follower = self.follower
+        if follower.awaits and leader.unlogged:
+            self.tree.take_back(leader.unlogged)
+        self._leader = follower.awaits = None
+        follower.leads, self._check_due, self._must_ask = False, False, True

@@ -1,0 +1,435 @@
+"""A node in one run. It does no I/O and keeps no time: `duty` tells its driver what to do next.
+
+    duty         the driver                    then tells the node
+    COMPUTE      computes a gradient           `begin_round` before, and `submit` after
+    STEP         holds the node while it runs  `step`
+    CHECKPOINT   stores the model              `skips_checkpoint` before, and `checkpointed` after
+    SAVE         writes the run's result       `saved`
+    WAIT         feeds it what the relay sends
+    LEAVE        stops, since the run has ended
+
+Another thread calls `watch` now and then, which keeps the fleet going while a gradient is late.
+
+On a graph, each admission to the fleet gets a new Exchange. On the mesh, one lasts for the run.
+Without one, the node still holds its last model.
+"""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from beer_flwr.core.layout import Model, Vector
+from beer_flwr.core.step.settings import Recipe
+from beer_flwr.core.step.stages import for_missed_steps
+from beer_flwr.protocol.node.channel import Channel
+from beer_flwr.protocol.node.checkpoint_budget import CheckpointBudget
+from beer_flwr.protocol.node.exchange import Exchange, Gradient, LocalState, Round, Stage
+from beer_flwr.protocol.node.graph.on_graph import OnGraph
+from beer_flwr.protocol.node.mesh.on_mesh import OnMesh
+from beer_flwr.protocol.node.pace import Pace
+from beer_flwr.protocol.node.sealing import Sealing
+from beer_flwr.protocol.node.trust import Trust
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import decode_recipe
+
+log = logging.getLogger(__name__)
+
+
+class Duty(Enum):
+    COMPUTE = auto()
+    STEP = auto()
+    CHECKPOINT = auto()
+    SAVE = auto()
+    WAIT = auto()
+    LEAVE = auto()
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a round's computing gave."""
+
+    gradient: Vector
+    loss: float | None = None
+    examples: float | None = None
+    share_done: float = 1  # of its local steps
+    skipped_batches: int = 0  # so far
+    timed: bool = True  # its time says something of the node's pace
+
+
+class Node:
+    """`local` has the model of its newest checkpoint, or else the initial one at round 0."""
+
+    def __init__(self, local: LocalState, trust: Trust) -> None:
+        self.local, self.trust = local, trust
+        self._sealing = Sealing(trust, local.outbox)
+        self.view = pb.View()
+        self.recipe: Recipe | None = None
+        self.exchange: Exchange | None = None
+        self.bytes_received = 0
+        self.rests = 0  # rounds for which its task had no examples
+        self.checkpoint = local.round
+        self.loss: float | None = None
+        self._work: Round | Gradient | None = None  # being computed, or waiting for its step
+        self.pace = Pace()
+        self.busy_since: float | None = None  # while the driver stores or saves a model
+        self._told: dict[str, Any] = {}
+        self._checkpoint_due = False
+        self._skipped_checkpoint = False
+        self._checkpoint_budget = CheckpointBudget(local.model.x.nbytes)
+        self._saved: object = None  # the `ending` whose model has been saved
+        self._final_round = local.round  # no checkpoint holds a last round that was not agreed
+        self._past_epochs: dict[int, int] = {}  # the last version seen of each
+        self._greeted_era = 0
+
+    @property
+    def model(self) -> Model:
+        return self.local.model
+
+    @property
+    def round(self) -> int:
+        """The round of `model`."""
+        return self.local.round
+
+    @property
+    def mesh(self) -> OnMesh | None:
+        return self.exchange if isinstance(self.exchange, OnMesh) else None
+
+    @property
+    def has_round(self) -> bool:
+        return bool(self.exchange and self.exchange.owner)
+
+    @property
+    def links(self) -> list[Channel]:
+        return list(self.exchange.links.values()) if self.exchange else []
+
+    @property
+    def health(self) -> pb.Health:
+        health = self.local.health
+        health.rejected, health.rejection = self.trust.rejected, self.trust.rejection
+        return health
+
+    @property
+    def is_final(self) -> bool:
+        """Whether `model` is the run's result."""
+        return bool(self.recipe and min(self.round, self._final_round) >= self.recipe.last_round)
+
+    @property
+    def may_checkpoint(self) -> bool:
+        unfinished = not self.recipe or self.round < self.recipe.last_round
+        # A new era may have ended with another model, under the same round.
+        ended_anew = (
+            self.exchange and self.exchange.stage is Stage.DONE and self._saved != self.ending
+        )
+        return (self.round != self.checkpoint or bool(ended_anew)) and (unfinished or self.is_final)
+
+    @property
+    def _is_outdated(self) -> bool:
+        """Whether its plan is newer than its view. That plan may have revoked a link."""
+        return self.view.revision != self.trust.charter.revision
+
+    @property
+    def _is_held(self) -> bool:
+        return bool(self.view.paused) or self._is_outdated
+
+    # For the driver
+
+    def duty(self) -> Duty:
+        exchange = self.exchange
+        if isinstance(self._work, Round):
+            return Duty.WAIT
+        if self._checkpoint_due and not (exchange and exchange.stage is Stage.MIXING):
+            return Duty.CHECKPOINT
+        if self.view.ended and (self.is_final or not (self.mesh and self.mesh.expects_more)):
+            return Duty.SAVE if self.is_final and not self._saved else Duty.LEAVE
+        if not exchange:
+            return Duty.WAIT
+        if exchange.is_urgent:
+            return Duty.STEP
+        if (stage := exchange.stage) is Stage.DONE:
+            return Duty.WAIT if self._saved == self.ending else Duty.SAVE
+        if stage is Stage.TRAINING and not self._gradient():
+            return Duty.COMPUTE  # it needs no neighbour: their messages travel meanwhile
+        return Duty.STEP if exchange.can_step(held=self._is_held) else Duty.WAIT
+
+    def begin_round(self, now: float) -> Round:
+        assert self.exchange
+        self.pace.begin(now)
+        self._checkpoint_budget.begin(now)
+        self._work = self.exchange.begin_round()
+        return self._work
+
+    def submit(self, work: Work, now: float) -> None:
+        """It takes over the gradient, which is dropped if the node has lost its round meanwhile."""
+        assert isinstance(self._work, Round)
+        weight = float(np.float32(self._work.recipe.weight(self.local.name, work.examples)))
+        weight *= not self.local.health.budget_spent
+        self.rests += not weight
+        if work.share_done != 1:
+            work.gradient[...] *= np.float32(for_missed_steps(work.share_done))
+        self._work = Gradient(self._work, work.gradient, weight)
+        self.loss, self.local.examples, self.pace.excused = work.loss, work.examples, False
+        if weight and work.timed:  # a round of rest says nothing of its pace
+            self.pace.end(now, work.share_done)
+        health = self.local.health
+        health.work += work.share_done
+        health.slow, health.skipped_batches = self.pace.slow, work.skipped_batches
+        if self.exchange and self._gradient():
+            self.exchange.submitted(self._work)
+
+    def step(self) -> bool:
+        """Whether that has completed a round."""
+        with self._stepping() as exchange:
+            gradient = self._gradient() if exchange.stage is Stage.TRAINING else None
+            completed = exchange.step(gradient)
+        if gradient and not any(link.complaint for link in self.links):
+            self._work = None
+        return completed
+
+    def deadline(self) -> float:
+        """From when on `watch` has work. It has none while the driver is free to do that."""
+        late = self._work if isinstance(self._work, Round) else None
+        is_away = late or self.busy_since is not None
+        return self.exchange.deadline(late) if self.exchange and is_away else math.inf
+
+    def watch(self, now: float) -> None:
+        """Keeps the fleet going while a gradient is late, be it this node's or a child's."""
+        self.pace.excused = self.pace.is_excused(now)
+        if self.exchange:
+            with self._stepping() as exchange:
+                late = self._work if isinstance(self._work, Round) else None
+                exchange.cover(late, now, held=self._is_held)
+
+    @contextmanager
+    def _stepping(self) -> Iterator[Exchange]:
+        exchange, before = self.exchange, self.round
+        assert exchange
+        try:
+            yield exchange
+        except BaseException:
+            self.exchange = None  # half a step must never reach a neighbour
+            raise
+        interval = max(1, self.view.checkpoint_rounds)
+        self._checkpoint_due |= self.round // interval > before // interval
+        self._note_ending()
+
+    def skips_checkpoint(self, now: float) -> bool:
+        """Drops the checkpoint that is due if the budget has no time for it, and says so.
+
+        The final model is stored all the same, as a part of SAVE.
+        """
+        optional = self.view.may_skip_checkpoints and not self.view.ended
+        if skips := optional and not self._checkpoint_budget.allows(now):
+            self._checkpoint_due, self._skipped_checkpoint = False, True
+        return skips
+
+    def checkpointed(self, round_: int | None, seconds: float) -> None:
+        """With None, nothing was stored."""
+        self._checkpoint_due = self._skipped_checkpoint = False
+        if round_ is not None:
+            self.checkpoint = round_
+            self._checkpoint_budget.spend(seconds)
+
+    @property
+    def ending(self) -> object:
+        """Names the final model, which a new era may change."""
+        if self.mesh:
+            return (
+                self.mesh.digest()
+                if self.round >= self.mesh.recipe.rounds or self.is_final
+                else None
+            )
+        return self.view.epoch, self.view.incarnation, self.view.era
+
+    def saved(self, ending: object) -> None:
+        self._saved = ending
+
+    def take_final(self, model: Model, marks: bytes) -> None:
+        """The result of a run that has ended without this node."""
+        assert self.recipe
+        self.local.adopt(self.recipe.last_round, model, marks)
+        self._final_round, self._checkpoint_due, self.exchange = self.round, True, None
+
+    def _gradient(self) -> Gradient | None:
+        work, owner = self._work, self.exchange and self.exchange.owner
+        return work if isinstance(work, Gradient) and work.round.owner is owner else None
+
+    def _note_ending(self) -> None:
+        if self.exchange and self.exchange.stage is Stage.DONE:
+            self._final_round = self.round
+
+    # From and to the relay
+
+    def receive_view(self, view: pb.View) -> bool:
+        """Whether the signed plan allows it."""
+        if (peers := self.trust.neighbours(view)) is None:
+            self.close_routes()
+            return False
+        revised = view.revision != self.view.revision
+        if not self._is_stale(view):
+            self._sealing.follow(view, peers)
+            self._follow(view)
+        outbox, followed = self.local.outbox, self.view
+        current = (view.epoch, view.revision) == (followed.epoch, followed.revision)
+        before, routes = outbox.routes, {n.link for n in view.neighbours}
+        outbox.routes = routes if current and view.incarnation else set()
+        if self.mesh:
+            self.mesh.follow_log(anew=before is None)
+        if self.exchange:
+            # A relay that has only now caught up with our view has passed nothing on so far.
+            repair = before is None or view.era == self._greeted_era
+            repair |= revised and bool(self._greeted_era)
+            self._sealing.greet(self.exchange, outbox.routes - (before or set()), repair=repair)
+            self._greeted_era = self.exchange.era
+        return True
+
+    def close_routes(self) -> None:
+        """It sends nothing more until a view that the newest plan allows."""
+        outbox = self.local.outbox
+        outbox.routes = None if outbox.routes is None else set()
+
+    def resync(self, links: Iterable[int]) -> None:
+        """Parcels may have been lost on these links."""
+        if self.exchange:
+            self._sealing.greet(self.exchange, links, repair=True)
+
+    def receive_chunk(self, chunk: pb.Chunk, frame_bytes: int) -> None:
+        self.bytes_received += frame_bytes
+        exchange = self.exchange
+        link = exchange.links.get(chunk.links[0]) if exchange and chunk.links else None
+        if not exchange or not link or link.complaint or self._is_outdated or self.view.ended:
+            return
+        with link.blaming():
+            self._sealing.receive(exchange, link, chunk)
+        if link.complaint:
+            exchange.complained()
+        self._note_ending()
+
+    def receive_log(self, frame: pb.LogFrame, frame_bytes: int) -> None:
+        self.bytes_received += frame_bytes
+        if self.mesh:
+            self.mesh.receive_log(frame)
+
+    def report(self, now: float) -> pb.Report:
+        activity = self._activity()
+        blocked = activity in (pb.Report.ACTIVITY_WAITING, pb.Report.ACTIVITY_JOINING)
+        waits = self.exchange.waits_for() if self.exchange and blocked else []
+        examples, seconds = self.local.examples, self.pace.seconds
+        if seconds is not None and isinstance(self._work, Round):
+            seconds = max(seconds, self.pace.elapsed(now))
+        elif seconds is not None and self.busy_since is not None:
+            seconds = max(seconds, now - self.busy_since)
+        report = pb.Report(
+            run=self.view.run,
+            incarnation=self.view.incarnation,
+            era=self.view.era,
+            activity=activity,
+            has_round=self.has_round,
+            round=self.round,
+            checkpoint=self.checkpoint,
+            skipped_checkpoint=self._skipped_checkpoint,
+            waiting_for=[link.peer for link in waits],
+            complaints=[link.complaint for link in self.links if link.complaint],
+            loss=self.loss,
+            examples=None if examples is None else int(np.ceil(examples)),
+            bytes_sent=self.local.outbox.bytes_sent,
+            bytes_received=self.bytes_received,
+            seconds=seconds,
+            health=self.health,
+            version=self.view.version,
+            evaluating=self.pace.excused,
+            final=self.is_final,
+            **self._told,
+        )
+        if self.mesh:
+            self.mesh.describe(report)
+        if self.local.private:
+            for field in ("loss", "evaluation", "kept"):
+                report.ClearField(field)
+            report.health.skipped_batches = 0
+        return report
+
+    def tell(self, **fields: Any) -> None:
+        """Sets fields of its reports that training has no part in."""
+        self._told = self._told | fields
+
+    def news(self) -> object:
+        """When this changes, the coordinator should get a report at once."""
+        activity = self._activity()
+        return (
+            self.view.incarnation,
+            self.view.incarnation and self.view.paused and self.view.version,
+            self.has_round,
+            not self.has_round and activity,
+            activity == pb.Report.ACTIVITY_FINISHED and self.view.era,
+            self.mesh and self.mesh.follower.reported,
+            self.checkpoint,
+            self._skipped_checkpoint,
+            self.pace.seconds is None,
+            self.local.health.aside,
+            self.pace.excused,
+            self.is_final,
+            self._told,
+            self.local.health.budget_spent,
+            math.ceil(100 * self.local.health.epsilon),  # as the status shows it
+            [link.id for link in self.links if link.complaint],
+        )
+
+    def _activity(self) -> "pb.Report.Activity.ValueType":
+        exchange = self.exchange
+        if isinstance(self._work, Round) or self.busy_since is not None:
+            return pb.Report.ACTIVITY_COMPUTING
+        if not exchange or not exchange.owner:
+            return pb.Report.ACTIVITY_JOINING
+        if exchange.stage is Stage.DONE and self._saved == self.ending:
+            return pb.Report.ACTIVITY_FINISHED
+        return pb.Report.ACTIVITY_WAITING
+
+    # Membership
+
+    def _is_stale(self, view: pb.View) -> bool:
+        if view.epoch == self.view.epoch:
+            return view.version < self.view.version
+        # A lagging relay may have lured us out of the live epoch. If that admits us, it is alive.
+        news = view.version if view.ended else view.incarnation
+        return news <= self._past_epochs.get(view.epoch, -1)
+
+    def _follow(self, view: pb.View) -> None:
+        if view.epoch != self.view.epoch:
+            self._past_epochs[self.view.epoch] = self.view.version
+        reborn = (view.epoch, view.incarnation) != (self.view.epoch, self.view.incarnation)
+        self.view, self.pace.typical = view, view.pace
+        if view.HasField("recipe") and (view.incarnation or view.ended or view.recipe.mesh):
+            self.recipe = decode_recipe(view.recipe)
+        if self.recipe and self.recipe.mesh:
+            self._follow_on_the_mesh(view, self.recipe)
+        else:
+            self._follow_on_a_graph(view, reborn=reborn)
+        self._note_ending()
+
+    def _follow_on_the_mesh(self, view: pb.View, recipe: Recipe) -> None:
+        if not self.exchange and self.trust.log_keys:
+            self.exchange = OnMesh(self.local, recipe, self.trust, self.pace)
+        if self.exchange:
+            self.exchange.follow(view)
+
+    def _follow_on_a_graph(self, view: pb.View, *, reborn: bool) -> None:
+        if reborn:
+            self.exchange = None
+        if reborn and view.incarnation and self.recipe and not view.ended:
+            self.exchange = OnGraph(self.local, self.recipe, self.pace)
+            if view.seed:
+                self.local.round -= bool(view.reopens and self.round)  # closing was no training
+                log.info(
+                    "%s seeds the fleet with its model of round %d", self.local.name, self.round
+                )
+                self.exchange.seed()
+        if isinstance(self.exchange, OnGraph) and self.recipe:
+            self.exchange.reschedule(self.recipe)
+            if not view.ended:  # its results name the links that it ended with
+                self.exchange.follow(view)

@@ -1,0 +1,115 @@
+"""What a node believes: the newest plan that the admin has signed, and not a relay's word."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+
+from beer_flwr.errors import PayloadError
+from beer_flwr.protocol.charter import open_charter, proven_entry, signer_of
+from beer_flwr.protocol.keyring import Keyring, Peer
+from beer_flwr.protocol.log_keys import LogKeys
+from beer_flwr.protocol.signed_settings import signed_recipe
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import printable
+from beer_flwr.wire.signatures import PublicKey
+
+log = logging.getLogger(__name__)
+
+_LOGGED_REASONS = 20
+
+
+class Trust:
+    """It lasts as long as the process. `signed` should outlast that."""
+
+    def __init__(self, name: str, authority: PublicKey, keyring: Keyring, issued: int = 0) -> None:
+        """No plan from before the revision that `issued` its certificate can have this node."""
+        self.keyring = keyring
+        self.signed, self.charter = pb.SignedPlan(), pb.Charter()
+        self.rejected, self.rejection = 0, ""
+        self.authority, self._name, self._issued = authority, name, issued
+        self.log_keys: LogKeys | None = None  # Of the newest plan that it has had them for.
+        self._logged: set[str] = set()
+        # Under the present charter:
+        self.own_proof: pb.Proof | None = None  # Of its key, once it leads.
+        self._ordinary: set[str] = set()  # The neighbours that may not aggregate.
+        self._planned: set[str] | None = None
+        self._introduced: dict[tuple[str, int], Peer] = {}
+
+    def offer(self, signed: pb.SignedPlan) -> int:
+        """Above 0 if it is newer, and now holds. Below 0 if the relay should be sent ours."""
+        with self._rejecting():
+            charter = open_charter(signed, self.authority)
+            if not self.charter.revision and charter.revision < self._issued:
+                raise PayloadError(f"plan {charter.revision}, which is older than this node")
+            ahead = charter.revision - self.charter.revision
+            if ahead > 0:
+                self.signed, self.charter = copy(signed), charter
+                self._planned, self._introduced = None, {}
+                self.own_proof, self._ordinary = None, set()
+            elif ahead < 0:
+                self.reject(f"plan {charter.revision}, though plan {self.charter.revision} exists")
+            if ahead >= 0 and signed.log_key:
+                keys = LogKeys.unwrap(signed.log_key, self.keyring.signer, self.authority, charter)
+                self.log_keys = keys or self.log_keys
+            return ahead
+        return 0
+
+    def introduce(self, introduction: pb.Introduction) -> None:
+        with self._rejecting():
+            entry = proven_entry(introduction.proof, self.charter)
+            if entry.key and entry.name == self._name:
+                self.own_proof = introduction.proof
+            elif entry.key or entry.fingerprint:
+                self._ordinary |= {entry.name} if entry.may_not_aggregate else set()
+                credentials = introduction.credentials
+                peer = self.keyring.peer(credentials.wrapping_key, signer_of(entry, credentials))
+                self._introduced[entry.name, introduction.session] = peer
+            elif entry.name == self._name:
+                self._planned = set(entry.neighbours)
+
+    def neighbours(self, view: pb.View) -> dict[str, Peer] | None:
+        """By name. None if the plan does not allow this view."""
+        with self._rejecting():
+            charter = self.charter
+            if not charter.revision or (view.run, view.revision) != (charter.run, charter.revision):
+                raise PayloadError("a view under another plan than the newest")
+            if view.HasField("recipe"):
+                signed_recipe(view.recipe, charter)
+            has_key = self.log_keys and self.log_keys.revision == charter.revision
+            if view.recipe.mesh and view.incarnation and not (has_key or view.ended):
+                raise PayloadError("a place on the mesh without the key to its log")
+            peers: dict[str, Peer] = {}
+            for entry in view.neighbours:
+                peer = self._introduced.get((entry.name, entry.session))
+                if not peer or entry.name in peers or entry.name == self._name:
+                    raise PayloadError(f"the neighbour {entry.name}, which the plan does not show")
+                sums = entry.aggregates or (view.recipe.mesh and entry.kin == entry.KIN_PARENT)
+                if sums and entry.name in self._ordinary:
+                    raise PayloadError(
+                        f"the aggregator {entry.name}, which the plan does not allow"
+                    )
+                peers[entry.name] = peer
+            if peers and not charter.complete:
+                self._require_planned(set(peers))
+            return peers
+        return None
+
+    def _require_planned(self, names: set[str]) -> None:
+        planned = self._planned or set()
+        bridged = self.charter.bridge and not planned <= names
+        if not bridged and (unplanned := names - planned):
+            raise PayloadError(f"a link to {min(unplanned)}, which the plan does not allow")
+
+    def reject(self, what: object) -> None:
+        self.rejected, self.rejection = self.rejected + 1, printable(str(what))
+        if self.rejection not in self._logged and len(self._logged) < _LOGGED_REASONS:
+            self._logged.add(self.rejection)
+            log.warning("%s rejects what came from its relay: %s", self._name, self.rejection)
+
+    @contextmanager
+    def _rejecting(self) -> Iterator[None]:
+        try:
+            yield
+        except PayloadError as error:
+            self.reject(error)

@@ -1,0 +1,1 @@
+"""What every relay runs: it admits streams, forwards chunks, and serves the log."""

@@ -1,0 +1,92 @@
+"""Passing chunks on along the current links, to this relay's nodes and to other relays."""
+
+from collections.abc import Mapping
+
+from beer_flwr.protocol.connections import NodeConnection, PeerConnection, Stream
+from beer_flwr.protocol.identity import violation
+from beer_flwr.protocol.relay import small_frames
+from beer_flwr.protocol.relay.directory import Directory
+from beer_flwr.wire import beer_pb2 as pb
+
+
+class Forwarder:
+    """For one membership. Its methods return the streams that a chunk went to."""
+
+    def __init__(
+        self,
+        directory: Directory,
+        nodes: Mapping[str, NodeConnection],
+        peers: Mapping[str, PeerConnection],
+    ) -> None:
+        self._directory, self._nodes, self._peers = directory, nodes, peers
+        # A node sends along the same links round after round.
+        self._last_routes: dict[str, tuple[list[int], dict[int, str]]] = {}
+
+    def from_node(self, node: NodeConnection, chunk: pb.Chunk) -> list[Stream]:
+        node.follow(chunk)
+        chunk.DiscardUnknownFields()  # they would get around the limits on size
+        if chunk.pull:
+            admin = node.pulls.get(chunk.pull)
+            if admin:
+                admin.send(pb.RelayFrame(chunk=chunk))
+            return [admin] if admin else []
+
+        directory = self._directory
+        links, routes = self._last_routes.get(node.name, (None, {}))
+        if links != node.links:
+            routes = self._route(node)
+            self._last_routes[node.name] = node.links, routes
+        # A link that has just closed, or that the node heard of first, is nobody's fault.
+        if not routes or directory.sessions.get(node.name) != node.session:
+            return []
+        # On every chunk, since the first may have gone nowhere.
+        if node.size > directory.most_bytes and not chunk.HasField("grant"):
+            most = directory.most_bytes
+            raise violation(f"a parcel of {node.size} bytes, where the model allows {most}")
+
+        streams = self._deliver(chunk, routes)
+        for peer in self._peers.values():
+            if far := [link for link, receiver in routes.items() if receiver in peer.nodes]:
+                chunk.links[:] = far
+                peer.stream.send(pb.PeerFrame(forward=pb.Forward(sender=node.name, chunk=chunk)))
+                streams.append(peer.stream)
+        return streams
+
+    def from_peer(self, sender: str, chunk: pb.Chunk) -> list[Stream]:
+        ends = {link: self._directory.far_end(link, sender) for link in chunk.links}
+        return self._deliver(chunk, {link: end for link, end in ends.items() if end})
+
+    def resync_neighbours_of(self, name: str) -> None:
+        """Until now there was no route to `name`, so what its neighbours here sent is lost."""
+        for neighbour in self._directory.neighbours.get(name, []):
+            if node := self._nodes.get(neighbour.name):
+                node.stream.send(pb.RelayFrame(resync=pb.Resync(links=[neighbour.link])))
+
+    def _route(self, node: NodeConnection) -> dict[int, str]:
+        """The receiver along each current link that the node has named."""
+        directory, routes = self._directory, {}
+        for link in node.links:
+            if receiver := directory.far_end(link, node.name):
+                routes[link] = receiver
+            elif link in directory.ends:
+                a, b = directory.ends[link]
+                raise violation(f"a message for a non-neighbour, along the link of {a} and {b}")
+        return routes
+
+    def _deliver(self, chunk: pb.Chunk, routes: dict[int, str]) -> list[Stream]:
+        chunk.links[:] = [0]
+        frame, sessions = pb.RelayFrame(), self._directory.sessions
+        frame.chunk.CopyFrom(chunk)
+        links, streams = frame.chunk.links, []
+        for link, name in routes.items():
+            node = self._nodes.get(name)
+            if node and sessions.get(name) == node.session:
+                links[0] = link
+                if node.small_frames:
+                    degree = len(self._directory.neighbours[name])
+                    for piece in small_frames.frames_of(frame.chunk, degree):
+                        node.stream.send(piece)
+                else:
+                    node.stream.send(frame)
+                streams.append(node.stream)
+        return streams
