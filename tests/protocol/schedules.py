@@ -26,7 +26,8 @@ def random_world(rng):
         "weighting": rng.choice(["uniform", "examples"]),
     }
     if rng.random() < MESH_SHARE:
-        nodes, topology = min(nodes, 6), "complete"
+        topology = "complete"
+        nodes = 35 if rng.random() < 0.02 else min(nodes, 6)  # So many need a tree.
         training["compressor"] = rng.choice(["auto", "auto", "sign", "topk:3"])
     else:
         tree = [[rng.randrange(node), node] for node in range(1, nodes)]
@@ -53,6 +54,9 @@ def inflict(kind, world, rng):
     """Breaks something now, and returns what mends it."""
     device = rng.choice(list(world.devices.values()))
     host = rng.choice(list(world.relays.values()))
+    if world.aggregators and rng.random() < 0.4:
+        device = rng.choice(world.aggregators)
+        world.seen["fault of an aggregator"] += 1
     world.seen[kind] += 1
     match kind:
         case "cut" | "cut relay":

@@ -49,8 +49,9 @@ def test_a_large_model_skips_even_its_first_checkpoint_in_a_short_run():
     assert budget.allows(1100)
 
 
-def test_a_node_that_skipped_can_restart_the_fleet_alone():
-    world = fleet([0.3, 0.01])
+@pytest.mark.parametrize("topology", ["auto", "ring"])
+def test_a_node_that_skipped_can_restart_the_fleet_alone(topology):
+    world = fleet([0.3, 0.01], topology=topology)
     world.reach(0, 20)
     world.until(lambda: world[0].node.round > world[0].stored[-1] + 3)
     for each in (world[0], world[1], world.relays["relay-0"]):
@@ -61,8 +62,8 @@ def test_a_node_that_skipped_can_restart_the_fleet_alone():
     assert world.members == [0]
 
 
-def test_a_node_that_left_long_ago_still_cannot():
-    world = fleet([0.3, 0.3])
+def test_a_node_that_left_a_graph_long_ago_still_cannot():
+    world = fleet([0.3, 0.3], topology="ring")
     world.reach(0, 5)
     world[0].stop()
     world.reach(1, 30)
@@ -70,4 +71,4 @@ def test_a_node_that_left_long_ago_still_cannot():
     world[0].start()
     world.run(4 * GRACE)
     assert world.members == []
-    assert f"round {world[1].stored[-1]}" in world.membership.paused
+    assert "no node here holds a model that new" in world.membership.paused

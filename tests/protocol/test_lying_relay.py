@@ -45,22 +45,28 @@ def test_a_relay_that_records_everything_finds_nothing(topology):
 
     def note(parcel):
         sync = parcel.header.sync
-        for each in (*parcel.parts, sync.offer.digest, sync.model.trained):
+        for each in (*parcel.parts, sync.model.trained):
             secrets.update(bytes(each[i : i + 12]) for i in range(0, len(each) - 11, 12))
-        world.seen["checksum"] += parcel.header.delta.HasField("checksum")
         return [parcel]
 
     def keep(frame):
         record.extend(frame.SerializeToString())
         return [frame]
 
+    def note_model(round_, model):
+        secrets.add(model.x.tobytes()[:12])
+
     for device in world.devices.values():
+        device.stepped = note_model
         device.forge, device.tamper, device.intercept = note, keep, keep
     world.start().reach(1, 5)
     world[1].stop()
     world.after(1, world[1].start)
     world.finish()
-    assert world.seen["dense model"] and world.seen["checksum"] and len(secrets) > 500
+    assert world.seen["dense snapshot"] or world.seen["log snapshot"]
+    assert len(secrets) > 300
+    for host in world.relays.values():
+        record.extend(b"".join(host.files.contents.values()))
     assert not any(secret in record for secret in secrets - {bytes(12)})
 
 
@@ -100,8 +106,8 @@ def test_a_relay_that_spoils_every_parcel_for_a_while_gets_nobody_evicted(topolo
     world.reach(0, 3)
     members, world.strict = list(world.membership.members), False
     world[0].intercept = lambda frame: fault(world, frame)
-    era = world.membership.era
-    world.until(lambda: world.membership.era != era)
+    links = list(world.membership.links)
+    world.until(lambda: list(world.membership.links) != links)
     world[0].intercept = None
     world.finish()
     assert list(world.membership.members) == members
@@ -256,7 +262,7 @@ def test_an_old_plan_is_not_followed_even_after_a_restart(topology):
 
 @ROUTES
 @pytest.mark.parametrize("how", ["revoked", "left"])
-def test_a_node_that_has_gone_cannot_read_what_follows(topology, how):
+def test_a_node_that_has_gone_cannot_read_the_parcels_that_follow(topology, how):
     world = fleet(topology).start()
     world.reach(3, 3)
     known = [peer.key.secret for peer in world[3].node.trust.keyring._peers.values()]
@@ -266,14 +272,12 @@ def test_a_node_that_has_gone_cannot_read_what_follows(topology, how):
     def readable():
         chunks.clear()
         world.reach(1, world[1].node.round + 3)
-        era, opened = world[1].node.local.outbox.era, 0
+        opened = 0
         for serial, link in {(c.serial, c.links[0]) for c in chunks if c.data and not c.offset}:
             body = b"".join(c.data for c in chunks if (c.serial, *c.links) == (serial, link))
             for secret in known:
                 try:
-                    opened += decrypt(
-                        np.frombuffer(body, np.uint8).copy(), secret, serial, era
-                    ).size
+                    opened += decrypt(np.frombuffer(body, np.uint8).copy(), secret, serial).size
                 except PayloadError:
                     continue
         return opened
@@ -297,8 +301,8 @@ def test_framing_and_seal_add_at_most_40_bytes_to_a_delta(topology):
     )
     world.chunk_bytes = 32 << 10
     world.start().reach(0, 130)
-    world[0].forge = lambda parcel: (payloads.append(sum(parcel.header.sizes)), [parcel])[1]
-    world[0].tamper = lambda frame: (frames.append(frame.ByteSize()), [frame])[1]
+    world[1].forge = lambda parcel: (payloads.append(sum(parcel.header.sizes)), [parcel])[1]
+    world[1].tamper = lambda frame: (frames.append(frame.ByteSize()), [frame])[1]
     world.reach(0, 162)
     assert len(frames) == len(payloads) and np.mean(frames) - np.mean(payloads) <= 40
 

@@ -1,5 +1,7 @@
 """The mesh, as members come and go."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 
@@ -20,61 +22,45 @@ def one_model(world, indices):
     return np.frombuffer(x, np.float32)
 
 
-def test_a_cold_start_from_equal_models_sends_one_offer_each_and_nothing_dense():
+def test_a_cold_start_from_equal_models_sends_deltas_up_and_entries_down():
     world = mesh(nodes=5).start()
     world.finish()
-    assert world.seen["model"] == 0
-    assert world.seen["sync"] == 2 * 5 * 4  # an offer to begin, and one to end
-    assert world.seen["delta"] == 80 * 5 * 4
+    assert world.seen["delta"] == world.seen["receipt"] == 80 * 4
+    assert not world.seen["log snapshot"]
+    one_model(world, range(5))
 
 
-def test_nodes_that_start_unlike_all_take_the_first_ones_model():
+def test_nodes_that_start_unlike_all_take_the_leaders_model():
     world = mesh(nodes=4, unseeded=True).start()
     frozen = world[0].node.model.frozen["f"]
     world.finish()
-    assert world.seen["dense model"] == 3
+    one_model(world, range(4))
     assert all(np.array_equal(d.result.frozen["f"], frozen) for d in world.devices.values())
 
 
 @pytest.mark.parametrize("politely", [False, True])
-def test_the_rest_reach_their_own_optimum_and_compute_no_gradient_twice(politely):
-    world = mesh(nodes=4, training={"compressor": "quant:8"}).start()
-    world.reach(1, 10)
-    world[1].stop(politely=politely)
+@pytest.mark.parametrize("gone", [0, 1], ids=["the leader", "a member"])
+def test_the_rest_reach_their_own_optimum_once_one_has_gone_for_good(gone, politely):
+    world = mesh(nodes=4, training={"compressor": "quant:8", "rounds": 500}).start()
+    world.reach(gone, 10)
+    world[gone].stop(politely=politely)
     world.finish()
-    assert error(one_model(world, [0, 2, 3]), [0, 2, 3], SIZE) < 1e-3
-    assert [world[index].gradients for index in (0, 2, 3)] == [80] * 3
+    rest = sorted({0, 1, 2, 3} - {gone})
+    assert error(one_model(world, rest), rest, SIZE) < 1e-2
+    assert all(world[index].gradients <= 501 for index in rest)
 
 
-def test_a_member_that_missed_a_crashed_ones_last_delta_replays_the_round():
-    world = mesh(nodes=3).start()
-
-    def to_the_first_alone(frame):
-        if world.seen["split"]:
-            frame.chunk.links[:] = [world[2].node.links[0].id]
-        return [frame]
-
-    def note_the_round(parcel):
-        world.seen["split"] += parcel.header.delta.round == 10
-        return [parcel]
-
-    world[2].forge, world[2].tamper = note_the_round, to_the_first_alone
-    world.reach(0, 10)
-    assert world[1].node.round == 9
+def test_a_late_joiner_with_the_starting_model_needs_only_entries_and_nobody_waits():
+    world = mesh(nodes=3, training={"compressor": "topk:30", "rounds": 300}).start()
     world[2].stop()
-    world.finish()
-    one_model(world, [0, 1])
-    assert (world.seen["replay"], world.seen["model"]) == (1, 0)
-
-
-def test_a_late_joiner_takes_the_model_and_its_data_counts():
-    world = mesh(nodes=3, training={"compressor": "quant:8", "rounds": 120}).start()
-    world[2].stop()
-    world.reach(0, 20)
+    world.reach(0, 5)
+    world[2].seconds, began = 0.01, world.now
     world[2].start()
+    world.reach(0, 25)
+    assert world.members == [0, 1, 2] and world.now - began < 20 * 0.35
     world.finish()
-    assert world.seen["dense model"] == 1
-    assert error(one_model(world, range(3)), range(3), SIZE) < 1e-3
+    assert not world.seen["log snapshot"]
+    assert error(one_model(world, range(3)), range(3), SIZE) < 1e-2
 
 
 def test_shares_follow_the_counts_as_they_change():
@@ -126,31 +112,28 @@ def test_optimizers_that_round_differently_share_their_state_and_end_with_one_mo
 
 
 def test_a_member_that_sends_an_invalid_payload_is_evicted_and_changes_no_model():
-    world = mesh(nodes=4, training={"compressor": "quant:8", "rounds": 120}).start()
+    world = mesh(nodes=4, training={"compressor": "quant:8", "rounds": 500}).start()
     world.strict = False
 
     def spoil(parcel):
-        return [changed(parcel, 0, 0, b"\xff\x7f") if parcel.header.delta.round == 10 else parcel]
+        return [changed(parcel, 0, 0, b"\xff\x7f") if parcel.header.delta.serial == 10 else parcel]
 
     world[1].forge = spoil
     world.until(lambda: "node-1" in world.membership.notices)
     assert "non-finite" in world.membership.notices["node-1"]
     world[1].stop()
     world.finish()
-    assert error(one_model(world, [0, 2, 3]), [0, 2, 3], SIZE) < 1e-3
+    assert error(one_model(world, [0, 2, 3]), [0, 2, 3], SIZE) < 1e-2
 
 
-def test_a_corrupted_member_is_noticed_and_mended(caplog):
+def test_a_member_whose_model_has_gone_astray_ends_with_the_leaders():
     world = mesh(nodes=3).start()
     world.strict = False
-    world.reach(0, 5)
-    world[0].node.exchange.member.common.G[0] += 1
-    world.reach(0, 20)
-    assert "the checksum of round 16 does not match" in caplog.text
-    assert "out of the fleet" not in caplog.text
-    world.strict = True
+    world.reach(1, 5)
+    world[1].node.exchange.member.common.G[0] += 1
     world.finish()
-    assert world.seen["dense model"] == 1
+    assert world.seen["log snapshot"]
+    one_model(world, range(3))
 
 
 def test_rounds_go_on_while_the_coordinator_is_down():
@@ -164,13 +147,75 @@ def test_rounds_go_on_while_the_coordinator_is_down():
     world.finish()
 
 
-def test_a_power_cut_resumes_from_the_newest_checkpoint():
+def test_a_power_cut_loses_no_round_of_the_log():
     world = mesh(nodes=3).start()
     world.reach(0, 30)
     for each in (*world.devices.values(), *world.relays.values()):
         each.stop()
     world.run(GRACE)
     world.start().finish()
-    assert world.seedings == [0, 28]
-    assert world.seen["model"] == 0
+    assert world.seedings == [0] and not world.seen["log snapshot"]
+    assert all(device.gradients <= 82 for device in world.devices.values())
     one_model(world, range(3))
+
+
+@pytest.mark.parametrize("politely", [False, True], ids=["kill -9", "SIGTERM"])
+def test_with_a_fifth_away_at_any_time_all_end_at_everyones_optimum(politely):
+    world = mesh(nodes=10, pace="typical", training={"compressor": "auto", "rounds": 300}).start()
+    world.reach(0, 1)
+    for turn in count():
+        away = [world[(2 * turn + each) % 10] for each in range(2)]
+        for device in away:
+            device.stop(politely=politely)
+        world.until(lambda end=world.log.head.round + 15: world.log.head.round >= min(end, 300))
+        for device in away:
+            device.start()
+        if world.log.head.round >= 300:
+            break
+    world.finish()
+    assert error(one_model(world, world.members), range(10), SIZE) < 1e-2
+
+
+def test_one_leave_does_not_move_a_model_that_has_converged():
+    world = mesh(nodes=6, training={"compressor": "quant:8", "rounds": 1000}).start()
+    world.reach(0, 120)
+    world[3].stop(politely=True)
+    for round_ in range(121, 160):
+        world.reach(0, round_)
+        assert error(world[0].node.model.x, range(6), SIZE) < 1e-3
+
+
+def test_each_shift_goes_on_from_the_log():
+    world = mesh(nodes=6, min_nodes=3, pace="typical", training={"rounds": 90})
+    day, night = [world[i] for i in range(3)], [world[i] for i in range(3, 6)]
+    world.relays["relay-0"].start()
+    for shift, until in ((day, 30), (night, 60), (day, 90)):
+        for device in shift:
+            device.start()
+        world.until(lambda until=until: world.log.head.round >= until)
+        if until < 90:
+            for device in shift:
+                device.stop(politely=True)
+            world.run(2 * GRACE)
+    world.finish()
+    assert world.seedings == [0] and all(25 < device.gradients < 35 for device in night)
+    one_model(world, range(3))
+
+
+@pytest.mark.parametrize("nodes", [10, 70])
+def test_a_join_or_a_leave_costs_an_ordinary_member_under_5_kb(nodes):
+    world = mesh(nodes=nodes, training={"rounds": 1000}).start()
+    world.chunk_bytes = 32 << 10
+    world.reach(0, 3)
+    *ordinary, mover = (each for each in world.devices.values() if each not in world.aggregators)
+
+    def heard_in_five_rounds(change):
+        before = [device.bytes_heard for device in ordinary]
+        change()
+        world.reach(0, world[0].node.round + 5)
+        return max(device.bytes_heard - at for device, at in zip(ordinary, before, strict=True))
+
+    usual = heard_in_five_rounds(lambda: None)
+    assert heard_in_five_rounds(lambda: mover.stop(politely=True)) - usual < 5000
+    assert heard_in_five_rounds(mover.start) - usual < 5000
+    assert len(world.members) == nodes

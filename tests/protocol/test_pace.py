@@ -52,7 +52,8 @@ def test_a_device_ten_times_slower_costs_little_time_and_its_data_counts(topolog
     assert health(uneven, 0).slow and not health(uneven, 1).slow
     assert health(uneven, 0).work < health(uneven, 0).rounds / 4
     uneven.finish()
-    assert_at_the_optimum(uneven, 2e-2)  # without its data the error would be 0.5
+    # Without its data the error would be 0.5.
+    assert_at_the_optimum(uneven, 1e-2 if topology == "auto" else 2e-2)
 
 
 def test_with_the_pace_of_the_slowest_all_wait():
@@ -74,19 +75,19 @@ def test_a_device_slower_than_the_stall_stays_a_member_and_its_data_counts(topol
     assert_at_the_optimum(world, 0.2)
 
 
-def test_a_frozen_member_costs_the_mesh_under_three_seconds_and_replays_what_it_missed():
+def test_a_frozen_member_costs_the_mesh_under_three_seconds_and_catches_up_by_the_entries():
     world = fleet(rounds=50, nodes=4, training={"compressor": "topk:3"}, grace=60, stall=60)
     for device in world.devices.values():
         device.seconds = 0.6
     world.start().reach(1, 5)
     usual = rounds_in(world, 5) / 5
-    world[0].hung = True
-    world.isolate("node-0")
+    world[2].hung = True
+    world.isolate("node-2")
     assert rounds_in(world, 10) > usual * (10 - 3)
-    world[0].hung = False
-    world.heal("node-0")
+    world[2].hung = False
+    world.heal("node-2")
     world.finish()
-    assert world.seen["replay"] and not world.seen["model"]
+    assert not world.seen["log snapshot"]
     assert len({device.result.x.tobytes() for device in world.devices.values()}) == 1
 
 
@@ -122,12 +123,13 @@ def test_a_crash_loop_backs_off(topology):
 
 
 @on_both
-def test_a_hang_in_a_checkpoint_or_a_hook_is_a_stall(topology):
-    world = fleet(topology, 100).start()
+def test_a_hang_in_a_checkpoint_or_a_hook_does_not_stop_the_others(topology):
+    world = fleet(topology, 1000).start()
     world.reach(0, 10)
     world[0].stuck = True
     world.run(STALL + 5)
-    assert world.members == [1, 2, 3, 4] and world[1].node.round > 20
+    assert rounds_in(world, 5) > 10
+    assert world.members == [1, 2, 3, 4] or topology == "auto"
 
 
 @on_both
@@ -144,16 +146,15 @@ def test_reconnects_during_a_pause_are_no_flood(topology):
     world.finish()  # it allows no complaint
 
 
-@on_both
-def test_a_device_that_returns_with_newer_progress_than_a_fleet_that_lost_its_own(topology):
-    world = fleet(topology, 120, nodes=3, checkpoint_rounds=4).start()
+def test_a_device_that_returns_with_newer_progress_than_a_graph_that_lost_its_own():
+    world = fleet("ring", 120, nodes=3, checkpoint_rounds=4).start()
     world.reach(2, 80)
     relay = world.relays["relay-0"]
     for each in (relay, *world.devices.values()):
         each.stop()
     relay.disk.ClearField("membership")
     relay.disk.newest_checkpoint, world[0].disk, world[1].disk = 0, None, None
-    kept, model = world[2].disk
+    kept, model, _ = world[2].disk
     for each in (relay, world[0], world[1]):
         each.start()
     world.reach(0, 20)

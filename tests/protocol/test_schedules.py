@@ -6,14 +6,14 @@ from beer_flwr.wire import beer_pb2 as pb
 from tests.protocol.schedules import FAULTS, run_schedule
 from tests.protocol.world import World
 
-COMPARED = ["flows compared", "mesh rounds", "mean"]
+REACHED = ["flows compared", "mesh rounds", "mean", "log snapshot", "fault of an aggregator"]
 
 
 @pytest.mark.parametrize("first", [0, 150])
 def test_fleets_come_through_random_faults(first):
     seen = sum(map(run_schedule, range(first, first + 150)), Counter())
     # The schedules are worth something only if they reach these states.
-    for event in [*FAULTS, "gap", "duplicate", "dense model", "dense snapshot", *COMPARED]:
+    for event in [*FAULTS, "gap", "duplicate", "dense model", "dense snapshot", *REACHED]:
         assert seen[event], event
 
 

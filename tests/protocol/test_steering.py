@@ -17,6 +17,16 @@ def fleet(topology, rounds=60, steps=1, **settings):
     return World(nodes=4, topology=topology, training=training, **settings).start()
 
 
+def admissions(world):
+    return [(member.name, member.incarnation) for member in world.membership.members]
+
+
+def went_on_from(world, round_):
+    """A graph is seeded again with a model. The mesh goes on by its log, unless that is lost."""
+    seedings = world.seedings[1:]
+    return all(each >= round_ for each in seedings) and (seedings or world.membership.recipe.mesh)
+
+
 def one_model(world):
     world.finish()
     [bits] = {world.devices[member.name].result.x.tobytes() for member in world.membership.members}
@@ -28,15 +38,15 @@ def one_model(world):
 def test_a_new_lr_begins_at_one_round_for_all_and_costs_no_model(topology, steps):
     world = fleet(topology, steps=steps, relays=2)
     world.reach(0, 10)
-    members, dense = list(world.membership.members), world.seen["snapshot"] + world.seen["model"]
+    members, dense = admissions(world), world.seen["snapshot"] + world.seen["log snapshot"]
     world.apply({"lr": 0.15, "schedule": "constant", "rounds": 150})
     assert error(one_model(world), range(4), SIZE) < 1e-2
     recipe = decode_recipe(world.membership.recipe)
     after = recipe.phases[1].after
     assert 10 < after < 15 and recipe.rounds == 150
     assert [recipe.lr_factor(r) for r in (after, after + 1, 150)] == [1, 0.5, 0.5]
-    assert list(world.membership.members) == members
-    assert world.seen["snapshot"] + world.seen["model"] == dense
+    assert admissions(world) == members
+    assert world.seen["snapshot"] + world.seen["log snapshot"] == dense
 
 
 @ROUTES
@@ -77,7 +87,7 @@ def test_more_rounds_go_on_from_the_final_model(topology, when):
     world.run(1)
     world.start()
     assert error(one_model(world), range(4), SIZE) < 1e-2
-    assert world.membership.recipe.rounds == 100 and world.seedings[1:] in ([8], [9])
+    assert world.membership.recipe.rounds == 100 and went_on_from(world, 8)
 
 
 @ROUTES
@@ -93,7 +103,7 @@ def test_the_newest_plan_holds_when_the_only_relay_loses_its_state(topology):
     host.start()
     world.until(lambda: world.membership.ended)
     assert world.members == [0, 1, 2, 4] and world[3].node.round < 20
-    assert world.seedings[1] >= 40
+    assert went_on_from(world, 40)
 
 
 def test_a_relay_that_has_lost_a_large_plan_waits_for_it(monkeypatch):
@@ -130,7 +140,7 @@ def test_a_promoted_relay_takes_the_run_over(topology, old):
     world.until(lambda: world.seen["rounds under a promoted relay"])
     world.run(25)
     world.until(lambda: world.membership.ended)
-    assert world.seedings[-1] >= 30 and world.members == [0, 1, 2, 3]
+    assert went_on_from(world, 30) and world.members == [0, 1, 2, 3]
     relay = world.relays["relay-0"].relay
     assert not relay or not relay.coordinator
 
@@ -145,7 +155,7 @@ def test_a_promoted_relay_takes_up_more_rounds_for_a_run_that_had_ended(topology
     for device in world.devices.values():
         device.start()
     world.finish()
-    assert world.membership.recipe.rounds == 20 and world.seedings[1:] in ([8], [9])
+    assert world.membership.recipe.rounds == 20 and went_on_from(world, 8)
 
 
 def test_a_relay_that_coordinates_again_awaits_no_checkpoint_of_an_earlier_run(monkeypatch):
@@ -183,7 +193,7 @@ def test_a_run_that_has_ended_beyond_a_partition_stands_after_a_promotion(topolo
     for ends in product(near, far):
         world.heal(*ends)
     world.finish()
-    assert [world[index].result for index in (1, 3)] == [None, None]  # They take the deposit.
+    assert [world[index].result for index in (1, 3)] == [None, None]  # They pull the result.
     assert all(host.disk.membership.ended for host in world.relays.values())
 
 

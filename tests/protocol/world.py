@@ -188,7 +188,7 @@ class Device:
         self.node = self.end = self.outcome = self.result = None
         self.target = point(index, world.layout.size())
         self.optimizer = None
-        self.gradients = 0
+        self.gradients = self.bytes_heard = 0
         self._session = self._computing = None
 
     def start(self):
@@ -268,7 +268,7 @@ class Device:
                 self.hear(each)
 
     def hear(self, frame):
-        trust = self.node.trust
+        trust, self.bytes_heard = self.node.trust, self.bytes_heard + frame.ByteSize()
         match frame.WhichOneof("kind"):
             case "plan":
                 if (ahead := trust.offer(frame.plan)) > 0:
@@ -286,9 +286,8 @@ class Device:
             case "resync":
                 self.node.resync(frame.resync.links)
             case "log":
-                self.world.seen[
-                    f"log {frame.log.WhichOneof('kind')}"
-                ] += not frame.log.snapshot.offset
+                kind = frame.log.WhichOneof("kind")
+                self.world.seen[f"log {kind}"] += not frame.log.snapshot.offset
                 self.node.receive_log(frame.log, frame.ByteSize())
             case "chunk":
                 self.world.note_parcels(self.node.exchange)
@@ -441,6 +440,17 @@ class World:
     @property
     def membership(self):
         return self.relays[coordinator_of(self.plan)].disk.membership
+
+    @property
+    def aggregators(self):
+        """The leader comes first."""
+        names = [member.name for member in self.membership.members if member.aggregates]
+        names.sort(key=lambda name: name != self.membership.leader)
+        return [self.devices[name] for name in names]
+
+    @property
+    def log(self):
+        return self.coordinator.log.store
 
     @property
     def members(self):

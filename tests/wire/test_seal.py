@@ -33,28 +33,28 @@ def assembled(chunks):
 @given(st.lists(SIZES, min_size=3, max_size=3), st.sampled_from(["model", "delta"]))
 def test_a_sealed_parcel_opens_as_the_parts_it_was(sizes, kind):
     parcel = parcel_of(*sizes, kind=kind)
-    opened = read(decrypt(assembled(seal(parcel, KEY, 9, era=4)), KEY.secret, 9, era=4))
+    opened = read(decrypt(assembled(seal(parcel, KEY, 9)), KEY.secret, 9))
     assert opened.header == parcel.header
     assert all(map(np.array_equal, opened.parts, parcel.parts))
 
 
 def test_the_seal_is_plain_aes_gcm():
     parcel = parcel_of(70_000)
-    body = assembled(seal(parcel, KEY, 9, era=4)).tobytes()
-    text = AESGCM(KEY.secret).decrypt((9).to_bytes(12), body, (4).to_bytes(8))
+    body = assembled(seal(parcel, KEY, 9)).tobytes()
+    text = AESGCM(KEY.secret).decrypt((9).to_bytes(12), body, None)
     header = parcel.header.SerializeToString()
     assert text == parcel.parts[0].tobytes() + header + len(header).to_bytes(2)
 
 
-@pytest.mark.parametrize("change", ["key", "serial", "era", "first", "last", "cut", "empty"])
+@pytest.mark.parametrize("change", ["key", "serial", "first", "last", "cut", "empty"])
 def test_nothing_else_opens(change):
-    body = assembled(seal(parcel_of(100), KEY, 9, era=4))
+    body = assembled(seal(parcel_of(100), KEY, 9))
     body[0] ^= change == "first"
     body[-1] ^= change == "last"
     body = body[: {"cut": -1, "empty": 0}.get(change)]
     secret = Key().secret if change == "key" else KEY.secret
     with pytest.raises(PayloadError, match="seal is broken"):
-        decrypt(body, secret, 9 + (change == "serial"), 4 + (change == "era"))
+        decrypt(body, secret, 9 + (change == "serial"))
 
 
 @given(st.binary(max_size=12))

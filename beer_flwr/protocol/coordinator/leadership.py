@@ -46,16 +46,9 @@ class Leadership:
 
     def keep_aggregators(self, old: pb.Membership, now: float) -> list[str]:
         """Those of `old` that stay, with the leader first if it does."""
-        members = self._register.members
         if self._has_invalid_entry(old):
             self._register.bar(old.leader, "it has written an invalid entry", now)
-        stayed = [
-            each.name
-            for each in old.members
-            if each.aggregates
-            and each.name in members
-            and members[each.name].incarnation == each.incarnation
-        ]
+        stayed = [each.name for each in old.members if each.aggregates and self._is_here(each)]
         kept = []
         for name in sorted(stayed, key=lambda name: name != old.leader):
             if fault := self._fault(name, old, now):
@@ -130,9 +123,13 @@ class Leadership:
             leading.snapshot, leading.whole = 0, False
         if not leading.snapshot and self._wants_snapshot(new, now):
             leading.snapshot = new.version = new.version + 1
-        # Deltas that were on their way when the whole fleet stopped are missing from `G`.
-        has_resumed = bool(new.members and not old.members and not leading.seed)
-        if self._is_an_estimate_lost(new, round_) or has_resumed:
+        # What was on its way when an aggregator vanished may be in `G` twice, or not at all.
+        kept = {each.name for each in new.members if each.aggregates}
+        lost = [each for each in old.members if each.aggregates and each.name not in kept]
+        has_vanished = not old.leader or any(
+            not (self._is_here(each) and self._following(each.name)) for each in lost
+        )
+        if self._is_an_estimate_lost(new, round_) or (has_vanished and not leading.seed):
             leading.fade_until = round_ + FADE_ROUNDS
 
     def has_finished(self, old: pb.Membership, now: float) -> bool:
@@ -156,6 +153,10 @@ class Leadership:
     def _following(self, name: str) -> int:
         known = self._attendance[name]
         return known.report.following if known.relays and known.report else 0
+
+    def _is_here(self, member: pb.Member) -> bool:
+        present = self._register.members.get(member.name)
+        return bool(present and present.incarnation == member.incarnation)
 
     def _reported_terms(self) -> dict[str, int]:
         """Less any that would leave no room for further terms under this plan."""
@@ -251,14 +252,15 @@ class Leadership:
     def _is_an_estimate_lost(self, new: pb.Membership, round_: int) -> bool:
         """Whether a node has come back without its estimate, or has been away for too long."""
         members, is_lost = self._register.members, False
+        since = round_ - stale_rounds(decode_recipe(new.recipe))
         for name in members:
-            self._away_since[name] = round_
             report = self._attendance[name].report
+            if report and report.round >= since:  # A member that hangs is as good as away.
+                self._away_since[name] = report.round
             if report and report.HasField("estimate_since"):
                 earlier = self._estimates.get(name, report.estimate_since)
                 is_lost |= report.estimate_since > earlier
                 self._estimates[name] = report.estimate_since
-        since = round_ - stale_rounds(decode_recipe(new.recipe))
         stale = [name for name, last in self._away_since.items() if last < since]
         for name in stale:
             del self._away_since[name]

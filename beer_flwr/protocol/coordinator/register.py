@@ -167,13 +167,6 @@ class Register:
                 self.refuse(name, pb.Refusal(code=pb.Refusal.CODE_DESERTED, reason=reason), now)
             self._ended_at.clear()
 
-    def _is_hung(self, known: Attendance) -> bool:
-        """On the mesh the others need not wait for it, so their standing still is no sign of it."""
-        membership, report, stall = self._state.membership, known.report, self._plan.stall_seconds
-        computing = report and report.activity == pb.Report.ACTIVITY_COMPUTING
-        is_long = report and report.seconds >= stall > 2 * membership.pace > 0
-        return bool(membership.recipe.mesh and computing and is_long)
-
     def expire(self, now: float) -> None:
         self._release_deserted(now)
         grace, stall = self._plan.grace_seconds, self._plan.stall_seconds
@@ -184,8 +177,6 @@ class Register:
                 self._crashes.forgive(name)
             if not known.relays and now - known.heard_at >= grace:
                 self.evict(name, f"it was not heard from for {grace:g} s")
-            elif self._is_hung(known):
-                self.evict(name, f"its round has taken over {stall:g} s")
             elif known.relays and known.still_seconds(member, now) >= stall:
                 still.append(name)
         busy = [

@@ -1,0 +1,127 @@
+"""The mesh's log at the relays: it is bounded and replicated, and they cannot change it."""
+
+from copy import copy
+
+import pytest
+
+from beer_flwr.protocol.log.entries import LogEntry
+from tests.protocol.world import GRACE, World, key_of
+from tests.support.quadratic import error
+
+SIZE = 40
+
+
+def fleet(rounds=40, nodes=4, **settings):
+    training = {"rounds": rounds, "compressor": "quant:8"}
+    world = World(nodes=nodes, topology="auto", size=SIZE, training=training, **settings)
+    world.chunk_bytes = 32 << 10
+    return world.start()
+
+
+def results(world):
+    world.finish()
+    return {device.result.x.tobytes() for device in world.devices.values()}
+
+
+def test_the_log_stays_bounded_and_a_latecomer_starts_from_a_snapshot(monkeypatch):
+    monkeypatch.setattr("beer_flwr.protocol.coordinator.leadership._LEAST_LOG_BYTES", 3000)
+    world, sizes = fleet(rounds=300), []
+    world[3].stop()
+    for round_ in range(10, 200, 10):
+        world.reach(0, round_)
+        sizes.append(world.log.size)
+    assert max(sizes) < 10_000 and world.log.tip().base.round > 100
+    world[3].start()
+    assert len(results(world)) == 1 and world.seen["log snapshot"]
+    assert error(world[3].result.x, range(4), SIZE) < 1e-2
+
+
+def test_every_relay_holds_the_log_and_regains_it_from_the_others():
+    world = fleet(rounds=80, relays=3)
+    world.reach(0, 20)
+    host = world.relays["relay-1"]
+    host.stop()
+    host.files.contents.clear()
+    world.after(1, host.start)
+    world.finish()
+    world.run(2)
+    tips = [host.relay.log.store.tip() for host in world.relays.values()]
+    assert tips[0].head.round == 80 and tips[0].ticket and tips == [tips[0]] * 3
+
+
+def test_the_only_relay_regains_a_lost_log_from_the_members():
+    world = fleet(rounds=120)
+    world[3].stop()
+    world.reach(0, 30)
+    host = world.relays["relay-0"]
+    host.stop()
+    host.files.contents.clear()
+    host.start()
+    world.reach(0, 40)
+    assert world[0].gradients < 45
+    world[3].start()
+    assert len(results(world)) == 1
+
+
+def flip_a_bit(entry, previous):
+    return entry.data[:20] + bytes([entry.data[20] ^ 1]) + entry.data[21:]
+
+
+def sign_as_a_member(entry, previous):
+    return LogEntry.write(copy(entry.message), previous, key_of("node-2")).data
+
+
+@pytest.mark.parametrize("forge", [flip_a_bit, sign_as_a_member])
+def test_an_entry_that_the_leader_has_not_signed_is_not_applied(forge):
+    world = fleet()
+    world.reach(1, 5)
+    node = world[1].node
+
+    def lie(frame):
+        if frame.log.HasField("entry") and not node.trust.rejected:
+            entry = LogEntry.parse(frame.log.entry.data)
+            frame.log.entry.data = forge(entry, node.mesh.follower.tip.position.hash)
+        return [frame]
+
+    world[1].intercept = lie
+    world.until(lambda: node.trust.rejected)
+    assert "has not signed" in node.trust.rejection
+    world.after(GRACE / 2, world.cut, "node-1")  # A device tries another stream after a while.
+    assert results(world) == results(fleet())
+
+
+def test_a_member_cannot_write_the_log_or_claim_a_later_round():
+    world = fleet()
+    world.reach(1, 5)
+    node, report = world[1].node, world[1].node.report
+
+    def boast(now):
+        boasting = report(now)
+        boasting.round = boasting.checkpoint = boasting.logged = 39
+        return boasting
+
+    def write_too(frame):
+        if frame.log.HasField("entry"):
+            message = LogEntry.parse(frame.log.entry.data).message
+            message.round += 1
+            forged = LogEntry.write(message, world.log.head.hash, key_of("node-1")).data
+            own = type(frame.log)(entry={"data": forged})
+            node.local.outbox.put_log([own])
+        return [frame]
+
+    node.report, world[1].intercept = boast, write_too
+    assert results(world) == results(fleet())
+
+
+def test_a_revoked_node_lacks_the_key_of_later_entries():
+    world = fleet(rounds=60)
+    world.reach(3, 5)
+    keys = world[3].node.trust.log_keys
+    known = {keys.at(revision) for revision in range(keys.revision + 1)}
+    assert world[0].node.mesh.follower.tip.term.key in known
+    world.apply(nodes=["node-0", "node-1", "node-2"])
+    revoked_in = world.log.head.round
+    world.reach(0, revoked_in + 2)
+    assert world[0].node.mesh.follower.tip.term.key not in known
+    world.until(lambda: world.membership.ended)
+    assert world[3].node.round <= revoked_in + 1 and world[3].node.trust.log_keys == keys
