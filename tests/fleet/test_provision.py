@@ -9,6 +9,7 @@ from cryptography.x509.verification import PolicyBuilder, Store
 
 from beer_flwr.cli import deploy
 from beer_flwr.errors import ConfigError
+from beer_flwr.fleet import config
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.certificates import KeyPair, identify
 from beer_flwr.fleet.config import load_fleet
@@ -155,15 +156,17 @@ def test_init_says_when_no_other_machine_can_reach_a_relay(tmp_path, capsys, hos
     assert ("Only its own machine can reach" in capsys.readouterr().out) == told
 
 
-def test_a_run_keeps_what_each_auto_became(tmp_path):
+def test_a_run_keeps_what_each_auto_became(tmp_path, monkeypatch):
     def write(*overrides, **options):
         result = provision(load_fleet(None, overrides), tmp_path, **options)
         return result.new_run, result.plan.training.algorithm, result.plan.topology
 
     assert write("fleet.nodes=32") == (True, "beer-mesh", "complete")
-    assert write("fleet.nodes=34") == (False, "beer-mesh", "complete")
     assert write("fleet.nodes=35") == (False, "beer-mesh", "complete")
-    assert write("fleet.nodes=35", new_run=True) == (True, "beer", "regular:4")
+    assert write("fleet.nodes=35", new_run=True) == (True, "beer-mesh", "complete")
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(config, "choose_route", lambda *_: ("beer", "regular:4"))
+        assert write("fleet.nodes=35", new_run=True) == (True, "beer", "regular:4")
     assert write("fleet.nodes=6") == (False, "beer", "regular:4")
     assert write("fleet.nodes=6", "fleet.topology=ring") == (False, "beer", "ring")
     assert write("fleet.nodes=6", "training.seed=9") == (True, "beer-mesh", "complete")

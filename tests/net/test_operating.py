@@ -66,7 +66,7 @@ def test_apply_adds_one_device_and_revokes_another(deployment):
     assert changes.splitlines() == ["Plan 2 will:", "  revoke node-2", "  add node-3", "Applied."]
     assert "it was revoked" in clients.pop().ends(3)
     clients.append(early)
-    clients[-1].says("joins at round")
+    early.says("has the neighbours")
     deployment.open_gate()
     for client in clients:
         client.ends()
@@ -134,7 +134,7 @@ def test_a_new_run_does_not_end_a_live_one_unasked(deployment):
     admin = deployment.bundles / "admin"
     deployment.relay()
     client = deployment.client(0, "--set", "task.options.seconds=0.5")
-    client.says("seeds the fleet")
+    client.says("trains on the mesh")
     deployment.init({}, new_run=True)
     assert "--replace-run" in beer("apply", admin, status=3).stderr
     preview = beer("apply", admin, "--dry-run").stdout

@@ -17,6 +17,7 @@ from beer_flwr.fleet.provision import provision
 from beer_flwr.net.admin.admin import Admin, UnreachableError
 from beer_flwr.net.admin.steering import Steering
 from beer_flwr.net.ports import free_address
+from tests.support import zygote
 
 ROOT = Path(__file__).parents[2]
 BEER = [sys.executable, "-m", "beer_flwr"]
@@ -27,9 +28,27 @@ PATIENCE = 240  # seconds. Only a failing test waits this long
 def beer(*arguments, cwd=None, status=0, timeout=280):
     """Runs a command to its end, and checks its exit status."""
     command = [*BEER, *map(str, arguments)]
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=timeout)
+    if _can_fork(command):
+        result = _run_forked(command, cwd, timeout)
+    else:
+        result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=timeout)
     assert result.returncode == status, result.stdout + result.stderr
     return result
+
+
+def _can_fork(command):
+    return command[:3] == BEER and any(word in zygote.COMMANDS for word in command[3:4])
+
+
+def _run_forked(command, cwd, timeout):
+    with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
+        process = zygote.Forked(command, out.name, err.name, cwd)
+        try:
+            return subprocess.CompletedProcess(
+                command, process.wait(timeout), out.read(), err.read()
+            )
+        finally:
+            process.kill()
 
 
 def settings(values):
@@ -59,11 +78,19 @@ def eventually(condition, what="the condition"):
     return result
 
 
-class Process(subprocess.Popen):
+class Process:
+    """A Popen, or its forked equivalent, whose output goes to a log."""
+
     def __init__(self, command, log_path, **options):
-        self.log_path = log_path
+        self.log_path, words = log_path, [*map(str, command)]
         with log_path.open("w") as log:
-            super().__init__([*map(str, command)], stdout=log, stderr=subprocess.STDOUT, **options)
+            if _can_fork(words) and options.keys() <= {"cwd"}:
+                self._process = zygote.Forked(words, log_path, log_path, **options)
+            else:
+                self._process = subprocess.Popen(words, stdout=log, stderr=log, **options)
+
+    def __getattr__(self, name):
+        return getattr(self._process, name)
 
     @property
     def log(self):
