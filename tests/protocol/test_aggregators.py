@@ -78,7 +78,7 @@ def test_an_aggregator_that_fails_is_replaced_within_five_seconds(nodes, level, 
 
 
 def test_a_leader_that_is_killed_again_and_again_costs_no_accuracy():
-    world = fleet(6, rounds=250)
+    world = fleet(6, rounds=330)
     for round_ in range(10, 200, 25):
         world.until(lambda round_=round_: world.log.head.round >= round_)
         leader = world.aggregators[0]

@@ -104,13 +104,13 @@ def repeat_the_first(world, frame):
 def test_a_relay_that_spoils_every_parcel_for_a_while_gets_nobody_evicted(topology, fault):
     world = fleet(topology).start()
     world.reach(0, 3)
-    members, world.strict = list(world.membership.members), False
+    admissions, world.strict = world.admissions, False
     world[0].intercept = lambda frame: fault(world, frame)
     links = list(world.membership.links)
     world.until(lambda: list(world.membership.links) != links)
     world[0].intercept = None
     world.finish()
-    assert list(world.membership.members) == members
+    assert world.admissions == admissions
 
 
 @ROUTES

@@ -17,10 +17,6 @@ def fleet(topology, rounds=60, steps=1, **settings):
     return World(nodes=4, topology=topology, training=training, **settings).start()
 
 
-def admissions(world):
-    return [(member.name, member.incarnation) for member in world.membership.members]
-
-
 def went_on_from(world, round_):
     """A graph is seeded again with a model. The mesh goes on by its log, unless that is lost."""
     seedings = world.seedings[1:]
@@ -38,14 +34,14 @@ def one_model(world):
 def test_a_new_lr_begins_at_one_round_for_all_and_costs_no_model(topology, steps):
     world = fleet(topology, steps=steps, relays=2)
     world.reach(0, 10)
-    members, dense = admissions(world), world.seen["snapshot"] + world.seen["log snapshot"]
+    members, dense = world.admissions, world.seen["snapshot"] + world.seen["log snapshot"]
     world.apply({"lr": 0.15, "schedule": "constant", "rounds": 150})
     assert error(one_model(world), range(4), SIZE) < 1e-2
     recipe = decode_recipe(world.membership.recipe)
     after = recipe.phases[1].after
     assert 10 < after < 15 and recipe.rounds == 150
     assert [recipe.lr_factor(r) for r in (after, after + 1, 150)] == [1, 0.5, 0.5]
-    assert admissions(world) == members
+    assert world.admissions == members
     assert world.seen["snapshot"] + world.seen["log snapshot"] == dense
 
 

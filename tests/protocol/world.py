@@ -442,6 +442,10 @@ class World:
         return self.relays[coordinator_of(self.plan)].disk.membership
 
     @property
+    def admissions(self):
+        return [(member.name, member.incarnation) for member in self.membership.members]
+
+    @property
     def aggregators(self):
         """The leader comes first."""
         names = [member.name for member in self.membership.members if member.aggregates]

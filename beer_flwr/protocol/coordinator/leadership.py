@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Collection, Set
 
-from beer_flwr.core.step.mesh import FADE_ROUNDS, stale_rounds
 from beer_flwr.protocol.backoff import Backoff
+from beer_flwr.protocol.coordinator.fading import Fading
 from beer_flwr.protocol.coordinator.register import Register
 from beer_flwr.protocol.coordinator.seeding import choose_seed, why_not_seed
 from beer_flwr.protocol.coordinator.tree import grow_tree
@@ -13,7 +13,7 @@ from beer_flwr.protocol.log.store import LogStore
 from beer_flwr.protocol.plans import BEATS_PER_SILENCE, silence_seconds
 from beer_flwr.text import some
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import decode_layout, decode_recipe
+from beer_flwr.wire.codec import decode_layout
 from beer_flwr.wire.model_files import LARGE_BYTES
 
 log = logging.getLogger(__name__)
@@ -36,8 +36,7 @@ class Leadership:
         self._deposed_at: dict[str, float] = {}
         self._doublings, self._doubled_at = 0, 0.0
         self._asked: Backoff[str] = Backoff()  # The nodes that have had a snapshot or a term made.
-        self._away_since: dict[str, int] = {}  # In rounds.
-        self._estimates: dict[str, int] = {}  # The round at which each node's estimate began.
+        self._fading = Fading(register)
         self._ending_since: float | None = None
 
     def joining(self, present: Set[str]) -> set[str]:
@@ -48,7 +47,7 @@ class Leadership:
         """Those of `old` that stay, with the leader first if it does."""
         if self._has_invalid_entry(old):
             self._register.bar(old.leader, "it has written an invalid entry", now)
-        stayed = [each.name for each in old.members if each.aggregates and self._is_here(each)]
+        stayed = [each.name for each in old.members if each.aggregates and self._register.has(each)]
         kept = []
         for name in sorted(stayed, key=lambda name: name != old.leader):
             if fault := self._fault(name, old, now):
@@ -118,19 +117,12 @@ class Leadership:
 
     def instruct(self, old: pb.Membership, new: pb.Membership, now: float) -> None:
         """Brings `new.leading` up to date: the snapshot that is wanted, and the fading."""
-        leading, round_ = new.leading, self._log.head.round
+        leading = new.leading
         if self._log.tip().ticket == leading.snapshot:
             leading.snapshot, leading.whole = 0, False
         if not leading.snapshot and self._wants_snapshot(new, now):
             leading.snapshot = new.version = new.version + 1
-        # What was on its way when an aggregator vanished may be in `G` twice, or not at all.
-        kept = {each.name for each in new.members if each.aggregates}
-        lost = [each for each in old.members if each.aggregates and each.name not in kept]
-        has_vanished = not old.leader or any(
-            not (self._is_here(each) and self._following(each.name)) for each in lost
-        )
-        if self._is_an_estimate_lost(new, round_) or (has_vanished and not leading.seed):
-            leading.fade_until = round_ + FADE_ROUNDS
+        self._fading.instruct(old, new, self._log.head)
 
     def has_finished(self, old: pb.Membership, now: float) -> bool:
         """Whether the run may end. A member that is not there yet can finish by the log."""
@@ -153,10 +145,6 @@ class Leadership:
     def _following(self, name: str) -> int:
         known = self._attendance[name]
         return known.report.following if known.relays and known.report else 0
-
-    def _is_here(self, member: pb.Member) -> bool:
-        present = self._register.members.get(member.name)
-        return bool(present and present.incarnation == member.incarnation)
 
     def _reported_terms(self) -> dict[str, int]:
         """Less any that would leave no room for further terms under this plan."""
@@ -231,8 +219,6 @@ class Leadership:
         votes = sum(bool(r and (r.following, r.era) == (_INVALID, old.era)) for r in reports)
         return old.leader in members and 2 * votes >= len(members)
 
-    # Snapshots and fading
-
     def _wants_snapshot(self, new: pb.Membership, now: float) -> bool:
         plan, store = self._plan, self._log
         self._asked.release(now)
@@ -248,23 +234,3 @@ class Leadership:
             return plan.eager_deposit or model_bytes <= LARGE_BYTES
         since = store.bytes_after(store.manifest.position if store.manifest else None)
         return since > max(_SNAPSHOT_VECTORS * model_bytes, _LEAST_LOG_BYTES)
-
-    def _is_an_estimate_lost(self, new: pb.Membership, round_: int) -> bool:
-        """Whether a node has come back without its estimate, or has been away for too long."""
-        members, is_lost = self._register.members, False
-        since = round_ - stale_rounds(decode_recipe(new.recipe))
-        for name in members:
-            report = self._attendance[name].report
-            if report and report.round >= since:  # A member that hangs is as good as away.
-                self._away_since[name] = report.round
-            if report and report.HasField("estimate_since"):
-                earlier = self._estimates.get(name, report.estimate_since)
-                is_lost |= report.estimate_since > earlier
-                self._estimates[name] = report.estimate_since
-        stale = [name for name, last in self._away_since.items() if last < since]
-        for name in stale:
-            del self._away_since[name]
-        if new.leading.seed and self._log.head.term != new.era:  # All estimates begin anew.
-            self._estimates.clear()
-            return False
-        return is_lost or bool(stale)

@@ -46,6 +46,10 @@ class Register:
         """A run that is to stop does so with those who are there."""
         return 1 if self._plan.stop else self._plan.min_nodes
 
+    def has(self, member: pb.Member) -> bool:
+        """Whether that very admission still stands."""
+        return self.members.get(member.name, pb.Member()).incarnation == member.incarnation
+
     def present(self) -> set[str]:
         present = {
             name

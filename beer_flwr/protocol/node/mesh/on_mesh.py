@@ -93,13 +93,13 @@ class OnMesh(Exchange):
 
     def follow(self, view: pb.View) -> None:
         old, self._view, follower = self._view, view, self.follower
+        leads = view.HasField("leading")
+        if self._leader and not (leads and self._leader.term == view.era):
+            self._resign(self._leader)
         if view.ended:
             self._must_ask |= not old.ended
             self.local.collapsed = False
             return
-        leads = view.HasField("leading")
-        if self._leader and not (leads and self._leader.term == view.era):
-            self._resign(self._leader)
         if leads and not self._leader:
             self._leader = Leader(view.era, self.local, self._trust, follower)
         self.tree.follow(view)
