@@ -1,10 +1,9 @@
 """Communication graphs, their mixing weights and their spectra."""
 
-import heapq
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -15,7 +14,6 @@ from beer_flwr.errors import ConfigError, suggestion
 Edge = tuple[int, int]
 
 MAX_EDGES = 2_000_000
-MOST_CHILDREN = 32  # of an aggregator of the mesh
 _RANDOM_TRIES = 100
 _MAX_CHOSEN_ENDS = 400
 
@@ -47,27 +45,6 @@ class _Complete(Topology):
     @cached_property
     def edges(self) -> tuple[Edge, ...]:
         return tuple(_complete(self.nodes))
-
-
-def mesh_tree(
-    names: Sequence[str], eligible: Collection[str] | None = None
-) -> dict[str, list[str]]:
-    """The aggregators with which a mesh starts, and their children. Each precedes its children.
-
-    They are the first eligible nodes by name, and as few as will do. The other nodes are spread
-    evenly among them, so that each has enough deltas for its guard to compare.
-    """
-    needed = max(1, math.ceil((len(names) - 1) / MOST_CHILDREN))
-    aggregators = sorted(set(eligible or names).intersection(names))[:needed]
-    children: dict[str, list[str]] = {name: [] for name in aggregators}
-    for index, name in enumerate(aggregators[1:]):
-        children[aggregators[index // MOST_CHILDREN]].append(name)
-    loads = sorted((len(own), name) for name, own in children.items())
-    for name in sorted(set(names).difference(aggregators)):
-        load, parent = loads[0]
-        children[parent].append(name)
-        heapq.heapreplace(loads, (load + 1, parent))
-    return children
 
 
 def normal_topology(name: str) -> str:

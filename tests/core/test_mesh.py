@@ -9,11 +9,11 @@ from beer_flwr.core.layout import Layout, Model, Role, Tensor
 from beer_flwr.core.random import node_seed
 from beer_flwr.core.step.aggregation import Aggregator
 from beer_flwr.core.step.decision import Proposal
-from beer_flwr.core.step.mesh import FADE_ROUNDS, stale_rounds
+from beer_flwr.core.step.mesh import FADE_ROUNDS
 from beer_flwr.core.step.settings import MESH, Training
 from beer_flwr.core.step.stages import sgd
 from beer_flwr.core.step.state import Delta
-from beer_flwr.core.topology import mesh_tree, named_topology
+from beer_flwr.core.topology import named_topology
 from beer_flwr.errors import PayloadError
 from tests.support.lockstep import NOTHING, Mesh, recipe_for
 from tests.support.quadratic import point
@@ -98,10 +98,16 @@ def test_a_member_that_leaves_for_good_fades_out(app):
 
 
 @in_short_and_long_rounds
-def test_two_shifts_that_never_meet_reach_everyones_optimum(app):
+def test_two_short_shifts_that_never_meet_reach_everyones_optimum(app):
     mesh = mesh_of(4, app, rounds=500)
-    shift = stale_rounds(mesh.common.recipe) // 2
-    assert distance(mesh.run(pull, lambda index, n: n // shift % 2 == index % 2), 4) < 1e-2
+    assert distance(mesh.run(pull, lambda index, n: n // 10 % 2 == index % 2), 4) < 1e-2
+
+
+def test_two_long_shifts_stay_between_their_own_optima():
+    """A shift that outlasts `1 / beta` by far cancels the other's estimates with its own."""
+    mesh, optimum = mesh_of(4, rounds=300), POINTS[:4].mean(axis=0)
+    x = mesh.run(pull, lambda index, n: n // 50 % 2 == index % 2)
+    assert np.linalg.norm(x - optimum) < np.linalg.norm(POINTS[:4:2].mean(axis=0) - optimum)
 
 
 def test_a_member_that_stops_counting_fades_out_without_the_coordinator():
@@ -234,16 +240,3 @@ def test_a_payload_that_does_not_decode_is_named_and_changes_nothing(guard):
     assert caught.value.index == 3
     ours, theirs = (each.aggregator.sum(1, deltas, 0)[0] for each in (mesh, twin))
     np.testing.assert_equal(ours.payloads, theirs.payloads)
-
-
-@pytest.mark.parametrize(("nodes", "aggregators"), [(1, 1), (33, 1), (34, 2), (10_000, 313)])
-def test_the_tree_has_every_node_once_and_at_most_32_below_each(nodes, aggregators):
-    names = [f"node-{index}" for index in range(nodes)]
-    tree = mesh_tree(names)
-    below = [child for children in tree.values() for child in children]
-    assert len(tree) == aggregators and sorted([next(iter(tree)), *below]) == sorted(names)
-    assert all(min(16, nodes - 1) <= len(children) <= 32 for children in tree.values())
-
-
-def test_only_the_named_nodes_aggregate():
-    assert list(mesh_tree([f"node-{index}" for index in range(99)], ["node-7"])) == ["node-7"]

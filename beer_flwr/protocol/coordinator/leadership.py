@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Collection, Set
 
+from beer_flwr.core.tree import grow_tree
 from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.protocol.coordinator.fading import Fading
 from beer_flwr.protocol.coordinator.register import Register
 from beer_flwr.protocol.coordinator.seeding import choose_seed, why_not_seed
-from beer_flwr.protocol.coordinator.tree import grow_tree
 from beer_flwr.protocol.log.entries import TERM_SHIFT
 from beer_flwr.protocol.log.store import LogStore
 from beer_flwr.protocol.plans import BEATS_PER_SILENCE, silence_seconds

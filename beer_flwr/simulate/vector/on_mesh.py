@@ -6,30 +6,38 @@ from beer_flwr.core.layout import Vector
 from beer_flwr.core.step.aggregation import Aggregator, Input
 from beer_flwr.core.step.clipping import FEWEST_TO_JUDGE
 from beer_flwr.core.step.mesh import Common, Member
-from beer_flwr.core.topology import mesh_tree
+from beer_flwr.core.tree import grow_tree
 from beer_flwr.simulate.vector.base import Algorithm, Setup
 from beer_flwr.simulate.vector.objectives import row
 
 
 class Mesh(Algorithm):
+    """All nodes are present in every round, in the tree with which a real fleet would start."""
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         recipe, layout, fleet = setup.recipe, setup.layout, setup.fleet
         self.common = Common(recipe, layout, row(setup.model, 0).copy())
         seeds = [seed[0, ...] for seed in setup.seeds[:, None]]
         self.members = [Member(self.common, seed) for seed in seeds]
-        self._index = {name: index for index, name in enumerate(fleet.names)}
-        self._children = mesh_tree(fleet.names, fleet.file.fleet.aggregators)
+        index = {name: place for place, name in enumerate(fleet.names)}
+        eligible = sorted(fleet.file.fleet.aggregators or fleet.names)
+        leader = min(eligible, key=index.__getitem__)
+        chosen, parents = grow_tree(fleet.names, [leader], eligible, {})
+        # Each comes after its children, and so the leader is the last.
         self._aggregators = {
-            name: Aggregator(recipe, layout, seeds[self._index[name]]) for name in self._children
+            index[n]: Aggregator(recipe, layout, seeds[index[n]]) for n in chosen[::-1]
         }
-        parents = np.full(len(seeds), -1)
-        for name, children in self._children.items():
-            parents[[self._index[child] for child in children]] = self._index[name]
-            setup.traffic.aggregates[self._index[name]] = True
-        for name, aggregator in self._aggregators.items():
-            aggregator.has_parent = bool(parents[self._index[name]] >= 0)
-        setup.traffic.open_log(parents)
+        # The nodes whose inputs each one sums, in the order of their names.
+        self._below: dict[int, list[int]] = {place: [] for place in self._aggregators}
+        for name in sorted(fleet.names):
+            if index[name] in self._below:
+                self._below[index[name]].append(index[name])
+            if name in parents:
+                self._below[index[parents[name]]].append(index[name])
+        for name in chosen[1:]:
+            self._aggregators[index[name]].has_parent = True
+        setup.traffic.open_log(np.array([index.get(parents.get(n, ""), -1) for n in fleet.names]))
 
     def step(self, lr: float) -> None:
         model, members, common = self.setup.model, self.members, self.common
@@ -42,19 +50,17 @@ class Mesh(Algorithm):
         ]
         handed: list[Input] = [*deltas]  # up the tree. A sum takes the place of a delta
         self.standings = {}
-        for name, aggregator in reversed(self._aggregators.items()):
-            below = sorted([name, *self._children[name]])
-            inputs = {each: handed[self._index[each]] for each in below}
+        for place, aggregator in self._aggregators.items():
+            inputs = {str(index): handed[index] for index in self._below[place]}
             if len(inputs) < FEWEST_TO_JUDGE:
                 aggregator.typical = common.typical
             total, kept = aggregator.sum(common.round + 1, inputs, 0)
-            for each, share in kept.items():
-                if each == name or each not in self._aggregators:
-                    index = self._index[each]
+            for index, share in zip(self._below[place], kept.values(), strict=True):
+                if handed[index] is deltas[index]:
                     members[index].settle(deltas[index], share)
                     if standing := members[index].standing_after(share):
                         self.standings[index] = standing
-            handed[self._index[name]] = total
+            handed[place] = total
         common.apply(total, self.descend_all)
         if total.fades:
             for member in members:

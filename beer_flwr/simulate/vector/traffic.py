@@ -17,8 +17,8 @@ from beer_flwr.protocol.keyring import WRAP_BYTES
 from beer_flwr.protocol.relay.relay import EPOCHS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import pieces
-from beer_flwr.wire.codec import encode_recipe, encode_vector
-from beer_flwr.wire.parcels import CHECKSUM_ROUNDS, Parcel, encode_delta, encode_mean
+from beer_flwr.wire.codec import encode_recipe
+from beer_flwr.wire.parcels import CHECKSUM_ROUNDS, Parcel, encode_delta, encode_mean, encode_sum
 from beer_flwr.wire.seal import Key, seal
 
 _REMEMBERED_SIZES = 4096
@@ -63,6 +63,7 @@ class Traffic:
     def open_log(self, parents: Array) -> None:
         """Counts the opening of the mesh's log and of its links. The leader's parent is -1."""
         self._parents = parents
+        self.aggregates[parents[parents >= 0]] = self.aggregates[parents < 0] = True
         sync = _framed(Parcel.of(pb.Header(sync=pb.Sync(ask=True), links=[_ID])), 1, 1)
         grant = pb.Grant(revision=1, wraps=bytes(WRAP_BYTES), signature=_SIGNATURE)
         greeting = sync + pb.NodeFrame(chunk=pb.Chunk(links=[_ID], grant=grant)).ByteSize()
@@ -89,7 +90,7 @@ class Traffic:
         receipt = Parcel.of(pb.Header(receipt=pb.Receipt(serial=round_), links=[_ID]))
         down = _framed(receipt, round_, 1)
         self._count_tree(up, down - _framed(receipt, round_, _UP), down)
-        parcel = encode_sum(replace(total, round=0, care=b""))
+        parcel = encode_sum(total)
         sealed = b"".join(chunk.data for chunk in seal(parcel, _KEY, 0))
         self._count_entry(pb.LogEntry(round=round_, follows=bytes(4), sealed=sealed))
         if round_ == self._recipe.rounds:
@@ -159,12 +160,6 @@ def _numbered(delta: Delta) -> Parcel:
     parcel = encode_delta(delta)
     parcel.header.delta.serial = delta.round
     return parcel
-
-
-def encode_sum(total: Sum, serial: int = 0) -> Parcel:
-    head = pb.Sum(round=total.round, serial=serial, weight=total.weight)
-    head.size, head.length, head.typical_weight = 1000, 1000, total.typical.weight
-    return Parcel.of(pb.Header(sum=head), encode_vector(total.buffers), *total.payloads)
 
 
 def _framed(parcel: Parcel, serial: int, addresses: int) -> int:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from beer_flwr.core.step.guard import size_of
 from beer_flwr.core.step.settings import ALGORITHMS, MESH
 from tests.simulate.vector.problems import (
     REFERENCE_DATA,
@@ -112,7 +113,9 @@ def beer_mesh(s):
     q = top(s.recipe.kappa * s.e + new)
     s.e = s.e + new - q
     z = s.recipe.sum_kappa * s.E + q.sum(axis=0, keepdims=True)
-    Q = top(z)  # a second payload would be longer than the sum itself
+    Q = top(z)
+    if size_of(np.float32(z - Q)) > size_of(np.float32(z)) / 2:
+        Q = Q + top(z - Q)  # With a third, the payloads would be longer than the sum itself.
     s.E = s.E + q.sum(axis=0) - Q
     s.x = s.x - LR * (s.G + Q) / 5
     s.g, s.G = s.g + s.recipe.beta * q, s.G + s.recipe.beta * Q

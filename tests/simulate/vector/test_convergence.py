@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.sweep import GRAPHS, Case, failures, sweep
-from tests.simulate.vector.problems import finished
+from tests.simulate.vector.problems import simulation
 
 SHAPES = {"vector": [600], "matrix": [20, 30]}
 
@@ -32,14 +32,16 @@ class Pull:
 def test_the_mesh_reaches_the_mean_of_its_members_points_at_a_constant_lr(shape, kind):
     task = {"task.use": f"{__file__}:Pull", "task.options": {"shape": shape, "kind": kind}}
     task |= {"training.compressor": "lowrank:30%"}  # the default for a larger model
-    run = finished(
-        task | {"fleet.nodes": 4, "training.rounds": 250, "training.schedule": "constant"}
-    )
+    task |= {"fleet.nodes": 4, "training.rounds": 300, "training.schedule": "constant"}
+    run = simulation(task)
     assert run.recipe.mesh and run.recipe.compressor.startswith("lowrank")
-    # It did compress. A heavy-tailed vector costs more, since its values seem to differ in units.
-    assert run.traffic.sent.max() < 250 * 4 * 600 / (8 if kind == "heavy-tailed" else 10)
     mean = np.mean([point(index, shape, kind) for index in range(4)], axis=0).ravel()
-    assert np.linalg.norm(run.models.x - mean, axis=1).max() < 1e-3 * min(1, np.linalg.norm(mean))
+    while np.linalg.norm(run.models.x - mean, axis=1).max() > 1e-3 * min(1, np.linalg.norm(mean)):
+        assert run.algorithm.round < 300
+        run.step()
+    # It did compress. A heavy-tailed vector costs more, since its values seem to differ in units.
+    dense, (sent, received) = run.algorithm.round * 4 * 600, run.traffic.of_a_member()
+    assert sent < dense / (8 if kind == "heavy-tailed" else 10) and received < dense / 4
 
 
 def test_the_defaults_diverge_nowhere_in_the_start_of_the_sweep():

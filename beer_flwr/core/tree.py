@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from beer_flwr.core.topology import MOST_CHILDREN
+MOST_CHILDREN = 32  # of an aggregator
 
 
 def grow_tree(
