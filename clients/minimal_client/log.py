@@ -136,7 +136,8 @@ class Log:
         entry, old = pb.LogEntry.FromString(data[:-64]), self.position
         opening = entry.opening if entry.HasField("opening") else None
         if opening:  # H3
-            links = opening.previous == old.hash and opening.term > old.term and not entry.sealed
+            is_recent = opening.term >> 32 >= old.term >> 32
+            links = opening.previous == old.hash and is_recent and not entry.sealed
         else:
             links = old.term and entry.follows == old.hash[:4]
         if self.least or not links or entry.round != old.round + bool(entry.sealed):

@@ -149,7 +149,7 @@ class Node:
         if view.epoch != old.epoch:
             self.past_epochs[old.epoch] = old.version
         is_new = (view.epoch, view.incarnation) != (old.epoch, old.incarnation)  # N2
-        if view.recipe.mesh:
+        if view.recipe.mesh or self.log:
             if not self.log and self.log_key:
                 self.exchange = Mesh(self)
                 self.log = self.exchange.log

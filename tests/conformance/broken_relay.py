@@ -186,8 +186,9 @@ def keeps_the_epoch_when_promoted(right, self, now):
 
 @replaces(LogService, "_is_leader")
 def lets_any_node_write(right, self, node):
-    node.signer = getattr(self, "first_signer", node.signer)
-    self.first_signer = node.signer
+    if right(self, node):
+        self.leaders_key = node.signer
+    node.signer = getattr(self, "leaders_key", node.signer)
     return True
 
 

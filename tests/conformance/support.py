@@ -1,15 +1,18 @@
 import asyncio
 import subprocess
+from contextvars import ContextVar
 from unittest.mock import patch
 
 from beer_flwr.conformance import catalog, subject
 from beer_flwr.conformance.runner import run
+from beer_flwr.conformance.script import Script
 from tests.conformance.forking import fork
 from tests.support.manual import Page
 from tests.support.processes import PATIENCE, ROOT
 
 MINIMAL_CLIENT = ROOT / "clients" / "minimal_client"
 MANUAL = Page("docs/conformance.md")
+JOBS = 8
 
 
 def run_documented(page, start, *options):
@@ -21,24 +24,58 @@ def run_documented(page, start, *options):
     return result.stdout
 
 
-def play_all(suite, command, patterns=(), features="all", timeout=PATIENCE):
-    """The results of these cases. The command is `beer` or a Python script, with its arguments."""
-    playing = run(
+def _playing(suite, command, patterns, features="all", timeout=PATIENCE):
+    return run(
         catalog.select(suite, patterns),
         [*map(str, command)],
         features=catalog.declared(suite, features),
-        jobs=8,
+        jobs=JOBS,
         timeout=timeout,
         announce=bool,
     )
+
+
+def play_all(suite, command, patterns=(), features="all", timeout=PATIENCE):
+    """The results of these cases. The command is `beer` or a Python script, with its arguments."""
     with patch.object(subject, "Popen", fork):
-        return asyncio.run(playing)
+        return asyncio.run(_playing(suite, command, patterns, features, timeout))
 
 
-def play(suite, name, command, timeout=PATIENCE):
+def play(suite, name, command):
     """The result of one case."""
-    [result] = play_all(suite, command, [name], timeout=timeout)
+    [result] = play_all(suite, command, [name])
     return result
+
+
+def assert_all_caught(faults):
+    """Each fault has a command, the title of the case that must catch it, and a symptom.
+
+    They are played side by side, since a case mostly waits. A fault may show only in an answer
+    that never comes, so the wait that has its symptom is a short one. All others are patient.
+    """
+    symptom_due, until, slots = ContextVar("symptom"), Script.until, asyncio.Semaphore(JOBS)
+
+    async def until_the_symptom(self, condition, expected, *more, allow=0):
+        if symptom_due.get() in f"step:     {self.step}\nexpected: {expected}":
+            self.settings.timeout, allow = 2, 0
+        try:
+            return await until(self, condition, expected, *more, allow=allow)
+        finally:
+            self.settings.timeout = PATIENCE
+
+    async def miss(name, command, title, symptom):
+        symptom_due.set(symptom)
+        async with slots:
+            [result] = await _playing(title.partition("/")[0], command, [title])
+        details = "\n  ".join(result.details)
+        return "" if symptom in details else f"{name}: {result.verdict}\n  {details}\n"
+
+    async def misses():
+        return await asyncio.gather(*(miss(name, *fault) for name, fault in faults.items()))
+
+    with patch.object(subject, "Popen", fork), patch.object(Script, "until", until_the_symptom):
+        missed = "".join(asyncio.run(misses()))
+    assert not missed, missed
 
 
 def assert_passed(*results):
@@ -51,10 +88,3 @@ def assert_conforms(profile, *command, features="all"):
     results = play_all(profile, command, [f"{profile}/*"], features)
     assert_passed(*results)
     return [result.case.name for result in results if result.verdict == "passed"]
-
-
-def assert_caught(result, symptom):
-    """The symptom shows that the fault was caught, and not some accident."""
-    details = "\n".join(result.details)
-    assert result.verdict == "failed", "the fault went unnoticed"
-    assert symptom in details, details

@@ -1,9 +1,7 @@
 """Each fault of broken_aggregator.py is caught by the case meant for it."""
 
-import pytest
-
 from tests.conformance import broken_aggregator
-from tests.conformance.support import assert_caught, play
+from tests.conformance.support import assert_all_caught
 
 CAUGHT_BY = {
     "drops_its_backlog": ("backlog", "in the sum of round 2"),
@@ -12,13 +10,15 @@ CAUGHT_BY = {
     "clips_nothing": ("guard", "of the sum of round 3"),
     "sorts_names_by_locale": ("decides-the-round", "seen:     Proposal(changes={'lr': 0.5}"),
     "waits_only_for_half": ("waits-for-every-child", "rule I3"),
-    "sums_a_duplicate": ("syncs-and-duplicates", "a Receipt for a serial=1", 5),
+    "sums_a_duplicate": ("syncs-and-duplicates", "a Receipt for a serial=1"),
 }
 
 
-@pytest.mark.parametrize("fault", broken_aggregator.replaces.faults)
-def test_a_broken_aggregator_is_caught(fault):
-    """A fault that shows only in an answer that never comes has a short timeout."""
-    case, symptom, *timeout = CAUGHT_BY[fault]
-    command = [broken_aggregator.__file__, fault]
-    assert_caught(play("aggregator", f"aggregator/{case}", command, *timeout), symptom)
+def test_each_broken_aggregator_is_caught():
+    assert CAUGHT_BY.keys() == broken_aggregator.replaces.faults.keys()
+    assert_all_caught(
+        {
+            fault: ([broken_aggregator.__file__, fault], f"aggregator/{case}", symptom)
+            for fault, (case, symptom) in CAUGHT_BY.items()
+        }
+    )

@@ -1,9 +1,7 @@
 """Each fault of broken_relay.py is caught by the case meant for it."""
 
-import pytest
-
 from tests.conformance import broken_relay
-from tests.conformance.support import assert_caught, play
+from tests.conformance.support import assert_all_caught
 
 CAUGHT_BY = {
     "trusts_a_claimed_name": ("claimed-name", "seen:     a Welcome"),
@@ -29,22 +27,24 @@ CAUGHT_BY = {
     "sends_only_the_first_plan": ("introductions", "rule U1"),
     "adopts_an_older_plan": ("newer-plan-from-a-node", "rule U4"),
     "checks_no_signature_of_a_plan": ("unsigned-plans", "has not signed"),
-    "goes_on_under_a_lost_plan": ("charter-of-a-lost-plan", "paused=true", 5),
-    "reschedules_on_any_report": ("schedule-changes", "paused=true", 5),
-    "reopens_a_run_for_any_change": ("more-rounds-after-the-end", "ended=true", 5),
+    "goes_on_under_a_lost_plan": ("charter-of-a-lost-plan", "paused=true"),
+    "reschedules_on_any_report": ("schedule-changes", "paused=true"),
+    "reopens_a_run_for_any_change": ("more-rounds-after-the-end", "ended=true"),
     "obeys_a_former_coordinator": ("promotion", "seen: "),
-    "keeps_the_epoch_when_promoted": ("promotion", "step:     expect-view a b c revision=6", 5),
+    "keeps_the_epoch_when_promoted": ("promotion", "step:     expect-view a b c revision=6"),
     "lets_any_node_write": ("log-takes-only-the-leaders-entries", "entries for d"),
-    "checks_no_signature_of_an_entry": ("log-takes-only-the-leaders-entries", "a Refusal", 5),
-    "forgets_its_log": ("log-survives-a-power-cut", "advice=WAIT", 5),
-    "admits_a_node_that_is_behind": ("mesh-admits-those-that-have-caught-up", "member=true", 5),
-    "lets_any_node_aggregate": ("mesh-who-may-aggregate", "leads=true", 5),
+    "checks_no_signature_of_an_entry": ("log-takes-only-the-leaders-entries", "a Refusal"),
+    "forgets_its_log": ("log-survives-a-power-cut", "advice=WAIT"),
+    "admits_a_node_that_is_behind": ("mesh-admits-those-that-have-caught-up", "member=true"),
+    "lets_any_node_aggregate": ("mesh-who-may-aggregate", "leads=true"),
 }
 
 
-@pytest.mark.parametrize("fault", broken_relay.replaces.faults)
-def test_a_broken_relay_is_caught(fault):
-    """A fault that shows only in an answer that never comes has a short timeout."""
-    case, symptom, *timeout = CAUGHT_BY[fault]
-    command = [broken_relay.__file__, fault]
-    assert_caught(play("relay", case, command, *timeout), symptom)
+def test_each_broken_relay_is_caught():
+    assert CAUGHT_BY.keys() == broken_relay.replaces.faults.keys()
+    assert_all_caught(
+        {
+            fault: ([broken_relay.__file__, fault], f"relay/{case}", symptom)
+            for fault, (case, symptom) in CAUGHT_BY.items()
+        }
+    )

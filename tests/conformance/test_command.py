@@ -10,7 +10,7 @@ import pytest
 from beer_flwr.conformance import catalog
 from beer_flwr.conformance.client.graph.steps import GraphScript
 from beer_flwr.errors import ConfigError
-from tests.conformance.support import MANUAL, assert_caught, play, run_documented
+from tests.conformance.support import MANUAL, play, run_documented
 from tests.support.processes import BEER, PATIENCE, beer, eventually
 
 
@@ -80,7 +80,8 @@ def test_being_terminated_leaves_no_process_behind(tmp_path):
 
 def test_what_the_runner_cannot_follow_fails_that_case_alone(monkeypatch):
     monkeypatch.setattr(GraphScript, "do_start", lambda self, name, other: {}[name])
-    assert_caught(play("graph", "whole-run", ["beer"]), "KeyError('a')")
+    result = play("graph", "whole-run", ["beer"])
+    assert result.verdict == "failed" and "KeyError('a')" in result.summary
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,8 @@ class Follower:
         entry, self.hash = pb.LogEntry.FromString(data[:-64]), sha256(previous + data[:-64])
         assert entry.round == self.round + bool(entry.sealed)
         if entry.HasField("opening"):
-            assert entry.opening.previous == previous and entry.opening.term > self.term
+            assert entry.opening.previous == previous
+            assert entry.opening.term >> 32 >= self.term >> 32
             self.enter(entry.opening)
         else:
             assert entry.follows == previous[:4]

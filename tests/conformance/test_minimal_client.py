@@ -7,15 +7,26 @@ import pytest
 
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.conformance import Conformance
-from tests.conformance.support import MINIMAL_CLIENT, run_documented
+from tests.conformance.support import MINIMAL_CLIENT, assert_conforms, run_documented
 from tests.support.manual import Page
 
+README = Page(MINIMAL_CLIENT / "README.md")
 
-def test_it_conforms():
-    output = run_documented(Page(MINIMAL_CLIENT / "README.md"), "beer conformance client")
-    assert re.search(r"^passed +whole-run", output, re.MULTILINE)
-    assert re.search(r"^passed +mesh-default-recipe", output, re.MULTILINE)
-    assert re.search(r"^skipped +compressor-topk +it needs topk", output, re.MULTILINE)
+
+@pytest.mark.parametrize("profile", ["member", "graph"])
+def test_it_conforms(profile):
+    words = README.command(f"beer conformance {profile}")
+    features = words[words.index("--features") + 1]
+    passed = assert_conforms(profile, MINIMAL_CLIENT / "client.py", features=features)
+    assert "whole-run" in passed and "goodbye" not in passed
+
+
+def test_the_command_of_its_page_works():
+    output = run_documented(
+        README, "beer conformance member", "--case", "whole-run", "--case", "S11"
+    )
+    assert re.search(r"^passed +member/whole-run", output, re.MULTILINE)
+    assert re.search(r"^skipped +member/goodbye +it needs goodbye", output, re.MULTILINE)
 
 
 def start_minimal(deployment, index):
