@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from beer_flwr.core.topology import MOST_CHILDREN
+from beer_flwr.core.tree import MOST_CHILDREN
 from tests.protocol.world import GRACE, World
 from tests.support.quadratic import error
 

@@ -1,28 +1,21 @@
-"""The next membership: its members and links, who seeds, and when the run has ended."""
+"""What the coordinators of a graph and of the mesh share: the roll call, pauses and the end."""
 
 import logging
+from abc import ABC, abstractmethod
 from copy import copy
 
 from beer_flwr.core.layout import Layout
-from beer_flwr.core.step.settings import MESH, NO_EXAMPLES
+from beer_flwr.core.step.settings import NO_EXAMPLES
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.coordinator.disputes import Disputes
 from beer_flwr.protocol.coordinator.election import Election
-from beer_flwr.protocol.coordinator.leadership import Leadership
 from beer_flwr.protocol.coordinator.pacing import next_pace
 from beer_flwr.protocol.coordinator.register import Dismiss, Register
 from beer_flwr.protocol.coordinator.result_tracker import ResultTracker
-from beer_flwr.protocol.coordinator.seeding import choose_seed, why_not_seed
 from beer_flwr.protocol.coordinator.steering import (
     asks_for_more,
     is_change_due,
-    reschedule,
-    steer,
-    steer_mesh,
 )
-from beer_flwr.protocol.coordinator.wiring import rewire
-from beer_flwr.protocol.graph import groups, links_among, pair
-from beer_flwr.protocol.log.store import LogStore
 from beer_flwr.text import are, assignments, counted, some
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_recipe, last_round
@@ -30,23 +23,19 @@ from beer_flwr.wire.codec import decode_recipe, last_round
 log = logging.getLogger(__name__)
 
 _REWORD_SECONDS_A_NODE = 0.01
-_LOOK_SECONDS, _LOOK_SECONDS_A_NODE = 0.25, 0.001
 
 
-class Coordinator:
-    """Events only take note. `decide` turns the notes into the next membership."""
+class Coordinator(ABC):
+    """The event methods only take notes, and `decide` turns those into the next membership."""
 
-    def __init__(
-        self, state: pb.RelayState, roll: Roll, log_: LogStore, dismiss: Dismiss, now: float
-    ) -> None:
+    def __init__(self, state: pb.RelayState, roll: Roll, dismiss: Dismiss, now: float) -> None:
         self.state, self.plan, self.register = state, state.plan, Register(state, dismiss, now)
         self.attendance, self._members = self.register.attendance, self.register.members
         self._election = Election(state, self.register)
         self._disputes = Disputes(state, self.register)
-        self._leadership = Leadership(state, self.register, log_)
         self._results = ResultTracker(state, self.attendance)
         self._pace = state.membership.pace
-        self._seed_due, self._look_at = False, now
+        self._seed_due = False  # A quorum has waited for the others for long enough.
         self._quorum_since: float | None = None
         self._reword_at, self._rewording_due = now, False
         self._heard = False  # of a node, since the last decision
@@ -102,32 +91,19 @@ class Coordinator:
         self._keep_pace(now)
         if self._rewording_due and now >= self._reword_at:
             self.register.changed, self._rewording_due = True, False
-        if self._is_mesh and now >= self._look_at:  # Its log moves on without any report.
-            self.register.changed = True
-            self._look_at = now + max(_LOOK_SECONDS, len(self.plan.nodes) * _LOOK_SECONDS_A_NODE)
         if not self.register.changed:
             return None
         self.register.changed = False
         new = copy(old)
         new.pace, new.revision = self._pace, self.plan.revision
         goes_on = is_change_due(self.plan, old) and asks_for_more(self.plan, old)
-        if self._is_mesh:
-            finished = not goes_on and self._leadership.has_finished(old, now)
-        else:
-            members = self._members.items()
-            finished = all(self.attendance[n].has_finished(m, old.era) for n, m in members)
-            if finished and goes_on:
-                self._members.clear()  # they begin again, from the final model
-        if finished and self._members:
+        if self._has_finished(old, now, goes_on=goes_on) and self._members:
             log.info("every member has finished: run %s has ended", old.run)
             new.ended, new.paused = True, ""
             self.register.admit(new, set(), None, now)  # one may have been evicted just now
             del new.links[:]
-        elif self._is_mesh:
-            self._regroup_mesh(old, new, now)
         else:
-            self._regroup(new, now)
-            self._steer(old, new)
+            self._regroup(old, new, now)
         if self._newest_revision > self.plan.revision:
             new.paused = (
                 f"the fleet has plan {self._newest_revision}, which this relay has lost. "
@@ -159,19 +135,6 @@ class Coordinator:
         self.register.admit(new, set(), None, 0)
         return new
 
-    def _steer(self, old: pb.Membership, new: pb.Membership) -> None:
-        if not (new.members and is_change_due(self.plan, new)):
-            return
-        wanted = self._election.wanted(new)
-        reports = [self.attendance[member.name].report_as(member) for member in new.members]
-        if seed := next((m for m in new.members if m.seed and m not in old.members), None):
-            after = self.attendance[seed.name].round
-            seed.reopens = self._members[seed.name].reopens = after == new.recipe.rounds + 1
-            reschedule(self.plan, new, wanted, after)
-        else:
-            steer(self.plan, new, wanted, reports, old.version if old.paused else -1)
-        self._log_change(new)
-
     def _log_change(self, new: pb.Membership) -> None:
         if not is_change_due(self.plan, new):
             settings = decode_recipe(new.recipe).settings()
@@ -197,9 +160,13 @@ class Coordinator:
 
     # Choosing members and links
 
-    @property
-    def _is_mesh(self) -> bool:
-        return self.plan.training.algorithm == MESH
+    @abstractmethod
+    def _has_finished(self, old: pb.Membership, now: float, *, goes_on: bool) -> bool:
+        """Whether the run may end now. With `goes_on`, the plan asks for more rounds."""
+
+    @abstractmethod
+    def _regroup(self, old: pb.Membership, new: pb.Membership, now: float) -> None:
+        """Sets the members, the links and any pause of `new`, which is a copy of `old`."""
 
     def _take_attendance(self, now: float) -> tuple[set[str], Layout | None]:
         """Who is present, and the run's layout once that is known."""
@@ -213,84 +180,6 @@ class Coordinator:
         elif self._quorum_since is None:
             self._quorum_since = now
         return present, layout
-
-    def _regroup_mesh(self, old: pb.Membership, new: pb.Membership, now: float) -> None:
-        plan, register, leadership = self.plan, self.register, self._leadership
-        aggregators = leadership.keep_aggregators(old, now)
-        present, layout = self._take_attendance(now)
-        # The leader would go on without those who have just lost their streams.
-        here = {n for n in present if plan.patient or self.attendance[n].relays}
-        new.paused = self._why_no_quorum(here)
-        if not self.state.signed.log_keys:
-            new.paused = (
-                "its plan is from an earlier release, with no key for the log. Run `beer apply`."
-            )
-        leader, seed = old.leader * (old.leader in aggregators), False
-        if not leader and not new.paused and not self._members:
-            new.paused = self._why_await(present)
-        if not leader and not new.paused:
-            leader, seed, new.paused = leadership.choose_leader(present, aggregators)
-        if leader and not self._settle(new, layout, present, now):
-            leader = ""
-        joining = leadership.joining(present) | {leader} if self._members and not seed else present
-        register.admit(new, joining if leader else set(), None, now)
-        if seed and leader:
-            log.info("%s seeds run %s at round %d", leader, new.run, self.attendance[leader].round)
-        is_new = leader != old.leader or leader not in aggregators
-        tree = [*dict.fromkeys([leader, *aggregators])] if leader else []
-        leadership.arrange(old, new, tree, self._disputes.to_reopen)
-        self._disputes.to_reopen = set()
-        self._post_notices(new)
-        if not leader:
-            return
-        if is_change_due(plan, new):
-            wanted, known = self._election.wanted(new), self.attendance[leader]
-            if is_new:
-                reschedule(plan, new, wanted, known.round)
-            else:
-                steer_mesh(plan, new, wanted, known.report, old.version if old.paused else -1)
-            self._log_change(new)
-        has_lost_one = len(aggregators) < sum(each.aggregates for each in old.members)
-        if is_new or has_lost_one or new.recipe != old.recipe or leadership.is_term_stale(old, now):
-            leadership.begin_term(new, seed=seed, is_new=is_new)
-        leadership.instruct(old, new, now)
-
-    def _regroup(self, new: pb.Membership, now: float) -> None:
-        plan, register = self.plan, self.register
-        present, layout = self._take_attendance(now)
-        planned = {pair(plan.nodes[e.a], plan.nodes[e.b]): e.weight for e in plan.edges}
-        links = links_among(present, planned, plan.bridge)
-
-        def merit(group: set[str]) -> tuple[bool, bool, int]:
-            has_round = self._has_round(group)
-            can_start = has_round or self._why_not_seed(group, present) is None
-            return len(group) >= register.quorum and can_start, has_round, len(group)
-
-        group = max(groups(present, links), key=merit, default=set())
-        can_train, has_round, _ = merit(group)
-        has_round &= not (can_train and self._has_newer_model(group))
-        new.paused = self._why_no_quorum(group)
-        if not new.paused and not can_train:
-            new.paused = self._why_not_seed(group, present) or ""
-
-        for name in present - group:
-            register.notices[name] = "no link leads from it to the nodes that train"
-            register.evict(name, register.notices[name])
-        seed = None
-        if not has_round:
-            # One may have taken a round and not yet said so. New incarnations make all drop it.
-            self._members.clear()
-            seed = choose_seed(plan, group, self.attendance) if can_train else None
-        if seed and not self._settle(new, layout, group, now):
-            seed = None
-        register.admit(new, group if has_round or seed else set(), seed, now)
-        # A run keeps its gamma. If a changed graph calls for less, the weights make up for it.
-        if new.members and new.recipe.gamma:
-            gamma = self._election.wanted(new).gamma
-            links = {ends: w * min(1, gamma / new.recipe.gamma) for ends, w in links.items()}
-        rewire(self.state.membership, new, links, self._disputes.to_reopen)
-        self._disputes.to_reopen = set()
-        self._post_notices(new)
 
     def _post_notices(self, new: pb.Membership) -> None:
         notices = self.register.notices
@@ -320,20 +209,6 @@ class Coordinator:
             f"{are(len(group))} here. Waiting for {absent}."
         )
 
-    def _has_newer_model(self, group: set[str]) -> bool:
-        """Whether a node that we never knew brings back progress that the fleet had lost."""
-        rounds = [self.attendance[name].round for name in self._members]
-        reached = max([self.state.newest_checkpoint, *rounds]) + 2 * self.plan.checkpoint_rounds
-        last = self.state.membership.recipe.rounds + 1
-        strangers = group - self.register.ever_admitted
-        return any(reached < self.attendance[name].round <= last for name in strangers)
-
-    def _has_round(self, group: set[str]) -> bool:
-        return any(
-            self.attendance[name].may_have_round(self._members[name])
-            for name in group & self._members.keys()
-        )
-
     def _awaited(self, present: set[str]) -> list[str]:
         """The nodes that a start would still wait for."""
         known = present | self._election.misfits
@@ -344,6 +219,3 @@ class Coordinator:
         return (
             f"waiting up to {self.plan.grace_seconds:g} s for {some(awaited)}." if awaited else ""
         )
-
-    def _why_not_seed(self, group: set[str], present: set[str]) -> str | None:
-        return self._why_await(present) or why_not_seed(self.state, group, self.attendance)

@@ -48,7 +48,7 @@ class Fading:
         return not old.leader or not all(register.has(e) and self._is_here(e.name) for e in lost)
 
     def _is_an_estimate_lost(self, since: int) -> bool:
-        """Whether a node has come back without its estimate, or has been silent since that round."""
+        """Whether a node has come back without its estimate, or was last heard before `since`."""
         is_lost = False
         for name in self._register.members:
             report = self._register.attendance[name].report or pb.Report()

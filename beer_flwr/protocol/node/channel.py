@@ -1,14 +1,12 @@
-"""What any link has at one end: a budget for parcels, and deltas that come in order."""
+"""One end of a link, on a graph or on the mesh. It limits floods, and holds any complaint."""
 
 import logging
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import Assembly
-from beer_flwr.wire.parcels import Parcel
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +18,7 @@ class Channel:
     def __init__(self, entry: pb.Neighbour) -> None:
         self.id = entry.link
         self.peer = entry.name
-        self.peer_offer: pb.Offer | None = None
-        self.plain = False  # the peer cannot read a packed payload. It says so with its offer
         self.complaint: pb.Complaint | None = None
-        self.deltas: deque[Parcel] = deque()
         self.assembly: Assembly | None = None
         self.missing_key: int | None = None  # the last that it was asked for
         self._without_progress = self._unproven = 0.0
@@ -39,25 +34,6 @@ class Channel:
         self._unproven += parcels
         if self._unproven > MAX_PARCELS_WITHOUT_PROGRESS:
             self.ask_to_reopen("a flood of parcels that cannot be opened")
-
-    def accept_offer(self, sync: pb.Sync, rounds: int) -> bool:
-        """Whether this is the peer's first, which alone counts."""
-        if self.peer_offer is not None or not sync.HasField("offer"):
-            return False
-        offer = sync.offer
-        if offer.round > rounds:
-            raise PayloadError(f"an offer of round {offer.round}, which is past the run's end")
-        self.peer_offer = pb.Offer(round=offer.round, digest=offer.digest)
-        self.plain = sync.plain
-        return True
-
-    def queue_delta(self, parcel: Parcel, published: int) -> None:
-        """The delta that is due next. `published` is the last round that the peer knows of."""
-        round_ = parcel.header.delta.round
-        if round_ > published + 1:
-            raise PayloadError(f"round {round_} before it could have heard round {round_ - 1}")
-        self.deltas.append(parcel)
-        self.progressed()
 
     def progressed(self) -> None:
         self._without_progress = self._unproven = 0

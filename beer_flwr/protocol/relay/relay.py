@@ -5,9 +5,12 @@ import math
 from collections.abc import Callable, Sequence
 from copy import copy
 
+from beer_flwr.core.step.settings import MESH
 from beer_flwr.protocol.charter import Roll, open_charter
 from beer_flwr.protocol.connections import NodeConnection, PeerConnection, Stream
 from beer_flwr.protocol.coordinator.coordinator import Coordinator
+from beer_flwr.protocol.coordinator.graph_coordinator import GraphCoordinator
+from beer_flwr.protocol.coordinator.mesh_coordinator import MeshCoordinator
 from beer_flwr.protocol.coordinator.steering import is_change_due
 from beer_flwr.protocol.files import Files
 from beer_flwr.protocol.identity import (
@@ -363,7 +366,11 @@ class Relay:
             new.leader = ""
             new.era, new.term, new.revision = 0, plan.term, plan.revision
             self._adopt_membership(new)
-        self.coordinator = Coordinator(self.state, self.roll, self.log.store, self._dismiss, now)
+        arguments = self.state, self.roll, self._dismiss, now
+        if plan.training.algorithm == MESH:
+            self.coordinator = MeshCoordinator(*arguments, self.log.store)
+        else:
+            self.coordinator = GraphCoordinator(*arguments)
         for node in list(self.nodes.values()):
             self._arrived(self.name, node.arrival, now)
             self._pass_report(node, now)

@@ -10,6 +10,7 @@ The larger round of the two offers is the link's start. Both ends take a snapsho
 link counts from the next round on. A complaint stops the link in any state.
 """
 
+from collections import deque
 from enum import Enum, auto
 
 from beer_flwr.core.step.links import Learner, Neighbour
@@ -33,6 +34,9 @@ class Link(Channel):
         self.weight = entry.weight
         self.kin = entry.kin
         self.own_offer: pb.Offer | None = None
+        self.peer_offer: pb.Offer | None = None
+        self.plain = False  # The peer has said with its offer that it cannot read packed payloads.
+        self.deltas: deque[Parcel] = deque()
         self.start: int | None = None  # from STARTED on
         self.neighbour: Neighbour | None = None  # once RUNNING
         self.snapshot: Parcel | None = None  # ours, kept until the peer's next delta confirms it
@@ -69,9 +73,14 @@ class Link(Channel):
         self._start_if_offered()
 
     def accept_offer(self, sync: pb.Sync, rounds: int) -> bool:
-        first = super().accept_offer(sync, rounds)
+        """Returns whether this is the peer's first offer, which alone counts."""
+        if self.peer_offer is not None or not sync.HasField("offer"):
+            return False
+        if (round_ := sync.offer.round) > rounds:
+            raise PayloadError(f"an offer of round {round_}, which is past the run's end")
+        self.peer_offer, self.plain = pb.Offer(round=round_, digest=sync.offer.digest), sync.plain
         self._start_if_offered()
-        return first
+        return True
 
     def accept_snapshot(self, parcel: Parcel, learner: Learner) -> None:
         if self.state is not State.STARTED or parcel.header.snapshot.round != self.start:
@@ -82,9 +91,14 @@ class Link(Channel):
         self.state = State.RUNNING
 
     def accept_delta(self, parcel: Parcel, published: int) -> None:
-        if parcel.header.delta.round == self.next_delta:
-            self.queue_delta(parcel, published)
-            self.snapshot = None
+        """Queues the delta if it is the next one. `published` is this node's last round."""
+        if (round_ := parcel.header.delta.round) != self.next_delta:
+            return
+        if round_ > published + 1:
+            raise PayloadError(f"round {round_} before it could have heard round {round_ - 1}")
+        self.deltas.append(parcel)
+        self.snapshot = None
+        self.progressed()
 
     def accept_mean(self, parcel: Parcel) -> None:
         if not self.mean or parcel.header.mean.era > self.mean.header.mean.era:

@@ -82,6 +82,7 @@ class Follower:
         self.state = Following.ASKING
         self.head = pb.Position()  # The log's, when the relay last told it.
         self.least = pb.Position()  # A log or a snapshot before this is of no use.
+        self.checked: pb.Position | None = None  # The last at which the model was the leader's.
         self.is_astray = False  # The node's model is not that of `applied`.
         self.was_forked = False  # It has applied entries that the log has dropped.
         self.leads = False  # As the leader, it takes no snapshot.
@@ -97,6 +98,15 @@ class Follower:
         if self.state in _REPORTED and not self.queue:
             return _REPORTED[self.state]
         return pb.Report.FOLLOWING_CAUGHT_UP if self.is_caught_up else pb.Report.FOLLOWING_BEHIND
+
+    @property
+    def next_round(self) -> int:
+        return self.tip.position.round + 1
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether the node's present model is known to be the leader's."""
+        return self.applied.position == self.checked
 
     @property
     def is_caught_up(self) -> bool:

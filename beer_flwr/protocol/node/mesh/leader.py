@@ -29,7 +29,7 @@ class Leader:
 
     def __init__(self, term: int, local: LocalState, trust: Trust, follower: Follower) -> None:
         self.term = term
-        self.has_opened = False
+        self.has_opened = self.wants_check = False
         self.unlogged: Sum | None = None  # The sum in the entry that has not come back yet.
         self.ticket = 0  # Of the last snapshot that it has begun to send on this stream.
         self._local, self._trust, self._follower = local, trust, follower
@@ -62,6 +62,7 @@ class Leader:
 
     def check(self, digest: bytes) -> None:
         """Has every member compare its model with the leader's."""
+        self.wants_check = False
         self._write(pb.LogEntry(round=self._follower.tip.position.round, digest=digest))
 
     def send_entry(self) -> None:

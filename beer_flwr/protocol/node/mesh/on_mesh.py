@@ -7,7 +7,7 @@
     DONE       holds the leader's model of the last round
 
 Every change to the model comes from the log, so members need no agreement among themselves.
-Summing and writing the log need no model, and go on in `cover` while the node's gradient is late.
+A node that aggregates does that beside these stages, and in `cover` while its gradient is late.
 """
 
 import logging
@@ -27,9 +27,9 @@ from beer_flwr.protocol.log.entries import TERM_SHIFT, LogEntry, Term
 from beer_flwr.protocol.log.snapshots import marks_of, model_digest
 from beer_flwr.protocol.node.channel import Channel
 from beer_flwr.protocol.node.exchange import Exchange, Gradient, LocalState, Proposer, Round, Stage
+from beer_flwr.protocol.node.mesh.aggregating import Aggregating
 from beer_flwr.protocol.node.mesh.follower import Follower, Following, Place, Queued
 from beer_flwr.protocol.node.mesh.journal import Journal
-from beer_flwr.protocol.node.mesh.leader import Leader
 from beer_flwr.protocol.node.mesh.state import OPTIMIZER, load_state, state_parts, with_tensors
 from beer_flwr.protocol.node.mesh.tree_links import TreeLinks
 from beer_flwr.protocol.node.pace import Pace
@@ -53,10 +53,10 @@ class OnMesh(Exchange):
         self._journal = Journal(local.files, self.member)
         self.tree = TreeLinks(local, self.member, self._journal, self._seed)
         self.follower = Follower(self._resume(), trust, local.outbox, self.sizes, self._own_marks)
-        self._leader: Leader | None = None
-        # The last position at which its model was the leader's. A last round is stored only then.
-        self._checked = self.follower.applied.position if local.round >= recipe.rounds else None
-        self._check_due, self._has_begun, self._must_ask = False, False, True
+        if local.round >= recipe.rounds:  # A last round is stored only once it has been checked.
+            self.follower.checked = self.follower.applied.position
+        self._aggregating = Aggregating(local, trust, self.follower, self.tree, self.digest)
+        self._has_begun, self._must_ask = False, True
         if local.collapsed:
             self._journal.rewrite(None)
         else:
@@ -76,7 +76,7 @@ class OnMesh(Exchange):
         if follower.queue:
             return Stage.MIXING
         position = follower.applied.position
-        if round_ >= self.recipe.rounds and position == self._checked and position.term:
+        if round_ >= self.recipe.rounds and follower.is_checked and position.term:
             return Stage.DONE if position.term == view.era or view.ended else Stage.MIXING
         # A revoked aggregator could forge a term under its own plan, but none under a later one.
         is_current = position.term >> TERM_SHIFT == view.revision
@@ -93,15 +93,11 @@ class OnMesh(Exchange):
 
     def follow(self, view: pb.View) -> None:
         old, self._view, follower = self._view, view, self.follower
-        leads = view.HasField("leading")
-        if self._leader and not (leads and self._leader.term == view.era):
-            self._resign(self._leader)
+        self._must_ask |= self._aggregating.follow(view)
         if view.ended:
             self._must_ask |= not old.ended
             self.local.collapsed = False
             return
-        if leads and not self._leader:
-            self._leader = Leader(view.era, self.local, self._trust, follower)
         self.tree.follow(view)
         # A model that has collapsed would only collapse again along the same entries.
         if self.local.collapsed and view.era and not view.paused:
@@ -111,8 +107,8 @@ class OnMesh(Exchange):
 
     def follow_log(self, *, anew: bool) -> None:
         """After each view. With `anew`, that was the first on its stream."""
-        if anew and self._leader:
-            self._leader.ticket = 0
+        if anew and (leader := self._aggregating.leader):
+            leader.ticket = 0
         if self.local.collapsed:
             self.follower.state = Following.WAITING
         elif anew or self._must_ask:
@@ -126,7 +122,7 @@ class OnMesh(Exchange):
         self.tree.receive(self.tree.links[link], parcel)
 
     def receive_log(self, frame: pb.LogFrame) -> None:
-        leader = self._leader
+        leader = self._aggregating.leader
         if not (leader and self._view.leading.seed and not leader.has_opened):
             self.follower.receive(frame)
         if leader and frame.HasField("tip"):
@@ -138,21 +134,21 @@ class OnMesh(Exchange):
 
     def waits_for(self) -> list[Channel]:
         tree = self.tree
-        if tree.summing and (names := tree.summing.awaited(self._next_round)):
+        if tree.summing and (names := tree.summing.awaited(self.follower.next_round)):
             return [link for link in tree.links.values() if link.peer in names]
         return [tree.parent] if tree.parent else []
 
     def can_step(self, *, held: bool) -> bool:
         """A pause holds back only the leader's sums."""
         has_work = self.follower.queue or self.stage is Stage.TRAINING
-        return bool(has_work) or self._can_aggregate or self._owes_snapshot
+        return bool(has_work) or self.is_urgent
 
     @property
     def is_urgent(self) -> bool:
-        return self._can_aggregate or self._owes_snapshot
+        return bool(self._aggregating.due) or self._aggregating.owes_snapshot
 
     def deadline(self, late: Round | None) -> float:
-        return 0 if self._can_aggregate else math.inf
+        return 0 if self._aggregating.due else math.inf
 
     def begin_round(self) -> Round:
         member, self._has_begun = self.member, True
@@ -161,31 +157,23 @@ class OnMesh(Exchange):
     def step(self, gradient: Gradient | None) -> bool:
         if gradient:
             self._publish(gradient)
-        elif self._owes_snapshot:
-            assert self._leader
-            self._leader.send_snapshot(self.member.common, self._own_marks(), self._view.leading)
+        elif (leader := self._aggregating.leader) and self._aggregating.owes_snapshot:
+            leader.send_snapshot(self.member.common, self._own_marks(), self._view.leading)
         elif self.follower.queue:
             return self._apply(self.follower.queue[0])
         else:
-            self._aggregate()
+            self._aggregating.work()
         return False
 
     def cover(self, late: Round | None, now: float, *, held: bool) -> None:
-        if (summing := self.tree.summing) and self._pace.typical:
-            # The aggregators below have their own deadlines to wait for first.
-            levels = 1 + any(
-                each.aggregates and not each.is_parent for each in self.tree.links.values()
-            )
-            if self._view.paused or not self._is_next_sum_open:
-                summing.wait_anew()
-            else:
-                summing.watch(now, levels * self._pace.patience)
-        while self._can_aggregate:
-            self._aggregate()
+        if self._pace.typical:
+            self._aggregating.watch(now, self._pace.patience)
+        self._aggregating.work()
 
     def compare_models(self) -> None:
         """The leader writes its model's digest before the next round, for all to compare."""
-        self._check_due = bool(self._leader)
+        if leader := self._aggregating.leader:
+            leader.wants_check = True
 
     def checkpoint_parts(self) -> Mapping[str, Array]:
         """What a restart needs, besides the model, to go on by the entries."""
@@ -201,7 +189,7 @@ class OnMesh(Exchange):
         report.following, report.era = follower.reported, follower.applied.position.term
         if self._journal.since is not None:
             report.estimate_since = self._journal.since
-        if self._leader:
+        if self._aggregating.leader:
             entry = follower.awaits
             report.logged = entry.message.round if entry else follower.tip.position.round
         if self.stage is Stage.DONE:
@@ -247,7 +235,7 @@ class OnMesh(Exchange):
         if entry and entry.message.digest and entry.message.digest != self.digest():
             follower.go_astray()
         elif not entry or entry.message.digest:
-            self._checked = queued.place.position
+            follower.checked = queued.place.position
         is_round = bool(entry and entry.message.sealed) and self._has_begun
         self.local.health.rounds += is_round and bool(self._view.incarnation)
         return is_round
@@ -334,89 +322,3 @@ class OnMesh(Exchange):
 
     def digest(self) -> bytes:
         return model_digest(self.local.round, self._own_marks())
-
-    # Aggregating
-
-    @property
-    def _next_round(self) -> int:
-        return self.follower.tip.position.round + 1
-
-    @property
-    def _is_current(self) -> bool:
-        view = self._view
-        return view.revision == self._trust.charter.revision and not view.ended
-
-    @property
-    def _can_open(self) -> bool:
-        leader, follower, leading = self._leader, self.follower, self._view.leading
-        if not leader or leader.has_opened or not (self._is_current and self._trust.own_proof):
-            return False
-        if leading.seed:
-            return not follower.queue
-        if follower.state is Following.REJECTING:  # The valid log ends here.
-            return not follower.queue and not follower.is_astray
-        is_at_the_head = follower.state in (Following.FED, Following.WAITING)
-        is_at_the_head &= not self.expects_more and not follower.is_astray
-        return is_at_the_head and self.local.round >= leading.floor
-
-    @property
-    def _can_check(self) -> bool:
-        leader, follower = self._leader, self.follower
-        if not (leader and leader.can_write and self._is_current) or follower.queue:
-            return False
-        is_due = self._check_due or self.local.round >= self.recipe.rounds
-        return is_due and follower.applied.position != self._checked
-
-    @property
-    def _is_next_sum_open(self) -> bool:
-        leader, tree, tip = self._leader, self.tree, self.follower.tip
-        if not (tip.term and self._is_current) or self._next_round > tip.term.recipe.rounds:
-            return False
-        if leader:
-            return leader.can_write and not (self._view.paused or self._can_check)
-        return not tree.is_sum_pending and tree.sum_round < self._next_round
-
-    @property
-    def _can_sum(self) -> bool:
-        summing = self.tree.summing
-        return bool(summing and self._is_next_sum_open and not summing.awaited(self._next_round))
-
-    @property
-    def _can_aggregate(self) -> bool:
-        return bool(self.tree.summing) and (self._can_open or self._can_check or self._can_sum)
-
-    @property
-    def _owes_snapshot(self) -> bool:
-        leader, ticket = self._leader, self._view.leading.snapshot
-        if not leader or ticket in (0, leader.ticket) or self.follower.state is not Following.FED:
-            return False
-        return leader.has_opened and self.follower.applied.position.term == leader.term
-
-    def _aggregate(self) -> None:
-        """Does the first of an aggregator's tasks that is due."""
-        leader, view = self._leader, self._view
-        if leader and self._can_open:
-            if self.follower.is_astray:
-                self.follower.is_astray = False
-                position = pb.Position(hash=self.digest(), round=self.local.round)
-                self.follower.applied = self.follower.tip = Place(position)
-            leader.open(view.recipe, self.digest(), restarts=view.leading.seed)
-        elif leader and self._can_check:
-            self._check_due = False
-            leader.check(self.digest())
-        elif self._can_sum:
-            round_ = self._next_round
-            if summed := self.tree.sum(round_, fades=round_ <= view.leading.fade_until):
-                total, senders = summed
-                if leader:
-                    leader.append(total)
-                else:
-                    self.tree.send_up(total)
-                self.tree.send_receipts(senders)
-
-    def _resign(self, leader: Leader) -> None:
-        follower = self.follower
-        if follower.awaits and leader.unlogged:
-            self.tree.take_back(leader.unlogged)
-        self._leader = follower.awaits = None
-        follower.leads, self._check_due, self._must_ask = False, False, True
