@@ -10,10 +10,10 @@ _MOST_DOUBLINGS = 10
 
 
 class Backoff(Generic[Key]):
-    """Its clock is the caller's: seconds, or rounds."""
+    """Bars a node for twice as long after each failure. Time is in the caller's unit."""
 
     def __init__(self) -> None:
-        self.barred: dict[Key, float] = {}  # until when
+        self.barred: dict[Key, float] = {}  # Each is barred until this time.
         self._strikes: Counter[Key] = Counter()
 
     def strike(self, node: Key, now: float, first_wait: float) -> float:
@@ -30,6 +30,6 @@ class Backoff(Generic[Key]):
         del self._strikes[node]
 
     def release(self, now: float) -> bool:
-        """Whether anyone's time is up."""
+        """Lifts the bars whose time is up, and returns whether there were any."""
         before, self.barred = self.barred, {n: t for n, t in self.barred.items() if t > now}
         return len(self.barred) < len(before)

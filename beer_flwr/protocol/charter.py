@@ -28,7 +28,7 @@ _WRAPPING_KEY_BYTES = 32
 
 
 class Roll:
-    """A plan's tree. Node `i` has the leaves `2i`, for its key, and `2i + 1`, for its links."""
+    """The Merkle tree of a plan. Node `i` has leaf `2i` for its key, and `2i + 1` for its links."""
 
     def __init__(self, plan: pb.Plan) -> None:
         neighbours = defaultdict(list)
@@ -58,7 +58,7 @@ class Roll:
         return name in self._index
 
     def log_key(self, name: str, signed: pb.SignedPlan) -> bytes:
-        """As it is wrapped for that node."""
+        """The plan's key to the log, wrapped for the named node."""
         return signed.log_keys[KEY_BYTES * self._index[name] :][:KEY_BYTES]
 
     def signer(self, name: str, credentials: pb.Credentials) -> PublicKey:
@@ -71,7 +71,7 @@ class Roll:
         return self._proof(2 * self._index[name] + 1)
 
     def vouch(self, name: str, credentials: pb.Credentials) -> pb.Credentials | None:
-        """As much of them as a neighbour needs. None unless they are that node's."""
+        """The part of a node's credentials that its neighbours need, or None if they are false."""
         if name not in self._index:
             return None
         entry = pb.Entry.FromString(self._entries[2 * self._index[name]])
@@ -135,6 +135,7 @@ def open_plan(signed: pb.SignedPlan, authority: PublicKey) -> pb.Plan:
 
 
 def proven_entry(proof: pb.Proof, charter: pb.Charter) -> pb.Entry:
+    """The entry that a proof shows to be in the plan. Raises PayloadError if it is not."""
     digest = _hash(_LEAF, proof.entry)
     for depth, sibling in enumerate(proof.path):
         pair = (sibling, digest) if proof.index >> depth & 1 else (digest, sibling)

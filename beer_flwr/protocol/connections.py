@@ -13,6 +13,8 @@ from beer_flwr.wire.signatures import PublicKey
 
 
 class Stream(Protocol):
+    """The sending side of a stream, which gRPC or the fault simulator provides."""
+
     queued_bytes: int
     on_room: Callable[[], None]
     """Is called whenever some of the queue has been written."""
@@ -26,19 +28,21 @@ class Stream(Protocol):
 
 @dataclass(eq=False)
 class NodeConnection:
+    """A node's stream to this relay, and what the relay has heard and said on it."""
+
     stream: Stream
     identity: Identity
     name: str
     hello: pb.Hello
-    credentials: pb.Credentials  # as much of them as its neighbours need
+    credentials: pb.Credentials  # Only what its neighbours need.
     signer: PublicKey
     report: pb.Report | None = None
     view: pb.View | None = None  # On the mesh: the last that it was sent, less its version.
     pulls: dict[int, Stream] = field(default_factory=dict)
-    introduced: set[tuple[str, int]] = field(default_factory=set)  # under the present plan
-    size: int = 0  # of the parcel that it is sending
-    links: list[int] = field(default_factory=list)  # that its last chunk was for
-    stranded_at: float = math.inf  # since when it could not train at this relay
+    introduced: set[tuple[str, int]] = field(default_factory=set)  # A new plan clears this.
+    size: int = 0  # The parcel that it is sending has this size.
+    links: list[int] = field(default_factory=list)  # Its last chunk was for these.
+    stranded_at: float = math.inf  # Since then it could not train at this relay.
     _serial: int = 0
     _offset: int = 0
 
@@ -84,11 +88,13 @@ class NodeConnection:
 
 @dataclass(eq=False)
 class PeerConnection:
+    """The stream to another relay."""
+
     stream: Stream
     identity: Identity
     name: str
-    revision: int  # of the newest plan that it has, or has been sent
-    nodes: dict[str, int] = field(default_factory=dict)  # the sessions connected there
+    revision: int  # It has, or has been sent, the plan of this revision.
+    nodes: dict[str, int] = field(default_factory=dict)  # These sessions are connected there.
 
     def send_log(self, frame: pb.LogFrame) -> None:
         self.stream.send(pb.PeerFrame(log=frame))

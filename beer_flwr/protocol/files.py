@@ -21,7 +21,7 @@ class Files(Protocol):
 
 
 class MemoryFiles:
-    """For a node that has no state folder."""
+    """Files in memory, for simulations and for the conformance runner."""
 
     def __init__(self) -> None:
         self.contents: defaultdict[str, bytearray] = defaultdict(bytearray)
@@ -43,11 +43,12 @@ class MemoryFiles:
 
 
 def record(data: bytes) -> bytes:
+    """The data with its length and checksum in front, for `read_records`."""
     return _HEAD.pack(len(data), zlib.crc32(data)) + data
 
 
 def read_records(files: Files, name: str) -> Iterator[bytes]:
-    """Up to the first that is cut short or damaged. The file is truncated there."""
+    """Yields a file's records up to the first that is damaged, and truncates it there."""
     offset, end = 0, files.size(name)
     while offset + _HEAD.size <= end:
         size, checksum = _HEAD.unpack(files.read(name, offset, _HEAD.size))

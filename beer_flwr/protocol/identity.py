@@ -26,6 +26,7 @@ def violation(what: object) -> Refuse:
 
 @contextmanager
 def blaming_the_sender() -> Iterator[None]:
+    """Turns a PayloadError into a refusal of whoever sent the frame."""
     try:
         yield
     except PayloadError as error:
@@ -38,12 +39,12 @@ def duplicate(name: str) -> Refuse:
 
 
 def dns_name(name: str, role: Role) -> str:
-    """The first name in a certificate, and its holder's on the roster."""
+    """The first name in a party's certificate, by which the roster lists that party."""
     return f"{name}.{role}.beer"
 
 
 def server_names(relay: pb.RelayAddress) -> list[str]:
-    """All of a relay's certificate. A caller asks for the last, which its earlier keys lack."""
+    """The names in a relay's certificate. Callers ask for the last, which old keys lack."""
     name = dns_name(relay.name, "relay")
     return [name, *(f"key-{revision}.{name}" for revision in relay.renewals)]
 
@@ -54,9 +55,11 @@ def coordinator_of(plan: pb.Plan) -> str:
 
 @dataclass(frozen=True)
 class Identity:
+    """The party that a certificate shows at the other end of a stream."""
+
     dns_name: str
     fingerprint: str | None  # None on a plaintext connection, where a name is only claimed
-    issued: int = 0  # the revision of the first plan that had it
+    issued: int = 0  # The first plan that listed it had this revision.
 
     @property
     def name(self) -> str:
@@ -66,6 +69,7 @@ class Identity:
         return self.dns_name == dns_name(self.name, role)
 
     def require(self, role: Role, plan: pb.Plan) -> None:
+        """Raises Refuse unless the plan's roster has this party, in that role."""
         listed = plan.roster.get(self.dns_name)
         if listed is None or self.fingerprint not in (listed, None):
             what = f"the certificate of {self.name!r} is not on the roster"

@@ -20,7 +20,7 @@ from beer_flwr.wire.signatures import PublicKey, Purpose, SigningKey, is_signed,
 
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_128_GCM)
 _HINT_BYTES, WRAP_BYTES = 4, 68
-_WRAPS_A_GRANT = 256  # so that it fits in a chunk
+_WRAPS_A_GRANT = 256  # A grant must fit in a chunk.
 _REMEMBERED_SERIALS = 64
 
 
@@ -35,11 +35,16 @@ class Peer:
     """Of its last parcels that were opened. They outlast any link, so none is opened twice."""
 
     def is_replay(self, serial: int) -> bool:
-        """An old serial that is not a replay was overtaken, through a relay that the peer left."""
+        """Whether a parcel with an old serial may have been opened before.
+
+        If not, it was merely overtaken, on its way through a relay that the peer has left.
+        """
         return serial in self.serials or serial < self.serials[0]
 
 
 class Keyring:
+    """A process's own keys, and those of the peers that it has been introduced to."""
+
     def __init__(self, signer: SigningKey, certificate: bytes) -> None:
         self.signer = signer
         self._private = X25519PrivateKey.generate()
@@ -59,22 +64,23 @@ class Keyring:
         return self._peers.setdefault(identity, Peer(wrapping_key, signer))
 
     def keep_for(self, readers: Collection[Peer], revision: int) -> bool:
-        """Whether these readers are owed a new key."""
+        """Replaces the sealing key if the readers or the plan are new, and says if they are."""
         if (set(readers), revision) == (self._readers, self._revision):
             return False
-        if self._readers:  # else nobody has this key
+        if self._readers:  # Otherwise nobody has this key.
             self.key = Key(self.key.number + 1)
-        if revision != self._revision:  # a node that is kept on an old plan is heard no more
+        if revision != self._revision:  # A node that is kept on an old plan is heard no more.
             for peer in self._peers.values():
                 peer.key = None
         self._readers, self._revision = set(readers), revision
         return True
 
     def grants(self, readers: Collection[Peer]) -> Iterator[pb.Grant]:
+        """Signed messages that give these readers the sealing key."""
         context = _context(self.credentials.wrapping_key, self.key.number, self._revision)
         wraps = []
         for reader in readers:
-            with suppress(ValueError):  # a key of low order, whose holder then hears nothing
+            with suppress(ValueError):  # The holder of a key of low order hears nothing.
                 public = X25519PublicKey.from_public_bytes(reader.wrapping_key)
                 wrap = _SUITE.encrypt(self.key.secret, public, Purpose.GRANT.value + context)
                 wraps.append(reader.wrapping_key[:_HINT_BYTES] + wrap)
@@ -86,7 +92,7 @@ class Keyring:
             )
 
     def accept(self, peer: Peer, grant: pb.Grant) -> None:
-        """Raises PayloadError if it is not the peer's."""
+        """Takes the peer's sealing key from a grant. Raises PayloadError if that is forged."""
         if grant.revision != self._revision or (peer.key and grant.key <= peer.key.number):
             return
         context, wraps = _context(peer.wrapping_key, grant.key, grant.revision), grant.wraps

@@ -27,6 +27,7 @@ class LogKeys:
 
     @classmethod
     def issue(cls, authority: SigningKey, run: str, revision: int) -> "LogKeys":
+        """The keys for a plan, which only the admin's private key can give."""
         if revision > LAST_REVISION:
             raise ConfigError(
                 f"a fleet's plan can change {LAST_REVISION:,} times. Make a new fleet with "
@@ -40,13 +41,13 @@ class LogKeys:
     def unwrap(
         cls, wrapped: bytes, node: SigningKey, authority: PublicKey, charter: pb.Charter
     ) -> "LogKeys | None":
-        """None unless that gives the key which the charter names."""
+        """The keys that `wrap` has hidden for this node, or None if the charter has others."""
         key = _masked(wrapped, node, authority, charter.run, charter.revision)
         keys = cls(key, charter.revision)
         return keys if keys.check == charter.log_key_check else None
 
     def wrap(self, authority: SigningKey, plan: pb.Plan) -> bytes:
-        """For each node of the plan, end to end. One whose key is not on record gets zeros."""
+        """The key as wrapped for each node, end to end. A node of unknown key gets zeros."""
         return b"".join(
             _masked(self.key, authority, decode_key(key), plan.run, plan.revision)
             if key
@@ -69,6 +70,7 @@ class LogKeys:
         return derive_private_key(1 + int.from_bytes(secret), SECP256R1())
 
     def at(self, revision: int) -> bytes:
+        """The key of an earlier plan, or of this one."""
         assert revision <= self.revision
         return _hashed(self.key, self.revision - revision)
 

@@ -7,7 +7,7 @@ from beer_flwr.wire.codec import decode_training
 SHORTEST_SILENCE = 3.0
 LONGEST_SILENCE = 10.0
 BEATS_PER_SILENCE = 4
-LIVE_KEYS = ("rounds", "lr", "schedule")  # of [training]: a run goes on when they change
+LIVE_KEYS = ("rounds", "lr", "schedule")  # A run goes on when these keys of [training] change.
 
 
 def silence_seconds(grace: float) -> float:
@@ -36,12 +36,13 @@ def review(new: pb.Plan, state: pb.RelayState, *, replace_run: bool) -> list[str
 
 
 def moved_relays(old: pb.Plan, new: pb.Plan) -> dict[str, str]:
-    """With their new addresses."""
+    """The new address of each relay that the new plan moves, by its name."""
     before = {relay.name: relay.address for relay in old.relays}
     return {r.name: r.address for r in new.relays if before.get(r.name, r.address) != r.address}
 
 
 def outdated_bundle(live: pb.Plan, offered: pb.Plan) -> str:
+    """The message for an admin whose bundle does not follow from the fleet's plan."""
     which = "plan" if offered.revision != live.revision else "another plan"
     lacks = ", which does not follow from it" * (offered.revision > live.revision)
     return (
@@ -74,7 +75,7 @@ def _changes(old: pb.Plan, new: pb.Plan) -> list[str]:
 
 
 def _settings(plan: pb.Plan) -> dict[str, object]:
-    """Those that a run goes on with, in the words of a fleet file."""
+    """The settings that can change during a run, in the words of a fleet file."""
     training = decode_training(plan.training)
     values = {key: getattr(training, key) for key in LIVE_KEYS} | {
         "topology": plan.topology or "a list of edges",

@@ -40,11 +40,13 @@ def holds(report: pb.Report | None, round_: int) -> bool:
 
 
 def may_leave_results(name: str, plan: pb.Plan, recipe: pb.Recipe) -> bool:
-    """On the mesh, nobody but an aggregator may decide the model."""
+    """Whether a node may supply the result. On the mesh it must be allowed to aggregate."""
     return not (recipe.mesh and plan.aggregators) or name in plan.aggregators
 
 
 class ResultStore:
+    """Fetches, checks and serves the sealed results of the relay's run."""
+
     def __init__(self, files: Files, state: pb.RelayState, log_: LogStore) -> None:
         self.is_copying = False
         self._files, self._state, self._log = files, state, log_
@@ -68,7 +70,7 @@ class ResultStore:
         return {kind: each for kind, each in rounds.items() if each and not self._kind_of(each)}
 
     def describe(self, roll: Roll, node: NodeConnection | None = None) -> pb.Results:
-        """For the view of `node`, or else for the admin."""
+        """The state of the results, for the view of `node` or else for the admin."""
         lacking, last = self.lacking, last_round(self._state.membership.recipe)
         results = pb.Results(lacking=lacking.values(), under_way=self._is_under_way)
         if (kind := self._kind_of(last)) and self._heads[kind].name in roll:
@@ -84,7 +86,7 @@ class ResultStore:
     def tick(
         self, nodes: Mapping[str, NodeConnection], peers: Mapping[str, PeerConnection], now: float
     ) -> bool:
-        """Whether the nodes' views have changed."""
+        """Chooses a node to ask for what is lacking. Returns whether the views have changed."""
         plan, membership = self._state.plan, self._state.membership
         if not membership.ended:
             return False
@@ -124,7 +126,7 @@ class ResultStore:
                 log.info("%s is of no use: it has %s", name, error)
 
     def take(self, kind: int, chunk: pb.Chunk, sender: NodeConnection | None = None) -> bool:
-        """A chunk from the node that was asked, or else from a relay. Whether it was the last."""
+        """Stores a chunk from `sender`, or else from a relay. Returns whether it was the last."""
         if sender and sender is not self._asked:
             return False
         files, partial = self._files, "result.partial" if sender else "result-copy.partial"
@@ -147,7 +149,7 @@ class ResultStore:
         return True
 
     def chunks(self, round_: int) -> Iterator[pb.Chunk] | None:
-        """Of the export with that round's model, if the relay has it."""
+        """The chunks of the export with that round's model, or None if it is not here."""
         if not (kind := self._kind_of(round_)):
             return None
         size = self._files.size(FILE_NAMES[kind])

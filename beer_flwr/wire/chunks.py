@@ -10,11 +10,11 @@ from beer_flwr.wire import beer_pb2 as pb
 
 # Small enough that a slow link shows a sign of life many times in a silence period.
 CHUNK_BYTES = 32 << 10
-SMALL_CHUNK_BYTES = 4 << 10  # for a node that asks for small frames
+SMALL_CHUNK_BYTES = 4 << 10  # A node may ask for small frames.
 
 
 def cut(parts: Sequence[Payload], serial: int) -> Iterator[pb.Chunk]:
-    """Of the parts, end to end. The caller addresses each."""
+    """The parts, end to end, as chunks of one serial. The caller addresses each."""
     for offset, size, data in pieces(parts):
         yield pb.Chunk(serial=serial, offset=offset, size=size, data=data)
 
@@ -35,7 +35,7 @@ def _window(parts: Sequence[Payload], offset: int, length: int) -> Iterator[Payl
 
 
 def chunks_of(blocks: Iterable[bytes], size: int, step: int = 0) -> Iterator[pb.Chunk]:
-    """Of blocks that come one by one, and have `size` bytes in all. No chunk spans two."""
+    """Cuts blocks of `size` bytes in all into chunks, as they come. No chunk spans two blocks."""
     offset, step = 0, step or CHUNK_BYTES
     for block in blocks:
         for start in range(0, len(block), step):
@@ -45,7 +45,7 @@ def chunks_of(blocks: Iterable[bytes], size: int, step: int = 0) -> Iterator[pb.
 
 
 def cut_small(chunk: pb.Chunk) -> Iterator[pb.Chunk]:
-    """The seal covers the whole parcel, so it does not matter who cuts it, or where."""
+    """Cuts a chunk into smaller ones. The seal covers the whole parcel, so anyone may do that."""
     data = chunk.data
     if len(data) <= SMALL_CHUNK_BYTES:
         yield chunk
@@ -63,7 +63,7 @@ def whole_size(first: pb.Chunk) -> int:
 
 
 class Assembly:
-    """Chunks on their way in, of at most `most_bytes` in all."""
+    """Puts together the chunks of one message, of at most `most_bytes`."""
 
     def __init__(self, first: pb.Chunk, most_bytes: int) -> None:
         if (size := whole_size(first)) > most_bytes:
@@ -73,7 +73,7 @@ class Assembly:
         self._filled = 0
 
     def add(self, chunk: pb.Chunk) -> bool:
-        """Whether `body` is now whole. A chunk that is not the next one is ignored."""
+        """Adds the chunk if it is the next one, and returns whether `body` is now whole."""
         if (chunk.serial, chunk.offset) != (self.serial, self._filled):
             return False
         data = np.frombuffer(chunk.data, np.uint8)
@@ -91,7 +91,7 @@ class Collector:
         self._assembly: Assembly | None = None
 
     def add(self, chunk: pb.Chunk, most_bytes: int) -> Payload | None:
-        """The message, once it is whole."""
+        """Adds a chunk, and returns the message once that is whole."""
         if not chunk.offset:
             self._assembly = Assembly(chunk, most_bytes)
         if not (self._assembly and self._assembly.add(chunk)):

@@ -78,7 +78,7 @@ def decode_recipe(message: pb.Recipe) -> Recipe:
 
 
 def last_round(recipe: pb.Recipe) -> int:
-    """With the closing round, if the run has one."""
+    """The number of a run's last round, which is the closing round if it has one."""
     return recipe.rounds + recipe.closes
 
 
@@ -110,11 +110,12 @@ def _values(message: Any, kind: type[Recipe | Phase | Training | Preferences]) -
 
 
 def encode_vector(vector: Vector) -> Payload:
-    """A view, not a copy."""
+    """The vector's bytes, in its own memory."""
     return vector.astype("<f4", copy=False).view(np.uint8)
 
 
 def decode_vector(payload: Payload) -> Vector:
+    """The float32 values in a payload. Raises PayloadError unless all are finite."""
     vector: Vector = np.require(payload.view("<f4"), np.float32, ["ALIGNED", "WRITEABLE"])
     if not is_finite(vector):
         raise PayloadError("a non-finite value")

@@ -31,7 +31,7 @@ def most_export_bytes(values: int) -> int:
 def seal_export(
     head: pb.Export, file: bytes, sender: SigningKey, readers: Iterable[PublicKey]
 ) -> list[Payload]:
-    """The export's bytes, in parts. It fills in `head.wraps`."""
+    """Seals a file for the readers, and returns the export in parts. It sets `head.wraps`."""
     secret = Key().secret
     head.wraps[:] = [_SUITE.encrypt(secret, reader, _info(head)) for reader in readers]
     encoded = head.SerializeToString()
@@ -46,7 +46,7 @@ def seal_export(
 
 
 def export_head(body: Payload) -> pb.Export:
-    """What it claims. Only `open_export` shows that this is true."""
+    """An export's head, unchecked. Only `open_export` shows that it is true."""
     try:
         return pb.Export.FromString(body[4 : _file_start(body)].tobytes())
     except DecodeError:
@@ -54,7 +54,7 @@ def export_head(body: Payload) -> pb.Export:
 
 
 def open_export(body: Payload, sender: PublicKey, reader: SigningKey) -> Payload:
-    """The file, in the memory of `body`."""
+    """Checks and decrypts an export, and returns its file, in the memory of `body`."""
     signed, signature = body[:-_SIGNATURE_BYTES], body[-_SIGNATURE_BYTES:].tobytes()
     require_signed(sender, hashlib.sha256(signed.data).digest(), signature)
     head = export_head(body)
@@ -66,7 +66,7 @@ def open_export(body: Payload, sender: PublicKey, reader: SigningKey) -> Payload
 
 
 def require_signed(sender: PublicKey, digest: bytes, signature: bytes) -> None:
-    """`digest` is the SHA-256 of all that comes before the signature."""
+    """Raises PayloadError unless the sender has signed the export with this SHA-256."""
     if not is_signed(sender, Purpose.EXPORT, digest, signature):
         raise PayloadError("an export that its node has not signed")
 

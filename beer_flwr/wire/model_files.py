@@ -38,6 +38,8 @@ class Reference(NamedTuple):
 
 
 class ModelFile:
+    """The content of a result: literal tensors, the model's tensors, and the index."""
+
     def __init__(self, content: Mapping[str, Array]) -> None:
         self.content = content
         index = json.loads(content[_INDEX].tobytes()) if _INDEX in content else {}
@@ -47,7 +49,7 @@ class ModelFile:
     def of(
         cls, file: Mapping[str, Array], layout: Layout, model: Model, marks: bytes, *, in_log: bool
     ) -> "ModelFile":
-        """It has the model's values unless they are `in_log`, but never a large frozen base."""
+        """Describes a file. The model is left out if it is `in_log`, a large frozen base always."""
         shared = layout.views(model.x) | layout.views(model.buffers, Role.BUFFER)
         is_large = 4 * layout.size(Role.FROZEN) > LARGE_BYTES
         known = model.named(layout) if in_log or is_large else shared
@@ -69,7 +71,7 @@ class ModelFile:
         return self.content[_MARKS].tobytes() if _MARKS in self.content else b""
 
     def model_tensors(self) -> dict[str, Array]:
-        """Those that it holds, by the layout's names."""
+        """The tensors that the result holds itself, by the layout's names."""
         own = (key for key in self.content if key.startswith(_TENSOR))
         return self._literal() | {key.removeprefix(_TENSOR): self.content[key] for key in own}
 

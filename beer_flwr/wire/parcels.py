@@ -31,6 +31,8 @@ _OPTIMIZER_VECTORS, _OPTIMIZER_TENSOR_BYTES = 8, 8192
 
 @dataclass(frozen=True)
 class Parcel:
+    """A message between neighbours: a header, and a body in parts."""
+
     header: pb.Header
     parts: Sequence[Payload]
 
@@ -84,7 +86,7 @@ def follow_delta(copy: PublicCopy, parcel: Parcel, compressors: Compressors) -> 
 
 
 def encode_snapshot(copy: PublicCopy, *, with_h: bool = True) -> Parcel:
-    """The parcel shares the copy's memory."""
+    """A public copy as a parcel, in the copy's own memory."""
     header = pb.Header(snapshot=pb.Snapshot(round=copy.round, weight=_unless_one(copy)))
     if copy.size is not None:
         header.snapshot.size = encode_size(float(copy.size))
@@ -94,7 +96,7 @@ def encode_snapshot(copy: PublicCopy, *, with_h: bool = True) -> Parcel:
 
 
 def decode_snapshot(parcel: Parcel, own: PublicCopy) -> PublicCopy:
-    """An `h` that is left out is the receiver's own."""
+    """The public copy in a parcel. If that leaves out `h`, it is the receiver's `own`."""
     h, g, buffers = map(decode_vector, parcel.parts)
     head = parcel.header.snapshot
     h, g = h if h.size else own.h.copy(), g if g.size else np.zeros(own.g.shape, np.float32)
@@ -113,7 +115,7 @@ def decode_mean(parcel: Parcel) -> Mean:
 
 
 def encode_sum(total: Sum, serial: int = 0) -> Parcel:
-    """For a parent, or without a serial for the log."""
+    """A sum as a parcel for the parent, or without a serial for the log."""
     head = pb.Sum(weight=total.weight, fades=total.fades)
     fill_typical(head, total.typical)
     fill_proposal(head, total.proposal)
@@ -173,7 +175,7 @@ def decode_size(code: int) -> float:
 def decode_whole(whole: pb.Whole, sizes: "Sizes") -> Parcel:
     sizes.check(whole.header)
     header = pb.Header()
-    header.CopyFrom(whole.header)  # a reference would keep the outer message alive
+    header.CopyFrom(whole.header)  # A reference would keep the outer message alive.
     return Parcel.split(header, np.frombuffer(whole.data, np.uint8).copy())
 
 
@@ -249,6 +251,6 @@ class Sizes:
             return self._marks
         if kind == "sum" and self._mesh:
             return [*self._allowed[kind], *[self._payload] * (len(header.sizes) - 1)]
-        if kind == "delta" and self._mesh and header.sizes[:1] == [0]:  # a pass
+        if kind == "delta" and self._mesh and header.sizes[:1] == [0]:  # It is a pass.
             return [(0,)] * 3
         return self._allowed.get(kind)

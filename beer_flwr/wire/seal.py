@@ -21,10 +21,10 @@ from beer_flwr.wire.chunks import pieces
 from beer_flwr.wire.parcels import Parcel
 
 KEY_BYTES = TAG_BYTES = 16
-MOST_SEAL_BYTES = 0xFFFF + 2 + TAG_BYTES  # beside the parts
+MOST_SEAL_BYTES = 0xFFFF + 2 + TAG_BYTES  # A seal adds so much to the parts.
 
 _DELTA_PARTS = 3
-_STRIDE = 1 << 16  # decrypting in pieces keeps a model's bytes in memory only once
+_STRIDE = 1 << 16  # Decrypting in pieces keeps a model's bytes in memory only once.
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Key:
 
 
 def seal(parcel: Parcel, key: Key, serial: int) -> Iterator[pb.Chunk]:
-    """A key must never seal two parcels under one serial."""
+    """Encrypts a parcel chunk by chunk. A key must never seal two parcels under one serial."""
     parts = [*parcel.parts, np.frombuffer(_trailer(parcel.header), np.uint8)]
     left = sum(part.size for part in parts)
     encryptor = _cipher(key.secret, serial).encryptor()
@@ -47,7 +47,7 @@ def seal(parcel: Parcel, key: Key, serial: int) -> Iterator[pb.Chunk]:
 
 
 def decrypt(body: Payload, secret: bytes, serial: int = 0, bound_to: bytes = b"") -> Payload:
-    """In place. Raises PayloadError unless `body` is just what the key's holder has sealed."""
+    """Decrypts in place. Raises PayloadError unless the key's holder has sealed just `body`."""
     text, tag = body[:-TAG_BYTES], body[-TAG_BYTES:].tobytes()
     decryptor = _cipher(secret, serial).decryptor()
     decryptor.authenticate_additional_data(bound_to)
@@ -97,7 +97,7 @@ def _cipher(secret: bytes, serial: int) -> Cipher[Any]:
 def encrypt(
     text: bytes | memoryview, secret: bytes, serial: int = 0, bound_to: bytes = b""
 ) -> bytes:
-    """All at once. A key must never seal two texts under one serial."""
+    """Encrypts a text all at once. A key must never seal two texts under one serial."""
     encryptor = _cipher(secret, serial).encryptor()
     encryptor.authenticate_additional_data(bound_to)
     sealed: bytes = encryptor.update(text) + encryptor.finalize() + encryptor.tag

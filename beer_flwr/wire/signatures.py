@@ -30,7 +30,7 @@ class Purpose(Enum):
 
 
 def sign(key: SigningKey, purpose: Purpose, text: bytes) -> bytes:
-    """`r` and `s`, in 32 big-endian bytes each. The same text gives the same signature."""
+    """A deterministic signature, as `r` and `s` in 32 big-endian bytes each."""
     der = key.sign(purpose.value + text, ec.ECDSA(hashes.SHA256(), deterministic_signing=True))
     return b"".join(number.to_bytes(_HALF) for number in utils.decode_dss_signature(der))
 
@@ -55,7 +55,7 @@ def decode_key(point: bytes) -> PublicKey:
 
 
 def certified_key(certificate: bytes, fingerprint: bytes) -> PublicKey:
-    """Of a certificate in DER, which must be the one that the plan lists."""
+    """The key in a DER certificate, which must be the one that the plan lists."""
     if hashlib.sha256(certificate).digest() != fingerprint:
         raise PayloadError("a certificate that is not on the roster")
     key = x509.load_der_x509_certificate(certificate).public_key()

@@ -11,22 +11,22 @@ from beer_flwr.wire import beer_pb2 as pb
 class Attendance:
     session: int
     heard_at: float
-    moved_at: float  # when a report last showed any progress
+    moved_at: float  # A report last showed progress at this time.
     layout: Layout | None = None
     preferences: Preferences = field(default_factory=Preferences)
     credentials: pb.Credentials = field(default_factory=pb.Credentials)
-    relays: set[str] = field(default_factory=set)  # two, for a moment, after a failover
+    relays: set[str] = field(default_factory=set)  # A failover makes them two for a moment.
     report: pb.Report | None = None
-    reported: bool = False  # since its last eviction, so that a dead process is not let back in
+    reported: bool = False  # An eviction clears this, so that a dead process is not let back in.
     never_aggregates: bool = False
     arrived_at: float = 0
-    left_at: float = 0  # when it last lost a stream
+    left_at: float = 0  # It last lost a stream at this time.
     admitted_at: float = 0
-    restored: bool = False  # known from the stored membership alone, so it may have a round
+    restored: bool = False  # Only the stored membership knows it, so it may have a round.
 
     @property
     def can_join(self) -> bool:
-        """A node that is still computing would hold up the fleet that it joined."""
+        """Whether it may be admitted. One that still computes would hold up the fleet."""
         computing = self.report and self.report.activity == pb.Report.ACTIVITY_COMPUTING
         return bool(self.relays) and self.reported and not computing
 
@@ -43,7 +43,7 @@ class Attendance:
         return bool(self.report and self.report.HasField("examples") and not self.report.examples)
 
     def take(self, report: pb.Report, now: float) -> bool:
-        """Whether the report may change the membership."""
+        """Notes a report, and returns whether that may change the membership."""
         old, could_join = self.report or pb.Report(), self.can_join
         self.report, self.reported, self.heard_at = report, True, now
         if _progress(report) != _progress(old):
@@ -52,7 +52,7 @@ class Attendance:
         return joining or _standing(report) != _standing(old) or not report.incarnation
 
     def report_as(self, member: pb.Member) -> pb.Report | None:
-        """Its report, if that speaks of this very admission."""
+        """The node's last report, if that speaks of this very admission."""
         return (
             self.report if self.report and self.report.incarnation == member.incarnation else None
         )
@@ -70,7 +70,10 @@ class Attendance:
         return bool(report and (report.activity, report.era) == (pb.Report.ACTIVITY_FINISHED, era))
 
     def still_seconds(self, member: pb.Member, now: float) -> float:
-        """Up to its last report: on a slow link, the next may be queued behind a long upload."""
+        """For how long the node has made no progress.
+
+        That counts up to its last report, since on a slow link the next may wait behind an upload.
+        """
         return (self.heard_at if self.report_as(member) else now) - self.moved_at
 
 

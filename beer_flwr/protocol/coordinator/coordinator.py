@@ -38,8 +38,8 @@ class Coordinator(ABC):
         self._seed_due = False  # A quorum has waited for the others for long enough.
         self._quorum_since: float | None = None
         self._reword_at, self._rewording_due = now, False
-        self._heard = False  # of a node, since the last decision
-        self._newest_revision = 0  # that any node has shown
+        self._heard = False  # A node has reported or left since the last decision.
+        self._newest_revision = 0  # No node has shown a newer plan.
         self.register.plan_changed(roll)
 
     def arrived(self, relay: str, arrival: pb.Arrival, now: float) -> None:
@@ -65,13 +65,16 @@ class Coordinator(ABC):
                 self._disputes.hear(name, report, now)
 
     def _remember_checkpoint(self, round_: int) -> None:
-        """A member that skips checkpoints holds this back, so that it can still seed the fleet."""
+        """Notes the newest checkpoint, which a later seed must come close to.
+
+        A member that skips checkpoints holds that round back, so that it can still seed the fleet.
+        """
         reports = (known.report for name, known in self.attendance.items() if name in self._members)
         older = [each.checkpoint for each in reports if each and each.skipped_checkpoint]
         self.state.newest_checkpoint = max(self.state.newest_checkpoint, min([round_, *older]))
 
     def heard_of(self, revision: int) -> None:
-        """A node has shown the charter of a plan that is too large for it to keep."""
+        """Notes that a node has shown the charter of a plan, without the plan itself."""
         self._newest_revision = max(self._newest_revision, revision)
         self.register.changed = True
 
@@ -100,7 +103,7 @@ class Coordinator(ABC):
         if self._has_finished(old, now, goes_on=goes_on) and self._members:
             log.info("every member has finished: run %s has ended", old.run)
             new.ended, new.paused = True, ""
-            self.register.admit(new, set(), None, now)  # one may have been evicted just now
+            self.register.admit(new, set(), None, now)  # One may have been evicted just now.
             del new.links[:]
         else:
             self._regroup(old, new, now)
@@ -120,7 +123,7 @@ class Coordinator(ABC):
         return new
 
     def _after_the_end(self, old: pb.Membership) -> pb.Membership | None:
-        goes_on = is_change_due(self.plan, old)  # even under the plan that promoted this relay
+        goes_on = is_change_due(self.plan, old)  # A promotion may ask for more rounds too.
         if old.revision == self.plan.revision and not goes_on:
             return None
         new = copy(old)
@@ -131,7 +134,7 @@ class Coordinator(ABC):
             self._quorum_since, self._seed_due = None, False
             self._members.clear()
             for known in self.attendance.values():
-                known.reported = False  # each starts again as a new process
+                known.reported = False  # Each starts again as a new process.
         self.register.admit(new, set(), None, 0)
         return new
 
@@ -142,7 +145,10 @@ class Coordinator(ABC):
             log.info("the run now has %s", assignments({key: settings[key] for key in keys}))
 
     def _put_off_rewording(self, old: pb.Membership, new: pb.Membership, now: float) -> bool:
-        """While a large fleet gathers, telling every node of each arrival would swamp the relay."""
+        """Whether to hold back a membership that only rewords a pause.
+
+        While a large fleet gathers, telling every node of each arrival would swamp the relay.
+        """
         if now < self._reword_at and old.paused and new.paused:
             as_before = copy(new)
             as_before.paused = old.paused
@@ -189,7 +195,7 @@ class Coordinator(ABC):
     def _settle(
         self, new: pb.Membership, layout: Layout | None, group: set[str], now: float
     ) -> bool:
-        """Gives a run that begins its recipe. False if its nodes have nothing to train on."""
+        """Gives a run that begins its recipe. Returns False if no node has any examples."""
         # A run that release 0.1.0 stored has no preferences, and gets its numbers now.
         if not layout or new.HasField("preferences") or self._election.settle(new, layout):
             return True

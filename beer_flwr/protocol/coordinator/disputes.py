@@ -23,8 +23,10 @@ class _Failing:
 
 
 class Disputes:
+    """Bars a node that is accused of a violation, and reopens a link that merely fails."""
+
     def __init__(self, state: pb.RelayState, register: Register) -> None:
-        self.to_reopen: set[int] = set()  # in the next membership
+        self.to_reopen: set[int] = set()  # The next membership gives these links new ids.
         self._state, self._register = state, register
         self._failing: dict[tuple[str, str], _Failing] = {}
 
@@ -50,7 +52,7 @@ class Disputes:
                 self._register.changed = True
 
     def _keeps_failing(self, ends: tuple[str, str], round_: int, now: float) -> bool:
-        """Nothing shows who is at fault, so the link gets the `grace` of a lost connection."""
+        """Whether the link has failed for longer than `grace`, reopened or not."""
         failing = self._failing.get(ends)
         if not failing or failing.round != round_:
             failing = self._failing[ends] = _Failing(round_, now)
@@ -59,7 +61,7 @@ class Disputes:
         return lasts and failing.times > _REOPENINGS
 
     def _worse_end(self, name: str, peer: str, now: float) -> str:
-        """The one with more failing links, or else the sender. Its record is wiped."""
+        """Picks the end with more failing links, or else the sender, and wipes its record."""
         since = now - self._state.plan.grace_seconds
         recent = [end for ends, f in self._failing.items() if f.last_at >= since for end in ends]
         worse = max(peer, name, key=recent.count)

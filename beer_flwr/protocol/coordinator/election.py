@@ -15,7 +15,7 @@ class Election:
     def __init__(self, state: pb.RelayState, register: Register) -> None:
         stored = state.membership
         self.layout = codec.decode_layout(stored.layout) if stored.HasField("layout") else None
-        self.misfits: set[str] = set()  # refused for their model, so not worth waiting for
+        self.misfits: set[str] = set()  # Nobody waits for those refused for their model.
         self._plan, self._register = state.plan, register
 
     def check(self, name: str, fleet: Layout | None, now: float) -> None:
@@ -28,7 +28,7 @@ class Election:
             self._register.refuse(name, pb.Refusal(code=pb.Refusal.CODE_LAYOUT, reason=reason), now)
 
     def elect_layout(self, now: float) -> Layout | None:
-        """The most common one. The first node to connect may be the odd one out."""
+        """Takes the most common layout, and refuses the nodes that have another."""
         votes = Counter(voter.layout for voter in self._voters())
         layout = max(votes, key=votes.__getitem__, default=None)
         for name in list(self._register.attendance):
@@ -50,7 +50,7 @@ class Election:
         return True
 
     def wanted(self, settled: pb.Membership) -> Recipe:
-        """The recipe that the present plan would give that run."""
+        """The recipe that the present plan would give a run with these preferences."""
         assert self.layout
         return self._resolve(self.layout, codec.decode_preferences(settled.preferences))
 

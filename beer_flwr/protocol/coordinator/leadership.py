@@ -29,6 +29,8 @@ _SNAPSHOT_VECTORS, _LEAST_LOG_BYTES = 4, 4 << 20  # The entries that a snapshot 
 
 
 class Leadership:
+    """Judges the aggregators by their reports and by the log, and replaces those that fail."""
+
     def __init__(self, state: pb.RelayState, register: Register, store: LogStore) -> None:
         self._state, self._plan, self._register, self._log = state, state.plan, register, store
         self._attendance = register.attendance
@@ -40,11 +42,11 @@ class Leadership:
         self._ending_since: float | None = None
 
     def joining(self, present: Set[str]) -> set[str]:
-        """Those that are ready to train, so that nobody will wait for them."""
+        """The nodes that have caught up with the log, so that nobody will wait for them."""
         return {name for name in present if self._following(name) == _CAUGHT_UP}
 
     def keep_aggregators(self, old: pb.Membership, now: float) -> list[str]:
-        """Those of `old` that stay, with the leader first if it does."""
+        """The aggregators of `old` that stay, with the leader first if it does."""
         if self._has_invalid_entry(old):
             self._register.bar(old.leader, "it has written an invalid entry", now)
         stayed = [each.name for each in old.members if each.aggregates and self._register.has(each)]
@@ -108,6 +110,7 @@ class Leadership:
         return is_behind or old.era >> TERM_SHIFT != self._plan.revision
 
     def begin_term(self, new: pb.Membership, *, seed: bool, is_new: bool) -> None:
+        """Gives `new` a term above every one that a relay or a node is known to have."""
         first, known = self._plan.revision << TERM_SHIFT, self._reported_terms().values()
         # A seed that has not opened its last term yet is one still.
         seed |= not is_new and new.leading.seed and self._log.head.term != new.era
@@ -147,13 +150,13 @@ class Leadership:
         return known.report.following if known.relays and known.report else 0
 
     def _reported_terms(self) -> dict[str, int]:
-        """Less any that would leave no room for further terms under this plan."""
+        """The term of each node, unless it would leave no room for further terms."""
         most = (self._plan.revision << TERM_SHIFT) + (1 << TERM_SHIFT - 1)
         reports = ((name, each.report) for name, each in self._attendance.items())
         return {name: report.era for name, report in reports if report and report.era < most}
 
     def _candidates(self, names: Collection[str]) -> list[str]:
-        """Those that may aggregate, the quick and steady ones first."""
+        """The nodes among `names` that may aggregate, the quick and steady ones first."""
         allowed, attendance = set(self._plan.aggregators), self._attendance
 
         def rank(name: str) -> tuple[bool, float, float, str]:
@@ -172,7 +175,10 @@ class Leadership:
         return self._following(name) == _CAUGHT_UP or not self._state.membership.members
 
     def _patience(self, now: float) -> float:
-        """For a report. It doubles with each aggregator that was replaced for being slow."""
+        """The seconds that an aggregator's report may take.
+
+        They double with each aggregator that was replaced for being slow.
+        """
         if now - self._doubled_at > _FORGIVEN_SECONDS * 2**self._doublings:
             self._doublings = 0
         beat = silence_seconds(self._plan.grace_seconds) / BEATS_PER_SILENCE

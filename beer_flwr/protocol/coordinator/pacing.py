@@ -6,7 +6,7 @@ from statistics import median_low
 from beer_flwr.wire import beer_pb2 as pb
 
 _LEAST_PACE = 0.001
-_SAME_PACE_SHARE, _SAME_PACE_SECONDS = 0.15, 0.01  # each change costs every node a view
+_SAME_PACE_SHARE, _SAME_PACE_SECONDS = 0.15, 0.01  # Each change costs every node a view.
 
 
 def next_pace(old: float, reports: list[pb.Report | None]) -> float:

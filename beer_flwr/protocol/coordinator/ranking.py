@@ -15,8 +15,8 @@ from beer_flwr.wire.codec import last_round
 
 MOST_METRICS, LONGEST_NAME = 32, 64
 MOST_KEPT = 34
-_SLOWEST = 8  # times the typical interval. A node that needs more evaluates less often than others
-_ABSURD = 10  # times the size of every other node's value
+_SLOWEST = 8  # A node that needs over this many typical intervals evaluates less often.
+_ABSURD = 10  # A value over this many times all others is left out.
 
 ByNode = Mapping[str, Mapping[str, float]]
 
@@ -67,7 +67,7 @@ def _is_awaited(known: Attendance, round_: int, ended: bool) -> bool:
 
 
 def _means(nodes: ByNode) -> dict[str, float]:
-    """Of the metrics that at least half of the nodes have."""
+    """The mean of each metric that at least half of the nodes have, less one absurd value."""
     counts = Counter(name for metrics in nodes.values() for name in metrics)
     names = [n for n in sorted(counts) if 2 * counts[n] >= len(nodes) and len(n) <= LONGEST_NAME]
     means = {}
@@ -85,14 +85,14 @@ def _challenge(plan: pb.Plan, standing: pb.Evaluations, nodes: ByNode, holders: 
     newest, best = standing.newest, standing.best
     names = sorted(filter(is_held_out, newest.metrics))
     if standing.best_by in best.metrics and best.round:
-        names.append(standing.best_by)  # a round that lacks it must not win by another
+        names.append(standing.best_by)  # A round that lacks it must not win by another.
     metric = plan.best_by or ranking_metric(names)
     if not metric or metric not in newest.metrics:
         return
     if metric in best.metrics and best.round != newest.round:
         now, then = _finite(nodes, metric), _finite(holders, metric)
         gains = sorted(now[name] - then[name] for name in now.keys() & then.keys())
-        if len(gains) > 2:  # so no single node outweighs all the others
+        if len(gains) > 2:  # No single node may outweigh all the others.
             gains[0], gains[-1] = gains[1], gains[-2]
         gain = _mean(gains) if gains else newest.metrics[metric] - best.metrics[metric]
         rises = plan.best_is_highest if plan.best_by else worst_end(metric) == "lowest"
@@ -112,6 +112,7 @@ def _mean(values: Sequence[float]) -> float:
 
 
 def _orders(plan: pb.Plan, standing: pb.Evaluations, reports: Iterable[pb.Report]) -> pb.Evaluating:
+    """When the nodes are to evaluate, and which of their models they may let go."""
     orders = pb.Evaluating(judged=standing.newest.round, best=standing.best.round)
     orders.best_by, orders.best_is_highest = plan.best_by, plan.best_is_highest
     if plan.HasField("evaluate_every"):

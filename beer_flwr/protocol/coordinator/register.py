@@ -15,14 +15,16 @@ from beer_flwr.wire.codec import decode_layout, decode_preferences, printable
 
 log = logging.getLogger(__name__)
 
-_STEADY_GRACES = 2  # a member that has stayed for so long is in no crash loop
-_RETURN_GRACES = 1 / 3  # for a script whose loop has ended to join again
+_STEADY_GRACES = 2  # A member that has stayed for so long is in no crash loop.
+_RETURN_GRACES = 1 / 3  # A script whose loop has ended has this long to join again.
 
 Dismiss = Callable[[str, pb.Dismissal, float], None]
 """Has the named relay refuse a node's process."""
 
 
 class Register:
+    """Admits, evicts and bars nodes. The coordinator makes memberships from its `members`."""
+
     def __init__(self, state: pb.RelayState, dismiss: Dismiss, now: float) -> None:
         self.members = {member.name: copy(member) for member in state.membership.members}
         for member in self.members.values():
@@ -35,15 +37,15 @@ class Register:
         }
         self.notices = dict(state.membership.notices)
         self.ever_admitted = set(self.members)
-        self.changed = True  # since the last decision, in a way that may change the membership
+        self.changed = True  # Something since the last decision may change the membership.
         self._state, self._plan, self._dismiss = state, state.plan, dismiss
         self._backoff: Backoff[str] = Backoff()
         self._crashes: Backoff[str] = Backoff()
-        self._ended_at: dict[str, float] = {}  # of the nodes whose loops ended before the run
+        self._ended_at: dict[str, float] = {}  # These nodes' loops ended before the run did.
 
     @property
     def quorum(self) -> int:
-        """A run that is to stop does so with those who are there."""
+        """The nodes that training needs. A run that is to stop does so with any number."""
         return 1 if self._plan.stop else self._plan.min_nodes
 
     def has(self, member: pb.Member) -> bool:
@@ -51,6 +53,7 @@ class Register:
         return self.members.get(member.name, pb.Member()).incarnation == member.incarnation
 
     def present(self) -> set[str]:
+        """The members, and the nodes that could be admitted now."""
         present = {
             name
             for name in self._plan.nodes
@@ -63,7 +66,7 @@ class Register:
     # Coming
 
     def arrived(self, relay: str, arrival: pb.Arrival, now: float) -> bool:
-        """False if it is turned away."""
+        """Notes a node's new stream. Returns False if another process has its name."""
         name, session, layout = arrival.name, arrival.session, decode_layout(arrival.layout)
         preferences = decode_preferences(arrival.preferences)
         known = self.attendance.get(name)
@@ -84,6 +87,7 @@ class Register:
         return True
 
     def admit(self, new: pb.Membership, group: set[str], seed: str | None, now: float) -> None:
+        """Makes members of the nodes in `group`, and lists all members in `new`."""
         newcomers = [n for n in self._plan.nodes if n in group and n not in self.members]
         for name in newcomers:
             known = self.attendance[name]
@@ -122,7 +126,7 @@ class Register:
         elif departure.reason:
             self.evict(departure.name, printable(departure.reason))
         elif not known.relays and self._crashes.has_strikes(departure.name):
-            self._crashed(departure.name, "it is gone again", now)  # with no grace this time
+            self._crashed(departure.name, "it is gone again", now)  # It gets no grace this time.
 
     def plan_changed(self, roll: Roll) -> None:
         for name, known in list(self.attendance.items()):
@@ -139,11 +143,12 @@ class Register:
             self.changed = True
 
     def bar(self, name: str, reason: str, now: float) -> None:
+        """Evicts a node, and keeps it out for longer each time."""
         seconds = self._backoff.strike(name, now, self._plan.grace_seconds)
         self.evict(name, f"{reason}. It is barred for {seconds:g} s")
 
     def _crashed(self, name: str, reason: str, now: float) -> None:
-        """A second crash within a short time is a loop, and each return would hold up the fleet."""
+        """Evicts a member that has crashed. One that does so again soon has to wait."""
         if name not in self.members:
             return
         looping = self._crashes.has_strikes(name)
@@ -151,6 +156,7 @@ class Register:
         self.evict(name, reason + f". It keeps crashing, and waits for {seconds:g} s" * looping)
 
     def refuse(self, name: str, refusal: pb.Refusal, now: float) -> None:
+        """Evicts a node, and has its relay end its stream."""
         self.evict(name, refusal.reason)
         self.notices[name] = refusal.reason
         known = self.attendance.pop(name)
@@ -172,6 +178,7 @@ class Register:
             self._ended_at.clear()
 
     def expire(self, now: float) -> None:
+        """Evicts the members that have been silent, or have held up the others, for too long."""
         self._release_deserted(now)
         grace, stall = self._plan.grace_seconds, self._plan.stall_seconds
         still = []

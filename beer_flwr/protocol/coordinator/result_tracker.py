@@ -17,7 +17,10 @@ class ResultTracker:
         self._state, self._attendance = state, attendance
 
     def update(self, new: pb.Membership | None) -> pb.Membership | None:
-        """The next membership, if any: `new`, or else the standing one with what reports add."""
+        """Adds the evaluations and absences to `new`, or else to the standing membership.
+
+        It returns None if there is no `new` and nothing to add.
+        """
         old, attendance = self._state.membership, self._attendance
         base = new or old
         members = {m.name: attendance[m.name] for m in base.members if m.name in attendance}
@@ -34,7 +37,7 @@ class ResultTracker:
         return new
 
     def _count_absences(self, old: pb.Membership, new: pb.Membership) -> None:
-        """The rounds since the last count were taken without those who were no members."""
+        """Counts the rounds since the last call against the nodes that were away."""
         rounds = (self._attendance[m.name].round for m in old.members if m.name in self._attendance)
         if (furthest := max(rounds, default=None)) is None:
             return
@@ -45,7 +48,7 @@ class ResultTracker:
             new.counted_to = reached
 
     def _keeper(self, ended: pb.Membership, members: Mapping[str, Attendance]) -> str:
-        """A member that has the best model too, and if possible the leader."""
+        """The member to ask for the results: one with the best model too, or the leader."""
         able = {
             name: known.report
             for name, known in members.items()
@@ -59,5 +62,5 @@ class ResultTracker:
 
 
 def longest_absences(membership: pb.Membership) -> dict[str, int]:
-    """For the views, once the run has ended."""
+    """The rounds missed by the nodes that were away longest, once the run has ended."""
     return dict(Counter(membership.absences if membership.ended else {}).most_common(_MOST_NAMED))

@@ -8,7 +8,7 @@ from beer_flwr.wire import beer_pb2 as pb
 
 
 def choose_seed(plan: pb.Plan, group: set[str], attendance: Mapping[str, Attendance]) -> str | None:
-    """The furthest. At round 0 of a run that starts from a saved model, one that holds it."""
+    """The node with the newest model. At round 0, it must hold any `start-from` model."""
     online = [name for name in plan.nodes if name in group and attendance[name].can_join]
 
     def standing(name: str) -> tuple[int, int, int]:
@@ -29,6 +29,7 @@ def choose_seed(plan: pb.Plan, group: set[str], attendance: Mapping[str, Attenda
 def why_not_seed(
     state: pb.RelayState, group: set[str], attendance: Mapping[str, Attendance]
 ) -> str | None:
+    """What the fleet must wait for before a node of `group` may seed it, if anything."""
     plan, newest, start = state.plan, state.newest_checkpoint, state.plan.start
     seed = choose_seed(plan, group, attendance)
     if seed and attendance[seed].round >= newest - plan.checkpoint_rounds:

@@ -14,7 +14,7 @@ def fleet_status(
     state: pb.RelayState, attendance: Mapping[str, Attendance], relays: list[str], now: float
 ) -> pb.StatusResponse:
     plan, membership = state.plan, state.membership
-    if membership.run != plan.run:  # the coordinator has not taken up a new run yet
+    if membership.run != plan.run:  # The coordinator has not taken up a new run yet.
         membership = pb.Membership()
     members = {member.name for member in membership.members}
     neighbours = defaultdict(list)

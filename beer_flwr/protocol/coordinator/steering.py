@@ -14,6 +14,7 @@ AGREEING = "the members agree on the round at which the plan's change begins."
 
 
 def is_change_due(plan: pb.Plan, membership: pb.Membership) -> bool:
+    """Whether the plan's training differs from the one that the run follows."""
     followed = membership.training == plan.training and membership.stop == plan.stop
     if membership.ended:
         return not followed and asks_for_more(plan, membership)
@@ -31,10 +32,13 @@ def steer(
     reports: Sequence[pb.Report | None],
     paused: int,
 ) -> None:
-    """One step towards the change. `paused` is the standing view's version, if it is a pause."""
+    """Pauses a graph, and reschedules it once all members have seen the pause.
+
+    `paused` is the standing view's version, if that is a pause.
+    """
     furthest = max((each.round for each in reports if each and each.has_round), default=0)
     if furthest >= new.recipe.rounds:
-        return  # too late for this run's rounds. More of them begin once all have finished
+        return  # It is too late for these rounds. More of them begin once all have finished.
     if all(each and each.version == paused for each in reports):
         reschedule(plan, new, wanted, furthest + 1)
     else:
@@ -44,7 +48,7 @@ def steer(
 def steer_mesh(
     plan: pb.Plan, new: pb.Membership, wanted: Recipe, leader: pb.Report | None, paused: int
 ) -> None:
-    """On the mesh only the leader has to stand still, since all others follow its log."""
+    """Does what `steer` does for the mesh, where only the leader has to stand still."""
     if leader and leader.version == paused:
         reschedule(
             plan, new, wanted, min(max(leader.logged, new.leading.floor) + 1, new.recipe.rounds)
@@ -54,8 +58,9 @@ def steer_mesh(
 
 
 def reschedule(plan: pb.Plan, new: pb.Membership, wanted: Recipe, after: int) -> None:
+    """Has the run follow `wanted` in the rounds beyond `after`."""
     recipe = decode_recipe(new.recipe)
-    after = recipe.rounds if after == recipe.last_round else after  # closing is no training
+    after = recipe.rounds if after == recipe.last_round else after  # Closing is no training.
     new.recipe.CopyFrom(encode_recipe(recipe.rescheduled(wanted, after, stop=plan.stop)))
     new.training.CopyFrom(plan.training)
     new.stop = plan.stop

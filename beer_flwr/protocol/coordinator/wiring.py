@@ -12,7 +12,7 @@ def rewire(
     weights: Mapping[Pair, float],
     to_reopen: Set[int],
 ) -> None:
-    """Gives `new` those of `weights` that join its members."""
+    """Gives `new` the links in `weights` that join its members. Unchanged ones keep their ids."""
     before = {member.name: member for member in old.members}
     members = {member.name for member in new.members}
     stayed = {member.name for member in new.members if before.get(member.name) == member}

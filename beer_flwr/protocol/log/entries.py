@@ -51,6 +51,7 @@ class LogEntry:
 
     @classmethod
     def write(cls, message: pb.LogEntry, previous: bytes, leader: SigningKey) -> "LogEntry":
+        """Links a message to the previous entry's hash, and signs it."""
         if not message.HasField("opening"):
             message.follows = previous[:_LINK_BYTES]
         encoded = message.SerializeToString()
@@ -103,7 +104,7 @@ class Term:
         return cls(opening, decode_key(leader.key), recipe, keys.at(charter.revision))
 
     def seal(self, total: Sum, previous: bytes) -> bytes:
-        """No leader writes two entries after one hash, so each has a key of its own."""
+        """Encrypts a round's sum. Its key is its own, as no leader writes twice after one hash."""
         return seal.encrypt(seal.plaintext(encode_sum(total)), derive(self.key, previous))
 
     def unseal(self, entry: LogEntry, previous: bytes, sizes: Sizes) -> Sum:

@@ -48,7 +48,7 @@ def as_part(values: Array) -> Payload:
 def write_snapshot(
     manifest: pb.Manifest, parts: Iterable[Payload], term: Term, leader: SigningKey
 ) -> tuple[int, Iterator[bytes]]:
-    """Its size, and its bytes. `parts` are those of the manifest that have a size."""
+    """Returns a snapshot's size and its bytes. `parts` are those that have a size."""
     manifest.salt = os.urandom(seal.KEY_BYTES)
     manifest.opening.CopyFrom(term.opening)
     encoded, key = manifest.SerializeToString(), derive(term.key, manifest.salt)
@@ -64,12 +64,12 @@ def write_snapshot(
 
 
 def head_size(start: bytes) -> int:
-    """Of all that comes before a snapshot's parts, from its first bytes."""
+    """The size of all that comes before a snapshot's parts, read from its first bytes."""
     return LENGTH_BYTES + int.from_bytes(start[:LENGTH_BYTES]) + SIGNATURE_BYTES
 
 
 def parse_manifest(head: bytes) -> pb.Manifest:
-    """What it claims. `SnapshotReader` checks that."""
+    """The manifest in a snapshot's head, unchecked. `SnapshotReader` checks it."""
     try:
         return pb.Manifest.FromString(head[LENGTH_BYTES:-SIGNATURE_BYTES])
     except DecodeError:
@@ -86,7 +86,7 @@ class SnapshotReader:
 
     @classmethod
     def check(cls, head: bytes, term: Term, salt: bytes) -> "SnapshotReader":
-        """`term` is that of the manifest's own opening."""
+        """Checks the head's signature. `term` is that of the manifest's own opening."""
         manifest = parse_manifest(head)
         text, signature = head[LENGTH_BYTES:-SIGNATURE_BYTES], head[-SIGNATURE_BYTES:]
         signed = is_signed(term.leader, Purpose.SNAPSHOT, text, signature)
@@ -95,7 +95,7 @@ class SnapshotReader:
         return cls(manifest, term, salt)
 
     def open(self, numbers: Iterable[int], body: Payload) -> dict[str, Payload]:
-        """By name, in the memory of `body`, which holds these parts end to end."""
+        """Decrypts the parts that lie end to end in `body`, and returns them by name."""
         parts, key, start = {}, derive(self.term.key, self.manifest.salt), 0
         for number in numbers:
             part = self.manifest.parts[number]

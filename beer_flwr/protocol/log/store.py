@@ -22,7 +22,7 @@ class _Place(NamedTuple):
 
 
 class LogStore:
-    """The file of entries begins with a record that names the format, the run and the base."""
+    """The log's files. The entries begin with a record of the format, the run and the base."""
 
     def __init__(self, files: Files, run: str) -> None:
         self.files, self.run = files, run
@@ -36,7 +36,7 @@ class LogStore:
 
     @property
     def head(self) -> pb.Position:
-        """Its term is 0 while the log has no entry."""
+        """The position after the last entry. Its term is 0 while the log is empty."""
         return self._places[-1].position if self._places else pb.Position()
 
     @property
@@ -53,7 +53,7 @@ class LogStore:
         return tip
 
     def bytes_after(self, position: pb.Position | None) -> int:
-        """Of the entries after that position, or else of all."""
+        """The size of the entries after that position, or of all without one."""
         first = self._index[position.hash] if position else 0
         return self._places[-1].end - self._places[first].end if self._places else 0
 
@@ -69,7 +69,7 @@ class LogStore:
         return leads_to, self.files.read(ENTRIES, start, end - start)
 
     def append(self, entry: LogEntry) -> bool:
-        """False if it does not follow the head."""
+        """Adds the entry if it follows the head, and returns whether it does."""
         if not (position := entry.after(self.head)):
             return False
         self.files.append(ENTRIES, record(entry.data))
@@ -147,7 +147,7 @@ class LogStore:
             self.files.truncate(SNAPSHOT, 0)
 
     def _rewrite(self, base: pb.Position, kept: list[_Place]) -> None:
-        """`kept` is empty, or has the places from `base` to the head."""
+        """Writes the file anew with the `kept` places, which begin at `base` or are none."""
         first = record(bytes([FORMAT]) + pb.Tip(run=self.run, base=base).SerializeToString())
         start, end = (kept[0].end, kept[-1].end) if kept else (0, 0)
         self.files.truncate(_REWRITTEN, 0)

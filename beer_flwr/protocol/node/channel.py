@@ -20,17 +20,17 @@ class Channel:
         self.peer = entry.name
         self.complaint: pb.Complaint | None = None
         self.assembly: Assembly | None = None
-        self.missing_key: int | None = None  # the last that it was asked for
+        self.missing_key: int | None = None  # The peer was last asked for this key.
         self._without_progress = self._unproven = 0.0
 
     def charge(self, parcels: float = 1) -> None:
-        """For what the peer sends, or has us send again, until its next delta."""
+        """Counts parcels that the peer sends, or has us send again, since its last delta."""
         self._without_progress += parcels
         if self._without_progress > MAX_PARCELS_WITHOUT_PROGRESS:
             raise PayloadError("a flood of parcels that were not due")
 
     def charge_unproven(self, parcels: float) -> None:
-        """For what has not opened, and so may be a relay's doing. The peer is not accused of it."""
+        """Counts parcels that did not open. The peer is not accused, as a relay may lie."""
         self._unproven += parcels
         if self._unproven > MAX_PARCELS_WITHOUT_PROGRESS:
             self.ask_to_reopen("a flood of parcels that cannot be opened")
@@ -47,6 +47,7 @@ class Channel:
 
     @contextmanager
     def blaming(self) -> Iterator[None]:
+        """Turns a PayloadError into a complaint of the peer."""
         try:
             yield
         except PayloadError as error:

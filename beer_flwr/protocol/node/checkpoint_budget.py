@@ -1,7 +1,7 @@
 """The time that a node may spend on checkpoints when the fleet file leaves them at "auto"."""
 
-SHARE = 0.05  # of the time since the node's first round
-FREE_SECONDS = 1.0  # on top of that, so that a small model's short run skips none
+SHARE = 0.05  # This is a share of the time since the node's first round.
+FREE_SECONDS = 1.0  # With these on top, a small model's short run skips none.
 # Until one has been timed: a model and Adam's two moments, written at 200 MB/s.
 _SECONDS_PER_MODEL_BYTE = 3 / 200e6
 

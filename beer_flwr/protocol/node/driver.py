@@ -11,9 +11,10 @@ from beer_flwr.protocol.node.node import Duty, Node
 
 
 class Runtime(Protocol):
-    """All but `holding` run while the node is free to hear its relay.
+    """What the driver needs from a device or a simulator: a clock, a lock and storage.
 
-    Only the driver's steps change a model's values, so the runtime needs no copy of it.
+    All methods but `holding` run while the node is free to hear its relay. Only the driver's steps
+    change a model's values, so the runtime needs no copy of it.
     """
 
     def now(self) -> float: ...
@@ -22,16 +23,16 @@ class Runtime(Protocol):
         """Gives sole use of the node, and afterwards sends what it has to say."""
 
     def store(self, round_: int, model: Model, shared: Mapping[str, Array]) -> bool:
-        """Whether the checkpoint is on disk now. `shared` is the mesh's state beside the model."""
+        """Writes a checkpoint, with the mesh's `shared` state. Returns whether that worked."""
 
     def stepped(self, round_: int, model: Model) -> None: ...
 
     def save(self, model: Model) -> None:
-        """The run's result. The fleet is told only afterwards."""
+        """Writes the run's result. The fleet is told only afterwards."""
 
 
 def advance(node: Node, runtime: Runtime) -> Round | Duty:
-    """Until there is a gradient to compute, or the duty is to WAIT or to LEAVE."""
+    """Does the node's duties until there is a gradient to compute, or it must WAIT or LEAVE."""
     while True:
         with runtime.holding():
             node.busy_since, duty = None, node.duty()
@@ -43,7 +44,7 @@ def advance(node: Node, runtime: Runtime) -> Round | Duty:
                 continue
             completed = duty is Duty.STEP and node.step()
             round_, model, ending = node.round, node.model, node.ending
-            node.busy_since = runtime.now()  # a chore that hangs is a stall, as a gradient is
+            node.busy_since = runtime.now()  # A hook that hangs is a stall, as a gradient is.
         if completed:
             runtime.stepped(round_, model)
         if duty is not Duty.STEP:
@@ -55,6 +56,7 @@ def advance(node: Node, runtime: Runtime) -> Round | Duty:
 
 
 def checkpoint(node: Node, runtime: Runtime) -> None:
+    """Stores the node's model, unless that is stored already or is not finite."""
     with runtime.holding():
         round_, model, due = node.round, node.model, node.may_checkpoint
         shared = node.mesh.checkpoint_parts() if node.mesh and due else {}

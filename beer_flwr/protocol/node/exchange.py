@@ -30,23 +30,23 @@ log = logging.getLogger(__name__)
 
 
 class Stage(Enum):
-    JOINING = auto()  # it has no round, and fetches the fleet's model
-    TRAINING = auto()  # its next step takes a gradient, and publishes a delta
-    MIXING = auto()  # its next step takes the others' deltas of the round that it has published
-    CLOSING = auto()  # it has trained, and the nodes come to one model
+    JOINING = auto()  # It has no round, and fetches the fleet's model.
+    TRAINING = auto()  # Its next step takes a gradient, and publishes a delta.
+    MIXING = auto()  # Its next step takes the others' deltas of the round that it has published.
+    CLOSING = auto()  # It has trained, and the nodes come to one model.
     DONE = auto()
 
 
 class Optimizer(Protocol):
-    """A user's own, in place of the step's descent."""
+    """A user's own optimizer, which takes the place of the step's plain descent."""
 
     def descend(self, x: Vector, v: Vector, factor: float) -> None: ...
 
     def shared_state(self) -> Payload:
-        """On the mesh it follows from shared values alone, so a joiner takes it with the model."""
+        """Its state, for snapshots. On the mesh that is the same on every member."""
 
     def adopt_state(self, state: Payload) -> None:
-        """Raises PayloadError if it is not what `shared_state` gives."""
+        """Takes over another member's `shared_state`, or raises PayloadError."""
 
 
 @runtime_checkable
@@ -54,10 +54,10 @@ class Proposer(Protocol):
     """An Optimizer that takes part in the mesh's decision of each round."""
 
     def propose(self, recipe: Recipe, round_: int, last: Settings) -> Proposal:
-        """For the gradient that was submitted last. `last` are the fleet's settings."""
+        """The settings for the gradient that was submitted last. `last` are the fleet's."""
 
     def follow(self, recipe: Recipe, round_: int, decision: Decision) -> None:
-        """With `own_optimizer`, just before `descend` takes that round."""
+        """Takes up the fleet's settings, just before `descend` takes that round."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ class Round:
     number: int
     model: Model
     recipe: Recipe
-    owner: object  # the gradient is of use for as long as this is the exchange's `owner`
-    correction: Vector | None = None  # for each local step to add to its gradient
+    owner: object  # The gradient is of use for as long as this is the exchange's `owner`.
+    correction: Vector | None = None  # Each local step adds this to its gradient.
 
     @property
     def lr_factor(self) -> float:
@@ -77,6 +77,8 @@ class Round:
 
 @dataclass(frozen=True)
 class Gradient:
+    """A round's gradient that waits for its step."""
+
     round: Round
     values: Vector
     weight: float
@@ -90,28 +92,28 @@ class LocalState:
     index: int
     layout: Layout
     model: Model
-    round: int  # of `model`
+    round: int  # This is the round of `model`.
     examples: float | None = None
     optimizer: Optimizer | None = None
-    private: bool = False  # its gradients have noise, and what has none must stay on the device
+    private: bool = False  # Its gradients have noise, and what has none must stay on the device.
     # For the mesh:
-    stored: Mapping[str, Array] = field(default_factory=dict)  # beside its checkpoint's model
-    collapsed: bool = False  # that checkpoint is from before the model collapsed
-    files: Files | None = None  # for its journal
+    stored: Mapping[str, Array] = field(default_factory=dict)  # Its checkpoint had these besides.
+    collapsed: bool = False  # That checkpoint is from before the model collapsed.
+    files: Files | None = None  # Its journal is kept here.
     health: pb.Health = field(default_factory=pb.Health)
-    drift: float | None = None  # how far closing has moved the model, over its norm
+    drift: float | None = None  # Closing has moved the model by this share of its norm.
     outbox: Outbox = field(default_factory=Outbox)
     _marks: bytes | None = None
 
     @property
     def marks(self) -> bytes:
-        """Of its frozen tensors."""
+        """The short digests of the frozen tensors, end to end."""
         if self._marks is None:
             self._marks = frozen.marks(self.layout, self.model.frozen)
         return self._marks
 
     def note(self, standing: Standing) -> None:
-        """What the guard has made of a round's gradient."""
+        """Records what the guard has made of a round's gradient, and logs any bad news."""
         health, was_aside = self.health, self.health.aside
         health.clipped, health.aside = standing is Standing.CLIPPED, standing is Standing.ASIDE
         health.clipped_rounds += health.clipped
@@ -122,12 +124,12 @@ class LocalState:
             log.warning("%s is set aside for now. %s", self.name, ASIDE_ADVICE)
 
     def asking(self, sync: pb.Sync, need: pb.Holdings) -> Parcel:
-        """`sync`, with what this node holds already in `need`, which is a field of it."""
+        """A Sync that asks for the model. `need`, a field of it, gets what is here already."""
         need.trained = digest([self.model.x])
         return Parcel.of(pb.Header(sync=sync), np.frombuffer(self.marks, np.uint8))
 
     def model_parcel(self, round_: int, x: Vector, buffers: Vector, request: Parcel) -> Parcel:
-        """For a joiner, less what its request says that it holds already."""
+        """The model for a joiner, less what its request says that it holds already."""
         held = request.header.sync.model.trained
         trained = NOTHING if held == digest([x]) else encode_vector(x.copy())
         differing = frozen.encode_frozen(
@@ -143,7 +145,7 @@ class LocalState:
         if not parcel.parts[2].size:
             return model, self.marks
         theirs: Any = frozen.decode_frozen(self.layout, parcel.parts[2])
-        model.frozen = ChainMap(theirs, cast(Any, model.frozen))  # it copies none of our own
+        model.frozen = ChainMap(theirs, cast(Any, model.frozen))  # It copies none of our own.
         return model, frozen.marks(self.layout, model.frozen)
 
     def adopt(self, round_: int, model: Model, marks: bytes) -> None:
@@ -151,7 +153,10 @@ class LocalState:
 
 
 class Exchange(ABC):
-    """Parcels and views only prepare. The model's values change in `step` and `cover` alone."""
+    """A node's links and rounds: `OnGraph` or `OnMesh`.
+
+    Parcels and views only prepare. The model's values change in `step` and `cover` alone.
+    """
 
     def __init__(self, local: LocalState, recipe: Recipe, pace: Pace) -> None:
         self.local, self.recipe, self._pace = local, recipe, pace
@@ -167,7 +172,7 @@ class Exchange(ABC):
     @property
     @abstractmethod
     def links(self) -> Mapping[int, Channel]:
-        """In the order of the neighbours' names."""
+        """The node's links by their ids, in the order of the neighbours' names."""
 
     @property
     @abstractmethod
@@ -182,7 +187,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def receive(self, link: int, parcel: Parcel) -> None:
-        """Raises PayloadError if the sender broke a rule."""
+        """Takes a parcel from a link. Raises PayloadError if the sender broke a rule."""
 
     @abstractmethod
     def waits_for(self) -> list[Channel]:
@@ -193,11 +198,11 @@ class Exchange(ABC):
 
     @abstractmethod
     def step(self, gradient: Gradient | None) -> bool:
-        """Whether that completed a round. In TRAINING it takes a gradient, or else complains."""
+        """Takes the next step, and returns whether that has completed a round."""
 
     @abstractmethod
     def can_step(self, *, held: bool) -> bool:
-        """`held` is set while the fleet is paused, or the node's plan is newer than its view."""
+        """Whether a step is ready. `held` is set in a pause, or under an outdated view."""
 
     @abstractmethod
     def cover(self, late: Round | None, now: float, *, held: bool) -> None:
@@ -208,7 +213,7 @@ class Exchange(ABC):
 
     @abstractmethod
     def deadline(self, late: Round | None) -> float:
-        """From when on `cover` has something to do."""
+        """The time from which `cover` has something to do."""
 
     @property
     def is_urgent(self) -> bool:

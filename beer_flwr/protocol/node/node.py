@@ -52,18 +52,18 @@ class Duty(Enum):
 
 @dataclass(frozen=True)
 class Work:
-    """What a round's computing gave."""
+    """The result of a round's local computation."""
 
     gradient: Vector
     loss: float | None = None
     examples: float | None = None
-    share_done: float = 1  # of its local steps
-    skipped_batches: int = 0  # so far
-    timed: bool = True  # its time says something of the node's pace
+    share_done: float = 1  # It has taken this share of its local steps.
+    skipped_batches: int = 0  # This counts over the whole run.
+    timed: bool = True  # Its time says something of the node's pace.
 
 
 class Node:
-    """`local` has the model of its newest checkpoint, or else the initial one at round 0."""
+    """It starts from `local`, which has its newest checkpoint, or the initial model at round 0."""
 
     def __init__(self, local: LocalState, trust: Trust) -> None:
         self.local, self.trust = local, trust
@@ -72,19 +72,20 @@ class Node:
         self.recipe: Recipe | None = None
         self.exchange: Exchange | None = None
         self.bytes_received = 0
-        self.rests = 0  # rounds for which its task had no examples
+        self.rests = 0  # Its task had no examples for so many rounds.
         self.checkpoint = local.round
         self.loss: float | None = None
-        self._work: Round | Gradient | None = None  # being computed, or waiting for its step
+        self._work: Round | Gradient | None = None  # It is being computed, or waits for its step.
         self.pace = Pace()
-        self.busy_since: float | None = None  # while the driver stores or saves a model
+        # It is set while the driver stores a model or runs a hook.
+        self.busy_since: float | None = None
         self._told: dict[str, Any] = {}
         self._checkpoint_due = False
         self._skipped_checkpoint = False
         self._checkpoint_budget = CheckpointBudget(local.model.x.nbytes)
-        self._saved: object = None  # the `ending` whose model has been saved
-        self._final_round = local.round  # no checkpoint holds a last round that was not agreed
-        self._past_epochs: dict[int, int] = {}  # the last version seen of each
+        self._saved: object = None  # The model of this `ending` has been saved.
+        self._final_round = local.round  # No checkpoint holds a last round that was not agreed.
+        self._past_epochs: dict[int, int] = {}  # Each has the last version that was seen.
         self._greeted_era = 0
 
     @property
@@ -154,7 +155,7 @@ class Node:
         if (stage := exchange.stage) is Stage.DONE:
             return Duty.WAIT if self._saved == self.ending else Duty.SAVE
         if stage is Stage.TRAINING and not self._gradient():
-            return Duty.COMPUTE  # it needs no neighbour: their messages travel meanwhile
+            return Duty.COMPUTE  # It needs no neighbour: their messages travel meanwhile.
         return Duty.STEP if exchange.can_step(held=self._is_held) else Duty.WAIT
 
     def begin_round(self, now: float) -> Round:
@@ -165,7 +166,7 @@ class Node:
         return self._work
 
     def submit(self, work: Work, now: float) -> None:
-        """It takes over the gradient, which is dropped if the node has lost its round meanwhile."""
+        """Takes over a round's gradient, which is dropped if the node has lost its round."""
         assert isinstance(self._work, Round)
         weight = float(np.float32(self._work.recipe.weight(self.local.name, work.examples)))
         weight *= not self.local.health.budget_spent
@@ -174,7 +175,7 @@ class Node:
             work.gradient[...] *= np.float32(for_missed_steps(work.share_done))
         self._work = Gradient(self._work, work.gradient, weight)
         self.loss, self.local.examples, self.pace.excused = work.loss, work.examples, False
-        if weight and work.timed:  # a round of rest says nothing of its pace
+        if weight and work.timed:  # A round of rest says nothing of its pace.
             self.pace.end(now, work.share_done)
         health = self.local.health
         health.work += work.share_done
@@ -183,7 +184,7 @@ class Node:
             self.exchange.submitted(self._work)
 
     def step(self) -> bool:
-        """Whether that has completed a round."""
+        """Takes the next step, and returns whether that has completed a round."""
         with self._stepping() as exchange:
             gradient = self._gradient() if exchange.stage is Stage.TRAINING else None
             completed = exchange.step(gradient)
@@ -192,7 +193,7 @@ class Node:
         return completed
 
     def deadline(self) -> float:
-        """From when on `watch` has work. It has none while the driver is free to do that."""
+        """The time from which `watch` has work. It has none while the driver is free."""
         late = self._work if isinstance(self._work, Round) else None
         is_away = late or self.busy_since is not None
         return self.exchange.deadline(late) if self.exchange and is_away else math.inf
@@ -212,7 +213,7 @@ class Node:
         try:
             yield exchange
         except BaseException:
-            self.exchange = None  # half a step must never reach a neighbour
+            self.exchange = None  # Half a step must never reach a neighbour.
             raise
         interval = max(1, self.view.checkpoint_rounds)
         self._checkpoint_due |= self.round // interval > before // interval
@@ -229,7 +230,7 @@ class Node:
         return skips
 
     def checkpointed(self, round_: int | None, seconds: float) -> None:
-        """With None, nothing was stored."""
+        """Notes that a checkpoint took so long, or with None that nothing was stored."""
         self._checkpoint_due = self._skipped_checkpoint = False
         if round_ is not None:
             self.checkpoint = round_
@@ -237,7 +238,7 @@ class Node:
 
     @property
     def ending(self) -> object:
-        """Names the final model, which a new era may change."""
+        """A value that identifies the final model, and changes if the run ends anew."""
         if self.mesh:
             return (
                 self.mesh.digest()
@@ -250,7 +251,7 @@ class Node:
         self._saved = ending
 
     def take_final(self, model: Model, marks: bytes) -> None:
-        """The result of a run that has ended without this node."""
+        """Adopts the result of a run that has ended without this node."""
         assert self.recipe
         self.local.adopt(self.recipe.last_round, model, marks)
         self._final_round, self._checkpoint_due, self.exchange = self.round, True, None
@@ -266,7 +267,7 @@ class Node:
     # From and to the relay
 
     def receive_view(self, view: pb.View) -> bool:
-        """Whether the signed plan allows it."""
+        """Follows a view if the signed plan allows it, and returns whether it does."""
         if (peers := self.trust.neighbours(view)) is None:
             self.close_routes()
             return False
@@ -289,12 +290,12 @@ class Node:
         return True
 
     def close_routes(self) -> None:
-        """It sends nothing more until a view that the newest plan allows."""
+        """Sends nothing more until a view comes that the newest plan allows."""
         outbox = self.local.outbox
         outbox.routes = None if outbox.routes is None else set()
 
     def resync(self, links: Iterable[int]) -> None:
-        """Parcels may have been lost on these links."""
+        """Repairs links on which parcels may have been lost."""
         if self.exchange:
             self._sealing.greet(self.exchange, links, repair=True)
 
@@ -359,7 +360,7 @@ class Node:
         self._told = self._told | fields
 
     def news(self) -> object:
-        """When this changes, the coordinator should get a report at once."""
+        """The facts that cannot wait for the next heartbeat. Report when they change."""
         activity = self._activity()
         return (
             self.view.incarnation,
@@ -376,7 +377,7 @@ class Node:
             self.is_final,
             self._told,
             self.local.health.budget_spent,
-            math.ceil(100 * self.local.health.epsilon),  # as the status shows it
+            math.ceil(100 * self.local.health.epsilon),  # The status shows two decimals.
             [link.id for link in self.links if link.complaint],
         )
 
@@ -424,12 +425,12 @@ class Node:
         if reborn and view.incarnation and self.recipe and not view.ended:
             self.exchange = OnGraph(self.local, self.recipe, self.pace)
             if view.seed:
-                self.local.round -= bool(view.reopens and self.round)  # closing was no training
+                self.local.round -= bool(view.reopens and self.round)  # Closing was no training.
                 log.info(
                     "%s seeds the fleet with its model of round %d", self.local.name, self.round
                 )
                 self.exchange.seed()
         if isinstance(self.exchange, OnGraph) and self.recipe:
             self.exchange.reschedule(self.recipe)
-            if not view.ended:  # its results name the links that it ended with
+            if not view.ended:  # Its results name the links that it ended with.
                 self.exchange.follow(view)

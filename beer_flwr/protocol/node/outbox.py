@@ -22,14 +22,15 @@ class _Queued:
 
 
 class Outbox:
-    """One thread may `put` while another takes frames: they share only a deque."""
+    """A queue of parcels. One thread may `put` while another takes frames."""
 
     def __init__(self) -> None:
         self.bytes_sent = 0
         self.closing_bytes_sent = 0
         self.export_bytes_sent = 0  # These are no part of `bytes_sent`.
-        self.routes: Set[int] | None = None  # the addresses that our relay knows; None if offline
-        self.key = Key()  # to seal with
+        # Our relay knows these links. It is None while offline.
+        self.routes: Set[int] | None = None
+        self.key = Key()  # Parcels are sealed with this.
         self._serial = 0
         self._queue: deque[_Queued] = deque()
         # What this stream has carried last, and the relay remembers.
@@ -37,7 +38,7 @@ class Outbox:
         self._last_serial = 0
 
     def put(self, parcel: Parcel, links: Iterable[int]) -> None:
-        """What has no route now is asked for once it has one."""
+        """Queues a parcel for the links that have a route. The others will ask for it again."""
         if not (routed := self._routed(links)):
             return
         header = parcel.header
@@ -52,7 +53,7 @@ class Outbox:
         self._queue.append(_Queued(iter([pb.Chunk(grant=grant)]), [link]))
 
     def put_log(self, frames: Iterable[pb.LogFrame]) -> None:
-        """They are dropped while there is no stream."""
+        """Queues frames for the relay's log. They are dropped while there is no stream."""
         if self.routes is not None:
             self._queue.append(_Queued(iter(frames), is_log=True))
 

@@ -4,19 +4,19 @@ import math
 from collections import deque
 from statistics import median
 
-_LATE_FROM = 2  # times the typical member's seconds
-_HICCUP_SECONDS = 0.5  # a single round may take this much longer, whatever the fleet's pace
-_JITTER_SECONDS = 0.02  # and any number of rounds this much
-_STEP_SECONDS = 0.25  # for the local step that is under way when the time is up
-_PASS_SECONDS = 1  # for a late member's word to arrive
+_LATE_FROM = 2  # A node is late from this many times the typical member's seconds.
+_HICCUP_SECONDS = 0.5  # A single round may take this much longer, whatever the fleet's pace.
+_JITTER_SECONDS = 0.02  # Any number of rounds may take this much longer.
+_STEP_SECONDS = 0.25  # A local step may be under way when the time is up.
+_PASS_SECONDS = 1  # A late member's word takes a while to arrive.
 
 
 class Pace:
     def __init__(self) -> None:
-        self.typical = 0.0  # seconds, from the coordinator. While it is 0, nobody is late
+        self.typical = 0.0  # The coordinator gives these seconds. While they are 0, nobody is late.
         self._began = 0.0
-        self.excused = False  # the round has had an evaluation, for which the others wait
-        self._recent: deque[float] = deque(maxlen=3)  # what a round's whole work took or would take
+        self.excused = False  # The round has had an evaluation, for which the others wait.
+        self._recent: deque[float] = deque(maxlen=3)  # Whole rounds took, or would take, so long.
 
     @property
     def seconds(self) -> float | None:
@@ -39,7 +39,7 @@ class Pace:
         self._began, self.excused = now, False
 
     def excuse(self, until: float) -> None:
-        """The round's work counts as beginning only then."""
+        """Lets the round's work count as beginning only at `until`, after an evaluation."""
         self._began, self.excused = until, True
 
     def end(self, now: float, share_done: float) -> None:
@@ -58,7 +58,7 @@ class Pace:
         return bool(self.typical) and self.elapsed(now) > self._most
 
     def deadline(self, *, takes_steps: bool) -> float:
-        """From when on its rounds go on without its gradient, if others wait."""
+        """The time from which the node's rounds go on without its gradient, if others wait."""
         if not self.typical:
             return math.inf
         if takes_steps:

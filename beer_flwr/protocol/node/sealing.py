@@ -18,19 +18,19 @@ from beer_flwr.wire.chunks import Assembly
 from beer_flwr.wire.parcels import Parcel
 
 # Against a link's budget, where a parcel counts 1.
-_SMALL = 0.01  # each reconnect takes a grant and a Sync, however little is to be repaired
+_SMALL = 0.01  # Each reconnect takes a grant and a Sync, however little is to be repaired.
 _BROKEN = 10
 
 
 class _Broken(PayloadError):
-    """Nothing shows whether the sender or a relay is at fault."""
+    """A parcel did not open. Nothing shows whether the sender or a relay is at fault."""
 
 
 class Sealing:
     def __init__(self, trust: Trust, outbox: Outbox) -> None:
         self._trust, self._keyring, self._outbox = trust, trust.keyring, outbox
         self._peers: Mapping[str, Peer] = {}
-        self._owed: set[str] = set()  # the neighbours that may lack our key
+        self._owed: set[str] = set()  # These neighbours may lack our key.
 
     def follow(self, view: pb.View, peers: Mapping[str, Peer]) -> None:
         self._peers = peers
@@ -46,7 +46,7 @@ class Sealing:
         exchange.greet(links, repair=repair)
 
     def receive(self, exchange: Exchange, link: Channel, chunk: pb.Chunk) -> None:
-        """Raises PayloadError if the sender has broken a rule."""
+        """Takes a chunk, and hands any whole parcel on. Raises PayloadError for a violation."""
         try:
             parcel = self._open(exchange, link, chunk)
         except _Broken as error:
@@ -102,7 +102,7 @@ class Sealing:
         peer = self._peers[link.peer]
         fresh = first.serial > peer.serials[-1]
         if fresh and peer.key and first.key == peer.key.number:
-            link.charge_unproven(bool(link.assembly))  # for the one that it leaves unfinished
+            link.charge_unproven(bool(link.assembly))  # It leaves a parcel unfinished.
             return True
         link.charge_unproven(1 if first.size else _SMALL)
         if not fresh and peer.is_replay(first.serial):

@@ -20,10 +20,10 @@ _LOGGED_REASONS = 20
 
 
 class Trust:
-    """It lasts as long as the process. `signed` should outlast that."""
+    """Checks what a relay says against the plan. The caller should keep `signed` on disk."""
 
     def __init__(self, name: str, authority: PublicKey, keyring: Keyring, issued: int = 0) -> None:
-        """No plan from before the revision that `issued` its certificate can have this node."""
+        """`issued` is the revision of the node's certificate. No earlier plan has this node."""
         self.keyring = keyring
         self.signed, self.charter = pb.SignedPlan(), pb.Charter()
         self.rejected, self.rejection = 0, ""
@@ -37,7 +37,7 @@ class Trust:
         self._introduced: dict[tuple[str, int], Peer] = {}
 
     def offer(self, signed: pb.SignedPlan) -> int:
-        """Above 0 if it is newer, and now holds. Below 0 if the relay should be sent ours."""
+        """Adopts a newer plan. Returns by how many revisions it is ahead, or behind."""
         with self._rejecting():
             charter = open_charter(signed, self.authority)
             if not self.charter.revision and charter.revision < self._issued:
@@ -69,7 +69,7 @@ class Trust:
                 self._planned = set(entry.neighbours)
 
     def neighbours(self, view: pb.View) -> dict[str, Peer] | None:
-        """By name. None if the plan does not allow this view."""
+        """The view's neighbours by name, or None if the plan does not allow that view."""
         with self._rejecting():
             charter = self.charter
             if not charter.revision or (view.run, view.revision) != (charter.run, charter.revision):

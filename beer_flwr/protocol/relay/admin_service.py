@@ -96,7 +96,7 @@ class AdminService:
 
 
 def standing(relay: Relay, now: float) -> pb.StatusResponse:
-    """The fleet, as far as that relay knows it."""
+    """The fleet's status, as far as that relay knows it."""
     known = relay.coordinator.attendance if relay.coordinator else _attendance(relay, now)
     status = fleet_status(relay.state, known, [relay.name, *relay.peers], now)
     status.log.CopyFrom(relay.log.store.tip())

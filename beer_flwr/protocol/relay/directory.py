@@ -41,12 +41,12 @@ class Directory:
         return member if member and member.session == session else None
 
     def far_end(self, link: int, name: str) -> str | None:
-        """Where a current link of `name` leads."""
+        """The node at the other end of a link of `name`, or None if it has no such link."""
         a, b = self.ends.get(link, (None, None))
         return b if name == a else a if name == b else None
 
     def introductions(self, node: NodeConnection, roll: Roll) -> Iterator[pb.Introduction]:
-        """Those that the node's view needs, and that its stream has not carried yet."""
+        """The proofs and keys that the node's view needs, less those that it has had."""
         entries = self.neighbours[node.name] if self.member(node.name, node.session) else []
         if entries and not node.introduced and not self.membership.recipe.mesh:
             yield pb.Introduction(proof=roll.links_proof(node.name))
@@ -63,7 +63,7 @@ class Directory:
                 )
 
     def view(self, name: str, session: int, plan: pb.Plan) -> pb.View:
-        """A node learns of its own links alone."""
+        """The membership as one node may see it, with no links but its own."""
         membership, member = self.membership, self.member(name, session)
         orders = membership.evaluations.orders
         return pb.View(

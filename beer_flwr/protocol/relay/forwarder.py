@@ -10,7 +10,7 @@ from beer_flwr.wire import beer_pb2 as pb
 
 
 class Forwarder:
-    """For one membership. Its methods return the streams that a chunk went to."""
+    """Routes chunks under one membership. Its methods return the streams that they wrote to."""
 
     def __init__(
         self,
@@ -24,7 +24,7 @@ class Forwarder:
 
     def from_node(self, node: NodeConnection, chunk: pb.Chunk) -> list[Stream]:
         node.follow(chunk)
-        chunk.DiscardUnknownFields()  # they would get around the limits on size
+        chunk.DiscardUnknownFields()  # They would get around the limits on size.
         if chunk.pull:
             admin = node.pulls.get(chunk.pull)
             if admin:
@@ -57,7 +57,10 @@ class Forwarder:
         return self._deliver(chunk, {link: end for link, end in ends.items() if end})
 
     def resync_neighbours_of(self, name: str) -> None:
-        """Until now there was no route to `name`, so what its neighbours here sent is lost."""
+        """Tells the neighbours here of a node that has just become reachable.
+
+        Whatever they sent it until now is lost.
+        """
         for neighbour in self._directory.neighbours.get(name, []):
             if node := self._nodes.get(neighbour.name):
                 node.stream.send(pb.RelayFrame(resync=pb.Resync(links=[neighbour.link])))

@@ -12,7 +12,7 @@ _QUEUE_BYTES = 256 << 10  # Well below the point where a stream holds back those
 
 
 class Feed:
-    """Entries go before a snapshot's bytes, so a download delays no round."""
+    """Serves one follower. Entries go before a snapshot's bytes, so a download delays no round."""
 
     def __init__(
         self, log: LogStore, stream: Stream, send: Callable[[pb.LogFrame], None], chunk_bytes: int
@@ -31,7 +31,7 @@ class Feed:
         self.pump()
 
     def resume_at(self, position: pb.Position) -> None:
-        """For a leader that has opened its term there. It has ignored whatever came after."""
+        """Goes on from where a leader has opened its term. It has ignored later entries."""
         self._follow, self._told = pb.Follow(position=position), pb.Tip.ADVICE_ENTRIES
 
     def fetch(self, fetch: pb.Fetch) -> None:
@@ -46,7 +46,7 @@ class Feed:
         self.pump()
 
     def pump(self) -> None:
-        """Call it whenever the log has changed."""
+        """Sends what is due, while the stream has room. Call it whenever the log has changed."""
         log = self._log
         if self._ticket and self._ticket != (log.manifest and log.manifest.ticket):
             self._ticket, self._download, self._told = 0, iter(()), None

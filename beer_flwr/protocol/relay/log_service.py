@@ -33,7 +33,7 @@ class _Incoming:
 
 
 class LogService:
-    """Its methods raise PayloadError if the sender has broken a rule."""
+    """Handles the log's frames. Its methods raise PayloadError if a sender breaks a rule."""
 
     def __init__(self, store: LogStore, peers: Mapping[str, PeerConnection]) -> None:
         self.store, self._peers = store, peers
@@ -68,7 +68,7 @@ class LogService:
         self._pump()
 
     def receive(self, sender: Connection, frame: pb.LogFrame) -> bool:
-        """Whether the frame has added to the log."""
+        """Handles a frame, and returns whether that has added to the log."""
         is_peer = isinstance(sender, PeerConnection)
         may_write = sender is self._source if is_peer else self._is_leader(sender)
         match frame.WhichOneof("kind"):
@@ -86,6 +86,7 @@ class LogService:
         return False
 
     def tick(self) -> None:
+        """Tells the other relays of this log, and fetches from them what it lacks."""
         if not (self._peers and self.directory.most_bytes):  # Without a recipe, no size is known.
             return
         tip = self.store.tip()
@@ -111,7 +112,7 @@ class LogService:
     # Following another relay
 
     def _choose_source(self, tips: Mapping[PeerConnection, pb.Tip]) -> None:
-        """A relay whose log is of an earlier term is no source, and a current one need not lead."""
+        """Follows the relay that has the leader, or else the one with the longest log."""
         head, leader = self.store.head, self.directory.membership.leader
         fit = [peer for peer, tip in tips.items() if tip.head.term >= max(1, head.term)]
         ahead = [peer for peer in fit if order(tips[peer].head) > order(head)]
@@ -159,7 +160,7 @@ class LogService:
         self._pump()
 
     def _take_from_leader(self, leader: NodeConnection, entry: LogEntry) -> None:
-        """One that is of another term, or is here already, is nobody's fault."""
+        """Stores an entry. One of another term, or a repeat, is quietly dropped."""
         store, term, opening = self.store, self.directory.membership.era, entry.opening
         previous = store.head
         if opening and previous.term < term:

@@ -38,7 +38,7 @@ class Peers:
             peer.stream.send(pb.PeerFrame(report=report))
 
     def plan_changed(self, *, anew: bool) -> None:
-        """With `anew`, the coordinator starts from nothing."""
+        """Passes the new plan on. With `anew`, its coordinator is told of all nodes here."""
         for peer in self.connected.values():
             self._pass_plan(peer)
         if anew and (coordinator := self._coordinator):

@@ -46,10 +46,11 @@ _REPLACED = pb.Refusal(code=pb.Refusal.CODE_UNAVAILABLE, reason="a newer stream 
 
 
 class Relay:
-    """Methods that take a stream's frames raise Refuse when the stream must end.
+    """A relay's state machine. Methods that take a stream's frames raise Refuse to end it.
 
-    `store` must have made the state durable when it returns. `earlier` is the plan of a run that
-    the state's would end unasked, if that run turns out to have devices.
+    `store` must have made the state durable when it returns. `earlier` is the plan that the state's
+    own has replaced without the admin's word. The relay goes back to it if a device shows that its
+    run is under way.
     """
 
     def __init__(
@@ -137,12 +138,12 @@ class Relay:
         self._send_plan(node)
         self._others.announce(node)
         self._arrived(self.name, node.arrival, now)
-        if self.nodes.get(name) is node:  # the coordinator may have dismissed it
+        if self.nodes.get(name) is node:  # The coordinator may have dismissed it.
             self._send_view(node)
         return node
 
     def from_node(self, node: NodeConnection, frame: pb.NodeFrame, now: float) -> list[Stream]:
-        """Returns the streams that a chunk went to. Let them drain before reading on."""
+        """Handles a frame, and returns the streams that must drain before the next is read."""
         if self.nodes.get(node.name) is not node:
             return []
         match frame.WhichOneof("kind"):
@@ -176,7 +177,7 @@ class Relay:
         reason: str = "",
         refusal: pb.Refusal | None = None,
     ) -> None:
-        """The node's stream is over. With a `reason` the node gets no grace."""
+        """Ends the node's stream. With a `reason`, the node is evicted without any grace."""
         if self.nodes.get(node.name) is not node:
             return
         del self.nodes[node.name]
@@ -235,7 +236,7 @@ class Relay:
 
     def _send_view(self, node: NodeConnection) -> None:
         if self.state.membership.revision != self.state.plan.revision:
-            return  # the coordinator has yet to decide under this plan
+            return  # The coordinator has yet to decide under this plan.
         for introduction in self._directory.introductions(node, self.roll):
             node.stream.send(pb.RelayFrame(introduction=introduction))
         view = self._directory.view(node.name, node.session, self.state.plan)
@@ -392,7 +393,7 @@ class Relay:
     ) -> None:
         with blaming_the_sender():
             revision = open_charter(signed, self.authority).revision
-        if isinstance(sender, PeerConnection):  # so that it is not sent its own plan back
+        if isinstance(sender, PeerConnection):  # It is not sent its own plan back.
             sender.revision = max(sender.revision, revision)
         if revision > self.state.plan.revision and signed.plan:
             log.info("plan %d has come from %s", revision, sender.name)
@@ -401,10 +402,11 @@ class Relay:
             self.coordinator.heard_of(revision)
 
     def _spare_earlier_run(self, name: str, revision: int, now: float) -> None:
+        """Goes back to the `earlier` plan if the caller is still in that plan's run."""
         begun = self.state.membership.HasField("recipe")
         if self.earlier and not begun and 0 < revision < self.state.plan.revision:
             log.warning("the bundle's plan waits for `beer apply`: %s is in an earlier run.", name)
-            for peer in list(self.peers.values()):  # each was told of the later revision
+            for peer in list(self.peers.values()):  # Each was told of the later revision.
                 self.drop_peer(peer, now)
             self.adopt_plan(self.earlier, now)
             raise Refuse(pb.Refusal.CODE_UNAVAILABLE, "it has gone back to the fleet's plan.")

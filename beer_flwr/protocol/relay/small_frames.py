@@ -10,7 +10,10 @@ _WORDS = 256
 
 
 def frames_of(chunk: pb.Chunk, links: int) -> Iterator[pb.RelayFrame]:
-    """For a node with so many links. A grant cannot be cut, but no honest one is long."""
+    """Cuts a chunk into small frames, for a node with so many links.
+
+    A grant cannot be cut, so one that is longer than any honest grant is dropped.
+    """
     if not chunk.HasField("grant"):
         yield from (pb.RelayFrame(chunk=piece) for piece in cut_small(chunk))
     elif chunk.ByteSize() <= _GRANT_BYTES + _BYTES_A_LINK * links:

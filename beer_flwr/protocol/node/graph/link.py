@@ -37,12 +37,12 @@ class Link(Channel):
         self.peer_offer: pb.Offer | None = None
         self.plain = False  # The peer has said with its offer that it cannot read packed payloads.
         self.deltas: deque[Parcel] = deque()
-        self.start: int | None = None  # from STARTED on
-        self.neighbour: Neighbour | None = None  # once RUNNING
-        self.snapshot: Parcel | None = None  # ours, kept until the peer's next delta confirms it
+        self.start: int | None = None  # It is known from STARTED on.
+        self.neighbour: Neighbour | None = None  # It is known once RUNNING.
+        self.snapshot: Parcel | None = None  # Ours is kept until the peer's next delta confirms it.
         self.snapshot_wanted = False
-        self.probe: float | None = None  # the size of the peer's first gradient
-        self.mean: Parcel | None = None  # the newest that the peer has sent, in closing
+        self.probe: float | None = None  # This is the size of the peer's first gradient.
+        self.mean: Parcel | None = None  # This is the newest that the peer has sent in closing.
 
     @property
     def next_delta(self) -> int | None:

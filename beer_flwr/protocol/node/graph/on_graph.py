@@ -54,9 +54,9 @@ class OnGraph(Exchange):
         self._links: dict[int, Link] = {}
         self.learner: Learner | None = None
         self._donor: Link | None = None
-        self._published: deque[Parcel] = deque(maxlen=2)  # neighbours are at most a round apart
+        self._published: deque[Parcel] = deque(maxlen=2)  # Neighbours are at most a round apart.
         self._probe: Parcel | None = None
-        self._means: dict[int, Parcel] = {}  # what it has sent in closing this era, by kin
+        self._means: dict[int, Parcel] = {}  # It has sent these in closing this era, by kin.
 
     @property
     def owner(self) -> object:
@@ -71,7 +71,7 @@ class OnGraph(Exchange):
         self._start(min(self.local.round, self.recipe.rounds))
 
     def reschedule(self, recipe: Recipe) -> None:
-        """It differs only in rounds that no member has begun."""
+        """Takes up a recipe that differs only in rounds that no member has begun."""
         self.recipe = recipe
         if self.learner:
             self.learner.recipe = self.learner.guard.recipe = recipe
@@ -133,7 +133,7 @@ class OnGraph(Exchange):
         return Round(self.learner.public.round + 1, model, self.recipe, self.learner)
 
     def submitted(self, gradient: Gradient) -> None:
-        """Before its first step a node knows no neighbour's size, so the guard would be blind."""
+        """Tells the neighbours the size of the first gradient, which their guards need."""
         if self.recipe.guard and self.learner and self.local.round < self.learner.first_round:
             probe = pb.Probe(size=encode_size(size_of(gradient.values)))
             self._probe = Parcel.of(pb.Header(probe=probe))
@@ -225,7 +225,7 @@ class OnGraph(Exchange):
     # Closing
 
     def _close(self, learner: Learner) -> bool:
-        """Up the tree once the children have sent their means, and down once the parent has."""
+        """Sends the mean up the tree once the children's have come, and down after the parent's."""
         closing, local, own = Closing(self.local.layout), self.local, learner.public
         parents, children = self._kin(_PARENT), self._kin(_CHILD)
         going_up = _PARENT not in self._means
@@ -279,7 +279,7 @@ class OnGraph(Exchange):
         self._go_on(self.learner)
 
     def _choose_donor(self, told: Link | None = None) -> None:
-        """Without a round, ask one neighbour that has offered for its model."""
+        """Asks one neighbour that has made an offer for its model, if the node has none."""
         usable = [link for link in self.links.values() if link.peer_offer and not link.complaint]
         if not self.learner and self._donor not in usable:
             self._donor = usable[0] if usable else None
@@ -310,7 +310,7 @@ class OnGraph(Exchange):
             self._take_snapshots(new)
 
     def _take_snapshots(self, links: Iterable[Link]) -> None:
-        """For those of `links` that start at the present round. Called once for each."""
+        """Copies the public state, once for each of `links` that starts at this round."""
         own = self.learner.public if self.learner else None
         due = [link for link in links if own and link.start == own.round]
         if not own or not due:
@@ -366,5 +366,5 @@ class OnGraph(Exchange):
                 link.charge()
                 self._send(parcel, link)
         if link.kin in self._means:
-            link.charge(0.1)  # no Sync says whether it has arrived
+            link.charge(0.1)  # No Sync says whether it has arrived.
             self._send(self._means[link.kin], link)

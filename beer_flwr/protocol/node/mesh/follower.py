@@ -67,7 +67,7 @@ class Queued:
 
 
 class Follower:
-    """`marks` gives those of the tensors that the node holds."""
+    """Follows the log from `place`. `marks` gives those of the tensors that the node holds."""
 
     def __init__(
         self,
@@ -110,7 +110,7 @@ class Follower:
 
     @property
     def is_caught_up(self) -> bool:
-        """It stays so while it takes the entries as they come, and while it reconnects."""
+        """Whether it has reached the log's head. A mere reconnect does not change that."""
         return self._has_caught_up and self.state in (Following.FED, Following.ASKING)
 
     @property
@@ -141,7 +141,7 @@ class Follower:
             self.state = Following.STRANDED if frame.HasField("snapshot") else Following.REJECTING
 
     def done(self) -> None:
-        """The first of the queue has been applied."""
+        """Notes that the first item of the queue has been applied."""
         first = self.queue.popleft()
         self.applied = first.place
         self._queued_bytes -= len(first.entry.data) if first.entry else 0
@@ -154,13 +154,13 @@ class Follower:
         self.tip, self._queued_bytes = self.applied, 0
 
     def reject(self, error: PayloadError) -> None:
-        """The first of the queue cannot be applied."""
+        """Notes that the first item of the queue cannot be applied, and drops the queue."""
         self._trust.reject(error)
         self.state = Following.REJECTING if self.queue[0].entry else Following.STRANDED
         self.drop_queue()
 
     def go_astray(self) -> None:
-        """The node's model is not the leader's, so only a snapshot from here on will do."""
+        """Asks for a snapshot from here on, since the node's model is not the leader's."""
         self.is_astray, self.least, self._has_caught_up = True, self.applied.position, False
         self.drop_queue()
         self.ask()

@@ -27,7 +27,7 @@ _MOST_RECORDS, _MOST_VECTORS = 256, 4  # Beyond these, a restart would take long
 
 
 class Journal:
-    """Without files, or once they cannot be written, it records nothing."""
+    """Records the changes in a file. Without one, or once writing fails, it does nothing."""
 
     def __init__(self, files: Files | None, member: Member) -> None:
         self.began = member.common.began
@@ -58,7 +58,7 @@ class Journal:
             self._give_up(error)
 
     def add(self, payloads: Iterable[Payload], times: float) -> None:
-        """The estimate has changed by `beta * times` of each."""
+        """Records that the estimate has changed by `beta * times` of each payload."""
         if self._files and times:
             head = self._head(self._member.common.recipe.beta * times)
             records = [record(head + each.tobytes()) for each in payloads if each.size]

@@ -25,7 +25,7 @@ _WINDOW_BYTES = 256 << 10  # Of a snapshot on its way. More would delay the entr
 
 
 class Leader:
-    """It writes an entry only once its last has come back from the relay."""
+    """Writes entries and snapshots. It writes an entry only once its last has come back."""
 
     def __init__(self, term: int, local: LocalState, trust: Trust, follower: Follower) -> None:
         self.term = term
@@ -72,7 +72,7 @@ class Leader:
             self._local.outbox.put_log(pb.LogFrame(entry=chunk) for chunk in chunks)
 
     def send_snapshot(self, common: Common, marks: Mapping[str, bytes], asked: pb.Leading) -> None:
-        """Of the state that the node has applied. It copies that, since training goes on."""
+        """Begins to upload the state that the node has applied, from a copy of it."""
         local, place, keys = self._local, self._follower.applied, self._trust.log_keys
         assert place.term and keys
         layout, model = local.layout, common.model.copy()
@@ -99,7 +99,7 @@ class Leader:
         self.arrived(0)
 
     def arrived(self, size: int) -> None:
-        """The relay has so many bytes of the snapshot, which makes room for more."""
+        """Notes that the relay has so many bytes of the snapshot, and sends more."""
         while self._uploaded < size + _WINDOW_BYTES and (chunk := next(self._upload, None)):
             self._uploaded += len(chunk.data)
             self._local.outbox.put_log([pb.LogFrame(snapshot=chunk)])

@@ -106,7 +106,7 @@ class OnMesh(Exchange):
         self.era = view.era
 
     def follow_log(self, *, anew: bool) -> None:
-        """After each view. With `anew`, that was the first on its stream."""
+        """Asks for the log if a view calls for that. `anew` marks a stream's first view."""
         if anew and (leader := self._aggregating.leader):
             leader.ticket = 0
         if self.local.collapsed:
@@ -139,7 +139,7 @@ class OnMesh(Exchange):
         return [tree.parent] if tree.parent else []
 
     def can_step(self, *, held: bool) -> bool:
-        """A pause holds back only the leader's sums."""
+        """Whether a step is ready. A pause holds back only the leader's sums."""
         has_work = self.follower.queue or self.stage is Stage.TRAINING
         return bool(has_work) or self.is_urgent
 
@@ -219,7 +219,7 @@ class OnMesh(Exchange):
     # Applying the log
 
     def _apply(self, queued: Queued) -> bool:
-        """Whether that was a round which the node's training has a part in."""
+        """Applies an entry or a snapshot. Returns whether that was a round of its training."""
         follower, term, entry = self.follower, queued.place.term, queued.entry
         assert term
         try:
@@ -271,7 +271,7 @@ class OnMesh(Exchange):
         self._enter(term)
 
     def _enter(self, term: Term) -> None:
-        """The last term's leader may have summed a delta, and never written that round."""
+        """Begins a term. The last leader may have summed a delta, and never written that round."""
         self.recipe = self.member.common.recipe = self.member.guard.recipe = term.recipe
         if self.tree.summing:
             self.tree.summing.aggregator.recipe = term.recipe

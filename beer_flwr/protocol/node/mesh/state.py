@@ -21,7 +21,7 @@ _STATE, _ESTIMATE, _WITHHELD = "state", "estimate", "withheld/"
 
 
 def state_parts(common: Common) -> dict[str, Payload]:
-    """They share the memory of `common`. An estimate of zero is left out."""
+    """The parts that describe `common`, in its own memory. An estimate of zero is left out."""
     state = pb.CommonState(fades=common.fades, peak_weight=common.peak_weight)
     state.began, state.last.weight = common.began, common.weight
     fill_typical(state.last, common.typical)
@@ -32,7 +32,7 @@ def state_parts(common: Common) -> dict[str, Payload]:
 
 
 def load_state(common: Common, parts: Mapping[str, Payload]) -> None:
-    """Fills in a new Common."""
+    """Fills in a new Common from the parts of a snapshot or a checkpoint."""
     try:
         state = pb.CommonState.FromString(parts[_STATE].tobytes())
     except (DecodeError, KeyError):

@@ -41,7 +41,7 @@ class Summing:
         self._is_overdue = False
 
     def admit(self, name: str, session: int) -> None:
-        """For a new link. A delta of the node's earlier process is summed all the same."""
+        """Notes a child's new link. A delta of its earlier process is summed all the same."""
         child = self.children.setdefault(name, Child(session))
         child.is_missing = False
         if child.session != session:
@@ -53,7 +53,7 @@ class Summing:
         child.is_missing, child.is_slow = False, slow
 
     def awaited(self, round_: int) -> list[str]:
-        """Those whose input the sum of this round still lacks. Empty once it can be made."""
+        """The children whose input this round's sum still lacks. None, once it can be made."""
         lacking = sorted(name for name in self.present if not self.children[name].held)
         if 2 * len(lacking) > len(self.present):
             return lacking

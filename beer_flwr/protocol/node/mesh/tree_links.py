@@ -167,13 +167,13 @@ class TreeLinks:
             self._send(Parcel.of(pb.Header(receipt=self.summing.children[link.peer].receipt)), link)
 
     def take_back(self, total: Sum) -> None:
-        """For a sum of this node's that has not got into the log."""
+        """Returns a sum that has not got into the log to this aggregator's backlog."""
         assert self.summing
         self.summing.aggregator.take_back(total)
         self._journal.add(total.payloads, -1)
 
     def drop_pending(self) -> None:
-        """For when all estimates begin from zero."""
+        """Forgets all that waits to be summed, since all estimates begin from zero."""
         self._upward.clear()
         if self.summing:
             self.summing.aggregator.E = self.summing.children[self._local.name].held = None
@@ -202,7 +202,7 @@ class TreeLinks:
         self.delta_round = receipt.round
 
     def _keep(self, pending: _Unreceipted, summing: Summing) -> None:
-        """A node that has become the leader has no parent for what it was sending up."""
+        """Takes back an input that was on its way up, since it will get no receipt."""
         if isinstance(pending.input, Sum):
             self.take_back(pending.input)
         else:
@@ -210,7 +210,7 @@ class TreeLinks:
             summing.hold(self._local.name, 0, pending.input, slow=pending.slow)
 
     def _stop_summing(self, summing: Summing) -> None:
-        """The children have no receipts for what it holds, and send that to their next parent."""
+        """Gives up the role. The children send their inputs to their next parent."""
         for pending in [each for each in self._upward if isinstance(each.input, Sum)]:
             self._upward.remove(pending)
             self._keep(pending, summing)
