@@ -175,7 +175,9 @@ def run_any_faults(rng):
     finishers = [device for device in world.devices.values() if device.result]
     assert finishers, "the run ended, and nobody has its model"
     if world.membership.recipe.mesh or world.membership.recipe.closes:
-        results = [world.devices[member.name].result for member in world.membership.members]
+        # A relay that takes over a run that has ended does not know its members.
+        members = [world.devices[member.name] for member in world.membership.members]
+        results = [device.result for device in members or finishers]
         assert len({each.x.tobytes() + each.buffers.tobytes() for each in results}) == 1
     if len(world.seedings) == 1:
         assert len({device.result.frozen["f"].tobytes() for device in finishers}) == 1
