@@ -7,8 +7,10 @@ import logging
 import random
 import sys
 from collections import Counter
+from unittest.mock import patch
 
-from tests.protocol.world import GRACE, STALL, World
+from beer_flwr.core.step.settings import MESH
+from tests.protocol.world import GRACE, STALL, Heavy, World
 
 MESH_SHARE = 0.5
 _FAULT_SECONDS = 14
@@ -26,8 +28,7 @@ def random_world(rng):
         "weighting": rng.choice(["uniform", "examples"]),
     }
     if rng.random() < MESH_SHARE:
-        topology = "complete"
-        nodes = 35 if rng.random() < 0.02 else min(nodes, 6)  # So many need a tree.
+        nodes, topology = min(nodes, 8), "complete"
         training["compressor"] = rng.choice(["auto", "auto", "sign", "topk:3"])
     else:
         tree = [[rng.randrange(node), node] for node in range(1, nodes)]
@@ -128,7 +129,13 @@ def inflict(kind, world, rng):
 
 def run_schedule(seed):
     """What it saw happen, by kind. Every fourth schedule has only faults that must cost no bit."""
-    return (run_any_faults if seed % 4 else run_harmless_faults)(random.Random(seed))
+    rng = random.Random(seed)
+    # With these limits, small fleets have deep trees, and short runs have snapshots.
+    with (
+        patch("beer_flwr.core.tree.MOST_CHILDREN", rng.choice([2, 32])),
+        patch("beer_flwr.protocol.coordinator.leadership._LEAST_LOG_BYTES", rng.choice([0, 1e6])),
+    ):
+        return (run_any_faults if seed % 4 else run_harmless_faults)(rng)
 
 
 def run_harmless_faults(rng):
@@ -155,8 +162,11 @@ def run_any_faults(rng):
     world = random_world(rng)
     for each in (*world.relays.values(), *world.devices.values()):
         world.after(rng.uniform(0, 1) if rng.random() < 0.93 else rng.uniform(0, 15), each.start)
+    has_optimizer = world.plan.training.algorithm == MESH and rng.random() < 0.2
     for device in world.devices.values():
         device.seconds = rng.choice([0.05, 0.5, 1])
+        if has_optimizer and world.training["local-steps"] == 1:
+            device.optimizer = Heavy(device.index, device.target.size)
 
     def strike():
         lasts = rng.choice([0.1, 1, GRACE / 2, GRACE + 2, STALL + 3]) * rng.uniform(0.5, 1.2)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from beer_flwr.wire import beer_pb2 as pb
-from tests.protocol.world import GRACE, World, changed
+from tests.protocol.world import GRACE, Heavy, World, changed
 from tests.support.quadratic import error
 
 SIZE = 300
@@ -81,27 +81,10 @@ def test_a_fleet_without_any_examples_is_refused():
     assert not world.members
 
 
-class Heavy:
-    """Descent with momentum, at a rate that each device rounds in its own way."""
-
-    def __init__(self, index):
-        self.lr, self.velocity = 0.1 * (1 + 1e-5 * index), np.zeros(SIZE, np.float32)
-
-    def descend(self, x, v, factor):
-        self.velocity = 0.5 * self.velocity + v
-        x -= self.lr * factor * self.velocity
-
-    def shared_state(self):
-        return self.velocity.view(np.uint8).copy()
-
-    def adopt_state(self, state):
-        self.velocity = state.view(np.float32).copy()
-
-
 def test_optimizers_that_round_differently_share_their_state_and_end_with_one_model():
     world = mesh(nodes=3)
     for index, device in enumerate(world.devices.values()):
-        device.optimizer = Heavy(index)
+        device.optimizer = Heavy(index, SIZE)
     world.start()[2].stop()
     world.reach(0, 20)
     assert world[0].node.model.x.tobytes() != world[1].node.model.x.tobytes()

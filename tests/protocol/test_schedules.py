@@ -6,7 +6,7 @@ from beer_flwr.wire import beer_pb2 as pb
 from tests.protocol.schedules import FAULTS, run_schedule
 from tests.protocol.world import World
 
-REACHED = ["flows compared", "mesh rounds", "mean", "log snapshot", "fault of an aggregator"]
+REACHED = ["flows compared", "mesh rounds", "mean", "sum", "log snapshot", "fault of an aggregator"]
 
 
 @pytest.mark.parametrize("first", [0, 150])

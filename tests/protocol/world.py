@@ -166,6 +166,23 @@ class RelayHost:
         end.on_frame, end.on_end = on_frame, on_end
 
 
+class Heavy:
+    """Descent with momentum, at a rate that each device rounds in its own way."""
+
+    def __init__(self, index, size):
+        self.lr, self.velocity = 0.1 * (1 + 1e-5 * index), np.zeros(size, np.float32)
+
+    def descend(self, x, v, factor):
+        self.velocity = 0.5 * self.velocity + v
+        x -= self.lr * factor * self.velocity
+
+    def shared_state(self):
+        return self.velocity.view(np.uint8).copy()
+
+    def adopt_state(self, state):
+        self.velocity = state.view(np.float32).copy()
+
+
 class Device:
     """A Node under the real driver, as its runtime on the simulated clock."""
 
