@@ -9,7 +9,7 @@ from beer_flwr.protocol.coordinator.fading import Fading
 from beer_flwr.protocol.coordinator.register import Register
 from beer_flwr.protocol.coordinator.seeding import choose_seed, why_not_seed
 from beer_flwr.protocol.log.entries import TERM_SHIFT
-from beer_flwr.protocol.log.store import LogStore
+from beer_flwr.protocol.log.store import LogStore, outweighs_a_snapshot
 from beer_flwr.protocol.plans import BEATS_PER_SILENCE, silence_seconds
 from beer_flwr.text import some
 from beer_flwr.wire import beer_pb2 as pb
@@ -25,7 +25,6 @@ _NEEDS_FROZEN = pb.Report.FOLLOWING_NEEDS_FROZEN
 _GONE_SECONDS = 1.5  # An aggregator that has lost its stream has this long to get another.
 _LOST_PATIENCES = 3  # One that cannot follow the log has this many times the usual patience.
 _MOST_DOUBLINGS, _FORGIVEN_SECONDS = 4, 300
-_SNAPSHOT_VECTORS, _LEAST_LOG_BYTES = 4, 4 << 20  # The entries that a snapshot may replace.
 
 
 class Leadership:
@@ -239,4 +238,4 @@ class Leadership:
         if not store.manifest and not plan.no_deposit:
             return plan.eager_deposit or model_bytes <= LARGE_BYTES
         since = store.bytes_after(store.manifest.position if store.manifest else None)
-        return since > max(_SNAPSHOT_VECTORS * model_bytes, _LEAST_LOG_BYTES)
+        return outweighs_a_snapshot(since, model_bytes)

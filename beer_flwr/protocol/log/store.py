@@ -14,6 +14,12 @@ FORMAT = 1
 ENTRIES, SNAPSHOT, INCOMING = "entries", "snapshot", "snapshot.partial"
 _REWRITTEN = "entries.partial"
 _COPY_BYTES = 1 << 22
+_SNAPSHOT_VECTORS, _LEAST_LOG_BYTES = 4, 4 << 20
+
+
+def outweighs_a_snapshot(entry_bytes: int, model_bytes: int) -> bool:
+    """Whether entries of so many bytes in all are worth replacing by a snapshot."""
+    return entry_bytes > max(_SNAPSHOT_VECTORS * model_bytes, _LEAST_LOG_BYTES)
 
 
 class _Place(NamedTuple):
