@@ -1,8 +1,8 @@
 """When the mesh lets its gradient estimates fade, so that `G` is again the sum of the nodes' `g`.
 
 Fading also silences the estimates that speak for absent members. So it begins at once only if an
-estimate is lost or stale. The small error that an aggregator's death may leave waits until nobody
-has been away for a while.
+estimate is lost or stale. The small error that the loss of an aggregator may leave waits
+until nobody has been away for a while.
 """
 
 from beer_flwr.core.step.mesh import FADE_ROUNDS, stale_rounds
@@ -27,7 +27,8 @@ class Fading:
         if leading.seed and head.term != new.era:  # All estimates begin anew.
             self._began_in.clear()
             return
-        if self._has_vanished(old, new):
+        # What a lost aggregator was summing may be in `G` twice, or not at all.
+        if not old.leader or _aggregators(old) - _aggregators(new):
             self._owed = FADE_ROUNDS
         if not all(map(self._is_here, self._heard_in)):
             self._calm_from = head.round + stale // 2
@@ -40,12 +41,6 @@ class Fading:
 
     def _is_here(self, name: str) -> bool:
         return name in self._register.members and bool(self._register.attendance[name].relays)
-
-    def _has_vanished(self, old: pb.Membership, new: pb.Membership) -> bool:
-        """Whether an aggregator has gone. What it was summing may be in `G` twice, or never."""
-        register, kept = self._register, {each.name for each in new.members if each.aggregates}
-        lost = (each for each in old.members if each.aggregates and each.name not in kept)
-        return not old.leader or not all(register.has(e) and self._is_here(e.name) for e in lost)
 
     def _is_an_estimate_lost(self, since: int) -> bool:
         """Whether a node has come back without its estimate, or was last heard before `since`."""
@@ -61,3 +56,7 @@ class Fading:
         for name in stale:
             del self._heard_in[name]
         return is_lost or bool(stale)
+
+
+def _aggregators(membership: pb.Membership) -> set[int]:
+    return {member.incarnation for member in membership.members if member.aggregates}
