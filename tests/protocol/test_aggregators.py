@@ -87,6 +87,16 @@ def test_a_leader_that_is_killed_again_and_again_costs_no_accuracy():
     assert final_error(world) < 1e-2
 
 
+def test_a_member_that_dies_while_its_leader_is_dead_leaves_no_error():
+    world = fleet(6, rounds=50, min_nodes=2)
+    world.reach(1, 1)
+    world[0].stop()
+    world.until(lambda: world[1].node.mesh.tree.is_delta_pending)
+    world[1].stop()
+    world.after(4, world.start)
+    assert final_error(world) < 5e-3
+
+
 def test_only_those_that_the_plan_names_aggregate():
     world = fleet(5, rounds=150, aggregators=["node-3", "node-4"], min_nodes=2)
     world.reach(0, 5)

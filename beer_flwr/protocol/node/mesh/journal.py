@@ -3,6 +3,9 @@
 The fleet's `G` is the sum of each node's `g - beta * E`. A node that came back without its part
 would pull the model off the optimum. The journal has that vector as of some moment, and the small
 payloads that were added to it since.
+
+A delta counts from the moment that it is queued to go up. If the node dies before the receipt, the
+log later shows whether its aggregator has lived to sum it.
 """
 
 import logging
@@ -15,15 +18,15 @@ from beer_flwr.core.layout import Payload, Vector
 from beer_flwr.core.step.mesh import FADE, Member
 from beer_flwr.errors import PayloadError, StorageError
 from beer_flwr.protocol.files import Files, read_records, record
-from beer_flwr.wire.codec import decode_vector, encode_vector
+from beer_flwr.wire.codec import NOTHING, decode_vector, encode_vector
 
 log = logging.getLogger(__name__)
 
 _NAME, _PARTIAL = "estimate-1", "estimate.partial"  # The number is that of the format.
 # A payload's factor, or 0 for the whole vector. Then the member's weight, its count of fades, and
-# the term and the round in which its estimate began.
-_HEAD = struct.Struct("<ddQQQ")
-_MOST_RECORDS, _MOST_VECTORS = 256, 4  # Beyond these, a restart would take long.
+# the term and the round in which its estimate began. Then those of a delta without a receipt.
+_HEAD = struct.Struct("<ddQQQQQ")
+_MOST_RECORDS, _MOST_VECTORS = 512, 4  # Beyond these, a restart would take long.
 
 
 class Journal:
@@ -34,6 +37,8 @@ class Journal:
         self.since: int | None = None  # The round at which the estimate began from zero.
         self._files, self._member = files if member.common.recipe.beta else None, member
         self._records = self._bytes = 0
+        self._due = 0, 0  # The term and the round of the delta that awaits its receipt.
+        self._in_doubt: Payload | None = None  # That delta, if the last process has sent it.
 
     @property
     def is_long(self) -> bool:
@@ -44,34 +49,47 @@ class Journal:
         member = self._member
         try:
             for data in read_records(self._files, _NAME) if self._files else ():
-                factor, member.weight, fades, self.began, self.since = _HEAD.unpack_from(data)
+                factor, member.weight, fades, self.began, self.since, term, round_ = (
+                    _HEAD.unpack_from(data)
+                )
                 if fades != member.fades:
                     member.g *= np.float32(FADE ** max(0, fades - member.fades))
                     member.fades = fades
                 body = np.frombuffer(data, np.uint8, offset=_HEAD.size).copy()
-                if factor:
+                self._due, self._records = (term, round_), self._records + 1
+                if factor and body.size:
                     member.common.codec.add_all(member.g, [body], [factor])
-                    self._records, self._bytes = self._records + 1, self._bytes + len(data)
-                else:
+                    self._bytes, self._in_doubt = self._bytes + len(data), body
+                elif body.size:
                     member.g[...] = decode_vector(body)
         except (PayloadError, StorageError) as error:
             self._give_up(error)
 
     def add(self, payloads: Iterable[Payload], times: float) -> None:
         """Records that the estimate has changed by `beta * times` of each payload."""
-        if self._files and times:
-            head = self._head(self._member.common.recipe.beta * times)
-            records = [record(head + each.tobytes()) for each in payloads if each.size]
-            self._records += len(records)
-            self._bytes += sum(map(len, records))
-            try:
-                self._files.append(_NAME, b"".join(records))
-            except StorageError as error:
-                self._give_up(error)
+        if times:
+            self._append(times, [each.tobytes() for each in payloads if each.size])
+
+    def expect_receipt(self, term: int, round_: int, q: Payload = NOTHING) -> None:
+        """Records that a delta is on its way into that round. Give `q` the first time."""
+        self._due, self._in_doubt = (term, round_), None
+        self._append(1, [q.tobytes()])
+
+    def receipted(self) -> None:
+        self.expect_receipt(0, 0)
+
+    def note_opening(self, term: int, round_: int) -> None:
+        """Takes back the last process's delta if a later term opens before that delta's round."""
+        member, q, (sent_in, due) = self._member, self._in_doubt, self._due
+        if q is not None and sent_in < term and round_ < due:
+            member.common.codec.add_all(member.g, [q], [-member.common.recipe.beta])
+            self.receipted()
+            self.add([q], -1)
 
     def rewrite(self, backlog: Vector | None) -> None:
         """Replaces the records by the estimate as it is. `backlog` is an aggregator's `E`."""
         member, self._records, self._bytes = self._member, 0, 0
+        self._due, self._in_doubt = (0, 0), None
         if not self._files:
             return
         beta = np.float32(member.common.recipe.beta)
@@ -86,9 +104,20 @@ class Journal:
         except StorageError as error:
             self._give_up(error)
 
+    def _append(self, times: float, bodies: list[bytes]) -> None:
+        if not self._files:
+            return
+        head = self._head(self._member.common.recipe.beta * times)
+        data = b"".join(record(head + body) for body in bodies)
+        self._records, self._bytes = self._records + len(bodies), self._bytes + len(data)
+        try:
+            self._files.append(_NAME, data)
+        except StorageError as error:
+            self._give_up(error)
+
     def _head(self, factor: float) -> bytes:
-        member = self._member
-        return _HEAD.pack(factor, member.weight, member.fades, self.began, self.since or 0)
+        member, began = self._member, (self.began, self.since or 0)
+        return _HEAD.pack(factor, member.weight, member.fades, *began, *self._due)
 
     def _give_up(self, error: Exception) -> None:
         log.warning("the node's gradient estimate will not outlast a restart: %s", error)

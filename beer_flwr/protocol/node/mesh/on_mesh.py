@@ -248,6 +248,7 @@ class OnMesh(Exchange):
             self.local.round, self._marks = common.round, None
         elif opening := entry.opening:
             self._enter(term)
+            self._journal.note_opening(opening.term, common.round)
             if opening.restarts:
                 self.member.common = Common(self.recipe, common.layout, common.model, common.round)
                 self.member.common.began = opening.term
@@ -271,11 +272,10 @@ class OnMesh(Exchange):
         self._enter(term)
 
     def _enter(self, term: Term) -> None:
-        """Begins a term. The last leader may have summed a delta, and never written that round."""
         self.recipe = self.member.common.recipe = self.member.guard.recipe = term.recipe
         if self.tree.summing:
             self.tree.summing.aggregator.recipe = term.recipe
-        self.tree.delta_round = self.tree.sum_round = 0
+        self.tree.begin_term(self.local.round)
 
     def _fade(self) -> None:
         """Does to the node's estimate what the log has done to `G`."""

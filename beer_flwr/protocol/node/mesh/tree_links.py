@@ -2,7 +2,7 @@
 
 A child sends one input at a time, and keeps it until the receipt. Without one it sends the input
 again, to whichever parent it has by then. So each is summed once, and `G` stays the sum of the
-nodes' estimates. The journal counts an input from the moment that it is queued to go up.
+nodes' estimates.
 """
 
 import logging
@@ -51,7 +51,7 @@ class TreeLinks:
         self.sum_round = 0  # Likewise for its last sum.
         self._local, self._member, self._journal, self._seed = local, member, journal, seed
         self._upward: deque[_Unreceipted] = deque()
-        self._serial = 0
+        self._serial = self._term = 0
         self._named: set[str] = set()  # The children that its log has called clipped.
 
     @property
@@ -72,6 +72,9 @@ class TreeLinks:
         old, name = self.links, self._local.name
         entries = sorted(view.neighbours, key=lambda entry: entry.name)
         self.links = {entry.link: old.get(entry.link) or TreeLink(entry) for entry in entries}
+        if view.era != self._term and self._upward and isinstance(self._upward[-1].input, Delta):
+            self._journal.expect_receipt(view.era, self._upward[-1].input.round)
+        self._term = view.era
         if self.summing and not view.aggregates:
             self._stop_summing(self.summing)
         if view.aggregates and not self.summing:
@@ -131,7 +134,7 @@ class TreeLinks:
         self._serial += 1
         self._upward.append(_Unreceipted(self._serial, input_, slow))
         if isinstance(input_, Delta):
-            self._journal.add([input_.q], 1)
+            self._journal.expect_receipt(self._term, input_.round, input_.q)
         if len(self._upward) == 1:
             self._send_first()
 
@@ -172,6 +175,13 @@ class TreeLinks:
         self.summing.aggregator.take_back(total)
         self._journal.add(total.payloads, -1)
 
+    def begin_term(self, round_: int) -> None:
+        """The last leader may have summed an input, and never written the round after this."""
+        self.delta_round = self.sum_round = 0
+        for child in self.summing.children.values() if self.summing else ():
+            if child.receipt:  # It may be sent again.
+                child.receipt.round = min(child.receipt.round, round_)
+
     def drop_pending(self) -> None:
         """Forgets all that waits to be summed, since all estimates begin from zero."""
         self._upward.clear()
@@ -197,7 +207,9 @@ class TreeLinks:
         if not 0 <= kept <= 1:
             raise PayloadError(f"a receipt that keeps {kept} of a delta")
         self._member.settle(input_, kept)
-        self._journal.add([input_.q], (kept - 1) * journaled)
+        if journaled:
+            self._journal.receipted()
+            self._journal.add([input_.q], kept - 1)
         self._local.note(self._member.standing_after(kept))
         self.delta_round = receipt.round
 
@@ -206,6 +218,7 @@ class TreeLinks:
         if isinstance(pending.input, Sum):
             self.take_back(pending.input)
         else:
+            self._journal.receipted()
             self._journal.add([pending.input.q], -1)
             summing.hold(self._local.name, 0, pending.input, slow=pending.slow)
 
