@@ -2,8 +2,10 @@
 
 import os
 import pty
+import resource
 import subprocess
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -59,3 +61,13 @@ def test_a_large_init_shows_its_progress_on_a_terminal(tmp_path):
                 shown += piece
     assert process.returncode == 0 and b"certificates" in shown and b"100%" in shown
     assert Bundle.load(tmp_path / "bundles/nodes/node-199", "node").name == "node-199"
+
+
+def test_a_large_mesh_is_initialized_in_little_memory(tmp_path):
+    """A list of its 2 million edges would not fit."""
+    (tmp_path / "fleet.toml").write_text("[fleet]\nnodes = 2001")
+    limit = partial(resource.setrlimit, resource.RLIMIT_DATA, (300 << 20, 300 << 20))
+    subprocess.check_call(
+        [*BEER, "init", "fleet.toml", "--out", "b"], cwd=tmp_path, preexec_fn=limit
+    )
+    assert Bundle.load(tmp_path / "b/nodes/node-2000", "node").name == "node-2000"

@@ -12,7 +12,6 @@ from beer_flwr.text import plain
 typer.core.HAS_RICH = False  # or typer 0.20 escapes the brackets in plain help, as in `\[required]`
 
 app = typer.Typer(
-    help="Compressed decentralized learning with BEER. Start with `beer simulate`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -60,7 +59,7 @@ def _options(
         ),
     ] = False,
 ) -> None:
-    pass
+    """Compressed decentralized learning with BEER. Start with `beer simulate`."""
 
 
 def main() -> None:

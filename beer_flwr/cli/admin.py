@@ -1,11 +1,12 @@
 """The admin's commands: `status`, `pull`, `apply`, `stop` and `promote`."""
 
+import asyncio
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from beer_flwr.cli.common import Insecure, quiet_grpc
+from beer_flwr.cli.common import Insecure
 
 if TYPE_CHECKING:
     from beer_flwr.net.admin.admin import Admin
@@ -23,8 +24,6 @@ def status(
     insecure: Insecure = False,
 ) -> None:
     """Show each node's progress, and who holds the fleet up."""
-    import asyncio
-
     from beer_flwr.cli.status import show_status
 
     asyncio.run(show_status(_connect(admin, insecure), as_json=as_json, watch=watch))
@@ -46,16 +45,12 @@ def pull(
     insecure: Insecure = False,
 ) -> None:
     """Fetch the fleet's model, in mid-run or after the end."""
-    import asyncio
-
     from beer_flwr.net.admin.pull import pull_models
     from beer_flwr.report.run_folder import RunFolder
 
-    connection, folder = _connect(admin, insecure), RunFolder.create(out)
-    try:
+    connection = _connect(admin, insecure)
+    with RunFolder.create(out) as folder:
         asyncio.run(pull_models(connection, folder, node or [], print, best=best, base=base))
-    finally:
-        folder.discard_if_empty()
 
 
 def apply(
@@ -74,16 +69,12 @@ def apply(
 
     That may be its devices, relays, graph, rounds, lr or schedule, or a new run.
     """
-    import asyncio
-
     steering = _steering(admin, insecure)
     asyncio.run(steering.apply(replace_run=replace_run, replace_plan=replace_plan, dry_run=dry_run))
 
 
 def stop(admin: AdminPath, insecure: Insecure = False) -> None:
     """End the run now, with one model on every device."""
-    import asyncio
-
     asyncio.run(_steering(admin, insecure).stop())
 
 
@@ -93,20 +84,16 @@ def promote(
     insecure: Insecure = False,
 ) -> None:
     """Make another relay the coordinator."""
-    import asyncio
-
     asyncio.run(_steering(admin, insecure).promote(relay))
 
 
 def _steering(path: Path, insecure: bool) -> "Steering":
-    admin = _connect(path, insecure)
     from beer_flwr.net.admin.steering import Steering
 
-    return Steering(admin, lambda line: print(line, flush=True))
+    return Steering(_connect(path, insecure), lambda line: print(line, flush=True))
 
 
 def _connect(path: Path, insecure: bool) -> "Admin":
-    quiet_grpc()
     from beer_flwr.fleet.bundle import Bundle
     from beer_flwr.net.admin.admin import Admin
 

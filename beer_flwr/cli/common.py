@@ -1,7 +1,6 @@
 """Options and output that several commands share."""
 
 import logging
-import os
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -43,17 +42,13 @@ def console(*, stderr: bool = False) -> "Console":
 
 
 def note_unread_fleet_file(named: Path | None) -> None:
-    """Many tools read their file unasked, so a run of the defaults could pass for one's own."""
+    """Says that fleet.toml is not read, since a run of the defaults could pass for one's own."""
     if named is None and Path("fleet.toml").is_file():
         print("note: fleet.toml is not read unless you name it in the command.", file=sys.stderr)
 
 
-def quiet_grpc() -> None:
-    """Silences gRPC's core, since we say why a connection failed. Call it before the import."""
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-
-
 def start_logging() -> None:
+    """Has the package log to standard error."""
     handler = logging.StreamHandler()
     handler.setFormatter(LOG_FORMAT)
     log = logging.getLogger("beer_flwr")

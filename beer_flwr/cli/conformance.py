@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from beer_flwr.cli.common import quiet_grpc
 from beer_flwr.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -52,7 +51,6 @@ def conformance(
 
     Example: beer conformance client -- beer client
     """
-    quiet_grpc()
     import asyncio
 
     from beer_flwr.conformance import catalog

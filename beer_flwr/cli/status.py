@@ -4,6 +4,8 @@ import asyncio
 import json
 import math
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from rich import box
@@ -13,11 +15,8 @@ from rich.table import Column, Table
 
 from beer_flwr.cli.common import console
 from beer_flwr.core.step.settings import CHECK_THE_NODE
-from beer_flwr.errors import PayloadError
-from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.fleet.certificates import public_key
-from beer_flwr.net.admin.admin import Admin, UnreachableError
-from beer_flwr.protocol.charter import open_plan
+from beer_flwr.errors import RefusedError, UnreachableError
+from beer_flwr.net.admin.admin import Admin
 from beer_flwr.report import standing
 from beer_flwr.report.health import Health
 from beer_flwr.text import counted, size, some
@@ -32,6 +31,11 @@ _DEPOSIT_LINES = {
     "under way": "A device is leaving the final model at the relays.",
     "stored": "The relays have the final model, sealed, for `beer pull` and for absent devices.",
 }
+_TRAFFIC_LINE = (
+    "Sent and received in training: {} by an ordinary member, {} by the busiest aggregator, and "
+    "{} on average."
+)
+_LOWER_THE_RATE = "Start a new run with a lower lr."
 _TROUBLES = {
     "slow": "Slow",
     "clipped": "Clipped, for updates far larger than the others'",
@@ -60,22 +64,16 @@ async def show_status(admin: Admin, *, as_json: bool, watch: bool) -> None:
 
 
 async def describe_fleet(admin: Admin) -> dict[str, Any]:
-    status = await admin.status(with_plan=True)
-    outdated = _is_outdated(admin.bundle, status)
+    """The fleet's status, as `beer status --json` prints it."""
+    status, outdated = await admin.status(with_plan=True), False
+    with suppress(RefusedError):  # The nodes' table is worth showing even without a sound plan.
+        outdated = not admin.bundle.knows(admin.live_plan(status))
     unapplied = not outdated and admin.plan.revision > status.revision
     return _describe(status) | {
         "outdated_bundle": outdated,
         "unapplied_plan": unapplied,
         "unapplied_run": admin.plan.run if unapplied and admin.plan.run != status.run else None,
     }
-
-
-def _is_outdated(bundle: Bundle, status: pb.StatusResponse) -> bool:
-    """Whether another copy of the admin bundle has changed the fleet."""
-    try:
-        return not bundle.knows(open_plan(status.plan, public_key(bundle.authority)))
-    except PayloadError:  # the nodes' table is still worth showing
-        return False
 
 
 def _describe(status: pb.StatusResponse) -> dict[str, Any]:
@@ -97,6 +95,7 @@ def _describe(status: pb.StatusResponse) -> dict[str, Any]:
         "leader": status.leader or None,
         "aggregators": standing.aggregators(status),
         "log": _describe_log(status),
+        "traffic": standing.traffic(status),
         "other_final_models": standing.final_models(status)[1:],
         "relays": sorted(status.relays),
         "coordinator": status.coordinator,
@@ -160,108 +159,96 @@ def _describe_node(node: pb.NodeStatus, ended: bool, clipped: set[str]) -> dict[
     }
 
 
-def _evaluation_lines(newest: dict[str, Any] | None, best: dict[str, Any] | None) -> list[str]:
-    if not newest:
-        return []
-    listed = some((f"{k} {v:.4g}" for k, v in newest["metrics"].items() if v is not None), 6)
-    nodes = counted(newest["nodes"], "node")
-    line = f"Round {newest['round']:,}, as the mean of {nodes}: {listed}."
-    if not best:
-        return [line, "No metric ranks the models, so none is kept as the best. Set fleet.best-by."]
-    value = best["metrics"][best["by"]]
-    return [line, f"The best is round {best['round']:,}, with {best['by']} {value:.4g}."]
-
-
-def _log_lines(fleet: dict[str, Any]) -> list[str]:
-    lines = []
+def _progress_lines(fleet: dict[str, Any]) -> Iterator[str]:
+    """How far the run and its models have come."""
+    last = fleet["round"] is not None and fleet["rounds"] + fleet["consensus_rounds"]
+    round_ = f", round {fleet['round']:,} of {last:,}" if last else ""
+    yield f"Run {fleet['run']}: {fleet['state']}{round_}. Relays up: {', '.join(fleet['relays'])}."
+    if newest := fleet["evaluation"]:
+        listed = some((f"{k} {v:.4g}" for k, v in newest["metrics"].items() if v is not None), 6)
+        nodes = counted(newest["nodes"], "node")
+        yield f"Round {newest['round']:,}, as the mean of {nodes}: {listed}."
+    if best := fleet["best"]:
+        value = best["metrics"][best["by"]]
+        yield f"The best is round {best['round']:,}, with {best['by']} {value:.4g}."
+    elif newest:
+        yield "No metric ranks the models, so none is kept as the best. Set fleet.best-by."
     if fleet["leader"] and fleet["state"] != "ended":
         others = fleet["aggregators"][1:]
         helped = f", with the help of {some(others)}," if others else ""
-        lines.append(f"{fleet['leader']} sums the updates{helped} and writes the log.")
+        yield f"{fleet['leader']} sums the updates{helped} and writes the log."
     if log := fleet["log"]:
         at = log["snapshot"]
         kept = "no snapshot" if at is None else f"a snapshot of round {at:,}"
-        lines.append(
+        yield (
             f"{log['relay']} has the log up to round {log['round']:,}, and {kept}: "
             f"{size(log['bytes'])}."
         )
-    if odd := [name for group in fleet["other_final_models"] for name in group]:
-        lines.append(
-            f"The fleet has {len(fleet['other_final_models']) + 1} final models: {some(odd)} "
-            "finished with another one than the rest. Check the client that runs there."
-        )
-    return lines
-
-
-def _bundle_lines(fleet: dict[str, Any]) -> list[str]:
-    if fleet.get("outdated_bundle"):
-        return [
-            f"This admin bundle is out of date: plan {fleet['plan']} came from another copy. "
-            "Use that copy to change or stop the fleet."
-        ]
-    if run := fleet.get("unapplied_run"):
-        option = " --replace-run" * (fleet["state"] in ("training", "paused"))
-        return [f"This admin bundle has a new run, {run}, which waits for `beer apply{option}`."]
-    waits = "This admin bundle has a newer plan, which waits for `beer apply`."
-    return [waits] if fleet["unapplied_plan"] else []
-
-
-def _is_sound(node: dict[str, Any]) -> bool:
-    troubles = (node[key] for key in (*_TROUBLES, "rejected", "budget_spent", "notice"))
-    return bool(node["member"] and node["relay"]) and not any(troubles)
-
-
-def _tally(nodes: list[dict[str, Any]]) -> str:
-    states = Counter(node["state"] for node in nodes).most_common()
-    return (
-        f"{len(nodes):,} nodes: {', '.join(f'{count:,} {state}' for state, count in states)}. "
-        f"These are {_MOST_ROWS}, with those in trouble first. --json lists all."
-    )
-
-
-def _render(fleet: dict[str, Any]) -> RenderableType:
-    headline = f"Run {fleet['run']}: {fleet['state']}"
-    if fleet["round"] is not None:
-        headline += f", round {fleet['round']:,} of {fleet['rounds'] + fleet['consensus_rounds']:,}"
-    lines = [f"{headline}. Relays up: {', '.join(fleet['relays'])}."]
-    lines += _evaluation_lines(fleet["evaluation"], fleet["best"])
-    lines += _log_lines(fleet)
+    if traffic := fleet["traffic"]:
+        pairs = (" and ".join(map(size, pair)) for pair in traffic.values())
+        yield _TRAFFIC_LINE.format(*pairs)
     if fleet["deposit"]:
-        lines.append(_DEPOSIT_LINES[fleet["deposit"]])
+        yield _DEPOSIT_LINES[fleet["deposit"]]
+
+
+def _trouble_lines(fleet: dict[str, Any]) -> Iterator[str]:
+    """What needs the admin's attention."""
+    nodes, odd = fleet["nodes"], fleet["other_final_models"]
+    if odd:
+        names = some(name for group in odd for name in group)
+        yield f"The fleet has {len(odd) + 1} final models: {standing.STRAYS.format(names)}"
     if fleet["coordinator"] not in fleet["relays"]:
-        lines.append(
+        yield (
             f"The coordinator, {fleet['coordinator']}, is down, so no device can join or be "
             "replaced. Start it again, or use `beer promote`."
         )
     if fleet["change_due"]:
-        lines.append("The rounds or the schedule change once the members have agreed on a round.")
+        yield "The rounds or the schedule change once the members have agreed on a round."
     if fleet["reason"]:
-        lines.append(f"Why: {fleet['reason']}")
-    if diverged := [n["name"] for n in fleet["nodes"] if standing.has_diverged(n["notice"])]:
-        advice = "Start a new run with a lower lr."
-        if fleet["state"] != "paused" and 2 * len(diverged) < len(fleet["nodes"]):
-            advice = f"The others have not. {CHECK_THE_NODE}"
-        lines.append(f"Diverged: {some(diverged)}. {advice}")
+        yield f"Why: {fleet['reason']}"
+    if diverged := [node["name"] for node in nodes if standing.has_diverged(node["notice"])]:
+        are_few = fleet["state"] != "paused" and 2 * len(diverged) < len(nodes)
+        advice = f"The others have not. {CHECK_THE_NODE}" if are_few else _LOWER_THE_RATE
+        yield f"Diverged: {some(diverged)}. {advice}"
     for key, what in _TROUBLES.items():
-        if names := [node["name"] for node in fleet["nodes"] if node[key] and node["member"]]:
-            lines.append(f"{what}: {some(names)}")
-    for node in [node for node in fleet["nodes"] if node["rejected"]][:_MOST_REJECTIONS]:
-        lines.append(f"{node['name']} has rejected what came from a relay: {node['rejection']}")
-    lines += _bundle_lines(fleet)
+        if names := some(node["name"] for node in nodes if node[key] and node["member"]):
+            yield f"{what}: {names}"
+    for node in [node for node in nodes if node["rejected"]][:_MOST_REJECTIONS]:
+        yield f"{node['name']} has rejected what came from a relay: {node['rejection']}"
+    if fleet.get("outdated_bundle"):
+        yield (
+            f"This admin bundle is out of date: plan {fleet['plan']} came from another copy. "
+            "Use that copy to change or stop the fleet."
+        )
+    elif run := fleet.get("unapplied_run"):
+        option = " --replace-run" * (fleet["state"] in ("training", "paused"))
+        yield f"This admin bundle has a new run, {run}, which waits for `beer apply{option}`."
+    elif fleet["unapplied_plan"]:
+        yield "This admin bundle has a newer plan, which waits for `beer apply`."
     if fleet["holding_up"]:
-        lines.append(f"Holding the fleet up: {some(fleet['holding_up'])}")
+        yield f"Holding the fleet up: {some(fleet['holding_up'])}"
 
+
+def _is_sound(node: dict[str, Any]) -> bool:
+    troubles = (node[key] for key in (*_TROUBLES, "rejected", "notice"))
+    return bool(node["member"] and node["relay"]) and not any(troubles)
+
+
+def _render(fleet: dict[str, Any]) -> RenderableType:
+    lines = [*_progress_lines(fleet), *_trouble_lines(fleet)]
     private = any(node["epsilon"] is not None for node in fleet["nodes"])  # no loss is told
     headers = "round", "epsilon" if private else "loss", "work", "sent", "received", "heard"
     numbers = [Column(header, justify="right") for header in headers]
     table = Table("node", "state", "relay", *numbers, "note", box=box.SIMPLE_HEAD)
     shown, holding_up = fleet["nodes"], set(fleet["holding_up"])
     if len(shown) > _MOST_ROWS:
-        shown = sorted(shown, key=lambda n: (_is_sound(n), n["name"] not in holding_up))[
-            :_MOST_ROWS
-        ]
-        lines.append(_tally(fleet["nodes"]))
-    for node in shown:
+        states = Counter(node["state"] for node in shown).most_common()
+        lines.append(
+            f"{len(shown):,} nodes: {', '.join(f'{count:,} {state}' for state, count in states)}. "
+            f"These are {_MOST_ROWS}, with those in trouble first. --json lists all."
+        )
+        shown = sorted(shown, key=lambda node: (_is_sound(node), node["name"] not in holding_up))
+    for node in shown[:_MOST_ROWS]:
         heard, waiting = node["last_contact_seconds"], ", ".join(node["waiting_for"])
         health = Health.model_validate(node)
         table.add_row(

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -22,29 +23,30 @@ def is_loopback(address: str) -> bool:
 
 @dataclass(frozen=True)
 class Proxy:
+    """An HTTP proxy, and the environment variable that names it."""
+
     variable: str
     address: str  # empty if the variable's value is unusable
     login: str = ""
 
     @property
     def remark(self) -> str:
-        """To follow a relay's address in a message. It never shows the login."""
+        """The words that follow a relay's address in a message. They never show the login."""
         if self.address:
             return f" through the proxy {self.address} (${self.variable})"
         return f" directly, since ${self.variable} is not of the form http://HOST:PORT"
 
 
 def proxy_for(address: str) -> Proxy | None:
+    """The proxy that gRPC would take to this address, if any."""
     variable, url = _first_set(_PROXY_VARIABLES)
     if not url or is_loopback(address) or _is_excepted(split(address)[0]):
         return None
-    try:
+    with suppress(ValueError):
         parts = urlsplit(url)
         login, _, server = parts.netloc.rpartition("@")
         if parts.scheme == "http" and parts.hostname:
             return Proxy(variable, server if parts.port else f"{server}:443", login)
-    except ValueError:
-        pass
     return Proxy(variable, "")
 
 

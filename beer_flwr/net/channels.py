@@ -2,10 +2,13 @@
 
 import asyncio
 import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
 
+from beer_flwr.errors import RefusedError, UnreachableError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.relays import Target
 from beer_flwr.net.addresses import proxy_for
@@ -54,7 +57,7 @@ _PROXY_CAUSES = {
 
 
 def describe(relay: Target) -> str:
-    """The relay and the way there, for a message."""
+    """The relay's name, its address and any proxy on the way, for a message."""
     proxy = proxy_for(relay.address)
     return f"{relay.name} at {relay.address}{proxy.remark if proxy else ''}"
 
@@ -72,27 +75,40 @@ class Dialer:
         self.metadata = ((CLAIMED_NAME, bundle.dns_name),) if insecure else ()
 
     def channel(self, relay: Target) -> grpc.aio.Channel:
-        address = relay.address
+        address = f"dns:///{relay.address}"
         options: list[tuple[str, int | str]] = [
             *SIZE_OPTIONS,
             ("grpc.use_local_subchannel_pool", 1),
-            ("grpc.enable_http_proxy", int(_is_proxied(address))),
+            ("grpc.enable_http_proxy", int(_is_proxied(relay.address))),
             ("grpc.enable_retries", 0),
         ]
         if self._insecure:
-            return grpc.aio.insecure_channel(f"dns:///{address}", options)
+            return grpc.aio.insecure_channel(address, options)
         keys = self._bundle.keys
         credentials = grpc.ssl_channel_credentials(
             self._bundle.authority, keys.key, keys.certificate
         )
         options.append(("grpc.ssl_target_name_override", relay.server_name))
-        return grpc.aio.secure_channel(f"dns:///{address}", credentials, options)
+        return grpc.aio.secure_channel(address, credentials, options)
+
+    @asynccontextmanager
+    async def calling(self, relay: Target) -> AsyncIterator[grpc.aio.Channel]:
+        """A channel on which a failed call raises a RefusedError or an UnreachableError."""
+        try:
+            async with self.channel(relay) as channel:
+                yield channel
+        except grpc.aio.AioRpcError as error:
+            details = printable(error.details() or error.code().name)
+            if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+                raise RefusedError(f"{relay.name} refused: {details}") from None
+            cause = await self.explain(relay, error.details() or details)
+            raise UnreachableError(f"cannot reach {describe(relay)}: {cause}") from None
 
     def stream(self, channel: grpc.aio.Channel, method: str) -> StreamCall:
         return channel.stream_stream(f"/{SERVICE}/{method}")(metadata=self.metadata)
 
     async def explain(self, relay: Target, details: str) -> str:
-        """Why a call failed. Trying again cannot cure a cause that is in INCURABLE."""
+        """Puts the details of a gRPC error into words. A retry cures none of INCURABLE."""
         known = [*(_PROXY_CAUSES.items() if _is_proxied(relay.address) else ()), *_CAUSES.items()]
         causes = (cause for pattern, cause in known if re.search(pattern, details))
         cause = next(causes, printable(details) or CLOSED)

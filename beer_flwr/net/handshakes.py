@@ -33,7 +33,7 @@ _KNOCK_SECONDS = 3
 
 
 def log_failed_handshakes() -> None:
-    """From now on, the core's lines about them become lines of our log. For a relay's process."""
+    """Turns what gRPC's core prints about failed handshakes into lines of the relay's log."""
     if os.environ.get("GRPC_VERBOSITY", "").upper() in ("ERROR", "NONE"):
         del os.environ["GRPC_VERBOSITY"]  # any parent that imported Flower has set it
     original = sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
@@ -59,7 +59,7 @@ def _translate(reader: int, original: TextIO) -> None:
 
 
 def knock(relay: Target, *, as_stranger: bool) -> str | None:
-    """The fleet that the server there claims to be of, if any. It is shown none of our keys.
+    """Opens TLS without our keys, and returns the fleet that the server claims to be of.
 
     A client that rejects a relay hangs up before the relay has seen a certificate. Knocking as a
     stranger, with a throwaway one, leaves the reason in the relay's log too.
@@ -83,7 +83,7 @@ def knock(relay: Target, *, as_stranger: bool) -> str | None:
 
 
 def _route_to(address: str) -> HTTPConnection:
-    """The one that gRPC takes. Only a proxy is spoken to in HTTP."""
+    """A TCP connection along gRPC's route: direct, or through the proxy's tunnel."""
     proxy = proxy_for(address)
     if not (proxy and proxy.address):
         return HTTPConnection(*split(address), _KNOCK_SECONDS)

@@ -43,7 +43,7 @@ def _batch(frames: list[bytes]) -> bytes:
 
 
 class Pipe(Generic[Incoming]):
-    """`call` is a gRPC call or servicer context. Both have `read` and `write`."""
+    """A `Stream` on a gRPC call or servicer context, which both have `read` and `write`."""
 
     def __init__(
         self,
@@ -85,6 +85,7 @@ class Pipe(Generic[Incoming]):
         return self._has_room.is_set()
 
     def send(self, frame: pb.RelayFrame | pb.PeerFrame) -> None:
+        """Queues a frame, unless the pipe is closed."""
         if self.refusal is None:
             self._queue.append(data := frame.SerializeToString())
             self.queued_bytes += len(data)
@@ -94,6 +95,7 @@ class Pipe(Generic[Incoming]):
                 self._has_room.clear()
 
     def close(self, refusal: pb.Refusal) -> None:
+        """Drops what is queued, and ends the stream with this refusal."""
         if self.refusal is None:
             self._queue.clear()
             self.send(self._outgoing(refusal=refusal))
@@ -120,7 +122,7 @@ class Pipe(Generic[Incoming]):
         self._alive_at, self._silent_beats = time.monotonic(), 0
 
     async def wait_for_room(self, streams: Iterable[Stream]) -> None:
-        """Backpressure. Not hearing the other end meanwhile is our doing, not its fault."""
+        """Waits until these streams have room. The other end does not count as silent meanwhile."""
         for stream in streams:
             assert isinstance(stream, Pipe)
             if not stream.keeps_up:
@@ -130,7 +132,7 @@ class Pipe(Generic[Incoming]):
                 self.note_life()
 
     async def serve(
-        self, job: Coroutine[Any, Any, None], finish: Callable[[], object], *, listens: bool = True
+        self, job: Coroutine[Any, Any, Any], finish: Callable[[], object], *, listens: bool = True
     ) -> None:
         """Writes while `job` reads, until either ends, the pipe is closed or the peer is silent.
 
@@ -168,7 +170,7 @@ class Pipe(Generic[Incoming]):
             self.on_room()
 
     def _take_frames(self) -> list[bytes]:
-        """A write costs far more than a small frame, of which a mesh has many for each node."""
+        """The frames for the next write. Small ones are batched, since a write costs far more."""
         frames = [self._queue.popleft()]
         room = (_BATCH_BYTES - len(frames[0])) * (self.batches and self.sent > 0)
         while self._queue and len(self._queue[0]) < room:

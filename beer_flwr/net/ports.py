@@ -15,7 +15,7 @@ _RETRY_SECONDS = 0.5
 
 
 def free_address() -> str:
-    """On loopback. It is left in TIME_WAIT, so for a minute Linux gives it to nobody else."""
+    """A free loopback address. It is left in TIME_WAIT, so Linux does not hand it out again."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         with socket.create_connection(listener.getsockname()):
             listener.accept()[0].close()
@@ -33,21 +33,21 @@ def allow_many_connections() -> None:
 
 
 async def wait_for_port(address: str, stop: asyncio.Event) -> bool:
-    """Until nothing else uses it. False if `stop` was set first."""
-    if _is_busy(address):
+    """Waits until nothing else listens on the address. Returns False if `stop` is set first."""
+    if errno.EADDRINUSE in _bind_errors(address):
         log.warning(
             "cannot listen on %s yet, and tries again: the port is in use. "
             "Stop what uses it, or choose another with --listen",
             address,
         )
-    while _is_busy(address) and not stop.is_set():
-        with suppress(TimeoutError):
-            await asyncio.wait_for(stop.wait(), _RETRY_SECONDS)
+    while errno.EADDRINUSE in _bind_errors(address) and not stop.is_set():
+        await asyncio.sleep(_RETRY_SECONDS)
     return not stop.is_set()
 
 
 def cannot_listen(address: str, option: str = "--listen") -> BeerError:
-    """Only a missing right is for good. At boot, an address may be this machine's in a moment."""
+    """The error for a failed bind. Only a missing permission gets the exit status of a mistake:
+    at boot, the machine may get the address a moment later, so a service should try again."""
     codes = _bind_errors(address)
     if errno.EACCES in codes:
         return ConfigError(
@@ -56,10 +56,6 @@ def cannot_listen(address: str, option: str = "--listen") -> BeerError:
         )
     cause = "the port is in use" if errno.EADDRINUSE in codes else "it is not this machine's"
     return BeerError(f"cannot listen on {address}: {cause}. Choose another with {option}.")
-
-
-def _is_busy(address: str) -> bool:
-    return errno.EADDRINUSE in _bind_errors(address)
 
 
 def _bind_errors(address: str) -> set[int | None]:

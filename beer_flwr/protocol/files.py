@@ -1,10 +1,13 @@
 """The few files that the state machines append to, behind an interface that needs no disk."""
 
+import logging
 import struct
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Protocol
+
+log = logging.getLogger(__name__)
 
 _HEAD = struct.Struct("<QI")  # A record's length and CRC-32.
 RECORD_HEAD_BYTES = _HEAD.size
@@ -59,4 +62,6 @@ def read_records(files: Files, name: str) -> Iterator[bytes]:
             break
         yield data
         offset += _HEAD.size + size
+    if offset < end:
+        log.warning("the file %r is damaged or cut short, and is kept up to byte %d", name, offset)
     files.truncate(name, offset)

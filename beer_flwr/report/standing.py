@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 
+from beer_flwr.report.verdict import fleet_traffic
 from beer_flwr.wire import beer_pb2 as pb
 
 RUN_STATES = ("starting", "training", "paused", "ended")
 NODE_STATES = ("computing", "waiting", "joining", "finished", "disconnected", "outside", "absent")
+STRAYS = "{} finished with another model than the rest. Check the client that runs there."
 
 _ACTIVITIES = {
     pb.Report.ACTIVITY_COMPUTING: "computing",
@@ -70,10 +72,29 @@ def aggregators(status: pb.StatusResponse) -> list[str]:
     return sorted(names, key=lambda name: name != status.leader)
 
 
+def traffic(status: pb.StatusResponse) -> dict[str, tuple[int, int]] | None:
+    """The bytes that an ordinary member, the busiest aggregator and the mean member report."""
+    reports = [(node.aggregates, node.report) for node in status.nodes if node.member]
+    members, aggregators = (
+        [(r.bytes_sent, r.bytes_received) for role, r in reports if role == kind and r.bytes_sent]
+        for kind in (False, True)
+    )
+    moved = members and aggregators and fleet_traffic(members, aggregators, rounds=0, values=0)
+    if not (moved and moved.aggregator and moved.mean):
+        return None
+    member = round(moved.sent), round(moved.received)
+    return {"member": member, "aggregator": moved.aggregator, "mean": moved.mean}
+
+
 def final_models(status: pb.StatusResponse) -> list[list[str]]:
-    """The finished members, grouped by the digests of their models. The largest group is first."""
+    """The finished members, grouped by the digests of their models. The leader's group is first."""
     groups = defaultdict(list)
     for node in status.nodes:
         if node.member and node.report.digest and node.report.round >= status.recipe.rounds:
             groups[node.report.digest].append(node.name)
-    return sorted(groups.values(), key=len, reverse=True)
+    return sorted(groups.values(), key=lambda names: (status.leader not in names, -len(names)))
+
+
+def strays(status: pb.StatusResponse) -> list[str]:
+    """The members that have finished with another model than the fleet's."""
+    return [name for group in final_models(status)[1:] for name in group]

@@ -87,6 +87,7 @@ def judge(
         own = evidence.with_own_statistics(min(_SETTLING_BATCHES, summary.rounds * steps))
         statistics = verdict.statistics(*beside_the_final(own))
     healths = {node.name: node.health for node in summary.nodes}
+    absences = {n.name: summary.rounds - n.left_at for n in summary.nodes if n.left_at is not None}
     return verdict.judge(
         moved,
         agreed,
@@ -94,5 +95,6 @@ def judge(
         *statistics,
         *verdict.troubles(healths, summary.rounds),
         *verdict.held_back(name for node in stayed for name in node.held_back),
+        *verdict.missing_data(absences, summary.rounds),
         *verdict.privacy(healths, fleet.file.privacy),
     )

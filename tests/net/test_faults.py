@@ -20,6 +20,7 @@ from tests.support.processes import QUADRATIC, eventually, simulate
 
 FLEET = {"fleet.nodes": 3, "training.rounds": 300}
 RING = FLEET | {"fleet.topology": "ring"}
+SHORT = {"training.rounds": 60}
 on_both = pytest.mark.parametrize("fleet", [FLEET, RING], ids=["mesh", "ring"])
 
 
@@ -39,9 +40,11 @@ def assert_not_a_bit_changed(deployment, clients):
 
 
 def assert_at_optimum(deployment, clients):
+    """On the mesh, the estimate of a node that has left for good is still fading at the end."""
+    fades = deployment.fleet.graph == "complete" and len(clients) < len(deployment.fleet.names)
     for index, client in clients.items():
         client.ends()
-        assert quadratic.error(deployment.model(index)["x"], clients) < 1e-3
+        assert quadratic.error(deployment.model(index)["x"], clients) < (2e-2 if fades else 1e-3)
     assert len({deployment.model(index)["x"].tobytes() for index in clients}) == 1
 
 
@@ -57,21 +60,23 @@ def start_held(deployment, at):
 def test_cut_connections_change_no_bit(deployment, fleet):
     listen = free_address()
     with Proxy(listen, delay=0.002) as proxy:
-        deployment.init(fleet | {"fleet.relays": [proxy.address]})
+        deployment.init(fleet | {"fleet.relays": [proxy.address], "training.rounds": 100})
         deployment.relay(0, "--listen", listen)
-        clients = deployment.clients()
+        clients = deployment.clients(*deployment.gate(90))
         for client in clients:
             client.says("has the neighbours")
-        for _ in range(12):
-            time.sleep(0.25)
+        for cuts in range(1, 7):
+            time.sleep(0.1)
             proxy.cut()
+            eventually(lambda n=cuts: all(c.log.count("is connected to") > n for c in clients))
+        deployment.open_gate()
         assert_not_a_bit_changed(deployment, clients)
     assert all(client.log.count("Reconnecting") >= 2 for client in clients)
 
 
 @on_both
 def test_a_killed_relay_changes_no_bit(deployment, fleet):
-    deployment.init(fleet | {"task.options.seconds": 0.005})
+    deployment.init(fleet | SHORT | {"task.options.seconds": 0.01})
     relay = deployment.relay()
     clients = start_held(deployment, 20)
     deployment.open_gate()
@@ -84,7 +89,8 @@ def test_a_killed_relay_changes_no_bit(deployment, fleet):
 
 @pytest.mark.parametrize("lost", [0, 1])
 def test_losing_a_relay_costs_only_a_reconnect(deployment, lost):
-    deployment.init((FLEET if lost else RING) | {"fleet.relays": [free_address(), free_address()]})
+    two = {"fleet.relays": [free_address(), free_address()]}
+    deployment.init((FLEET if lost else RING) | SHORT | two)
     relays = [deployment.relay(0), deployment.relay(1)]
     clients = start_held(deployment, 20)
     assert [node["relay"] for node in deployment.status()["nodes"]] == [
@@ -127,7 +133,8 @@ def test_a_power_cut_and_a_truncated_checkpoint(deployment, fleet):
     assert_at_optimum(deployment, dict(enumerate(clients)))
     assert "checkpoint.safetensors is cut short" in clients[0].log
     assert "has a checkpoint of round 75" in clients[0].log
-    assert f"node-1 seeds run {run} at round 90" in relay.log
+    resumed = f"node-1 seeds run {run} at round 90" if fleet is RING else "leads from round 99 on"
+    assert resumed in relay.log
 
 
 @pytest.mark.parametrize(("how", "fleet"), [(signal.SIGKILL, FLEET), (signal.SIGSTOP, RING)])
@@ -187,18 +194,18 @@ def test_a_client_whose_optimizer_hangs_is_evicted(deployment):
     assert evicted in relay.log
 
 
-def test_a_gradient_of_several_graces_evicts_nobody(deployment):
+def test_a_gradient_of_over_two_graces_evicts_nobody(deployment):
     deployment.init({"fleet.nodes": 2, "fleet.grace": 3, "training.rounds": 30})
     relay = deployment.relay()
     clients = start_held(deployment, 5)
-    time.sleep(10)
+    time.sleep(7)
     deployment.open_gate()
     assert_not_a_bit_changed(deployment, clients)
     assert "out of the fleet" not in relay.log
 
 
-def test_a_5_mb_message_at_1_mbit_evicts_nobody(deployment):
-    listen, size = free_address(), 1_250_000
+def test_a_message_that_takes_longer_than_grace_and_stall_evicts_nobody(deployment):
+    listen, size = free_address(), 400_000  # 13 s at 1 Mbit/s
     with Proxy(listen, up=1e6, down=1e6) as proxy:
         training = {
             "training.algorithm": "dsgd",
@@ -226,3 +233,7 @@ def test_32_clients_train_through_one_relay(tmp_path):
     summary = simulate(tmp_path / "run", settings | {"training.schedule": "constant"})
     assert (summary["settings"]["algorithm"], summary["disagreement"]) == ("beer-mesh", 0)
     assert quadratic.error(load_file(tmp_path / "run/model.safetensors")["x"], range(32)) < 1e-2
+    assert [node["name"] for node in summary["nodes"] if node["aggregates"]] == ["node-0"]
+    verdict = summary["verdict"]
+    assert verdict["bytes_received"] < verdict["mean_bytes"][1] < verdict["aggregator_bytes"][1]
+    assert "an ordinary member sent" in verdict["findings"][0]

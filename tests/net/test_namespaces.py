@@ -92,7 +92,8 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_training_goes_on(deployment, 
     deployment.open_gate()
     assert_at_optimum(deployment, {0: client})
     assert "No space left on device. Training goes on, and the checkpoint of round 10" in client.log
-    assert "has a checkpoint of round 10" in deployment.client(0, "--state", small_disk).ends(4)
+    assert "has a checkpoint of round 10" in deployment.client(0, "--state", small_disk).ends()
+    assert_at_optimum(deployment, {0: client})  # It has come to the same model again, by the log.
 
 
 def test_a_relay_with_a_full_disk_stops_and_keeps_its_state(deployment, small_disk):

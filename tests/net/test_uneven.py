@@ -85,9 +85,11 @@ def test_the_mesh_goes_on_without_a_frozen_device_which_then_catches_up(deployme
     clients = deployment.clients()
     eventually(lambda: deployment.status()["state"] == "training" and node(deployment, 0)["work"])
     clients[0].send_signal(signal.SIGSTOP)
-    relay.says("node-0 is out of the fleet: it held up the others")
+    relay.says("node-0 aggregates no more: it is silent")
+    reached = node(deployment, 1)["round"] + 20
+    eventually(lambda: node(deployment, 1)["round"] > reached)
     clients[0].send_signal(signal.SIGCONT)
-    eventually(lambda: node(deployment, 0)["member"] and node(deployment, 0)["state"] != "joining")
+    eventually(lambda: node(deployment, 0)["member"] and node(deployment, 0)["round"] > reached)
 
 
 @pytest.mark.parametrize(

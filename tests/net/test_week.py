@@ -94,7 +94,8 @@ def test_an_operators_week(deployment, topology, tmp_path, monkeypatch):
     before = walk.round
     assert "revoke relay-0" in walk.next()[2].log
     assert walk.goes_on(*later)["coordinator"] == "relay-1"
-    assert int(re.search(r"seeds run \w+ at round (\d+)", relay_1.log)[1]) >= before
+    _, _, promoted = relay_1.log.partition("relay-1 coordinates")
+    assert int(re.search(r"(seeds run \w+ at|leads from) round (\d+)", promoted)[2]) >= before
 
     assert "move relay-1" in walk.next()[1].log
     walk.goes_on(*later)

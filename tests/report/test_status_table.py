@@ -40,6 +40,6 @@ def test_the_mesh_names_its_aggregators_its_log_and_a_second_final_model():
     assert console.export_text().splitlines()[1:4] == [
         "b sums the updates, with the help of a, and writes the log.",
         "relay-0 has the log up to round 1,200, and a snapshot of round 1,024: 35.0 kB.",
-        "The fleet has 2 final models: a finished with another one than the rest. "
+        "The fleet has 2 final models: a finished with another model than the rest. "
         "Check the client that runs there.",
     ]

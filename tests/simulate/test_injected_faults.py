@@ -18,7 +18,8 @@ from tests.support.processes import QUADRATIC, beer, simulate
 
 @pytest.mark.parametrize("topology", ["auto", "ring"])
 def test_a_restarted_node_returns_and_a_stopped_one_counts_no_more(tmp_path, topology):
-    values = {"task.use": QUADRATIC, "fleet.nodes": 5, "training.rounds": 200}
+    rounds = 200 if topology == "ring" else 350  # On the mesh, node-3's estimate has to fade.
+    values = {"task.use": QUADRATIC, "fleet.nodes": 5, "training.rounds": rounds}
     values["fleet.min-nodes"] = 4  # so that the fleet waits for node-1, however long it takes
     values["fleet.topology"] = topology
     faults = Page("docs/simulation.md").arguments("--restart")[1:]
@@ -28,7 +29,7 @@ def test_a_restarted_node_returns_and_a_stopped_one_counts_no_more(tmp_path, top
     assert left_at == [None, None, None, 10, None]
     for folder in ("", "nodes/node-0", "nodes/node-1"):
         x = load_file(tmp_path / folder / "model.safetensors")["x"]
-        assert quadratic.error(x, [0, 1, 2, 4]) < 1e-3
+        assert quadratic.error(x, [0, 1, 2, 4]) < (1e-3 if topology == "ring" else 1e-2)
 
     history = History.load(tmp_path)
     assert {(fault.node, fault.what) for fault in history.faults if fault.what != "relinked"} == {
@@ -36,8 +37,9 @@ def test_a_restarted_node_returns_and_a_stopped_one_counts_no_more(tmp_path, top
         ("node-1", "rejoined"),
         ("node-3", "stopped"),
     }
-    change = "linked to node-4" if topology == "ring" else "lost node-3"
-    assert any(f.node == "node-2" and change in f.detail for f in history.faults)
+    change = ("node-2", "linked to node-4") if topology == "ring" else ("node-0", "lost node-3")
+    assert any(f.node == change[0] and change[1] in f.detail for f in history.faults)
+    assert any("that of node-3 for" in warning for warning in summary["verdict"]["warnings"])
     assert summary["verdict"]["agreed"]
     assert history.round == summary["rounds"] + summary["consensus_rounds"]
     assert (np.diff([step.bytes_sent for step in history.steps]) >= 0).all()
@@ -86,3 +88,10 @@ def test_a_fault_that_cannot_be_is_refused(restarts, stops, words):
     path = load_fleet(None, ["fleet.nodes=4", "fleet.topology=[[0,1],[1,2],[2,3]]"])
     with pytest.raises(ConfigError, match=words):
         parse_faults(path, restarts, stops)
+
+
+def test_the_last_node_that_may_aggregate_is_not_stopped():
+    limited = load_fleet(None, ["fleet.nodes=5000", "fleet.aggregators=['node-1', 'node-2']"])
+    assert parse_faults(limited, [], ["node-1@5"]) == [Injection("stop", "node-1", 5)]
+    with pytest.raises(ConfigError, match="no node that may aggregate"):
+        parse_faults(limited, [], ["node-1@5", "node-2@9"])

@@ -11,10 +11,11 @@ from pathlib import Path
 from safetensors.numpy import load_file
 
 from beer_flwr.cli.status import describe_fleet
+from beer_flwr.errors import UnreachableError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.fleet.provision import provision
-from beer_flwr.net.admin.admin import Admin, UnreachableError
+from beer_flwr.net.admin.admin import Admin
 from beer_flwr.net.admin.steering import Steering
 from beer_flwr.net.ports import free_address
 from tests.support import zygote

@@ -2,10 +2,9 @@
 
 import asyncio
 import shutil
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from safetensors.numpy import load_file
@@ -13,22 +12,20 @@ from safetensors.numpy import load_file
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import BeerError, ConfigError, PayloadError, UnreachableError, suggestion
-from beer_flwr.fleet.certificates import public_key
 from beer_flwr.fleet.relays import Target
 from beer_flwr.fleet.saved_models import decode_tensors
 from beer_flwr.fleet.storage import read_bytes
 from beer_flwr.net.admin.admin import Admin
-from beer_flwr.net.admin.replay import Replay, Replayed
-from beer_flwr.protocol.charter import open_plan
+from beer_flwr.net.admin.replay import Replay
+from beer_flwr.net.downloads import first_answer
 from beer_flwr.protocol.results import holds, may_leave_results
+from beer_flwr.report import standing
 from beer_flwr.report.averages import mean_model
 from beer_flwr.report.run_folder import RunFolder
 from beer_flwr.text import are, some
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_layout, last_round, printable
 from beer_flwr.wire.model_files import ModelFile
-
-T = TypeVar("T")
 
 _POLL_SECONDS = 0.2
 _ATTEMPTS = 20  # The run may end, or find a better model, while this one is on its way.
@@ -43,7 +40,10 @@ async def pull_models(
     best: bool = False,
     base: Path | None = None,
 ) -> None:
-    """Those of `names`, or else the fleet's. After a failure the folder holds no model."""
+    """Saves the models of the nodes in `names` and their mean, or else the fleet's model.
+
+    `base` is the file of the model that the run started from. After a failure nothing is saved.
+    """
     tensors = decode_tensors(read_bytes(base), f"--base: {base}") if base else {}
     pull = _Pull(admin, folder, say, await admin.status(with_plan=True), best, tensors)
     try:
@@ -53,15 +53,9 @@ async def pull_models(
         raise
 
 
-def _newest_plan(admin: Admin, status: pb.StatusResponse) -> pb.Plan:
-    """The one that this bundle has applied, unless the relay shows a later one that is signed."""
-    plans = [admin.bundle.applied_plan()]
-    with suppress(PayloadError):
-        plans.insert(0, open_plan(status.plan, public_key(admin.bundle.authority)))
-    return max(plans, key=lambda plan: plan.revision)
-
-
 class _Pull:
+    """One `beer pull`. It follows the fleet's status, since the wanted round may change."""
+
     def __init__(
         self,
         admin: Admin,
@@ -71,9 +65,10 @@ class _Pull:
         best: bool,
         base: Mapping[str, Array],
     ) -> None:
-        self._base = base
-        self._admin, self._folder, self._say, self._best = admin, folder, say, best
-        self._plan = _newest_plan(admin, status)
+        self._admin, self._folder, self._say = admin, folder, say
+        self._best, self._base = best, base
+        plans = admin.live_plan(status), admin.bundle.applied_plan()
+        self._plan = max(plans, key=lambda plan: plan.revision)
         self._believe(status)
         if best and not status.best.round:
             raise BeerError(
@@ -92,15 +87,16 @@ class _Pull:
         await self._from_nodes([nodes[name] for name in dict.fromkeys(names)], named=True)
 
     async def from_the_fleet(self) -> None:
-        for attempts_left in reversed(range(_ATTEMPTS)):
+        """Asks the connected members while that may yet succeed, and then the relays."""
+        for _ in range(_ATTEMPTS):
             try:
                 return await self._from_members()
             except UnreachableError as error:
                 self.discard()
-                failure, before = str(error), (self._status.ended, self._round)
+                failure, before = error, (self._status.ended, self._round)
             with suppress(UnreachableError):
                 await self._refresh()
-            if not attempts_left or before == (self._status.ended, self._round):
+            if before == (self._status.ended, self._round):
                 break
         try:
             await self._from_relays()
@@ -133,28 +129,29 @@ class _Pull:
 
     @property
     def _round(self) -> int:
-        """That of the wanted model, or 0 for the newest."""
+        """The round of the wanted model, or 0 for the newest."""
         status = self._status
         return status.best.round if self._best else last_round(status.recipe) * status.ended
 
     async def _refresh(self) -> None:
         """Takes a new status, once the relays have the results that are on their way."""
-        told = False
-        while (status := await self._admin.status(with_plan=True)).results.under_way:
-            if not told:
-                told = True
-                self._say("Waiting for a device to leave the model at the relays.")
+        if (status := await self._admin.status(with_plan=True)).results.under_way:
+            self._say("Waiting for a device to leave the model at the relays.")
+        while status.results.under_way:
             await asyncio.sleep(_POLL_SECONDS)
+            status = await self._admin.status(with_plan=True)
         self._believe(status)
 
     # From the devices
 
     async def _from_members(self) -> None:
         status, round_ = self._status, self._round
+        strays = standing.strays(status)
         holders = [
             node
             for node in status.nodes
             if node.relay and may_leave_results(node.name, self._plan, status.recipe)
+            if node.name not in strays
             if (holds(node.report, round_) if round_ else node.member and node.report.has_round)
         ]
         if not holders:
@@ -172,10 +169,9 @@ class _Pull:
         await self._from_nodes(holders, named=False)
 
     async def _from_nodes(self, nodes: list[pb.NodeStatus], *, named: bool) -> None:
-        """On the mesh all hold the same model, so the first that answers is enough."""
+        """Saves these nodes' models and their mean. On the mesh, any one is the fleet's model."""
         one = self._status.recipe.mesh and not named
-        if one:
-            nodes.sort(key=lambda node: (not node.aggregates, node.report.health.slow))
+        nodes.sort(key=lambda node: one and (not node.aggregates, node.report.health.slow))
         asked = 0 if named and not self._best else self._round
         pulled: list[str] = []
         shapes, failure = None, "no node has sent a usable model."
@@ -199,86 +195,79 @@ class _Pull:
             pulled.append(node.name)
             self._say(f"{node.name}: round {round_}")
             if one:
-                self._folder.write_model(tensors)
-                self._say(f"{self._title} is {self._folder.model_path()}.")
+                self._save(tensors, [])
                 return
         if not pulled:
             raise UnreachableError(failure)
         mean, spread = mean_model(load_file(self._folder.model_path(name)) for name in pulled)
         self._folder.write_model(mean)
-        path = self._folder.model_path()
-        self._say(f"The mean of {len(pulled)} is {path} (disagreement {spread:.1e}).")
+        self._say(
+            f"The mean of {len(pulled)} is {self._folder.model_path()} (disagreement {spread:.1e})."
+        )
 
     # From the relays
 
     async def _from_relays(self) -> None:
-        """The file as a device has left it. Without one, the log still has the model's tensors."""
-        status = self._status
+        """Rebuilds the file from the run's result, or else takes the log's tensors."""
         try:
-            head, file = await self._at_any_relay(self._result)
+            head, file = await first_answer(self._admin.relays, self._result)
         except UnreachableError:
-            if not status.recipe.mesh:
+            if not self._status.recipe.mesh:
                 raise
-            replayed = await self._replay(self._base)
-            if status.ended and not (self._best or replayed.is_final):
-                raise UnreachableError("the log's leader has not ended the run there.") from None
-            frozen = decode_layout(status.layout).select(Role.FROZEN)
-            self._save(replayed.tensors, [each.name for each in frozen])
-            self._say(
-                f"It is the log's round {replayed.round:,}. No device was there to write the file, "
-                "so its tensors are as the fleet trains them, without the task's export."
-            )
-            return
+            return await self._from_the_log()
         base = {ref.name: self._base[k] for k, ref in file.references.items() if k in self._base}
         model = (await self._replay({**base, **self._base})).tensors if head.in_log else {}
         tensors = file.rebuild(model, self._base)
-        layout = decode_layout(status.layout)
+        layout = decode_layout(self._status.layout)
         trained = {each.name for each in layout.tensors if each.role is not Role.FROZEN}
         if any(ref.name in trained and key not in tensors for key, ref in file.references.items()):
             raise UnreachableError(
                 f"the log gives another model than {head.name} has finished with."
             )
-        self._save(tensors, [*file.references])
+        return self._save(tensors, [*file.references])
+
+    async def _from_the_log(self) -> None:
+        replay = await self._replay(self._base)
+        if self._status.ended and not (self._best or replay.is_final):
+            raise UnreachableError("the log's leader has not ended the run there.")
+        frozen = decode_layout(self._status.layout).select(Role.FROZEN)
+        self._save(replay.tensors, [each.name for each in frozen])
+        self._say(
+            f"It is the log's round {replay.round:,}. No device was there to write the file, "
+            "so its tensors are as the fleet trains them, without the task's export."
+        )
 
     async def _result(self, relay: Target) -> tuple[pb.Export, ModelFile]:
         status = self._status
         if not status.ended:
             raise UnreachableError("the relays get the model's file only when the run has ended.")
         head, tensors = await self._admin.export(relay, pb.PullRequest(round=self._round), status)
-        if (head.best and not self._best) or not may_leave_results(
-            head.name, self._plan, status.recipe
-        ):
+        is_allowed = may_leave_results(head.name, self._plan, status.recipe)
+        if not is_allowed or head.name in standing.strays(status) or (head.best and not self._best):
             raise PayloadError("a model that is not the run's result")
         return head, ModelFile(tensors)
 
-    async def _replay(self, base: Mapping[str, Array]) -> Replayed:
-        replay = Replay(self._admin.bundle, self._admin.dialer, self._plan, self._status, base)
-        return await self._at_any_relay(lambda relay: replay.up_to(relay, self._round or None))
-
-    async def _at_any_relay(self, fetch: Callable[[Target], Awaitable[T]]) -> T:
-        failures = []
-        for relay in self._admin.relays:
-            try:
-                return await fetch(relay)
-            except UnreachableError as error:
-                failures.append(str(error))
-            except PayloadError as error:
-                failures.append(f"{relay.name} has {error}.")
-        raise UnreachableError("\n".join(dict.fromkeys(failures)))
+    async def _replay(self, base: Mapping[str, Array]) -> Replay:
+        return await first_answer(
+            self._admin.relays,
+            lambda relay: Replay(self._admin, relay, self._plan, self._status).up_to(
+                self._round or None, base
+            ),
+        )
 
     def _save(self, tensors: Mapping[str, Array], expected: Sequence[str]) -> None:
+        """Writes the fleet's model, and says what it is and which of `expected` it lacks."""
+        status, metric = self._status, self._status.best_by
+        title = "The final model" if status.ended else "The fleet's model"
+        if self._best:
+            score = f"{printable(metric)} {status.best.metrics[metric]:.4g}"
+            title = f"The best model, of round {status.best.round:,} with {score},"
         self._folder.write_model(tensors)
-        self._say(f"{self._title} is {self._folder.model_path()}.")
+        self._say(f"{title} is {self._folder.model_path()}.")
         if lacking := [printable(name) for name in expected if name not in tensors]:
             self._say(
                 f"It lacks the frozen {some(lacking, 3)}, since the base model is large: load it "
                 "over the base model, or name that model's file with --base."
             )
-
-    @property
-    def _title(self) -> str:
-        status, metric = self._status, self._status.best_by
-        if self._best:
-            score = f"{printable(metric)} {status.best.metrics[metric]:.4g}"
-            return f"The best model, of round {status.best.round:,} with {score},"
-        return "The final model" if status.ended else "The fleet's model"
+        if strays := standing.strays(status):
+            self._say(f"Warning: {standing.STRAYS.format(some(strays))}")

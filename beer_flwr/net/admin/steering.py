@@ -1,19 +1,17 @@
 """What the admin does to a live fleet: apply a plan, stop the run, and appoint a coordinator."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 
-from beer_flwr.errors import BeerError, ConfigError, PayloadError, RefusedError, suggestion
+from beer_flwr.errors import BeerError, ConfigError, UnreachableError, suggestion
 from beer_flwr.fleet.bundle import APPLIED_PLAN_FILE, LINEAGE_FILE, PLAN_FILE
-from beer_flwr.fleet.certificates import public_key
 from beer_flwr.fleet.plan import inherit_trainings, keyless_warning
 from beer_flwr.fleet.plan_files import plan_json
 from beer_flwr.fleet.storage import write_atomically
-from beer_flwr.net.admin.admin import Admin, UnreachableError
-from beer_flwr.protocol.charter import open_plan, sign_plan
+from beer_flwr.net.admin.admin import Admin
+from beer_flwr.protocol.charter import sign_plan
 from beer_flwr.protocol.identity import Identity, coordinator_of
 from beer_flwr.protocol.plans import LIVE_KEYS, is_under_way, outdated_bundle
 from beer_flwr.text import assignments, some
@@ -21,22 +19,23 @@ from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_recipe
 
 _POLL_SECONDS = 0.2
-_AGREEING_SECONDS = 10
+_AGREEING_POLLS = 50
 
 
 class Steering:
+    """Signs and sends plans, keeps the admin bundle up to date, and tells `say` what happens."""
+
     def __init__(self, admin: Admin, say: Callable[[str], None]) -> None:
         admin.bundle.require_signed_plans()
         self._admin, self._bundle, self._say = admin, admin.bundle, say
         self._signer = admin.bundle.authority_keys().signer
-        self._lineage = admin.bundle.lineage()
 
     async def apply(
         self, *, replace_run: bool = False, replace_plan: bool = False, dry_run: bool = False
     ) -> list[str]:
         """Gives the fleet the plan that `beer init` wrote last. Returns what that changes."""
-        admin, before = self._admin, await self._admin.status(with_plan=True)
-        plan, live = copy(admin.plan), self._open_plan(before)
+        before = await self._admin.status(with_plan=True)
+        plan, live = copy(self._admin.plan), self._admin.live_plan(before)
         if not plan.has_log_keys:  # Release 0.3.0 wrote it, and no revision is signed twice.
             plan.has_log_keys, plan.revision = True, plan.revision + 1
         if warning := keyless_warning(plan):
@@ -61,19 +60,19 @@ class Steering:
             if replaces and not replace_run:
                 self._say(f"Run {before.run} has not ended, so that takes --replace-run.")
             return changes
-        self._lineage.add(live)
-        self._keep(plan)
+        self._keep(plan, live)
         if replaces and _can_finish(before):
             await self.stop()
         elif replaces:
             self._say(f"No device can finish run {before.run} now. Each keeps its checkpoint.")
-        await self._send(admin.plan, replace_run=replace_run)
+        await self._send(plan, replace_run=replace_run)
         self._say("Applied.")
-        await self._tell_schedule(before)
+        with suppress(UnreachableError):
+            await self._tell_schedule(before)
         return changes
 
     async def stop(self) -> None:
-        """Returns once every member has saved the final model."""
+        """Ends the run after its next round, and waits until the members have saved the model."""
         status = await self._admin.status()
         if not status.HasField("recipe"):
             raise BeerError(
@@ -103,6 +102,7 @@ class Steering:
         self._say(f"Run {run} has ended after round {status.recipe.rounds:,}.")
 
     async def promote(self, relay: str) -> None:
+        """Makes that relay the coordinator."""
         names = [each.name for each in self._admin.plan.relays]
         if relay not in names:
             raise ConfigError(f"the fleet has no relay {relay!r}. {suggestion(relay, names)}")
@@ -115,7 +115,7 @@ class Steering:
         status = await self._admin.status()
         if status.coordinator != relay:
             await self._amend(change, f"Start {relay} first, or promote a relay that is up.")
-            self._say(f"{relay} is the coordinator now. Training goes on from the furthest model.")
+            self._say(f"{relay} is the coordinator now. Training goes on where it was.")
         elif relay in status.relays:
             self._say(f"{relay} is the coordinator already.")
         else:
@@ -125,42 +125,37 @@ class Steering:
             )
 
     async def _amend(self, change: Callable[[pb.Plan, int], None], advice: str = "") -> None:
-        """Changes the fleet's plan alone. What `beer init` has written since waits as before."""
-        admin = self._admin
-        live = self._open_plan(await admin.status(with_plan=True))
-        if live.revision >= admin.plan.revision and live != admin.plan:
-            raise ConfigError(outdated_bundle(live, admin.plan))
-        self._keep_revocations(live)
-        knows, live = (
-            self._bundle.knows(live),
-            max(live, self._bundle.applied_plan(), key=lambda plan: plan.revision),
-        )
-        waiting, revision = copy(admin.plan), admin.plan.revision + 1
+        """Applies one change to the fleet's plan, and to any that waits in the bundle.
+
+        `change` gets a plan and the new revision. The waiting plan's own changes go on waiting.
+        """
+        written = self._admin.plan
+        shown = self._admin.live_plan(await self._admin.status(with_plan=True))
+        if shown.revision >= written.revision and shown != written:
+            raise ConfigError(outdated_bundle(shown, written))
+        self._keep_revocations(shown)
+        is_ours = self._bundle.knows(shown)
+        live = max(shown, self._bundle.applied_plan(), key=lambda plan: plan.revision)
+        waiting, revision = copy(written), written.revision + 1
         waiting.revision, live.revision = revision + (waiting != live), revision
         for plan in (live, waiting):
             plan.has_log_keys = True
             change(plan, revision)
-        await self._send(live, dry_run=True, advice=advice)  # a failure must not change the bundle
-        if knows:  # else this copy could go on to undo what another has changed
-            self._lineage.add(live)
-        self._keep(waiting)
+        await self._send(live, dry_run=True, advice=advice)  # A failure must not change the bundle.
+        # If this copy claimed another's plan, it could go on to undo what that one has changed.
+        self._keep(waiting, live if is_ours else waiting)
         await self._send(live, advice=advice)
 
-    def _keep(self, plan: pb.Plan) -> None:
-        """As the bundle's newest, before it is sent: no revision may ever be signed twice."""
-        self._lineage.add(plan)
-        write_atomically(self._bundle.path / LINEAGE_FILE, self._lineage.json())
-        self._write(PLAN_FILE, plan)
+    def _keep(self, plan: pb.Plan, ancestor: pb.Plan) -> None:
+        """Stores a plan as the bundle's newest. That comes before sending it, so that no revision
+        is ever signed twice."""
+        lineage = self._bundle.lineage().add(ancestor, plan)
+        write_atomically(self._bundle.path / LINEAGE_FILE, lineage.json())
+        write_atomically(self._bundle.path / PLAN_FILE, plan_json(plan))
         self._admin.plan = plan
 
-    def _open_plan(self, status: pb.StatusResponse) -> pb.Plan:
-        try:
-            return open_plan(status.plan, public_key(self._bundle.authority))
-        except PayloadError as error:
-            raise RefusedError(f"{status.relays[0]} has sent {error}.") from None
-
     def _keep_revocations(self, live: pb.Plan) -> None:
-        """Not even `--replace-plan` restores a key that another copy of the bundle has revoked."""
+        """Refuses to restore a key that another copy of the admin bundle has revoked."""
         applied = self._bundle.applied_plan()
         revoked = [
             Identity(holder, None).name
@@ -177,7 +172,7 @@ class Steering:
     async def _send(
         self, plan: pb.Plan, *, replace_run: bool = False, dry_run: bool = False, advice: str = ""
     ) -> list[str]:
-        """`advice` is what to tell the admin if the plan's coordinator cannot be reached."""
+        """Returns the plan's changes. `advice` is for when its coordinator cannot be reached."""
         if dry_run:  # with a signature, a relay could enact a plan that was only asked about
             signed = pb.SignedPlan(plan=plan.SerializeToString())
         else:
@@ -193,30 +188,22 @@ class Steering:
             )
             raise UnreachableError(f"{error}\n{advice}" if plan.relays[1:] else error) from None
         if not dry_run:
-            self._write(APPLIED_PLAN_FILE, plan)
+            write_atomically(self._bundle.path / APPLIED_PLAN_FILE, plan_json(plan))
         return changes
 
     async def _tell_schedule(self, before: pb.StatusResponse) -> None:
-        deadline = time.monotonic() + _AGREEING_SECONDS
-        with suppress(UnreachableError):
-            while (status := await self._admin.status()).change_due and _can_finish(status):
-                if time.monotonic() > deadline:
-                    break
-                await asyncio.sleep(_POLL_SECONDS)
-            if status.change_due:
-                self._say("The schedule changes once the devices have agreed on a round.")
-            elif (
-                status.run == before.run and status.recipe.phases and status.recipe != before.recipe
-            ):
-                recipe = decode_recipe(status.recipe)
-                settings = assignments({key: recipe.settings()[key] for key in LIVE_KEYS})
-                changed = status.recipe.phases[-1] not in before.recipe.phases
-                after = recipe.phases[-1].after
-                since = f"From round {after + 1:,} on" if changed and after else "Now"
-                self._say(f"{since}, the run has {settings}.")
-
-    def _write(self, name: str, plan: pb.Plan) -> None:
-        write_atomically(self._bundle.path / name, plan_json(plan))
+        """Says from which round a changed schedule holds, if the devices soon agree on that."""
+        for _ in range(_AGREEING_POLLS):
+            if not ((status := await self._admin.status()).change_due and _can_finish(status)):
+                break
+            await asyncio.sleep(_POLL_SECONDS)
+        if status.change_due:
+            self._say("The schedule changes once the devices have agreed on a round.")
+        elif status.run == before.run and status.recipe.phases and status.recipe != before.recipe:
+            settings, phase = decode_recipe(status.recipe).settings(), status.recipe.phases[-1]
+            is_new = phase.after and phase not in before.recipe.phases
+            since = f"From round {phase.after + 1:,} on" if is_new else "Now"
+            self._say(f"{since}, the run has {assignments({k: settings[k] for k in LIVE_KEYS})}.")
 
 
 def _can_finish(status: pb.StatusResponse) -> bool:

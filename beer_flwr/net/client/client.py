@@ -1,19 +1,21 @@
 """A node as a training loop sees it: ask for a round, compute a gradient, submit it."""
 
 import logging
+import math
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 
 from beer_flwr.core.kernels import is_finite
-from beer_flwr.core.layout import Layout, Model
+from beer_flwr.core.layout import Array, Layout, Model
 from beer_flwr.core.step.settings import Preferences, Recipe
-from beer_flwr.errors import BadDataError, DivergedError, Terminated
+from beer_flwr.errors import BadDataError, DivergedError, StorageError, Terminated
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.fleet.checkpoints import Checkpoints
+from beer_flwr.fleet.checkpoints import Checkpoint, Checkpoints
 from beer_flwr.fleet.evaluated_models import EvaluatedModels
 from beer_flwr.fleet.folder_files import FolderFiles
 from beer_flwr.fleet.ledger import Ledger
@@ -22,7 +24,7 @@ from beer_flwr.fleet.storage import lock_folder
 from beer_flwr.net.client.exporter import Exporter, collect_final
 from beer_flwr.net.client.hooks import Hooks, Progress
 from beer_flwr.net.client.host import Host
-from beer_flwr.net.client.runtime import DeviceRuntime
+from beer_flwr.net.client.signals import Termination
 from beer_flwr.protocol.node import driver
 from beer_flwr.protocol.node.exchange import LocalState, Round
 from beer_flwr.protocol.node.node import Duty, Node, Work
@@ -38,12 +40,15 @@ _LINGER_SECONDS = 1
 
 
 class Client:
-    """A context manager. Leaving it checkpoints and tells the fleet, so that nobody waits.
+    """A context manager that connects a node. Leaving it checkpoints and tells the fleet.
 
-    Inside it, SIGTERM raises Terminated on the main thread, between steps. Without a `state`
-    folder there are no checkpoints. The client takes over `model`. One that `stays` must `linger`.
+    Inside it, SIGTERM raises Terminated on the main thread, between steps.
 
-    With `private`, gradients have noise, so no loss or metric may leave. A `ledger` implies that.
+    Args:
+        model: the task's initial model, which the client takes over.
+        state: the folder for checkpoints. Without one, there are none.
+        private: the gradients have noise, so no loss or metric may leave. A `ledger` implies it.
+        stays: after missing the run's end, it waits for the final model and does not give up.
     """
 
     def __init__(
@@ -63,35 +68,37 @@ class Client:
         insecure: bool = False,
     ) -> None:
         assert ledger or not bundle.node.privacy
-        self.name, self._stays = bundle.name, stays
-        self.ledger, self.private = ledger, private or bool(ledger)
-        self._state = state
-        self._cleanup = ExitStack()
-        self._hooks = hooks = hooks or Hooks()
+        self.name, self.ledger, self.private = bundle.name, ledger, private or bool(ledger)
+        self._state, self._stays, self._optimizer = state, stays, optimizer
+        self._hooks = hooks or Hooks()
+        self._termination = Termination()
+        self._checkpoints: Checkpoints | None = None
+        self._cannot_store = False
 
         def make_node(run: str, trust: Trust) -> Node:
-            checkpoints = Checkpoints(state, run, layout) if state else None
-            if saved := checkpoints and self._runtime.open(checkpoints):
-                round_, held, origin = saved.round, saved.model, None
+            """Runs once a relay has named the run, while the training thread waits for a round."""
+            checkpoints = self._checkpoints = Checkpoints(state, run, layout) if state else None
+            if saved := checkpoints and checkpoints.load():
+                log.info("%s has a checkpoint of round %d", self.name, saved.round)
+                origin = None
+                if optimizer:
+                    optimizer.restore(saved.private)
             else:
-                round_ = 0
-                held, origin = device_start(trust.charter.start, bundle, state, layout, model)
+                start, origin = device_start(trust.charter.start, bundle, state, layout, model)
+                saved = Checkpoint(0, start, {})
             local = LocalState(
-                self.name, bundle.node.index, layout, held, round_, examples, optimizer
+                self.name, bundle.node.index, layout, saved.model, saved.round, examples, optimizer
             )
             local.private = self.private
+            local.stored, local.collapsed = saved.shared, saved.collapsed
             if checkpoints:
                 local.files = FolderFiles(checkpoints.folder)
-                self._exporter.evaluated = EvaluatedModels(checkpoints, held.x.nbytes)
-            if saved:
-                local.stored, local.collapsed = saved.shared, saved.collapsed
+                self.exporter.evaluated = EvaluatedModels(checkpoints, saved.model.x.nbytes)
             if ledger:
                 ledger.open(run)
                 local.examples, local.health.epsilon = ledger.examples, ledger.epsilon
-            node = Node(local, trust)
-            node.tell(
-                origin=origin, kept=self.evaluated.kept if self.evaluated else [], deposits=True
-            )
+            node, evaluated = Node(local, trust), self.exporter.evaluated
+            node.tell(origin=origin, kept=evaluated.kept if evaluated else [], deposits=True)
             return node
 
         self._host = Host(
@@ -100,35 +107,37 @@ class Client:
             replace(preferences, noisy=preferences.noisy or self.private),
             state=state,
             make_node=make_node,
-            heard=lambda node, frame: self._exporter.heard(node, frame),
+            heard=lambda node, frame: self.exporter.heard(node, frame),
             insecure=insecure,
         )
-        self._exporter: Exporter = Exporter(self._host, lambda model: hooks.export(layout, model))
-        self._runtime = DeviceRuntime(self.name, self._host, hooks, optimizer, self.progress)
+        self.exporter: Exporter = Exporter(self._host, partial(self._hooks.export, layout))
 
     def __enter__(self) -> "Client":
-        if self._state:
-            self._cleanup.callback(lock_folder(self._state).release)
-        self._cleanup.enter_context(self._runtime.termination.installed())
-        self._host.start()
+        with ExitStack() as cleanup:
+            if self._state:
+                cleanup.callback(lock_folder(self._state).release)
+            cleanup.enter_context(self._termination.installed())
+            self._host.start()
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._runtime.termination.ignore()  # a second signal must not cut the checkpoint short
+        self._termination.is_ignored = True  # A second signal must not cut the checkpoint short.
         with self._host.changed:
             self._host.watchdog.stop()
+        node = None if isinstance(error, DivergedError) else self._host.node
         with self._cleanup:
             try:
-                if isinstance(error, DivergedError):
-                    self._runtime.note_collapse()
-                elif self._host.node:
-                    driver.checkpoint(self._host.node, self._runtime)
+                if node:
+                    driver.checkpoint(node, self)
+                elif self._checkpoints and isinstance(error, DivergedError):
+                    with suppress(StorageError):
+                        self._checkpoints.distrust_newest()
             finally:
                 self._host.leave(_farewell(error, self.private))
-            node = self._host.node
-            if node and node.round and not node.is_final and not isinstance(error, DivergedError):
+            if node and node.round and not node.is_final:
                 self._hooks.unfinished(node.round, node.model)
 
     # These are known once `next_round` has returned.
@@ -150,26 +159,20 @@ class Client:
     def view(self) -> pb.View:
         return self._node.view
 
-    @property
-    def evaluated(self) -> EvaluatedModels | None:
-        return self._exporter.evaluated
-
-    @contextmanager
-    def holding(self) -> Iterator[Node]:
-        """Sole use of the node."""
-        with self._runtime.holding():
-            yield self._node
-
     def progress(self) -> Progress:
-        node, local = self._node, self._node.local
+        node, local, uplink = self._node, self._node.local, self._host.uplink
         return Progress(
+            name=self.name,
+            metrics={},
             round=node.round,
             loss=node.loss if node.round <= self.recipe.rounds else None,
             bytes_sent=local.outbox.bytes_sent,
             bytes_received=node.bytes_received,
             closing_bytes_sent=local.outbox.closing_bytes_sent,
-            control_bytes_sent=self._host.uplink.control_bytes_sent,
-            control_bytes_received=self._host.uplink.control_bytes_received,
+            deposit_bytes_sent=local.outbox.export_bytes_sent,
+            control_bytes_sent=uplink.control_bytes_sent,
+            control_bytes_received=uplink.control_bytes_received,
+            aggregates=self._host.has_aggregated,
             neighbours=[link.peer for link in node.links],
             weight=self.recipe.weight(self.name, local.examples or 0),
             drift=local.drift,
@@ -191,7 +194,7 @@ class Client:
         """
         while True:
             node = self._host.wait(lambda node: node.duty() is not Duty.WAIT)
-            outcome = driver.advance(node, self._runtime)
+            outcome = driver.advance(node, self)
             if isinstance(outcome, Round):
                 self.recipe.weight(self.name, node.local.examples)  # or say that it is unknown
                 return outcome
@@ -207,18 +210,20 @@ class Client:
         return self._node.pace.is_time_up(time.monotonic(), steps_taken)
 
     def submit(self, work: Work) -> None:
-        """For the round that `next_round` gave. The client takes over the gradient."""
+        """Hands in the gradient of the round that `next_round` gave. The client takes it over."""
         if not is_finite(work.gradient):
             raise DivergedError("its gradient is not finite")
-        if not self.private:  # the loss decides which checkpoint is kept, and the relay sees that
-            self._runtime.note_loss(work.loss)
-        with self._runtime.holding():
+        # The loss decides which checkpoint is kept, and the relay sees that.
+        is_known = work.loss is not None and math.isfinite(work.loss) and not self.private
+        if self._checkpoints and is_known:
+            self._checkpoints.losses.note(work.loss or 0)
+        with self.holding() as node:
             if ledger := self.ledger:
-                health, work = self._node.local.health, replace(work, examples=ledger.examples)
+                health, work = node.local.health, replace(work, examples=ledger.examples)
                 health.epsilon, health.budget_spent = ledger.epsilon, ledger.used_up
                 if ledger.used_up:
                     work.gradient.fill(0)
-            self._node.submit(work, time.monotonic())
+            node.submit(work, time.monotonic())
 
     def compare_models(self, reason: str) -> None:
         """Has the members of a mesh agree on one model before the next round."""
@@ -228,22 +233,49 @@ class Client:
                 node.mesh.compare_models()
 
     def explained(self, error: DivergedError, lr: str) -> DivergedError:
-        """With advice. `lr` names the learning rate where the user sets it."""
-        node = self._node
-        odd = node.local.health.clipped or node.local.health.aside
-        return self.recipe.diverged(self.name, node.round + 1, error, lr, odd_one_out=odd)
-
-    @property
-    def deposited_bytes(self) -> int:
-        return self._node.local.outbox.export_bytes_sent
-
-    def hand_over(self) -> None:
-        """After the end, leaves the final model at a relay if the fleet asks this node to."""
-        self._exporter.hand_over()
+        """The error with the round, and advice. `lr` says where the user sets the learning rate."""
+        odd = self._node.local.health.clipped or self._node.local.health.aside
+        return self.recipe.diverged(self.name, self._node.round + 1, error, lr, odd_one_out=odd)
 
     def linger(self) -> None:
         """Serves `beer pull` for a while. Raises RunReplacedError for a new start."""
         self._host.wait(lambda _: False, _LINGER_SECONDS)
+
+    # The client is the `Runtime` of its node's driver.
+
+    now = staticmethod(time.monotonic)
+
+    @contextmanager
+    def holding(self) -> Iterator[Node]:
+        """Gives sole use of the node, and afterwards sends what it has to say."""
+        with self._host.changed, self._termination.deferred():
+            try:
+                yield self._node
+            finally:
+                self._host.flush()
+
+    def store(self, round_: int, model: Model, shared: Mapping[str, Array]) -> bool:
+        if not self._checkpoints:
+            return False
+        private = self._optimizer.private_state() if self._optimizer else {}
+        checkpoint = Checkpoint(round_, model, private, shared)
+        has_failed, self._cannot_store = self._cannot_store, False
+        try:
+            return self._checkpoints.save(checkpoint, final=self._node.is_final)
+        except StorageError as error:
+            if not has_failed:
+                log.error(
+                    "%s: %s Training goes on, and the checkpoint of round %d stays.",
+                    *(self.name, error, self._node.checkpoint),
+                )
+            self._cannot_store = True
+            return False
+
+    def stepped(self, round_: int, model: Model) -> None:
+        self._hooks.stepped(self.progress(), model)
+
+    def save(self, model: Model) -> None:
+        self._hooks.finished(model)
 
     @property
     def _node(self) -> Node:
@@ -252,7 +284,7 @@ class Client:
 
 
 def _farewell(error: BaseException | None, private: bool) -> str:
-    """Says why, but nothing of a task's exception, which might quote private data."""
+    """Why the node leaves, for the relay. It never quotes an exception, which may hold data."""
     if private and error and type(error) is not DivergedError:
         return "it has left; see its log"  # the kind of a failure may depend on one example
     if isinstance(error, BadDataError):

@@ -37,11 +37,27 @@ def run_client(
     """
     loaded = Bundle.load(bundle, "node", key)
     device = _Device(loaded, state or loaded.default_state(), out, overrides, stay, insecure)
-    with device.client:
-        return device.run(stay)
+    client, results = device.client, device.results
+    with client:
+        try:
+            device.train()
+        except BaseException as error:
+            results.record.end(error)
+            raise
+        summary = results.conclude(device.metrics)
+        if stay:
+            log.info("%s stays, for `beer pull` and for the next run", client.name)
+        while stay:
+            before = client.progress().deposit_bytes_sent
+            client.linger()
+            if client.progress().deposit_bytes_sent != before:
+                results.write_summary(device.metrics)
+    return summary
 
 
 class _Device(TaskNode):
+    """A task's node that also evaluates, and writes its results."""
+
     def __init__(
         self,
         bundle: Bundle,
@@ -52,33 +68,12 @@ class _Device(TaskNode):
         insecure: bool,
     ) -> None:
         super().__init__(bundle, state=state, overrides=overrides, stays=stays, insecure=insecure)
-        self._results = Results(self.client, self.objective.layout, state, out)
-        self._evaluator = Evaluator(self.client, self._results.evaluated)
-        self._metrics: Metrics = {}
-
-    def run(self, stay: bool) -> Summary:
-        self.train()
-        self.client.hand_over()
-        summary = self._results.write_summary(self._metrics)  # again, with every byte sent
-        self._results.tell_verdict()
-        if stay:
-            log.info("%s stays, for `beer pull` and for the next run", self.client.name)
-        while stay:
-            before = self.client.deposited_bytes
-            self.client.linger()
-            if self.client.deposited_bytes != before:
-                self._results.write_summary(self._metrics)
-        return summary
-
-    def train(self) -> None:
-        try:
-            super().train()
-        except BaseException as error:
-            self._results.cut_short(error)
-            raise
+        self.results = Results(self.client, self.objective.layout, state, out)
+        self.metrics: Metrics = {}  # of the final model
+        self._evaluator = Evaluator(self.client, self.results.record.evaluated)
 
     def started(self) -> None:
-        self._results.started()
+        self.results.started()
 
     def work(self, round_: Round) -> Work:
         if hasattr(self.objective.task, "evaluate"):
@@ -87,16 +82,16 @@ class _Device(TaskNode):
 
     def stepped(self, progress: Progress, model: Model) -> None:
         super().stepped(progress, model)
-        self._results.stepped(progress)
+        self.results.stepped(progress)
 
     def finished(self, model: Model) -> None:
-        self._results.write_model(self.objective.export(model))
-        self._metrics = self._evaluator.final(model, self._evaluate)
-        self._results.write_summary(self._metrics)
-        self._results.announce(self._metrics)
+        self.results.write_model(self.objective.export(model))
+        self.metrics = self._evaluator.final(model, self._evaluate)
+        self.results.write_summary(self.metrics)
+        self.results.announce(self.metrics)
 
     def unfinished(self, round_: int, model: Model) -> None:
-        self._results.write_unfinished(round_, lambda: self.objective.export(model))
+        self.results.write_unfinished(round_, lambda: self.objective.export(model))
 
     def _evaluate(self, model: Model) -> Metrics:
         with preserve_rng(self.objective.task), np.errstate(over="ignore", invalid="ignore"):

@@ -30,7 +30,10 @@ Evaluate = Callable[[Model], Metrics]
 
 
 class Evaluator:
-    """A private node's metrics have no noise. They stay on it, and no model is kept for them."""
+    """Evaluates when that is due, records the metrics, and keeps the model for the ranking.
+
+    A private node's metrics have no noise. So they stay on it, and no model is kept for them.
+    """
 
     def __init__(self, client: Client, record: Callable[[int, Metrics], None]) -> None:
         self._client, self._record = client, record
@@ -59,7 +62,7 @@ class Evaluator:
             node.pace.excuse(time.monotonic())
 
     def offer(self, round_: Round, metrics: Metrics) -> None:
-        """Those that a loop has computed by itself. At most one in each interval counts."""
+        """Takes metrics that a loop has computed by itself, at most once in each interval."""
         done, interval = round_.number - 1, self._interval(1)
         self._since = self._since or (0, time.monotonic())
         if self._is_new(done) and done // interval > self._last // interval:
@@ -67,6 +70,7 @@ class Evaluator:
             self._note(done, metrics, model, time.monotonic())
 
     def final(self, model: Model, evaluate: Evaluate) -> Metrics:
+        """Evaluates the final model."""
         round_ = self._client.recipe.last_round
         metrics = self._try(evaluate, model, round_)
         if not self._orders.off and (metrics or self._last):
@@ -111,10 +115,8 @@ class Evaluator:
     def _share(self, round_: int, metrics: Metrics, model: Model) -> None:
         if self._client.private:
             return
-        evaluation, evaluated = (
-            pb.Evaluation(round=round_, metrics=_few(metrics)),
-            self._client.evaluated,
-        )
+        evaluation = pb.Evaluation(round=round_, metrics=_few(metrics))
+        evaluated = self._client.exporter.evaluated
         try:
             if evaluated and metrics:
                 evaluated.put(evaluation, model)
@@ -129,12 +131,12 @@ class Evaluator:
 
 
 def _few(metrics: Mapping[str, float]) -> dict[str, float]:
-    """As many as a report takes."""
+    """As many of the metrics as a report takes, with the one that ranks the models first."""
     names = [name for name in metrics if len(name) <= LONGEST_NAME and name.isprintable()]
     ranking = ranking_metric(sorted(names))
     return {n: metrics[n] for n in sorted(names, key=lambda n: n != ranking)[:MOST_METRICS]}
 
 
 def _power_of_two(least: float) -> int:
-    """Intervals that differ then still have rounds in common."""
+    """Rounds an interval up, so that nodes whose intervals differ still have rounds in common."""
     return 1 << (math.ceil(min(least, 2**40)) - 1).bit_length()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from beer_flwr.core.layout import Array, Model, Payload
 from beer_flwr.errors import BeerError, PayloadError, RunOverError
@@ -12,7 +13,7 @@ from beer_flwr.fleet.relays import Target
 from beer_flwr.fleet.saved_models import decode_tensors, fitted
 from beer_flwr.fleet.storage import tensor_bytes
 from beer_flwr.net.client.host import Host
-from beer_flwr.net.downloads import download
+from beer_flwr.net.downloads import download, first_answer
 from beer_flwr.protocol.charter import proven_entry
 from beer_flwr.protocol.node.node import Node
 from beer_flwr.protocol.results import BEST, FINAL
@@ -29,7 +30,7 @@ _RETRY_SECONDS = 30
 
 
 class Exporter:
-    """All but `hand_over` runs on the network thread."""
+    """Answers a relay's requests for a model. All but `hand_over` runs on the network thread."""
 
     def __init__(self, host: Host, export: Callable[[Model], Mapping[str, Array]]) -> None:
         self.evaluated: EvaluatedModels | None = None
@@ -38,7 +39,7 @@ class Exporter:
         self._answered: list[pb.ExportWanted] = []
 
     def heard(self, node: Node, frame: pb.RelayFrame) -> None:
-        """With the node held, so the model and its round are of one moment."""
+        """Starts the exports that a frame asks for. The node is held, so its model is at rest."""
         if frame.HasField("export_wanted"):
             self._start(node, frame.export_wanted)
             return
@@ -50,7 +51,7 @@ class Exporter:
         self._answered = [*node.view.results.wanted]
 
     def hand_over(self) -> None:
-        """Returns once the relay needs nothing more of this node."""
+        """After the run's end, waits until the relay needs no result from this node."""
         with suppress(BeerError):  # A new run has begun, or the relay has refused the node.
             self._host.wait(
                 lambda node: node.view.results.under_way or not node.view.results.lacking,
@@ -79,7 +80,7 @@ class Exporter:
     def _seal(
         self, node: Node, wanted: pb.ExportWanted, round_: int, model: Model | None
     ) -> list[Payload]:
-        """If it has no such model, the admin gets an empty file, and the relay gets nothing."""
+        """The export's parts. Without that model, the admin gets an empty file, the relay none."""
         local, trust, is_result = node.local, node.trust, wanted.pull in (FINAL, BEST)
         if not model and self.evaluated:
             model = self.evaluated.get(round_, local.model.frozen)
@@ -117,9 +118,9 @@ def collect_final(host: Host, node: Node, *, patient: bool) -> tuple[Model, byte
     while True:
         host.wait(lambda _: not node.view.results.under_way)
         why = "no relay holds its final model"
-        for relay in host.relays() if node.view.results.HasField("signer") else ():
+        if node.view.results.HasField("signer"):
             try:
-                return host.call(_collect_at(host, relay, node))
+                return host.call(first_answer(host.relays(), partial(_collect_at, host, node)))
             except BeerError as error:
                 why = f"its final model could not be collected: {error}"
         missed = (
@@ -133,16 +134,16 @@ def collect_final(host: Host, node: Node, *, patient: bool) -> tuple[Model, byte
         host.wait(lambda _, seen=node.view: node.view.results != seen.results, _RETRY_SECONDS)  # type: ignore[misc]
 
 
-async def _collect_at(host: Host, relay: Target, node: Node) -> tuple[Model, bytes]:
+async def _collect_at(host: Host, node: Node, relay: Target) -> tuple[Model, bytes]:
     assert node.recipe
     layout, trust, last = node.local.layout, node.trust, node.recipe.last_round
     request, keys = pb.PullRequest(round=last), trust.log_keys
     body = await download(host.dialer, relay, request, most_export_bytes(layout.total_size))
     head, signer = export_head(body), proven_entry(node.view.results.signer, trust.charter)
     if (head.run, head.round, head.best, head.in_log) != (trust.charter.run, last, False, False):
-        raise PayloadError(f"{relay.name} does not have that model's values")
+        raise PayloadError("a result without that model's values")
     if not signer.key or (node.recipe.mesh and signer.may_not_aggregate):
-        raise PayloadError(f"the plan does not let {signer.name} leave it")
+        raise PayloadError(f"a result of {signer.name}, which may leave none")
     # Release 0.3.0 sealed it for the certificates of the devices that were absent.
     has_key = keys and 0 < head.revision <= keys.revision
     reader = keys.reader(head.revision) if keys and has_key else trust.keyring.signer
@@ -152,7 +153,7 @@ async def _collect_at(host: Host, relay: Target, node: Node) -> tuple[Model, byt
         file = ModelFile(decode_tensors(content, "the result"))
         model = fitted(layout, node.model, file.model_tensors(), "the result")
         if frozen.marks(layout, model.frozen) != file.frozen_marks:
-            raise PayloadError("it has other frozen tensors than this device, and leaves them out")
+            raise PayloadError("a result that lacks its frozen tensors, and this device has others")
         return model, file.frozen_marks
 
     final = await asyncio.to_thread(opened)

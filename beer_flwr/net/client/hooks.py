@@ -1,46 +1,32 @@
 """What a client tells the owner of its model, and what it asks of it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from beer_flwr.core.layout import Array, Layout, Model
-from beer_flwr.fleet.ledger import History
-from beer_flwr.report.health import Health
+from beer_flwr.report.run_folder import NodeSummary
 
 
-@dataclass(frozen=True)
-class Progress:
-    """A node's standing. The closing round has no loss, and has a `drift`: how far the node's
-    own model was from the final one, over its norm."""
+class Progress(NodeSummary):
+    """A node's summary so far, with the bytes of this process alone and its last round's loss."""
 
     round: int
-    loss: float | None
-    bytes_sent: int
-    bytes_received: int
-    closing_bytes_sent: int
-    control_bytes_sent: int  # beside those: all frames that are no part of a parcel
-    control_bytes_received: int
     neighbours: list[str]
-    weight: float
-    drift: float | None
+    weight: float  # in the mean model
     rounds_taken: int  # by this process, as a member
-    rounds_trained: int  # those in which it did not rest
-    health: Health
-    privacy_history: History
 
 
 class Hooks:
-    """What a client asks of the model's owner. `export` runs on another thread."""
+    """The model's owner overrides these. All but `export` run on the training thread."""
 
     def export(self, layout: Layout, model: Model) -> Mapping[str, Array]:
         """The tensors of the model's file, for `beer pull`."""
         return model.named(layout)
 
     def stepped(self, progress: Progress, model: Model) -> None:
-        """After each round, the closing one included."""
+        """Called after each round, the closing one included."""
 
     def finished(self, model: Model) -> None:
-        """Save the model here: the fleet is told only afterwards."""
+        """Saves the final model. The fleet hears that the node has finished only afterwards."""
 
     def unfinished(self, round_: int, model: Model) -> None:
-        """The node has left before the end, and the run may never have one."""
+        """Called when the node has left before the run's end, with its newest model."""

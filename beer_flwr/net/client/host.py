@@ -9,7 +9,7 @@ import secrets
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
 from contextlib import asynccontextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -59,8 +59,9 @@ def _network_loop() -> asyncio.AbstractEventLoop:
 
 
 class Host:
-    """Hold `changed` to touch `node`, and call `flush` before letting go.
+    """Feeds the node what its relay sends, and sends what the node has to say.
 
+    Hold `changed` to touch `node`, and call `flush` before letting go.
     There is no node until a relay has named the run, since checkpoints belong to one run.
     """
 
@@ -78,7 +79,8 @@ class Host:
         self.changed = threading.Condition(lock := threading.Lock())
         self.watchdog = Watchdog(lock, self.flush, self._fail)
         self.node: Node | None = None
-        self.failure: BaseException | None = None
+        self.has_aggregated = False
+        self._failure: BaseException | None = None
         self._bundle, self._name = bundle, bundle.name
         self._plans = PlanKeeper(bundle, state)
         self._trust = self._plans.trust
@@ -88,14 +90,12 @@ class Host:
         self._news: object = None
         self._last_report: pb.Report | None = None
         self._reported_at = 0.0
-        self._running: Future[None] | None = None
         with _STARTING:
             self._loop = _network_loop()
-        session = 1 + secrets.randbelow(2**64 - 1)
         self._hello = pb.Hello(
             versions=VERSIONS,
             name=bundle.name,
-            session=session,
+            session=1 + secrets.randbelow(2**64 - 1),
             layout=encode_layout(layout),
             preferences=encode_preferences(preferences),
             batches=True,
@@ -122,34 +122,38 @@ class Host:
             self.watchdog.wake(self.node)
 
     def wait(self, condition: Callable[[Node], bool], seconds: float = math.inf) -> Node:
-        """Raises what has ended the node's streams for good."""
+        """Waits until there is a node, and it meets the condition or the time is up.
+
+        Raises the error that has ended the node's streams for good, if there is one.
+        """
         deadline = time.monotonic() + seconds
         with self.changed:
             while True:
                 # A run that has ended is seen to its end, though the next has begun.
-                sound = not self.failure or (self.node and self.node.view.ended)
+                sound = not self._failure or (self.node and self.node.view.ended)
                 if sound and self.node and condition(self.node):
                     return self.node
-                if self.failure:
-                    raise self.failure
+                if self._failure:
+                    raise self._failure
                 if (left := deadline - time.monotonic()) <= 0 and self.node:
                     return self.node
                 self.changed.wait(None if left == math.inf else left)
 
     def call(self, job: Coroutine[Any, Any, T]) -> T:
-        """On the network thread."""
+        """Runs the job on the network thread, and waits for its result."""
         return asyncio.run_coroutine_threadsafe(job, self._loop).result()
 
     def leave(self, reason: str) -> None:
+        """Says goodbye if a relay is connected, and stops the uplink."""
+
         def say_goodbye() -> None:
-            if not self.uplink.leave(reason) and self._running:
+            if not self.uplink.leave(reason):
                 self._running.cancel()
 
-        if self._running:
-            self._loop.call_soon_threadsafe(say_goodbye)
-            with suppress(TimeoutError, CancelledError):
-                self._running.result(_GOODBYE_SECONDS)
-            self._running.cancel()
+        self._loop.call_soon_threadsafe(say_goodbye)
+        with suppress(TimeoutError, CancelledError):
+            self._running.result(_GOODBYE_SECONDS)
+        self._running.cancel()
 
     # On the network thread
 
@@ -177,11 +181,10 @@ class Host:
                 case "resync":
                     node.resync(frame.resync.links)
             if kind == "log" and node.mesh and node.mesh.follower.state is Following.REJECTING:
-                self._be_patient(_DISTRUST_SECONDS)
+                self._move_on_after(_DISTRUST_SECONDS)
             if kind in ("view", "export_wanted"):
                 self._heard(node, frame)
-            report = self._urgent_report()
-            self._send(report)
+            self._send(self._urgent_report())
             self.watchdog.wake(node)
             if node.duty() is not Duty.WAIT:
                 self.changed.notify_all()
@@ -193,6 +196,7 @@ class Host:
                 self.node.local.outbox.disconnect()
 
     def beat(self) -> None:
+        """Reports the node's standing, or gives up on a relay at which nothing has happened."""
         if time.monotonic() > self._move_on_at and len({r.name for r in self.relays()}) > 1:
             raise Lost("the fleet does not train there")
         if not self.node:
@@ -220,7 +224,7 @@ class Host:
                 self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        self.failure = error
+        self._failure = error
         self.changed.notify_all()
 
     @asynccontextmanager
@@ -239,15 +243,16 @@ class Host:
             if ahead > 0 and self.node:
                 self.node.close_routes()
         charter = self._trust.charter
-        self._be_patient(_IDLE_SECONDS)
+        self._move_on_after(_IDLE_SECONDS)
         if ahead < 0:
             self.uplink.send(pb.NodeFrame(plan=self._trust.signed))
         if ahead > 0:
             self._hello.revision = charter.revision
             await asyncio.to_thread(self._plans.store)
         if self.node and self.node.view.run != charter.run:
-            old = self.node.view.run
-            raise RunReplacedError(f"run {old} has given way to run {printable(charter.run)}.")
+            raise RunReplacedError(
+                f"run {self.node.view.run} has given way to run {printable(charter.run)}."
+            )
         if charter.revision and not self._bundle.has_task_of(charter):
             log.warning(
                 "%s has a newer task than the fleet, and waits for `beer apply`", self._name
@@ -255,25 +260,27 @@ class Host:
 
     async def _begin(self, view: pb.View) -> None:
         if self._trust.neighbours(view) is None:
-            self._be_patient(_DISTRUST_SECONDS)
+            self._move_on_after(_DISTRUST_SECONDS)
         elif self._bundle.has_task_of(self._trust.charter):
             self.node = await asyncio.to_thread(self._make_node, view.run, self._trust)
             self.node.view.run = view.run
 
-    def _be_patient(self, seconds: float) -> None:
+    def _move_on_after(self, seconds: float) -> None:
+        """Moves on to the next relay after these seconds, unless a good view comes first."""
         self._move_on_at = min(self._move_on_at, time.monotonic() + seconds)
 
     def _follow(self, node: Node, view: pb.View) -> None:
         old = node.view
         if not node.receive_view(view):
-            self._be_patient(_DISTRUST_SECONDS)
+            self._move_on_after(_DISTRUST_SECONDS)
             return
         if old.ended and not node.view.ended:
             raise RunReplacedError(f"run {old.run} has been given more rounds.")
         self._move_on_at = math.inf
         if view.paused:
-            self._be_patient(_IDLE_SECONDS)
+            self._move_on_after(_IDLE_SECONDS)
         new = node.view
+        self.has_aggregated |= new.aggregates and bool(new.neighbours)
         if new.notice and new.notice != old.notice and old.incarnation:
             log.warning("%s is out of the fleet for now: %s", self._name, printable(new.notice))
         # Until the coordinator has this node's first report, it is among those who are awaited.
@@ -286,6 +293,7 @@ class Host:
             log.info("%s has the neighbours %s", self._name, names or "(none)")
 
     def _urgent_report(self) -> pb.Report | None:
+        """A report, if the node has news that must not wait for the next beat."""
         if self.node is None or (news := self.node.news()) == self._news:
             return None
         self._news = news

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class PlanKeeper:
+    """Holds the node's `trust`, and stores the plan in it. A failure to load or store is logged."""
+
     def __init__(self, bundle: Bundle, state: Path | None) -> None:
         keyring = Keyring(bundle.keys.signer, bundle.keys.der)
         issued = identify(bundle.keys.certificate).issued
@@ -38,7 +40,7 @@ class PlanKeeper:
             log.error("%s: %s A restart would forget the newest plan.", self._bundle.name, error)
 
     def relays(self) -> list[Target]:
-        """Its home relay first."""
+        """The addresses to try, with those of the node's home relay first."""
         own, charter = self._bundle.relays, self.trust.charter
         if charter.revision <= self._bundle.manifest.revision:
             return itinerary(own, own)

@@ -20,7 +20,7 @@ from beer_flwr.tasks.objective import LocalSteps, Objective
 
 
 class TaskNode(Hooks):
-    """Subclasses follow the run through the hooks."""
+    """A bundle's task, with a client for it. Subclasses follow the run through the hooks."""
 
     def __init__(
         self,
@@ -54,10 +54,10 @@ class TaskNode(Hooks):
         self.objective.end_round(self.client.recipe, progress.round, model)
 
     def started(self) -> None:
-        """Before the first gradient."""
+        """Called once the recipe is known, before the first gradient."""
 
     def work(self, round_: Round) -> Work:
-        """All that the task does for one round."""
+        """Computes a round's gradient, over as many local steps as there is time for."""
         objective, recipe = self.objective, round_.recipe
         taken = recipe.local_steps
 
@@ -82,7 +82,7 @@ class TaskNode(Hooks):
         return self.client.is_time_up(steps_taken)
 
     def train(self) -> None:
-        """Until the run has ended. Call it inside `with self.client`."""
+        """Trains until the run has ended. Call it inside `with self.client`."""
         client = self.client
         try:
             round_ = client.next_round()

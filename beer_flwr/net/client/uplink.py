@@ -26,6 +26,8 @@ _FIRST_RETRY_SECONDS = 0.05
 _LAST_RETRY_SECONDS = 1.0
 _JITTER = random.SystemRandom()  # a draw from the global generator would change a seeded task
 
+_Inbox = asyncio.Queue[tuple[pb.RelayFrame, int]]  # Frames, with their sizes.
+
 
 class Endpoint(Protocol):
     """What an uplink carries. `receive` and `beat` raise Lost to have it try the next relay."""
@@ -42,7 +44,7 @@ class Lost(Exception):
 
 
 class Uplink:
-    """Runs on the network thread. Only the endpoint's own work may take long."""
+    """Dials the endpoint's relays in turn, and carries its frames on the network thread."""
 
     def __init__(
         self,
@@ -66,23 +68,23 @@ class Uplink:
         self._duplicate_since: float | None = None
 
     def send(self, frame: pb.NodeFrame) -> None:
-        """Ahead of any chunks. Dropped while there is no stream."""
+        """Sends a control frame ahead of any chunks. While there is no stream, it is dropped."""
         if self._welcomed:
             self._control.append(frame.SerializeToString())
             self.wake()
 
     def wake(self) -> None:
-        """The endpoint may have frames."""
+        """Has the writer ask the endpoint for frames."""
         self._wakeup.set()
 
     def leave(self, reason: str) -> bool:
-        """Whether a relay will hear it. Then `run` returns when the relay has hung up."""
+        """Says goodbye, and returns whether a relay will hear it. `run` ends with the stream."""
         self._leaving = True
         self.send(pb.NodeFrame(goodbye=pb.Goodbye(reason=reason)))
         return self._welcomed
 
     async def run(self) -> None:
-        """Until it has left. Raises RefusedError if trying again cannot help."""
+        """Stays connected until the node leaves. Raises RefusedError if no retry can help."""
         name = self._hello.name
         troubles: dict[Target, str] = {}
         delay, ever_welcomed = _FIRST_RETRY_SECONDS, False
@@ -112,7 +114,7 @@ class Uplink:
         self._control = deque([pb.NodeFrame(hello=self._hello).SerializeToString()])
         self._received, self._silent_for = 0, 0.0
         # Reading goes on while the node is busy with a step, up to this bound.
-        inbox: asyncio.Queue[tuple[pb.RelayFrame, int]] = asyncio.Queue(self._backlog)
+        inbox: _Inbox = asyncio.Queue(self._backlog)
         async with self._dialer.channel(relay) as channel:
             call = self._dialer.stream(channel, "Join")
             try:
@@ -130,9 +132,7 @@ class Uplink:
                 return "it sent a frame that does not parse"
         return CLOSED
 
-    async def _read(
-        self, call: StreamCall, relay: Target, inbox: asyncio.Queue[tuple[pb.RelayFrame, int]]
-    ) -> None:
+    async def _read(self, call: StreamCall, relay: Target, inbox: _Inbox) -> None:
         while (data := await call.read()) is not grpc.aio.EOF:
             outer = pb.RelayFrame.FromString(data)
             self._received += 1
@@ -173,9 +173,7 @@ class Uplink:
                 await (self._wakeup.wait() if data is None else call.write(data))
         await asyncio.Event().wait()  # the reader learns why
 
-    async def _deliver(
-        self, relay: Target, inbox: asyncio.Queue[tuple[pb.RelayFrame, int]]
-    ) -> None:
+    async def _deliver(self, relay: Target, inbox: _Inbox) -> None:
         while True:
             frame, size = await inbox.get()
             await self._endpoint.receive(frame, size)
@@ -184,7 +182,7 @@ class Uplink:
             ):
                 raise Lost("the plan has revoked it, or has given it a new key")
 
-    async def _watch(self, inbox: asyncio.Queue[tuple[pb.RelayFrame, int]]) -> None:
+    async def _watch(self, inbox: _Inbox) -> None:
         welcome_beats = 0
         while self._silent_for <= self._silence:
             # The relay's patience is not known before its welcome, and may be the shortest.

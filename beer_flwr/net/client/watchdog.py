@@ -10,7 +10,10 @@ _LOOK_SECONDS = 0.1
 
 
 class Watchdog:
-    """Call its methods with `lock` held. It has no thread until the fleet has a pace."""
+    """Calls the node's `watch` when that is due, from the time that the fleet has a pace.
+
+    Call its methods with `lock` held.
+    """
 
     def __init__(
         self, lock: threading.Lock, flush: Callable[[], None], fail: Callable[[Exception], None]
@@ -20,7 +23,7 @@ class Watchdog:
         self._started = self._stopped = False
 
     def wake(self, node: Node) -> None:
-        """Something has happened to the node."""
+        """Call this after each change to the node, since its deadline may have moved."""
         if not self._started and node.pace.typical:
             self._started = True
             threading.Thread(

@@ -1,17 +1,15 @@
-"""A relay's /metrics, over plain HTTP. Scrapes are served on other threads than the relay's."""
+"""A relay's /metrics, over plain HTTP and on the relay's own event loop.
+
+prometheus-client's server would keep any number of idle connections, out of the relay's files.
+"""
 
 import asyncio
 import logging
-import socket
-import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from socketserver import TCPServer, ThreadingMixIn
-from typing import Any
-from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
+from collections.abc import Iterable
+from contextlib import closing, suppress
 
-from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
@@ -20,96 +18,50 @@ from beer_flwr.net.ports import cannot_listen
 from beer_flwr.protocol.relay.admin_service import standing
 from beer_flwr.protocol.relay.relay import Relay
 from beer_flwr.report.prometheus import FleetMetrics
-from beer_flwr.wire import beer_pb2 as pb
 
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 16
 _PATIENCE_SECONDS = 10
 _FRESH_SECONDS = 0.5
-_REST = 20  # times what a reading took, so that scrapes cost the relay at most 5% of its time
+_REST = 20  # Times what a page took, so that scrapes cost the relay at most 5% of its time.
+_HEAD = (
+    b"HTTP/1.1 200 OK\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n"
+    b"Content-Length: %d\r\nConnection: close\r\n\r\n"
+)
 
 
-@contextmanager
-def serving_metrics(relay: Relay, address: str) -> Iterator[None]:
-    """Enter it on the relay's event loop."""
-    registry = CollectorRegistry()
-    registry.register(_RelayCollector(relay, asyncio.get_running_loop()))
-    ProcessCollector(registry=registry)
-    try:
-        server = _Server(*split(address))
-    except (OSError, UnicodeError):
-        raise cannot_listen(address, "--metrics") from None
-    with server:
-        server.set_app(make_wsgi_app(registry))
-        threading.Thread(target=server.serve_forever, name="metrics", daemon=True).start()
-        host = address.rpartition(":")[0]
-        log.info("%s serves http://%s:%d/metrics", relay.name, host, server.server_port)
+class MetricsServer(Collector):
+    """Answers every request with the page of metrics. A relay that hangs fails the scrape."""
+
+    def __init__(self, relay: Relay) -> None:
+        self._relay, self._metrics = relay, FleetMetrics()
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        self._page, self._stale_at = b"", 0.0
+        self._connections = asyncio.Semaphore(MAX_CONNECTIONS)
+
+    async def start(self, address: str) -> None:
+        """Serves on HOST:PORT for as long as the event loop runs."""
         try:
-            yield
-        finally:
-            server.shutdown()
-
-
-class _RelayCollector(Collector):
-    def __init__(self, relay: Relay, loop: asyncio.AbstractEventLoop) -> None:
-        self._relay, self._loop = relay, loop
-        self._metrics = FleetMetrics()
-        self._lock = threading.Lock()
-        self._families: list[Metric] = []
-        self._stale_at = 0.0
+            server = await asyncio.start_server(self._answer, *split(address))
+        except (OSError, UnicodeError):
+            raise cannot_listen(address, "--metrics") from None
+        host, port = address.rpartition(":")[0], server.sockets[0].getsockname()[1]
+        log.info("%s serves http://%s:%d/metrics", self._relay.name, host, port)
 
     def collect(self) -> Iterable[Metric]:
-        """A relay that hangs fails the scrape."""
-        with self._lock:
-            if (began := time.monotonic()) >= self._stale_at:
-                asked = asyncio.run_coroutine_threadsafe(self._standing(), self._loop)
-                status, seconds = asked.result(_PATIENCE_SECONDS)
-                spent = time.thread_time()
-                self._families = self._metrics.read(status)
-                seconds += time.thread_time() - spent
-                self._stale_at = began + max(_FRESH_SECONDS, _REST * seconds)
-            return self._families
+        return self._metrics.read(standing(self._relay, time.monotonic()))
 
-    async def _standing(self) -> tuple[pb.StatusResponse, float]:
-        """A copy, since only the loop's thread may touch the relay. Also its CPU seconds."""
-        spent = time.thread_time()
-        return standing(self._relay, time.monotonic()), time.thread_time() - spent
-
-
-class _Handler(WSGIRequestHandler):
-    timeout = _PATIENCE_SECONDS
-
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
-
-
-class _Server(ThreadingMixIn, WSGIServer):
-    """prometheus-client's own keeps any number of idle connections, with the relay's files."""
-
-    daemon_threads = True
-    request_queue_size = MAX_CONNECTIONS
-
-    def __init__(self, host: str, port: int) -> None:
-        [(self.address_family, *_, address), *_] = socket.getaddrinfo(
-            host, port, type=socket.SOCK_STREAM
-        )
-        self._open: set[object] = set()
-        super().__init__(address, _Handler)  # type: ignore[arg-type]
-
-    def server_bind(self) -> None:
-        """Without HTTPServer's reverse look-up, which can take seconds."""
-        TCPServer.server_bind(self)
-        self.server_name, self.server_port = self.socket.getsockname()[:2]
-        self.setup_environ()
-
-    def verify_request(self, request: Any, client_address: Any) -> bool:
-        self._open.add(request)
-        return len(self._open) <= MAX_CONNECTIONS
-
-    def shutdown_request(self, request: Any) -> None:
-        self._open.discard(request)
-        super().shutdown_request(request)
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        log.debug("a scrape from %s was cut short", client_address[0], exc_info=True)
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer), suppress(OSError, EOFError, asyncio.LimitOverrunError):
+            if self._connections.locked():
+                return
+            async with self._connections, asyncio.timeout(_PATIENCE_SECONDS):
+                await reader.readuntil(b"\r\n\r\n")
+                if (began := time.monotonic()) >= self._stale_at:
+                    self._page = generate_latest(self._registry)
+                    self._stale_at = began + max(_FRESH_SECONDS, _REST * (time.monotonic() - began))
+                writer.write(_HEAD % len(self._page) + self._page)
+                await writer.drain()

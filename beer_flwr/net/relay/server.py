@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -24,7 +24,7 @@ from beer_flwr.net.addresses import is_loopback
 from beer_flwr.net.channels import CLAIMED_NAME, SERVICE, SIZE_OPTIONS, Dialer, describe
 from beer_flwr.net.downloads import pulled_frames
 from beer_flwr.net.pipe import Pipe, until_one_ends
-from beer_flwr.net.ports import cannot_listen
+from beer_flwr.net.ports import cannot_listen, wait_for_port
 from beer_flwr.net.relay.streams import UNREACHED, serve_node, serve_peer, serve_pull
 from beer_flwr.protocol.identity import Identity, Refuse, dns_name
 from beer_flwr.protocol.relay.admin_service import AdminService
@@ -49,10 +49,13 @@ Context = Any  # grpc.aio.ServicerContext, over bytes
 
 
 class RelayServer:
+    """A relay with its state folder. It takes the folder's lock until `run` has ended."""
+
     def __init__(self, bundle: Bundle, state: Path, *, insecure: bool = False) -> None:
         bundle.require_own_certificate()
         self._bundle = bundle
         self._insecure = insecure
+        self._dialer = Dialer(bundle, insecure=insecure)
         self._lock = lock_folder(state)
         self._store = RelayStore(state, bundle)
         self._failure: StorageError | None = None
@@ -74,19 +77,22 @@ class RelayServer:
 
     async def run(self, listen: str | None, stop: asyncio.Event) -> None:
         """Serves until `stop` is set, or until the state can no longer be stored."""
+        if not await wait_for_port(listen := listen or self._default_address(), stop):
+            return
         server = grpc.aio.server(options=_SERVER_OPTIONS)
         checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         server.add_generic_rpc_handlers([self._handlers()])
-        address = self._bind(server, listen or self.default_address())
+        address = self._bind(server, listen)
         await server.start()
         secure = "in plaintext" if self._insecure else "with mutual TLS"
         run = self.relay.state.plan.run
         log.info("%s listens on %s %s, for run %s", self.relay.name, address, secure, run)
         try:
-            jobs = self._tick(), self._dial_earlier_relays(), self._keep_copying_results()
-            await until_one_ends(*jobs, stop.wait())
+            # Of any two relays, the later one dials.
+            dialers = map(self._keep_dialing, range(number_of(self.relay.name)))
+            await until_one_ends(self._tick(), self._keep_copying_results(), *dialers, stop.wait())
         finally:
             await server.stop(None)
             self._lock.release()
@@ -107,7 +113,7 @@ class RelayServer:
             await asyncio.sleep(_TICK_SECONDS)
         raise self._failure
 
-    def default_address(self) -> str:
+    def _default_address(self) -> str:
         own = next(r.address for r in self._bundle.manifest.relays if r.name == self._bundle.name)
         # Any other name may be that of a router in front of this machine.
         return own if is_loopback(own) else f"[::]:{own.rpartition(':')[2]}"
@@ -169,7 +175,7 @@ class RelayServer:
         return grpc.unary_unary_rpc_method_handler(handle)
 
     async def _keep_copying_results(self) -> None:
-        """From the relay that has them, so that they outlast that one."""
+        """Copies an ended run's results from the other relays, so that they outlast those."""
         relay, failures = self.relay, 0
         while True:
             await asyncio.sleep(min(_REDIAL_SECONDS * 2 ** (failures // 20), _LAST_RETRY_SECONDS))
@@ -182,20 +188,16 @@ class RelayServer:
                     relay.results.is_copying = False
 
     async def _copy_result(self, source: Target, kind: int, round_: int) -> None:
-        dialer, results = Dialer(self._bundle, insecure=self._insecure), self.relay.results
-        async with aclosing(pulled_frames(dialer, source, pb.PullRequest(round=round_))) as frames:
+        request, results = pb.PullRequest(round=round_), self.relay.results
+        async with aclosing(pulled_frames(self._dialer, source, request)) as frames:
             async for frame in frames:
                 results.is_copying = True
                 if frame.HasField("chunk") and results.take(kind, frame.chunk):
                     return
 
-    async def _dial_earlier_relays(self) -> None:
-        own = number_of(self.relay.name)
-        dialers: list[Coroutine[Any, Any, object]] = [self._keep_dialing(i) for i in range(own)]
-        await until_one_ends(*dialers, asyncio.Event().wait())
-
     async def _keep_dialing(self, number: int) -> None:
-        dialer = Dialer(self._bundle, insecure=self._insecure)
+        """Keeps up a stream to the relay with this number, while the plan lists it."""
+        dialer = self._dialer
         told: dict[str, str] = {}
         while True:
             listed = [r for r in self.relay.state.plan.relays if number_of(r.name) == number]

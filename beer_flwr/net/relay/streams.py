@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import ExitStack
 from functools import lru_cache
 
 from beer_flwr.net.pipe import Pipe
@@ -24,6 +25,7 @@ _REPEAT_SECONDS = 600
 
 
 async def serve_node(relay: Relay, pipe: Pipe[pb.NodeFrame], identity: Identity) -> None:
+    """Admits a node by its hello, and hands its frames to the relay until its stream ends."""
     node: NodeConnection | None = None
 
     async def read() -> None:
@@ -70,7 +72,7 @@ async def serve_node(relay: Relay, pipe: Pipe[pb.NodeFrame], identity: Identity)
 
 
 async def serve_peer(relay: Relay, pipe: Pipe[pb.PeerFrame], identity: Identity) -> str:
-    """Returns why there was no peering at all, if there was none."""
+    """Serves the stream to another relay. Returns why the two never became peers, if so."""
     peer: PeerConnection | None = None
     trouble = UNREACHED
 
@@ -105,20 +107,14 @@ async def serve_pull(
     identity: Identity,
     request: pb.PullRequest,
 ) -> None:
-    """Lasts until the admin hangs up."""
+    """Sends what a Pull call asks for, until the caller hangs up."""
 
-    async def wait() -> None:
+    with ExitStack() as cleanup:
         try:
-            end_pull = admin_service.pull(identity, request, pipe)
+            cleanup.callback(admin_service.pull(identity, request, pipe))
         except Refuse as error:
             _refuse(pipe, identity, error)
-            return
-        try:
-            await asyncio.Event().wait()
-        finally:
-            end_pull()
-
-    await pipe.serve(wait(), lambda: None, listens=False)
+        await pipe.serve(asyncio.Event().wait(), lambda: None, listens=False)
 
 
 def _refuse(pipe: Pipe[pb.NodeFrame] | Pipe[pb.PeerFrame], identity: Identity, why: Refuse) -> None:
@@ -131,5 +127,5 @@ def _refuse(pipe: Pipe[pb.NodeFrame] | Pipe[pb.PeerFrame], identity: Identity, w
 
 @lru_cache(maxsize=4096)
 def _log_once(name: str, reason: str, period: int) -> None:
-    """One that is told to wait dials again every second, perhaps for days."""
+    """Logs a refusal once in each period: a node that must wait dials again every second."""
     log.warning("refused %s: %s", name, reason)

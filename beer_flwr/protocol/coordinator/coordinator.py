@@ -103,6 +103,8 @@ class Coordinator(ABC):
         if self._has_finished(old, now, goes_on=goes_on) and self._members:
             log.info("every member has finished: run %s has ended", old.run)
             new.ended, new.paused = True, ""
+            for member in filter(self.register.has, old.members):  # The status goes on naming them.
+                self._members[member.name].aggregates = member.aggregates
             self.register.admit(new, set(), None, now)  # One may have been evicted just now.
             del new.links[:]
         else:

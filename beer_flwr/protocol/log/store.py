@@ -1,6 +1,7 @@
 """A relay's copy of the log: a run of entries, and the newest snapshot. It can read neither."""
 
-from contextlib import suppress
+import logging
+import zlib
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -10,10 +11,13 @@ from beer_flwr.protocol.log.entries import LogEntry
 from beer_flwr.protocol.log.snapshots import LENGTH_BYTES, head_size, parse_manifest
 from beer_flwr.wire import beer_pb2 as pb
 
+log = logging.getLogger(__name__)
+
 FORMAT = 1
 ENTRIES, SNAPSHOT, INCOMING = "entries", "snapshot", "snapshot.partial"
 _REWRITTEN = "entries.partial"
 _COPY_BYTES = 1 << 22
+_CHECKSUM_BYTES = 4
 _SNAPSHOT_VECTORS, _LEAST_LOG_BYTES = 4, 4 << 20
 
 
@@ -103,9 +107,11 @@ class LogStore:
 
         Followers that are a little behind can then still go on by the entries.
         """
-        manifest, old = self._read_manifest(INCOMING), self.manifest
+        size = self.files.size(INCOMING)
+        manifest, old = self._read_manifest(INCOMING, size), self.manifest
         if manifest.position not in self:
             return
+        self.files.append(INCOMING, self._checksum(INCOMING, size))
         self.files.replace(INCOMING, SNAPSHOT)
         self.manifest = manifest
         first = min(self._index[each.position.hash] for each in (old, manifest)) if old else 0
@@ -115,10 +121,11 @@ class LogStore:
     def snapshot_ranges(self, fetch: pb.Fetch) -> list[tuple[int, int]]:
         """The offsets and sizes in SNAPSHOT of what is asked for."""
         assert self.manifest
+        size = self.files.size(SNAPSHOT) - _CHECKSUM_BYTES
         if fetch.all:
-            return [(0, self.files.size(SNAPSHOT))]
+            return [(0, size)]
         sizes = [part.size for part in self.manifest.parts]
-        starts = [*accumulate(sizes, initial=self.files.size(SNAPSHOT) - sum(sizes))]
+        starts = [*accumulate(sizes, initial=size - sum(sizes))]
         wanted = [number for number in sorted(set(fetch.parts)) if number < len(sizes)]
         return [(starts[number], sizes[number]) for number in wanted] or [(0, starts[0])]
 
@@ -136,12 +143,22 @@ class LogStore:
             position = LogEntry.parse(data).after(self.head)
             assert position  # The record's checksum has matched.
             self._note(position, len(data))
-        with suppress(PayloadError):
-            self.manifest = self._read_manifest(SNAPSHOT)
+        size = max(0, self.files.size(SNAPSHOT) - _CHECKSUM_BYTES)
+        if self.files.read(SNAPSHOT, size, _CHECKSUM_BYTES) == self._checksum(SNAPSHOT, size):
+            self.manifest = self._read_manifest(SNAPSHOT, size)
+        elif size:
+            log.warning("the log's snapshot is damaged, and is dropped")
         self._drop_stray_snapshot()
 
-    def _read_manifest(self, name: str) -> pb.Manifest:
-        size, head = self.files.size(name), head_size(self.files.read(name, 0, LENGTH_BYTES))
+    def _checksum(self, name: str, size: int) -> bytes:
+        """The CRC-32 of a file's first bytes. It follows a stored snapshot."""
+        crc = 0
+        for offset in range(0, size, _COPY_BYTES):
+            crc = zlib.crc32(self.files.read(name, offset, min(_COPY_BYTES, size - offset)), crc)
+        return crc.to_bytes(_CHECKSUM_BYTES)
+
+    def _read_manifest(self, name: str, size: int) -> pb.Manifest:
+        head = head_size(self.files.read(name, 0, LENGTH_BYTES))
         manifest = parse_manifest(self.files.read(name, 0, min(head, size)))
         if head + sum(part.size for part in manifest.parts) != size:
             raise PayloadError("a snapshot of another length than its manifest says")

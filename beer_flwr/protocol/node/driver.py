@@ -19,7 +19,7 @@ class Runtime(Protocol):
 
     def now(self) -> float: ...
 
-    def holding(self) -> AbstractContextManager[None]:
+    def holding(self) -> AbstractContextManager[object]:
         """Gives sole use of the node, and afterwards sends what it has to say."""
 
     def store(self, round_: int, model: Model, shared: Mapping[str, Array]) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from beer_flwr.core.step.settings import MESH
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.protocol.graph import groups, links_among, pair
@@ -76,9 +77,16 @@ def _parse(fleet: Fleet, option: str, form: str, text: str, most: int) -> tuple[
 def _require_survivors(fleet: Fleet, left: set[str], stopped: str) -> None:
     """Refuses a stop after which the nodes that are left could not go on."""
     names, needed = fleet.names, fleet.min_nodes
-    planned = {pair(names[a], names[b]): w for (a, b), w in fleet.topology.weights.items()}
-    links = links_among(left, planned, bridge=fleet.bridged)
-    if cut_off := sorted(groups(left, links), key=len)[:-1]:
+    is_mesh, aggregators = fleet.training.algorithm == MESH, fleet.file.fleet.aggregators
+    if is_mesh and aggregators and left.isdisjoint(aggregators):
+        raise ConfigError(
+            f"--stop {stopped} would leave no node that may aggregate. Name another one in "
+            "fleet.aggregators."
+        )
+    weights = {} if fleet.bridged else fleet.topology.weights
+    planned = {pair(names[a], names[b]): weight for (a, b), weight in weights.items()}
+    parts = groups(left, links_among(left, planned, bridge=False))
+    if not fleet.bridged and (cut_off := sorted(parts, key=len)[:-1]):
         raise ConfigError(
             f"--stop {stopped} would cut off {min(cut_off[0])}, as an edge list is never bridged. "
             "Add an edge, or stop that node first."

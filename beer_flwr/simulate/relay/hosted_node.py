@@ -3,7 +3,6 @@
 import io
 import time
 from contextlib import nullcontext, redirect_stdout, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -127,15 +126,8 @@ class HostedNode:
         self._snapshots.save(FINAL, self._name, client.model)
         with self._node.generators:
             folder.write_model(self._node.objective.export(client.model), self._name)
-        summary = NodeSummary(
-            name=self._name,
-            metrics={},
-            left_at=self._left_at,
-            held_back=client.held_back(),
-            **vars(last),
-            **self._data,
-        )
-        return summary, last.weight
+        own = {"left_at": self._left_at, "held_back": client.held_back(), **self._data}
+        return NodeSummary(**vars(last) | own), last.weight
 
     def evaluate(self, round_: int) -> tuple[Metrics, Metrics]:
         """Its metrics of its own model of that round, and of the mean model if it was there."""
@@ -210,4 +202,5 @@ class HostedNode:
         if not (earlier := self._before_restart):
             return progress
         sums = {key: getattr(progress, key) + getattr(earlier, key) for key in _COUNTERS}
-        return replace(progress, **sums)
+        aggregates = progress.aggregates or earlier.aggregates
+        return progress.model_copy(update=sums | {"aggregates": aggregates})

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 
-from beer_flwr.core.compressors import LOWRANK
 from beer_flwr.core.step.settings import MESH
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.simulate.memory import available_memory, require_memory
@@ -14,7 +13,7 @@ OWN_PROCESS_NODES = 16
 _PROCESS_BYTES = 120_000_000  # Python, NumPy and gRPC
 _CONNECTION_BYTES = 700_000  # a node's thread and keys, and both ends of its TLS stream
 _LINK_BYTES = 20_000
-_LOWRANK_MESSAGE = 0.1  # of a vector: 3.2 bits a value, as in a flush
+_COMPRESSED_MESSAGE = 0.15  # of a vector
 
 
 def usable_cores() -> int:
@@ -37,6 +36,7 @@ class Placement:
 
     def __init__(self, fleet: Fleet, asked: int | None) -> None:
         self._fleet, self._nodes = fleet, len(fleet.names)
+        self._is_mesh = fleet.training.algorithm == MESH
         self._available = available_memory()
         cores = usable_cores()
         self._fewest = self._most = min(self._nodes, asked or cores)
@@ -54,30 +54,30 @@ class Placement:
 
     def require_room(self, processes: int, footprint: Footprint) -> None:
         model = f" with {footprint.parameters:,} parameters" if footprint.parameters else ""
+        links = "" if self._is_mesh else f" and {len(self._fleet.topology.edges):,} links"
         require_memory(
             self.estimate(processes, footprint),
-            f"{self._nodes:,} nodes{model} and {len(self._fleet.topology.edges):,} links",
+            f"{self._nodes:,} nodes{model}{links}",
             "Use fewer nodes or links, or --engine vector, which needs less.",
             available=self._available,
         )
 
     def estimate(self, processes: int, footprint: Footprint) -> int:
         """The peak over all processes, in bytes."""
-        fleet, ends = self._fleet, 2 * len(self._fleet.topology.edges)
-        training = fleet.training
+        fleet, training = self._fleet, self._fleet.training
         tracking = training.algorithm in ("beer", "gt")
         dense = training.algorithm in ("gt", "dsgd") or training.compressor == "none"
-        # A node holds m, h, a gradient and g. A link's end holds h, and g and a flow. A step
-        # needs a few more for a moment, and two messages wait at either end of every link.
-        message = (1 + tracking) * (1 if dense else 0.15)
-        vectors = self._nodes * (6 + tracking + 2 * message) + ends * (
-            1 + 2 * tracking + 2 * message
-        )
-        if training.algorithm == MESH:
-            # x, G, g, e, a gradient, those of a step and the units of a long vector, and each
-            # other member's messages: those of two rounds, and one as it is put together.
-            lowrank = (training.compressor or LOWRANK).startswith(LOWRANK)
-            vectors = self._nodes * 14 + 3 * ends * (_LOWRANK_MESSAGE if lowrank else message)
+        message = (1 + tracking) * (1 if dense else _COMPRESSED_MESSAGE)
+        if self._is_mesh:
+            # A member holds x, G, g, e, a gradient, a step's vectors and a long vector's units.
+            # Its update and the round's sum are each on their way, sealed and opened.
+            ends, vectors = 2 * self._nodes, self._nodes * (14 + 6 * message)
+        else:
+            # A node holds m, h, a gradient and g. A link's end holds h, and g and a flow. A step
+            # needs a few more for a moment, and two messages wait at either end of every link.
+            ends = 2 * len(fleet.topology.edges)
+            vectors = self._nodes * (6 + tracking + 2 * message)
+            vectors += ends * (1 + 2 * tracking + 2 * message)
         floats = vectors * footprint.parameters + 3 * (self._nodes + ends) * footprint.buffers
         return round(
             4 * floats

@@ -128,7 +128,7 @@ def join(
                     yield fleet_optimizer
             except BaseException as error:
                 if not fleet_optimizer.finished:
-                    node.results.cut_short(error)
+                    node.results.record.end(error)
                 raise
             else:
                 if not fleet_optimizer.finished:
@@ -178,7 +178,7 @@ class _Session(Hooks):
             insecure=insecure,
         )
         self.results = Results(self.client, self._flat.layout, state, out)
-        evaluator = Evaluator(self.client, self.results.evaluated)
+        evaluator = Evaluator(self.client, self.results.record.evaluated)
         sync = ModuleSync(self.client, self._flat, initial.frozen)
         evaluation = LoopEvaluation(self.client, evaluator, self._flat.module, sync, evaluate)
         self._rounds = Rounds(self.client, optimizer, loop, sync, evaluation, examples)
@@ -217,12 +217,10 @@ class _Session(Hooks):
             self._rounds.evaluation.after_the_loop()
             metrics = numbers(optimizer.metrics)
             self.results.write_summary(metrics)
-            self.client.hand_over()
-            self.results.write_summary(metrics)  # again, with the bytes of the hand-over
             self.results.announce(metrics)
-            self.results.tell_verdict()
+            self.results.conclude(metrics)
         else:
-            self.results.cut_short(Terminated())  # unless an error is on record already
+            self.results.record.end(Terminated())  # unless an error is on record already
             name, done = self.client.name, optimizer.round
             log.warning("%s leaves the fleet after round %d of %d", name, done, optimizer.rounds)
 

@@ -46,9 +46,11 @@ class Journal:
 
     def restore(self) -> None:
         """Gives a new member the estimate that the node's last process had."""
-        member = self._member
+        if not (files := self._files):
+            return
+        member, size = self._member, files.size(_NAME)
         try:
-            for data in read_records(self._files, _NAME) if self._files else ():
+            for data in read_records(files, _NAME):
                 factor, member.weight, fades, self.began, self.since, term, round_ = (
                     _HEAD.unpack_from(data)
                 )
@@ -62,6 +64,8 @@ class Journal:
                     self._bytes, self._in_doubt = self._bytes + len(data), body
                 elif body.size:
                     member.g[...] = decode_vector(body)
+            if files.size(_NAME) < size:  # `G` has more than is left, so all estimates must fade.
+                self.since = max((self.since or 0) + 1, member.common.round)
         except (PayloadError, StorageError) as error:
             self._give_up(error)
 
