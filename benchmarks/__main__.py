@@ -8,7 +8,17 @@ import platform
 from benchmarks.results import markdown
 
 NAMES = ["zoo", "whole_runs", "language_model", "upload", "guard", "pace", "privacy"]
-NAMES += ["slow_link", "overlap", "step", "round_rate", "relay", "memory", "join", "commands"]
+NAMES += [
+    "slow_link",
+    "overlap",
+    "step",
+    "round_rate",
+    "relay",
+    "mesh_fleet",
+    "memory",
+    "join",
+    "commands",
+]
 
 
 def main() -> None:

@@ -79,6 +79,13 @@ class Deployed:
     def clients(self, *command: object) -> list[psutil.Popen]:
         return [self.client(name, *command) for name in self.fleet.names]
 
+    def wait_for(self, name: str, words: str) -> None:
+        """Until that process has logged these words."""
+        while words not in (log := (self.folder / f"{name}.log").read_text()):
+            if "error:" in log:
+                sys.exit(f"{name} has failed:\n{log}")
+            time.sleep(0.02)
+
     def running(self, clients: list[psutil.Popen]) -> bool:
         for name, client in zip(self.fleet.names, clients, strict=True):
             if client.poll():

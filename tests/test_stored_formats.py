@@ -147,7 +147,7 @@ def test_an_accountant_gets_its_history_back(old):
 @pytest.mark.parametrize("old", RELEASES[1:], indirect=True, ids=lambda path: path.name)
 def test_an_admin_bundle_knows_the_plan_that_it_wrote(old):
     admin = Bundle.load(old / "bundles/admin", "admin")
-    assert admin.plan() in admin.lineage()
+    assert admin.knows(admin.plan())
 
 
 def test_a_run_folder_is_read_and_drawn(old):

@@ -10,8 +10,7 @@ from pydantic import BaseModel, Field, JsonValue, ValidationError
 
 from beer_flwr.errors import ConfigError, PayloadError
 from beer_flwr.fleet.certificates import KeyPair, identify, key_pem, mismatch, public_key, tidied
-from beer_flwr.fleet.lineage import Lineage
-from beer_flwr.fleet.plan_files import read_plan, read_signed
+from beer_flwr.fleet.plan_files import plan_mark, read_lineage, read_plan, read_signed
 from beer_flwr.fleet.schema import PrivacySection
 from beer_flwr.fleet.storage import read_bytes, read_versioned
 from beer_flwr.fleet.task_source import TaskSource
@@ -163,21 +162,19 @@ class Bundle:
         path = self.path / APPLIED_PLAN_FILE
         return read_plan(path) if path.exists() else self.plan()
 
-    def lineage(self) -> Lineage:
-        """The plans that this admin bundle has written. Release 0.2.0 kept no such list."""
-        path = self.path / LINEAGE_FILE
-        return (
-            Lineage.read(path) if path.exists() else Lineage().add(self.applied_plan(), self.plan())
-        )
+    def lineage(self) -> list[str]:
+        """The marks of the plans that this admin bundle has written. Release 0.2.0 kept none."""
+        if (path := self.path / LINEAGE_FILE).exists():
+            return read_lineage(path)
+        return [plan_mark(plan) for plan in (self.applied_plan(), self.plan()) if plan.run]
 
     def knows(self, live: pb.Plan) -> bool:
         """Whether this admin bundle wrote the fleet's plan, or has applied a later one."""
-        return live in self.lineage() or live.revision < self.applied_plan().revision
+        return plan_mark(live) in self.lineage() or live.revision < self.applied_plan().revision
 
     def follows(self, plan: pb.Plan) -> bool:
         """Whether the admin who wrote this relay bundle knew of `plan`, or 0.2.0 left no record."""
-        path = self.path / LINEAGE_FILE
-        return not path.exists() or plan in Lineage.read(path)
+        return not (self.path / LINEAGE_FILE).exists() or plan_mark(plan) in self.lineage()
 
     def authority_keys(self) -> KeyPair:
         """The certificate authority, whose key is only in the admin bundle."""
@@ -197,6 +194,7 @@ class Bundle:
             raise _damaged(self.path, f"it has {error}") from None
 
     def require_signed_plans(self) -> None:
+        """Refuses an admin's or a relay's bundle of release 0.1.0, with the way to upgrade."""
         if self.manifest.format == 1:
             raise ConfigError(
                 f"the bundle {self.path} is from before plans were signed. Run `beer init` again "
@@ -208,6 +206,7 @@ class Bundle:
 
 
 def read_manifest(path: Path, role: Role) -> Manifest:
+    """The manifest of the bundle at `path`, which must be of this role."""
     wanted = f"Give the path of the `{_PLACES[role]}` folder that `beer init` wrote."
     if not (path / MANIFEST_FILE).is_file():
         raise ConfigError(f"{path} is not a bundle: it has no {MANIFEST_FILE}. {wanted}")

@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 from safetensors import SafetensorError, safe_open
 
 from beer_flwr.core.layout import Array, Layout, Model
-from beer_flwr.errors import ConfigError, PayloadError
+from beer_flwr.errors import ConfigError, PayloadError, StorageError
 from beer_flwr.fleet.collapse import LossWatch
 from beer_flwr.fleet.storage import TensorFile, write_atomically, writing
 from beer_flwr.wire import beer_pb2 as pb
@@ -33,18 +33,18 @@ _PRIVATE, _SHARED = "private/", "shared/"
 
 @dataclass
 class Checkpoint:
+    """A node's model of one round, and what it needs to train on from there."""
+
     round: int
     model: Model
     private: Mapping[str, Array]  # such as optimizer state. It never leaves the device
     shared: Mapping[str, Array] = field(default_factory=dict)  # the mesh's state beside the model
-    collapsed: bool = False  # a later model has
-
-
-class UnusableError(Exception):
-    """A file is damaged, or belongs elsewhere."""
+    collapsed: bool = False  # whether a later model has collapsed
 
 
 class Checkpoints:
+    """Saves and loads them in the run's folder. Tell `losses` each round's training loss."""
+
     def __init__(self, state: Path, run: str, layout: Layout) -> None:
         if not (run.isascii() and run.isalnum()):  # it comes from the network, and names a folder
             raise ConfigError(f"the relay named its run {run!r:.80}, which is no valid name.")
@@ -61,11 +61,12 @@ class Checkpoints:
         self._frozen_file = ""
 
     def paths(self) -> list[Path]:
-        """The one to trust most comes first."""
+        """The checkpoints' files, with the one to trust most first."""
         paths = [path for path in (self._newest, self._previous) if path.exists()]
         return paths[::-1] if self._collapsed.exists() else paths
 
     def load(self) -> Checkpoint | None:
+        """The most trusted checkpoint that is whole, and of this run and layout."""
         if self._collapsed.exists():
             log.warning("the model had collapsed, so a checkpoint from before that is used")
         for path in self.paths():
@@ -79,7 +80,7 @@ class Checkpoints:
                     float(metadata.get("calm_loss", "inf")),
                 )
                 model = Model(tensors.pop("x"), tensors.pop("buffers"), frozen)
-            except (UnusableError, KeyError, ValueError) as error:  # Format 1 checks less.
+            except (StorageError, KeyError, ValueError) as error:  # Format 1 checks less.
                 log.warning("ignoring the checkpoint %s: %s", path, error)
                 continue
             self._newest_is_good = path == self._newest
@@ -96,7 +97,7 @@ class Checkpoints:
         return None
 
     def save(self, checkpoint: Checkpoint, *, final: bool = False) -> bool:
-        """Whether a restart would use it. After a StorageError the earlier ones are whole."""
+        """Returns whether a restart would use it. A StorageError leaves the earlier ones whole."""
         model = checkpoint.model
         collapsed, was_collapsed = self.losses.end_interval(), self._collapsed.exists()
         if model.frozen and model.frozen is not self._frozen:  # large and constant: written once
@@ -129,35 +130,40 @@ class Checkpoints:
         return True
 
     def distrust_newest(self) -> None:
-        """After a divergence, which leaves no model that is worth saving."""
+        """Has a restart take the checkpoint before the newest, as after a divergence."""
         if self._previous.exists() and not self._collapsed.exists():
             write_atomically(self._collapsed, self.encode({}), private=True)
 
     def encode(self, tensors: Mapping[str, Array], **metadata: str) -> TensorFile:
+        """A file of these tensors, with the run, the layout and a checksum in its metadata."""
         metadata |= self._identity | {"format": str(FORMAT)}
         return TensorFile(tensors, metadata | {"crc32": _checksum(tensors, metadata)})
 
     def read(self, path: Path) -> tuple[dict[str, Array], dict[str, str]]:
+        """A file that `encode` made. Raises StorageError if it is damaged or another's."""
         try:
             with safe_open(path, "numpy") as file:
                 metadata = file.metadata() or {}
                 tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         except (SafetensorError, OSError, TypeError, ValueError) as error:
-            raise UnusableError(f"{path.name} is cut short or unreadable ({error})") from None
+            raise StorageError(f"{path.name} is cut short or unreadable ({error})") from None
         version, stated = metadata.get("format", ""), metadata.pop("crc32", None)
         # If this format's checksum fits, another number there is damage and no newer format.
         covered = None if version == "1" else metadata | {"format": str(FORMAT)}
         if stated != _checksum(tensors, covered):
             if version.isdecimal() and int(version) > FORMAT:
                 raise ConfigError(f"{path} is from a newer release. Upgrade beer-flwr.")
-            raise UnusableError(f"{path.name} is damaged: its checksum does not match")
+            raise StorageError(f"{path.name} is damaged: its checksum does not match")
         if any(metadata.get(key) != value for key, value in self._identity.items()):
-            raise UnusableError("it is of another run, or of a model with other tensors")
+            raise StorageError("it is of another run, or of a model with other tensors")
         return tensors, metadata
 
 
 def newest_tensors(state: Path, run: str, layout: Layout) -> tuple[int, dict[str, Array]] | None:
-    """Of an earlier run's checkpoint, with its round. Release 0.1.0 did not describe its layout."""
+    """The round and the tensors of an earlier run's checkpoint, whose layout may be another.
+
+    A checkpoint of release 0.1.0 does not describe its layout, and is tried with `layout`.
+    """
     layouts = []  # One file's description may be damaged.
     for path in Checkpoints(state, run, layout).paths():
         with (
@@ -173,7 +179,7 @@ def newest_tensors(state: Path, run: str, layout: Layout) -> tuple[int, dict[str
 
 
 def _checksum(tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = None) -> str:
-    """Of the values. With `metadata`, also of that and of the tensors' names, types and shapes."""
+    """The CRC-32 of the values, and with `metadata` also of that and of the tensors' headers."""
     header = [metadata, {key: (array.dtype.name, array.shape) for key, array in tensors.items()}]
     crc = zlib.crc32(json.dumps(header, sort_keys=True).encode()) if metadata else 0
     for key in sorted(tensors):

@@ -7,7 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from beer_flwr.core.layout import Array, Model
-from beer_flwr.fleet.checkpoints import Checkpoints, UnusableError
+from beer_flwr.errors import StorageError
+from beer_flwr.fleet.checkpoints import Checkpoints
 from beer_flwr.fleet.storage import write_atomically
 from beer_flwr.protocol.coordinator.ranking import MOST_KEPT, own_score
 from beer_flwr.wire import beer_pb2 as pb
@@ -29,7 +30,7 @@ class EvaluatedModels:
         for path in checkpoints.folder.glob("evaluated-*.safetensors"):
             try:
                 metadata = checkpoints.read(path)[1]
-            except UnusableError as error:
+            except StorageError as error:
                 log.warning("ignoring the evaluated model %s: %s", path, error)
                 continue
             round_, metrics = int(metadata["round"]), json.loads(metadata["metrics"])
@@ -37,6 +38,7 @@ class EvaluatedModels:
 
     @property
     def kept(self) -> list[pb.Evaluation]:
+        """The metrics of the models that it has, by round."""
         return [each for _, each in sorted(self._kept.copy().items())]
 
     def put(self, evaluation: pb.Evaluation, model: Model) -> None:
@@ -49,7 +51,7 @@ class EvaluatedModels:
         self._kept[evaluation.round] = evaluation
 
     def get(self, round_: int, frozen: Mapping[str, Array]) -> Model | None:
-        with suppress(UnusableError):
+        with suppress(StorageError):
             tensors = self._checkpoints.read(self._path(round_))[0]
             return Model(tensors["x"], tensors["buffers"], frozen)
         return None

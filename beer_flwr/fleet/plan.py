@@ -29,12 +29,12 @@ _FIRST_DEFAULTS = {
 
 
 def relay_names(fleet: Fleet) -> list[str]:
-    """In the fleet's first plan."""
+    """The relays' names in the fleet's first plan."""
     return [relay.name for relay in name_relays(fleet.file.fleet.relays, [])]
 
 
 def task_digest(fleet: Fleet, code: Mapping[str, bytes]) -> str:
-    """Of all that a node's bundle says about what to train."""
+    """A hash of all that a node's bundle says about what to train."""
     files = {name: hashlib.sha256(text).hexdigest() for name, text in code.items()}
     task = [fleet.task.use, fleet.file.task.options, fleet.training.seed, files]
     if fleet.file.privacy:
@@ -43,7 +43,7 @@ def task_digest(fleet: Fleet, code: Mapping[str, bytes]) -> str:
 
 
 def make_plan(fleet: Fleet, earlier_relays: Sequence[pb.RelayAddress] = ()) -> pb.Plan:
-    """The caller gives it a run, a revision, the task's digest and the certificates."""
+    """A plan with the fleet file's settings, still without a run, a revision and a roster."""
     section, spectrum = fleet.file.fleet, fleet.topology.spectrum
     direction, _, metric = (section.best_by or "").partition(":")
     plan = pb.Plan(
@@ -78,7 +78,10 @@ def make_plan(fleet: Fleet, earlier_relays: Sequence[pb.RelayAddress] = ()) -> p
 
 
 def inherit_trainings(plan: pb.Plan, earlier: pb.Plan) -> None:
-    """Puts those of an earlier plan of the same run first. A run that has none never gets any."""
+    """Lists the run's earlier `[training]` settings before the plan's own, so nodes accept both.
+
+    A run of release 0.3.0 has no such list, and never gets one.
+    """
     added = [each for each in plan.trainings if earlier.trainings and each not in earlier.trainings]
     trainings = pb.Plan(trainings=[*earlier.trainings, *added]).trainings
     del plan.trainings[:]
@@ -86,7 +89,7 @@ def inherit_trainings(plan: pb.Plan, earlier: pb.Plan) -> None:
 
 
 def next_plan(fleet: Fleet, digest: str, old: pb.Plan, runs: list[pb.Plan]) -> pb.Plan:
-    """Of the first of `runs` that it can go on with, or else of a new one. It has no roster yet."""
+    """The plan after `old`, less its roster: for the first of `runs` that fits, or a new run."""
     fitting = ((run, as_in_run(fleet, run)) for run in runs if run.task_digest == digest)
     run, going_on = next((pair for pair in fitting if pair[1]), (None, None))
     plan = make_plan(going_on or fleet, old.relays)
@@ -103,8 +106,8 @@ def next_plan(fleet: Fleet, digest: str, old: pb.Plan, runs: list[pb.Plan]) -> p
     return plan
 
 
-def ends_run(old: pb.Plan, new: pb.Plan) -> list[str]:
-    """What has changed that cannot in mid-run, without the "auto" values that only follow it."""
+def run_ending_changes(old: pb.Plan, new: pb.Plan) -> list[str]:
+    """The changes that cannot be made in mid-run, less the "auto" values that follow from them."""
     was, now = asdict(decode_training(old.training)), asdict(decode_training(new.training))
     free = {*LIVE_KEYS, *(set(old.automatic) & set(new.automatic))}
     keys = [key for key in was if was[key] != now[key] and key not in free]
@@ -117,7 +120,7 @@ def ends_run(old: pb.Plan, new: pb.Plan) -> list[str]:
 
 
 def keyless_warning(plan: pb.Plan) -> str:
-    """Release 0.1.0 recorded no keys, and the log's key is wrapped with a node's own."""
+    """A warning for nodes of release 0.1.0 whose keys are unknown, and so get no log key."""
     keyless = [name for name, key in zip(plan.nodes, plan.keys, strict=False) if not key]
     return (
         f"The admin bundle has no key on record for {some(keyless)}, which therefore cannot train "
@@ -127,7 +130,7 @@ def keyless_warning(plan: pb.Plan) -> str:
 
 
 def require_sendable(plan: pb.Plan) -> None:
-    """A plan travels in one frame. A fleet with a larger one could never revoke a device."""
+    """Refuses a plan that does not fit a frame, since its fleet could never revoke a device."""
     if plan.ByteSize() + KEY_BYTES * len(plan.nodes) > _MAX_PLAN_BYTES:
         edges = f" and {len(plan.edges):,} edges" * bool(plan.edges)
         raise ConfigError(
@@ -158,7 +161,7 @@ def as_in_run(fleet: Fleet, old: pb.Plan) -> Fleet | None:
 
 
 def upgrade(plan: pb.Plan) -> None:
-    """A plan of format 1 has the defaults of its release in place of "auto"."""
+    """Marks as "auto" what a plan of release 0.1.0 has at that release's defaults."""
     was = decode_training(plan.training)
     plan.topology = "ring"
     plan.automatic[:] = ["topology", "weighting"]

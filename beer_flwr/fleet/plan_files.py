@@ -1,6 +1,13 @@
-"""Plans on disk: the admin's, which it signs as it sends them, and signed ones."""
+"""Plans on disk: the admin's, which it signs as it sends them, signed ones, and their lineage.
 
+A lineage lists the plans that one copy of the admin bundle has written, by short hashes. A revision
+cannot tell two copies apart, since an old one outranks the fleet after a few `beer init`.
+"""
+
+import hashlib
 import json
+from collections.abc import Iterable
+from copy import copy
 from pathlib import Path
 
 from google.protobuf import json_format
@@ -9,6 +16,7 @@ from beer_flwr.fleet.storage import checked_json, damaged, read_versioned
 from beer_flwr.wire import beer_pb2 as pb
 
 FORMAT = 2
+LINEAGE_FORMAT = 2
 SIGNED_FORMAT = 1  # Its signature shows any damage.
 
 
@@ -38,3 +46,23 @@ def read_signed(path: Path) -> pb.SignedPlan:
         return json_format.ParseDict(document["signed"], pb.SignedPlan())
     except (json_format.ParseError, KeyError):
         raise damaged(path) from None
+
+
+def plan_mark(plan: pb.Plan) -> str:
+    """The hash that stands for a plan in a lineage."""
+    rest = copy(plan)
+    rest.ClearField("roster")
+    roster = json.dumps(sorted(plan.roster.items())).encode()
+    return hashlib.sha256(rest.SerializeToString() + roster).hexdigest()[:16]
+
+
+def lineage_json(marks: Iterable[str], *added: pb.Plan) -> bytes:
+    plans = dict.fromkeys([*marks, *map(plan_mark, added)])
+    return checked_json({"format": LINEAGE_FORMAT, "plans": [*plans]})
+
+
+def read_lineage(path: Path) -> list[str]:
+    marks = read_versioned(path, LINEAGE_FORMAT, checked_from=2).get("plans")
+    if not isinstance(marks, list):
+        raise damaged(path)
+    return marks

@@ -12,13 +12,19 @@ from beer_flwr.errors import ConfigError
 from beer_flwr.fleet import bundle as files
 from beer_flwr.fleet import flower_script
 from beer_flwr.fleet.bundle import Bundle, Manifest, NodeSettings, RelayAddress, read_manifest
-from beer_flwr.fleet.bundle_contents import BundleContents, manifest_json
-from beer_flwr.fleet.certificates import identify, issue, new_authority
+from beer_flwr.fleet.bundle_contents import Files, bundle_contents, manifest_json
+from beer_flwr.fleet.certificates import KeyPair, identify, issue, new_authority
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.fleet.plan import ends_run, next_plan, require_sendable, task_digest, upgrade
+from beer_flwr.fleet.plan import (
+    next_plan,
+    require_sendable,
+    run_ending_changes,
+    task_digest,
+    upgrade,
+)
 from beer_flwr.fleet.plan_files import plan_json
 from beer_flwr.fleet.roster import ADMIN, Holder, enrol, holders
-from beer_flwr.fleet.start import Wanted
+from beer_flwr.fleet.start import StartFrom
 from beer_flwr.fleet.storage import read_bytes, write_atomically, writing
 from beer_flwr.protocol.identity import Identity, Role
 from beer_flwr.protocol.plans import moved_relays
@@ -27,6 +33,7 @@ from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.signatures import PublicKey
 
 _MANY_BUNDLES = 200
+_SECRET_FILES = (files.KEY_FILE, files.AUTHORITY_KEY_FILE, files.START_FILE, flower_script.FILE)
 
 
 @dataclass
@@ -34,18 +41,21 @@ class Provisioned:
     """What changed. Bundles are named by their path within the output folder."""
 
     fleet: Fleet  # with what a Flower app has decided
-    run: str = ""
-    plan: pb.Plan = field(default_factory=pb.Plan)
-    first: bool = False
-    new_run: bool = False
-    causes: list[str] = field(default_factory=list)  # the changes that made it a new run
-    replaces: str = ""  # the run that was applied last, if it is another
-    plan_changed: bool = False
+    plan: pb.Plan
+    first: bool
+    new_run: bool
+    causes: list[str]  # the changes that made it a new run
+    replaces: str  # the run that was applied last, if it is another
+    plan_changed: bool
+    revoked: list[str]
+    moved: dict[str, str]  # relays, with their new addresses
     created: list[str] = field(default_factory=list)
     updated: list[str] = field(default_factory=list)  # nodes whose copy is now out of date
     elsewhere: list[str] = field(default_factory=list)  # on the roster, but moved away
-    revoked: list[str] = field(default_factory=list)
-    moved: dict[str, str] = field(default_factory=dict)  # relays, with their new addresses
+
+    @property
+    def run(self) -> str:
+        return self.plan.run
 
 
 def bundle_path(out: Path, role: Role, name: str = ADMIN) -> Path:
@@ -72,15 +82,15 @@ def provision(
         str(files.TASK_FOLDER / path.relative_to(fleet.task.folder)): read_bytes(path)
         for path in (fleet.task.files() if copy_task else ())
     }
-    derived = {}  # from the task and the rounds, so a change in it alone starts no new run
+    digest = task_digest(fleet, code)  # An app's script follows from this and the rounds.
     if copy_task and fleet.task.kind == "flower":
         fleet, script = flower_script.with_its_script(fleet)
-        derived[str(Path(files.TASK_FOLDER, flower_script.FILE))] = script
+        code[str(Path(files.TASK_FOLDER, flower_script.FILE))] = script
     for name in set(renew) - requests.keys():
         folder = bundle_path(out, "node", name)
         if folder.exists() and not (folder / files.KEY_FILE).exists():
             raise ConfigError(f"--renew: {name} makes its own key. Pass its new --request instead.")
-    start = Wanted.of(fleet)
+    start = StartFrom(fleet)
     if not bundle_path(out, "admin").exists():
         start.planned(None, [])  # a mistake there must not leave half a fleet behind
     admin = _admin_bundle(fleet, out)
@@ -91,7 +101,7 @@ def provision(
 
     # A new run that was written but never applied must not make the fleet's own run look old.
     runs = [] if new_run else [*filter(start.allows, (old, applied))]
-    plan = next_plan(fleet, task_digest(fleet, code), old, runs)
+    plan = next_plan(fleet, digest, old, runs)
     going_on = next((run for run in runs if run.run == plan.run), None)
     plan.MergeFrom(pb.Plan(start=start.planned(going_on, [old, applied])))
 
@@ -102,37 +112,53 @@ def provision(
     issued = enrol(
         plan, old, authority, requests=requests, renew=renew, on_file=on_file, track=track
     )
-    result = Provisioned(fleet, plan.run, plan, first=not old.run, plan_changed=plan != old)
-    result.new_run = plan.run not in (old.run, applied.run)
-    result.replaces = applied.run if applied.run != plan.run else ""
-    if result.new_run and not (result.first or new_run):
-        result.causes = ends_run(old, plan) + ["training.start-from"] * (not start.allows(old))
-    result.revoked = sorted(Identity(n, None).name for n in old.roster if n not in plan.roster)
-    result.moved = moved_relays(old, plan)
-    plan.revision += result.plan_changed
+    is_changed, is_new = plan != old, plan.run not in (old.run, applied.run)
+    plan.revision += is_changed
     require_sendable(plan)
-
-    bundles = BundleContents(
-        fleet, admin, authority, plan, applied, code | derived, start.content, copy_task=copy_task
+    causes = run_ending_changes(old, plan) + ["training.start-from"] * (not start.allows(old))
+    result = Provisioned(
+        fleet,
+        plan,
+        first=not old.run,
+        new_run=is_new,
+        causes=causes if is_new and old.run and not new_run else [],
+        replaces=applied.run if applied.run != plan.run else "",
+        plan_changed=is_changed,
+        revoked=sorted(Identity(n, None).name for n in old.roster if n not in plan.roster),
+        moved=moved_relays(old, plan),
     )
+
+    bundles = bundle_contents(fleet, admin, plan, applied, code, start.content, copy_task=copy_task)
     # One sync of all files is far quicker than thousands. The admin's bundle, the record, is last.
     sync_each = len(plan.nodes) < _MANY_BUNDLES or not hasattr(os, "sync")
-    for role, name in track([*holders(plan)], "bundles"):
-        if role == "admin" and not sync_each and result.plan_changed:
+    for holder, (manifest, contents) in zip(track(holders(plan), "bundles"), bundles, strict=True):
+        if manifest.role == "admin" and not sync_each and is_changed:
             os.sync()
-        folder = bundle_path(out, role, name)
+        folder, keys = bundle_path(out, *holder), issued.get(holder)
         label = folder.relative_to(out).as_posix()
-        keys = issued.get((role, name))
         if not keys and not folder.exists():
             result.elsewhere.append(label)
             continue
-        manifest, contents = bundles.bundle(role, name, keys)
         if keys or result.first:
             result.created.append(label)
         elif manifest.node and _is_outdated(folder, manifest.node, contents.get(files.START_FILE)):
             result.updated.append(label)
-        _write_changes(folder, contents, sync=sync_each or role != "node")
+        contents = _whole(manifest, contents, authority, keys)
+        _write_changes(folder, contents, sync=sync_each or manifest.role != "node")
     return result
+
+
+def _whole(manifest: Manifest, contents: Files, authority: KeyPair, keys: KeyPair | None) -> Files:
+    """All of a bundle's files, with any new keys first and the manifest last."""
+    new = (
+        {files.KEY_FILE: keys.key or None, files.CERTIFICATE_FILE: keys.certificate} if keys else {}
+    )
+    return {
+        files.AUTHORITY_FILE: authority.certificate,
+        **new,
+        **contents,
+        files.MANIFEST_FILE: manifest_json(manifest),
+    }
 
 
 def _admin_bundle(fleet: Fleet, out: Path) -> Bundle:
@@ -156,15 +182,8 @@ def _admin_bundle(fleet: Fleet, out: Path) -> Bundle:
     identity = identify(keys.certificate)
     plan = pb.Plan(roster={identity.dns_name: identity.fingerprint or ""})
     shutil.rmtree(partial, ignore_errors=True)
-    contents = {
-        files.AUTHORITY_FILE: authority.certificate,
-        files.AUTHORITY_KEY_FILE: authority.key,
-        files.KEY_FILE: keys.key,
-        files.CERTIFICATE_FILE: keys.certificate,
-        files.PLAN_FILE: plan_json(plan),
-        files.MANIFEST_FILE: manifest_json(manifest),
-    }
-    _write_changes(partial, contents)
+    contents = {files.AUTHORITY_KEY_FILE: authority.key, files.PLAN_FILE: plan_json(plan)}
+    _write_changes(partial, _whole(manifest, contents, authority, keys))
     with writing(path):
         partial.rename(path)
     return Bundle.load(path, "admin")
@@ -181,9 +200,7 @@ def _is_outdated(folder: Path, settings: NodeSettings, start: bytes | None) -> b
     return True
 
 
-def _write_changes(
-    folder: Path, contents: Mapping[str, bytes | None], *, sync: bool = True
-) -> None:
+def _write_changes(folder: Path, contents: Files, *, sync: bool = True) -> None:
     """Writes the files whose content differs, and removes those whose content is None."""
     for name, content in contents.items():
         path = folder / name
@@ -191,6 +208,4 @@ def _write_changes(
             with writing(path):
                 path.unlink(missing_ok=True)
         elif not path.exists() or read_bytes(path) != content:
-            secret = name in (files.KEY_FILE, files.AUTHORITY_KEY_FILE, files.START_FILE)
-            secret |= path.name == flower_script.FILE  # it holds a model
-            write_atomically(path, content, private=secret, sync=sync)
+            write_atomically(path, content, private=path.name in _SECRET_FILES, sync=sync)

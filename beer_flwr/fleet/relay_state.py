@@ -22,13 +22,15 @@ FORMAT = 3
 
 
 class RelayStore:
+    """Reads and writes relay.json, which belongs to one relay of one fleet."""
+
     def __init__(self, folder: Path, bundle: Bundle) -> None:
         self._path = folder / "relay.json"
         self._bundle = bundle
         self._owner = f"{bundle.name} of fleet {bundle.manifest.fleet}"
 
     def earlier_plan(self) -> pb.SignedPlan | None:
-        """That of the run which the bundle's would replace, if no state tells how that stands."""
+        """The plan of the run that the bundle's plan would replace, if the relay has no state."""
         if self._path.exists() or not (self._bundle.path / EARLIER_PLAN_FILE).exists():
             return None
         return self._bundle.signed_plan(EARLIER_PLAN_FILE)[0]
@@ -72,7 +74,7 @@ class RelayStore:
         return state
 
     def _harm_of(self, plan: pb.Plan, state: pb.RelayState) -> str:
-        """What `beer apply` would refuse to do unasked, a restart must not do either."""
+        """Why the bundle's plan must wait, if so. A restart may do no more than `beer apply`."""
         old, membership = state.plan, state.membership
         if not old.run:
             return ""
@@ -92,7 +94,7 @@ class RelayStore:
 
 
 def _upgrade(state: pb.RelayState, old_recipe: dict[str, Any]) -> None:
-    """Format 1 had members that spoke version 1, and closed a run in many rounds."""
+    """Adapts a state of release 0.1.0, which closed a run in many rounds and had no keys."""
     membership = state.membership
     if not old_recipe:
         return

@@ -1,6 +1,6 @@
 """The certificates of the next plan: those that stay, and those that are issued for it."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.certificates import KeyPair, identify, issue, public_key
@@ -14,11 +14,17 @@ ADMIN = "admin"
 Holder = tuple[Role, str]
 
 
-def holders(plan: pb.Plan) -> Iterator[Holder]:
-    """Everyone who gets a certificate and a bundle under this plan."""
-    yield from (("relay", relay.name) for relay in plan.relays)
-    yield from (("node", name) for name in plan.nodes)
-    yield "admin", ADMIN  # last: its plan is the record of what was issued
+def holders(plan: pb.Plan) -> list[Holder]:
+    """Everyone who gets a certificate and a bundle under this plan.
+
+    The admin is last, since its plan is the record of what was issued.
+    """
+    names: dict[Role, Iterable[str]] = {
+        "relay": [relay.name for relay in plan.relays],
+        "node": plan.nodes,
+        "admin": [ADMIN],
+    }
+    return [(role, name) for role in names for name in names[role]]
 
 
 def enrol(
@@ -43,7 +49,7 @@ def enrol(
     keys = {dns_name(name, "node"): key for name, key in zip(old.nodes, old.keys, strict=False)}
     keys[dns_name(ADMIN, "admin")] = old.admin_key
     relays = {relay.name: relay for relay in plan.relays}
-    for role, name in track([*holders(plan)], "certificates"):
+    for role, name in track(holders(plan), "certificates"):
         listed = dns_name(name, role)
         own_key = requests.get(name) if role == "node" else None
         if listed in old.roster and not keys.get(listed) and role != "relay":

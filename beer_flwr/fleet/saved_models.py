@@ -63,7 +63,10 @@ def fitted(
     source: str,
     without: Sequence[str] = (),
 ) -> Model:
-    """`own` keeps the frozen tensors that `saved` lacks, and those that `without` matches."""
+    """A copy of `own` with the values of the `saved` tensors, which are matched by name.
+
+    It keeps its frozen tensors that `saved` lacks, and those that a pattern in `without` matches.
+    """
     # A file may hold tied weights under any one of their names.
     tied = {t.name: saved[key] for t in layout.tensors for key in t.aliases if key in saved}
     saved = {
@@ -105,7 +108,7 @@ def _matches(tensor: Tensor, patterns: Sequence[str]) -> bool:
 
 
 def _stays(tensor: Tensor, saved: Mapping[str, Array]) -> bool:
-    """Tables of integers and masks belong to the code. A layout holds them in another form."""
+    """Whether a frozen tensor keeps its value. Tables of integers and masks belong to the code."""
     array = saved.get(tensor.name)
     constant = array is None or array.dtype.kind != "f" or not is_finite(array)
     return tensor.role is Role.FROZEN and constant

@@ -62,7 +62,7 @@ def _check_relays(addresses: list[str]) -> list[str]:
 
 
 def _check_ranking(text: str) -> str:
-    """With its direction, as in "max:accuracy"."""
+    """The metric with its direction, as in "max:accuracy"."""
     direction, _, metric = text.partition(":")
     if direction.strip().lower() in ("max", "min") and metric.strip():
         return f"{direction.strip().lower()}:{metric.strip()}"

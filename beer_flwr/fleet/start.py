@@ -1,12 +1,11 @@
 """`training.start-from`: what the plan says of it, and the model that a node then begins with.
 
-Only a few nodes hold the saved model. One of them seeds the run, and the rest join as usual.
+Only a few nodes hold the saved model. The run begins from one of them, and the rest download it.
 """
 
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from beer_flwr.core.layout import Layout, Model
@@ -26,42 +25,33 @@ _KEY = "training.start-from"
 _MOST_RUNS = 8
 
 
-@dataclass(frozen=True)
-class Wanted:
+class StartFrom:
     """What a fleet file asks for. `content` is None unless it names a file that is there."""
 
-    fleet: Fleet
-    content: bytes | None
-    digest: bytes
-
-    @classmethod
-    def of(cls, fleet: Fleet) -> "Wanted":
-        source = fleet.file.training.start_from
-        if source in ("", LAST) or not Path(source).is_file():
-            return cls(fleet, None, b"")
-        content = read_bytes(Path(source))
-        decode_tensors(content, f"{_KEY}: {source}")
-        return cls(fleet, content, hashlib.sha256(content).digest())
-
-    @property
-    def _source(self) -> str:
-        return self.fleet.file.training.start_from
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._source = fleet, fleet.file.training.start_from
+        is_there = self._source not in ("", LAST) and Path(self._source).is_file()
+        self.content = read_bytes(Path(self._source)) if is_there else None
+        self._digest = b""
+        if self.content is not None:
+            decode_tensors(self.content, f"{_KEY}: {self._source}")
+            self._digest = hashlib.sha256(self.content).digest()
 
     def allows(self, run: pb.Plan) -> bool:
         """Whether that run can go on. Its file may have been deleted since it began."""
         if self._source == LAST:
             return bool(run.start.runs)
         if self.content is not None:
-            return self.digest == run.start.digest
+            return self._digest == run.start.digest
         return not self._source or (
             run.start.name == Path(self._source).name and not run.start.runs
         )
 
     def planned(self, run: pb.Plan | None, earlier: Sequence[pb.Plan]) -> pb.Start | None:
-        """For `run`, which goes on, or else for a new one after the `earlier` plans."""
+        """The plan's `start`: for `run`, which goes on, or else for one after the `earlier`."""
         if not self._source:
             return None
-        names, without = self.fleet.names, self.fleet.file.training.start_without
+        names, without = self._fleet.names, self._fleet.file.training.start_without
         if self._source == LAST:
             # The run before may never have begun: it was not applied, or its code failed at once.
             runs = [name for plan in earlier for name in (plan.run, *plan.start.runs) if name]
@@ -71,19 +61,20 @@ class Wanted:
             return pb.Start(name=LAST, runs=runs, without=without)
         if not run and self.content is None:
             raise _no_file(self._source)
-        allowed = self.fleet.file.fleet.aggregators
-        if allowed and self.fleet.training.algorithm == MESH:  # Only they can begin the log.
+        allowed = self._fleet.file.fleet.aggregators
+        if allowed and self._fleet.training.algorithm == MESH:  # Only they can begin the log.
             names = [name for name in names if name in allowed]
         holders = [name for name in (run.start.holders if run else ()) if name in names]
         if not holders and self.content is not None:
-            holders = names[: 1 + (len(self.fleet.names) > 2)]  # a spare, but never every device
-        digest = run.start.digest if run else self.digest
-        name = Path(self._source).name
-        return pb.Start(name=name, digest=digest, holders=holders, without=without)
+            holders = names[: 1 + (len(self._fleet.names) > 2)]  # a spare, but never every device
+        digest = run.start.digest if run else self._digest
+        return pb.Start(
+            name=Path(self._source).name, digest=digest, holders=holders, without=without
+        )
 
 
 def require_file(fleet: Fleet) -> Path | None:
-    """For a simulation, which has no earlier run."""
+    """The file that a simulation starts from, if any. It refuses "last", and a missing file."""
     source = fleet.file.training.start_from
     if source == LAST:
         raise ConfigError(f"{_KEY}: a simulation has no last run. Name a run's model.safetensors.")
@@ -93,6 +84,7 @@ def require_file(fleet: Fleet) -> Path | None:
 
 
 def simulated_start(fleet: Fleet, layout: Layout, own: Model) -> Model:
+    """The model that a simulation's nodes begin with. `own` is the task's initial one."""
     if not (path := require_file(fleet)):
         return own
     source = f"{_KEY}: {path}"

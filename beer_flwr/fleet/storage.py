@@ -121,7 +121,7 @@ class TensorFile:
 
 def write_atomically(
     path: Path,
-    content: bytes | list[bytes | memoryview] | TensorFile,
+    content: bytes | TensorFile,
     *,
     private: bool = False,
     keep_old_as: Path | None = None,
@@ -139,8 +139,7 @@ def write_atomically(
         partial.unlink(missing_ok=True)
         try:
             with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                if not isinstance(content, TensorFile):
-                    file.writelines([content] if isinstance(content, bytes) else content)
+                file.write(content if isinstance(content, bytes) else b"")
             if isinstance(content, TensorFile):
                 _save(content, partial)
             if sync:

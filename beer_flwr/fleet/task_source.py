@@ -50,7 +50,7 @@ class TaskSource:
 
     @property
     def use(self) -> str:
-        """As a `task.use` value that is relative to `folder`."""
+        """The task as a `task.use` value that is relative to `folder`."""
         return "flower:." if self.kind == "flower" else f"{self.name}:{self.factory}"
 
     @property

@@ -74,7 +74,7 @@ def aggregators(status: pb.StatusResponse) -> list[str]:
 
 def traffic(status: pb.StatusResponse) -> dict[str, tuple[int, int]] | None:
     """The bytes that an ordinary member, the busiest aggregator and the mean member report."""
-    reports = [(node.aggregates, node.report) for node in status.nodes if node.member]
+    reports = [(node.aggregates, node.report) for node in status.nodes]
     members, aggregators = (
         [(r.bytes_sent, r.bytes_received) for role, r in reports if role == kind and r.bytes_sent]
         for kind in (False, True)
@@ -87,10 +87,10 @@ def traffic(status: pb.StatusResponse) -> dict[str, tuple[int, int]] | None:
 
 
 def final_models(status: pb.StatusResponse) -> list[list[str]]:
-    """The finished members, grouped by the digests of their models. The leader's group is first."""
+    """The finished nodes, grouped by the digests of their models. The leader's group is first."""
     groups = defaultdict(list)
     for node in status.nodes:
-        if node.member and node.report.digest and node.report.round >= status.recipe.rounds:
+        if node.report.digest and node.report.round >= status.recipe.rounds:
             groups[node.report.digest].append(node.name)
     return sorted(groups.values(), key=lambda names: (status.leader not in names, -len(names)))
 

@@ -82,6 +82,7 @@ tests:
       - {series: 'beer_node_flag{job="beer",node="c",flag="diverged"}', values: 1x40}
       - {series: 'beer_node_flag{job="beer",node="d",flag="budget_spent"}', values: 1x40}
       - {series: 'beer_rejected_messages_total{job="beer"}', values: 0x30 1x9}
+      - {series: 'beer_final_models{job="beer"}', values: 2x40}
       - {series: 'beer_evaluation{job="beer",metric="accuracy"}', values: 0.86x40}
       - {series: 'beer_best_evaluation{job="beer",metric="accuracy"}', values: 0.9x40}
     promql_expr_test:
@@ -94,6 +95,7 @@ tests:
           - {labels: '{alertname="BeerNodeDiverged",node="c"}', value: 1}
           - {labels: '{alertname="BeerPrivacyBudgetSpent",node="d"}', value: 1}
           - {labels: '{alertname="BeerMessagesRejected"}', value: 1}
+          - {labels: '{alertname="BeerFinalModelsDiffer"}', value: 1}
           - {labels: '{alertname="BeerAccuracyDropped"}', value: 1}
     alert_rule_test:
       - alertname: BeerNodesMissing

@@ -89,6 +89,12 @@ groups:
         annotations:
           summary: Nodes reject altered or outdated messages. If no relay lost its state, suspect one.
 
+      - alert: BeerFinalModelsDiffer
+        expr: max by (job) (beer_final_models) > 1
+        labels: {severity: critical}
+        annotations:
+          summary: Members have finished with different models. `beer status` names the faulty ones.
+
       - alert: BeerAccuracyDropped
         expr: >
           max by (job, metric) (

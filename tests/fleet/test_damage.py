@@ -46,7 +46,7 @@ def assert_noticed(path, read):
         ("nodes/node-0", "ca.pem", lambda bundle: bundle.authority),
         ("relays/relay-0", "signed-plan.json", Bundle.signed_plan),
         ("admin", "plan.json", Bundle.plan),
-        ("admin", "lineage.json", lambda bundle: bundle.lineage().json()),
+        ("admin", "lineage.json", Bundle.lineage),
     ],
 )
 def test_in_a_bundle(deployment, folder, file, read):

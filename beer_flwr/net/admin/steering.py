@@ -8,7 +8,7 @@ from copy import copy
 from beer_flwr.errors import BeerError, ConfigError, UnreachableError, suggestion
 from beer_flwr.fleet.bundle import APPLIED_PLAN_FILE, LINEAGE_FILE, PLAN_FILE
 from beer_flwr.fleet.plan import inherit_trainings, keyless_warning
-from beer_flwr.fleet.plan_files import plan_json
+from beer_flwr.fleet.plan_files import lineage_json, plan_json
 from beer_flwr.fleet.storage import write_atomically
 from beer_flwr.net.admin.admin import Admin
 from beer_flwr.protocol.charter import sign_plan
@@ -149,8 +149,8 @@ class Steering:
     def _keep(self, plan: pb.Plan, ancestor: pb.Plan) -> None:
         """Stores a plan as the bundle's newest. That comes before sending it, so that no revision
         is ever signed twice."""
-        lineage = self._bundle.lineage().add(ancestor, plan)
-        write_atomically(self._bundle.path / LINEAGE_FILE, lineage.json())
+        lineage = lineage_json(self._bundle.lineage(), ancestor, plan)
+        write_atomically(self._bundle.path / LINEAGE_FILE, lineage)
         write_atomically(self._bundle.path / PLAN_FILE, plan_json(plan))
         self._admin.plan = plan
 
