@@ -192,7 +192,8 @@ def test_pulls_in_mid_run(deployment, tmp_path, topology):
     assert downloads == (1 if topology == "complete" else 3)
 
     if topology == "ring":
-        folder, status = RunFolder.create(tmp_path / "cut"), asyncio.run(admin.status())
+        folder = RunFolder.create(tmp_path / "cut")
+        status = asyncio.run(admin.status(with_plan=True))
         status.nodes[1].relay = status.nodes[2].relay = ""  # as when their relay has just died
         with (
             mock.patch.object(admin, "status", return_value=status),
