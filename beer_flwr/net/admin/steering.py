@@ -65,7 +65,7 @@ class Steering:
             await self.stop()
         elif replaces:
             self._say(f"No device can finish run {before.run} now. Each keeps its checkpoint.")
-        await self._send(plan, replace_run=replace_run)
+        await self._send(self._admin.plan, replace_run=replace_run)  # A stop has renumbered it.
         self._say("Applied.")
         with suppress(UnreachableError):
             await self._tell_schedule(before)

@@ -52,7 +52,8 @@ class Fading:
             if report.HasField("estimate_since"):
                 is_lost |= report.estimate_since > self._began_in.get(name, report.estimate_since)
                 self._began_in[name] = report.estimate_since
-        stale = [name for name, last in self._heard_in.items() if last < since]
+        known = self._register.attendance  # A node that was revoked is not, and will not return.
+        stale = [n for n, last in self._heard_in.items() if last < since or n not in known]
         for name in stale:
             del self._heard_in[name]
         return is_lost or bool(stale)
