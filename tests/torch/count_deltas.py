@@ -3,16 +3,16 @@
 import runpy
 import sys
 
-from beer_flwr.protocol import on_mesh
+from beer_flwr.protocol.node.mesh import tree_links
 
 
-def counted(*arguments, encode=on_mesh.encode_delta, **options):
+def counted(*arguments, encode=tree_links.encode_delta, **options):
     parcels.append(encode(*arguments, **options))
     return parcels[-1]
 
 
 parcels = []
-on_mesh.encode_delta = counted
+tree_links.encode_delta = counted
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
 print("payloads:", sum(sum(parcel.header.sizes) for parcel in parcels))
