@@ -27,7 +27,7 @@ _SIGNATURES = {
     "code": [*[c_void_p] * 3, *[c_int64] * 2, c_void_p, c_int64, c_int],
     # These are called from compressors/lowrank/native.py.
     "lowrank_write": [c_void_p, c_int64, c_void_p, c_void_p, c_int64],
-    "lowrank_add_all": [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_int64],
+    "lowrank_add": [c_void_p, c_void_p, c_int64, c_void_p, c_int64, c_double],
     "lowrank_measure": [c_void_p, c_int64, c_void_p],
     "lowrank_round_line": [c_void_p, c_int64, c_float, c_float, *[c_void_p] * 3],
     "lowrank_quantize": [

@@ -183,21 +183,16 @@ def test_payloads_add_up_by_their_weights():
 
 
 @needs_compiler
-@pytest.mark.parametrize(
-    ("layout", "count"),
-    [(MIXED, 2), (matrix_layout(7, 1100), 2), (matrix_layout(5, 40_000), 12)],
-    ids=["mixed", "several-stretches", "more-products-than-may-wait"],
-)
-def test_one_pass_over_many_payloads_gives_the_bits_of_one_after_the_other(layout, count):
-    compressor, kinds = LowRank(layout, 0.98), ("products", "zeros", "cauchy", "large", "products")
-    payloads = [compressor.compress(draw(kind, layout), SEED, {}) for kind in kinds]
-    payloads += payloads[:1] * count
-    weights = np.linspace(0.1, 1, len(payloads)) * [1, 1, 1, 1e-27, 1, *[1] * count]
-    singly, together = (np.full(layout.size(), fill, np.float32) for fill in (0, np.nan))
-    for payload, weight in zip(payloads, weights, strict=True):
-        compressor.add_all(singly, [payload], [weight])
-    compressor.sum_all(together, payloads, weights)
-    assert together.tobytes() == singly.tobytes()
+def test_c_and_numpy_add_the_same_bits_to_rows_of_several_stretches():
+    compressor = LowRank(layout := matrix_layout(7, 1100), 0.98)
+    payloads = [compressor.compress(draw(kind, layout), SEED, {}) for kind in ("products", "large")]
+
+    def total():
+        compressor.sum_all(values := np.full(7700, np.nan, np.float32), payloads, [0.3, 1e-27])
+        return values.tobytes()
+
+    compiled, plain = both_ways(total)
+    assert compiled == plain
 
 
 @needs_compiler

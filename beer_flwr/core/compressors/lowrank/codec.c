@@ -280,39 +280,16 @@ int64_t lowrank_write(const Shape *shapes, int64_t count, Part *parts, uint8_t *
     return c->at;
 }
 
-/* ---- Adding payloads ---- */
+/* ---- Adding a stream ---- */
 
-enum { WAITING_FLOATS = 1 << 20 }; /* bounds the memory of products that wait for their pass */
-
-typedef struct {
-    int64_t bytes, size; /* the first is an address */
-    double weight;
-} Payload;
-
-/* One tensor's sum. Products wait, so that one pass over the tensor adds those of many payloads. */
-typedef struct {
-    float *total;
-    Shape shape;
-    int is_unset;
-    Product *waiting;
-    int64_t count, floats;
-} Sum;
-
-static void flush(Sum *sum) {
-    lowrank_add_products(sum->total, sum->shape, sum->waiting, sum->count, sum->is_unset);
-    sum->count = sum->floats = sum->is_unset = 0;
-}
-
-/* Reads a stream's next part into the sum. Returns 0, INVALID or NO_MEMORY. */
-static int64_t add_part(Sum *sum, Stream *s, double weight, int16_t *levels, uint16_t *sums) {
-    Shape shape = sum->shape;
+/* Adds the next part to its tensor. Returns 0, INVALID or NO_MEMORY. */
+static int64_t add_part(float *total, Shape shape, Stream *s, double weight, int16_t *levels,
+                        uint16_t *sums) {
     int32_t gains[MAX_RANK];
-    int64_t size = shape.rows * shape.columns;
+    int64_t size = shape.rows * shape.columns, fault;
     if (code_bit(&s->coder, 0, &s->exact, 0)) {
-        flush(sum);
-        for (int64_t i = 0; i < size; i++)
-            sum->total[i] += (float)weight * code_float(&s->coder, 0, 0);
-        return is_finite((uint32_t *)sum->total, size) ? 0 : INVALID;
+        for (int64_t i = 0; i < size; i++) total[i] += (float)weight * code_float(&s->coder, 0, 0);
+        return is_finite((uint32_t *)total, size) ? 0 : INVALID;
     }
     int16_t *exponents = levels;
     levels += shape.rows + shape.columns;
@@ -323,46 +300,30 @@ static int64_t add_part(Sum *sum, Stream *s, double weight, int16_t *levels, uin
     code_exponents(s, 0, shape, &part);
     code_factors(s, 0, shape, &part, sums);
     if (s->coder.invalid) return INVALID;
-    if (part.rank) {
-        Product *product = sum->waiting + sum->count;
-        if (!lowrank_make_product(product, shape, &part, weight)) return NO_MEMORY;
-        sum->count++, sum->floats += part.rank * (shape.rows + shape.columns);
-        if (may_overflow(product) || sum->floats > WAITING_FLOATS) flush(sum);
-        if (may_overflow(product) && !is_finite((uint32_t *)sum->total, size)) return INVALID;
-    }
+    if (part.rank && (fault = lowrank_add_factors(total, shape, &part, weight))) return fault;
     int has_direct = code_direct(s, 0, shape, &part, sums);
     if (s->coder.invalid) return INVALID;
-    return has_direct ? flush(sum), lowrank_add_direct(sum->total, shape, &part, weight) : 0;
+    return has_direct ? lowrank_add_direct(total, shape, &part, weight) : 0;
 }
 
-/* Adds the payloads to `total` in order, or to zeros if `from_zero`. Returns the index of one that
- * is invalid, `payload_count` if none is, or NO_MEMORY. */
-int64_t lowrank_add_all(float *total, const Shape *shapes, int64_t count, const Payload *payloads,
-                        int64_t payload_count, int64_t from_zero) {
-    int64_t room = 1, p = 0;
+/* Adds the stream, times `weight`, to its tensors. Returns 0, INVALID or NO_MEMORY. */
+int64_t lowrank_add(float *total, const Shape *shapes, int64_t count, uint8_t *bytes, int64_t size,
+                    double weight) {
+    int64_t room = 1;
     for (const Shape *each = shapes; each < shapes + count; each++) {
         int64_t lines = each->rows + each->columns;
         room = most(room, lines + most(each->rows * each->columns, max_rank(*each) * lines));
     }
     uint16_t *sums = room_for_sums(shapes, count);
     int16_t *levels = malloc(room * sizeof *levels);
-    Stream *streams = malloc(payload_count * sizeof *streams);
-    Product *waiting = malloc(payload_count * sizeof *waiting);
-    int64_t fault = sums && levels && streams && waiting ? 0 : NO_MEMORY;
-    for (; !fault && p < payload_count; p++) {
-        Coder *c = &streams[p].coder;
-        start(streams + p, AT(uint8_t, payloads[p].bytes), payloads[p].size);
-        while (c->at < 4) c->value = c->value << 8 | next_byte(c);
-    }
+    int64_t fault = sums && levels ? 0 : NO_MEMORY;
+    Stream s;
+    start(&s, bytes, size);
+    while (s.coder.at < 4) s.coder.value = s.coder.value << 8 | next_byte(&s.coder);
     for (const Shape *shape = shapes; !fault && shape < shapes + count; shape++) {
-        Sum sum = {total, *shape, from_zero, waiting};
-        for (p = 0; p < payload_count; p++)
-            if ((fault = add_part(&sum, streams + p, payloads[p].weight, levels, sums))) break;
-        flush(&sum);
+        fault = add_part(total, *shape, &s, weight, levels, sums);
         total += shape->rows * shape->columns;
     }
-    if (!fault) /* then only bytes that are left over make one invalid */
-        for (p = 0; p < payload_count && streams[p].coder.at >= payloads[p].size;) p++;
-    free(sums), free(levels), free(streams), free(waiting);
-    return fault == NO_MEMORY ? NO_MEMORY : p;
+    free(sums), free(levels);
+    return !fault && s.coder.at < size ? INVALID : fault; /* no byte may be left over */
 }

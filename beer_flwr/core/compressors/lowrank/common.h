@@ -28,25 +28,10 @@ typedef struct {
 } Part;
 #define AT(type, address) ((type *)(uintptr_t)(address))
 
-/* A part's factors as integers times the units of their lines, `rank` by rows and `rank` by
- * columns, in memory from malloc. */
-typedef struct {
-    float *left, *right, *memory, scale;
-    int64_t rank;
-} Product;
-
-/* Returns whether there was memory for it. */
-int lowrank_make_product(Product *product, Shape shape, const Part *part, double weight);
-/* Adds them in order, to zeros if `from_zero`, in one pass over `total`. Frees their memory. */
-void lowrank_add_products(float *total, Shape shape, const Product *products, int64_t count,
-                          int from_zero);
-/* Returns 0, or INVALID if a sum is not finite. */
+/* Each adds to `total`, and returns 0, INVALID if a sum is not finite, or NO_MEMORY. */
+int64_t lowrank_add_factors(float *total, Shape shape, const Part *part, double weight);
 int64_t lowrank_add_direct(float *total, Shape shape, const Part *part, double weight);
 int is_finite(const uint32_t *values, int64_t size);
-
-/* A product's values are below 2^84 times its scale. Up to 2^100 they are too small to round a
- * finite sum up to infinity. */
-INLINE int may_overflow(const Product *product) { return !(fabsf(product->scale) < 0x1p16f); }
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }

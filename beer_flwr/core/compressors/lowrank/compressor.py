@@ -1,8 +1,7 @@
 """The compressor as the mesh sees it: vectors in, payloads out, and back."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
-from typing import TypeVar
 
 import numpy as np
 
@@ -21,8 +20,6 @@ _ALMOST_ALL = 1 - 1e-6
 _FLUSH_ROUNDS, _FLUSH_SHARE = 25, 0.97  # a flush sends what so many rounds would, up to that
 _LENGTH_BYTES = 4
 
-T = TypeVar("T")
-
 
 class LowRank(Codec):
     """Payloads vary in length. One of exactly four bytes a value holds the values themselves."""
@@ -35,9 +32,11 @@ class LowRank(Codec):
         self.alpha, self._most = share, most
         self._tensors = [tensor for tensor in layout.select(Role.TRAINED) if tensor.size]
         self._shapes = shapes_of(layout)
-        self._shape_table = np.array(self._shapes, np.int64)
         self._starts = [0, *accumulate(shape.size for shape in self._shapes)]
         self._streams = streams_of(self._shapes) or [slice(0, 0)]
+        # The longest are coded first, so that no thread is left alone with one at the end.
+        sizes = [self._starts[run.stop] - self._starts[run.start] for run in self._streams]
+        self._order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
 
     def observe(self, x: Vector, update: Vector, hints: Hints) -> dict[str, int]:
         matrices = zip(self._tensors, self._matrices(x), self._matrices(update), strict=True)
@@ -70,70 +69,40 @@ class LowRank(Codec):
         shares = Shares(min(share, _ALMOST_ALL), min(max(share, self._most), _ALMOST_ALL))
         write = native.write if native.is_built() else stream.write
 
-        def encode(number: int) -> Payload:
+        def encode(number: int) -> tuple[int, Payload]:
             run = self._streams[number]
             parts = [
                 Part(exact=own) if t.name in exact else choose_part(t, own, shares, seed, hints)
                 for t, own in zip(self._tensors[run], matrices[run], strict=True)
             ]
-            return write(self._shapes[run], parts)
+            return number, write(self._shapes[run], parts)
 
         pieces = []
-        for content in self._for_each_stream(encode):
+        for _, content in sorted(in_threads(encode, self._order, self.dimension)):
             pieces += [np.array([content.size], "<u4").view(np.uint8), content]
         del pieces[-2]  # the last stream has no length
         payload = np.concatenate(pieces)
         return z.astype("<f4").view(np.uint8) if 0 < 4 * z.size <= payload.size else payload
 
     def add_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
-        self._add_all(total, payloads, weights, from_zero=False)
-
-    def sum_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
-        self._add_all(total, payloads, weights, from_zero=True)
-
-    def _add_all(
-        self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float], from_zero: bool
-    ) -> None:
         self._require_vector(total)
         if not total.flags.carray:
             raise ValueError("the total must be writable and contiguous")
-        terms = list(zip(payloads, map(float, weights), strict=True))
-        if terms and all(payload.size != 4 * self.dimension for payload in payloads):
-            return self._add_streams(total, terms, from_zero)
-        if from_zero:
-            total.fill(0)
-        for index, (payload, weight) in enumerate(terms):
+        for index, (payload, weight) in enumerate(zip(payloads, weights, strict=True)):
             with payload_number(index):
-                if payload.size != 4 * self.dimension:
-                    self._add_streams(total, [(payload, weight)], from_zero=False)
+                if payload.size == 4 * self.dimension:
+                    expand.add_scaled(total, bits.from_bytes(payload, "<f4"), float(weight))
                 else:
-                    expand.add_scaled(total, bits.from_bytes(payload, "<f4"), weight)
-        return None
+                    self._add_streams(total, self._split(payload), float(weight))
 
-    def _add_streams(
-        self, total: Vector, terms: Sequence[tuple[Payload, float]], from_zero: bool
-    ) -> None:
-        split, add = [], native.add if native.is_built() else expand.add
-        for index, (payload, weight) in enumerate(terms):
-            with payload_number(index):
-                split.append([(content, weight) for content in self._split(payload)])
+    def _add_streams(self, total: Vector, contents: Sequence[Payload], weight: float) -> None:
+        add = native.add if native.is_built() else expand.add
 
-        def add_stream(number: int) -> int:
+        def add_stream(number: int) -> None:
             run = self._streams[number]
-            stretch = total[self._starts[run.start] : self._starts[run.stop]]
-            own = [each[number] for each in split]
-            return add(stretch, self._shape_table[run], own, from_zero=from_zero)
+            add(total[self._starts[run.start] :], self._shapes[run], contents[number], weight)
 
-        if (index := min(self._for_each_stream(add_stream))) < len(terms):
-            with payload_number(index):
-                raise PayloadError("a payload that is malformed, non-finite or overflows")
-
-    def _for_each_stream(self, function: Callable[[int], T]) -> list[T]:
-        """The longest start first, so that no thread is left alone with one at the end."""
-        sizes = [self._starts[run.stop] - self._starts[run.start] for run in self._streams]
-        order = sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True)
-        results = dict(zip(order, in_threads(function, order, self.dimension), strict=True))
-        return [results[number] for number in range(len(sizes))]
+        list(in_threads(add_stream, self._order, self.dimension))
 
     def _split(self, payload: Payload) -> list[Payload]:
         """Its streams. Each but the last comes after its length."""

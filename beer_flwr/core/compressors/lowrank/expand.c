@@ -96,24 +96,11 @@ KERNEL static double to_integers(float *directions, float *coefficients, const d
     return 1 / inverse;
 }
 
-int lowrank_make_product(Product *product, Shape shape, const Part *part, double weight) {
-    int64_t shorter = least(shape.rows, shape.columns), longer = most(shape.rows, shape.columns);
-    int64_t rank = part->rank;
-    double *lines = malloc(rank * longer * sizeof *lines);
-    float *coefficients = lines ? malloc(rank * (longer + shorter) * sizeof(float)) : NULL;
-    if (coefficients) {
-        float *directions = coefficients + rank * longer;
-        expand(lines, part, longer);
-        float scale = weight * to_integers(directions, coefficients, lines, part, shorter, longer);
-        *product = shape.rows > shape.columns
-                       ? (Product){coefficients, directions, coefficients, scale, rank}
-                       : (Product){directions, coefficients, coefficients, scale, rank};
-        to_units(product->left, rank, shape.rows, AT(int16_t, part->exponents[0]));
-        to_units(product->right, rank, shape.columns, AT(int16_t, part->exponents[1]));
-    }
-    free(lines);
-    return coefficients != NULL;
-}
+/* A part's factors as integers times their lines' units: `rank` by rows, and by columns. */
+typedef struct {
+    float *left, *right, scale;
+    int64_t rank;
+} Product;
 
 enum { BAND = 4, STRETCH = 512 }; /* rows and columns that stay in the first cache */
 typedef float Floats8 __attribute__((vector_size(32), aligned(4), may_alias));
@@ -150,30 +137,41 @@ INLINE void add_band(float *total, Shape shape, int64_t row, int rows, int64_t j
     ADD_SPANS(float, 1, 1)
 }
 
-KERNEL static void add_stretch(float *total, Shape shape, int64_t start, int64_t end,
-                               const Product *products, int64_t count, int from_zero) {
-    for (int64_t row = 0, rows; row < shape.rows; row += rows) {
-        rows = row + BAND <= shape.rows ? BAND : 1;
-        for (int64_t i = row; from_zero && i < row + rows; i++)
-            memset(total + i * shape.columns + start, 0, (end - start) * sizeof *total);
-        for (const Product *each = products; each < products + count; each++)
-            if (rows == BAND) add_band(total, shape, row, BAND, start, end, each);
-            else add_band(total, shape, row, 1, start, end, each);
+KERNEL static void add_product(float *total, Shape shape, const Product *product) {
+    for (int64_t start = 0; start < shape.columns; start += STRETCH) {
+        int64_t end = least(start + STRETCH, shape.columns), row = 0;
+        for (; row + BAND <= shape.rows; row += BAND)
+            add_band(total, shape, row, BAND, start, end, product);
+        while (row < shape.rows) add_band(total, shape, row++, 1, start, end, product);
     }
 }
 
-void lowrank_add_products(float *total, Shape shape, const Product *products, int64_t count,
-                          int from_zero) {
-    if (!count && from_zero) memset(total, 0, shape.rows * shape.columns * sizeof *total);
-    for (int64_t j = 0; count && j < shape.columns; j += STRETCH)
-        add_stretch(total, shape, j, least(j + STRETCH, shape.columns), products, count, from_zero);
-    while (count--) free(products[count].memory);
+int64_t lowrank_add_factors(float *total, Shape shape, const Part *part, double weight) {
+    int64_t shorter = least(shape.rows, shape.columns), longer = most(shape.rows, shape.columns);
+    int64_t rank = part->rank, is_tall = shape.rows > shape.columns;
+    double *lines = malloc(rank * (longer * sizeof(double) + (longer + shorter) * sizeof(float)));
+    if (!lines) return NO_MEMORY;
+    float *coefficients = (float *)(lines + rank * longer);
+    float *directions = coefficients + rank * longer;
+    expand(lines, part, longer);
+    float scale = weight * to_integers(directions, coefficients, lines, part, shorter, longer);
+    Product product = {is_tall ? coefficients : directions, is_tall ? directions : coefficients,
+                       scale, rank};
+    to_units(product.left, rank, shape.rows, AT(int16_t, part->exponents[0]));
+    to_units(product.right, rank, shape.columns, AT(int16_t, part->exponents[1]));
+    add_product(total, shape, &product);
+    free(lines);
+    /* A product's values are below 2^84 times its scale. Up to 2^100 they are too small to round a
+     * finite sum up to infinity. */
+    return fabsf(scale) < 0x1p16f || is_finite((uint32_t *)total, shorter * longer) ? 0 : INVALID;
 }
 
-KERNEL static int64_t add_levels(float *restrict total, Shape shape, const Part *part, float scale) {
+KERNEL int64_t lowrank_add_direct(float *restrict total, Shape shape, const Part *part,
+                                  double weight) {
     const int16_t *restrict levels = AT(int16_t, part->levels);
     const int16_t *of_rows = AT(int16_t, part->exponents[0]);
     const int16_t *restrict of_columns = AT(int16_t, part->exponents[1]);
+    float scale = weight * scale_of(part->gain);
     uint32_t poison = 0;
     for (int64_t i = 0; i < shape.rows; i++, total += shape.columns, levels += shape.columns) {
         float of_row = of_rows ? unit_of(of_rows, i) : 1;
@@ -183,8 +181,4 @@ KERNEL static int64_t add_levels(float *restrict total, Shape shape, const Part 
         }
     }
     return poison ? INVALID : 0;
-}
-
-int64_t lowrank_add_direct(float *total, Shape shape, const Part *part, double weight) {
-    return add_levels(total, shape, part, weight * scale_of(part->gain));
 }

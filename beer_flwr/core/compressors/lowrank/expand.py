@@ -1,46 +1,29 @@
-"""Adds the values that a part stands for to a tensor. The compiled twin is expand.c."""
+"""Adds the values that a stream stands for to its tensors. The compiled twin is expand.c."""
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 
 from beer_flwr.core import kernels
 from beer_flwr.core.compressors.lowrank import patches, stream
-from beer_flwr.core.compressors.lowrank.parts import Factors, Part, Shape, scale_of
-from beer_flwr.core.layout import Array, Payload, Vector
+from beer_flwr.core.compressors.lowrank.parts import Factors, Shape, scale_of
+from beer_flwr.core.layout import Payload, Vector
 from beer_flwr.errors import PayloadError
 
 
-def add(
-    total: Vector, shapes: Array, terms: Sequence[tuple[Payload, float]], *, from_zero: bool
-) -> int:
-    """Adds streams times their weights. Returns the index of an invalid one, or their count."""
-    if from_zero:
-        total.fill(0)
-    own = [Shape(*shape) for shape in shapes.tolist()]
-    stretches = np.split(total, list(accumulate(shape.size for shape in own)))
-    for index, (content, weight) in enumerate(terms):
-        try:
-            for part, stretch, shape in zip(
-                stream.read(own, content), stretches, own, strict=False
-            ):
-                _add_part(stretch.reshape(shape), part, weight)
-        except PayloadError:
-            return index
-    return len(terms)
-
-
-def _add_part(matrix: Vector, part: Part, weight: float) -> None:
-    if part.exact is not None:
-        add_scaled(matrix, part.exact.reshape(matrix.shape), weight)
-    if part.factors:
-        product, unit = _product(part.factors, is_tall=matrix.shape[0] > matrix.shape[1])
-        add_scaled(matrix, part.exponents.scaled(product), weight * unit)
-    if part.direct:
-        levels = part.exponents.scaled(part.direct.levels.astype(np.float32))
-        add_scaled(matrix, levels, weight * scale_of(part.direct.gain))
+def add(total: Vector, shapes: Sequence[Shape], content: Payload, weight: float) -> None:
+    """Adds a stream, times the weight, to its tensors, which `total` begins with."""
+    for part, shape in zip(stream.read(shapes, content), shapes, strict=True):
+        matrix, total = total[: shape.size].reshape(shape), total[shape.size :]
+        if part.exact is not None:
+            add_scaled(matrix, part.exact.reshape(shape), weight)
+        if part.factors:
+            product, unit = _product(part.factors, is_tall=shape.is_tall)
+            add_scaled(matrix, part.exponents.scaled(product), weight * unit)
+        if part.direct:
+            levels = part.exponents.scaled(part.direct.levels.astype(np.float32))
+            add_scaled(matrix, levels, weight * scale_of(part.direct.gain))
 
 
 def _product(factors: Factors, *, is_tall: bool) -> tuple[Vector, float]:

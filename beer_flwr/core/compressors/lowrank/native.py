@@ -8,8 +8,8 @@ from beer_flwr.core import kernels
 from beer_flwr.core.compressors.lowrank.parts import Part, Shape
 from beer_flwr.core.kernels import address
 from beer_flwr.core.layout import Array, Vector
+from beer_flwr.errors import PayloadError
 
-_PAYLOAD = np.dtype("i8, i8, f8")  # as in codec.c
 _NO_MEMORY = -2
 
 
@@ -35,13 +35,10 @@ def write(shapes: Sequence[Shape], parts: Sequence[Part]) -> Array:
     return room[:length].copy()
 
 
-def add(
-    total: Vector, shapes: Array, terms: Sequence[tuple[Array, float]], *, from_zero: bool
-) -> int:
-    """Adds streams times their weights. Returns the index of an invalid one, or their count."""
-    payloads = [(np.ascontiguousarray(payload), weight) for payload, weight in terms]
-    table = np.array([(address(each), each.size, weight) for each, weight in payloads], _PAYLOAD)
-    return call("add_all", total, shapes, len(shapes), table, len(table), from_zero)
+def add(total: Vector, shapes: Sequence[Shape], content: Array, weight: float) -> None:
+    table, content = np.array(shapes, np.int64), np.ascontiguousarray(content)
+    if call("add", total, table, len(shapes), content, content.size, weight):
+        raise PayloadError("a payload that is malformed, non-finite or overflows")
 
 
 def _describe(part: Part) -> list[int]:
