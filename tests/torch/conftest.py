@@ -1,5 +1,7 @@
 import pytest
 
+from beer_flwr.protocol.node.mesh.tree_links import TreeLinks
+
 
 def pytest_pycollect_makemodule():
     pytest.importorskip("torch")  # skips this whole folder
@@ -12,3 +14,16 @@ def fleet(deployment):
     fleet = Fleet(deployment)
     yield fleet
     fleet.stop()
+
+
+@pytest.fixture
+def deltas(monkeypatch):
+    """Every delta that a member of a mesh publishes in this process, an aggregator's own too."""
+    published, publish = [], TreeLinks.publish
+
+    def record(tree, delta, **options):
+        published.append(delta)
+        publish(tree, delta, **options)
+
+    monkeypatch.setattr(TreeLinks, "publish", record)
+    return published

@@ -180,7 +180,10 @@ def test_frozen_parameters_and_constant_buffers_cost_no_bytes(fleet, caplog):
 
     fleet.start(2, 10)
     options = {"constant": ["pos*"]}
-    assert max(fleet.run(node)) < 4_000
+    member, leader = sorted(fleet.run(node))
+    assert member < 4_000 and leader < 4 * 52_000 + 8_000  # it leaves them at the relay, once
+    fleet.start(2, 10, {"fleet.deposit": False})
+    assert max(fleet.run(node)) < 6_000
     assert "did not change" not in caplog.text
     fleet.start(2, 10)
     options = {}

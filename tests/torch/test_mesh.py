@@ -38,10 +38,11 @@ def test_a_late_joiner_takes_the_same_steps_under_adam_and_a_scheduler(fleet, dt
     nodes = [start(fleet, index, wait_at=20, **options) for index in range(2)]
     eventually(lambda: all(20 in weights(node) for node in nodes))
     nodes.append(start(fleet, 2, **options))
-    eventually(lambda: "has the neighbours node-0, node-1" in nodes[2].log)
+    eventually(lambda: 20 in weights(nodes[2]))
     fleet.deployment.open_gate()
     assert_one_working_model(fleet, nodes)
     assert list(weights(nodes[2])) == list(range(20, 60))
+    assert "steps with the fleet's" not in nodes[2].log  # though its scheduler began behind
     assert weights(nodes[2]).items() <= weights(nodes[0]).items() == weights(nodes[1]).items()
 
 

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from beer_flwr.report.history import History
+from beer_flwr.wire.model_files import LARGE_BYTES
 from tests.support.processes import beer, eventually
 from tests.torch.support import EXACT
 
@@ -142,7 +143,7 @@ def test_a_large_frozen_base_is_not_left_at_the_relay(fleet, deployment):
 
     def node(index):
         model = Counter()
-        model.base = nn.Parameter(torch.ones(4_000_001), requires_grad=False)
+        model.base = nn.Parameter(torch.ones(LARGE_BYTES // 4 + 1), requires_grad=False)
         with fleet.join(index, model, torch.optim.SGD([model.x], 1)) as optimizer:
             [*steps(optimizer, model)]
 

@@ -137,10 +137,13 @@ with join(bundle, model, optimizer, state=state) as optimizer:
 """
 
 
-@pytest.mark.parametrize("keeps", [True, False])
-def test_the_accountant_counts_what_was_sent_before_a_crash(fleet, keeps):
+@pytest.mark.parametrize(
+    ("keeps", "algorithm", "resumed"),  # from its checkpoint, or from the log
+    [(True, "beer", 5), (False, "beer", 5), (False, "beer-mesh", 7)],
+)
+def test_the_accountant_counts_what_was_sent_before_a_crash(fleet, keeps, algorithm, resumed):
     deployment = fleet.deployment
-    fleet.start(1, 12, {"fleet.checkpoint-rounds": 5})
+    fleet.start(1, 12, {"fleet.checkpoint-rounds": 5, "training.algorithm": algorithm})
     (deployment.folder / "loop.py").write_text(CRASHES)
     arguments = deployment.node_bundle(0), deployment.state("node-0"), keeps
     Script(deployment, deployment.folder, "loop.py", *arguments).ends(-9)
@@ -148,9 +151,9 @@ def test_the_accountant_counts_what_was_sent_before_a_crash(fleet, keeps):
     with fleet.join(0, model, optimizer) as optimizer:
         if keeps:
             optimizer.keep(accountant=engine.accountant)
-        assert optimizer.round == 5
+        assert optimizer.round == resumed
         train(optimizer, model, loader)
-    assert engine.accountant.history == [(1.0, 1.0, 7 + 12 - 5)]
+    assert engine.accountant.history == [(1.0, 1.0, 7 + 12 - resumed)]
 
 
 def test_a_scripts_seed_gives_away_neither_the_noise_nor_the_samples(fleet):

@@ -9,7 +9,6 @@ from torch.nn.utils import clip_grad_norm_
 from torch.optim import lr_scheduler
 
 from beer_flwr.errors import ConfigError
-from beer_flwr.protocol.node.outbox import Outbox
 from tests.support.processes import PATIENCE, eventually
 from tests.torch.support import EXACT, Point, half_square, pull_to, train
 
@@ -163,14 +162,7 @@ def test_very_many_groups_fit_unless_their_settings_all_differ(fleet):
         run(lambda n: 1 / (1 + n))
 
 
-def test_settings_travel_only_when_they_change(fleet, monkeypatch):
-    heads, put = [], Outbox.put
-    monkeypatch.setattr(
-        Outbox,
-        "put",
-        lambda box, parcel, to: heads.append(parcel.header.delta) or put(box, parcel, to),
-    )
-
+def test_settings_travel_only_when_they_change(fleet, deltas):
     def node(index):
         model = Point()
         with fleet.join(index, model, optim.AdamW(model.parameters(), 0.1)) as optimizer:
@@ -179,9 +171,9 @@ def test_settings_travel_only_when_they_change(fleet, monkeypatch):
 
     fleet.start(2, ROUNDS)
     fleet.run(node)
-    later = [(head.round, dict(head.changes)) for head in heads if head.changes and head.round > 1]
+    later = [(d.round, d.proposal.changes) for d in deltas if d.proposal.changes and d.round > 1]
     assert later == [(2, {"own_schedule": 1})] * 2 + [(7, {"0.lr": 0.05})] * 2
-    assert not any(head.idle or head.behind for head in heads)
+    assert not any(delta.proposal.idle or delta.proposal.behind for delta in deltas)
 
 
 def test_a_late_node_keeps_the_fleets_model_when_the_loop_changes_settings(fleet):

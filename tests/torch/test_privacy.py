@@ -15,7 +15,6 @@ from torch.nn.functional import cross_entropy
 from beer_flwr.errors import ConfigError
 from beer_flwr.net.client.client import Client
 from beer_flwr.net.client.uplink import Uplink
-from beer_flwr.protocol.node.outbox import Outbox
 from tests.support.manual import Page, follow
 from tests.support.processes import ROOT, beer, eventually, settings, summary
 from tests.torch import private_task
@@ -231,12 +230,7 @@ def test_a_layer_that_is_frozen_before_the_first_step_gets_no_noise(fleet):
     assert torch.equal(model[0].weight, frozen)
 
 
-def test_a_rate_that_follows_the_loss_does_not_travel(fleet, monkeypatch):
-    headers, put = [], Outbox.put
-    monkeypatch.setattr(
-        Outbox, "put", lambda box, parcel, to: headers.append(parcel.header) or put(box, parcel, to)
-    )
-
+def test_a_rate_that_follows_the_loss_does_not_travel(fleet, deltas):
     def node(index):
         model, loader = seeded(private_task.model), private_task.loader(index)
         with fleet.join(index, model, sgd(model)) as optimizer:
@@ -248,8 +242,7 @@ def test_a_rate_that_follows_the_loss_does_not_travel(fleet, monkeypatch):
 
     fleet.start(2, 5, PRIVATE)
     fleet.run(node)
-    deltas = [header.delta for header in headers if header.HasField("delta")]
-    assert len(deltas) >= 10 and not any(delta.changes for delta in deltas)
+    assert len(deltas) >= 10 and not any(delta.proposal.changes for delta in deltas)
 
 
 def test_a_killed_client_is_never_undercounted(fleet):

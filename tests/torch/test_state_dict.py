@@ -267,5 +267,6 @@ def test_of_the_frozen_tensors_only_those_that_differ_travel(fleet):
 
     first, second = together(fleet, make, 5, save="trained")
     assert_same(second, first)
-    assert 4_000 < fleet.deployment.summary(0)["nodes"][0]["bytes_sent"] < 6_000
+    received = (fleet.deployment.summary(i)["nodes"][0]["bytes_received"] for i in range(2))
+    assert 4_000 < max(received) < 8_000
     assert saved(fleet).keys() == {"weight", "bias"}

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _MOST_SETTINGS = 2500  # that the header of a delta has room for
 _APART = 0.1  # a loop that is a few steps behind differs by less
+_SETTLING = 3  # steps, in which the schedulers of a node that has joined late catch up
 _KIND = "optimizer "
 
 
@@ -46,7 +47,7 @@ class GroupSettings:
         self._optimizers, self._kind = optimizers, _KIND + " ".join(optimizers.variant)
         self._places = {p: str(place) for place, p in enumerate(flat.trained.values())}
         self._own: dict[Tensor, Settings] = {}
-        self._has_warned = False
+        self._proposals, self._has_warned = 0, False
         for base in optimizers.bases:
             self.read(base)
 
@@ -67,6 +68,7 @@ class GroupSettings:
 
     def settings(self, *, own_schedule: bool) -> Settings:
         """This node's settings as they were last read, under the names that travel."""
+        self._proposals += 1
         distinct: dict[tuple[tuple[str, float], ...], int] = {}
         settings = {
             place: float(distinct.setdefault(tuple(self._own[p].items()), len(distinct)))
@@ -115,7 +117,8 @@ class GroupSettings:
             )
         wanted = {name: fleet.get(f"{min(theirs):.0f}.{name}", 0) for name in own}
         for name, value in own.items():
-            if not (self._has_warned or math.isclose(value, wanted[name], rel_tol=_APART)):
+            is_apart = not math.isclose(value, wanted[name], rel_tol=_APART)
+            if is_apart and self._proposals > _SETTLING and not self._has_warned:
                 self._has_warned = True
                 log.warning(
                     "this node's %s is %g, and it steps with the fleet's %g. On the mesh, the "
