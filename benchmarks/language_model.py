@@ -7,20 +7,22 @@ import sysconfig
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partialmethod
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest.mock import patch
 
 import torch
 from torch.nn.functional import cross_entropy
 
-from beer_flwr.simulate.vector.on_mesh import Mesh
+from beer_flwr.core.step.aggregation import Aggregator
+from beer_flwr.core.step.mesh import Common
 from beer_flwr.simulate.vector.simulation import Simulation
 from benchmarks import networks
 from benchmarks.apps import PACKAGES, source_of
 from benchmarks.fleet import Settings, make_fleet, qualified
 from benchmarks.results import Result, size
-from benchmarks.zoo.problem import TEST_SITE, Problem, make_task
+from benchmarks.zoo.problem import TEST_SITE, App, Problem
 
 DEFAULTS, FEDAVG, SPARSELOCO = "Defaults", "FedAvg", "SparseLoCo"
 METHODS: dict[str, Settings] = {
@@ -107,8 +109,16 @@ def _tokens(model: str) -> list[torch.Tensor]:
 PROBLEMS = {kind.__name__: kind for kind in (FromNothing, Pretrained)}
 
 
+@cache
+def _problem(name: str, seed: int) -> Problem:
+    """One module serves all sites, since each loads its weights before it trains."""
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        return PROBLEMS[name]()
+
+
 def make(node):
-    return make_task(PROBLEMS[node.options["problem"]], node)
+    return App(_problem(node.options["problem"], node.seed), node.index, node.seed)
 
 
 class Timed:
@@ -117,9 +127,9 @@ class Timed:
     def __init__(self, function: Callable) -> None:
         self._function, self.seconds = function, 0.0
 
-    def __call__(self, *arguments):
+    def __call__(self, *arguments, **options):
         began = time.process_time()
-        result = self._function(*arguments)
+        result = self._function(*arguments, **options)
         self.seconds += time.process_time() - began
         return result
 
@@ -134,6 +144,7 @@ class Outcome:
     uploads: list[float] = field(default_factory=list)  # in each round
     training: float = 0  # CPU seconds in a round
     coding: float = 0  # the same for all else: compressing, decoding and stepping
+    summing: float = 0  # and for what an aggregator does besides
 
     @property
     def sent(self) -> float:
@@ -143,11 +154,13 @@ class Outcome:
     def row(self) -> list[str]:
         rounds = ", ".join(map(size, self.uploads))
         totals = f"{self.first_loss:.3f} to {self.loss:.3f}", size(self.sent), size(self.received)
-        return [*totals, rounds, f"{self.coding:.2f} s", f"{self.training:.2f} s"]
+        seconds = (f"{each:.2f} s" for each in (self.training, self.coding, self.summing))
+        return [*totals, rounds, *seconds]
 
 
 def train(name: str, method: Settings) -> Outcome:
     kind = PROBLEMS[name]
+    _problem.cache_clear()
     settings = {"task.use": f"{__name__}:make", "task.options.problem": name}
     settings |= {"fleet.nodes": kind.nodes, "rounds": kind.rounds}
     run = Simulation(make_fleet(qualified(settings | method)))
@@ -157,22 +170,26 @@ def train(name: str, method: Settings) -> Outcome:
 
     step, outcome = Timed(run.step), Outcome(test_loss())
     run.objectives.gradients = training = Timed(run.objectives.gradients)
-    if is_mesh := isinstance(run.algorithm, Mesh):
-        run.algorithm.common.apply = applying = Timed(run.algorithm.common.apply)
-    for _ in range(kind.rounds):
-        step()
-        outcome.uploads.append(run.traffic.of_a_member()[0] - outcome.sent)
+    applying, summing = Timed(Common.apply), Timed(Aggregator.sum)
+    with (
+        patch.object(Common, "apply", partialmethod(applying)),
+        patch.object(Aggregator, "sum", partialmethod(summing)),
+    ):
+        for _ in range(kind.rounds):
+            step()
+            outcome.uploads.append(run.traffic.of_a_member()[0] - outcome.sent)
     # The engine applies a mesh's round once, where every real member does so itself.
-    repeated = (kind.nodes - 1) * applying.seconds if is_mesh else 0
+    coding = step.seconds - training.seconds - summing.seconds + (kind.nodes - 1) * applying.seconds
     outcome.training = training.seconds / (kind.nodes * kind.rounds)
-    outcome.coding = (step.seconds + repeated - training.seconds) / (kind.nodes * kind.rounds)
+    outcome.coding = coding / (kind.nodes * kind.rounds)
+    outcome.summing = summing.seconds / kind.rounds
     outcome.loss, outcome.received = test_loss(), run.traffic.of_a_member()[1]
     return outcome
 
 
 def compare(name: str, title: str) -> tuple[Outcome, list[Result]]:
     outcomes = {label: train(name, method) for label, method in METHODS.items()}
-    table = [["", "Loss", "Upload", "Download", "Upload by round", "Coding", "Local steps"]]
+    table = [["", "Loss", "Upload", "Download", "By round", "Local steps", "Coding", "Summing"]]
     table += [[label, *outcome.row] for label, outcome in outcomes.items()]
 
     def beside(label: str, what: str, of: Callable, text: Callable, most: float) -> Result:

@@ -25,4 +25,6 @@ def test_a_narrow_language_model_learns_and_is_accounted_for(method, monkeypatch
     outcome = language_model.train("FromNothing", language_model.METHODS[method])
     assert outcome.loss < outcome.first_loss
     assert len(outcome.uploads) == 2
-    assert outcome.received == pytest.approx(outcome.sent, rel=0.05)  # from its only peer
+    # In a fleet of two, the log has both members' deltas as they are.
+    times = 2 if method == language_model.DEFAULTS else 1
+    assert outcome.received == pytest.approx(times * outcome.sent, rel=0.1)

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from beer_flwr.errors import ConfigError
+from beer_flwr.fleet.accountants import Accountants
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.checkpoints import Checkpoints
 from beer_flwr.fleet.config import load_fleet
@@ -136,9 +137,6 @@ def test_a_ledger_remembers_what_was_spent(old):
 
 @pytest.mark.parametrize("old", RELEASES[2:], indirect=True, ids=lambda path: path.name)
 def test_an_accountant_gets_its_history_back(old):
-    pytest.importorskip("torch")
-    from beer_flwr.torch.loop.accountants import Accountants
-
     accounts = Accountants(old / "state/accountants.json")
     accounts.follow("mine", accountant := SimpleNamespace(history=[], get_epsilon=None))
     assert accountant.history == [(2, 0.1, 20)]

@@ -12,6 +12,6 @@ if find_spec("torch") is None:
 
 from beer_flwr.torch.loop.joining import join, node_info
 from beer_flwr.torch.loop.optimizer import FleetOptimizer
-from beer_flwr.torch.task import TorchTask
+from beer_flwr.torch.task.torch_task import TorchTask
 
 __all__ = ["FleetOptimizer", "TorchTask", "join", "node_info"]

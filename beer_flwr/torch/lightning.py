@@ -20,8 +20,9 @@ class Join(Callback):
         self._bundle, self._options, self._block = bundle, options, ExitStack()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        node = join(self._bundle, pl_module, trainer.optimizers, **self._options)
-        self.optimizer = self._block.enter_context(node)
+        self.optimizer = self._block.enter_context(
+            join(self._bundle, pl_module, trainer.optimizers, **self._options)
+        )
         trainer.fit_loop.max_epochs, trainer.should_stop = -1, self.optimizer.finished
 
     def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:

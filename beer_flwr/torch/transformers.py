@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -37,15 +38,15 @@ def train(trainer: Any, bundle: Path | str, **options: Any) -> Any:
         return trainer.train()
 
 
+@dataclass
 class _Follower(TrainerCallback):
     """Reports the model's loss to the fleet, and stops the trainer when the run has ended."""
 
-    def __init__(self, optimizer: FleetOptimizer) -> None:
-        self._optimizer = optimizer
+    optimizer: FleetOptimizer
 
     def after_forward(self, model: nn.Module, _: object, output: object) -> None:
         if model.training and isinstance(output, Mapping):
-            self._optimizer.report(output.get("loss"))
+            self.optimizer.report(output.get("loss"))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_training_stop |= self._optimizer.finished
+        control.should_training_stop |= self.optimizer.finished

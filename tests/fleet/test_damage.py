@@ -9,6 +9,7 @@ import pytest
 
 from beer_flwr.core.layout import Layout
 from beer_flwr.errors import ConfigError
+from beer_flwr.fleet.accountants import Accountants
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.checkpoints import Checkpoints, newest_tensors
 from beer_flwr.fleet.ledger import Ledger, Record, Share
@@ -72,10 +73,8 @@ def test_in_a_privacy_ledger(tmp_path):
 
 
 def test_in_an_accountants_history(tmp_path):
-    accounts = pytest.importorskip("beer_flwr.torch.loop.accountants")
-
     def history(before):
-        own = accounts.Accountants(tmp_path / "accountants.json")
+        own = Accountants(tmp_path / "accountants.json")
         own.follow("mine", accountant := SimpleNamespace(history=before, get_epsilon=None))
         if before:
             own.write()

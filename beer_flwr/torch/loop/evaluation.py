@@ -6,11 +6,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from torch import nn
-
 from beer_flwr.core.layout import Model
 from beer_flwr.net.client.client import Client
 from beer_flwr.net.client.evaluation import Evaluator
+from beer_flwr.net.client.results import Results
 from beer_flwr.protocol.node.exchange import Round
 from beer_flwr.report.rows import Metrics
 from beer_flwr.tasks.random_state import preserve_rng
@@ -32,39 +31,35 @@ class LoopEvaluation:
     """Gives the fleet the results of `evaluate`, or else the `metrics` that the loop sets."""
 
     def __init__(
-        self,
-        client: Client,
-        evaluator: Evaluator,
-        module: nn.Module,
-        sync: ModuleSync,
-        evaluate: Evaluate | None,
+        self, client: Client, results: Results, sync: ModuleSync, evaluate: Evaluate | None
     ) -> None:
         self.metrics: dict[str, Any] = {}
         self._taken: dict[str, Any] = {}
-        self._client, self._evaluator, self._evaluate = client, evaluator, evaluate
-        self._module, self._sync = module, sync
-        self._last_with_metrics: deque[int] = deque(maxlen=2)  # rounds
+        self._client, self._sync, self._evaluate = client, sync, evaluate
+        self._evaluator = Evaluator(client, results.record.evaluated)
+        self._evaluated: deque[int] = deque(maxlen=2)  # the last rounds with metrics
 
     def before(self, round_: Round) -> None:
         """Calls `evaluate` on the model that the round starts from, if that is due."""
         if self._evaluate:
-            self._evaluator.before(round_, partial(self._metrics_of, round_.model))
+            self._evaluator.before(round_, partial(self._metrics_of, self._evaluate, round_.model))
 
     def at_step(self, round_: Round) -> None:
         """Offers the fleet the metrics that the loop has set since its last step."""
         if (fresh := self._fresh_metrics()) and not self._evaluate:
             self._evaluator.offer(round_, fresh)
-        if fresh and round_.number not in self._last_with_metrics:
-            self._last_with_metrics.append(round_.number)
+        if fresh and round_.number not in self._evaluated:
+            self._evaluated.append(round_.number)
 
     def is_typical(self, round_: Round) -> bool:
         """Whether the round's time shows the node's pace. It does not after a rare evaluation."""
-        evaluated = self._last_with_metrics
-        return round_.number not in evaluated or round_.number - 1 in evaluated
+        return round_.number not in self._evaluated or round_.number - 1 in self._evaluated
 
     def final(self, model: Model) -> None:
         if self._evaluate:
-            self.metrics.update(self._evaluator.final(model, partial(self._metrics_of, model)))
+            self.metrics.update(
+                self._evaluator.final(model, partial(self._metrics_of, self._evaluate, model))
+            )
 
     def after_the_loop(self) -> None:
         """Shares the metrics that the loop has set since the last round."""
@@ -78,9 +73,8 @@ class LoopEvaluation:
             {n: value for n, value in self.metrics.items() if value is not before.get(n)}
         )
 
-    def _metrics_of(self, afterwards: Model, model: Model) -> Metrics:
-        module, evaluate = self._module, self._evaluate
-        assert evaluate
+    def _metrics_of(self, evaluate: Evaluate, afterwards: Model, model: Model) -> Metrics:
+        module = self._sync.flat.module
         self._sync.load(model)
         try:
             with users_code(self._client.name), preserve_rng(evaluate, module), evaluating(module):

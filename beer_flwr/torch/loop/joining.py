@@ -4,7 +4,6 @@ import logging
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Literal
@@ -18,7 +17,6 @@ from beer_flwr.fleet.bundle import Bundle, read_manifest
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.fleet.storage import writing
 from beer_flwr.net.client.client import Client
-from beer_flwr.net.client.evaluation import Evaluator
 from beer_flwr.net.client.hooks import Hooks, Progress
 from beer_flwr.net.client.results import Results
 from beer_flwr.tasks import NodeInfo
@@ -29,9 +27,8 @@ from beer_flwr.torch.loop.optimizer import FleetOptimizer
 from beer_flwr.torch.loop.own_opacus import draw_in_secret, require_noise_first
 from beer_flwr.torch.loop.rounds import Rounds
 from beer_flwr.torch.shared.evaluation import Evaluate
-from beer_flwr.torch.shared.flat_module import FlatModule, to_array
-from beer_flwr.torch.shared.inventory import is_dense
-from beer_flwr.torch.shared.node_optimizer import Loop, NodeOptimizer
+from beer_flwr.torch.shared.flat_module import FlatModule
+from beer_flwr.torch.shared.node_optimizer import NodeOptimizer
 from beer_flwr.torch.shared.optimizers import Optimizers
 from beer_flwr.torch.shared.stepper import Stepper
 
@@ -40,6 +37,10 @@ log = logging.getLogger(__name__)
 _ENDED_EARLY = (
     "the loop has ended before the run. To train to its end, loop over optimizer.batches(loader) "
     "or until optimizer.finished, or lower training.rounds."
+)
+_OTHER_WEIGHTS = (
+    "this node's weights have given way to those of the node that seeds the run. If your script "
+    "loads a trained model, name that in training.start-from."
 )
 
 
@@ -114,13 +115,12 @@ def join(
     if optimizers.private and not loaded.node.privacy:
         require_noise_first(flat, wrapped=bool(optimizers.wrappers))
         draw_in_secret(optimizers, flat.device)
-    stepper = Stepper(flat, optimizers, max_grad_norm)
     folders = _folder(state) or loaded.default_state(), _folder(out)
-    node = _Session(
-        loaded, stepper, *folders, examples and int(examples), evaluate, save == "all", insecure
-    )
-    stepper.convert_state(wide=True)
+    stepper = Stepper(flat, optimizers, max_grad_norm)
     try:
+        node = _Session(
+            loaded, stepper, *folders, examples and int(examples), evaluate, save == "all", insecure
+        )
         with node.client:
             fleet_optimizer = node.start()
             try:
@@ -160,7 +160,7 @@ class _Session(Hooks):
         insecure: bool,
     ) -> None:
         self._flat = stepper.flat
-        optimizer = NodeOptimizer(stepper, loop := Loop())
+        optimizer = NodeOptimizer(stepper, has_loop=True)
         ledger, initial = Ledger.of(bundle, state), self._flat.model()
         self._initial = weakref.ref(initial.x)
         self._state, self._saves_frozen = state, saves_frozen
@@ -170,7 +170,7 @@ class _Session(Hooks):
             initial,
             state=state,
             hooks=self,
-            preferences=replace(optimizer.preferences, loop=True),
+            preferences=optimizer.preferences,
             optimizer=optimizer,
             examples=examples,
             ledger=ledger,
@@ -178,10 +178,9 @@ class _Session(Hooks):
             insecure=insecure,
         )
         self.results = Results(self.client, self._flat.layout, state, out)
-        evaluator = Evaluator(self.client, self.results.record.evaluated)
         sync = ModuleSync(self.client, self._flat, initial.frozen)
-        evaluation = LoopEvaluation(self.client, evaluator, self._flat.module, sync, evaluate)
-        self._rounds = Rounds(self.client, optimizer, loop, sync, evaluation, examples)
+        evaluation = LoopEvaluation(self.client, self.results, sync, evaluate)
+        self._rounds = Rounds(self.client, optimizer, sync, evaluation, examples)
         self._private_loop = None
         if ledger:
             from beer_flwr.torch.loop.private import PrivateLoop  # it needs Opacus
@@ -191,11 +190,14 @@ class _Session(Hooks):
     def start(self) -> FleetOptimizer:
         """Waits for the first round, and makes the optimizer that `join` yields."""
         self._rounds.begin(self._state)
-        if self._rounds.current:
+        if not self._rounds.finished:
             self.client.recipe.require_same_descent(self.client.name, has_optimizer=True)
         optimizer = FleetOptimizer(self._rounds, self._private_loop)
         self.results.started()
-        self._note_other_weights()
+        with self.client.holding() as node:
+            is_replaced = not node.round and node.model.x is not self._initial()
+            if is_replaced and not node.trust.charter.HasField("start"):
+                log.info(_OTHER_WEIGHTS)
         recipe, own_lr = optimizer.recipe, self._rounds.state.preferences.lr
         if optimizer.finished:
             log.warning(
@@ -237,28 +239,15 @@ class _Session(Hooks):
         self._rounds.evaluation.final(model)
 
     def save(self, model: Model) -> None:
-        flat = self._flat
-        self.results.write_model(flat.snapshot(model, frozen=self._saves_frozen))
-        if not self._saves_frozen and type(flat.module).__module__.startswith("peft."):
+        self.results.write_model(self._flat.snapshot(model, frozen=self._saves_frozen))
+        if not self._saves_frozen and type(self._flat.module).__module__.startswith("peft."):
             folder = self.results.folder.model_path().parent
             with writing(folder):
-                flat.module.save_pretrained(folder)  # type: ignore[operator]
+                self._flat.module.save_pretrained(folder)  # type: ignore[operator]
                 for adapter in folder.rglob("adapter_model.*"):
                     adapter.chmod(0o600)
 
     def unfinished(self, round_: int, model: Model) -> None:
-        local = self._flat.local_entries().items()
-        own = {key: to_array(entry, exact=True) for key, entry in local if is_dense(entry)}
         self.results.write_unfinished(
-            round_, lambda: {**self.export(self._flat.layout, model), **own}
+            round_, lambda: {**self.export(self._flat.layout, model), **self._flat.local_arrays()}
         )
-
-    def _note_other_weights(self) -> None:
-        with self.client.holding() as node:
-            planned = node.trust.charter.HasField("start")
-            replaced = not node.round and node.model.x is not self._initial()
-        if replaced and not planned:
-            log.info(
-                "this node's weights have given way to those of the node that seeds the run. If "
-                "your script loads a trained model, name that in training.start-from."
-            )

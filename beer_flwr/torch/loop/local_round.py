@@ -1,37 +1,58 @@
 """The local steps of one round of a training loop."""
 
 import numpy as np
+import torch
 
+from beer_flwr.core.layout import Vector
 from beer_flwr.protocol.node.exchange import Round
-from beer_flwr.tasks.local_update import LocalUpdate
-from beer_flwr.torch.shared.flat_module import shaped_like
+from beer_flwr.torch.shared.flat_module import as_real, converted, shaped_like, to_array
 from beer_flwr.torch.shared.inventory import working_dtype
 from beer_flwr.torch.shared.stepper import Stepper, Tensors
 
 
 class LocalRound:
-    """Steps the module itself in a round of several steps. `store` copies it to `update.x`."""
+    """Steps the module itself in a round of several steps, and takes over the round's correction.
 
-    def __init__(self, stepper: Stepper, round_: Round, lr_factor: float) -> None:
+    `masters` has the true values of parameters in another dtype, and under `private` those of all.
+    """
+
+    def __init__(self, stepper: Stepper, round_: Round, lr_factor: float, private: bool) -> None:
         """`lr_factor` is the optimizer's. It lacks the round's decay if that has given way."""
-        self._stepper, self._lr_factor = stepper, lr_factor
-        flat, correction, lr = stepper.flat, round_.correction, round_.recipe.lr
-        # The correction must keep up with the steps. A graph's flows would then overshoot.
-        correction_lr = lr * (lr_factor if round_.recipe.mesh else round_.lr_factor)
-        self.update = LocalUpdate(round_.model.x, lr * round_.lr_factor, correction, correction_lr)
-        self._masters, self._shifts = flat.masters(self.update.x), {}
+        self._stepper, self._round, self._lr_factor = stepper, round_, lr_factor
+        flat, correction = stepper.flat, round_.correction
+        self.masters = {
+            p: shaped_like(p, start.copy())
+            for p, start in flat.parts(round_.model.x).items()
+            if private or p.dtype != working_dtype(p)
+        }
+        self.steps, self._corrections = 0, {}
         self.idle = set(flat.trained.values())  # without a gradient in any step so far
-        if correction is not None:
-            for p, part in flat.parts(correction).items():
-                part *= p.requires_grad  # a frozen tensor stays where it is
-                self._shifts[p] = shaped_like(p, np.asarray(part * np.float32(correction_lr)))
+        for p, part in () if correction is None else flat.parts(correction).items():
+            part *= p.requires_grad  # a frozen tensor stays where it is
+            self._corrections[p] = shaped_like(p, part)
 
     def step(self, gradients: Tensors) -> None:
-        wide = {p: gradient.to(working_dtype(p)) for p, gradient in gradients.items()}
-        self._stepper.step(wide, self._lr_factor, self._masters, fleet={}, shifts=self._shifts)
+        wide = {
+            p: gradient if gradient.dtype == working_dtype(p) else converted(gradient)
+            for p, gradient in gradients.items()
+        }
+        with self._stepper.mastering(self.masters):
+            self._stepper.step(wide, self._lr_factor, fleet={})
+            for p, correction in self._corrections.items():
+                p.sub_(correction, alpha=self._round.recipe.lr * self._lr_factor)
         self.idle.difference_update(gradients)
-        self.update.steps += 1
+        self.steps += 1
 
-    def store(self) -> None:
-        """Copies the module's trained parameters to `update.x`."""
-        self._stepper.flat.store(self.update.x, self._masters)
+    @torch.no_grad()
+    @np.errstate(over="ignore", invalid="ignore")  # the client checks the result
+    def gradient(self) -> Vector:
+        """The change of the model over the round's rate, less the corrections, in their memory."""
+        flat, round_, start = self._stepper.flat, self._round, self._round.model.x
+        total = np.zeros_like(start) if round_.correction is None else round_.correction
+        rate = round_.recipe.lr * round_.lr_factor
+        total *= np.float32(-self.steps * rate)
+        total += start
+        for p, part in flat.parts(total).items():
+            part -= to_array(as_real(self.masters.get(p, p)))
+        total /= np.float32(rate or np.inf)
+        return total

@@ -21,12 +21,13 @@ class ModuleSync:
     """`frozen` are the frozen arrays that the module holds already, and so need no writing."""
 
     def __init__(self, client: Client, flat: FlatModule, frozen: Mapping[str, Array]) -> None:
-        self._client, self._flat, self._frozen = client, flat, frozen
+        self._client, self.flat, self._frozen = client, flat, frozen
         self._has_read_buffers = False
 
     def load(self, loaded: Model) -> None:
         """Writes a model into the module. The frozen tensors are those of the node's own."""
-        flat, model, self._flat.loaded = self._flat, self._client.model, loaded.x
+        flat, model = self.flat, self._client.model
+        flat.loaded = model.x if loaded.x is model.x else None
         flat.write(flat.layout.views(loaded.x) | flat.layout.views(loaded.buffers, Role.BUFFER))
         if model.frozen is not self._frozen:
             flat.write(model.frozen)
@@ -38,15 +39,14 @@ class ModuleSync:
     def load_final(self, model: Model) -> None:
         """Writes the run's last model, and sets BatchNorm's counters to its number of steps."""
         self.load(model)
-        recipe = self._client.recipe
-        for name in self._flat.inventory.batch_counters:  # nodes have seen different numbers
-            self._flat[name].fill_(recipe.rounds * recipe.local_steps)
+        for name in self.flat.inventory.batch_counters:  # nodes have seen different numbers
+            self.flat[name].fill_(self._client.recipe.rounds * self._client.recipe.local_steps)
 
     def read_buffers(self, buffers: Vector, *, after_bad_batch: bool) -> None:
         """Copies the module's buffers into `buffers`, unless a bad batch has spoilt them."""
         before = buffers.copy()
-        old, new = (self._flat.layout.views(each, Role.BUFFER) for each in (before, buffers))
-        self._flat.read(new)
+        old, new = (self.flat.layout.views(each, Role.BUFFER) for each in (before, buffers))
+        self.flat.read(new)
         if after_bad_batch and not is_finite(buffers):
             buffers[...] = before
         idle = [] if self._has_read_buffers else [n for n in new if np.array_equal(old[n], new[n])]

@@ -5,6 +5,7 @@ import math
 import operator
 from collections import ChainMap
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from functools import cache
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
@@ -17,7 +18,7 @@ from beer_flwr.torch.loop.own_opacus import make_examples_finite, require_noise_
 from beer_flwr.torch.loop.rounds import Rounds
 from beer_flwr.torch.shared.data import Batch, cycle
 from beer_flwr.torch.shared.extra_state import Stateful
-from beer_flwr.torch.shared.objects import instances
+from beer_flwr.torch.shared.objects import instances, set_until
 from beer_flwr.torch.shared.optimizers import Closure, Group
 
 if TYPE_CHECKING:
@@ -44,9 +45,10 @@ class FleetOptimizer(Optimizer):
         self._rounds, self._client = rounds, rounds.client
         self._private_loop = private_loop
         self._optimizers = optimizers = rounds.stepper.optimizers
-        hooks = {k: v for k, v in vars(optimizers.bases[0]).items() if k.endswith("_hooks")}
-        self.wrapped: Any
-        vars(self).update(hooks, wrapped=optimizers.as_given)
+        shared = {
+            k: v for k, v in vars(optimizers.bases[0]).items() if k.endswith(("_hooks", "defaults"))
+        }
+        vars(self).update(shared, wrapped=optimizers.as_given)
         self._in_wrapper, self._warn_once = False, cache(log.warning)
         self._batches_since_step = 0
 
@@ -58,10 +60,6 @@ class FleetOptimizer(Optimizer):
     def state(self) -> Any:  # type: ignore[override]
         states = [base.state for base in self._optimizers.bases]
         return ChainMap(*map(dict, states)) if len(states) > 1 else states[0]
-
-    @property
-    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
-        return self._optimizers.bases[0].defaults
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -89,7 +87,7 @@ class FleetOptimizer(Optimizer):
     @property
     def finished(self) -> bool:
         """Whether the run has ended, and the module holds the final model."""
-        return self._rounds.current is None
+        return self._rounds.finished
 
     @property
     def bytes_sent(self) -> int:
@@ -119,7 +117,7 @@ class FleetOptimizer(Optimizer):
 
         `loss`, or the closure's result, is what `beer status` shows for this node.
         """
-        if not self._optimizers.is_diverted:
+        if not self._optimizers.real_steps:
             raise ConfigError("this node has left the fleet. Call step() inside the `with` block.")
         result, given = None, self._optimizers.given
 
@@ -132,15 +130,12 @@ class FleetOptimizer(Optimizer):
             return result
 
         # A wrapper may want to call the closure more than once.
-        arguments = [evaluate] if closure and len(given) == 1 else []
-        if not arguments:
+        if not (arguments := [evaluate] if closure and len(given) == 1 else []):
             evaluate()
-        try:
-            for optimizer in given:
-                self._in_wrapper = optimizer in self._optimizers.wrappers
+        for optimizer in given:
+            with ExitStack() as undo:
+                set_until(undo, self, "_in_wrapper", optimizer in self._optimizers.wrappers)
                 optimizer.step(*arguments)
-        finally:
-            self._in_wrapper = False
         self._restore_final()
         return result if closure else None
 
@@ -175,7 +170,7 @@ class FleetOptimizer(Optimizer):
         with stepper.loading_state():
             for base, state in zip(self._optimizers.bases, states, strict=True):
                 base.load_state_dict(state)
-        stepper.convert_state(wide=self._optimizers.is_diverted)
+        stepper.convert_state(wide=bool(self._optimizers.real_steps))
 
     def add_param_group(self, param_group: Group) -> None:
         self._optimizers.given[0].add_param_group(param_group)

@@ -26,7 +26,6 @@ class PrivateLoop:
         mechanism, rounds = self.mechanism, self._rounds
         mechanism.use(loader)
         while True:
-            assert rounds.current
             if not rounds.local:
                 mechanism.begin_round(rounds.current.recipe, rounds.current.number)
             if self._after_trial:

@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 from statistics import median_low
 
@@ -11,15 +12,16 @@ from torch.optim import Optimizer
 from beer_flwr.core.layout import Vector
 from beer_flwr.core.step.guard import size_of
 from beer_flwr.errors import ConfigError, DivergedError
+from beer_flwr.fleet.accountants import Accountants
 from beer_flwr.net.client.client import Client
 from beer_flwr.protocol.node.exchange import Round
 from beer_flwr.protocol.node.node import Work
 from beer_flwr.tasks.bad_batches import BadBatches
-from beer_flwr.torch.loop.accountants import Accountants
 from beer_flwr.torch.loop.evaluation import LoopEvaluation
 from beer_flwr.torch.loop.local_round import LocalRound
 from beer_flwr.torch.loop.module_sync import ModuleSync
-from beer_flwr.torch.shared.node_optimizer import Loop, NodeOptimizer
+from beer_flwr.torch.shared.node_optimizer import NodeOptimizer
+from beer_flwr.torch.shared.stepper import Tensors
 
 log = logging.getLogger(__name__)
 
@@ -33,40 +35,40 @@ _LOST_LENGTH = (
 class Rounds:
     """A step gathers the gradients of the optimizers, and one or several steps make a round.
 
-    `current` is the round to train for, and None before `begin` and after the last.
+    After `begin`, `current` is the round to train for, unless the run has `finished`.
     """
 
     def __init__(
         self,
         client: Client,
         optimizer: NodeOptimizer,
-        loop: Loop,
         sync: ModuleSync,
         evaluation: LoopEvaluation,
         examples: int | None,
     ) -> None:
         self.client, self.stepper, self.state = client, optimizer.stepper, optimizer
         self.sync, self.evaluation, self._examples = sync, evaluation, examples
-        self.current: Round | None = None
+        self.finished = False
         self.local: LocalRound | None = None  # once it has taken some of a round's
         self.has_scaler: bool | None = None  # until the first step
         self.loss: float | None = None  # of the step that is under way
         self._flat, self._optimizers = self.stepper.flat, self.stepper.optimizers
         self._bad_batches = BadBatches(client.name)
         self._norms: deque[float] = deque(maxlen=_RECENT)
-        self._loop, self._length = loop, 0  # the second is the run's rounds at the last step
+        self._length = 0  # the run's rounds at the last step
         self._gradients: dict[Optimizer, dict[Tensor, Tensor] | None] = {}  # None if not finite
 
     @property
     def done(self) -> int:
         """The rounds that the model has behind it."""
-        return self.current.number - 1 if self.current else self.client.recipe.rounds
+        return self.client.recipe.rounds if self.finished else self.current.number - 1
 
     def begin(self, state: Path) -> None:
         """Waits for the first round. `state` is the folder of the node's checkpoints."""
         self.advance()
-        path = state / self.client.run / "accountants.json"
-        self.accountants = Accountants(path, self._optimizers.wrappers)
+        self.accountants = Accountants(
+            state / self.client.run / "accountants.json", self._optimizers.wrappers
+        )
 
     def notice_loop(self) -> None:
         """Finds the script's schedulers and restores its settings, once its loop has begun."""
@@ -77,10 +79,10 @@ class Rounds:
         """Collects one optimizer's gradients. Once all have stepped, it calls `finish_step`."""
         if base in self._gradients:
             self.finish_step()
-        if not (round_ := self.current):
+        if self.finished:
             return
         if not self._gradients:
-            self._prepare(round_)
+            self._prepare(self.current)
         self.stepper.groups.read(base)
         own = self._optimizers.parameters_of[base]
         gradients = {p: p.grad for p in own if p.grad is not None}
@@ -89,9 +91,7 @@ class Rounds:
         if all(map(_is_finite, gradients.values())):
             local = self._flat.inventory.trained_locally.values()
             if unshared := {p: gradients[p] for p in local if p in gradients}:
-                self.stepper.step(
-                    unshared, self._lr_factor(round_), masters={}, fleet={}, shifts={}
-                )
+                self.stepper.step(unshared, self.state.lr_factor(self.current.lr_factor), fleet={})
             waits = len(self._gradients) < len(self._optimizers.bases)  # the loop may zero them
             self._gradients[base] = {
                 p: gradients[p].to_dense().to(copy=waits)
@@ -103,7 +103,7 @@ class Rounds:
 
     def finish_step(self) -> None:
         """Takes the step with the optimizers that have stepped so far, if any has."""
-        if not (self._gradients and self.current):
+        if self.finished or not self._gradients:
             return
         parts, loss, self._gradients, self.loss = self._gradients.values(), self.loss, {}, None
         gradients = {p: gradient for part in parts for p, gradient in (part or {}).items()}
@@ -114,11 +114,11 @@ class Rounds:
                 gradients, loss = {}, None
             else:
                 self._bad_batches.in_a_row = 0
-            self._loop.steps += 1
+            self.state.steps += 1
             if self.current.recipe.local_steps > 1:
-                self._step_locally(self.current, gradients, loss)
+                self._step_locally(gradients, loss)
             else:
-                self._exchange(self.current, gradients, loss)
+                self._exchange(gradients, loss)
         except DivergedError as error:
             rate = max(float(group["lr"]) for group in self._optimizers.groups)
             raise self.client.explained(error, f"the optimizer's lr (now {rate:g})") from None
@@ -126,26 +126,28 @@ class Rounds:
     def advance(self) -> None:
         """Waits until the module holds the next round's model, or the final one."""
         self.local = None
-        self.current = self.client.next_round()
-        if self.current:
-            self.sync.load(self.current.model)
-            self.evaluation.before(self.current)
+        if round_ := self.client.next_round():
+            self.current = round_
+            self.sync.load(round_.model)
+            self.evaluation.before(round_)
         else:
+            self.finished = True
             self.sync.load_final(self.client.model)
 
     def _prepare(self, round_: Round) -> None:
         """Before each step, checks the module and reads what the loop has set since the last."""
         recipe, schedulers, manual = round_.recipe, self.state.schedulers, self.state.manual
-        steps = self.done * recipe.local_steps + (self.local.update.steps if self.local else 0)
+        steps = self.done * recipe.local_steps + (self.local.steps if self.local else 0)
         if self.client.private:  # what the loop or the model has written there has no noise
-            x = self.local.update.x if self.local else round_.model.x
-            self._flat.write(self._flat.layout.views(x))
+            for p, value in self.local.masters.items() if self.local else ():
+                p.data.copy_(value)
+            self._flat.write({} if self.local else self._flat.layout.views(round_.model.x))
         self._flat.require_constant(last=steps + 1 == recipe.rounds * recipe.local_steps)
         self.evaluation.at_step(round_)
         self.notice_loop()
         schedulers.align(steps, has_scaler=bool(self.has_scaler))
         # The rates that a plateau restores have the other schedulers' steps in them already.
-        for number, plateau in enumerate(() if self._loop.steps else schedulers.plateaus):
+        for number, plateau in enumerate(() if self.state.steps else schedulers.plateaus):
             if self.client.ledger:
                 raise ConfigError(
                     "[privacy]: ReduceLROnPlateau follows a metric that has no noise, and the rate "
@@ -154,22 +156,19 @@ class Rounds:
             self.state.extra.register(f"ReduceLROnPlateau {number}", plateau)
         manual.note_step()
         if schedulers.counting or schedulers.plateaus or manual.sets_rate:
-            self._loop.lr_factor = recipe.lr_factor(round_.number, own_schedule=True)
+            self.state.own_factor = recipe.lr_factor(round_.number, own_schedule=True)
         # What a private loop sets by hand may follow its loss, which has no noise.
-        self._loop.is_secret = self.client.private and not self._optimizers.scheduled
+        self.state.is_secret = self.client.private and not self._optimizers.scheduled
         if schedulers.counting and 0 < self._length < recipe.rounds:
             log.warning(_LOST_LENGTH, recipe.rounds, self._length)
         self._length = recipe.rounds
 
-    def _lr_factor(self, round_: Round) -> float:
-        return round_.lr_factor if self._loop.lr_factor is None else self._loop.lr_factor
-
-    def _exchange(self, round_: Round, gradients: dict[Tensor, Tensor], loss: float | None) -> None:
+    def _exchange(self, gradients: Tensors, loss: float | None) -> None:
         # A layer that sets itself from its first batch gives each node another model.
-        has_set_weights = self._loop.steps == 1 and not self._flat.holds(round_.model.x)
-        self._submit(round_, self._without_spike(self._flat.gradient(gradients)), loss, 1.0)
+        has_set_weights = self.state.steps == 1 and not self._flat.holds(self.current.model.x)
+        self._submit(self._without_spike(self._flat.gradient(gradients)), loss, 1.0)
         self.advance()
-        if has_set_weights and self.current:
+        if has_set_weights and not self.finished:
             self.client.compare_models("its first step has set weights by itself")
 
     def _without_spike(self, gradient: Vector) -> Vector:
@@ -177,32 +176,33 @@ class Rounds:
 
         Compression would spread it over many rounds, and drown the other gradients in all of them.
         """
-        least = self.stepper.groups.max_grad_norm
-        if least and self.client.recipe.compressor != "none":
+        if (least := self.stepper.groups.max_grad_norm) and self.client.recipe.compressor != "none":
             self._norms.append(norm := size_of(gradient))
             if norm > (limit := max(least, _SPIKE * median_low(self._norms))):
                 gradient *= limit / norm
         return gradient
 
-    def _step_locally(
-        self, round_: Round, gradients: dict[Tensor, Tensor], loss: float | None
-    ) -> None:
-        self.local = self.local or LocalRound(self.stepper, round_, self._lr_factor(round_))
+    def _step_locally(self, gradients: Tensors, loss: float | None) -> None:
+        factor, steps = (
+            self.state.lr_factor(self.current.lr_factor),
+            self.current.recipe.local_steps,
+        )
+        self.local = self.local or LocalRound(
+            self.stepper, self.current, factor, self.client.private
+        )
         self.local.step(gradients)
-        taken, steps = self.local.update.steps, round_.recipe.local_steps
-        is_last = taken == steps or self.client.is_time_up(taken)
-        if is_last or self.client.private:
-            self.local.store()
-        if is_last:
+        if (taken := self.local.steps) == steps or self.client.is_time_up(taken):
             self._flat.idle = self.local.idle
-            self._submit(round_, self.local.update.gradient(), loss, taken / steps)
+            self._submit(self.local.gradient(), loss, taken / steps)
             self.advance()
 
-    def _submit(self, round_: Round, gradient: Vector, loss: float | None, done: float) -> None:
-        skipped, timed = self._bad_batches.count, self.evaluation.is_typical(round_)
-        self.sync.read_buffers(round_.model.buffers, after_bad_batch=bool(skipped))
+    def _submit(self, gradient: Vector, loss: float | None, done: float) -> None:
+        skipped, timed = self._bad_batches.count, self.evaluation.is_typical(self.current)
+        self.sync.read_buffers(self.current.model.buffers, after_bad_batch=bool(skipped))
         self.accountants.write()
         self.client.submit(Work(gradient, loss, self._examples, done, skipped, timed=timed))
+        # The next round's vectors can then take the place of this one's.
+        self.current = replace(self.current, model=self.client.model, correction=None)
 
 
 def _is_finite(gradient: Tensor) -> bool:

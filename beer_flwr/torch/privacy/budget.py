@@ -57,16 +57,15 @@ class PrivacyBudget:
         return self.share.allowed - self.share.charged + self._paid
 
     def begin_round(self, recipe: Recipe, number: int, examples: int, batch_size: int) -> None:
-        ledger = self._ledger
-        if not (ledger.record and self.share.run == ledger.run):
+        if not (self._ledger.record and self.share.run == self._ledger.run):
             self._plan(recipe, examples, batch_size)
         if not self._has_begun:
             # Its ledger may have been lost, or be an old copy. So it pays for the rounds so far.
             self._charge((number - 1) * recipe.local_steps - self.share.charged)
             self._has_begun = True
-        if not self.steps_left and not ledger.used_up:
-            log.warning("%s has spent its privacy budget, and now only follows", ledger.name)
-            ledger.used_up = True
+        if not self.steps_left and not self._ledger.used_up:
+            log.warning("%s has spent its privacy budget, and now only follows", self._ledger.name)
+            self._ledger.used_up = True
 
     def spend(self) -> bool:
         """Pays for one step, before it reads any data. False if the budget is spent."""

@@ -14,5 +14,4 @@ def uniform(count: int) -> torch.Tensor:
 
 def normal(count: int) -> torch.Tensor:
     """Standard normal draws in float64, whose gaps are hidden once a sum is rounded to float32."""
-    values: torch.Tensor = torch.special.ndtri(uniform(count))
-    return values
+    return torch.as_tensor(torch.special.ndtri(uniform(count)))

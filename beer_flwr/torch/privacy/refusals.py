@@ -31,7 +31,9 @@ def require_fitting(flat: FlatModule, optimizers: Optimizers | None) -> None:
             "gradients without noise. Use the inner one."
         )
     bases = optimizers.bases if optimizers else []
-    stepped = any(_has_stepped(base) for base in bases if base not in _ONLY_PRIVATE)
+    states = [state for base in bases if base not in _ONLY_PRIVATE for state in base.state.values()]
+    # Adagrad has a state before its first step, at step 0.
+    stepped = any(float(state.get("step", bool(state))) for state in states)
     if stepped or any(p.grad is not None for p in flat.module.parameters()):
         raise ConfigError(
             "[privacy]: the model or its optimizer has trained already, and a node shares both "
@@ -62,8 +64,3 @@ def _fault(part: nn.Module) -> str:
     if isinstance(part, torch.jit.ScriptModule):
         return "is scripted, which hides each example's gradient. Use the plain module."
     return ""
-
-
-def _has_stepped(base: Optimizer) -> bool:
-    """Whether an optimizer has taken a step. Adagrad has a state before that, at step 0."""
-    return any(float(state.get("step", bool(state))) for state in base.state.values())

@@ -19,14 +19,12 @@ def cycle(loader: Iterable[Batch]) -> Iterator[Batch]:
         for batch in loader:
             empty = False
             yield batch
-        if empty and isinstance(loader, Iterator):
+        if empty:
             raise ConfigError(
                 "the loader is an iterator, and has run out. Pass something that can start "
                 "again, such as a DataLoader or a list."
-            )
-        if empty:
-            raise ConfigError(
-                "the loader gives no batch. Either this node has no data, "
+                if isinstance(loader, Iterator)
+                else "the loader gives no batch. Either this node has no data, "
                 "or drop_last=True has dropped its only batch."
             )
 

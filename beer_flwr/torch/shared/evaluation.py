@@ -24,11 +24,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def score(
-    model: nn.Module, batches: Iterable[SplitBatch], loss_of: Callable[[Any, Any], torch.Tensor]
+    model: nn.Module,
+    device: torch.device,
+    loader: Iterable[Any],
+    loss_of: Callable[[Any, Any], torch.Tensor],
 ) -> dict[str, float]:
     """The mean loss, and the accuracy of a classifier."""
     loss = seen = right = labels = 0.0
-    for batch in batches:
+    for batch in (SplitBatch.of(each, device) for each in loader):
         output, target = batch.on(model), batch.target
         loss += loss_of(output, target).item() * batch.size
         seen += batch.size

@@ -12,6 +12,15 @@ from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, Vector, ro
 from beer_flwr.errors import ConfigError
 from beer_flwr.torch.shared.inventory import Inventory, is_dense, is_plain, working_dtype
 
+_NOT_OURS = (
+    "{!r} has changed, but the fleet trains only the parameters of the optimizers "
+    "that it was given."
+)
+_NOT_TRAINED = (
+    "{0!r} has changed, but it is not trained, so the nodes share it only at the start. Pass "
+    "averaged=[{0!r}] to average it in every round, or local=[{0!r}] to let each node keep its own."
+)
+
 
 def to_array(tensor: torch.Tensor, *, exact: bool = False) -> Array:
     """A tensor in its working dtype, sharing memory where it can. With `exact`, float64 stays."""
@@ -25,6 +34,18 @@ def shaped_like(p: torch.Tensor, values: Array) -> torch.Tensor:
     given = torch.view_as_complex(given) if p.is_complex() else given
     fits = (p.device, p.stride()) == (given.device, given.stride())
     return given if fits else torch.empty_like(p, dtype=given.dtype).copy_(given)
+
+
+def converted(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A copy in `dtype`, or else in the working one.
+
+    On a CPU its memory is NumPy's, whose huge pages cost a tenth of what torch's small ones do.
+    """
+    dtype = dtype or working_dtype(tensor)
+    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.numel()):
+        return tensor.to(dtype, copy=True)
+    memory = torch.from_numpy(np.empty(tensor.numel() * dtype.itemsize, np.uint8))
+    return memory.view(dtype).view(tensor.shape).copy_(tensor)
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -72,7 +93,7 @@ class FlatModule:
         self.layout = Layout.of(map(self._describe, inventory.roles))
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return _as_real(self.inventory.tensor(name))
+        return as_real(self.inventory.tensor(name))
 
     @property
     def device(self) -> torch.device:
@@ -84,7 +105,9 @@ class FlatModule:
 
     def array(self, name: str) -> Array:
         array = to_array(self[name])
-        return _pack(array) if name in self._packed else array
+        if name not in self._packed:
+            return array
+        return np.frombuffer(array.tobytes() + bytes(array.nbytes % 2), "<u2").astype(np.float32)
 
     def arrays(self, role: Role) -> Mapping[str, Array]:
         """The tensors of a role, each read from the module when it is looked up."""
@@ -119,7 +142,8 @@ class FlatModule:
         if last or self._checks.bit_count() == 1:
             for name, checksum in self._checksums.items():
                 if _checksum(self[name]) != checksum:
-                    raise _changed(name, self[name])
+                    cause = _NOT_OURS if self[name].requires_grad else _NOT_TRAINED
+                    raise ConfigError(cause.format(name))
 
     def require_no_buffers(self) -> None:
         """For private training, in which an averaged buffer would leave the node without noise."""
@@ -156,49 +180,51 @@ class FlatModule:
         }
 
     @torch.no_grad()
-    def store(self, x: Vector, values: Mapping[torch.Tensor, torch.Tensor]) -> None:
-        """Sets `x` to the trained parameters, or to the `values` that stand in for them."""
+    def store(self, x: Vector, values: Mapping[torch.Tensor, torch.Tensor | None]) -> Vector:
+        """Copies a tensor for each of some trained parameters into its part of `x`."""
         for p, part in self.parts(x).items():
-            torch.from_numpy(part).copy_(_as_real(values.get(p, p).cpu()))
+            if (own := values.get(p)) is not None:
+                torch.from_numpy(part).copy_(as_real(own.cpu().to_dense().resolve_conj()))
+        return x
 
-    @torch.no_grad()
     def gradient(self, gradients: Mapping[torch.Tensor, torch.Tensor | None]) -> Vector:
         """The gradients as one vector. Parameters without one get zeros, and become `idle`."""
-        vector = np.zeros(self.layout.size(), np.float32)
         self.idle = {p for p in self.trained.values() if gradients.get(p) is None}
-        for p, part in self.parts(vector).items():
-            if (gradient := gradients.get(p)) is not None:
-                torch.from_numpy(part).copy_(_as_real(gradient.cpu().to_dense().resolve_conj()))
-        return vector
+        return self.store(np.zeros(self.layout.size(), np.float32), gradients)
 
     def export(self, arrays: Mapping[str, Array], *, frozen: bool = True) -> dict[str, Array]:
         """The module's `state_dict` with the values of `arrays`, less what is local."""
-        inventory, tensors = self.inventory, {}
-        for key, name in inventory.saved_as.items():
-            if name in inventory.local or (inventory.roles.get(name) is Role.FROZEN and not frozen):
-                continue
-            array = (
-                self._unpacked(name, arrays[name]) if name in arrays else self.array(name).copy()
+        inventory = self.inventory
+        left_out = inventory.local.union(() if frozen else self.names(Role.FROZEN))
+        return {
+            key: _as_saved(
+                self._unpacked(name, arrays[name]) if name in arrays else self.array(name).copy(),
+                inventory.tensor(name),
             )
-            tensors[key] = _as_saved(array, self.inventory.tensor(name))
-        return tensors
+            for key, name in inventory.saved_as.items()
+            if name not in left_out
+        }
 
     def local_entries(self) -> dict[str, Any]:
         """The entries of the module's `state_dict` that stay on this node."""
-        local = self.inventory.local
-        keys = [key for key, name in self.inventory.saved_as.items() if name in local]
-        entries = self.module.state_dict() if keys else {}
-        return {key: entries[key] for key in keys}
+        saved_as, local = self.inventory.saved_as, self.inventory.local
+        return {
+            k: entry for k, entry in self.module.state_dict().items() if saved_as.get(k) in local
+        }
+
+    def local_arrays(self) -> dict[str, Array]:
+        """Those of them that a model's file can hold."""
+        return {k: to_array(e, exact=True) for k, e in self.local_entries().items() if is_dense(e)}
 
     def snapshot(self, model: Model, *, frozen: bool) -> dict[str, Array]:
         """The module's own dense entries, with `model`'s finer values where it has rounded them."""
-        shared, local = self.export(model.named(self.layout), frozen=frozen), self.local_entries()
-        return {
+        shared = self.export(model.named(self.layout), frozen=frozen)
+        return self.local_arrays() | {
             key: shared[key]
-            if key in shared and torch.equal(to_tensor(shared[key]).to(entry), entry)
+            if torch.equal(to_tensor(shared[key]).to(entry), entry)
             else to_array(entry, exact=True)
             for key, entry in self.module.state_dict().items()
-            if is_dense(entry) and (key in shared or key in local)
+            if key in shared
         }
 
     def _unpacked(self, name: str, array: Array) -> Array:
@@ -209,8 +235,9 @@ class FlatModule:
         dtype = to_array(torch.empty(0, dtype=tensor.dtype)).dtype
         if name not in self._packed:
             return np.asarray(np.rint(array), dtype)
-        content = array.astype("<u2").tobytes()
-        return np.frombuffer(content, dtype, tensor.numel()).reshape(tensor.shape)
+        return np.frombuffer(array.astype("<u2").tobytes(), dtype, tensor.numel()).reshape(
+            tensor.shape
+        )
 
     def _unchanged_in_shape(self, name: str) -> torch.Tensor:
         tensor, shape = self[name], self._shapes[name]
@@ -246,20 +273,7 @@ def _checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(content.view(torch.uint8).numpy().data) if content.numel() else 0
 
 
-def _changed(name: str, tensor: torch.Tensor) -> ConfigError:
-    if tensor.requires_grad:
-        return ConfigError(
-            f"{name!r} has changed, but the fleet trains only the parameters of the optimizers "
-            "that it was given."
-        )
-    return ConfigError(
-        f"{name!r} has changed, but it is not trained, so the nodes share it only at the start. "
-        f"Pass averaged=[{name!r}] to average it in every round, or local=[{name!r}] to let each "
-        "node keep its own."
-    )
-
-
-def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if torch.is_tensor(tensor) and tensor.is_complex() else tensor
 
 
@@ -268,11 +282,6 @@ def _as_saved(array: Array, tensor: torch.Tensor) -> Array:
     if tensor.is_complex():
         return np.ascontiguousarray(array, np.float32).view(np.complex64)[..., 0]
     return array.astype(np.float64) if tensor.dtype == torch.float64 else array
-
-
-def _pack(array: Array) -> Vector:
-    content = array.tobytes()
-    return np.frombuffer(content + bytes(len(content) % 2), "<u2").astype(np.float32)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

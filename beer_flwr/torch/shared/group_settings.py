@@ -138,12 +138,11 @@ def another_optimizer(ours: str, theirs: str) -> str:
 def assign(group: Group, name: str, value: float) -> None:
     """Sets one of a group's `numbers`, in the type that it has."""
     key, _, index = name.partition(".")
-    old = group[key]
     if index:
-        parts = (_like(part, value) if n == int(index) else part for n, part in enumerate(old))
-        group[key] = type(old)(parts)
+        parts = (_like(old, value) if n == int(index) else old for n, old in enumerate(group[key]))
+        group[key] = type(group[key])(parts)
     else:
-        group[key] = _like(old, value)
+        group[key] = _like(group[key], value)
 
 
 def _like(old: Any, value: float) -> Any:

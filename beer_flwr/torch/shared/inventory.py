@@ -39,9 +39,13 @@ class Inventory:
         local: Iterable[str] = (),
         trained: Iterable[str] = (),
     ) -> None:
-        self._parts = dict(module.named_modules(remove_duplicate=False))
+        self._parts: dict[str, nn.Module] = dict(module.named_modules(remove_duplicate=False))
         parameters: dict[str, torch.Tensor] = dict(module.named_parameters())
-        buffers = {name: b for name, b in module.named_buffers() if self._persists(name)}
+        buffers = {
+            name: buffer
+            for name, buffer in module.named_buffers()
+            if name.rpartition(".")[2] not in self._owner(name)._non_persistent_buffers_set
+        }
         tensors: dict[str, torch.Tensor] = {**parameters, **buffers}
         _require_values(tensors, self._parts.values())
         if optimized is not None and not set(optimized) <= set(parameters.values()):
@@ -54,13 +58,13 @@ class Inventory:
         self.local = {everything[key] for key in matching("local", local, everything, "tensor")}
         thawable = {key: name for key, name in everything.items() if name in parameters}
         later = {thawable[key] for key in matching("trained", trained, thawable, "parameter")}
-        self.all_trained = all_trained = {
+        self.all_trained = {
             name: p
             for name, p in sorted(parameters.items())
             if name in later or (p.requires_grad and (optimized is None or p in optimized))
         }
-        self.trained = {name: p for name, p in all_trained.items() if name not in self.local}
-        self.trained_locally = {name: p for name, p in all_trained.items() if name in self.local}
+        self.trained = {n: p for n, p in self.all_trained.items() if n not in self.local}
+        self.trained_locally = {n: p for n, p in self.all_trained.items() if n in self.local}
         self._names = {p: name for name, p in parameters.items()}
         _require_trainable(self.trained)
         # They have no effect on a trained model, so they are not worth any bytes.
@@ -94,19 +98,14 @@ class Inventory:
 
     def tensor(self, name: str) -> Any:
         """The module's present tensor of that name. Modules may replace their buffers."""
-        return getattr(*self._place(name))
+        return getattr(self._owner(name), name.rpartition(".")[2])
 
-    def _place(self, name: str) -> tuple[nn.Module, str]:
-        path, _, attribute = name.rpartition(".")
-        return self._parts[path], attribute
-
-    def _persists(self, name: str) -> bool:
-        owner, attribute = self._place(name)
-        return attribute not in owner._non_persistent_buffers_set
+    def _owner(self, name: str) -> nn.Module:
+        return self._parts[name.rpartition(".")[0]]
 
     def _is_observer(self, name: str) -> bool:
         """Whether it is a statistic of quantization-aware training."""
-        return hasattr(self._place(name)[0], "calculate_qparams")
+        return hasattr(self._owner(name), "calculate_qparams")
 
     def _has_mean(self, name: str, buffer: torch.Tensor) -> bool:
         """Whether averaging it makes sense: for a counter or a flag, but not a mask or indices."""

@@ -37,8 +37,11 @@ class ManualSettings:
         """For a checkpoint or a joiner: each changed setting, with the value that it began with."""
         values, scheduled = self._values() | self._resumed, self._stepper.optimizers.scheduled
         changes = {n: [first, values[n]] for n, first in self._first.items() if n in values}
-        by_hand = self.sets_rate and not scheduled
-        return {"changes": changes, "by_hand": by_hand, "scheduled": scheduled}
+        return {
+            "changes": changes,
+            "by_hand": self.sets_rate and not scheduled,
+            "scheduled": scheduled,
+        }
 
     def restore(self, saved: Mapping[str, Any] | None) -> None:
         """Notes what `resume` puts back. A value that the script now begins otherwise is left."""

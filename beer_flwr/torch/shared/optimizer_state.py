@@ -44,7 +44,6 @@ class OptimizerState:
     def __init__(self, stepper: Stepper) -> None:
         self.manual, self.schedulers = ManualSettings(stepper), Schedulers(stepper.optimizers)
         self.extra = ExtraState(stepper.flat)
-        self.obstacle: str | None = None  # why this node cannot step as the fleet that it joined
         self.stepper, self._optimizers = stepper, stepper.optimizers
         self._warn_once = cache(log.warning)
 
@@ -76,7 +75,7 @@ class OptimizerState:
     def shared_state(self) -> Payload:
         """The bytes for a joiner. On the mesh, all nodes have the same for shared parameters."""
         content = b""
-        with self.stepper.loading, suppress(TypeError):  # it holds more than tensors and numbers
+        with suppress(TypeError):  # it holds more than tensors and numbers
             content = tensor_bytes(self._arrays(self._state(self.stepper.flat.trained)))
         if not 0 < len(content) <= most_optimizer_bytes(self.stepper.flat.layout):
             content = tensor_bytes(self._arrays({"state": None}))
@@ -88,17 +87,14 @@ class OptimizerState:
             if not all(map(is_finite, arrays.values())):
                 raise ValueError("it is not finite")
             index = _index(arrays)
-            ours, theirs = self._optimizers.kind, index["optimizer"]
-            if ours != theirs:
-                self.obstacle = another_optimizer(" ".join(ours), " ".join(theirs))
-            elif index["state"] is None:
-                self.obstacle = (
+            if (ours := self._optimizers.kind) != index["optimizer"]:
+                raise ConfigError(another_optimizer(" ".join(ours), " ".join(index["optimizer"])))
+            if index["state"] is None:
+                raise ConfigError(
                     "the state of the fleet's optimizer is too large to hand to a node that joins, "
                     "or holds more than tensors and numbers. Use training.algorithm = 'beer'."
                 )
-            else:
-                self.obstacle = None
-                self._load(index, self.stepper.flat.trained)
+            self._load(index, self.stepper.flat.trained)
         except (
             SafetensorError,
             ArithmeticError,
@@ -128,8 +124,7 @@ class OptimizerState:
         def refer(value: object) -> dict[str, str]:
             if not isinstance(value, torch.Tensor):
                 raise TypeError(f"it holds a {type(value).__name__}")
-            key = str(len(arrays))
-            arrays[key] = to_array(value.to_dense())
+            arrays[key := str(len(arrays))] = to_array(value.to_dense())
             return {"$tensor": key}
 
         index = {"format": FORMAT, "optimizer": self._optimizers.kind, "tuning": self.manual.save()}
@@ -158,5 +153,4 @@ def _index(arrays: Mapping[str, Array]) -> dict[str, Any]:
     def resolve(entry: dict[str, Any]) -> Any:
         return to_tensor(arrays[entry["$tensor"]]) if "$tensor" in entry else entry
 
-    index: dict[str, Any] = json.loads(arrays[_INDEX].tobytes(), object_hook=resolve)
-    return index
+    return dict(json.loads(arrays[_INDEX].tobytes(), object_hook=resolve))

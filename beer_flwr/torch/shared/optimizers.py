@@ -54,7 +54,7 @@ class Optimizers:
                 "two optimizers have the same parameter, and a round has one gradient for each. "
                 "Give every parameter to one optimizer."
             )
-        self._real_steps: dict[Optimizer, Callable[[], Any]] = {}
+        self.real_steps: dict[Optimizer, Callable[[], Any]] = {}  # while they are diverted
 
     @property
     def parameters(self) -> set[torch.Tensor]:
@@ -120,20 +120,12 @@ class Optimizers:
         finally:
             del groups[count:]
 
-    @property
-    def is_diverted(self) -> bool:
-        return bool(self._real_steps)
-
-    def really_step(self, base: Optimizer) -> None:
-        """Calls a base optimizer's own `step`, even while that is diverted."""
-        self._real_steps.get(base, base.step)()
-
     @contextmanager
     def diverted(self, instead: Callable[[Optimizer, Closure], Any]) -> Iterator[None]:
         """In the block, each base optimizer's `step` calls `instead`, whoever calls it."""
         earlier = [(base, vars(base).copy()) for base in self.bases]
         for base in self.bases:
-            self._real_steps[base] = base.step
+            self.real_steps[base] = base.step
 
             @wraps(base.step)  # a scheduler looks for the marks that it has left there
             def step(base: Optimizer, closure: Closure = None) -> Any:
@@ -144,7 +136,7 @@ class Optimizers:
         try:
             yield
         finally:
-            self._real_steps.clear()
+            self.real_steps.clear()
             for (base, attributes), name in product(earlier, _DIVERTED):
                 del vars(base)[name]
                 vars(base).update({name: attributes[name]} if name in attributes else {})

@@ -6,12 +6,13 @@ its settings. In a loop that takes every round, it is never moved.
 
 import warnings
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from beer_flwr.torch.shared.objects import instances
-from beer_flwr.torch.shared.optimizers import Group, Optimizers
+from beer_flwr.torch.shared.optimizers import Optimizers
 
 _STEADY = 2  # a scheduler that has moved by one at so many steps in a row counts steps
 
@@ -32,7 +33,12 @@ class Schedulers:
             return
         groups = self._optimizers.groups
         # A ChainedScheduler has no count, so its parts are stepped. A SequentialLR steps its own.
-        ours = [s for s in instances(LRScheduler) if hasattr(s, "last_epoch") and _sets(s, groups)]
+        ours = [
+            each
+            for each in instances(LRScheduler)
+            if hasattr(each, "last_epoch") and hasattr(each, "optimizer")
+            if {*map(id, groups)} & {*map(id, getattr(each.optimizer, "param_groups", ()))}
+        ]
         parts = [part for each in ours for part in getattr(each, "_schedulers", ())]
         ours = sorted((s for s in ours if s not in parts), key=lambda s: type(s).__name__)
         self.plateaus = [Plateau(s) for s in ours if isinstance(s, ReduceLROnPlateau)]
@@ -81,22 +87,17 @@ class Schedulers:
                         scheduler.step()
 
 
+@dataclass
 class Plateau:
     """A ReduceLROnPlateau with the rates that it has set, which its own state leaves out."""
 
-    def __init__(self, scheduler: ReduceLROnPlateau) -> None:
-        self._scheduler = scheduler
+    scheduler: ReduceLROnPlateau
 
     def state_dict(self) -> dict[str, Any]:
-        rates = [group["lr"] for group in self._scheduler.optimizer.param_groups]
-        return {"state": self._scheduler.state_dict(), "rates": rates}
+        rates = [group["lr"] for group in self.scheduler.optimizer.param_groups]
+        return {"state": self.scheduler.state_dict(), "rates": rates}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._scheduler.load_state_dict(saved["state"])
-        for group, lr in zip(self._scheduler.optimizer.param_groups, saved["rates"], strict=False):
+        self.scheduler.load_state_dict(saved["state"])
+        for group, lr in zip(self.scheduler.optimizer.param_groups, saved["rates"], strict=False):
             group["lr"] = lr
-
-
-def _sets(scheduler: LRScheduler, groups: list[Group]) -> bool:
-    its = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
-    return not set(map(id, its)).isdisjoint(map(id, groups))

@@ -1,6 +1,5 @@
 """Running the user's optimizers on the node's float32 model, whatever the module's dtype."""
 
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 
@@ -11,7 +10,7 @@ from torch.optim import SparseAdam
 
 from beer_flwr.core.layout import Vector
 from beer_flwr.core.step.decision import Decision, Settings
-from beer_flwr.torch.shared.flat_module import FlatModule, shaped_like
+from beer_flwr.torch.shared.flat_module import FlatModule, as_real, converted, shaped_like
 from beer_flwr.torch.shared.group_settings import GroupSettings
 from beer_flwr.torch.shared.objects import set_until
 from beer_flwr.torch.shared.optimizers import Optimizers
@@ -32,7 +31,7 @@ class Stepper:
     ) -> None:
         self.flat, self.optimizers = flat, optimizers
         self.groups = GroupSettings(flat, optimizers, max_grad_norm)
-        self.loading = threading.Lock()  # the network thread reads the state for a joiner
+        self.convert_state(wide=True)
 
     @torch.no_grad()
     def descend(self, x: Vector, v: Vector, lr_factor: float, decision: Decision | None) -> None:
@@ -42,46 +41,48 @@ class Stepper:
             flat.write(flat.layout.views(x))
         flat.loaded, masters, gradients = None, flat.masters(x), {}
         for place, (p, part) in enumerate(flat.parts(v).items()):
-            if decision:
-                moves = not decision.idle >> place & 1
-            else:  # it follows its neighbours, unless the loop has frozen it
-                moves = p not in flat.idle or (p.requires_grad and bool(part.any()))
-            if moves:
+            # On a graph it follows its neighbours, unless the loop has frozen it.
+            is_idle = decision.idle >> place & 1 if decision else p in flat.idle
+            if not is_idle or (not decision and p.requires_grad and part.any()):
                 gradients[p] = shaped_like(p, part)
-        self.step(gradients, lr_factor, masters, decision.settings if decision else {}, shifts={})
-        flat.store(x, masters)
+        with self.mastering(masters):
+            self.step(gradients, lr_factor, decision.settings if decision else {})
+        flat.store(x, {p: masters.get(p, p) for p in flat.trained.values()})
+
+    @contextmanager
+    def mastering(self, masters: Tensors) -> Iterator[None]:
+        """In the block, parameters have their masters' memory. Then they get its values."""
+        with torch.no_grad():
+            for p, master in masters.items():
+                # Has the loop written to it? For half precision, torch.equal is slower than this.
+                if as_real(converted(master, p.dtype).sub_(p)).abs_().sum():
+                    torch.where(p == master.to(p.dtype), master, p.to(master.dtype), out=master)
+            with _swapped(masters):
+                yield
+            for p, master in masters.items():
+                p.copy_(master)
 
     @torch.no_grad()
-    def step(
-        self,
-        gradients: Tensors,
-        lr_factor: float,
-        masters: Tensors,
-        fleet: Settings,
-        shifts: Tensors,
-    ) -> None:
-        """Steps the parameters that have `gradients`, and then subtracts `shifts` from them.
+    def step(self, gradients: Tensors, lr_factor: float, fleet: Settings) -> None:
+        """Steps the parameters that have `gradients`, and no others.
 
         `fleet` has the settings that a mesh has decided. If it is empty, the node's own hold.
         """
-        for p, master in masters.items():
-            # Has the loop written to it? For half precision, torch.equal is three times slower.
-            if (p - (rounded := master.to(p.dtype))).abs().sum():
-                torch.where(p == rounded, master, p.to(master.dtype), out=master)
-        limit = fleet.get("max_grad_norm") if fleet else self.groups.max_grad_norm
-        with self.optimizers.holding(gradients), self._swapped(gradients, masters):
-            if limit:
+        with self.optimizers.holding(gradients), ExitStack() as undo:
+            for p in self.optimizers.parameters:
+                set_until(undo, p, "grad", None)
+            for p, gradient in gradients.items():
+                if getattr(p, "grad_dtype", None) not in (None, gradient.dtype):
+                    set_until(undo, p, "grad_dtype", None)
+                set_until(undo, p, "grad", gradient)
+            if limit := fleet.get("max_grad_norm") if fleet else self.groups.max_grad_norm:
                 nn.utils.clip_grad_norm_(list(gradients), limit)
             for base, own in self.optimizers.parameters_of.items():
                 for p in own.intersection(gradients) if isinstance(base, SparseAdam) else ():
                     p.grad = gradients[p] if gradients[p].is_sparse else gradients[p].to_sparse(1)
                 if not own.isdisjoint(gradients):
                     with self.groups.set_to(base, fleet, lr_factor):
-                        self.optimizers.really_step(base)
-        for p, shift in shifts.items():
-            masters.get(p, p).sub_(shift)
-        for p, master in masters.items():
-            p.copy_(master)
+                        self.optimizers.real_steps.get(base, base.step)()
 
     @contextmanager
     def loading_state(self) -> Iterator[None]:
@@ -91,18 +92,16 @@ class Stepper:
         state, while a wrapper may hold on to the old ones.
         """
         held = [(base, base.param_groups, base.state) for base in self.optimizers.bases]
-        blanks = self.flat.masters(np.empty(self.flat.layout.size(), np.float32))
-        with self.loading:
-            with self._swapped({}, blanks):
-                yield
-            for base, groups, state in held:
-                for group, loaded in zip(groups, base.param_groups, strict=True):
-                    group.update(loaded)
-                entries = dict(base.state)
-                state.clear()
-                state.update(entries)
-                base.param_groups, base.state = groups, state
-            self.convert_state(wide=True)
+        with _swapped(self.flat.masters(np.empty(self.flat.layout.size(), np.float32))):
+            yield
+        for base, groups, state in held:
+            for group, loaded in zip(groups, base.param_groups, strict=True):
+                group.update(loaded)
+            entries = dict(base.state)
+            state.clear()
+            state.update(entries)
+            base.param_groups, base.state = groups, state
+        self.convert_state(wide=True)
 
     def convert_state(self, *, wide: bool) -> None:
         """Converts the optimizers' state to float32 if `wide`, and else to their parameters'."""
@@ -117,16 +116,11 @@ class Stepper:
                     elif value.ndim:
                         state[key] = value.to(dtype)
 
-    @contextmanager
-    def _swapped(self, gradients: Tensors, masters: Tensors) -> Iterator[None]:
-        """In the block, parameters have no gradients but these, and their masters' memory."""
-        with ExitStack() as undo:
-            for p in self.optimizers.parameters.union(masters):
-                set_until(undo, p, "grad", None)
-            for p, master in masters.items():
-                set_until(undo, p, "data", master)
-            for p, gradient in gradients.items():
-                if getattr(p, "grad_dtype", None) not in (None, gradient.dtype):
-                    set_until(undo, p, "grad_dtype", None)
-                set_until(undo, p, "grad", gradient)
-            yield
+
+@contextmanager
+def _swapped(masters: Tensors) -> Iterator[None]:
+    with ExitStack() as undo:
+        for p, master in masters.items():
+            set_until(undo, p, "grad", None)  # it would no longer fit
+            set_until(undo, p, "data", master)
+        yield

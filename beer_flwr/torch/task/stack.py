@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,18 +14,30 @@ from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.tasks import Stack
 from beer_flwr.torch.shared.data import SplitBatch
-from beer_flwr.torch.shared.flat_module import to_array, to_tensor
-from beer_flwr.torch.task.base import BaseTask
+from beer_flwr.torch.shared.flat_module import FlatModule, to_array, to_tensor
 
 log = logging.getLogger(__name__)
 
 
-def stack_of(tasks: Sequence[BaseTask]) -> Stack | None:
+class Stackable(Protocol):
+    """The part of a TorchTask that a stack uses."""
+
+    flat: FlatModule
+
+    def next_batch(self) -> SplitBatch: ...
+    def load(self, parameters: Mapping[str, Array]) -> None: ...
+    def loss_of(self, output: Any, target: Any) -> torch.Tensor: ...
+    def gradient_on(
+        self, batch: SplitBatch, parameters: Mapping[str, Array]
+    ) -> tuple[float, dict[str, Array]]: ...
+
+
+def stack_of(tasks: Sequence[Stackable]) -> Stack | None:
     """All nodes' tasks as one. None unless their modules are alike and keep no state."""
     first = tasks[0].flat
     shared = {tensor.name for tensor in first.layout.tensors} - {*first.names(Role.BUFFER)}
     own = {name for name, _ in (*first.module.named_parameters(), *first.module.named_buffers())}
-    alike = all(_settings(task.model) == _settings(tasks[0].model) for task in tasks)
+    alike = all(_settings(task.flat.module) == _settings(first.module) for task in tasks)
     is_real = not any(p.is_complex() for p in first.trained.values())
     return VmapStack(tasks) if alike and is_real and own <= shared else None
 
@@ -33,19 +45,21 @@ def stack_of(tasks: Sequence[BaseTask]) -> Stack | None:
 def _settings(model: nn.Module) -> list[object]:
     """Each part's class and plain attributes, such as its mode or its rate of dropout."""
     return [
-        (type(part), {key: _comparable(v) for key, v in vars(part).items() if key[0] != "_"})
+        (
+            type(part),
+            key,
+            id(value) if isinstance(value, torch.Tensor | np.ndarray) else repr(value),
+        )
         for part in model.modules()
+        for key, value in vars(part).items()
+        if key[0] != "_"
     ]
-
-
-def _comparable(value: object) -> object:
-    return id(value) if isinstance(value, torch.Tensor | np.ndarray) else repr(value)
 
 
 class VmapStack:
     """Runs the first node's module on all nodes' weights. Each keeps its loader and its loss."""
 
-    def __init__(self, tasks: Sequence[BaseTask]) -> None:
+    def __init__(self, tasks: Sequence[Stackable]) -> None:
         self._tasks, self._trained = tasks, tasks[0].flat.trained
         self._vectorized = True
 
@@ -60,7 +74,7 @@ class VmapStack:
                 log.info("vmap cannot run this model, so nodes take turns: %s", error)
                 self._vectorized = False
                 for task in self._tasks:
-                    task.model.zero_grad()
+                    task.flat.module.zero_grad()
         losses, gradients = zip(
             *(
                 task.gradient_on(batch, self._of_node(index, parameters))
@@ -101,16 +115,13 @@ class VmapStack:
             for name, w in weights.items()
         }
 
-    def _forward(
-        self, weights: dict[str, torch.Tensor], batches: Sequence[SplitBatch]
-    ) -> torch.Tensor:
+    def _forward(self, weights: dict[str, torch.Tensor], batches: Sequence[SplitBatch]) -> Any:
         def forward(own: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return functional_call(self._tasks[0].flat.module, own, args, kwargs)
 
         args = tuple(torch.stack(each) for each in zip(*(b.args for b in batches), strict=True))
         kwargs = {key: torch.stack([b.kwargs[key] for b in batches]) for key in batches[0].kwargs}
-        outputs: torch.Tensor = vmap(forward, randomness="different")(weights, args, kwargs)
-        return outputs
+        return vmap(forward, randomness="different")(weights, args, kwargs)
 
     def _of_node(self, index: int, parameters: Mapping[str, Array]) -> dict[str, Array]:
         return {**parameters, **{name: parameters[name][index, ...] for name in self._trained}}

@@ -1,23 +1,23 @@
 """A Task made of a module, a loader and a loss, for `beer simulate` and `beer client`."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from beer_flwr.core.layout import Array
+from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.tasks import Stack
-from beer_flwr.torch.shared.data import SplitBatch
+from beer_flwr.torch.shared.data import SplitBatch, with_own_generator
 from beer_flwr.torch.shared.evaluation import Evaluate, evaluating, score
 from beer_flwr.torch.shared.flat_module import FlatModule
 from beer_flwr.torch.shared.node_optimizer import NodeOptimizer
 from beer_flwr.torch.shared.optimizers import Optimizers
 from beer_flwr.torch.shared.stepper import Stepper
-from beer_flwr.torch.task.base import BaseTask, Loss
 from beer_flwr.torch.task.labels import count_labels
 from beer_flwr.torch.task.stack import stack_of
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from beer_flwr.torch.privacy.mechanism import Mechanism
 
 
-class TorchTask(BaseTask):
+class TorchTask:
     """Trains `model` as `join` would: by `optimizer`, or else by plain SGD.
 
     A batch `(*inputs, target)` costs `loss(model(*inputs), target)`, a dict costs
@@ -44,7 +44,7 @@ class TorchTask(BaseTask):
         self,
         model: nn.Module,
         loader: Iterable[Any],
-        loss: Loss,
+        loss: Callable[[Any, Any], torch.Tensor],
         *,
         test: Iterable[Any] | None = None,
         evaluate: Evaluate | None = None,
@@ -61,21 +61,26 @@ class TorchTask(BaseTask):
         if optimizer is None and max_grad_norm is not None:
             raise ConfigError("max_grad_norm clips what an optimizer is handed. Pass `optimizer`.")
         self._optimizers = optimizers = None if optimizer is None else Optimizers(optimizer)
-        optimized = optimizers.parameters if optimizers else None
-        flat = FlatModule(model, optimized, constant=constant, averaged=averaged, local=local)
-        super().__init__(model, flat, loader, loss)
+        self.model, self.loss, self.lr = model, loss, lr
+        self.flat = FlatModule(
+            model,
+            optimizers.parameters if optimizers else None,
+            constant=constant,
+            averaged=averaged,
+            local=local,
+        )
+        self._batches = with_own_generator(loader, seed=int(torch.randint(2**62, ())))
+        self._frozen: dict[str, Array | None] = dict.fromkeys(self.flat.names(Role.FROZEN))
         for name in self.flat.inventory.trained_locally:
             raise ConfigError(
                 f"{name!r} is trained and local, which only `join` can do. Share it, or freeze it."
             )
         self.own_optimizer = optimizers and _task_optimizer(self.flat, optimizers, max_grad_norm)
         self.roles, self.aliases = self.flat.roles, self.flat.aliases
-        self.lr = lr
         self.num_examples = _count(loader) if examples is None else examples
-        self._loader = loader
         self._mechanism: Mechanism | None = None
         self.label_counts = count_labels(loader)
-        self._test, self._evaluate = test, evaluate
+        self._loader, self._test, self._evaluate = loader, test, evaluate
 
     def initial_parameters(self) -> dict[str, Array]:
         parameters = self.flat.model().named(self.flat.layout)
@@ -98,11 +103,12 @@ class TorchTask(BaseTask):
     def evaluate(self, parameters: dict[str, Array]) -> dict[str, float]:
         self.load(parameters)
         with evaluating(self.model):
-            metrics = {}
-            if self._test is not None:
-                batches = (SplitBatch.of(batch, self.flat.device) for batch in self._test)
-                metrics = score(self.model, batches, self.loss_of)
-            return metrics | dict(self._evaluate(self.model) if self._evaluate else {})
+            tested = (
+                {}
+                if self._test is None
+                else score(self.model, self.flat.device, self._test, self.loss_of)
+            )
+            return tested | dict(self._evaluate(self.model) if self._evaluate else {})
 
     def export(self, parameters: dict[str, Array]) -> dict[str, Array]:
         return self.flat.export(parameters)
@@ -111,6 +117,49 @@ class TorchTask(BaseTask):
     def stack(tasks: Sequence["TorchTask"]) -> Stack | None:
         # A subclass may have a gradient of its own.
         return stack_of(tasks) if all(type(task) is TorchTask for task in tasks) else None
+
+    def next_batch(self) -> SplitBatch:
+        return SplitBatch.of(next(self._batches), self.flat.device)
+
+    def gradient_on(
+        self, batch: SplitBatch, parameters: Mapping[str, Array]
+    ) -> tuple[float, dict[str, Array]]:
+        self.load(parameters)
+        loss = self._backward(batch)
+        return loss, self._read({p: p.grad for p in self.flat.trained.values()}, parameters)
+
+    def loss_of(self, output: Any, target: Any) -> torch.Tensor:
+        """The user's loss, checked to be one number."""
+        loss = self.loss(output, target)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
+            raise ConfigError(f"the loss must be a tensor of one number, not {got}.")
+        return loss.reshape(())
+
+    def load(self, parameters: Mapping[str, Array]) -> None:
+        """Writes the parameters into the module, except the frozen arrays of the last call."""
+        names = (tensor.name for tensor in self.flat.layout.tensors)
+        self.flat.write(
+            {n: parameters[n] for n in names if parameters[n] is not self._frozen.get(n)}
+        )
+        self._frozen = {name: parameters[name] for name in self._frozen}
+
+    @torch.enable_grad()
+    def _backward(self, batch: SplitBatch) -> float:
+        loss = self.loss_of(batch.on(self.model), batch.target)
+        if loss.requires_grad:  # else this batch has reached no trained parameter
+            loss.backward()  # type: ignore[no-untyped-call]
+        return loss.item()
+
+    def _read(
+        self, gradients: Mapping[torch.Tensor, torch.Tensor | None], parameters: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        """The gradients as arrays. The buffers' new values go into `parameters`."""
+        vector = self.flat.gradient(gradients)
+        self.model.zero_grad()
+        self.flat.require_constant()
+        self.flat.read({name: parameters[name] for name in self.flat.names(Role.BUFFER)})
+        return {**self.flat.layout.views(vector)}
 
     def _private_gradient(
         self, mechanism: "Mechanism", parameters: Mapping[str, Array]
@@ -137,9 +186,7 @@ def _task_optimizer(flat: FlatModule, optimizers: Optimizers, limit: float | Non
             "the optimizer has a scheduler, which only your own loop in `join` can step. "
             "Leave it out here: training.schedule scales the rate of a TorchTask."
         )
-    stepper = Stepper(flat, optimizers, limit)
-    stepper.convert_state(wide=True)
-    return NodeOptimizer(stepper)
+    return NodeOptimizer(Stepper(flat, optimizers, limit), has_loop=False)
 
 
 def _count(loader: object) -> int | None:
