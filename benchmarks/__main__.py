@@ -8,17 +8,8 @@ import platform
 from benchmarks.results import markdown
 
 NAMES = ["zoo", "whole_runs", "language_model", "upload", "guard", "pace", "privacy"]
-NAMES += [
-    "slow_link",
-    "overlap",
-    "step",
-    "round_rate",
-    "relay",
-    "mesh_fleet",
-    "memory",
-    "join",
-    "commands",
-]
+NAMES += ["slow_link", "overlap", "step", "round_rate", "vector_scale", "relay", "mesh_fleet"]
+NAMES += ["memory", "join", "commands"]
 
 
 def main() -> None:

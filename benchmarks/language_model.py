@@ -4,7 +4,6 @@ As in a Flower app, each round is a local training with a new optimizer. No meth
 """
 
 import sysconfig
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partialmethod
@@ -21,7 +20,8 @@ from beer_flwr.simulate.vector.simulation import Simulation
 from benchmarks import networks
 from benchmarks.apps import PACKAGES, source_of
 from benchmarks.fleet import Settings, make_fleet, qualified
-from benchmarks.results import Result, size
+from benchmarks.results import Result, Timed, size
+from benchmarks.zoo import pretrained
 from benchmarks.zoo.problem import TEST_SITE, App, Problem
 
 DEFAULTS, FEDAVG, SPARSELOCO = "Defaults", "FedAvg", "SparseLoCo"
@@ -106,7 +106,32 @@ def _tokens(model: str) -> list[torch.Tensor]:
     return [torch.tensor(tokenizer(text, verbose=False).input_ids) for text in plain]
 
 
-PROBLEMS = {kind.__name__: kind for kind in (FromNothing, Pretrained)}
+class Classifier(Problem):
+    """All 23 million values of MiniLM learn which package a line of Python is from.
+
+    No default was chosen with this problem in view.
+    """
+
+    nodes, rounds, steps, batch = 4, 12, 8, 16
+
+    def __init__(self):
+        from transformers import AutoModel
+
+        super().__init__()
+        self.body = AutoModel.from_pretrained(pretrained.MODEL, add_pooling_layer=False)
+        self.head = torch.nn.Linear(self.body.config.hidden_size, len(PACKAGES))
+
+    def draw(self, site, size):
+        return pretrained.skewed_draw(*pretrained.labelled_lines(), site, size)
+
+    def loss(self, tokens, labels):
+        return cross_entropy(self.head(self.body(tokens)[0].mean(1)), labels)
+
+    def optimizer(self):
+        return torch.optim.AdamW(self.parameters(), 1e-4, fused=True)
+
+
+PROBLEMS = {kind.__name__: kind for kind in (FromNothing, Pretrained, Classifier)}
 
 
 @cache
@@ -119,19 +144,6 @@ def _problem(name: str, seed: int) -> Problem:
 
 def make(node):
     return App(_problem(node.options["problem"], node.seed), node.index, node.seed)
-
-
-class Timed:
-    """A function that adds up the CPU seconds of its calls."""
-
-    def __init__(self, function: Callable) -> None:
-        self._function, self.seconds = function, 0.0
-
-    def __call__(self, *arguments, **options):
-        began = time.process_time()
-        result = self._function(*arguments, **options)
-        self.seconds += time.process_time() - began
-        return result
 
 
 @dataclass
@@ -207,6 +219,16 @@ def compare(name: str, title: str) -> tuple[Outcome, list[Result]]:
     return outcomes[DEFAULTS], results
 
 
+def of_another_kind() -> list[Result]:
+    ours, theirs = (train("Classifier", METHODS[label]) for label in (DEFAULTS, FEDAVG))
+    few, many = (each.sent + each.received for each in (ours, theirs))
+    losses = f"{ours.loss:.3f}", f"{theirs.loss:.3f} on FedAvg"
+    return [
+        Result("MiniLM: loss", *losses, ours.loss / theirs.loss, 1.02, at_most=True),
+        Result("MiniLM: both ways", size(few), f"{size(many)} on FedAvg", many / few, 200),
+    ]
+
+
 def measure() -> list[Result]:
     _, small = compare("FromNothing", "A transformer from nothing")
     ours, large = compare("Pretrained", "distilgpt2")
@@ -216,4 +238,5 @@ def measure() -> list[Result]:
         Result.within("distilgpt2: a member's upload", ours.sent, 10e6, size),
         Result.within("distilgpt2: its download", ours.received, 20e6, size),
         Result.within("distilgpt2: its coding of a round", ours.coding, 1.5, "{:.1f} s".format),
+        *of_another_kind(),
     ]

@@ -1,6 +1,7 @@
 """What a benchmark returns."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -35,6 +36,19 @@ class Result:
         target = f"{'at most' if self.at_most else 'at least'} {self.target:g}"
         verdict = "met" if met else "**missed**"
         return [self.measure, self.ours, self.baseline, f"{self.ratio:.3g}", target, verdict]
+
+
+class Timed:
+    """A function that adds up the CPU seconds of its calls."""
+
+    def __init__(self, function: Callable) -> None:
+        self._function, self.seconds = function, 0.0
+
+    def __call__(self, *arguments, **options):
+        began = time.process_time()
+        result = self._function(*arguments, **options)
+        self.seconds += time.process_time() - began
+        return result
 
 
 def size(count: float) -> str:

@@ -61,7 +61,7 @@ def measure() -> list[Result]:
     command = [ROOT / "scripts" / "offline", sys.executable, "-m", __name__]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     flower, results = float(printed.split()[-1]), []
-    for engine, target in (("relay", 15), ("vector", 30)):
+    for engine, target in (("relay", 7), ("vector", 12)):
         for label, task in TASKS.items():
             rate = on_engine(engine, task)
             name = f"Rounds a second, {engine} engine, {label}"

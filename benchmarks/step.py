@@ -1,4 +1,4 @@
-"""One node's round less its gradient, on ResNet-18's shapes: from the others' frames to its own."""
+"""One node's round less its gradient, on ResNet-18's shapes, in passes over its state."""
 
 import os
 import time
@@ -14,8 +14,12 @@ import numpy as np
 
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Layout, Model, Tensor
+from beer_flwr.core.random import node_seed
 from beer_flwr.core.spectrum import Spectrum
+from beer_flwr.core.step.aggregation import Aggregator
+from beer_flwr.core.step.mesh import Common, Member
 from beer_flwr.core.step.settings import MESH, Preferences, Training, resolve
+from beer_flwr.core.step.stages import sgd
 from beer_flwr.fleet.certificates import new_key
 from beer_flwr.protocol.charter import Roll, sign_plan
 from beer_flwr.protocol.connections import NodeConnection
@@ -31,24 +35,49 @@ from beer_flwr.wire.parcels import CHECKSUM_ROUNDS
 from beer_flwr.wire.signatures import encode_key
 from benchmarks import networks
 from benchmarks.fleet import SYNTHETIC, deploy
-from benchmarks.results import Result
+from benchmarks.results import Result, Timed
 
-STATE_VECTORS, MESH_NODES = 5 + 3 * 2, 10
+STATE_VECTORS, MESH_NODES, MESH_ROUNDS = 5 + 3 * 2, 10, 8
 _ERA, _RANK = 1 << 20, 64
 
 
-class Clique:
-    """Real nodes that are all linked, with their frames passed by hand."""
+def gradient_of(layout: Layout, rng: np.random.Generator) -> np.ndarray:
+    """Its singular values fall off as a real one's do, since `lowrank`'s time depends on that."""
+    gradient = np.empty(layout.size(), np.float32)
+    for tensor in layout.views(gradient).values():
+        matrix = tensor.reshape(len(tensor), -1)
+        left, right = (rng.standard_normal((n, _RANK), np.float32) for n in matrix.shape)
+        matrix[...] = left / np.arange(1, _RANK + 1, dtype=np.float32) ** 0.5 @ right.T
+    return gradient
 
-    def __init__(
-        self, algorithm: str, count: int, layout: Layout, compressor: str | None = None
-    ) -> None:
-        training = Training(algorithm, compressor=compressor)
-        recipe = resolve(training, Preferences(), count, Spectrum(1, 1), layout)
+
+def on_the_mesh(count: int, layout: Layout) -> tuple[float, float]:
+    """The seconds of a member's arithmetic in a round, and those that an aggregator adds."""
+    recipe = resolve(Training(MESH), Preferences(), count, Spectrum(1, 1), layout)
+    nothing, rng = np.zeros(0, np.float32), np.random.default_rng(0)
+    common = Common(recipe, layout, Model(np.zeros(layout.size(), np.float32), nothing, {}))
+    members = {str(i): Member(common, node_seed(0, i)) for i in range(count)}
+    summing = Timed(Aggregator(recipe, layout, node_seed(0, 0)).sum)
+    publishing, applying = Timed(Member.publish), Timed(common.apply)
+    for round_ in range(1, MESH_ROUNDS + 1):
+        deltas = {
+            name: publishing(member, gradient_of(layout, rng), nothing, 1)
+            for name, member in members.items()
+        }
+        applying(summing(round_, deltas, 0)[0], sgd(recipe.lr))
+    member = publishing.seconds / count + applying.seconds
+    return member / MESH_ROUNDS, summing.seconds / MESH_ROUNDS
+
+
+class Clique:
+    """Real nodes of a graph that are all linked, with their frames passed by hand."""
+
+    def __init__(self, count: int, layout: Layout) -> None:
+        recipe = resolve(Training("beer"), Preferences(), count, Spectrum(1, 1), layout)
         self._layout, self._rng = layout, np.random.default_rng(0)
         self._seconds = [0.0] * count
         self.nodes = []
-        self._streams = [NodeConnection(*[None] * 5) for _ in range(count)]  # as a relay has them
+        self._streams = [NodeConnection(*[None] * 6) for _ in range(count)]  # as a relay has them
         trusts = _introduced(count)
         for i in range(count):
             model = Model(np.zeros(layout.size(), np.float32), np.zeros(0, np.float32), {})
@@ -64,7 +93,7 @@ class Clique:
         """The mean seconds that a node took."""
         self._seconds = [0.0] * len(self.nodes)
         for i, node in enumerate(self.nodes):
-            gradient = self._gradient()
+            gradient = gradient_of(self._layout, self._rng)
             with self._timing(i):
                 node.begin_round(0)
                 assert is_finite(gradient)
@@ -72,15 +101,6 @@ class Clique:
         self._settle()
         assert all(node.duty() is Duty.COMPUTE for node in self.nodes)
         return fmean(self._seconds)
-
-    def _gradient(self) -> np.ndarray:
-        """Its singular values fall off as a real one's do, since `lowrank`'s time depends on it."""
-        gradient = np.empty(self._layout.size(), np.float32)
-        for tensor in self._layout.views(gradient).values():
-            matrix = tensor.reshape(len(tensor), -1)
-            left, right = (self._rng.standard_normal((n, _RANK), np.float32) for n in matrix.shape)
-            matrix[...] = left / np.arange(1, _RANK + 1, dtype=np.float32) ** 0.5 @ right.T
-        return gradient
 
     def _settle(self) -> None:
         while any([self._turn(i) for i in range(len(self.nodes))]):  # noqa: C419
@@ -98,7 +118,7 @@ class Clique:
             self._streams[i].follow(chunk)
             addresses = set(self._streams[i].links)
             for j, other in enumerate(self.nodes):
-                if j != i and addresses & {_ERA, _link(i, j)}:
+                if j != i and _link(i, j) in addresses:
                     chunk.links[:] = [_link(i, j)]
                     relayed = pb.RelayFrame(chunk=chunk).SerializeToString()
                     with self._timing(j):
@@ -165,40 +185,50 @@ def sealing_seconds(clique: Clique) -> float:
     return seconds / len(clique.nodes)
 
 
-def through_processes(size: int) -> float:
+def through_processes(size: int, nodes: int = 3, compressor: str = "sign") -> float:
     """The CPU seconds that a round adds to a real client on a ring, less the task's gradient."""
-    settings = {"task.use": SYNTHETIC, "task.options.size": size, "fleet.nodes": 3}
+    settings = {"task.use": SYNTHETIC, "task.options.size": size, "fleet.nodes": nodes}
     settings |= {"fleet.topology": "ring", "fleet.pace": "slowest", "fleet.checkpoint-rounds": 999}
     totals = []
     for rounds in (CHECKSUM_ROUNDS, 5 * CHECKSUM_ROUNDS):
-        with deploy(settings | {"training.rounds": rounds}) as fleet:
+        with deploy(settings | {"training.rounds": rounds, "training.compressor": compressor}) as f:
             before = sum(os.times()[2:4])
-            fleet.train()  # it waits for the clients, whose time is then counted, but not the relay
-            totals.append((sum(os.times()[2:4]) - before) / 3)
+            f.train()  # It waits for the clients, whose time is then counted, but not the relay.
+            totals.append((sum(os.times()[2:4]) - before) / nodes)
     x = np.ones(size, np.float32)
     gradient = min(timeit.repeat(lambda: x - 1, number=1, repeat=5))
     return (totals[1] - totals[0]) / (4 * CHECKSUM_ROUNDS) - gradient
+
+
+def by_compressor() -> list[Result]:
+    sign, results = through_processes(10**6, 4), []
+    for compressor in ("gsgd:5", "topk:10%"):
+        seconds = through_processes(10**6, 4, compressor)
+        name = f"A round on a ring of four, a million values, `{compressor}`"
+        figures = f"{seconds * 1e3:.1f} ms", f"{sign * 1e3:.1f} ms for `sign`"
+        results.append(Result(name, *figures, seconds / sign, 1, at_most=True))
+    return results
 
 
 def measure() -> list[Result]:
     shapes = (p.shape for p in networks.resnet18().parameters())
     layout = Layout.of(Tensor(str(index), tuple(shape)) for index, shape in enumerate(shapes))
     state = np.ones((STATE_VECTORS, layout.size()), np.float32)
-    results, sealing = [], []
+    clique = Clique(3, layout)
+    on_a_graph, baseline = timed(clique, state)
+    sealing = median(sealing_seconds(clique) for _ in range(3)) / on_a_graph
+    del clique, state
+    member, aggregator = on_the_mesh(MESH_NODES, layout)
 
-    def add(name: str, seconds: float, baseline: float, target: float) -> None:
+    def passes(name: str, seconds: float, target: float) -> Result:
         figures = f"{seconds * 1e3:.0f} ms", f"{baseline * 1e3:.0f} ms for one pass"
-        results.append(Result(name, *figures, seconds / baseline, target, at_most=True))
+        return Result(name, *figures, seconds / baseline, target, at_most=True)
 
-    for name, algorithm, count, target in (
-        (f"on a mesh of {MESH_NODES}", MESH, MESH_NODES, 4),
-        ("on a graph, degree 2", "beer", 3, 2.5),
-    ):
-        clique = Clique(algorithm, count, layout)
-        seconds, baseline = timed(clique, state)
-        add(f"A round less the gradient {name}", seconds, baseline, target)
-        share = median(sealing_seconds(clique) for _ in range(3)) / seconds
-        sealing.append(Result.within(f"Sealing's share of it {name}", share, 0.03, "{:.1%}".format))
-    del clique
-    add("The same through real processes", through_processes(layout.size()), baseline, 4)
-    return results + sealing
+    return [
+        passes("A member's round less the gradient", member, 1.5),
+        passes(f"What an aggregator of {MESH_NODES} adds", aggregator, 1.5),
+        passes("A round less the gradient on a graph, degree 2", on_a_graph, 2.5),
+        Result.within("Sealing's share of that", sealing, 0.03, "{:.1%}".format),
+        passes("The same through real processes", through_processes(layout.size()), 4),
+        *by_compressor(),
+    ]

@@ -1,46 +1,29 @@
-"""How the vector engine's CPU time and memory grow with a fleet's nodes and edges.
+"""A node's round in the vector engine at 10,000 nodes: the default mesh beside `sign` on a graph.
 
-    python benchmarks/vector_scale.py paper/a9a.toml task.options.data=DIR
-
-The arguments are a fleet file and its overrides. Each row is measured in a new process.
+The task is the built-in one, whose model has 2,410 values.
 """
 
-import resource
-import sys
 import time
-from multiprocessing import get_context
-from pathlib import Path
 
-from beer_flwr.fleet.config import load_fleet
 from beer_flwr.simulate.vector.simulation import Simulation
+from benchmarks.fleet import Settings, make_fleet
+from benchmarks.results import Result
 
-ROUNDS = 32
-FLEETS = [
-    *((nodes, "ring") for nodes in (100, 2500, 10_000)),
-    *((10_000, graph) for graph in ("star", "regular:16")),
-    *((nodes, "auto") for nodes in (1000, 10_000)),
-]
+NODES, ROUNDS = 10_000, 3
 
 
-def measure(nodes: int, graph: str, file: str, *overrides: str) -> str:
+def seconds(settings: Settings) -> float:
+    """The CPU time of one node's round."""
+    run = Simulation(make_fleet({"fleet.nodes": NODES, "task.options.partition": "iid"} | settings))
+    run.step()
     began = time.process_time()
-    fleet = load_fleet(Path(file), [*overrides, f"fleet.nodes={nodes}", f"fleet.topology={graph}"])
-    simulation = Simulation(fleet)
-    ready = time.process_time()
     for _ in range(ROUNDS):
-        simulation.step()
-    each = (time.process_time() - ready) / ROUNDS
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak *= 1 if sys.platform == "darwin" else 1024
-    edges = "" if simulation.recipe.mesh else f"{len(fleet.topology.edges):,}"
-    return (
-        f"| {nodes:,} | `{graph}` | {edges} | {ready - began:.1f} s "
-        f"| {1000 * each:.0f} ms | {peak / 1e6:.0f} MB |"
-    )
+        run.step()
+    return (time.process_time() - began) / (ROUNDS * NODES)
 
 
-if __name__ == "__main__":
-    print("| Nodes | Graph | Edges | Set-up | A round | Peak memory |\n" + "|---" * 6 + "|")
-    with get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for size in FLEETS:
-            print(pool.apply(measure, (*size, *sys.argv[1:])), flush=True)
+def measure() -> list[Result]:
+    mesh, graph = seconds({}), seconds({"fleet.topology": "regular:4"})
+    name = f"The vector engine on the mesh, a node's round among {NODES:,}"
+    figures = f"{mesh * 1e6:.0f} µs", f"{graph * 1e6:.0f} µs for `sign` on a graph"
+    return [Result(name, *figures, mesh / graph, 3, at_most=True)]

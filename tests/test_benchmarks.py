@@ -3,19 +3,23 @@
 import pytest
 
 from beer_flwr.core.layout import Layout, Tensor
-from beer_flwr.core.step.settings import MESH
 
 pytest.importorskip("torch")
 from benchmarks import language_model
-from benchmarks.step import Clique
+from benchmarks.step import Clique, on_the_mesh
+
+LAYOUT = Layout.of([Tensor("w", (30, 40))])
 
 
-@pytest.mark.parametrize("algorithm", [MESH, "beer"])
-def test_a_clique_takes_its_rounds(algorithm):
-    clique = Clique(algorithm, 3, Layout.of([Tensor("w", (30, 40))]))
+def test_a_clique_takes_its_rounds():
+    clique = Clique(3, LAYOUT)
     for _ in range(3):
         clique.round()
     assert [node.round for node in clique.nodes] == [3] * 3
+
+
+def test_the_mesh_is_timed_for_a_member_and_for_an_aggregator():
+    assert all(seconds > 0 for seconds in on_the_mesh(3, LAYOUT))
 
 
 @pytest.mark.parametrize("method", language_model.METHODS)

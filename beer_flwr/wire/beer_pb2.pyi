@@ -1489,6 +1489,7 @@ class Sync(google.protobuf.message.Message):
     ASK_FIELD_NUMBER: builtins.int
     PLAIN_FIELD_NUMBER: builtins.int
     HOLDS_FIELD_NUMBER: builtins.int
+    EVALUATING_SECONDS_FIELD_NUMBER: builtins.int
     snapshot: builtins.bool
     delta: builtins.int
     ask: builtins.bool
@@ -1497,6 +1498,8 @@ class Sync(google.protobuf.message.Message):
     """The sender cannot inflate, so no payload that goes to it may be packed."""
     holds: builtins.int
     """From an aggregator: the serial of the child's delta that it holds and has yet to sum, or 0."""
+    evaluating_seconds: builtins.int
+    """To a parent: its next input may be so much later, since it or a node below it evaluates."""
     @property
     def offer(self) -> global___Offer:
         """On a graph, once the sender has a round."""
@@ -1513,9 +1516,10 @@ class Sync(google.protobuf.message.Message):
         ask: builtins.bool = ...,
         plain: builtins.bool = ...,
         holds: builtins.int = ...,
+        evaluating_seconds: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["delta", b"delta", "model", b"model", "need", b"need", "offer", b"offer", "snapshot", b"snapshot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ask", b"ask", "delta", b"delta", "holds", b"holds", "model", b"model", "need", b"need", "offer", b"offer", "plain", b"plain", "snapshot", b"snapshot"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ask", b"ask", "delta", b"delta", "evaluating_seconds", b"evaluating_seconds", "holds", b"holds", "model", b"model", "need", b"need", "offer", b"offer", "plain", b"plain", "snapshot", b"snapshot"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["need", b"need"]) -> typing.Literal["model", "snapshot", "delta"] | None: ...
 
 global___Sync = Sync

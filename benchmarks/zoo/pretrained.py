@@ -15,20 +15,36 @@ MODEL, TOKENS, TEXTS, TESTS = "sentence-transformers/all-MiniLM-L6-v2", 16, 4000
 
 
 @cache
-def _last_layer_and_its_inputs():
-    """The layers below it are frozen, so their outputs are computed once."""
-    from transformers import AutoModel, AutoTokenizer
+def labelled_lines():
+    """Runs of tokens from Python's library, shuffled, and the package that each is from."""
+    from transformers import AutoTokenizer
 
-    tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModel.from_pretrained(MODEL)
-    last, model.encoder.layer = model.encoder.layer[-1], model.encoder.layer[:-1]
-    rows, each = [], TEXTS // len(PACKAGES)
+    tokenizer, rows, each = AutoTokenizer.from_pretrained(MODEL), [], TEXTS // len(PACKAGES)
     for package in PACKAGES:
         tokens = tokenizer(source_of(package)[:60_000].decode(errors="ignore"), verbose=False)
         rows.append(torch.tensor(tokens.input_ids[1 : 1 + each * TOKENS]).view(each, TOKENS))
     order = fixed(30, TEXTS).argsort()
+    return torch.cat(rows)[order], order // each
+
+
+def skewed_draw(inputs, labels, site, size):
+    """The test's examples, or some of the rest, with the labels that this site favours."""
+    if site == TEST_SITE:
+        return inputs[:TESTS], labels[:TESTS]
+    chances = fixed(700 + site, len(PACKAGES)).exp()[labels[TESTS:]]
+    chosen = TESTS + torch.multinomial(chances, size)
+    return inputs[chosen], labels[chosen]
+
+
+@cache
+def _last_layer_and_its_inputs():
+    """The layers below it are frozen, so their outputs are computed once."""
+    from transformers import AutoModel
+
+    model, (tokens, labels) = AutoModel.from_pretrained(MODEL), labelled_lines()
+    last, model.encoder.layer = model.encoder.layer[-1], model.encoder.layer[:-1]
     with torch.no_grad():
-        states = [model(batch)[0] for batch in torch.cat(rows)[order].split(250)]
-    return last, torch.cat(states), order // each
+        return last, torch.cat([model(batch)[0] for batch in tokens.split(250)]), labels
 
 
 class MiniLm(Problem):
@@ -43,12 +59,7 @@ class MiniLm(Problem):
         self.head = nn.Linear(384, len(PACKAGES))
 
     def draw(self, site, size):
-        _, states, labels = _last_layer_and_its_inputs()
-        if site == TEST_SITE:
-            return states[:TESTS], labels[:TESTS]
-        chances = fixed(700 + site, len(PACKAGES)).exp()[labels[TESTS:]]
-        chosen = TESTS + torch.multinomial(chances, size)
-        return states[chosen], labels[chosen]
+        return skewed_draw(*_last_layer_and_its_inputs()[1:], site, size)
 
     def logits(self, states):
         outputs = self.layer(states)

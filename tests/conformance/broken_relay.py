@@ -5,7 +5,7 @@ from beer_flwr.net.pipe import Pipe
 from beer_flwr.protocol import charter
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.connections import NodeConnection
-from beer_flwr.protocol.coordinator import coordinator, steering, wiring
+from beer_flwr.protocol.coordinator import graph_coordinator, steering, wiring
 from beer_flwr.protocol.coordinator.attendance import Attendance
 from beer_flwr.protocol.coordinator.coordinator import Coordinator
 from beer_flwr.protocol.coordinator.leadership import Leadership
@@ -158,7 +158,7 @@ def goes_on_under_a_lost_plan(right, self, revision):
     pass
 
 
-@replaces(coordinator, "steer")
+@replaces(graph_coordinator, "steer")
 def reschedules_on_any_report(right, plan, new, wanted, reports, paused):
     for report in reports:
         if report and report.round:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from beer_flwr.core.compressors.lowrank.budgets import budgets_of
 from beer_flwr.core.layout import Layout, Model, Role, Tensor
 from beer_flwr.core.random import node_seed
 from beer_flwr.core.step.aggregation import Aggregator
@@ -240,3 +241,17 @@ def test_a_payload_that_does_not_decode_is_named_and_changes_nothing(guard):
     assert caught.value.index == 3
     ours, theirs = (each.aggregator.sum(1, deltas, 0)[0] for each in (mesh, twin))
     np.testing.assert_equal(ours.payloads, theirs.payloads)
+
+
+@pytest.mark.parametrize(("weights", "is_budgeted"), [(1000, True), (1, False)])
+def test_only_the_fine_tuning_of_a_large_model_has_a_budget(weights, is_budgeted, monkeypatch):
+    monkeypatch.setattr("beer_flwr.core.compressors.lowrank.budgets._CHEAP_BITS", 0)
+    layout, rng = Layout.of([Tensor("x", (400, 400))]), np.random.default_rng(0)
+    mesh = mesh_of(4, app=True, layout=layout, rounds=3, compressor="lowrank:60-90%")
+    mesh.common.model.x += weights
+    budget = budgets_of(layout)["x"] / 8
+    for _ in range(3):  # The last is the flush.
+        deltas = all_deltas(mesh, lambda _, x: rng.standard_normal(x.size, np.float32))
+        total, _ = mesh.take(deltas)
+        assert all((each.q.size < 1.3 * budget) == is_budgeted for each in deltas.values())
+        assert (sum(each.size for each in total.payloads) < 2.4 * budget) == is_budgeted

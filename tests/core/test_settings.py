@@ -151,7 +151,8 @@ def test_the_estimate_follows_a_low_share_faster_in_long_rounds(compressor, loca
 @pytest.mark.parametrize(
     ("compressor", "of_sums", "kappa"),
     [
-        ("lowrank:15-30%", "lowrank:33-59%", 0.5),
+        ("lowrank:15-30%", "lowrank:15-95%", 0.45),
+        ("lowrank:60-90%", "lowrank:90-95%", 0.9),
         ("lowrank:50%", "lowrank:82%", 0.82),
         ("lowrank:90-99.5%", "lowrank:97-99.5%", 0.97),
         ("topk:5%", "topk:5%", 1),
@@ -164,7 +165,7 @@ def test_a_sum_gets_more_bits_than_a_delta(compressor, of_sums, kappa):
 
 def test_ahead_is_as_given_and_changes_nothing_else():
     usual, given = (recipe(algorithm="beer-mesh", local_steps=5, ahead=a) for a in (None, 0.3))
-    assert usual.ahead == 0.8 and given == replace(usual, ahead=0.3)
+    assert usual.ahead == 0.9 and given == replace(usual, ahead=0.3)
 
 
 def test_only_a_decay_that_nobody_asked_for_gives_way_to_a_loops_schedule():

@@ -104,7 +104,7 @@ def test_pruned_weights_stay_zero(pattern):
 
 
 def test_with_a_budget_the_bytes_do_not_grow_as_the_backlog_fills_with_noise():
-    layout, rng = Layout.of([Tensor("w", (200, 300))]), np.random.default_rng(0)
+    layout, rng = Layout.of([Tensor("w", (400, 600))]), np.random.default_rng(0)
 
     def sizes(name):
         sender = Sender(layout, name)
@@ -117,7 +117,7 @@ def test_with_a_budget_the_bytes_do_not_grow_as_the_backlog_fills_with_noise():
 
 def test_a_flush_leaves_little_behind_and_an_exact_tensor_nothing():
     sender, update = Sender(LAYOUT), update_of(LAYOUT, np.random.default_rng(0))
-    sender.send(update, exact={"conv"}, flush=True)
+    sender.send(update, exact={"conv"}, flush=0.97)
     assert not LAYOUT.views(sender.backlog)["conv"].any()
     assert 0 < np.square(sender.backlog).sum() < 0.05 * np.square(update).sum()
 

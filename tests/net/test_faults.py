@@ -149,7 +149,8 @@ def test_the_rest_go_on_without_a_client_that_is_gone(deployment, how, fleet):
     assert "node-0 is out of the fleet: it was not heard from for 5 s" in relay.log
 
     late = deployment.client(0, "--state", deployment.state("other"))
-    assert "missed the end, and takes the final model" in late.ends()
+    # On the mesh it finishes by the log.
+    assert ("missed the end, and takes the final model" in late.ends()) == (fleet is RING)
     assert np.array_equal(deployment.model(0)["x"], deployment.model(1)["x"])
 
 

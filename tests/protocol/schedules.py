@@ -133,7 +133,7 @@ def run_schedule(seed):
     # With these limits, small fleets have deep trees, and short runs have snapshots.
     with (
         patch("beer_flwr.core.tree.MOST_CHILDREN", rng.choice([2, 32])),
-        patch("beer_flwr.protocol.coordinator.leadership._LEAST_LOG_BYTES", rng.choice([0, 1e6])),
+        patch("beer_flwr.protocol.log.store._LEAST_LOG_BYTES", rng.choice([0, 1e6])),
     ):
         return (run_any_faults if seed % 4 else run_harmless_faults)(rng)
 

@@ -24,7 +24,7 @@ def results(world):
 
 
 def test_the_log_stays_bounded_and_a_latecomer_starts_from_a_snapshot(monkeypatch):
-    monkeypatch.setattr("beer_flwr.protocol.coordinator.leadership._LEAST_LOG_BYTES", 3000)
+    monkeypatch.setattr("beer_flwr.protocol.log.store._LEAST_LOG_BYTES", 3000)
     world, sizes = fleet(rounds=300), []
     world[3].stop()
     for round_ in range(10, 200, 10):

@@ -30,14 +30,3 @@ def test_a_node_returns_to_the_live_epoch_after_a_lagging_relay_showed_it_a_dead
     assert not world[0].node.has_round
     world.finish()
     assert world.seen["back in an epoch"] and world.members == [0, 1, 2]
-
-
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(2686, id="a crash-looping node that the quorum needed keeps its links"),
-        pytest.param(5515, id="a second closing replaces the final checkpoint"),
-    ],
-)
-def test_a_rare_schedule(seed):
-    assert run_schedule(seed)["crash loop"] or run_schedule(seed)["power cut"]

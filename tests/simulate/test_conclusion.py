@@ -229,9 +229,10 @@ def test_init_names_the_route_and_what_a_stored_run_keeps(tmp_path):
         options = ["--out", "bundles", "--set", f"fleet.nodes={nodes}", *arguments]
         return beer("init", "fleet.toml", *options, cwd=tmp_path).stdout
 
-    assert "The run has algorithm = beer-mesh, topology = complete.\n" in init(3)
-    assert "keeps what it began with: algorithm = beer-mesh, topology = complete" in init(33)
-    assert "The run has algorithm = beer, topology = regular:4.\n" in init(33, "--new-run")
+    on_a_graph = "The run has algorithm = beer, topology = regular:4.\n"
+    assert on_a_graph in init(33, "--set", "fleet.topology=regular:4")
+    assert "keeps what it began with: algorithm = beer, topology = regular:4" in init(33)
+    assert "The run has algorithm = beer-mesh, topology = complete.\n" in init(33, "--new-run")
 
 
 @both_engines

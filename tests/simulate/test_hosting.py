@@ -121,7 +121,7 @@ def test_a_model_too_large_for_the_fleet_is_refused_before_the_nodes_are_made(tm
 
 def test_too_many_connections_are_refused_before_any_process_starts(monkeypatch):
     monkeypatch.setattr(placement, "available_memory", lambda: 2 * 10**9)
-    with pytest.raises(ConfigError, match=r"10,000 nodes .* need about \d\.\d GB .* 2.0 GB is"):
+    with pytest.raises(ConfigError, match=r"10,000 nodes need about \d\.\d GB .* 2.0 GB is"):
         Placement(load_fleet(None, ["fleet.nodes=10000"]), None)
 
 

@@ -111,7 +111,9 @@ def test_a_lora_fine_tune_uploads_little_but_its_adapters_deltas(deployment):
         adapter = (out / "adapter_model.safetensors").read_bytes()
         assert adapter == (outs[0] / "adapter_model.safetensors").read_bytes()
         deltas = int(process.log.rpartition("deltas:")[2])
-        assert deltas < summary(out)["nodes"][0]["bytes_sent"] < 1.1 * deltas
+        [node] = summary(out)["nodes"]
+        assert node["aggregates"] or deltas < node["bytes_sent"] < 1.1 * deltas
+    assert sum(summary(out)["nodes"][0]["aggregates"] for out in outs) == 1
     Page(folder / "README.md").write_files(folder)
     assert "label: login" in Script(deployment, folder, "classify.py").ends()
 

@@ -21,7 +21,7 @@ def test_a_slow_loop_takes_fewer_steps_and_its_data_counts(fleet, topology, loca
         model, steps = Point(), 0
         sgd = torch.optim.SGD(model.parameters(), 0.1)
         with fleet.join(index, model, sgd) as optimizer:
-            for inputs, target in optimizer.batches(pull_to(3 * (index == 0))):
+            for inputs, target in optimizer.batches(pull_to((3, 1, -1)[index])):
                 time.sleep(0.1 if index == 0 else 0.005)
                 optimizer.zero_grad()
                 half_square(model(inputs), target).backward()

@@ -39,12 +39,14 @@ class Codec(Protocol):
         hints: dict[str, Array],
         *,
         exact: Collection[str] = (),
-        flush: bool = False,
+        flush: float = 0,
+        budgets: Mapping[str, float] | None = None,
     ) -> Payload:
         """`z` must be finite. `hints` is what the sender's encoder remembers between rounds.
 
         A codec whose payloads vary in size sends the tensors named in `exact` as they are, and
-        with `flush` holds back only a little of the others.
+        keeps the share `flush` of the others if that is more than its own. If it has a range of
+        shares, a tensor that is named in `budgets` takes no more than about so many bits.
         """
 
     def add_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
@@ -117,7 +119,8 @@ class Compressor(Codec, ABC):
         hints: dict[str, Array],
         *,
         exact: Collection[str] = (),
-        flush: bool = False,
+        flush: float = 0,
+        budgets: Mapping[str, float] | None = None,
     ) -> Payload:
         return pack(self.encode(z, seed), self.scale_bytes)
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from beer_flwr.core import kernels
 from beer_flwr.core.compressors import Payload, make_codec
+from beer_flwr.core.compressors.lowrank.budgets import budgets_of
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Role, Vector
 from beer_flwr.core.random import Seeds, outputs
@@ -27,13 +28,14 @@ from beer_flwr.core.step.clipping import (
 )
 from beer_flwr.core.step.decision import combine
 from beer_flwr.core.step.guard import most_strikes, size_of
-from beer_flwr.core.step.mesh import EXACT, FADE, FADE_ROUNDS, Sum, as_float32
+from beer_flwr.core.step.mesh import EXACT, FADE, FADE_ROUNDS, FLUSH, Sum, as_float32
 from beer_flwr.core.step.settings import Recipe, with_sums
 from beer_flwr.core.step.stages import round_seeds
 from beer_flwr.core.step.state import NOT_FINITE, Delta
 from beer_flwr.errors import DivergedError, PayloadError, payload_number
 
 _MOST_PAYLOADS = 8
+_SUM_BUDGET = 1.75  # times a delta's
 _FEW_PAYLOADS = 2  # a second compression of so few would add lag, and save next to nothing
 
 Input = Delta | Sum
@@ -60,6 +62,8 @@ class Aggregator:
         self._codec, self._kappa = make_codec(complete.sum_compressor, layout), complete.sum_kappa
         self._names = [tensor.name for tensor in layout.select(Role.TRAINED)]
         self._size, self._seed = layout.size(), seed
+        self._budgets = budgets_of(layout) if recipe.averages_models else {}
+        self._longest = 0  # the bits of the longest of the last deltas
         self._hints: dict[str, Array] = {}
         self._care = b""  # as the last deltas have asked
         self._records: dict[str, _Record] = {}
@@ -104,6 +108,8 @@ class Aggregator:
         given = [each for name, each in inputs.items() if kept[name] and _payloads(each)]
         if given:
             self._care = bytes(map(max, zip_longest(b"", *(e.care for e in given), fillvalue=0)))
+            deltas = [each for each in given if isinstance(each, Delta)] or given
+            self._longest = max(8 * sum(q.size for q in _payloads(each)) for each in deltas)
         is_whole = self.E is None and {*kept.values()} <= {0, 1} and len(payloads) <= _MOST_PAYLOADS
         counted = [
             isinstance(each, Sum) or bool(kept[name] and not each.is_pass)
@@ -211,11 +217,16 @@ class Aggregator:
         A payload of a fixed size cannot be given more bits, so further ones carry what is left.
         """
         codec, payloads = self._codec, []
-        flush = self.has_parent or self.recipe.flushes(round_)
+        flush = FLUSH * (self.has_parent or self.recipe.flushes(round_))
         most = max(1, min(_MOST_PAYLOADS, z.nbytes // codec.size))
         enough = size_of(z) / 2
+        # Deltas that are longer than their budgets are no fine-tuning, and the sum grows with them.
+        times = _SUM_BUDGET * max(1, self._longest / (sum(self._budgets.values()) or 1))
+        budgets = {} if self.has_parent else {n: times * bits for n, bits in self._budgets.items()}
         for seed in outputs(round_seeds(self._seed, round_, stream=1), most):
-            payloads.append(codec.compress(z, seed, self._hints, exact=exact, flush=flush))
+            payloads.append(
+                codec.compress(z, seed, self._hints, exact=exact, flush=flush, budgets=budgets)
+            )
             codec.add_all(z, payloads[-1:], [-1.0])
             if size_of(z) <= enough:
                 break

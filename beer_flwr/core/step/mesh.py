@@ -27,6 +27,7 @@ import numpy as np
 
 from beer_flwr.core import kernels
 from beer_flwr.core.compressors import Payload, make_codec
+from beer_flwr.core.compressors.lowrank.budgets import budgets_of
 from beer_flwr.core.kernels import is_finite
 from beer_flwr.core.layout import Array, Layout, Model, Role, Vector
 from beer_flwr.core.random import Seeds
@@ -41,13 +42,16 @@ from beer_flwr.errors import DivergedError
 
 FADE = 0.96875  # what is left of an estimate after a round in which they fade
 FADE_ROUNDS = 200
+FLUSH = 0.98  # the share that is sent when the rest would be lost, or would wait for long
 EXACT = 3  # in a delta's `care`. The lower numbers are the codec's kinds of pruning
 
 _STALE_ROUNDS, _STALE_LONG_ROUNDS = 100, 20
 _HELD_BACK = 0.5  # times all that was sent, so a third of the whole
 _MOST_MADE_UP = 9  # rounds that a late gradient stands for
+_LEAST_FLUSH, _FLUSH_ERROR = 0.9, 0.007  # the second is in the mean, of one backlog's energy
 _FLUSH_AFTER = 4  # missed rounds. A member that sends so rarely can afford to hold little back
 _LATE_SIZE = 2  # times the typical one. To make up for more would get it clipped
+_FINE = 0.05  # of a tensor's norm. What changes it by less is fine-tuning, and has a budget
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -92,7 +96,6 @@ class Common:
         self.typical = Typical()  # in the last round
         self.decision = Decision()  # of the last round, or of the one that `descend` is taking
         self.withheld: dict[int, Vector] = {}  # from the directions of idle tensors
-        self.spare: Vector | None = None  # a spent gradient, since new memory costs several passes
 
     @property
     def estimate_weight(self) -> float:
@@ -103,8 +106,7 @@ class Common:
     def apply(self, total: Sum, descend: Descend) -> None:
         """Takes the next round. A PayloadError leaves everything as it was."""
         recipe, model, round_, W = self.recipe, self.model, self.round + 1, total.weight
-        direction = np.empty_like(self.G) if self.spare is None else self.spare
-        self.spare = None
+        direction = np.empty_like(self.G)
         self.codec.sum_all(direction, total.payloads, [1.0] * len(total.payloads))
         self.weight, self.peak_weight = W, max(W, self.peak_weight)
         if W:
@@ -158,6 +160,7 @@ class Member:
         self.exact: set[str] = set()  # the tensors that this round must not compress
         self._names = [tensor.name for tensor in common.layout.select(Role.TRAINED)]
         self._sent = np.zeros(len(self._names))  # each tensor's norms, summed
+        self._budgets = budgets_of(common.layout) if common.recipe.averages_models else {}
         self._seed = seed
 
     @property
@@ -222,7 +225,9 @@ class Member:
         kernels.chosen.add_news(new, self.g, self.e, late, factor, kappa)
         if not (is_finite(new) and is_finite(buffers)):
             raise DivergedError(NOT_FINITE)
-        flush = recipe.flushes(round_) or missed >= _FLUSH_AFTER
+        flush = FLUSH * (missed >= _FLUSH_AFTER)
+        if recipe.flushes(round_):  # the members' errors partly cancel in their mean
+            flush = min(FLUSH, max(_LEAST_FLUSH, 1 - _FLUSH_ERROR * common.weight / weight))
         size = rounded_size(self.guard.sizes[0] / weight)
         return Delta(round_, self._send(new, flush), None, buffers, weight, size, care=care)
 
@@ -257,18 +262,24 @@ class Member:
         levels |= dict.fromkeys(self.exact, EXACT)
         return bytes(levels.get(name, 0) for name in self._names).rstrip(b"\0")
 
-    def _send(self, z: Vector, flush: bool) -> Payload:
+    def _send(self, z: Vector, flush: float) -> Payload:
         """It takes over `z`."""
         common, q = self.common, self._compress(z, flush)
         common.codec.sum_all(z, [q], [1.0])
         kernels.chosen.book(z, self.g, self.e, common.recipe.beta)
         self._sent += self._norms(z)
-        common.spare = z
         return q
 
-    def _compress(self, z: Vector, flush: bool) -> Payload:
-        seed = round_seeds(self._seed, self.common.round + 1)
-        return self.common.codec.compress(z, seed, self.hints, exact=self.exact, flush=flush)
+    def _compress(self, z: Vector, flush: float) -> Payload:
+        common, budgets = self.common, self._budgets
+        if budgets:
+            moves = self._norms(z) * common.recipe.lr / self.weight
+            fine = compress(self._names, moves < _FINE * self._norms(common.model.x))
+            budgets = {name: budgets[name] for name in fine if name in budgets}
+        seed = round_seeds(self._seed, common.round + 1)
+        return common.codec.compress(
+            z, seed, self.hints, exact=self.exact, flush=flush, budgets=budgets
+        )
 
     def _norms(self, vector: Vector) -> Array:
         squares = [np.vdot(each, each) for each in self.common.layout.views(vector).values()]

@@ -4,14 +4,13 @@ An `auto` follows from the values of the other keys, never from where those were
 into the fleet file what an `auto` became changes nothing.
 """
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from beer_flwr.core.compressors import LOWRANK, make_codec, make_compressor
-from beer_flwr.core.compressors.lowrank import share_for
+from beer_flwr.core.compressors.lowrank import LowRank, share_for
 from beer_flwr.core.layout import Layout
 from beer_flwr.core.spectrum import Spectrum
 from beer_flwr.errors import BadDataError, ConfigError, DivergedError
@@ -28,11 +27,12 @@ _MOMENTUM_BESIDE_ANOTHER = 0.5  # two long averages in a row make training oscil
 _LEAST_DAMPING, _MOST_DAMPING = 0.7, 1.4  # on a graph that mixes slowly, much of it causes swings
 _LONG_SIGN_PULL = 1.3  # gamma times lmax. Local training calms the overshoot of a pull above 1
 _LONG_TRACKER_GAMMA = 0.5
-_LEAST_KAPPA, _AHEAD, _LEAST_LONG_BETA = 0.3, 0.8, 0.1
-_SUM_BITS, _LEAST_SUM_KAPPA = 2.5, 0.5  # the bits are in multiples of a delta's
+_LEAST_KAPPA, _AHEAD, _LEAST_LONG_BETA = 0.3, 0.9, 0.1
+_SUM_BITS, _LEAST_SUM_KAPPA = 2.5, 0.45  # the bits are in multiples of a delta's
+_SUM_MOST = 0.95  # the top of a sum's range
 _ALMOST_ALL = 0.97  # for a node that rests for rounds on end, and for a run of very few
-_OPTIMIZER_SHARE = 0.5  # one such as Adam magnifies the weak directions, which are sent last
-_NOISY_SHARE = 0.7  # in a noisy update, those have much of the signal
+# The weak directions are sent last. Adam magnifies them, and under noise they have much signal.
+_WEAK_DIRECTIONS_SHARE = 0.7
 
 
 class _Floors(NamedTuple):
@@ -436,14 +436,15 @@ def _on_the_mesh(recipe: Recipe, training: Training, layout: Layout, rests: bool
 def with_sums(recipe: Recipe, layout: Layout) -> Recipe:
     """With an aggregator's settings. The two lags add up, so a sum gets more bits than a delta."""
 
-    def raised(percent: re.Match[str]) -> str:
-        share = float(percent[0]) / 100
-        higher = round(100 * min(_ALMOST_ALL, 1 - (1 - share) ** _SUM_BITS))
-        return str(higher) if higher > 100 * share else percent[0]
-
-    if not _is_lowrank(recipe.compressor):
+    codec = make_codec(recipe.compressor, layout)
+    if not isinstance(codec, LowRank):
         return replace(recipe, sum_compressor=recipe.compressor, sum_kappa=1.0)
-    name = re.sub(r"[0-9.]+", raised, recipe.compressor)
+    share, is_range = codec.alpha, codec.most > codec.alpha
+    # A wide range gives a sum those bits where they are cheap. That is enough at the least default
+    # share, which is that of a run with rounds to spare.
+    times = min(_SUM_BITS, share / _LONG_ROUND_FLOORS.share) if is_range else _SUM_BITS
+    least = max(share, round(min(_ALMOST_ALL, 1 - (1 - share) ** times), 2))
+    name = _lowrank(100 * least, 100 * max(codec.most, _SUM_MOST * is_range))
     kappa = max(_LEAST_SUM_KAPPA, make_codec(name, layout).alpha)
     return replace(recipe, sum_compressor=name, sum_kappa=kappa)
 
@@ -464,12 +465,15 @@ def default_lowrank(
         min(_ALMOST_ALL, floors.lags / rounds),
         1 if values <= floors.exact_values else share_for(8 * floors.payload_bytes / values),
         _ALMOST_ALL * rests,
-        _OPTIMIZER_SHARE * own_optimizer,
-        _NOISY_SHARE * noisy,
+        _WEAK_DIRECTIONS_SHARE * (own_optimizer or noisy),
     ]
     least = round(100 * max(shares))
-    most = min(90, 2 * least) * long_rounds
-    return f"{LOWRANK}:{least}-{most}%" if least < most else f"{LOWRANK}:{least}%"
+    return _lowrank(least, min(90, 2 * least) * long_rounds)
+
+
+def _lowrank(least: float, most: float) -> str:
+    """The compressor's name for these percentages."""
+    return f"{LOWRANK}:{least:g}-{most:g}%" if least < most else f"{LOWRANK}:{least:g}%"
 
 
 def _is_lowrank(compressor: str | None) -> bool:

@@ -55,6 +55,8 @@ class Evaluator:
             patience = max(_LEAST_PATIENCE_SECONDS, math.ceil(_PATIENCE * self._cost))
         with client.holding() as node:
             node.pace.excuse(began + patience)
+            if node.mesh:
+                node.mesh.tree.announce_evaluation(client.name, patience)
             # Neither changes under a late gradient. In long rounds a mesh trains ahead of its own.
             model = node.model if round_.recipe.mesh else round_.model
         self._note(done, self._try(evaluate, model, done), model, began)

@@ -31,10 +31,6 @@ class Attendance:
         return bool(self.relays) and self.reported and not computing
 
     @property
-    def is_evaluating(self) -> bool:
-        return bool(self.relays and self.report and self.report.evaluating)
-
-    @property
     def round(self) -> int:
         return self.report.round if self.report else 0
 

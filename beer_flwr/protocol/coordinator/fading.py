@@ -40,7 +40,10 @@ class Fading:
             self._owed -= _INSTALMENT
 
     def _is_here(self, name: str) -> bool:
-        return name in self._register.members and bool(self._register.attendance[name].relays)
+        """A slow member is away in most rounds."""
+        known = self._register.attendance[name]
+        is_slow = known.report and known.report.health.slow
+        return name in self._register.members and bool(known.relays) and not is_slow
 
     def _is_an_estimate_lost(self, since: int) -> bool:
         """Whether a node has come back without its estimate, or was last heard before `since`."""

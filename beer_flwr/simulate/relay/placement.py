@@ -71,7 +71,7 @@ class Placement:
         if self._is_mesh:
             # A member holds x, G, g, e, a gradient, a step's vectors and a long vector's units.
             # Its update and the round's sum are each on their way, sealed and opened.
-            ends, vectors = 2 * self._nodes, self._nodes * (14 + 6 * message)
+            ends, vectors = 2 * self._nodes, self._nodes * (16 + 6 * message)
         else:
             # A node holds m, h, a gradient and g. A link's end holds h, and g and a flow. A step
             # needs a few more for a moment, and two messages wait at either end of every link.

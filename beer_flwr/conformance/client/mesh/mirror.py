@@ -18,7 +18,7 @@ class _Checker(Member):
     seen: Delta | None = None  # An aggregator's own delta cannot be seen.
     exact_bits = False
 
-    def _compress(self, z: Vector, flush: bool) -> Payload:
+    def _compress(self, z: Vector, flush: float) -> Payload:
         if not self.seen:
             return super()._compress(z, flush)
         seed = round_seeds(self._seed, self.seen.round) if self.exact_bits else None

@@ -99,7 +99,8 @@ class Rotated(Plain):
         if products is _NOTHING:
             return super().at(step)
         both = self._with_levels(products, step)
-        # Levels alone are seldom better, so they get no memory until they have won.
+        if self.matrix.whole is None:  # levels alone are seldom better, and would take a pass
+            return both
         alone = Choice(Part(), *self._round(Part(), step, None)[1:])
         return both if both.worth(step) >= alone.worth(step) else super().at(step)
 

@@ -1,5 +1,6 @@
 """The compressor as the mesh sees it: vectors in, payloads out, and back."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
 
@@ -8,16 +9,16 @@ import numpy as np
 from beer_flwr.core.compressors import bits
 from beer_flwr.core.compressors.base import Codec, Payload
 from beer_flwr.core.compressors.lowrank import expand, native, stream, units
-from beer_flwr.core.compressors.lowrank.encoder import Shares, Zeros, choose_part
+from beer_flwr.core.compressors.lowrank.encoder import Shares, Zeros, choose_part, share_for
 from beer_flwr.core.compressors.lowrank.parts import Hints, Part, shapes_of, streams_of
-from beer_flwr.core.layout import Layout, Role, Vector
+from beer_flwr.core.layout import Layout, Role, Tensor, Vector
 from beer_flwr.core.random import Seeds
 from beer_flwr.core.threads import in_threads
 from beer_flwr.errors import PayloadError, payload_number
 
 SMALL_MODEL = 512  # values. Up to here a round's framing costs about as much as precision does
 _ALMOST_ALL = 1 - 1e-6
-_FLUSH_ROUNDS, _FLUSH_SHARE = 25, 0.97  # a flush sends what so many rounds would, up to that
+_FLUSH_ROUNDS = 25  # a flush sends at most what so many rounds would
 _LENGTH_BYTES = 4
 
 
@@ -29,7 +30,7 @@ class LowRank(Codec):
             raise ValueError(f"a share must be above 0 and at most 1, not {share}")
         self.dimension = layout.size()
         self.size = max(1, 4 * self.dimension)
-        self.alpha, self._most = share, most
+        self.alpha, self.most = share, most
         self._tensors = [tensor for tensor in layout.select(Role.TRAINED) if tensor.size]
         self._shapes = shapes_of(layout)
         self._starts = [0, *accumulate(shape.size for shape in self._shapes)]
@@ -57,24 +58,28 @@ class LowRank(Codec):
         hints: Hints,
         *,
         exact: Collection[str] = (),
-        flush: bool = False,
+        flush: float = 0,
+        budgets: Mapping[str, float] | None = None,
     ) -> Payload:
         """Keeps at least the share of each tensor's energy, in the units that were observed."""
         matrices = self._matrices(np.ascontiguousarray(z))
         share = max(self.alpha, _ALMOST_ALL * (self.dimension <= SMALL_MODEL))
-        if flush:
-            share = max(share, min(_FLUSH_SHARE, 1 - (1 - share) ** _FLUSH_ROUNDS))
+        share = max(share, min(flush, 1 - (1 - share) ** _FLUSH_ROUNDS))
         if share > _ALMOST_ALL and z.any():
             return z.astype("<f4").view(np.uint8)
-        shares = Shares(min(share, _ALMOST_ALL), min(max(share, self._most), _ALMOST_ALL))
+        most, budgets = max(share, self.most), budgets if self.most > self.alpha else None
         write = native.write if native.is_built() else stream.write
+
+        def part_of(tensor: Tensor, values: Vector) -> Part:
+            if tensor.name in exact:
+                return Part(exact=values)
+            least = min(share, share_for((budgets or {}).get(tensor.name, math.inf) / tensor.size))
+            shares = Shares(min(least, _ALMOST_ALL), min(most, _ALMOST_ALL))
+            return choose_part(tensor, values, shares, seed, hints)
 
         def encode(number: int) -> tuple[int, Payload]:
             run = self._streams[number]
-            parts = [
-                Part(exact=own) if t.name in exact else choose_part(t, own, shares, seed, hints)
-                for t, own in zip(self._tensors[run], matrices[run], strict=True)
-            ]
+            parts = [*map(part_of, self._tensors[run], matrices[run])]
             return number, write(self._shapes[run], parts)
 
         pieces = []

@@ -26,7 +26,7 @@ _SMALL_TOLERANCE, _MOST_TOLERANCE = 12, 0.5
 _PLAIN_SLACK = math.log(2)  # without units, half the odds are enough to keep training stable
 _MAX_TRIES = 40
 _ROUNDING_COST = 1.25  # rounding values one by one takes so many times Shannon's bits
-_SMALL_TENSOR_BONUS = 32  # values for each unit of its root. Few values have less structure
+_BITS_A_SIDE = 70  # for each unit of the root of a tensor's size. They buy a few dozen products
 
 
 def bits_for(share: float) -> float:
@@ -44,6 +44,7 @@ class Shares(NamedTuple):
 
     The budget is the bits that `least` of white noise would take. So a payload is no longer
     when the backlog has filled with noise than when its structure first used up the budget.
+    A small tensor gets more, since it has less structure, and its precision costs little.
     """
 
     least: float
@@ -128,7 +129,7 @@ def _search(
     size = count = matrix.shape.size
     if shares.most > share:  # else the budget has no say
         count = sum(matrix.map(lambda _, band: int(np.count_nonzero(band != 0))))
-    budget = bits_for(share) * (count + _SMALL_TENSOR_BONUS * math.sqrt(count))
+    budget = max(bits_for(share) * count, _BITS_A_SIDE * math.sqrt(count))
     least, most = (_log_odds(each) + _MARGIN for each in shares)
     position = float(hints.get(f"step/{name}", 0.5 * math.log(12 * (1 - share) / (share * size))))
     fine, coarse = -math.inf, math.inf  # logarithms of steps that keep enough, and too little

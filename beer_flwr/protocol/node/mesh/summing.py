@@ -8,7 +8,7 @@ from beer_flwr.core.step.aggregation import Aggregator, Input
 from beer_flwr.core.step.mesh import Sum
 from beer_flwr.wire import beer_pb2 as pb
 
-_MOST_DOUBLINGS = 6
+_MOST_DOUBLINGS, _LONGEST_EVALUATION_SECONDS = 6, 60
 _FORGIVEN_A_ROUND = 0.1  # Of a missed deadline, for each round in which the child is on time.
 
 
@@ -23,6 +23,7 @@ class Child:
     weight: float = 0
     is_missing: bool = False  # It has sent nothing since it missed a deadline.
     is_slow: bool = False
+    evaluating_seconds: int = 0  # Its next input may be so much later.
     misses: float = 0
     excused_until: int = 0  # A child that keeps missing deadlines is waited for ever more rarely.
 
@@ -50,7 +51,7 @@ class Summing:
     def hold(self, name: str, serial: int, input_: Input, *, slow: bool) -> None:
         child = self.children[name]
         child.held, child.serial, child.receipt = input_, serial, None
-        child.is_missing, child.is_slow = False, slow
+        child.is_missing, child.is_slow, child.evaluating_seconds = False, slow, 0
 
     def awaited(self, round_: int) -> list[str]:
         """The children whose input this round's sum still lacks. None, once it can be made."""
@@ -65,6 +66,8 @@ class Summing:
         """Notes when the time is up for those who have not delivered with the first half."""
         delivered = sum(bool(self.children[name].held) for name in self.present)
         self._half_at = min(self._half_at, now) if 2 * delivered >= len(self.present) else math.inf
+        evaluating = max(self.children[name].evaluating_seconds for name in self.present)
+        patience += min(evaluating, _LONGEST_EVALUATION_SECONDS)
         self._is_overdue = now - self._half_at >= patience
 
     def inputs(self) -> dict[str, Input]:
@@ -91,6 +94,7 @@ class Summing:
 
     def _note_misses(self, absent: Iterable[Child], round_: int) -> None:
         for child in absent:
+            child.evaluating_seconds = 0
             if child.is_awaited(round_):
                 child.is_missing, child.misses = True, min(child.misses + 1, _MOST_DOUBLINGS)
                 child.excused_until = round_ + int(2**child.misses) - 2

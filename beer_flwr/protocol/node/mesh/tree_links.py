@@ -110,6 +110,8 @@ class TreeLinks:
                 link.has_synced = True
                 if self._upward and self._upward[0].serial != header.sync.holds:
                     self._send_first()
+            case "sync", False if header.sync.evaluating_seconds:
+                self.announce_evaluation(link.peer, header.sync.evaluating_seconds)
             case "sync", False if header.sync.ask:
                 self._sync(link)
             case "receipt", True if (
@@ -129,6 +131,13 @@ class TreeLinks:
             self.summing.hold(self._local.name, 0, delta, slow=slow)
         else:
             self.send_up(delta, slow=slow)
+
+    def announce_evaluation(self, name: str, seconds: int) -> None:
+        """Has all aggregators from here up wait longer for the node itself, or for that child."""
+        if self.summing:
+            self.summing.children[name].evaluating_seconds = seconds
+        if self.parent:
+            self._send(Parcel.of(pb.Header(sync=pb.Sync(evaluating_seconds=seconds))), self.parent)
 
     def send_up(self, input_: Input, *, slow: bool = False) -> None:
         self._serial += 1

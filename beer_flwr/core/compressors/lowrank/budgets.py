@@ -1,0 +1,19 @@
+"""The bits that a large model's tensors may take in a payload, while it is only fine-tuned."""
+
+import math
+
+from beer_flwr.core.layout import Layout, Role
+
+_CHEAP_BITS = 8e6  # a megabyte, which takes under half a second at 20 Mbit/s
+_LEAST_BITS_A_SIDE = 210
+_AMPLE_BITS = 3.2  # a value. No flush takes more
+
+
+def budgets_of(layout: Layout) -> dict[str, float]:
+    """For each tensor that could exceed its budget. A model of under 3 million values has few.
+
+    Outer products cost in proportion to a matrix's sides, so budgets grow with the root of a size.
+    """
+    sides = {tensor.name: math.sqrt(tensor.size) for tensor in layout.select(Role.TRAINED)}
+    each = max(_LEAST_BITS_A_SIDE, _CHEAP_BITS / (sum(sides.values()) or 1))
+    return {name: each * side for name, side in sides.items() if each < _AMPLE_BITS * side}
