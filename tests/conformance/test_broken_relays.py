@@ -34,7 +34,7 @@ CAUGHT_BY = {
     "keeps_the_epoch_when_promoted": ("promotion", "step:     expect-view a b c revision=6"),
     "lets_any_node_write": ("log-takes-only-the-leaders-entries", "entries for d"),
     "checks_no_signature_of_an_entry": ("log-takes-only-the-leaders-entries", "a Refusal"),
-    "forgets_its_log": ("log-survives-a-power-cut", "advice=WAIT"),
+    "forgets_its_log": ("log-survives-a-power-cut", "advice=SNAPSHOT ticket=8"),
     "admits_a_node_that_is_behind": ("mesh-admits-those-that-have-caught-up", "member=true"),
     "lets_any_node_aggregate": ("mesh-who-may-aggregate", "leads=true"),
 }
