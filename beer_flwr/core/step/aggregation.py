@@ -35,7 +35,7 @@ from beer_flwr.core.step.state import NOT_FINITE, Delta
 from beer_flwr.errors import DivergedError, PayloadError, payload_number
 
 _MOST_PAYLOADS = 8
-_SUM_BUDGET = 1.75  # times a delta's
+_SUM_BUDGET = 2  # times a delta's
 _FEW_PAYLOADS = 2  # a second compression of so few would add lag, and save next to nothing
 
 Input = Delta | Sum

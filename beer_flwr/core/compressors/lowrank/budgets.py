@@ -4,8 +4,8 @@ import math
 
 from beer_flwr.core.layout import Layout, Role
 
-_CHEAP_BITS = 8e6  # a megabyte, which takes under half a second at 20 Mbit/s
-_LEAST_BITS_A_SIDE = 210
+_CHEAP_BITS = 8 * 1.2e6  # They take half a second at 20 Mbit/s.
+_LEAST_BITS_A_SIDE = 240
 _AMPLE_BITS = 3.2  # a value. No flush takes more
 
 
