@@ -5,6 +5,7 @@ from copy import copy
 import pytest
 
 from beer_flwr.protocol.log.entries import LogEntry
+from beer_flwr.wire import beer_pb2 as pb
 from tests.protocol.world import GRACE, World, key_of
 from tests.support.quadratic import error
 
@@ -61,6 +62,33 @@ def test_the_only_relay_regains_a_lost_log_from_the_members():
     assert world[0].gradients < 45
     world[3].start()
     assert len(results(world)) == 1
+
+
+def test_a_repeated_advice_does_not_spoil_the_download_of_a_snapshot(monkeypatch):
+    monkeypatch.setattr("beer_flwr.protocol.log.store._LEAST_LOG_BYTES", 3000)
+    world = fleet(rounds=200)
+    world[3].stop()
+    world.reach(0, 100)
+    hear = world[3].hear
+
+    def hear_advice_twice(frame):
+        hear(frame)
+        if frame.log.tip.advice == pb.Tip.ADVICE_SNAPSHOT:
+            hear(frame)
+
+    world[3].hear = hear_advice_twice
+    world[3].start()
+    world.reach(3, 120)
+    assert world.seen["log snapshot"] and not world[3].node.trust.rejected
+
+
+def test_a_new_snapshot_outranks_that_of_a_coordinator_with_higher_versions(monkeypatch):
+    monkeypatch.setattr("beer_flwr.protocol.log.store._LEAST_LOG_BYTES", 3000)
+    world = fleet(rounds=200)
+    world.reach(0, 5)
+    world.log.manifest.ticket = earlier = 1 << 60
+    world.until(lambda: world.log.manifest.ticket != earlier)
+    assert world.log.manifest.ticket > earlier
 
 
 def flip_a_bit(entry, previous):

@@ -25,6 +25,7 @@ _NEEDS_FROZEN = pb.Report.FOLLOWING_NEEDS_FROZEN
 _GONE_SECONDS = 1.5  # An aggregator that has lost its stream has this long to get another.
 _LOST_PATIENCES = 3  # One that cannot follow the log has this many times the usual patience.
 _MOST_DOUBLINGS, _FORGIVEN_SECONDS = 4, 300
+_MOST_TICKET = 2**64 - 1
 
 
 class Leadership:
@@ -119,11 +120,13 @@ class Leadership:
 
     def instruct(self, old: pb.Membership, new: pb.Membership, now: float) -> None:
         """Brings `new.leading` up to date: the snapshot that is wanted, and the fading."""
-        leading = new.leading
-        if self._log.tip().ticket == leading.snapshot:
+        leading, ticket = new.leading, self._log.tip().ticket
+        if ticket == leading.snapshot:
             leading.snapshot, leading.whole = 0, False
         if not leading.snapshot and self._wants_snapshot(new, now):
-            leading.snapshot = new.version = new.version + 1
+            new.version += 1
+            # Of two snapshots at one position, relays keep the one with the higher ticket.
+            leading.snapshot = min(max(new.version, ticket + 1), _MOST_TICKET)
         self._fading.instruct(old, new, self._log.head)
 
     def has_finished(self, old: pb.Membership, now: float) -> bool:

@@ -92,6 +92,7 @@ class Follower:
         self._entry, self._download = Collector(), Collector()
         self._reader: SnapshotReader | None = None
         self._wanted: list[int] = []
+        self._ticket = 0  # Of the snapshot that it last asked for.
 
     @property
     def reported(self) -> "pb.Report.Following.ValueType":
@@ -166,7 +167,7 @@ class Follower:
         self.ask()
 
     def _hear(self, tip: pb.Tip) -> None:
-        self.head = tip.head
+        self.head, is_repeat = tip.head, tip.ticket == self._ticket
         if any(each.parts is not None for each in self.queue):
             self.state = Following.FULL  # It asks anew once that snapshot is in place.
             return
@@ -175,11 +176,13 @@ class Follower:
                 self.state = Following.FED
                 self._note_progress()
                 return
+            case tip.ADVICE_SNAPSHOT if self.state is Following.FETCHING and is_repeat:
+                pass  # It answers an earlier Fetch. To ask again would bring the manifest twice.
             case tip.ADVICE_SNAPSHOT if not self.leads:
                 own = self.tip.position
                 self.was_forked |= tip.base.round <= own.round and own.round >= tip.snapshot.round
                 self.drop_queue()
-                self.state, self._reader = Following.FETCHING, None
+                self.state, self._reader, self._ticket = Following.FETCHING, None, tip.ticket
                 self._send(fetch=pb.Fetch(ticket=tip.ticket))
             case tip.ADVICE_WAIT:
                 self.state = Following.WAITING
