@@ -4,6 +4,7 @@ from copy import copy
 
 import pytest
 
+from beer_flwr.protocol.coordinator.leadership import Leadership
 from beer_flwr.protocol.log.entries import LogEntry
 from beer_flwr.wire import beer_pb2 as pb
 from tests.protocol.world import GRACE, World, key_of
@@ -89,6 +90,41 @@ def test_a_new_snapshot_outranks_that_of_a_coordinator_with_higher_versions(monk
     world.log.manifest.ticket = earlier = 1 << 60
     world.until(lambda: world.log.manifest.ticket != earlier)
     assert world.log.manifest.ticket > earlier
+
+
+def test_a_late_receipt_for_a_dropped_round_holds_nobody_up(monkeypatch):
+    world, late = fleet(nodes=2), []
+    world.reach(0, 5)
+    leader, member = world[0], world[1]
+    leader.tamper = lambda frame: [] if frame.log.HasField("entry") else [frame]
+    world.until(lambda: leader.node.mesh.follower.awaits)
+
+    def hold_back_parcels(frame):
+        late.extend([frame] * frame.HasField("chunk"))
+        return [] if frame.HasField("chunk") else [frame]
+
+    member.intercept = hold_back_parcels
+    world.run(0.5)
+    era, leader.tamper = world.membership.era, None
+    monkeypatch.setattr(Leadership, "is_term_stale", lambda _, old, now: old.era == era)
+    world.until(lambda: member.node.mesh.follower.applied.position.term > era)
+    member.intercept = None
+    for frame in late:
+        member.hear(frame)
+    assert member.node.mesh.tree.delta_round > member.node.round
+    assert len(results(world)) == 1
+
+
+def test_a_coordinator_that_has_lost_its_state_repeats_no_term():
+    world = fleet(nodes=1)
+    world.reach(0, 10)
+    host, era = world.relays["relay-0"], world.membership.era
+    world[0].stop()
+    host.stop()
+    host.disk.CopyFrom(host.deployed)
+    host.files.contents.clear()
+    world.start().until(lambda: world.membership.era)
+    assert world.membership.era != era and len(results(world)) == 1
 
 
 def flip_a_bit(entry, previous):

@@ -377,7 +377,7 @@ class Device:
         self.world.check_round(self.node)
 
     def save(self, model):
-        self.result = model.copy()
+        self.result, self.ended_under = model.copy(), self.node.view.revision
 
 
 class World:

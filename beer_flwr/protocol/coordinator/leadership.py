@@ -25,7 +25,7 @@ _NEEDS_FROZEN = pb.Report.FOLLOWING_NEEDS_FROZEN
 _GONE_SECONDS = 1.5  # An aggregator that has lost its stream has this long to get another.
 _LOST_PATIENCES = 3  # One that cannot follow the log has this many times the usual patience.
 _MOST_DOUBLINGS, _FORGIVEN_SECONDS = 4, 300
-_MOST_TICKET = 2**64 - 1
+_MOST_TICKET, _FIRST_TERMS = 2**64 - 1, 2**30
 
 
 class Leadership:
@@ -111,7 +111,9 @@ class Leadership:
 
     def begin_term(self, new: pb.Membership, *, seed: bool, is_new: bool) -> None:
         """Gives `new` a term above every one that a relay or a node is known to have."""
-        first, known = self._plan.revision << TERM_SHIFT, self._reported_terms().values()
+        # The epoch is random, so a coordinator that has lost its state repeats no earlier term.
+        first = (self._plan.revision << TERM_SHIFT) + new.epoch % _FIRST_TERMS
+        known = self._reported_terms().values()
         # A seed that has not opened its last term yet is one still.
         seed |= not is_new and new.leading.seed and self._log.head.term != new.era
         new.era = 1 + max(first, new.era, self._log.head.term, *known)

@@ -78,6 +78,8 @@ class LogService:
                 self.feed(sender).fetch(frame.fetch)
             case "tip" if isinstance(sender, PeerConnection):
                 self._hear_tip(sender, frame.tip)
+            case "entry" | "snapshot" if not self.directory.most_bytes:
+                self._source = self._incoming = None  # It asks anew when it has a recipe again.
             case "entry" if may_write:
                 self._take_entry(sender, frame.entry)
                 return True

@@ -23,6 +23,7 @@ class Child:
     weight: float = 0
     is_missing: bool = False  # It has sent nothing since it missed a deadline.
     is_slow: bool = False
+    is_ahead: bool = False  # Its receipt names a round that the log has dropped.
     evaluating_seconds: int = 0  # Its next input may be so much later.
     misses: float = 0
     excused_until: int = 0  # A child that keeps missing deadlines is waited for ever more rarely.
@@ -55,7 +56,7 @@ class Summing:
 
     def awaited(self, round_: int) -> list[str]:
         """The children whose input this round's sum still lacks. None, once it can be made."""
-        lacking = sorted(name for name in self.present if not self.children[name].held)
+        lacking = self._lacking()
         if 2 * len(lacking) > len(self.present):
             return lacking
         return (
@@ -64,8 +65,8 @@ class Summing:
 
     def watch(self, now: float, patience: float) -> None:
         """Notes when the time is up for those who have not delivered with the first half."""
-        delivered = sum(bool(self.children[name].held) for name in self.present)
-        self._half_at = min(self._half_at, now) if 2 * delivered >= len(self.present) else math.inf
+        has_half = 2 * len(self._lacking()) <= len(self.present)
+        self._half_at = min(self._half_at, now) if has_half else math.inf
         evaluating = max(self.children[name].evaluating_seconds for name in self.present)
         patience += min(evaluating, _LONGEST_EVALUATION_SECONDS)
         self._is_overdue = now - self._half_at >= patience
@@ -85,12 +86,24 @@ class Summing:
             child.receipt = pb.Receipt(serial=child.serial, round=round_, kept=share)
             child.held, child.weight = None, self.aggregator.weight_of(each) * bool(kept[name])
             child.misses = max(0, child.misses - _FORGIVEN_A_ROUND * child.is_awaited(round_))
-        self._note_misses(absent, round_)
+        self._note_misses([child for child in absent if not child.is_ahead], round_)
+        for child in children.values():
+            child.is_ahead = False
         self.wait_anew()
         return total, kept
 
+    def begin_term(self, round_: int, own: str) -> None:
+        """A child whose receipt names a later round may wait for that, and so is not awaited."""
+        for name, child in self.children.items():
+            if child.receipt and child.receipt.round > round_:
+                child.is_ahead, child.receipt.round = name != own, round_
+
     def wait_anew(self) -> None:
         self._half_at, self._is_overdue = math.inf, False
+
+    def _lacking(self) -> list[str]:
+        children = self.children
+        return sorted(n for n in self.present if not (children[n].held or children[n].is_ahead))
 
     def _note_misses(self, absent: Iterable[Child], round_: int) -> None:
         for child in absent:

@@ -187,9 +187,8 @@ class TreeLinks:
     def begin_term(self, round_: int) -> None:
         """The last leader may have summed an input, and never written the round after this."""
         self.delta_round = self.sum_round = 0
-        for child in self.summing.children.values() if self.summing else ():
-            if child.receipt:  # It may be sent again.
-                child.receipt.round = min(child.receipt.round, round_)
+        if self.summing:
+            self.summing.begin_term(round_, self._local.name)
 
     def drop_pending(self) -> None:
         """Forgets all that waits to be summed, since all estimates begin from zero."""
