@@ -191,7 +191,8 @@ def run_any_faults(rng):
     if world.membership.recipe.mesh or world.membership.recipe.closes:
         # A relay that takes over a run that has ended does not know its members.
         members = [world.devices[member.name] for member in world.membership.members]
-        results = [device.result for device in members or finishers]
+        # The log cannot give the leader's last bits to an absent device that rounds differently.
+        results = [each.result for each in members or finishers if each.result or not has_optimizer]
         # A promotion beside a live coordinator that is cut off lets each side finish by itself.
         sides = 1 if members else len({world.terms[each.ended_under] for each in finishers})
         assert len({each.x.tobytes() + each.buffers.tobytes() for each in results}) <= sides

@@ -127,6 +127,25 @@ def test_a_coordinator_that_has_lost_its_state_repeats_no_term():
     assert world.membership.era != era and len(results(world)) == 1
 
 
+def test_a_member_that_is_late_at_the_end_of_a_prolonged_run_saves_the_later_model():
+    world = fleet(rounds=3, pace="typical")
+    world.until(lambda: world[3].result)
+    first, world[3].seconds = world[3].result.x.tobytes(), 30
+    world.apply({"rounds": 20})
+    finals = results(world)
+    assert len(finals) == 1 and first not in finals
+
+
+def test_half_a_snapshot_of_a_replaced_leader_keeps_no_relay_from_fetching_the_next():
+    world = fleet(rounds=80, relays=2)
+    world.chunk_bytes = 80
+    world[0].tamper = lambda frame: [] if frame.log.snapshot.offset else [frame]
+    world.reach(0, 5)
+    assert world.aggregators == [world[0]] and not world.log.manifest
+    world.apply(aggregators=["node-1"])
+    assert len(results(world)) == 1 and world.log.manifest
+
+
 def flip_a_bit(entry, previous):
     return entry.data[:20] + bytes([entry.data[20] ^ 1]) + entry.data[21:]
 

@@ -147,7 +147,7 @@ class Node:
         if self._checkpoint_due and not (exchange and exchange.stage is Stage.MIXING):
             return Duty.CHECKPOINT
         if self.view.ended and (self.is_final or not (self.mesh and self.mesh.expects_more)):
-            return Duty.SAVE if self.is_final and not self._saved else Duty.LEAVE
+            return Duty.SAVE if self.is_final and self._saved != self.ending else Duty.LEAVE
         if not exchange:
             return Duty.WAIT
         if exchange.is_urgent:

@@ -99,6 +99,9 @@ class LogService:
                 peer.send_log(pb.LogFrame(tip=tip))
         tips = {peer: theirs for peer, theirs in self._tips.items() if theirs.run == tip.run}
         self._choose_source(tips)
+        sender = self._incoming and self._incoming.sender
+        if isinstance(sender, NodeConnection) and not self._is_leader(sender):
+            self._incoming = None  # A leader that was replaced never sends the rest.
         for peer, theirs in tips.items():
             is_newer = (order(theirs.snapshot), theirs.ticket) > (order(tip.snapshot), tip.ticket)
             if is_newer and theirs.snapshot in self.store and not self._incoming:
@@ -124,15 +127,18 @@ class LogService:
         furthest = max(ahead, key=lambda peer: order(tips[peer].head), default=standing)
         source = leading[0] if leading else furthest
         if source is not self._source:
-            if self._source:
-                self._source.send_log(pb.LogFrame(follow=pb.Follow(stop=True)))
+            self._tell_source(pb.Follow(stop=True))
             self._source = source
             self._ask_source()
 
     def _ask_source(self) -> None:
+        self._tell_source(pb.Follow(position=self.store.head, entries_only=True))
+
+    def _tell_source(self, follow: pb.Follow) -> None:
         if self._source:
-            follow = pb.Follow(position=self.store.head, entries_only=True)
             self._source.send_log(pb.LogFrame(follow=follow))
+        if self._incoming and self._incoming.sender is self._source:
+            self._incoming = None  # A Follow ends a download, so the next tick fetches anew.
 
     def _hear_tip(self, peer: PeerConnection, tip: pb.Tip) -> None:
         if not tip.advice:
