@@ -69,7 +69,8 @@ def write_run(path: Path, nodes: int, rounds: int) -> Path:
 
 
 async def status(scratch: Path, nodes: int) -> Cost:
-    fleet = load_fleet(None, [f"fleet.nodes={nodes}", f"fleet.relays=['{free_address()}']"])
+    settings = [f"fleet.nodes={nodes}", f"fleet.relays=['{free_address()}']"]
+    fleet = load_fleet(None, [*settings, "fleet.topology=regular:4"])
     provision(fleet, scratch, copy_task=False)
     bundle = Bundle.load(bundle_path(scratch, "relay", "relay-0"), "relay")
     server, stop = RelayServer(bundle, scratch / "state"), asyncio.Event()

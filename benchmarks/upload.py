@@ -66,9 +66,7 @@ MILD = Work(
     every=1,
     lines={
         DEFAULTS: LONG,
-        TUNED: LONG
-        | {"lr": 0.08, "outer-lr": 2.5, "ahead": 0.3, "weighting": "examples"}
-        | {"compressor": "lowrank:6%"},
+        TUNED: LONG | {"outer-lr": 1.5, "ahead": 0.4, "compressor": "lowrank:18%"},
         "`beer`, `regular:4`": LONG | {"fleet.topology": "regular:4"},
         FEDAVG: LONG | {"algorithm": "fedavg"},
         "`stc`": LONG | {"algorithm": "stc", "stc-share": 0.005},

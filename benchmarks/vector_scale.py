@@ -1,20 +1,21 @@
 """A node's round in the vector engine at 10,000 nodes: the default mesh beside `sign` on a graph.
 
-The task is the built-in one, whose model has 2,410 values.
+Each node has six pictures of Fashion-MNIST, and the network is 784-4-10.
 """
 
 import time
 
 from beer_flwr.simulate.vector.simulation import Simulation
-from benchmarks.fleet import Settings, make_fleet
+from benchmarks.fleet import FASHION, Settings, make_fleet
 from benchmarks.results import Result
 
 NODES, ROUNDS = 10_000, 3
+TASK = {"task.use": FASHION, "task.options.partition": "iid", "task.options.hidden": 4}
 
 
 def seconds(settings: Settings) -> float:
     """The CPU time of one node's round."""
-    run = Simulation(make_fleet({"fleet.nodes": NODES, "task.options.partition": "iid"} | settings))
+    run = Simulation(make_fleet(TASK | {"fleet.nodes": NODES} | settings))
     run.step()
     began = time.process_time()
     for _ in range(ROUNDS):

@@ -1,4 +1,7 @@
-"""A 784-64-10 network on Fashion-MNIST. Options: `data` (a folder), `partition`, `batch-size`."""
+"""A 784-64-10 network on Fashion-MNIST.
+
+Options: `data` (a folder), `partition`, `batch-size` and `hidden`.
+"""
 
 from data_sets import fashion_mnist
 
@@ -11,4 +14,4 @@ def make(node):
     train, test = fashion_mnist(node.options.get("data"))
     own = partition(train[1], node, node.options.get("partition", "by-label"))
     share = Shard(own, node, node.options.get("batch-size", 32))
-    return Classifier(node, train, test, share, hidden=64)
+    return Classifier(node, train, test, share, hidden=node.options.get("hidden", 64))
