@@ -88,6 +88,6 @@ def test_every_link_in_the_manual_leads_somewhere():
 
 def test_the_readme_gives_the_commands_that_ci_runs():
     run, test = Page("README.md").samples("sh")[:2]
-    assert run.strip().endswith("beer simulate --set fleet.topology=ring")
+    assert run.strip().endswith("beer simulate")
     command = test.strip().rpartition(".venv/bin/")[2]
     assert subprocess.run(["grep", "-qxF", command, ROOT / ".ci" / "run"]).returncode == 0
