@@ -208,3 +208,17 @@ def test_a_revoked_node_lacks_the_key_of_later_entries():
     assert world[0].node.mesh.follower.tip.term.key not in known
     world.until(lambda: world.membership.ended)
     assert world[3].node.round <= revoked_in + 1 and world[3].node.trust.log_keys == keys
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_estimates_fade_for_a_hung_member_but_not_for_rounds_that_outrun_the_reports(hangs):
+    training = {"rounds": 100_000, "compressor": "quant:8", "local-steps": 2}
+    settings = {"pace": "auto", "stall": 600, "checkpoint_rounds": 1000}
+    world = World(nodes=4, topology="auto", size=SIZE, training=training, **settings)
+    world.latency = lambda: 0.006
+    for device in world.devices.values():
+        device.seconds = 0.001
+    world.start().reach(0, 50)
+    world[3].hung = hangs
+    world.run(GRACE + 2)
+    assert bool(world[0].node.mesh.member.common.fades) == hangs

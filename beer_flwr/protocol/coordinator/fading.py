@@ -14,16 +14,19 @@ _INSTALMENT = 10  # The rounds of fading that are ordered at a time, while nobod
 
 
 class Fading:
-    def __init__(self, register: Register) -> None:
-        self._register = register
+    def __init__(self, register: Register, silence: float) -> None:
+        self._register, self._silence = register, silence
+        self._behind_since: dict[tuple[str, int], float] = {}  # By a node and its reported round.
         self._heard_in: dict[str, int] = {}  # The last round of each node whose estimate counts.
         self._began_in: dict[str, int] = {}  # The round at which each node's estimate began.
         self._owed = self._calm_from = 0  # In rounds.
 
-    def instruct(self, old: pb.Membership, new: pb.Membership, head: pb.Position) -> None:
+    def instruct(
+        self, old: pb.Membership, new: pb.Membership, head: pb.Position, now: float
+    ) -> None:
         """Sets `new.leading.fade_until`. `head` is the log's."""
         leading, stale = new.leading, stale_rounds(decode_recipe(new.recipe))
-        is_lost = self._is_an_estimate_lost(since=head.round - stale)
+        is_lost = self._is_an_estimate_lost(head.round - stale, now)
         if leading.seed and head.term != new.era:  # All estimates begin anew.
             self._began_in.clear()
             return
@@ -41,11 +44,12 @@ class Fading:
 
     def _is_here(self, name: str) -> bool:
         """A slow member is away in most rounds."""
+        if name not in self._register.members:
+            return False
         known = self._register.attendance[name]
-        is_slow = known.report and known.report.health.slow
-        return name in self._register.members and bool(known.relays) and not is_slow
+        return bool(known.relays) and not (known.report and known.report.health.slow)
 
-    def _is_an_estimate_lost(self, since: int) -> bool:
+    def _is_an_estimate_lost(self, since: int, now: float) -> bool:
         """Whether a node has come back without its estimate, or was last heard before `since`."""
         is_lost = False
         for name in self._register.members:
@@ -55,11 +59,19 @@ class Fading:
             if report.HasField("estimate_since"):
                 is_lost |= report.estimate_since > self._began_in.get(name, report.estimate_since)
                 self._began_in[name] = report.estimate_since
-        known = self._register.attendance  # A node that was revoked is not, and will not return.
-        stale = [n for n, last in self._heard_in.items() if last < since or n not in known]
+        stale = self._stale(since, now)
         for name in stale:
             del self._heard_in[name]
         return is_lost or bool(stale)
+
+    def _stale(self, since: int, now: float) -> set[str]:
+        """The nodes whose estimates count, but that have taken no round from `since` on."""
+        known = self._register.attendance  # A node that was revoked is not, and will not return.
+        stale = {n for n, last in self._heard_in.items() if last < since or n not in known}
+        # A quick fleet takes many rounds between two reports, so a member gets time to send one.
+        behind = ((name, known[name].round) for name in stale if self._is_here(name))
+        self._behind_since = {each: self._behind_since.get(each, now) for each in behind}
+        return stale - {n for (n, _), at in self._behind_since.items() if now - at < self._silence}
 
 
 def _aggregators(membership: pb.Membership) -> set[int]:

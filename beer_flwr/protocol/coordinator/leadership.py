@@ -38,7 +38,7 @@ class Leadership:
         self._deposed_at: dict[str, float] = {}
         self._doublings, self._doubled_at = 0, 0.0
         self._asked: Backoff[str] = Backoff()  # The nodes that have had a snapshot or a term made.
-        self._fading = Fading(register)
+        self._fading = Fading(register, silence_seconds(state.plan.grace_seconds))
         self._ending_since: float | None = None
 
     def joining(self, present: Set[str]) -> set[str]:
@@ -129,7 +129,7 @@ class Leadership:
             new.version += 1
             # Of two snapshots at one position, relays keep the one with the higher ticket.
             leading.snapshot = min(max(new.version, ticket + 1), _MOST_TICKET)
-        self._fading.instruct(old, new, self._log.head)
+        self._fading.instruct(old, new, self._log.head, now)
 
     def has_finished(self, old: pb.Membership, now: float) -> bool:
         """Whether the run may end. A member that is not there yet can finish by the log."""
