@@ -167,7 +167,10 @@ OF_A_MEMBER = {
         "round 2",
     ),
     "takes-any-leader": Fault(
-        " and not entry.may_not_aggregate)", ")", "leader-that-may-not-aggregate", "for round 2"
+        " and not entry.may_not_aggregate)",
+        ")",
+        "leader-that-may-not-aggregate",
+        "false-opening leader",
     ),
     "takes-an-opening-of-another-run": Fault(
         " and charter.run == trust.charter.run", "", "false-openings", "false-opening run"

@@ -134,6 +134,7 @@ def test_prometheus_scrapes_a_fleet_and_answers_every_query_of_the_dashboard(dep
     assert 0 < round_ <= deployment.status()["round"]
     promtool("check", "metrics", text=page)
     exported = set(re.findall(r"^# TYPE (beer_\w+)", page, re.MULTILINE))
+    exported.add("beer_final_models")  # Only a finished run has it, as in test_prometheus.py.
     assert set(re.findall(r"beer_\w+", "".join(alerts().values()))) <= exported
     documented = set(re.findall(r"`(beer_\w+)", Page("docs/monitoring.md").text))
     assert documented <= exported
