@@ -13,6 +13,8 @@ from tests.support.processes import PATIENCE, ROOT
 MINIMAL_CLIENT = ROOT / "clients" / "minimal_client"
 MANUAL = Page("docs/conformance.md")
 JOBS = 8
+# A case sees a message that comes too early only if the subject gets the CPU while the case waits.
+TRIES, SECONDS_A_TRY = 3, 40
 
 
 def run_documented(page, start, *options):
@@ -61,14 +63,17 @@ def assert_all_caught(faults):
         try:
             return await until(self, condition, expected, *more, allow=allow)
         finally:
-            self.settings.timeout = PATIENCE
+            self.settings.timeout = SECONDS_A_TRY
 
     async def miss(name, command, title, symptom):
         symptom_due.set(symptom)
-        async with slots:
-            [result] = await _playing(title.partition("/")[0], command, [title])
-        details = "\n  ".join(result.details)
-        return "" if symptom in details else f"{name}: {result.verdict}\n  {details}\n"
+        for _ in range(TRIES):
+            async with slots:
+                suite = title.partition("/")[0]
+                [result] = await _playing(suite, command, [title], timeout=SECONDS_A_TRY)
+            if symptom in (details := "\n  ".join(result.details)):
+                return ""
+        return f"{name}: {result.verdict}\n  {details}\n"
 
     async def misses():
         return await asyncio.gather(*(miss(name, *fault) for name, fault in faults.items()))

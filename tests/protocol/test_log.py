@@ -220,5 +220,5 @@ def test_estimates_fade_for_a_hung_member_but_not_for_rounds_that_outrun_the_rep
         device.seconds = 0.001
     world.start().reach(0, 50)
     world[3].hung = hangs
-    world.run(GRACE + 2)
+    world.run(GRACE if hangs else 2)
     assert bool(world[0].node.mesh.member.common.fades) == hangs

@@ -203,6 +203,7 @@ class MemberScript(MemberWatch):
             opening.proof.entry = own.SerializeToString() if how == "proof" else opening.proof.entry
         await self.do_expect_report(following="CAUGHT_UP")
         self._send_entry(forger.open(opening, plan.revision).data)
+        await self.do_probe()  # However slow the subject is, it has then read the opening.
         await self.do_wait()
 
     # Snapshots
