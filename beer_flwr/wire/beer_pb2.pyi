@@ -420,7 +420,7 @@ class View(google.protobuf.message.Message):
     seed: builtins.bool
     """This incarnation starts from the model that it holds, not from a neighbour's."""
     paused: builtins.str
-    """Why no member may step. Empty while training goes on."""
+    """Why no round may complete. Empty while training goes on. On the mesh it binds only the leader."""
     notice: builtins.str
     """Why this node is no member, where that is not plain."""
     ended: builtins.bool
@@ -537,7 +537,7 @@ class Evaluating(google.protobuf.message.Message):
     BEST_IS_HIGHEST_FIELD_NUMBER: builtins.int
     off: builtins.bool
     interval: builtins.int
-    """In rounds. Unless it is `fixed`, a node that needs a longer one takes that."""
+    """In rounds. Unless it is `fixed`, a node takes its own `evaluation_interval` if that is longer."""
     fixed: builtins.bool
     judged: builtins.int
     """Of the models up to the round `judged`, only that of the round `best` is still wanted."""
@@ -835,7 +835,7 @@ class Report(google.protobuf.message.Message):
 
     @property
     def kept(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Evaluation]:
-        """Those whose models it keeps."""
+        """Those whose models it keeps, for ExportWanted.round."""
 
     @property
     def origin(self) -> global___Origin:
@@ -1150,12 +1150,12 @@ class Start(google.protobuf.message.Message):
     name: builtins.str
     """The file's name, or "last"."""
     digest: builtins.bytes
-    """The file's SHA-256, and the nodes whose bundles have it."""
+    """The safetensors file's SHA-256, and the nodes whose bundles have it."""
     @property
     def holders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def runs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The latest first."""
+        """Those whose checkpoints will do, the latest first."""
 
     @property
     def without(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -1493,11 +1493,11 @@ class Sync(google.protobuf.message.Message):
     snapshot: builtins.bool
     delta: builtins.int
     ask: builtins.bool
-    """The receiver answers with a Sync of its own."""
+    """The receiver grants its key again. On a graph, or as a parent, it also answers with a Sync."""
     plain: builtins.bool
     """The sender cannot inflate, so no payload that goes to it may be packed."""
     holds: builtins.int
-    """From an aggregator: the serial of the child's delta that it holds and has yet to sum, or 0."""
+    """From an aggregator: the serial of the child's input that it holds and has yet to sum, or 0."""
     evaluating_seconds: builtins.int
     """To a parent: its next input may be so much later, since it or a node below it evaluates."""
     @property
@@ -1586,9 +1586,9 @@ class Snapshot(google.protobuf.message.Message):
     SIZE_FIELD_NUMBER: builtins.int
     round: builtins.int
     weight: builtins.float
-    """As in the delta that it stands in for."""
+    """As in the sender's last delta."""
     size: builtins.int
-    """Likewise. Absent if the sender has published none."""
+    """Likewise. Absent if the sender has published none since it took up a model."""
     def __init__(
         self,
         *,
@@ -1642,11 +1642,9 @@ class Delta(google.protobuf.message.Message):
     weight: builtins.float
     """What the sender counts for in this round: its examples. Absent for 1."""
     size: builtins.int
-    """With a guard: the norm of the round's gradient.
-    On a graph, `length` may be the typical size among the sender's neighbours, for its leaves.
-    Each is the top 12 bits of a float32, rounded up.
-    """
+    """With a guard: the norm of the round's gradient, as the top 12 bits of a float32, rounded up."""
     length: builtins.int
+    """0, or on a graph the upper median of the sizes of the sender's neighbours, for its leaves."""
     idle: builtins.bytes
     """Bit n, from the lowest of the first byte, is set if it has no gradient for trained tensor n."""
     behind: builtins.int
@@ -1656,8 +1654,8 @@ class Delta(google.protobuf.message.Message):
     slow: builtins.bool
     """On the mesh: the sender is too slow for its next delta to be waited for."""
     care: builtins.bytes
-    """On the mesh: a byte for each trained tensor, less the zeros at the end. 1 if it has pruned rows
-    or columns, 2 if it has pruned weights, and 3 if it must travel exactly.
+    """On the mesh: a byte for each trained tensor, less the zeros at the end. 1 if its zero rows
+    and columns are to stay zero, 2 if all its zeros are, and 3 if it must travel exactly.
     """
     @property
     def changes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
