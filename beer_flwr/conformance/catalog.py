@@ -34,7 +34,7 @@ _DATA = files("beer_flwr.conformance")
 
 
 class Case(BaseModel):
-    """docs/conformance.md explains the keys."""
+    """A table of one of the files in cases/. docs/conformance.md explains its keys."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -81,10 +81,9 @@ def cases(suite: str) -> list[Case]:
 
 
 @cache
-def rules() -> dict[str, dict[str, str]]:
+def rules() -> Any:
     """The `text` of each rule and the `part` of the protocol that has it, by its number."""
-    texts: dict[str, dict[str, str]] = json.loads((_DATA / "cases" / "rules.json").read_bytes())
-    return texts
+    return json.loads((_DATA / "cases" / "rules.json").read_bytes())
 
 
 @cache

@@ -12,7 +12,7 @@ from beer_flwr.conformance.catalog import Case, Profile, rules
 from beer_flwr.conformance.client.graph.steps import GraphScript
 from beer_flwr.conformance.client.mesh.aggregator import AggregatorScript
 from beer_flwr.conformance.client.mesh.steps import MemberScript
-from beer_flwr.conformance.relay.steps import RelayScript
+from beer_flwr.conformance.relay.steps.log import RelayScript
 from beer_flwr.conformance.script import Failure, Script, Settings, show
 from beer_flwr.errors import ConfigError
 from beer_flwr.simulate.relay.placement import usable_cores
@@ -53,7 +53,10 @@ async def run(
     timeout: float,
     announce: Callable[[Result], None],
 ) -> list[Result]:
-    """In the order of `cases`. A command that never answers, or keeps hanging, ends the run."""
+    """Plays the cases, and returns their results in the same order.
+
+    A command that never answers, or keeps hanging, ends the run early.
+    """
     settings = Settings(command, features, timeout, asyncio.Semaphore(usable_cores()))
     results: dict[str, Result] = {}
     queue = iter(cases)
@@ -61,11 +64,10 @@ async def run(
     async def work() -> None:
         for case in queue:
             announce(results.setdefault(case.title, await _play(case, settings)))
-            hung = sum(result.timed_out for result in results.values())
             if results[case.title].bad and not settings.contact:
                 raise _GivingUp("the command was never heard from")
-            if hung >= _MAX_TIMEOUTS:
-                raise _GivingUp(f"the command hung in {hung} cases")
+            if sum(result.timed_out for result in results.values()) >= _MAX_TIMEOUTS:
+                raise _GivingUp(f"the command hung in {_MAX_TIMEOUTS} cases")
 
     reason = ""
     try:
@@ -91,23 +93,26 @@ async def _play(case: Case, settings: Settings) -> Result:
         except ConfigError:
             raise
         except Exception as error:  # No subject, however strange, costs the other cases their turn.
-            strange = Failure("behaviour that the runner can follow", show(repr(error)))
-            failure = error if isinstance(error, Failure) else strange
             await asyncio.sleep(0.2)  # A process that is dying has last words.
-            summary = f"expected {failure.expected}; seen {failure.seen}"
-            details, seconds = _explain(script, failure), time.monotonic() - began
-            return Result(case, "failed", summary, details, seconds, failure.timed_out)
+            return _failed(script, error, time.monotonic() - began)
         finally:
-            await script.close()
+            await script.cleanup.aclose()
 
 
-def _explain(script: Script, failure: Failure) -> list[str]:
-    numbers = [failure.rule] if failure.rule else script.case.rules
-    lines = [f"rule {number}: {rules()[number]['text']}" for number in numbers]
-    lines += [f"step:     {script.step}", f"expected: {failure.expected}"]
-    lines += [f"seen:     {failure.seen}", *script.circumstances()]
+def _failed(script: Script, error: Exception, seconds: float) -> Result:
+    if not isinstance(error, Failure):
+        error = Failure("behaviour that the runner can follow", show(repr(error)))
+    numbers = [error.rule] if error.rule else script.case.rules
+    details = [
+        *(f"rule {number}: {rules()[number]['text']}" for number in numbers),
+        f"step:     {script.step}",
+        f"expected: {error.expected}",
+        f"seen:     {error.seen}",
+        *script.circumstances(),
+    ]
     if (status := script.subject.status) is not None:
-        lines.append(f"The command has exited with status {status}.")
+        details.append(f"The command has exited with status {status}.")
     if output := script.subject.last_output():
-        lines += ["Its last output:", *(f"  {line}" for line in output)]
-    return lines
+        details += ["Its last output:", *(f"  {line}" for line in output)]
+    summary = f"expected {error.expected}; seen {error.seen}"
+    return Result(script.case, "failed", summary, details, seconds, error.timed_out)

@@ -1,31 +1,34 @@
 """Playing a case's steps, and saying how the subject fell short.
 
-The step `expect-view a seed=true` calls the method `do_expect_view("a", seed="true")`, with the
-arguments converted to the annotated types.
+The step `expect-view a seed=true` calls the method `do_expect_view(a, seed="true")`. Each word is
+converted to the type that its parameter is annotated with.
 """
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence, Set
 from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import reduce
 from inspect import isawaitable
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError, Message
-from pydantic import validate_call
+from pydantic import TypeAdapter
+from pydantic_core import ArgsKwargs, CoreSchema, core_schema
 
 from beer_flwr.conformance.catalog import Case
-from beer_flwr.conformance.stage import Stage
+from beer_flwr.conformance.fleet import Fleet
 from beer_flwr.conformance.subject import Subject
 from beer_flwr.errors import PayloadError
-from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import printable
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
+Fields = Mapping[str, object]
 
 VERSION = 3
 RUN = "c0ffee"
@@ -37,9 +40,11 @@ _POLL_SECONDS = 0.05
 
 @dataclass
 class Failure(Exception):
+    """The subject has broken a rule."""
+
     expected: str
     seen: str
-    rule: str | None = None  # else the case's own rules are at stake
+    rule: str | None = None  # Without one, the case's own rules are at stake.
     timed_out: bool = False
 
 
@@ -48,6 +53,17 @@ def require(condition: T | None, rule: str | None, expected: str, seen: object) 
     if not condition:
         raise Failure(expected, show(seen), rule)
     return condition
+
+
+def require_equal(seen: object, due: object, rule: str | None, what: str) -> None:
+    """Fails the case if the two differ. The failure reads "expected: {what} {due}"."""
+    if seen != due:
+        raise Failure(f"{what} {show(due)}", show(seen), rule)
+
+
+def require_fields(seen: Fields, wanted: Fields, what: str) -> None:
+    """Fails the case unless the wanted fields are among those seen."""
+    require(matches(seen, wanted), None, f"{what} {show(wanted)}", _pick(seen, wanted))
 
 
 @contextmanager
@@ -60,6 +76,7 @@ def valid(rule: str | None, expected: str, also: type[Exception] = PayloadError)
 
 
 def show(value: object) -> str:
+    """A value on one line, as a step or a failure writes it."""
     if isinstance(value, Message):
         return printable(text_format.MessageToString(value, as_one_line=True)) or "an empty message"
     if isinstance(value, Mapping):
@@ -69,20 +86,38 @@ def show(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else printable(str(value))
 
 
-def describe(message: Message) -> dict[str, object]:
-    """Its single numbers and words, as a step writes them."""
+def describe(message: Message, prefix: str = "") -> dict[str, object]:
+    """A message's single numbers and words. Nested ones have names such as `head.round`."""
     described: dict[str, object] = {}
     for field in message.DESCRIPTOR.fields:
-        value = getattr(message, field.name)
+        name, value = prefix + field.name, getattr(message, field.name)
         if field.enum_type and value in field.enum_type.values_by_number:
-            value = field.enum_type.values_by_number[value].name.partition("_")[2]
-        if isinstance(value, int | float | str):
-            described[field.name] = value
+            described[name] = field.enum_type.values_by_number[value].name.partition("_")[2]
+        elif isinstance(value, int | float | str):
+            described[name] = value
+        elif isinstance(value, Message) and message.HasField(field.name):
+            described |= describe(value, f"{name}.")
     return described
 
 
-def matches(seen: Mapping[str, object], wanted: Mapping[str, object]) -> bool:
-    return all(show(seen[key]) == show(value) for key, value in wanted.items())
+def fill(message: M, fields: Fields) -> M:
+    """Sets fields of a message, which are named and written as `describe` gives them."""
+    for key, word in fields.items():
+        *path, name = key.split(".")
+        owner = reduce(getattr, path, message)
+        field = owner.DESCRIPTOR.fields_by_name[name]
+        prefix = f"{field.enum_type.name.upper()}_" if field.enum_type else ""
+        value = f'"{word}"' if field.type == field.TYPE_STRING else f"{prefix}{word}"
+        text_format.Merge(f"{name}: {value}", owner)
+    return message
+
+
+def matches(seen: Fields, wanted: Fields) -> bool:
+    return _pick(seen, wanted) == show(wanted)
+
+
+def _pick(seen: Fields, wanted: Fields) -> str:
+    return show({key: seen.get(key, "none") for key in wanted})
 
 
 def parse(kind: type[M], data: bytes) -> M:
@@ -90,18 +125,12 @@ def parse(kind: type[M], data: bytes) -> M:
         return kind.FromString(data)
 
 
-def fill(message: M, fields: Mapping[str, str]) -> M:
-    """Sets fields to what a step's words say. It undoes `describe`."""
-    for key, word in fields.items():
-        field = message.DESCRIPTOR.fields_by_name[key]
-        prefix = f"{field.enum_type.name.upper()}_" if field.enum_type else ""
-        value = f'"{word}"' if field.type == field.TYPE_STRING else prefix + word
-        text_format.Merge(f"{key}: {value}", message)
-    return message
+class Party:
+    """Someone whom the runner plays. A step names one by its key in `Script.parties`."""
 
-
-def refusal(code: str) -> pb.Refusal:
-    return fill(pb.Refusal(reason="the conformance case says so"), {"code": code})
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: object, handler: object) -> CoreSchema:
+        return core_schema.with_info_plain_validator_function(lambda name, info: info.context[name])
 
 
 @dataclass
@@ -111,49 +140,51 @@ class Settings:
     command: Sequence[str]
     features: Set[str]
     timeout: float
-    starting: asyncio.Semaphore  # a process that starts needs a core, and one that waits does not
+    starting: asyncio.Semaphore  # A process that starts needs a core, and one that waits does not.
     contact: bool = False  # whether the command has ever been heard from
 
 
-class Script:
+class Script(ABC):
+    """One case as it is played. Each profile's subclass has a `do_...` method for each step."""
+
     def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
-        self.case = case
-        self.settings = settings
-        self.stage = Stage(folder, case.relays)
-        self.subject = Subject(settings.command, self.stage.bundle, folder)
+        self.case, self.settings = case, settings
+        self.fleet = Fleet(folder, case.relays)
+        self.subject = Subject(settings.command, self.fleet.bundle, folder)
         self.step = ""
         self.may_exit = False
-        self.cleanup = AsyncExitStack()
+        self.cleanup = AsyncExitStack()  # Whoever plays the script closes this.
+        self.cleanup.callback(self.fleet.clear)
+        self.cleanup.push_async_callback(self.subject.stop)
         self._failure: Exception | None = None
         self._news = asyncio.Event()
 
+    @property
+    @abstractmethod
+    def parties(self) -> Mapping[str, Party]:
+        """Those that a step can name."""
+
+    @abstractmethod
+    def circumstances(self) -> list[str]:
+        """Lines with what else one needs to know to understand a failure."""
+
     async def play(self) -> None:
-        """Raises Failure. Call `close` afterwards."""
+        """Plays the case's steps, and raises a Failure if the subject falls short."""
         for step in self.case.lines:
             self.step = step
             verb, *words = step.split()
             named = (word.partition("=") for word in words if "=" in word)
-            action = validate_call(getattr(self, f"do_{verb.replace('-', '_')}"))
-            result = action(
-                *(word for word in words if "=" not in word),
-                **{key.replace("-", "_"): value for key, _, value in named},
+            arguments = ArgsKwargs(
+                tuple(word for word in words if "=" not in word),
+                {key.replace("-", "_"): value for key, _, value in named},
             )
-            if isawaitable(result):
+            # To validate arguments against a method is to convert them and call it.
+            action = TypeAdapter(getattr(self, f"do_{verb.replace('-', '_')}"))
+            if isawaitable(result := action.validate_python(arguments, context=self.parties)):
                 await result
         self.check()
-        changed = self.stage.changed_files()
+        changed = self.fleet.changed_files()
         require(not changed, "B2", "the bundle as it was written", f"changes to {changed}")
-
-    async def close(self) -> None:
-        try:
-            await self.cleanup.aclose()
-        finally:
-            await self.subject.stop()
-            self.stage.clear()
-
-    def circumstances(self) -> list[str]:
-        """What else one needs to know to understand a failure."""
-        return []
 
     def check(self) -> None:
         """Raises what has gone wrong in the background."""
@@ -162,25 +193,33 @@ class Script:
         if (status := self.subject.status) is not None and not self.may_exit:
             raise Failure("the command to keep running", f"it exited with status {status}")
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """Around the handling of a frame. What it raises ends the step that is under way."""
+    def watch(self, handler: Callable[..., None], *arguments: object) -> None:
+        """Calls the handler of a frame. What that raises ends the step that is under way."""
         try:
-            yield
+            handler(*arguments)
         except Exception as error:
             self._failure = self._failure or error
         self._news.set()
 
-    def spawn(self, job: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    def spawn(self, job: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Runs a job in the background, at most until the case ends."""
         task = asyncio.create_task(job)
         task.add_done_callback(lambda _: self._news.set())
-
-        async def cancel() -> None:
-            task.cancel()
-            await asyncio.gather(task, return_exceptions=True)
-
-        self.cleanup.push_async_callback(cancel)
+        self.cleanup.push_async_callback(lambda: asyncio.gather(task, return_exceptions=True))
+        self.cleanup.callback(task.cancel)
         return task
+
+    async def within(self, seconds: float, condition: Callable[[], object] = bool) -> bool:
+        """Waits so long for the condition, and returns whether it has come true."""
+        deadline = time.monotonic() + seconds
+        while True:
+            self._news.clear()
+            self.check()
+            if (is_true := bool(condition())) or time.monotonic() >= deadline:
+                return is_true
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._news.wait()
 
     async def until(
         self,
@@ -196,20 +235,20 @@ class Script:
             raise Failure(expected, f"after {seconds:g} s, {show(seen())}", timed_out=True)
         return condition()
 
-    async def within(self, seconds: float, condition: Callable[[], object] = bool) -> bool:
-        deadline = time.monotonic() + seconds
-        while True:
-            self._news.clear()
-            self.check()
-            if condition():
-                return True
-            if time.monotonic() >= deadline:
-                return False
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_SECONDS):
-                    await self._news.wait()
+    async def find(
+        self, what: str, wanted: Fields, seen: Callable[[], list[Fields]], allow: float = 0
+    ) -> int:
+        """Waits until one of the things seen has the wanted fields, and returns its index."""
+        found = await self.until(
+            lambda: [index for index, fields in enumerate(seen()) if matches(fields, wanted)],
+            f"{what} {show(wanted)}".strip(),
+            lambda: "; ".join(_pick(fields, wanted) for fields in seen()) or "none",
+            allow=allow,
+        )
+        return found[0]
 
     async def launch(self, contact: Callable[[], object], expected: str) -> None:
+        """Starts the command, and waits for its first sign of life."""
         async with self.settings.starting:
             self.subject.start()
             await self.until(contact, expected)
@@ -220,9 +259,8 @@ class Script:
         await self.until(
             lambda: self.subject.status is not None, "the command to exit", lambda: "it still runs"
         )
-        status = self.subject.status
-        right = outcome == "any" or (status == 0) == (outcome == "success")
-        require(right, None, f"an exit status that means {outcome}", status)
+        right = outcome == "any" or (self.subject.status == 0) == (outcome == "success")
+        require(right, None, f"an exit status that means {outcome}", self.subject.status)
 
     async def do_expect_no_start(self) -> None:
         async with self.settings.starting:

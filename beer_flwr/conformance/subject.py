@@ -20,11 +20,12 @@ _TAIL_LINES = 12
 
 
 class Subject:
-    """Its state and its output go to `folder`, and both outlast a restart."""
+    """The command's process. Its state and its output go to `folder`, and outlast a restart."""
 
     def __init__(self, command: Sequence[str], bundle: Path, folder: Path) -> None:
         self._command = [*command, str(bundle)]
         self._log = folder / "output.log"
+        self._log.touch()
         self._state = folder / "state"
         self._process: Popen[bytes] | None = None
 
@@ -34,7 +35,7 @@ class Subject:
 
     @property
     def status(self) -> int | None:
-        """None until it has exited."""
+        """The exit status, or None until it has exited."""
         return self._process.poll() if self._process else None
 
     def start(self) -> None:
@@ -52,20 +53,17 @@ class Subject:
             except OSError as error:
                 raise ConfigError(f"cannot run {self._command[0]!r}: {error.strerror}.") from None
 
-    def terminate(self) -> None:
-        self._signal(gently=True)
-
     def kill(self) -> None:
-        """As in a power cut."""
+        """Ends the process at once, as a power cut would."""
         if self._process:
-            self._signal(gently=False)
+            self.signal(gently=False)
             self._process.wait()
             self._process = None
 
     async def stop(self) -> None:
-        """Gently first, so that a wrapper can pass it on, to a container for instance."""
+        """Ends the process, gently at first, so that a wrapper can pass that on to a container."""
         try:
-            self.terminate()
+            self.signal(gently=True)
             deadline = time.monotonic() + _STOP_SECONDS
             while self.started and self.status is None and time.monotonic() < deadline:
                 await asyncio.sleep(0.02)
@@ -73,14 +71,13 @@ class Subject:
             self.kill()
 
     def last_output(self) -> list[str]:
-        if not self._log.exists():
-            return []
         with self._log.open("rb") as log:
             log.seek(max(0, self._log.stat().st_size - _TAIL_BYTES))
             lines = log.read(_TAIL_BYTES).decode(errors="replace").splitlines()
         return [printable(line) for line in lines[-_TAIL_LINES:]]
 
-    def _signal(self, *, gently: bool) -> None:
+    def signal(self, *, gently: bool) -> None:
+        """Asks the process and all its children to end, or kills them."""
         if not self._process:
             return
         with suppress(ProcessLookupError, PermissionError, psutil.Error):

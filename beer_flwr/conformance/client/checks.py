@@ -54,7 +54,7 @@ def decoded(codec: Codec, payloads: Sequence[Payload], like: Vector, what: str) 
 def require_encoding(
     codec: Codec, payloads: Sequence[Payload], z: Vector, what: str, seed: Seeds | None
 ) -> None:
-    """Their sum must be a fair compression of `z`, and with a `seed` that of the reference."""
+    """The payloads must add up to a compression of `z`, and with a `seed` to the reference's."""
     values = decoded(codec, payloads, z, what)
     before, after = (float(np.linalg.norm(each)) for each in (z, z - values))
     if isinstance(codec, Identity):

@@ -6,7 +6,7 @@ checks any encoder, and does not drift from a subject that rounds differently.
 
 from beer_flwr.conformance.client.checks import require_size
 from beer_flwr.conformance.client.recipes import INDEX
-from beer_flwr.conformance.script import require
+from beer_flwr.conformance.script import require_equal
 from beer_flwr.core.layout import Model, Vector
 from beer_flwr.core.random import node_seed
 from beer_flwr.core.step.settings import Recipe
@@ -16,6 +16,8 @@ from beer_flwr.tasks.objective import LocalSteps, Objective
 
 
 class Mirror:
+    """The task, the recipe and the model that the subject must have."""
+
     def __init__(self, task: Conformance, recipe: Recipe, *, exact: bool) -> None:
         """An `exact` subject has promised the reference's bits."""
         self.layout, self.recipe, self.exact = task.layout, recipe, exact
@@ -25,11 +27,12 @@ class Mirror:
         self.round, self.model = 0, task.initial_model()
 
     def gradient(self, start: Model, correction: Vector | None = None) -> Vector:
-        """The next round's. The task changes the buffers of `start`."""
+        """The gradient of the next round. The task changes the buffers of `start`."""
         steps = LocalSteps.of(self.recipe, self.round + 1, correction)
         return self._objective.gradient(start, steps)[1]
 
     def check_header(self, seen: Delta, gradient: Vector) -> None:
-        require(seen.weight == self.weight, "A10", f"the weight {self.weight:g}", seen.weight)
+        """Checks the weight and the size that a delta declares."""
+        require_equal(seen.weight, self.weight, "A10", "the weight")
         if self.recipe.guard:
             require_size(float(seen.size), gradient, "G1", f"the size of delta {seen.round}")

@@ -1,12 +1,14 @@
 """A neighbour that the runner plays. It trains nothing: its payloads are noise or golden."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from beer_flwr.conformance.catalog import vectors
 from beer_flwr.conformance.client.process import Process
+from beer_flwr.conformance.script import Party
 from beer_flwr.core.compressors import Codec, Compressor, Payload
 from beer_flwr.core.layout import Vector
 from beer_flwr.wire import beer_pb2 as pb
@@ -40,7 +42,7 @@ class Noise:
         return self._random.normal(0, 0.3 * scale, size).astype(np.float32)
 
     def payload(self, codec: Codec, size: int, scale: float = 1) -> Payload:
-        """It is never packed."""
+        """A payload of noise, or the next golden one. It is never packed."""
         if self.golden:
             return next(self.golden).copy()
         z, seed = self.vector(size, scale), np.array(self._random.integers(2**64, dtype=np.uint64))
@@ -49,29 +51,29 @@ class Noise:
         )
 
 
-class Neighbour(ABC):
+class Neighbour(Party, ABC):
     """The far end of one link.
 
     It sends numbered parcels, each of which the subject needs before it may go on: deltas on a
     graph and from a child, and receipts from a parent.
     """
 
-    def __init__(self, name: str, link: int, process: Process) -> None:
-        self.name, self.link, self.process = name, link, process
-        self.entry = pb.Neighbour(link=link, name=name, session=process.session)
+    def __init__(self, process: Process, link: int) -> None:
+        self.name, self.link, self.process = process.name, link, process
+        self.entry = pb.Neighbour(link=link, name=self.name, session=process.session)
         self.noise = Noise(link)
         self.supplied = -1  # the number of the last parcel that the subject has been sent whole
         self.broken_rule: str | None = None  # the rule by which the subject has to complain
-        self.inbox: list[Parcel] = []
+        self.inbox: dict[str, list[pb.Header]] = defaultdict(list)  # of its parcels, by their kind
         self.last_chunks: list[pb.Chunk] = []  # of the last parcel that it has sealed
 
     @abstractmethod
     def sync(self, *, ask: bool) -> pb.Sync:
-        """Where it stands, without a need."""
+        """The Sync that says where it stands, without a need."""
 
     @abstractmethod
     def parcel(self, number: int) -> Parcel:
-        """It is the same whenever it is asked for."""
+        """Its parcel of this number, which is the same whenever it is asked for."""
 
     @abstractmethod
     def invent(self, number: int) -> Parcel:

@@ -1,7 +1,8 @@
 """The rules that a client must keep at all times, checked on every frame of every case."""
 
 import time
-from collections import deque
+from abc import abstractmethod
+from collections import defaultdict, deque
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -17,16 +18,15 @@ from beer_flwr.conformance.client.recipes import INDEX, NAME, NODES, SEED, recip
 from beer_flwr.conformance.script import (
     RUN,
     VERSION,
-    Failure,
     Script,
     Settings,
     parse,
     require,
+    require_equal,
     show,
     valid,
 )
-from beer_flwr.conformance.streams import Omissions, Pieces, Stream
-from beer_flwr.core.compressors import Payload
+from beer_flwr.conformance.streams import Stream
 from beer_flwr.fleet.bundle import NodeSettings
 from beer_flwr.fleet.certificates import identify, public_key
 from beer_flwr.protocol.keyring import WRAP_BYTES, Peer
@@ -49,22 +49,36 @@ class Call(Stream):
     def __init__(self, context: Any) -> None:
         super().__init__(context, pb.RelayFrame)
         self.may_end = True  # until it is welcomed
-        self.hello = pb.Hello()
-        self.reports: list[pb.Report] = []
-        self.beats: list[float] = []
-        self.acknowledged = 0
+        self.hello, self.report = pb.Hello(), pb.Report()  # the last
+        self.beats: list[float] = []  # the times of its heartbeats
         self.answered = 0  # frames that it has read for certain, since it has answered the last
-        self.frames: dict[str, Any] = {}  # the last of each kind
         self.introduced: set[int] = set()  # the sessions, under the present plan
-        self.omissions, self.pieces = Omissions(), Pieces()
+        self.batch: pb.Batch | None = None  # While there is one, the frames go into it.
+        self.suffix = b""  # goes behind each frame, and behind the message in it
+        self._links: list[int] = []  # of its last chunk
+        self._serial = 0
 
-    @property
-    def report(self) -> pb.Report:
-        return self.reports[-1] if self.reports else pb.Report()
+    def send(self, **kind: Any) -> None:
+        frame = pb.RelayFrame(**kind)
+        if self.batch is None:
+            getattr(frame, *kind).MergeFromString(self.suffix)
+            self.send_bytes(frame.SerializeToString() + self.suffix)
+        else:
+            self.batch.frames.append(frame)
+
+    def fill_in(self, chunk: pb.Chunk) -> None:
+        """Completes a chunk of the subject, as rule R9 has a relay do."""
+        if not chunk.pull:
+            self._links = chunk.links[:] = list(chunk.links) or self._links
+        if not chunk.HasField("grant"):
+            self._serial = chunk.serial = chunk.serial or self._serial + (not chunk.offset)
 
 
 class ClientWatch(Script, Generic[N]):
-    """Each profile adds a mirror, neighbours, and the rules of its parcels."""
+    """The fleet around the subject, and the handlers of the frames that the subject sends.
+
+    Each profile adds a mirror, neighbours of the type N, and the rules of its parcels.
+    """
 
     mirror_type: type[Mirror]
 
@@ -75,149 +89,140 @@ class ClientWatch(Script, Generic[N]):
         exact = "reference-bits" in case.features
         self.mirror = self.mirror_type(task, decode_recipe(self.recipe), exact=exact)
         self.view = pb.View(run=RUN, epoch=5000, version=5000, revision=5, checkpoint_rounds=1000)
-        self.plan = pb.Plan(run=RUN, revision=self.view.revision)
-        self.stage.enrol(ParseDict(case.plan, self.plan), NAMES, [])
-        self.processes = {name: Process(self.stage.keys(name, "node")) for name in NAMES}
-        self.own = Peer(b"", public_key(self.stage.keys(NAME, "node").certificate))
-        self.sessions = [0]  # The last one is that of the running process, if it has called.
-        self.plain = False  # whether the subject has said that it cannot inflate
-        self.secrets: dict[int, bytes] = {}  # that it has granted, by their numbers
+        self.plan = ParseDict(case.plan, pb.Plan(run=RUN, revision=self.view.revision))
+        self.fleet.enrol(self.plan, NAMES, [])
+        self.processes = {name: Process(name, self.fleet.keys(name, "node")) for name in NAMES}
+        self.neighbours: dict[str, N] = {}
         self.readers: dict[int, Process] = {}  # where each link has led, open or closed
         self.forbidden: dict[int, str] = {}  # links of views that it must not follow, by this rule
         self.calls: deque[Call] = deque()  # those that no step has answered yet
         self.call = Call(None)  # Until the subject calls, frames go nowhere.
-        self.neighbours: dict[str, N] = {}
-        self.exports: dict[int, Payload] = {}
-        self.published: dict[int, Parcel] = {}  # its deltas, by round
-        self.traffic: dict[str, list[pb.Chunk | pb.LogFrame]] = {
-            "bytes_sent": [],
-            "bytes_received": [],
-        }
-        self._serial = 0
+        self.own = Peer(b"", public_key(self.fleet.keys(NAME, "node").certificate))
+        self.sessions = {0}  # that a new process must not have
+        self.plain = False  # whether the subject has said that it cannot inflate
+        self.exports: dict[int, bytes] = {}  # by their `pull`
+        self.traffic: dict[str, list[Any]] = defaultdict(list)  # by the count in a Report
+        self.forget_process()
         node = NodeSettings(
             index=INDEX, count=NODES, seed=SEED, use="conformance", options=case.options
         )
-        self.stage.write_bundle(NAME, "node", {"node": node.model_dump()} | case.manifest)
+        self.fleet.write_bundle(NAME, "node", {"node": node.model_dump()} | case.manifest)
+
+    def forget_process(self) -> None:
+        """The next Hello will be that of a new process."""
+        self._session = self._serial = 0
+        self.secrets: dict[int, bytes] = {}  # that it has granted, by their numbers
+
+    @property
+    def parties(self) -> dict[str, N]:
+        return self.neighbours
 
     def circumstances(self) -> list[str]:
         return [f"recipe:   {show(self.recipe)}"]
 
     def check(self) -> None:
         super().check()
-        if self.call.ended and not (self.call.may_end or self.may_exit):
-            raise Failure("the stream to stay open", "the client ended it")
-
-    def forget_process(self) -> None:
-        self.sessions.append(0)
-        self._serial, self.secrets = 0, {}
+        fine = not self.call.ended or self.call.may_end or self.may_exit
+        require(fine, None, "the stream to stay open", "the client ended it")
 
     async def serve(self, context: Any) -> None:
-        call = Call(context)
+        """Handles a call of Join."""
         holder = identify(context.auth_context()["x509_pem_cert"][0]).name
-        with self.watching():
-            require(holder == NAME, "T1", "the bundle's certificate", f"that of {holder}")
-        await call.run(partial(self._receive, call))
+        self.watch(require_equal, holder, NAME, "T1", "the certificate of")
+        call = Call(context)
+        await call.run(partial(self.watch, self._receive, call))
 
     def _receive(self, call: Call, data: bytes) -> None:
-        with self.watching():
-            frame = parse(pb.NodeFrame, data)
-            kind, first = frame.WhichOneof("kind") or "", call.received == 1
-            require((kind == "hello") == first, "S1", "a Hello first, and only then", frame)
-            if first:
+        frame = parse(pb.NodeFrame, data)
+        match call.keep(frame, "hello", "S1"):
+            case "hello":
                 self._on_hello(call, frame.hello)
-            elif kind and call is self.call:
-                call.frames[kind] = getattr(frame, kind)
-                getattr(self, f"_on_{kind}", bool)(call.frames[kind])
+            case _ if call is not self.call:
+                pass
+            case "heartbeat":
+                call.beats.append(time.monotonic())
+            case "goodbye":
+                call.close()
+            case "report":
+                self._on_report(frame.report)
+            case "chunk":
+                self._on_chunk(frame.chunk)
+            case "log":
+                self._on_log(frame.log)
 
     def _on_hello(self, call: Call, hello: pb.Hello) -> None:
-        layout, credentials, running = (
-            encode_layout(self.layout),
-            hello.credentials,
-            self.sessions[-1],
-        )
         require(VERSION in hello.versions, "V1", f"version {VERSION} among them", hello.versions)
-        require(hello.name == NAME, "S1", f"the name {NAME}", repr(hello.name))
-        require(hello.layout == layout, "M1", show(layout), hello.layout)
-        if running:
-            require(hello.session == running, "S7", f"the session {running}", hello.session)
+        require_equal(hello.name, NAME, "S1", "the name")
+        require_equal(hello.layout, encode_layout(self.layout), "M1", "the layout")
+        if self._session:
+            require_equal(hello.session, self._session, "S7", "the session")
         else:
             require(hello.session not in self.sessions, "S1", "a new session", hello.session)
-        key = credentials.wrapping_key
+        key = hello.credentials.wrapping_key
         require(
             len(key) == 32
-            and is_signed(self.own.signer, Purpose.WRAPPING_KEY, key, credentials.signature)
-            and credentials.certificate == self.stage.keys(NAME, "node").der,
+            and is_signed(self.own.signer, Purpose.WRAPPING_KEY, key, hello.credentials.signature)
+            and hello.credentials.certificate == self.fleet.keys(NAME, "node").der,
             "W1",
             "a signed wrapping key, and its certificate",
-            credentials,
+            hello.credentials,
         )
         same = key == self.own.wrapping_key
-        require(same == bool(running), "W1", "one new wrapping key for each process", key)
-        self.sessions.append(hello.session)
-        self.own.wrapping_key, call.hello = key, hello
+        require(same == bool(self._session), "W1", "one new wrapping key for each process", key)
+        self._session, self.own.wrapping_key, call.hello = hello.session, key, hello
+        self.sessions.add(hello.session)
         self.calls.append(call)
 
-    def _on_heartbeat(self, heartbeat: pb.Heartbeat) -> None:
-        call, count = self.call, heartbeat.received
-        expected = f"`received` from {call.acknowledged} to {call.sent}"
-        require(call.acknowledged <= count <= call.sent, "S4", expected, count)
-        call.acknowledged = count
-        call.beats.append(time.monotonic())
-
-    def _on_goodbye(self, _: pb.Goodbye) -> None:
-        self.call.close()
-
     def _on_report(self, report: pb.Report) -> None:
-        self.call.reports.append(report)
-        excused = self.readers.keys() - {
-            n.link for n in self.neighbours.values() if not n.broken_rule
-        }
+        self.call.report = report
+        blameless = {n.link for n in self.neighbours.values() if not n.broken_rule}
         for complaint in report.complaints:
-            require(complaint.link in excused, None, "no complaint of this link", complaint)
+            excused = complaint.link in self.readers.keys() - blameless
+            require(excused, None, "no complaint of this link", complaint)
 
     def _on_chunk(self, chunk: pb.Chunk) -> None:
         if chunk.pull:
             require(not chunk.links, "N13", "an export along no link", chunk.links)
         else:
             self.traffic["bytes_sent"].append(chunk)
-        self.call.omissions.fill_in(chunk)
-        links = set(chunk.links)
-        for link in self.forbidden.keys() & links:
-            expected = "nothing along a link that the newest plan does not allow"
-            raise Failure(expected, f"a chunk along link {link}", self.forbidden[link])
-        named = chunk.pull or (links and links <= self.readers.keys())
-        require(named, "L3", "links that a view has named", chunk.links)
+        self.call.fill_in(chunk)
+        require(chunk.pull or chunk.links, "L3", "links that a view has named", "none")
+        for link in chunk.links:
+            rule = self.forbidden.get(link, "L3")
+            expected = "links of views that the newest plan allows"
+            require(link in self.readers, rule, expected, f"a chunk along link {link}")
         if chunk.HasField("grant"):
-            self._on_grant(chunk.grant, links)
-            return
-        if not chunk.offset:
-            require(
-                chunk.serial > self._serial, "P2", f"a serial above {self._serial}", chunk.serial
-            )
-            self._serial = chunk.serial
-        body = self.call.pieces.add(chunk)
-        receivers = [n for n in self.neighbours.values() if n.link in links]
-        if body is not None and chunk.pull:
-            self.exports[chunk.pull] = body
-        elif body is not None and receivers:
-            self._open(self.call.pieces.first, body, receivers)
+            self._on_grant(chunk)
+        else:
+            self._on_piece(chunk)
 
-    def _on_grant(self, grant: pb.Grant, links: set[int]) -> None:
-        wraps = len(grant.wraps) / WRAP_BYTES
+    def _on_grant(self, chunk: pb.Chunk) -> None:
+        wraps = len(chunk.grant.wraps) / WRAP_BYTES
         require(wraps <= 32, "Q2", "at most 32 wraps", wraps)
-        for link in links:
-            secret = self.readers[link].accept(grant, self.own).secret
-            same = self.secrets.setdefault(grant.key, secret) == secret
-            fresh = len(secret) == 16 and len({*self.secrets.values()}) == len(self.secrets)
-            require(same and fresh, "Q3", "16 new random bytes for each key number", grant.key)
+        for link in chunk.links:
+            key = self.readers[link].accept(chunk.grant, self.own)
+            same = self.secrets.setdefault(key.number, key.secret) == key.secret
+            fresh = len(key.secret) == 16 and len({*self.secrets.values()}) == len(self.secrets)
+            require(same and fresh, "Q3", "16 new random bytes for each key number", key.number)
 
-    def _open(self, first: pb.Chunk, body: Payload, receivers: list[N]) -> None:
+    def _on_piece(self, chunk: pb.Chunk) -> None:
+        if not chunk.offset:
+            last, self._serial = self._serial, chunk.serial
+            require(chunk.serial > last, "P2", f"a serial above {last}", chunk.serial)
+        body = self.call.pieces["parcel"].add(chunk)
+        receivers = [n for n in self.neighbours.values() if n.link in chunk.links]
+        if body and chunk.pull:
+            self.exports[chunk.pull] = body
+        elif body and receivers:
+            self._open(self.call.pieces["parcel"].first, body, receivers)
+
+    def _open(self, first: pb.Chunk, body: bytes, receivers: list[N]) -> None:
         for n in receivers:
-            key = n.process.subject_key
-            granted = key and key.number == first.key
+            granted = n.process.subject_key and n.process.subject_key.number == first.key
             require(granted, "Q4", f"a grant of key {first.key} before a parcel under it", "none")
         with valid("Q1", f"a parcel that opens with key {first.key}"):
-            parcel = read(decrypt(body, self.secrets[first.key], first.serial))
+            sealed = np.frombuffer(body, np.uint8).copy()
+            parcel = read(decrypt(sealed, self.secrets[first.key], first.serial))
         header = parcel.header
         with valid("P3", "a parcel of a kind and of sizes that the run allows"):
             Sizes(self.layout, self.mirror.recipe).check(header)
@@ -226,21 +231,16 @@ class ClientWatch(Script, Generic[N]):
             named = n.link in header.links or header.HasField("delta")
             require(named, "Q1", f"link {n.link} in the header", header)
             n.process.owes_grant |= header.sync.ask
+            n.inbox[header.WhichOneof("kind") or ""].append(header)
         with valid(None, "a valid parcel"):
-            self._judge(parcel, receivers)
-        for n in receivers:
-            n.inbox.append(parcel)
+            self._on_parcel(parcel, receivers)
 
-    def _judge(self, parcel: Parcel, receivers: list[N]) -> None:
+    @abstractmethod
+    def _on_parcel(self, parcel: Parcel, receivers: list[N]) -> None:
         """Checks a parcel of the subject against the profile's rules."""
-        raise NotImplementedError
 
-    def _require_free_to_step(self, seen: str) -> None:
-        require(not self.view.paused, "N4", "no delta during a pause", seen)
-        for n in self.neighbours.values():
-            require(
-                not n.broken_rule, n.broken_rule, f"a complaint of {n.name}, and no delta", seen
-            )
+    def _on_log(self, frame: pb.LogFrame) -> None:
+        """Only the mesh has a log."""
 
 
 def require_unchanged(earlier: Parcel, parcel: Parcel, rule: str) -> None:

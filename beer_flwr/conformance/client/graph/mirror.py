@@ -6,7 +6,7 @@ import numpy as np
 
 from beer_flwr.conformance.client.checks import require_bits, require_close, require_encoding
 from beer_flwr.conformance.client.mirror import Mirror
-from beer_flwr.conformance.script import require, valid
+from beer_flwr.conformance.script import require, require_equal, valid
 from beer_flwr.core.compressors import Payload
 from beer_flwr.core.compressors.packing import unpack
 from beer_flwr.core.layout import Model, Role, Vector
@@ -42,6 +42,8 @@ class GraphMirror(Mirror):
         self.compressors, self.closing = Compressors.of(recipe, task.layout), Closing(task.layout)
         self.models = {0: self.model.copy()}  # what a checkpoint of each round holds
         self.publics: dict[int, PublicCopy] = {}  # since it took up its model. None without a round
+        self.deltas: dict[int, Parcel] = {}  # that it has published since then, by their round
+        self.means: dict[tuple[int, int], Parcel] = {}  # by their era and their receivers' kin
         self.known = True  # whether `model` is the subject's to the bit
         self._unmixed = False  # With `mix_after`, it is not known yet which links it has heard.
 
@@ -55,9 +57,11 @@ class GraphMirror(Mirror):
         return len(self.publics) == 1
 
     def hold(self, round_: int, model: Model, *, known: bool = True) -> None:
+        """The subject now holds this model, from a checkpoint or a neighbour."""
         self.round, self.model, self.known = round_, model.copy(), known
 
     def take_up(self) -> None:
+        """The subject begins to train from the model that it holds."""
         recipe, self.round = self.recipe, min(self.round, self.recipe.rounds)
         weight = self.weight if self.round < recipe.rounds else 0
         self._learner = _Checker(
@@ -72,8 +76,7 @@ class GraphMirror(Mirror):
             seen = decode_delta(parcel, unpack_as=self.compressors)
         learner, t, head = self._learner, seen.round, parcel.header.delta
         due = self.recipe.sends_tracker(t) and not self.is_fresh
-        expected = f"{'a' if due else 'no'} q_g in round {t}"
-        require(due == (seen.q_g is not None), "A12", expected, "the opposite")
+        require_equal(seen.q_g is not None, due, "A12", f"whether round {t} has a q_g to be")
         links = self._finish_round(neighbours)
         gradient = self.gradient(self.model)
         self.check_header(seen, gradient)
@@ -83,9 +86,9 @@ class GraphMirror(Mirror):
         learner.public.buffers, learner.public.size = seen.buffers, seen.size
         self.round, self.known, self._unmixed = t, self.exact, self.recipe.mix_after
         self.publics[t], self.models[t] = learner.public.snapshot(), self.model.copy()
+        self.deltas[t] = parcel
         if head.HasField("checksum"):
-            expected = f"the checksum {self.own.checksum()} of its own payloads up to round {t}"
-            require(head.checksum == self.own.checksum(), "A2", expected, head.checksum)
+            require_equal(head.checksum, self.own.checksum(), "A2", f"in round {t} the checksum")
         else:
             require(t % 16, "L12", f"a checksum in round {t}", "none")
 
@@ -96,7 +99,7 @@ class GraphMirror(Mirror):
         self._finish_round(neighbours)
         closing, h = self.closing, self.own.h
         due = closing.gather(self.model, float(self.own.weight), h, children)
-        require(seen.weight == due.weight, "F2", f"a Mean of weight {due.weight:g}", seen.weight)
+        require_equal(seen.weight, due.weight, "F2", "a Mean of weight")
         with valid("F1", "a valid closing payload"):
             (x, k), (due_x, due_k) = (closing.decode(mean.payload, h) for mean in (seen, due))
         sizes = [tensor.size for tensor in self.layout.select(Role.TRAINED)]
@@ -108,6 +111,7 @@ class GraphMirror(Mirror):
             require_bits(next(payloads), next(payloads), "C4", "its Mean")
 
     def adopt(self, final: Mean, senders_h: Vector) -> None:
+        """The subject takes this mean as its final model."""
         self.closing.adopt(self.model, final, senders_h, None)
         self.models[self.recipe.rounds + 1] = self.model.copy()
 

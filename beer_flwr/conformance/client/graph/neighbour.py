@@ -13,13 +13,15 @@ _WEIGHTS = {"a": 0.3, "b": 0.2, "c": 0.15, "z": 0.1, "Y": 0.12}
 
 
 class GraphNeighbour(Neighbour):
-    def __init__(self, name: str, link: int, process: Process, mirror: GraphMirror) -> None:
-        super().__init__(name, link, process)
+    """Its numbered parcels are its deltas."""
+
+    def __init__(self, process: Process, link: int, mirror: GraphMirror) -> None:
+        super().__init__(process, link)
         recipe, model, noise = mirror.recipe, mirror.model, self.noise.vector
-        self.entry.weight = _WEIGHTS[name]
+        self.entry.weight = _WEIGHTS[self.name]
         if recipe.closes:
             self.entry.kin = self.entry.KIN_CHILD
-        self.examples = recipe.weight(name, EXAMPLES[name])
+        self.examples = recipe.weight(self.name, EXAMPLES[self.name])
         h, g = noise(model.x.size), noise(model.x.size * recipe.tracking)
         h[::7] = -0.0  # A sparse payload must turn these into 0.0.
         self.first = PublicCopy(0, h, g, noise(model.buffers.size), self.examples)
@@ -30,11 +32,12 @@ class GraphNeighbour(Neighbour):
         self.plain = False  # whether it says that it cannot inflate
         self.probed = self.told_size = False
         self.means: dict[int, Mean] = {}  # what it has sent, by era
-        self._mirror, self._end = mirror, links.Neighbour(_WEIGHTS[name], self.first)
+        self._mirror, self._end = mirror, links.Neighbour(self.entry.weight, self.first)
         self._deltas: dict[int, Delta] = {}
 
     @property
     def start(self) -> int | None:
+        """The round after which the link counts, once both ends have made their offers."""
         if self.offer is None or self.subject_offer is None:
             return None
         return max(self.offer.round, self.subject_offer.round)
@@ -48,7 +51,7 @@ class GraphNeighbour(Neighbour):
         return pb.Sync(offer=self.offer, ask=ask, plain=self.plain)
 
     def parcel(self, number: int, *, tracker: bool = True) -> Parcel:
-        """Its checksum shows whether the subject decodes to the bit."""
+        """Its delta of this round. The checksum shows whether the subject decodes to the bit."""
         if number not in self._deltas:
             self._deltas[number], self.told_size = self._delta(number, tracker=tracker), True
             self.publics[number] = self.publics[number - 1].snapshot()

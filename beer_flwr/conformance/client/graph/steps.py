@@ -11,7 +11,7 @@ from beer_flwr.conformance.client.graph.neighbour import GraphNeighbour
 from beer_flwr.conformance.client.graph.watch import CHILD, PARENT, GraphWatch
 from beer_flwr.conformance.client.neighbour import SIZE, golden
 from beer_flwr.conformance.client.steps.stream import SILENCE
-from beer_flwr.conformance.script import fill
+from beer_flwr.conformance.script import fill, show
 from beer_flwr.core.compressors.packing import deflate_start, unpack
 from beer_flwr.core.layout import Model, Role, Vector
 from beer_flwr.core.step.closing import Mean
@@ -35,26 +35,29 @@ class GraphScript(GraphWatch):
         """The subject seeds a fleet with these neighbours, and publishes round 1."""
         await self.do_accept(silence)
         self.do_admit(*names, seed=True)
-        await self.do_open(*names)
+        await self.do_open(*self.neighbours.values())
         await self.do_train(1)
 
-    async def do_open(self, *names: str) -> None:
+    async def do_open(self, *neighbours: GraphNeighbour) -> None:
         """Exchanges offers and snapshots on new links, at the subject's round."""
-        for name in names:
-            neighbour = self.neighbours[name]
+        for neighbour in neighbours:
             if neighbour.subject_offer is None:
-                await self.do_expect(name, "sync", offer=str(self.mirror.round))
-            (self.do_offer if neighbour.offer is None else self.do_sync)(name, need="snapshot")
-            await self.do_expect(name, "snapshot")
-            self.do_snapshot(name)
+                await self.do_expect(neighbour, "sync", offer=self.mirror.round)
+            (self.do_offer if neighbour.offer is None else self.do_sync)(neighbour, need="snapshot")
+            await self.do_expect(neighbour, "snapshot")
+            self.do_snapshot(neighbour)
             if self.recipe.guard and not neighbour.told_size:
-                self.do_tell_size(name)
+                self.do_tell_size(neighbour)
 
     async def do_train(self, to: int) -> None:
         """Goes on until the subject has published round `to`."""
         while (round_ := self.mirror.round) < to:
             self._supply(round_)
-            await self._await_delta(round_ + 1)
+            await self.until(
+                lambda: round_ + 1 in self.mirror.deltas,
+                f"delta {round_ + 1}",
+                lambda: f"no delta. Its last report: {show(self.call.report)}",
+            )
 
     async def do_train_all(self) -> None:
         """Goes on until the subject has sent, and been sent, every delta."""
@@ -66,18 +69,18 @@ class GraphScript(GraphWatch):
         await self.do_train_all()
         for child in self.kin(CHILD):
             if self.view.era not in child.means:
-                self.do_mean(child.name)
+                self.do_mean(child)
         for parent in self.kin(PARENT):
-            await self.do_expect_mean(parent.name)
-            self.do_mean(parent.name)
+            await self.do_expect_mean(parent)
+            self.do_mean(parent)
         for child in self.kin(CHILD):
-            await self.do_expect_mean(child.name)
-        await self.do_expect_report(activity="FINISHED", round=str(self.mirror.recipe.last_round))
+            await self.do_expect_mean(child)
+        await self.do_expect_report(activity="FINISHED", round=self.mirror.recipe.last_round)
 
     # Views
 
     def do_admit(self, *names: str, seed: bool = False, rounds: int = 0) -> None:
-        """With `rounds`, a run that has closed goes on to so many."""
+        """Starts a new incarnation. With `rounds`, a run that has closed goes on to so many."""
         self.view.reopens, self.recipe.rounds = bool(rounds), rounds or self.recipe.rounds
         self.mirror.recipe = replace(self.mirror.recipe, rounds=self.recipe.rounds)
         super().do_admit(*names, seed=seed)
@@ -89,14 +92,19 @@ class GraphScript(GraphWatch):
         super().do_links(*names)
 
     async def do_expect_restored(self, round: int) -> None:
-        await self.do_expect_report(has_round="false", round=str(round), checkpoint=str(round))
+        """The subject holds the model of its checkpoint of this round."""
+        await self.do_expect_report(has_round=False, round=round, checkpoint=round)
         self.mirror.hold(round, self.mirror.models[round], known=self.mirror.exact)
 
     # Opening links
 
-    def do_sync(self, name: str, ask: bool = False, need: str = "", holds: str = "") -> None:
-        """`need` is `model`, `snapshot` or a round. It `holds` the subject's `x` or `frozen`."""
-        neighbour = self.neighbours[name]
+    def do_sync(
+        self, neighbour: GraphNeighbour, ask: bool = False, need: str = "", holds: str = ""
+    ) -> None:
+        """Sends a Sync whose `need` is `model`, `snapshot` or a round.
+
+        With `holds`, it says that the neighbour has the subject's `x` or `frozen` values already.
+        """
         sync, parts = neighbour.sync(ask=ask), []
         if need == "model":
             neighbour.holds = holds.split(",")
@@ -104,119 +112,102 @@ class GraphScript(GraphWatch):
             own = np.frombuffer(marks(self.layout, self.mirror.model.frozen), np.uint8)
             parts = [own if "frozen" in holds else ~own]
         elif need:
-            fill(sync, {"snapshot": "true"} if need == "snapshot" else {"delta": need})
+            fill(sync, {"snapshot": True} if need == "snapshot" else {"delta": need})
         neighbour.inbox.clear()
         self._post(neighbour, Parcel.of(pb.Header(sync=sync), *parts))
 
-    def do_offer(self, name: str, round: int = -1, same: bool = False, need: str = "") -> None:
-        """By default it is of the subject's round. With `same`, it is of the subject's h too."""
-        neighbour, round = self.neighbours[name], self.mirror.round if round < 0 else round
+    def do_offer(
+        self, neighbour: GraphNeighbour, round: int = -1, same: bool = False, need: str = ""
+    ) -> None:
+        """Makes an offer, by default of the subject's round, and with `same` of its h too."""
         if same:
             neighbour.first.h = self._donated().copy()
+        round = self.mirror.round if round < 0 else round
         neighbour.offer = pb.Offer(round=round, digest=digest([neighbour.first.h]))
-        if round > self.recipe.rounds:
-            neighbour.broken_rule = "L16"
-        self.do_sync(name, need=need)
+        neighbour.broken_rule = "L16" if round > self.recipe.rounds else None
+        self.do_sync(neighbour, need=need)
 
     def do_model(
-        self, name: str, fault: Literal["", "unasked", "digest"] = "", frozen: bool = True
+        self,
+        neighbour: GraphNeighbour,
+        fault: Literal["", "unasked", "digest"] = "",
+        frozen: bool = True,
     ) -> None:
-        """With `frozen`, its frozen values differ. What the subject holds is left out."""
-        neighbour, layout, held = self.neighbours[name], self.layout, self.mirror.model
+        """Sends a Model without what the subject holds. With `frozen`, those values differ."""
+        layout, held = self.layout, self.mirror.model
         assert neighbour.offer
         values = layout.views(neighbour.noise.vector(layout.size(Role.FROZEN)), Role.FROZEN)
         model = Model(neighbour.first.h, neighbour.first.buffers, values if frozen else held.frozen)
         h = model.x + np.float32(1) if fault == "digest" else model.x
         held_marks = np.frombuffer(marks(layout, held.frozen), np.uint8)
-        parts = (
+        parcel = Parcel.of(
+            pb.Header(model=pb.Model(round=neighbour.offer.round)),
             NOTHING if np.array_equal(h, held.x) else encode_vector(h),
             encode_vector(model.buffers),
             encode_frozen(layout, model.frozen, marks(layout, model.frozen), held_marks),
         )
-        header = pb.Header(model=pb.Model(round=neighbour.offer.round))
-        self._post(neighbour, Parcel.of(header, *parts))
-        if fault == "digest":
-            neighbour.broken_rule = "J5"
-        elif not fault:
+        self._post(neighbour, parcel)
+        neighbour.broken_rule = "J5" if fault == "digest" else None
+        if not fault:
             self.mirror.hold(neighbour.offer.round, model)
             self.mirror.take_up()
 
     def do_snapshot(
-        self,
-        name: str,
-        bare: bool = False,
-        fault: Literal["", "no-h", "nan"] = "",
-        stray: int | None = None,
+        self, neighbour: GraphNeighbour, bare: bool = False, fault: Literal["", "no-h", "nan"] = ""
     ) -> None:
-        """A `bare` one leaves out h and g. A `stray` one is of that round, and must be dropped."""
-        neighbour = self.neighbours[name]
+        """Sends the snapshot at the link's start. A `bare` one leaves out h and g."""
         assert neighbour.start is not None
         own = replace(neighbour.first, round=neighbour.start)
-        if stray is not None:
-            self._post(neighbour, encode_snapshot(replace(own, round=stray, h=own.h + 1)))
-            return
-        own.g = (
-            own.g * np.float32("nan" if fault == "nan" else 1) if not bare else np.zeros_like(own.g)
-        )
+        own.g = np.zeros_like(own.g) if bare else own.g * np.float32("nan" if fault == "nan" else 1)
         if self.recipe.guard and own.round:
             own.size, neighbour.told_size = SIZE, True
         self._post(neighbour, encode_snapshot(own, with_h=not bare and fault != "no-h"))
         neighbour.publics[own.round], neighbour.supplied = own, own.round
         neighbour.broken_rule = "L16" if fault else None
 
-    def do_tell_size(self, name: str) -> None:
-        neighbour = self.neighbours[name]
+    def do_stray_snapshot(self, neighbour: GraphNeighbour, round: int) -> None:
+        """Sends a snapshot with other values, which the subject has to drop."""
+        other = replace(neighbour.first, round=round, h=neighbour.first.h + 1)
+        self._post(neighbour, encode_snapshot(other))
+
+    def do_tell_size(self, neighbour: GraphNeighbour) -> None:
         neighbour.told_size = True
         self._post(neighbour, Parcel.of(pb.Header(probe=pb.Probe(size=encode_size(SIZE)))))
 
     # Deltas
 
-    def do_examples(self, name: str, count: float) -> None:
-        """The neighbour counts for this in its next deltas."""
-        self.neighbours[name].examples = count
-
-    def do_plain(self, name: str) -> None:
-        """Its Syncs will say that it cannot inflate."""
-        self.neighbours[name].plain = True
-
-    def do_golden(self, name: str) -> None:
+    def do_golden(self, neighbour: GraphNeighbour) -> None:
         """From now on its payloads are the golden vectors of the recipe's compressor."""
-        payloads = golden(self.recipe.compressor, valid=True)
-        self.neighbours[name].noise.golden = cycle(payloads.values())
+        neighbour.noise.golden = cycle(golden(self.recipe.compressor, valid=True).values())
 
     def do_delta(
         self,
-        name: str,
+        neighbour: GraphNeighbour,
         tracker: bool = True,
         packed: Literal["", "huffman", "fixed", "whole"] = "",
         breaks: str | None = None,
-        q: str = "",
+        q: Literal["", "short", "long", "damaged"] = "",
         buffers: float = 1,
         **head: str,
     ) -> None:
         """Sends the next delta, with these fields in its header and its buffers scaled.
 
-        If it `breaks` a rule, the subject has to complain. `q` is then `short`, `long` or `damaged`
-        for a packed payload, or else the name of an invalid golden vector.
+        If it `breaks` a rule, the subject has to complain. `q` says what is wrong with the packed
+        payload of such a delta.
         """
-        neighbour, codec = self.neighbours[name], self.mirror.compressors.model
         neighbour.supplied += 1
-        parcel, neighbour.broken_rule = (
-            neighbour.parcel(neighbour.supplied, tracker=tracker),
-            breaks,
-        )
-        payloads = list(parcel.parts[:2])
+        neighbour.broken_rule = breaks
+        parcel = neighbour.parcel(neighbour.supplied, tracker=tracker)
+        codec, payloads = self.mirror.compressors.model, list(parcel.parts[:2])
         if q in ("short", "long"):
             payloads[0] = np.resize(payloads[0], codec.size + (1 if q == "long" else -1))
+        elif q == "damaged":  # It begins with a block of the type that RFC 1951 reserves.
+            payloads[0] = np.full(codec.size - 1, 0xFF, np.uint8)
         if packed and (q or not self.plain):
             length = codec.size if packed == "whole" else codec.scale_bytes
             payloads = [
                 deflate_start(p, length, _STRATEGIES[packed]) if p.size else p for p in payloads
             ]
-        if q == "damaged":  # It begins with a block of the type that RFC 1951 reserves.
-            payloads[0] = np.full(codec.size - 1, 0xFF, np.uint8)
-        elif q and not packed:
-            payloads[0] = golden(self.recipe.compressor, valid=False)[q]
         if q or not tracker:
             parcel.header.delta.ClearField("checksum")
         fill(parcel.header.delta, head)
@@ -227,23 +218,21 @@ class GraphScript(GraphWatch):
 
     def do_tree(self, parent: str = "", aside: str = "") -> None:
         """Starts a new era. `aside` is not in its tree, and the other neighbours are children."""
+        kin = {parent: PARENT, aside: pb.Neighbour.KIN_UNSPECIFIED}
         for name, neighbour in self.neighbours.items():
-            neighbour.entry.kin = {parent: PARENT, aside: pb.Neighbour.KIN_UNSPECIFIED}.get(
-                name, CHILD
-            )
+            neighbour.entry.kin = kin.get(name, CHILD)
         self.do_links(*self.neighbours)
 
     def do_mean(
         self,
-        name: str,
+        neighbour: GraphNeighbour,
         era: Literal["present", "past", "next"] = "present",
         weight: float = 2.5,
         fault: Literal["", "k", "infinity"] = "",
     ) -> None:
         """Sends a mean of noise. The next era is the one that `tree` would start."""
-        neighbour, closing = self.neighbours[name], self.mirror.closing
         number = {"present": self.view.era, "past": 1, "next": self.view.version + 1}[era]
-        own = neighbour.publics[self.recipe.rounds]
+        own, closing = neighbour.publics[self.recipe.rounds], self.mirror.closing
         x = neighbour.noise.vector(own.h.size)
         if fault == "infinity":
             x[-1] = np.inf
@@ -257,22 +246,23 @@ class GraphScript(GraphWatch):
         if neighbour.entry.kin == PARENT and era == "present" and not fault:
             self.mirror.adopt(mean, own.h)
 
-    async def do_expect_mean(self, name: str) -> None:
-        await self.do_expect(name, "mean", era=str(self.view.era))
+    async def do_expect_mean(self, neighbour: GraphNeighbour) -> None:
+        await self.do_expect(neighbour, "mean", era=self.view.era)
 
     def _supply(self, round_: int) -> None:
-        for name, neighbour in self.neighbours.items():
+        """Each neighbour whose link is open sends its next delta, unless it has sent this round."""
+        for neighbour in self.neighbours.values():
             if 0 <= neighbour.supplied < round_:
-                self.do_next(name)
+                self.do_next(neighbour)
 
     def _donated(self) -> Vector:
         """The trained values that the subject would give a joiner."""
         return self.mirror.own.h if self.mirror.publics else self.mirror.model.x
 
     def _new_neighbour(self, name: str, link: int) -> GraphNeighbour:
-        return GraphNeighbour(name, link, self.processes[name], self.mirror)
+        return GraphNeighbour(self.processes[name], link, self.mirror)
 
     def _end_incarnation(self) -> None:
         super()._end_incarnation()
-        self.published.clear()
+        self.mirror.deltas.clear()
         self.mirror.publics.clear()

@@ -1,7 +1,5 @@
 """The rules for a client's parcels on a graph, checked in every case."""
 
-from functools import cached_property
-
 import numpy as np
 
 from beer_flwr.conformance.client.checks import require_bits, require_close, require_size
@@ -9,7 +7,7 @@ from beer_flwr.conformance.client.graph.mirror import GraphMirror
 from beer_flwr.conformance.client.graph.neighbour import GraphNeighbour
 from beer_flwr.conformance.client.steps.parcels import ParcelSteps
 from beer_flwr.conformance.client.watch import require_unchanged
-from beer_flwr.conformance.script import require, show
+from beer_flwr.conformance.script import require, require_equal
 from beer_flwr.core.step import links
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import digest
@@ -23,41 +21,33 @@ class GraphWatch(ParcelSteps[GraphNeighbour]):
     mirror: GraphMirror
     mirror_type = GraphMirror
 
-    @cached_property
-    def means(self) -> dict[tuple[int, int], Parcel]:
-        """The subject's, by their era and the kin of their receivers."""
-        return {}
-
     def kin(self, kin: int) -> list[GraphNeighbour]:
         return [n for n in self.neighbours.values() if n.entry.kin == kin]
 
-    def _judge(self, parcel: Parcel, receivers: list[GraphNeighbour]) -> None:
+    def _on_parcel(self, parcel: Parcel, receivers: list[GraphNeighbour]) -> None:
         if parcel.header.HasField("delta"):
-            self._delta(parcel, receivers)
+            self._on_delta(parcel, receivers)
         else:
             for neighbour in receivers:
-                getattr(self, f"_{parcel.header.WhichOneof('kind')}")(neighbour, parcel)
+                getattr(self, f"_on_{parcel.header.WhichOneof('kind')}")(neighbour, parcel)
 
-    def _sync(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
+    def _on_sync(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
         mirror, sync = self.mirror, parcel.header.sync
         if neighbour.subject_offer is not None:
-            same = sync.HasField("offer") and sync.offer == neighbour.subject_offer
-            require(same, "L2", f"its offer {show(neighbour.subject_offer)}", sync)
+            require_equal(sync.offer, neighbour.subject_offer, "L2", "its offer")
         elif sync.HasField("offer"):
             require(mirror.publics, "J1", "no offer from a node without a round", sync)
-            offer = neighbour.subject_offer = sync.offer
-            require(offer.round == mirror.round, "L1", f"an offer of round {mirror.round}", offer)
+            neighbour.subject_offer = sync.offer
+            require_equal(sync.offer.round, mirror.round, "L1", "an offer of round")
             if mirror.known or not mirror.is_fresh:
-                due, rule = digest([mirror.own.h]), "L1" if mirror.is_fresh else "A2"
-                require(offer.digest == due, rule, f"{show(due)} as h's digest", offer.digest)
+                rule = "L1" if mirror.is_fresh else "A2"
+                require_equal(sync.offer.digest, digest([mirror.own.h]), rule, "as h's digest")
         if sync.HasField("model") and mirror.known and not mirror.publics:
-            due = digest([mirror.model.x]) + marks(self.layout, mirror.model.frozen)
-            seen = sync.model.trained + parcel.parts[0].tobytes()
-            require(
-                seen == due, "J1", f"the digest of its x and its marks, {due.hex()}", seen.hex()
-            )
+            require_equal(sync.model.trained, digest([mirror.model.x]), "J1", "as x's digest")
+            due = marks(self.layout, mirror.model.frozen)
+            require_equal(parcel.parts[0].tobytes(), due, "J1", "the marks")
 
-    def _snapshot(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
+    def _on_snapshot(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
         mirror, round_ = self.mirror, parcel.header.snapshot.round
         due = round_ == neighbour.start and round_ in mirror.publics
         require(due, "L6", f"a snapshot at the link's start, {neighbour.start}", f"round {round_}")
@@ -74,17 +64,17 @@ class GraphWatch(ParcelSteps[GraphNeighbour]):
         require_bits(seen.buffers, own.buffers, "A2", "the buffers of the snapshot")
         if parcel.parts[1].size or (own.g.any() and round_ < self.recipe.rounds):
             require_bits(seen.g, own.g, "A2", "the g of the snapshot")
-        require(seen.weight == own.weight, "A10", f"the weight {own.weight}", seen.weight)
+        require_equal(seen.weight, own.weight, "A10", "a snapshot with the weight")
         if self.recipe.guard:
-            require(seen.size == own.size, "G1", f"the size {own.size} in the snapshot", seen.size)
+            require_equal(seen.size, own.size, "G1", "a snapshot with the size")
 
-    def _probe(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
+    def _on_probe(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
         require(self.recipe.guard, "G3", "no Probe without a guard", parcel.header)
         size = decode_size(parcel.header.probe.size)
         require_size(size, self.mirror.first_gradient, "G3", "the size in its Probe")
         neighbour.probed = True
 
-    def _model(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
+    def _on_model(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
         round_, offer = parcel.header.model.round, neighbour.subject_offer
         require(offer and offer.round == round_, "J2", "a Model of its offer's round", round_)
         own, (h, buffers, frozen) = self.mirror.publics[round_], parcel.parts[:3]
@@ -97,13 +87,13 @@ class GraphWatch(ParcelSteps[GraphNeighbour]):
             due = encode_frozen(self.layout, self.mirror.model.frozen, ours, others)
             require_bits(frozen, due, "P8", "the frozen values of the Model")
 
-    def _delta(self, parcel: Parcel, receivers: list[GraphNeighbour]) -> None:
+    def _on_delta(self, parcel: Parcel, receivers: list[GraphNeighbour]) -> None:
         mirror, round_ = self.mirror, parcel.header.delta.round
         counting, seen = self._counting(round_), f"delta {round_} for {[n.name for n in receivers]}"
         require(mirror.publics, "N2", "no delta from a node without a round", seen)
         _require_unpacked(parcel, [codec.size for codec in mirror.compressors], receivers)
-        if round_ in self.published:
-            require_unchanged(self.published[round_], parcel, "L11")
+        if round_ in mirror.deltas:
+            require_unchanged(mirror.deltas[round_], parcel, "L11")
             require(set(receivers) <= set(counting), "L11", "only links that count in it", seen)
             return
         require(round_ == mirror.round + 1, None, f"delta {mirror.round + 1} next", seen)
@@ -113,13 +103,12 @@ class GraphWatch(ParcelSteps[GraphNeighbour]):
             require(n.told_size, "G4", f"no delta before it knows the size of {n.name}", seen)
         require(receivers == counting, "L10", f"one parcel for {[n.name for n in counting]}", seen)
         mirror.follow(parcel, heard)
-        self.published[round_] = parcel
 
-    def _mean(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
+    def _on_mean(self, neighbour: GraphNeighbour, parcel: Parcel) -> None:
         mirror, era, kin = self.mirror, parcel.header.mean.era, neighbour.entry.kin
         _require_unpacked(parcel, [mirror.closing.size], [neighbour])
-        if (era, kin) in self.means:
-            require_unchanged(self.means[era, kin], parcel, "L11")
+        if (era, kin) in mirror.means:
+            require_unchanged(mirror.means[era, kin], parcel, "L11")
             return
         mean, seen = decode_mean(parcel), f"a Mean of era {era} for {neighbour.name}"
         require(era == self.view.era and kin, "F2", "Means along this era's tree alone", seen)
@@ -128,7 +117,7 @@ class GraphWatch(ParcelSteps[GraphNeighbour]):
         senders = self.kin(CHILD if going_up else PARENT)
         for n in senders:
             require(era in n.means, "F4", f"no Mean before that of {n.name} in this era", seen)
-        heard, self.means[era, kin] = self._heard(seen), parcel
+        heard, mirror.means[era, kin] = self._heard(seen), parcel
         if not going_up:
             mirror.check_final(mean)
             return
@@ -139,13 +128,15 @@ class GraphWatch(ParcelSteps[GraphNeighbour]):
             mirror.adopt(mean, mirror.own.h)
 
     def _counting(self, round_: int) -> list[GraphNeighbour]:
+        """The neighbours whose links count in this round."""
         return [n for n in self.neighbours.values() if n.start is not None and n.start < round_]
 
     def _heard(self, seen: str) -> list[links.Neighbour]:
-        """The links that count. The subject has gone on from its round, so it must have them."""
+        """The subject has gone on from its round. Checks that it may, and returns its links."""
         round_ = self.mirror.round
-        self._require_free_to_step(seen)
+        require(not self.view.paused, "N4", "no delta during a pause", seen)
         for n in self.neighbours.values():
+            require(not n.broken_rule, n.broken_rule, f"a complaint of {n.name}, no delta", seen)
             require(n.start is not None, "L5", f"no step before the offer of {n.name}", seen)
         for n in self._counting(round_ + 1):
             require(n.supplied >= round_, "L8", f"no step before round {round_} of {n.name}", seen)
@@ -153,7 +144,7 @@ class GraphWatch(ParcelSteps[GraphNeighbour]):
 
 
 def _require_unpacked(parcel: Parcel, sizes: list[int], receivers: list[GraphNeighbour]) -> None:
-    """`sizes` are the full ones of the parcel's payloads."""
+    """For a plain receiver, the parcel's payloads must be empty or have these full sizes."""
     if any(n.plain for n in receivers):
         for part, size in zip(parcel.parts, sizes, strict=False):
             require(part.size in (0, size), "P9", f"a payload of {size} bytes", part.size)

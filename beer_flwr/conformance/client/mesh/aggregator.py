@@ -13,10 +13,9 @@ from beer_flwr.conformance.client.checks import (
 )
 from beer_flwr.conformance.client.mesh.neighbours import Child
 from beer_flwr.conformance.client.mesh.steps import MemberScript
-from beer_flwr.conformance.client.neighbour import Neighbour, golden
+from beer_flwr.conformance.client.neighbour import Neighbour
 from beer_flwr.conformance.client.recipes import NAME
-from beer_flwr.conformance.script import Settings, fill, require, show, valid
-from beer_flwr.conformance.streams import Pieces
+from beer_flwr.conformance.script import Settings, require, require_equal, show, valid
 from beer_flwr.core.compressors import make_codec
 from beer_flwr.core.step.aggregation import Aggregator, Input
 from beer_flwr.core.step.decision import Proposal
@@ -34,40 +33,35 @@ class AggregatorWatch(MemberScript):
 
     def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
         super().__init__(case, settings, folder)
-        self.judge = Aggregator(self.mirror.recipe, self.layout, self.mirror.seed)
+        self.reference = Aggregator(self.mirror.recipe, self.layout, self.mirror.seed)
         self.backlog = np.zeros_like(self.mirror.model.x)  # its E, by the sums that it has sent
         self.withheld: list[LogEntry] | None = None  # entries that the relay has yet to send back
         self.snapshots: list[int] = []  # the tickets of those that it has written
-        self.written: list[bytes] = []
-        self.parent_name = ""
-        self._pieces = {"entry": Pieces(), "snapshot": Pieces()}
+        self.written: list[bytes] = []  # its entries
 
     @property
     def children(self) -> list[Child]:
         return [each for each in self.neighbours.values() if isinstance(each, Child)]
 
-    def _judge(self, parcel: Parcel, receivers: list[Neighbour]) -> None:
+    def _on_parcel(self, parcel: Parcel, receivers: list[Neighbour]) -> None:
         header, [child, *_] = parcel.header, receivers
         if not isinstance(child, Child):
-            super()._judge(parcel, receivers)
+            super()._on_parcel(parcel, receivers)
         elif not header.HasField("sync"):
             require(header.HasField("receipt"), "I2", "only Syncs and receipts for a child", header)
             child.receipts[header.receipt.serial] = header.receipt
 
-    def _judge_input(self, parcel: Parcel) -> None:
+    def _on_input(self, parcel: Parcel) -> None:
         if self.view.aggregates:
             require(parcel.header.HasField("sum"), "I5", "a Sum from an aggregator", parcel.header)
-            self._judge_sum(decode_sum(parcel))
+            self._on_sum(decode_sum(parcel))
         else:
-            super()._judge_input(parcel)
+            super()._on_input(parcel)
 
-    def _judge_sum(self, seen: Sum) -> None:
-        """It must be made of the subject's own delta and all that the children have sent."""
-        mirror, round_, what = (
-            self.mirror,
-            self.mirror.round + 1,
-            f"the sum of round {self.mirror.round + 1}",
-        )
+    def _on_sum(self, seen: Sum) -> None:
+        """The sum must be made of the subject's own delta and all that the children have sent."""
+        mirror, round_ = self.mirror, self.mirror.round + 1
+        what = f"the sum of round {round_}"
         absent = [child for child in self.children if child.summed == child.supplied]
         for child in absent:
             require(self.view.pace or child.is_slow, "I3", f"it to wait for {child.name}", what)
@@ -75,16 +69,16 @@ class AggregatorWatch(MemberScript):
         inputs: dict[str, Input] = {c.name: c.inputs[c.supplied] for c in given} | {NAME: own}
         inputs, fades = dict(sorted(inputs.items())), round_ <= self.view.leading.fade_until
         if len(inputs) < 3:
-            self.judge.typical = mirror.common.typical
-        due, kept = self.judge.sum(round_, inputs, sum(c.weight for c in absent), fades=fades)
+            self.reference.typical = mirror.common.typical
+        due, kept = self.reference.sum(round_, inputs, sum(c.weight for c in absent), fades=fades)
         mirror.member.settle(own, kept[NAME])
         for child in given:
             child.summed, child.kept = child.supplied, kept[child.name]
-            child.weight = self.judge.weight_of(inputs[child.name]) * bool(child.kept)
+            child.weight = self.reference.weight_of(inputs[child.name]) * bool(child.kept)
 
         numbers = [np.array([each.weight, each.fades], np.float32) for each in (seen, due)]
         require_close(numbers[0], numbers[1], None, f"the weight and `fades` of {what}")
-        require(seen.proposal == due.proposal, "I4", f"{due.proposal} in {what}", seen.proposal)
+        require_equal(seen.proposal, due.proposal, "I4", f"in {what},")
         require_close(seen.buffers, due.buffers, None, f"the buffers of {what}")
         recipe, S = mirror.recipe, np.zeros_like(self.backlog)
         codec = make_codec(recipe.sum_compressor or recipe.compressor, self.layout)
@@ -98,47 +92,42 @@ class AggregatorWatch(MemberScript):
 
     def _on_log(self, frame: pb.LogFrame) -> None:
         kind = frame.WhichOneof("kind") or ""
-        if kind not in self._pieces or not self.view.HasField("leading"):
+        if kind not in ("entry", "snapshot") or not self.view.HasField("leading"):
             super()._on_log(frame)
             return
         chunk = getattr(frame, kind)
         if kind == "snapshot":
             self._send_log(pb.LogFrame(arrived=chunk.offset + len(chunk.data)))
-        if (body := self._pieces[kind].add(chunk)) is not None:
+        if body := self.call.pieces[kind].add(chunk):
             with valid(None, f"a valid {kind}"):
-                getattr(self, f"_judge_{kind}")(body.tobytes())
+                getattr(self, f"_on_{kind}")(body)
 
-    def _judge_entry(self, data: bytes) -> None:
-        author, entry = self.author, LogEntry.parse(data)
+    def _on_entry(self, data: bytes) -> None:
+        writer, entry = self.writer, LogEntry.parse(data)
         if data in self.written:  # It sends one again that has not come back yet.
             return
         require(not self.withheld, "I7", "no entry before its last has come back", entry.message)
-        expected = f"an entry that follows {show(author.position)}"
-        position = require(entry.after(author.position), "I7", expected, entry.message)
+        expected = f"an entry that follows {show(writer.position)}"
+        position = require(entry.after(writer.position), "I7", expected, entry.message)
         entry.require_signed(position, self.own.signer)
-        require(position.term == self.view.era, "I6", f"the term {self.view.era}", position)
+        require_equal(position.term, self.view.era, "I6", "the term")
         if opening := entry.opening:
-            authority = public_key(self.stage.authority.certificate)
-            author.term = Term.check(opening, authority, self.plan.run, author.keys)
-            right = author.term.leader == self.own.signer and opening.recipe == self.recipe
+            authority = public_key(self.fleet.authority.certificate)
+            writer.term = Term.check(opening, authority, self.plan.run, writer.keys)
+            right = writer.term.leader == self.own.signer and opening.recipe == self.recipe
             require(right, "I6", "its own proof and the view's recipe", opening)
-            require(
-                opening.restarts == self.view.leading.seed, "I6", "`restarts` for a seed", opening
-            )
-            self.store.go_on_from(author.position)
-            self.feed.resume_at(author.position)
+            require_equal(opening.restarts, self.view.leading.seed, "I6", "`restarts` to be")
+            self.store.go_on_from(writer.position)
+            self.feed.resume_at(writer.position)
             self._enter_term(opening)
         if entry.message.sealed:
             require(not self.view.paused, "N4", "no round during a pause", entry.message.round)
             require(position.round <= self.recipe.rounds, "I7", "no round after the last", position)
             sizes = Sizes(self.layout, self.mirror.recipe)
-            self.total = author.term.unseal(entry, author.position.hash, sizes)
-            self._judge_sum(self.total)
+            self.total = writer.term.unseal(entry, writer.position.hash, sizes)
+            self._on_sum(self.total)
         else:
-            due = author.digest()
-            require(
-                entry.message.digest == due, "I7", f"the digest {due.hex()}", entry.message.digest
-            )
+            require_equal(entry.message.digest, writer.digest(), "I7", "the digest")
         self.written.append(data)
         if self.withheld is None:
             self._echo(entry)
@@ -146,33 +135,34 @@ class AggregatorWatch(MemberScript):
             self.withheld.append(entry)
 
     def _echo(self, entry: LogEntry) -> None:
+        """The relay logs the subject's entry, and so sends it back."""
         if entry.message.sealed:
             self.mirror.apply(self.total)
         self.log(entry)
-        self.author.position = self.store.head
+        self.writer.position = self.store.head
 
-    def _judge_snapshot(self, data: bytes) -> None:
-        """The cases ask for one only while the log stands still."""
-        author, size = self.author, head_size(data)
-        reader = SnapshotReader.check(data[:size], author.term, author.keys.salt)
+    def _on_snapshot(self, data: bytes) -> None:
+        """It must be of the head, since the cases ask for one only while the log stands still."""
+        writer, size = self.writer, head_size(data)
+        reader = SnapshotReader.check(data[:size], writer.term, writer.keys.salt)
         manifest, body = reader.manifest, np.frombuffer(data[size:], np.uint8).copy()
-        due = pb.Manifest(position=author.position, opening=author.term.opening)
-        seen = pb.Manifest(position=manifest.position, opening=manifest.opening)
-        require(seen == due, "I8", "the position of the log's head, and its opening", seen)
+        require_equal(manifest.position, writer.position, "I8", "the position of the log's head,")
+        require_equal(manifest.opening, writer.term.opening, "I8", "the opening of its term,")
         parts = reader.open(range(len(manifest.parts)), body)
         # Its parts may be encoded otherwise, so they are compared by what they stand for.
         load_state(common := Common(self.mirror.recipe, self.layout, self.mirror.model), parts)
         parts |= state_parts(common)
-        for name, part in author.parts().items():
+        for name, part in writer.parts().items():
             require_bits(parts.get(name, body[:0]), part, "I8", f"the snapshot's part {name}")
         self.snapshots.append(manifest.ticket)
 
 
 class AggregatorScript(AggregatorWatch):
-    async def do_lead(self, *children: str, **fields: str) -> None:
-        """The subject leads a new term, with these fields in `Leading`. It seeds an empty log."""
-        fill(self.view.leading, {"seed": show(not self.view.era), **fields})
-        self.view.leading.floor = self.store.head.round
+    parent_name = ""  # All other neighbours are children.
+
+    async def do_lead(self, *children: str) -> None:
+        """The subject leads a new term. It seeds the log if that is empty."""
+        self.view.leading.CopyFrom(pb.Leading(seed=not self.view.era, floor=self.store.head.round))
         self.view.aggregates, self.parent_name = True, ""
         self.do_term(opens=False)
         (self.do_links if self.view.incarnation else self.do_admit)(*children)
@@ -194,26 +184,18 @@ class AggregatorScript(AggregatorWatch):
         self.mirror.member.take_over(self.backlog)
         self.do_links(parent)
 
-    def do_ask(self, **fields: str) -> None:
-        """The coordinator changes these fields of `Leading`."""
-        fill(self.view.leading, fields)
-        self.do_view()
+    def do_propose(self, child: Child, idle: int = 0, behind: int = 0, lr: float = 0) -> None:
+        """The child's deltas have this proposal from now on."""
+        child.proposal = Proposal({"lr": lr} if lr else {}, idle, behind)
 
-    def do_child(
-        self, name: str, idle: int = 0, behind: int = 0, lr: float = 0, **traits: float
-    ) -> None:
-        """Changes what a child sends from now on: its proposal, and the traits of `Child`."""
-        child = self.neighbours[name]
-        vars(child).update(traits, proposal=Proposal({"lr": lr} if lr else {}, idle, behind))
-
-    async def do_sum(self, *names: str, count: int = 1) -> None:
+    async def do_sum(self, *senders: Child, count: int = 1) -> None:
         """These children, or else all, send what they have not sent yet, and get their receipts."""
-        children = [child for child in self.children if child.name in names or not names]
+        children = senders or self.children
         for _ in range(count):
             round_ = self.mirror.round + 1
             for child in children:
                 if child.summed == child.supplied:
-                    self.do_next(child.name)
+                    self.do_next(child)
             await self.until(
                 lambda: all(c.supplied == c.summed and c.summed in c.receipts for c in children),
                 f"a sum of round {round_}, and a receipt for each child",
@@ -222,20 +204,13 @@ class AggregatorScript(AggregatorWatch):
             for child in children:
                 receipt = child.receipts[child.supplied]
                 kept = receipt.kept if receipt.HasField("kept") else 1
-                require(receipt.round == round_, "I2", f"a receipt for round {round_}", receipt)
+                require_equal(receipt.round, round_, "I2", "a receipt for round")
                 expected = f"a receipt for {child.name} that keeps {child.kept:.4g}"
                 require(np.isclose(kept, child.kept, rtol=1e-3), "G7", expected, receipt)
             if self.parent_name:
                 await self.do_train(round_)
                 await self.do_receipt()
                 self.do_entry()
-
-    def do_invalid(self, name: str, vector: str) -> None:
-        """The child's next delta has this invalid golden vector as its payload."""
-        child = self.neighbours[name]
-        parcel, child.broken_rule = child.invent(child.supplied + 1), "L14"
-        payload = golden(self.recipe.compressor, valid=False)[vector]
-        self._post(child, Parcel.of(parcel.header, payload, *parcel.parts[1:]))
 
     def do_withhold(self) -> None:
         """The relay does not send the subject's next entry back, until `echo` or `drop`."""
@@ -259,6 +234,4 @@ class AggregatorScript(AggregatorWatch):
     def _new_neighbour(self, name: str, link: int) -> Neighbour:
         if name == self.parent_name:
             return super()._new_neighbour(name, link)
-        child = Child(name, link, self.processes[name], self.mirror)
-        child.entry.aggregates = name == "c"
-        return child
+        return Child(self.processes[name], link, self.mirror)

@@ -15,7 +15,7 @@ from beer_flwr.wire.parcels import Parcel, encode_delta, encode_sum
 
 
 def noisy_sum(noise: Noise, mirror: MeshMirror, weight: float) -> Sum:
-    """For the next round. Every other one has two payloads, and all but every third buffers."""
+    """A sum for the next round. Odd rounds have two payloads, and every third has no buffers."""
     round_, model = mirror.round + 1, mirror.model
     count = (1 + round_ % 2) * bool(weight)
     payloads = tuple(noise.payload(mirror.common.codec, model.x.size, weight) for _ in range(count))
@@ -27,9 +27,9 @@ def noisy_sum(noise: Noise, mirror: MeshMirror, weight: float) -> Sum:
 class Parent(Neighbour):
     """Its numbered parcels are the receipts for the subject's inputs, which count from 1."""
 
-    def __init__(self, name: str, link: int, process: Process, receipts: list[pb.Receipt]) -> None:
+    def __init__(self, process: Process, link: int, receipts: list[pb.Receipt]) -> None:
         """`receipts` has one for each of the subject's inputs, whether or not it has been sent."""
-        super().__init__(name, link, process)
+        super().__init__(process, link)
         self.entry.kin, self.entry.aggregates = self.entry.KIN_PARENT, True
         self.receipts, self.has_synced = receipts, False
         self.supplied = self.held = 0  # `held` is the last input that has come along this link.
@@ -50,14 +50,12 @@ class Parent(Neighbour):
 class Child(Neighbour):
     """Its numbered parcels are its deltas, or its sums if it aggregates."""
 
-    def __init__(self, name: str, link: int, process: Process, mirror: MeshMirror) -> None:
-        super().__init__(name, link, process)
+    def __init__(self, process: Process, link: int, mirror: MeshMirror) -> None:
+        super().__init__(process, link)
         self.entry.kin, self._mirror = self.entry.KIN_CHILD, mirror
-        self.examples, self.scale, self.buffer_scale = (
-            mirror.recipe.weight(name, EXAMPLES[name]),
-            1.0,
-            1.0,
-        )
+        self.entry.aggregates = self.name == "c"
+        self.examples = mirror.recipe.weight(self.name, EXAMPLES[self.name])
+        self.scale = self.buffer_scale = 1.0
         self.proposal, self.is_slow = Proposal(), False
         self.inputs: dict[int, Input] = {}
         self.receipts: dict[int, pb.Receipt] = {}  # that it has had, by their serials
@@ -95,5 +93,5 @@ class Child(Neighbour):
         if isinstance(input_, Sum):
             return encode_sum(input_, serial)
         parcel = encode_delta(input_)
-        parcel.header.delta.MergeFrom(pb.Delta(serial=serial, slow=bool(self.is_slow)))
+        parcel.header.delta.MergeFrom(pb.Delta(serial=serial, slow=self.is_slow))
         return parcel

@@ -10,8 +10,9 @@ import numpy as np
 from beer_flwr.conformance.client.mesh.neighbours import Parent, noisy_sum
 from beer_flwr.conformance.client.mesh.watch import MemberWatch
 from beer_flwr.conformance.client.neighbour import Neighbour, golden
-from beer_flwr.conformance.client.steps.stream import SILENCE, introduction
-from beer_flwr.conformance.script import fill, require
+from beer_flwr.conformance.client.steps.stream import SILENCE
+from beer_flwr.conformance.script import fill, require_equal
+from beer_flwr.conformance.streams import UNKNOWN_FIELD
 from beer_flwr.core.layout import Role
 from beer_flwr.core.step.decision import Proposal
 from beer_flwr.protocol.charter import Roll
@@ -29,10 +30,10 @@ class MemberScript(MemberWatch):
         """The subject is admitted to a new log, and sends its delta for round 1."""
         await self.do_accept(silence)
         self.do_admit(parent)
-        await self.do_open(parent)
+        await self.do_open(self.parent)
         await self.do_train(1)
 
-    async def do_open(self, parent: str) -> None:
+    async def do_open(self, parent: Neighbour) -> None:
         """The parent answers the subject's first Sync."""
         await self.do_expect_ask(parent)
         self.do_sync(parent)
@@ -40,9 +41,7 @@ class MemberScript(MemberWatch):
     async def do_train(self, to: int) -> None:
         """Goes on until the parent holds the subject's input for round `to`."""
         while True:
-            if self.mirror.round < self.awaited_round:
-                self.do_entry()
-                continue
+            self.do_entry(count=self.awaited_round - self.mirror.round)
             await self.until(
                 lambda: self.parent.held > self.parent.supplied,
                 f"its input for round {self.mirror.round + 1}",
@@ -53,59 +52,45 @@ class MemberScript(MemberWatch):
             await self.do_receipt()
 
     async def do_train_all(self) -> None:
+        """Goes on until the log has the last round."""
         await self.do_train(self.recipe.rounds)
         await self.do_receipt()
         self.do_entry()
 
     async def do_finish(self) -> None:
-        """The digest in its report shows that the subject has the leader's model, to the bit."""
+        """Plays what is left of the run."""
         await self.do_train_all()
         self.do_check()
         await self.do_expect_finished()
 
     async def do_expect_finished(self) -> None:
+        """The digest in its report shows that the subject has the leader's model, to the bit."""
         if self.view.incarnation:
-            await self.do_expect_report(activity="FINISHED", round=str(self.recipe.rounds))
-        await self.until(lambda: self.call.report.digest, "a digest", lambda: self.call.report)
-        due, seen = self.author.digest(), self.call.report.digest
-        require(seen == due, "A17", f"the digest {due.hex()} of the leader's model", seen)
+            await self.do_expect_report(activity="FINISHED", round=self.recipe.rounds)
+        await self.until_reported(lambda report: report.digest, "a digest")
+        require_equal(self.call.report.digest, self.writer.digest(), "A17", "the leader's digest")
 
     # Views
 
     def do_admit(self, *names: str, seed: bool = False) -> None:
-        """The log begins now, unless it has."""
+        """Starts a new incarnation, and the log unless it has begun."""
         if not self.view.era:
             self.do_term()
         super().do_admit(*names)
 
     def do_view(self, **fields: str) -> None:
-        """A new plan brings a new term."""
+        """Changes the view. Under a new plan, a new term comes first."""
         if self.view.era and self.view.era >> TERM_SHIFT != self.plan.revision:
             self.do_term()
         super().do_view(**fields)
-
-    async def do_probe(self) -> None:
-        """A child need not answer a Sync. Its answer to a Resync shows what it has read."""
-        for name, neighbour in self.neighbours.items():
-            if not neighbour.broken_rule:
-                self.do_resync(name)
-                frames = self.call.sent
-                await self.do_expect_ask(name)
-                self.call.answered = frames
-                self.do_sync(name)
-
-    def do_view_recipe(self, **fields: str) -> None:
-        """The relay tells of another recipe than the log has."""
-        fill(self.view.recipe, fields)
-        self.do_view()
 
     def do_false_log_key(self, name: str) -> None:
         """A new plan comes with a wrong key, and under it a view with a link to `name`."""
         self.plan.revision += 1
         signed, process = self._signed(self.plan), self.processes[name]
         signed.log_key = bytes(16)
-        self._send(plan=signed)
-        self._send(introduction=introduction(Roll(self.plan), name, process))
+        self.call.send(plan=signed)
+        self.call.send(introduction=process.introduction(Roll(self.plan)))
         self._false_view(name, process.session, self.plan, "H1")
 
     # Receipts
@@ -115,13 +100,13 @@ class MemberScript(MemberWatch):
 
         It waits for the subject to enter the log's term, since an opening voids earlier receipts.
         """
-        await self.do_expect_report(era=str(self.store.head.term))
+        await self.do_expect_report(era=self.store.head.term)
         receipt = fill(self.parent.receipts[-1], fields)
         if receipt.kept > 1:
             self.parent.broken_rule = "Y4"
         elif receipt.HasField("kept"):
             self.mirror.member.settle(decode_delta(self.inputs[-1]), receipt.kept)
-        self.do_next(self.parent.name)
+        self.do_next(self.parent)
 
     def do_lose(self) -> None:
         """The parent acts as if the subject's last input had been lost."""
@@ -138,14 +123,14 @@ class MemberScript(MemberWatch):
             self.do_opening(restarts)
 
     def do_opening(self, restarts: bool = False) -> None:
-        """The leaders take turns, so that each term has another key than the last."""
+        """Opens the view's term. The leaders take turns, so that each term has a new signer."""
         leader = "za"[self.view.era % 2]
-        opening = self.author.opening(leader, self.view.era, self.plan, self.recipe)
+        opening = self.writer.opening(leader, self.view.era, self.plan, self.recipe)
         opening.restarts = restarts or not self.store.head.term
-        self.store.go_on_from(self.author.position)
-        self.positions.append(self.author.position)
+        self.store.go_on_from(self.writer.position)
+        self.positions.append(self.writer.position)
         self._enter_term(opening)
-        self.log(self.author.open(opening, self.plan.revision))
+        self.log(self.writer.open(opening, self.plan.revision))
 
     def do_entry(
         self, count: int = 1, weight: float | None = None, idle: int = 0, fades: bool = False
@@ -155,10 +140,10 @@ class MemberScript(MemberWatch):
             usual = self.mirror.weight * (3 + self.mirror.round % 3)
             total = noisy_sum(self.noise, self.mirror, usual if weight is None else weight)
             self.mirror.apply(total := replace(total, proposal=Proposal(idle=idle), fades=fades))
-            self.log(self.author.append(total))
+            self.log(self.writer.append(total))
 
     def do_check(self) -> None:
-        self.log(self.author.check())
+        self.log(self.writer.check())
 
     def do_golden(self) -> None:
         """From now on the log's payloads are the golden vectors of the recipe's compressor."""
@@ -169,25 +154,19 @@ class MemberScript(MemberWatch):
 
         It is `unsigned`, `unlinked`, `altered` or `unsealed`, or has this invalid golden vector.
         """
-        forger, total = copy(self.author), noisy_sum(self.noise, self.mirror, 3)
-        if how == "unsigned":
-            forger.signer = self.stage.keys("b", "node").signer
-        elif how == "unlinked":
-            forger.check()
-        elif how == "unsealed":
-            forger.term = replace(forger.term, key=bytes(16))
-        elif how != "altered":
+        total = noisy_sum(self.noise, self.mirror, 3)
+        if how not in ("unsigned", "unlinked", "altered", "unsealed"):
             total = replace(total, payloads=(golden(self.recipe.compressor, valid=False)[how],))
-        data = forger.append(total).data
+        data = self.writer.forger(how).append(total).data
         # What is added to an altered entry is an unknown field, so only its signature tells.
-        self._send_entry(data[:-64] + b"\xc0\x3e\x01" * (how == "altered") + data[-64:])
+        self._send_entry(data[:-64] + UNKNOWN_FIELD * (how == "altered") + data[-64:])
 
     async def do_false_opening(
         self, how: Literal["foreign", "proof", "unsigned", "leader", "term", "recipe", "run"]
     ) -> None:
         """The view names a new term, and the relay sends an opening for it that must not count."""
         self.do_term(opens=False)
-        forger, plan = copy(self.author), copy(self.plan)
+        forger, plan = copy(self.writer), copy(self.plan)
         plan.run = "decaf" if how == "run" else plan.run
         opening = forger.opening(
             "Y" if how == "leader" else "b",  # The case's plan does not let Y aggregate.
@@ -198,8 +177,8 @@ class MemberScript(MemberWatch):
         )
         opening.recipe.lr *= 2 if how == "recipe" else 1
         if how in ("proof", "unsigned"):
-            keys = self.stage.keys("relay-0", "relay")
-            forger.signer, own = keys.signer, pb.Entry(name="b", key=self.stage.point(keys))
+            keys = self.fleet.keys("relay-0", "relay")
+            forger.signer, own = keys.signer, pb.Entry(name="b", key=self.fleet.point(keys))
             opening.proof.entry = own.SerializeToString() if how == "proof" else opening.proof.entry
         await self.do_expect_report(following="CAUGHT_UP")
         self._send_entry(forger.open(opening, plan.revision).data)
@@ -216,27 +195,31 @@ class MemberScript(MemberWatch):
             model.frozen = self.layout.views(self.noise.vector(3), Role.FROZEN)
         if round:
             self.mirror.round = self.mirror.common.round = round
-            self.author.position = self.author.start()
+            self.writer.position = self.writer.start()
 
     def do_snapshot(
         self, whole: bool = True, fault: Literal["", "unsigned", "altered"] = ""
     ) -> None:
         """The relay gets a snapshot of the log's head."""
-        author = copy(self.author)
-        if fault == "unsigned":
-            author.signer = self.stage.keys("b", "node").signer
-        data = bytearray(author.snapshot(self._draw(), whole=whole))
+        data = bytearray(self.writer.forger(fault).snapshot(self._draw(), whole=whole))
         data[-1] ^= fault == "altered"
         self.store.files.append(INCOMING, bytes(data))
         self.store.adopt_snapshot()
         self.feed.tell()
 
+    async def _probe(self, neighbour: Neighbour) -> None:
+        """A child need not answer a Sync, so it is sent a Resync."""
+        self.do_resync(neighbour)
+        self.call.answered = self.call.sent
+        await self.do_expect_ask(neighbour)
+        self.do_sync(neighbour)
+
     def _enter_term(self, opening: pb.Opening) -> None:
-        """The last leader may have lost the subject's delta, so the subject sends another."""
+        """Follows an opening. It voids the receipts, since the last leader may have lost a sum."""
         self.mirror.common.recipe = self.mirror.recipe
         if opening.restarts:
             self.mirror.restart(opening.term)
-            self.author.common = self.mirror.common
+            self.writer.common = self.mirror.common
         for receipt in self.parent.receipts[: self.parent.supplied]:
             receipt.round = 0
 
@@ -245,9 +228,9 @@ class MemberScript(MemberWatch):
             self._send_log(pb.LogFrame(entry=chunk))
 
     def _new_neighbour(self, name: str, link: int) -> Neighbour:
-        """What the last parent has not receipted is still due."""
+        """A new parent. What the last one has not receipted is still due."""
         last = self.parent
-        self.parent = Parent(name, link, self.processes[name], last.receipts)
+        self.parent = Parent(self.processes[name], link, last.receipts)
         self.parent.supplied = last.supplied
         return self.parent
 

@@ -4,14 +4,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from beer_flwr.conformance.author import Author
 from beer_flwr.conformance.catalog import Case
 from beer_flwr.conformance.client.mesh.mirror import MeshMirror
 from beer_flwr.conformance.client.mesh.neighbours import Parent
 from beer_flwr.conformance.client.neighbour import Neighbour, Noise
 from beer_flwr.conformance.client.steps.parcels import ParcelSteps
 from beer_flwr.conformance.client.watch import require_unchanged
-from beer_flwr.conformance.script import Settings, require, show
+from beer_flwr.conformance.log_writer import LogWriter
+from beer_flwr.conformance.script import Settings, require, require_equal, show
 from beer_flwr.protocol.files import MemoryFiles
 from beer_flwr.protocol.log.entries import LogEntry
 from beer_flwr.protocol.log.store import LogStore
@@ -27,16 +27,14 @@ class MemberWatch(ParcelSteps[Neighbour]):
 
     def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
         super().__init__(case, settings, folder)
-        self.author = Author(self.stage, self.plan, self.mirror.common)
+        self.writer = LogWriter(self.fleet, self.plan, self.mirror.common)
         self.noise = Noise(1)  # of the log's sums
         self.store = LogStore(MemoryFiles(), self.plan.run)
         unbounded: Any = SimpleNamespace(queued_bytes=0)
         self.feed = Feed(self.store, unbounded, self._send_log, SMALL_CHUNK_BYTES)
-        self.positions = [self.author.position]  # all that the subject can have reached
+        self.positions = [self.writer.position]  # all that the subject can have reached
         self.may_stray = False  # whether the subject has cause to think that its model is wrong
         self.final_term = 0  # in which the log has had a digest of the last round
-        self.inputs: list[Parcel] = []  # the deltas and sums of the subject's process
-        self.parent = Parent("", 0, self.processes["a"], [])  # the last that it has had
 
     @property
     def awaited_round(self) -> int:
@@ -45,10 +43,11 @@ class MemberWatch(ParcelSteps[Neighbour]):
 
     def forget_process(self) -> None:
         super().forget_process()
-        self.inputs, self.parent = [], Parent("", 0, self.processes["a"], [])
+        self.inputs: list[Parcel] = []  # the deltas and sums of the subject's process
+        self.parent = Parent(self.processes["a"], 0, [])  # the last that it has had
 
     async def do_expect_call(self) -> None:
-        """What the subject has asked for on its last stream is void."""
+        """Takes up the next stream. What the subject has asked for on its last one is void."""
         self.feed.follow(pb.Follow(stop=True))
         await super().do_expect_call()
 
@@ -62,7 +61,7 @@ class MemberWatch(ParcelSteps[Neighbour]):
 
     def _send_log(self, frame: pb.LogFrame) -> None:
         self.traffic["bytes_received"].append(frame)
-        self._send(log=frame)
+        self.call.send(log=frame)
 
     def _on_log(self, frame: pb.LogFrame) -> None:
         follow, kind = frame.follow, frame.WhichOneof("kind")
@@ -75,9 +74,7 @@ class MemberWatch(ParcelSteps[Neighbour]):
             expected = f"a position that it has reached, such as {show(self.positions[-1])}"
             require(follow.position in self.positions, "H2", expected, follow.position)
         elif not follow.stop:
-            require(
-                self.may_stray, "A17", "it to hold the leader's model", "it asks for a snapshot"
-            )
+            require(self.may_stray, "A17", "it to hold the leader's model", "it wants a snapshot")
         self.feed.follow(follow)
 
     def _on_report(self, report: pb.Report) -> None:
@@ -88,14 +85,11 @@ class MemberWatch(ParcelSteps[Neighbour]):
             expected = "no FINISHED before a matching digest of the last round in this term"
             require(self.final_term == report.era, "H9", expected, report)
 
-    def _judge(self, parcel: Parcel, receivers: list[Neighbour]) -> None:
-        kind, parent = parcel.header.WhichOneof("kind"), self.parent
+    def _on_parcel(self, parcel: Parcel, receivers: list[Neighbour]) -> None:
+        kind, parent = parcel.header.WhichOneof("kind") or "", self.parent
         if kind == "sync":
             return
-        head, receipts = (
-            parcel.header.sum if kind == "sum" else parcel.header.delta,
-            parent.receipts,
-        )
+        head, receipts = getattr(parcel.header, kind), parent.receipts
         seen = f"a {kind} of round {head.round} with the serial {head.serial}"
         require(receivers == [parent], "Y2", "an input for its parent alone", seen)
         require(parent.has_synced, "Y1", "nothing before the parent's Sync", seen)
@@ -106,14 +100,14 @@ class MemberWatch(ParcelSteps[Neighbour]):
             is_due = head.round == self.mirror.round + 1 > self.awaited_round
             require(is_due, None, f"none but the one input for round {self.mirror.round + 1}", seen)
             require(head.round <= self.recipe.rounds, "Y2", "nothing after the last round", seen)
-            self._judge_input(parcel)
+            self._on_input(parcel)
             self.inputs.append(parcel)
             receipts.append(pb.Receipt(serial=head.serial, round=head.round))
             serials.append(head.serial)
         parent.held = serials.index(head.serial) + 1
         require_unchanged(self.inputs[parent.held - 1], parcel, "Y3")
 
-    def _judge_input(self, parcel: Parcel) -> None:
-        is_delta = parcel.header.HasField("delta")
-        require(is_delta, "I5", "a Delta from a node that does not aggregate", parcel.header)
+    def _on_input(self, parcel: Parcel) -> None:
+        """Checks what the subject sends its parent for the first time."""
+        require_equal(parcel.header.WhichOneof("kind"), "delta", "I5", "a member's input to be a")
         self.mirror.publish(decode_delta(parcel))

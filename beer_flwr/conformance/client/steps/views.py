@@ -1,25 +1,24 @@
 """Steps that change the client's place in the fleet."""
 
+from abc import abstractmethod
 from dataclasses import replace
 
 from beer_flwr.conformance.client.steps.stream import StreamSteps
 from beer_flwr.conformance.client.watch import Call, N
-from beer_flwr.conformance.script import fill, require, show
+from beer_flwr.conformance.script import fill, require_equal, show
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_recipe, encode_recipe
 
 
 class ViewSteps(StreamSteps[N]):
-    earlier_secrets: set[bytes]  # that the subject had granted before the last view
-
     def do_view(self, **fields: str) -> None:
         """Changes these fields of the view. Without a stream, the next one brings them."""
         fill(self.view, fields)
         self.view.version += 1
-        self.earlier_secrets = {*self.secrets.values()}
+        self.earlier_secrets = {*self.secrets.values()}  # that it had granted before this view
         for name in self.processes.keys() - self.neighbours.keys():
             self.processes[name].owes_grant = True  # Q5 lets the subject forget its key.
-        self._show_view()
+        self._send_view()
 
     def do_tell(self, **fields: str) -> None:
         """Changes the recipe that the subject will be told, but not that of its mirror."""
@@ -54,13 +53,13 @@ class ViewSteps(StreamSteps[N]):
         self.do_view()
 
     def do_stale_view(self, epoch: int = 0) -> None:
-        """It would evict the subject. One of an `epoch` that it has left has a high version."""
+        """Sends a view that would evict the subject: an older one, or one of an `epoch` it left."""
         view = pb.View(run=self.view.run, revision=self.view.revision, epoch=epoch or 5000)
         view.version = self.view.version + (10_000 if epoch else -1)
-        self._send(view=view)
+        self.call.send(view=view)
 
     def do_new_epoch(self, name: str) -> None:
-        """It has a lower version and the same incarnation, so that only the epoch tells."""
+        """Begins an epoch with a lower version and the same incarnation, so that only it tells."""
         incarnation = self.view.incarnation
         self._end_incarnation()
         self.view.epoch, self.view.version, self.view.incarnation = 1000, 1000, incarnation
@@ -72,22 +71,21 @@ class ViewSteps(StreamSteps[N]):
         self.do_admit(name)
 
     async def do_reschedule(self, rounds: int, scale: float = 0, horizon: int = 0) -> None:
-        """As a coordinator does: a pause, its acknowledgement, and then the new recipe."""
+        """Changes the schedule as a coordinator does, in a pause that the subject acknowledges."""
         self.do_view(paused="the recipe changes")
-        await self.do_expect_report(version=str(self.view.version))
-        round_, report = self.mirror.round, self.call.report
-        require(report.round == round_, "N17", f"a Report of round {round_}", report)
+        await self.do_expect_report(version=self.view.version)
+        require_equal(self.call.report.round, self.mirror.round, "N17", "a Report of round")
         recipe = self.mirror.recipe
         self.recipe = encode_recipe(replace(recipe, rounds=rounds, phases=recipe.schedule))
         if scale:
-            self.recipe.phases.add(after=round_ + 1, scale=scale, horizon=horizon)
+            self.recipe.phases.add(after=self.mirror.round + 1, scale=scale, horizon=horizon)
         self.mirror.recipe = decode_recipe(self.recipe)
         self.view.recipe.CopyFrom(self.recipe)
         self._resume()
 
-    def do_resync(self, name: str) -> None:
-        self.neighbours[name].inbox.clear()
-        self._send(resync=pb.Resync(links=[self.neighbours[name].link]))
+    def do_resync(self, neighbour: N) -> None:
+        neighbour.inbox.clear()
+        self.call.send(resync=pb.Resync(links=[neighbour.link]))
 
     def do_power_cut(self) -> None:
         self.call.close()
@@ -106,25 +104,26 @@ class ViewSteps(StreamSteps[N]):
         if self.calls:
             self.view = pb.View(run=self.plan.run, revision=self.plan.revision, epoch=1, version=1)
             await self.do_accept()
-            await self.do_expect_report(round="0")
+            await self.do_expect_report(round=0)
 
-    async def do_expect_complaint(self, name: str, violation: bool = True) -> None:
-        call, link = self.call, self.neighbours[name].link
-        await self.until(
-            lambda: (link, violation) in [(c.link, c.violation) for c in call.report.complaints],
-            f"a Report with a Complaint of link {link} and violation={show(violation)}",
-            lambda: call.report,
+    async def do_expect_complaint(self, neighbour: N, violation: bool = True) -> None:
+        await self.until_reported(
+            lambda report: any(
+                (c.link, c.violation) == (neighbour.link, violation) for c in report.complaints
+            ),
+            f"a Report with a Complaint of link {neighbour.link} and violation={show(violation)}",
         )
 
+    @abstractmethod
     def _new_neighbour(self, name: str, link: int) -> N:
-        raise NotImplementedError
+        """The far end of a new link."""
 
     def _resume(self) -> None:
         """Ends the pause in which the recipe has changed."""
         self.do_view(paused="")
 
     def _draw(self) -> int:
-        """Versions, incarnations, links and a graph's eras come from one counter."""
+        """A new number. Versions, incarnations, links and a graph's eras share one counter."""
         self.view.version += 1
         return self.view.version
 

@@ -1,8 +1,11 @@
-"""The steps of the relay cases."""
+"""The steps of the relay cases. Each file's class extends that of the one before.
 
-from beer_flwr.conformance.relay.steps.admin import AdminSteps
-from beer_flwr.conformance.relay.steps.log import LogSteps
+nodes.py    the subject's process, and the streams of nodes
+chunks.py   what nodes send to each other
+views.py    what the subject tells them
+peer.py     the other relay
+admin.py    the admin, and signed plans
+log.py      the mesh's log
 
-
-class RelayScript(LogSteps, AdminSteps):
-    """Only the steps named `expect-...`, and whole passages such as `start`, wait."""
+Only the steps named `expect-...`, and whole passages such as `start`, wait for the subject.
+"""

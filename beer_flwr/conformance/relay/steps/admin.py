@@ -1,41 +1,48 @@
-"""Steps of the admin."""
+"""Steps of the admin, and those in which its plan reaches the subject by another way."""
 
-import os
+from copy import copy
 from functools import partial
 from typing import Literal
 
 import grpc
 from google.protobuf.message import Message
 
+from beer_flwr.conformance.fleet import Signing
 from beer_flwr.conformance.relay.steps.nodes import Certificate
-from beer_flwr.conformance.relay.steps.plans import PlanSteps
-from beer_flwr.conformance.relay.watch import Party
-from beer_flwr.conformance.script import QUIET_SECONDS, describe, matches, parse, require, show
-from beer_flwr.conformance.stage import Signing
-from beer_flwr.conformance.streams import Stream, cut
+from beer_flwr.conformance.relay.steps.peer import PeerSteps
+from beer_flwr.conformance.relay.watch import Endpoint, Node
+from beer_flwr.conformance.script import (
+    QUIET_SECONDS,
+    describe,
+    fill,
+    matches,
+    parse,
+    require,
+    require_equal,
+    require_fields,
+)
+from beer_flwr.conformance.streams import Stream
 from beer_flwr.net.channels import SERVICE
 from beer_flwr.wire import beer_pb2 as pb
 
 _CHALLENGE = b"a conformance case"
 
 
-class AdminSteps(PlanSteps):
-    async def do_expect_status(self, label: str, **wanted: str) -> None:
-        """Asks again until the coordinator has taken in what the node has sent."""
-        for _ in range(round(self.settings.timeout / QUIET_SECONDS) + 1):
-            status = parse(pb.StatusResponse, await self._ask("Status", pb.StatusRequest(), "own"))
-            names = [node.name for node in status.nodes]
-            require(sorted(names) == self.plan.nodes, None, f"the nodes {self.plan.nodes}", names)
-            node = status.nodes[names.index(label)]
-            seen = describe(node.report) | describe(status) | describe(node)
-            seen["neighbours"] = ",".join(sorted(node.neighbours))
-            if matches(seen, wanted):
-                return
-            await self.within(QUIET_SECONDS)
-        require(False, None, f"the status of {label} to have {show(wanted)}", seen)
-
-    async def do_status_is_denied(self, certificate: Certificate) -> None:
-        await self._ask("Status", pb.StatusRequest(), certificate, denied=True)
+class AdminSteps(PeerSteps):
+    def do_hand_plan(
+        self,
+        party: Endpoint,
+        revision: int,
+        signing: Signing = "right",
+        whole: bool = True,
+        **changes: str,
+    ) -> None:
+        """A node or the other relay sends a plan. One that is not `whole` is a charter alone."""
+        counts = signing == "right" and whole and revision > self.plan.revision
+        signed = self.fleet.signed(self._revise(revision, counts, **changes), signing)
+        if not whole:
+            signed.ClearField("plan")
+        party.stream.send(plan=signed)
 
     async def do_apply(
         self,
@@ -48,40 +55,63 @@ class AdminSteps(PlanSteps):
         **changes: str,
     ) -> None:
         plan = self._revise(revision, outcome == "changed" and not dry_run, **changes)
-        signed = self.stage.signed(plan, signing)
+        signed = self.fleet.signed(plan, signing)
         if dry_run:
             signed = pb.SignedPlan(plan=signed.plan)
         request = pb.ApplyRequest(plan=signed, replace_run=replace_run, dry_run=dry_run)
-        answer = await self._ask("Apply", request, certificate, denied=outcome == "denied")
+        answer = await self._call("Apply", request, certificate, denied=outcome == "denied")
         told = list(parse(pb.ApplyResponse, answer).changes)
         require(bool(told) == (outcome == "changed"), None, f"a plan that is {outcome}", told)
 
+    async def do_expect_status(self, name: str, **wanted: str) -> None:
+        """Asks for the status, and again until the coordinator has heard what the node has sent."""
+        for _ in range(round(self.settings.timeout / QUIET_SECONDS) + 1):
+            status = parse(pb.StatusResponse, await self._call("Status", pb.StatusRequest(), "own"))
+            names = [node.name for node in status.nodes]
+            require_equal(sorted(names), self.plan.nodes[:], None, "the nodes")
+            node = status.nodes[names.index(name)]
+            seen = describe(status) | describe(node)
+            seen["neighbours"] = ",".join(sorted(node.neighbours))
+            if matches(seen, wanted):
+                return
+            await self.within(QUIET_SECONDS)
+        require_fields(seen, wanted, f"the status of {name} to have")
+
+    async def do_status_is_denied(self, certificate: Certificate) -> None:
+        await self._call("Status", pb.StatusRequest(), certificate, denied=True)
+
     def do_pull(self, name: str, certificate: Certificate = "own") -> None:
-        """The stream's label is `admin`."""
-        channel = self._channel(certificate, "admin", "admin")
-        request = pb.PullRequest(node=name, challenge=_CHALLENGE).SerializeToString()
-        stream = Stream(channel.unary_stream(f"/{SERVICE}/Pull")(request), pb.NodeFrame)
-        self.admin = Party("admin", stream)
-        self.spawn(stream.run(partial(self.to_admin, self.admin)))
+        """Asks for a node's model, on a new stream whose label is `admin`."""
+        pull = self._channel(certificate, "admin", "admin").unary_stream(f"/{SERVICE}/Pull")
+        request = pb.PullRequest(node=name, challenge=_CHALLENGE)
+        self.admin = Endpoint("admin")
+        self.admin.stream = Stream(pull(request.SerializeToString()), pb.NodeFrame)
+        self.spawn(self.admin.stream.run(partial(self.watch, self.to_admin, self.admin)))
 
-    async def do_export(self, label: str) -> None:
-        """Answers an ExportWanted, after sending an export that nobody asked for."""
-        node = self.nodes[label]
-
-        [wanted, *_] = await self.until(
-            lambda: [w for w in node.got("export_wanted") if w.pull and w.challenge == _CHALLENGE],
-            f"an ExportWanted for {label}, with a number and the challenge",
+    async def do_export(self, node: Node) -> None:
+        """Answers an ExportWanted, after sending an export that nobody has asked for."""
+        asked = node.stream.frames["export_wanted"]
+        [pull, *_] = await self.until(
+            lambda: [each.pull for each in asked if each.pull and each.challenge == _CHALLENGE],
+            f"an ExportWanted for {node.label}, with a number and the challenge",
         )
-        for number in (wanted.pull + 1, wanted.pull):
-            node.serial += 1
-            for chunk in cut(os.urandom(100), node.serial, pieces=3):
+        for number in (pull + 1, pull):
+            for chunk in self._chunks(node, 100, pieces=3):
                 chunk.pull = number
-                node.stream.send(pb.NodeFrame(chunk=node.omissions.terse(chunk)))
-                node.omissions.fill_in(chunk)
-                if number == wanted.pull:
+                self._emit(node, chunk, omit="serial")
+                if number == pull:
                     self.admin.due[""].append(chunk)
 
-    async def _ask(
+    def _revise(self, revision: int, counts: bool, revoke: str = "", **fields: str) -> pb.Plan:
+        """The plan with these changes. If it `counts`, it is the fleet's from now on."""
+        plan = fill(copy(self.plan), {"revision": revision, **fields})
+        self.fleet.enrol(plan, [name for name in plan.nodes if name != revoke], self.edges)
+        if counts:
+            self.plan = plan
+            self.do_stop_writing(*(node for node in self.nodes.values() if node.name == revoke))
+        return plan
+
+    async def _call(
         self, method: str, request: Message, certificate: Certificate, *, denied: bool = False
     ) -> bytes:
         channel = self._channel(certificate, "admin", "admin")
@@ -89,5 +119,5 @@ class AdminSteps(PlanSteps):
         code = self.spawn(call.code())
         await self.until(code.done, f"an answer to {method}")
         due = grpc.StatusCode.PERMISSION_DENIED if denied else grpc.StatusCode.OK
-        require(code.result() == due, None, f"{method} to end with {due.name}", code.result().name)
+        require_equal(code.result().name, due.name, None, f"{method} to end with")
         return b"" if denied else bytes(await call)

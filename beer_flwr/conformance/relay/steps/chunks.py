@@ -16,7 +16,6 @@ from beer_flwr.wire.seal import MOST_SEAL_BYTES
 
 # A relay sees no more of a parcel than its size.
 Size = int | Literal["largest"]
-Fault = Literal["gap", "serial", "empty", "overlong", "oversize"]
 _MAX_QUEUE_BYTES = 64 << 20
 _IN_TRANSIT_BYTES = 32 << 20  # in sockets and in gRPC's windows, generously
 
@@ -24,64 +23,63 @@ _IN_TRANSIT_BYTES = 32 << 20  # in sockets and in gRPC's windows, generously
 class ChunkSteps(NodeSteps):
     def do_send(
         self,
-        label: str,
-        *receivers: str,
+        node: Node,
+        *receivers: Node,
         size: Size = 700,
         pieces: int = 0,
-        marked: str | None = None,
-        terse: bool = False,
+        marked: str = "",
+        omit: str = "",
         skip: int = 0,
     ) -> None:
-        """One parcel. It also names the link that it had to `marked` at the mark, now closed.
+        """Sends one parcel, after it has let `skip` serials go unused.
 
-        If `terse`, its chunks leave out all that they may. It first lets `skip` serials go unused.
+        It also names the closed link that the node had to `marked` at the mark. The first chunk
+        leaves out the fields in `omit`, and the later ones then leave out all that they may.
         """
-        node = self.nodes[label]
         node.serial += skip
-        routes = {node.link_to(name): self.nodes[name] for name in receivers}
         closed = [entry.link for entry in node.marked.neighbours if entry.name == marked]
         for chunk in self._chunks(node, size, pieces):
-            self._owe(node, chunk, routes)
-            self._emit(node, chunk, [*closed, *routes], terse=terse)
+            self._owe(node, chunk, *receivers)
+            self._emit(node, chunk, *closed, *map(node.link_to, receivers), omit=omit)
+            omit = omit and "links,serial"
 
-    def do_grant(self, label: str, *receivers: str, terse: bool = False, wraps: int = 1) -> None:
-        """One of more than 32 `wraps` must not reach a node that has asked for small frames."""
-        node = self.nodes[label]
-        routes = {node.link_to(name): self.nodes[name] for name in receivers}
+    def do_grant(self, node: Node, *receivers: Node, wraps: int = 1, omit: str = "") -> None:
+        """Sends a grant. One of over 32 `wraps` must not reach a node that wants small frames."""
         chunk = pb.Chunk(grant=pb.Grant(key=3, wraps=os.urandom(68 * wraps)))
-        owed = {link: to for link, to in routes.items() if wraps <= 32 or not to.hello.small_frames}
-        self._owe(node, chunk, owed)
-        self._emit(node, chunk, [*routes], terse=terse)
+        self._owe(
+            node, chunk, *(to for to in receivers if wraps <= 32 or not to.hello.small_frames)
+        )
+        self._emit(node, chunk, *map(node.link_to, receivers), omit=omit)
 
-    def do_trespass(self, label: str, a: str, b: str) -> None:
-        """A parcel along the link of two other nodes."""
-        node = self.nodes[label]
-        [chunk] = self._chunks(node, 700)
-        self._emit(node, chunk, [self.nodes[a].link_to(b)])
+    def do_trespass(self, node: Node, a: Node, b: Node) -> None:
+        """Sends a parcel along the link of two other nodes."""
+        self._emit(node, self._chunks(node, 700)[0], a.link_to(b))
 
-    def do_forge(self, label: str, receiver: str, fault: Fault) -> None:
+    def do_forge(
+        self,
+        node: Node,
+        receiver: Node,
+        fault: Literal["gap", "serial", "empty", "overlong", "oversize"],
+    ) -> None:
         """Sends a good first chunk, which may or may not arrive, and then a wrong one."""
-        node = self.nodes[label]
-        link = node.link_to(receiver)
         first, last = self._chunks(node, CHUNK_BYTES + 2 if fault == "oversize" else 700, 2)
         last.offset, last.serial = 1 + (fault == "gap"), last.serial + (fault == "serial")
         changed = {"gap": last.data[1:], "empty": b"", "overlong": last.data + b"\0"}
         last.data = changed.get(fault, last.data)
-        self._owe(node, first, {link: self.nodes[receiver]})
-        self._emit(node, first, [link])
-        self._emit(node, last, [link])
+        self._owe(node, first, receiver)
+        self._emit(node, first, node.link_to(receiver))
+        self._emit(node, last, node.link_to(receiver))
 
     def do_exceed(
-        self, label: str, receiver: str, how: Literal["size", "smuggled", "grant"]
+        self, node: Node, receiver: Node, how: Literal["size", "smuggled", "grant"]
     ) -> None:
         """Sends the start of a parcel, or a grant, that is too large and must not arrive."""
-        node = self.nodes[label]
         chunk, later = self._chunks(node, 700, 2)
         chunk.size = self._largest(node) + 1
         if how == "smuggled":  # The size goes nowhere, so a careless relay never checks it.
-            self._emit(node, chunk, [2**40])
+            self._emit(node, chunk, 2**40)
         chunks = {"smuggled": later, "grant": pb.Chunk(grant=pb.Grant(wraps=bytes(CHUNK_BYTES)))}
-        self._emit(node, chunks.get(how, chunk), [node.link_to(receiver)])
+        self._emit(node, chunks.get(how, chunk), node.link_to(receiver))
 
     async def do_expect_delivery(self) -> None:
         def owed() -> dict[str, int]:
@@ -91,19 +89,19 @@ class ChunkSteps(NodeSteps):
 
         await self.until(lambda: not owed(), "every chunk", lambda: f"missing: {show(owed())}")
 
-    async def do_flood(self, label: str, receiver: str) -> None:
+    async def do_flood(self, node: Node, receiver: Node) -> None:
         """The receiver stops reading, and the sender goes on until the subject holds it back."""
-        stream, slow = self.nodes[label].stream, self.nodes[receiver].stream
-        slow.reading.clear()
+        receiver.stream.reading = False
         total, size = 0, 8 * self.layout.size()
-        while await self.within(QUIET_SECONDS, lambda: stream.written == stream.sent):
-            held_back = total < _MAX_QUEUE_BYTES + _IN_TRANSIT_BYTES
-            require(held_back, None, f"it to stop reading {label}", f"it took {total >> 20} MiB")
-            self.do_send(label, receiver, size=size)
+        while await self.within(QUIET_SECONDS, lambda: node.stream.written == node.stream.sent):
+            fits = total < _MAX_QUEUE_BYTES + _IN_TRANSIT_BYTES
+            require(fits, None, f"it to stop reading {node.label}", f"it took {total >> 20} MiB")
+            self.do_send(node, receiver, size=size)
             total += size
-        slow.reading.set()
+        receiver.stream.reading = True
 
     def _chunks(self, node: Node, size: Size, pieces: int = 0) -> list[pb.Chunk]:
+        """The node's next parcel, of random bytes."""
         node.serial += 1
         body = os.urandom(self._largest(node) if size == "largest" else size)
         return cut(body, node.serial, 3, pieces)
@@ -111,24 +109,27 @@ class ChunkSteps(NodeSteps):
     def _largest(self, node: Node) -> int:
         return Sizes(self.layout, decode_recipe(node.view.recipe)).most_bytes + MOST_SEAL_BYTES
 
-    def _owe(self, sender: Node, chunk: pb.Chunk, routes: dict[int, Node]) -> None:
-        for link, receiver in routes.items():
-            if not (receiver.is_remote or receiver.stream.may_end):
-                receiver.due[sender.name].append(_along(chunk, [link]))
-        far = [link for link, receiver in routes.items() if receiver.is_remote]
+    def _owe(self, sender: Node, chunk: pb.Chunk, *receivers: Node) -> None:
+        """Notes that the subject has to pass the chunk on to these, or to their relay."""
+        for to in receivers:
+            if not (to.is_remote or to.stream.may_end):
+                to.due[sender.name].append(_along(chunk, sender.link_to(to)))
+        far = sorted(sender.link_to(to) for to in receivers if to.is_remote)
         if far and not sender.is_remote:
-            self.peer.due[sender.name].append(_along(chunk, sorted(far)))
+            self.peer.due[sender.name].append(_along(chunk, *far))
 
-    def _emit(self, node: Node, chunk: pb.Chunk, links: list[int], *, terse: bool = False) -> None:
-        chunk = _along(chunk, links)
+    def _emit(self, node: Node, chunk: pb.Chunk, *links: int, omit: str = "") -> None:
+        """Sends the chunk from the node, or through the other relay if the node is there."""
+        chunk = _along(chunk, *links)
+        for field in filter(None, omit.split(",")):
+            chunk.ClearField(field)  # type: ignore[arg-type]
         if node.is_remote:
-            self.peer.stream.send(pb.PeerFrame(forward=pb.Forward(sender=node.name, chunk=chunk)))
+            self.peer.stream.send(forward=pb.Forward(sender=node.name, chunk=chunk))
         else:
-            node.stream.send(pb.NodeFrame(chunk=node.omissions.terse(chunk) if terse else chunk))
-            node.omissions.fill_in(chunk)
+            node.stream.send(chunk=chunk)
 
 
-def _along(chunk: pb.Chunk, links: list[int]) -> pb.Chunk:
+def _along(chunk: pb.Chunk, *links: int) -> pb.Chunk:
     chunk = copy(chunk)
     chunk.links[:] = links
     return chunk

@@ -7,8 +7,8 @@ from typing import Any
 
 from beer_flwr.conformance.relay.steps.nodes import Certificate
 from beer_flwr.conformance.relay.steps.views import ViewSteps
-from beer_flwr.conformance.relay.watch import Party
-from beer_flwr.conformance.script import VERSION, describe, matches, parse, refusal, require, show
+from beer_flwr.conformance.relay.watch import Endpoint, Node
+from beer_flwr.conformance.script import VERSION, describe, fill, parse, require_equal
 from beer_flwr.conformance.streams import Stream, listen
 from beer_flwr.net.channels import SERVICE
 from beer_flwr.wire import beer_pb2 as pb
@@ -20,33 +20,28 @@ _RECIPE = pb.Recipe(
 
 class PeerSteps(ViewSteps):
     def do_peer(
-        self, certificate: Certificate = "own", versions: str = str(VERSION), revision: int = 5
+        self, certificate: Certificate = "own", version: int = VERSION, revision: int = 5
     ) -> None:
         """Dials the subject as relay-1."""
         call = self._channel(certificate, "relay-1", "relay").stream_stream(f"/{SERVICE}/Peer")()
-        self.spawn(self._peer_with(call, [*map(int, versions.split(","))], revision))
+        self.spawn(self._peer_with(call, version, revision))
 
     async def do_boot_as_follower(self) -> None:
         """The runner is the coordinator, and the subject dials it."""
-        server = await listen(
-            self.stage, 0, "Peer", lambda call: self._peer_with(call, [VERSION], 5)
-        )
-        self.cleanup.push_async_callback(server.stop, None)
+        await listen(self, 0, "Peer", self._peer_with)
         await self.do_boot()
         await self.do_expect_peering()
 
     def _peer_with(
-        self, call: Any, versions: list[int], revision: int
+        self, call: Any, version: int = VERSION, revision: int = 5
     ) -> Coroutine[Any, Any, None]:
-        self.peer = Party("peer", Stream(call, pb.PeerFrame))
-        self.peer.stream.send(
-            pb.PeerFrame(hello=pb.PeerHello(versions=versions, revision=revision))
-        )
-        return self.peer.stream.run(partial(self.to_peer, self.peer))
+        stream = self.peer.stream = Stream(call, pb.PeerFrame)
+        stream.send(hello=pb.PeerHello(versions=[version], revision=revision))
+        return stream.run(partial(self.watch, self.to_peer, stream))
 
     async def do_expect_peering(self) -> None:
         await self.until(
-            lambda: self.peer.greeted and not self.peer.stream.may_end,
+            lambda: self.peer.stream.frames["hello"] and not self.peer.stream.may_end,
             "a Peer stream with a PeerHello",
         )
 
@@ -54,119 +49,97 @@ class PeerSteps(ViewSteps):
         """A node connects to the other relay."""
         node = self.nodes.get(name) or self.new_node(name)
         node.report, node.view = node.report or {}, pb.View()
-        arrival = pb.Arrival(
-            name=name,
-            session=node.session,
-            layout=self._layout(layout),
-            credentials=node.keyring.credentials,
+        self.peer.stream.send(
+            arrival=pb.Arrival(
+                name=name,
+                session=node.session,
+                layout=self._layout(layout),
+                credentials=node.keyring.credentials,
+            )
         )
-        self.peer.stream.send(pb.PeerFrame(arrival=arrival))
         if self.membership.epoch:
             self.take_view(node, self.view_of(node))
 
     def do_depart(self, name: str) -> None:
-        """It says goodbye there."""
-        node = self.nodes.pop(name)
-        departure = pb.Departure(name=name, session=node.session, reason="it left")
-        self.peer.stream.send(pb.PeerFrame(departure=departure))
+        """A node says goodbye to the other relay."""
+        session = self.nodes.pop(name).session
+        self.peer.stream.send(departure=pb.Departure(name=name, session=session, reason="it left"))
 
-    def do_coordinate(self, *members: str) -> None:
+    def do_dismiss(self, node: Node, code: str) -> None:
+        refusal = fill(pb.Refusal(reason="the conformance case says so"), {"code": code})
+        self.peer.stream.send(
+            dismissal=pb.Dismissal(name=node.name, session=node.session, refusal=refusal)
+        )
+
+    def do_coordinate(self, *members: Node) -> None:
         """Sends a membership of these nodes with their planned links."""
         plan, version = self.plan, self.membership.version + 100
-        fleet = self.membership = pb.Membership(
-            run=plan.run, epoch=5000, version=version, revision=plan.revision, term=plan.term
+        self.membership = pb.Membership(
+            run=plan.run,
+            epoch=5000,
+            version=version,
+            revision=plan.revision,
+            term=plan.term,
+            members=[
+                pb.Member(
+                    name=node.name,
+                    session=node.session,
+                    incarnation=version - 1 - i,
+                    seed=not i,
+                    credentials=node.keyring.credentials,
+                )
+                for i, node in enumerate(members)
+            ],
+            links=[
+                pb.Link(id=version - 50 + i, a=a, b=b, weight=weight, parent=a)
+                for i, (a, b, weight) in enumerate(self.edges)
+                if {a, b} <= {node.name for node in members}
+            ],
         )
         if members:
             started = pb.Membership(
                 era=version,
                 layout=self._layout("task"),
-                recipe=self._recipes.get(plan.run, _RECIPE),
+                recipe=self.recipes.get(plan.run, _RECIPE),
                 training=plan.training,
                 preferences=pb.Preferences(),
             )
-            fleet.MergeFrom(started)
-        for i, node in enumerate(self.nodes[name] for name in members):
-            fleet.members.add(
-                name=node.name,
-                session=node.session,
-                incarnation=version - 1 - i,
-                seed=not i,
-                credentials=node.keyring.credentials,
-            )
-        for i, (a, b, weight) in enumerate(self.edges):
-            if a in members and b in members:
-                fleet.links.add(id=version - 50 + i, a=a, b=b, weight=weight, parent=a)
-        self.peer.stream.send(pb.PeerFrame(membership=fleet))
+            self.membership.MergeFrom(started)
+        self.peer.stream.send(membership=self.membership)
         for node in self.nodes.values():
             if node.is_remote:
                 node.view = self.view_of(node)
 
-    async def do_expect_served(self, label: str) -> None:
+    async def do_expect_served(self, node: Node) -> None:
         """The node's view is the one that rule R1 makes of the membership."""
-        node = self.nodes[label]
         due = self.view_of(node)
-        await self.do_expect_view(label, version=str(due.version))
+        await self.do_expect_view(node, version=due.version)
         seen = copy(node.view)
         for view in (seen, due):
             view.neighbours.sort(key=lambda entry: entry.name)
-        require(seen == due, "R1", show(due), seen)
+        require_equal(seen, due, "R1", "the View")
 
-    def do_overrule(self) -> None:
-        """A membership under the present plan that ends the run, from a relay that may not."""
-        fleet = pb.Membership(run=self.plan.run, epoch=5000, version=9000, ended=True)
-        fleet.revision, fleet.term = self.plan.revision, self.plan.term
-        self.peer.stream.send(pb.PeerFrame(membership=fleet))
-
-    def do_dismiss(self, name: str, code: str) -> None:
-        dismissal = pb.Dismissal(name=name, session=self.nodes[name].session, refusal=refusal(code))
-        self.peer.stream.send(pb.PeerFrame(dismissal=dismissal))
-
-    def do_send_empty_plan(self) -> None:
-        self.peer.stream.send(pb.PeerFrame(plan=pb.SignedPlan()))
-
-    async def do_expect_frame(self, label: str, kind: str, **wanted: str) -> None:
-        """Takes the first such frame. `to=b` is a link, and `code` that of a Dismissal."""
-        party = self.parties[label]
-
-        def seen() -> dict[int, dict[str, object]]:
-            return {
-                index: describe(getattr(frame, kind)) | self._details(label, frame)
-                for index, frame in enumerate(party.frames)
-                if frame.HasField(kind)
-            }
-
-        found = await self.until(
-            lambda: [index for index, fields in seen().items() if matches(fields, wanted)],
-            f"for {label}, the frame {kind} {show(wanted)}".strip(),
-            lambda: "; ".join(map(show, seen().values())) or "none",
+    async def do_expect_frame(self, party: Endpoint, kind: str, **wanted: str) -> None:
+        """Takes the first such frame. The kinds of a LogFrame count as kinds of their own."""
+        frames = party.stream.frames[kind]
+        index = await self.find(
+            f"for {party.label}, the frame {kind}",
+            wanted,
+            lambda: [describe(each) | self._details(party, each) for each in frames],
         )
-        del party.frames[found[0]]
+        del frames[index]
 
-    def _details(self, label: str, frame: Any) -> dict[str, object]:
+    def _details(self, party: Endpoint, message: object) -> dict[str, object]:
         """What a step may ask of a frame, besides its own numbers and words."""
-        match frame.WhichOneof("kind"):
-            case "resync":
-                ends = (
-                    n for n in self.nodes[label].view.neighbours if n.link in frame.resync.links
-                )
-                return {"to": ",".join(sorted(n.name for n in ends))}
-            case "arrival":
-                right = frame.arrival.layout == self._layout("task")
-                return {"layout": right, "credentials": bool(frame.arrival.credentials.signature)}
-            case "plan":
-                charter = parse(pb.Charter, frame.plan.charter)
-                return describe(charter) | {"whole": bool(frame.plan.plan)}
-            case "departure":
-                return {"reason": bool(frame.departure.reason)}
-            case "dismissal":
-                return describe(frame.dismissal.refusal)
-            case "log":
-                tip, kind = frame.log.tip, frame.log.WhichOneof("kind")
-                return describe(tip) | {
-                    "has": kind,
-                    "head": tip.head.round,
-                    "base": tip.base.round,
-                }
-            case "report":
-                return describe(frame.report.report)
+        match message:
+            case pb.Resync(links=links) if isinstance(party, Node):
+                ends = sorted(entry.name for entry in party.view.neighbours if entry.link in links)
+                return {"to": ",".join(ends)}
+            case pb.Arrival(layout=layout, credentials=credentials):
+                right = layout == self._layout("task")
+                return {"layout": right, "credentials": bool(credentials.signature)}
+            case pb.SignedPlan(charter=charter, plan=plan):
+                return describe(parse(pb.Charter, charter)) | {"whole": bool(plan)}
+            case pb.Departure(reason=reason):
+                return {"reason": bool(reason)}
         return {}

@@ -1,10 +1,8 @@
 """Steps that wait for the views that a relay hands out."""
 
-from functools import partial
-
 from beer_flwr.conformance.relay.steps.chunks import ChunkSteps
 from beer_flwr.conformance.relay.watch import Node
-from beer_flwr.conformance.script import QUIET_SECONDS, describe, matches, require, show
+from beer_flwr.conformance.script import QUIET_SECONDS, describe, matches, require, require_fields
 from beer_flwr.wire import beer_pb2 as pb
 
 
@@ -14,56 +12,49 @@ class ViewSteps(ChunkSteps):
         for node in self.nodes.values():
             node.marked = node.view
 
-    async def do_expect_view(self, *labels: str, **wanted: str) -> None:
-        for node in map(self.nodes.__getitem__, labels):
-            await self.until(
-                partial(_has_view, node, wanted),
-                f"a View for {node.label} {show(wanted)}".strip(),
-                partial(_seen_view, node, wanted),
+    async def do_expect_view(self, *nodes: Node, **wanted: object) -> None:
+        for node in nodes:
+            await self.find(
+                f"a View for {node.label}",
+                wanted,
+                lambda: [node.describe_view()] if node.view.epoch else [],  # noqa: B023
                 allow=min(5, self.plan.grace_seconds),
             )
 
-    async def do_hold(self, *labels: str, seconds: float = QUIET_SECONDS, **wanted: str) -> None:
+    async def do_hold(self, *nodes: Node, seconds: float = QUIET_SECONDS, **wanted: str) -> None:
         """For a while these views must stay so, and no chunk must come that is not owed."""
-        await self.do_expect_view(*labels, **wanted)
-        nodes = [self.nodes[label] for label in labels]
-        await self.within(seconds, lambda: not all(_has_view(n, wanted) for n in nodes))
+        await self.do_expect_view(*nodes, **wanted)
+        await self.within(
+            seconds, lambda: not all(matches(node.describe_view(), wanted) for node in nodes)
+        )
         for node in nodes:
-            expected = f"the View of {node.label} to keep {show(wanted)}"
-            require(_has_view(node, wanted), None, expected, _seen_view(node, wanted))
+            require_fields(node.describe_view(), wanted, f"the View of {node.label} to keep")
 
-    async def do_expect_recipe(self, label: str, **wanted: str) -> None:
-        await self.do_expect_view(label, member="true")
-        message = self.nodes[label].view.recipe
-        phases = ",".join(f"{each.after}:{each.scale:g}:{each.horizon}" for each in message.phases)
-        recipe = describe(message) | {"phases": phases or "none"}
-        require(matches(recipe, wanted), None, f"a Recipe with {show(wanted)}", recipe)
+    async def do_expect_recipe(self, node: Node, **wanted: str) -> None:
+        await self.do_expect_view(node, member=True)
+        recipe = node.view.recipe
+        phases = ",".join(f"{each.after}:{each.scale:g}:{each.horizon}" for each in recipe.phases)
+        require_fields(describe(recipe) | {"phases": phases}, wanted, "a Recipe with")
 
-    def do_expect_weights(self, label: str, most: float) -> None:
-        weights = [entry.weight for entry in self.nodes[label].view.neighbours]
+    def do_expect_weights(self, node: Node, most: float) -> None:
+        weights = [entry.weight for entry in node.view.neighbours]
         fit = min(weights) > 0 and sum(weights) <= most + 1e-12
-        require(fit, None, f"positive weights at {label} that sum to at most {most}", weights)
+        require(fit, None, f"positive weights at {node.label} that sum to at most {most}", weights)
 
-    def do_expect_tree(self, *labels: str) -> None:
+    def do_expect_tree(self, *nodes: Node) -> None:
         """These, or else all nodes, form a tree in which parents and children name each other."""
-        labels = labels or (*self.nodes,)
-        views = {label: self.nodes[label].view for label in labels}
-
-        def pairs(kin: int) -> list[tuple[str, str]]:
-            return [
-                (a, n.name) for a, view in views.items() for n in view.neighbours if n.kin == kin
-            ]
-
-        upwards, downwards = pairs(pb.Neighbour.KIN_PARENT), pairs(pb.Neighbour.KIN_CHILD)
-        mutual = sorted(upwards) == sorted((child, parent) for parent, child in downwards)
-        require(mutual, "K18", f"the children of the parents {upwards}", downwards)
-        for label, _ in downwards if self.case.mesh else ():
-            require(views[label].aggregates, "K27", "children for aggregators alone", label)
-        parents, tops = dict(upwards), set(labels)
-        for _ in labels:
+        views = {node.name: node.view for node in nodes or self.nodes.values()}
+        entries = [(name, entry) for name, view in views.items() for entry in view.neighbours]
+        upwards = sorted((a, b.name) for a, b in entries if b.kin == pb.Neighbour.KIN_PARENT)
+        downwards = sorted((b.name, a) for a, b in entries if b.kin == pb.Neighbour.KIN_CHILD)
+        require(upwards == downwards, "K18", f"the children and parents {upwards}", downwards)
+        for _, parent in upwards if self.case.mesh else ():
+            require(views[parent].aggregates, "K27", "children for aggregators alone", parent)
+        parents, tops = dict(upwards), set(views)
+        for _ in views:
             tops = {parents.get(name, name) for name in tops}
-        spans = len(upwards) == len(parents) == len(labels) - 1 and len(tops) == 1
-        require(spans, "K18", f"a tree of {', '.join(labels)}", f"the parents {upwards}")
+        spans = len(upwards) == len(parents) == len(views) - 1 and len(tops) == 1
+        require(spans, "K18", f"a tree of {', '.join(views)}", f"the parents {upwards}")
 
     async def do_start(self) -> None:
         """Boots the subject, and has every planned node admitted with its planned links."""
@@ -73,41 +64,16 @@ class ViewSteps(ChunkSteps):
         await self.do_expect_fleet()
 
     async def do_expect_fleet(self) -> None:
-        self.do_keep_reporting(*self.case.mesh)  # An aggregator that is silent would be replaced.
+        """Waits until every planned node is a member with its planned links, and sets the mark."""
+        if self.case.mesh:  # An aggregator that is silent would be replaced.
+            self.do_keep_reporting(*self.nodes.values())
         for name in self.plan.nodes:
             others = [b if a == name else a for a, b, _ in self.edges if name in (a, b)]
             wanted = {"neighbours": ",".join(sorted(others))} if others else {"member": "true"}
-            await self.do_expect_view(name, paused="false", **wanted)
+            await self.do_expect_view(self.nodes[name], paused=False, **wanted)
         self.do_mark()
         # Nothing answers a report. Once a chunk behind it has come through, it has been read.
-        for name, node in self.nodes.items():
+        for node in self.nodes.values():
             if node.view.neighbours and not node.is_remote:
-                self.do_send(name, node.view.neighbours[0].name)
+                self.do_send(node, self.nodes[node.view.neighbours[0].name])
         await self.do_expect_delivery()
-
-
-def _has_view(node: Node, wanted: dict[str, str]) -> bool:
-    return bool(node.view.epoch) and matches(_describe(node, node.view), wanted)
-
-
-def _seen_view(node: Node, wanted: dict[str, str]) -> object:
-    fields = _describe(node, node.view)
-    return {key: fields[key] for key in wanted} if node.view.epoch else "no View"
-
-
-def _describe(node: Node, view: pb.View) -> dict[str, object]:
-    links, old = ({entry.link for entry in v.neighbours} for v in (view, node.marked))
-    return describe(view) | {
-        "member": bool(view.incarnation),
-        "neighbours": ",".join(sorted(entry.name for entry in view.neighbours)) or "none",
-        "paused": bool(view.paused),
-        "leads": view.HasField("leading"),
-        "snapshot": bool(view.leading.snapshot),
-        "seeds": view.leading.seed,
-        "floor": view.leading.floor,
-        "fades": bool(view.leading.fade_until),
-        "epoch": "same" if view.epoch == node.marked.epoch else "new",
-        "era": "same" if view.era == node.marked.era else "new",
-        "incarnation": "same" if view.incarnation == node.marked.incarnation else "new",
-        "links": "same" if links <= old else "new",
-    }

@@ -38,12 +38,13 @@ def _free_address() -> str:
     raise ConfigError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free on 127.0.0.1.")
 
 
-class Stage:
+class Fleet:
+    """It issues keys and signs plans as an admin would, or wrongly if a case asks for that."""
+
     def __init__(self, folder: Path, relays: int) -> None:
-        self.folder = folder
         self.bundle = folder / "bundle"
-        self.fleet = secrets.token_hex(6)
-        self.authority = new_authority(self.fleet)
+        self.id = secrets.token_hex(6)
+        self.authority = new_authority(self.id)
         self.relays = [
             RelayAddress(name=f"relay-{i}", address=_free_address()) for i in range(relays)
         ]
@@ -52,13 +53,14 @@ class Stage:
         self._default_state: Path | None = None
 
     def keys(self, name: str, role: Role) -> KeyPair:
+        """The key and certificate that the roster has for this name."""
         if (name, role) not in self._keys:
             self._keys[name, role] = issue(self.authority, name, role)
         return self._keys[name, role]
 
     def foreign_keys(self, name: str, role: Role) -> KeyPair:
-        """From an authority that has the name of this fleet's, but not its key."""
-        return issue(new_authority(self.fleet), name, role)
+        """Keys from an authority that has the name of this fleet's, but not its key."""
+        return issue(new_authority(self.id), name, role)
 
     def enrol(
         self, plan: pb.Plan, names: list[str], edges: Iterable[tuple[str, str, float]]
@@ -71,33 +73,40 @@ class Stage:
         for a, b, weight in edges:
             if a in names and b in names:
                 plan.edges.add(a=names.index(a), b=names.index(b), weight=weight)
-        holders: list[tuple[str, Role]] = [("admin", "admin")]
-        for relay in self.relays:
-            plan.relays.add(**relay.model_dump())
-            holders.append((relay.name, "relay"))
-        holders += [(name, "node") for name in names]
+        plan.relays.extend(pb.RelayAddress(**relay.model_dump()) for relay in self.relays)
+        roles: dict[Role, list[str]] = {
+            "admin": ["admin"],
+            "relay": [relay.name for relay in self.relays],
+            "node": names,
+        }
         plan.roster.clear()
-        for name, role in holders:
-            fingerprint = identify(self.keys(name, role).certificate).fingerprint
-            plan.roster[dns_name(name, role)] = fingerprint or ""
+        plan.roster.update(
+            {
+                dns_name(name, role): identify(self.keys(name, role).certificate).fingerprint or ""
+                for role, holders in roles.items()
+                for name in holders
+            }
+        )
 
     def signed(self, plan: pb.Plan, how: Signing = "right") -> pb.SignedPlan:
-        """An `altered` one has the right signature on its charter, and another plan under it."""
-        authority = new_authority(self.fleet) if how == "foreign" else self.authority
+        """Signs a plan. An `altered` one has another plan under a rightly signed charter."""
+        authority = new_authority(self.id) if how == "foreign" else self.authority
         signed = sign_plan(plan, authority.signer)
         if how == "altered":
             signed.plan += pb.Plan(min_nodes=1).SerializeToString()
         return signed
 
     def point(self, keys: KeyPair) -> bytes:
+        """The public key as it travels."""
         return encode_key(public_key(keys.certificate))
 
     def move_relay(self) -> None:
-        """The first one, like `renew_relay`."""
+        """Gives the first relay a new address."""
         relay = self.relays[0]
         relay.address, relay.earlier_addresses = _free_address(), [relay.address]
 
     def renew_relay(self, revision: int) -> None:
+        """Gives the first relay a new key, and revokes its old one from this revision on."""
         relay = self.relays[0]
         relay.renewals.append(revision)
         names = server_names(pb.RelayAddress(**relay.model_dump()))
@@ -106,8 +115,8 @@ class Stage:
     def write_bundle(
         self, name: str, role: Role, keys: Mapping[str, Any], plan: pb.Plan | None = None
     ) -> None:
-        """`keys` are added to the manifest, or replace its own."""
-        manifest = Manifest(fleet=self.fleet, role=role, name=name, relays=self.relays)
+        """Writes the subject's bundle. `keys` are added to its manifest, or replace those there."""
+        manifest = Manifest(fleet=self.id, role=role, name=name, relays=self.relays)
         own = self.keys(name, role)
         document = manifest.model_dump(exclude_none=True) | dict(keys)
         self._written = {
@@ -122,12 +131,13 @@ class Stage:
         self._default_state = Bundle(self.bundle, manifest, b"", own).default_state()
 
     def changed_files(self) -> list[str]:
+        """The files of the bundle that are not as they were written."""
         now = {path.name: path.is_file() and path.read_bytes() for path in self.bundle.glob("*")}
         return sorted(
             name for name in now | self._written if now.get(name) != self._written.get(name)
         )
 
     def clear(self) -> None:
-        """Where `beer` ignores XDG_STATE_HOME, it has kept state under this case's own fleet id."""
-        if self._default_state and self._default_state.parent.name == self.fleet:
+        """Removes this fleet's state on systems where `beer` ignores XDG_STATE_HOME."""
+        if self._default_state and self._default_state.parent.name == self.id:
             shutil.rmtree(self._default_state.parent, ignore_errors=True)

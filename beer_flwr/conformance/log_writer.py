@@ -1,8 +1,11 @@
 """The mesh's log as the runner writes it, when it plays the leader."""
 
 import os
+from copy import copy
+from dataclasses import replace
+from typing import cast
 
-from beer_flwr.conformance.stage import Signing, Stage
+from beer_flwr.conformance.fleet import Fleet, Signing
 from beer_flwr.core.layout import Payload, Role
 from beer_flwr.core.step.mesh import Common, Sum
 from beer_flwr.protocol.charter import Roll
@@ -22,23 +25,21 @@ from beer_flwr.wire import frozen
 from beer_flwr.wire.seal import TAG_BYTES
 
 
-class Author:
-    """It signs and seals what it is told to. A copy of it can write a branch of its own."""
+class LogWriter:
+    """Signs and seals entries and snapshots, as a leader does."""
 
     term: Term  # from the first opening on
 
-    def __init__(self, stage: Stage, plan: pb.Plan, common: Common) -> None:
-        self.common, self._stage = common, stage
-        self.keys = LogKeys.issue(stage.authority.signer, plan.run, 100)  # No case gets that far.
-        self.signer = stage.authority.signer
+    def __init__(self, fleet: Fleet, plan: pb.Plan, common: Common) -> None:
+        self.common, self._fleet = common, fleet
+        self.keys = LogKeys.issue(fleet.authority.signer, plan.run, 100)  # No case gets that far.
+        self.signer = fleet.authority.signer
         self.position = self.start()
 
-    def marks(self) -> dict[str, bytes]:
-        layout, model = self.common.layout, self.common.model
-        return marks_of(layout, model, frozen.marks(layout, model.frozen), self.keys.salt)
-
     def digest(self) -> bytes:
-        return model_digest(self.common.round, self.marks())
+        layout, model = self.common.layout, self.common.model
+        marks = marks_of(layout, model, frozen.marks(layout, model.frozen), self.keys.salt)
+        return model_digest(self.common.round, marks)
 
     def start(self) -> pb.Position:
         """The position that the model stands for without any log."""
@@ -47,7 +48,8 @@ class Author:
     def opening(
         self, leader: str, term: int, plan: pb.Plan, recipe: pb.Recipe, how: Signing = "right"
     ) -> pb.Opening:
-        signed, self.signer = self._stage.signed(plan, how), self._stage.keys(leader, "node").signer
+        """An opening for `open`, which a case may alter first. Its leader signs from now on."""
+        signed, self.signer = self._fleet.signed(plan, how), self._fleet.keys(leader, "node").signer
         return pb.Opening(
             term=term,
             previous=self.position.hash,
@@ -58,16 +60,32 @@ class Author:
         )
 
     def open(self, opening: pb.Opening, revision: int) -> LogEntry:
-        key = self.keys.at(revision)
-        self.term = Term(opening, self.signer.public_key(), self.common.recipe, key)
+        """Writes the first entry of a term, under the log key of this revision."""
+        leader = self.signer.public_key()
+        self.term = Term(opening, leader, self.common.recipe, self.keys.at(revision))
         return self._write(pb.LogEntry(opening=opening, digest=self.digest()))
 
     def append(self, total: Sum) -> LogEntry:
-        """The caller applies it to `common`."""
+        """Writes a round. The caller applies the sum to `common`."""
         return self._write(pb.LogEntry(sealed=self.term.seal(total, self.position.hash)))
 
     def check(self) -> LogEntry:
+        """Writes an entry with the model's digest."""
         return self._write(pb.LogEntry(digest=self.digest()))
+
+    def forger(self, fault: str) -> "LogWriter":
+        """A copy that writes a branch, which may be `unlinked`, `unsealed` or `unsigned`.
+
+        The last is signed by the node b in place of the leader.
+        """
+        forger = copy(self)
+        if fault == "unsigned":
+            forger.signer = self._fleet.keys("b", "node").signer
+        elif fault == "unlinked":
+            forger.check()
+        elif fault == "unsealed":
+            forger.term = replace(self.term, key=bytes(16))
+        return forger
 
     def parts(self) -> dict[str, Payload]:
         """What a snapshot holds, by the names of its parts."""
@@ -76,7 +94,7 @@ class Author:
         return tensors | state_parts(self.common)
 
     def snapshot(self, ticket: int, *, whole: bool = True) -> bytes:
-        """Unless it is `whole`, it leaves out the frozen tensors."""
+        """A snapshot of the head. Unless it is `whole`, it leaves out the frozen tensors."""
         left_out = {TENSOR + t.name for t in self.common.layout.select(Role.FROZEN) if not whole}
         manifest, parts = pb.Manifest(position=self.position, ticket=ticket), self.parts()
         for name, part in parts.items():
@@ -88,7 +106,5 @@ class Author:
     def _write(self, message: pb.LogEntry) -> LogEntry:
         message.round = self.position.round + bool(message.sealed)
         entry = LogEntry.write(message, self.position.hash, self.signer)
-        position = entry.after(self.position)
-        assert position
-        self.position = position
+        self.position = cast(pb.Position, entry.after(self.position))
         return entry
