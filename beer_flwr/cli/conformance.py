@@ -73,6 +73,8 @@ def conformance(
     if junit_file:
         require_writable(junit_file.parent)
 
+    # asyncio turns SIGINT into a cancellation, but not if it is ignored, as in a background job.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     results = asyncio.run(
         run(cases, command, features=declared, jobs=jobs, timeout=timeout, announce=_show)

@@ -70,11 +70,14 @@ def test_a_command_that_hangs_ends_the_run_and_is_ended(tmp_path):
 
 
 def test_being_terminated_leaves_no_process_behind(tmp_path):
+    """The runner starts with SIGINT ignored, as a shell's background job does."""
     pids = tmp_path / "pids"
-    with subprocess.Popen([*BEER, "conformance", "relay", "--", *hanging(pids)]) as runner:
+    in_background = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
+    command = [*in_background, *BEER, "conformance", "relay", "--", *hanging(pids)]
+    with subprocess.Popen(command) as runner:
         eventually(lambda: pids.exists() and pids.read_text(), "a start")
         runner.send_signal(signal.SIGTERM)
-        assert runner.wait(PATIENCE) != 0
+        assert runner.wait(PATIENCE) == 128 + signal.SIGINT
     assert_gone(pids)
 
 
