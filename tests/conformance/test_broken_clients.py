@@ -74,8 +74,8 @@ OF_A_MEMBER = {
         "old-plan-after-a-restart",
         "rule W1",
     ),
-    "ignores-the-plans-signature": Fault(
-        "if not is_signed(self.authority,", "if False and (0,", "unsigned-plans", "rule W2"
+    "ignores-the-plans-signature": Fault(  # It gets no log key with the false plan, and so stalls.
+        "if not is_signed(self.authority,", "if False and (0,", "unsigned-plans", "train 3"
     ),
     "takes-an-old-plan": Fault(
         "if ahead > 0:\n            self.signed",
@@ -325,7 +325,9 @@ OF_A_GRAPH_NODE = {
         "join-loses-its-donor",
         "rule J1",
     ),
-    "ignores-the-plans-signature": OF_A_MEMBER["ignores-the-plans-signature"],
+    "ignores-the-plans-signature": OF_A_MEMBER["ignores-the-plans-signature"]._replace(
+        symptom="rule W2"
+    ),
     "bridges-without-a-gap": Fault(
         " and self.planned - peers.keys()", "", "unplanned-links", "rule W6"
     ),
