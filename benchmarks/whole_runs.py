@@ -92,7 +92,7 @@ class Comparison:
 
 COMPARISONS = [
     Comparison("cnn", 20, MESH, fewer=100, points=1, both_ways=True, seeds=SEEDS),
-    Comparison("cnn", 20, MESH, fewer=100, points=1, both_ways=True, nodes=100),
+    Comparison("cnn", 20, MESH, fewer=100, points=1, both_ways=True, nodes=100, rivals=RIVALS[:1]),
     Comparison("cnn", 20, MESH, fewer=100, points=1, both_ways=True, nodes=1000),
     Comparison("transformer", 20, MESH, fewer=60, percent=2, seeds=SEEDS),
     Comparison("cnn", 20, MESH, points=1, rivals=RIVALS),

@@ -166,6 +166,12 @@ OF_A_MEMBER = {
         "false-entries",
         "round 2",
     ),
+    "stops-at-the-heads-round": Fault(
+        "order(self.position) <= order(head) and self.position.hash != head.hash",
+        "order(self.position) < order(head)",
+        "arrives-after-the-end",
+        "expect-exit success",
+    ),
     "takes-any-leader": Fault(
         " and not entry.may_not_aggregate)",
         ")",
