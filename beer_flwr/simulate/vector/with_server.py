@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from beer_flwr.core.compressors import Codec, make_codec
 from beer_flwr.core.layout import Array, Role, Vector
 from beer_flwr.core.step.stages import round_seeds
 from beer_flwr.simulate.vector.base import Algorithm, Setup, mean_of, require_finite
-from beer_flwr.simulate.vector.sparse_codecs import BlockTopK, SparseTernary
+from beer_flwr.simulate.vector.sparsifiers import block_top_k, sparse_ternary
 
 _ERROR_DECAY = 0.95
 
@@ -21,13 +20,11 @@ class WithServer(Algorithm):
     `uploads` and `download` are the bytes of the last round. By default they are the dense model.
     """
 
-    forwards_uploads = False  # A node gets the others' uploads, if they are shorter than the model.
-
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.codec: Codec = make_codec(setup.recipe.compressor, setup.layout)
         self.download = 4 * setup.layout.size()
-        self.uploads: Sequence[int] = [self.download] * len(self.x)
+        self.uploads = [self.download] * len(self.x)
         self._hints: list[dict[str, Array]] = [{} for _ in self.x]
 
     @abstractmethod
@@ -42,9 +39,6 @@ class WithServer(Algorithm):
         else:
             self.x -= update * self.weights.any()
         buffers[:] = self.mean(buffers)
-        if self.forwards_uploads:
-            others = round((len(self.x) - 1) * np.mean(self.uploads))
-            self.download = min(others, 4 * self.setup.layout.size())
         self.setup.traffic.count_served(self.round + 1, self.weights, self.uploads, self.download)
 
     def mean(self, z: Vector) -> Vector:
@@ -53,12 +47,11 @@ class WithServer(Algorithm):
     def compress(self, z: Vector) -> Vector:
         """What the server decodes of each node's row. It also sets `uploads`."""
         seeds, decoded = round_seeds(self.setup.seeds, self.round + 1), np.zeros_like(z)
-        payloads = []
         for index, values in enumerate(require_finite(z)):
             self.codec.observe(self.x[index], values, self._hints[index])
-            payloads.append(self.codec.compress(values, seeds[index, ...], self._hints[index]))
-            self.codec.add_all(decoded[index], payloads[-1:], [1.0])
-        self.uploads = [payload.size for payload in payloads]
+            payload = self.codec.compress(values, seeds[index, ...], self._hints[index])
+            self.codec.add_all(decoded[index], [payload], [1.0])
+            self.uploads[index] = payload.size
         return decoded
 
 
@@ -90,24 +83,26 @@ class Stc(ErrorFeedback):
     compress their mean again, which saves download and costs rounds.
     """
 
-    forwards_uploads = True
+    def sparsify(self, values: Vector) -> tuple[Vector, int]:
+        return sparse_ternary(values, self.setup.fleet.file.training.stc_share)
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.codec = SparseTernary(setup.layout.size(), setup.fleet.file.training.stc_share)
+    def compress(self, z: Vector) -> Vector:
+        decoded = np.empty_like(z)
+        for index, values in enumerate(require_finite(z)):
+            decoded[index], self.uploads[index] = self.sparsify(values)
+        self.download = min(round((len(z) - 1) * np.mean(self.uploads)), z[0].nbytes)
+        return decoded
 
 
-class SparseLoCo(ErrorFeedback):
+class SparseLoCo(Stc):
     """e = 0.95 e + lr * grad;  c = C(e);  e -= c;  x -= mean c, over the nodes that sent the value
 
-    `C` keeps the largest values of each block, in 2 bits each. Nodes hear each other's uploads.
+    `C` keeps the largest values of each block, in 2 bits each. Uploads travel as under `stc`.
     """
 
-    forwards_uploads = True
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.codec = BlockTopK(setup.layout, setup.fleet.file.training.sparseloco_share)
+    def sparsify(self, values: Vector) -> tuple[Vector, int]:
+        setup = self.setup
+        return block_top_k(values, setup.layout, setup.fleet.file.training.sparseloco_share)
 
     def update(self, lr: float) -> Vector:
         self.e = _ERROR_DECAY * self.e + lr * self.direction()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from beer_flwr.core.layout import Layout, Tensor
-from beer_flwr.simulate.vector.sparse_codecs import BlockTopK, SparseTernary
+from beer_flwr.simulate.vector.sparsifiers import block_top_k, sparse_ternary
 from tests.simulate.vector.problems import finished, simulation
 
 ONE_ROUND = {"fleet.nodes": 4, "training.rounds": 1}
@@ -15,20 +15,22 @@ FRAMING = 45
 @pytest.mark.parametrize("share", [1e-6, 0.01, 0.5, 1])
 def test_a_ternary_payload_holds_the_largest_values_signs(size, share):
     z = np.random.default_rng(size).standard_cauchy(size).astype(np.float32)
-    codec, decoded = SparseTernary(size, share), np.zeros_like(z)
-    payload = codec.compress(z, None, {})
-    codec.add_all(decoded, [payload], [2.0])
+    decoded, _ = sparse_ternary(z, share)
     kept = np.abs(z) >= np.sort(np.abs(z))[-int(np.ceil(share * size))]
-    np.testing.assert_allclose(decoded, 2 * kept * np.sign(z) * np.abs(z[kept]).mean(), rtol=1e-5)
-    assert payload.size <= codec.size
+    np.testing.assert_allclose(decoded, kept * np.sign(z) * np.abs(z[kept]).mean(), rtol=1e-5)
+
+
+def test_a_ternary_payload_has_a_head_and_a_sign_a_remainder_and_a_quotient_for_each_value():
+    z = np.zeros(256, np.float32)
+    z[[0, 1, 70, 255]] = 1  # The gaps are 0, 0, 68 and 184, and a remainder has 5 bits.
+    assert sparse_ternary(z, 4 / 256)[1] == 4 + -(-(4 * (1 + 5) + 1 + 1 + 3 + 6) // 8)
 
 
 @pytest.mark.parametrize("share", [0.001, 0.01, 0.05])
 def test_a_ternary_payload_is_close_to_its_entropy(share):
     z = np.random.default_rng(0).standard_normal(200_000, np.float32)
     places = -(share * np.log2(share) + (1 - share) * np.log2(1 - share))
-    payload = SparseTernary(z.size, share).compress(z, None, {})
-    assert 8 * payload.size == pytest.approx(z.size * (places + share), rel=0.03)
+    assert 8 * sparse_ternary(z, share)[1] == pytest.approx(z.size * (places + share), rel=0.03)
 
 
 def test_stc_counts_its_payloads_and_passes_them_on():
@@ -39,14 +41,6 @@ def test_stc_counts_its_payloads_and_passes_them_on():
     assert (abs(run.traffic.received - 3 * uploads.mean()) < FRAMING).all()
 
 
-def through_blocks(layout, z):
-    codec, decoded = BlockTopK(layout, 1 / 32), np.zeros_like(z)
-    payload = codec.compress(z, None, {})
-    codec.add_all(decoded, [payload], [1.0])
-    assert payload.size <= codec.size
-    return payload, decoded
-
-
 def test_sparseloco_sends_the_largest_of_each_block_at_four_levels_a_tensor():
     shapes = {"kernel": (70, 5, 20), "quiet": (5000,), "scalar": (), "zeros": (3, 3)}
     layout = Layout.of(Tensor(name, shape) for name, shape in shapes.items())
@@ -54,7 +48,7 @@ def test_sparseloco_sends_the_largest_of_each_block_at_four_levels_a_tensor():
     given = layout.views(z)
     given["quiet"] *= 1e-9
     given["zeros"][:] = 0
-    got = layout.views(through_blocks(layout, z)[1])
+    got = layout.views(block_top_k(z, layout, 1 / 32)[0])
     sides = [np.s_[:64], np.s_[64:]]
     blocks = [(given["kernel"], got["kernel"], (a, b)) for a in sides for b in sides]
     blocks += [(given["quiet"], got["quiet"], (0, b)) for b in (np.s_[:4096], np.s_[4096:])]
@@ -65,14 +59,14 @@ def test_sparseloco_sends_the_largest_of_each_block_at_four_levels_a_tensor():
         np.testing.assert_allclose(sent[largest], values[largest], rtol=0.45)
     assert len(np.unique(got["kernel"])) == len(np.unique(got["quiet"])) == 5
     assert got["scalar"] == given["scalar"] and not got["zeros"].any()
-    assert not through_blocks(layout, 0 * z)[1].any()
+    assert not block_top_k(0 * z, layout, 1 / 32)[0].any()
 
 
 def test_sparseloco_pays_two_bits_a_value_and_the_entropy_of_its_place():
     layout, share = Layout.of([Tensor("w", (512, 512))]), 1 / 32
-    payload, _ = through_blocks(layout, np.random.default_rng(0).standard_normal(512**2, "f"))
+    _, size = block_top_k(np.random.default_rng(0).standard_normal(512**2, "f"), layout, share)
     places = -(share * np.log2(share) + (1 - share) * np.log2(1 - share))
-    assert 8 * payload.size == pytest.approx(512**2 * (places + 2 * share), rel=0.02)
+    assert 8 * size == pytest.approx(512**2 * (places + 2 * share), rel=0.02)
     run = finished(ONE_ROUND | {"training.algorithm": "sparseloco"})
     uploads = np.array(run.algorithm.uploads)
     assert (abs(run.traffic.sent - uploads) < FRAMING).all()
