@@ -37,7 +37,7 @@ class MetricsLog:
         self.folder, self.start = folder, start
         self._plan(start.rounds)
         self.node_losses = NodeLosses(start.nodes, start.rounds)  # for a simulation to add to
-        self._round = start.round
+        self.round = start.round  # the last one that was recorded
         self._step: Step | None = None  # the last round, until it is in a row
         self._losses: list[float] = []  # since the last row
         self.losses: list[float] = []  # of single rounds: the first, and others evenly spread
@@ -60,7 +60,7 @@ class MetricsLog:
         fedavg: float | None = None,
     ) -> None:
         """Records a round, with means over the nodes. The bytes and `fedavg` are running totals."""
-        self._round = round_
+        self.round = round_
         self._step = Step(
             round=round_, loss=None, bytes_sent=sent, bytes_received=received, fedavg_bytes=fedavg
         )
@@ -94,7 +94,7 @@ class MetricsLog:
             outcome = "interrupted"
         self._close_step()
         detail = str(error) if isinstance(error, Exception) else ""
-        self.add(End(round=self._round, outcome=outcome, detail=detail))
+        self.add(End(round=self.round, outcome=outcome, detail=detail))
 
     def _plan(self, rounds: int) -> None:
         self._ends = rounds, rounds + self.start.consensus_rounds  # of training and of closing

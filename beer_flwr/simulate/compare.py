@@ -114,18 +114,18 @@ def run_study(
 
     try:
         for line in study.lines:
-            trials = []
+            trials, is_tuned = [], len(line.candidates) > 1
             for candidate in line.candidates:
                 histories = [*runs_of(line.label, candidate)]
                 trials.append(_trial(candidate, histories, folder.path))
-                if line.candidates[1:] and trials[-1].diverged_in_round is None:
+                if is_tuned and trials[-1].diverged_in_round is None:
                     goal = goal or Goal.usual(trials[-1].metrics)
                     goal.score(trials[-1])  # A wrong name stops it at the first run.
-            ranking = goal if goal and trials[1:] else Goal()
-            label, best = _naming_what_ran(line.label, histories[0]), max(trials, key=ranking.score)
+            best = max(trials, key=(goal or Goal()).score) if is_tuned else trials[0]
+            label = _naming_what_ran(line.label, histories[0])
             outcome.results.append(LineResult(label=label, best=best, trials=trials))
-            if trials[1:] and best.diverged_in_round is None:
-                outcome.notes.append(_tuning_note(outcome.results[-1], ranking))
+            if goal and is_tuned and best.diverged_in_round is None:
+                outcome.notes.append(_tuning_note(outcome.results[-1], goal))
             outcome.notes += [f"{line.label}: {warning}" for warning in best.warnings]
     finally:
         RunFolder(folder.path / "runs").discard_if_empty()

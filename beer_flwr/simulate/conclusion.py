@@ -1,7 +1,7 @@
 """The verdict on a simulated run, from what an engine can find out after its last round."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from statistics import fmean
 from typing import Protocol
 
@@ -14,16 +14,17 @@ from beer_flwr.report.run_folder import Summary
 from beer_flwr.report.verdict import Finding, Verdict
 
 _SETTLING_BATCHES = 30  # PyTorch's running statistics forget 96% in so many
+INITIAL = 0  # the round of the initial model
+
+Scores = tuple[Metrics, dict[str, Metrics]]
+"""The metrics of a round's mean model, and some nodes' metrics of their own models."""
 
 
-class Evidence(Protocol):
-    """Extra evaluations for the verdict, which asks only for those that it depends on."""
+class Evaluator(Protocol):
+    """An engine's extra evaluations. The verdict asks only for those that it depends on."""
 
-    def before_closing(self) -> dict[str, Metrics]:
-        """Some nodes' metrics of their own models after the last training round."""
-
-    def at_the_start(self) -> Metrics:
-        """The metrics of the initial model."""
+    def scores(self, round_: int) -> Scores:
+        """Of the initial model or of the last training round. They are empty if not known."""
 
     def with_own_statistics(self, batches: int) -> dict[str, Metrics]:
         """Some nodes' metrics of the final model, after so many of their own batches have moved
@@ -36,12 +37,11 @@ def has_batch_norm(layout: Layout) -> bool:
 
 
 def judge(
-    fleet: Fleet, summary: Summary, losses: Sequence[float], evidence: Evidence, buffers: int
+    fleet: Fleet, summary: Summary, losses: Sequence[float], evaluator: Evaluator, buffers: int
 ) -> Verdict:
     """The verdict on the nodes that took part to the end."""
     stayed = [node for node in summary.nodes if node.left_at is None] or summary.nodes
     final = {node.name: node.metrics for node in stayed}
-    at_the_start = cache(evidence.at_the_start)
 
     def beside_the_final(own: dict[str, Metrics]) -> tuple[list[Metrics], list[Metrics]]:
         names = [name for name in own if name in final]
@@ -56,10 +56,10 @@ def judge(
 
     algorithm = fleet.training.algorithm or ""
     if drifts := [node.drift for node in stayed if node.drift is not None]:
-        compared = beside_the_final(evidence.before_closing())
+        compared = beside_the_final(evaluator.scores(summary.rounds)[1])
         agreed = verdict.agreement(drifts, *compared)
         if agreed.warns and summary.metrics:
-            solved = verdict.has_solved(at_the_start(), summary.metrics)
+            solved = verdict.has_solved(evaluator.scores(INITIAL)[0], summary.metrics)
             agreed = verdict.agreement(drifts, *compared, solved=solved)
     elif algorithm == MESH or ALGORITHMS[algorithm].server or not summary.disagreement:
         agreed = verdict.agreement()
@@ -76,15 +76,15 @@ def judge(
     )
     learned = learning(losses)
     if summary.metrics and not learned.holds:
-        learned = learning(losses, first=at_the_start())
+        learned = learning(losses, first=evaluator.scores(INITIAL)[0])
     elif summary.metrics and not agreed.holds:  # Nodes that drift apart fit their own data well.
-        by_metrics = learning(first=at_the_start())
+        by_metrics = learning(first=evaluator.scores(INITIAL)[0])
         learned = learned if by_metrics.holds is None else by_metrics
 
     statistics: list[Finding] = []
     # An app's gradient is a whole local training, which must not run more often than it asks.
     if summary.metrics and stayed[1:] and not app:
-        own = evidence.with_own_statistics(min(_SETTLING_BATCHES, summary.rounds * steps))
+        own = evaluator.with_own_statistics(min(_SETTLING_BATCHES, summary.rounds * steps))
         statistics = verdict.statistics(*beside_the_final(own))
     healths = {node.name: node.health for node in summary.nodes}
     absences = {n.name: summary.rounds - n.left_at for n in summary.nodes if n.left_at is not None}

@@ -7,7 +7,7 @@ from beer_flwr.report import verdict
 from beer_flwr.report.metrics_log import MetricsLog
 from beer_flwr.report.rows import Metrics, Start
 from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary
-from beer_flwr.simulate.conclusion import Evidence, judge
+from beer_flwr.simulate.conclusion import Evaluator, judge
 from beer_flwr.simulate.observer import Observer
 
 
@@ -40,18 +40,17 @@ class Recorder(MetricsLog):
         rounds_trained: float,
     ) -> None:
         """Records a round of nodes without a ServerApp. The last three are a node's mean totals."""
-        start = self.start
         if loss is not None:
             self.node_losses.add(round_, node_losses)
-        fedavg = verdict.fedavg_bytes(start.parameters + start.buffers, rounds_trained)
-        has_rested = rounds_trained != min(round_, start.rounds)
+        fedavg = verdict.fedavg_bytes(self.start.parameters + self.start.buffers, rounds_trained)
+        has_rested = rounds_trained != min(round_, self.start.rounds)
         self.step(round_, loss, sent, received, fedavg if has_rested else None)
 
     def conclude(
         self,
         nodes: list[NodeSummary],
         metrics: Metrics,
-        evidence: Evidence,
+        evaluator: Evaluator,
         *,
         seconds: float,
         disagreement: float | None,
@@ -67,6 +66,6 @@ class Recorder(MetricsLog):
             disagreement=disagreement,
         )
         self.folder.write_summary(summary)
-        summary.verdict = judge(self.fleet, summary, self.losses, evidence, self.start.buffers)
+        summary.verdict = judge(self.fleet, summary, self.losses, evaluator, self.start.buffers)
         self.folder.write_summary(summary)
         return summary

@@ -1,6 +1,7 @@
 """Running a fleet of real relays and clients to its end, and writing its run folder."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,8 +18,7 @@ from beer_flwr.report.averages import mean_model
 from beer_flwr.report.rows import Evaluation, Graph, Start
 from beer_flwr.report.run_folder import RunFolder, Summary
 from beer_flwr.simulate.observer import Observer
-from beer_flwr.simulate.recorder import Recorder
-from beer_flwr.simulate.relay.evaluator import Evaluator
+from beer_flwr.simulate.relay.evaluator import SnapshotEvaluator
 from beer_flwr.simulate.relay.faults import Injection
 from beer_flwr.simulate.relay.fleet_log import FleetLog
 from beer_flwr.simulate.relay.placement import Footprint, Placement
@@ -43,7 +43,7 @@ def run_with_relays(
     placement = Placement(fleet, processes)
     with (
         TemporaryDirectory(prefix="beer-") as scratch,
-        Workers(placement.threads, observer.printed) as workers,
+        closing(Workers(placement.threads, observer.printed)) as workers,
     ):
         footprint = _set_up(fleet, workers, Path(scratch), placement, faults, slow)
         return _train(fleet, folder, observer, workers, Snapshots(Path(scratch)), footprint)
@@ -98,7 +98,7 @@ def _train(
 ) -> Summary:
     floats = footprint.parameters + footprint.buffers
     kept = snapshots.affordable_rounds(fleet.training.rounds, len(fleet.names), floats)
-    workers.send("train", folder, kept if footprint.evaluates else [])
+    workers.send("take_part", folder, kept if footprint.evaluates else [])
     _, started_at, run, recipe = workers.next_event()  # Each node's first event is "started".
     start = Start(
         run=run,
@@ -111,8 +111,7 @@ def _train(
         settings=fleet.settings(recipe),
         graph=Graph.of(fleet),
     )
-    with Recorder(fleet, folder, observer, start) as recorder:
-        log = FleetLog(recorder)
+    with FleetLog(fleet, folder, observer, start) as log:
         try:
             results = workers.results(log.take).values()
         except DivergedError:
@@ -125,9 +124,9 @@ def _train(
         models = (load_file(folder.model_path(name)) for name in stayed)
         folder.write_model(mean_model(models, [*stayed.values()])[0])
         disagreement = snapshots.average(FINAL, stayed)
-        evaluator = Evaluator(recorder, workers, snapshots, {n.name: w for n, w in results})
+        evaluator = SnapshotEvaluator(observer, workers, snapshots, {n.name: w for n, w in results})
         mean, own = evaluator.evaluate(FINAL)
-        summary = recorder.conclude(
+        summary = log.conclude(
             [node.model_copy(update={"metrics": own[node.name]}) for node, _ in results],
             mean,
             evaluator,
@@ -136,7 +135,7 @@ def _train(
         )
         if mean:
             curve = evaluator.curve([r for r in kept if r < start.last_round], summary.seconds)
-            recorder.add(*curve, Evaluation.of(start.last_round, mean, [own[n] for n in stayed]))
+            log.add(*curve, Evaluation.of(start.last_round, mean, [own[n] for n in stayed]))
     return summary
 
 
@@ -144,11 +143,10 @@ def _on_loopback(fleet: Fleet, faulty: bool, paced: bool) -> Fleet:
     """The fleet with relays on free ports. Unless faults or slow nodes are asked for, it waits for
     every node, so that a busy machine changes nothing."""
     relays = [free_address() for _ in relay_names(fleet)]
-    patience = 1e9  # the parent sees a process die, and a busy machine is no reason to evict
+    patience = 1e9  # The parent sees a process die, and a busy machine is no reason to evict.
     changes = {"relays": relays, "stall": patience, "deposit": False}
     if not paced:
         changes["pace"] = "slowest"
     if not faulty:
         changes |= {"min_nodes": len(fleet.names), "grace": patience}
-    section = fleet.file.fleet.model_copy(update=changes)
-    return replace(fleet, file=fleet.file.model_copy(update={"fleet": section}))
+    return fleet.changed(fleet=changes)

@@ -13,10 +13,7 @@ from beer_flwr.protocol.graph import groups, links_among, pair
 Action = Literal["restart", "stop"]
 
 _SLOWEST = 1000
-_PATTERNS = {
-    "NAME@ROUND": r"\s*(\S+?)\s*@\s*([0-9]{1,12})\s*",
-    "NAME:FACTOR": r"\s*(\S+?)\s*:\s*([0-9]{1,12}(?:\.[0-9]{1,12})?)\s*[xX]?\s*",
-}
+_NUMBERS = {"ROUND": r"([0-9]{1,12})", "FACTOR": r"([0-9]{1,12}(?:\.[0-9]{1,12})?)\s*[xX]?"}
 
 
 @dataclass(frozen=True)
@@ -30,13 +27,8 @@ class Injection:
 
 def parse_faults(fleet: Fleet, restarts: Sequence[str], stops: Sequence[str]) -> list[Injection]:
     """The faults that `--restart` and `--stop` name, in the order of their rounds."""
-    rounds = fleet.training.rounds
-    asked: dict[Action, Sequence[str]] = {"stop": stops, "restart": restarts}
-    faults = [
-        Injection(action, name, int(round_))
-        for action, texts in asked.items()
-        for name, round_ in (_parse(fleet, action, "NAME@ROUND", text, rounds) for text in texts)
-    ]
+    faults = [_injection(fleet, "stop", text) for text in stops]
+    faults += [_injection(fleet, "restart", text) for text in restarts]
     faults.sort(key=lambda fault: fault.round)
     stopped: dict[str, int] = {}
     for fault in faults:
@@ -54,43 +46,49 @@ def parse_faults(fleet: Fleet, restarts: Sequence[str], stops: Sequence[str]) ->
 def parse_slow(fleet: Fleet, texts: Sequence[str]) -> dict[str, float]:
     """The factor of each node that `--slow` names."""
     slow = {}
-    for name, factor in (_parse(fleet, "slow", "NAME:FACTOR", text, _SLOWEST) for text in texts):
+    for name, factor in (_parse(fleet, "slow", text, ":", "FACTOR", _SLOWEST) for text in texts):
         if name in slow:
             raise ConfigError(f"--slow names {name} twice. Remove one of the two.")
         slow[name] = factor
     return slow
 
 
-def _parse(fleet: Fleet, option: str, form: str, text: str, most: int) -> tuple[str, float]:
-    """The node and the number in an option's value. The number may be from 1 to `most`."""
-    if not (match := re.fullmatch(_PATTERNS[form], text)):
-        example = f"{fleet.names[0]}{form[4]}{min(8, most)}"
-        raise ConfigError(f"--{option} takes {form}, as in {example}, not {text!r}.")
+def _injection(fleet: Fleet, action: Action, text: str) -> Injection:
+    name, round_ = _parse(fleet, action, text, "@", "ROUND", fleet.training.rounds)
+    return Injection(action, name, int(round_))
+
+
+def _parse(
+    fleet: Fleet, option: str, text: str, sign: str, noun: str, most: int
+) -> tuple[str, float]:
+    """The node before the `sign` in an option's value, and the number from 1 to `most` after it."""
+    if not (match := re.fullmatch(rf"(\S+?)\s*{sign}\s*{_NUMBERS[noun]}", text.strip())):
+        example = f"{fleet.names[0]}{sign}{min(8, most)}"
+        raise ConfigError(f"--{option} takes NAME{sign}{noun}, as in {example}, not {text!r}.")
     if not (name := {each.lower(): each for each in fleet.names}.get(match[1].lower())):
         hint = suggestion(match[1], fleet.names[:50])
         raise ConfigError(f"--{option} {text}: there is no node {match[1]!r}. {hint}")
     if not 1 <= float(match[2]) <= most:
-        raise ConfigError(f"--{option} {text}: the {form[5:].lower()} must be from 1 to {most:,}.")
+        raise ConfigError(f"--{option} {text}: the {noun.lower()} must be from 1 to {most:,}.")
     return name, float(match[2])
 
 
 def _require_survivors(fleet: Fleet, left: set[str], stopped: str) -> None:
     """Refuses a stop after which the nodes that are left could not go on."""
-    names, needed = fleet.names, fleet.min_nodes
-    is_mesh, aggregators = fleet.training.algorithm == MESH, fleet.file.fleet.aggregators
-    if is_mesh and aggregators and left.isdisjoint(aggregators):
+    names, needed, aggregators = fleet.names, fleet.min_nodes, fleet.file.fleet.aggregators
+    if fleet.training.algorithm == MESH and aggregators and left.isdisjoint(aggregators):
         raise ConfigError(
             f"--stop {stopped} would leave no node that may aggregate. Name another one in "
             "fleet.aggregators."
         )
-    weights = {} if fleet.bridged else fleet.topology.weights
-    planned = {pair(names[a], names[b]): weight for (a, b), weight in weights.items()}
-    parts = groups(left, links_among(left, planned, bridge=False))
-    if not fleet.bridged and (cut_off := sorted(parts, key=len)[:-1]):
-        raise ConfigError(
-            f"--stop {stopped} would cut off {min(cut_off[0])}, as an edge list is never bridged. "
-            "Add an edge, or stop that node first."
-        )
+    if not fleet.bridged:
+        planned = {pair(names[a], names[b]): w for (a, b), w in fleet.topology.weights.items()}
+        parts = sorted(groups(left, links_among(left, planned, bridge=False)), key=len)
+        if parts[1:]:
+            raise ConfigError(
+                f"--stop {stopped} would cut off {min(parts[0])}, as an edge list is never "
+                "bridged. Add an edge, or stop that node first."
+            )
     if len(left) < needed:
         lower = f", or add --set fleet.min-nodes={len(left)}" if left else ""
         raise ConfigError(

@@ -40,8 +40,7 @@ class Placement:
         self._available = available_memory()
         cores = usable_cores()
         self._fewest = self._most = min(self._nodes, asked or cores)
-        own_code = not fleet.task.built_in
-        if not asked and own_code and self._nodes <= OWN_PROCESS_NODES:
+        if not asked and not fleet.task.built_in and self._nodes <= OWN_PROCESS_NODES:
             self._most = self._nodes
         self.threads = max(1, cores // self._most)
         self.at_once = min(self._fewest, cores)  # these start before anything is measured

@@ -12,7 +12,6 @@ from beer_flwr.fleet.storage import tensor_bytes, writing
 from beer_flwr.report.averages import mean_model
 from beer_flwr.report.metrics_log import evaluation_rounds
 
-INITIAL = 0
 FINAL = sys.maxsize  # stands for each node's last round, whichever that is
 MEAN = "mean of all"  # no node can have this name
 

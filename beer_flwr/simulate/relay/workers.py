@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import IO, Any, Self, cast
+from typing import IO, Any, cast
 
 from beer_flwr.errors import BeerError
 from beer_flwr.simulate.relay.worker import Message, kill_descendants, read_messages
@@ -77,7 +77,7 @@ class Worker:
 
 
 class Workers:
-    """All workers of a run, as a context manager that kills them at its end."""
+    """All workers of a run."""
 
     def __init__(self, threads_each: int, show: Show) -> None:
         self.nodes: dict[str, Worker] = {}  # the worker of each node, in the fleet's order
@@ -85,10 +85,8 @@ class Workers:
         self._workers: list[Worker] = []
         self._events: SimpleQueue[Message] = SimpleQueue()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
+        """Kills them, with all that they have started."""
         for worker in self._workers:
             if worker.process.poll() is None:
                 kill_descendants(worker.process.pid)
@@ -130,9 +128,8 @@ class Workers:
 
     def drain(self) -> list[Message]:
         """After a failure: ends the nodes' workers, and returns the events that they still held."""
-        workers = set(self.nodes.values())
-        for worker in workers:
+        for worker in self.nodes.values():
             worker.close()
-        for worker in workers:
+        for worker in set(self.nodes.values()):
             worker.reader.join(_DRAIN_SECONDS)
         return [self._events.get() for _ in range(self._events.qsize())]

@@ -2,20 +2,20 @@
 
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from beer_flwr.core.layout import Array, Role
+from beer_flwr.core.layout import Array, Model, Role
 from beer_flwr.errors import BeerError
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.report.averages import mean_model
 from beer_flwr.report.metrics_log import evaluation_rounds
 from beer_flwr.report.rows import ErrorTerms, Evaluation, Graph, Metrics, Start
 from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary
-from beer_flwr.simulate.conclusion import has_batch_norm
+from beer_flwr.simulate.conclusion import INITIAL, Scores, has_batch_norm
 from beer_flwr.simulate.observer import Observer
 from beer_flwr.simulate.recorder import Recorder
 from beer_flwr.simulate.vector.objectives import row
@@ -44,8 +44,7 @@ def run_with_vectors(
         graph=None if simulation.server else Graph.of(fleet),
     )
     due = set(evaluation_rounds(recipe.rounds, recipe.last_round, evaluations))
-    sample = np.linspace(0, count - 1, min(count, _SAMPLE)).round().astype(int).tolist()
-    evidence, data, seconds = _Evidence(simulation, sample), simulation.objectives.census(), 0.0
+    evaluator, data, seconds = _Evaluator(simulation), simulation.objectives.census(), 0.0
     with Recorder(fleet, folder, observer, start) as recorder:
         for round_ in range(1, recipe.last_round + 1):
             began = time.perf_counter()
@@ -55,11 +54,8 @@ def run_with_vectors(
             means = (int(total.sum()) / count for total in totals)
             recorder.nodes_stepped(round_, loss, simulation.objectives.node_losses, *means)
             if round_ in due:
-                nodes = range(count) if round_ == recipe.last_round else sample
-                mean, own = _evaluate(simulation, nodes)
-                recorder.add(Evaluation.of(round_, mean, own))
-                if round_ == recipe.rounds:
-                    evidence.trained = {fleet.names[i]: m for i, m in zip(nodes, own, strict=True)}
+                mean, own = evaluator.evaluate(round_)
+                recorder.add(Evaluation.of(round_, mean, [*own.values()]))
                 with np.errstate(over="ignore", invalid="ignore"):
                     if errors := simulation.algorithm.errors():
                         recorder.add(ErrorTerms.model_validate({"round": round_, **errors}))
@@ -68,48 +64,55 @@ def run_with_vectors(
         folder.write_model(mean_model(_saved_models(simulation, folder), weights)[0])
         vectors = ({"x": x, "b": b} for x, b in zip(models.x, models.buffers, strict=True))
         return recorder.conclude(
-            [NodeSummary(metrics=own[i], **simulation.result(i), **data[i]) for i in range(count)],
+            [
+                NodeSummary(metrics=own[name], **simulation.result(i), **data[i])
+                for i, name in enumerate(fleet.names)
+            ],
             mean,
-            evidence,
+            evaluator,
             seconds=seconds,
             disagreement=mean_model(vectors, weights)[1],
         )
 
 
-class _Evidence:
-    """The verdict's evaluations, on a sample of the nodes. A task that fails here gives none."""
+class _Evaluator:
+    """Evaluates a sample of the nodes. A task that fails in the verdict's extra evaluations only
+    leaves the verdict without them."""
 
-    def __init__(self, simulation: Simulation, sample: list[int]) -> None:
-        self._simulation, self._sample = simulation, sample
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation, self._objectives = simulation, simulation.objectives
+        self._names, count = simulation.fleet.names, len(simulation.fleet.names)
+        self._sample = np.linspace(0, count - 1, min(count, _SAMPLE)).round().astype(int).tolist()
         self._initial = row(simulation.models, 0).copy()
-        self.trained: dict[str, Metrics] = {}
+        self._scores: dict[int, Scores] = {}
 
-    def before_closing(self) -> dict[str, Metrics]:
-        return self.trained
+    def evaluate(self, round_: int) -> Scores:
+        """The metrics of the present models, which are those of this round."""
+        run = self._simulation
+        nodes = range(len(self._names)) if round_ == run.recipe.last_round else self._sample
+        mean = self._objectives.judge(run.mean_model(), nodes)
+        if (run.server or run.recipe.mesh) and self._objectives.shared_evaluation:
+            self._scores[round_] = mean, {self._names[i]: mean for i in nodes}
+        else:
+            self._scores[round_] = mean, self._own_metrics(run.models, nodes)
+        return self._scores[round_]
 
-    def at_the_start(self) -> Metrics:
-        with suppress(BeerError):
-            return self._simulation.objectives.judge(self._initial, self._sample)
-        return {}
+    def scores(self, round_: int) -> Scores:
+        if round_ == INITIAL and round_ not in self._scores:
+            with suppress(BeerError):
+                self._scores[round_] = self._objectives.judge(self._initial, self._sample), {}
+        return self._scores.get(round_, ({}, {}))
 
     def with_own_statistics(self, batches: int) -> dict[str, Metrics]:
-        simulation, objectives = self._simulation, self._simulation.objectives
-        if has_batch_norm(simulation.layout):
-            models = replace(simulation.models, buffers=simulation.models.buffers.copy())
+        if has_batch_norm((run := self._simulation).layout):
+            models = replace(run.models, buffers=run.models.buffers.copy())
             with suppress(BeerError):
-                objectives.gradients(models, LocalSteps(0, batches))
-                names = simulation.fleet.names
-                return {names[i]: objectives.evaluate(i, row(models, i)) for i in self._sample}
+                self._objectives.gradients(models, LocalSteps(0, batches))
+                return self._own_metrics(models, self._sample)
         return {}
 
-
-def _evaluate(simulation: Simulation, nodes: Sequence[int]) -> tuple[Metrics, list[Metrics]]:
-    """These nodes' metrics of the mean model, averaged, and each one's of its own model."""
-    objectives = simulation.objectives
-    mean = objectives.judge(simulation.mean_model(), nodes)
-    if (simulation.server or simulation.recipe.mesh) and objectives.shared_evaluation:
-        return mean, [mean] * len(nodes)
-    return mean, [objectives.evaluate(index, row(simulation.models, index)) for index in nodes]
+    def _own_metrics(self, models: Model, nodes: Iterable[int]) -> dict[str, Metrics]:
+        return {self._names[i]: self._objectives.evaluate(i, row(models, i)) for i in nodes}
 
 
 def _saved_models(simulation: Simulation, folder: RunFolder) -> Iterator[dict[str, Array]]:

@@ -1,5 +1,7 @@
 """How much memory a run will take, known before most of it is taken."""
 
+from collections.abc import Callable
+
 import psutil
 
 from beer_flwr.core.compressors import Compressor, make_codec
@@ -24,24 +26,23 @@ def array_bytes(recipe: Recipe, layout: Layout, topology: Topology) -> int:
     return topology.nodes * node + (0 if recipe.mesh else 2 * len(topology.edges) * link)
 
 
-class Budget:
-    """Made once the first task exists, with whatever data all tasks share."""
+def memory_check(recipe: Recipe, layout: Layout, topology: Topology) -> Callable[[int], None]:
+    """A function of the number of tasks made so far. It raises unless the arrays fit, and the
+    remaining tasks if they are like those. Make it after the first task, which loads shared data.
+    """
+    arrays, process = array_bytes(recipe, layout, topology), psutil.Process()
+    edges = "" if recipe.mesh else f" and {len(topology.edges):,} edges"
+    before = process.memory_info().rss
 
-    def __init__(self, recipe: Recipe, layout: Layout, topology: Topology) -> None:
-        self._arrays = array_bytes(recipe, layout, topology)
-        self._nodes = topology.nodes
-        edges = "" if recipe.mesh else f" and {len(topology.edges):,} edges"
-        self._what = f"{topology.nodes:,} nodes{edges} with {layout.size():,} parameters"
-        self._process = psutil.Process()
-        self._start = self._process.memory_info().rss
+    def check(tasks: int) -> None:
+        grown = max(0, process.memory_info().rss - before - _NOISE_BYTES)
+        remaining = grown / max(1, tasks - 1) * (topology.nodes - tasks)
+        require_memory(
+            arrays + remaining,
+            f"{topology.nodes:,} nodes{edges} with {layout.size():,} parameters",
+            "Most of that is the tasks' own: use fewer nodes, or let them share their data."
+            if remaining > arrays
+            else "Use fewer nodes, a sparser graph or a smaller model.",
+        )
 
-    def check(self, tasks: int) -> None:
-        """Raises unless the arrays fit, and the remaining tasks if they are like those so far."""
-        grown = max(0, self._process.memory_info().rss - self._start - _NOISE_BYTES)
-        remaining = grown / max(1, tasks - 1) * (self._nodes - tasks)
-        advice = "Use fewer nodes, a sparser graph or a smaller model."
-        if remaining > self._arrays:
-            advice = (
-                "Most of that is the tasks' own: use fewer nodes, or let them share their data."
-            )
-        require_memory(self._arrays + remaining, self._what, advice)
+    return check

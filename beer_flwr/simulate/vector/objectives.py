@@ -47,9 +47,6 @@ class Objectives:
         self.first.initial = simulated_start(fleet, self.first.layout, self.first.initial)
         self.shared_evaluation = self.first.offers("shared_evaluation", "evaluate")
         self.all = [self.first]
-        # The nodes that need a call before and after each round. In a large fleet the calls add up.
-        self._beginning: list[int] = []
-        self._ending: list[int] = []
         self._stacked: StackedObjective | None = None
         self.weights: Array = np.ones(len(fleet.names))  # what each node counts for now
         self._losses: list[float] = []
@@ -66,9 +63,6 @@ class Objectives:
             objective.layout, objective.initial = self.first.layout, self.first.initial
             self.all.append(objective)
         check_memory(len(self.all))
-        every = [*enumerate(self.all)]
-        self._beginning = [i for i, o in every if o.ledger or hasattr(o.task, "begin_round")]
-        self._ending = [i for i, o in every if hasattr(o.task, "end_round")]
         with self._common:
             self._stacked = StackedObjective.of(self.all)
 
@@ -100,14 +94,16 @@ class Objectives:
                 objective.prepare(recipe)
 
     def begin_round(self, number: int) -> None:
-        for index in self._beginning:
-            with self._generators_of(index):
-                self.all[index].begin_round(number)
+        for index, objective in enumerate(self.all):
+            if objective.ledger or hasattr(objective.task, "begin_round"):
+                with self._generators_of(index):
+                    objective.begin_round(number)
 
     def end_round(self, recipe: Recipe, number: int, models: Model) -> None:
-        for index in self._ending:
-            with self._generators_of(index):
-                self.all[index].end_round(recipe, number, row(models, index))
+        for index, objective in enumerate(self.all):
+            if hasattr(objective.task, "end_round"):
+                with self._generators_of(index):
+                    objective.end_round(recipe, number, row(models, index))
 
     def gradients(self, models: Model, steps: LocalSteps) -> Vector:
         if self._stacked:

@@ -14,7 +14,7 @@ from beer_flwr.fleet.schema import BASELINE_KEYS
 from beer_flwr.report.health import Health
 from beer_flwr.simulate.vector.algorithms import IMPLEMENTATIONS
 from beer_flwr.simulate.vector.base import Setup, mean_of
-from beer_flwr.simulate.vector.memory import Budget
+from beer_flwr.simulate.vector.memory import memory_check
 from beer_flwr.simulate.vector.objectives import Objectives
 from beer_flwr.simulate.vector.traffic import Traffic
 from beer_flwr.tasks.stacked import NodeDivergedError
@@ -34,7 +34,7 @@ class Simulation:
             preferences = self.objectives.preferences
             return resolve(training, preferences, topology.nodes, topology.spectrum, layout)
 
-        self.objectives.make_the_rest(Budget(resolved(), layout, topology).check)
+        self.objectives.make_the_rest(memory_check(resolved(), layout, topology))
         self.recipe = recipe = resolved()  # now that every node has had its say
         self.objectives.prepare(recipe)
         require_examples(self.objectives.weigh(recipe))
