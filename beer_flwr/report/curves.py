@@ -1,7 +1,7 @@
 """The charts of a report, made from the histories of runs."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
@@ -13,15 +13,12 @@ from beer_flwr.report.history import Axis, History
 from beer_flwr.report.metrics_log import evaluation_rounds
 from beer_flwr.report.plots import GREY, Chart, Line
 from beer_flwr.report.rows import metric_names
-from beer_flwr.report.traffic import fedavg_curve
-
-Curve = Callable[[History], Mapping[int, float | None]]
-"""Picks one quantity out of a run, by round."""
 
 Runs = Mapping[str, Sequence[History]]
 """The repeats of each run of a comparison, by its label."""
 
 MAX_METRICS = 6
+_SMOOTHED = "smoothed loss"  # It stands beside the tags of `History.scalars`.
 _MAX_MARKS = 30
 _AXES: dict[Axis, str] = {
     "round": "round",
@@ -36,12 +33,7 @@ _ERRORS = {
 }
 
 
-def tagged(tag: str) -> Curve:
-    """The curve with this tag in `History.scalars`."""
-    return lambda history: history.scalars.get(tag, {})
-
-
-def smoothed_loss(history: History) -> dict[int, float | None]:
+def smoothed_loss(history: History) -> dict[int, float]:
     """The training loss as means over stretches of rounds, so that several lines stay apart."""
     ends = evaluation_rounds(history.start.rounds, history.start.rounds, count=60)
     losses = history.scalars.get("training/loss", {})
@@ -61,11 +53,6 @@ def compared_metrics(runs: Runs) -> list[str]:
     return metric_names(rows)[:MAX_METRICS]
 
 
-def closing_shows(history: History) -> bool:
-    """Whether closing took enough of the rounds to be seen in a chart."""
-    return history.round > 1.01 * history.start.rounds
-
-
 def learning_charts(history: History) -> list[Chart]:
     """A chart for each metric of a run, and one for its training loss."""
     charts = []
@@ -74,18 +61,18 @@ def learning_charts(history: History) -> list[Chart]:
         worst = worst_end(metric)
         ends = {"worst": worst} if worst else {"lowest": "lowest", "highest": "highest"}
         others = [
-            replace(_line(f"{name} node", [history], tagged(f"{end}_node/{metric}")), dash=1)
+            replace(_line(f"{name} node", [history], f"{end}_node/{metric}"), dash=1)
             for name, end in ends.items()
             if history.nodes_differ
         ]
-        mean = _line("mean model" if others else "", [history], tagged(f"evaluation/{metric}"))
+        mean = _line("mean model" if others else "", [history], f"evaluation/{metric}")
         charts.append(_chart(metric, [mean, *others]))
 
     low, high = (
-        _line("range over the nodes", [history], tagged(f"training/{end}_node_loss"))
+        _line("range over the nodes", [history], f"training/{end}_node_loss")
         for end in ("lowest", "highest")
     )
-    losses = [_line("mean" if np.size(low.x) else "", [history], tagged("training/loss"))]
+    losses = [_line("mean" if np.size(low.x) else "", [history], "training/loss")]
     if np.size(low.x):
         losses.append(replace(low, y=np.full_like(low.y, np.nan), band=(low.y, high.y), colour=0))
     charts.append(_chart("Training loss", losses))
@@ -95,9 +82,9 @@ def learning_charts(history: History) -> list[Chart]:
 def traffic_chart(history: History) -> Chart:
     """A node's bytes so far, beside FedAvg's."""
     lines = [
-        _line("sent", [history], tagged("bytes/sent")),
-        replace(_line("received", [history], tagged("bytes/received")), colour=2),
-        replace(_line("FedAvg, each way", [history], fedavg_curve), colour=GREY, dash=1),
+        _line("sent", [history], "bytes/sent"),
+        replace(_line("received", [history], "bytes/received"), colour=2),
+        replace(_line("FedAvg, each way", [history], "bytes/fedavg"), colour=GREY, dash=1),
     ]
     ends = [float(np.max(each.y, initial=0)) for each in lines]
     far_apart = max(ends) > 10 * min(ends) > 0
@@ -114,33 +101,33 @@ def traffic_chart(history: History) -> Chart:
 def comparison_charts(runs: Runs) -> list[Chart]:
     """A chart for each metric and one for the training loss, with a line for each label."""
     metrics = compared_metrics(runs)
-    curves = {f"{metric} of the mean model": tagged(f"evaluation/{metric}") for metric in metrics}
+    tags = {f"{metric} of the mean model": f"evaluation/{metric}" for metric in metrics}
     apart = any(history.nodes_differ for repeats in runs.values() for history in repeats)
     if apart and (ranked := ranking_metric(metrics)):
-        curves[f"{ranked} of the worst node"] = tagged(f"{worst_end(ranked)}_node/{ranked}")
-    curves["Training loss, smoothed"] = smoothed_loss
-    return _not_empty(comparison_chart(title, runs, curve) for title, curve in curves.items())
+        tags[f"{ranked} of the worst node"] = f"{worst_end(ranked)}_node/{ranked}"
+    tags["Training loss, smoothed"] = _SMOOTHED
+    return _not_empty(comparison_chart(title, runs, tag) for title, tag in tags.items())
 
 
 def cost_charts(runs: Runs) -> list[Chart]:
     """The metric that ranks the runs, against the bytes sent and against those received."""
     metrics = compared_metrics(runs)
     title = ranking_metric(metrics) or next(iter(metrics), "Training loss")
-    curve = tagged(f"evaluation/{title}") if metrics else smoothed_loss
+    tag = f"evaluation/{title}" if metrics else _SMOOTHED
     ways: dict[str, Axis] = {"upload": "bytes_sent", "download": "bytes_received"}
-    return _not_empty(comparison_chart(f"{title} by {w}", runs, curve, ways[w]) for w in ways)
+    return _not_empty(comparison_chart(f"{title} by {w}", runs, tag, ways[w]) for w in ways)
 
 
 def error_charts(runs: Runs) -> list[Chart]:
     """A chart for each error term of BEER's proof that the runs have recorded."""
     return _not_empty(
-        comparison_chart(title, runs, tagged(f"errors/{term}")) for term, title in _ERRORS.items()
+        comparison_chart(title, runs, f"errors/{term}") for term, title in _ERRORS.items()
     )
 
 
-def comparison_chart(title: str, runs: Runs, curve: Curve, axis: Axis = "round") -> Chart:
+def comparison_chart(title: str, runs: Runs, tag: str, axis: Axis = "round") -> Chart:
     """A line for each label. A run that diverged leaves the chart, and does not squash the rest."""
-    lines = {label: _line(label, repeats, curve, axis) for label, repeats in runs.items()}
+    lines = {label: _line(label, repeats, tag, axis) for label, repeats in runs.items()}
     sound = [lines[label] for label in runs if representative(runs[label])[0].outcome != "diverged"]
     chart, values = _chart(title, sound or [*lines.values()], axis), _finite(sound)
     if len(sound) < len(lines) and values.size and (spread := np.ptp(values)):
@@ -153,11 +140,11 @@ def comparison_chart(title: str, runs: Runs, curve: Curve, axis: Axis = "round")
     return replace(chart, lines=[*lines.values()], log_x=far_apart)
 
 
-def _line(label: str, repeats: Sequence[History], curve: Curve, axis: Axis = "round") -> Line:
+def _line(label: str, repeats: Sequence[History], tag: str, axis: Axis = "round") -> Line:
     """The mean and the range of the repeats, in the rounds that they all have."""
     repeats = representative(repeats)
-    curves = [curve(history) for history in repeats]
-    rounds = [r for r in curves[0] if all(each.get(r) is not None for each in curves)]
+    curves = [smoothed_loss(h) if tag == _SMOOTHED else h.scalars.get(tag, {}) for h in repeats]
+    rounds = [r for r in curves[0] if all(r in each for each in curves)]
     y = np.array([[each[r] for r in rounds] for each in curves], np.float64)
     x = np.mean([history.along(axis, rounds) for history in repeats], axis=0)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -174,13 +161,12 @@ def _chart(title: str, lines: Sequence[Line], axis: Axis = "round") -> Chart:
 
 
 def _with_events(chart: Chart, history: History) -> Chart:
-    """The chart with marks for the run's faults, its changes of schedule and its closing."""
+    """The chart with marks for the run's faults and its changes of schedule."""
     faults = sorted({fault.round for fault in history.faults if fault.what != "relinked"})
     return replace(
         chart,
         marks=faults if len(faults) <= _MAX_MARKS else [],
         changes=[row.round for row in history.schedules[1:][-_MAX_MARKS:]],
-        shaded=(history.start.rounds, history.round) if closing_shows(history) else None,
     )
 
 

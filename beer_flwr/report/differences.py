@@ -9,7 +9,7 @@ from statistics import fmean, median
 import numpy as np
 
 from beer_flwr.report.run_folder import NodeSummary
-from beer_flwr.report.tables import MAX_NODE_ROWS, number
+from beer_flwr.report.tables import MAX_NODE_ROWS, number, shares
 
 _MAX_COLUMNS = 100
 
@@ -61,7 +61,7 @@ def differences(nodes: Sequence[NodeSummary]) -> Differences | None:
         [node.labels.get(label, 0) / (sum(node.labels.values()) or 1) for label in labels]
         for node in shown
     ]
-    bars = _bars([node.examples for node in shown]), _bars([node.loss for node in shown])
+    bars = shares([node.examples for node in shown]), shares([node.loss for node in shown])
     return Differences(findings, shown, labels, mixes, *bars)
 
 
@@ -87,11 +87,6 @@ def _evenly(nodes: Sequence[NodeSummary]) -> list[NodeSummary]:
     ranked = sorted(nodes, key=lambda node: -max(_finite([node.loss]), default=-math.inf))
     places = np.linspace(0, len(ranked) - 1, min(len(ranked), MAX_NODE_ROWS)).round()
     return [ranked[int(place)] for place in places]
-
-
-def _bars(values: Sequence[float | None]) -> list[float]:
-    sizes = [abs(sum(_finite([value]))) for value in values]
-    return [size / (max(sizes) or 1) for size in sizes]
 
 
 def _naturally(label: str) -> tuple[int, str]:

@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field
 
 from beer_flwr.errors import ConfigError
-from beer_flwr.fleet.storage import read_text
-from beer_flwr.report.history import parse
+from beer_flwr.report.history import read_json
 from beer_flwr.report.run_folder import COMPARISON_FILE, METRICS_FILE
 
 
@@ -21,16 +20,14 @@ class Comparison(BaseModel):
 
 def comparison_in(folder: Path) -> Comparison | None:
     """The folder's comparison, or None if it holds one run. Any other folder is a ConfigError."""
-    if (file := folder / COMPARISON_FILE).exists():
-        return parse(TypeAdapter(Comparison), read_text(file), str(file))
-    if (folder / METRICS_FILE).exists():
-        return None
+    comparison = read_json(Comparison, folder / COMPARISON_FILE)
+    if comparison or (folder / METRICS_FILE).exists():
+        return comparison
     if not folder.is_dir():
         hint = f"Did you mean {folder.parent}?" if folder.exists() else "Name a run's folder."
         raise ConfigError(f"{folder} is not a folder. {hint}")
-    inside = sorted(folder.glob(f"*/{METRICS_FILE}"))
     hint = "Name the --out folder of `beer simulate`, `beer compare` or `beer client`."
-    if inside:
+    if inside := sorted(folder.glob(f"*/{METRICS_FILE}")):
         hint = f"Did you mean a folder in it, such as {inside[-1].parent}?"
     raise ConfigError(f"{folder} holds no {METRICS_FILE} and no {COMPARISON_FILE}. {hint}")
 

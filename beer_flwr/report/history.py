@@ -27,6 +27,7 @@ from beer_flwr.report.rows import (
     Step,
 )
 from beer_flwr.report.run_folder import METRICS_FILE, SUMMARY_FILE, Summary
+from beer_flwr.report.verdict import fedavg_bytes
 
 Axis = Literal["round", "bytes_sent", "bytes_received"]
 Stored = TypeVar("Stored")
@@ -48,13 +49,8 @@ class History:
 
     @classmethod
     def load(cls, path: Path) -> "History":
-        rows = _read_rows(path / METRICS_FILE)
-        if not rows or not isinstance(rows[0], Start):
-            raise ConfigError(f"{path / METRICS_FILE} does not begin with the start of a run.")
-        start, rows = _latest_run(rows[0], rows[1:])
-        summary = None
-        if (file := path / SUMMARY_FILE).exists():
-            summary = parse(TypeAdapter(Summary), read_text(file), str(file))
+        start, rows = _latest_run(*_read_rows(path / METRICS_FILE))
+        summary = read_json(Summary, path / SUMMARY_FILE)
 
         def of(kind: type[Stored]) -> list[Stored]:
             """The rows of a kind, by round. Of a round that was taken twice, the later holds."""
@@ -108,7 +104,8 @@ class History:
             low, high = step.loss_range or (None, None)
             losses = {"loss": step.loss, "lowest_node_loss": low, "highest_node_loss": high}
             add(step.round, "training", losses)
-            add(step.round, "bytes", {"sent": step.bytes_sent, "received": step.bytes_received})
+            moved = {"sent": step.bytes_sent, "received": step.bytes_received}
+            add(step.round, "bytes", moved | {"fedavg": self.fedavg_bytes(step)})
         for row in self.evaluations:
             add(row.round, "evaluation", row.mean)
             add(row.round, "lowest_node", row.lowest)
@@ -117,6 +114,16 @@ class History:
             if terms.round <= self.start.rounds:  # Closing would add ten powers of ten.
                 add(terms.round, "errors", terms.model_dump(exclude={"kind", "round"}))
         return dict(curves)
+
+    def fedavg_bytes(self, step: Step) -> float:
+        """The mean that a node would have sent under FedAvg by this step, and received."""
+        if step.fedavg_bytes is not None:
+            return step.fedavg_bytes
+        start, trained = self.start, min(step.round, self.start.rounds)  # FedAvg has no closing.
+        missed = sum(max(0, trained - left) for left in self.departures) / max(1, start.nodes)
+        return fedavg_bytes(
+            start.parameters + start.buffers, max(0, trained - start.round - missed)
+        )
 
     @property
     def before_closing(self) -> Evaluation | None:
@@ -146,13 +153,18 @@ class History:
         return np.asarray(np.interp(np.asarray(rounds, np.float64), known, counts))
 
 
-def _read_rows(file: Path) -> list[Row]:
+def _read_rows(file: Path) -> tuple[Start, list[Row]]:
+    """The first row, and the others."""
     *lines, last = read_text(file).split("\n")
     with suppress(ValueError):  # A run that was killed may have written half of its last line.
         json.loads(last)
         lines.append(last)
-    numbered = enumerate(lines, 1)
-    return [parse(ROW, line, f"line {n} of {file}") for n, line in numbered if line.strip()]
+    rows = [
+        _parse(ROW, text, f"line {n} of {file}") for n, text in enumerate(lines, 1) if text.strip()
+    ]
+    if not rows or not isinstance(rows[0], Start):
+        raise ConfigError(f"{file} does not begin with the start of a run.")
+    return rows[0], rows[1:]
 
 
 def _latest_run(start: Start, rows: list[Row]) -> tuple[Start, list[Row]]:
@@ -180,17 +192,21 @@ def _latest_run(start: Start, rows: list[Row]) -> tuple[Start, list[Row]]:
     return start, joined
 
 
-def parse(adapter: TypeAdapter[Stored], text: str, where: str) -> Stored:
+def read_json(kind: type[Stored], file: Path) -> Stored | None:
+    """The file's content, or None if there is no such file."""
+    return _parse(TypeAdapter(kind), read_text(file), str(file)) if file.exists() else None
+
+
+def _parse(adapter: TypeAdapter[Stored], text: str, where: str) -> Stored:
     """Validates JSON. The error names `where`, and tells a newer format from damage."""
     try:
         return adapter.validate_json(text)
     except ValidationError as error:
-        problems = error.errors()
-    for problem in problems:
-        if problem["loc"][-1:] == ("format",):
-            raise ConfigError(
-                f"{where} has format {problem['input']!r:.20}, which this version cannot read. "
-                "Upgrade beer-flwr."
-            )
-    key = ".".join(map(str, problems[0]["loc"]))
-    raise ConfigError(f"{where} is damaged: {f'{key}: ' if key else ''}{problems[0]['msg']:.200}.")
+        problem = min(error.errors(), key=lambda each: each["loc"][-1:] != ("format",))
+    if problem["loc"][-1:] == ("format",):
+        raise ConfigError(
+            f"{where} has format {problem['input']!r:.20}, which this version cannot read. "
+            "Upgrade beer-flwr."
+        )
+    key = ".".join(map(str, problem["loc"]))
+    raise ConfigError(f"{where} is damaged: {f'{key}: ' if key else ''}{problem['msg']:.200}.")

@@ -1,8 +1,7 @@
 """report.html: one page that needs no network, for a run or for a comparison of runs."""
 
-import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -10,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from beer_flwr.core.step.settings import MESH
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.storage import write_atomically, write_json
-from beer_flwr.report import curves, tables, traffic
+from beer_flwr.report import curves, tables
 from beer_flwr.report.differences import differences
 from beer_flwr.report.folders import Comparison, comparison_in
 from beer_flwr.report.graph_drawing import draw_graph
@@ -56,7 +55,6 @@ def rebuild(folder: Path, track: Track = untracked) -> Path:
 def write_report(folder: Path) -> Path:
     """Writes the page of the run in `folder`, from its metrics and, if it has one, its summary."""
     history = History.load(folder)
-    alone = {"": [history]}
     return _write(
         folder,
         "run.html",
@@ -64,13 +62,12 @@ def write_report(folder: Path) -> Path:
         start=history.start,
         figures=tables.key_figures(history),
         charts=curves.learning_charts(history),
-        closing_shows=curves.closing_shows(history),
         uncharted=len(metric_names(history.evaluations)[curves.MAX_METRICS :]),
         schedules=tables.schedule_table(history),
-        bars=traffic.bars(history),
+        totals=tables.traffic_table(history) if history.steps else None,
         traffic=curves.traffic_chart(history),
         differences=differences(history.summary.nodes) if history.summary else None,
-        errors=curves.error_charts(alone),
+        errors=curves.error_charts({"": [history]}),
         lanes=_lanes(history.faults),
         faults=tables.fault_table(history),
         troubled={fault.node for fault in history.faults if fault.what != "relinked"},
@@ -79,19 +76,13 @@ def write_report(folder: Path) -> Path:
     )
 
 
-def write_comparison(
-    folder: Path, runs: Mapping[str, Sequence[Path | str]], notes: Sequence[str] = ()
-) -> Path:
+def write_comparison(folder: Path, runs: dict[str, list[str]], notes: Sequence[str] = ()) -> Path:
     """Writes comparison.json and the page, with one line in each chart for each label.
 
-    A label's run folders are absolute, or relative to `folder`. They are repeats, such as seeds,
-    and their mean is drawn with their range. `notes` are sentences to stand under the table.
+    A label's run folders are relative to `folder`. They are repeats, such as seeds, and their mean
+    is drawn with their range. `notes` are sentences to stand under the table.
     """
-    relative = {
-        label: [Path(os.path.relpath(folder / path, folder)).as_posix() for path in paths]
-        for label, paths in runs.items()
-    }
-    write_json(folder / COMPARISON_FILE, Comparison(runs=relative, notes=list(notes)))
+    write_json(folder / COMPARISON_FILE, Comparison(runs=runs, notes=list(notes)))
     return rebuild(folder)
 
 

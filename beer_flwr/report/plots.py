@@ -64,7 +64,6 @@ class Chart:
     y_limits: tuple[float | None, float | None] | None = None
     marks: Sequence[float] = ()  # faults, as positions along x
     changes: Sequence[float] = ()  # of the schedule, likewise
-    shaded: tuple[float, float] | None = None  # the closing rounds
 
 
 def save_figure(path: Path, charts: Sequence[Chart], *, columns: int = 3) -> None:
@@ -165,8 +164,6 @@ def draw(axes: Axes, chart: Chart) -> None:
         axes.axvline(mark, color=ALARM, linewidth=0.8, linestyle="dotted")
     for change in chart.changes:
         axes.axvline(change, color=INK, linewidth=0.8, linestyle="dashed")
-    if chart.shaded:
-        axes.axvspan(*chart.shaded, color=INK, alpha=0.08, linewidth=0)
 
     axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
     drawn = [np.asarray(line.x)[np.isfinite(drawable(line.y))] for line in chart.lines]
@@ -194,11 +191,7 @@ def draw(axes: Axes, chart: Chart) -> None:
 def _plain_log_labels(axis: Axis, multiples: tuple[int, ...]) -> None:
     """Labels a log axis in plain text. Over a short range it ticks these multiples of 10^n."""
     low, high = axis.get_view_interval()
+    wide = LogLocator(subs=multiples) if high < 100 * low else LogLocator(numticks=7)
+    axis.set_major_locator(MaxNLocator(5) if high < 8 * low else wide)
     axis.set_minor_locator(NullLocator())
-    if high < 8 * low:
-        axis.set_major_locator(MaxNLocator(5))
-    elif high < 100 * low:
-        axis.set_major_locator(LogLocator(subs=multiples))
-    else:
-        axis.set_major_locator(LogLocator(numticks=7))
     axis.set_major_formatter(lambda value, _: re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.4g}"))

@@ -26,6 +26,7 @@ _MAX_INCREASE = 1 << 40  # one absurd count must not use up a float's digits for
 
 Value = float | None
 Labels = TypeVar("Labels", bound=tuple[str, ...])
+Kind = type[GaugeMetricFamily | CounterMetricFamily]
 Reading = Callable[[pb.Report], Value]
 
 _COUNTERS: dict[str, tuple[str, Callable[[pb.Report], int]]] = {
@@ -112,22 +113,19 @@ class FleetMetrics:
         for key, (what, read) in _GAUGES.items():
             yield _by("node", f"node_{key}", what, each(read))
         for key, (what, count) in _COUNTERS.items():
-            family = CounterMetricFamily(f"beer_node_{key}", f"{what}.", labels=["node"])
-            for name, report in reports.items():
-                family.add_metric([name], count(report))
-            yield family
+            yield _by("node", f"node_{key}", what, each(count), CounterMetricFamily)
         own = {
             (name, key): report.evaluation.metrics.get(key)
             for name, report in reports.items()
             for key in self._metric_names[:_METRICS_FOR_EACH_NODE]
         }
-        yield _gauge("node_evaluation", "The node's held-out metrics", ["node", "metric"], own)
+        yield _family("node_evaluation", "The node's held-out metrics", ["node", "metric"], own)
 
 
 def _of_the_run(status: pb.StatusResponse) -> Iterator[Metric]:
     relay, state = status.relays[0], standing.run_state(status)
     names = {(relay, status.run, status.coordinator): 1}
-    yield _gauge("relay_info", "Who answers", ["relay", "run", "coordinator"], names)
+    yield _family("relay_info", "Who answers", ["relay", "run", "coordinator"], names)
     yield _one("relay_coordinating", "Whether this relay coordinates", relay == status.coordinator)
     yield _one("relay_peers", "Other relays that it is in touch with", len(status.relays) - 1)
     yield _one("relay_nodes", "Nodes connected to it", sum(n.relay == relay for n in status.nodes))
@@ -155,7 +153,7 @@ def _of_the_log(status: pb.StatusResponse) -> Iterator[Metric]:
         (name, "leader" if name == status.leader else "aggregator"): 1
         for name in aggregators[:MAX_LISTED_NODES]
     }
-    yield _gauge("node_role", "What the node does beside training", ["node", "role"], roles)
+    yield _family("node_role", "What the node does beside training", ["node", "role"], roles)
     yield _one("log_round", "The last round in this relay's copy of the log", log.head.round)
     yield _one("log_bytes", "The size of that copy, with its snapshot", status.log_bytes)
     snapshot = log.snapshot.round if log.HasField("snapshot") else None
@@ -173,16 +171,15 @@ def _of_the_fleet(status: pb.StatusResponse) -> Iterator[Metric]:
     sizes = {flag: len(names) for flag, names in flagged.items()}
     yield _by("flag", "flagged_nodes", "Nodes that need a look", sizes)
     named = {(n, flag): 1 for flag, names in flagged.items() for n in names[:MAX_LISTED_NODES]}
-    yield _gauge("node_flag", "Why the node needs a look", ["node", "flag"], named)
+    yield _family("node_flag", "Why the node needs a look", ["node", "flag"], named)
 
     for key, (what, read) in _GAUGES.items():
         # What a node has spent stays spent when it leaves.
         nodes = (node for node in status.nodes if node.member or key == "privacy_epsilon")
         values = [v for node in nodes if (v := read(node.report)) is not None and math.isfinite(v)]
-        if not values:
-            continue
-        spread = {"min": min(values), "median": median_low(values), "max": max(values)}
-        yield _by("stat", key, f"{what}, over the nodes", spread)
+        if values:
+            spread = {"min": min(values), "median": median_low(values), "max": max(values)}
+            yield _by("stat", key, f"{what}, over the nodes", spread)
 
 
 def _flagged(status: pb.StatusResponse) -> dict[str, list[str]]:
@@ -200,15 +197,24 @@ def _flagged(status: pb.StatusResponse) -> dict[str, list[str]]:
 
 
 def _one(name: str, what: str, value: Value) -> Metric:
-    return _gauge(name, what, [], {(): value})
+    return _family(name, what, [], {(): value})
 
 
-def _by(label: str, name: str, what: str, values: Mapping[str, Value]) -> Metric:
-    return _gauge(name, what, [label], {(key,): value for key, value in values.items()})
+def _by(
+    label: str, name: str, what: str, values: Mapping[str, Value], kind: Kind = GaugeMetricFamily
+) -> Metric:
+    return _family(name, what, [label], {(key,): value for key, value in values.items()}, kind)
 
 
-def _gauge(name: str, what: str, labels: list[str], values: Mapping[Labels, Value]) -> Metric:
-    family = GaugeMetricFamily(f"beer_{name}", f"{what}.", labels=labels)
+def _family(
+    name: str,
+    what: str,
+    labels: list[str],
+    values: Mapping[Labels, Value],
+    kind: Kind = GaugeMetricFamily,
+) -> Metric:
+    """A series for each value that is finite. The keys of `values` are those of the `labels`."""
+    family = kind(f"beer_{name}", f"{what}.", labels=labels)
     for key, value in values.items():
         if value is not None and math.isfinite(value):
             family.add_metric(key, float(value))

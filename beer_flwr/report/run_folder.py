@@ -100,7 +100,8 @@ class RunFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.discard_if_empty()
+        with suppress(OSError):  # It is not empty, or a failure must not be hidden.
+            self.path.rmdir()
 
     @classmethod
     def create(cls, path: Path | None) -> "RunFolder":
@@ -125,21 +126,14 @@ class RunFolder:
 
     def set_aside_other_runs(self, run: str) -> Path | None:
         """Moves results that are not of `run` into a new folder under `earlier/`, and names it."""
-        if self.summary_of(run):
-            return None
         results = [self.path / name for name in (MODEL_FILE, SUMMARY_FILE, REPORT_FILE)]
-        if not any(path.exists() for path in results[:2]):
+        if self.summary_of(run) or not any(path.exists() for path in results[:2]):
             return None
         aside = _new_folder(self.path / "earlier")
         with writing(aside):
             for path in filter(Path.exists, results):
                 path.rename(aside / path.name)
         return aside
-
-    def discard_if_empty(self) -> None:
-        """Removes the folder if it is empty. It never raises, since it follows a failure."""
-        with suppress(OSError):
-            self.path.rmdir()
 
     def model_path(self, node: str | None = None) -> Path:
         return (self.path / "nodes" / node if node else self.path) / MODEL_FILE

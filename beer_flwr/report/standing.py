@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from beer_flwr.report.verdict import fleet_traffic
+from beer_flwr.report.verdict import bytes_by_role
 from beer_flwr.wire import beer_pb2 as pb
 
 RUN_STATES = ("starting", "training", "paused", "ended")
@@ -79,11 +79,7 @@ def traffic(status: pb.StatusResponse) -> dict[str, tuple[int, int]] | None:
         [(r.bytes_sent, r.bytes_received) for role, r in reports if role == kind and r.bytes_sent]
         for kind in (False, True)
     )
-    moved = members and aggregators and fleet_traffic(members, aggregators, rounds=0, values=0)
-    if not (moved and moved.aggregator and moved.mean):
-        return None
-    member = round(moved.sent), round(moved.received)
-    return {"member": member, "aggregator": moved.aggregator, "mean": moved.mean}
+    return bytes_by_role(members, aggregators) or None
 
 
 def final_models(status: pb.StatusResponse) -> list[list[str]]:

@@ -12,6 +12,7 @@ from beer_flwr.report.curves import Runs, compared_metrics, representative
 from beer_flwr.report.history import History
 from beer_flwr.report.rows import Evaluation, metric_names
 from beer_flwr.report.traffic import fedavg_so_far
+from beer_flwr.report.verdict import beside_fedavg
 from beer_flwr.text import size, some
 
 MAX_NODE_ROWS = 32
@@ -28,6 +29,7 @@ class Table:
     headers: list[str]
     rows: list[list[str]]
     note: str = ""
+    bars: Sequence[float] = ()  # for each row, the length of a bar after its first cell
 
 
 def number(value: object) -> str:
@@ -50,11 +52,8 @@ def number(value: object) -> str:
 
 def key_figures(history: History) -> list[tuple[str, str, str]]:
     """The figures at the top of a run's page. Each is a title, a value and a remark."""
-    start, summary, trained = (
-        history.start,
-        history.summary,
-        min(history.round, history.start.rounds),
-    )
+    start, summary = history.start, history.summary
+    trained = min(history.round, start.rounds)
     figures = [
         (metric, number(last.mean[metric]), _remark(history, last, metric))
         for last in history.evaluations[-1:]
@@ -89,6 +88,32 @@ def _remark(history: History, last: Evaluation, metric: str) -> str:
     if worst_end(metric):
         return f"worst node {number(own.worst(metric))}{when}"
     return f"nodes {number(own.lowest[metric])} to {number(own.highest[metric])}{when}"
+
+
+def shares(values: Sequence[float | None]) -> list[float]:
+    """Each value's size as a share of the largest, for bars. One that is not finite has none."""
+    sizes = [abs(value) if value and math.isfinite(value) else 0 for value in values]
+    return [each / (max(sizes) or 1) for each in sizes]
+
+
+def traffic_table(history: History) -> Table:
+    """A node's bytes, the fleet's if there is one, and their ratio to FedAvg's."""
+    fedavg, nodes = fedavg_so_far(history), history.start.nodes
+    counts = [*history.traffic, fedavg]
+    ratios = [beside_fedavg(count, fedavg) if count and fedavg else "" for count in counts[:2]]
+    columns = {"a node": 1, "the fleet": nodes} if nodes > 1 else {"": 1}
+    rows = [
+        [label, *(size(count * times) for times in columns.values()), ratio]
+        for label, count, ratio in zip(
+            ("sent", "received", "FedAvg, each way"), counts, [*ratios, ""], strict=True
+        )
+    ]
+    note = (
+        "Under FedAvg, every node uploads and downloads the whole model in each round. "
+        "This compares equal numbers of rounds, not equal accuracy."
+    )
+    left = " Nodes that left early count until they left, for FedAvg too."
+    return Table(["", *columns, ""], rows, note + left * bool(history.departures), shares(counts))
 
 
 def node_table(history: History) -> Table | None:

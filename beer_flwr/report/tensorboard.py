@@ -1,8 +1,8 @@
 """The curves of a run folder or a comparison as TensorBoard's event files."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from itertools import groupby
 from pathlib import Path
 from time import sleep, time, time_ns
 
@@ -11,7 +11,6 @@ from beer_flwr.fleet.storage import require_writable, writing
 from beer_flwr.report.folders import run_folders
 from beer_flwr.report.history import History
 from beer_flwr.report.run_folder import COMPARISON_FILE, METRICS_FILE
-from beer_flwr.report.traffic import fedavg_curve
 from beer_flwr.text import Track, untracked
 
 try:
@@ -44,15 +43,14 @@ def follow(folder: Path, logs: Path, say: Callable[[str], object]) -> None:
     if folder.is_file() or (not _begun(folder) and any(folder.glob(f"*/{METRICS_FILE}"))):
         run_folders(folder)  # It raises with a hint, unless this is a comparison.
     say(f"Following {folder}, until its run ends." + " It has not begun." * (not _begun(folder)))
-    written: defaultdict[Path, dict[Path, _Points]] = defaultdict(dict)
+    written: dict[Path, _Points] = {}
     ended: set[Path] = set()
     while True:
         compared = (folder / COMPARISON_FILE).exists()
         for path in set(run_folders(folder) if compared else _begun(folder)) - ended:
-            _update(logs, history := History.load(path), written[path])
+            _update(logs, history := History.load(path), written)
             if history.end:
                 ended.add(path)
-                del written[path]
         if compared or folder in ended:
             return
         sleep(_POLL_SECONDS)
@@ -84,24 +82,19 @@ def _update(logs: Path, history: History, written: dict[Path, _Points]) -> None:
                 earlier.unlink()
             files, known = [folder / _FILE.format(time_ns())], set()
             events.append(Event(wall_time=time(), file_version="brain.Event:2"))
-        rounds = defaultdict(list)
-        for round_, tag, value in sorted(points - known):
-            rounds[round_].append(Summary.Value(tag=tag, simple_value=float(value)))
-        events += [
-            Event(wall_time=time(), step=r, summary=Summary(value=rounds[r])) for r in rounds
-        ]
+        for round_, new in groupby(sorted(points - known), lambda point: point[0]):
+            values = [Summary.Value(tag=tag, simple_value=float(value)) for _, tag, value in new]
+            events.append(Event(wall_time=time(), step=round_, summary=Summary(value=values)))
         with files[0].open("ab") as file:
             for event in events:
                 RecordWriter(file).write(event.SerializeToString())
-    written[folder] = points
+    written[folder] = set() if history.end else points  # An ended run is not looked at again.
 
 
 def _points(history: History) -> _Points:
-    curves: dict[str, Mapping[int, float | None]] = {**history.scalars}
-    curves["bytes/fedavg"] = fedavg_curve(history)
     return {
         (round_, tag, str(value))
-        for tag, curve in curves.items()
+        for tag, curve in history.scalars.items()
         if history.nodes_differ or not tag.startswith(("lowest_node/", "highest_node/"))
         for round_, value in curve.items()
     }

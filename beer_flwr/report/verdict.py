@@ -118,17 +118,27 @@ def fleet_traffic(
     members: Sequence[Bytes], aggregators: Sequence[Bytes], *, rounds: float, values: int
 ) -> Traffic:
     """An ordinary member's mean bytes. On the mesh, also the busiest aggregator's and the mean."""
-    mean = _mean_bytes([*members, *aggregators])
-    if not (members and aggregators):
-        return traffic(*mean, rounds=rounds, values=values)
-    moved = traffic(*_mean_bytes(members), rounds=rounds, values=values, who="an ordinary member")
-    busiest = max(aggregators, key=sum)
+    if not (roles := bytes_by_role(members, aggregators)):
+        return traffic(*_mean_bytes([*members, *aggregators]), rounds=rounds, values=values)
+    moved = traffic(*roles["member"], rounds=rounds, values=values, who="an ordinary member")
+    busiest, mean = roles["aggregator"], roles["mean"]
     which = "The busiest aggregator" if aggregators[1:] else "The aggregator"
     text = (
         f"{moved.text} {which} sent {size(busiest[0])} and received {size(busiest[1])}. "
         f"The fleet's mean is {size(mean[0])} sent and {size(mean[1])} received."
     )
     return replace(moved, text=text, aggregator=busiest, mean=mean)
+
+
+def bytes_by_role(members: Sequence[Bytes], aggregators: Sequence[Bytes]) -> dict[str, Bytes]:
+    """Of an ordinary member, the busiest aggregator and the mean node. Empty unless both exist."""
+    if not (members and aggregators):
+        return {}
+    return {
+        "member": _mean_bytes(members),
+        "aggregator": max(aggregators, key=sum),
+        "mean": _mean_bytes([*members, *aggregators]),
+    }
 
 
 def _mean_bytes(nodes: Sequence[Bytes]) -> Bytes:

@@ -100,7 +100,7 @@ def run_study(
     study: Study, folder: RunFolder, observer: Observer, *, goal: Goal | None = None
 ) -> StudyResult:
     """Writes each run under `runs/`. However it ends, the finished lines get their report."""
-    outcome, numbers = StudyResult(), count(1)
+    outcome, numbers, runs = StudyResult(), count(1), folder.path / "runs"
 
     def runs_of(line: str, candidate: Candidate) -> Iterator[History]:
         for fleet in study.fleets(candidate):
@@ -108,7 +108,8 @@ def run_study(
             label, number = ", ".join([line, *pairs(candidate.tuned | seed)]), next(numbers)
             observer.printed(f"{number}/{study.size}", label)
             name = f"{number:03}-{re.sub(r'[^A-Za-z0-9.]+', '-', label)[:80].strip('-.')}"
-            with RunFolder.create(folder.path / "runs" / name) as own, suppress(DivergedError):
+            # A run that fails before it has begun leaves neither of the two folders.
+            with RunFolder(runs), RunFolder.create(runs / name) as own, suppress(DivergedError):
                 run_engine(choose_engine(fleet, study.engine, "vector"), fleet, own, observer)
             yield History.load(own.path)
 
@@ -128,10 +129,9 @@ def run_study(
                 outcome.notes.append(_tuning_note(outcome.results[-1], goal))
             outcome.notes += [f"{line.label}: {warning}" for warning in best.warnings]
     finally:
-        RunFolder(folder.path / "runs").discard_if_empty()
-        if runs := {result.label: result.best.folders for result in outcome.results}:
+        if folders := {result.label: result.best.folders for result in outcome.results}:
             write_json(folder.path / RESULTS_FILE, outcome)
-            write_comparison(folder.path, runs, outcome.notes)
+            write_comparison(folder.path, folders, outcome.notes)
     return outcome
 
 

@@ -8,7 +8,7 @@ import pytest
 from beer_flwr.core.metrics import worst_end
 from beer_flwr.core.topology import named_topology
 from beer_flwr.errors import ConfigError, DivergedError
-from beer_flwr.report import curves, tables, traffic
+from beer_flwr.report import curves, tables
 from beer_flwr.report.graph_drawing import SIZE, draw_graph
 from beer_flwr.report.history import History
 from beer_flwr.report.page import rebuild, write_comparison, write_report
@@ -56,7 +56,7 @@ def test_nodes_that_hold_one_model_get_one_curve(record, read_page, tmp_path):
     path = record(metrics=lambda round_: [{"accuracy": round_ / 25}] * 2)
     assert len(curves.learning_charts(History.load(path))[0].lines) == 1
     assert "worst node" not in read_page(write_report(path)).text
-    assert read_page(write_comparison(tmp_path, {"a": [path]})).charts() == [
+    assert read_page(write_comparison(tmp_path, {"a": [path.name]})).charts() == [
         "accuracy of the mean model against round",
         "Training loss, smoothed against round",
         "accuracy by upload against sent by a node",
@@ -83,7 +83,7 @@ def test_the_totals_of_a_finished_run_are_those_of_its_verdict(record):
     figures = {title: value for title, value, _ in tables.key_figures(history)}
     assert "4.4 bits per parameter" in str(tables.key_figures(history))
     assert (figures["sent by a node"], figures["received by a node"]) == ("1.1 kB", "2.2 kB")
-    assert [bar.cells[0] for bar in traffic.bars(history)] == ["1.1 kB", "2.2 kB", "8.0 kB"]
+    assert [row[1] for row in tables.traffic_table(history).rows] == ["1.1 kB", "2.2 kB", "8.0 kB"]
 
 
 def test_the_page_shows_how_the_nodes_differ(record, read_page):
@@ -118,7 +118,7 @@ def test_a_users_text_stays_text_and_nothing_is_fetched(record, read_page, tmp_p
         graph=named,
     )
     failed = record("failed", error=DivergedError(MARKUP))
-    comparison = write_comparison(tmp_path, {MARKUP: [path]}, [MARKUP])
+    comparison = write_comparison(tmp_path, {MARKUP: [path.name]}, [MARKUP])
     for page in map(read_page, [write_report(path), write_report(failed), comparison]):
         assert MARKUP in page.text
         for tag, attributes in page.tags:
@@ -187,11 +187,12 @@ def test_a_comparison_averages_repeats_and_survives_a_move(record, read_page, tm
         "beer": [record(f"all/{a}", metrics=lambda _, a=a: [{"acc": a}]) for a in (0.5, 0.7)],
         "direct": [record("all/x", error=DivergedError(), loss=lambda r: 10.0**r)],
     }
-    first = write_comparison(tmp_path / "all", paths, ["Tuned."]).read_text()
+    names = {label: [path.name for path in each] for label, each in paths.items()}
+    first = write_comparison(tmp_path / "all", names, ["Tuned."]).read_text()
     runs = {label: [*map(History.load, each)] for label, each in paths.items()}
     beer, direct = tables.result_table(runs).rows
     assert beer[1:3] == ["2 finished", "0.6 ± 0.14"] and direct[1] == "diverged after round 7"
-    chart = curves.comparison_chart("", runs, curves.tagged("training/loss"))
+    chart = curves.comparison_chart("", runs, "training/loss")
     assert len(chart.lines) == 2 and chart.y_limits[1] < 2
 
     (tmp_path / "moved").mkdir()

@@ -40,7 +40,9 @@ def test_the_events_hold_the_runs_curves_once(record, tmp_path):
 
 
 def test_a_comparison_gives_a_run_for_each_folder(record, tmp_path):
-    write_comparison(tmp_path, {"a": [record("a0"), record("a1")], "b": [record("b")]})
+    write_comparison(
+        tmp_path, {"a": [record("a0").name, record("a1").name], "b": [record("b").name]}
+    )
     tensorboard.export(tmp_path, tmp_path / "logs")
     assert sorted(read(tmp_path / "logs")) == ["a0", "a1", "b"]
     with pytest.raises(ConfigError, match=r"holds no metrics\.jsonl"):
@@ -99,7 +101,8 @@ def test_following_a_comparison_to_its_end(record, tmp_path, monkeypatch):
     runs = []
 
     def between_polls(_):
-        runs.append(record(f"runs/{len(runs)}"))
+        runs.append(f"runs/{len(runs)}")
+        record(runs[-1])
         if runs[1:]:
             write_comparison(tmp_path, {"a": runs})
 

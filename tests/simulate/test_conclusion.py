@@ -241,7 +241,7 @@ def test_fedavg_moves_the_model_only_to_the_nodes_that_train(run, tmp_path, engi
     verdict = run(values, engine)[0].verdict
     assert verdict.fedavg_bytes == 3 * 6 * 4 and "each way in 3 rounds" in verdict.findings[0]
     history = History.load(tmp_path / "0")
-    assert (fedavg_so_far(history, 4), fedavg_so_far(history)) == (6 * 4, 3 * 6 * 4)
+    assert (history.scalars["bytes/fedavg"][4], fedavg_so_far(history)) == (6 * 4, 3 * 6 * 4)
 
 
 @both_engines
