@@ -54,8 +54,8 @@ class LiveProgress(Observer):
         self._bar.live.stop()
 
     def round_done(self, round_: int, last_round: int, loss: float | None, sent: float) -> None:
-        state = "closing" if loss is None else f"loss {loss:<#7.4g}"
-        text = f"round {round_}/{last_round}  {state}  {size(sent)} sent a node"
+        known = "" if loss is None else f"loss {loss:<#7.4g}  "
+        text = f"round {round_}/{last_round}  {known}{size(sent)} sent a node"
         self._bar.update(self._task, description=text, completed=round_, total=last_round)
         if self._bar.disable and time.monotonic() - self._printed_at >= _PLAIN_LINE_SECONDS:
             self._printed_at = time.monotonic()

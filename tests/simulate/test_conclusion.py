@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from beer_flwr.cli.display import LiveProgress
 from beer_flwr.report.history import History
 from beer_flwr.report.page import write_report
 from beer_flwr.report.run_folder import NodeSummary, RunFolder
@@ -65,6 +66,7 @@ def test_default_digits_get_a_clean_verdict(run, tmp_path, topology):
     mesh = topology == "auto"
     assert ("<h3>The mesh" in page, "Graph: ring" in page) == (mesh, not mesh)
     assert ("and closing, in" in page) != mesh
+    assert ("sends one update and receives one sum" in page) == mesh
 
 
 @both_engines
@@ -250,6 +252,11 @@ def test_no_loss_is_made_up_for_a_task_that_has_none(run, tmp_path, engine):
     verdict = run(values, engine)[0].verdict
     assert verdict.learned is None and "training loss" not in "".join(verdict.lines)
     assert {step.loss for step in History.load(tmp_path / "0").steps} == {None}
+
+
+def test_a_round_without_a_loss_is_not_shown_as_closing(capsys):
+    LiveProgress().round_done(3, 10, None, 2000)
+    assert capsys.readouterr().err == "round 3/10  2.0 kB sent a node\n"
 
 
 @both_engines
