@@ -67,7 +67,7 @@ class LiveProgress(Observer):
 
 
 class SimulationProgress(LiveProgress):
-    """It begins by showing the fleet, and the value that each of the `automatic` keys became."""
+    """Progress that begins with the fleet, and the value that each `automatic` key became."""
 
     def __init__(self, automatic: Sequence[str]) -> None:
         super().__init__()

@@ -45,16 +45,15 @@ _TROUBLES = {
 
 
 async def show_status(admin: Admin, *, as_json: bool, watch: bool) -> None:
-    out = console()
     if as_json:
         print(json.dumps(await describe_fleet(admin), indent=None if watch else 2), flush=True)
         while watch:
             await asyncio.sleep(_WATCH_SECONDS)
             print(json.dumps(await describe_fleet(admin)), flush=True)
     elif not watch:
-        out.print(_render(await describe_fleet(admin)))
+        console().print(_render(await describe_fleet(admin)))
     else:
-        with Live(console=out, auto_refresh=False) as live:
+        with Live(console=console(), auto_refresh=False) as live:
             while True:
                 try:
                     live.update(_render(await describe_fleet(admin)), refresh=True)

@@ -27,7 +27,7 @@ class Differences:
 
 
 def differences(nodes: Sequence[NodeSummary]) -> Differences | None:
-    """None unless there are several nodes, and something is known of their data or losses."""
+    """The section, if there are several nodes and something is known of their data or losses."""
     examples = _finite([node.examples for node in nodes])
     losses = _finite([node.loss for node in nodes])
     labelled = [node for node in nodes if any(node.labels.values())]

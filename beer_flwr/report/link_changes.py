@@ -9,6 +9,8 @@ _NAMED = 4
 
 
 class LinkChanges:
+    """Follows one node's neighbours, and describes each change as a fault."""
+
     def __init__(self, node: str) -> None:
         self._node = node
         self._neighbours: set[str] | None = None

@@ -5,7 +5,7 @@ from numpy.typing import ArrayLike, NDArray
 
 
 class NodeLosses:
-    """Keeps sums only, so its size does not grow with the rounds."""
+    """Sums of each node's losses, since the last range was taken and over the last tenth."""
 
     def __init__(self, nodes: int, rounds: int) -> None:
         self._last_tenth = rounds - max(1, rounds // 10)

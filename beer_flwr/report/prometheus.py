@@ -52,7 +52,7 @@ _GAUGES: dict[str, tuple[str, Reading]] = {
 
 
 class FleetMetrics:
-    """It remembers what it needs from one reading to the next, so use one for a relay's life."""
+    """Turns each status into metrics. Its counters have a memory, so use one for a relay's life."""
 
     def __init__(self) -> None:
         self._run = ""
@@ -81,14 +81,14 @@ class FleetMetrics:
             yield _one(f"{name}_round", f"The round of the {which} evaluated model", round_)
 
     def _admit(self, names: Iterable[str]) -> None:
-        """For the whole run. Else a node could start new series with each report."""
+        """Adds metric names while there is room. They stay for the run, which bounds the series."""
         for name in sorted(set(names) - set(self._metric_names)):
             fits = 0 < len(name) <= _MAX_NAME_LENGTH and name.isprintable()
             if fits and len(self._metric_names) < MAX_METRIC_NAMES:
                 self._metric_names.append(name)
 
     def _sums(self, status: pb.StatusResponse) -> Iterator[Metric]:
-        """Of the nodes' increases. A sum of their counters would fall whenever one restarts."""
+        """The fleet's counters. They add the nodes' increases, since a restart resets a node's."""
         for node in status.nodes:
             if node.HasField("report"):
                 counts = [read(node.report) for _, read in _COUNTERS.values()]

@@ -25,7 +25,7 @@ def run_state(status: pb.StatusResponse) -> str:
 
 
 def fleet_round(status: pb.StatusResponse) -> int | None:
-    """That of the member that is furthest behind."""
+    """The round of the member that is furthest behind."""
     rounds = (node.report.round for node in status.nodes if node.member and node.report.has_round)
     return min(rounds, default=None)
 
@@ -39,7 +39,10 @@ def node_state(node: pb.NodeStatus, ended: bool) -> str:
 
 
 def holding_up(status: pb.StatusResponse) -> list[str]:
-    """Reports differ in age, so a node may have passed the round in which another awaited it."""
+    """The nodes that others wait for.
+
+    Reports differ in age, so a node may have passed the round in which another awaited it.
+    """
     awaited_in: dict[str, int] = {}
     for node in status.nodes:
         for name in node.report.waiting_for if node.member and node.relay else ():
@@ -56,7 +59,7 @@ def has_diverged(notice: str) -> bool:
 
 
 def clipped(status: pb.StatusResponse) -> set[str]:
-    """By their own word or their aggregator's, since a modified client would not tell."""
+    """The members that are clipped. Their aggregators are asked too, as a client may not tell."""
     members = {node.name: node for node in status.nodes if node.member}
     return {
         name
@@ -67,7 +70,7 @@ def clipped(status: pb.StatusResponse) -> set[str]:
 
 
 def aggregators(status: pb.StatusResponse) -> list[str]:
-    """The leader is the first."""
+    """The members that sum updates, with the leader first."""
     names = [node.name for node in status.nodes if node.member and node.aggregates]
     return sorted(names, key=lambda name: name != status.leader)
 

@@ -46,6 +46,8 @@ _MIX_FASTER = (
 
 @dataclass(frozen=True)
 class Finding:
+    """One sentence of a verdict. If it does not hold, it is a warning unless it is harmless."""
+
     holds: bool | None
     text: str
     harmless: bool = False
@@ -57,6 +59,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Traffic:
+    """A node's bytes, FedAvg's in each direction, and the sentence that gives them."""
+
     sent: float
     received: float
     fedavg: float
@@ -66,6 +70,8 @@ class Traffic:
 
 
 class Verdict(BaseModel):
+    """The `verdict` of summary.json."""
+
     agreed: bool | None
     learned: bool | None
     bytes_sent: int  # by an ordinary node: closing, control frames and a deposit included
@@ -166,7 +172,7 @@ def agreement(
     closed: bool = True,
     solved: bool = False,
 ) -> Finding:
-    """Without `drifts`, the nodes held one model all along, as on the mesh.
+    """Whether the nodes agreed. Without `drifts`, they held one model all along, as on the mesh.
 
     A drift is how far a node's own model was from the final one, over that one's norm. `own` and
     `final` have each node's metrics of those two models, so nodes may test on different data.
@@ -199,9 +205,9 @@ def has_solved(first: Metrics, last: Metrics) -> bool:
 
 
 def statistics(own: Sequence[Metrics], shared: Sequence[Metrics]) -> list[Finding]:
-    """From nodes' metrics of the final model, with their own BatchNorm statistics and the fleet's.
+    """A warning if the nodes' BatchNorm statistics differ widely.
 
-    Nothing else differs between the two, so a gap shows that the choice of statistics matters.
+    It takes their metrics of the final model, with their `own` statistics and with the fleet's.
     """
     gap, metrics = _compare(own, shared) or (0, "")
     text = (
@@ -213,7 +219,10 @@ def statistics(own: Sequence[Metrics], shared: Sequence[Metrics]) -> list[Findin
 
 
 def troubles(nodes: Mapping[str, Health], rounds: int) -> list[Finding]:
-    """A node with new or unusual data is clipped now and then, which is no cause for a warning."""
+    """Names the nodes that the guard held back, that rejected messages, or that were slow.
+
+    A node with new or unusual data is clipped now and then, which is no cause for a warning.
+    """
     findings = []
     for name, health in nodes.items():
         if health.aside_rounds or health.clipped_rounds > rounds / 2:
@@ -229,7 +238,7 @@ def troubles(nodes: Mapping[str, Health], rounds: int) -> list[Finding]:
 
 
 def held_back(tensors: Iterable[str]) -> list[Finding]:
-    """From the tensors of which some node still held much in its backlog at the end."""
+    """A warning for any tensors of which some node still held much in its backlog at the end."""
     text = (
         "A third or more of the updates of {} had not got through when the run ended. "
         "Leave training.compressor at 'auto' or give it a higher share, or train for more rounds."
@@ -239,7 +248,7 @@ def held_back(tensors: Iterable[str]) -> list[Finding]:
 
 
 def missing_data(absences: Mapping[str, int], rounds: int) -> list[Finding]:
-    """From the rounds that nodes have missed. A short absence leaves no trace in the model."""
+    """A warning for the nodes that missed many rounds. `absences` counts each one's."""
     named = [
         f"{plain(name)} for {min(missed, rounds):,}"
         for name, missed in sorted(absences.items(), key=lambda each: (-each[1], each[0]))
@@ -264,7 +273,7 @@ def privacy(nodes: Mapping[str, Health], budget: PrivacySection | None) -> list[
 
 
 def own_agreement(drift: float | None, *, one_model: bool) -> Finding:
-    """What one device knows. With `one_model`, the run was on the mesh, or has closed."""
+    """Whether a device agreed with the fleet. With `one_model`, it was on the mesh, or closed."""
     if drift is None:
         if one_model:
             return Finding(True, "It holds the fleet's final model.")
@@ -284,8 +293,9 @@ def learning(
     lr: str = "the learning rate",
     alone: bool = False,
 ) -> Finding:
-    """`losses` are the rounds' means over the nodes, or with `alone` those of a single device.
+    """Whether the run learned.
 
+    `losses` are the rounds' means over the nodes, or with `alone` those of a single device.
     `first` and `last` are the metrics of the initial and the final model. They are needed only
     where the losses do not show that the run learned. `lr` names the setting for the user.
     """
@@ -294,6 +304,7 @@ def learning(
         start, tenth = losses[0], math.ceil(len(losses) / 10)
         end, noise = fmean(losses[-tenth:]), pstdev(losses[-tenth:])
         least = _UNCHANGED * abs(start)
+        # The fall from the first loss and from the first tenth, in units of their noise.
         changes = [
             (start - end) / (3 * noise + least or 1),
             (fmean(losses[:tenth]) - end) / (4 * noise / tenth**0.5 + least or 1),
@@ -346,7 +357,7 @@ def _compare(own: Sequence[Metrics], final: Sequence[Metrics]) -> tuple[float, s
 
 
 def _gain(metric: str, before: float, after: float) -> float:
-    """As a share of the larger value, but in points for a score from 0 to 1."""
+    """The improvement, as a share of the larger value, but in points for a score from 0 to 1."""
     score = worst_end(metric) == "lowest"
     change = after - before if score else before - after
     if score and 0 <= before <= 1 and 0 <= after <= 1:

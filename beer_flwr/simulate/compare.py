@@ -99,7 +99,7 @@ class Goal:
 def run_study(
     study: Study, folder: RunFolder, observer: Observer, *, goal: Goal | None = None
 ) -> StudyResult:
-    """Writes each run under `runs/`. However it ends, the finished lines get their report."""
+    """Runs the study, with each run under `runs/`. However it ends, finished lines get a report."""
     outcome, numbers, runs = StudyResult(), count(1), folder.path / "runs"
 
     def runs_of(line: str, candidate: Candidate) -> Iterator[History]:

@@ -10,7 +10,7 @@ from beer_flwr.core.step.settings import ALGORITHMS, MESH
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.report import verdict
 from beer_flwr.report.rows import Metrics
-from beer_flwr.report.run_folder import Summary
+from beer_flwr.report.run_folder import NodeSummary, Summary
 from beer_flwr.report.verdict import Finding, Verdict
 
 _SETTLING_BATCHES = 30  # PyTorch's running statistics forget 96% in so many
@@ -41,55 +41,21 @@ def judge(
 ) -> Verdict:
     """The verdict on the nodes that took part to the end."""
     stayed = [node for node in summary.nodes if node.left_at is None] or summary.nodes
-    final = {node.name: node.metrics for node in stayed}
-
-    def beside_the_final(own: dict[str, Metrics]) -> tuple[list[Metrics], list[Metrics]]:
-        names = [name for name in own if name in final]
-        return [own[name] for name in names], [final[name] for name in names]
-
-    moved = verdict.fleet_traffic(
-        [node.all_bytes for node in stayed if not node.aggregates],
-        [node.all_bytes for node in stayed if node.aggregates],
-        rounds=fmean(node.rounds_trained or 0 for node in stayed),
-        values=summary.parameters + buffers,
-    )
-
-    algorithm = fleet.training.algorithm or ""
-    if drifts := [node.drift for node in stayed if node.drift is not None]:
-        compared = beside_the_final(evaluator.scores(summary.rounds)[1])
-        agreed = verdict.agreement(drifts, *compared)
-        if agreed.warns and summary.metrics:
-            solved = verdict.has_solved(evaluator.scores(INITIAL)[0], summary.metrics)
-            agreed = verdict.agreement(drifts, *compared, solved=solved)
-    elif algorithm == MESH or ALGORITHMS[algorithm].server or not summary.disagreement:
-        agreed = verdict.agreement()
-    else:
-        mean = [summary.metrics] * len(final)
-        agreed = verdict.agreement([summary.disagreement], [*final.values()], mean, closed=False)
-
-    app, steps = fleet.task.kind == "flower", fleet.training.local_steps
-    learning = partial(
-        verdict.learning,
-        local_steps=verdict.APP_STEPS if app else steps,
-        last=summary.metrics,
-        lr="the app's learning rate" if app else f"training.lr (now {summary.settings['lr']:g})",
-    )
-    learned = learning(losses)
-    if summary.metrics and not learned.holds:
-        learned = learning(losses, first=evaluator.scores(INITIAL)[0])
-    elif summary.metrics and not agreed.holds:  # Nodes that drift apart fit their own data well.
-        by_metrics = learning(first=evaluator.scores(INITIAL)[0])
-        learned = learned if by_metrics.holds is None else by_metrics
-
-    statistics: list[Finding] = []
+    agreed = _agreement(fleet, summary, stayed, evaluator)
+    learned, statistics = _learning(fleet, summary, losses, evaluator, agreed), []
     # An app's gradient is a whole local training, which must not run more often than it asks.
-    if summary.metrics and stayed[1:] and not app:
-        own = evaluator.with_own_statistics(min(_SETTLING_BATCHES, summary.rounds * steps))
-        statistics = verdict.statistics(*beside_the_final(own))
+    if summary.metrics and stayed[1:] and fleet.task.kind != "flower":
+        batches = min(_SETTLING_BATCHES, summary.rounds * fleet.training.local_steps)
+        statistics = verdict.statistics(*_paired(evaluator.with_own_statistics(batches), stayed))
     healths = {node.name: node.health for node in summary.nodes}
     absences = {n.name: summary.rounds - n.left_at for n in summary.nodes if n.left_at is not None}
     return verdict.judge(
-        moved,
+        verdict.fleet_traffic(
+            [node.all_bytes for node in stayed if not node.aggregates],
+            [node.all_bytes for node in stayed if node.aggregates],
+            rounds=fmean(node.rounds_trained or 0 for node in stayed),
+            values=summary.parameters + buffers,
+        ),
         agreed,
         learned,
         *statistics,
@@ -98,3 +64,47 @@ def judge(
         *verdict.missing_data(absences, summary.rounds),
         *verdict.privacy(healths, fleet.file.privacy),
     )
+
+
+def _agreement(
+    fleet: Fleet, summary: Summary, nodes: list[NodeSummary], evaluator: Evaluator
+) -> Finding:
+    """Whether the nodes held nearly one model before closing, or at the end of a run without it."""
+    if drifts := [node.drift for node in nodes if node.drift is not None]:
+        compared = _paired(evaluator.scores(summary.rounds)[1], nodes)
+        if not (agreed := verdict.agreement(drifts, *compared)).warns or not summary.metrics:
+            return agreed
+        solved = verdict.has_solved(evaluator.scores(INITIAL)[0], summary.metrics)
+        return verdict.agreement(drifts, *compared, solved=solved)
+    algorithm = fleet.training.algorithm or ""
+    if algorithm == MESH or ALGORITHMS[algorithm].server or not summary.disagreement:
+        return verdict.agreement()
+    own, mean = [node.metrics for node in nodes], [summary.metrics] * len(nodes)
+    return verdict.agreement([summary.disagreement], own, mean, closed=False)
+
+
+def _learning(
+    fleet: Fleet, summary: Summary, losses: Sequence[float], evaluator: Evaluator, agreed: Finding
+) -> Finding:
+    """Whether the run learned: by its losses, or where they do not tell, by its metrics."""
+    app = fleet.task.kind == "flower"
+    learning = partial(
+        verdict.learning,
+        local_steps=verdict.APP_STEPS if app else fleet.training.local_steps,
+        last=summary.metrics,
+        lr="the app's learning rate" if app else f"training.lr (now {summary.settings['lr']:g})",
+    )
+    by_losses = learning(losses)
+    if not summary.metrics or (by_losses.holds and agreed.holds):
+        return by_losses
+    # Nodes that drift apart fit their own data well, so then a falling loss proves nothing.
+    by_metrics = learning(() if by_losses.holds else losses, first=evaluator.scores(INITIAL)[0])
+    return by_losses if by_losses.holds and by_metrics.holds is None else by_metrics
+
+
+def _paired(
+    other: dict[str, Metrics], nodes: list[NodeSummary]
+) -> tuple[list[Metrics], list[Metrics]]:
+    """Some nodes' metrics of another model, and the same nodes' metrics of the final one."""
+    known = [node for node in nodes if node.name in other]
+    return [other[node.name] for node in known], [node.metrics for node in known]

@@ -125,7 +125,7 @@ class _SeedTorchOnImport:
 
 @contextmanager
 def own_import(source: TaskSource, name: str, generators: Generators) -> Iterator[None]:
-    """Make a node's task in this block.
+    """A block in which to make a node's task, with its own generators.
 
     Nodes share the task's modules, and so the data that those cache. But modules whose import
     uses a global generator, or that keep one of their own, are imported anew for the next node.

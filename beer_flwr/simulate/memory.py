@@ -26,7 +26,10 @@ def available_memory() -> int:
 
 
 def require_memory(needed: float, what: str, advice: str, available: int | None = None) -> None:
-    """`what` is plural, as in "256 nodes with 2,410 parameters". `advice` is a sentence."""
+    """Raises a ConfigError unless so many bytes are available.
+
+    `what` is plural, as in "256 nodes with 2,410 parameters". `advice` is a sentence.
+    """
     available = available_memory() if available is None else available
     if needed > available:
         raise ConfigError(

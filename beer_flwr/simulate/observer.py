@@ -4,7 +4,7 @@ from beer_flwr.report.rows import Start
 
 
 class Observer:
-    """Ignores everything. A subclass shows the progress."""
+    """Hears of a run's progress, and ignores it. A subclass shows it."""
 
     def started(self, start: Start) -> None:
         """Every "auto" has its value now, and the first round begins."""

@@ -38,7 +38,7 @@ def run_with_relays(
     slow: Mapping[str, float] = {},
     processes: int | None = None,
 ) -> Summary:
-    """The nodes are spread over `processes`, or over as many as suit the fleet and the machine."""
+    """Trains the fleet in `processes` workers, or in as many as suit it and the machine."""
     require_file(fleet)
     placement = Placement(fleet, processes)
     with (

@@ -31,6 +31,7 @@ class Snapshots:
         room = min(MAX_BYTES, shutil.disk_usage(self._scratch).free // 4)
         count = min(_MAX_ROUNDS, room // ((nodes + 1) * (4 * floats + _FILE_BYTES)))
         kept = evaluation_rounds(rounds, rounds, count + 1)[::-1] if count else []
+        # Sorting the positions by their reversed bits halves the gaps between them again and again.
         return [kept[i] for i in sorted(range(len(kept)), key=lambda i: f"{i:08b}"[::-1])]
 
     def path(self, round_: int, name: str) -> Path:
