@@ -41,6 +41,7 @@ class PayloadError(BeerError):
 
 @contextmanager
 def payload_number(index: int) -> Iterator[None]:
+    """Marks a PayloadError from the block as that of the payload with this index."""
     try:
         yield
     except PayloadError as error:

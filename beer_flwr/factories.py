@@ -18,12 +18,14 @@ Factory = Callable[[NodeInfo], Task]
 
 
 def make_task(source: TaskSource, node: NodeInfo) -> Task:
+    """Calls the task's factory for this node. An exception of the user's becomes a TaskError."""
     with users_code(node.name):
         return load_factory(source)(node)
 
 
 @cache
 def load_factory(source: TaskSource) -> Factory:
+    """Imports the task's code, once in a process, and returns its factory."""
     if source.kind == "flower":
         from beer_flwr.flower.task import FlowerTask  # only a fleet that asks imports Flower
 

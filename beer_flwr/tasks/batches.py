@@ -22,10 +22,6 @@ class Shard:
         """The next `count` batches, one a row."""
         return self.indices[self._rng.integers(len(self.indices), size=(count, self._batch_size))]
 
-    def one_by_one(self) -> Iterator[Array]:
-        while True:
-            yield from self.batches(_ROUNDS_AHEAD)
-
 
 def stacked_batches(shares: Sequence[Shard]) -> Iterator[Array]:
     """For ever, every node's next batch, one a row."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -23,7 +24,7 @@ class Classifier:
         self, node: NodeInfo, train: Examples, test: Examples, share: Shard, hidden: int
     ) -> None:
         self.train, self.share = train, share
-        self._batches = share.one_by_one()
+        self._batches = stacked_batches([share])
         self.num_examples = len(share.indices)
         self._test, self._hidden, self._seed = test, hidden, node.seed
 
@@ -42,7 +43,7 @@ class Classifier:
         }
 
     def gradient(self, parameters: dict[str, Array]) -> tuple[float, dict[str, Array]]:
-        loss, gradients = _gradient(parameters, self.train, next(self._batches))
+        loss, gradients = _gradient(parameters, self.train, next(self._batches)[0])
         return float(loss), gradients
 
     def evaluate(self, parameters: dict[str, Array]) -> dict[str, float]:
@@ -77,11 +78,11 @@ def _gradient(
     output_error = np.exp(log_probabilities)
     output_error -= right
     output_error /= batch.shape[-1]
-    hidden_error = (output_error @ _turned(parameters["output.weight"])) * (hidden > 0)
+    hidden_error = (output_error @ _transposed(parameters["output.weight"])) * (hidden > 0)
     return _cross_entropy(log_probabilities, right), {
-        "hidden.weight": _turned(features) @ hidden_error,
+        "hidden.weight": _transposed(features) @ hidden_error,
         "hidden.bias": hidden_error.sum(axis=-2),
-        "output.weight": _turned(hidden) @ output_error,
+        "output.weight": _transposed(hidden) @ output_error,
         "output.bias": output_error.sum(axis=-2),
     }
 
@@ -95,14 +96,12 @@ def _forward(parameters: dict[str, Array], features: Array) -> tuple[Array, Arra
 
 
 def _one_hot(labels: Array, like: Array) -> Array:
-    right: Array = labels[..., None] == np.arange(like.shape[-1])
-    return right
+    return cast(Array, labels[..., None] == np.arange(like.shape[-1]))
 
 
 def _cross_entropy(log_probabilities: Array, right: Array) -> Array:
-    losses: Array = log_probabilities.sum((-2, -1), where=right) / np.float32(-right.shape[-2])
-    return losses
+    return cast(Array, log_probabilities.sum((-2, -1), where=right) / np.float32(-right.shape[-2]))
 
 
-def _turned(matrices: Array) -> Array:
+def _transposed(matrices: Array) -> Array:
     return matrices.swapaxes(-1, -2)

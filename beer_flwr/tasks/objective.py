@@ -87,10 +87,10 @@ def _known_mean(losses: list[Loss]) -> Loss:
     return cast(Loss, mean if mean.ndim else float(mean))
 
 
+@np.errstate(over="ignore")
 def _as_sent(frozen: Array) -> Array:
     """A frozen array in at most float32, so that its owner computes as the other nodes do."""
-    with np.errstate(over="ignore"):
-        return frozen.astype(np.float32) if frozen.itemsize > 4 else frozen
+    return frozen.astype(np.float32) if frozen.itemsize > 4 else frozen
 
 
 def descend_rows(objectives: Sequence["Objective"]) -> Descend | None:
@@ -122,12 +122,13 @@ class Objective:
             self.max_loss = self._number("max_loss")
         if not (0 <= (lr or 0) < math.inf and 0 <= (momentum or 0) < 1):
             raise self._fault("a task's lr must be from 0, and its momentum from 0 to below 1.")
-        self.preferences = Preferences(lr, momentum, app=getattr(task, "is_app", False))
         self.optimizer: OwnOptimizer | None = getattr(task, "own_optimizer", None)
-        if self.optimizer:
-            self.preferences = self.optimizer.preferences
-        rests, noisy = (getattr(task, key, False) is True for key in ("is_sampled", "is_noisy"))
-        self.preferences = replace(self.preferences, rests=rests, noisy=noisy or bool(ledger))
+        for_sgd = Preferences(lr, momentum, app=getattr(task, "is_app", False))
+        self.preferences = replace(
+            self.optimizer.preferences if self.optimizer else for_sgd,
+            rests=getattr(task, "is_sampled", False) is True,
+            noisy=getattr(task, "is_noisy", False) is True or bool(ledger),
+        )
         self._local = {key: array for key, array in initial.items() if array.dtype.kind != "f"}
         self.layout = self._layout(initial, roles)
         self.initial = Model(
@@ -153,6 +154,7 @@ class Objective:
         return examples
 
     def prepare(self, recipe: Recipe) -> None:
+        """Tells the task the run's settings: before its first round, and when they change."""
         self._recipe = recipe
         self.bad_batches.prepare(recipe)
         self._tell("prepare", recipe)
@@ -232,6 +234,7 @@ class Objective:
                 getattr(self.task, hook)(*arguments)
 
     def _one_gradient(self, model: Model) -> tuple[float, Vector]:
+        """One batch's loss and gradient. A batch that is not finite counts as NaN and zeros."""
         buffers = model.buffers.copy()
         with users_code(self.name), np.errstate(over="ignore", invalid="ignore"):
             result: Any = self.task.gradient(self.parameters(model))
@@ -280,6 +283,7 @@ class Objective:
         return gradients
 
     def parameters(self, model: Model) -> dict[str, Array]:
+        """The model by name, as the task gets it, with the integer arrays that stay here."""
         x = model.x.view()
         x.flags.writeable = False  # a task that wrote to it would silently break tracking
         return Model(x, model.buffers, model.frozen).named(self.layout) | self._local

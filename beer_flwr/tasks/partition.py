@@ -1,6 +1,7 @@
 """Splitting a labelled data set over the nodes of a fleet."""
 
 import math
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -39,11 +40,9 @@ def partition(labels: ArrayLike, node: NodeInfo, scheme: str = "by-label") -> Ar
 
 
 def _concentration(argument: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 < float(argument) < math.inf:
             return float(argument)
-    except ValueError:
-        pass
     raise ConfigError(
         f"'dirichlet' needs a number above 0, as in 'dirichlet:0.3', not {argument!r}."
     )

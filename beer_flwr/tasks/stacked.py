@@ -16,16 +16,20 @@ _WHO = "the stack of all nodes"
 
 
 class NodeDivergedError(DivergedError):
+    """The divergence `symptom` of the node with this `index`, among many in one process."""
+
     def __init__(self, index: int, symptom: DivergedError) -> None:
         super().__init__(str(symptom))
         self.index, self.symptom = index, symptom
 
 
 class StackedObjective:
+    """The objectives of all nodes, on arrays with a row for each node."""
+
     def __init__(self, objectives: Sequence[Objective], stack: Stack) -> None:
         self._first = first = objectives[0]
         self._bad_batches = [objective.bad_batches for objective in objectives]
-        self._skipped: list[int] = []  # the nodes whose last batch was
+        self._skipped: list[int] = []  # the nodes whose last batch was not finite
         self._stack, self._descend = stack, descend_rows(objectives)
         self._loss_limits: Array | float | None = first.max_loss
 

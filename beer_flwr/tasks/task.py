@@ -39,6 +39,8 @@ class Task(Protocol):
     - `beside_optimizers = True`: it may share a mesh with nodes that have an optimizer, since
       theirs is plain SGD at the run's `lr`.
     - `shared_evaluation = True`: `evaluate` is the same on every node, so one can judge for all.
+    - `is_app`, `is_sampled`, `is_noisy`: a Flower app's task says with these that a gradient is a
+      whole local training, that the node rests in some rounds, and that its updates have noise.
     """
 
     def initial_parameters(self) -> dict[str, Array]:
