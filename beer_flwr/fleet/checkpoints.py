@@ -43,7 +43,7 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """Saves and loads them in the run's folder. Tell `losses` each round's training loss."""
+    """Saves and loads the checkpoints of a run. Tell `losses` each round's training loss."""
 
     def __init__(self, state: Path, run: str, layout: Layout) -> None:
         if not (run.isascii() and run.isalnum()):  # it comes from the network, and names a folder
@@ -72,28 +72,22 @@ class Checkpoints:
         for path in self.paths():
             try:
                 tensors, metadata = self.read(path)
-                frozen_file = metadata["frozen"]
-                frozen = self.read(self.folder / frozen_file)[0] if frozen_file else {}
-                round_ = int(metadata["round"])
-                losses = (
-                    float(metadata.get("first_loss", "nan")),
-                    float(metadata.get("calm_loss", "inf")),
+                frozen = self.read(self.folder / name)[0] if (name := metadata["frozen"]) else {}
+                checkpoint = Checkpoint(
+                    int(metadata["round"]),
+                    Model(tensors["x"], tensors["buffers"], frozen),
+                    private=_under(_PRIVATE, tensors),
+                    shared=_under(_SHARED, tensors),
+                    collapsed=self._collapsed.exists(),
                 )
-                model = Model(tensors.pop("x"), tensors.pop("buffers"), frozen)
+                self.losses = LossWatch(
+                    first=float(metadata.get("first_loss", "nan")),
+                    calm=float(metadata.get("calm_loss", "inf")),
+                )
+                self._newest_is_good = path == self._newest
+                return checkpoint
             except (StorageError, KeyError, ValueError) as error:  # Format 1 checks less.
                 log.warning("ignoring the checkpoint %s: %s", path, error)
-                continue
-            self._newest_is_good = path == self._newest
-            self.losses = LossWatch(*losses)
-            private, shared = (
-                {
-                    key.removeprefix(kind): value
-                    for key, value in tensors.items()
-                    if key.startswith(kind)
-                }
-                for kind in (_PRIVATE, _SHARED)
-            )
-            return Checkpoint(round_, model, private, shared, self._collapsed.exists())
         return None
 
     def save(self, checkpoint: Checkpoint, *, final: bool = False) -> bool:
@@ -116,7 +110,7 @@ class Checkpoints:
             calm_loss=str(self.losses.calm),
             description=self._description,  # for a later run, whose code may have others
         )
-        if collapsed and not final and (self._newest.exists() or self._previous.exists()):
+        if collapsed and not final and self.paths():
             if not was_collapsed:
                 log.warning("the loss has jumped, so earlier checkpoints are kept until it falls")
             write_atomically(self._collapsed, content, private=True)
@@ -176,6 +170,10 @@ def newest_tensors(state: Path, run: str, layout: Layout) -> tuple[int, dict[str
         if saved := Checkpoints(state, run, each).load():
             return saved.round, saved.model.named(each)
     return None
+
+
+def _under(prefix: str, tensors: Mapping[str, Array]) -> dict[str, Array]:
+    return {key.removeprefix(prefix): tensors[key] for key in tensors if key.startswith(prefix)}
 
 
 def _checksum(tensors: Mapping[str, Array], metadata: Mapping[str, str] | None = None) -> str:

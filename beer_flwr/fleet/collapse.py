@@ -14,7 +14,10 @@ _SHARE_OF_THE_FIRST = 0.5  # a small loss may well triple by chance
 
 
 class LossWatch:
-    """`first` is the first loss, and `calm` the upper quartile of recent healthy intervals."""
+    """Follows a node's training loss, and says at each checkpoint whether it has jumped.
+
+    `first` is the run's first loss, and `calm` the upper quartile of recent healthy intervals.
+    """
 
     def __init__(self, first: float = math.nan, calm: float = math.inf) -> None:
         self.first = first

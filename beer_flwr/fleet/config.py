@@ -31,6 +31,11 @@ _SECTIONS: dict[str, type[Section]] = {
     "training": TrainingSection,
     "privacy": PrivacySection,
 }
+# Each section's keys, with what each must be.
+_KEYS = {
+    name: {str(field.alias): field.description for field in section.model_fields.values()}
+    for name, section in _SECTIONS.items()
+}
 
 
 @dataclass(frozen=True)
@@ -52,8 +57,8 @@ class Fleet:
             raise ConfigError(
                 f"fleet.min-nodes: must be at most {len(names)}, the number of nodes."
             )
-        with _at("fleet.aggregators"):
-            _check_aggregators(file.fleet.aggregators, names)
+        if file.fleet.aggregators is not None:
+            _check_aggregators(set(file.fleet.aggregators), names)
         if file.privacy and task.kind == "flower":
             raise ConfigError(
                 "[privacy] needs each example's gradient, which a Flower app keeps to itself. "
@@ -98,12 +103,6 @@ class Fleet:
         return self.file.fleet.min_nodes or len(self.names) // 2 + 1
 
     @property
-    def patient(self) -> bool:
-        """Whether rounds wait for the slowest node, as a Flower app's own strategy would."""
-        pace = self.file.fleet.pace
-        return pace == "slowest" if pace else self.task.kind == "flower"
-
-    @property
     def bridged(self) -> bool:
         """Whether links may go around a missing node. An edge list says who may hear whom."""
         return self.graph is not None
@@ -120,19 +119,18 @@ class Fleet:
         }
 
 
-def _check_aggregators(allowed: list[str] | None, names: list[str]) -> None:
-    if allowed is None:
-        return
-    unknown = sorted(set(allowed) - set(names))
-    if len(unknown) == len(set(allowed)):
+def _check_aggregators(allowed: set[str], names: list[str]) -> None:
+    unknown = sorted(allowed.difference(names))
+    if len(unknown) == len(allowed):
         cause = f"there is no node {unknown[0]!r}" if unknown else "the list is empty"
         raise ConfigError(
-            f"{cause}, so no node could sum the updates. Name one of the fleet's nodes, such as "
-            f"{names[0]!r}, or write 'auto' for all."
+            f"fleet.aggregators: {cause}, so no node could sum the updates. Name one of the "
+            f"fleet's nodes, such as {names[0]!r}, or write 'auto' for all."
         )
     if unknown:
         raise ConfigError(
-            f"there is no node {unknown[0]!r}. {suggestion(unknown[0], names[:20])} "
+            f"fleet.aggregators: there is no node {unknown[0]!r}. "
+            f"{suggestion(unknown[0], names[:20])} "
             "If you have taken it out of fleet.nodes, take it out here too."
         )
 
@@ -140,29 +138,27 @@ def _check_aggregators(allowed: list[str] | None, names: list[str]) -> None:
 def load_fleet(path: Path | None = None, overrides: Sequence[str] = ()) -> Fleet:
     """The fleet of a file, or the default one. Each override is `KEY=VALUE`."""
     document = _read_fleet_file(path) if path else {}
-    folder = path.parent if path else Path.cwd()
     for override in overrides:
         apply_override(document, override)
-    return build_fleet(document, folder)
+    return build_fleet(document, path.parent if path else Path.cwd())
 
 
 def _read_fleet_file(path: Path) -> dict[str, Any]:
-    with suppress(OSError):  # reading it gives the better message
-        if hint := _mistaken_for_fleet_file(path):
-            raise ConfigError(f"{path} is not a fleet file. {hint}")
-    return _normal_keys(read_toml(path))
-
-
-def _mistaken_for_fleet_file(path: Path) -> str:
-    """A hint, if `path` is a fleet file's folder, a Flower app or a task."""
-    if (inside := path / "fleet.toml").is_file():
-        return f"Did you mean {inside}?"
-    if path.name == "pyproject.toml" or (path / "pyproject.toml").is_file():
-        app = path if path.is_dir() else path.parent
-        return f"For a Flower app, write one with use = 'flower:{app}' under [task]."
+    """Parses the file. A fleet file's folder, a Flower app or a task in its place gets a hint."""
+    wrong = f"{path} is not a fleet file."
+    app = path.parent if path.name == "pyproject.toml" else path
+    with suppress(OSError):  # Reading it gives the better message.
+        if (path / "fleet.toml").is_file():
+            raise ConfigError(f"{wrong} Did you mean {path / 'fleet.toml'}?")
+        if (app / "pyproject.toml").is_file():
+            raise ConfigError(
+                f"{wrong} For a Flower app, write one with use = 'flower:{app}' under [task]."
+            )
     if path.suffix.lower() == ".py":
-        return f"For a task, write one with use = '{path}:FACTORY' under [task]."
-    return ""
+        raise ConfigError(
+            f"{wrong} For a task, write one with use = '{path}:FACTORY' under [task]."
+        )
+    return _normal_keys(read_toml(path))
 
 
 def build_fleet(document: dict[str, Any], folder: Path) -> Fleet:
@@ -172,7 +168,7 @@ def build_fleet(document: dict[str, Any], folder: Path) -> Fleet:
         task = TaskSource.parse(file.task.use, folder)
     if start := file.training.start_from.strip().replace("\\", "/"):
         start = LAST if start.lower() == LAST else str(folder.absolute() / Path(start).expanduser())
-    training = file.training.model_copy(update={"start_from": start} if start else {})
+    training = file.training.model_copy(update={"start_from": start})
     return Fleet.of(file.model_copy(update={"training": training}), task)
 
 
@@ -183,13 +179,16 @@ def rounds_key(run_config: Iterable[str]) -> str | None:
 
 
 def _apps_rounds(file: FleetFile, task: TaskSource) -> int | None:
-    app = read_toml(task.folder / "pyproject.toml").get("tool", {}).get("flwr", {}).get("app", {})
-    config = _dotted(app.get("config")) | _dotted(file.task.options.get("run-config"))
+    """The rounds that a Flower app's run config asks for, if it does."""
+    prefix, project = "tool.flwr.app.config.", _dotted(read_toml(task.folder / "pyproject.toml"))
+    config = {key.removeprefix(prefix): project[key] for key in project if key.startswith(prefix)}
+    config |= _dotted(file.task.options.get("run-config"))
     rounds = config.get(rounds_key(config) or "")
     return rounds if type(rounds) is int and 0 < rounds <= MAX_ROUNDS else None
 
 
 def _dotted(table: object) -> dict[str, object]:
+    """The values of nested tables, by their dotted keys."""
     flat: dict[str, object] = {}
     for key, value in table.items() if isinstance(table, dict) else ():
         flat |= {f"{key}.{inner}": each for inner, each in _dotted(value).items()} or {key: value}
@@ -220,36 +219,31 @@ def validate(document: dict[str, Any]) -> FleetFile:
             raise ConfigError(_unknown(None, name))
         if not isinstance(table, dict):
             raise ConfigError(f"{name}: must be a section that begins with [{name}].")
-        fields = {field.alias: field for field in _SECTIONS[name].model_fields.values()}
         for key, value in table.items():
-            if key not in fields:
+            if key not in _KEYS[name]:
                 raise ConfigError(_unknown(name, key))
-            with _at(f"{name}.{key}"):
-                try:
+            try:
+                with _at(f"{name}.{key}"):
                     _SECTIONS[name].model_validate({key: value})
-                except ValidationError:
-                    quoted = isinstance(value, str) and re.fullmatch(r"[0-9.e-]+", value)
-                    hint = " Write a number without quotes." if quoted else ""
-                    raise ConfigError(
-                        f"must be {fields[key].description}, not {value!r:.60}.{hint}"
-                    ) from None
+            except ValidationError:
+                quoted = isinstance(value, str) and re.fullmatch(r"[0-9.e-]+", value)
+                hint = " Write a number without quotes." if quoted else ""
+                raise ConfigError(
+                    f"{name}.{key}: must be {_KEYS[name][key]}, not {value!r:.60}.{hint}"
+                ) from None
     return FleetFile.model_validate(document)
 
 
 def _unknown(section: str | None, key: str) -> str:
-    keys = {
-        name: [str(field.alias) for field in model.model_fields.values()]
-        for name, model in _SECTIONS.items()
-    }
-    home = next((name for name in keys if key in keys[name]), None)
-    hint = suggestion(key, keys[section] if section else _SECTIONS)
-    if home:
-        hint = f"Did you mean '{home}.{key}', under [{home}]?"
+    """The message for a key that is misspelt, or stands in the wrong section."""
+    homes = (f"Did you mean '{n}.{key}', under [{n}]?" for n in _KEYS if key in _KEYS[n])
+    hint = next(homes, suggestion(key, _KEYS[section] if section else _KEYS))
     return f"unknown key {f'{section}.{key}' if section else key!r}. {hint}"
 
 
 @contextmanager
 def _at(key: str) -> Iterator[None]:
+    """Puts the key in front of the message of a ConfigError."""
     try:
         yield
     except ConfigError as error:

@@ -5,6 +5,7 @@ import json
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import asdict, replace
 
 from beer_flwr.core.step.settings import MESH
@@ -64,7 +65,8 @@ def make_plan(fleet: Fleet, earlier_relays: Sequence[pb.RelayAddress] = ()) -> p
         relays=name_relays(section.relays, earlier_relays),
         topology=fleet.graph or "",
         automatic=fleet.automatic,
-        patient=fleet.patient,
+        # By default rounds wait for the slowest node only where a Flower strategy would.
+        patient=section.pace == "slowest" if section.pace else fleet.task.kind == "flower",
         evaluate_every=section.evaluate_every,
         best_by=metric,
         best_is_highest=direction == "max",
@@ -83,7 +85,7 @@ def inherit_trainings(plan: pb.Plan, earlier: pb.Plan) -> None:
     A run of release 0.3.0 has no such list, and never gets one.
     """
     added = [each for each in plan.trainings if earlier.trainings and each not in earlier.trainings]
-    trainings = pb.Plan(trainings=[*earlier.trainings, *added]).trainings
+    trainings = [*map(copy, (*earlier.trainings, *added))]
     del plan.trainings[:]
     plan.trainings.extend(trainings)
 
@@ -120,7 +122,7 @@ def run_ending_changes(old: pb.Plan, new: pb.Plan) -> list[str]:
 
 
 def keyless_warning(plan: pb.Plan) -> str:
-    """A warning for nodes of release 0.1.0 whose keys are unknown, and so get no log key."""
+    """A warning for nodes of release 0.1.0 whose keys are unknown, or "" if there are none."""
     keyless = [name for name, key in zip(plan.nodes, plan.keys, strict=False) if not key]
     return (
         f"The admin bundle has no key on record for {some(keyless)}, which therefore cannot train "
@@ -146,13 +148,10 @@ def as_in_run(fleet: Fleet, old: pb.Plan) -> Fleet | None:
     So neither a larger fleet nor a later release's defaults end a run that is under way.
     """
     was, kept = decode_training(old.training), set(old.automatic) & set(fleet.automatic)
-    section = fleet.file.training.model_copy(
-        update={key: getattr(was, key) for key in kept - {"topology"}}
-    )
+    training = {key: getattr(was, key) for key in kept - {"topology"}}
     graph = {"topology": old.topology} if "topology" in kept else {}
-    changes = {"training": section, "fleet": fleet.file.fleet.model_copy(update=graph)}
     with suppress(ConfigError):  # such as a mesh that is given another graph
-        going_on = Fleet.of(fleet.file.model_copy(update=changes), fleet.task)
+        going_on = fleet.changed(training=training, fleet=graph)
         live = {key: getattr(going_on.training, key) for key in LIVE_KEYS}
         # A later lr is a multiple of the first, and none is a multiple of 0.
         if going_on.training == replace(was, **live) and (was.lr != 0 or live["lr"] == 0):

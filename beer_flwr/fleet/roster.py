@@ -1,6 +1,6 @@
 """The certificates of the next plan: those that stay, and those that are issued for it."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.certificates import KeyPair, identify, issue, public_key
@@ -19,12 +19,11 @@ def holders(plan: pb.Plan) -> list[Holder]:
 
     The admin is last, since its plan is the record of what was issued.
     """
-    names: dict[Role, Iterable[str]] = {
-        "relay": [relay.name for relay in plan.relays],
-        "node": plan.nodes,
-        "admin": [ADMIN],
-    }
-    return [(role, name) for role in names for name in names[role]]
+    return [
+        *(("relay", relay.name) for relay in plan.relays),
+        *(("node", name) for name in plan.nodes),
+        ("admin", ADMIN),
+    ]
 
 
 def enrol(
@@ -43,8 +42,10 @@ def enrol(
     key, so that a revoked one stays revoked.
     """
     names = [name for role, name in holders(plan) if role != "admin"]
-    for name in set(renew) - set(names):
-        raise ConfigError(f"--renew: the fleet has no {name!r}. {suggestion(name, names[:20])}")
+    if unknown := sorted(set(renew) - set(names)):
+        raise ConfigError(
+            f"--renew: the fleet has no {unknown[0]!r}. {suggestion(unknown[0], names[:20])}"
+        )
     revision, issued = old.revision + 1, {}
     keys = {dns_name(name, "node"): key for name, key in zip(old.nodes, old.keys, strict=False)}
     keys[dns_name(ADMIN, "admin")] = old.admin_key

@@ -21,6 +21,8 @@ _DEFAULT = Training()
 
 
 def _word(*choices: str) -> AfterValidator:
+    """A validator for one of these words, in any case."""
+
     def check(value: str) -> str:
         if value.strip().lower() not in choices:
             raise ConfigError(f"{value!r} is not known. {suggestion(value, choices)}")
@@ -34,6 +36,7 @@ def _auto_is_none(value: object) -> object:
 
 
 def check_names(nodes: int | list[str]) -> int | list[str]:
+    """Returns `nodes` if each name in it can name a folder, and no two differ only in case."""
     seen = set()
     for name in [] if isinstance(nodes, int) else nodes:
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}", name):
@@ -48,6 +51,7 @@ def check_names(nodes: int | list[str]) -> int | list[str]:
 
 
 def check_address(address: str) -> str:
+    """Returns a HOST:PORT without the spaces around it, or raises ConfigError."""
     match = re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+):([0-9]{1,5})", address.strip())
     if not match or int(match[2]) > 65535:
         raise ConfigError(f"{address!r} is not HOST:PORT, as in 'relay.example.org:9470'.")

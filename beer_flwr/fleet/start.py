@@ -26,16 +26,15 @@ _MOST_RUNS = 8
 
 
 class StartFrom:
-    """What a fleet file asks for. `content` is None unless it names a file that is there."""
+    """A fleet file's `start-from`, as `beer init` sees it. `content` is its file's, if any."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._source = fleet, fleet.file.training.start_from
-        is_there = self._source not in ("", LAST) and Path(self._source).is_file()
-        self.content = read_bytes(Path(self._source)) if is_there else None
-        self._digest = b""
-        if self.content is not None:
+        self.content: bytes | None = None
+        if self._source not in ("", LAST) and Path(self._source).is_file():
+            self.content = read_bytes(Path(self._source))
             decode_tensors(self.content, f"{_KEY}: {self._source}")
-            self._digest = hashlib.sha256(self.content).digest()
+        self._digest = hashlib.sha256(self.content or b"").digest()
 
     def allows(self, run: pb.Plan) -> bool:
         """Whether that run can go on. Its file may have been deleted since it began."""
@@ -67,9 +66,11 @@ class StartFrom:
         holders = [name for name in (run.start.holders if run else ()) if name in names]
         if not holders and self.content is not None:
             holders = names[: 1 + (len(self._fleet.names) > 2)]  # a spare, but never every device
-        digest = run.start.digest if run else self._digest
         return pb.Start(
-            name=Path(self._source).name, digest=digest, holders=holders, without=without
+            name=Path(self._source).name,
+            digest=run.start.digest if run else self._digest,
+            holders=holders,
+            without=without,
         )
 
 

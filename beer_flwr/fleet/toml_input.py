@@ -18,6 +18,7 @@ _ENDLESS_KEY = re.compile(
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Parses a TOML file. The error for a usual mistake says how to mend it."""
     text = read_text(path, MAX_FILE_BYTES)
     try:
         return _parse(text, str(path))

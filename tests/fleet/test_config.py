@@ -161,6 +161,13 @@ def test_a_flower_app_tells_its_rounds(tmp_path, overrides, rounds):
     assert load_fleet(None, [f"task.use=flower:{tmp_path}", *overrides]).training.rounds == rounds
 
 
+@pytest.mark.parametrize("text", ["tool = 3", "[tool]\nflwr = 'app'", "[[tool.flwr.app]]"])
+def test_a_flower_app_with_misshapen_tables_tells_no_rounds(tmp_path, text):
+    (tmp_path / "pyproject.toml").write_text(text)
+    fleet = load_fleet(None, [f"task.use=flower:{tmp_path}"])
+    assert fleet.training.rounds == load_fleet().training.rounds
+
+
 def test_auto_may_be_written_in_any_case():
     keys = ["fleet.topology", "training.algorithm", "training.compressor", "training.schedule"]
     fleet, default = load_fleet(None, [f"{key}=Auto" for key in keys]), load_fleet()
