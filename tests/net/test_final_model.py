@@ -145,6 +145,7 @@ def test_each_shift_goes_on_from_the_log_and_the_verdict_names_the_missing_data(
 
 def test_a_finished_fleet_is_restarted_and_then_extended(deployment):
     fleet = {"fleet.nodes": 2, "training.rounds": 30, "fleet.deposit": False}
+    fleet["fleet.aggregators"] = ["node-0"]  # Its bytes would otherwise depend on who comes first.
     deployment.init(COUNTING | fleet | {"fleet.evaluate-every": 0})
     relay = deployment.relay()
     for client in deployment.clients():
@@ -173,6 +174,13 @@ def test_a_finished_fleet_is_restarted_and_then_extended(deployment):
     assert second["seconds"] > first["seconds"]
     # Twenty rounds alone take fewer bytes than thirty. How many depends on which node leads them.
     assert second["nodes"][0]["bytes_sent"] > first["nodes"][0]["bytes_sent"]
+
+    deployment.init({"training.rounds": 60, "fleet.aggregators": ["node-1"]})
+    deployment.apply()
+    for client in deployment.clients():
+        client.ends()
+    # Its bytes go on from the earlier ones, so the verdict must still explain those.
+    assert "its work as an aggregator" in deployment.summary(0)["verdict"]["findings"][0]
 
 
 @pytest.mark.parametrize("topology", ["complete", "ring"])

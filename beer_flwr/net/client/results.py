@@ -158,6 +158,7 @@ class Results:
             "left_at": None if has_stayed else last.round,
             "rounds_trained": self._rounds_trained(progress),
             "held_back": client.held_back(),
+            "aggregates": progress.aggregates or bool(before and before.nodes[0].aggregates),
         }
         own = NodeSummary.model_validate(vars(progress) | totals)
         self.record.flush()
