@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from beer_flwr.fleet.ledger import History
-from beer_flwr.fleet.storage import checked_json, damaged, read_versioned, write_atomically
+from beer_flwr.fleet.storage import checked_json, stored_json, write_atomically
 
 FORMAT = 2
 _HISTORIES = TypeAdapter(dict[str, History])
@@ -23,13 +23,10 @@ class Accountants:
     def __init__(self, path: Path, wrappers: Sequence[object] = ()) -> None:
         self._path = path
         self._accountants: dict[str, Any] = {}
-        stored = (
-            read_versioned(path, FORMAT, checked_from=2) if path.exists() else {"histories": {}}
-        )
-        try:
-            self._saved = _HISTORIES.validate_python(stored.get("histories"))
-        except ValidationError:
-            raise damaged(path) from None
+        self._saved: dict[str, History] = {}
+        if path.exists():
+            with stored_json(path, FORMAT, checked_from=2) as document:
+                self._saved = _HISTORIES.validate_python(document["histories"])
         for number, wrapper in enumerate(wrappers):
             # Opacus's optimizer knows its accountant only through this hook.
             if inspect.isfunction(hook := getattr(wrapper, "step_hook", None)):

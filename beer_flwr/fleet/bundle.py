@@ -12,7 +12,7 @@ from beer_flwr.errors import ConfigError, PayloadError
 from beer_flwr.fleet.certificates import KeyPair, identify, key_pem, mismatch, public_key, tidied
 from beer_flwr.fleet.plan_files import plan_mark, read_lineage, read_plan, read_signed
 from beer_flwr.fleet.schema import PrivacySection
-from beer_flwr.fleet.storage import read_bytes, read_versioned
+from beer_flwr.fleet.storage import read_bytes, stored_json
 from beer_flwr.fleet.task_source import TaskSource
 from beer_flwr.protocol.charter import open_plan
 from beer_flwr.protocol.identity import Role, dns_name
@@ -102,6 +102,9 @@ class Bundle:
             )
         if fault:
             raise _damaged(path, fault)
+        holder, own = identify(keys.certificate).dns_name, dns_name(manifest.name, role)
+        if role == "relay" and holder != own:  # Anyone else is told so by a relay.
+            raise _damaged(path, f"its certificate is for {holder}, not {own}")
         keys = KeyPair(key_pem(keys.signer), tidied(keys.certificate))
         return cls(path, manifest, tidied(authority), keys)
 
@@ -121,12 +124,6 @@ class Bundle:
     @property
     def relays(self) -> list[pb.RelayAddress]:
         return [pb.RelayAddress(**relay.model_dump()) for relay in self.manifest.relays]
-
-    def require_own_certificate(self) -> None:
-        """Refuses a certificate in another name. A relay needs this, as nobody else checks it."""
-        holder = identify(self.keys.certificate).dns_name
-        if holder != self.dns_name:
-            raise _damaged(self.path, f"its certificate is for {holder}, not {self.dns_name}")
 
     def has_task_of(self, charter: pb.Charter) -> bool:
         """Whether the fleet trains this node's task. It is False until the admin applies the plan
@@ -210,12 +207,12 @@ def read_manifest(path: Path, role: Role) -> Manifest:
     wanted = f"Give the path of the `{_PLACES[role]}` folder that `beer init` wrote."
     if not (path / MANIFEST_FILE).is_file():
         raise ConfigError(f"{path} is not a bundle: it has no {MANIFEST_FILE}. {wanted}")
-    try:
-        document = read_versioned(path / MANIFEST_FILE, FORMAT, checked_from=3)
-        manifest = Manifest.model_validate(document)
-    except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
-        raise _damaged(path, f"{key!r} in {MANIFEST_FILE} is missing or wrong") from None
+    with stored_json(path / MANIFEST_FILE, FORMAT, checked_from=3) as document:
+        try:
+            manifest = Manifest.model_validate(document)
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"]))
+            raise _damaged(path, f"{key!r} in {MANIFEST_FILE} is missing or wrong") from None
     if manifest.role != role:
         raise ConfigError(f"{path} has the role {manifest.role!r}, not {role!r}. {wanted}")
     if role == "node" and manifest.node is None:

@@ -19,7 +19,7 @@ _LEAST_UNDECIDED, _UNDECIDED_BYTES = 4, 1 << 30
 
 
 class EvaluatedModels:
-    """Its files lie beside the checkpoints, in their format. They hold no frozen tensors."""
+    """Stores evaluated models beside the checkpoints, in their format, without frozen tensors."""
 
     def __init__(self, checkpoints: Checkpoints, model_bytes: int) -> None:
         self._checkpoints = checkpoints
@@ -56,17 +56,17 @@ class EvaluatedModels:
             return Model(tensors["x"], tensors["buffers"], frozen)
         return None
 
-    def clear_out(self, view: pb.View) -> bool:
+    def prune(self, view: pb.View) -> bool:
         """Deletes the models that are no longer wanted. Returns whether there were any."""
-        orders, kept = view.evaluating, self.kept
-        if orders.best != self._best:
-            self._former_best, self._best = self._best, orders.best
+        policy, kept = view.evaluating, self.kept
+        if policy.best != self._best:
+            self._former_best, self._best = self._best, policy.best
         # While no coordinator judges them, the node keeps as many as it can of its own best.
-        undecided = [each for each in kept if each.round > orders.judged]
-        undecided.sort(key=lambda each: own_score(each, orders), reverse=True)
+        undecided = [each for each in kept if each.round > policy.judged]
+        undecided.sort(key=lambda each: own_score(each, policy), reverse=True)
         wanted = {each.round for each in undecided[: self._most_undecided]}
         # A `beer pull --best` may be about to ask for the one that has just been beaten.
-        wanted |= {orders.best, 0 if view.ended else self._former_best}
+        wanted |= {policy.best, 0 if view.ended else self._former_best}
         unwanted = {each.round for each in kept} - wanted
         for round_ in unwanted:
             del self._kept[round_]

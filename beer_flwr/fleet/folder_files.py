@@ -1,20 +1,21 @@
 """The files of a relay's log or of a node's journal, in a folder that only its owner can read."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import BinaryIO
 
-from beer_flwr.errors import StorageError
 from beer_flwr.fleet.storage import writing
 
 
 class FolderFiles:
-    """Implements `protocol.files.Files`. `failed` is called with each StorageError first."""
+    """Implements `protocol.files.Files`. Each access runs within `guard`, which names a failure."""
 
-    def __init__(self, folder: Path, failed: Callable[[StorageError], object] = repr) -> None:
-        self._folder, self._failed = folder, failed
+    def __init__(
+        self, folder: Path, guard: Callable[[Path], AbstractContextManager[None]] = writing
+    ) -> None:
+        self._folder, self._guard = folder, guard
 
     def size(self, name: str) -> int:
         path = self._folder / name
@@ -23,21 +24,21 @@ class FolderFiles:
     def read(self, name: str, offset: int, size: int) -> bytes:
         if not self.size(name):
             return b""
-        with self._guarded(name) as path, path.open("rb") as file:
+        with self._guard(path := self._folder / name), path.open("rb") as file:
             file.seek(offset)
             return file.read(size)
 
     def append(self, name: str, data: bytes) -> None:
-        with self._guarded(name) as path, self._open_to_append(path) as file:
+        with self._guard(path := self._folder / name), self._open_to_append(path) as file:
             file.write(data)
 
     def truncate(self, name: str, size: int) -> None:
         if self.size(name) > size:
-            with self._guarded(name) as path:
+            with self._guard(path := self._folder / name):
                 os.truncate(path, size) if size else path.unlink()
 
     def replace(self, source: str, target: str) -> None:
-        with self._guarded(target) as path:
+        with self._guard(path := self._folder / target):
             with self._open_to_append(self._folder / source) as file:
                 os.fsync(file.fileno())  # Or a power cut could leave neither the old nor the new.
             (self._folder / source).replace(path)
@@ -46,12 +47,3 @@ class FolderFiles:
         if not self._folder.is_dir():
             self._folder.mkdir(parents=True)
         return open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600))
-
-    @contextmanager
-    def _guarded(self, name: str) -> Iterator[Path]:
-        try:
-            with writing(path := self._folder / name):
-                yield path
-        except StorageError as error:
-            self._failed(error)
-            raise

@@ -7,12 +7,11 @@ can grant another, by installing a new bundle. Nothing that comes over the netwo
 import hashlib
 from pathlib import Path
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
-from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.schema import PrivacySection
-from beer_flwr.fleet.storage import checked_json, read_versioned, write_atomically
+from beer_flwr.fleet.storage import checked_json, stored_json, write_atomically
 
 FORMAT = 2
 NEW_BUDGET = (
@@ -60,6 +59,7 @@ class Ledger:
 
     @classmethod
     def of(cls, bundle: Bundle, state: Path | None) -> "Ledger | None":
+        """The ledger of a bundle's task, or None if the fleet file has no [privacy]."""
         if not (settings := bundle.node.privacy):
             return None
         task = hashlib.sha256(bundle.node.task_digest.encode()).hexdigest()[:16]
@@ -81,15 +81,11 @@ class Ledger:
     def open(self, run: str) -> None:
         """Reads what earlier runs have spent. The state folder must be locked."""
         self.run = run
-        if not (self.path and self.path.exists()):
-            return
-        try:
-            self.record = Record.model_validate(read_versioned(self.path, FORMAT, checked_from=2))
-        except ValidationError:
-            raise ConfigError(
-                f"{self.path} is damaged, so the privacy that {self.name} has spent is unknown. "
-                f"{NEW_BUDGET}"
-            ) from None
+        if self.path and self.path.exists():
+            # An older copy would not do, since it lacks what was spent after it.
+            advice = f"The privacy that {self.name} has spent is unknown. {NEW_BUDGET}"
+            with stored_json(self.path, FORMAT, checked_from=2, advice=advice) as document:
+                self.record = Record.model_validate(document)
 
     def write(self, record: Record) -> None:
         """Replaces the record, which is on disk when this returns."""

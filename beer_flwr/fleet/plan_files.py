@@ -11,8 +11,9 @@ from copy import copy
 from pathlib import Path
 
 from google.protobuf import json_format
+from pydantic import TypeAdapter
 
-from beer_flwr.fleet.storage import checked_json, damaged, read_versioned
+from beer_flwr.fleet.storage import checked_json, stored_json
 from beer_flwr.wire import beer_pb2 as pb
 
 FORMAT = 2
@@ -27,12 +28,9 @@ def plan_json(plan: pb.Plan) -> bytes:
 
 
 def read_plan(path: Path) -> pb.Plan:
-    document = read_versioned(path, FORMAT, checked_from=2, unversioned=1)
-    document.pop("format", None)
-    try:
+    with stored_json(path, FORMAT, checked_from=2, unversioned=1) as document:
+        document.pop("format", None)
         return json_format.ParseDict(document, pb.Plan())
-    except json_format.ParseError:
-        raise damaged(path) from None
 
 
 def signed_json(signed: pb.SignedPlan) -> bytes:
@@ -41,11 +39,8 @@ def signed_json(signed: pb.SignedPlan) -> bytes:
 
 
 def read_signed(path: Path) -> pb.SignedPlan:
-    document = read_versioned(path, SIGNED_FORMAT)
-    try:
+    with stored_json(path, SIGNED_FORMAT) as document:
         return json_format.ParseDict(document["signed"], pb.SignedPlan())
-    except (json_format.ParseError, KeyError):
-        raise damaged(path) from None
 
 
 def plan_mark(plan: pb.Plan) -> str:
@@ -62,7 +57,5 @@ def lineage_json(marks: Iterable[str], *added: pb.Plan) -> bytes:
 
 
 def read_lineage(path: Path) -> list[str]:
-    marks = read_versioned(path, LINEAGE_FORMAT, checked_from=2).get("plans")
-    if not isinstance(marks, list):
-        raise damaged(path)
-    return marks
+    with stored_json(path, LINEAGE_FORMAT, checked_from=2) as document:
+        return TypeAdapter(list[str]).validate_python(document["plans"])

@@ -38,15 +38,19 @@ def name_relays(addresses: Sequence[str], old: Sequence[pb.RelayAddress]) -> lis
 
 
 def number_of(relay: str) -> int:
+    """The number in a relay's name, such as 2 for relay-2."""
     return int(relay.rpartition("-")[2])
 
 
 def targets(relay: pb.RelayAddress) -> Iterator[Target]:
+    """A relay's present address, and then its earlier ones."""
     for address in (relay.address, *relay.earlier_addresses):
         yield Target(relay.name, address, server_names(relay)[-1])
 
 
-def itinerary(relays: Sequence[pb.RelayAddress], own: Sequence[pb.RelayAddress]) -> list[Target]:
+def itinerary(
+    relays: Sequence[pb.RelayAddress], own: Sequence[pb.RelayAddress] = ()
+) -> list[Target]:
     """The addresses to try in order: the relays' present ones, and then those that they have left.
 
     `own` is a bundle's list. An address that only it has may be this machine's way to that relay.

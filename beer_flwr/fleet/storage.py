@@ -8,7 +8,7 @@ import select
 import time
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -17,14 +17,24 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 from filelock import BaseFileLock, FileLock, Timeout
+from google.protobuf.json_format import ParseError
 from pydantic import BaseModel
 from safetensors import SafetensorError
 
 from beer_flwr.core.layout import Array
-from beer_flwr.errors import ConfigError, StorageError
+from beer_flwr.errors import ConfigError, PayloadError, StorageError
 
 _MOST_PIPED_BYTES = 4_000_000
 _PIPE_SECONDS = 5
+_UNPARSABLE = (
+    ValueError,
+    TypeError,
+    KeyError,
+    AttributeError,
+    RecursionError,
+    ParseError,
+    PayloadError,
+)
 
 
 def read_bytes(path: Path, most: int | None = None) -> bytes:
@@ -65,30 +75,36 @@ def read_text(path: Path, most: int | None = None) -> str:
         raise ConfigError(f"{path} is not UTF-8 text. Save it again as UTF-8.") from None
 
 
-def damaged(path: Path) -> ConfigError:
-    return ConfigError(f"{path} is damaged. Restore it from a copy.")
+@contextmanager
+def stored_json(
+    path: Path,
+    newest: int,
+    *,
+    checked_from: float = math.inf,
+    unversioned: int | None = None,
+    advice: str = "Restore it from a copy.",
+) -> Iterator[dict[str, Any]]:
+    """Yields a file's JSON object. If the block cannot parse that, the file is called damaged.
 
-
-def read_versioned(
-    path: Path, newest: int, *, checked_from: float = math.inf, unversioned: int | None = None
-) -> dict[str, Any]:
-    """A JSON object whose `format` this release knows.
-
-    From the format `checked_from` on, it must have been written by `checked_json`. A file
-    without a `format` is damaged, unless `unversioned` says which one it then has.
+    Args:
+        newest: the highest `format` that this release knows.
+        checked_from: the first format that `checked_json` wrote, and so must have a checksum.
+        unversioned: the format of a file that states none. By default that is damage.
+        advice: what the user should do about a damaged file.
     """
     try:
-        document: dict[str, Any] = json.loads(read_bytes(path))
-        stated = document.pop("checksum", None)
-        version: Any = document.get("format", unversioned)
+        document = json.loads(read_bytes(path))
+        stated, version = document.pop("checksum", None), document.get("format", unversioned)
         needs_checksum = stated is not None or checked_from <= version <= newest
         if needs_checksum and stated != _checksum(document):
-            raise damaged(path)
-    except (ValueError, TypeError, AttributeError, RecursionError):
-        raise damaged(path) from None
-    if version > newest:
-        raise ConfigError(f"{path} has format {version}, from a newer release. Upgrade beer-flwr.")
-    return document
+            raise ValueError
+        if version > newest:
+            raise ConfigError(
+                f"{path} has format {version}, from a newer release. Upgrade beer-flwr."
+            )
+        yield document
+    except _UNPARSABLE:
+        raise ConfigError(f"{path} is damaged. {advice}") from None
 
 
 def checked_json(document: Mapping[str, Any], indent: int | None = 2) -> bytes:
@@ -143,20 +159,22 @@ def write_atomically(
             if isinstance(content, TensorFile):
                 _save(content, partial)
             if sync:
-                with partial.open("r+b") as written:
-                    os.fsync(written.fileno())
-            if keep_old_as:
-                with suppress(FileNotFoundError):
-                    path.replace(keep_old_as)
+                _sync(partial, os.O_RDWR)
+            if keep_old_as and path.exists():
+                path.replace(keep_old_as)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
         if sync and os.name == "posix":  # the rename is durable only once the folder is
-            folder = os.open(path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            _sync(path.parent, os.O_RDONLY)
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _save(content: TensorFile, path: Path) -> None:
@@ -170,6 +188,7 @@ def _save(content: TensorFile, path: Path) -> None:
 
 
 def write_json(path: Path, record: BaseModel) -> None:
+    """Writes a record atomically, as JSON for people to read."""
     write_atomically(path, f"{record.model_dump_json(indent=2)}\n".encode())
 
 
@@ -199,6 +218,7 @@ def lock_folder(folder: Path) -> BaseFileLock:
 
 
 def require_writable(folder: Path) -> None:
+    """Creates the folder, and raises StorageError unless a file can be written there."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()

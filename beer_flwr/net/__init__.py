@@ -1,4 +1,4 @@
-"""The gRPC client and relay server: thin shells that drive the state machines."""
+"""gRPC, TLS and threads around the state machines, for a client, a relay and the admin."""
 
 import os
 

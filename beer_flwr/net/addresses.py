@@ -12,6 +12,7 @@ _EXCEPTION_VARIABLES = ("no_grpc_proxy", "no_proxy")
 
 
 def split(address: str) -> tuple[str, int]:
+    """The host of HOST:PORT, without the brackets of an IPv6 address, and the port."""
     host, _, port = address.rpartition(":")
     return host.strip("[]"), int(port)
 
@@ -51,6 +52,7 @@ def proxy_for(address: str) -> Proxy | None:
 
 
 def _first_set(variables: tuple[str, ...]) -> tuple[str, str]:
+    """The name and the value of the first of these variables that is set."""
     return next(((name, os.environ[name]) for name in variables if name in os.environ), ("", ""))
 
 

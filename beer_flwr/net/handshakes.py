@@ -9,6 +9,7 @@ import threading
 import time
 from base64 import b64encode
 from contextlib import closing
+from functools import lru_cache
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -44,18 +45,21 @@ def log_failed_handshakes() -> None:
 
 
 def _translate(reader: int, original: TextIO) -> None:
-    told: dict[str, float] = {}
     for line in os.fdopen(reader, errors="replace"):
         if re.search(_SAID_OTHERWISE, line):
             continue
-        if "Handshake failed" not in line:
+        if "Handshake failed" in line:
+            reasons = (reason for pattern, reason in _REASONS.items() if re.search(pattern, line))
+            period = int(time.monotonic() // _REPEAT_SECONDS)
+            log_refusal("a connection", next(reasons, "its TLS handshake failed"), period)
+        else:
             original.write(line)
-            continue
-        reasons = (reason for pattern, reason in _REASONS.items() if re.search(pattern, line))
-        reason = next(reasons, "its TLS handshake failed")
-        if time.monotonic() >= told.get(reason, 0):  # a stranger must not fill the disk
-            told[reason] = time.monotonic() + _REPEAT_SECONDS
-            log.warning("refused a connection: %s", reason)
+
+
+@lru_cache(maxsize=4096)
+def log_refusal(who: str, reason: str, period: int) -> None:
+    """Logs a refusal once in each numbered period, so that a caller cannot fill the disk."""
+    log.warning("refused %s: %s", who, reason)
 
 
 def knock(relay: Target, *, as_stranger: bool) -> str | None:

@@ -119,6 +119,7 @@ class Pipe(Generic[Incoming]):
             raise violation("a frame that does not parse") from None
 
     def note_life(self) -> None:
+        """Records a sign that the other end is alive."""
         self._alive_at, self._silent_beats = time.monotonic(), 0
 
     async def wait_for_room(self, streams: Iterable[Stream]) -> None:
@@ -172,13 +173,14 @@ class Pipe(Generic[Incoming]):
     def _take_frames(self) -> list[bytes]:
         """The frames for the next write. Small ones are batched, since a write costs far more."""
         frames = [self._queue.popleft()]
-        room = (_BATCH_BYTES - len(frames[0])) * (self.batches and self.sent > 0)
+        room = _BATCH_BYTES - len(frames[0]) if self.batches and self.sent else 0
         while self._queue and len(self._queue[0]) < room:
             frames.append(self._queue.popleft())
             room -= len(frames[-1])
         return frames
 
     async def _watch(self) -> None:
+        """Sends heartbeats, and returns once the other end is silent or has stopped reading."""
         while (
             self._silent_beats <= BEATS_PER_SILENCE
             and self._stuck_beats <= BEATS_PER_SILENCE * _WRITE_PATIENCE

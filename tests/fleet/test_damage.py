@@ -71,6 +71,11 @@ def test_in_a_privacy_ledger(tmp_path):
     ledger.write(Record(epsilon=1.5, examples=100, count_noise=5, order=2, shares=[share]))
     assert_noticed(ledger.path, lambda: ledger.open("a") or ledger.record)
 
+    ledger.path.write_text(ledger.path.read_text().replace("777", "77"))
+    with pytest.raises(ConfigError, match="has spent is unknown") as raised:
+        ledger.open("a")
+    assert "Restore" not in str(raised.value)  # An older copy would grant spent privacy again.
+
 
 def test_in_an_accountants_history(tmp_path):
     def history(before):

@@ -121,8 +121,8 @@ class Admin:
 
         async def ask(relay: Target) -> None:
             answer = pb.StatusResponse.FromString(await self._ask("Status", request, relay))
-            answers.append(answer)
             is_enough = answer.relays[0] == answer.coordinator == coordinator_of(self.plan)
+            answers.append(answer)
             until = asyncio.get_running_loop().time() + (0 if is_enough else _STRAGGLER_SECONDS)
             patience.reschedule(min(until, patience.when() or math.inf))
 

@@ -82,8 +82,8 @@ class _Pull:
 
     async def from_named(self, names: Sequence[str]) -> None:
         nodes = {node.name: node for node in self._status.nodes}
-        for name in set(names) - nodes.keys():
-            raise ConfigError(f"there is no node {name!r}. {suggestion(name, nodes)}")
+        if unknown := [name for name in names if name not in nodes]:
+            raise ConfigError(f"there is no node {unknown[0]!r}. {suggestion(unknown[0], nodes)}")
         await self._from_nodes([nodes[name] for name in dict.fromkeys(names)], named=True)
 
     async def from_the_fleet(self) -> None:
@@ -130,8 +130,8 @@ class _Pull:
     @property
     def _round(self) -> int:
         """The round of the wanted model, or 0 for the newest."""
-        status = self._status
-        return status.best.round if self._best else last_round(status.recipe) * status.ended
+        final = last_round(self._status.recipe) if self._status.ended else 0
+        return self._status.best.round if self._best else final
 
     async def _refresh(self) -> None:
         """Takes a new status, once the relays have the results that are on their way."""

@@ -37,6 +37,14 @@ from beer_flwr.wire import beer_pb2 as pb
 log = logging.getLogger(__name__)
 
 _LINGER_SECONDS = 1
+# What the relay is told of the exception that ends a node. The first that fits holds.
+_FAREWELLS = {
+    BadDataError: "its data gave no finite gradient",
+    DivergedError: "it diverged",
+    Terminated: "it was stopped",
+    KeyboardInterrupt: "it was stopped",
+    Exception: "it failed; see its log",
+}
 
 
 class Client:
@@ -48,7 +56,7 @@ class Client:
         model: the task's initial model, which the client takes over.
         state: the folder for checkpoints. Without one, there are none.
         private: the gradients have noise, so no loss or metric may leave. A `ledger` implies it.
-        stays: after missing the run's end, it waits for the final model and does not give up.
+        stays: whether a node that has missed the run's end waits for the final model for ever.
     """
 
     def __init__(
@@ -74,39 +82,12 @@ class Client:
         self._termination = Termination()
         self._checkpoints: Checkpoints | None = None
         self._cannot_store = False
-
-        def make_node(run: str, trust: Trust) -> Node:
-            """Runs once a relay has named the run, while the training thread waits for a round."""
-            checkpoints = self._checkpoints = Checkpoints(state, run, layout) if state else None
-            if saved := checkpoints and checkpoints.load():
-                log.info("%s has a checkpoint of round %d", self.name, saved.round)
-                origin = None
-                if optimizer:
-                    optimizer.restore(saved.private)
-            else:
-                start, origin = device_start(trust.charter.start, bundle, state, layout, model)
-                saved = Checkpoint(0, start, {})
-            local = LocalState(
-                self.name, bundle.node.index, layout, saved.model, saved.round, examples, optimizer
-            )
-            local.private = self.private
-            local.stored, local.collapsed = saved.shared, saved.collapsed
-            if checkpoints:
-                local.files = FolderFiles(checkpoints.folder)
-                self.exporter.evaluated = EvaluatedModels(checkpoints, saved.model.x.nbytes)
-            if ledger:
-                ledger.open(run)
-                local.examples, local.health.epsilon = ledger.examples, ledger.epsilon
-            node, evaluated = Node(local, trust), self.exporter.evaluated
-            node.tell(origin=origin, kept=evaluated.kept if evaluated else [], deposits=True)
-            return node
-
         self._host = Host(
             bundle,
             layout,
             replace(preferences, noisy=preferences.noisy or self.private),
             state=state,
-            make_node=make_node,
+            make_node=partial(self._make_node, bundle, layout, model, examples),
             heard=lambda node, frame: self.exporter.heard(node, frame),
             insecure=insecure,
         )
@@ -160,6 +141,7 @@ class Client:
         return self._node.view
 
     def progress(self) -> Progress:
+        """The node's figures as they stand."""
         node, local, uplink = self._node, self._node.local, self._host.uplink
         return Progress(
             name=self.name,
@@ -214,9 +196,9 @@ class Client:
         if not is_finite(work.gradient):
             raise DivergedError("its gradient is not finite")
         # The loss decides which checkpoint is kept, and the relay sees that.
-        is_known = work.loss is not None and math.isfinite(work.loss) and not self.private
-        if self._checkpoints and is_known:
-            self._checkpoints.losses.note(work.loss or 0)
+        loss = None if self.private else work.loss
+        if self._checkpoints and loss is not None and math.isfinite(loss):
+            self._checkpoints.losses.note(loss)
         with self.holding() as node:
             if ledger := self.ledger:
                 health, work = node.local.health, replace(work, examples=ledger.examples)
@@ -277,6 +259,51 @@ class Client:
     def save(self, model: Model) -> None:
         self._hooks.finished(model)
 
+    def _make_node(
+        self,
+        bundle: Bundle,
+        layout: Layout,
+        model: Model,
+        examples: float | None,
+        run: str,
+        trust: Trust,
+    ) -> Node:
+        """The node of a run, from its checkpoint or else from the model that the run starts with.
+
+        This runs once a relay has named the run, while the training thread waits for a round.
+        """
+        state = self._state
+        checkpoints = self._checkpoints = Checkpoints(state, run, layout) if state else None
+        if saved := checkpoints and checkpoints.load():
+            log.info("%s has a checkpoint of round %d", self.name, saved.round)
+            origin = None
+            if self._optimizer:
+                self._optimizer.restore(saved.private)
+        else:
+            start, origin = device_start(trust.charter.start, bundle, state, layout, model)
+            saved = Checkpoint(0, start, {})
+        local = LocalState(
+            self.name,
+            bundle.node.index,
+            layout,
+            saved.model,
+            saved.round,
+            examples,
+            self._optimizer,
+            private=self.private,
+            stored=saved.shared,
+            collapsed=saved.collapsed,
+            files=FolderFiles(checkpoints.folder) if checkpoints else None,
+        )
+        if checkpoints:
+            self.exporter.evaluated = EvaluatedModels(checkpoints, saved.model.x.nbytes)
+        if ledger := self.ledger:
+            ledger.open(run)
+            local.examples, local.health.epsilon = ledger.examples, ledger.epsilon
+        node, evaluated = Node(local, trust), self.exporter.evaluated
+        node.tell(origin=origin, kept=evaluated.kept if evaluated else [], deposits=True)
+        return node
+
     @property
     def _node(self) -> Node:
         assert self._host.node
@@ -287,12 +314,4 @@ def _farewell(error: BaseException | None, private: bool) -> str:
     """Why the node leaves, for the relay. It never quotes an exception, which may hold data."""
     if private and error and type(error) is not DivergedError:
         return "it has left; see its log"  # the kind of a failure may depend on one example
-    if isinstance(error, BadDataError):
-        return "its data gave no finite gradient"
-    if isinstance(error, DivergedError):
-        return "it diverged"
-    if isinstance(error, Terminated | KeyboardInterrupt):
-        return "it was stopped"
-    if isinstance(error, Exception):
-        return "it failed; see its log"
-    return LOOP_ENDED
+    return next((why for kind, why in _FAREWELLS.items() if isinstance(error, kind)), LOOP_ENDED)

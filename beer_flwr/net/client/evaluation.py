@@ -21,7 +21,7 @@ from beer_flwr.wire import beer_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-SHARE = 0.05
+_SHARE_OF_TIME = 0.05
 _LEAST_COST_SECONDS = 0.01  # the coordinator, too, has work with each
 _POINTS, _LONGEST_USUAL_INTERVAL = 32, 64  # a curve needs no more, and a long run some early on
 _FIRST_PATIENCE_SECONDS, _LEAST_PATIENCE_SECONDS, _PATIENCE = 30, 5, 3
@@ -75,21 +75,22 @@ class Evaluator:
         """Evaluates the final model."""
         round_ = self._client.recipe.last_round
         metrics = self._try(evaluate, model, round_)
-        if not self._orders.off and (metrics or self._last):
+        if not self._policy.off and (metrics or self._last):
             self._share(round_, metrics, model)
         return metrics
 
     @property
-    def _orders(self) -> pb.Evaluating:
+    def _policy(self) -> pb.Evaluating:
         return self._client.view.evaluating
 
     def _is_new(self, round_: int) -> bool:
-        return not self._orders.off and round_ > max(self._last, self._orders.judged)
+        """Whether the fleet wants evaluations, and this round is after all that it has."""
+        return not self._policy.off and round_ > max(self._last, self._policy.judged)
 
     def _interval(self, usual: int) -> int:
-        orders = self._orders
+        policy = self._policy
         return (
-            max(1, orders.interval) if orders.fixed else max(usual, orders.interval, self._needed)
+            max(1, policy.interval) if policy.fixed else max(usual, policy.interval, self._needed)
         )
 
     def _try(self, evaluate: Evaluate, model: Model, round_: int) -> Metrics:
@@ -102,6 +103,7 @@ class Evaluator:
             return {}
 
     def _note(self, round_: int, metrics: Metrics, model: Model, began: float) -> None:
+        """Records an evaluation, and works out from its cost how often the node can afford one."""
         assert self._since
         if metrics:
             self._record(round_, metrics)
@@ -109,15 +111,18 @@ class Evaluator:
         now, (first, then) = time.monotonic(), self._since
         self._cost = max(now - began, _LEAST_COST_SECONDS)
         if round_ > first and began > then:
-            self._needed = _power_of_two(self._cost / SHARE * (round_ - first) / (began - then))
+            self._needed = _power_of_two(
+                self._cost / _SHARE_OF_TIME * (round_ - first) / (began - then)
+            )
         self._last, self._since = round_, (round_, now)
         with self._client.holding() as node:
             node.tell(evaluation_interval=self._needed)
 
     def _share(self, round_: int, metrics: Metrics, model: Model) -> None:
+        """Reports the metrics to the fleet, and keeps the model in case it is the best."""
         if self._client.private:
             return
-        evaluation = pb.Evaluation(round=round_, metrics=_few(metrics))
+        evaluation = pb.Evaluation(round=round_, metrics=_reportable(metrics))
         evaluated = self._client.exporter.evaluated
         try:
             if evaluated and metrics:
@@ -128,11 +133,11 @@ class Evaluator:
             )
         with self._client.holding() as node:
             if evaluated:
-                evaluated.clear_out(node.view)
+                evaluated.prune(node.view)
             node.tell(evaluation=evaluation, kept=evaluated.kept if evaluated else [])
 
 
-def _few(metrics: Mapping[str, float]) -> dict[str, float]:
+def _reportable(metrics: Mapping[str, float]) -> dict[str, float]:
     """As many of the metrics as a report takes, with the one that ranks the models first."""
     names = [name for name in metrics if len(name) <= LONGEST_NAME and name.isprintable()]
     ranking = ranking_metric(sorted(names))

@@ -43,7 +43,7 @@ class Exporter:
         if frame.HasField("export_wanted"):
             self._start(node, frame.export_wanted)
             return
-        if self.evaluated and self.evaluated.clear_out(node.view):
+        if self.evaluated and self.evaluated.prune(node.view):
             node.tell(kept=self.evaluated.kept)
         for wanted in node.view.results.wanted:
             if wanted not in self._answered:
@@ -60,6 +60,7 @@ class Exporter:
             self._host.wait(lambda node: not node.view.results.wanted)
 
     def _start(self, node: Node, wanted: pb.ExportWanted) -> None:
+        """Answers in the background. Round 0 is the newest, and an earlier one is on disk."""
         is_final = node.is_final and wanted.round == node.round
         model = node.model if is_final else None if wanted.round else node.model.copy()
         task = asyncio.create_task(self._answer(node, wanted, wanted.round or node.round, model))
@@ -91,8 +92,13 @@ class Exporter:
         except BeerError as error:
             log.warning("%s cannot hand over its model: %s", local.name, error)
             model, tensors = None, {}
-        head = pb.Export(round=round_, challenge=wanted.challenge, run=node.view.run)
-        head.name, head.certificate = local.name, trust.keyring.credentials.certificate
+        head = pb.Export(
+            name=local.name,
+            certificate=trust.keyring.credentials.certificate,
+            run=node.view.run,
+            round=round_,
+            challenge=wanted.challenge,
+        )
         readers = [decode_key(trust.charter.admin_key)]
         if is_result:
             if not model:
@@ -120,7 +126,9 @@ def collect_final(host: Host, node: Node, *, patient: bool) -> tuple[Model, byte
         why = "no relay holds its final model"
         if node.view.results.HasField("signer"):
             try:
-                return host.call(first_answer(host.relays(), partial(_collect_at, host, node)))
+                return host.call(
+                    first_answer(host.plans.relays(), partial(_collect_at, host, node))
+                )
             except BeerError as error:
                 why = f"its final model could not be collected: {error}"
         missed = (

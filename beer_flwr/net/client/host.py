@@ -19,7 +19,6 @@ from beer_flwr.core.layout import Layout
 from beer_flwr.core.step.settings import Preferences
 from beer_flwr.errors import RunOverError
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.fleet.relays import Target
 from beer_flwr.net.channels import Dialer
 from beer_flwr.net.client.plan_keeper import PlanKeeper
 from beer_flwr.net.client.uplink import Lost, Uplink
@@ -82,8 +81,8 @@ class Host:
         self.has_aggregated = False
         self._failure: BaseException | None = None
         self._bundle, self._name = bundle, bundle.name
-        self._plans = PlanKeeper(bundle, state)
-        self._trust = self._plans.trust
+        self.plans = PlanKeeper(bundle, state)
+        self._trust = self.plans.trust
         self._move_on_at = math.inf
         self._make_node = make_node
         self._heard = heard
@@ -92,7 +91,7 @@ class Host:
         self._reported_at = 0.0
         with _STARTING:
             self._loop = _network_loop()
-        self._hello = pb.Hello(
+        hello = pb.Hello(
             versions=VERSIONS,
             name=bundle.name,
             session=1 + secrets.randbelow(2**64 - 1),
@@ -104,13 +103,12 @@ class Host:
         )
         backlog = 256 + 8 * layout.size() // CHUNK_BYTES
         self.dialer = Dialer(bundle, insecure=insecure)
-        self.uplink = Uplink(self.dialer, self._hello, self, backlog)
+        self.uplink = Uplink(self.dialer, self.plans, hello, self, backlog)
 
     # From the training thread
 
     def start(self) -> None:
-        self._plans.load()
-        self._hello.revision = self._trust.charter.revision
+        self.plans.load()
         self._running = asyncio.run_coroutine_threadsafe(self._run(), self._loop)
 
     def flush(self) -> None:
@@ -157,10 +155,8 @@ class Host:
 
     # On the network thread
 
-    def relays(self) -> list[Target]:
-        return self._plans.relays()
-
     async def receive(self, frame: pb.RelayFrame, size: int) -> None:
+        """Hands a relay's frame to the node, and wakes whichever thread now has work."""
         kind = frame.WhichOneof("kind")
         if kind == "plan":
             await self._receive_plan(frame.plan)
@@ -176,12 +172,12 @@ class Host:
                     node.receive_chunk(frame.chunk, size)
                 case "log":
                     node.receive_log(frame.log, size)
+                    if node.mesh and node.mesh.follower.state is Following.REJECTING:
+                        self._move_on_after(_DISTRUST_SECONDS)
                 case "view":
                     self._follow(node, frame.view)
                 case "resync":
                     node.resync(frame.resync.links)
-            if kind == "log" and node.mesh and node.mesh.follower.state is Following.REJECTING:
-                self._move_on_after(_DISTRUST_SECONDS)
             if kind in ("view", "export_wanted"):
                 self._heard(node, frame)
             self._send(self._urgent_report())
@@ -197,7 +193,7 @@ class Host:
 
     def beat(self) -> None:
         """Reports the node's standing, or gives up on a relay at which nothing has happened."""
-        if time.monotonic() > self._move_on_at and len({r.name for r in self.relays()}) > 1:
+        if time.monotonic() > self._move_on_at and len({r.name for r in self.plans.relays()}) > 1:
             raise Lost("the fleet does not train there")
         if not self.node:
             return
@@ -229,7 +225,7 @@ class Host:
 
     @asynccontextmanager
     async def locked(self) -> AsyncIterator[None]:
-        # A short step is waited for. A long one must not hold up the heartbeats.
+        """Holds `changed`. A short step is waited for, but a long one must not stop heartbeats."""
         while not self.changed.acquire(timeout=0.005):
             await asyncio.sleep(0.02)
         try:
@@ -247,8 +243,7 @@ class Host:
         if ahead < 0:
             self.uplink.send(pb.NodeFrame(plan=self._trust.signed))
         if ahead > 0:
-            self._hello.revision = charter.revision
-            await asyncio.to_thread(self._plans.store)
+            await asyncio.to_thread(self.plans.store)
         if self.node and self.node.view.run != charter.run:
             raise RunReplacedError(
                 f"run {self.node.view.run} has given way to run {printable(charter.run)}."
@@ -259,6 +254,7 @@ class Host:
             )
 
     async def _begin(self, view: pb.View) -> None:
+        """Makes the node at the first view that the plan allows, for a run of its own task."""
         if self._trust.neighbours(view) is None:
             self._move_on_after(_DISTRUST_SECONDS)
         elif self._bundle.has_task_of(self._trust.charter):
@@ -270,17 +266,18 @@ class Host:
         self._move_on_at = min(self._move_on_at, time.monotonic() + seconds)
 
     def _follow(self, node: Node, view: pb.View) -> None:
+        """Gives the node a new view, and decides whether to stay at this relay."""
         old = node.view
         if not node.receive_view(view):
             self._move_on_after(_DISTRUST_SECONDS)
             return
         if old.ended and not node.view.ended:
             raise RunReplacedError(f"run {old.run} has been given more rounds.")
-        self._move_on_at = math.inf
-        if view.paused:
-            self._move_on_after(_IDLE_SECONDS)
-        new = node.view
-        self.has_aggregated |= new.aggregates and bool(new.neighbours)
+        self._move_on_at = time.monotonic() + _IDLE_SECONDS if view.paused else math.inf
+        self.has_aggregated |= node.view.aggregates and bool(node.view.neighbours)
+        self._log_changes(old, node.view)
+
+    def _log_changes(self, old: pb.View, new: pb.View) -> None:
         if new.notice and new.notice != old.notice and old.incarnation:
             log.warning("%s is out of the fleet for now: %s", self._name, printable(new.notice))
         # Until the coordinator has this node's first report, it is among those who are awaited.

@@ -28,7 +28,7 @@ _LOG_SECONDS = 10
 
 
 class Results:
-    """Writes them to `out`, or else to the run's folder under `state`.
+    """Writes a node's metrics, model and summary to `out`, or else to its run's state folder.
 
     The figures go on from those that the node's earlier processes have recorded for the run.
     """
@@ -52,7 +52,7 @@ class Results:
         """Begins this process's part of the record."""
         self._started_at = self._stepped_at = time.monotonic()
         client, recipe = self._client, self._client.recipe
-        self._recipe, _ = recipe, self._earlier  # before this process adds to the record
+        self._recipe, _ = recipe, self._earlier  # That is read before this process adds to it.
         start = Start(
             round=client.progress().round,
             run=client.run,

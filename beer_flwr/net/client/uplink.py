@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from beer_flwr.errors import RefusedError
 from beer_flwr.fleet.relays import Target
 from beer_flwr.net.channels import CLOSED, INCURABLE, Dialer, StreamCall, describe
+from beer_flwr.net.client.plan_keeper import PlanKeeper
 from beer_flwr.net.pipe import STREAM_ERRORS, until_one_ends
 from beer_flwr.protocol.plans import BEATS_PER_SILENCE, LONGEST_SILENCE, SHORTEST_SILENCE
 from beer_flwr.wire import beer_pb2 as pb
@@ -32,7 +33,6 @@ _Inbox = asyncio.Queue[tuple[pb.RelayFrame, int]]  # Frames, with their sizes.
 class Endpoint(Protocol):
     """What an uplink carries. `receive` and `beat` raise Lost to have it try the next relay."""
 
-    def relays(self) -> list[Target]: ...
     async def receive(self, frame: pb.RelayFrame, size: int) -> None: ...
     async def disconnected(self) -> None: ...
     def beat(self) -> None: ...
@@ -44,17 +44,14 @@ class Lost(Exception):
 
 
 class Uplink:
-    """Dials the endpoint's relays in turn, and carries its frames on the network thread."""
+    """Dials the plan's relays in turn, and carries the endpoint's frames on the network thread."""
 
     def __init__(
-        self,
-        dialer: Dialer,
-        hello: pb.Hello,
-        endpoint: Endpoint,
-        backlog: int,
+        self, dialer: Dialer, plans: PlanKeeper, hello: pb.Hello, endpoint: Endpoint, backlog: int
     ) -> None:
         self.control_bytes_sent = self.control_bytes_received = 0  # the node counts its chunks
         self._dialer = dialer
+        self._plans = plans
         self._hello = hello
         self._endpoint = endpoint
         self._backlog = backlog
@@ -89,7 +86,7 @@ class Uplink:
         troubles: dict[Target, str] = {}
         delay, ever_welcomed = _FIRST_RETRY_SECONDS, False
         for turn in count():
-            relays = self._endpoint.relays()
+            relays = self._plans.relays()
             relay = relays[turn % len(relays)]
             trouble = await self._attempt(relay)
             if self._leaving:
@@ -111,6 +108,7 @@ class Uplink:
 
     async def _attempt(self, relay: Target) -> str:
         """One stream, from dialing to its end. Returns why it ended."""
+        self._hello.revision = self._plans.trust.charter.revision
         self._control = deque([pb.NodeFrame(hello=self._hello).SerializeToString()])
         self._received, self._silent_for = 0, 0.0
         # Reading goes on while the node is busy with a step, up to this bound.
@@ -139,19 +137,15 @@ class Uplink:
             self._silent_for = 0
             for frame in outer.batch.frames or [outer]:
                 size = len(data) if frame is outer else frame.ByteSize()
-                self.control_bytes_received += size * (
-                    frame.WhichOneof("kind") not in ("chunk", "log")
-                )
-                match frame.WhichOneof("kind"):
-                    case "welcome":
-                        log.info("%s is connected to %s", self._hello.name, relay.name)
-                        self._welcomed, self._silence = True, frame.welcome.silence_seconds
-                    case "refusal":
-                        raise self._refused(relay, frame.refusal)
-                    case "heartbeat":
-                        pass
-                    case _:
-                        await inbox.put((frame, size))
+                kind = frame.WhichOneof("kind")
+                self.control_bytes_received += 0 if kind in ("chunk", "log") else size
+                if kind == "refusal":
+                    raise self._refused(relay, frame.refusal)
+                if kind == "welcome":
+                    log.info("%s is connected to %s", self._hello.name, relay.name)
+                    self._welcomed, self._silence = True, frame.welcome.silence_seconds
+                elif kind != "heartbeat":
+                    await inbox.put((frame, size))
 
     def _refused(self, relay: Target, refusal: pb.Refusal) -> Exception:
         reason = printable(refusal.reason)
@@ -178,11 +172,12 @@ class Uplink:
             frame, size = await inbox.get()
             await self._endpoint.receive(frame, size)
             if frame.HasField("plan") and all(
-                each.server_name != relay.server_name for each in self._endpoint.relays()
+                each.server_name != relay.server_name for each in self._plans.relays()
             ):
                 raise Lost("the plan has revoked it, or has given it a new key")
 
     async def _watch(self, inbox: _Inbox) -> None:
+        """Sends heartbeats, and raises Lost once the relay has been silent for too long."""
         welcome_beats = 0
         while self._silent_for <= self._silence:
             # The relay's patience is not known before its welcome, and may be the shortest.

@@ -4,10 +4,10 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable, Iterable
-from contextlib import aclosing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -18,7 +18,7 @@ from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.certificates import identify, public_key
 from beer_flwr.fleet.folder_files import FolderFiles
 from beer_flwr.fleet.relay_state import RelayStore
-from beer_flwr.fleet.relays import Target, number_of, targets
+from beer_flwr.fleet.relays import Target, itinerary, number_of
 from beer_flwr.fleet.storage import lock_folder, writing
 from beer_flwr.net.addresses import is_loopback
 from beer_flwr.net.channels import CLAIMED_NAME, SERVICE, SIZE_OPTIONS, Dialer, describe
@@ -52,7 +52,6 @@ class RelayServer:
     """A relay with its state folder. It takes the folder's lock until `run` has ended."""
 
     def __init__(self, bundle: Bundle, state: Path, *, insecure: bool = False) -> None:
-        bundle.require_own_certificate()
         self._bundle = bundle
         self._insecure = insecure
         self._dialer = Dialer(bundle, insecure=insecure)
@@ -69,7 +68,7 @@ class RelayServer:
             authority=public_key(bundle.authority),
             store=self._save,
             draw_epoch=lambda: secrets.choice(EPOCHS),
-            files=FolderFiles(state / "log", failed=self._fail),
+            files=FolderFiles(state / "log", guard=self._stopping_on_failure),
             now=time.monotonic(),
             earlier=self._store.earlier_plan(),
         )
@@ -79,16 +78,19 @@ class RelayServer:
         """Serves until `stop` is set, or until the state can no longer be stored."""
         if not await wait_for_port(listen := listen or self._default_address(), stop):
             return
-        server = grpc.aio.server(options=_SERVER_OPTIONS)
+        server = grpc.aio.server(handlers=[self._handlers()], options=_SERVER_OPTIONS)
         checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        server.add_generic_rpc_handlers([self._handlers()])
         address = self._bind(server, listen)
         await server.start()
-        secure = "in plaintext" if self._insecure else "with mutual TLS"
-        run = self.relay.state.plan.run
-        log.info("%s listens on %s %s, for run %s", self.relay.name, address, secure, run)
+        log.info(
+            "%s listens on %s %s, for run %s",
+            self.relay.name,
+            address,
+            "in plaintext" if self._insecure else "with mutual TLS",
+            self.relay.state.plan.run,
+        )
         try:
             # Of any two relays, the later one dials.
             dialers = map(self._keep_dialing, range(number_of(self.relay.name)))
@@ -98,14 +100,18 @@ class RelayServer:
             self._lock.release()
 
     def _save(self, state: pb.RelayState) -> None:
-        try:
+        with self._stopping_on_failure(self._store.path):
             self._store.save(state)
-        except StorageError as error:
-            self._fail(error)
 
-    def _fail(self, error: StorageError) -> NoReturn:
-        self._failure = StorageError(f"{error} Make room, and start the relay again.")
-        raise self._failure from None
+    @contextmanager
+    def _stopping_on_failure(self, path: Path) -> Iterator[None]:
+        """Has the next tick end the relay if the block cannot write, whoever catches the error."""
+        try:
+            with writing(path):
+                yield
+        except StorageError as error:
+            self._failure = StorageError(f"{error} Make room, and start the relay again.")
+            raise self._failure from None
 
     async def _tick(self) -> None:
         while self._failure is None:
@@ -124,8 +130,9 @@ class RelayServer:
             if self._insecure:
                 port = server.add_insecure_port(address)
             else:
-                pairs = [(keys.key, keys.certificate)]
-                credentials = grpc.ssl_server_credentials(pairs, self._bundle.authority, True)
+                credentials = grpc.ssl_server_credentials(
+                    [(keys.key, keys.certificate)], self._bundle.authority, require_client_auth=True
+                )
                 port = server.add_secure_port(address, credentials)
         except RuntimeError:
             raise cannot_listen(address) from None
@@ -147,12 +154,10 @@ class RelayServer:
         return identify(context.auth_context()["x509_pem_cert"][0])
 
     async def _join(self, _: Iterable[bytes], context: Context) -> None:
-        pipe = Pipe(context, pb.NodeFrame, pb.RelayFrame, self.relay.silence_seconds)
-        await serve_node(self.relay, pipe, self._identify(context))
+        await serve_node(self.relay, context, self._identify(context))
 
     async def _peer(self, _: Iterable[bytes], context: Context) -> None:
-        pipe = Pipe(context, pb.PeerFrame, pb.PeerFrame, self.relay.silence_seconds)
-        await serve_peer(self.relay, pipe, self._identify(context))
+        await serve_peer(self.relay, context, self._identify(context))
 
     async def _pull(self, request: pb.PullRequest, context: Context) -> None:
         pipe = Pipe(context, pb.NodeFrame, pb.RelayFrame, self.relay.silence_seconds)
@@ -181,7 +186,7 @@ class RelayServer:
             await asyncio.sleep(min(_REDIAL_SECONDS * 2 ** (failures // 20), _LAST_RETRY_SECONDS))
             failures = min(failures + 1, 100) * bool(relay.results.lacking)
             peers = [each for each in relay.state.plan.relays if each.name in relay.peers]
-            for target in [target for each in peers for target in targets(each)]:
+            for target in itinerary(peers):
                 for kind, round_ in relay.results.lacking.items():
                     with suppress(BeerError):
                         await self._copy_result(target, kind, round_)
@@ -197,21 +202,24 @@ class RelayServer:
 
     async def _keep_dialing(self, number: int) -> None:
         """Keeps up a stream to the relay with this number, while the plan lists it."""
-        dialer = self._dialer
-        told: dict[str, str] = {}
+        told: dict[Target, str] = {}
         while True:
             listed = [r for r in self.relay.state.plan.relays if number_of(r.name) == number]
-            for target in [*targets(listed[0])] if listed else []:
-                async with dialer.channel(target) as channel:
-                    call = dialer.stream(channel, "Peer")
-                    pipe = Pipe(call, pb.PeerFrame, pb.PeerFrame, self.relay.silence_seconds)
-                    # TLS has checked the name. The one who dials cannot see the certificate.
-                    identity = Identity(dns_name(target.name, "relay"), None)
-                    with suppress(StorageError):
-                        trouble = await serve_peer(self.relay, pipe, identity)
-                        if trouble == UNREACHED and call.done():
-                            trouble = await dialer.explain(target, await call.details())
-                        if trouble and trouble != told.get(target.address):
-                            log.warning("no peering with %s: %s", describe(target), trouble)
-                        told[target.address] = trouble
+            for target in itinerary(listed):
+                with suppress(StorageError):
+                    trouble = await self._dial(target)
+                    if trouble and trouble != told.get(target):
+                        log.warning("no peering with %s: %s", describe(target), trouble)
+                    told[target] = trouble
             await asyncio.sleep(_REDIAL_SECONDS)
+
+    async def _dial(self, target: Target) -> str:
+        """Serves one stream to another relay. Returns why the two never became peers, if so."""
+        async with self._dialer.channel(target) as channel:
+            call = self._dialer.stream(channel, "Peer")
+            # TLS has checked the name. The one who dials cannot see the certificate.
+            identity = Identity(dns_name(target.name, "relay"), None)
+            trouble = await serve_peer(self.relay, call, identity)
+            if trouble == UNREACHED and call.done():
+                return await self._dialer.explain(target, await call.details())
+            return trouble

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import time
 from contextlib import ExitStack
-from functools import lru_cache
 
+from beer_flwr.net.channels import StreamCall
+from beer_flwr.net.handshakes import log_refusal
 from beer_flwr.net.pipe import Pipe
 from beer_flwr.protocol.connections import NodeConnection, PeerConnection
 from beer_flwr.protocol.identity import Identity, Refuse, violation
@@ -24,40 +25,19 @@ _IDLE_BURST_SECONDS = 2
 _REPEAT_SECONDS = 600
 
 
-async def serve_node(relay: Relay, pipe: Pipe[pb.NodeFrame], identity: Identity) -> None:
+async def serve_node(relay: Relay, call: StreamCall, identity: Identity) -> None:
     """Admits a node by its hello, and hands its frames to the relay until its stream ends."""
+    pipe = Pipe(call, pb.NodeFrame, pb.RelayFrame, relay.silence_seconds)
     node: NodeConnection | None = None
 
     async def read() -> None:
         nonlocal node
-        identity.require("node", relay.state.plan)
-        if (hello := await pipe.read()) is None:
-            return
-        node = relay.admit_node(pipe, identity, hello, time.monotonic())
-        pipe.batches = hello.hello.batches and not hello.hello.small_frames
-        pipe.note_life()
-        acknowledged, paid_until = 0, 0.0
-        while (frame := await pipe.read()) is not None:
-            if pipe.frame_bytes > MAX_LATER_FRAME_BYTES:
-                raise violation(f"a frame of more than {MAX_LATER_FRAME_BYTES} bytes")
-            now = time.monotonic()
-            if receivers := relay.from_node(node, frame, now):
-                pipe.note_life()
-                await pipe.wait_for_room(receivers)
-                continue
-            # A node that talks but never reads would block its neighbours, so it is not alive.
-            if acknowledged < frame.heartbeat.received <= pipe.sent:
-                acknowledged = frame.heartbeat.received
-                pipe.note_life()
-            elif frame.HasField("chunk") and pipe.keeps_up:
-                pipe.note_life()
-            paid_until = max(paid_until, now - _IDLE_BURST_SECONDS) + _IDLE_FRAME_SECONDS
-            if paid_until > now:
-                await asyncio.sleep(paid_until - now)
-
-    async def read_or_refuse() -> None:
         try:
-            await read()
+            identity.require("node", relay.state.plan)
+            if (first := await pipe.read()) is not None:
+                node = relay.admit_node(pipe, identity, first, time.monotonic())
+                pipe.batches = first.hello.batches and not first.hello.small_frames
+                await _read_frames(relay, node, pipe)
         except Refuse as error:
             if node:
                 relay.drop_node(node, time.monotonic(), refusal=error.refusal)
@@ -68,11 +48,35 @@ async def serve_node(relay: Relay, pipe: Pipe[pb.NodeFrame], identity: Identity)
         if node:
             relay.drop_node(node, time.monotonic(), silent=pipe.silent_seconds)
 
-    await pipe.serve(read_or_refuse(), finish)
+    await pipe.serve(read(), finish)
 
 
-async def serve_peer(relay: Relay, pipe: Pipe[pb.PeerFrame], identity: Identity) -> str:
+async def _read_frames(relay: Relay, node: NodeConnection, pipe: Pipe[pb.NodeFrame]) -> None:
+    """Hands an admitted node's frames to the relay, no faster than their receivers take them."""
+    pipe.note_life()
+    acknowledged, paid_until = 0, 0.0
+    while (frame := await pipe.read()) is not None:
+        if pipe.frame_bytes > MAX_LATER_FRAME_BYTES:
+            raise violation(f"a frame of more than {MAX_LATER_FRAME_BYTES} bytes")
+        now = time.monotonic()
+        if receivers := relay.from_node(node, frame, now):
+            pipe.note_life()
+            await pipe.wait_for_room(receivers)
+            continue
+        # A node that talks but never reads would block its neighbours, so it is not alive.
+        if acknowledged < frame.heartbeat.received <= pipe.sent:
+            acknowledged = frame.heartbeat.received
+            pipe.note_life()
+        elif frame.HasField("chunk") and pipe.keeps_up:
+            pipe.note_life()
+        paid_until = max(paid_until, now - _IDLE_BURST_SECONDS) + _IDLE_FRAME_SECONDS
+        if paid_until > now:
+            await asyncio.sleep(paid_until - now)
+
+
+async def serve_peer(relay: Relay, call: StreamCall, identity: Identity) -> str:
     """Serves the stream to another relay. Returns why the two never became peers, if so."""
+    pipe = Pipe(call, pb.PeerFrame, pb.PeerFrame, relay.silence_seconds)
     peer: PeerConnection | None = None
     trouble = UNREACHED
 
@@ -108,7 +112,6 @@ async def serve_pull(
     request: pb.PullRequest,
 ) -> None:
     """Sends what a Pull call asks for, until the caller hangs up."""
-
     with ExitStack() as cleanup:
         try:
             cleanup.callback(admin_service.pull(identity, request, pipe))
@@ -118,14 +121,8 @@ async def serve_pull(
 
 
 def _refuse(pipe: Pipe[pb.NodeFrame] | Pipe[pb.PeerFrame], identity: Identity, why: Refuse) -> None:
-    if why.refusal.code == pb.Refusal.CODE_UNAVAILABLE:
-        _log_once(identity.name, str(why), int(time.monotonic() // _REPEAT_SECONDS))
+    if why.refusal.code == pb.Refusal.CODE_UNAVAILABLE:  # It dials again every second.
+        log_refusal(identity.name, str(why), int(time.monotonic() // _REPEAT_SECONDS))
     else:
         log.warning("refused %s: %s", identity.name, why)
     pipe.close(why.refusal)
-
-
-@lru_cache(maxsize=4096)
-def _log_once(name: str, reason: str, period: int) -> None:
-    """Logs a refusal once in each period: a node that must wait dials again every second."""
-    log.warning("refused %s: %s", name, reason)
