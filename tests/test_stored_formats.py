@@ -1,4 +1,4 @@
-"""What each earlier release wrote, in tests/fixtures, still opens and resumes."""
+"""What each release wrote, in tests/fixtures, still opens and resumes."""
 
 import json
 import shutil
@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors import safe_open
 
 from beer_flwr.errors import ConfigError
+from beer_flwr.fleet import accountants, bundle, checkpoints, ledger, plan_files, relay_state
 from beer_flwr.fleet.accountants import Accountants
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.checkpoints import Checkpoints
@@ -20,9 +21,10 @@ from beer_flwr.fleet.storage import checked_json
 from beer_flwr.net.ports import free_address
 from beer_flwr.report.history import History
 from beer_flwr.report.page import rebuild
-from tests.support.processes import ROOT, Deployment, beer, eventually
+from tests.support.processes import ROOT, beer, eventually
 
 RELEASES = sorted((ROOT / "tests" / "fixtures").glob("[0-9]*"))
+ENDED = [folder for release in RELEASES for folder in sorted(release.glob("ended*"))]
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
@@ -49,12 +51,15 @@ def test_a_stopped_fleet_resumes(old, deployment):
     shutil.rmtree(old / "bundles/nodes")
     devices.rename(old / "bundles/nodes")
     move_relay(deployment.bundles, free_address())
+    has_log = (old / "state/relay-0/log").exists()
     relay = deployment.relay()
     # The relay knows this from its stored state alone.
     assert deployment.status()["rounds"] == 60
     for client in [deployment.client(index) for index in range(2)]:
         assert "has a checkpoint of round 20" in client.ends()
-    assert f"seeds run {run_of(old)} at round 20" in relay.log
+        assert "estimate" not in client.log  # as it would if that were unreadable
+    resumed = "leads from round 20 on" if has_log else f"seeds run {run_of(old)} at round 20"
+    assert resumed in relay.log
 
     for index in range(2):
         model = deployment.model(index)
@@ -74,6 +79,20 @@ def test_devices_whose_bundles_the_admin_no_longer_has_resume_too(old, deploymen
     deployment.relay()
     for client in [deployment.client(index) for index in range(2)]:
         assert "has a checkpoint of round 20" in client.ends()
+
+
+@pytest.mark.parametrize("old", RELEASES[3:], indirect=True, ids=lambda path: path.name)
+def test_a_stopped_mesh_resumes_from_its_log_alone(old, deployment):
+    for name in ("node-0", "node-1"):
+        shutil.rmtree(deployment.state(name))
+    move_relay(deployment.bundles, free_address())
+    relay = deployment.relay()
+    assert "the log's round 20" in deployment.pull()[1]
+    for client in [deployment.client(index) for index in range(2)]:
+        assert "has a checkpoint" not in client.ends()
+    assert "leads from round 20 on" in relay.log and "damaged" not in relay.log
+    for name in ("idle", "buffer", "frozen"):
+        np.testing.assert_allclose(deployment.model(1)[name], 7, atol=1e-3)
 
 
 @pytest.mark.parametrize("old", RELEASES[2:3], indirect=True, ids=lambda path: path.name)
@@ -119,20 +138,37 @@ def test_init_goes_on_with_the_old_run_and_keys(old):
     assert newcomer.authority == keys[old / "bundles" / "admin" / "ca.pem"]
 
 
-@pytest.mark.parametrize("old", RELEASES[1:], indirect=True, ids=lambda path: path.name)
-def test_a_deposit_is_pulled(old):
-    with Deployment(old / "ended") as deployment:
-        move_relay(deployment.bundles, free_address())
-        deployment.relay()
-        beer("pull", deployment.bundles / "admin", "--out", old / "pulled")
-        np.testing.assert_equal(load_file(old / "pulled/model.safetensors"), deployment.model(0))
+@pytest.mark.parametrize("ended", ENDED, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_deposit_is_pulled(ended, deployment):
+    shutil.copytree(ended, deployment.folder, dirs_exist_ok=True)
+    move_relay(deployment.bundles, free_address())
+    deployment.relay()
+    pulled, printed = deployment.pull()
+    np.testing.assert_equal(pulled, deployment.model(0))
+    assert "No device was there" not in printed  # as when only the log is of use
+
+
+def test_the_newest_folder_has_the_formats_that_are_written_now():
+    node = f"state/node-0/{run_of(newest := RELEASES[-1])}"
+    formats = {
+        "bundles/admin/bundle.json": bundle.FORMAT,
+        "bundles/admin/plan.json": plan_files.FORMAT,
+        "bundles/admin/lineage.json": plan_files.LINEAGE_FORMAT,
+        "bundles/relays/relay-0/signed-plan.json": plan_files.SIGNED_FORMAT,
+        "state/relay-0/relay.json": relay_state.FORMAT,
+        "state/ledger.json": ledger.FORMAT,
+        "state/accountants.json": accountants.FORMAT,
+    }
+    assert {name: json.loads((newest / name).read_text())["format"] for name in formats} == formats
+    with safe_open(newest / node / "checkpoint.safetensors", "numpy") as file:
+        assert file.metadata()["format"] == str(checkpoints.FORMAT)
 
 
 @pytest.mark.parametrize("old", RELEASES[1:], indirect=True, ids=lambda path: path.name)
 def test_a_ledger_remembers_what_was_spent(old):
-    ledger = Ledger("node-0", PrivacySection(), old / "state/ledger.json")
-    ledger.open("a")
-    assert (ledger.epsilon, ledger.history[1]) == (1.5, (2, 0.1, 20))
+    spent = Ledger("node-0", PrivacySection(), old / "state/ledger.json")
+    spent.open("a")
+    assert (spent.epsilon, spent.history[1]) == (1.5, (2, 0.1, 20))
 
 
 @pytest.mark.parametrize("old", RELEASES[2:], indirect=True, ids=lambda path: path.name)
