@@ -3,6 +3,7 @@
 import json
 import shutil
 import stat
+import sys
 import time
 
 import grpc
@@ -129,13 +130,24 @@ def test_a_message_for_a_non_neighbour(deployment):
     assert quadratic.error(deployment.model(0)["x"], [0, 1]) < 1e-3
 
 
+# A refused duplicate waits for its own past self to time out, at the longest that any relay takes.
+IMPATIENT = """
+from beer_flwr.cli import main
+from beer_flwr.net.client import uplink
+
+uplink.LONGEST_SILENCE = uplink.SHORTEST_SILENCE
+main()
+"""
+
+
 def test_a_second_process_with_the_same_bundle(deployment):
     deployment.init({"fleet.nodes": 2, "fleet.grace": 9, "training.rounds": 200})
     relay = deployment.relay()
     clients = [deployment.client(0, *deployment.gate(10)), deployment.client(1)]
     deployment.reach(9)
     assert "another process is using the state folder" in deployment.client(0).ends(2)
-    elsewhere = deployment.client(0, "--state", deployment.state("elsewhere"))
+    own = [deployment.node_bundle(0), "--state", deployment.state("elsewhere")]
+    elsewhere = deployment.start("elsewhere", [sys.executable, "-c", IMPATIENT, "client", *own])
     assert "another process is connected as node-0" in elsewhere.ends(3)
     deployment.open_gate()
     for client in clients:
@@ -171,7 +183,7 @@ def never_read(node, links):
 
 @pytest.mark.parametrize("misdeed", [flood, never_read])
 def test_a_peer_that_floods_or_never_reads_harms_nobody(deployment, misdeed):
-    fleet = {"fleet.nodes": 3, "fleet.grace": 9, "task.options.size": SIZE}
+    fleet = {"fleet.nodes": 3, "fleet.grace": 5, "task.options.size": SIZE}
     deployment.init(fleet | {"training.rounds": 3, "training.consensus-rounds": 0})
     relay = deployment.relay()
     clients = [deployment.client(0), deployment.client(1)]
