@@ -14,20 +14,17 @@ class Backoff(Generic[Key]):
 
     def __init__(self) -> None:
         self.barred: dict[Key, float] = {}  # Each is barred until this time.
-        self._strikes: Counter[Key] = Counter()
+        self.strikes: Counter[Key] = Counter()
 
     def strike(self, node: Key, now: float, first_wait: float) -> float:
         """Bars the node for twice as long as the last time, and returns how long that is."""
-        wait: float = first_wait * 2 ** min(self._strikes[node], _MOST_DOUBLINGS)
-        self._strikes[node] += 1
+        wait: float = first_wait * 2 ** min(self.strikes[node], _MOST_DOUBLINGS)
+        self.strikes[node] += 1
         self.barred[node] = now + wait
         return wait
 
-    def has_strikes(self, node: Key) -> bool:
-        return node in self._strikes
-
     def forgive(self, node: Key) -> None:
-        del self._strikes[node]
+        del self.strikes[node]
 
     def release(self, now: float) -> bool:
         """Lifts the bars whose time is up, and returns whether there were any."""

@@ -4,13 +4,13 @@ The signature is on a charter of a few hundred bytes. That holds the plan's dige
 a Merkle tree over what the plan says of each node. So a node checks a neighbour with one path.
 """
 
-import hashlib
 from collections import defaultdict
 
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.identity import dns_name
 from beer_flwr.protocol.log_keys import LogKeys
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import sha256
 from beer_flwr.wire.seal import KEY_BYTES
 from beer_flwr.wire.signatures import (
     PublicKey,
@@ -40,17 +40,17 @@ class Roll:
         for index, name in enumerate(plan.nodes):
             key = plan.keys[index] if plan.keys else b""
             fingerprint = b"" if key else bytes.fromhex(plan.roster[dns_name(name, "node")])
-            own = pb.Entry(name=name, key=key, fingerprint=fingerprint)
-            own.may_not_aggregate = bool(allowed) and name not in allowed
+            barred = bool(allowed) and name not in allowed
+            own = pb.Entry(name=name, key=key, fingerprint=fingerprint, may_not_aggregate=barred)
             self._entries += [
                 own.SerializeToString(),
                 pb.Entry(name=name, neighbours=sorted(neighbours[index])).SerializeToString(),
             ]
-        self._levels = [[_hash(_LEAF, entry) for entry in self._entries]]
+        self._levels = [[sha256([_LEAF, entry]) for entry in self._entries]]
         while len(level := self._levels[-1]) > 1:
             level += [_NO_SIBLING] * (len(level) % 2)
             self._levels.append(
-                [_hash(_BRANCH, *level[i : i + 2]) for i in range(0, len(level), 2)]
+                [sha256([_BRANCH, *level[i : i + 2]]) for i in range(0, len(level), 2)]
             )
         self.root = level[0]
 
@@ -62,6 +62,7 @@ class Roll:
         return signed.log_keys[KEY_BYTES * self._index[name] :][:KEY_BYTES]
 
     def signer(self, name: str, credentials: pb.Credentials) -> PublicKey:
+        """The named node's signing key. Raises PayloadError unless that signed the credentials."""
         return signer_of(pb.Entry.FromString(self._entries[2 * self._index[name]]), credentials)
 
     def key_proof(self, name: str) -> pb.Proof:
@@ -76,7 +77,7 @@ class Roll:
             return None
         entry = pb.Entry.FromString(self._entries[2 * self._index[name]])
         try:
-            self.signer(name, credentials)
+            signer_of(entry, credentials)
         except PayloadError:
             return None
         return pb.Credentials(
@@ -102,7 +103,7 @@ def sign_plan(plan: pb.Plan, authority: SigningKey) -> pb.SignedPlan:
         revision=plan.revision,
         run=plan.run,
         task_digest=plan.task_digest,
-        plan_digest=_hash(encoded),
+        plan_digest=sha256([encoded]),
         root=Roll(plan).root,
         complete=is_complete(plan),
         bridge=plan.bridge,
@@ -110,7 +111,7 @@ def sign_plan(plan: pb.Plan, authority: SigningKey) -> pb.SignedPlan:
         admin_key=plan.admin_key,
         trainings=plan.trainings,
         start=plan.start if plan.HasField("start") else None,
-        log_keys_digest=_hash(wrapped),
+        log_keys_digest=sha256([wrapped]),
         log_key_check=keys.check,
     ).SerializeToString()
     signature = sign(authority, Purpose.PLAN, charter)
@@ -121,8 +122,8 @@ def open_charter(signed: pb.SignedPlan, authority: PublicKey) -> pb.Charter:
     if not is_signed(authority, Purpose.PLAN, signed.charter, signed.signature):
         raise PayloadError("a plan that the fleet's admin has not signed")
     charter = pb.Charter.FromString(signed.charter)
-    has_its_keys = charter.log_keys_digest in (b"", _hash(signed.log_keys))
-    if signed.plan and not (_hash(signed.plan) == charter.plan_digest and has_its_keys):
+    has_its_keys = charter.log_keys_digest in (b"", sha256([signed.log_keys]))
+    if signed.plan and not (sha256([signed.plan]) == charter.plan_digest and has_its_keys):
         raise PayloadError("a plan that was changed after the admin signed it")
     return charter
 
@@ -136,10 +137,10 @@ def open_plan(signed: pb.SignedPlan, authority: PublicKey) -> pb.Plan:
 
 def proven_entry(proof: pb.Proof, charter: pb.Charter) -> pb.Entry:
     """The entry that a proof shows to be in the plan. Raises PayloadError if it is not."""
-    digest = _hash(_LEAF, proof.entry)
+    digest = sha256([_LEAF, proof.entry])
     for depth, sibling in enumerate(proof.path):
         pair = (sibling, digest) if proof.index >> depth & 1 else (digest, sibling)
-        digest = _hash(_BRANCH, *pair)
+        digest = sha256([_BRANCH, *pair])
     if digest != charter.root or any(len(sibling) != len(digest) for sibling in proof.path):
         raise PayloadError("a node or link that is not in the signed plan")
     return pb.Entry.FromString(proof.entry)
@@ -163,7 +164,3 @@ def signer_of(entry: pb.Entry, credentials: pb.Credentials) -> PublicKey:
     ):
         raise PayloadError(f"a wrapping key that {entry.name} has not signed")
     return key
-
-
-def _hash(*parts: bytes) -> bytes:
-    return hashlib.sha256(b"".join(parts)).digest()

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from beer_flwr.protocol.identity import Identity, violation
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.chunks import CHUNK_BYTES
+from beer_flwr.wire.chunks import CHUNK_BYTES, Collector
 from beer_flwr.wire.signatures import PublicKey
 
 
@@ -36,13 +36,14 @@ class NodeConnection:
     hello: pb.Hello
     credentials: pb.Credentials  # Only what its neighbours need.
     signer: PublicKey
-    report: pb.Report | None = None
+    report: pb.Report = field(default_factory=pb.Report)  # It is empty until the first comes.
     view: pb.View | None = None  # On the mesh: the last that it was sent, less its version.
     pulls: dict[int, Stream] = field(default_factory=dict)
     introduced: set[tuple[str, int]] = field(default_factory=set)  # A new plan clears this.
     size: int = 0  # The parcel that it is sending has this size.
     links: list[int] = field(default_factory=list)  # Its last chunk was for these.
     stranded_at: float = math.inf  # Since then it could not train at this relay.
+    entry: Collector = field(default_factory=Collector)  # It is sending this one to the log.
     _serial: int = 0
     _offset: int = 0
 
@@ -95,6 +96,9 @@ class PeerConnection:
     name: str
     revision: int  # It has, or has been sent, the plan of this revision.
     nodes: dict[str, int] = field(default_factory=dict)  # These sessions are connected there.
+    entry: Collector = field(default_factory=Collector)  # It is sending this one to the log.
+    tip: pb.Tip = field(default_factory=pb.Tip)  # It has last said this of its log.
+    told_tip: pb.Tip | None = None  # This relay has last said this of its own.
 
     def send_log(self, frame: pb.LogFrame) -> None:
         self.stream.send(pb.PeerFrame(log=frame))

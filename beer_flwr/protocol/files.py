@@ -45,6 +45,12 @@ class MemoryFiles:
         self.contents[target] = self.contents.pop(source)
 
 
+def read_blocks(files: Files, name: str, start: int, end: int, step: int) -> Iterator[bytes]:
+    """Yields a stretch of a file in blocks of `step` bytes, so that it is never all in memory."""
+    for offset in range(start, end, step):
+        yield files.read(name, offset, min(step, end - offset))
+
+
 def record(data: bytes) -> bytes:
     """The data with its length and checksum in front, for `read_records`."""
     return _HEAD.pack(len(data), zlib.crc32(data)) + data

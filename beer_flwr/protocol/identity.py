@@ -1,15 +1,18 @@
 """Who is at the other end of a stream, and whether the roster lets them in."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from functools import wraps
+from typing import Literal, ParamSpec, TypeVar
 
 from beer_flwr.errors import BeerError, PayloadError
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import printable
 
 Role = Literal["node", "relay", "admin"]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class Refuse(BeerError):
@@ -24,13 +27,17 @@ def violation(what: object) -> Refuse:
     return Refuse(pb.Refusal.CODE_VIOLATION, f"it sent {what}")
 
 
-@contextmanager
-def blaming_the_sender() -> Iterator[None]:
-    """Turns a PayloadError into a refusal of whoever sent the frame."""
-    try:
-        yield
-    except PayloadError as error:
-        raise violation(error) from None
+def blaming_the_sender(handle: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Has a frame's handler turn a PayloadError into a refusal of whoever sent the frame."""
+
+    @wraps(handle)
+    def blaming(*arguments: _P.args, **options: _P.kwargs) -> _T:
+        try:
+            return handle(*arguments, **options)
+        except PayloadError as error:
+            raise violation(error) from None
+
+    return blaming
 
 
 def duplicate(name: str) -> Refuse:

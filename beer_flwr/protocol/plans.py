@@ -44,7 +44,7 @@ def moved_relays(old: pb.Plan, new: pb.Plan) -> dict[str, str]:
 def outdated_bundle(live: pb.Plan, offered: pb.Plan) -> str:
     """The message for an admin whose bundle does not follow from the fleet's plan."""
     which = "plan" if offered.revision != live.revision else "another plan"
-    lacks = ", which does not follow from it" * (offered.revision > live.revision)
+    lacks = ", which does not follow from it" if offered.revision > live.revision else ""
     return (
         f"the fleet has plan {live.revision}, and this admin bundle has {which} "
         f"{offered.revision}{lacks}. Use the copy of the admin bundle that changed the fleet last. "

@@ -2,9 +2,14 @@
 
 A relay that lacks one asks a node of its own: the keeper that the coordinator has named, or, while
 that is away, any other that holds it. The other relays copy it from there.
+
+    the relay is    while
+    content         the run goes on, or nothing is `lacking`
+    copying         the keeper is at another relay, or the server fetches from one (`is_copying`)
+    asking          one of its own nodes holds what it lacks. That node's view says what to send
+    waiting         none does
 """
 
-import hashlib
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -14,11 +19,11 @@ import numpy as np
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.charter import Roll, export_signer
 from beer_flwr.protocol.connections import NodeConnection, PeerConnection
-from beer_flwr.protocol.files import Files
+from beer_flwr.protocol.files import Files, read_blocks
 from beer_flwr.protocol.log.store import LogStore
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import CHUNK_BYTES, chunks_of, whole_size
-from beer_flwr.wire.codec import decode_layout, last_round
+from beer_flwr.wire.codec import decode_layout, last_round, sha256
 from beer_flwr.wire.exports import export_head, most_export_bytes, require_signed
 from beer_flwr.wire.model_files import LARGE_BYTES
 from beer_flwr.wire.signatures import SIGNATURE_BYTES
@@ -33,10 +38,10 @@ _COPY_SECONDS = 1.5  # After the keeper has left another relay, to begin copying
 _CHECKED_BYTES_A_SECOND = 10 << 20
 
 
-def holds(report: pb.Report | None, round_: int) -> bool:
+def holds(report: pb.Report, round_: int) -> bool:
     """Whether the node has the model of that round, as the final one or as one that it keeps."""
-    is_final = report and report.final and report.round == round_
-    return bool(is_final or (report and any(each.round == round_ for each in report.kept)))
+    is_final = report.final and report.round == round_
+    return is_final or any(each.round == round_ for each in report.kept)
 
 
 def may_leave_results(name: str, plan: pb.Plan, recipe: pb.Recipe) -> bool:
@@ -51,13 +56,13 @@ class ResultStore:
         self.is_copying = False
         self._files, self._state, self._log = files, state, log_
         self._heads: dict[int, pb.Export] = {}  # Of the files that were sound when last checked.
-        self._checked_for: object = None
+        self._checked_for: object = None  # They were checked under this revision and last round.
         self._checked_at = self._keeper_seen_at = -math.inf
         self._asked: NodeConnection | None = None
         self._challenge = b""  # It changes with each asking.
         self._sizes: dict[str, int] = {}  # Of the files that are on their way in.
         self._is_under_way = False
-        self._told: object = None
+        self._told: object = None  # The nodes' views say this of the results.
 
     @property
     def lacking(self) -> dict[int, int]:
@@ -66,7 +71,7 @@ class ResultStore:
         if not membership.ended or membership.run != plan.run or plan.no_deposit:
             return {}
         last, best = last_round(membership.recipe), membership.evaluations.best.round
-        rounds = {FINAL: last, BEST: best * (best != last)}
+        rounds = {FINAL: last, BEST: 0 if best == last else best}
         return {kind: each for kind, each in rounds.items() if each and not self._kind_of(each)}
 
     def describe(self, roll: Roll, node: NodeConnection | None = None) -> pb.Results:
@@ -75,8 +80,8 @@ class ResultStore:
         results = pb.Results(lacking=lacking.values(), under_way=self._is_under_way)
         if (kind := self._kind_of(last)) and self._heads[kind].name in roll:
             results.signer.CopyFrom(roll.key_proof(self._heads[kind].name))
-        for kind, round_ in lacking.items() if node and node is self._asked else ():
-            if node and holds(node.report, round_):
+        for kind, round_ in lacking.items():
+            if node and node is self._asked and holds(node.report, round_):
                 in_log = self._is_in_log(round_)
                 results.wanted.add(
                     pull=kind, round=round_, challenge=self._challenge, in_log=in_log
@@ -100,7 +105,7 @@ class ResultStore:
         able = [
             node
             for node in (nodes.values() if lacking else ())
-            if node.report and node.report.deposits
+            if node.report.deposits
             if may_leave_results(node.name, plan, membership.recipe)
             if any(holds(node.report, round_) for round_ in lacking.values())
         ]
@@ -131,7 +136,8 @@ class ResultStore:
             return False
         files, partial = self._files, "result.partial" if sender else "result-copy.partial"
         if not chunk.offset:
-            if whole_size(chunk) > most_export_bytes(self._layout_size()):
+            values = decode_layout(self._state.membership.layout).total_size
+            if whole_size(chunk) > most_export_bytes(values):
                 raise PayloadError("a result that is longer than the model allows")
             self._sizes[partial] = len(_FORMAT) + whole_size(chunk)
             files.truncate(partial, 0)
@@ -153,9 +159,11 @@ class ResultStore:
         if not (kind := self._kind_of(round_)):
             return None
         size = self._files.size(FILE_NAMES[kind])
-        return chunks_of(self._blocks(FILE_NAMES[kind], size), size - len(_FORMAT))
+        blocks = read_blocks(self._files, FILE_NAMES[kind], len(_FORMAT), size, CHUNK_BYTES)
+        return chunks_of(blocks, size - len(_FORMAT))
 
     def _kind_of(self, round_: int) -> int:
+        """FINAL or BEST if that file has the round's model, and else 0."""
         wanted = self._state.plan.run, round_
         return next((k for k, head in self._heads.items() if (head.run, head.round) == wanted), 0)
 
@@ -177,16 +185,8 @@ class ResultStore:
         head = export_head(np.frombuffer(files.read(name, len(_FORMAT), _HEAD_BYTES), np.uint8))
         if head.run != plan.run or (head.in_log and not self._is_in_log(head.round)):
             raise PayloadError("a model of another run, or one that the log cannot give")
-        end, hasher = files.size(name) - SIGNATURE_BYTES, hashlib.sha256()
-        for block in self._blocks(name, end):
-            hasher.update(block)
+        end = files.size(name) - SIGNATURE_BYTES
         signature = files.read(name, max(0, end), SIGNATURE_BYTES)
-        require_signed(export_signer(head, plan), hasher.digest(), signature)
+        digest = sha256(read_blocks(files, name, len(_FORMAT), end, CHUNK_BYTES))
+        require_signed(export_signer(head, plan), digest, signature)
         return head
-
-    def _blocks(self, name: str, end: int) -> Iterator[bytes]:
-        for offset in range(len(_FORMAT), end, CHUNK_BYTES):
-            yield self._files.read(name, offset, min(CHUNK_BYTES, end - offset))
-
-    def _layout_size(self) -> int:
-        return decode_layout(self._state.membership.layout).total_size

@@ -13,14 +13,11 @@ CHUNK_BYTES = 32 << 10
 SMALL_CHUNK_BYTES = 4 << 10  # A node may ask for small frames.
 
 
-def cut(parts: Sequence[Payload], serial: int) -> Iterator[pb.Chunk]:
-    """The parts, end to end, as chunks of one serial. The caller addresses each."""
-    for offset, size, data in pieces(parts):
-        yield pb.Chunk(serial=serial, offset=offset, size=size, data=data)
-
-
 def pieces(parts: Sequence[Payload], spare: int = 0) -> Iterator[tuple[int, int, bytes]]:
-    """Each chunk's offset, size and data. The caller adds `spare` bytes to the last."""
+    """Cuts the parts, end to end, into each chunk's offset, size and data.
+
+    The caller adds `spare` bytes to the last.
+    """
     length, step = sum(part.size for part in parts), CHUNK_BYTES - spare
     for offset in range(0, max(1, length), step):
         size = length + spare if not offset and length > step else 0
@@ -59,6 +56,7 @@ def cut_small(chunk: pb.Chunk) -> Iterator[pb.Chunk]:
 
 
 def whole_size(first: pb.Chunk) -> int:
+    """The size of the message that begins with this chunk."""
     return first.size or len(first.data)
 
 
@@ -87,14 +85,13 @@ class Assembly:
 class Collector:
     """Puts together one message after another. A first chunk drops one that is unfinished."""
 
-    def __init__(self) -> None:
-        self._assembly: Assembly | None = None
+    unfinished: Assembly | None = None
 
     def add(self, chunk: pb.Chunk, most_bytes: int) -> Payload | None:
         """Adds a chunk, and returns the message once that is whole."""
         if not chunk.offset:
-            self._assembly = Assembly(chunk, most_bytes)
-        if not (self._assembly and self._assembly.add(chunk)):
+            self.unfinished = Assembly(chunk, most_bytes)
+        if not (self.unfinished and self.unfinished.add(chunk)):
             return None
-        body, self._assembly = self._assembly.body, None
+        body, self.unfinished = self.unfinished.body, None
         return body

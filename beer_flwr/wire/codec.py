@@ -1,12 +1,13 @@
-"""Layouts, recipes and vectors, to and from their wire form."""
+"""Messages, layouts, recipes and vectors, to and from their wire form."""
 
 import hashlib
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, fields
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from google.protobuf.message import DecodeError, Message
 
 from beer_flwr.core.compressors import Payload
 from beer_flwr.core.kernels import is_finite
@@ -35,6 +36,17 @@ _ROLES = {
     Role.BUFFER: pb.Tensor.ROLE_BUFFER,
     Role.FROZEN: pb.Tensor.ROLE_FROZEN,
 }
+
+
+_M = TypeVar("_M", bound=Message)
+
+
+def parse(kind: type[_M], data: bytes, what: str) -> _M:
+    """Decodes a message from another party. `what` names it in the PayloadError if that fails."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise PayloadError(f"{what} that does not parse") from None
 
 
 def encode_layout(layout: Layout) -> pb.Layout:
@@ -124,9 +136,14 @@ def decode_vector(payload: Payload) -> Vector:
 
 def digest(arrays: Iterable[Array]) -> bytes:
     """SHA-256 of the arrays as little-endian float32, end to end."""
+    return sha256(np.asarray(array, "<f4", order="C").ravel().data for array in arrays)
+
+
+def sha256(parts: Iterable[bytes | memoryview]) -> bytes:
+    """SHA-256 of the parts, end to end, without a copy of them."""
     hasher = hashlib.sha256()
-    for array in arrays:
-        hasher.update(np.asarray(array, "<f4", order="C").ravel().data)
+    for part in parts:
+        hasher.update(part)
     return hasher.digest()
 
 

@@ -3,23 +3,28 @@
 The bytes are: the head's length in four, the head, the sealed file, and a signature of all that.
 """
 
-import hashlib
 from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
-from google.protobuf.message import DecodeError
 
 from beer_flwr.core.compressors import Payload
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.codec import parse, sha256
 from beer_flwr.wire.seal import Key, decrypt, encrypt
-from beer_flwr.wire.signatures import PublicKey, Purpose, SigningKey, is_signed, sign
+from beer_flwr.wire.signatures import (
+    SIGNATURE_BYTES,
+    PublicKey,
+    Purpose,
+    SigningKey,
+    is_signed,
+    sign,
+)
 
 _SUITE = hpke.Suite(hpke.KEM.P256, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_128_GCM)
-_SIGNATURE_BYTES = 64
 # A file may hold float64, integer buffers and a tied tensor's other names.
 _BYTES_PER_VALUE, _SLACK_BYTES = 32, 64 << 20
 
@@ -35,28 +40,20 @@ def seal_export(
     secret = Key().secret
     head.wraps[:] = [_SUITE.encrypt(secret, reader, _info(head)) for reader in readers]
     encoded = head.SerializeToString()
-    parts, hasher = (
-        [len(encoded).to_bytes(4), encoded, encrypt(file, secret, 0, bytes(8))],
-        hashlib.sha256(),
-    )
-    for part in parts:
-        hasher.update(part)
-    parts.append(sign(sender, Purpose.EXPORT, hasher.digest()))
+    parts = [len(encoded).to_bytes(4), encoded, encrypt(file, secret, 0, bytes(8))]
+    parts.append(sign(sender, Purpose.EXPORT, sha256(parts)))
     return [np.frombuffer(part, np.uint8) for part in parts]
 
 
 def export_head(body: Payload) -> pb.Export:
     """An export's head, unchecked. Only `open_export` shows that it is true."""
-    try:
-        return pb.Export.FromString(body[4 : _file_start(body)].tobytes())
-    except DecodeError:
-        raise PayloadError("an export that does not parse") from None
+    return parse(pb.Export, body[4 : _file_start(body)].tobytes(), "an export")
 
 
 def open_export(body: Payload, sender: PublicKey, reader: SigningKey) -> Payload:
     """Checks and decrypts an export, and returns its file, in the memory of `body`."""
-    signed, signature = body[:-_SIGNATURE_BYTES], body[-_SIGNATURE_BYTES:].tobytes()
-    require_signed(sender, hashlib.sha256(signed.data).digest(), signature)
+    signed, signature = body[:-SIGNATURE_BYTES], body[-SIGNATURE_BYTES:].tobytes()
+    require_signed(sender, sha256([signed.data]), signature)
     head = export_head(body)
     for wrap in head.wraps:
         with suppress(InvalidTag):

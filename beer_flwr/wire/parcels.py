@@ -3,9 +3,11 @@
 import math
 import struct
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from operator import contains
+from typing import Any
 
 import numpy as np
 
@@ -60,10 +62,15 @@ def encode_delta(
             pack(each, compressor.scale_bytes) if each.size else each
             for each, compressor in zip(payloads, pack_as, strict=True)
         ]
-    head = pb.Delta(round=delta.round, checksum=checksum, weight=_unless_one(delta))
-    head.size, head.length = encode_size(float(delta.size)), encode_size(float(delta.length))
-    head.care = delta.care
-    fill_proposal(head, delta.proposal)
+    head = pb.Delta(
+        round=delta.round,
+        checksum=checksum,
+        weight=_unless_one(delta),
+        size=encode_size(float(delta.size)),
+        length=encode_size(float(delta.length)),
+        care=delta.care,
+        **proposal_fields(delta.proposal),
+    )
     return Parcel.of(pb.Header(delta=head), *payloads, encode_vector(delta.buffers))
 
 
@@ -87,9 +94,8 @@ def follow_delta(copy: PublicCopy, parcel: Parcel, compressors: Compressors) -> 
 
 def encode_snapshot(copy: PublicCopy, *, with_h: bool = True) -> Parcel:
     """A public copy as a parcel, in the copy's own memory."""
-    header = pb.Header(snapshot=pb.Snapshot(round=copy.round, weight=_unless_one(copy)))
-    if copy.size is not None:
-        header.snapshot.size = encode_size(float(copy.size))
+    size = None if copy.size is None else encode_size(float(copy.size))
+    header = pb.Header(snapshot=pb.Snapshot(round=copy.round, weight=_unless_one(copy), size=size))
     h = encode_vector(copy.h) if with_h else NOTHING
     g = encode_vector(copy.g) if copy.g.any() else NOTHING
     return Parcel.of(header, h, g, encode_vector(copy.buffers))
@@ -116,9 +122,8 @@ def decode_mean(parcel: Parcel) -> Mean:
 
 def encode_sum(total: Sum, serial: int = 0) -> Parcel:
     """A sum as a parcel for the parent, or without a serial for the log."""
-    head = pb.Sum(weight=total.weight, fades=total.fades)
-    fill_typical(head, total.typical)
-    fill_proposal(head, total.proposal)
+    fields = typical_fields(total.typical) | proposal_fields(total.proposal)
+    head = pb.Sum(weight=total.weight, fades=total.fades, **fields)
     if serial:
         head.round, head.serial, head.care = total.round, serial, total.care
         head.buffers_weight = total.buffers_weight
@@ -140,19 +145,23 @@ def decode_sum(parcel: Parcel) -> Sum:
     )
 
 
-def fill_typical(head: pb.Sum, typical: Typical) -> None:
-    head.size, head.length = encode_size(typical.size), encode_size(typical.length)
-    head.typical_weight = typical.weight
+def typical_fields(typical: Typical) -> dict[str, Any]:
+    """The fields of a Sum that hold the guard's medians."""
+    return {
+        "size": encode_size(typical.size),
+        "length": encode_size(typical.length),
+        "typical_weight": typical.weight,
+    }
 
 
 def decode_typical(head: pb.Sum) -> Typical:
     return Typical(decode_size(head.size), decode_size(head.length), _checked(head.typical_weight))
 
 
-def fill_proposal(head: pb.Delta | pb.Sum, proposal: Proposal) -> None:
-    head.changes.update(proposal.changes)
-    head.idle = proposal.idle.to_bytes((proposal.idle.bit_length() + 7) // 8, "little")
-    head.behind = proposal.behind
+def proposal_fields(proposal: Proposal) -> dict[str, Any]:
+    """The fields of a Delta or a Sum that hold a proposal."""
+    idle = proposal.idle.to_bytes((proposal.idle.bit_length() + 7) // 8, "little")
+    return {"changes": proposal.changes, "idle": idle, "behind": proposal.behind}
 
 
 def decode_proposal(head: pb.Delta | pb.Sum) -> Proposal:
@@ -168,14 +177,12 @@ def encode_size(size: float) -> int:
 def decode_size(code: int) -> float:
     if code >= 0x7F800000 >> SIZE_SHIFT:
         raise PayloadError("a size that is not finite")
-    size: float = struct.unpack("<f", (code << SIZE_SHIFT).to_bytes(4, "little"))[0]
-    return size
+    return float(struct.unpack("<f", (code << SIZE_SHIFT).to_bytes(4, "little"))[0])
 
 
 def decode_whole(whole: pb.Whole, sizes: "Sizes") -> Parcel:
     sizes.check(whole.header)
-    header = pb.Header()
-    header.CopyFrom(whole.header)  # A reference would keep the outer message alive.
+    header = deepcopy(whole.header)  # A reference would keep the outer message alive.
     return Parcel.split(header, np.frombuffer(whole.data, np.uint8).copy())
 
 
@@ -229,21 +236,15 @@ class Sizes:
         others = 2 * trained + most_optimizer_bytes(layout) + MAX_FRAME_BYTES
         self.most_snapshot_bytes = 4 * layout.total_size + others
 
-    def allow(self, header: pb.Header) -> bool:
-        allowed = self._choices(header)
-        if allowed is None or len(allowed) != len(header.sizes):
-            return False
-        return all(map(contains, allowed, header.sizes))
-
     def check(self, header: pb.Header) -> None:
-        if self.allow(header):
-            return
+        """Raises PayloadError unless the run allows a parcel of this kind and these sizes."""
         if (allowed := self._choices(header)) is None:
             raise PayloadError("a parcel of a kind that does not travel along this run's links")
-        raise PayloadError(
-            f"a {header.WhichOneof('kind')} with parts of {header.sizes[:5]} bytes, "
-            f"where the model allows {[choices[-1] for choices in allowed]}"
-        )
+        if len(allowed) != len(header.sizes) or not all(map(contains, allowed, header.sizes)):
+            raise PayloadError(
+                f"a {header.WhichOneof('kind')} with parts of {header.sizes[:5]} bytes, "
+                f"where the model allows {[choices[-1] for choices in allowed]}"
+            )
 
     def _choices(self, header: pb.Header) -> Sequence[Sequence[int]] | None:
         kind = header.WhichOneof("kind")

@@ -7,17 +7,16 @@ front, they are aligned in memory once they are decrypted, and need no copy.
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from google.protobuf.message import DecodeError
 
 from beer_flwr.core.compressors import Payload
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import pieces
+from beer_flwr.wire.codec import parse
 from beer_flwr.wire.parcels import Parcel
 
 KEY_BYTES = TAG_BYTES = 16
@@ -70,10 +69,7 @@ def read(text: Payload) -> Parcel:
     end = text.size - 2 - int.from_bytes(text[-2:].tobytes())
     if end < 0:
         raise PayloadError("a header that is longer than its parcel")
-    try:
-        header = pb.Header.FromString(text[end:-2].tobytes())
-    except DecodeError:
-        raise PayloadError("a header that does not parse") from None
+    header = parse(pb.Header, text[end:-2].tobytes(), "a header")
     if header.HasField("delta"):
         sizes = [max(0, end - sum(header.sizes)), *header.sizes]
         header.sizes[:] = sizes + [0] * (_DELTA_PARTS - len(sizes))
@@ -90,7 +86,7 @@ def _trailer(header: pb.Header) -> bytes:
     return encoded + len(encoded).to_bytes(2)
 
 
-def _cipher(secret: bytes, serial: int) -> Cipher[Any]:
+def _cipher(secret: bytes, serial: int) -> Cipher[modes.GCM]:
     return Cipher(algorithms.AES128(secret), modes.GCM(serial.to_bytes(12)))
 
 
@@ -100,5 +96,4 @@ def encrypt(
     """Encrypts a text all at once. A key must never seal two texts under one serial."""
     encryptor = _cipher(secret, serial).encryptor()
     encryptor.authenticate_additional_data(bound_to)
-    sealed: bytes = encryptor.update(text) + encryptor.finalize() + encryptor.tag
-    return sealed
+    return encryptor.update(text) + encryptor.finalize() + encryptor.tag

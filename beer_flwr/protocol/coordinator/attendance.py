@@ -16,7 +16,7 @@ class Attendance:
     preferences: Preferences = field(default_factory=Preferences)
     credentials: pb.Credentials = field(default_factory=pb.Credentials)
     relays: set[str] = field(default_factory=set)  # A failover makes them two for a moment.
-    report: pb.Report | None = None
+    report: pb.Report = field(default_factory=pb.Report)  # It is empty until the first comes.
     reported: bool = False  # An eviction clears this, so that a dead process is not let back in.
     never_aggregates: bool = False
     arrived_at: float = 0
@@ -27,20 +27,12 @@ class Attendance:
     @property
     def can_join(self) -> bool:
         """Whether it may be admitted. One that still computes would hold up the fleet."""
-        computing = self.report and self.report.activity == pb.Report.ACTIVITY_COMPUTING
+        computing = self.report.activity == pb.Report.ACTIVITY_COMPUTING
         return bool(self.relays) and self.reported and not computing
-
-    @property
-    def round(self) -> int:
-        return self.report.round if self.report else 0
-
-    @property
-    def has_no_examples(self) -> bool:
-        return bool(self.report and self.report.HasField("examples") and not self.report.examples)
 
     def take(self, report: pb.Report, now: float) -> bool:
         """Notes a report, and returns whether that may change the membership."""
-        old, could_join = self.report or pb.Report(), self.can_join
+        old, could_join = self.report, self.can_join
         self.report, self.reported, self.heard_at = report, True, now
         if _progress(report) != _progress(old):
             self.moved_at = now
@@ -49,17 +41,15 @@ class Attendance:
 
     def report_as(self, member: pb.Member) -> pb.Report | None:
         """The node's last report, if that speaks of this very admission."""
-        return (
-            self.report if self.report and self.report.incarnation == member.incarnation else None
-        )
+        return self.report if self.report.incarnation == member.incarnation else None
 
     def may_have_round(self, member: pb.Member) -> bool:
         report = self.report_as(member)
         return report.has_round if report else member.seed or self.restored
 
-    def does(self, member: pb.Member) -> "pb.Report.Activity.ValueType":
-        report = self.report_as(member)
-        return report.activity if report else pb.Report.ACTIVITY_COMPUTING
+    def is_busy(self, member: pb.Member) -> bool:
+        """Whether it computes, or has not even reported since it was admitted."""
+        return not self.report_as(member) or self.report.activity == pb.Report.ACTIVITY_COMPUTING
 
     def has_finished(self, member: pb.Member, era: int) -> bool:
         report = self.report_as(member)
@@ -74,6 +64,7 @@ class Attendance:
 
 
 def _progress(report: pb.Report) -> object:
+    """A change in these shows that the node is not stalled."""
     return (
         report.incarnation,
         report.round,
@@ -85,5 +76,6 @@ def _progress(report: pb.Report) -> object:
 
 
 def _standing(report: pb.Report) -> object:
+    """A change in these may call for a new membership."""
     finished = report.activity == pb.Report.ACTIVITY_FINISHED and report.era
     return report.incarnation, report.version, report.has_round, finished, report.following

@@ -1,27 +1,37 @@
-"""What the coordinators of a graph and of the mesh share: the roll call, pauses and the end."""
+"""What the coordinators of a graph and of the mesh share: the roll call, pauses and the end.
+
+The run's state is in the stored membership, so it outlasts the relay's process.
+
+    state       the membership has   and waits for
+    gathering   no members           all planned nodes, or a quorum for `grace`, and then a seed
+    training    members              every member to finish
+    paused      `paused`             what those words say: a quorum, a leader, or an agreed round
+    ended       `ended`              a plan with more rounds, which has it gather again
+"""
 
 import logging
+import math
 from abc import ABC, abstractmethod
 from copy import copy
 
 from beer_flwr.core.layout import Layout
-from beer_flwr.core.step.settings import NO_EXAMPLES
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.coordinator.disputes import Disputes
 from beer_flwr.protocol.coordinator.election import Election
 from beer_flwr.protocol.coordinator.pacing import next_pace
 from beer_flwr.protocol.coordinator.register import Dismiss, Register
-from beer_flwr.protocol.coordinator.result_tracker import ResultTracker
+from beer_flwr.protocol.coordinator.result_tracker import track_results
 from beer_flwr.protocol.coordinator.steering import (
     asks_for_more,
     is_change_due,
 )
-from beer_flwr.text import are, assignments, counted, some
+from beer_flwr.text import are, counted, some
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import decode_recipe, last_round
+from beer_flwr.wire.codec import last_round
 
 log = logging.getLogger(__name__)
 
+_LOOK_SECONDS, _LOOK_SECONDS_A_NODE = 0.25, 0.001
 _REWORD_SECONDS_A_NODE = 0.01
 
 
@@ -33,11 +43,8 @@ class Coordinator(ABC):
         self.attendance, self._members = self.register.attendance, self.register.members
         self._election = Election(state, self.register)
         self._disputes = Disputes(state, self.register)
-        self._results = ResultTracker(state, self.attendance)
-        self._pace = state.membership.pace
-        self._seed_due = False  # A quorum has waited for the others for long enough.
-        self._quorum_since: float | None = None
-        self._reword_at, self._rewording_due = now, False
+        self._quorum_since = math.inf  # A quorum has been online since this time.
+        self._look_at = self._reword_at = now
         self._heard = False  # A node has reported or left since the last decision.
         self._newest_revision = 0  # No node has shown a newer plan.
         self.register.plan_changed(roll)
@@ -70,7 +77,7 @@ class Coordinator(ABC):
         A member that skips checkpoints holds that round back, so that it can still seed the fleet.
         """
         reports = (known.report for name, known in self.attendance.items() if name in self._members)
-        older = [each.checkpoint for each in reports if each and each.skipped_checkpoint]
+        older = [each.checkpoint for each in reports if each.skipped_checkpoint]
         self.state.newest_checkpoint = max(self.state.newest_checkpoint, min([round_, *older]))
 
     def heard_of(self, revision: int) -> None:
@@ -80,35 +87,35 @@ class Coordinator(ABC):
 
     def decide(self, now: float) -> pb.Membership | None:
         """The next membership, if it differs. Store it before anyone hears of it."""
-        new, heard, self._heard = self._decide(now), self._heard, False
-        return self._results.update(new) if new or heard else None
-
-    def _decide(self, now: float) -> pb.Membership | None:
         old = self.state.membership
-        if old.ended:
-            return self._after_the_end(old)
+        new = self._after_the_end(old) if old.ended else self._revise(old, now)
+        heard, self._heard = self._heard, False
+        return track_results(self.state, self.attendance, new) if new or heard else None
+
+    def _revise(self, old: pb.Membership, now: float) -> pb.Membership | None:
         self.register.expire(now)
-        due = self._quorum_since is not None and now - self._quorum_since >= self.plan.grace_seconds
-        self.register.changed |= due != self._seed_due
-        self._seed_due = due
-        self._keep_pace(now)
-        if self._rewording_due and now >= self._reword_at:
-            self.register.changed, self._rewording_due = True, False
-        if not self.register.changed:
+        reports = [self.attendance[name].report for name in self._members]
+        pace = 0 if self.plan.patient else next_pace(old.pace, reports)
+        # A pause may end with time alone, and a leader's log moves on without any report.
+        is_time_to_look = (old.paused or old.leader) and now >= self._look_at
+        if not (self.register.changed or pace != old.pace or is_time_to_look):
             return None
+        self._look_at = now + max(_LOOK_SECONDS, len(self.plan.nodes) * _LOOK_SECONDS_A_NODE)
         self.register.changed = False
         new = copy(old)
-        new.pace, new.revision = self._pace, self.plan.revision
+        new.pace, new.revision = pace, self.plan.revision
         goes_on = is_change_due(self.plan, old) and asks_for_more(self.plan, old)
         if self._has_finished(old, now, goes_on=goes_on) and self._members:
             log.info("every member has finished: run %s has ended", old.run)
             new.ended, new.paused = True, ""
-            for member in filter(self.register.has, old.members):  # The status goes on naming them.
-                self._members[member.name].aggregates = member.aggregates
-            self.register.admit(new, set(), None, now)  # One may have been evicted just now.
+            self.register.admit(new, set(), now)  # One may have been evicted just now.
             del new.links[:]
         else:
             self._regroup(old, new, now)
+            self._disputes.to_reopen = set()
+            notices = self.register.notices
+            new.notices.clear()
+            new.notices.update({name: notices[name] for name in self.plan.nodes if name in notices})
         if self._newest_revision > self.plan.revision:
             new.paused = (
                 f"the fleet has plan {self._newest_revision}, which this relay has lost. "
@@ -133,18 +140,12 @@ class Coordinator(ABC):
         if goes_on:
             log.info("run %s goes on", old.run)
             new.ended, self.register.changed = False, True
-            self._quorum_since, self._seed_due = None, False
+            self._quorum_since = math.inf
             self._members.clear()
             for known in self.attendance.values():
                 known.reported = False  # Each starts again as a new process.
-        self.register.admit(new, set(), None, 0)
+        self.register.admit(new, set(), 0)
         return new
-
-    def _log_change(self, new: pb.Membership) -> None:
-        if not is_change_due(self.plan, new):
-            settings = decode_recipe(new.recipe).settings()
-            keys = "rounds", "lr", "schedule"
-            log.info("the run now has %s", assignments({key: settings[key] for key in keys}))
 
     def _put_off_rewording(self, old: pb.Membership, new: pb.Membership, now: float) -> bool:
         """Whether to hold back a membership that only rewords a pause.
@@ -155,16 +156,9 @@ class Coordinator(ABC):
             as_before = copy(new)
             as_before.paused = old.paused
             if as_before == old:
-                self._rewording_due = True
                 return True
         self._reword_at = now + len(self.plan.nodes) * _REWORD_SECONDS_A_NODE
         return False
-
-    def _keep_pace(self, now: float) -> None:
-        reports = [self.attendance[name].report for name in self._members]
-        pace = 0 if self.plan.patient else next_pace(self._pace, reports)
-        self.register.changed |= pace != self._pace
-        self._pace = pace
 
     # Choosing members and links
 
@@ -179,34 +173,16 @@ class Coordinator(ABC):
     def _take_attendance(self, now: float) -> tuple[set[str], Layout | None]:
         """Who is present, and the run's layout once that is known."""
         register, layout = self.register, self._election.layout
-        if not layout and not self._awaited(register.present()):
+        if not layout and not self._why_await(register.present(), now):
             layout = self._election.elect_layout(now)
         present = register.present()
         online = sum(bool(self.attendance[name].relays) for name in present)
-        if online < register.quorum:
-            self._quorum_since, self._seed_due = None, False
-        elif self._quorum_since is None:
-            self._quorum_since = now
+        self._quorum_since = min(self._quorum_since, now) if online >= register.quorum else math.inf
         return present, layout
 
-    def _post_notices(self, new: pb.Membership) -> None:
-        notices = self.register.notices
-        new.notices.clear()
-        new.notices.update({name: notices[name] for name in self.plan.nodes if name in notices})
-
-    def _settle(
-        self, new: pb.Membership, layout: Layout | None, group: set[str], now: float
-    ) -> bool:
-        """Gives a run that begins its recipe. Returns False if no node has any examples."""
-        # A run that release 0.1.0 stored has no preferences, and gets its numbers now.
-        if not layout or new.HasField("preferences") or self._election.settle(new, layout):
-            return True
-        new.paused = "no node here has any examples. Waiting for one that does."
-        if len(group) == len(self.plan.nodes):
-            for name in sorted(group):
-                refusal = pb.Refusal(code=pb.Refusal.CODE_NO_DATA, reason=NO_EXAMPLES)
-                self.register.refuse(name, refusal, now)
-        return False
+    def _log_seed(self, name: str) -> None:
+        round_ = self.attendance[name].report.round
+        log.info("%s seeds run %s at round %d", name, self.state.membership.run, round_)
 
     def _why_no_quorum(self, group: set[str]) -> str:
         if len(group) >= (quorum := self.register.quorum):
@@ -217,13 +193,9 @@ class Coordinator(ABC):
             f"{are(len(group))} here. Waiting for {absent}."
         )
 
-    def _awaited(self, present: set[str]) -> list[str]:
-        """The nodes that a start would still wait for."""
-        known = present | self._election.misfits
-        return [] if self._seed_due else [name for name in self.plan.nodes if name not in known]
-
-    def _why_await(self, present: set[str]) -> str:
-        awaited = self._awaited(present)
-        return (
-            f"waiting up to {self.plan.grace_seconds:g} s for {some(awaited)}." if awaited else ""
-        )
+    def _why_await(self, present: set[str], now: float) -> str:
+        """Whom a start would still wait for, in words. It is empty if there is nobody."""
+        known, grace = present | self._election.misfits, self.plan.grace_seconds
+        awaited = [name for name in self.plan.nodes if name not in known]
+        is_waiting = awaited and now - self._quorum_since < grace
+        return f"waiting up to {grace:g} s for {some(awaited)}." if is_waiting else ""

@@ -4,7 +4,7 @@ from collections import Counter
 
 from beer_flwr.core.layout import Layout
 from beer_flwr.core.spectrum import Spectrum
-from beer_flwr.core.step.settings import Preferences, Recipe, resolve
+from beer_flwr.core.step.settings import NO_EXAMPLES, Preferences, Recipe, resolve
 from beer_flwr.protocol.coordinator.attendance import Attendance
 from beer_flwr.protocol.coordinator.register import Register
 from beer_flwr.wire import beer_pb2 as pb
@@ -12,6 +12,8 @@ from beer_flwr.wire import codec
 
 
 class Election:
+    """`layout` is None until the run has begun. The recipe is in the membership from then on."""
+
     def __init__(self, state: pb.RelayState, register: Register) -> None:
         stored = state.membership
         self.layout = codec.decode_layout(stored.layout) if stored.HasField("layout") else None
@@ -25,7 +27,7 @@ class Election:
         if fleet and own and own != fleet:
             reason = f"the model of {name} differs: {own.difference(fleet)}."
             self.misfits.add(name)
-            self._register.refuse(name, pb.Refusal(code=pb.Refusal.CODE_LAYOUT, reason=reason), now)
+            self._register.refuse(name, pb.Refusal.CODE_LAYOUT, reason, now)
 
     def elect_layout(self, now: float) -> Layout | None:
         """Takes the most common layout, and refuses the nodes that have another."""
@@ -35,12 +37,20 @@ class Election:
             self.check(name, layout, now)
         return layout
 
-    def settle(self, new: pb.Membership, layout: Layout) -> bool:
-        """Fixes the run's layout and recipe, unless the nodes present have nothing to train on."""
+    def settle(self, new: pb.Membership, layout: Layout | None, now: float) -> bool:
+        """Fixes the layout and recipe of a run that begins. Returns whether the run can train."""
+        # A run that release 0.1.0 stored has no preferences, and gets its numbers now.
+        if not layout or new.HasField("preferences"):
+            return True
         voters = self._voters()
         preferences = Preferences.of_fleet([each.preferences for each in voters])
-        recipe = self._resolve(layout, preferences)
-        if recipe.weigh_examples and all(each.has_no_examples for each in voters):
+        recipe, reports = self._resolve(layout, preferences), [each.report for each in voters]
+        has_no_data = all(each.HasField("examples") and not each.examples for each in reports)
+        if recipe.weigh_examples and has_no_data:
+            new.paused = "no node here has any examples. Waiting for one that does."
+            if len(voters) == len(self._plan.nodes):
+                for name in sorted(self._plan.nodes):
+                    self._register.refuse(name, pb.Refusal.CODE_NO_DATA, NO_EXAMPLES, now)
             return False
         self.layout = layout
         new.layout.CopyFrom(codec.encode_layout(layout))

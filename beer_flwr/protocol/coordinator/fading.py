@@ -14,6 +14,8 @@ _INSTALMENT = 10  # The rounds of fading that are ordered at a time, while nobod
 
 
 class Fading:
+    """Watches whose estimates count, and tells the leader until which round to fade."""
+
     def __init__(self, register: Register, silence: float) -> None:
         self._register, self._silence = register, silence
         self._behind_since: dict[tuple[str, int], float] = {}  # By a node and its reported round.
@@ -43,17 +45,17 @@ class Fading:
             self._owed -= _INSTALMENT
 
     def _is_here(self, name: str) -> bool:
-        """A slow member is away in most rounds."""
+        """Whether the node is a member and connected. A slow one misses most rounds, and is not."""
         if name not in self._register.members:
             return False
         known = self._register.attendance[name]
-        return bool(known.relays) and not (known.report and known.report.health.slow)
+        return bool(known.relays) and not known.report.health.slow
 
     def _is_an_estimate_lost(self, since: int, now: float) -> bool:
         """Whether a node has come back without its estimate, or was last heard before `since`."""
         is_lost = False
         for name in self._register.members:
-            report = self._register.attendance[name].report or pb.Report()
+            report = self._register.attendance[name].report
             if report.round >= since:
                 self._heard_in[name] = report.round
             if report.HasField("estimate_since"):
@@ -69,7 +71,7 @@ class Fading:
         known = self._register.attendance  # A node that was revoked is not, and will not return.
         stale = {n for n, last in self._heard_in.items() if last < since or n not in known}
         # A quick fleet takes many rounds between two reports, so a member gets time to send one.
-        behind = ((name, known[name].round) for name in stale if self._is_here(name))
+        behind = ((name, known[name].report.round) for name in stale if self._is_here(name))
         self._behind_since = {each: self._behind_since.get(each, now) for each in behind}
         return stale - {n for (n, _), at in self._behind_since.items() if now - at < self._silence}
 

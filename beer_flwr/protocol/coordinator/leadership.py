@@ -1,13 +1,14 @@
 """The coordinator's part on the mesh: who aggregates, who leads, and what the leader is asked."""
 
 import logging
+import math
 from collections.abc import Collection, Set
 
-from beer_flwr.core.tree import grow_tree
 from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.protocol.coordinator.fading import Fading
 from beer_flwr.protocol.coordinator.register import Register
 from beer_flwr.protocol.coordinator.seeding import choose_seed, why_not_seed
+from beer_flwr.protocol.coordinator.wiring import next_id
 from beer_flwr.protocol.log.entries import TERM_SHIFT
 from beer_flwr.protocol.log.store import LogStore, outweighs_a_snapshot
 from beer_flwr.protocol.plans import BEATS_PER_SILENCE, silence_seconds
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _CAUGHT_UP, _BEHIND = pb.Report.FOLLOWING_CAUGHT_UP, pb.Report.FOLLOWING_BEHIND
 _AHEAD, _INVALID = pb.Report.FOLLOWING_AHEAD, pb.Report.FOLLOWING_INVALID
-_NEEDS_FROZEN = pb.Report.FOLLOWING_NEEDS_FROZEN
+_NEEDS_FROZEN, _UNKNOWN = pb.Report.FOLLOWING_NEEDS_FROZEN, pb.Report.FOLLOWING_UNSPECIFIED
 
 _GONE_SECONDS = 1.5  # An aggregator that has lost its stream has this long to get another.
 _LOST_PATIENCES = 3  # One that cannot follow the log has this many times the usual patience.
@@ -39,7 +40,7 @@ class Leadership:
         self._doublings, self._doubled_at = 0, 0.0
         self._asked: Backoff[str] = Backoff()  # The nodes that have had a snapshot or a term made.
         self._fading = Fading(register, silence_seconds(state.plan.grace_seconds))
-        self._ending_since: float | None = None
+        self._ending_since = math.inf  # The leader has been finished since this time.
 
     def joining(self, present: Set[str]) -> set[str]:
         """The nodes that have caught up with the log, so that nobody will wait for them."""
@@ -70,42 +71,21 @@ class Leadership:
         if self._log.head.term and 2 * ahead <= len(present):
             if ready := [name for name in able if self._following(name) in (_CAUGHT_UP, _INVALID)]:
                 return min(ready, key=busy.__contains__), False, ""
-            if any(self._following(name) in (_BEHIND, 0) for name in able):
+            if any(self._following(name) in (_BEHIND, _UNKNOWN) for name in able):
                 return "", False, "the nodes catch up with the log."
         if why_not := why_not_seed(self._state, set(able), self._attendance):
             return "", False, why_not
-        return choose_seed(self._plan, set(able), self._attendance) or "", True, ""
+        return choose_seed(self._plan, set(able), self._attendance), True, ""
 
-    def arrange(
-        self, old: pb.Membership, new: pb.Membership, aggregators: list[str], reopened: Set[int]
-    ) -> None:
-        """Links the members of `new` in a tree under the first of `aggregators`."""
-        members = {member.name: member for member in new.members}
-        before = {member.name: member.incarnation for member in old.members}
-        stayed = {name for name, each in members.items() if before.get(name) == each.incarnation}
-        links = {
-            link.b: link for link in old.links if link.a in stayed and link.b in stayed
-        }  # A link's `a` is the parent.
-        parents = {child: link.a for child, link in links.items()}
-        if aggregators:
-            fit = [n for n in self._candidates(members.keys()) if self._is_fit(n)]
-            aggregators, parents = grow_tree(members, aggregators, fit, parents)
-        new.leader = aggregators[0] if aggregators else ""
-        for name in aggregators:
-            members[name].aggregates = True
-        del new.links[:]
-        for child, parent in sorted(parents.items()) if aggregators else ():
-            link = links.get(child)
-            if not link or link.a != parent or link.id in reopened:
-                new.version += 1
-                link = pb.Link(id=new.version, a=parent, b=child, parent=parent)
-            new.links.append(link)
+    def reserves(self) -> list[str]:
+        """The members that could aggregate, the best first. At a start none has caught up yet."""
+        is_start = not self._state.membership.members
+        able = self._candidates(self._register.members)
+        return [name for name in able if is_start or self._following(name) == _CAUGHT_UP]
 
     def is_term_stale(self, old: pb.Membership, now: float) -> bool:
         """Whether the plan has changed, or a relay or node knows a later term than this relay."""
-        later = {name for name, term in self._reported_terms().items() if term > old.era}
-        for name in (later := later - self._asked.barred.keys()):
-            self._asked.strike(name, now, 1)
+        later = self._heed([n for n, term in self._reported_terms().items() if term > old.era], now)
         is_behind = bool(later) or self._log.head.term > old.era
         return is_behind or old.era >> TERM_SHIFT != self._plan.revision
 
@@ -122,13 +102,12 @@ class Leadership:
 
     def instruct(self, old: pb.Membership, new: pb.Membership, now: float) -> None:
         """Brings `new.leading` up to date: the snapshot that is wanted, and the fading."""
-        leading, ticket = new.leading, self._log.tip().ticket
+        leading, ticket = new.leading, self._log.ticket
         if ticket == leading.snapshot:
             leading.snapshot, leading.whole = 0, False
         if not leading.snapshot and self._wants_snapshot(new, now):
-            new.version += 1
             # Of two snapshots at one position, relays keep the one with the higher ticket.
-            leading.snapshot = min(max(new.version, ticket + 1), _MOST_TICKET)
+            leading.snapshot = min(max(next_id(new), ticket + 1), _MOST_TICKET)
         self._fading.instruct(old, new, self._log.head, now)
 
     def has_finished(self, old: pb.Membership, now: float) -> bool:
@@ -139,9 +118,9 @@ class Leadership:
         }
         is_logged = self._log.head.term == old.era and self._log.head.round >= old.recipe.rounds
         if old.leader not in finished or not is_logged:
-            self._ending_since = None
+            self._ending_since = math.inf
             return False
-        self._ending_since = since = self._ending_since or now
+        self._ending_since = since = min(self._ending_since, now)
         moved = (self._attendance[name].moved_at for name in members.keys() - finished)
         patience = 2 * (self._patience(now) + old.pace)
         waits = [self._plan.patient or now - max(since, each) < patience for each in moved]
@@ -151,13 +130,13 @@ class Leadership:
 
     def _following(self, name: str) -> int:
         known = self._attendance[name]
-        return known.report.following if known.relays and known.report else 0
+        return known.report.following if known.relays else _UNKNOWN
 
     def _reported_terms(self) -> dict[str, int]:
         """The term of each node, unless it would leave no room for further terms."""
         most = (self._plan.revision << TERM_SHIFT) + (1 << TERM_SHIFT - 1)
-        reports = ((name, each.report) for name, each in self._attendance.items())
-        return {name: report.era for name, report in reports if report and report.era < most}
+        terms = ((name, known.report.era) for name, known in self._attendance.items())
+        return {name: term for name, term in terms if term < most}
 
     def _candidates(self, names: Collection[str]) -> list[str]:
         """The nodes among `names` that may aggregate, the quick and steady ones first."""
@@ -165,18 +144,11 @@ class Leadership:
 
         def rank(name: str) -> tuple[bool, float, float, str]:
             known = attendance[name]
-            is_slow = bool(known.report and known.report.health.slow)
-            return is_slow, self._deposed_at.get(name, -1), known.arrived_at * self._has_begun, name
+            arrived_at = known.arrived_at if self._log.head.term else 0  # A start goes by names.
+            return known.report.health.slow, self._deposed_at.get(name, -1), arrived_at, name
 
         able = (n for n in names if attendance[n].relays and not attendance[n].never_aggregates)
         return sorted((name for name in able if name in allowed or not allowed), key=rank)
-
-    @property
-    def _has_begun(self) -> bool:
-        return bool(self._log.head.term)
-
-    def _is_fit(self, name: str) -> bool:
-        return self._following(name) == _CAUGHT_UP or not self._state.membership.members
 
     def _patience(self, now: float) -> float:
         """The seconds that an aggregator's report may take.
@@ -194,15 +166,13 @@ class Leadership:
         if plan.aggregators and name not in plan.aggregators:
             return "the plan does not allow it"
         if not known.relays:
-            is_gone = (
-                not plan.patient and not known.restored and now - known.left_at > _GONE_SECONDS
-            )
-            return "it is disconnected" * is_gone
+            may_return = plan.patient or known.restored or now - known.left_at <= _GONE_SECONDS
+            return "" if may_return else "it is disconnected"
         if self._following(name) in (_CAUGHT_UP, _BEHIND):
             self._lost_since.pop(name, None)
         elif now - self._lost_since.setdefault(name, now) > _LOST_PATIENCES * patience:
             return "it cannot follow the log"
-        report, fault = known.report or pb.Report(), ""
+        report, fault = known.report, ""
         if plan.patient or report.evaluating:
             return ""
         if now - known.heard_at > patience:
@@ -215,10 +185,11 @@ class Leadership:
         return fault
 
     def _can_stand_in(self, member: pb.Member, old: pb.Membership) -> bool:
+        """Whether the member could take the place of an aggregator that is slow."""
         name = member.name
         if member.aggregates or name not in self._register.members or not self._candidates([name]):
             return False
-        report = self._attendance[name].report or pb.Report()
+        report = self._attendance[name].report
         is_quick = not report.health.slow and (not old.pace or report.seconds <= 2 * old.pace)
         return report.following == _CAUGHT_UP and is_quick
 
@@ -226,17 +197,23 @@ class Leadership:
         """Whether most members reject what this leader has written."""
         members = self._register.members
         reports = [self._attendance[name].report for name in members]
-        votes = sum(bool(r and (r.following, r.era) == (_INVALID, old.era)) for r in reports)
+        votes = sum((each.following, each.era) == (_INVALID, old.era) for each in reports)
         return old.leader in members and 2 * votes >= len(members)
 
+    def _heed(self, asking: list[str], now: float) -> list[str]:
+        """The nodes whose need of a snapshot or a term is met now. Each waits longer every time."""
+        heeded = [name for name in asking if name not in self._asked.barred]
+        for name in heeded:
+            self._asked.strike(name, now, 1)
+        return heeded
+
     def _wants_snapshot(self, new: pb.Membership, now: float) -> bool:
+        """Whether a node needs a snapshot, the log has none, or its entries outweigh one."""
         plan, store = self._plan, self._log
         self._asked.release(now)
         needs = (pb.Report.FOLLOWING_NEEDS_SNAPSHOT, _NEEDS_FROZEN)
-        stranded = [name for name in self._attendance if self._following(name) in needs]
-        if stranded := [name for name in stranded if name not in self._asked.barred]:
-            for name in stranded:
-                self._asked.strike(name, now, 1)
+        asking = [name for name in self._attendance if self._following(name) in needs]
+        if stranded := self._heed(asking, now):
             new.leading.whole = any(self._following(name) == _NEEDS_FROZEN for name in stranded)
             return True
         model_bytes = 4 * decode_layout(new.layout).size()

@@ -1,7 +1,5 @@
 """The coordinator of the mesh: it keeps a leader in place, and admits those who have caught up."""
 
-import logging
-
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.coordinator.coordinator import Coordinator
 from beer_flwr.protocol.coordinator.leadership import Leadership
@@ -11,12 +9,9 @@ from beer_flwr.protocol.coordinator.steering import (
     reschedule,
     steer_mesh,
 )
+from beer_flwr.protocol.coordinator.wiring import wire_tree
 from beer_flwr.protocol.log.store import LogStore
 from beer_flwr.wire import beer_pb2 as pb
-
-log = logging.getLogger(__name__)
-
-_LOOK_SECONDS, _LOOK_SECONDS_A_NODE = 0.25, 0.001
 
 
 class MeshCoordinator(Coordinator):
@@ -24,13 +19,7 @@ class MeshCoordinator(Coordinator):
         self, state: pb.RelayState, roll: Roll, dismiss: Dismiss, now: float, store: LogStore
     ) -> None:
         super().__init__(state, roll, dismiss, now)
-        self._leadership, self._look_at = Leadership(state, self.register, store), now
-
-    def decide(self, now: float) -> pb.Membership | None:
-        if now >= self._look_at:  # The log moves on without any report.
-            self.register.changed = True
-            self._look_at = now + max(_LOOK_SECONDS, len(self.plan.nodes) * _LOOK_SECONDS_A_NODE)
-        return super().decide(now)
+        self._leadership = Leadership(state, self.register, store)
 
     def _has_finished(self, old: pb.Membership, now: float, *, goes_on: bool) -> bool:
         return not goes_on and self._leadership.has_finished(old, now)
@@ -46,32 +35,40 @@ class MeshCoordinator(Coordinator):
             new.paused = (
                 "its plan is from an earlier release, with no key for the log. Run `beer apply`."
             )
-        leader, seed = old.leader * (old.leader in aggregators), False
+        leader, seed = old.leader if old.leader in aggregators else "", False
         if not leader and not new.paused and not self._members:
-            new.paused = self._why_await(present)
+            new.paused = self._why_await(present, now)
         if not leader and not new.paused:
             leader, seed, new.paused = leadership.choose_leader(present, aggregators)
-        if leader and not self._settle(new, layout, present, now):
+        if leader and not self._election.settle(new, layout, now):
             leader = ""
         joining = leadership.joining(present) | {leader} if self._members and not seed else present
-        register.admit(new, joining if leader else set(), None, now)
-        if seed and leader:
-            log.info("%s seeds run %s at round %d", leader, new.run, self.attendance[leader].round)
-        is_new = leader != old.leader or leader not in aggregators
-        tree = [*dict.fromkeys([leader, *aggregators])] if leader else []
-        leadership.arrange(old, new, tree, self._disputes.to_reopen)
-        self._disputes.to_reopen = set()
-        self._post_notices(new)
+        register.admit(new, joining if leader else set(), now)
+        self._arrange(old, new, leader, aggregators)
         if not leader:
             return
+        if seed:
+            self._log_seed(leader)
+        is_new = leader != old.leader or leader not in aggregators
         if is_change_due(plan, new):
             wanted, known = self._election.wanted(new), self.attendance[leader]
             if is_new:
-                reschedule(plan, new, wanted, known.round)
+                reschedule(plan, new, wanted, known.report.round)
             else:
                 steer_mesh(plan, new, wanted, known.report, old.version if old.paused else -1)
-            self._log_change(new)
         has_lost_one = len(aggregators) < sum(each.aggregates for each in old.members)
         if is_new or has_lost_one or new.recipe != old.recipe or leadership.is_term_stale(old, now):
             leadership.begin_term(new, seed=seed, is_new=is_new)
         leadership.instruct(old, new, now)
+
+    def _arrange(
+        self, old: pb.Membership, new: pb.Membership, leader: str, aggregators: list[str]
+    ) -> None:
+        """Gives the members of `new` their roles, and their links in a tree under the leader."""
+        new.leader, tree = leader, []
+        del new.links[:]
+        if leader:
+            tree, fit = [*dict.fromkeys([leader, *aggregators])], self._leadership.reserves()
+            tree = wire_tree(old, new, tree, fit, self._disputes.to_reopen)
+        for member in new.members:
+            member.aggregates = self._members[member.name].aggregates = member.name in tree

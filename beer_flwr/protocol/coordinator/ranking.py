@@ -24,7 +24,7 @@ ByNode = Mapping[str, Mapping[str, float]]
 def rank(plan: pb.Plan, membership: pb.Membership, members: Mapping[str, Attendance]) -> None:
     """Brings `membership.evaluations` up to date."""
     standing = membership.evaluations
-    reports = {name: known.report for name, known in members.items() if known.report}
+    reports = {name: known.report for name, known in members.items()}
     by_round: dict[int, dict[str, Mapping[str, float]]] = defaultdict(dict)
     for name, report in reports.items():
         for each in (*report.kept[:MOST_KEPT], report.evaluation):
@@ -41,8 +41,8 @@ def rank(plan: pb.Plan, membership: pb.Membership, members: Mapping[str, Attenda
         awaited = any(_is_awaited(known, round_, membership.ended) for known in members.values())
         if awaited and 2 * ahead <= len(members):
             continue
-        standing.newest.CopyFrom(pb.Evaluation(round=round_, metrics=_means(nodes)))
-        standing.newest.nodes = len(nodes)
+        newest = pb.Evaluation(round=round_, metrics=_means(nodes), nodes=len(nodes))
+        standing.newest.CopyFrom(newest)
         _challenge(plan, standing, nodes, by_round.get(standing.best.round, {}))
 
     orders = _orders(plan, standing, reports.values())
@@ -59,8 +59,8 @@ def own_score(evaluation: pb.Evaluation, orders: pb.Evaluating) -> float:
 
 
 def _is_awaited(known: Attendance, round_: int, ended: bool) -> bool:
-    if not (report := known.report):
-        return not ended
+    """Whether the node may yet report its evaluation of that round."""
+    report = known.report
     if report.evaluation.round >= round_ or report.round > round_:
         return False
     return not ended or (bool(known.relays) and report.HasField("evaluation"))
@@ -113,8 +113,12 @@ def _mean(values: Sequence[float]) -> float:
 
 def _orders(plan: pb.Plan, standing: pb.Evaluations, reports: Iterable[pb.Report]) -> pb.Evaluating:
     """When the nodes are to evaluate, and which of their models they may let go."""
-    orders = pb.Evaluating(judged=standing.newest.round, best=standing.best.round)
-    orders.best_by, orders.best_is_highest = plan.best_by, plan.best_is_highest
+    orders = pb.Evaluating(
+        judged=standing.newest.round,
+        best=standing.best.round,
+        best_by=plan.best_by,
+        best_is_highest=plan.best_is_highest,
+    )
     if plan.HasField("evaluate_every"):
         orders.interval, orders.fixed = plan.evaluate_every, True
         orders.off = not plan.evaluate_every

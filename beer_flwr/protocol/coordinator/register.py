@@ -1,4 +1,13 @@
-"""Who is here and who is a member: the coordinator's record of arrivals, reports and evictions."""
+"""Who is here and who is a member: the coordinator's record of arrivals, reports and evictions.
+
+    a node is   from                                      until
+    absent      its stream's end, if it is no member      it arrives and reports
+    present     that report, unless it is computing       `admit`
+    a member    `admit`                                   `evict`, `bar` or `refuse`
+    barred      `bar`, or a second crash in a short time  its wait is over
+
+A member that has lost its stream stays one for the plan's `grace`.
+"""
 
 import logging
 from collections.abc import Callable
@@ -7,6 +16,7 @@ from copy import copy
 from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.coordinator.attendance import Attendance
+from beer_flwr.protocol.coordinator.wiring import next_id
 from beer_flwr.protocol.identity import duplicate
 from beer_flwr.text import some
 from beer_flwr.wire import LOOP_ENDED
@@ -27,8 +37,6 @@ class Register:
 
     def __init__(self, state: pb.RelayState, dismiss: Dismiss, now: float) -> None:
         self.members = {member.name: copy(member) for member in state.membership.members}
-        for member in self.members.values():
-            member.aggregates = False  # Each membership says that anew.
         self.attendance = {
             name: Attendance(
                 member.session, now, now, credentials=member.credentials, restored=True
@@ -39,7 +47,7 @@ class Register:
         self.ever_admitted = set(self.members)
         self.changed = True  # Something since the last decision may change the membership.
         self._state, self._plan, self._dismiss = state, state.plan, dismiss
-        self._backoff: Backoff[str] = Backoff()
+        self._violations: Backoff[str] = Backoff()
         self._crashes: Backoff[str] = Backoff()
         self._ended_at: dict[str, float] = {}  # These nodes' loops ended before the run did.
 
@@ -58,7 +66,7 @@ class Register:
             name
             for name in self._plan.nodes
             if name in self.members or (name in self.attendance and self.attendance[name].can_join)
-        } - self._backoff.barred.keys()
+        } - self._violations.barred.keys()
         # One that was let in for want of others stays, since a member must have its links.
         steady = present - (self._crashes.barred.keys() - self.members.keys())
         return steady if len(steady) >= self.quorum else present
@@ -86,26 +94,23 @@ class Register:
         self.changed = True
         return True
 
-    def admit(self, new: pb.Membership, group: set[str], seed: str | None, now: float) -> None:
+    def admit(self, new: pb.Membership, group: set[str], now: float, seed: str = "") -> None:
         """Makes members of the nodes in `group`, and lists all members in `new`."""
         newcomers = [n for n in self._plan.nodes if n in group and n not in self.members]
         for name in newcomers:
             known = self.attendance[name]
             known.restored, known.admitted_at = False, now
             self.ever_admitted.add(name)
-            new.version += 1
             self.notices.pop(name, None)
             self.members[name] = pb.Member(
                 name=name,
                 session=known.session,
-                incarnation=new.version,
+                incarnation=next_id(new),
                 seed=name == seed,
                 credentials=known.credentials,
             )
         if newcomers:
             log.info("admitted %s", some(newcomers))
-        if seed:
-            log.info("%s seeds run %s at round %d", seed, new.run, self.attendance[seed].round)
         del new.members[:]
         new.members.extend(self.members[name] for name in sorted(self.members))
 
@@ -125,7 +130,7 @@ class Register:
             self.bar(departure.name, printable(departure.reason), now)
         elif departure.reason:
             self.evict(departure.name, printable(departure.reason))
-        elif not known.relays and self._crashes.has_strikes(departure.name):
+        elif not known.relays and self._crashes.strikes[departure.name]:
             self._crashed(departure.name, "it is gone again", now)  # It gets no grace this time.
 
     def plan_changed(self, roll: Roll) -> None:
@@ -144,22 +149,23 @@ class Register:
 
     def bar(self, name: str, reason: str, now: float) -> None:
         """Evicts a node, and keeps it out for longer each time."""
-        seconds = self._backoff.strike(name, now, self._plan.grace_seconds)
+        seconds = self._violations.strike(name, now, self._plan.grace_seconds)
         self.evict(name, f"{reason}. It is barred for {seconds:g} s")
 
     def _crashed(self, name: str, reason: str, now: float) -> None:
         """Evicts a member that has crashed. One that does so again soon has to wait."""
         if name not in self.members:
             return
-        looping = self._crashes.has_strikes(name)
-        seconds = self._crashes.strike(name, now, looping * self._plan.grace_seconds / 12)
-        self.evict(name, reason + f". It keeps crashing, and waits for {seconds:g} s" * looping)
+        first_wait = self._plan.grace_seconds / 12 if self._crashes.strikes[name] else 0
+        if seconds := self._crashes.strike(name, now, first_wait):
+            reason += f". It keeps crashing, and waits for {seconds:g} s"
+        self.evict(name, reason)
 
-    def refuse(self, name: str, refusal: pb.Refusal, now: float) -> None:
+    def refuse(self, name: str, code: "pb.Refusal.Code.ValueType", reason: str, now: float) -> None:
         """Evicts a node, and has its relay end its stream."""
-        self.evict(name, refusal.reason)
-        self.notices[name] = refusal.reason
-        known = self.attendance.pop(name)
+        self.evict(name, reason)
+        self.notices[name] = reason
+        known, refusal = self.attendance.pop(name), pb.Refusal(code=code, reason=reason)
         for relay in sorted(known.relays):
             dismissal = pb.Dismissal(name=name, session=known.session, refusal=refusal)
             self._dismiss(relay, dismissal, now)
@@ -174,7 +180,7 @@ class Register:
                 f"{self.quorum:,}. To go on, start the nodes again, or lower fleet.min-nodes."
             )
             for name in sorted(self.members):
-                self.refuse(name, pb.Refusal(code=pb.Refusal.CODE_DESERTED, reason=reason), now)
+                self.refuse(name, pb.Refusal.CODE_DESERTED, reason, now)
             self._ended_at.clear()
 
     def expire(self, now: float) -> None:
@@ -190,13 +196,9 @@ class Register:
                 self.evict(name, f"it was not heard from for {grace:g} s")
             elif known.relays and known.still_seconds(member, now) >= stall:
                 still.append(name)
-        busy = [
-            name
-            for name in still
-            if self.attendance[name].does(self.members[name]) == pb.Report.ACTIVITY_COMPUTING
-        ]
+        busy = [name for name in still if self.attendance[name].is_busy(self.members[name])]
         if len(busy) < len(still) and not self._state.membership.paused:
             for name in busy:
                 self.evict(name, f"it kept the others waiting for {stall:g} s")
 
-        self.changed |= self._backoff.release(now) | self._crashes.release(now)
+        self.changed |= self._violations.release(now) | self._crashes.release(now)

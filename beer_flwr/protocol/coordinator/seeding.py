@@ -7,33 +7,29 @@ from beer_flwr.text import some
 from beer_flwr.wire import beer_pb2 as pb
 
 
-def choose_seed(plan: pb.Plan, group: set[str], attendance: Mapping[str, Attendance]) -> str | None:
-    """The node with the newest model. At round 0, it must hold any `start-from` model."""
-    online = [name for name in plan.nodes if name in group and attendance[name].can_join]
-
-    def standing(name: str) -> tuple[int, int, int]:
-        report = attendance[name].report or pb.Report()
-        return report.round, -report.origin.rank, report.origin.round
-
-    def is_fit(name: str) -> bool:
-        report = attendance[name].report or pb.Report()
-        if report.round or not plan.HasField("start"):
-            return True
-        # An older run's model will do only if no absent node can have a newer run's.
-        everyone = len(online) == len(plan.nodes)
-        return report.HasField("origin") and (not report.origin.rank or everyone)
-
-    return max(filter(is_fit, online), key=standing, default=None)
+def choose_seed(plan: pb.Plan, group: set[str], attendance: Mapping[str, Attendance]) -> str:
+    """The node with the newest model, if any. At round 0, it must hold any `start-from` model."""
+    online = {n: attendance[n].report for n in plan.nodes if n in group and attendance[n].can_join}
+    # An older run's model will do only if no absent node can have a newer run's.
+    is_everyone = len(online) == len(plan.nodes)
+    standing = {
+        name: (report.round, -report.origin.rank, report.origin.round)
+        for name, report in online.items()
+        if report.round
+        or not plan.HasField("start")
+        or (report.HasField("origin") and (is_everyone or not report.origin.rank))
+    }
+    return max(standing, key=standing.__getitem__, default="")
 
 
 def why_not_seed(
     state: pb.RelayState, group: set[str], attendance: Mapping[str, Attendance]
-) -> str | None:
+) -> str:
     """What the fleet must wait for before a node of `group` may seed it, if anything."""
     plan, newest, start = state.plan, state.newest_checkpoint, state.plan.start
     seed = choose_seed(plan, group, attendance)
-    if seed and attendance[seed].round >= newest - plan.checkpoint_rounds:
-        return None
+    if seed and attendance[seed].report.round >= newest - plan.checkpoint_rounds:
+        return ""
     if newest or not plan.HasField("start"):
         return (
             f"the run had reached round {newest}, and no node here holds a model that new. "

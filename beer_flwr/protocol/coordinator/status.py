@@ -26,7 +26,7 @@ def fleet_status(
     waits = {
         name: known.report.waiting_for
         for name, known in attendance.items()
-        if name in members and known.relays and known.report
+        if name in members and known.relays
     }
     awaited = set() if membership.ended else {peer for peers in waits.values() for peer in peers}
 
@@ -54,7 +54,7 @@ def fleet_status(
             name=name,
             member=name in members,
             relay=min(known.relays, default="") if known else "",
-            report=known.report if known else None,
+            report=known.report if known and known.report.ByteSize() else None,
             last_contact_seconds=now - known.heard_at if known else None,
             holding_up=name in awaited and name in members and not waits.get(name),
             notice=membership.notices.get(name, ""),

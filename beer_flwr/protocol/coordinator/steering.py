@@ -4,11 +4,16 @@ The coordinator pauses the fleet until every member has said where it stands. No
 round beyond the one after the furthest, so the new schedule can start after that one.
 """
 
+import logging
 from collections.abc import Sequence
 
 from beer_flwr.core.step.settings import Recipe
+from beer_flwr.protocol.plans import LIVE_KEYS
+from beer_flwr.text import assignments
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_recipe, encode_recipe
+
+log = logging.getLogger(__name__)
 
 AGREEING = "the members agree on the round at which the plan's change begins."
 
@@ -46,10 +51,10 @@ def steer(
 
 
 def steer_mesh(
-    plan: pb.Plan, new: pb.Membership, wanted: Recipe, leader: pb.Report | None, paused: int
+    plan: pb.Plan, new: pb.Membership, wanted: Recipe, leader: pb.Report, paused: int
 ) -> None:
     """Does what `steer` does for the mesh, where only the leader has to stand still."""
-    if leader and leader.version == paused:
+    if leader.version == paused:
         reschedule(
             plan, new, wanted, min(max(leader.logged, new.leading.floor) + 1, new.recipe.rounds)
         )
@@ -61,6 +66,8 @@ def reschedule(plan: pb.Plan, new: pb.Membership, wanted: Recipe, after: int) ->
     """Has the run follow `wanted` in the rounds beyond `after`."""
     recipe = decode_recipe(new.recipe)
     after = recipe.rounds if after == recipe.last_round else after  # Closing is no training.
-    new.recipe.CopyFrom(encode_recipe(recipe.rescheduled(wanted, after, stop=plan.stop)))
+    recipe = recipe.rescheduled(wanted, after, stop=plan.stop)
+    log.info("the run now has %s", assignments({key: recipe.settings()[key] for key in LIVE_KEYS}))
+    new.recipe.CopyFrom(encode_recipe(recipe))
     new.training.CopyFrom(plan.training)
     new.stop = plan.stop

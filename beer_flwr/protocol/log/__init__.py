@@ -1,1 +1,1 @@
-"""The mesh's log: its keys, entries and snapshots, and how relays keep and serve it."""
+"""The mesh's log: its entries and snapshots, and how a relay stores them."""

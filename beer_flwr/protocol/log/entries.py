@@ -1,10 +1,8 @@
 """The log's entries: how they link, and how a node checks who wrote them."""
 
-import hashlib
 from dataclasses import dataclass
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from beer_flwr.core.step.mesh import Sum
 from beer_flwr.core.step.settings import Recipe
@@ -14,6 +12,7 @@ from beer_flwr.protocol.log_keys import LogKeys, derive
 from beer_flwr.protocol.signed_settings import signed_recipe
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import seal
+from beer_flwr.wire.codec import parse, sha256
 from beer_flwr.wire.parcels import Sizes, decode_sum, encode_sum
 from beer_flwr.wire.signatures import (
     SIGNATURE_BYTES,
@@ -44,10 +43,7 @@ class LogEntry:
 
     @classmethod
     def parse(cls, data: bytes) -> "LogEntry":
-        try:
-            return cls(data, pb.LogEntry.FromString(data[:-SIGNATURE_BYTES]))
-        except DecodeError:
-            raise PayloadError("an entry that does not parse") from None
+        return cls(data, parse(pb.LogEntry, data[:-SIGNATURE_BYTES], "an entry"))
 
     @classmethod
     def write(cls, message: pb.LogEntry, previous: bytes, leader: SigningKey) -> "LogEntry":
@@ -55,7 +51,7 @@ class LogEntry:
         if not message.HasField("opening"):
             message.follows = previous[:_LINK_BYTES]
         encoded = message.SerializeToString()
-        return cls(encoded + sign(leader, Purpose.ENTRY, _hash(previous, encoded)), message)
+        return cls(encoded + sign(leader, Purpose.ENTRY, sha256([previous, encoded])), message)
 
     @property
     def opening(self) -> pb.Opening | None:
@@ -72,7 +68,7 @@ class LogEntry:
             links = message.follows == previous.hash[:_LINK_BYTES] and bool(term)
         if not links or message.round != previous.round + bool(message.sealed):
             return None
-        digest = _hash(previous.hash, memoryview(self.data)[:-SIGNATURE_BYTES])
+        digest = sha256([previous.hash, memoryview(self.data)[:-SIGNATURE_BYTES]])
         return pb.Position(hash=digest, term=term, round=message.round)
 
     def require_signed(self, position: pb.Position, leader: PublicKey) -> None:
@@ -114,9 +110,3 @@ class Term:
             raise PayloadError("an entry that holds no sum")
         sizes.check(parcel.header)
         return decode_sum(parcel)
-
-
-def _hash(previous: bytes, encoded: bytes | memoryview) -> bytes:
-    hasher = hashlib.sha256(previous)
-    hasher.update(encoded)
-    return hasher.digest()

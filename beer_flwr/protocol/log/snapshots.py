@@ -3,13 +3,11 @@
 The signed manifest has a mark for each part, so a reader fetches only those that it lacks.
 """
 
-import hashlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from beer_flwr.core.layout import Array, Layout, Model, Payload, Role
 from beer_flwr.errors import PayloadError
@@ -17,7 +15,7 @@ from beer_flwr.protocol.log.entries import Term
 from beer_flwr.protocol.log_keys import derive
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import frozen, seal
-from beer_flwr.wire.codec import digest
+from beer_flwr.wire.codec import digest, parse, sha256
 from beer_flwr.wire.signatures import SIGNATURE_BYTES, Purpose, SigningKey, is_signed, sign
 
 TENSOR = "tensor/"
@@ -34,11 +32,11 @@ def marks_of(layout: Layout, model: Model, frozen_marks: bytes, salt: bytes) -> 
 
 
 def model_digest(round_: int, marks: Mapping[str, bytes]) -> bytes:
-    return hashlib.sha256(round_.to_bytes(8) + b"".join(marks.values())).digest()
+    return sha256([round_.to_bytes(8), *marks.values()])
 
 
 def mark_of(part: Payload, salt: bytes) -> bytes:
-    return derive(salt, hashlib.sha256(part.data).digest()[: frozen.MARK_BYTES])
+    return derive(salt, sha256([part.data])[: frozen.MARK_BYTES])
 
 
 def as_part(values: Array) -> Payload:
@@ -70,10 +68,7 @@ def head_size(start: bytes) -> int:
 
 def parse_manifest(head: bytes) -> pb.Manifest:
     """The manifest in a snapshot's head, unchecked. `SnapshotReader` checks it."""
-    try:
-        return pb.Manifest.FromString(head[LENGTH_BYTES:-SIGNATURE_BYTES])
-    except DecodeError:
-        raise PayloadError("a snapshot that does not parse") from None
+    return parse(pb.Manifest, head[LENGTH_BYTES:-SIGNATURE_BYTES], "a snapshot")
 
 
 @dataclass(frozen=True)

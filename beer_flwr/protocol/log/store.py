@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from beer_flwr.errors import ConfigError, PayloadError
-from beer_flwr.protocol.files import RECORD_HEAD_BYTES, Files, read_records, record
+from beer_flwr.protocol.files import RECORD_HEAD_BYTES, Files, read_blocks, read_records, record
 from beer_flwr.protocol.log.entries import LogEntry
 from beer_flwr.protocol.log.snapshots import LENGTH_BYTES, head_size, parse_manifest
 from beer_flwr.wire import beer_pb2 as pb
@@ -53,14 +53,16 @@ class LogStore:
     def size(self) -> int:
         return self.files.size(ENTRIES) + self.files.size(SNAPSHOT)
 
+    @property
+    def ticket(self) -> int:
+        """The number of the snapshot, or 0 without one."""
+        return self.manifest.ticket if self.manifest else 0
+
     def tip(self) -> pb.Tip:
         if not self._places:
             return pb.Tip()
-        tip = pb.Tip(head=self.head, base=self._places[0].position)
-        if self.manifest:
-            tip.snapshot.CopyFrom(self.manifest.position)
-            tip.ticket = self.manifest.ticket
-        return tip
+        base, snapshot = self._places[0].position, self.manifest.position if self.manifest else None
+        return pb.Tip(head=self.head, base=base, snapshot=snapshot, ticket=self.ticket)
 
     def bytes_after(self, position: pb.Position | None) -> int:
         """The size of the entries after that position, or of all without one."""
@@ -72,10 +74,8 @@ class LogStore:
         index = self._index[position.hash]
         if index + 1 == len(self._places):
             return None
-        start, (leads_to, end) = (
-            self._places[index].end + RECORD_HEAD_BYTES,
-            self._places[index + 1],
-        )
+        start = self._places[index].end + RECORD_HEAD_BYTES
+        leads_to, end = self._places[index + 1]
         return leads_to, self.files.read(ENTRIES, start, end - start)
 
     def append(self, entry: LogEntry) -> bool:
@@ -153,8 +153,8 @@ class LogStore:
     def _checksum(self, name: str, size: int) -> bytes:
         """The CRC-32 of a file's first bytes. It follows a stored snapshot."""
         crc = 0
-        for offset in range(0, size, _COPY_BYTES):
-            crc = zlib.crc32(self.files.read(name, offset, min(_COPY_BYTES, size - offset)), crc)
+        for block in read_blocks(self.files, name, 0, size, _COPY_BYTES):
+            crc = zlib.crc32(block, crc)
         return crc.to_bytes(_CHECKSUM_BYTES)
 
     def _read_manifest(self, name: str, size: int) -> pb.Manifest:
@@ -175,8 +175,8 @@ class LogStore:
         start, end = (kept[0].end, kept[-1].end) if kept else (0, 0)
         self.files.truncate(_REWRITTEN, 0)
         self.files.append(_REWRITTEN, first)
-        for offset in range(start, end, _COPY_BYTES):
-            self.files.append(_REWRITTEN, self.files.read(ENTRIES, offset, _COPY_BYTES))
+        for block in read_blocks(self.files, ENTRIES, start, end, _COPY_BYTES):
+            self.files.append(_REWRITTEN, block)
         self.files.replace(_REWRITTEN, ENTRIES)
         moved = [_Place(each.position, each.end - start + len(first)) for each in kept]
         self._set(moved or [_Place(base, len(first))])

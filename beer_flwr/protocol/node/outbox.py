@@ -3,22 +3,12 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Set
 from copy import copy
-from dataclasses import dataclass
 
 from beer_flwr.core.compressors import Payload
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.chunks import cut
+from beer_flwr.wire.chunks import pieces
 from beer_flwr.wire.parcels import Parcel
 from beer_flwr.wire.seal import Key, seal
-
-
-@dataclass(frozen=True)
-class _Queued:
-    chunks: Iterator[pb.Chunk] | Iterator[pb.LogFrame]
-    links: Sequence[int] = ()
-    pull: int = 0
-    closing: bool = False
-    is_log: bool = False
 
 
 class Outbox:
@@ -32,7 +22,7 @@ class Outbox:
         self.routes: Set[int] | None = None
         self.key = Key()  # Parcels are sealed with this.
         self._serial = 0
-        self._queue: deque[_Queued] = deque()
+        self._queue: deque[Iterator[bytes]] = deque()  # Each makes its frames as they are taken.
         # What this stream has carried last, and the relay remembers.
         self._last_links: Sequence[int] = ()
         self._last_serial = 0
@@ -47,19 +37,20 @@ class Outbox:
             header.links[:] = routed
         self._serial += 1
         chunks = seal(Parcel(header, parcel.parts), self.key, self._serial)
-        self._queue.append(_Queued(chunks, routed, closing=header.HasField("mean")))
+        self._queue.append(self._link_frames(chunks, routed, is_closing=header.HasField("mean")))
 
     def put_grant(self, grant: pb.Grant, link: int) -> None:
-        self._queue.append(_Queued(iter([pb.Chunk(grant=grant)]), [link]))
+        self._queue.append(self._link_frames(iter([pb.Chunk(grant=grant)]), [link]))
 
     def put_log(self, frames: Iterable[pb.LogFrame]) -> None:
         """Queues frames for the relay's log. They are dropped while there is no stream."""
         if self.routes is not None:
-            self._queue.append(_Queued(iter(frames), is_log=True))
+            self._queue.append(map(self._log_frame, frames))
 
     def put_export(self, parts: Sequence[Payload], pull: int) -> None:
+        """Queues an export for the relay's request of that number."""
         self._serial += 1
-        self._queue.append(_Queued(cut(parts, self._serial), pull=pull))
+        self._queue.append(self._export_frames(parts, self._serial, pull))
 
     @property
     def has_frames(self) -> bool:
@@ -71,32 +62,43 @@ class Outbox:
         self._last_links, self._last_serial = (), 0
 
     def next_frame(self) -> bytes | None:
-        """An encoded NodeFrame. The rest of a parcel is skipped once all its links have closed."""
+        """The next NodeFrame to send, encoded."""
         while self._queue:
-            queued = self._queue[0]
-            links = self._routed(queued.links)
-            chunk = next(queued.chunks, None) if links or queued.pull or queued.is_log else None
-            if chunk is None:
-                self._queue.popleft()
-                continue
-            if isinstance(chunk, pb.LogFrame):
-                self.bytes_sent += len(frame := pb.NodeFrame(log=chunk).SerializeToString())
+            if frame := next(self._queue[0], None):
                 return frame
-            chunk.pull = queued.pull
-            if links and links != self._last_links:
-                chunk.links[:] = self._last_links = links
-            if serial := chunk.serial:
-                if serial == self._last_serial + (not chunk.offset):
-                    chunk.serial = 0
-                self._last_serial = serial
-            frame = pb.NodeFrame(chunk=chunk).SerializeToString()
-            if queued.pull:
-                self.export_bytes_sent += len(frame)
-            else:
-                self.bytes_sent += len(frame)
-                self.closing_bytes_sent += len(frame) * queued.closing
-            return frame
+            self._queue.popleft()
         return None
+
+    def _link_frames(
+        self, chunks: Iterator[pb.Chunk], links: Sequence[int], *, is_closing: bool = False
+    ) -> Iterator[bytes]:
+        """The rest of a parcel is skipped once all its links have closed."""
+        while (routed := self._routed(links)) and (chunk := next(chunks, None)):
+            if routed != self._last_links:
+                chunk.links[:] = self._last_links = routed
+            frame = self._chunk_frame(chunk)
+            self.bytes_sent += len(frame)
+            self.closing_bytes_sent += len(frame) if is_closing else 0
+            yield frame
+
+    def _export_frames(self, parts: Sequence[Payload], serial: int, pull: int) -> Iterator[bytes]:
+        for offset, size, data in pieces(parts):
+            chunk = pb.Chunk(pull=pull, serial=serial, offset=offset, size=size, data=data)
+            frame = self._chunk_frame(chunk)
+            self.export_bytes_sent += len(frame)
+            yield frame
+
+    def _log_frame(self, message: pb.LogFrame) -> bytes:
+        frame = pb.NodeFrame(log=message).SerializeToString()
+        self.bytes_sent += len(frame)
+        return frame
+
+    def _chunk_frame(self, chunk: pb.Chunk) -> bytes:
+        """Encodes a chunk, without its serial if the relay can fill that in."""
+        if serial := chunk.serial:
+            chunk.serial = 0 if serial == self._last_serial + (not chunk.offset) else serial
+            self._last_serial = serial
+        return pb.NodeFrame(chunk=chunk).SerializeToString()
 
     def _routed(self, links: Iterable[int]) -> list[int]:
         return [link for link in links if link in (self.routes or ())]

@@ -10,7 +10,7 @@ from beer_flwr.protocol.coordinator.attendance import Attendance
 from beer_flwr.protocol.coordinator.status import fleet_status
 from beer_flwr.protocol.identity import Identity, Refuse, Role, blaming_the_sender
 from beer_flwr.protocol.plans import review
-from beer_flwr.protocol.relay.log_feed import Feed
+from beer_flwr.protocol.relay.log_feed import QUEUE_BYTES, Feed
 from beer_flwr.protocol.relay.relay import Relay
 from beer_flwr.protocol.results import BEST
 from beer_flwr.wire import beer_pb2 as pb
@@ -19,7 +19,6 @@ from beer_flwr.wire.chunks import CHUNK_BYTES
 log = logging.getLogger(__name__)
 
 _MAX_CHALLENGE_BYTES = 32
-_QUEUE_BYTES = 256 << 10
 
 
 class AdminService:
@@ -36,19 +35,19 @@ class AdminService:
             status.layout.CopyFrom(self._state.membership.layout)
         return status
 
+    @blaming_the_sender
     def apply(self, who: Identity, request: pb.ApplyRequest, now: float) -> pb.ApplyResponse:
         who.require("admin", self._state.plan)
         if request.dry_run:
             plan = pb.Plan.FromString(request.plan.plan)
         else:
-            with blaming_the_sender():
-                plan = open_plan(request.plan, self._relay.authority)
+            plan = open_plan(request.plan, self._relay.authority)
         changes = review(plan, self._state, replace_run=request.replace_run)
         if not request.dry_run:
             self._relay.earlier = None
-        if changes and not request.dry_run:
-            log.info("plan %d: %s", plan.revision, "; ".join(changes))
-            self._relay.adopt_plan(request.plan, now)
+            if changes:
+                log.info("plan %d: %s", plan.revision, "; ".join(changes))
+                self._relay.adopt_plan(request.plan, now)
         return pb.ApplyResponse(changes=changes)
 
     def pull(self, who: Identity, request: pb.PullRequest, admin: Stream) -> Callable[[], object]:
@@ -74,7 +73,7 @@ class AdminService:
         feed = Feed(store, admin, send, CHUNK_BYTES)
         if not asked.HasField("fetch"):
             feed.follow(asked.follow)
-        elif asked.fetch.ticket == store.tip().ticket:
+        elif asked.fetch.ticket == store.ticket:
             feed.fetch(asked.fetch)
         else:
             send(pb.LogFrame(tip=store.tip()))
@@ -87,7 +86,7 @@ class AdminService:
             raise Refuse(pb.Refusal.CODE_UNAVAILABLE, f"{self._relay.name} does not have it.")
 
         def pump() -> None:
-            while reader.queued_bytes < _QUEUE_BYTES and (chunk := next(chunks, None)):
+            while reader.queued_bytes < QUEUE_BYTES and (chunk := next(chunks, None)):
                 reader.send(pb.RelayFrame(chunk=chunk))
 
         reader.on_room = pump
@@ -105,6 +104,7 @@ def standing(relay: Relay, now: float) -> pb.StatusResponse:
 
 
 def _attendance(relay: Relay, now: float) -> dict[str, Attendance]:
+    """What a relay that does not coordinate knows of the nodes."""
     known = {
         name: Attendance(session, now, now, relays={peer.name})
         for peer in relay.peers.values()

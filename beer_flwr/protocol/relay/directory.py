@@ -1,18 +1,21 @@
 """A membership, indexed for a relay's use."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.connections import NodeConnection
-from beer_flwr.protocol.coordinator.result_tracker import longest_absences
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_layout, decode_recipe
 from beer_flwr.wire.parcels import Sizes
 from beer_flwr.wire.seal import MOST_SEAL_BYTES
 
+_NAMED_ABSENCES = 8  # A run's last view names so many of the nodes that have missed most rounds.
+
 
 class Directory:
+    """Knows who is at the end of each link, and makes each node's view."""
+
     def __init__(self, membership: pb.Membership) -> None:
         self.membership = membership
         self.most_bytes = self.most_snapshot_bytes = 0  # The first is of a sealed parcel.
@@ -20,17 +23,20 @@ class Directory:
             sizes = Sizes(decode_layout(membership.layout), decode_recipe(membership.recipe))
             self.most_bytes = sizes.most_bytes + MOST_SEAL_BYTES
             self.most_snapshot_bytes = sizes.most_snapshot_bytes
-        self._absences = longest_absences(membership)
+        absences = Counter(membership.absences if membership.ended else {})
+        self._absences = dict(absences.most_common(_NAMED_ABSENCES))
         self.ends = {link.id: (link.a, link.b) for link in membership.links}
         self._members = {member.name: member for member in membership.members}
         self.sessions = {member.name: member.session for member in membership.members}
         self.neighbours: dict[str, list[pb.Neighbour]] = defaultdict(list)
         for link in membership.links:
             for name, other in ((link.a, link.b), (link.b, link.a)):
-                entry = pb.Neighbour(link=link.id, name=other, weight=link.weight)
-                entry.session, entry.aggregates = (
-                    self.sessions[other],
-                    self._members[other].aggregates,
+                entry = pb.Neighbour(
+                    link=link.id,
+                    name=other,
+                    weight=link.weight,
+                    session=self.sessions[other],
+                    aggregates=self._members[other].aggregates,
                 )
                 if link.parent:
                     entry.kin = entry.KIN_PARENT if link.parent == other else entry.KIN_CHILD

@@ -4,9 +4,12 @@ from collections.abc import Mapping
 
 from beer_flwr.protocol.connections import NodeConnection, PeerConnection, Stream
 from beer_flwr.protocol.identity import violation
-from beer_flwr.protocol.relay import small_frames
 from beer_flwr.protocol.relay.directory import Directory
 from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.chunks import cut_small
+
+# A grant cannot be cut into small frames, so one that is longer than any honest grant is dropped.
+_GRANT_BYTES, _GRANT_BYTES_A_LINK = 4 << 10, 128
 
 
 class Forwarder:
@@ -26,8 +29,7 @@ class Forwarder:
         node.follow(chunk)
         chunk.DiscardUnknownFields()  # They would get around the limits on size.
         if chunk.pull:
-            admin = node.pulls.get(chunk.pull)
-            if admin:
+            if admin := node.pulls.get(chunk.pull):
                 admin.send(pb.RelayFrame(chunk=chunk))
             return [admin] if admin else []
 
@@ -78,18 +80,24 @@ class Forwarder:
 
     def _deliver(self, chunk: pb.Chunk, routes: dict[int, str]) -> list[Stream]:
         chunk.links[:] = [0]
-        frame, sessions = pb.RelayFrame(), self._directory.sessions
-        frame.chunk.CopyFrom(chunk)
+        frame, directory = pb.RelayFrame(chunk=chunk), self._directory
         links, streams = frame.chunk.links, []
         for link, name in routes.items():
             node = self._nodes.get(name)
-            if node and sessions.get(name) == node.session:
+            if node and directory.sessions.get(name) == node.session:
                 links[0] = link
                 if node.small_frames:
-                    degree = len(self._directory.neighbours[name])
-                    for piece in small_frames.frames_of(frame.chunk, degree):
-                        node.stream.send(piece)
+                    _send_small(frame, node.stream, len(directory.neighbours[name]))
                 else:
                     node.stream.send(frame)
                 streams.append(node.stream)
         return streams
+
+
+def _send_small(frame: pb.RelayFrame, stream: Stream, links: int) -> None:
+    """Sends a chunk to a node with so many links, whose buffer takes only a few kilobytes."""
+    if not frame.chunk.HasField("grant"):
+        for piece in cut_small(frame.chunk):
+            stream.send(pb.RelayFrame(chunk=piece))
+    elif frame.chunk.ByteSize() <= _GRANT_BYTES + _GRANT_BYTES_A_LINK * links:
+        stream.send(frame)

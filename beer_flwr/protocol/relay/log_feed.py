@@ -1,14 +1,25 @@
-"""Sending the log to one follower, as fast as its stream takes it."""
+"""Sending the log to one follower, as fast as its stream takes it.
+
+A feed's state is its advice, which it tells the follower whenever that changes.
+
+    advice      the follower's position             the feed
+    ENTRIES     is in this log                      sends the entries after it
+    SNAPSHOT    is not, or is far behind            sends the parts that are fetched
+    WAIT        is beyond the log's head            sends nothing
+    NONE        is not, and no snapshot will do     sends nothing
+"""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from beer_flwr.protocol.connections import Stream
+from beer_flwr.protocol.files import read_blocks
 from beer_flwr.protocol.log.entries import order
 from beer_flwr.protocol.log.store import SNAPSHOT, LogStore
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import chunks_of
 
-_QUEUE_BYTES = 256 << 10  # Well below the point where a stream holds back those who send to it.
+QUEUE_BYTES = 256 << 10  # Well below the point where a stream holds back those who send to it.
 
 
 class Feed:
@@ -36,7 +47,7 @@ class Feed:
 
     def fetch(self, fetch: pb.Fetch) -> None:
         self._ticket = fetch.ticket
-        if self._log.manifest and self._log.manifest.ticket == fetch.ticket:
+        if self._log.manifest and self._log.ticket == fetch.ticket:
             self._download = self._read(self._log.snapshot_ranges(fetch))
         self.pump()
 
@@ -48,10 +59,10 @@ class Feed:
     def pump(self) -> None:
         """Sends what is due, while the stream has room. Call it whenever the log has changed."""
         log = self._log
-        if self._ticket and self._ticket != (log.manifest and log.manifest.ticket):
+        if self._ticket and self._ticket != log.ticket:
             self._ticket, self._download, self._told = 0, iter(()), None
         feeds = self._advise()
-        while self._stream.queued_bytes < _QUEUE_BYTES:
+        while self._stream.queued_bytes < QUEUE_BYTES:
             if chunk := next(self._entry, None):
                 self._send(pb.LogFrame(entry=chunk))
             elif feeds and self._follow and (found := log.next_after(self._follow.position)):
@@ -90,10 +101,6 @@ class Feed:
         return tip.ADVICE_SNAPSHOT if is_shorter else tip.ADVICE_ENTRIES
 
     def _read(self, ranges: list[tuple[int, int]]) -> Iterator[pb.Chunk]:
-        step = self._chunk_bytes
-        pieces = (
-            self._log.files.read(SNAPSHOT, start + offset, min(step, size - offset))
-            for start, size in ranges
-            for offset in range(0, size, step)
-        )
-        return chunks_of(pieces, sum(size for _, size in ranges), step)
+        files, step = self._log.files, self._chunk_bytes
+        blocks = (read_blocks(files, SNAPSHOT, at, at + size, step) for at, size in ranges)
+        return chunks_of(chain.from_iterable(blocks), sum(size for _, size in ranges), step)

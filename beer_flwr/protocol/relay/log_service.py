@@ -16,7 +16,7 @@ from beer_flwr.protocol.relay.directory import Directory
 from beer_flwr.protocol.relay.log_feed import Feed
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import chunks
-from beer_flwr.wire.chunks import Collector, whole_size
+from beer_flwr.wire.chunks import whole_size
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +39,7 @@ class LogService:
         self.store, self._peers = store, peers
         self.directory = Directory(pb.Membership())
         self._feeds: dict[Connection, Feed] = {}
-        self._collectors: dict[Connection, Collector] = {}
-        self._tips: dict[PeerConnection, pb.Tip] = {}  # As each has told its own.
-        self._told: dict[PeerConnection, pb.Tip] = {}
-        self._source: PeerConnection | None = None
+        self._source: PeerConnection | None = None  # This relay takes entries from that one.
         self._incoming: _Incoming | None = None
 
     def feed(self, to: Connection) -> Feed:
@@ -55,10 +52,6 @@ class LogService:
     def drop(self, connection: Connection) -> None:
         if feed := self._feeds.pop(connection, None):
             feed.follow(pb.Follow(stop=True))
-        self._collectors.pop(connection, None)
-        if isinstance(connection, PeerConnection):
-            self._tips.pop(connection, None)
-            self._told.pop(connection, None)
         if self._incoming and self._incoming.sender is connection:
             self._incoming = None
 
@@ -69,8 +62,7 @@ class LogService:
 
     def receive(self, sender: Connection, frame: pb.LogFrame) -> bool:
         """Handles a frame, and returns whether that has added to the log."""
-        is_peer = isinstance(sender, PeerConnection)
-        may_write = sender is self._source if is_peer else self._is_leader(sender)
+        is_leader = isinstance(sender, NodeConnection) and self._is_leader(sender)
         match frame.WhichOneof("kind"):
             case "follow":
                 self.feed(sender).follow(frame.follow)
@@ -80,10 +72,10 @@ class LogService:
                 self._hear_tip(sender, frame.tip)
             case "entry" | "snapshot" if not self.directory.most_bytes:
                 self._source = self._incoming = None  # It asks anew when it has a recipe again.
-            case "entry" if may_write:
+            case "entry" if is_leader or sender is self._source:
                 self._take_entry(sender, frame.entry)
                 return True
-            case "snapshot" if is_peer or may_write:
+            case "snapshot" if is_leader or isinstance(sender, PeerConnection):
                 return self._take_snapshot(sender, frame.snapshot)
         return False
 
@@ -94,10 +86,10 @@ class LogService:
         tip = self.store.tip()
         tip.run = self.store.run
         for peer in self._peers.values():
-            if self._told.get(peer, pb.Tip(run=tip.run)) != tip:
-                self._told[peer] = tip
+            if (peer.told_tip or pb.Tip(run=tip.run)) != tip:
+                peer.told_tip = tip
                 peer.send_log(pb.LogFrame(tip=tip))
-        tips = {peer: theirs for peer, theirs in self._tips.items() if theirs.run == tip.run}
+        tips = {peer: peer.tip for peer in self._peers.values() if peer.tip.run == tip.run}
         self._choose_source(tips)
         sender = self._incoming and self._incoming.sender
         if isinstance(sender, NodeConnection) and not self._is_leader(sender):
@@ -108,8 +100,7 @@ class LogService:
                 self._incoming = _Incoming(peer)
                 peer.send_log(pb.LogFrame(fetch=pb.Fetch(ticket=theirs.ticket, all=True)))
 
-    def _is_leader(self, node: Connection) -> bool:
-        assert isinstance(node, NodeConnection)
+    def _is_leader(self, node: NodeConnection) -> bool:
         membership = self.directory.membership
         is_named = (membership.leader, membership.run) == (node.name, self.store.run)
         return is_named and bool(self.directory.member(node.name, node.session))
@@ -142,10 +133,9 @@ class LogService:
 
     def _hear_tip(self, peer: PeerConnection, tip: pb.Tip) -> None:
         if not tip.advice:
-            known = self._tips.get(peer, pb.Tip())
-            if self._incoming and self._incoming.sender is peer and known.ticket != tip.ticket:
+            if self._incoming and self._incoming.sender is peer and peer.tip.ticket != tip.ticket:
                 self._incoming = None  # It has replaced the snapshot that it was sending.
-            self._tips[peer] = tip
+            peer.tip = tip
         elif peer is self._source and tip.advice in (tip.ADVICE_SNAPSHOT, tip.ADVICE_NONE):
             if order(tip.head) <= order(self.store.head):
                 self._source = None
@@ -157,8 +147,7 @@ class LogService:
     # Writing
 
     def _take_entry(self, sender: Connection, chunk: pb.Chunk) -> None:
-        collector = self._collectors.setdefault(sender, Collector())
-        if (data := collector.add(chunk, self.directory.most_bytes + OPENING_BYTES)) is None:
+        if (data := sender.entry.add(chunk, self.directory.most_bytes + OPENING_BYTES)) is None:
             return
         entry = LogEntry.parse(data.tobytes())
         if isinstance(sender, NodeConnection):

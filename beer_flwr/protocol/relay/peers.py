@@ -10,7 +10,9 @@ from beer_flwr.wire import beer_pb2 as pb
 log = logging.getLogger(__name__)
 
 
-class Peers:
+class PeerRelays:
+    """Only the coordinator gets a node's reports and whole arrival. The others get its name."""
+
     def __init__(self, state: pb.RelayState, nodes: Iterable[NodeConnection]) -> None:
         """`nodes` is a live view of those that are connected here."""
         self.connected: dict[str, PeerConnection] = {}
@@ -33,7 +35,7 @@ class Peers:
             self._announce(node, peer)
 
     def pass_report(self, node: NodeConnection) -> None:
-        if node.report and (peer := self._coordinator):
+        if node.report.ByteSize() and (peer := self._coordinator):
             report = pb.NodeReport(name=node.name, session=node.session, report=node.report)
             peer.stream.send(pb.PeerFrame(report=report))
 

@@ -23,11 +23,10 @@ from beer_flwr.protocol.identity import (
 )
 from beer_flwr.protocol.log.store import LogStore
 from beer_flwr.protocol.plans import silence_seconds
-from beer_flwr.protocol.relay import small_frames
 from beer_flwr.protocol.relay.directory import Directory
 from beer_flwr.protocol.relay.forwarder import Forwarder
 from beer_flwr.protocol.relay.log_service import LogService
-from beer_flwr.protocol.relay.peers import Peers
+from beer_flwr.protocol.relay.peers import PeerRelays
 from beer_flwr.protocol.results import BEST, FINAL, ResultStore
 from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
@@ -41,6 +40,7 @@ EPOCHS = range(1 << 21, 1 << 27)
 
 # Nodes keep a plan up to this size, which is that of about 200 nodes, for a relay that loses it.
 _KEPT_PLAN_BYTES = 32 << 10
+_SHORT_TEXT = 256  # A node that has asked for small frames gets so much of a view's words.
 
 _REPLACED = pb.Refusal(code=pb.Refusal.CODE_UNAVAILABLE, reason="a newer stream replaced this one")
 
@@ -67,7 +67,7 @@ class Relay:
     ) -> None:
         self.name, self.state, self.authority, self.earlier = name, state, authority, earlier
         self.nodes: dict[str, NodeConnection] = {}
-        self._others = Peers(state, self.nodes.values())
+        self._others = PeerRelays(state, self.nodes.values())
         self.peers = self._others.connected
         self.log = LogService(LogStore(files, state.plan.run), self.peers)
         self.results = ResultStore(files, state, self.log.store)
@@ -101,6 +101,7 @@ class Relay:
 
     # Nodes
 
+    @blaming_the_sender
     def admit_node(
         self, stream: Stream, identity: Identity, frame: pb.NodeFrame, now: float
     ) -> NodeConnection:
@@ -112,9 +113,8 @@ class Relay:
         if hello.name != name:
             reason = f"it claims to be {hello.name!r:.80}, but its certificate is that of {name}."
             raise Refuse(pb.Refusal.CODE_IDENTITY, reason)
-        with blaming_the_sender():
-            decode_layout(hello.layout)
-            decode_preferences(hello.preferences)
+        decode_layout(hello.layout)
+        decode_preferences(hello.preferences)
         if not (credentials := self.roll.vouch(name, hello.credentials)):
             reason = f"its wrapping key is not signed by the key that the plan has for {name}."
             raise Refuse(pb.Refusal.CODE_IDENTITY, reason)
@@ -142,6 +142,7 @@ class Relay:
             self._send_view(node)
         return node
 
+    @blaming_the_sender
     def from_node(self, node: NodeConnection, frame: pb.NodeFrame, now: float) -> list[Stream]:
         """Handles a frame, and returns the streams that must drain before the next is read."""
         if self.nodes.get(node.name) is not node:
@@ -149,14 +150,12 @@ class Relay:
         match frame.WhichOneof("kind"):
             case "chunk" if frame.chunk.pull in (FINAL, BEST):
                 node.follow(frame.chunk)
-                with blaming_the_sender():
-                    self.results.take(frame.chunk.pull, frame.chunk, node)
+                self.results.take(frame.chunk.pull, frame.chunk, node)
                 return [node.stream]
             case "chunk":
                 return self._forwarder.from_node(node, frame.chunk)
             case "log":
-                with blaming_the_sender():
-                    return [node.stream] * self.log.receive(node, frame.log)
+                return [node.stream] if self.log.receive(node, frame.log) else []
             case "report":
                 node.report = frame.report
                 self._pass_report(node, now)
@@ -227,8 +226,8 @@ class Relay:
     def _send_plan(self, node: NodeConnection) -> None:
         signed, is_new = self.state.signed, node.hello.revision < self.state.plan.revision
         fits = len(signed.plan) <= _KEPT_PLAN_BYTES and not node.small_frames
-        plan = pb.SignedPlan(charter=signed.charter, signature=signed.signature)
-        plan.log_key = self.roll.log_key(node.name, signed)
+        key = self.roll.log_key(node.name, signed)
+        plan = pb.SignedPlan(charter=signed.charter, signature=signed.signature, log_key=key)
         if is_new and fits:
             plan.plan, plan.log_keys = signed.plan, signed.log_keys
         node.stream.send(pb.RelayFrame(plan=plan))
@@ -243,7 +242,7 @@ class Relay:
         if view.ended:
             view.results.CopyFrom(self.results.describe(self.roll, node))
         if node.small_frames:
-            small_frames.shorten(view)
+            view.paused, view.notice = view.paused[:_SHORT_TEXT], view.notice[:_SHORT_TEXT]
         if view.recipe.mesh and not view.HasField("leading"):  # Most changes concern few members.
             last, node.view = node.view, copy(view)
             node.view.version = 0
@@ -254,10 +253,10 @@ class Relay:
         node.stream.send(pb.RelayFrame(view=view))
 
     def _pass_report(self, node: NodeConnection, now: float) -> None:
-        if not self.coordinator:
-            self._others.pass_report(node)
-        elif node.report:
+        if self.coordinator:
             self.coordinator.reported(node.name, node.session, node.report, now)
+        else:
+            self._others.pass_report(node)
 
     # Other relays
 
@@ -273,6 +272,7 @@ class Relay:
         self._others.add(peer, coordinating=bool(self.coordinator))
         return peer
 
+    @blaming_the_sender
     def from_peer(self, peer: PeerConnection, frame: pb.PeerFrame, now: float) -> list[Stream]:
         if self.peers.get(peer.name) is not peer:
             return []
@@ -282,13 +282,11 @@ class Relay:
             case "forward":
                 return self._forwarder.from_peer(frame.forward.sender, frame.forward.chunk)
             case "log":
-                with blaming_the_sender():
-                    self.log.receive(peer, frame.log)
+                self.log.receive(peer, frame.log)
             case "arrival":
                 peer.nodes[frame.arrival.name] = frame.arrival.session
                 self._forwarder.resync_neighbours_of(frame.arrival.name)
-                with blaming_the_sender():
-                    self._arrived(peer.name, frame.arrival, now)
+                self._arrived(peer.name, frame.arrival, now)
             case "departure":
                 peer.nodes.pop(frame.departure.name, None)
                 if self.coordinator:
@@ -304,14 +302,12 @@ class Relay:
                 if self._end_stands(self.state.membership, frame.membership):
                     peer.stream.send(pb.PeerFrame(membership=self.state.membership))
                 else:
-                    with blaming_the_sender():
-                        self._adopt_membership(frame.membership)
+                    self._adopt_membership(frame.membership)
             case "membership" if self.coordinator and self._end_stands(
                 frame.membership, self.state.membership
             ):
                 log.info("run %s had ended at %s already", frame.membership.run, peer.name)
-                with blaming_the_sender():
-                    self._coordinate(now, frame.membership)
+                self._coordinate(now, frame.membership)
                 for each in list(self.peers.values()):  # They announce their nodes on returning.
                     self.drop_peer(each, now)
             case "dismissal" if in_charge:
@@ -358,9 +354,8 @@ class Relay:
         """Takes up the plan's run: where it left off, from another coordinator, or anew."""
         plan, stored = self.state.plan, stored or self.state.membership
         if (stored.run, stored.term) != (plan.run, plan.term):
-            new = copy(stored)
-            if stored.run != plan.run:
-                new = pb.Membership(run=plan.run, task_digest=plan.task_digest)
+            blank = pb.Membership(run=plan.run, task_digest=plan.task_digest)
+            new = copy(stored) if stored.run == plan.run else blank
             # What the last coordinator decided may be news to us, so no id of its is used again.
             del new.members[:], new.links[:]
             new.epoch = new.version = self._draw_epoch()
@@ -391,8 +386,7 @@ class Relay:
     def _hear_plan(
         self, signed: pb.SignedPlan, sender: NodeConnection | PeerConnection, now: float
     ) -> None:
-        with blaming_the_sender():
-            revision = open_charter(signed, self.authority).revision
+        revision = open_charter(signed, self.authority).revision
         if isinstance(sender, PeerConnection):  # It is not sent its own plan back.
             sender.revision = max(sender.revision, revision)
         if revision > self.state.plan.revision and signed.plan:
@@ -455,8 +449,7 @@ class Relay:
             self._send_view(node)
 
     def _index(self, membership: pb.Membership) -> None:
-        self._directory = Directory(membership)
-        self.log.directory = self._directory
+        self._directory = self.log.directory = Directory(membership)
         self._forwarder = Forwarder(self._directory, self.nodes, self.peers)
 
     def _save(self) -> None:

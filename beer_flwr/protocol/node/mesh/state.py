@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from beer_flwr.core.layout import Layout, Model, Payload, Role, Vector
 from beer_flwr.core.step.decision import Decision, Proposal
@@ -13,8 +12,8 @@ from beer_flwr.core.step.mesh import Common
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.log.snapshots import TENSOR, as_part
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import decode_vector
-from beer_flwr.wire.parcels import decode_proposal, decode_typical, fill_proposal, fill_typical
+from beer_flwr.wire.codec import decode_vector, parse
+from beer_flwr.wire.parcels import decode_proposal, decode_typical, proposal_fields, typical_fields
 
 OPTIMIZER = "optimizer"
 _STATE, _ESTIMATE, _WITHHELD = "state", "estimate", "withheld/"
@@ -22,10 +21,15 @@ _STATE, _ESTIMATE, _WITHHELD = "state", "estimate", "withheld/"
 
 def state_parts(common: Common) -> dict[str, Payload]:
     """The parts that describe `common`, in its own memory. An estimate of zero is left out."""
-    state = pb.CommonState(fades=common.fades, peak_weight=common.peak_weight)
-    state.began, state.last.weight = common.began, common.weight
-    fill_typical(state.last, common.typical)
-    fill_proposal(state.last, Proposal(common.decision.settings, common.decision.idle))
+    proposal = Proposal(common.decision.settings, common.decision.idle)
+    state = pb.CommonState(
+        began=common.began,
+        fades=common.fades,
+        peak_weight=common.peak_weight,
+        last=pb.Sum(
+            weight=common.weight, **typical_fields(common.typical), **proposal_fields(proposal)
+        ),
+    )
     parts = {_STATE: np.frombuffer(state.SerializeToString(deterministic=True), np.uint8)}
     parts |= {_ESTIMATE: as_part(common.G)} if common.G.any() else {}
     return parts | {f"{_WITHHELD}{n}": as_part(values) for n, values in common.withheld.items()}
@@ -33,10 +37,9 @@ def state_parts(common: Common) -> dict[str, Payload]:
 
 def load_state(common: Common, parts: Mapping[str, Payload]) -> None:
     """Fills in a new Common from the parts of a snapshot or a checkpoint."""
-    try:
-        state = pb.CommonState.FromString(parts[_STATE].tobytes())
-    except (DecodeError, KeyError):
-        raise PayloadError("a snapshot without the members' state") from None
+    if _STATE not in parts:
+        raise PayloadError("a snapshot without the members' state")
+    state = parse(pb.CommonState, parts[_STATE].tobytes(), "a snapshot")
     last = decode_proposal(state.last)
     common.began, common.fades, common.peak_weight = state.began, state.fades, state.peak_weight
     common.weight, common.typical = state.last.weight, decode_typical(state.last)
