@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.chunks import Assembly
+from beer_flwr.wire.chunks import Collector
 
 log = logging.getLogger(__name__)
 
@@ -15,11 +15,13 @@ MAX_PARCELS_WITHOUT_PROGRESS = 200
 
 
 class Channel:
+    """The part of a link that a graph and the mesh share."""
+
     def __init__(self, entry: pb.Neighbour) -> None:
         self.id = entry.link
         self.peer = entry.name
         self.complaint: pb.Complaint | None = None
-        self.assembly: Assembly | None = None
+        self.incoming = Collector()
         self.missing_key: int | None = None  # The peer was last asked for this key.
         self._without_progress = self._unproven = 0.0
 

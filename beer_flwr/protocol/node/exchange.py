@@ -2,13 +2,11 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections import ChainMap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Protocol, cast, runtime_checkable
-
-import numpy as np
+from functools import cached_property
+from typing import Protocol, runtime_checkable
 
 from beer_flwr.core.compressors import Payload
 from beer_flwr.core.layout import Array, Layout, Model, Vector
@@ -23,13 +21,14 @@ from beer_flwr.protocol.node.outbox import Outbox
 from beer_flwr.protocol.node.pace import Pace
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import frozen
-from beer_flwr.wire.codec import NOTHING, decode_vector, digest, encode_vector
 from beer_flwr.wire.parcels import Parcel, Sizes
 
 log = logging.getLogger(__name__)
 
 
 class Stage(Enum):
+    """Where a node stands in its run. `on_graph.py` and `on_mesh.py` begin with the moves."""
+
     JOINING = auto()  # It has no round, and fetches the fleet's model.
     TRAINING = auto()  # Its next step takes a gradient, and publishes a delta.
     MIXING = auto()  # Its next step takes the others' deltas of the round that it has published.
@@ -103,14 +102,11 @@ class LocalState:
     health: pb.Health = field(default_factory=pb.Health)
     drift: float | None = None  # Closing has moved the model by this share of its norm.
     outbox: Outbox = field(default_factory=Outbox)
-    _marks: bytes | None = None
 
-    @property
+    @cached_property
     def marks(self) -> bytes:
         """The short digests of the frozen tensors, end to end."""
-        if self._marks is None:
-            self._marks = frozen.marks(self.layout, self.model.frozen)
-        return self._marks
+        return frozen.marks(self.layout, self.model.frozen)
 
     def note(self, standing: Standing) -> None:
         """Records what the guard has made of a round's gradient, and logs any bad news."""
@@ -123,33 +119,11 @@ class LocalState:
         if health.aside and not was_aside:
             log.warning("%s is set aside for now. %s", self.name, ASIDE_ADVICE)
 
-    def asking(self, sync: pb.Sync, need: pb.Holdings) -> Parcel:
-        """A Sync that asks for the model. `need`, a field of it, gets what is here already."""
-        need.trained = digest([self.model.x])
-        return Parcel.of(pb.Header(sync=sync), np.frombuffer(self.marks, np.uint8))
-
-    def model_parcel(self, round_: int, x: Vector, buffers: Vector, request: Parcel) -> Parcel:
-        """The model for a joiner, less what its request says that it holds already."""
-        held = request.header.sync.model.trained
-        trained = NOTHING if held == digest([x]) else encode_vector(x.copy())
-        differing = frozen.encode_frozen(
-            self.layout, self.model.frozen, self.marks, request.parts[0]
-        )
-        header = pb.Header(model=pb.Model(round=round_))
-        return Parcel.of(header, trained, encode_vector(buffers.copy()), differing)
-
-    def read_model(self, parcel: Parcel) -> tuple[Model, bytes]:
-        """The model that a donor sent, and its marks."""
-        x, buffers = (decode_vector(part.copy()) for part in parcel.parts[:2])
-        model = Model(x if x.size else self.model.x, buffers, self.model.frozen)
-        if not parcel.parts[2].size:
-            return model, self.marks
-        theirs: Any = frozen.decode_frozen(self.layout, parcel.parts[2])
-        model.frozen = ChainMap(theirs, cast(Any, model.frozen))  # It copies none of our own.
-        return model, frozen.marks(self.layout, model.frozen)
-
-    def adopt(self, round_: int, model: Model, marks: bytes) -> None:
-        self.round, self.model, self._marks = round_, model, marks
+    def adopt(self, round_: int, model: Model) -> None:
+        """Replaces the model. The marks of a large frozen base are made anew only if it differs."""
+        if model.frozen is not self.model.frozen:
+            self.marks = frozen.marks(self.layout, model.frozen)
+        self.round, self.model = round_, model
 
 
 class Exchange(ABC):
@@ -160,7 +134,7 @@ class Exchange(ABC):
 
     def __init__(self, local: LocalState, recipe: Recipe, pace: Pace) -> None:
         self.local, self.recipe, self._pace = local, recipe, pace
-        self.era = 0
+        self.era = 0  # It has followed a view of this era last.
         self.sizes = Sizes(local.layout, recipe)
         self._seed: Seeds = node_seed(recipe.seed, local.index)
 
@@ -179,7 +153,8 @@ class Exchange(ABC):
     def stage(self) -> Stage: ...
 
     @abstractmethod
-    def follow(self, view: pb.View) -> None: ...
+    def follow(self, view: pb.View, recipe: Recipe) -> None:
+        """Takes up a view's links and roles. `recipe` is the newest that a view has had."""
 
     @abstractmethod
     def greet(self, links: Iterable[int], *, repair: bool) -> None:
@@ -221,16 +196,13 @@ class Exchange(ABC):
         return False
 
     def submitted(self, gradient: Gradient) -> None:  # noqa: B027
-        """The gradient waits for its step."""
+        """Notes that a gradient waits for its step."""
 
     def complained(self) -> None:  # noqa: B027
-        """A link has drawn a complaint."""
+        """Notes that a link has drawn a complaint."""
 
     def _descend(self, x: Vector, v: Vector, factor: float) -> None:
         recipe, optimizer = self.recipe, self.local.optimizer
         # The members of a mesh stay equal only if all descend alike.
         may_differ = recipe.own_optimizer or (not recipe.mesh and recipe.local_steps == 1)
         (optimizer.descend if optimizer and may_differ else sgd(recipe.lr))(x, v, factor)
-
-    def _send(self, parcel: Parcel, *links: Channel) -> None:
-        self.local.outbox.put(parcel, [link.id for link in links])

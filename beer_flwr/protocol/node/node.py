@@ -14,7 +14,6 @@ On a graph, each admission to the fleet gets a new Exchange. On the mesh, one la
 Without one, the node still holds its last model.
 """
 
-import logging
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -37,8 +36,6 @@ from beer_flwr.protocol.node.sealing import Sealing
 from beer_flwr.protocol.node.trust import Trust
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_recipe
-
-log = logging.getLogger(__name__)
 
 
 class Duty(Enum):
@@ -75,18 +72,19 @@ class Node:
         self.rests = 0  # Its task had no examples for so many rounds.
         self.checkpoint = local.round
         self.loss: float | None = None
-        self._work: Round | Gradient | None = None  # It is being computed, or waits for its step.
+        self._computing: Round | None = None
+        self._computed: Gradient | None = None  # It waits for its step.
         self.pace = Pace()
         # It is set while the driver stores a model or runs a hook.
         self.busy_since: float | None = None
-        self._told: dict[str, Any] = {}
+        self._told: dict[str, Any] = {}  # `tell` has set these fields of its reports.
         self._checkpoint_due = False
         self._skipped_checkpoint = False
         self._checkpoint_budget = CheckpointBudget(local.model.x.nbytes)
         self._saved: object = None  # The model of this `ending` has been saved.
         self._final_round = local.round  # No checkpoint holds a last round that was not agreed.
         self._past_epochs: dict[int, int] = {}  # Each has the last version that was seen.
-        self._greeted_era = 0
+        self._greeted_era = 0  # It has last greeted its neighbours in this era.
 
     @property
     def model(self) -> Model:
@@ -122,6 +120,7 @@ class Node:
 
     @property
     def may_checkpoint(self) -> bool:
+        """Whether `model` is new since the last checkpoint, and is no unconfirmed last round."""
         unfinished = not self.recipe or self.round < self.recipe.last_round
         # A new era may have ended with another model, under the same round.
         ended_anew = (
@@ -142,7 +141,7 @@ class Node:
 
     def duty(self) -> Duty:
         exchange = self.exchange
-        if isinstance(self._work, Round):
+        if self._computing:
             return Duty.WAIT
         if self._checkpoint_due and not (exchange and exchange.stage is Stage.MIXING):
             return Duty.CHECKPOINT
@@ -162,18 +161,18 @@ class Node:
         assert self.exchange
         self.pace.begin(now)
         self._checkpoint_budget.begin(now)
-        self._work = self.exchange.begin_round()
-        return self._work
+        self._computed, self._computing = None, self.exchange.begin_round()
+        return self._computing
 
     def submit(self, work: Work, now: float) -> None:
         """Takes over a round's gradient, which is dropped if the node has lost its round."""
-        assert isinstance(self._work, Round)
-        weight = float(np.float32(self._work.recipe.weight(self.local.name, work.examples)))
+        assert self._computing
+        weight = float(np.float32(self._computing.recipe.weight(self.local.name, work.examples)))
         weight *= not self.local.health.budget_spent
         self.rests += not weight
         if work.share_done != 1:
             work.gradient[...] *= np.float32(for_missed_steps(work.share_done))
-        self._work = Gradient(self._work, work.gradient, weight)
+        self._computed, self._computing = Gradient(self._computing, work.gradient, weight), None
         self.loss, self.local.examples, self.pace.excused = work.loss, work.examples, False
         if weight and work.timed:  # A round of rest says nothing of its pace.
             self.pace.end(now, work.share_done)
@@ -181,7 +180,7 @@ class Node:
         health.work += work.share_done
         health.slow, health.skipped_batches = self.pace.slow, work.skipped_batches
         if self.exchange and self._gradient():
-            self.exchange.submitted(self._work)
+            self.exchange.submitted(self._computed)
 
     def step(self) -> bool:
         """Takes the next step, and returns whether that has completed a round."""
@@ -189,25 +188,24 @@ class Node:
             gradient = self._gradient() if exchange.stage is Stage.TRAINING else None
             completed = exchange.step(gradient)
         if gradient and not any(link.complaint for link in self.links):
-            self._work = None
+            self._computed = None
         return completed
 
     def deadline(self) -> float:
         """The time from which `watch` has work. It has none while the driver is free."""
-        late = self._work if isinstance(self._work, Round) else None
-        is_away = late or self.busy_since is not None
-        return self.exchange.deadline(late) if self.exchange and is_away else math.inf
+        is_busy = self._computing or self.busy_since is not None
+        return self.exchange.deadline(self._computing) if self.exchange and is_busy else math.inf
 
     def watch(self, now: float) -> None:
         """Keeps the fleet going while a gradient is late, be it this node's or a child's."""
         self.pace.excused = self.pace.is_excused(now)
         if self.exchange:
             with self._stepping() as exchange:
-                late = self._work if isinstance(self._work, Round) else None
-                exchange.cover(late, now, held=self._is_held)
+                exchange.cover(self._computing, now, held=self._is_held)
 
     @contextmanager
     def _stepping(self) -> Iterator[Exchange]:
+        """Surrounds any change to the model, and notes the checkpoint or the end that follows."""
         exchange, before = self.exchange, self.round
         assert exchange
         try:
@@ -240,25 +238,24 @@ class Node:
     def ending(self) -> object:
         """A value that identifies the final model, and changes if the run ends anew."""
         if self.mesh:
-            return (
-                self.mesh.digest()
-                if self.round >= self.mesh.recipe.rounds or self.is_final
-                else None
-            )
+            is_last = self.round >= self.mesh.recipe.rounds or self.is_final
+            return self.mesh.digest() if is_last else None
         return self.view.epoch, self.view.incarnation, self.view.era
 
     def saved(self, ending: object) -> None:
+        """Notes that the model of that `ending` has been written as the run's result."""
         self._saved = ending
 
     def take_final(self, model: Model, marks: bytes) -> None:
         """Adopts the result of a run that has ended without this node."""
         assert self.recipe
-        self.local.adopt(self.recipe.last_round, model, marks)
+        self.local.round, self.local.model, self.local.marks = self.recipe.last_round, model, marks
         self._final_round, self._checkpoint_due, self.exchange = self.round, True, None
 
     def _gradient(self) -> Gradient | None:
-        work, owner = self._work, self.exchange and self.exchange.owner
-        return work if isinstance(work, Gradient) and work.round.owner is owner else None
+        """The gradient that waits for its step, unless the node has lost its round since."""
+        gradient, owner = self._computed, self.exchange and self.exchange.owner
+        return gradient if gradient and gradient.round.owner is owner else None
 
     def _note_ending(self) -> None:
         if self.exchange and self.exchange.stage is Stage.DONE:
@@ -321,7 +318,7 @@ class Node:
         blocked = activity in (pb.Report.ACTIVITY_WAITING, pb.Report.ACTIVITY_JOINING)
         waits = self.exchange.waits_for() if self.exchange and blocked else []
         examples, seconds = self.local.examples, self.pace.seconds
-        if seconds is not None and isinstance(self._work, Round):
+        if seconds is not None and self._computing:
             seconds = max(seconds, self.pace.elapsed(now))
         elif seconds is not None and self.busy_since is not None:
             seconds = max(seconds, now - self.busy_since)
@@ -363,27 +360,30 @@ class Node:
         """The facts that cannot wait for the next heartbeat. Report when they change."""
         activity = self._activity()
         return (
+            # The coordinator admits, pauses, repairs and ends by these.
             self.view.incarnation,
             self.view.incarnation and self.view.paused and self.view.version,
             self.has_round,
             not self.has_round and activity,
             activity == pb.Report.ACTIVITY_FINISHED and self.view.era,
             self.mesh and self.mesh.follower.reported,
+            [link.id for link in self.links if link.complaint],
+            # It chooses a seed, the pace and the keeper of the results by these.
             self.checkpoint,
             self._skipped_checkpoint,
             self.pace.seconds is None,
-            self.local.health.aside,
             self.pace.excused,
             self.is_final,
             self._told,
+            # The admin's status shows these, the last with two decimals.
+            self.local.health.aside,
             self.local.health.budget_spent,
-            math.ceil(100 * self.local.health.epsilon),  # The status shows two decimals.
-            [link.id for link in self.links if link.complaint],
+            math.ceil(100 * self.local.health.epsilon),
         )
 
     def _activity(self) -> "pb.Report.Activity.ValueType":
         exchange = self.exchange
-        if isinstance(self._work, Round) or self.busy_since is not None:
+        if self._computing or self.busy_since is not None:
             return pb.Report.ACTIVITY_COMPUTING
         if not exchange or not exchange.owner:
             return pb.Report.ACTIVITY_JOINING
@@ -394,6 +394,7 @@ class Node:
     # Membership
 
     def _is_stale(self, view: pb.View) -> bool:
+        """Whether the node has followed a later view, in that view's epoch."""
         if view.epoch == self.view.epoch:
             return view.version < self.view.version
         # A lagging relay may have lured us out of the live epoch. If that admits us, it is alive.
@@ -407,30 +408,13 @@ class Node:
         self.view, self.pace.typical = view, view.pace
         if view.HasField("recipe") and (view.incarnation or view.ended or view.recipe.mesh):
             self.recipe = decode_recipe(view.recipe)
-        if self.recipe and self.recipe.mesh:
-            self._follow_on_the_mesh(view, self.recipe)
-        else:
-            self._follow_on_a_graph(view, reborn=reborn)
-        self._note_ending()
-
-    def _follow_on_the_mesh(self, view: pb.View, recipe: Recipe) -> None:
-        if not self.exchange and self.trust.log_keys:
+        if not (recipe := self.recipe):
+            return
+        if recipe.mesh and not self.exchange and self.trust.log_keys:
             self.exchange = OnMesh(self.local, recipe, self.trust, self.pace)
+        elif not recipe.mesh and reborn:
+            is_member = view.incarnation and not view.ended
+            self.exchange = OnGraph(self.local, recipe, self.pace, view) if is_member else None
         if self.exchange:
-            self.exchange.follow(view)
-
-    def _follow_on_a_graph(self, view: pb.View, *, reborn: bool) -> None:
-        if reborn:
-            self.exchange = None
-        if reborn and view.incarnation and self.recipe and not view.ended:
-            self.exchange = OnGraph(self.local, self.recipe, self.pace)
-            if view.seed:
-                self.local.round -= bool(view.reopens and self.round)  # Closing was no training.
-                log.info(
-                    "%s seeds the fleet with its model of round %d", self.local.name, self.round
-                )
-                self.exchange.seed()
-        if isinstance(self.exchange, OnGraph) and self.recipe:
-            self.exchange.reschedule(self.recipe)
-            if not view.ended:  # Its results name the links that it ended with.
-                self.exchange.follow(view)
+            self.exchange.follow(view, recipe)
+        self._note_ending()

@@ -6,6 +6,7 @@ If parcels keep failing, the coordinator is asked to open the link afresh.
 
 from collections.abc import Iterable, Mapping
 
+from beer_flwr.core.layout import Payload
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.keyring import Peer
 from beer_flwr.protocol.node.channel import Channel
@@ -14,19 +15,15 @@ from beer_flwr.protocol.node.outbox import Outbox
 from beer_flwr.protocol.node.trust import Trust
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import seal
-from beer_flwr.wire.chunks import Assembly
-from beer_flwr.wire.parcels import Parcel
 
 # Against a link's budget, where a parcel counts 1.
 _SMALL = 0.01  # Each reconnect takes a grant and a Sync, however little is to be repaired.
 _BROKEN = 10
 
 
-class _Broken(PayloadError):
-    """A parcel did not open. Nothing shows whether the sender or a relay is at fault."""
-
-
 class Sealing:
+    """Stands between a node's stream and its exchange, which sees only parcels in the clear."""
+
     def __init__(self, trust: Trust, outbox: Outbox) -> None:
         self._trust, self._keyring, self._outbox = trust, trust.keyring, outbox
         self._peers: Mapping[str, Peer] = {}
@@ -48,22 +45,24 @@ class Sealing:
     def receive(self, exchange: Exchange, link: Channel, chunk: pb.Chunk) -> None:
         """Takes a chunk, and hands any whole parcel on. Raises PayloadError for a violation."""
         try:
-            parcel = self._open(exchange, link, chunk)
-        except _Broken as error:
-            self._trust.reject(f"{error}, in the name of {link.peer}")
-            link.assembly = None
-            link.charge_unproven(_BROKEN)
-            self.greet(exchange, [link.id], repair=True)
+            text = self._decrypt(exchange, link, chunk)
+        except PayloadError as error:
+            self._count_as_lost(exchange, link, str(error))
             return
-        if parcel:
-            exchange.sizes.check(parcel.header)
-            link.charge(
-                _SMALL if parcel.header.WhichOneof("kind") in ("sync", "probe", "receipt") else 1
-            )
-            if parcel.header.sync.ask:
-                self._owed.add(link.peer)
-                self._grant(exchange)
-            exchange.receive(link.id, parcel)
+        if text is None:
+            return
+        parcel = seal.read(text)
+        header = parcel.header
+        if not header.HasField("delta") and link.id not in header.links:
+            self._count_as_lost(exchange, link, "a parcel that was sent along another link")
+            return
+        self._peers[link.peer].serials.append(chunk.serial)
+        exchange.sizes.check(header)
+        link.charge(_SMALL if header.WhichOneof("kind") in ("sync", "probe", "receipt") else 1)
+        if header.sync.ask:
+            self._owed.add(link.peer)
+            self._grant(exchange)
+        exchange.receive(link.id, parcel)
 
     def _grant(self, exchange: Exchange) -> None:
         routes = self._outbox.routes or ()
@@ -73,36 +72,31 @@ class Sealing:
                 self._outbox.put_grant(grant, link.id)
         self._owed -= {link.peer for link in due}
 
-    def _open(self, exchange: Exchange, link: Channel, chunk: pb.Chunk) -> Parcel | None:
+    def _decrypt(self, exchange: Exchange, link: Channel, chunk: pb.Chunk) -> Payload | None:
+        """Takes a grant or a piece of a parcel, and returns the plaintext once that is whole."""
         peer = self._peers[link.peer]
-        is_grant = chunk.HasField("grant")
-        if is_grant:
+        if chunk.HasField("grant"):
             link.charge_unproven(_SMALL)
-        elif not chunk.offset and not self._may_begin(exchange, link, chunk):
-            return None
-        try:
-            if is_grant:
-                self._keyring.accept(peer, chunk.grant)
-                return None
-            if not chunk.offset:
-                link.assembly = Assembly(chunk, exchange.sizes.most_bytes + seal.MOST_SEAL_BYTES)
-            if not (peer.key and link.assembly and link.assembly.add(chunk)):
-                return None
-            body, link.assembly = link.assembly.body, None
-            text = seal.decrypt(body, peer.key.secret, chunk.serial)
-        except PayloadError as error:
-            raise _Broken(error) from None
-        parcel = seal.read(text)
-        if not parcel.header.HasField("delta") and link.id not in parcel.header.links:
-            raise _Broken("a parcel that was sent along another link")
-        peer.serials.append(chunk.serial)
-        return parcel
+            self._keyring.accept(peer, chunk.grant)
+        elif (chunk.offset or self._may_begin(exchange, link, chunk)) and peer.key:
+            body = link.incoming.add(chunk, exchange.sizes.most_bytes + seal.MOST_SEAL_BYTES)
+            if body is not None:
+                return seal.decrypt(body, peer.key.secret, chunk.serial)
+        return None
+
+    def _count_as_lost(self, exchange: Exchange, link: Channel, what: str) -> None:
+        """Repairs the link. Nothing shows whether the sender or a relay is at fault."""
+        self._trust.reject(f"{what}, in the name of {link.peer}")
+        link.incoming.unfinished = None
+        link.charge_unproven(_BROKEN)
+        self.greet(exchange, [link.id], repair=True)
 
     def _may_begin(self, exchange: Exchange, link: Channel, first: pb.Chunk) -> bool:
+        """Whether a parcel is new and under the key that we hold. A missing key is asked for."""
         peer = self._peers[link.peer]
         fresh = first.serial > peer.serials[-1]
         if fresh and peer.key and first.key == peer.key.number:
-            link.charge_unproven(bool(link.assembly))  # It leaves a parcel unfinished.
+            link.charge_unproven(1 if link.incoming.unfinished else 0)
             return True
         link.charge_unproven(1 if first.size else _SMALL)
         if not fresh and peer.is_replay(first.serial):

@@ -8,6 +8,7 @@ from copy import copy
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.charter import open_charter, proven_entry, signer_of
 from beer_flwr.protocol.keyring import Keyring, Peer
+from beer_flwr.protocol.log.entries import Term
 from beer_flwr.protocol.log_keys import LogKeys
 from beer_flwr.protocol.signed_settings import signed_recipe
 from beer_flwr.wire import beer_pb2 as pb
@@ -35,6 +36,12 @@ class Trust:
         self._ordinary: set[str] = set()  # The neighbours that may not aggregate.
         self._planned: set[str] | None = None
         self._introduced: dict[tuple[str, int], Peer] = {}
+
+    @property
+    def salt(self) -> bytes:
+        """The salt of the log's marks, which only a node on the mesh asks for."""
+        assert self.log_keys
+        return self.log_keys.salt
 
     def offer(self, signed: pb.SignedPlan) -> int:
         """Adopts a newer plan. Returns by how many revisions it is ahead, or behind."""
@@ -94,6 +101,11 @@ class Trust:
                 self._require_planned(set(peers))
             return peers
         return None
+
+    def term(self, opening: pb.Opening) -> Term:
+        """Checks an opening of the log. Raises PayloadError if the plans do not allow it."""
+        assert self.log_keys
+        return Term.check(opening, self.authority, self.charter.run, self.log_keys)
 
     def _require_planned(self, names: set[str]) -> None:
         planned = self._planned or set()

@@ -20,7 +20,7 @@ from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import Parcel, decode_snapshot, follow_delta
 
 
-class State(Enum):
+class LinkState(Enum):
     JOINING = auto()
     OFFERED = auto()
     STARTED = auto()
@@ -30,7 +30,7 @@ class State(Enum):
 class Link(Channel):
     def __init__(self, entry: pb.Neighbour) -> None:
         super().__init__(entry)
-        self.state = State.JOINING
+        self.state = LinkState.JOINING
         self.weight = entry.weight
         self.kin = entry.kin
         self.own_offer: pb.Offer | None = None
@@ -64,12 +64,12 @@ class Link(Channel):
 
     def allows(self, round_: int) -> bool:
         """Whether all that `round_` needs from this link is here."""
-        if self.complaint or self.state in (State.JOINING, State.OFFERED):
+        if self.complaint or self.state in (LinkState.JOINING, LinkState.OFFERED):
             return False
         return not self.counts_in(round_) or (self.next_delta or 0) >= round_
 
     def offer(self, offer: pb.Offer) -> None:
-        self.state, self.own_offer = State.OFFERED, offer
+        self.state, self.own_offer = LinkState.OFFERED, offer
         self._start_if_offered()
 
     def accept_offer(self, sync: pb.Sync, rounds: int) -> bool:
@@ -83,12 +83,12 @@ class Link(Channel):
         return True
 
     def accept_snapshot(self, parcel: Parcel, learner: Learner) -> None:
-        if self.state is not State.STARTED or parcel.header.snapshot.round != self.start:
+        if self.state is not LinkState.STARTED or parcel.header.snapshot.round != self.start:
             return
         if not parcel.parts[0].size and not self.same_h:
             raise PayloadError("a snapshot without h, although the offers differ")
         self.neighbour = Neighbour(self.weight, decode_snapshot(parcel, learner.public))
-        self.state = State.RUNNING
+        self.state = LinkState.RUNNING
 
     def accept_delta(self, parcel: Parcel, published: int) -> None:
         """Queues the delta if it is the next one. `published` is this node's last round."""
@@ -115,6 +115,6 @@ class Link(Channel):
                 self.ask_to_reopen(f"the checksum of round {copy.round} does not match")
 
     def _start_if_offered(self) -> None:
-        if self.state is State.OFFERED and self.own_offer and self.peer_offer:
-            self.state = State.STARTED
+        if self.state is LinkState.OFFERED and self.own_offer and self.peer_offer:
+            self.state = LinkState.STARTED
             self.start = max(self.own_offer.round, self.peer_offer.round)

@@ -11,25 +11,28 @@ stream or a route, and then a Sync says what its sender needs next.
 
 import logging
 import math
-from collections import deque
-from collections.abc import Iterable
+from collections import ChainMap, deque
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
 from beer_flwr.core.compressors.packing import unpack
+from beer_flwr.core.layout import Model
 from beer_flwr.core.step.closing import Closing, Mean
 from beer_flwr.core.step.guard import Standing, size_of
 from beer_flwr.core.step.links import Learner, Links
 from beer_flwr.core.step.settings import Recipe
-from beer_flwr.core.step.state import Delta
+from beer_flwr.core.step.state import Delta, PublicCopy
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.node.channel import Channel
 from beer_flwr.protocol.node.exchange import Exchange, Gradient, LocalState, Round, Stage
-from beer_flwr.protocol.node.graph.link import Link, State
+from beer_flwr.protocol.node.graph.link import Link, LinkState
 from beer_flwr.protocol.node.pace import Pace
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import digest
+from beer_flwr.wire.codec import NOTHING, decode_vector, digest, encode_vector
+from beer_flwr.wire.frozen import decode_frozen, encode_frozen
 from beer_flwr.wire.parcels import (
     CHECKSUM_ROUNDS,
     Parcel,
@@ -47,38 +50,35 @@ _PARENT, _CHILD = pb.Neighbour.KIN_PARENT, pb.Neighbour.KIN_CHILD
 
 
 class OnGraph(Exchange):
-    stage = Stage.JOINING
+    """One admission to a graph, which begins with `view`."""
 
-    def __init__(self, local: LocalState, recipe: Recipe, pace: Pace) -> None:
+    stage = Stage.JOINING
+    links: Mapping[int, Link] = {}
+
+    def __init__(self, local: LocalState, recipe: Recipe, pace: Pace, view: pb.View) -> None:
         super().__init__(local, recipe, pace)
-        self._links: dict[int, Link] = {}
         self.learner: Learner | None = None
         self._donor: Link | None = None
         self._published: deque[Parcel] = deque(maxlen=2)  # Neighbours are at most a round apart.
         self._probe: Parcel | None = None
         self._means: dict[int, Parcel] = {}  # It has sent these in closing this era, by kin.
+        if view.seed:
+            local.round -= bool(view.reopens and local.round)  # Closing was no training.
+            log.info("%s seeds the fleet with its model of round %d", local.name, local.round)
+            self._start(min(local.round, recipe.rounds))
 
     @property
     def owner(self) -> object:
         return self.learner
 
-    @property
-    def links(self) -> dict[int, Link]:
-        return self._links
-
-    def seed(self) -> None:
-        """Takes up the round of the model that the node holds."""
-        self._start(min(self.local.round, self.recipe.rounds))
-
-    def reschedule(self, recipe: Recipe) -> None:
-        """Takes up a recipe that differs only in rounds that no member has begun."""
-        self.recipe = recipe
+    def follow(self, view: pb.View, recipe: Recipe) -> None:
+        self.recipe = recipe  # It differs only in rounds that no member has begun.
         if self.learner:
             self.learner.recipe = self.learner.guard.recipe = recipe
-
-    def follow(self, view: pb.View) -> None:
+        if view.ended:  # The node's results name the links that it ended with.
+            return
         entries = sorted(view.neighbours, key=lambda entry: entry.name)
-        self._links = {entry.link: self.links.get(entry.link) or Link(entry) for entry in entries}
+        self.links = {entry.link: self.links.get(entry.link) or Link(entry) for entry in entries}
         for entry in entries:
             self.links[entry.link].kin = entry.kin
         if view.era != self.era:
@@ -152,28 +152,22 @@ class OnGraph(Exchange):
         return self._pace.deadline(takes_steps=late.recipe.local_steps > 1)
 
     def cover(self, late: Round | None, now: float, *, held: bool) -> None:
-        if late and now >= self.deadline(late) and not held:
-            while self._cover_round(late):
-                pass
+        if not late or now < self.deadline(late):
+            return
+        while self.can_step(held=held) and (self.stage is not Stage.TRAINING or self._is_awaited()):
+            if self.local.model.x is late.model.x:  # The task still reads that one.
+                self.local.model.x = late.model.x.copy()
+            self.step(None, late)
 
-    def _cover_round(self, late: Round) -> bool:
-        assert self.learner
-        awaited = any(
-            (link.next_delta or 0) > self.local.round + 1
-            or (link.probe is not None and self.local.round < self.learner.first_round)
+    def _is_awaited(self) -> bool:
+        """Whether a neighbour has gone ahead, and so waits for this node's next delta."""
+        is_first = self.learner and self.local.round < self.learner.first_round
+        return any(
+            (link.next_delta or 0) > self.local.round + 1 or (is_first and link.probe is not None)
             for link in self.links.values()
         )
-        if not self.can_step(held=False) or (self.stage is Stage.TRAINING and not awaited):
-            return False
-        if self.local.model.x is late.model.x:
-            self.local.model.x = late.model.x.copy()
-        self._step(None, missed=self.local.round + 1 - late.number)
-        return True
 
-    def step(self, gradient: Gradient | None) -> bool:
-        return self._step(gradient, self.local.round + 1 - gradient.round.number if gradient else 0)
-
-    def _step(self, gradient: Gradient | None, missed: int) -> bool:
+    def step(self, gradient: Gradient | None, late: Round | None = None) -> bool:
         learner = self.learner
         assert learner
         counting = [n for n in self.links.values() if n.counts_in(learner.public.round + 1)]
@@ -189,7 +183,7 @@ class OnGraph(Exchange):
         if self.stage is Stage.MIXING:
             learner.mix(links)
         else:
-            self._publish(learner, self._train(learner, links, gradient, missed), counting)
+            self._publish(learner, self._train(learner, links, gradient, late), counting)
             if self.recipe.mix_after:
                 self.stage = Stage.MIXING
                 return False
@@ -197,9 +191,12 @@ class OnGraph(Exchange):
         return True
 
     def _train(
-        self, learner: Learner, links: Links, gradient: Gradient | None, missed: int
+        self, learner: Learner, links: Links, gradient: Gradient | None, late: Round | None
     ) -> Delta:
+        """Takes a round with the gradient, or else without the one that is `late`."""
         self.local.health.rounds += 1
+        begun = gradient.round if gradient else late
+        missed = self.local.round + 1 - begun.number if begun else 0
         if gradient is None:
             # A user's optimizer is busy, and a whole local training must not be applied twice.
             only_mix = self.recipe.long_rounds or self.local.optimizer
@@ -218,6 +215,7 @@ class OnGraph(Exchange):
         self._take_snapshots(self.links.values())
 
     def _go_on(self, learner: Learner) -> None:
+        """Enters the stage that follows a completed round."""
         self.stage = Stage.TRAINING
         if learner.public.round == self.recipe.rounds:
             self.stage = Stage.CLOSING if self.recipe.closes else Stage.DONE
@@ -286,13 +284,29 @@ class OnGraph(Exchange):
             if self._donor and self._donor is not told:
                 self._send_sync(self._donor)
 
+    def _send_model(self, own: PublicCopy, link: Link, request: Parcel) -> None:
+        """Sends a joiner the model, less what its request says that it holds already."""
+        local, is_held = self.local, request.header.sync.model.trained == digest([own.h])
+        parcel = Parcel.of(
+            pb.Header(model=pb.Model(round=own.round)),
+            NOTHING if is_held else encode_vector(own.h.copy()),
+            encode_vector(own.buffers.copy()),
+            encode_frozen(local.layout, local.model.frozen, local.marks, request.parts[0]),
+        )
+        self._send(parcel, link)
+
     def _receive_model(self, link: Link, parcel: Parcel) -> None:
         assert link.peer_offer
-        round_, (model, marks) = parcel.header.model.round, self.local.read_model(parcel)
+        round_, own = parcel.header.model.round, self.local.model
+        x, buffers = (decode_vector(part.copy()) for part in parcel.parts[:2])
+        model = Model(x if x.size else own.x, buffers, own.frozen)
+        if parcel.parts[2].size:
+            theirs: Any = decode_frozen(self.local.layout, parcel.parts[2])
+            model.frozen = ChainMap(theirs, cast(Any, own.frozen))  # It copies none of our own.
         if (round_, digest([model.x])) != (link.peer_offer.round, link.peer_offer.digest):
             raise PayloadError("a model that is not the one it offered")
         log.info("%s joins at round %d with the model of %s", self.local.name, round_, link.peer)
-        self.local.adopt(round_, model, marks)
+        self.local.adopt(round_, model)
         self._start(round_)
         self._make_offers()
         for each in self.links.values():
@@ -301,7 +315,7 @@ class OnGraph(Exchange):
     # Opening and repairing links
 
     def _make_offers(self) -> None:
-        new = [link for link in self.links.values() if link.state is State.JOINING]
+        new = [link for link in self.links.values() if link.state is LinkState.JOINING]
         if self.learner and new:
             own = self.learner.public
             offer = pb.Offer(round=own.round, digest=digest([own.h]))
@@ -335,10 +349,9 @@ class OnGraph(Exchange):
             self._send(self._probe, link)
         match sync.WhichOneof("need"):
             # An unanswered offer holds this node at its round, so `h` is still the offered one.
-            case "model" if self.learner and link.state is State.OFFERED:
+            case "model" if self.learner and link.state is LinkState.OFFERED:
                 link.charge()
-                own = self.learner.public
-                self._send(self.local.model_parcel(own.round, own.h, own.buffers, parcel), link)
+                self._send_model(self.learner.public, link, parcel)
             case "snapshot":
                 link.snapshot_wanted = True
                 if link.snapshot:
@@ -349,17 +362,19 @@ class OnGraph(Exchange):
                 self._resend(link, sync.delta)
 
     def _send_sync(self, link: Link, *, ask: bool = False) -> None:
-        sync = pb.Sync(offer=link.own_offer, ask=ask)
+        """Tells the peer our offer, and what we need next."""
+        sync, parts = pb.Sync(offer=link.own_offer, ask=ask), []
         if link is self._donor:
-            self._send(self.local.asking(sync, sync.model), link)
-            return
-        if link.next_delta:
+            sync.model.trained = digest([self.local.model.x])
+            parts = [np.frombuffer(self.local.marks, np.uint8)]
+        elif link.next_delta:
             sync.delta = link.next_delta
-        elif link.state is State.STARTED:
+        elif link.state is LinkState.STARTED:
             sync.snapshot = True
-        self._send(Parcel.of(pb.Header(sync=sync)), link)
+        self._send(Parcel.of(pb.Header(sync=sync), *parts), link)
 
     def _resend(self, link: Link, first: int) -> None:
+        """Sends again the deltas from round `first` on, and any mean."""
         for parcel in self._published:
             round_ = parcel.header.delta.round
             if round_ >= first and link.counts_in(round_):
@@ -368,3 +383,6 @@ class OnGraph(Exchange):
         if link.kin in self._means:
             link.charge(0.1)  # No Sync says whether it has arrived.
             self._send(self._means[link.kin], link)
+
+    def _send(self, parcel: Parcel, *links: Link) -> None:
+        self.local.outbox.put(parcel, [link.id for link in links])

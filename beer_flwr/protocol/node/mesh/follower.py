@@ -9,6 +9,9 @@ WAITING         been told that the log is behind it    AHEAD
 STRANDED        no way to the log's head               NEEDS_SNAPSHOT
 LACKING_FROZEN  other frozen tensors than a snapshot   NEEDS_FROZEN
 REJECTING       had an entry that is invalid           INVALID
+
+In any state it may be *astray*: a check has shown that its model is not the leader's. It then asks
+without a position, and takes nothing but a snapshot.
 """
 
 from collections import deque
@@ -77,7 +80,7 @@ class Follower:
         sizes: Sizes,
         marks: Callable[[], Mapping[str, bytes]],
     ) -> None:
-        self.applied = self.tip = place  # Before and after the queue.
+        self.applied = place
         self.queue: deque[Queued] = deque()
         self.state = Following.ASKING
         self.head = pb.Position()  # The log's, when the relay last told it.
@@ -93,6 +96,11 @@ class Follower:
         self._reader: SnapshotReader | None = None
         self._wanted: list[int] = []
         self._ticket = 0  # Of the snapshot that it last asked for.
+
+    @property
+    def tip(self) -> Place:
+        """The place that the queue leads to."""
+        return self.queue[-1].place if self.queue else self.applied
 
     @property
     def reported(self) -> "pb.Report.Following.ValueType":
@@ -150,20 +158,20 @@ class Follower:
         if self.state is Following.FULL and not self.queue:
             self.ask()
 
-    def drop_queue(self) -> None:
+    def _drop_queue(self) -> None:
         self.queue.clear()
-        self.tip, self._queued_bytes = self.applied, 0
+        self._queued_bytes = 0
 
     def reject(self, error: PayloadError) -> None:
         """Notes that the first item of the queue cannot be applied, and drops the queue."""
         self._trust.reject(error)
         self.state = Following.REJECTING if self.queue[0].entry else Following.STRANDED
-        self.drop_queue()
+        self._drop_queue()
 
     def go_astray(self) -> None:
         """Asks for a snapshot from here on, since the node's model is not the leader's."""
         self.is_astray, self.least, self._has_caught_up = True, self.applied.position, False
-        self.drop_queue()
+        self._drop_queue()
         self.ask()
 
     def _hear(self, tip: pb.Tip) -> None:
@@ -181,7 +189,7 @@ class Follower:
             case tip.ADVICE_SNAPSHOT if not self.leads:
                 own = self.tip.position
                 self.was_forked |= tip.base.round <= own.round and own.round >= tip.snapshot.round
-                self.drop_queue()
+                self._drop_queue()
                 self.state, self._reader, self._ticket = Following.FETCHING, None, tip.ticket
                 self._send(fetch=pb.Fetch(ticket=tip.ticket))
             case tip.ADVICE_WAIT:
@@ -197,12 +205,12 @@ class Follower:
         position = entry.after(self.tip.position)
         if not position or (self.awaits and entry.data != self.awaits.data):
             return
-        term = self._term(entry.opening) if entry.opening else self.tip.term
+        term = self._trust.term(entry.opening) if entry.opening else self.tip.term
         assert term
         entry.require_signed(position, term.leader)
         if self.awaits:
             self.state, self.head, self.awaits = Following.FED, position, None
-        self._enqueue(Queued(Place(position, term), entry))
+        self.queue.append(Queued(Place(position, term), entry))
         self._queued_bytes += len(entry.data)
         room = max(_QUEUED_MODELS * self._sizes.model_bytes, _LEAST_QUEUE_BYTES)
         if self._queued_bytes > room and not self.leads:
@@ -215,14 +223,13 @@ class Follower:
             return
         if reader := self._reader:
             place = Place(reader.manifest.position, reader.term)
-            self._enqueue(Queued(place, parts=reader.open(self._wanted, body)))
+            self.queue.append(Queued(place, parts=reader.open(self._wanted, body)))
             self.state = Following.FULL
             return
-        assert self._trust.log_keys
         manifest = parse_manifest(head := body.tobytes())
-        reader = SnapshotReader.check(head, self._term(manifest.opening), self._trust.log_keys.salt)
-        revisions = (each.term >> TERM_SHIFT for each in (manifest.position, self.tip.position))
-        if order(manifest.position) < order(self.least) or next(revisions) < next(revisions):
+        reader = SnapshotReader.check(head, self._trust.term(manifest.opening), self._trust.salt)
+        has_older_plan = manifest.position.term >> TERM_SHIFT < self.tip.position.term >> TERM_SHIFT
+        if order(manifest.position) < order(self.least) or has_older_plan:
             raise PayloadError("a snapshot that is outdated")
         own = self._marks()
         if [part.name for part in manifest.parts if part.name.startswith(TENSOR)] != [*own]:
@@ -235,15 +242,6 @@ class Follower:
             self._send(fetch=pb.Fetch(ticket=manifest.ticket, parts=self._wanted))
         else:
             self.state = Following.LACKING_FROZEN
-
-    def _enqueue(self, queued: Queued) -> None:
-        self.queue.append(queued)
-        self.tip = queued.place
-
-    def _term(self, opening: pb.Opening) -> Term:
-        trust = self._trust
-        assert trust.log_keys
-        return Term.check(opening, trust.authority, trust.charter.run, trust.log_keys)
 
     def _note_progress(self) -> None:
         if self.state is Following.FED and order(self.applied.position) >= order(self.head):

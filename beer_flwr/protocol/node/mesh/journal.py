@@ -79,16 +79,17 @@ class Journal:
         self._due, self._in_doubt = (term, round_), None
         self._append(1, [q.tobytes()])
 
-    def receipted(self) -> None:
+    def settle(self, q: Payload, kept: float) -> None:
+        """Records that the delta awaits no receipt any more, and that this share of it counts."""
         self.expect_receipt(0, 0)
+        self.add([q], kept - 1)
 
     def note_opening(self, term: int, round_: int) -> None:
         """Takes back the last process's delta if a later term opens before that delta's round."""
         member, q, (sent_in, due) = self._member, self._in_doubt, self._due
         if q is not None and sent_in < term and round_ < due:
             member.common.codec.add_all(member.g, [q], [-member.common.recipe.beta])
-            self.receipted()
-            self.add([q], -1)
+            self.settle(q, 0)
 
     def rewrite(self, backlog: Vector | None) -> None:
         """Replaces the records by the estimate as it is. `backlog` is an aggregator's `E`."""

@@ -1,7 +1,16 @@
-"""The aggregator at the root of the tree writes the log for one term."""
+"""The aggregator at the root of the tree writes the log for one term, one entry at a time.
+
+    state      the leader                              until
+    ELECTED    applies what the log has, or seeds it   it writes its term's opening
+    WRITING    sends its entry again on each tip       that comes back from the relay
+    READY      waits for a sum, or writes a check      it writes the next entry
+
+It uploads a snapshot beside these, whenever the view asks for one.
+"""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from enum import Enum, auto
 
 from beer_flwr.core.layout import Payload, Role
 from beer_flwr.core.step.mesh import Common, Sum
@@ -13,7 +22,7 @@ from beer_flwr.protocol.log.snapshots import (
     write_snapshot,
 )
 from beer_flwr.protocol.node.exchange import LocalState
-from beer_flwr.protocol.node.mesh.follower import Follower
+from beer_flwr.protocol.node.mesh.follower import Follower, Following, Place
 from beer_flwr.protocol.node.mesh.state import OPTIMIZER, state_parts
 from beer_flwr.protocol.node.trust import Trust
 from beer_flwr.wire import beer_pb2 as pb
@@ -24,35 +33,78 @@ from beer_flwr.wire.seal import KEY_BYTES, TAG_BYTES
 _WINDOW_BYTES = 256 << 10  # Of a snapshot on its way. More would delay the entries behind it.
 
 
-class Leader:
-    """Writes entries and snapshots. It writes an entry only once its last has come back."""
+class Leading(Enum):
+    ELECTED = auto()
+    WRITING = auto()
+    READY = auto()
 
-    def __init__(self, term: int, local: LocalState, trust: Trust, follower: Follower) -> None:
-        self.term = term
-        self.has_opened = self.wants_check = False
+
+class Leader:
+    """Writes entries and snapshots. `digest` gives that of the node's present model."""
+
+    def __init__(
+        self,
+        view: pb.View,
+        local: LocalState,
+        trust: Trust,
+        follower: Follower,
+        digest: Callable[[], bytes],
+    ) -> None:
+        self.view = view  # The newest of its term.
+        self.wants_check = False
         self.unlogged: Sum | None = None  # The sum in the entry that has not come back yet.
         self.ticket = 0  # Of the last snapshot that it has begun to send on this stream.
-        self._local, self._trust, self._follower = local, trust, follower
+        self._local, self._trust, self._follower, self._digest = local, trust, follower, digest
         self._upload: Iterator[pb.Chunk] = iter(())
         self._uploaded = 0
 
     @property
-    def can_write(self) -> bool:
-        return self.has_opened and not self._follower.awaits
+    def state(self) -> Leading:
+        if not self._follower.leads:
+            return Leading.ELECTED
+        return Leading.WRITING if self._follower.awaits else Leading.READY
 
-    def open(self, recipe: pb.Recipe, digest: bytes, *, restarts: bool) -> None:
-        signed, tip = self._trust.signed, self._follower.tip.position
+    @property
+    def can_open(self) -> bool:
+        follower, leading = self._follower, self.view.leading
+        if self.state is not Leading.ELECTED or follower.queue or not self._trust.own_proof:
+            return False
+        if leading.seed or follower.is_astray:
+            return leading.seed
+        if follower.state is Following.REJECTING:  # The valid log ends here.
+            return True
+        is_fed = follower.state in (Following.FED, Following.WAITING)
+        return is_fed and not follower.expects_more and self._local.round >= leading.floor
+
+    @property
+    def can_check(self) -> bool:
+        """Whether a check is due: after the last round, or since one has been asked for."""
+        is_wanted = self.wants_check or self._local.round >= self.view.recipe.rounds
+        is_new = not (self._follower.queue or self._follower.is_checked)
+        return is_wanted and is_new and self.state is Leading.READY
+
+    @property
+    def owes_snapshot(self) -> bool:
+        follower, is_asked = self._follower, self.view.leading.snapshot not in (0, self.ticket)
+        is_in_term = follower.leads and follower.applied.position.term == self.view.era
+        return is_asked and is_in_term and follower.state is Following.FED
+
+    def open(self) -> None:
+        follower, signed = self._follower, self._trust.signed
+        if follower.is_astray:  # It seeds the log, so its own model is the right one.
+            position = pb.Position(hash=self._digest(), round=self._local.round)
+            follower.applied, follower.is_astray = Place(position), False
         opening = pb.Opening(
-            term=self.term,
-            previous=tip.hash,
+            term=self.view.era,
+            previous=follower.tip.position.hash,
             plan=pb.SignedPlan(charter=signed.charter, signature=signed.signature),
             proof=self._trust.own_proof,
-            recipe=recipe,
+            recipe=self.view.recipe,
             salt=os.urandom(KEY_BYTES),
-            restarts=restarts,
+            restarts=self.view.leading.seed,
         )
-        self.has_opened = self._follower.leads = True
-        self._write(pb.LogEntry(round=tip.round, opening=opening, digest=digest))
+        follower.leads, round_ = True, follower.tip.position.round
+        self._write(pb.LogEntry(round=round_, opening=opening, digest=self._digest()))
 
     def append(self, total: Sum) -> None:
         tip = self._follower.tip
@@ -60,10 +112,10 @@ class Leader:
         self._write(pb.LogEntry(round=total.round, sealed=tip.term.seal(total, tip.position.hash)))
         self.unlogged = total
 
-    def check(self, digest: bytes) -> None:
+    def check(self) -> None:
         """Has every member compare its model with the leader's."""
         self.wants_check = False
-        self._write(pb.LogEntry(round=self._follower.tip.position.round, digest=digest))
+        self._write(pb.LogEntry(round=self._follower.tip.position.round, digest=self._digest()))
 
     def send_entry(self) -> None:
         """Sends the entry that has not come back, if there is one."""
@@ -71,10 +123,10 @@ class Leader:
             chunks = chunks_of([entry.data], len(entry.data))
             self._local.outbox.put_log(pb.LogFrame(entry=chunk) for chunk in chunks)
 
-    def send_snapshot(self, common: Common, marks: Mapping[str, bytes], asked: pb.Leading) -> None:
+    def send_snapshot(self, common: Common, marks: Mapping[str, bytes]) -> None:
         """Begins to upload the state that the node has applied, from a copy of it."""
-        local, place, keys = self._local, self._follower.applied, self._trust.log_keys
-        assert place.term and keys
+        local, place, asked = self._local, self._follower.applied, self.view.leading
+        assert place.term
         layout, model = local.layout, common.model.copy()
         tensors = layout.views(model.x) | layout.views(model.buffers, Role.BUFFER)
         others = {name: part.copy() for name, part in state_parts(common).items()}
@@ -87,7 +139,8 @@ class Leader:
         for name, mark in marks.items():
             manifest.parts.add(name=name, size=sizes.get(name, 0), mark=mark)
         for name, part in others.items():
-            manifest.parts.add(name=name, size=part.size + TAG_BYTES, mark=mark_of(part, keys.salt))
+            mark = mark_of(part, self._trust.salt)
+            manifest.parts.add(name=name, size=part.size + TAG_BYTES, mark=mark)
 
         def parts() -> Iterator[Payload]:
             for tensor in sent:

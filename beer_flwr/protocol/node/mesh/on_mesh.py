@@ -30,12 +30,12 @@ from beer_flwr.protocol.node.exchange import Exchange, Gradient, LocalState, Pro
 from beer_flwr.protocol.node.mesh.aggregating import Aggregating
 from beer_flwr.protocol.node.mesh.follower import Follower, Following, Place, Queued
 from beer_flwr.protocol.node.mesh.journal import Journal
+from beer_flwr.protocol.node.mesh.leader import Leading
 from beer_flwr.protocol.node.mesh.state import OPTIMIZER, load_state, state_parts, with_tensors
 from beer_flwr.protocol.node.mesh.tree_links import TreeLinks
 from beer_flwr.protocol.node.pace import Pace
 from beer_flwr.protocol.node.trust import Trust
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire import frozen
 from beer_flwr.wire.parcels import Parcel
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,8 @@ class OnMesh(Exchange):
         if local.round >= recipe.rounds:  # A last round is stored only once it has been checked.
             self.follower.checked = self.follower.applied.position
         self._aggregating = Aggregating(local, trust, self.follower, self.tree, self.digest)
-        self._has_begun, self._must_ask = False, True
+        self._has_begun = False  # Rounds count as its own once it has computed a gradient.
+        self._must_ask = True  # It owes its relay a Follow.
         if local.collapsed:
             self._journal.rewrite(None)
         else:
@@ -91,7 +92,8 @@ class OnMesh(Exchange):
 
     # From the relay
 
-    def follow(self, view: pb.View) -> None:
+    def follow(self, view: pb.View, recipe: Recipe) -> None:
+        """Takes up a view's links and roles. Its recipe counts only once a term opens with it."""
         old, self._view, follower = self._view, view, self.follower
         self._must_ask |= self._aggregating.follow(view)
         if view.ended:
@@ -123,7 +125,7 @@ class OnMesh(Exchange):
 
     def receive_log(self, frame: pb.LogFrame) -> None:
         leader = self._aggregating.leader
-        if not (leader and self._view.leading.seed and not leader.has_opened):
+        if not (leader and self._view.leading.seed and leader.state is Leading.ELECTED):
             self.follower.receive(frame)
         if leader and frame.HasField("tip"):
             leader.send_entry()
@@ -145,7 +147,8 @@ class OnMesh(Exchange):
 
     @property
     def is_urgent(self) -> bool:
-        return bool(self._aggregating.due) or self._aggregating.owes_snapshot
+        leader = self._aggregating.leader
+        return bool(self._aggregating.due or (leader and leader.owes_snapshot))
 
     def deadline(self, late: Round | None) -> float:
         return 0 if self._aggregating.due else math.inf
@@ -157,8 +160,8 @@ class OnMesh(Exchange):
     def step(self, gradient: Gradient | None) -> bool:
         if gradient:
             self._publish(gradient)
-        elif (leader := self._aggregating.leader) and self._aggregating.owes_snapshot:
-            leader.send_snapshot(self.member.common, self._own_marks(), self._view.leading)
+        elif (leader := self._aggregating.leader) and leader.owes_snapshot:
+            leader.send_snapshot(self.member.common, self._own_marks())
         elif self.follower.queue:
             return self._apply(self.follower.queue[0])
         else:
@@ -185,6 +188,7 @@ class OnMesh(Exchange):
         return state_parts(self.member.common) | {_MANIFEST: encoded}
 
     def describe(self, report: pb.Report) -> None:
+        """Adds the node's place in the log to its report."""
         follower = self.follower
         report.following, report.era = follower.reported, follower.applied.position.term
         if self._journal.since is not None:
@@ -261,10 +265,7 @@ class OnMesh(Exchange):
         if local.optimizer and OPTIMIZER in parts:
             local.optimizer.adopt_state(parts[OPTIMIZER])
         log.info("%s takes the fleet's snapshot of round %d", local.name, round_)
-        same = model.frozen is local.model.frozen
-        local.adopt(
-            round_, model, local.marks if same else frozen.marks(local.layout, model.frozen)
-        )
+        local.adopt(round_, model)
         if follower.was_forked and self._journal.since is not None and not follower.is_astray:
             self._journal.since = round_  # `G` lacks some of its deltas, so all must fade.
         follower.is_astray = follower.was_forked = False
@@ -272,6 +273,7 @@ class OnMesh(Exchange):
         self._enter(term)
 
     def _enter(self, term: Term) -> None:
+        """Takes up a term's recipe, after its opening or from a stored state."""
         self.recipe = self.member.common.recipe = self.member.guard.recipe = term.recipe
         if self.tree.summing:
             self.tree.summing.aggregator.recipe = term.recipe
@@ -301,13 +303,11 @@ class OnMesh(Exchange):
 
     def _resume(self) -> Place:
         """The place of the node's checkpoint, or else the one that its model alone stands for."""
-        parts, trust = self.local.stored, self._trust
-        self.local.stored = {}
+        parts, self.local.stored = self.local.stored, {}
         if _MANIFEST not in parts:
             return Place(pb.Position(hash=self.digest(), round=self.local.round))
-        assert trust.log_keys
         manifest = pb.Manifest.FromString(parts[_MANIFEST].tobytes())
-        term = Term.check(manifest.opening, trust.authority, trust.charter.run, trust.log_keys)
+        term = self._trust.term(manifest.opening)
         load_state(self.member.common, parts)
         self.member.fade()
         self._journal.began = self.member.common.began
@@ -315,10 +315,10 @@ class OnMesh(Exchange):
         return Place(manifest.position, term)
 
     def _own_marks(self) -> Mapping[str, bytes]:
-        local, keys = self.local, self._trust.log_keys
-        assert keys
-        self._marks = self._marks or marks_of(local.layout, local.model, local.marks, keys.salt)
+        local, salt = self.local, self._trust.salt
+        self._marks = self._marks or marks_of(local.layout, local.model, local.marks, salt)
         return self._marks
 
     def digest(self) -> bytes:
+        """The digest of the node's present model, as the log's checks have it."""
         return model_digest(self.local.round, self._own_marks())

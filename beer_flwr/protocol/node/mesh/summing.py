@@ -1,4 +1,15 @@
-"""When an aggregator sums: what each child has sent, and who is worth waiting for."""
+"""When an aggregator sums: what each child has sent, and who is worth waiting for.
+
+    a child is   while                                         the next sum
+    held         its input is here                             takes that input
+    awaited      none of the others applies                    waits for it, up to a deadline
+    missing      it has sent nothing since missing a deadline  goes on without it
+    slow         its last input has said so                    goes on without it
+    excused      it has missed deadlines again and again       goes on without it
+    ahead        it waits for a round that the log dropped     counts it as having delivered
+
+No sum is made before half of those present have delivered.
+"""
 
 import math
 from collections.abc import Iterable
@@ -55,7 +66,7 @@ class Summing:
         child.is_missing, child.is_slow, child.evaluating_seconds = False, slow, 0
 
     def awaited(self, round_: int) -> list[str]:
-        """The children whose input this round's sum still lacks. None, once it can be made."""
+        """The children that this round's sum still waits for. With none, it can be made."""
         lacking = self._lacking()
         if 2 * len(lacking) > len(self.present):
             return lacking

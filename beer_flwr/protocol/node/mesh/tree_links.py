@@ -7,7 +7,7 @@ nodes' estimates.
 
 import logging
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from beer_flwr.core.layout import Payload
@@ -38,12 +38,16 @@ class TreeLink(Channel):
 
 @dataclass(frozen=True, eq=False)
 class _Unreceipted:
+    """An input on its way up. Only the first in the queue has been sent."""
+
     serial: int
     input: Input
     slow: bool = False
 
 
 class TreeLinks:
+    """Sends the node's inputs up. While it aggregates, it also takes its children's."""
+
     def __init__(self, local: LocalState, member: Member, journal: Journal, seed: Seeds) -> None:
         self.links: dict[int, TreeLink] = {}
         self.summing: Summing | None = None  # While the node aggregates.
@@ -147,8 +151,8 @@ class TreeLinks:
         if len(self._upward) == 1:
             self._send_first()
 
-    def sum(self, round_: int, *, fades: bool) -> tuple[Sum, list[str]] | None:
-        """The round's sum, and who is owed a receipt. None if a child's input is invalid."""
+    def sum(self, round_: int, pass_on: Callable[[Sum], None], *, fades: bool) -> None:
+        """Makes the round's sum and sends its receipts, unless a child's input is invalid."""
         summing, own = self.summing, self._local.name
         assert summing
         inputs, summing.aggregator.has_parent = summing.inputs(), bool(self.parent)
@@ -162,7 +166,7 @@ class TreeLinks:
             summing.children[name].held = None
             for link in self._links_to([name]):
                 link.accuse(error)
-            return None
+            return
         for name, each in inputs.items():
             if name != own:
                 self._journal.add(_payloads(each), -kept[name])
@@ -171,7 +175,8 @@ class TreeLinks:
             self._settle(inputs[own], summing.children[own].receipt, journaled=False)
         self._name_clipped([name for name, share in kept.items() if share < 1 and name != own])
         self.sum_round = round_
-        return total, [name for name in inputs if name != own]
+        pass_on(total)
+        self.send_receipts(inputs)
 
     def send_receipts(self, names: Iterable[str]) -> None:
         assert self.summing
@@ -197,6 +202,7 @@ class TreeLinks:
             self.summing.aggregator.E = self.summing.children[self._local.name].held = None
 
     def _hold(self, link: TreeLink, serial: int, input_: Input, *, slow: bool) -> None:
+        """Keeps a child's new input for the next sum, and answers a repeat with its receipt."""
         if not self.summing:
             return
         child = self.summing.children[link.peer]
@@ -207,6 +213,7 @@ class TreeLinks:
             self.summing.hold(link.peer, serial, input_, slow=slow)
 
     def _settle(self, input_: Input, receipt: pb.Receipt | None, *, journaled: bool = True) -> None:
+        """Acts on an input's receipt. A delta that never left the node is not `journaled`."""
         assert receipt
         if isinstance(input_, Sum):
             self.sum_round = receipt.round
@@ -216,8 +223,7 @@ class TreeLinks:
             raise PayloadError(f"a receipt that keeps {kept} of a delta")
         self._member.settle(input_, kept)
         if journaled:
-            self._journal.receipted()
-            self._journal.add([input_.q], kept - 1)
+            self._journal.settle(input_.q, kept)
         self._local.note(self._member.standing_after(kept))
         self.delta_round = receipt.round
 
@@ -226,8 +232,7 @@ class TreeLinks:
         if isinstance(pending.input, Sum):
             self.take_back(pending.input)
         else:
-            self._journal.receipted()
-            self._journal.add([pending.input.q], -1)
+            self._journal.settle(pending.input.q, 0)
             summing.hold(self._local.name, 0, pending.input, slow=pending.slow)
 
     def _stop_summing(self, summing: Summing) -> None:
