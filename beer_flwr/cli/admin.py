@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from beer_flwr.cli.common import Insecure
+from beer_flwr.cli.common import Insecure, start_logging
 
 if TYPE_CHECKING:
     from beer_flwr.net.admin.admin import Admin
@@ -48,6 +48,7 @@ def pull(
     from beer_flwr.net.admin.pull import pull_models
     from beer_flwr.report.run_folder import RunFolder
 
+    start_logging()
     connection = _connect(admin, insecure)
     with RunFolder.create(out) as folder:
         asyncio.run(pull_models(connection, folder, node or [], print, best=best, base=base))

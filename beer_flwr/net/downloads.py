@@ -61,7 +61,7 @@ async def download(
     dialer: Dialer, relay: Target, request: pb.PullRequest, most_bytes: int
 ) -> Payload:
     """Downloads a node's export, a run's result, or parts of the log's snapshot."""
-    collector, body = Collector(), None
+    collector, body = Collector(f"downloading the model from {relay.name}"), None
     async with aclosing(pulled_frames(dialer, relay, request)) as frames:
         while body is None:
             frame = await anext(frames)

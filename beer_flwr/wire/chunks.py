@@ -6,6 +6,7 @@ import numpy as np
 
 from beer_flwr.core.compressors import Payload
 from beer_flwr.errors import PayloadError
+from beer_flwr.progress import log_transfer
 from beer_flwr.wire import beer_pb2 as pb
 
 # Small enough that a slow link shows a sign of life many times in a silence period.
@@ -83,14 +84,22 @@ class Assembly:
 
 
 class Collector:
-    """Puts together one message after another. A first chunk drops one that is unfinished."""
+    """Puts together one message after another. A first chunk drops one that is unfinished.
 
-    unfinished: Assembly | None = None
+    With `doing`, it logs the progress of a long message under those words.
+    """
+
+    def __init__(self, doing: str = "") -> None:
+        self.unfinished: Assembly | None = None
+        self._doing = doing
 
     def add(self, chunk: pb.Chunk, most_bytes: int) -> Payload | None:
         """Adds a chunk, and returns the message once that is whole."""
         if not chunk.offset:
             self.unfinished = Assembly(chunk, most_bytes)
+        if self.unfinished and self._doing:
+            end = chunk.offset + len(chunk.data)
+            log_transfer(self._doing, chunk.offset, end, self.unfinished.body.size)
         if not (self.unfinished and self.unfinished.add(chunk)):
             return None
         body, self.unfinished = self.unfinished.body, None

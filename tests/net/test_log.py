@@ -1,5 +1,6 @@
 """The mesh's log as users meet it: late joins, damage at a relay, and a second final model."""
 
+import re
 import sys
 
 import numpy as np
@@ -52,6 +53,19 @@ def test_a_late_device_with_the_starting_model_takes_the_entries_and_nobody_wait
     assert np.array_equal(deployment.model(1)["x"], deployment.model(0)["x"])
     assert deployment.summary(1)["verdict"]["bytes_received"] < values / 50
     assert deployment.summary(0)["verdict"]["bytes_sent"] < values / 50
+
+
+def test_a_large_model_travels_with_a_progress_bar(deployment, tmp_path):
+    fleet = {"fleet.nodes": 1, "fleet.deposit": True, "fleet.evaluate-every": 0}
+    fleet |= {"task.options.size": 4_500_000, "training.compressor": "topk:100"}
+    deployment.init(COUNTING | fleet | {"training.rounds": 60})
+    deployment.relay()
+    sent = deployment.client(0).ends()
+    assert "[#####     ] uploading the fleet's snapshot, 18.0 MB" in sent
+    pulled = beer("pull", deployment.bundles / "admin", "--out", tmp_path / "pulled").stderr
+    for doing in ("downloading the model from relay-0, 18.0 MB", "replaying the log"):
+        bars = re.findall(rf"\[(#*) *\] {doing}", pulled)
+        assert [len(bar) for bar in bars] == [*range(11)]
 
 
 @pytest.mark.parametrize(("name", "share"), [("snapshot", 0.9), ("entries", 0.5), ("entries", 0)])

@@ -15,6 +15,7 @@ from beer_flwr.fleet.relays import Target
 from beer_flwr.fleet.saved_models import fitted
 from beer_flwr.net.admin.admin import Admin
 from beer_flwr.net.downloads import download, pulled_frames
+from beer_flwr.progress import log_bar
 from beer_flwr.protocol.log.entries import OPENING_BYTES, LogEntry, Term
 from beer_flwr.protocol.log.snapshots import (
     LENGTH_BYTES,
@@ -32,6 +33,8 @@ from beer_flwr.wire import frozen
 from beer_flwr.wire.chunks import Collector
 from beer_flwr.wire.codec import decode_layout, decode_recipe
 from beer_flwr.wire.parcels import Sizes
+
+_LONG_REPLAY_BYTES = 1 << 30  # They take seconds to decode.
 
 
 class Replay:
@@ -80,13 +83,22 @@ class Replay:
         else:
             self._load_base(position := tip.base, base)
         collector, most = Collector(), self._sizes.most_bytes + OPENING_BYTES
+        start, each = position.round, self._sizes.model_bytes  # A round updates the whole model.
         async with self._following(pb.Follow(position=position, entries_only=True)) as frames:
             while position.round < round_:
                 frame = (await anext(frames)).log
                 if frame.tip.advice > frame.tip.ADVICE_ENTRIES:
                     raise UnreachableError(f"the log at {name} has moved on. Try again.")
                 if frame.entry.data and (data := collector.add(frame.entry, most)) is not None:
+                    before = position.round
                     position = self._apply(LogEntry.parse(data.tobytes()), position)
+                    if (round_ - start) * each >= _LONG_REPLAY_BYTES:
+                        log_bar(
+                            "replaying the log",
+                            before - start,
+                            position.round - start,
+                            round_ - start,
+                        )
         return self
 
     def _following(self, follow: pb.Follow) -> "aclosing[AsyncGenerator[pb.RelayFrame, None]]":

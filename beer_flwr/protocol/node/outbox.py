@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from copy import copy
 
 from beer_flwr.core.compressors import Payload
+from beer_flwr.progress import log_transfer
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import pieces
 from beer_flwr.wire.parcels import Parcel
@@ -82,7 +83,9 @@ class Outbox:
             yield frame
 
     def _export_frames(self, parts: Sequence[Payload], serial: int, pull: int) -> Iterator[bytes]:
+        total = sum(part.size for part in parts)
         for offset, size, data in pieces(parts):
+            log_transfer("uploading the model", offset, offset + len(data), total)
             chunk = pb.Chunk(pull=pull, serial=serial, offset=offset, size=size, data=data)
             frame = self._chunk_frame(chunk)
             self.export_bytes_sent += len(frame)

@@ -92,7 +92,7 @@ class Follower:
         self.awaits: LogEntry | None = None  # The leader's own, which alone it will take next.
         self._trust, self._outbox, self._sizes, self._marks = trust, outbox, sizes, marks
         self._queued_bytes, self._has_caught_up = 0, False
-        self._entry, self._download = Collector(), Collector()
+        self._entry, self._download = Collector(), Collector("downloading the fleet's snapshot")
         self._reader: SnapshotReader | None = None
         self._wanted: list[int] = []
         self._ticket = 0  # Of the snapshot that it last asked for.

@@ -14,6 +14,7 @@ from enum import Enum, auto
 
 from beer_flwr.core.layout import Payload, Role
 from beer_flwr.core.step.mesh import Common, Sum
+from beer_flwr.progress import log_transfer
 from beer_flwr.protocol.log.entries import LogEntry
 from beer_flwr.protocol.log.snapshots import (
     TENSOR,
@@ -56,7 +57,7 @@ class Leader:
         self.ticket = 0  # Of the last snapshot that it has begun to send on this stream.
         self._local, self._trust, self._follower, self._digest = local, trust, follower, digest
         self._upload: Iterator[pb.Chunk] = iter(())
-        self._uploaded = 0
+        self._uploaded = self._size = 0  # In bytes of that snapshot.
 
     @property
     def state(self) -> Leading:
@@ -148,13 +149,15 @@ class Leader:
             yield from others.values()
 
         size, pieces = write_snapshot(manifest, parts(), place.term, self._trust.keyring.signer)
-        self.ticket, self._upload, self._uploaded = asked.snapshot, chunks_of(pieces, size), 0
+        self.ticket, self._upload = asked.snapshot, chunks_of(pieces, size)
+        self._uploaded, self._size = 0, size
         self.arrived(0)
 
     def arrived(self, size: int) -> None:
         """Notes that the relay has so many bytes of the snapshot, and sends more."""
         while self._uploaded < size + _WINDOW_BYTES and (chunk := next(self._upload, None)):
             self._uploaded += len(chunk.data)
+            log_transfer("uploading the fleet's snapshot", chunk.offset, self._uploaded, self._size)
             self._local.outbox.put_log([pb.LogFrame(snapshot=chunk)])
 
     def _write(self, message: pb.LogEntry) -> None:
