@@ -15,7 +15,10 @@ from beer_flwr.flower.grid.server import BeerGrid, phase_of
 
 
 class AdjustingGrid(BeerGrid):
-    """Each train reply holds the model that its node's update leads to under the `recipe`."""
+    """A BeerGrid that scales and averages each node's update before the strategy sees its reply.
+
+    `weighted_by` is the metric by which the strategy weighs the replies.
+    """
 
     def __init__(
         self, grid: Any, compressor: str, recipe: Recipe, schema: Schema, weighted_by: str
@@ -45,5 +48,6 @@ class AdjustingGrid(BeerGrid):
         update = self._averages.setdefault(node, Average(recipe))(layout.flatten(moves))
         steps = layout.views(update * recipe.lr * recipe.lr_factor(self.round))
         record.update(to_record({n: given[n] + steps[n] for n in steps if n in returned}))
+        # Under uniform weighting, a node with any examples counts for one.
         for metrics in () if recipe.weigh_examples else reply.content.metric_records.values():
             metrics[self._weighted_by] = int(bool(metrics.get(self._weighted_by)))

@@ -5,6 +5,7 @@ strategy's methods must be the very ones with which Flower does that, unless the
 """
 
 from collections.abc import Collection
+from itertools import product
 from typing import Any
 
 from flwr.server import strategy as legacy
@@ -35,15 +36,14 @@ _MEANS = {"FedAvg", "FedAvgM", "FedProx", "FedOpt", "FaultTolerantFedAvg", "Stra
 
 
 def flowers_class(value: object) -> type:
-    """The class of Flower's that it is an instance of, or that its own class extends."""
+    """The nearest class of Flower's among an object's class and its bases."""
     return next(kind for kind in type(value).__mro__ if kind.__module__.startswith("flwr."))
 
 
 def overrides(value: object) -> set[str]:
-    """The names of its methods that are not Flower's own."""
+    """The names of an object's methods that the app has put in the place of Flower's."""
     stock = flowers_class(value)
-    ours = (kind for kind in type(value).__mro__ if kind.__module__.startswith("beer_flwr."))
-    known = [stock, *ours]
+    known = [stock, *(k for k in type(value).__mro__ if k.__module__.startswith("beer_flwr."))]
 
     def function(owner: object, name: str) -> object:
         return getattr(method := getattr(owner, name), "__func__", method)
@@ -87,6 +87,7 @@ def server_step(strategy: Any) -> ServerStep | None:
 
 
 def needs_one_model(what: str) -> ConfigError:
+    """The error for a strategy that does `what` on a graph."""
     return ConfigError(
         f"the app's strategy {what}, which needs all nodes to hold one model. On a graph they do "
         "not. Leave the topology and the algorithm at 'auto'."
@@ -95,13 +96,12 @@ def needs_one_model(what: str) -> ConfigError:
 
 def require_enough_nodes(strategy: object, nodes: int) -> None:
     """Refuses a strategy that wants more nodes than there are, since it would wait for ever."""
-    for each in _within(strategy) if strategy else ():
-        for name in _MINIMUMS:
-            if (least := getattr(each, name, 0)) > nodes:
-                raise ConfigError(
-                    f"the app's strategy has {name} = {least}, but the fleet has {nodes}. "
-                    "Raise fleet.nodes."
-                )
+    for each, name in product(_within(strategy) if strategy else (), _MINIMUMS):
+        if (least := getattr(each, name, 0)) > nodes:
+            raise ConfigError(
+                f"the app's strategy has {name} = {least}, but the fleet has {nodes}. "
+                "Raise fleet.nodes."
+            )
 
 
 def _within(strategy: object, depth: int = 4) -> list[object]:

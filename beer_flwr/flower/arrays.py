@@ -1,10 +1,11 @@
 """An app's arrays: their order and types, and which of them BEER trains."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 from flwr import app as flower
@@ -32,8 +33,16 @@ def to_record(arrays: Mapping[str, Array]) -> flower.ArrayRecord:
     return flower.ArrayRecord({name: flower.Array(np.asarray(a)) for name, a in arrays.items()})
 
 
+def by_position(arrays: Iterable[Array]) -> Arrays:
+    """A plain list's arrays under the names "0", "1" and so on."""
+    return {str(position): array for position, array in enumerate(arrays)}
+
+
 def by_shape(returned: Sequence[Array], given: Arrays) -> Arrays:
-    """Names for a plain list. If it is shorter, each takes the next given array of its shape."""
+    """Names the plain list that an app has returned, after the arrays that it was given.
+
+    If the list is shorter, each array takes the name of the next given one of its shape.
+    """
     if len(returned) == len(given):
         return dict(zip(given, returned, strict=True))
     names, found = iter(given), {}
@@ -52,15 +61,40 @@ def by_shape(returned: Sequence[Array], given: Arrays) -> Arrays:
 
 @dataclass(frozen=True)
 class ArraySpec:
+    """One of an app's arrays, with the type in which the app gets it."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str
     role: Role | None  # None for integers: constants, and counters that stay on their node
 
+    def check(self, given: Array, returned: Array) -> None:
+        """Raises unless the app's training has treated this array as its role allows."""
+        # PyTorch apps commonly turn a counter of shape () into one of shape (1,).
+        if returned.shape != self.shape and (self.role or returned.size != given.size):
+            raise TaskError(
+                f"the app returned {self.name!r} with shape {returned.shape}, "
+                f"but was given shape {self.shape}."
+            )
+        if self.role is not Role.FROZEN and not is_finite(returned):
+            raise DivergedError(f"the app returned {self.name!r} with non-finite values")
+        if not self.role and returned.size > 1 and (returned != given).any():
+            raise TaskError(
+                f"the app changed the integers in {self.name!r}, which would stay on this "
+                "node. List that array in `buffers`, and the nodes average it as FedAvg does."
+            )
+        if self.role is Role.FROZEN and not np.allclose(returned, given, 1e-6, 0):
+            raise TaskError(
+                f"the app changed {self.name!r}. Take it out of `frozen`."
+                if is_finite(given)
+                else f"the app changed {self.name!r}. An array with infinities cannot be trained. "
+                "Use a large finite number."
+            )
+
 
 @dataclass(frozen=True)
 class Schema:
-    """The arrays in the app's own order, on which apps that pass plain lists rely."""
+    """Describes an app's arrays in its own order, on which apps that pass plain lists rely."""
 
     entries: tuple[ArraySpec, ...]
 
@@ -107,46 +141,33 @@ class Schema:
     @np.errstate(over="ignore")
     def for_app(self, values: Mapping[str, Array], without: Collection[str] = ()) -> Arrays:
         """The arrays in the app's own order and types."""
-        specs = (entry for entry in self.entries if entry.name not in without)
-        return {entry.name: np.asarray(values[entry.name], entry.dtype) for entry in specs}
+        return {
+            entry.name: np.asarray(values[entry.name], entry.dtype)
+            for entry in self.entries
+            if entry.name not in without
+        }
 
     def integers(self, returned: Arrays) -> Arrays:
         """The integer arrays of a reply, in their first shape and type."""
-        local = (entry for entry in self.entries if entry.role is None)
-        return {e.name: returned[e.name].astype(e.dtype).reshape(e.shape) for e in local}
+        return {
+            entry.name: returned[entry.name].astype(entry.dtype).reshape(entry.shape)
+            for entry in self.entries
+            if entry.role is None
+        }
 
     def gradient(self, given: Arrays, returned: Arrays) -> Arrays:
-        """What a train handler took away from each trained array."""
-        self._check(given, returned)
-        wide = {name: np.result_type(given[name], np.float32) for name in self.names(Role.TRAINED)}
-        return {name: np.subtract(given[name], returned[name], dtype=wide[name]) for name in wide}
-
-    def _check(self, given: Arrays, returned: Arrays) -> None:
+        """What a train handler took away from each trained array, once its reply is checked."""
         if unknown := returned.keys() - given.keys():
             raise TaskError(
                 f"the app's reply has the unknown array {min(unknown)!r}. "
                 "It must return arrays under the names that it was given."
             )
         for entry in self.entries:
-            array = returned[entry.name]
-            # PyTorch apps commonly turn a counter of shape () into one of shape (1,).
-            if array.shape != entry.shape and (entry.role or array.size != given[entry.name].size):
-                raise TaskError(
-                    f"the app returned {entry.name!r} with shape {array.shape}, "
-                    f"but was given shape {entry.shape}."
-                )
-            if entry.role is not Role.FROZEN and not is_finite(array):
-                raise DivergedError(f"the app returned {entry.name!r} with non-finite values")
-            if not entry.role and array.size > 1 and (array != given[entry.name]).any():
-                raise TaskError(
-                    f"the app changed the integers in {entry.name!r}, which would stay on this "
-                    "node. List that array in `buffers`, and the nodes average it as FedAvg does."
-                )
-            if entry.role is Role.FROZEN and not np.allclose(array, given[entry.name], 1e-6, 0):
-                fix = "Take it out of `frozen`."
-                if not is_finite(given[entry.name]):
-                    fix = "An array with infinities cannot be trained. Use a large finite number."
-                raise TaskError(f"the app changed {entry.name!r}. {fix}")
+            entry.check(given[entry.name], returned[entry.name])
+        return {
+            name: np.subtract(given[name], returned[name], dtype=np.result_type(given[name], "f"))
+            for name in self.names(Role.TRAINED)
+        }
 
 
 def _matching(setting: str, patterns: Sequence[str], arrays: Arrays) -> set[str]:
@@ -156,7 +177,7 @@ def _matching(setting: str, patterns: Sequence[str], arrays: Arrays) -> set[str]
 
 
 def _statistics(arrays: Arrays) -> list[str]:
-    """BatchNorm's means and variances. Compressed, a variance could turn negative.
+    """The names of BatchNorm's means and variances. A compressed variance could be negative.
 
     A plain list has no names, but PyTorch puts them before a counter, and Keras starts them at 0
     and 1 after a scale of 1 and an offset of 0. A wrong guess costs only a few bytes.
@@ -165,15 +186,12 @@ def _statistics(arrays: Arrays) -> list[str]:
         return [name for name in arrays if _STATISTIC.search(name)]
     names, values = list(arrays), list(arrays.values())
     found = []
-    for i in range(len(values) - 1):
-        mean, variance = values[i : i + 2]
-        if mean.ndim != 1 or mean.shape != variance.shape:
-            continue
+    for i, (mean, variance) in enumerate(pairwise(values)):
         counted = any(a.size == 1 and a.dtype.kind == "i" for a in values[i + 2 : i + 3])
         fresh = i >= 2 and all(
             array.shape == mean.shape and (array == start).all()
             for array, start in zip(values[i - 2 : i + 2], (1, 0, 0, 1), strict=True)
         )
-        if counted or fresh:
+        if mean.ndim == 1 and mean.shape == variance.shape and (counted or fresh):
             found += names[i : i + 2]
     return found

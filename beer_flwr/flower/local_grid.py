@@ -18,7 +18,12 @@ def node_id(index: int) -> int:
 
 
 class LocalGrid(Grid):
-    """Hands each message to `deliver` for its reply. `on_use` is called at each use."""
+    """Hands each message to `deliver`, which returns its reply.
+
+    `on_use` is called whenever the ServerApp lists the nodes or sends them messages.
+    """
+
+    run: Run = Run.create_empty(RUN_ID)
 
     def __init__(
         self,
@@ -27,18 +32,13 @@ class LocalGrid(Grid):
         on_use: Callable[[], None] = lambda: None,
     ) -> None:
         self._nodes, self._deliver, self._on_use = nodes, deliver, on_use
-        self._run = Run.create_empty(RUN_ID)
         self._serials = count(1)
         self._replies: dict[str, Message] = {}
         self._lock = threading.Lock()
         internals.act_as_server()
 
-    @property
-    def run(self) -> Run:
-        return self._run
-
     def set_run(self, run: Run) -> None:
-        self._run = run
+        self.run = run
 
     def create_message(
         self,

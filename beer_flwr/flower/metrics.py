@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import Result
 
 from beer_flwr.report.rows import Metrics
 
-# Beside those of the evaluate handler, which keep their names.
+# Prefixes for the metrics of the train handler and of `evaluate_fn`. The evaluate handler has none.
 TRAINING, SERVER = "train/", "server/"
 
 

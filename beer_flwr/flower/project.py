@@ -15,7 +15,7 @@ from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.config import Fleet, normal_key, rounds_key
 from beer_flwr.fleet.toml_input import read_toml
 from beer_flwr.flower.aggregation import TRUST
-from beer_flwr.flower.arrays import Arrays, from_record
+from beer_flwr.flower.arrays import Arrays, by_position, from_record
 from beer_flwr.flower.internals import RUN_ID, SUPERLINK_NODE_ID, flatten_dict, load_app
 from beer_flwr.flower.local_grid import node_id
 from beer_flwr.flower.script import OPTION, ServerScript
@@ -49,8 +49,7 @@ class Project:
         for key in (key for key in self.options if key != OPTION):
             _check(key, self.options[key])
         self._path = folder / "pyproject.toml"
-        document = read_toml(self._path)
-        app = document.get("tool", {}).get("flwr", {}).get("app", {})
+        app = read_toml(self._path).get("tool", {}).get("flwr", {}).get("app", {})
         self._components = app.get("components", {})
         self.run_config = _flat(f"{self._path}: tool.flwr.app.config", app.get("config", {}))
         for key, value in self.table("run-config").items():
@@ -69,9 +68,10 @@ class Project:
         return project
 
     def patterns(self, script: ServerScript) -> dict[str, Any]:
-        """The arrays that the fleet file, or else the app's BeerStrategy, gives a role."""
-        settings = {**script.patterns, **self.options}
-        return {key: settings.get(key, ()) for key in ("buffers", "frozen")}
+        """The settings `buffers` and `frozen`, from the fleet file or else from the script."""
+        return script.patterns | {
+            key: value for key, value in self.options.items() if key in ("buffers", "frozen")
+        }
 
     def set_rounds(self, rounds: int | None) -> bool:
         """Puts the rounds into the run config, if that has a key for them. True if it changes."""
@@ -91,12 +91,14 @@ class Project:
         return Context(RUN_ID, SUPERLINK_NODE_ID, {}, RecordDict(), self.run_config)
 
     def table(self, option: str) -> UserConfig:
+        """An option's table with dotted keys, as Flower has its configs."""
         return _flat(f"task.options.{option}", self.options.get(option, {}))
 
     def has(self, component: str) -> bool:
         return component in self._components
 
     def load(self, component: str, kind: type) -> Any:
+        """Imports the "clientapp" or the "serverapp", which must be an instance of `kind`."""
         if not self.has(component):
             raise ConfigError(
                 f"{self._path} names no {component} under [tool.flwr.app.components]."
@@ -126,13 +128,13 @@ class Project:
             model = model(context=self.server_context()) if wants_context else model()
         return _arrays_of(model)
 
-    def in_order(self, initial: Arrays, servers: Arrays, *, by_position: bool) -> Arrays:
+    def in_order(self, initial: Arrays, servers: Arrays, *, is_legacy: bool) -> Arrays:
         """The `initial` arrays in the order of `servers`, the ServerApp's model, if they fit."""
         if initial.keys() == servers.keys():
             return {name: initial[name] for name in servers}
         unordered = self.options["initial"].lower().endswith(".safetensors")
-        by_position = by_position or (bool(servers) and all(map(str.isdigit, servers)))
-        if unordered and by_position and not all(map(str.isdigit, initial)):
+        takes_a_list = is_legacy or (servers and all(map(str.isdigit, servers)))
+        if unordered and takes_a_list and not all(map(str.isdigit, initial)):
             raise ConfigError(
                 "task.options.initial: the app takes its arrays by position, and a .safetensors "
                 "file keeps their names but not their order. Save them with np.savez(path, "
@@ -192,7 +194,7 @@ def _arrays_of(model: Any) -> Arrays:
     if isinstance(model, ArrayRecord):
         return from_record(model)
     if isinstance(model, list | tuple):
-        model = {str(i): array for i, array in enumerate(model)}
+        model = by_position(model)
     if not isinstance(model, Mapping) or not model:
         raise ConfigError(
             "task.options.initial: must give a model, an ArrayRecord, or a list or dict of "

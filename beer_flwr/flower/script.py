@@ -1,12 +1,13 @@
 """The script: all that a ServerApp would ask of the nodes, as `beer init` has written it down."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from flwr.app import MessageType
+from flwr.app import ConfigRecord, MessageType
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError, safe_open
 
@@ -49,12 +50,22 @@ class Timetable(BaseModel):
 
     messages: list[StoredRequest] = []
     rounds: list[int | dict[int, int]] = []
+    _indices: dict[StoredRequest, int] = {}
 
-    def of_node(self, round_: int, node: int) -> StoredRequest | None:
-        """A node's message, or None if it is not sampled. The last round repeats for ever."""
+    def add_round(self, requests: Mapping[int, StoredRequest], nodes: int) -> None:
+        """Appends a round in which some or all of so many `nodes` get these messages."""
+        known = self._indices
+        asked = {node: known.setdefault(each, len(known)) for node, each in requests.items()}
+        self.messages += [*known][len(self.messages) :]
+        self.rounds.append(
+            asked[0] if len(asked) == nodes and len({*asked.values()}) == 1 else asked
+        )
+
+    def of_node(self, round_: int, node: int, default: int | None) -> StoredRequest | None:
+        """A node's message, or else the one at the index `default`. The last round repeats."""
         asked = self.rounds[min(round_, len(self.rounds)) - 1]
-        number = asked if isinstance(asked, int) else asked.get(node)
-        return None if number is None else self.messages[number]
+        index = asked if isinstance(asked, int) else asked.get(node, default)
+        return None if index is None or not self.messages else self.messages[index]
 
 
 class ServerScript(BaseModel):
@@ -75,8 +86,11 @@ class ServerScript(BaseModel):
     def require_fitting(self, recipe: Recipe) -> None:
         """Raises a ConfigError if a fleet with these settings cannot follow the script."""
         if recipe.gamma and (self.step or self.samples):
-            step = self.step and f"applies the optimizer of {self.step.kind}"
-            raise needs_one_model(step or "trains a sample of the nodes")
+            raise needs_one_model(
+                f"applies the optimizer of {self.step.kind}"
+                if self.step
+                else "trains a sample of the nodes"
+            )
         if self.samples and not recipe.weigh_examples:
             raise ConfigError(
                 f"the app's {self.strategy} trains a sample of the nodes, and a node that rests "
@@ -94,8 +108,18 @@ class ServerScript(BaseModel):
                 f"fleet takes {recipe.rounds}. Copy it again from where `beer init` wrote it."
             )
 
-    def request(self, stored: StoredRequest) -> Request:
+    def request(self, kind: str, round_: int, node: int, own: Mapping[str, Any]) -> Request | None:
+        """What a node is asked in a round, with `own` added to the config. None if it rests.
+
+        A node outside the sample evaluates too, if the strategy asks any node to.
+        """
+        stored = self.asked[kind].of_node(round_, node, default=-1 if kind == EVALUATE else None)
+        if not stored:
+            return None
         records = decode_records(bytes.fromhex(stored.records))
+        key = next(iter(records.config_records), "config")
+        config = {**records.config_records.get(key, {}), "server-round": round_, **own}
+        records[key] = ConfigRecord(copy.deepcopy(config))  # the app may change what it is given
         return Request(stored.message_type, records, stored.arrays_key, self.weighted_by)
 
     def file(self, initial: Arrays) -> bytes:

@@ -26,7 +26,7 @@ class ServerStep:
 
 
 class ServerOptimizer:
-    """A task's own optimizer that computes what Flower's strategy of that kind does.
+    """An OwnOptimizer that takes the steps of Flower's strategy with the same settings.
 
     Its gradient `v` is the model less the mean of the nodes' trained models. `lr` is BEER's, which
     scales the strategy's.

@@ -155,7 +155,7 @@ class BeerStrategy(FedAvg):
         *args: Any,
         **kwargs: Any,
     ) -> Result:
-        """As the strategy's own `start`, to which it hands on every argument."""
+        """Runs the strategy's own `start` with the same arguments, and logs the verdict."""
         own, training = self.strategy, replace(self._training, rounds=num_rounds)
         weighted_by = getattr(own, "weighted_by_key", NUM_EXAMPLES)
 
@@ -204,7 +204,7 @@ class BeerStrategy(FedAvg):
 
     def _beer_grid(
         self, grid: Grid, training: Training, initial: ArrayRecord, weighted_by: str
-    ) -> Any:
+    ) -> BeerGrid:
         compressor = training.compressor or "auto"
         if not (
             training.lr is not None or training.schedule or training.momentum or training.weighting
@@ -227,6 +227,7 @@ class BeerStrategy(FedAvg):
 
 
 def _training_keys(arguments: dict[str, Any]) -> dict[str, Any]:
+    """BeerStrategy's further arguments as a fleet file's `[training]`. It refuses unknown ones."""
     keys = {key.replace("_", "-"): value for key, value in arguments.items()}
     for key in keys.keys() - _TRAINING:
         known = [*_TRAINING, *_FEDAVG, *(BeerStrategy.__init__.__kwdefaults__ or {})]

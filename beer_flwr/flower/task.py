@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from flwr.app import ConfigRecord
 from flwr.clientapp import ClientApp
 
 from beer_flwr.core.kernels import is_finite
@@ -21,7 +20,7 @@ from beer_flwr.flower.arrays import Arrays, Schema
 from beer_flwr.flower.metrics import TRAINING, numbers, training_loss
 from beer_flwr.flower.noise import is_mostly_noise
 from beer_flwr.flower.project import Project
-from beer_flwr.flower.script import EVALUATE, OPTION, TRAIN, StoredRequest, read_script
+from beer_flwr.flower.script import EVALUATE, OPTION, TRAIN, read_script
 from beer_flwr.flower.server_step import ServerOptimizer
 from beer_flwr.flower.wrapping import unwrap
 from beer_flwr.report.rows import Metrics
@@ -44,8 +43,7 @@ class FlowerTask:
         self._node, self._round, self._next_round = node, 1, 1
         project = self._project = Project(app_folder, node.options)
         self._app = App(unwrap(project.load("clientapp", ClientApp)), project.context(node))
-        path = Path(project.options.get(OPTION) or app_folder / FILE)
-        script, initial = read_script(path)
+        script, initial = read_script(Path(project.options.get(OPTION) or app_folder / FILE))
         self._script = script
         project.set_rounds(script.rounds)
 
@@ -70,13 +68,8 @@ class FlowerTask:
         self._state_before = copy.deepcopy(self._app.context.state)
         self._first_reply: Trained | None = None
         self.num_examples = 1.0  # for a node that rests in round 1: it may well have some
-        if request := self._request():
-            with self._naming_the_node(first=True):
-                first = self._first_reply = self._app.train(request, self._initial)
-                self.num_examples = first.examples
-                update = schema.gradient(self._initial, first.arrays)
-            self.is_noisy = is_mostly_noise(update)
-            self._suggest_freezing(update)
+        if request := self._request(TRAIN):
+            self._train_ahead(request)
 
     def initial_parameters(self) -> Arrays:
         return {name: array for name, array in self._initial.items() if name not in self._local}
@@ -95,75 +88,62 @@ class FlowerTask:
     def gradient(self, parameters: Arrays) -> tuple[float | None, Arrays] | None:
         self._round = self._next_round
         given = self._schema.for_app(parameters | self._local)
-        with self._naming_the_node():
-            trained = self._train(given)
-            self.num_examples = trained.examples if trained else 0
-            if not trained or not trained.examples:
-                return None
+        if self._round != 1 or not all(map(np.array_equal, given.values(), self._initial.values())):
+            self._drop_the_first_call()
+        trained, self._first_reply = self._first_reply, None
+        if not (request := self._request(TRAIN)):
+            self.num_examples = 0  # the node is not in this round's sample
+            return None
+        with self._calling_the_app():
+            trained = trained or self._app.train(request, given, self._withheld)
             gradient = self._schema.gradient(given, trained.arrays)
+        self.num_examples, self._withheld = trained.examples, trained.withheld
+        metrics = numbers(metrics_of(trained.records, request.weighted_by))
+        self._train_metrics = numbers(metrics, TRAINING)
+        if not trained.examples:
+            return None
         for name in self._schema.names(Role.BUFFER):
             parameters[name][...] = trained.arrays[name]
         self._local |= self._schema.integers(trained.arrays)
-        return training_loss(numbers(metrics_of(trained.records))), gradient
+        return training_loss(metrics), gradient
 
     def end_round(self, number: int, parameters: Arrays) -> None:
         self._round = number
 
     def evaluate(self, parameters: Arrays) -> Metrics:
-        """The app's metrics. A node outside the sample evaluates too, if the strategy asks any."""
-        asked, context = self._script.asked[EVALUATE], self._app.context
-        stored = asked.of_node(self._round, self._node.index) or [None, *asked.messages][-1]
-        if not stored:
+        """The metrics of the app's evaluate handler, and those of its last training."""
+        if not (request := self._request(EVALUATE)):
             return self._train_metrics
-        request = self._completed(EVALUATE, stored)
-        # The rounds in which it does depend on its speed, so training must see no trace.
+        # The rounds in which a node evaluates depend on its speed, so training must see no trace.
+        context = self._app.context
         state, context.state = context.state, copy.deepcopy(context.state)
         try:
-            with _ONE_AT_A_TIME, self._naming_the_node():
+            with self._calling_the_app():
                 records = self._app.evaluate(request, self.export(parameters))
         finally:
             context.state = state
-        return (
-            numbers(metrics_of(records, request.weighted_by) if records else {})
-            | self._train_metrics
-        )
+        return numbers(metrics_of(records, request.weighted_by)) | self._train_metrics
 
     def export(self, parameters: Arrays) -> Arrays:
         return self._schema.for_app(parameters | self._local, without=self._withheld)
 
-    def _train(self, given: Arrays) -> Trained | None:
-        """The app's reply, or None in a round in which this node is not sampled."""
-        if self._round != 1 or not all(map(np.array_equal, given.values(), self._initial.values())):
-            self._drop_the_first_call()
-        trained, self._first_reply = self._first_reply, None
-        if not (request := self._request()):
-            return None
-        with _ONE_AT_A_TIME:
-            trained = trained or self._app.train(request, given, self._withheld)
-        self._withheld = trained.withheld
-        self._train_metrics = numbers(metrics_of(trained.records, request.weighted_by), TRAINING)
-        return trained
-
-    def _drop_the_first_call(self) -> None:
-        if self._first_reply:
-            self._first_reply, self._app.context.state = None, self._state_before
-
-    def _request(self) -> Request | None:
-        stored = self._script.asked[TRAIN].of_node(self._round, self._node.index)
-        return self._completed(TRAIN, stored) if stored else None
-
-    def _completed(self, kind: str, stored: StoredRequest) -> Request:
-        """A request of the script, with the present round and the fleet file's config."""
-        request = self._script.request(stored)
-        key = next(iter(request.records.config_records), "config")
+    def _request(self, kind: str) -> Request | None:
         own = self._project.options.get(f"{kind}-config", {})
-        config = {**request.config, "server-round": self._round, **own}
-        request.records[key] = ConfigRecord(config)
-        return request
+        return self._script.request(kind, self._round, self._node.index, own)
 
-    def _suggest_freezing(self, gradient: Arrays) -> None:
-        still = [name for name, array in gradient.items() if not array.any()]
-        share = sum(gradient[name].size for name in still) / self._schema.layout.size()
+    def _train_ahead(self, request: Request) -> None:
+        """Trains round 1 before the run begins, and learns what the app's updates are like."""
+        try:
+            with self._calling_the_app():
+                first = self._first_reply = self._app.train(request, self._initial)
+                update = self._schema.gradient(self._initial, first.arrays)
+        except DivergedError as error:  # in later rounds, the training loop says this
+            raise DivergedError(
+                f"{self._node.name} diverged in round 1: {error}. Lower the app's learning rate."
+            ) from None
+        self.num_examples, self.is_noisy = first.examples, is_mostly_noise(update)
+        still = [name for name, array in update.items() if not array.any()]
+        share = sum(update[name].size for name in still) / self._schema.layout.size()
         if 0.25 < share < 1:
             log.warning(
                 "%s: the app left %.0f%% of the model unchanged (%s). If it always does, "
@@ -171,16 +151,15 @@ class FlowerTask:
                 *(self._node.name, 100 * share, some(still, 3)),
             )
 
+    def _drop_the_first_call(self) -> None:
+        if self._first_reply:
+            self._first_reply, self._app.context.state = None, self._state_before
+
     @contextmanager
-    def _naming_the_node(self, *, first: bool = False) -> Iterator[None]:
-        name = self._node.name
+    def _calling_the_app(self) -> Iterator[None]:
+        """In the block no other node's handler runs, and a TaskError names this node."""
         try:
-            yield
+            with _ONE_AT_A_TIME:
+                yield
         except TaskError as error:
-            raise TaskError(f"{name}: {error}") from None
-        except DivergedError as error:
-            if not first:
-                raise  # the training loop names the node and the round
-            raise DivergedError(
-                f"{name} diverged in round 1: {error}. Lower the app's learning rate."
-            ) from None
+            raise TaskError(f"{self._node.name}: {error}") from None

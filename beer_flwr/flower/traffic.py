@@ -49,6 +49,7 @@ def conclude(
     """The verdict on a run, from the metrics that its strategy made in each round."""
 
     def having(prefix: str) -> list[Metrics]:
+        """Round by round, the metrics whose names begin so. Rounds without any are left out."""
         rounds = (by_round[round_].items() for round_ in sorted(by_round))
         return [*filter(None, ({k: v for k, v in r if k.startswith(prefix)} for r in rounds))]
 

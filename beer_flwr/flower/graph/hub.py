@@ -5,7 +5,7 @@ The hub follows every delta, so it catches a bad one before a node does, and alw
 """
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import count
 from logging import INFO, WARNING
@@ -31,7 +31,7 @@ from beer_flwr.wire.parcels import Sizes, decode_mean, encode_snapshot, follow_d
 
 @dataclass
 class NodeRecord:
-    """What the hub knows of one member."""
+    """What the hub knows of one node of the graph."""
 
     name: str  # a new one at each join, so that no link outlives a restart
     public: PublicCopy
@@ -42,7 +42,10 @@ class NodeRecord:
 
 
 class Hub:
-    """Runs a graph's rounds. `model` is the mean of the public copies, until `close`."""
+    """Runs a graph's rounds.
+
+    `model` is the mean of the nodes' public copies, and after `close` that of their real models.
+    """
 
     def __init__(
         self,
@@ -52,7 +55,7 @@ class Hub:
         membership: GraphMembership,
         transport: Transport,
     ) -> None:
-        self.round = self.nodes = 0  # the second is the fleet's size at its largest
+        self.round = self.nodes = 0  # `nodes` is the fleet's size at its largest
         self.model, self.transport, self._is_closed = schema.model(initial), transport, False
         self._training, self._schema, self._membership = training, schema, membership
         self._session, self._serials = secrets.token_hex(8), count(1)
@@ -64,9 +67,10 @@ class Hub:
         x, copies = self.model.x.astype(np.float64), [m.public.h for m in self._members.values()]
         return [float(np.linalg.norm(h - x) / (np.linalg.norm(x) or 1)) for h in copies]
 
-    def arrays(self) -> Arrays:
-        """The model as the app has it."""
-        return self._schema.for_app(self.model.named(self._schema.layout), without=self._withheld)
+    def arrays(self, without: Iterable[str] = ()) -> Arrays:
+        """The model as the app has it, less the arrays that are named."""
+        named = self.model.named(self._schema.layout)
+        return self._schema.for_app(named, without={*self._withheld, *without})
 
     def train(self, requests: Mapping[int, Request]) -> list[Message]:
         """Takes one round, and returns replies that hold the nodes' metrics.
@@ -88,18 +92,13 @@ class Hub:
 
     def evaluate(self, requests: Mapping[int, Request]) -> list[Message]:
         """Has each node evaluate its own model. After the last round, that is the mean model."""
-        frozen, contents, replies = self._schema.names(Role.FROZEN), {}, []
-        final = self._is_closed and to_record(
-            {name: array for name, array in self.arrays().items() if name not in frozen}
-        )
+        contents, replies = {}, []
+        final = self._is_closed and to_record(self.arrays(self._schema.names(Role.FROZEN)))
         for node in filter(self._members.__contains__, requests):
             member, request = self._members[node], requests[node]
             mix = not final and member.inbox is not None
-            head = Instruction(kind="evaluate", after=member.stamp, keys=request.keys, mix=mix)
-            contents[node] = (
-                request.message_type,
-                head.write(final or member.inbox, request.records),
-            )
+            head = Instruction(kind="evaluate", after=member.stamp, mix=mix)
+            contents[node] = head.around(request, final or member.inbox)
         for node, (response, _, reply) in self.transport.ask("evaluation", contents).items():
             if response.failure:
                 label = self._membership.label(node)
@@ -131,6 +130,7 @@ class Hub:
         self.model = replace(self._mean(), frozen={**self.model.frozen, **(counters or {})})
 
     def _update_members(self) -> None:
+        """Brings the members, and the recipe for their graph, up to date for this round."""
         membership, positions = self._membership, self._membership.positions
         membership.update(self.round)
         # The recipe's gamma follows the graph, which grows with the fleet.
@@ -150,6 +150,7 @@ class Hub:
         return NodeRecord(f"beer.{self._membership.positions[node]}.{next(self._serials)}", public)
 
     def _step(self, requests: Mapping[int, Request]) -> list[Message]:
+        """Has all members train, drops those that fail, and returns the others' replies."""
         serial, deltas, replies = next(self._serials), {}, []
         outcomes = self.transport.ask("training", self._instructions(serial, requests))
         for node, (response, arrays, reply) in outcomes.items():
@@ -191,13 +192,12 @@ class Hub:
         return Model(**mean, frozen=self.model.frozen)
 
     def _instructions(self, serial: int, requests: Mapping[int, Request]) -> Contents:
+        """Each member's instruction to take a step, with all that it lacks for that."""
         positions, usual, contents = self._membership.positions, next(iter(requests.values())), {}
         at = {positions[node]: member for node, member in self._members.items()}
-        weights: dict[int, dict[int, float]] = {position: {} for position in at}
-        for (a, b), weight in self._membership.links().items():
-            weights[int(a)][int(b)] = weights[int(b)][int(a)] = weight
+        links = self._membership.links()
         for node, member in self._members.items():
-            request, own = requests.get(node, usual), weights[positions[node]]
+            own = links[positions[node]]
             snapshots = {
                 peer.name: pack(encode_snapshot(peer.public))
                 for peer in map(at.__getitem__, own)
@@ -208,9 +208,8 @@ class Hub:
                 session=self._session,
                 serial=serial,
                 after=member.stamp,
-                keys=request.keys,
                 mix=member.inbox is not None,
-                links={at[position].name: own[position] for position in sorted(own)},
+                links={at[position].name: own[position]["weight"] for position in sorted(own)},
                 recipe=None if self._recipe == member.recipe else self._recipe,
             )
             arrays = snapshots | (member.inbox or {})
@@ -218,6 +217,6 @@ class Hub:
                 head.model = self._schema, positions[node], self.round - 1
                 head.withheld = self._withheld
                 arrays |= to_record(self.model.named(self._schema.layout))
-            contents[node] = request.message_type, head.write(arrays, request.records)
+            contents[node] = head.around(requests.get(node, usual), arrays)
             member.links, member.recipe = head.links, self._recipe
         return contents

@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 from logging import INFO, WARNING
 
+import networkx as nx
 from flwr.common import log
 
 from beer_flwr.core.topology import Topology, listed_topology, named_topology
@@ -17,7 +18,7 @@ from beer_flwr.flower.graph.messages import QUERY, Instruction, Response
 from beer_flwr.flower.graph.transport import Transport
 from beer_flwr.flower.grid.server import WRAP_HINT
 from beer_flwr.protocol.backoff import Backoff
-from beer_flwr.protocol.graph import Pair, groups, links_among, pair
+from beer_flwr.protocol.graph import links_among, pair
 
 Graph = str | Sequence[Sequence[int | str]]
 """A topology's name, or a list of edges."""
@@ -28,7 +29,7 @@ _NO_POSITION = "the topology is an edge list, so each node needs a partition-id 
 
 
 def first_topology(graph: Graph, seed: int) -> Topology:
-    """That of an edge list, or a named graph of one node, while the fleet's size is unknown."""
+    """The topology while the fleet's size is unknown: the edge list's, or one of a single node."""
     if isinstance(graph, str):
         return named_topology(graph.partition(":")[0], 1, seed)
     ends = [end for edge in graph for end in edge]
@@ -40,7 +41,10 @@ def first_topology(graph: Graph, seed: int) -> Topology:
 
 
 class GraphMembership:
-    """`positions` has each member's, by its node id. Round 1 waits `grace` seconds for all."""
+    """Gives each connected node a position in the graph, which `positions` has by its node id.
+
+    Round 1 waits up to `grace` seconds for all nodes.
+    """
 
     def __init__(self, graph: Graph, seed: int, transport: Transport, grace: float) -> None:
         self.topology = first_topology(graph, seed)
@@ -52,7 +56,7 @@ class GraphMembership:
 
     def update(self, round_: int) -> None:
         """Drops the members that are gone, and admits the connected nodes that are not barred."""
-        for node in self.positions.keys() - (connected := self._connected()):
+        for node in self.positions.keys() - (connected := self._transport.connected()):
             self.drop(node, Response(reason="it is no longer connected"), round_)
         self.backoff.release(round_)
         waiting = connected - {*self.positions, *(self.backoff.barred if self.positions else ())}
@@ -83,33 +87,30 @@ class GraphMembership:
         partition = self._hellos.get(node, Response()).partition
         return f"node {node}" + ("" if partition is None else f" (partition {partition})")
 
-    def links(self) -> dict[Pair, float]:
-        """The weights between the positions that are taken. A named graph's gaps are bridged."""
+    def links(self) -> "nx.Graph[int]":
+        """The positions that are taken, and their links' weights. A named graph is bridged."""
         planned = {pair(str(a), str(b)): w for (a, b), w in self.topology.weights.items()}
-        taken = set(map(str, self.positions.values()))
-        return links_among(taken, planned, bridge=isinstance(self._graph, str))
-
-    def _connected(self) -> set[int]:
-        return set(self._transport.grid.get_node_ids())
+        taken = sorted(self.positions.values())
+        weights = links_among({*map(str, taken)}, planned, bridge=isinstance(self._graph, str))
+        links: nx.Graph[int] = nx.empty_graph(taken)
+        links.add_weighted_edges_from((int(a), int(b), w) for (a, b), w in weights.items())
+        return links
 
     def _greet(self, nodes: set[int], round_: int) -> set[int]:
         """Asks those that are not known yet for their partition, and returns them."""
-        hello = QUERY, Instruction(kind="hello").write()
-        new = nodes - self._hellos.keys()
-        for node, (response, _, _) in self._transport.ask(
-            "other", dict.fromkeys(new, hello)
-        ).items():
+        new = dict.fromkeys(nodes - self._hellos.keys(), (QUERY, Instruction(kind="hello").write()))
+        for node, (response, _, _) in self._transport.ask("other", new).items():
             self._hellos[node] = response
             if response.failure:
                 unwrapped = any(refusal in response.reason for refusal in _FLOWERS_REFUSALS)
                 self.drop(node, Response(reason=WRAP_HINT) if unwrapped else response, round_)
-        return new
+        return set(new)
 
     def _await_all(self, connected: set[int]) -> set[int]:
         """Waits a while for the nodes that `num-partitions` promises, and sizes the graph."""
         promised = max((hello.partitions or 0 for hello in self._hellos.values()), default=0)
         deadline = time.monotonic() + self._grace
-        while len(now := self._connected()) < promised and time.monotonic() < deadline:
+        while len(now := self._transport.connected()) < promised and time.monotonic() < deadline:
             log(INFO, "BEER: Waiting for more nodes: %d here, of %d.", len(now), promised)
             time.sleep(min(1, self._grace))
         self._greet(now - connected, 1)
@@ -122,6 +123,7 @@ class GraphMembership:
             self.topology = named_topology(self._graph, nodes, self._seed)
 
     def _place(self, node: int, partition: int | None, round_: int) -> None:
+        """Gives a node its partition's position, or on a named graph else the first free one."""
         if len(self.positions) == self.topology.nodes:
             self._resize(len(self.positions) + 1)
         free = set(range(self.topology.nodes)) - set(self.positions.values())
@@ -132,8 +134,7 @@ class GraphMembership:
 
     def _keep_one_part(self, trained: set[int]) -> None:
         """Keeps the connected part with the most positions of `trained`, and then the largest."""
-        taken = set(map(str, self.positions.values()))
-        parts = [set(map(int, part)) for part in groups(taken, self.links())]
+        parts = nx.connected_components(self.links())
         main = max(parts, key=lambda part: (len(part & trained), len(part)), default=set())
         for node in [node for node, position in self.positions.items() if position not in main]:
             log(WARNING, "BEER: %s waits: no edge leads to it.", self.label(node))

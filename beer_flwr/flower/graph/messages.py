@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.errors import PayloadError
+from beer_flwr.flower.app import Request
 from beer_flwr.flower.arrays import Schema
 from beer_flwr.flower.grid.coding import head_of, make_head
 from beer_flwr.wire import beer_pb2 as pb
@@ -58,6 +59,13 @@ class Instruction(Head):
     recipe: Recipe | None = None  # None if it is that of the node's last step
     model: tuple[Schema, int, int] | None = None  # with the node's position, and the model's round
     withheld: list[str] = []  # the arrays that the app leaves out of its replies
+
+    def around(
+        self, request: Request, arrays: Mapping[str, Array] | None
+    ) -> tuple[str, RecordDict]:
+        """The type and content of a message with this instruction and the strategy's request."""
+        self.keys = request.arrays_key, request.weighted_by
+        return request.message_type, self.write(arrays, request.records)
 
 
 class Response(Head):

@@ -110,6 +110,7 @@ def answer(app: App, message: Message, state: object) -> tuple[Message, GraphNod
 def _carry_out(
     app: App, message: Message, node: GraphNode | None
 ) -> tuple[RecordDict, GraphNode | None]:
+    """The content of the reply to an instruction, and the node if its state has changed."""
     head, arrays, records = Instruction.read(message.content)
     if head.kind == "hello":
         texts = (str(app.context.node_config.get(k)) for k in ("partition-id", "num-partitions"))

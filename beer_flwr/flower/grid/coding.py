@@ -73,9 +73,9 @@ class SplitRecord:
 
     @cached_property
     def layout(self) -> Layout:
-        shapes = ((name, array.shape) for name, array in self.arrays.items())
         return Layout.of(
-            Tensor(name, shape, by_row=rows_are_cheap(shape)) for name, shape in shapes
+            Tensor(name, array.shape, by_row=rows_are_cheap(array.shape))
+            for name, array in self.arrays.items()
         )
 
     @cached_property
@@ -110,14 +110,21 @@ class VectorCodec:
 
     def encode(self, vector: Vector, compressor: str, exact: Collection[str]) -> bytes:
         self.encoded += 1
-        seed = np.array(self.encoded, np.uint64)
-        return (
-            codec_of(compressor, self.layout)
-            .compress(vector, seed, self.hints, exact=exact)
-            .tobytes()
-        )
+        codec, seed = codec_of(compressor, self.layout), np.array(self.encoded, np.uint64)
+        return codec.compress(vector, seed, self.hints, exact=exact).tobytes()
 
     def decode(self, payload: bytes, compressor: str) -> Vector:
         vector = np.empty(self.layout.size(), np.float32)
         codec_of(compressor, self.layout).sum_all(vector, [np.frombuffer(payload, np.uint8)], [1])
         return vector
+
+
+@dataclass
+class SharedState:
+    """What a node and the server both hold once the message numbered `serial` is answered."""
+
+    codec: VectorCodec  # for what the holder sends
+    outline: Outline  # of the last model that travelled whole
+    model: Vector  # h
+    estimate: Vector  # g
+    serial: int

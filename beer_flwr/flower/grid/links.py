@@ -12,22 +12,20 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from beer_flwr.core.compressors import LOWRANK
 from beer_flwr.core.layout import Array, Vector
 from beer_flwr.flower.grid import coding, shares
-from beer_flwr.flower.grid.coding import ORDER, Outline, SplitRecord, VectorCodec
+from beer_flwr.flower.grid.coding import ORDER, SharedState, SplitRecord, VectorCodec
 
 
-@dataclass(frozen=True)
-class NodeCopy:
-    """The server's copy of a node's state. Nodes with the same history share its vectors."""
+@dataclass
+class NodeCopy(SharedState):
+    """The server's copy of a node's state.
 
-    serial: int  # of the message that brought the node there
-    codec: VectorCodec
-    outline: Outline  # of the last model that it got whole
-    model: Vector
+    Nodes with the same history share its vectors, so it is replaced and never changed.
+    """
+
     target: Vector  # the strategy's model that `model` follows
-    round: int  # in which it got that
-    estimate: Vector
-    step: tuple[bytes, str] = b"", ""  # the last, with its compressor
-    course: float = 0  # of the model, before that step
+    round: int  # in which the node got that
+    step: tuple[bytes, str] = b"", ""  # the last one that it was sent, with its compressor
+    course: float = 0  # `shares.course` when that step was made
 
 
 @dataclass(frozen=True)
@@ -92,8 +90,10 @@ class ServerCodec:
                 head["step"], head["step-compressor"] = node.step
         else:
             head["integers"] = sorted(self._integers)
-            whole = model.outline, model.vector, model.vector, round_
-            node = NodeCopy(0, VectorCodec(model.layout), *whole, np.zeros_like(model.vector))
+            whole, codec = model.vector, VectorCodec(model.layout)
+            node = NodeCopy(
+                codec, model.outline, whole, np.zeros_like(whole), serial, whole, round_
+            )
         if trains:
             head["compressor"] = self._compressor or LOWRANK
             head["held-back"] = shares.of_an_update(round_, every, node.course)
@@ -105,14 +105,12 @@ class ServerCodec:
         """Puts the node's model back into its reply. Returns whether that was compressed."""
         node, compressed = pending.node, "update" in head
         if compressed and pending.trains:
-            payload, scale, key, outline = map(head.get, ("update", "scale", "key", "outline"))
-            news = node.codec.decode(payload, str(head["compressor"]))
-            moves = node.codec.layout.views(np.float32(scale) * (node.estimate + news))
+            key, news = head["key"], node.codec.decode(head["update"], str(head["compressor"]))
+            moves = node.codec.layout.views(np.float32(head["scale"]) * (node.estimate + news))
             node = replace(node, estimate=node.estimate + coding.BETA * news)
             arrays = {name: array - moves[name] for name, array in pending.model.arrays.items()}
-            content[key] = coding.joined(
-                outline or node.outline, arrays, content.array_records[key]
-            )
+            outline = head.get("outline") or node.outline
+            content[key] = coding.joined(outline, arrays, content.array_records[key])
             self._updated_in = pending.round
         if pending.trains:
             self._gets_updates = self._updated_in >= pending.round
@@ -131,7 +129,7 @@ class ServerCodec:
         return last
 
     def _is_float(self, name: str, array: Array) -> bool:
-        """False for an array that ever held integers, even once FedAvg has made it float."""
+        """Whether an array has always held floats. FedAvg turns one of integers into floats."""
         if array.dtype.kind != "f":
             self._integers.add(name)
         return name not in self._integers
@@ -139,18 +137,18 @@ class ServerCodec:
     def _step(self, node: NodeCopy, newest: GlobalModel, round_: int, every: float) -> NodeCopy:
         """The node after one step to the newest model, however many it has missed."""
         if id(node.model) not in newest.steps:
-            every = max(every, round_ - node.round)
-            # The old copy is kept too, so that its model's id stays its own.
-            newest.steps[id(node.model)] = (
-                node,
-                self._compress_step(node, newest.floats, round_, every),
+            moved = self._compress_step(
+                node, newest.floats, round_, max(every, round_ - node.round)
             )
+            # The old copy is kept too, so that its model's id stays its own.
+            newest.steps[id(node.model)] = node, moved
         _, moved = newest.steps[id(node.model)]
         return replace(moved, outline=node.outline, round=round_, estimate=node.estimate)
 
     def _compress_step(
         self, node: NodeCopy, target: SplitRecord, round_: int, every: float
     ) -> NodeCopy:
+        """The node after a newly compressed step towards `target`."""
         layout, fresh, step = target.layout, node.target - target.vector, node.model - target.vector
         course = shares.course(fresh, node.codec.decode(*node.step)) if node.step[0] else 0
         compressor = shares.lowrank_for(layout, fresh, shares.of_a_step(round_, every, course))
@@ -159,16 +157,18 @@ class ServerCodec:
                 compressor, self._compressor, key=lambda name: coding.codec_of(name, layout).alpha
             )
         # These may be variances, which a reply keeps positive only if the node has them right.
-        moving = (name for name, move in layout.views(step).items() if move.any())
-        exact = {name for name in moving if target.arrays[name].min() >= 0}
+        exact = {
+            name
+            for name, move in layout.views(step).items()
+            if move.any() and target.arrays[name].min() >= 0
+        }
         codec = copy.deepcopy(node.codec)
         codec.observe(node.model, fresh)
         payload = codec.encode(step, compressor, exact)
-        model = node.model - codec.decode(payload, compressor)
         return replace(
             node,
             codec=codec,
-            model=model,
+            model=node.model - codec.decode(payload, compressor),
             target=target.vector,
             step=(payload, compressor),
             course=course,

@@ -13,26 +13,19 @@ from beer_flwr.core.step.statistics import fragile_tensors
 from beer_flwr.flower.app import App
 from beer_flwr.flower.arrays import from_record
 from beer_flwr.flower.grid import coding
-from beer_flwr.flower.grid.coding import ANSWER, ORDER, Outline, SplitRecord, VectorCodec
+from beer_flwr.flower.grid.coding import ANSWER, ORDER, SharedState, SplitRecord, VectorCodec
 from beer_flwr.flower.grid.shares import lowrank_for
 
 
 @dataclass
-class NodeState:
-    """A node's state after the order numbered `serial`. The letters are those of coding.py."""
-
-    codec: VectorCodec
-    outline: Outline  # of the last model that came whole
-    model: Vector  # h
-    backlog: Vector  # e
-    estimate: Vector  # g
-    serial: int = 0
+class NodeState(SharedState):
+    backlog: Vector  # the `e` of coding.py
 
 
 def answer(app: App, message: Message, state: Any) -> tuple[Message, NodeState | None]:
     """The app's reply, compressed, and the node's new state.
 
-    There is none unless the app succeeds, since only then does the server's copy change.
+    There is no new state unless the app succeeds, since only then does the server's copy change.
     """
     message, content = copy.copy(message), RecordDict(dict(message.content))
     order = coding.head_of(content, ORDER)
@@ -45,15 +38,13 @@ def answer(app: App, message: Message, state: Any) -> tuple[Message, NodeState |
             state.model -= state.codec.decode(order["step"], order["step-compressor"])
         # Training from where the backlog will take the model keeps it from being learned twice.
         given = state.model - coding.AHEAD * ("compressor" in order) * state.backlog
-        outline, arrays = order.get("outline", state.outline), state.codec.layout.views(given)
-        content[order["key"]] = coding.joined(outline, arrays, rest)
-        given = state.codec.layout.flatten(
-            from_record(content.array_records[order["key"]], strict=False)
-        )
+        outline, layout = order.get("outline", state.outline), state.codec.layout
+        record = content[order["key"]] = coding.joined(outline, layout.views(given), rest)
+        given = layout.flatten(from_record(record, strict=False))  # as the app's types round it
     else:
         whole = SplitRecord.of(rest, lambda name, _: name not in order.get("integers", ()))
         given = whole.vector
-        state = NodeState(VectorCodec(whole.layout), whole.outline, given, 0 * given, 0 * given)
+        state = NodeState(VectorCodec(whole.layout), whole.outline, given, 0 * given, 0, 0 * given)
 
     message.content = content
     reply = app(message)
@@ -69,6 +60,8 @@ def answer(app: App, message: Message, state: Any) -> tuple[Message, NodeState |
 def _compress(content: RecordDict, given: Vector, state: NodeState, order: Any) -> Any:
     """Takes the trained model out of a reply, and returns the fields that stand for it."""
     codec, layout, before = state.codec, state.codec.layout, state.codec.layout.views(given)
+    # An app that is sent steps has answered with updates, so there it takes more to doubt one.
+    slack = 2 if "after" in order else 1.001
     for key, record in content.array_records.items():
         returned = SplitRecord.of(
             record, lambda name, a: name in before and before[name].shape == a.shape
@@ -76,10 +69,7 @@ def _compress(content: RecordDict, given: Vector, state: NodeState, order: Any) 
         update = given - layout.flatten(before | returned.arrays)
         length = _norm(update)
         # Arrays that are nearer to zero than to the model are something else, such as a gradient.
-        # An app that is sent steps has answered with updates, so there it takes more to tell.
-        if not returned.arrays or not length <= (2 if "after" in order else 1.001) * _norm(
-            returned.vector
-        ):
+        if not (returned.arrays and length <= slack * _norm(returned.vector)):
             continue
         if (compressor := order["compressor"]) == LOWRANK:
             compressor = lowrank_for(layout, update, order["held-back"])

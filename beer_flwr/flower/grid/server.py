@@ -153,7 +153,10 @@ class BeerGrid(GridProxy):
         return replies, again
 
     def _serial_of(self, reply: Message) -> int:
-        """Which message a reply is to. An error has no serial, and may be the SuperLink's."""
+        """The serial of the message that a reply answers, or 0 if that was not compressed.
+
+        An error carries no serial, and may come from the SuperLink, so it is matched by its id.
+        """
         pending = self._pending.get(serial := _serial(reply, ANSWER))
         if pending and pending.sent.metadata.dst_node_id == reply.metadata.src_node_id:
             return serial

@@ -9,10 +9,11 @@ from beer_flwr.flower.noise import is_mostly_noise
 
 SMALL_MODEL = 2048  # values. Up to here, a model takes little more than the message around it
 
-# At most. A node trains from where its own backlog leads, but knows nothing of the server's.
+# The most that may be held back. A node trains from where its own backlog leads, but knows
+# nothing of the server's.
 _UP, _DOWN = 0.65, 0.55
-_LEAST = 0.005
-_LEAST_PART = 0.2  # of those, whatever the model's course
+_LEAST = 0.005  # that is always held back
+_LEAST_PART = 0.2  # of `_UP` and `_DOWN`, whatever the model's course
 _SETTLED = 9  # the round from which the most may be held back
 _IN_NOISE = 0.35  # times as much. The weak directions of a noisy update have much of its signal
 _CHEAP_BYTES = 2000  # a payload that is not worth shrinking further
