@@ -56,15 +56,17 @@ class LoopEvaluation:
         return round_.number not in self._evaluated or round_.number - 1 in self._evaluated
 
     def final(self, model: Model) -> None:
+        """Calls `evaluate` on the final model, and adds its results to `metrics`."""
         if self._evaluate:
             self.metrics.update(
                 self._evaluator.final(model, partial(self._metrics_of, self._evaluate, model))
             )
 
-    def after_the_loop(self) -> None:
-        """Shares the metrics that the loop has set since the last round."""
-        if fresh := None if self._evaluate else self._fresh_metrics():
+    def after_the_loop(self) -> Metrics:
+        """Shares the metrics that the loop has set since the last round, and returns them all."""
+        if not self._evaluate and (fresh := self._fresh_metrics()):
             self._evaluator.final(self._client.model, lambda _: fresh)
+        return numbers(self.metrics)
 
     def _fresh_metrics(self) -> Metrics:
         """The numbers that were set since the last call. One computed anew is a new object."""
@@ -74,6 +76,7 @@ class LoopEvaluation:
         )
 
     def _metrics_of(self, evaluate: Evaluate, afterwards: Model, model: Model) -> Metrics:
+        """Evaluates `model` in the module, which then gets the model `afterwards`."""
         module = self._sync.flat.module
         self._sync.load(model)
         try:

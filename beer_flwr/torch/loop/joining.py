@@ -3,7 +3,7 @@
 import logging
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from numbers import Integral
 from pathlib import Path
 from typing import Literal
@@ -20,7 +20,7 @@ from beer_flwr.net.client.client import Client
 from beer_flwr.net.client.hooks import Hooks, Progress
 from beer_flwr.net.client.results import Results
 from beer_flwr.tasks import NodeInfo
-from beer_flwr.torch.loop.evaluation import LoopEvaluation, numbers
+from beer_flwr.torch.loop.evaluation import LoopEvaluation
 from beer_flwr.torch.loop.logs import show_log
 from beer_flwr.torch.loop.module_sync import ModuleSync
 from beer_flwr.torch.loop.optimizer import FleetOptimizer
@@ -33,15 +33,6 @@ from beer_flwr.torch.shared.optimizers import Optimizers
 from beer_flwr.torch.shared.stepper import Stepper
 
 log = logging.getLogger(__name__)
-
-_ENDED_EARLY = (
-    "the loop has ended before the run. To train to its end, loop over optimizer.batches(loader) "
-    "or until optimizer.finished, or lower training.rounds."
-)
-_OTHER_WEIGHTS = (
-    "this node's weights have given way to those of the node that seeds the run. If your script "
-    "loads a trained model, name that in training.start-from."
-)
 
 
 def node_info(bundle: Path | str) -> NodeInfo:
@@ -115,30 +106,31 @@ def join(
     if optimizers.private and not loaded.node.privacy:
         require_noise_first(flat, wrapped=bool(optimizers.wrappers))
         draw_in_secret(optimizers, flat.device)
-    folders = _folder(state) or loaded.default_state(), _folder(out)
     stepper = Stepper(flat, optimizers, max_grad_norm)
-    try:
-        node = _Session(
-            loaded, stepper, *folders, examples and int(examples), evaluate, save == "all", insecure
+    with ExitStack() as ending:
+        ending.callback(stepper.convert_state, wide=False)  # not before the last checkpoint
+        session = _Session(
+            loaded,
+            stepper,
+            state=_folder(state) or loaded.default_state(),
+            out=_folder(out),
+            examples=examples and int(examples),
+            evaluate=evaluate,
+            saves_frozen=save == "all",
+            insecure=insecure,
         )
-        with node.client:
-            fleet_optimizer = node.start()
-            try:
-                with optimizers.diverted(fleet_optimizer.step_of_base):
-                    yield fleet_optimizer
-            except BaseException as error:
-                if not fleet_optimizer.finished:
-                    node.results.record.end(error)
-                raise
-            else:
-                if not fleet_optimizer.finished:
-                    log.warning(_ENDED_EARLY)
-                elif flat.module.state_dict().keys() == flat.inventory.saved_as.keys():
-                    node.save(node.client.model)  # again, with what the block has changed since
-            finally:
-                node.stop(fleet_optimizer)
-    finally:
-        stepper.convert_state(wide=False)  # not before the last checkpoint
+        ending.enter_context(session.client)
+        fleet_optimizer = session.start()
+        ending.push(session.stop)
+        with optimizers.diverted(fleet_optimizer.step_of_base):
+            yield fleet_optimizer
+        if not fleet_optimizer.finished:
+            log.warning(
+                "the loop has ended before the run. To train to its end, loop over "
+                "optimizer.batches(loader) or until optimizer.finished, or lower training.rounds."
+            )
+        elif flat.module.state_dict().keys() == flat.inventory.saved_as.keys():
+            session.save(session.client.model)  # again, with what the block has changed since
 
 
 def _folder(path: Path | str | None) -> Path | None:
@@ -152,6 +144,7 @@ class _Session(Hooks):
         self,
         bundle: Bundle,
         stepper: Stepper,
+        *,
         state: Path,
         out: Path | None,
         examples: int | None,
@@ -177,9 +170,9 @@ class _Session(Hooks):
             private=stepper.optimizers.private,
             insecure=insecure,
         )
-        self.results = Results(self.client, self._flat.layout, state, out)
+        self._results = Results(self.client, self._flat.layout, state, out)
         sync = ModuleSync(self.client, self._flat, initial.frozen)
-        evaluation = LoopEvaluation(self.client, self.results, sync, evaluate)
+        evaluation = LoopEvaluation(self.client, self._results, sync, evaluate)
         self._rounds = Rounds(self.client, optimizer, sync, evaluation, examples)
         self._private_loop = None
         if ledger:
@@ -189,65 +182,69 @@ class _Session(Hooks):
 
     def start(self) -> FleetOptimizer:
         """Waits for the first round, and makes the optimizer that `join` yields."""
+        client, own_lr = self.client, self._rounds.state.preferences.lr
         self._rounds.begin(self._state)
         if not self._rounds.finished:
-            self.client.recipe.require_same_descent(self.client.name, has_optimizer=True)
-        optimizer = FleetOptimizer(self._rounds, self._private_loop)
-        self.results.started()
-        with self.client.holding() as node:
+            client.recipe.require_same_descent(client.name, has_optimizer=True)
+        self._results.started()
+        with client.holding() as node:
             is_replaced = not node.round and node.model.x is not self._initial()
             if is_replaced and not node.trust.charter.HasField("start"):
-                log.info(_OTHER_WEIGHTS)
-        recipe, own_lr = optimizer.recipe, self._rounds.state.preferences.lr
-        if optimizer.finished:
+                log.info(
+                    "this node's weights have given way to those of the node that seeds the run. "
+                    "If your script loads a trained model, name that in training.start-from."
+                )
+        if self._rounds.finished:
             log.warning(
                 "this run's training is over, so the model is the fleet's final one. "
                 "`beer init --new-run` starts another."
             )
-        elif recipe.lr != own_lr:
+        elif client.recipe.lr != own_lr:
             log.warning(
                 "the run's lr is %g, from the fleet file or from the nodes that began it. This "
                 "node's optimizer has %g. Give all nodes the same, and leave training.lr out.",
-                *(recipe.lr, own_lr),
+                *(client.recipe.lr, own_lr),
             )
-        return optimizer
+        return FleetOptimizer(self._rounds, self._private_loop)
 
-    def stop(self, optimizer: FleetOptimizer) -> None:
+    def stop(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Ends the block as an `__exit__` would: with the run's results, or else by leaving."""
         if self._private_loop:
             self._private_loop.mechanism.stop()
-        if optimizer.finished:
-            self._rounds.evaluation.after_the_loop()
-            metrics = numbers(optimizer.metrics)
-            self.results.write_summary(metrics)
-            self.results.announce(metrics)
-            self.results.conclude(metrics)
+        if self._rounds.finished:
+            metrics = self._rounds.evaluation.after_the_loop()
+            self._results.write_summary(metrics)
+            self._results.announce(metrics)
+            self._results.conclude(metrics)
         else:
-            self.results.record.end(Terminated())  # unless an error is on record already
-            name, done = self.client.name, optimizer.round
-            log.warning("%s leaves the fleet after round %d of %d", name, done, optimizer.rounds)
+            self._results.record.end(error or Terminated())
+            log.warning(
+                "%s leaves the fleet after round %d of %d",
+                *(self.client.name, self._rounds.done, self.client.recipe.rounds),
+            )
 
     def export(self, layout: Layout, model: Model) -> Mapping[str, Array]:
         return self._flat.export(model.named(layout), frozen=self._saves_frozen)
 
     def stepped(self, progress: Progress, model: Model) -> None:
-        self.results.stepped(progress)
+        self._results.stepped(progress)
 
     def finished(self, model: Model) -> None:
         self._rounds.sync.load_final(model)
         self.save(model)
-        self.results.write_summary({})
+        self._results.write_summary({})
         self._rounds.evaluation.final(model)
 
     def save(self, model: Model) -> None:
-        self.results.write_model(self._flat.snapshot(model, frozen=self._saves_frozen))
+        self._results.write_model(self._flat.snapshot(model, frozen=self._saves_frozen))
         if not self._saves_frozen and type(self._flat.module).__module__.startswith("peft."):
-            folder = self.results.folder.model_path().parent
+            folder = self._results.folder.model_path().parent
             with writing(folder):
                 self._flat.module.save_pretrained(folder)  # type: ignore[operator]
                 for adapter in folder.rglob("adapter_model.*"):
                     adapter.chmod(0o600)
 
     def unfinished(self, round_: int, model: Model) -> None:
-        self.results.write_unfinished(
+        self._results.write_unfinished(
             round_, lambda: {**self.export(self._flat.layout, model), **self._flat.local_arrays()}
         )

@@ -11,9 +11,10 @@ from beer_flwr.torch.shared.stepper import Stepper, Tensors
 
 
 class LocalRound:
-    """Steps the module itself in a round of several steps, and takes over the round's correction.
+    """Takes a round's several steps on the module itself, each with the round's correction.
 
-    `masters` has the true values of parameters in another dtype, and under `private` those of all.
+    `masters` has the float32 values of the parameters of other dtypes. Under `private` it has those
+    of all, so that what the loop writes to them can be undone.
     """
 
     def __init__(self, stepper: Stepper, round_: Round, lr_factor: float, private: bool) -> None:
@@ -46,7 +47,10 @@ class LocalRound:
     @torch.no_grad()
     @np.errstate(over="ignore", invalid="ignore")  # the client checks the result
     def gradient(self) -> Vector:
-        """The change of the model over the round's rate, less the corrections, in their memory."""
+        """The round's gradient: the model's change divided by the rate, less the corrections.
+
+        It overwrites the round's correction.
+        """
         flat, round_, start = self._stepper.flat, self._round, self._round.model.x
         total = np.zeros_like(start) if round_.correction is None else round_.correction
         rate = round_.recipe.lr * round_.lr_factor

@@ -18,7 +18,10 @@ _IDLE_BUFFER_BYTES = 4096  # a round. Less is not worth a warning
 
 
 class ModuleSync:
-    """`frozen` are the frozen arrays that the module holds already, and so need no writing."""
+    """Keeps a loop's module and the node's model alike.
+
+    `frozen` are the frozen arrays that the module holds already, and so need no writing.
+    """
 
     def __init__(self, client: Client, flat: FlatModule, frozen: Mapping[str, Array]) -> None:
         self._client, self.flat, self._frozen = client, flat, frozen

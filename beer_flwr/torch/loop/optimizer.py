@@ -27,10 +27,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MANY_BATCHES = 1000  # more than a loop accumulates for one step
-_OVERRUN = (
-    "the run has ended, so step() no longer changes the model. Loop over "
-    "optimizer.batches(loader), or stop once optimizer.finished is true."
-)
 
 
 class FleetOptimizer(Optimizer):
@@ -194,7 +190,10 @@ class FleetOptimizer(Optimizer):
             self.report(result := closure() if closure else None)
         self._batches_since_step = 0
         if self.finished:
-            self._warn_once(_OVERRUN)
+            self._warn_once(
+                "the run has ended, so step() no longer changes the model. Loop over "
+                "optimizer.batches(loader), or stop once optimizer.finished is true."
+            )
             self._restore_final()
             return result
         if self._optimizers.private:

@@ -26,14 +26,10 @@ from beer_flwr.torch.shared.stepper import Tensors
 log = logging.getLogger(__name__)
 
 _SPIKE, _RECENT = 4, 15  # a spike is _SPIKE times the median of the _RECENT last gradients
-_LOST_LENGTH = (
-    "the run now has %d rounds in place of %d, and the loop's scheduler goes on as it was made. "
-    "If it has a length, start the script again on every node."
-)
 
 
 class Rounds:
-    """A step gathers the gradients of the optimizers, and one or several steps make a round.
+    """Gathers the optimizers' gradients into steps, and takes a round after one or several.
 
     After `begin`, `current` is the round to train for, unless the run has `finished`.
     """
@@ -49,8 +45,8 @@ class Rounds:
         self.client, self.stepper, self.state = client, optimizer.stepper, optimizer
         self.sync, self.evaluation, self._examples = sync, evaluation, examples
         self.finished = False
-        self.local: LocalRound | None = None  # once it has taken some of a round's
-        self.has_scaler: bool | None = None  # until the first step
+        self.local: LocalRound | None = None  # in a round of several steps, after the first
+        self.has_scaler: bool | None = None  # None until the first step
         self.loss: float | None = None  # of the step that is under way
         self._flat, self._optimizers = self.stepper.flat, self.stepper.optimizers
         self._bad_batches = BadBatches(client.name)
@@ -105,7 +101,8 @@ class Rounds:
         """Takes the step with the optimizers that have stepped so far, if any has."""
         if self.finished or not self._gradients:
             return
-        parts, loss, self._gradients, self.loss = self._gradients.values(), self.loss, {}, None
+        parts, self._gradients = self._gradients.values(), {}
+        loss, self.loss = self.loss, None
         gradients = {p: gradient for part in parts for p, gradient in (part or {}).items()}
         try:
             if None in parts:
@@ -160,10 +157,15 @@ class Rounds:
         # What a private loop sets by hand may follow its loss, which has no noise.
         self.state.is_secret = self.client.private and not self._optimizers.scheduled
         if schedulers.counting and 0 < self._length < recipe.rounds:
-            log.warning(_LOST_LENGTH, recipe.rounds, self._length)
+            log.warning(
+                "the run now has %d rounds in place of %d, and the loop's scheduler goes on as it "
+                "was made. If it has a length, start the script again on every node.",
+                *(recipe.rounds, self._length),
+            )
         self._length = recipe.rounds
 
     def _exchange(self, gradients: Tensors, loss: float | None) -> None:
+        """Takes a round of one step."""
         # A layer that sets itself from its first batch gives each node another model.
         has_set_weights = self.state.steps == 1 and not self._flat.holds(self.current.model.x)
         self._submit(self._without_spike(self._flat.gradient(gradients)), loss, 1.0)
@@ -183,20 +185,20 @@ class Rounds:
         return gradient
 
     def _step_locally(self, gradients: Tensors, loss: float | None) -> None:
-        factor, steps = (
-            self.state.lr_factor(self.current.lr_factor),
-            self.current.recipe.local_steps,
-        )
+        """Takes one of a round's several steps, and after the last, the round."""
+        factor = self.state.lr_factor(self.current.lr_factor)
         self.local = self.local or LocalRound(
             self.stepper, self.current, factor, self.client.private
         )
         self.local.step(gradients)
-        if (taken := self.local.steps) == steps or self.client.is_time_up(taken):
+        taken, steps = self.local.steps, self.current.recipe.local_steps
+        if taken == steps or self.client.is_time_up(taken):
             self._flat.idle = self.local.idle
             self._submit(self.local.gradient(), loss, taken / steps)
             self.advance()
 
     def _submit(self, gradient: Vector, loss: float | None, done: float) -> None:
+        """Hands in the round's gradient, for which the share `done` of its steps was taken."""
         skipped, timed = self._bad_batches.count, self.evaluation.is_typical(self.current)
         self.sync.read_buffers(self.current.model.buffers, after_bad_batch=bool(skipped))
         self.accountants.write()

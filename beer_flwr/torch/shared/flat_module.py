@@ -12,15 +12,6 @@ from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, Vector, ro
 from beer_flwr.errors import ConfigError
 from beer_flwr.torch.shared.inventory import Inventory, is_dense, is_plain, working_dtype
 
-_NOT_OURS = (
-    "{!r} has changed, but the fleet trains only the parameters of the optimizers "
-    "that it was given."
-)
-_NOT_TRAINED = (
-    "{0!r} has changed, but it is not trained, so the nodes share it only at the start. Pass "
-    "averaged=[{0!r}] to average it in every round, or local=[{0!r}] to let each node keep its own."
-)
-
 
 def to_array(tensor: torch.Tensor, *, exact: bool = False) -> Array:
     """A tensor in its working dtype, sharing memory where it can. With `exact`, float64 stays."""
@@ -104,6 +95,7 @@ class FlatModule:
         return [tensor.name for tensor in self.layout.select(role)]
 
     def array(self, name: str) -> Array:
+        """A tensor's present values as the layout has them."""
         array = to_array(self[name])
         if name not in self._packed:
             return array
@@ -123,6 +115,7 @@ class FlatModule:
 
     @torch.no_grad()
     def write(self, arrays: Mapping[str, Array]) -> None:
+        """Copies arrays of the layout into the module."""
         for name, array in arrays.items():
             tensor = self._unchanged_in_shape(name)
             if 0 in tensor.stride():  # its elements share memory, as after `expand`
@@ -139,14 +132,20 @@ class FlatModule:
         base can be large, so it does that at steps 1, 2, 4, 8 and so on, and at the last.
         """
         self._checks += 1
-        if last or self._checks.bit_count() == 1:
-            for name, checksum in self._checksums.items():
-                if _checksum(self[name]) != checksum:
-                    cause = _NOT_OURS if self[name].requires_grad else _NOT_TRAINED
-                    raise ConfigError(cause.format(name))
+        is_due = last or self._checks.bit_count() == 1
+        for name, checksum in self._checksums.items() if is_due else ():
+            if _checksum(self[name]) != checksum:
+                raise ConfigError(
+                    f"{name!r} has changed, but the fleet trains only the parameters of the "
+                    "optimizers that it was given."
+                    if self[name].requires_grad
+                    else f"{name!r} has changed, but it is not trained, so the nodes share it only "
+                    f"at the start. Pass averaged=[{name!r}] to average it in every round, or "
+                    f"local=[{name!r}] to let each node keep its own."
+                )
 
     def require_no_buffers(self) -> None:
-        """For private training, in which an averaged buffer would leave the node without noise."""
+        """Refuses averaged buffers, which in private training would travel without noise."""
         for name in self.names(Role.BUFFER):
             raise ConfigError(
                 f"{name!r} would be averaged without the noise of private training. Pass "
@@ -213,11 +212,11 @@ class FlatModule:
         }
 
     def local_arrays(self) -> dict[str, Array]:
-        """Those of them that a model's file can hold."""
+        """The local entries that a model's file can hold."""
         return {k: to_array(e, exact=True) for k, e in self.local_entries().items() if is_dense(e)}
 
     def snapshot(self, model: Model, *, frozen: bool) -> dict[str, Array]:
-        """The module's own dense entries, with `model`'s finer values where it has rounded them."""
+        """The module's dense entries, with `model`'s finer values where it has rounded them."""
         shared = self.export(model.named(self.layout), frozen=frozen)
         return self.local_arrays() | {
             key: shared[key]
@@ -255,6 +254,8 @@ class FlatModule:
 
 
 class _LiveArrays(Mapping[str, Array]):
+    """Reads each array from the module when it is looked up, so that no copy of it is kept."""
+
     def __init__(self, flat: FlatModule, names: Iterable[str]) -> None:
         self._flat, self._names = flat, {name: name for name in names}
 

@@ -1,6 +1,6 @@
 """The settings in the optimizers' parameter groups, as a mesh agrees on them for each round.
 
-GroupSettings with equal numbers travel as one. The settings have these names:
+Groups with equal numbers travel as one. The settings have these names:
 
     "2.lr", "2.betas.0"     the numbers of group 2
     "7"                     the group of trained tensor 7
@@ -104,6 +104,7 @@ class GroupSettings:
                 group.update({key: loop[key] for key in loop.keys() - self.state_keys})
 
     def _wanted(self, base: Optimizer, group: Group, fleet: Settings) -> Settings:
+        """The numbers that a group must step with. It warns once if they are far from its own."""
         present = self.numbers(base, group)
         read = next((self._own[p] for p in group["params"] if p in self._own), present)
         own = {name: read.get(name, value) for name, value in present.items()}
@@ -129,6 +130,7 @@ class GroupSettings:
 
 
 def another_optimizer(ours: str, theirs: str) -> str:
+    """The message for a node whose kind of optimizer is not the fleet's."""
     return (
         f"this node's optimizer is {ours}, and the fleet's is {printable(theirs)}. "
         "On the mesh, all nodes need the same one."

@@ -29,6 +29,7 @@ class ManualSettings:
         self._mark_rates()
 
     def note_step(self) -> None:
+        """Notes whether a rate was assigned since the last call. Call it before each step."""
         self.sets_rate |= self._has_stepped and bool(self._assigned_rates())
         self._has_stepped = True
         self._mark_rates()

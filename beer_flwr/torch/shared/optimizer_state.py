@@ -119,6 +119,7 @@ class OptimizerState:
         }
 
     def _arrays(self, content: Mapping[str, object]) -> dict[str, Array]:
+        """`content` as its tensors and a JSON index. Any other object raises a TypeError."""
         arrays: dict[str, Array] = {}
 
         def refer(value: object) -> dict[str, str]:

@@ -29,6 +29,7 @@ class Schedulers:
         self._has_aligned = False
 
     def find(self) -> None:
+        """Looks for the schedulers among all live objects, until the first step."""
         if self.counting or self._has_aligned:
             return
         groups = self._optimizers.groups

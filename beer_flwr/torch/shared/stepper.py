@@ -51,7 +51,7 @@ class Stepper:
 
     @contextmanager
     def mastering(self, masters: Tensors) -> Iterator[None]:
-        """In the block, parameters have their masters' memory. Then they get its values."""
+        """In the block, each parameter is its float32 master. Afterwards it has that, rounded."""
         with torch.no_grad():
             for p, master in masters.items():
                 # Has the loop written to it? For half precision, torch.equal is slower than this.

@@ -164,6 +164,7 @@ class TorchTask:
     def _private_gradient(
         self, mechanism: "Mechanism", parameters: Mapping[str, Array]
     ) -> tuple[float, dict[str, Array]]:
+        """The loss and noisy gradient of a random sample, after any trial batches that are due."""
         noisy = None
         try:
             while noisy is None:
