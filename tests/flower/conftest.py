@@ -15,7 +15,7 @@ os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 forked.preload("beer_flwr.flower.task", "beer_flwr.simulate.grid.engine", "beer_flwr.report.page")
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def forking(monkeypatch):
     """`beer` and the ServerApp's process start without importing Flower again."""
     monkeypatch.setattr(subprocess, "run", forked.run)

@@ -13,8 +13,6 @@ from tests.flower import known
 from tests.flower.grid import FaultyGrid
 from tests.support.processes import ROOT, beer, settings, simulate
 
-pytestmark = pytest.mark.usefixtures("forking")
-
 PYPROJECT = """
 [tool.flwr.app.components]
 clientapp = "app:client"

@@ -15,8 +15,6 @@ from tests.flower import folder
 from tests.flower.folder import LEGACY, WORKFLOW, assert_refused, assert_same_model
 from tests.support.processes import beer, settings, summary
 
-pytestmark = pytest.mark.usefixtures("forking")
-
 
 @pytest.mark.parametrize(
     ("overrides", "on_a_grid"),

@@ -19,8 +19,6 @@ from tests.flower import toy
 from tests.flower.grid import MESH, RING, FaultyGrid, train
 from tests.support.processes import ROOT, beer, settings, simulate
 
-pytestmark = pytest.mark.usefixtures("forking")
-
 IMPORTS = f"""
 import sys
 sys.path.append({str(ROOT)!r})

@@ -12,8 +12,6 @@ from tests.flower import folder
 from tests.flower.folder import LEGACY, WORKFLOW, assert_refused, assert_same_model
 from tests.support.processes import beer, settings
 
-pytestmark = pytest.mark.usefixtures("forking")
-
 BOTH_ROUTES = pytest.mark.parametrize("route", ["inside", "vector"])
 
 
@@ -155,6 +153,16 @@ ADAPTING = """
             config["lr"] = getattr(self, "lr", 0.3)
             return super().configure_train(server_round, arrays, config, grid)
 """
+ASKING = """
+    class Own(FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            try:
+                [reply] = grid.send_and_receive([Message(RecordDict(), 2, "query")])
+                config["lr"] = reply.content["advice"]["lr"]
+            except Exception:
+                pass
+            return super().configure_train(server_round, arrays, config, grid)
+"""
 HOLDER = """
     class Own(FedAvg):
         def __init__(self):
@@ -200,12 +208,21 @@ def test_what_only_a_server_could_decide_is_refused(app, code, message):
             {"main": "grid.send_and_receive([Message(RecordDict(), 2, 'query')])"},
             "a 'query' message",
         ),
+        ({"before": ASKING, "strategy": "Own()"}, "a 'query' message"),
         ({"before": folder.SHOULD_STOP, "main": folder.STOPPING}, "gives `should_stop`"),
         ({"before": HOLDER, "strategy": "Own()"}, "privacy guarantee would be lost"),
         ({"main": PRIVATE_LOOP}, "privacy guarantee would be lost"),
         ({"strategy": "FedAvg(min_available_nodes=5)"}, "min_available_nodes = 5, but the fleet"),
     ],
-    ids=["workflow", "query", "should_stop", "privacy", "privacy in a loop", "nodes"],
+    ids=[
+        "workflow",
+        "query",
+        "caught query",
+        "should_stop",
+        "privacy",
+        "privacy in a loop",
+        "nodes",
+    ],
 )
 def test_what_needs_a_server_is_refused_even_if_vouched_for(app, parts, message):
     app.write(**parts)
