@@ -23,6 +23,8 @@ def starting_model(size: int) -> dict[str, np.ndarray]:
 
 
 class Layers:
+    is_app = True  # Its gradient stands for a whole local training.
+
     def __init__(self, node):
         self._size, self._target = node.options["size"], np.float32(node.index + 1)
 
@@ -36,7 +38,7 @@ class Layers:
 def costs(size: int) -> dict[str, Cost]:
     """A client's time is that until it trains, and its memory the peak of its first rounds."""
     settings = {"task.use": f"{__spec__.name}:Layers", "task.options.size": size}
-    settings |= {"training.local-steps": 2, "training.lr": 0.001, "training.rounds": 1000}
+    settings |= {"training.lr": 0.001, "training.rounds": 1000}
     settings |= {"fleet.nodes": 2, "fleet.min-nodes": 1, "fleet.grace": 3}
     with deploy(settings | {"fleet.aggregators": ["node-0"]}) as fleet:
         clients, admin = {}, fleet.folder / "admin"
