@@ -66,7 +66,7 @@ def joined(kind: str, settings: dict[str, object]) -> tuple[float, float]:
 
 def memory() -> list[Result]:
     results, baseline = [], plain("memory", 1)[1]
-    for topology, allowed in (("complete", 7), ("ring", RING_COPIES)):
+    for topology, allowed in (("complete", 5.5), ("ring", RING_COPIES)):
         settings = {"fleet.nodes": 3, "fleet.topology": topology, "training.rounds": MEMORY_STEPS}
         peak = joined("memory", settings | {"fleet.checkpoint-rounds": 4})[1]
         name = f"Peak memory of `join` above the plain loop, AdamW, `{topology}`"

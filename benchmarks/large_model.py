@@ -1,6 +1,6 @@
 """Two real clients with 30 and 300 million values: the start, a late join, a restart and a pull.
 
-The task fine-tunes layers of 3 million values, and its gradient costs one pass. It needs 22 GB.
+The task fine-tunes layers of 3 million values, and its gradient costs one pass. It needs 17 GB.
 """
 
 import subprocess
@@ -24,6 +24,7 @@ def starting_model(size: int) -> dict[str, np.ndarray]:
 
 class Layers:
     is_app = True  # Its gradient stands for a whole local training.
+    num_examples = 1
 
     def __init__(self, node):
         self._size, self._target = node.options["size"], np.float32(node.index + 1)

@@ -35,7 +35,7 @@ def test_a_wheel_from_the_dockerfiles_sources_trains(tmp_path, compiler):
     assert shown.startswith(f"beer-flwr {wheel.name.split('-')[1]}\n")
     assert ("kernels: compiled" if compiled else "kernels: not compiled") in shown
 
-    command = ["simulate", "--engine", "vector", "--out", "run"]
+    command = ["simulate", "--engine", "vector", "--out", "run", "--set", "training.rounds=150"]
     subprocess.run([sys.executable, "-m", "beer_flwr", *command], cwd=site, check=True)
     assert json.loads((site / "run/summary.json").read_text())["metrics"]["accuracy"] > 0.93
     assert (site / "run/report.html").exists()
