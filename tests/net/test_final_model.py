@@ -172,8 +172,7 @@ def test_a_finished_fleet_is_restarted_and_then_extended(deployment):
     second, history = deployment.summary(0), History.load(deployment.out(0))
     assert (second["rounds"], history.start.rounds, history.round) == (50, 50, 50)
     assert second["seconds"] > first["seconds"]
-    # Twenty rounds alone take fewer bytes than thirty. How many depends on which node leads them.
-    assert second["nodes"][0]["bytes_sent"] > first["nodes"][0]["bytes_sent"]
+    assert second["nodes"][0]["bytes_sent"] > 1.4 * first["nodes"][0]["bytes_sent"]
 
     deployment.init({"training.rounds": 60, "fleet.aggregators": ["node-1"]})
     deployment.apply()
