@@ -132,12 +132,16 @@ def costs(scale: int, scratch: Path) -> dict[str, Cost]:
     } | {f"{name}, 1 million parameters": each for name, each in live.items()}
 
 
-def measure() -> list[Result]:
-    with TemporaryDirectory() as one, TemporaryDirectory() as other:
-        usual, tenfold = costs(1, Path(one)), costs(10, Path(other))
+def growths(usual: dict[str, Cost], tenfold: dict[str, Cost], label: str) -> list[Result]:
+    """Whether each cost grows no faster than its input. `label` follows each name."""
     results = []
     for name, small in usual.items():
-        figures = (f"{seconds:.1f} s, {mb:.0f} MB" for seconds, mb in (tenfold[name], small))
+        figures = (f"{seconds:.1f} s, {mb:,.0f} MB" for seconds, mb in (tenfold[name], small))
         growth = max(large / each for large, each in zip(tenfold[name], small, strict=True))
-        results.append(Result(f"{name}, times ten", *figures, growth, 10, at_most=True))
+        results.append(Result(f"{name}, {label}", *figures, growth, 10, at_most=True))
     return results
+
+
+def measure() -> list[Result]:
+    with TemporaryDirectory() as one, TemporaryDirectory() as other:
+        return growths(costs(1, Path(one)), costs(10, Path(other)), "times ten")

@@ -9,7 +9,7 @@ import time
 import numpy as np
 from safetensors.numpy import save_file
 
-from benchmarks.commands import Cost, cost
+from benchmarks.commands import Cost, cost, growths
 from benchmarks.fleet import BEER, deploy
 from benchmarks.memory import memory_of
 from benchmarks.results import Result
@@ -66,9 +66,4 @@ def costs(size: int) -> dict[str, Cost]:
 
 
 def measure() -> list[Result]:
-    usual, tenfold, results = costs(SMALL), costs(LARGE), []
-    for name, small in usual.items():
-        figures = (f"{seconds:.1f} s, {mb:,.0f} MB" for seconds, mb in (tenfold[name], small))
-        growth = max(large / each for large, each in zip(tenfold[name], small, strict=True))
-        results.append(Result(f"{name}, 300 million values", *figures, growth, 10, at_most=True))
-    return results
+    return growths(costs(SMALL), costs(LARGE), "300 million values")
