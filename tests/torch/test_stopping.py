@@ -1,6 +1,7 @@
 """A service manager may send SIGTERM to a client and to its DataLoader's workers at once."""
 
 import os
+import re
 import signal
 
 import psutil
@@ -33,5 +34,6 @@ def test_a_client_whose_workers_are_stopped_with_it_leaves_a_checkpoint(deployme
     eventually(lambda: len(process.children()) == 2)
     for each in [process, *process.children()]:
         os.kill(each.pid, signal.SIGTERM)
-    assert "Traceback" not in client.ends()
+    # A worker that is cut off while it hands over a batch may print a traceback of its own.
+    assert not re.search(r'File ".*beer_flwr|DataLoader worker', client.ends())
     assert [*state.glob("*/checkpoint.safetensors")]
