@@ -106,9 +106,8 @@ class _Log:
     def snapshot(self):
         layout, model = TASK.layout, self.common.model
         tensors = layout.views(model.x) | layout.views(model.buffers, Role.BUFFER) | model.frozen
-        parts = {
-            snapshots.TENSOR + t.name: snapshots.as_part(tensors[t.name]) for t in layout.tensors
-        }
+        pieces = snapshots.pieces_of(layout)
+        parts = {name: snapshots.as_part(piece.of(tensors)) for name, piece in pieces.items()}
         parts |= state_parts(self.common)
         manifest = pb.Manifest(position=self.position, ticket=9)
         for name, part in parts.items():

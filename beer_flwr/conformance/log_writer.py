@@ -11,11 +11,11 @@ from beer_flwr.core.step.mesh import Common, Sum
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.log.entries import LogEntry, Term
 from beer_flwr.protocol.log.snapshots import (
-    TENSOR,
     as_part,
     mark_of,
     marks_of,
     model_digest,
+    pieces_of,
     write_snapshot,
 )
 from beer_flwr.protocol.log_keys import LogKeys
@@ -90,12 +90,13 @@ class LogWriter:
     def parts(self) -> dict[str, Payload]:
         """What a snapshot holds, by the names of its parts."""
         layout, named = self.common.layout, self.common.model.named(self.common.layout)
-        tensors = {TENSOR + tensor.name: as_part(named[tensor.name]) for tensor in layout.tensors}
+        tensors = {name: as_part(piece.of(named)) for name, piece in pieces_of(layout).items()}
         return tensors | state_parts(self.common)
 
     def snapshot(self, ticket: int, *, whole: bool = True) -> bytes:
         """A snapshot of the head. Unless it is `whole`, it leaves out the frozen tensors."""
-        left_out = {TENSOR + t.name for t in self.common.layout.select(Role.FROZEN) if not whole}
+        pieces = pieces_of(self.common.layout).items()
+        left_out = {name for name, each in pieces if each.tensor.role is Role.FROZEN and not whole}
         manifest, parts = pb.Manifest(position=self.position, ticket=ticket), self.parts()
         for name, part in parts.items():
             size = (part.size + TAG_BYTES) * (name not in left_out)

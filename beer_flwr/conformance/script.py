@@ -95,6 +95,8 @@ def describe(message: Message, prefix: str = "") -> dict[str, object]:
             described[name] = field.enum_type.values_by_number[value].name.partition("_")[2]
         elif isinstance(value, int | float | str):
             described[name] = value
+        elif name == "lacking":  # a bit string, which a case writes as a number
+            described[name] = int.from_bytes(value, "little")
         elif isinstance(value, Message) and message.HasField(field.name):
             described |= describe(value, f"{name}.")
     return described

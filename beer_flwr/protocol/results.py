@@ -172,7 +172,7 @@ class ResultStore:
         plan, recipe, tip = self._state.plan, self._state.membership.recipe, self._log.tip()
         if not recipe.mesh or recipe.own_optimizer or tip.head.round < round_:
             return False
-        if tip.ticket:
+        if self._log.has_model:
             return tip.snapshot.round <= round_
         is_large = 4 * decode_layout(self._state.membership.layout).size() > LARGE_BYTES
         # The admin has to supply the starting model, which no file has if some of it is new.

@@ -496,29 +496,33 @@ class Leading(google.protobuf.message.Message):
 
     FLOOR_FIELD_NUMBER: builtins.int
     SNAPSHOT_FIELD_NUMBER: builtins.int
-    WHOLE_FIELD_NUMBER: builtins.int
     FADE_UNTIL_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
+    LACKING_FIELD_NUMBER: builtins.int
+    PARTIAL_FIELD_NUMBER: builtins.int
     floor: builtins.int
     """It opens its term only once it has this round."""
     snapshot: builtins.int
     """It writes a snapshot whenever this changes to another number than 0."""
-    whole: builtins.bool
-    """That snapshot is to have the frozen tensors, even if they are large."""
     fade_until: builtins.int
     """The estimates fade in the rounds up to this one."""
     seed: builtins.bool
     """It opens its term on the model that it holds, whatever the log has, and restarts the estimates."""
+    lacking: builtins.bytes
+    """The parts that nodes lack, as in a Report. That snapshot is to have them."""
+    partial: builtins.bool
+    """Every node that needs that snapshot can use a partial one."""
     def __init__(
         self,
         *,
         floor: builtins.int = ...,
         snapshot: builtins.int = ...,
-        whole: builtins.bool = ...,
         fade_until: builtins.int = ...,
         seed: builtins.bool = ...,
+        lacking: builtins.bytes = ...,
+        partial: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fade_until", b"fade_until", "floor", b"floor", "seed", b"seed", "snapshot", b"snapshot", "whole", b"whole"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fade_until", b"fade_until", "floor", b"floor", "lacking", b"lacking", "partial", b"partial", "seed", b"seed", "snapshot", b"snapshot"]) -> None: ...
 
 global___Leading = Leading
 
@@ -737,8 +741,6 @@ class Report(google.protobuf.message.Message):
         """The log does not have its position, and no snapshot there is of use to it."""
         FOLLOWING_AHEAD: Report._Following.ValueType  # 4
         """There is no log yet, or the log has not come as far as the node has."""
-        FOLLOWING_NEEDS_FROZEN: Report._Following.ValueType  # 5
-        """The snapshot leaves out frozen tensors that differ from the node's."""
         FOLLOWING_INVALID: Report._Following.ValueType  # 6
         """It rejects the log's next entry."""
 
@@ -753,8 +755,6 @@ class Report(google.protobuf.message.Message):
     """The log does not have its position, and no snapshot there is of use to it."""
     FOLLOWING_AHEAD: Report.Following.ValueType  # 4
     """There is no log yet, or the log has not come as far as the node has."""
-    FOLLOWING_NEEDS_FROZEN: Report.Following.ValueType  # 5
-    """The snapshot leaves out frozen tensors that differ from the node's."""
     FOLLOWING_INVALID: Report.Following.ValueType  # 6
     """It rejects the log's next entry."""
 
@@ -786,6 +786,7 @@ class Report(google.protobuf.message.Message):
     LOGGED_FIELD_NUMBER: builtins.int
     ESTIMATE_SINCE_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
+    LACKING_FIELD_NUMBER: builtins.int
     run: builtins.str
     incarnation: builtins.int
     activity: global___Report.Activity.ValueType
@@ -823,6 +824,10 @@ class Report(google.protobuf.message.Message):
     """The round at which its estimate last began from zero. Absent until it has one."""
     digest: builtins.bytes
     """Once it has finished: the digest of its model, as in a LogEntry."""
+    lacking: builtins.bytes
+    """Present if the snapshot that it needs may be partial. Bit n % 8 of byte n // 8 is set if it
+    needed part n of the last one that it saw, and that was left out.
+    """
     @property
     def waiting_for(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -872,13 +877,16 @@ class Report(google.protobuf.message.Message):
         logged: builtins.int = ...,
         estimate_since: builtins.int | None = ...,
         digest: builtins.bytes = ...,
+        lacking: builtins.bytes | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_estimate_since", b"_estimate_since", "_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "estimate_since", b"estimate_since", "evaluation", b"evaluation", "examples", b"examples", "health", b"health", "loss", b"loss", "origin", b"origin", "seconds", b"seconds"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_estimate_since", b"_estimate_since", "_examples", b"_examples", "_loss", b"_loss", "_seconds", b"_seconds", "activity", b"activity", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "checkpoint", b"checkpoint", "complaints", b"complaints", "deposits", b"deposits", "digest", b"digest", "era", b"era", "estimate_since", b"estimate_since", "evaluating", b"evaluating", "evaluation", b"evaluation", "evaluation_interval", b"evaluation_interval", "examples", b"examples", "final", b"final", "following", b"following", "has_round", b"has_round", "health", b"health", "incarnation", b"incarnation", "kept", b"kept", "logged", b"logged", "loss", b"loss", "origin", b"origin", "round", b"round", "run", b"run", "seconds", b"seconds", "skipped_checkpoint", b"skipped_checkpoint", "version", b"version", "waiting_for", b"waiting_for"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_estimate_since", b"_estimate_since", "_examples", b"_examples", "_lacking", b"_lacking", "_loss", b"_loss", "_seconds", b"_seconds", "estimate_since", b"estimate_since", "evaluation", b"evaluation", "examples", b"examples", "health", b"health", "lacking", b"lacking", "loss", b"loss", "origin", b"origin", "seconds", b"seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_estimate_since", b"_estimate_since", "_examples", b"_examples", "_lacking", b"_lacking", "_loss", b"_loss", "_seconds", b"_seconds", "activity", b"activity", "bytes_received", b"bytes_received", "bytes_sent", b"bytes_sent", "checkpoint", b"checkpoint", "complaints", b"complaints", "deposits", b"deposits", "digest", b"digest", "era", b"era", "estimate_since", b"estimate_since", "evaluating", b"evaluating", "evaluation", b"evaluation", "evaluation_interval", b"evaluation_interval", "examples", b"examples", "final", b"final", "following", b"following", "has_round", b"has_round", "health", b"health", "incarnation", b"incarnation", "kept", b"kept", "lacking", b"lacking", "logged", b"logged", "loss", b"loss", "origin", b"origin", "round", b"round", "run", b"run", "seconds", b"seconds", "skipped_checkpoint", b"skipped_checkpoint", "version", b"version", "waiting_for", b"waiting_for"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_estimate_since", b"_estimate_since"]) -> typing.Literal["estimate_since"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_examples", b"_examples"]) -> typing.Literal["examples"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lacking", b"_lacking"]) -> typing.Literal["lacking"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_loss", b"_loss"]) -> typing.Literal["loss"] | None: ...
     @typing.overload
@@ -1999,7 +2007,7 @@ class Manifest(google.protobuf.message.Message):
         MARK_FIELD_NUMBER: builtins.int
         name: builtins.str
         size: builtins.int
-        """Under its seal. 0 for a frozen tensor that is left out."""
+        """Under its seal. 0 for a part that is left out."""
         mark: builtins.bytes
         def __init__(
             self,
@@ -2015,10 +2023,13 @@ class Manifest(google.protobuf.message.Message):
     PARTS_FIELD_NUMBER: builtins.int
     SALT_FIELD_NUMBER: builtins.int
     TICKET_FIELD_NUMBER: builtins.int
+    PARTIAL_FIELD_NUMBER: builtins.int
     salt: builtins.bytes
     """Random, for the key of the parts."""
     ticket: builtins.int
     """The Leading.snapshot that it answers."""
+    partial: builtins.bool
+    """It leaves out parts of tensors that are not frozen."""
     @property
     def position(self) -> global___Position: ...
     @property
@@ -2035,9 +2046,10 @@ class Manifest(google.protobuf.message.Message):
         parts: collections.abc.Iterable[global___Manifest.Part] | None = ...,
         salt: builtins.bytes = ...,
         ticket: builtins.int = ...,
+        partial: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["opening", b"opening", "position", b"position"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["opening", b"opening", "parts", b"parts", "position", b"position", "salt", b"salt", "ticket", b"ticket"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["opening", b"opening", "partial", b"partial", "parts", b"parts", "position", b"position", "salt", b"salt", "ticket", b"ticket"]) -> None: ...
 
 global___Manifest = Manifest
 

@@ -50,7 +50,7 @@ class Log:
         return cut(self.first_key + cut(data))
 
     def digest(self):
-        marks = (self.mark(values.tobytes()) for values in self.mesh.tensors(self.node.x))
+        marks = (self.mark(values.tobytes()) for values in self.mesh.pieces(self.node.x).values())
         return sha256(self.node.round.to_bytes(8) + b"".join(marks))
 
     @property
@@ -167,6 +167,7 @@ class Log:
         require(position.term == manifest.opening.term)
         require(position.term >> 32 >= self.position.term >> 32)
         require(not self.least or order(position) >= order(self.least))
+        require(all(part.size for part in manifest.parts))  # It can use only a whole one.
         cipher, parts, at = AESGCM(cut(self.key(position.term >> 32) + manifest.salt)), {}, end + 64
         for number, part in enumerate(manifest.parts):
             parts[part.name] = cipher.decrypt(number.to_bytes(12), data[at : at + part.size], b"")

@@ -9,7 +9,7 @@ from exchange import Channel, Exchange
 from log import Log, require
 from wire import Violation, f32, finite, floats, pb
 
-FADE = 0.96875
+FADE, PIECE = 0.96875, 2**18
 
 
 class Mesh(Exchange):
@@ -25,6 +25,13 @@ class Mesh(Exchange):
 
     def tensors(self, vector):
         return np.split(vector, self.ends[:-1])
+
+    def pieces(self, x):
+        return {
+            f"tensor{start // PIECE or ''}/{tensor.name}": values[start : start + PIECE]
+            for tensor, values in zip(self.node.task.layout.tensors, self.tensors(x), strict=True)
+            for start in range(0, max(values.size, 1), PIECE)
+        }
 
     def follow(self, view):
         self.links = {n.link: self.links.get(n.link) or Channel(n) for n in view.neighbours}
@@ -60,8 +67,7 @@ class Mesh(Exchange):
             self.restart(opening.term)
 
     def restore(self, manifest, parts):
-        names = [f"tensor/{tensor.name}" for tensor in self.node.task.layout.tensors]
-        x = floats(b"".join(parts.get(name, b"") for name in names))
+        x = floats(b"".join(parts.get(name, b"") for name in self.pieces(self.node.x)))
         require(x.size == self.zeros.size and "state" in parts)
         state = pb.CommonState.FromString(parts["state"])
         self.use(manifest.opening.recipe)

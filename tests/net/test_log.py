@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from beer_flwr.wire.model_files import LARGE_BYTES
 from tests.net.test_final_model import refused, trained
@@ -53,6 +54,38 @@ def test_a_late_device_with_the_starting_model_takes_the_entries_and_nobody_wait
     assert np.array_equal(deployment.model(1)["x"], deployment.model(0)["x"])
     assert deployment.summary(1)["verdict"]["bytes_received"] < values / 50
     assert deployment.summary(0)["verdict"]["bytes_sent"] < values / 50
+
+
+def test_of_a_large_starting_model_only_the_pieces_that_differ_travel(deployment, tmp_path):
+    values = LARGE_BYTES // 4 + 768  # as if an embedding had got a random row
+    fleet = {"fleet.nodes": 3, "fleet.min-nodes": 2, "fleet.grace": 1, "fleet.evaluate-every": 0}
+    fleet |= {"task.options.size": values, "task.options.unlike": 768, "training.rounds": 6}
+    deployment.init(COUNTING | fleet | {"training.compressor": "topk:100"})
+    deployment.relay()
+    early = [deployment.client(index, *deployment.gate(4)) for index in (0, 1)]
+    deployment.reach(3)
+    late = deployment.client(2)
+    eventually(lambda: deployment.status()["nodes"][2]["member"])
+    deployment.open_gate()
+    for index, client in enumerate([*early, late]):
+        client.ends()
+        verdict = deployment.summary(index)["verdict"]
+        assert verdict["bytes_sent"] + verdict["bytes_received"] < values / 20
+        np.testing.assert_equal(deployment.model(index), deployment.model(0))
+
+    assert "with --base" in refused(deployment)
+    save_file({"x": np.ones(values, np.float32)}, base := tmp_path / "base.safetensors")
+    assert "not the model that the run" in refused(deployment, "--base", base, status=2)
+    save_file({"x": np.zeros(values, np.float32)}, base)
+    np.testing.assert_equal(deployment.pull("--base", base)[0], deployment.model(0))
+
+
+def test_large_models_that_differ_in_most_pieces_travel_whole_and_need_no_base(deployment):
+    values = LARGE_BYTES // 4 + 1
+    fleet = {"task.options.size": values, "task.options.unlike": 3 * values // 4}
+    fleet |= {"training.compressor": "topk:100", "training.rounds": 2, "fleet.evaluate-every": 0}
+    trained(deployment, COUNTING | fleet)
+    np.testing.assert_equal(deployment.pull()[0], deployment.model(1))
 
 
 def test_a_large_model_travels_with_a_progress_bar(deployment, tmp_path):

@@ -32,7 +32,10 @@ class Scored:
         np.random.seed(node.index)
 
     def initial_parameters(self):
-        return {"x": np.zeros(self.options.get("size", 8), np.float32)}
+        x = np.zeros(self.options.get("size", 8), np.float32)
+        own = self.options.get("unlike", 0)  # so many of the last values differ between nodes
+        x[x.size - own :] = self.index + 1
+        return {"x": x}
 
     def begin_round(self, number):
         self.round = number

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from beer_flwr.core.layout import Array, Model, Role
+from beer_flwr.core.layout import Array, Model, Payload, Role
 from beer_flwr.core.step.mesh import Common
 from beer_flwr.core.step.stages import sgd
 from beer_flwr.errors import ConfigError, PayloadError, UnreachableError
@@ -19,12 +19,12 @@ from beer_flwr.progress import log_bar
 from beer_flwr.protocol.log.entries import OPENING_BYTES, LogEntry, Term
 from beer_flwr.protocol.log.snapshots import (
     LENGTH_BYTES,
-    TENSOR,
     SnapshotReader,
     head_size,
     marks_of,
     model_digest,
     parse_manifest,
+    pieces_of,
 )
 from beer_flwr.protocol.log_keys import LogKeys
 from beer_flwr.protocol.node.mesh.state import load_state, with_tensors
@@ -68,7 +68,7 @@ class Replay:
         return bool(self._term and self.round == self._term.recipe.rounds)
 
     async def up_to(self, round_: int | None, base: Mapping[str, Array]) -> Self:
-        """Goes to that round, or else to the log's head. `base` stands in for a first snapshot."""
+        """Goes to that round, or else to the log's head. `base` is the run's starting model."""
         name = self._relay.name
         async with self._following(pb.Follow()) as frames:
             while not (tip := (await anext(frames)).log.tip).advice:
@@ -77,11 +77,13 @@ class Replay:
         if not tip.head.term or tip.head.round < round_:
             raise UnreachableError(f"the log at {name} does not reach round {round_:,}.")
         if tip.ticket and tip.snapshot.round <= round_:
-            position = await self._load_snapshot(tip.ticket)
+            position = await self._load_snapshot(tip.ticket, base)
         elif tip.base.term:
             raise UnreachableError(f"the log at {name} no longer has round {round_:,}.")
         else:
-            self._load_base(position := tip.base, base)
+            position, model = tip.base, self._from_base(base, {})
+            _require_start(model_digest(position.round, self._marks(model)) == position.hash)
+            self._common = Common(self._common.recipe, self._layout, model, position.round)
         collector, most = Collector(), self._sizes.most_bytes + OPENING_BYTES
         start, each = position.round, self._sizes.model_bytes  # A round updates the whole model.
         async with self._following(pb.Follow(position=position, entries_only=True)) as frames:
@@ -105,7 +107,7 @@ class Replay:
         request = pb.PullRequest(log=pb.LogFrame(follow=follow))
         return aclosing(pulled_frames(self._admin.dialer, self._relay, request))
 
-    async def _load_snapshot(self, ticket: int) -> pb.Position:
+    async def _load_snapshot(self, ticket: int, base: Mapping[str, Array]) -> pb.Position:
         request = pb.PullRequest(log=pb.LogFrame(fetch=pb.Fetch(ticket=ticket, all=True)))
         most, layout = self._sizes.most_snapshot_bytes, self._layout
         body = await download(self._admin.dialer, self._relay, request, most)
@@ -114,14 +116,21 @@ class Replay:
         reader = SnapshotReader.check(head, self._enter(manifest.opening), self._keys.salt)
         present = [number for number, part in enumerate(manifest.parts) if part.size]
         parts = reader.open(present, body[len(head) :])
-        if any(TENSOR + t.name not in parts for t in layout.tensors if t.role is not Role.FROZEN):
-            raise PayloadError("a snapshot of another model")
-        model = with_tensors(layout, self._common.model, parts)
+        needed = {
+            n for n, piece in pieces_of(layout).items() if piece.tensor.role is not Role.FROZEN
+        }
+        if needed <= parts.keys():
+            model = with_tensors(layout, self._common.model, parts)
+        else:
+            model = self._from_base(base, parts)
+            marks = self._marks(model)
+            _require_start(all(marks[p.name] == p.mark for p in manifest.parts if p.name in needed))
         self._common = Common(reader.term.recipe, layout, model, manifest.position.round)
         load_state(self._common, parts)
         return manifest.position
 
-    def _load_base(self, start: pb.Position, base: Mapping[str, Array]) -> None:
+    def _from_base(self, base: Mapping[str, Array], parts: Mapping[str, Payload]) -> Model:
+        """The admin's starting model, with the parts of a partial snapshot in it."""
         if not base:
             raise UnreachableError(
                 f"{self._relay.name} has the log, but not the model that the run started from. "
@@ -129,14 +138,14 @@ class Replay:
             )
         layout, zeros = self._layout, self._common.model
         zeros.frozen = {t.name: np.zeros(t.shape, np.float32) for t in layout.select(Role.FROZEN)}
-        model = fitted(layout, zeros, base, "--base")
-        marks = marks_of(layout, model, frozen.marks(layout, model.frozen), self._keys.salt)
-        if model_digest(start.round, marks) != start.hash:
-            raise ConfigError(
-                "--base is not the model that the run started from, bit for bit. If no file has "
-                "that model, set fleet.deposit = true, apply that, and start a device again."
-            )
-        self._common = Common(self._common.recipe, layout, model, start.round)
+        # No file has a new layer. The snapshot does, except where all nodes have made it alike.
+        new = [t.name for t in layout.tensors if base.keys().isdisjoint([t.name, *t.aliases])]
+        model = fitted(layout, zeros, base, "--base", new if parts else ())
+        return with_tensors(layout, model, parts) if parts else model
+
+    def _marks(self, model: Model) -> dict[str, bytes]:
+        layout = self._layout
+        return marks_of(layout, model, frozen.marks(layout, model.frozen), self._keys.salt)
 
     def _apply(self, entry: LogEntry, position: pb.Position) -> pb.Position:
         """Checks and applies the entry after `position`, and returns where it leads."""
@@ -159,3 +168,11 @@ class Replay:
                 "the log alone does not give it, without the devices' optimizer."
             )
         return self._term
+
+
+def _require_start(is_start: bool) -> None:
+    if not is_start:
+        raise ConfigError(
+            "--base is not the model that the run started from, bit for bit. If no file has "
+            "that model, set fleet.deposit = true, apply that, and start a device again."
+        )

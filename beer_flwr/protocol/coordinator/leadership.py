@@ -4,12 +4,14 @@ import logging
 import math
 from collections.abc import Collection, Set
 
+from beer_flwr.core.compressors.bits import packed_size
 from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.protocol.coordinator.fading import Fading
 from beer_flwr.protocol.coordinator.register import Register
 from beer_flwr.protocol.coordinator.seeding import choose_seed, why_not_seed
 from beer_flwr.protocol.coordinator.wiring import next_id
 from beer_flwr.protocol.log.entries import TERM_SHIFT
+from beer_flwr.protocol.log.snapshots import pieces_of
 from beer_flwr.protocol.log.store import LogStore, outweighs_a_snapshot
 from beer_flwr.protocol.plans import BEATS_PER_SILENCE, silence_seconds
 from beer_flwr.text import some
@@ -21,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _CAUGHT_UP, _BEHIND = pb.Report.FOLLOWING_CAUGHT_UP, pb.Report.FOLLOWING_BEHIND
 _AHEAD, _INVALID = pb.Report.FOLLOWING_AHEAD, pb.Report.FOLLOWING_INVALID
-_NEEDS_FROZEN, _UNKNOWN = pb.Report.FOLLOWING_NEEDS_FROZEN, pb.Report.FOLLOWING_UNSPECIFIED
+_STRANDED, _UNKNOWN = pb.Report.FOLLOWING_NEEDS_SNAPSHOT, pb.Report.FOLLOWING_UNSPECIFIED
 
 _GONE_SECONDS = 1.5  # An aggregator that has lost its stream has this long to get another.
 _LOST_PATIENCES = 3  # One that cannot follow the log has this many times the usual patience.
@@ -39,6 +41,7 @@ class Leadership:
         self._deposed_at: dict[str, float] = {}
         self._doublings, self._doubled_at = 0, 0.0
         self._asked: Backoff[str] = Backoff()  # The nodes that have had a snapshot or a term made.
+        self._lacking = 0  # A bit for each part of a snapshot that a node has lacked.
         self._fading = Fading(register, silence_seconds(state.plan.grace_seconds))
         self._ending_since = math.inf  # The leader has been finished since this time.
 
@@ -104,7 +107,7 @@ class Leadership:
         """Brings `new.leading` up to date: the snapshot that is wanted, and the fading."""
         leading, ticket = new.leading, self._log.ticket
         if ticket == leading.snapshot:
-            leading.snapshot, leading.whole = 0, False
+            leading.snapshot, leading.lacking, leading.partial = 0, b"", False
         if not leading.snapshot and self._wants_snapshot(new, now):
             # Of two snapshots at one position, relays keep the one with the higher ticket.
             leading.snapshot = min(max(next_id(new), ticket + 1), _MOST_TICKET)
@@ -211,13 +214,21 @@ class Leadership:
         """Whether a node needs a snapshot, the log has none, or its entries outweigh one."""
         plan, store = self._plan, self._log
         self._asked.release(now)
-        needs = (pb.Report.FOLLOWING_NEEDS_SNAPSHOT, _NEEDS_FROZEN)
-        asking = [name for name in self._attendance if self._following(name) in needs]
-        if stranded := self._heed(asking, now):
-            new.leading.whole = any(self._following(name) == _NEEDS_FROZEN for name in stranded)
+        asking = [name for name in self._attendance if self._following(name) == _STRANDED]
+        if self._heed(asking, now):
+            self._name_parts(new, [self._attendance[name].report for name in asking])
             return True
         model_bytes = 4 * decode_layout(new.layout).size()
-        if not store.manifest and not plan.no_deposit:
+        if not (store.has_model or plan.no_deposit):
             return plan.eager_deposit or model_bytes <= LARGE_BYTES
         since = store.bytes_after(store.manifest.position if store.manifest else None)
         return outweighs_a_snapshot(since, model_bytes)
+
+    def _name_parts(self, new: pb.Membership, reports: list[pb.Report]) -> None:
+        """Tells the leader what these nodes lack, and what others have lacked before."""
+        size = packed_size(len(pieces_of(decode_layout(new.layout))))
+        for report in reports:
+            self._lacking |= int.from_bytes(report.lacking[:size], "little")
+        new.leading.lacking = self._lacking.to_bytes(size, "little")
+        is_enough = all(report.HasField("lacking") for report in reports)
+        new.leading.partial = is_enough and not (self._log.has_model or self._plan.eager_deposit)

@@ -1,15 +1,17 @@
 """A snapshot: all that members hold alike at one position, in parts that are sealed one by one.
 
-The signed manifest has a mark for each part, so a reader fetches only those that it lacks.
+The signed manifest has a mark for each part, so a reader fetches only those that it lacks. A
+*partial* snapshot has only the pieces of the model that nodes have reported to lack.
 """
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from beer_flwr.core.layout import Array, Layout, Model, Payload, Role
+from beer_flwr.core.layout import Array, Layout, Model, Payload, Role, Tensor
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.log.entries import Term
 from beer_flwr.protocol.log_keys import derive
@@ -18,17 +20,43 @@ from beer_flwr.wire import frozen, seal
 from beer_flwr.wire.codec import digest, parse, sha256
 from beer_flwr.wire.signatures import SIGNATURE_BYTES, Purpose, SigningKey, is_signed, sign
 
-TENSOR = "tensor/"
+TENSOR = "tensor"  # Every piece's name begins with this.
 LENGTH_BYTES = 4
+PIECE_VALUES = 2**18
+
+
+class Piece(NamedTuple):
+    """A stretch of a tensor's values, which is one part of a snapshot."""
+
+    tensor: Tensor
+    start: int
+    size: int
+
+    def of(self, tensors: Mapping[str, Array]) -> Array:
+        return tensors[self.tensor.name].reshape(-1)[self.start : self.start + self.size]
+
+
+def pieces_of(layout: Layout) -> dict[str, Piece]:
+    """The pieces by name, in order. A frozen tensor is one piece, since it has one mark."""
+    pieces = {}
+    for tensor in layout.tensors:
+        size = tensor.size
+        step = max(size, 1) if tensor.role is Role.FROZEN else PIECE_VALUES
+        for number, start in enumerate(range(0, max(size, 1), step)):
+            name = f"{TENSOR}{number or ''}/{tensor.name}"
+            pieces[name] = Piece(tensor, start, min(step, size - start))
+    return pieces
 
 
 def marks_of(layout: Layout, model: Model, frozen_marks: bytes, salt: bytes) -> dict[str, bytes]:
-    """The mark of each tensor, by its part's name and in the layout's order."""
+    """The mark of each piece, by its name and in order."""
     size, names = frozen.MARK_BYTES, (tensor.name for tensor in layout.select(Role.FROZEN))
-    plain = {name: frozen_marks[i * size : (i + 1) * size] for i, name in enumerate(names)}
+    known = {name: frozen_marks[i * size : (i + 1) * size] for i, name in enumerate(names)}
     views = layout.views(model.x) | layout.views(model.buffers, Role.BUFFER)
-    plain |= {name: digest([values])[:size] for name, values in views.items()}
-    return {TENSOR + tensor.name: derive(salt, plain[tensor.name]) for tensor in layout.tensors}
+    return {
+        name: derive(salt, known.get(piece.tensor.name) or digest([piece.of(views)])[:size])
+        for name, piece in pieces_of(layout).items()
+    }
 
 
 def model_digest(round_: int, marks: Mapping[str, bytes]) -> bytes:

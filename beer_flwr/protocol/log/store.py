@@ -58,6 +58,11 @@ class LogStore:
         """The number of the snapshot, or 0 without one."""
         return self.manifest.ticket if self.manifest else 0
 
+    @property
+    def has_model(self) -> bool:
+        """Whether it has a snapshot that is not partial."""
+        return bool(self.manifest and not self.manifest.partial)
+
     def tip(self) -> pb.Tip:
         if not self._places:
             return pb.Tip()

@@ -7,7 +7,6 @@ FULL            stopped them, until it has room        BEHIND
 FETCHING        asked for a snapshot                   BEHIND
 WAITING         been told that the log is behind it    AHEAD
 STRANDED        no way to the log's head               NEEDS_SNAPSHOT
-LACKING_FROZEN  other frozen tensors than a snapshot   NEEDS_FROZEN
 REJECTING       had an entry that is invalid           INVALID
 
 In any state it may be *astray*: a check has shown that its model is not the leader's. It then asks
@@ -19,6 +18,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from beer_flwr.core.compressors.bits import packed_size
 from beer_flwr.core.layout import Payload
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.log.entries import OPENING_BYTES, TERM_SHIFT, LogEntry, Term, order
@@ -40,14 +40,12 @@ class Following(Enum):
     FETCHING = auto()
     WAITING = auto()
     STRANDED = auto()
-    LACKING_FROZEN = auto()
     REJECTING = auto()
 
 
 _REPORTED = {
     Following.WAITING: pb.Report.FOLLOWING_AHEAD,
     Following.STRANDED: pb.Report.FOLLOWING_NEEDS_SNAPSHOT,
-    Following.LACKING_FROZEN: pb.Report.FOLLOWING_NEEDS_FROZEN,
     Following.REJECTING: pb.Report.FOLLOWING_INVALID,
 }
 
@@ -70,7 +68,7 @@ class Queued:
 
 
 class Follower:
-    """Follows the log from `place`. `marks` gives those of the tensors that the node holds."""
+    """Follows the log from `place`. `marks` gives those of the pieces that the node holds."""
 
     def __init__(
         self,
@@ -88,6 +86,7 @@ class Follower:
         self.checked: pb.Position | None = None  # The last at which the model was the leader's.
         self.is_astray = False  # The node's model is not that of `applied`.
         self.was_forked = False  # It has applied entries that the log has dropped.
+        self.lacking = b""  # What it needed and the last snapshot left out, as in a Report.
         self.leads = False  # As the leader, it takes no snapshot.
         self.awaits: LogEntry | None = None  # The leader's own, which alone it will take next.
         self._trust, self._outbox, self._sizes, self._marks = trust, outbox, sizes, marks
@@ -237,11 +236,12 @@ class Follower:
         self._wanted = [
             n for n, part in enumerate(manifest.parts) if own.get(part.name) != part.mark
         ]
-        if all(manifest.parts[number].size for number in self._wanted):
+        if left_out := sum(1 << n for n in self._wanted if not manifest.parts[n].size):
+            self.state = Following.STRANDED
+            self.lacking = left_out.to_bytes(packed_size(len(manifest.parts)), "little")
+        else:
             self._reader = reader
             self._send(fetch=pb.Fetch(ticket=manifest.ticket, parts=self._wanted))
-        else:
-            self.state = Following.LACKING_FROZEN
 
     def _note_progress(self) -> None:
         if self.state is Following.FED and order(self.applied.position) >= order(self.head):

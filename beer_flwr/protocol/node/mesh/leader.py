@@ -17,9 +17,10 @@ from beer_flwr.core.step.mesh import Common, Sum
 from beer_flwr.progress import log_transfer
 from beer_flwr.protocol.log.entries import LogEntry
 from beer_flwr.protocol.log.snapshots import (
-    TENSOR,
+    Piece,
     as_part,
     mark_of,
+    pieces_of,
     write_snapshot,
 )
 from beer_flwr.protocol.node.exchange import LocalState
@@ -128,28 +129,31 @@ class Leader:
         """Begins to upload the state that the node has applied, from a copy of it."""
         local, place, asked = self._local, self._follower.applied, self.view.leading
         assert place.term
-        layout, model = local.layout, common.model.copy()
-        tensors = layout.views(model.x) | layout.views(model.buffers, Role.BUFFER)
+        layout, model, pieces = local.layout, common.model, pieces_of(local.layout)
+        sent = self._to_send(pieces)
+        views = layout.views(model.x) | layout.views(model.buffers, Role.BUFFER)
+        changing = {name: piece for name, piece in pieces.items() if piece.tensor.name in views}
+        copies = {name: piece.of(views).copy() for name, piece in changing.items() if name in sent}
         others = {name: part.copy() for name, part in state_parts(common).items()}
         if local.optimizer and common.recipe.own_optimizer:
             others[OPTIMIZER] = local.optimizer.shared_state()
-        with_frozen = asked.whole or 4 * layout.size(Role.FROZEN) <= LARGE_BYTES
-        sent = [each for each in layout.tensors if each.name in tensors or with_frozen]
-        sizes = {TENSOR + each.name: 4 * each.size + TAG_BYTES for each in sent}
-        manifest = pb.Manifest(position=place.position, ticket=asked.snapshot)
+        manifest = pb.Manifest(
+            position=place.position, ticket=asked.snapshot, partial=len(copies) < len(changing)
+        )
         for name, mark in marks.items():
-            manifest.parts.add(name=name, size=sizes.get(name, 0), mark=mark)
+            size = (4 * pieces[name].size + TAG_BYTES) * (name in sent)
+            manifest.parts.add(name=name, size=size, mark=mark)
         for name, part in others.items():
             mark = mark_of(part, self._trust.salt)
             manifest.parts.add(name=name, size=part.size + TAG_BYTES, mark=mark)
 
         def parts() -> Iterator[Payload]:
-            for tensor in sent:
-                yield as_part((tensors if tensor.name in tensors else model.frozen)[tensor.name])
+            for name, piece in sent.items():
+                yield as_part(copies.pop(name) if name in copies else piece.of(model.frozen))
             yield from others.values()
 
-        size, pieces = write_snapshot(manifest, parts(), place.term, self._trust.keyring.signer)
-        self.ticket, self._upload = asked.snapshot, chunks_of(pieces, size)
+        size, content = write_snapshot(manifest, parts(), place.term, self._trust.keyring.signer)
+        self.ticket, self._upload = asked.snapshot, chunks_of(content, size)
         self._uploaded, self._size = 0, size
         self.arrived(0)
 
@@ -159,6 +163,21 @@ class Leader:
             self._uploaded += len(chunk.data)
             log_transfer("uploading the fleet's snapshot", chunk.offset, self._uploaded, self._size)
             self._local.outbox.put_log([pb.LogFrame(snapshot=chunk)])
+
+    def _to_send(self, pieces: Mapping[str, Piece]) -> dict[str, Piece]:
+        """The pieces that a snapshot has. Of a large base, those are the ones that nodes lack.
+
+        Until the first round the trained tensors are such a base too, unless most of them differ.
+        """
+        layout, asked = self._local.layout, self.view.leading
+        bits = int.from_bytes(asked.lacking, "little")
+        lacked = {piece for number, piece in enumerate(pieces.values()) if bits >> number & 1}
+        differing = sum(piece.size for piece in lacked if piece.tensor.role is Role.TRAINED)
+        bases = {Role.FROZEN}
+        if asked.partial and not self._local.round and 2 * differing < layout.size():
+            bases.add(Role.TRAINED)
+        left_out = {role for role in bases if 4 * layout.size(role) > LARGE_BYTES}
+        return {n: p for n, p in pieces.items() if p in lacked or p.tensor.role not in left_out}
 
     def _write(self, message: pb.LogEntry) -> None:
         previous, signer = self._follower.tip.position.hash, self._trust.keyring.signer

@@ -191,6 +191,8 @@ class OnMesh(Exchange):
         """Adds the node's place in the log to its report."""
         follower = self.follower
         report.following, report.era = follower.reported, follower.applied.position.term
+        if follower.state is Following.STRANDED:
+            report.lacking = follower.lacking
         if self._journal.since is not None:
             report.estimate_since = self._journal.since
         if self._aggregating.leader:

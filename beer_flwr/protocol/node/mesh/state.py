@@ -10,7 +10,7 @@ from beer_flwr.core.layout import Layout, Model, Payload, Role, Vector
 from beer_flwr.core.step.decision import Decision, Proposal
 from beer_flwr.core.step.mesh import Common
 from beer_flwr.errors import PayloadError
-from beer_flwr.protocol.log.snapshots import TENSOR, as_part
+from beer_flwr.protocol.log.snapshots import as_part, pieces_of
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_vector, parse
 from beer_flwr.wire.parcels import decode_proposal, decode_typical, proposal_fields, typical_fields
@@ -52,18 +52,19 @@ def load_state(common: Common, parts: Mapping[str, Payload]) -> None:
 
 
 def with_tensors(layout: Layout, own: Model, parts: Mapping[str, Payload]) -> Model:
-    """A copy of `own`, with those of its tensors replaced that are among the parts."""
+    """A copy of `own`, with those of its pieces replaced that are among the parts."""
     model, frozen = own.copy(), {}
     views = layout.views(model.x) | layout.views(model.buffers, Role.BUFFER)
-    for tensor in layout.tensors:
-        if (part := parts.get(TENSOR + tensor.name)) is None:
+    for name, piece in pieces_of(layout).items():
+        tensor = piece.tensor
+        if (part := parts.get(name)) is None:
             continue
         if tensor.role is Role.FROZEN:  # A mask may hold infinities.
             frozen[tensor.name] = (
                 _sized(part, tensor.shape).copy().view("<f4").reshape(tensor.shape)
             )
         else:
-            views[tensor.name][...] = _values(part, tensor.shape)
+            piece.of(views)[...] = _values(part, (piece.size,))
     if frozen:
         model.frozen = ChainMap(frozen, cast(Any, own.frozen))  # It copies none of the others.
     return model
