@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from beer_flwr.net.client.forks import no_fork
 from beer_flwr.protocol.node.node import Node
 
 _LOOK_SECONDS = 0.1
@@ -40,7 +41,8 @@ class Watchdog:
         with self._stirred:
             while not self._stopped:
                 try:
-                    node.watch(now := time.monotonic())
+                    with no_fork():
+                        node.watch(now := time.monotonic())
                 except Exception as error:
                     self._fail(error)
                     return
