@@ -127,14 +127,6 @@ class Common:
             self.fades += 1
         self.round, self.typical = round_, total.typical
 
-    def put_back_idle(self, x: Vector) -> None:
-        """Gives the tensors of `x` that were idle in the last round the model's own values."""
-        if idle := self.decision.idle:
-            parts, own = self.layout.views(x), self.layout.views(self.model.x)
-            for number, name in enumerate(parts):
-                if idle >> number & 1:
-                    parts[name][...] = own[name]
-
     def _withhold_idle(self, direction: Vector) -> None:
         """What arrives for an idle tensor waits for its next gradient, so that none is lost."""
         for number, part in enumerate(self.layout.views(direction).values()):
@@ -177,13 +169,19 @@ class Member:
 
     def start(self) -> Model:
         """Where to compute the gradient. A task may change its buffers, but not its `x`."""
-        recipe, model = self.common.recipe, self.common.model
+        model = self.common.model
         x = model.x
-        if recipe.ahead and self.weight:
-            x = x.copy()
-            kernels.chosen.descend(x, self.e, recipe.ahead * recipe.lr / self.weight)
-            self.common.put_back_idle(x)
+        if self.common.recipe.ahead and self.weight:
+            self.look_ahead(x := x.copy())
         return Model(x, model.buffers.copy(), model.frozen)
+
+    def look_ahead(self, x: Vector) -> None:
+        """Moves `x` to where the backlog will take it. An idle tensor's backlog has to wait."""
+        common, recipe = self.common, self.common.recipe
+        views = zip(*(common.layout.views(each).values() for each in (x, self.e)), strict=True)
+        for number, (own, backlog) in enumerate(views if recipe.ahead and self.weight else ()):
+            if not common.decision.idle >> number & 1:
+                kernels.chosen.descend(own, backlog, recipe.ahead * recipe.lr / self.weight)
 
     def correction(self) -> Vector | None:
         """What each local step adds to its gradient, so that it leans the fleet's way."""

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,7 @@ from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.fleet.start import device_start
 from beer_flwr.fleet.storage import lock_folder
 from beer_flwr.net.client.exporter import Exporter, collect_final
+from beer_flwr.net.client.forks import no_fork
 from beer_flwr.net.client.hooks import Hooks, Progress
 from beer_flwr.net.client.host import Host
 from beer_flwr.net.client.signals import Termination
@@ -81,7 +83,8 @@ class Client:
         self._hooks = hooks or Hooks()
         self._termination = Termination()
         self._checkpoints: Checkpoints | None = None
-        self._cannot_store = False
+        self._cannot_store = self._is_leaving = False
+        self._background = ThreadPoolExecutor(1, "beer-exchange")
         self._host = Host(
             bundle,
             layout,
@@ -108,6 +111,9 @@ class Client:
         self._termination.is_ignored = True  # A second signal must not cut the checkpoint short.
         with self._host.changed:
             self._host.watchdog.stop()
+            self._is_leaving = True
+            self._host.changed.notify_all()
+        self._background.shutdown()
         node = None if isinstance(error, DivergedError) else self._host.node
         with self._cleanup:
             try:
@@ -186,6 +192,18 @@ class Client:
                 final = collect_final(self._host, node, patient=self._stays)
                 with self.holding():
                     node.take_final(*final)
+
+    def exchange_in_background(self) -> Future[None]:
+        """Takes the submitted round on another thread. Await that before calling `next_round`."""
+
+        def exchange() -> None:
+            duty: Round | Duty = Duty.WAIT
+            while duty is Duty.WAIT and not self._is_leaving:
+                node = self._host.wait(lambda n: self._is_leaving or n.duty() is not Duty.WAIT)
+                with no_fork():
+                    duty = driver.advance(node, self, steps_only=True)
+
+        return self._background.submit(exchange)
 
     def is_time_up(self, steps_taken: int) -> bool:
         """Whether to end the round's local steps here, so as not to hold up the others."""

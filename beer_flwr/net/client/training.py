@@ -68,7 +68,7 @@ class TaskNode(Hooks):
             return up
 
         objective.begin_round(round_.number)
-        steps = LocalSteps.of(recipe, round_.number, round_.correction)
+        steps = LocalSteps.of(recipe, round_.number, round_.correction())
         loss, gradient = objective.gradient(round_.model, replace(steps, is_time_up=is_time_up))
         return Work(
             gradient,

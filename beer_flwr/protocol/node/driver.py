@@ -31,11 +31,17 @@ class Runtime(Protocol):
         """Writes the run's result. The fleet is told only afterwards."""
 
 
-def advance(node: Node, runtime: Runtime) -> Round | Duty:
-    """Does the node's duties until there is a gradient to compute, or it must WAIT or LEAVE."""
+def advance(node: Node, runtime: Runtime, *, steps_only: bool = False) -> Round | Duty:
+    """Does the node's duties until there is a gradient to compute, or it must WAIT or LEAVE.
+
+    With `steps_only` it leaves any duty but STEP to the training thread, and returns it.
+    """
     while True:
         with runtime.holding():
             node.busy_since, duty = None, node.duty()
+            if steps_only and duty not in (Duty.STEP, Duty.WAIT):
+                node.busy_since = runtime.now()
+                return duty
             if duty is Duty.COMPUTE:
                 return node.begin_round(runtime.now())
             if duty in (Duty.WAIT, Duty.LEAVE):

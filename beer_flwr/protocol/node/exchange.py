@@ -13,6 +13,7 @@ from beer_flwr.core.layout import Array, Layout, Model, Vector
 from beer_flwr.core.random import Seeds, node_seed
 from beer_flwr.core.step.decision import Decision, Proposal, Settings
 from beer_flwr.core.step.guard import ASIDE_ADVICE, CLIPPED_NEWS, Standing
+from beer_flwr.core.step.mesh import Member
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import sgd
 from beer_flwr.protocol.files import Files
@@ -67,7 +68,11 @@ class Round:
     model: Model
     recipe: Recipe
     owner: object  # The gradient is of use for as long as this is the exchange's `owner`.
-    correction: Vector | None = None  # Each local step adds this to its gradient.
+    member: Member | None = None  # On the mesh. Its vectors stand still until the gradient comes.
+
+    def correction(self) -> Vector | None:
+        """A new vector of what each local step adds to its gradient."""
+        return self.member.correction() if self.member else None
 
     @property
     def lr_factor(self) -> float:

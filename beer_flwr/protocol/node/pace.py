@@ -42,6 +42,10 @@ class Pace:
         """Lets the round's work count as beginning only at `until`, after an evaluation."""
         self._began, self.excused = until, True
 
+    def count(self, seconds: float) -> None:
+        """Adds work that was done for this round before it began."""
+        self._began -= seconds
+
     def end(self, now: float, share_done: float) -> None:
         self._recent.append(self.elapsed(now) / share_done)
 

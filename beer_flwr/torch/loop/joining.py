@@ -55,6 +55,7 @@ def join(
     examples: int | None = None,
     evaluate: Evaluate | None = None,
     max_grad_norm: float | None = None,
+    overlap: int = 0,
     constant: Iterable[str] = (),
     averaged: Iterable[str] = (),
     local: Iterable[str] = (),
@@ -77,6 +78,7 @@ def join(
         evaluate: held-out metrics, from the model in eval mode and without gradients. It is
             called now and then, at the same rounds on all nodes, and for the final model.
         max_grad_norm: clips the gradient that `optimizer` is handed.
+        overlap: on the mesh, so many local steps may run while the last round is exchanged.
         constant: names or glob patterns of float buffers that never change, and so are sent once.
         averaged: those of untrained parameters or integer buffers that change, and have a mean.
         local: those of whatever in the `state_dict` stays on this node.
@@ -88,6 +90,8 @@ def join(
         optimizer = optimizer.wrapped
     if examples is not None and not (isinstance(examples, Integral) and examples > 0):
         raise ConfigError(f"examples must be a whole number from 1, not {examples!r}.")
+    if not (isinstance(overlap, Integral) and overlap >= 0) or overlap is True:
+        raise ConfigError(f"overlap must be a number of local steps, not {overlap!r}.")
     if save not in ("all", "trained"):
         raise ConfigError(f"save must be 'all' or 'trained', not {save!r}.")
     if evaluate is not None and not callable(evaluate):
@@ -116,6 +120,7 @@ def join(
             out=_folder(out),
             examples=examples and int(examples),
             evaluate=evaluate,
+            overlap=int(overlap),
             saves_frozen=save == "all",
             insecure=insecure,
         )
@@ -149,6 +154,7 @@ class _Session(Hooks):
         out: Path | None,
         examples: int | None,
         evaluate: Evaluate | None,
+        overlap: int,
         saves_frozen: bool,
         insecure: bool,
     ) -> None:
@@ -173,7 +179,7 @@ class _Session(Hooks):
         self._results = Results(self.client, self._flat.layout, state, out)
         sync = ModuleSync(self.client, self._flat, initial.frozen)
         evaluation = LoopEvaluation(self.client, self._results, sync, evaluate)
-        self._rounds = Rounds(self.client, optimizer, sync, evaluation, examples)
+        self._rounds = Rounds(self.client, optimizer, sync, evaluation, examples, overlap)
         self._private_loop = None
         if ledger:
             from beer_flwr.torch.loop.private import PrivateLoop  # it needs Opacus

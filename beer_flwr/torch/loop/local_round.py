@@ -20,17 +20,22 @@ class LocalRound:
     def __init__(self, stepper: Stepper, round_: Round, lr_factor: float, private: bool) -> None:
         """`lr_factor` is the optimizer's. It lacks the round's decay if that has given way."""
         self._stepper, self._round, self._lr_factor = stepper, round_, lr_factor
-        flat, correction = stepper.flat, round_.correction
+        self._rate, flat = round_.recipe.lr * round_.lr_factor, stepper.flat
         self.masters = {
             p: shaped_like(p, start.copy())
             for p, start in flat.parts(round_.model.x).items()
             if private or p.dtype != working_dtype(p)
         }
+        if round_.member:  # the module has the start now, and `gradient` can work it out again
+            round_.model.x = round_.member.common.model.x
+        self._correction = correction = round_.correction()
         self.steps, self._corrections = 0, {}
         self.idle = set(flat.trained.values())  # without a gradient in any step so far
         for p, part in () if correction is None else flat.parts(correction).items():
-            part *= p.requires_grad  # a frozen tensor stays where it is
-            self._corrections[p] = shaped_like(p, part)
+            if p.requires_grad:
+                self._corrections[p] = shaped_like(p, part)
+            else:  # a frozen tensor stays where it is
+                part.fill(0)
 
     def step(self, gradients: Tensors) -> None:
         wide = {
@@ -39,10 +44,24 @@ class LocalRound:
         }
         with self._stepper.mastering(self.masters):
             self._stepper.step(wide, self._lr_factor, fleet={})
-            for p, correction in self._corrections.items():
-                p.sub_(correction, alpha=self._round.recipe.lr * self._lr_factor)
+            self._correct(1)
         self.idle.difference_update(gradients)
         self.steps += 1
+
+    def repeat(self, gradient: Vector, steps: int, idle: set[torch.Tensor]) -> None:
+        """Takes up steps that were taken from another start, given as their `gradient`."""
+        with self._stepper.mastering(self.masters):
+            for p, part in self._stepper.flat.parts(gradient).items():
+                p.sub_(shaped_like(p, part), alpha=self._rate)
+            self._correct(steps)
+        self.idle &= idle
+        self.steps += steps
+
+    def values(self) -> Vector:
+        """A copy of the trained parameters as they stand, unrounded."""
+        flat = self._stepper.flat
+        own = {p: self.masters.get(p, p) for p in flat.trained.values()}
+        return flat.store(np.empty_like(self._round.model.x), own)
 
     @torch.no_grad()
     @np.errstate(over="ignore", invalid="ignore")  # the client checks the result
@@ -51,12 +70,17 @@ class LocalRound:
 
         It overwrites the round's correction.
         """
-        flat, round_, start = self._stepper.flat, self._round, self._round.model.x
-        total = np.zeros_like(start) if round_.correction is None else round_.correction
-        rate = round_.recipe.lr * round_.lr_factor
-        total *= np.float32(-self.steps * rate)
-        total += start
+        flat, round_, x = self._stepper.flat, self._round, self._round.model.x
+        total = np.zeros_like(x) if self._correction is None else self._correction
+        total *= np.float32(-self.steps * self._rate)
+        total += x
+        if round_.member:
+            round_.member.look_ahead(total)
         for p, part in flat.parts(total).items():
             part -= to_array(as_real(self.masters.get(p, p)))
-        total /= np.float32(rate or np.inf)
+        total /= np.float32(self._rate or np.inf)
         return total
+
+    def _correct(self, steps: int) -> None:
+        for p, correction in self._corrections.items():
+            p.sub_(correction, alpha=steps * self._round.recipe.lr * self._lr_factor)

@@ -1,7 +1,9 @@
 """Turning the steps of a training loop into the fleet's rounds."""
 
 import logging
+import time
 from collections import deque
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from statistics import median_low
@@ -31,7 +33,9 @@ _SPIKE, _RECENT = 4, 15  # a spike is _SPIKE times the median of the _RECENT las
 class Rounds:
     """Gathers the optimizers' gradients into steps, and takes a round after one or several.
 
-    After `begin`, `current` is the round to train for, unless the run has `finished`.
+    After `begin`, `current` is the round to train for, unless the run has `finished`. Up to
+    `overlap` of a round's local steps run during the last round's exchange. Until that is over,
+    `current` is a stand-in that starts from the node's own weights.
     """
 
     def __init__(
@@ -41,6 +45,7 @@ class Rounds:
         sync: ModuleSync,
         evaluation: LoopEvaluation,
         examples: int | None,
+        overlap: int,
     ) -> None:
         self.client, self.stepper, self.state = client, optimizer.stepper, optimizer
         self.sync, self.evaluation, self._examples = sync, evaluation, examples
@@ -51,6 +56,8 @@ class Rounds:
         self._flat, self._optimizers = self.stepper.flat, self.stepper.optimizers
         self._bad_batches = BadBatches(client.name)
         self._norms: deque[float] = deque(maxlen=_RECENT)
+        self._overlap, self._overlap_began = overlap, 0.0
+        self._background: Future[None] | None = None  # the last exchange, while the loop goes on
         self._length = 0  # the run's rounds at the last step
         self._gradients: dict[Optimizer, dict[Tensor, Tensor] | None] = {}  # None if not finite
 
@@ -62,6 +69,8 @@ class Rounds:
     def begin(self, state: Path) -> None:
         """Waits for the first round. `state` is the folder of the node's checkpoints."""
         self.advance()
+        if self._overlap and not (self.client.recipe.mesh and self.client.recipe.local_steps > 1):
+            log.warning("overlap has no effect: it needs the mesh, and training.local-steps.")
         self.accountants = Accountants(
             state / self.client.run / "accountants.json", self._optimizers.wrappers
         )
@@ -140,7 +149,8 @@ class Rounds:
                 p.data.copy_(value)
             self._flat.write({} if self.local else self._flat.layout.views(round_.model.x))
         self._flat.require_constant(last=steps + 1 == recipe.rounds * recipe.local_steps)
-        self.evaluation.at_step(round_)
+        if not self._background:  # it would keep a copy of a model that is changing
+            self.evaluation.at_step(round_)
         self.notice_loop()
         schedulers.align(steps, has_scaler=bool(self.has_scaler))
         # The rates that a plateau restores have the other schedulers' steps in them already.
@@ -186,16 +196,52 @@ class Rounds:
 
     def _step_locally(self, gradients: Tensors, loss: float | None) -> None:
         """Takes one of a round's several steps, and after the last, the round."""
-        factor = self.state.lr_factor(self.current.lr_factor)
-        self.local = self.local or LocalRound(
-            self.stepper, self.current, factor, self.client.private
-        )
+        self.local = self.local or self._begin_locally()
         self.local.step(gradients)
-        taken, steps = self.local.steps, self.current.recipe.local_steps
-        if taken == steps or self.client.is_time_up(taken):
-            self._flat.idle = self.local.idle
-            self._submit(self.local.gradient(), loss, taken / steps)
+        steps = self.current.recipe.local_steps
+        if self._background:
+            if self.local.steps < min(self._overlap, steps) and not self._background.done():
+                return
+            self._catch_up()
+        if self.local and (self.local.steps >= steps or self.client.is_time_up(self.local.steps)):
+            self._end_locally(loss)
+
+    def _begin_locally(self) -> LocalRound:
+        factor = self.state.lr_factor(self.current.lr_factor)
+        return LocalRound(self.stepper, self.current, factor, self.client.private)
+
+    def _end_locally(self, loss: float | None) -> None:
+        """Submits the local steps. Under `overlap`, the loop then goes on from their result."""
+        assert self.local
+        recipe, number = self.current.recipe, self.current.number
+        goes_on = self._overlap and recipe.mesh and number < recipe.rounds
+        reached = self.local.values() if goes_on else None
+        self._flat.idle = self.local.idle
+        self._submit(self.local.gradient(), loss, self.local.steps / recipe.local_steps)
+        if reached is None:
             self.advance()
+            return
+        model = replace(self.current.model, x=reached)
+        self.current = replace(self.current, number=number + 1, model=model, member=None)
+        self.local = None  # frees its masters first
+        self.local = self._begin_locally()
+        self._background = self.client.exchange_in_background()
+        self._overlap_began = time.monotonic()
+
+    def _catch_up(self) -> None:
+        """Waits for the exchange, and moves the steps taken meanwhile onto the fleet's model."""
+        assert self.local and self._background
+        seconds = time.monotonic() - self._overlap_began
+        taken = self.local.gradient(), self.local.steps, self.local.idle
+        self.local, self.current = None, replace(self.current, model=self.client.model)
+        self._background.result()
+        self._background = None
+        self.advance()
+        if not self.finished:
+            self.local = self._begin_locally()
+            self.local.repeat(*taken)
+            with self.client.holding() as node:
+                node.pace.count(seconds)
 
     def _submit(self, gradient: Vector, loss: float | None, done: float) -> None:
         """Hands in the round's gradient, for which the share `done` of its steps was taken."""
@@ -204,7 +250,7 @@ class Rounds:
         self.accountants.write()
         self.client.submit(Work(gradient, loss, self._examples, done, skipped, timed=timed))
         # The next round's vectors can then take the place of this one's.
-        self.current = replace(self.current, model=self.client.model, correction=None)
+        self.current = replace(self.current, model=self.client.model)
 
 
 def _is_finite(gradient: Tensor) -> bool:

@@ -155,7 +155,7 @@ class OnMesh(Exchange):
 
     def begin_round(self) -> Round:
         member, self._has_begun = self.member, True
-        return Round(self.local.round + 1, member.start(), self.recipe, member, member.correction())
+        return Round(self.local.round + 1, member.start(), self.recipe, member, member)
 
     def step(self, gradient: Gradient | None) -> bool:
         if gradient:
