@@ -9,7 +9,7 @@ from benchmarks.results import markdown
 
 NAMES = ["zoo", "whole_runs", "language_model", "upload", "guard", "pace", "privacy"]
 NAMES += ["slow_link", "overlap", "step", "round_rate", "vector_scale", "relay", "mesh_fleet"]
-NAMES += ["memory", "join", "commands", "large_model"]
+NAMES += ["memory", "join", "commands", "large_model", "exchange"]
 
 
 def main() -> None:

@@ -11,14 +11,14 @@ from benchmarks.fleet import deploy
 from benchmarks.memory import memory_of
 from benchmarks.results import Result
 
-WIDTH, LAYERS = 2000, 5
+WIDTH, LAYERS = 3000, 8
 COPY_MB = 4e-6 * LAYERS * WIDTH**2
-MEMORY_STEPS, LOCAL_STEPS, ROUNDS, BATCH, PIXELS = 12, 20, 4, 32, 32
+MEMORY_STEPS, LOCAL_STEPS, ROUNDS, BATCH, PIXELS = 6, 20, 4, 32, 32
 RING_COPIES = 5 + 3 * 2  # the step's state at degree 2
 
 
 def train(kind: str, bundle: str | None, state: str | None, out: str | None) -> None:
-    """Prints the seconds of its steps, and the process's peak in MB."""
+    """Prints the seconds of its steps, and the process's peak in MB. `kind` may be a dtype."""
     import torch
     from torch import nn
 
@@ -26,8 +26,10 @@ def train(kind: str, bundle: str | None, state: str | None, out: str | None) -> 
     from benchmarks import networks
 
     torch.manual_seed(0)
-    if kind == "memory":
-        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(LAYERS)))
+    dtype = torch.bfloat16 if kind == "bfloat16" else torch.float32
+    if kind != "time":
+        layers = (nn.Linear(WIDTH, WIDTH, bias=False, dtype=dtype) for _ in range(LAYERS))
+        model = nn.Sequential(*layers)
         optimizer, shape, steps = torch.optim.AdamW(model.parameters()), [WIDTH], MEMORY_STEPS
     else:
         model, shape, steps = networks.resnet18(), [3, PIXELS, PIXELS], LOCAL_STEPS * ROUNDS
@@ -40,47 +42,58 @@ def train(kind: str, bundle: str | None, state: str | None, out: str | None) -> 
             optimizer.zero_grad()
             labels = torch.randint(10, [BATCH])
             inputs = torch.randn(BATCH, *shape) + labels.view(-1, *[1] * len(shape)) / 10
-            nn.functional.cross_entropy(model(inputs), labels).backward()
+            nn.functional.cross_entropy(model(inputs.to(dtype)), labels).backward()
             optimizer.step()
         seconds = time.perf_counter() - began
     print(f"result: {seconds} {memory_of('self')['VmHWM']}")
 
 
-def _worst(logs: list[str]) -> tuple[float, float]:
-    figures = [log.partition("result:")[2].split()[:2] for log in logs]
-    return max(float(each[0]) for each in figures), max(float(each[1]) for each in figures)
+def _figures(log: str) -> tuple[float, float]:
+    seconds, peak = log.partition("result:")[2].split()[:2]
+    return float(seconds), float(peak)
 
 
-def plain(kind: str, count: int) -> tuple[float, float]:
+def plain(kind: str, count: int) -> list[tuple[float, float]]:
     """As many at once as the fleet has nodes, since they share the machine's memory bus."""
     command = [sys.executable, "-m", __name__, kind]
     loops = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(count)]
-    return _worst([loop.communicate()[0] for loop in loops])
+    return [_figures(loop.communicate()[0]) for loop in loops]
 
 
-def joined(kind: str, settings: dict[str, object]) -> tuple[float, float]:
+def joined(kind: str, settings: dict[str, object]) -> list[tuple[float, float]]:
+    """The figures of each node. On the mesh, the first one aggregates."""
     with deploy({"fleet.pace": "slowest"} | settings) as fleet:
         fleet.train(sys.executable, "-m", __name__, kind)
-        return _worst([Path(fleet.folder, f"{name}.log").read_text() for name in fleet.fleet.names])
+        logs = (Path(fleet.folder, f"{name}.log") for name in fleet.fleet.names)
+        return [_figures(log.read_text()) for log in logs]
+
+
+def copies(kind: str, steps: int, settings: dict[str, object]) -> list[float]:
+    """Each node's peak above the plain loop's, in float32 copies of the model."""
+    [(_, baseline)] = plain(kind, 1)
+    fleet = {"fleet.nodes": 3, "fleet.checkpoint-rounds": 2}
+    fleet |= {"training.rounds": MEMORY_STEPS // steps, "training.local-steps": steps}
+    return [(peak - baseline) / COPY_MB for _, peak in joined(kind, fleet | settings)]
 
 
 def memory() -> list[Result]:
-    results, baseline = [], plain("memory", 1)[1]
-    for topology, allowed in (("complete", 5.5), ("ring", RING_COPIES)):
-        settings = {"fleet.nodes": 3, "fleet.topology": topology, "training.rounds": MEMORY_STEPS}
-        peak = joined("memory", settings | {"fleet.checkpoint-rounds": 4})[1]
-        name = f"Peak memory of `join` above the plain loop, AdamW, `{topology}`"
-        results.append(
-            Result.within(name, (peak - baseline) / COPY_MB, allowed, "{:.1f} copies".format)
-        )
-    return results
+    results, text = [], "{:.1f} copies".format
+    for kind, steps in (("float32", 1), ("float32", 2), ("bfloat16", 2)):
+        # These are the defaults of a run of the usual length.
+        compressor = {"training.compressor": "lowrank:70%" if steps == 1 else "lowrank:15-30%"}
+        aggregator, *members = copies(kind, steps, compressor | {"fleet.aggregators": ["node-0"]})
+        name = f"Peak memory of `join`, {kind}, local-steps = {steps}"
+        results += [Result.within(f"{name}, a member", max(members), 4.5, text)]
+        results += [Result.within(f"{name}, the aggregator", aggregator, 5.5, text)]
+    on_a_ring = max(copies("float32", 1, {"fleet.topology": "ring"}))
+    return [*results, Result.within("The same on a ring", on_a_ring, RING_COPIES, text)]
 
 
 def wall_time() -> Result:
     settings = {"fleet.nodes": 2, "training.rounds": ROUNDS, "training.local-steps": LOCAL_STEPS}
     # What `auto` is in a run of the usual length, which has a checkpoint in few of its rounds.
     settings |= {"training.compressor": "lowrank:30%", "fleet.checkpoint-rounds": ROUNDS}
-    ours, theirs = joined("time", settings)[0], plain("time", 2)[0]
+    ours, theirs = max(joined("time", settings))[0], max(plain("time", 2))[0]
     name = f"Time of `join`, ResNet-18, {LOCAL_STEPS} local steps of {BATCH}"
     figures = f"{ours:.1f} s", f"{theirs:.1f} s for the plain loop"
     return Result(name, *figures, ours / theirs, 1.1, at_most=True)
