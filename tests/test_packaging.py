@@ -36,6 +36,7 @@ def test_a_wheel_from_the_dockerfiles_sources_trains(tmp_path, compiler):
     assert ("kernels: compiled" if compiled else "kernels: not compiled") in shown
 
     command = ["simulate", "--engine", "vector", "--out", "run", "--set", "training.rounds=150"]
+    command += ["--set", "fleet.nodes=4"]  # without the kernels, each node's coding takes seconds
     subprocess.run([sys.executable, "-m", "beer_flwr", *command], cwd=site, check=True)
     assert json.loads((site / "run/summary.json").read_text())["metrics"]["accuracy"] > 0.93
     assert (site / "run/report.html").exists()

@@ -1,6 +1,7 @@
 """`beer simulate`."""
 
 import signal
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -55,6 +56,7 @@ def simulate(
     from beer_flwr.fleet.config import load_fleet
     from beer_flwr.report.run_folder import RunFolder
     from beer_flwr.simulate.engines import choose_engine, run_engine
+    from beer_flwr.simulate.flower_app import why_off_the_grid
     from beer_flwr.simulate.relay.faults import parse_faults, parse_slow
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -62,6 +64,8 @@ def simulate(
     fleet = load_fleet(fleet_file, overrides or [])
     needs_nodes = restart or stop or slow or processes
     chosen = choose_engine(fleet, engine or (Engine.RELAY if needs_nodes else None))
+    if not (engine or needs_nodes) and (why := why_off_the_grid(fleet)):
+        print(f"note: the app's ServerApp does not run the rounds, since {why}.", file=sys.stderr)
     options = {}
     if chosen == Engine.RELAY:
         fleet.training.require_real_nodes()

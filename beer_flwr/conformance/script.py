@@ -234,7 +234,10 @@ class Script(ABC):
         """Waits for a true value. `allow` is how long the protocol lets the subject take."""
         seconds = self.settings.timeout + allow
         if not await self.within(seconds, condition):
-            raise Failure(expected, f"after {seconds:g} s, {show(seen())}", timed_out=True)
+            got = f"after {seconds:g} s, {show(seen())}"
+            if (status := self.subject.status) is not None:
+                got += f", and the command has exited with status {status}"
+            raise Failure(expected, got, timed_out=True)
         return condition()
 
     async def find(

@@ -18,19 +18,25 @@ _GRID_OPTIONS = {"run-config", "node-config", "node-configs", "trust-aggregation
 
 def runs_on_a_grid(fleet: Fleet, engine: str | None) -> bool:
     """Whether the app's own ServerApp runs the rounds. It does unless the user asks for more."""
-    obstacle = _needs_nodes(fleet)
+    obstacle = _without_server_app(fleet) or _setting_for_nodes(fleet)
     if engine == "grid" and obstacle:
         raise ConfigError(f"--engine grid runs a Flower app's ServerApp as it is, but {obstacle}.")
     return engine in (None, "grid") and not obstacle
 
 
-def _needs_nodes(fleet: Fleet) -> str:
-    """Why the grid engine cannot run this fleet, or "" if it can."""
+def why_off_the_grid(fleet: Fleet) -> str:
+    """The setting for which an app's ServerApp would not run the rounds, if there is one."""
+    return "" if _without_server_app(fleet) else _setting_for_nodes(fleet)
+
+
+def _without_server_app(fleet: Fleet) -> str:
     if fleet.task.kind != "flower":
         return "the task is no Flower app"
     app = read_toml(fleet.task.folder / "pyproject.toml").get("tool", {}).get("flwr", {})
-    if "serverapp" not in app.get("app", {}).get("components", {}):
-        return "the app has none"
+    return "" if "serverapp" in app.get("app", {}).get("components", {}) else "the app has none"
+
+
+def _setting_for_nodes(fleet: Fleet) -> str:
     training = fleet.file.training
     keys = [
         f"training.{normal_key(key)}"

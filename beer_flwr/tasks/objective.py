@@ -58,6 +58,7 @@ class LocalSteps:
             while not losses or self._go_on(len(losses)):
                 loss, gradient = one_gradient(Model(update.x, model.buffers, model.frozen))
                 own(update.x, gradient, self.factor)
+                del gradient  # the next one takes its memory
                 update.stepped()
                 losses.append(loss)
             return _known_mean(losses), update.gradient()
@@ -73,6 +74,7 @@ class LocalSteps:
                     kernels.chosen.descend(ahead.x, self.correction, self.lr * len(losses))
                 loss, gradient = one_gradient(ahead)
                 total += gradient
+                del gradient
                 losses.append(loss)
         return _known_mean(losses), total
 

@@ -109,7 +109,10 @@ class Mesh(Exchange):
         for part, withheld in zip(self.tensors(v), self.tensors(self.withheld), strict=True):
             if withheld.any():
                 part += withheld
-        self.withheld, v = np.where(self.idle, v, 0), np.where(self.idle, 0, v)
+        self.withheld = np.where(self.idle, v, 0)
+        for part, withheld in zip(self.tensors(v), self.tensors(self.withheld), strict=True):
+            if withheld.any():
+                part[:] = 0
         lr = recipe.lr * self.factor(t) if recipe.own_optimizer else recipe.lr
         node.x, node.round = node.x - f32(lr) * v, t
         if not np.isfinite(node.x).all():

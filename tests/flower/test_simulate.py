@@ -10,7 +10,7 @@ from beer_flwr.errors import ConfigError, DivergedError, TaskError
 from beer_flwr.fleet.config import load_fleet
 from beer_flwr.report.history import History
 from beer_flwr.report.traffic import fedavg_so_far
-from beer_flwr.simulate.flower_app import runs_on_a_grid
+from beer_flwr.simulate.flower_app import runs_on_a_grid, why_off_the_grid
 from tests.flower import folder
 from tests.flower.folder import LEGACY, WORKFLOW, assert_refused, assert_same_model
 from tests.support.processes import beer, settings, summary
@@ -32,6 +32,7 @@ def test_the_grid_is_the_default_unless_a_setting_needs_nodes(app, overrides, on
     app.write()
     fleet = load_fleet(None, [f"task.use=flower:{app.path}", *overrides])
     assert runs_on_a_grid(fleet, None) == on_a_grid and not runs_on_a_grid(fleet, "relay")
+    assert bool(why_off_the_grid(fleet)) != on_a_grid
     if not on_a_grid:
         with pytest.raises(
             ConfigError, match=f"but {overrides[0].split('=')[0].removesuffix('.lr')}"
