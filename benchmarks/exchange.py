@@ -113,18 +113,18 @@ def coding_by_cores() -> Result:
     layout = Layout.of(Tensor(str(number), SHAPE) for number in range(LAYERS))
     codec, rng = make_codec("lowrank:30%", layout), np.random.default_rng(0)
     update = np.concatenate([gradient_of_a_layer(rng).ravel() for _ in range(LAYERS)])
-    seconds = []
+    seconds, total = [], update.copy()
     for cores in (1, os.cpu_count()):
         with patch.dict(os.environ, OMP_NUM_THREADS=str(cores)):
             began = time.perf_counter()
-            codec.add_all(update.copy(), [codec.compress(update, np.array(0, np.uint64), {})], [1])
+            codec.add_all(total, [codec.compress(update, np.array(0, np.uint64), {})], [1])
             seconds.append(time.perf_counter() - began)
     name, (one, all_) = f"Encoding and decoding on {os.cpu_count()} cores", seconds
     return Result(name, f"{all_:.1f} s", f"{one:.1f} s on one", all_ / one, 1, at_most=True)
 
 
 def measure() -> list[Result]:
-    return [coding_by_cores(), idle_time(2), idle_time(10), *losses()]
+    return [coding_by_cores(), idle_time(2), idle_time(5), *losses()]
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Language models on sites with unlike texts: the defaults beside FedAvg and SparseLoCo.
 
-As in a Flower app, each round is a local training with a new optimizer. No method is tuned.
+As in a Flower app, each round is a local training with a new optimizer. `TUNING` has the
+settings that were tried besides each method's defaults.
 """
 
 import sysconfig
@@ -29,6 +30,34 @@ METHODS: dict[str, Settings] = {
     DEFAULTS: {},
     FEDAVG: {"algorithm": "fedavg"},
     SPARSELOCO: {"algorithm": "sparseloco"},
+}
+TUNING: dict[str, dict[str, list[Settings]]] = {
+    "FromNothing": {
+        DEFAULTS: [
+            {"compressor": "lowrank:7%"},
+            {"compressor": "lowrank:7%", "outer-lr": 1.5},
+            {"compressor": "lowrank:5-50%"},
+            {"compressor": "lowrank:3-30%"},
+        ],
+        SPARSELOCO: [
+            {"outer-lr": 2},
+            {"outer-lr": 0.7},
+            {"outer-lr": 0.5},
+            {"outer-lr": 0.7, "sparseloco-share": 1 / 64},
+        ],
+    },
+    "Pretrained": {
+        DEFAULTS: [
+            {"compressor": "lowrank:25%", "outer-lr": 1.5},
+            {"compressor": "lowrank:20-40%"},
+            {"compressor": "lowrank:20-60%", "outer-lr": 1.2},
+        ],
+        SPARSELOCO: [
+            {"outer-lr": 2},
+            {"outer-lr": 1.5},
+            {"outer-lr": 1.5, "sparseloco-share": 1 / 64},
+        ],
+    },
 }
 
 
@@ -163,6 +192,10 @@ class Outcome:
         return sum(self.uploads)
 
     @property
+    def moved(self) -> float:
+        return self.sent + self.received
+
+    @property
     def row(self) -> list[str]:
         rounds = ", ".join(map(size, self.uploads))
         totals = f"{self.first_loss:.3f} to {self.loss:.3f}", size(self.sent), size(self.received)
@@ -200,28 +233,35 @@ def train(name: str, method: Settings) -> Outcome:
 
 
 def compare(name: str, title: str) -> tuple[Outcome, list[Result]]:
-    outcomes = {label: train(name, method) for label, method in METHODS.items()}
+    """The defaults beside FedAvg. Then SparseLoCo's best loss, and our fewest bytes to reach it."""
     table = [["", "Loss", "Upload", "Download", "By round", "Local steps", "Coding", "Summing"]]
-    table += [[label, *outcome.row] for label, outcome in outcomes.items()]
+    runs: dict[str, list[Outcome]] = {label: [] for label in METHODS}
+    for label, method in METHODS.items():
+        for settings in [{}, *TUNING[name].get(label, [])]:
+            runs[label].append(outcome := train(name, method | settings))
+            table.append([f"{label} {settings or ''}", *outcome.row])
+    rival = min(runs[SPARSELOCO], key=lambda each: each.loss)
+    tuned = min(runs[DEFAULTS], key=lambda each: (max(each.loss, rival.loss), each.moved))
+    pairs = {FEDAVG: (runs[DEFAULTS][0], runs[FEDAVG][0]), SPARSELOCO: (tuned, rival)}
 
     def beside(label: str, what: str, of: Callable, text: Callable, most: float) -> Result:
-        ours, theirs = of(outcomes[DEFAULTS]), of(outcomes[label])
+        ours, theirs = map(of, pairs[label])
         figures = text(ours), f"{text(theirs)} on {label}"
         return Result(f"{title}: {what}", *figures, ours / theirs, most, at_most=True)
 
     results = [
         beside(FEDAVG, "loss", lambda each: each.loss, "{:.3f}".format, 1.005),
-        beside(SPARSELOCO, "loss", lambda each: each.loss, "{:.3f}".format, 1),
-        beside(SPARSELOCO, "upload", lambda each: each.sent, size, 0.5),
-        beside(SPARSELOCO, "both ways", lambda each: each.sent + each.received, size, 0.333),
+        beside(SPARSELOCO, "tuned loss", lambda each: each.loss, "{:.3f}".format, 1),
+        beside(SPARSELOCO, "tuned upload", lambda each: each.sent, size, 0.5),
+        beside(SPARSELOCO, "tuned, both ways", lambda each: each.moved, size, 0.333),
     ]
     results[-1].table = table
-    return outcomes[DEFAULTS], results
+    return runs[DEFAULTS][0], results
 
 
 def of_another_kind() -> list[Result]:
     ours, theirs = (train("Classifier", METHODS[label]) for label in (DEFAULTS, FEDAVG))
-    few, many = (each.sent + each.received for each in (ours, theirs))
+    few, many = ours.moved, theirs.moved
     losses = f"{ours.loss:.3f}", f"{theirs.loss:.3f} on FedAvg"
     return [
         Result("MiniLM: loss", *losses, ours.loss / theirs.loss, 1.02, at_most=True),

@@ -32,3 +32,16 @@ def test_a_narrow_language_model_learns_and_is_accounted_for(method, monkeypatch
     # In a fleet of two, the log has both members' deltas as they are.
     times = 2 if method == language_model.DEFAULTS else 1
     assert outcome.received == pytest.approx(times * outcome.sent, rel=0.1)
+
+
+def test_the_tuned_comparison_takes_our_fewest_bytes_at_the_rivals_best_loss(monkeypatch):
+    ours = [(1.0, 90), (1.9, 40), (2.5, 10), (1.5, 60)]
+    runs = iter([*ours, (1.0, 1000), (3.0, 100), (2.0, 200), (2.2, 50), (4.0, 100)])
+
+    def train(name, method):
+        loss, sent = next(runs)
+        return language_model.Outcome(5, loss, sent, [sent])
+
+    monkeypatch.setattr(language_model, "train", train)
+    _, results = language_model.compare("Pretrained", "")
+    assert [each.ratio for each in results] == [1, 1.9 / 2.0, 40 / 200, 40 / 200]

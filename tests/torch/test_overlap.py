@@ -2,13 +2,15 @@
 
 import logging
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from torch import optim
+from torch import nn, optim
 
 from beer_flwr.errors import ConfigError
+from beer_flwr.net.client.client import Client
 from tests.support.processes import PATIENCE
 from tests.torch.scripts import Script
 from tests.torch.support import EXACT, Point, assert_same, half_square, pull_to, train
@@ -58,6 +60,18 @@ def test_with_the_default_compressor_all_end_at_the_optimum(fleet):
     models = fleet.run(node)
     assert_same(models[0], models[2])
     assert np.abs(models[0].x.detach().numpy() - 2).max() < 0.02
+
+
+def test_statistics_are_learned_however_slow_the_exchange_is(fleet, monkeypatch):
+    def slow(client, exchange=Client.exchange_in_background):
+        return SimpleNamespace(done=lambda: False, result=exchange(client).result)
+
+    monkeypatch.setattr(Client, "exchange_in_background", slow)
+    fleet.start(1, 20, EXACT | STEPS)
+    model = nn.BatchNorm1d(1)
+    with fleet.join(0, model, optim.SGD(model.parameters(), 0.1), overlap=4) as optimizer:
+        train(optimizer, model, [(torch.tensor([[4.0], [6.0]]), torch.zeros(2, 1))], half_square)
+    assert model.running_mean.item() == pytest.approx(5, rel=0.02)
 
 
 def test_a_loop_can_leave_while_its_exchange_waits(fleet):

@@ -20,7 +20,7 @@ class LocalRound:
     def __init__(self, stepper: Stepper, round_: Round, lr_factor: float, private: bool) -> None:
         """`lr_factor` is the optimizer's. It lacks the round's decay if that has given way."""
         self._stepper, self._round, self._lr_factor = stepper, round_, lr_factor
-        self._rate, flat = round_.recipe.lr * round_.lr_factor, stepper.flat
+        flat = stepper.flat
         self.masters = {
             p: shaped_like(p, start.copy())
             for p, start in flat.parts(round_.model.x).items()
@@ -48,11 +48,11 @@ class LocalRound:
         self.idle.difference_update(gradients)
         self.steps += 1
 
-    def repeat(self, gradient: Vector, steps: int, idle: set[torch.Tensor]) -> None:
-        """Takes up steps that were taken from another start, given as their `gradient`."""
+    def repeat(self, moved: Vector, steps: int, idle: set[torch.Tensor]) -> None:
+        """Takes up steps from another start. `moved` is that start, less where they have led."""
         with self._stepper.mastering(self.masters):
-            for p, part in self._stepper.flat.parts(gradient).items():
-                p.sub_(shaped_like(p, part), alpha=self._rate)
+            for p, part in self._stepper.flat.parts(moved).items():
+                p.sub_(shaped_like(p, part))
             self._correct(steps)
         self.idle &= idle
         self.steps += steps
@@ -64,21 +64,28 @@ class LocalRound:
         return flat.store(np.empty_like(self._round.model.x), own)
 
     @torch.no_grad()
-    @np.errstate(over="ignore", invalid="ignore")  # the client checks the result
+    @np.errstate(over="ignore", invalid="ignore")  # the client checks the round's gradient
+    def subtract_from(self, vector: Vector) -> Vector:
+        """Takes the trained parameters, unrounded, from a vector like the model, in place."""
+        for p, part in self._stepper.flat.parts(vector).items():
+            part -= to_array(as_real(self.masters.get(p, p)))
+        return vector
+
+    @np.errstate(over="ignore", invalid="ignore")
     def gradient(self) -> Vector:
         """The round's gradient: the model's change divided by the rate, less the corrections.
 
         It overwrites the round's correction.
         """
-        flat, round_, x = self._stepper.flat, self._round, self._round.model.x
+        round_, x = self._round, self._round.model.x
+        rate = round_.recipe.lr * round_.lr_factor
         total = np.zeros_like(x) if self._correction is None else self._correction
-        total *= np.float32(-self.steps * self._rate)
+        total *= np.float32(-self.steps * rate)
         total += x
         if round_.member:
             round_.member.look_ahead(total)
-        for p, part in flat.parts(total).items():
-            part -= to_array(as_real(self.masters.get(p, p)))
-        total /= np.float32(self._rate or np.inf)
+        self.subtract_from(total)
+        total /= np.float32(rate or np.inf)
         return total
 
     def _correct(self, steps: int) -> None:

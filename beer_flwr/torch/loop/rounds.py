@@ -200,7 +200,9 @@ class Rounds:
         self.local.step(gradients)
         steps = self.current.recipe.local_steps
         if self._background:
-            if self.local.steps < min(self._overlap, steps) and not self._background.done():
+            # Catching up gives the module the fleet's buffers, so they need later steps to learn.
+            most = steps // 2 if self.current.model.buffers.size else steps
+            if self.local.steps < min(self._overlap, most) and not self._background.done():
                 return
             self._catch_up()
         if self.local and (self.local.steps >= steps or self.client.is_time_up(self.local.steps)):
@@ -232,8 +234,8 @@ class Rounds:
         """Waits for the exchange, and moves the steps taken meanwhile onto the fleet's model."""
         assert self.local and self._background
         seconds = time.monotonic() - self._overlap_began
-        taken = self.local.gradient(), self.local.steps, self.local.idle
-        self.local, self.current = None, replace(self.current, model=self.client.model)
+        taken = self.local.subtract_from(self.current.model.x), self.local.steps, self.local.idle
+        self.local = None
         self._background.result()
         self._background = None
         self.advance()
