@@ -51,17 +51,24 @@ class Schedulers:
         """Before a step, brings the schedulers to where the fleet's number of `steps` puts them."""
         positions, before = self._positions(), self.saved.get("positions", [])
         steady, uncounted = self.saved.get("steady", 0), self.saved.get("uncounted", 0)
+        # A node takes a round's steps again if it was stopped in it, or has lost its gradient.
+        taken = self.saved.get("steps", 0) + self._has_aligned
+        undone = max(0, taken - steps) if steady >= _STEADY else 0
         if self._has_aligned:
             moved = min((new - old for new, old in zip(positions, before, strict=True)), default=0)
             steady, uncounted = (steady + (moved == 1), uncounted) if moved else (0, uncounted + 1)
+            if undone:
+                self.rewind()
+                self._advance_to([at - undone for at in positions])
         elif len(before) == len(positions):
-            self._advance_to(before)
+            self._advance_to([at - undone for at in before])
         if steady >= _STEADY:
             # A step that a GradScaler skips is no round, but the loop steps its scheduler anyway.
             if has_scaler and max(positions, default=0) > steps - uncounted:
                 self.rewind()
             self._advance_to([steps - uncounted] * len(positions))
         self.saved = {"positions": self._positions(), "steady": steady, "uncounted": uncounted}
+        self.saved["steps"] = steps
         self._has_aligned = True
 
     def restore(self, saved: dict[str, Any]) -> None:
