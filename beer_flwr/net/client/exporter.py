@@ -74,7 +74,7 @@ class Exporter:
         async with self._host.locked():
             if parts:
                 node.local.outbox.put_export(parts, wanted.pull)
-            else:
+            elif wanted in node.view.results.wanted:
                 node.tell(deposits=False)
             self._host.flush()
 
@@ -85,6 +85,8 @@ class Exporter:
         local, trust, is_result = node.local, node.trust, wanted.pull in (FINAL, BEST)
         if not model and self.evaluated:
             model = self.evaluated.get(round_, local.model.frozen)
+        if is_result and not model and wanted not in node.view.results.wanted:
+            return []  # A later evaluation has just beaten that model.
         try:
             if not model:
                 raise BeerError(f"it no longer keeps round {round_}")
