@@ -76,8 +76,9 @@ def test_of_a_large_starting_model_only_the_pieces_that_differ_travel(deployment
     assert "with --base" in refused(deployment)
     save_file({"x": np.ones(values, np.float32)}, base := tmp_path / "base.safetensors")
     assert "not the model that the run" in refused(deployment, "--base", base, status=2)
-    save_file({"x": np.zeros(values, np.float32)}, base)
-    np.testing.assert_equal(deployment.pull("--base", base)[0], deployment.model(0))
+    for size in (values, values - 768):  # after and before it got that row
+        save_file({"x": np.zeros(size, np.float32)}, base)
+        np.testing.assert_equal(deployment.pull("--base", base)[0], deployment.model(0))
 
 
 def test_large_models_that_differ_in_most_pieces_travel_whole_and_need_no_base(deployment):

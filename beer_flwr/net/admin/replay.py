@@ -82,7 +82,8 @@ class Replay:
             raise UnreachableError(f"the log at {name} no longer has round {round_:,}.")
         else:
             position, model = tip.base, self._from_base(base, {})
-            _require_start(model_digest(position.round, self._marks(model)) == position.hash)
+            if model_digest(position.round, self._marks(model)) != position.hash:
+                raise _not_the_start()
             self._common = Common(self._common.recipe, self._layout, model, position.round)
         collector, most = Collector(), self._sizes.most_bytes + OPENING_BYTES
         start, each = position.round, self._sizes.model_bytes  # A round updates the whole model.
@@ -124,7 +125,9 @@ class Replay:
         else:
             model = self._from_base(base, parts)
             marks = self._marks(model)
-            _require_start(all(marks[p.name] == p.mark for p in manifest.parts if p.name in needed))
+            wrong = [p.name for p in manifest.parts if p.name in needed and marks[p.name] != p.mark]
+            if wrong:
+                raise _not_the_start(f" in {wrong[0].partition('/')[2]!r}")
         self._common = Common(reader.term.recipe, layout, model, manifest.position.round)
         load_state(self._common, parts)
         return manifest.position
@@ -138,10 +141,18 @@ class Replay:
             )
         layout, zeros = self._layout, self._common.model
         zeros.frozen = {t.name: np.zeros(t.shape, np.float32) for t in layout.select(Role.FROZEN)}
-        # No file has a new layer. The snapshot does, except where all nodes have made it alike.
-        new = [t.name for t in layout.tensors if base.keys().isdisjoint([t.name, *t.aliases])]
-        model = fitted(layout, zeros, base, "--base", new if parts else ())
-        return with_tensors(layout, model, parts) if parts else model
+        if not parts:
+            return fitted(layout, zeros, base, "--base")
+        # No file has new layers or rows. The snapshot does, except where all have made them alike.
+        start, new = dict(base), []
+        for tensor in layout.tensors:
+            key = next((key for key in (tensor.name, *tensor.aliases) if key in base), None)
+            if key is None:
+                new.append(tensor.name)
+            elif base[key].size < tensor.size and base[key].dtype.kind == "f":
+                padding = 0, tensor.size - base[key].size
+                start[tensor.name] = np.pad(base[key].ravel(), padding).reshape(tensor.shape)
+        return with_tensors(layout, fitted(layout, zeros, start, "--base", new), parts)
 
     def _marks(self, model: Model) -> dict[str, bytes]:
         layout = self._layout
@@ -170,9 +181,8 @@ class Replay:
         return self._term
 
 
-def _require_start(is_start: bool) -> None:
-    if not is_start:
-        raise ConfigError(
-            "--base is not the model that the run started from, bit for bit. If no file has "
-            "that model, set fleet.deposit = true, apply that, and start a device again."
-        )
+def _not_the_start(where: str = "") -> ConfigError:
+    return ConfigError(
+        f"--base is not the model that the run started from, bit for bit{where}. If no file has "
+        "that model, set fleet.deposit = true, apply that, and start a device again."
+    )

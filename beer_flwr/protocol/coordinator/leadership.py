@@ -215,8 +215,11 @@ class Leadership:
         plan, store = self._plan, self._log
         self._asked.release(now)
         asking = [name for name in self._attendance if self._following(name) == _STRANDED]
-        if self._heed(asking, now):
-            self._name_parts(new, [self._attendance[name].report for name in asking])
+        reports = [self._attendance[name].report for name in asking]
+        # The first word of what differs cannot wait: after a round, all of the model would travel.
+        is_first = not self._lacking and _lacked(new, reports)
+        if self._heed(asking, now) or is_first:
+            self._name_parts(new, reports)
             return True
         model_bytes = 4 * decode_layout(new.layout).size()
         if not (store.has_model or plan.no_deposit):
@@ -226,9 +229,17 @@ class Leadership:
 
     def _name_parts(self, new: pb.Membership, reports: list[pb.Report]) -> None:
         """Tells the leader what these nodes lack, and what others have lacked before."""
-        size = packed_size(len(pieces_of(decode_layout(new.layout))))
-        for report in reports:
-            self._lacking |= int.from_bytes(report.lacking[:size], "little")
-        new.leading.lacking = self._lacking.to_bytes(size, "little")
+        self._lacking |= _lacked(new, reports)
+        new.leading.lacking = self._lacking.to_bytes(
+            packed_size(self._lacking.bit_length()), "little"
+        )
         is_enough = all(report.HasField("lacking") for report in reports)
         new.leading.partial = is_enough and not (self._log.has_model or self._plan.eager_deposit)
+
+
+def _lacked(membership: pb.Membership, reports: list[pb.Report]) -> int:
+    """A bit for each piece of the model that one of these nodes lacks."""
+    bits = 0
+    for report in reports:
+        bits |= int.from_bytes(report.lacking, "little")
+    return bits and bits % (1 << len(pieces_of(decode_layout(membership.layout))))
