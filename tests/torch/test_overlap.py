@@ -1,5 +1,6 @@
 """Under `overlap`, a loop takes the next round's first steps while the last one is exchanged."""
 
+import json
 import logging
 import threading
 from types import SimpleNamespace
@@ -62,11 +63,46 @@ def test_with_the_default_compressor_all_end_at_the_optimum(fleet):
     assert np.abs(models[0].x.detach().numpy() - 2).max() < 0.02
 
 
-def test_statistics_are_learned_however_slow_the_exchange_is(fleet, monkeypatch):
+@pytest.fixture
+def slow_exchange(monkeypatch):
     def slow(client, exchange=Client.exchange_in_background):
         return SimpleNamespace(done=lambda: False, result=exchange(client).result)
 
     monkeypatch.setattr(Client, "exchange_in_background", slow)
+
+
+def test_the_loops_own_metrics_are_recorded_for_their_rounds(fleet, slow_exchange):
+    fleet.start(1, 9, STEPS | {"fleet.evaluate-every": 3})
+    model = Point()
+    with fleet.join(0, model, optim.SGD(model.parameters(), 0.1), overlap=4) as optimizer:
+        while not optimizer.finished:
+            before = optimizer.round
+            step(optimizer, model, 1)
+            if optimizer.round > before and optimizer.round % 3 == 0:
+                optimizer.metrics["at"] = float(optimizer.round)
+    rows = map(json.loads, (fleet.deployment.out(0) / "metrics.jsonl").read_text().splitlines())
+    found = {(row["round"], row["mean"]["at"]) for row in rows if row["kind"] == "evaluation"}
+    assert found == {(3, 3), (6, 6), (9, 9)}
+
+
+@pytest.mark.parametrize("overlap", [0, 4])
+def test_a_schedule_ends_with_the_run_although_a_restart_repeats_steps(fleet, overlap):
+    def run(stop_after=None):
+        model, taken = Point(), 0
+        with fleet.join(0, model, optim.SGD(model.parameters(), 0.1), overlap=overlap) as optimizer:
+            scheduler = optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=20)
+            while not optimizer.finished and taken != stop_after:
+                step(optimizer, model, 1)
+                scheduler.step()
+                taken += 1
+        return scheduler.last_epoch
+
+    fleet.start(1, 5, STEPS | {"fleet.checkpoint-rounds": 100})
+    assert run(stop_after=11) == 11
+    assert run() == 20
+
+
+def test_statistics_are_learned_however_slow_the_exchange_is(fleet, slow_exchange):
     fleet.start(1, 20, EXACT | STEPS)
     model = nn.BatchNorm1d(1)
     with fleet.join(0, model, optim.SGD(model.parameters(), 0.1), overlap=4) as optimizer:

@@ -197,8 +197,9 @@ class _Session(Hooks):
             is_replaced = not node.round and node.model.x is not self._initial()
             if is_replaced and not node.trust.charter.HasField("start"):
                 log.info(
-                    "this node's weights have given way to those of the node that seeds the run. "
-                    "If your script loads a trained model, name that in training.start-from."
+                    "where this node's weights differed, they have given way to those of the node "
+                    "that seeds the run. If only this node loads a trained model, name that in "
+                    "training.start-from."
                 )
         if self._rounds.finished:
             log.warning(
@@ -226,7 +227,7 @@ class _Session(Hooks):
             self._results.record.end(error or Terminated())
             log.warning(
                 "%s leaves the fleet after round %d of %d",
-                *(self.client.name, self._rounds.done, self.client.recipe.rounds),
+                *(self.client.name, self.client.progress().round, self.client.recipe.rounds),
             )
 
     def export(self, layout: Layout, model: Model) -> Mapping[str, Array]:

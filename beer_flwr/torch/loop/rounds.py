@@ -225,9 +225,7 @@ class Rounds:
             return
         model = replace(self.current.model, x=reached)
         self.current = replace(self.current, number=number + 1, model=model, member=None)
-        self.local = None  # frees its masters first
-        self.local = self._begin_locally()
-        self._background = self.client.exchange_in_background()
+        self.local, self._background = None, self.client.exchange_in_background()
         self._overlap_began = time.monotonic()
 
     def _catch_up(self) -> None:
@@ -240,6 +238,7 @@ class Rounds:
         self._background = None
         self.advance()
         if not self.finished:
+            self.evaluation.at_step(self.current)
             self.local = self._begin_locally()
             self.local.repeat(*taken)
             with self.client.holding() as node:
