@@ -58,7 +58,7 @@ def test_new_code_starts_from_the_last_run_that_began(deployment, tmp_path):
     for process in (relay, *clients):
         process.crash()
 
-    grown = source.replace('return {"x": np.zeros(', 'return {"head": np.ones(2), "x": np.zeros(')
+    grown = source.replace('return {"x": x}', 'return {"head": np.ones(2), "x": x}')
     task.write_text(grown.replace('return 1.0, {"x"', 'return 1.0, {"head": np.zeros(2), "x"'))
     deployment.init({"training.start-from": "last"})
     deployment.relay()

@@ -55,6 +55,7 @@ class Optimizers:
                 "Give every parameter to one optimizer."
             )
         self.real_steps: dict[Optimizer, Callable[[], Any]] = {}  # while they are diverted
+        self.kind = self._kind()  # before a scheduler such as OneCycleLR switches momentum on
 
     @property
     def parameters(self) -> set[torch.Tensor]:
@@ -74,8 +75,7 @@ class Optimizers:
         """Whether the user's own Opacus has been applied to their parameters."""
         return keeps_examples(self.parameters)
 
-    @property
-    def kind(self) -> list[str]:
+    def _kind(self) -> list[str]:
         """Each base optimizer's class, and the settings that decide which entries its state has."""
         switches = ("amsgrad", "centered", "momentum")
         return [
