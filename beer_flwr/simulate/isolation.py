@@ -170,7 +170,10 @@ def set_aside(folder: Path) -> Iterator[None]:
 
 def _lies_in(module: ModuleType, folder: Path) -> bool:
     """Whether a module is the user's own source in `folder`, and not a library beside it."""
-    path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+    file = getattr(module, "__dict__", {}).get("__file__") or ""
+    if not file.startswith(str(folder)):  # most of thousands, for which a Path would be slow
+        return False
+    path = Path(file)
     installed = {"site-packages", "dist-packages"} & set(path.parts)
     ours = path.is_relative_to(Path(__file__).parents[1]) or path.is_relative_to(_LIBRARY)
     return path.suffix == ".py" and path.is_relative_to(folder) and not (installed or ours)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import active_count
 
 context = multiprocessing.get_context("forkserver")
 _preloaded, _spawn = [__name__], subprocess.run
@@ -28,7 +29,7 @@ def run(command, **options):
         streams = [Path(folder, name) for name in ("in", "out", "err")]
         streams[0].write_bytes(options.get("input", b""))
         place = options.get("cwd") or Path.cwd(), dict(options.get("env", os.environ))
-        process = context.Process(target=_run_module, args=(ours, streams, *place))
+        process = _starter().Process(target=_run_module, args=(ours, streams, *place))
         process.start()
         try:
             process.join(options.get("timeout"))
@@ -38,6 +39,12 @@ def run(command, **options):
     if not options.get("capture_output"):
         print(out, err)
     return subprocess.CompletedProcess(command, process.exitcode, out, err)
+
+
+def _starter():
+    """A forked command forks itself where that is safe. A server of its own would import anew."""
+    is_forked = multiprocessing.parent_process()
+    return multiprocessing.get_context("fork") if is_forked and active_count() == 1 else context
 
 
 def _run_module(arguments, streams, cwd, environment):
