@@ -38,6 +38,16 @@ def test_the_log_stays_bounded_and_a_latecomer_starts_from_a_snapshot(monkeypatc
     assert error(world[3].result.x, range(4), SIZE) < 1e-2
 
 
+def test_the_log_of_a_model_that_is_too_large_to_leave_at_the_start_is_bounded_too(monkeypatch):
+    monkeypatch.setattr("beer_flwr.protocol.log.store._LEAST_LOG_BYTES", 3000)
+    monkeypatch.setattr("beer_flwr.protocol.coordinator.leadership.LARGE_BYTES", 0)
+    world = fleet(rounds=300)
+    world.reach(0, 3)
+    assert not world.log.manifest
+    world.reach(0, 200)
+    assert world.log.size < 10_000
+
+
 def test_every_relay_holds_the_log_and_regains_it_from_the_others():
     world = fleet(rounds=80, relays=3)
     world.reach(0, 20)

@@ -222,8 +222,9 @@ class Leadership:
             self._name_parts(new, reports)
             return True
         model_bytes = 4 * decode_layout(new.layout).size()
-        if not (store.has_model or plan.no_deposit):
-            return plan.eager_deposit or model_bytes <= LARGE_BYTES
+        is_wanted = plan.eager_deposit or (model_bytes <= LARGE_BYTES and not plan.no_deposit)
+        if is_wanted and not store.has_model:
+            return True
         since = store.bytes_after(store.manifest.position if store.manifest else None)
         return outweighs_a_snapshot(since, model_bytes)
 
