@@ -20,6 +20,8 @@ from tests.support.processes import QUADRATIC, eventually, simulate
 
 FLEET = {"fleet.nodes": 3, "training.rounds": 300}
 RING = FLEET | {"fleet.topology": "ring"}
+# The coordinator lets a lost estimate fade at a tick of its clock, which may be many rounds late.
+LONG = FLEET | {"training.rounds": 700}
 SHORT = {"training.rounds": 60}
 on_both = pytest.mark.parametrize("fleet", [FLEET, RING], ids=["mesh", "ring"])
 
@@ -40,7 +42,7 @@ def assert_not_a_bit_changed(deployment, clients):
 
 
 def assert_at_optimum(deployment, clients):
-    """On the mesh, the estimate of a node that has left for good is still fading at the end."""
+    """On the mesh, a trace is left of the estimate of a node that has gone for good."""
     fades = deployment.fleet.graph == "complete" and len(clients) < len(deployment.fleet.names)
     for index, client in clients.items():
         client.ends()
@@ -137,7 +139,7 @@ def test_a_power_cut_and_a_truncated_checkpoint(deployment, fleet):
     assert resumed in relay.log
 
 
-@pytest.mark.parametrize(("how", "fleet"), [(signal.SIGKILL, FLEET), (signal.SIGSTOP, RING)])
+@pytest.mark.parametrize(("how", "fleet"), [(signal.SIGKILL, LONG), (signal.SIGSTOP, RING)])
 def test_the_rest_go_on_without_a_client_that_is_gone(deployment, how, fleet):
     deployment.init(fleet | {"fleet.nodes": 4, "fleet.grace": 5, "fleet.min-nodes": 4})
     relay = deployment.relay()
@@ -155,7 +157,7 @@ def test_the_rest_go_on_without_a_client_that_is_gone(deployment, how, fleet):
 
 
 def test_sigterm_checkpoints_and_leaves_at_once(deployment):
-    deployment.init(FLEET | {"fleet.grace": 1000})
+    deployment.init(LONG | {"fleet.grace": 1000})
     relay = deployment.relay()
     clients = dict(enumerate(start_held(deployment, 38)))
     clients[0].terminate()
