@@ -60,6 +60,7 @@ def test_of_a_large_starting_model_only_the_pieces_that_differ_travel(deployment
     values = LARGE_BYTES // 4 + 768  # as if an embedding had got a random row
     fleet = {"fleet.nodes": 3, "fleet.min-nodes": 2, "fleet.grace": 1, "fleet.evaluate-every": 0}
     fleet |= {"task.options.size": values, "task.options.unlike": 768, "training.rounds": 6}
+    fleet["fleet.pace"] = "slowest"  # or on a busy machine, round 1 may end before node-1 reports
     deployment.init(COUNTING | fleet | {"training.compressor": "topk:100"})
     deployment.relay()
     early = [deployment.client(index, *deployment.gate(4)) for index in (0, 1)]
