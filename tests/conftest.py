@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import subprocess
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+from tests.support import zygote
 from tests.support.processes import Deployment
 
 settings.register_profile(
@@ -58,6 +60,11 @@ def private_state_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def forked_workers(monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", zygote.ForkingOurWorkers)
+
+
+@pytest.fixture(autouse=True)
 def seeded_torch():
     """Or a rare initial model would fail a test of what is learned."""
     if torch := sys.modules.get("torch"):
@@ -67,10 +74,11 @@ def seeded_torch():
 @pytest.fixture(autouse=True)
 def forget_the_tests_modules(tmp_path):
     """Several tests write a module of the same name."""
+    known = set(sys.modules)
     yield
-    own = str(tmp_path)
-    for name, module in list(sys.modules.items()):
-        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(own):
+    for name in sys.modules.keys() - known:
+        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        if str(file).startswith(str(tmp_path)):
             del sys.modules[name]
 
 

@@ -1,14 +1,15 @@
 import asyncio
 import subprocess
+import sys
 from contextvars import ContextVar
 from unittest.mock import patch
 
 from beer_flwr.conformance import catalog, subject
 from beer_flwr.conformance.runner import run
 from beer_flwr.conformance.script import Script
-from tests.conformance.forking import fork
+from tests.support import zygote
 from tests.support.manual import Page
-from tests.support.processes import PATIENCE, ROOT
+from tests.support.processes import BEER, PATIENCE, ROOT
 
 MINIMAL_CLIENT = ROOT / "clients" / "minimal_client"
 MANUAL = Page("docs/conformance.md")
@@ -24,6 +25,12 @@ def run_documented(page, start, *options):
     result = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def fork(words, **options):
+    """Stands in for `subprocess.Popen`. The command is `beer` or the path of a Python script."""
+    command = [*BEER, *words[1:]] if words[0] == "beer" else [sys.executable, *words]
+    return zygote.Forked(command, **options)
 
 
 def _playing(suite, command, patterns, features="all", timeout=PATIENCE):

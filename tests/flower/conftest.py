@@ -6,19 +6,17 @@ import pytest
 
 from tests.flower.folder import Folder
 from tests.flower.grid import MESH, RING
-from tests.support import forked
+from tests.support import zygote
 from tests.support.processes import ROOT
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 os.environ["FLWR_DISABLE_UPDATE_CHECK"] = "1"
 
-forked.preload("beer_flwr.flower.task", "beer_flwr.simulate.grid.engine", "beer_flwr.report.page")
-
 
 @pytest.fixture(autouse=True)
 def forking(monkeypatch):
     """`beer` and the ServerApp's process start without importing Flower again."""
-    monkeypatch.setattr(subprocess, "run", forked.run)
+    monkeypatch.setattr(zygote, "modules", zygote.FLOWER)
 
 
 @pytest.fixture(autouse=True)

@@ -53,10 +53,10 @@ def use_free_port(fleet_file):
     fleet_file.write_text(text.replace("[fleet]", section))
 
 
-def start_plainly(deployment, line, folder):
+def start_plainly(deployment, line, folder, **options):
     program, *arguments = shlex.split(line)
     known = {"beer": [*BEER, *arguments], "python": [sys.executable, *arguments]}
-    return deployment.start(program, known.get(program, ["sh", "-c", line]), cwd=folder)
+    return deployment.start(program, known.get(program, ["sh", "-c", line]), cwd=folder, **options)
 
 
 def follow(deployment, script, folder, *, wait=True, start=start_plainly):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from safetensors.numpy import load_file
@@ -29,27 +30,14 @@ PATIENCE = 240  # seconds. Only a failing test waits this long
 def beer(*arguments, cwd=None, status=0, timeout=280):
     """Runs a command to its end, and checks its exit status."""
     command = [*BEER, *map(str, arguments)]
-    if _can_fork(command):
-        result = _run_forked(command, cwd, timeout)
-    else:
-        result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=timeout)
-    assert result.returncode == status, result.stdout + result.stderr
-    return result
-
-
-def _can_fork(command):
-    return command[:3] == BEER and any(word in zygote.COMMANDS for word in command[3:4])
-
-
-def _run_forked(command, cwd, timeout):
-    with tempfile.NamedTemporaryFile("r") as out, tempfile.NamedTemporaryFile("r") as err:
-        process = zygote.Forked(command, out.name, err.name, cwd)
-        try:
-            return subprocess.CompletedProcess(
-                command, process.wait(timeout), out.read(), err.read()
-            )
-        finally:
-            process.kill()
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    process = zygote.Forked(command, cwd=cwd, stdin=subprocess.DEVNULL, text=True, **pipes)
+    try:
+        out, err = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == status, out + err
+    return subprocess.CompletedProcess(command, status, out, err)
 
 
 def settings(values):
@@ -80,15 +68,14 @@ def eventually(condition, what="the condition"):
 
 
 class Process:
-    """A Popen, or its forked equivalent, whose output goes to a log."""
+    """A Popen whose output goes to a log. Python is forked, unless it is given special options."""
 
-    def __init__(self, command, log_path, **options):
-        self.log_path, words = log_path, [*map(str, command)]
+    def __init__(self, command, log_path, *, modules=None, seed=0, **options):
+        self.log_path, words, start = log_path, [*map(str, command)], subprocess.Popen
+        if words[0] == sys.executable and words[1] != "-c" and options.keys() <= {"cwd"}:
+            start = partial(zygote.Forked, stdin=subprocess.DEVNULL, modules=modules, seed=seed)
         with log_path.open("w") as log:
-            if _can_fork(words) and options.keys() <= {"cwd"}:
-                self._process = zygote.Forked(words, log_path, log_path, **options)
-            else:
-                self._process = subprocess.Popen(words, stdout=log, stderr=log, **options)
+            self._process = start(words, stdout=log, stderr=log, **options)
 
     def __getattr__(self, name):
         return getattr(self._process, name)
@@ -136,7 +123,7 @@ class Deployment:
 
     def start(self, label, command, **options):
         log_path = self.folder / f"{len(self.processes):02}-{label}.log"
-        self.processes.append(Process(command, log_path, **options))
+        self.processes.append(Process(command, log_path, seed=len(self.processes), **options))
         return self.processes[-1]
 
     def relay(self, index=0, *arguments, prefix=()):
