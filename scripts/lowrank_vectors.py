@@ -52,7 +52,7 @@ def layout_of(shapes):
 
 def coded(shapes, *pairs):
     writer = coder.Writer()
-    writing = stream.Stream(writer)
+    writing = stream.StreamCoder(writer)
     with suppress(PayloadError):  # an invalid payload ends at its fault
         for shape, pair in zip(parts.shapes_of(layout_of(shapes)), pairs, strict=True):
             writing.part(shape, parts.Part(*pair))

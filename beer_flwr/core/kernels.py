@@ -61,7 +61,7 @@ class Rows:
 
 
 class Kernels:
-    """In NumPy."""
+    """The step's loops in NumPy."""
 
     def average(self, mean: Vector, values: Vector, keep: float) -> None:
         """Sets both to `keep * mean + (1 - keep) * values`."""
@@ -85,6 +85,7 @@ class Kernels:
         new += np.float32(kappa) * e
 
     def book(self, sent: Vector, g: Vector, e: Vector, beta: float) -> None:
+        """Takes what was sent out of the backlog `e`, and adds `beta` of it to the estimate `g`."""
         e -= sent
         g += np.float32(beta) * sent
 
@@ -127,6 +128,8 @@ class Kernels:
 
 
 class Compiled(Kernels):
+    """The same loops in C, from kernels.c."""
+
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         for name, arguments in _SIGNATURES.items():
@@ -191,7 +194,7 @@ class Compiled(Kernels):
 
 
 def addresses(vectors: Sequence[Vector]) -> list[int]:
-    """Of float32 arrays of one shape, each in one piece."""
+    """The addresses of float32 arrays, which must be writable, contiguous and of one shape."""
     for each in vectors:
         if each.shape != vectors[0].shape or each.dtype != np.float32 or not each.flags.carray:
             raise ValueError("a kernel needs writable, contiguous float32 arrays of one shape")

@@ -64,13 +64,13 @@ class Layout:
 
     @classmethod
     def of(cls, tensors: Iterable[Tensor]) -> "Layout":
-        """Sorted by name, so that nodes agree however each built its model."""
+        """The layout of these tensors sorted by name, so that nodes agree on their order."""
         layout = cls(tuple(sorted(tensors, key=lambda tensor: tensor.name)))
         layout._require_limits()
         return layout
 
     def _require_limits(self) -> None:
-        """Those of the protocol. A simulation has them too, since it rehearses a real fleet."""
+        """Refuses a model beyond the protocol's limits, in a simulation too."""
         for count, most, what, fix in (
             (len(self.tensors), MAX_TENSORS, "tensors", "Stack small ones into larger ones"),
             (self.total_size, MAX_VALUES, "values", "Share only a part of it"),
@@ -98,7 +98,7 @@ class Layout:
 
     @property
     def total_size(self) -> int:
-        """Of all tensors, trained or not."""
+        """The number of values in all tensors, trained or not."""
         return sum(self._sizes.values())
 
     @cached_property

@@ -25,7 +25,7 @@ class Spectrum:
 
 
 def metropolis_spectrum(nodes: int, weights: Mapping[tuple[int, int], float]) -> Spectrum:
-    """For a connected graph with Metropolis weights on its edges."""
+    """The spectrum of a connected graph with Metropolis weights on its edges."""
     if nodes == 1:
         return Spectrum(gap=1.0, lmax=1.0)
     a, b = np.array(list(weights)).T.copy()
@@ -49,7 +49,7 @@ def _dense(nodes: int, a: Array, b: Array, w: Array) -> tuple[float, float]:
 
 
 def _ring_or_path(nodes: int, *, ring: bool) -> tuple[float, float]:
-    """In closed form: an iteration would take about a step for each node."""
+    """The two eigenvalues in closed form. An iteration would take about a step for each node."""
     angle, last = (math.pi / nodes, nodes // 2) if ring else (math.pi / nodes / 2, nodes - 1)
     return 4 / 3 * math.sin(angle) ** 2, 4 / 3 * math.sin(last * angle) ** 2
 
@@ -96,7 +96,10 @@ def _extremes(rows: list[tuple[float, float]]) -> tuple[float, float]:
 
 
 def _smallest(rows: list[tuple[float, float]]) -> float:
-    """Bisection: a shift is below every eigenvalue if it leaves all pivots positive."""
+    """The smallest eigenvalue of a tridiagonal matrix, by bisection.
+
+    A shift is below every eigenvalue if it leaves all pivots positive.
+    """
     low, high = 0.0, 2.0
     for _ in range(60):
         shift, pivot = (low + high) / 2, 1.0

@@ -17,7 +17,10 @@ def usable_cores() -> int:
 
 
 def in_threads(function: Callable[[T], R], items: Sequence[T], values: int) -> Iterator[R]:
-    """As `map`, for work on so many values in all. It heeds `OMP_NUM_THREADS`, as the BLAS does."""
+    """Maps the function over the items, in threads if they hold enough `values` in all.
+
+    It heeds `OMP_NUM_THREADS`, as the BLAS does.
+    """
     count = 1
     if values >= _FEWEST_VALUES:
         wanted = os.environ.get("OMP_NUM_THREADS", "")

@@ -37,7 +37,7 @@ class Topology:
 
 
 class _Complete(Topology):
-    """It lists its edges only when they are asked for, which the mesh never does."""
+    """The complete graph. It lists its edges only on demand, since the mesh never needs them."""
 
     def __init__(self, nodes: int) -> None:
         vars(self).update(nodes=nodes, spectrum=Spectrum(gap=1.0, lmax=1.0))
@@ -129,7 +129,7 @@ def _lattice(nodes: int, shape: str, *, wrap: bool) -> Iterable[Edge]:
 def _connected(
     nodes: int, draw: Callable[[int], Iterable[Edge]], seed: int
 ) -> Iterator[list[Edge]]:
-    """At least one of the random graphs that `draw` makes."""
+    """Yields the connected ones of many random graphs, and raises if there is none."""
     found = False
     for attempt in range(_RANDOM_TRIES):
         edges = list(draw(seed * _RANDOM_TRIES + attempt))

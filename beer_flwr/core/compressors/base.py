@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
-from typing import Protocol
 
 import numpy as np
 
@@ -15,11 +14,11 @@ from beer_flwr.core.random import Seeds
 from beer_flwr.errors import PayloadError, payload_number
 
 
-class Codec(Protocol):
+class Codec(ABC):
     """What the mesh needs of a compressor. Its payloads are as they travel, at most `size` long."""
 
     size: int
-    alpha: float
+    alpha: float  # E|C(z) - z|^2 <= (1 - alpha) |z|^2
 
     def observe(self, x: Vector, update: Vector, hints: dict[str, Array]) -> dict[str, int]:
         """Before `compress`, shows the encoder the model and its update, without any backlog.
@@ -29,9 +28,10 @@ class Codec(Protocol):
         return {}
 
     def observe_sum(self, pruned: Mapping[str, int], S: Vector, hints: dict[str, Array]) -> None:
-        """As `observe`, for an aggregator, which has no model but is told what is pruned."""
+        """Shows an aggregator's encoder the sum, and how the members say each tensor is pruned."""
         return
 
+    @abstractmethod
     def compress(
         self,
         z: Vector,
@@ -51,22 +51,27 @@ class Codec(Protocol):
 
     def add_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
         """Adds each times its weight, in order. A PayloadError has the `index` of one at fault."""
+        for index, (payload, weight) in enumerate(zip(payloads, weights, strict=True)):
+            with payload_number(index):
+                self.add_one(total, payload, float(weight))
+
+    @abstractmethod
+    def add_one(self, total: Vector, payload: Payload, weight: float) -> None:
+        """Adds the payload's values, times the weight."""
 
     def sum_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
-        """As `add_all`, but to zeros."""
+        """Sets `total` to the weighted sum of the payloads."""
         total.fill(0)
         self.add_all(total, payloads, weights)
 
 
-class Compressor(Codec, ABC):
+class Compressor(Codec):
     """Turns a vector into exactly `size` bytes and back.
 
     Both directions work along the last axis, so one call serves one node or a whole fleet.
     Decoding gives the same bits on every machine.
     """
 
-    size: int
-    alpha: float  # E|C(z) - z|^2 <= (1 - alpha) |z|^2
     scale_bytes = 0  # those at the start of a payload, which take few distinct values
     temporaries = 6  # float32 vectors' worth that it allocates at most, for estimates of memory
     draws = False  # whether it has a use for seeds
@@ -78,10 +83,10 @@ class Compressor(Codec, ABC):
 
     @abstractmethod
     def encode(self, z: Vector, seeds: Seeds) -> Payload:
-        """`z` must be finite. `seeds` has the shape of its leading axes."""
+        """The payload of a finite `z`. `seeds` has the shape of its leading axes."""
 
     def decode(self, payload: Payload) -> Vector:
-        """A new, finite vector, or a PayloadError."""
+        """The finite vector that a payload stands for. Raises PayloadError if there is none."""
         self._require_size(payload)
         with np.errstate(over="ignore", invalid="ignore"):
             values = self._expand(payload)
@@ -124,12 +129,10 @@ class Compressor(Codec, ABC):
     ) -> Payload:
         return pack(self.encode(z, seed), self.scale_bytes)
 
-    def add_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
-        for index, (payload, weight) in enumerate(zip(payloads, weights, strict=True)):
-            with payload_number(index):
-                values = self.decode(unpack(payload, self.size))
-            values *= np.float32(weight)
-            total += values
+    def add_one(self, total: Vector, payload: Payload, weight: float) -> None:
+        values = self.decode(unpack(payload, self.size))
+        values *= np.float32(weight)
+        total += values
 
     def _require_size(self, payload: Payload) -> None:
         if payload.shape[-1] != self.size:

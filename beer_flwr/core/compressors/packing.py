@@ -19,7 +19,7 @@ def may_pack(scale_bytes: int) -> bool:
 
 
 def pack(payload: Payload, scale_bytes: int) -> Payload:
-    """The payload itself, unless packing makes it shorter."""
+    """The payload with its scales deflated, or as it is if that would be no shorter."""
     if not may_pack(scale_bytes):
         return payload
     rest = payload[scale_bytes:]
@@ -29,7 +29,7 @@ def pack(payload: Payload, scale_bytes: int) -> Payload:
 
 
 def pack_whole(payload: Payload) -> Payload:
-    """For a payload with long runs of one byte."""
+    """The whole payload deflated, if that is shorter. It suits long runs of one byte."""
     return min(payload, deflate_start(payload, payload.size, zlib.Z_RLE), key=len)
 
 

@@ -15,7 +15,7 @@ from beer_flwr.errors import PayloadError
 
 
 def _largest(magnitudes: Vector, count: int) -> Array:
-    """Marks so many, the lowest index first among equals."""
+    """Marks the `count` largest values of each row. Among equals, the lowest index wins."""
     cut = np.partition(magnitudes, -count, axis=-1)[..., -count, None]
     marks: Array = magnitudes >= cut
     if np.count_nonzero(marks) > count * cut.size:
@@ -44,7 +44,7 @@ class _Sparse(Compressor):
         return z
 
     def _flat(self, indices: Array) -> Array:
-        """Into all the vectors end to end, which is far quicker than indexing along an axis."""
+        """The indices into all rows laid end to end, which is far quicker than along an axis."""
         rows = np.arange(indices.size // self._count).reshape(*indices.shape[:-1], 1)
         flat: Array = indices + rows * self.dimension
         return flat
@@ -85,7 +85,7 @@ class TopK(_Sparse):
         return indices
 
     def _positions(self, flags: Array) -> Array:
-        """Of the `count` flags that are set in each row."""
+        """The positions of the `count` flags that are set in each row."""
         found, starts = np.flatnonzero(flags), np.arange(0, flags.size + 1, flags.shape[-1])
         if (np.diff(found.searchsorted(starts)) != self._count).any():
             raise PayloadError(f"a top-k payload that does not hold {self._count} indices")

@@ -51,7 +51,10 @@ class _Record:
 
 
 class Aggregator:
-    """It needs no model, so it can sum while its node's own gradient is late."""
+    """Sums a round's deltas and compresses the sum, with a backlog of its own.
+
+    It needs no model, so it can sum while its node's own gradient is late.
+    """
 
     def __init__(self, recipe: Recipe, layout: Layout, seed: Seeds) -> None:
         self.recipe = recipe
@@ -69,7 +72,7 @@ class Aggregator:
         self._records: dict[str, _Record] = {}
 
     def weight_of(self, input_: Input) -> float:
-        """What it counts for in `W`."""
+        """The weight that a delta, or a lower aggregator's sum, adds to the total weight `W`."""
         if isinstance(input_, Sum):
             return input_.weight
         return self.typical.capped(self._declared(input_))
@@ -142,7 +145,7 @@ class Aggregator:
         return float(delta.weight if self.recipe.weigh_examples else delta.weight > 0)
 
     def _measure(self, inputs: Mapping[str, Input], scratch: Vector) -> dict[str, Typical]:
-        """With a guard, the numbers of each delta that has news."""
+        """The size, length and weight of each delta that the guard must judge, by its sender."""
         measures = {}
         for index, (name, each) in enumerate(inputs.items()):
             if self.recipe.guard and isinstance(each, Delta) and each.weight and not each.is_pass:
@@ -187,7 +190,11 @@ class Aggregator:
         return payloads
 
     def _compress(self, round_: int, S: Vector, whole: list[Payload] | None) -> tuple[Payload, ...]:
-        """It takes over `S`. The payloads in `whole` add up to all that there is to pass on."""
+        """The payloads to pass on for the sum `S`, which this overwrites.
+
+        `whole` is the inputs' own payloads if they add up to all that is due. They are passed on as
+        they are where a second compression would not pay.
+        """
         recipe, codec = self.recipe, self._codec
         whole_bytes = sum(each.size for each in whole or ())
         if whole is not None and len(whole) <= _FEW_PAYLOADS and whole_bytes <= S.nbytes:
@@ -212,7 +219,7 @@ class Aggregator:
         return Q
 
     def _encode(self, round_: int, z: Vector, exact: set[str]) -> tuple[Payload, ...]:
-        """Takes the payloads that it returns out of `z`.
+        """Compresses `z`, and leaves in it what the returned payloads do not carry.
 
         A payload of a fixed size cannot be given more bits, so further ones carry what is left.
         """
@@ -235,7 +242,7 @@ class Aggregator:
     def _mean_buffers(
         self, inputs: Mapping[str, Input], kept: Mapping[str, float], weights: Mapping[str, float]
     ) -> tuple[Vector, float]:
-        """Of the members that the guard has left alone, and what those count for."""
+        """The weighted mean of the buffers of the unclipped members, and their total weight."""
         given = {name: each for name, each in inputs.items() if each.buffers.size}
         peaks = {name: peak_of(each.buffers) for name, each in given.items()}
         most = most_plausible_peak([*peaks.values()] if self.recipe.guard else [])

@@ -28,7 +28,7 @@ _EXACT_VALUES = 64  # so small a tensor loses nothing
 
 @dataclass(frozen=True)
 class Mean:
-    """Of some nodes' models, as it travels. `weight` is what they count for together."""
+    """The coded mean of some nodes' models. `weight` is the sum of their weights."""
 
     payload: Payload
     buffers: Vector
@@ -36,6 +36,8 @@ class Mean:
 
 
 class Closing:
+    """Averages and codes the models of one layout at the end of a graph's run."""
+
     def __init__(self, layout: Layout) -> None:
         ends = np.cumsum([tensor.size for tensor in layout.select(Role.TRAINED)]).tolist()
         self._tensors = [slice(*each) for each in zip([0, *ends], ends, strict=False)]
@@ -80,6 +82,7 @@ class Closing:
         return Mean(payload, final.buffers, final.weight), drift
 
     def _spare_bits(self, x: Vector, references: Sequence[Vector]) -> Payload:
+        """How many low bits each tensor can lose, given its distance from the public copies."""
         dropped = np.zeros(len(self._tensors), np.uint8)
         for index, part in enumerate(self._tensors):
             distance, norm = max(_norm(x[part] - h[part]) for h in references), _norm(x[part])
@@ -111,14 +114,14 @@ class Closing:
         return x.view(np.float32), dropped.copy()
 
     def _parts(self, dropped: Payload) -> Iterable[tuple[slice, np.uint32]]:
-        """In pieces, or a large tensor's temporaries would be the peak of a node's memory."""
+        """Each tensor's slices with its dropped bits. They are short, to keep temporaries small."""
         for tensor, bits in zip(self._tensors, map(np.uint32, dropped), strict=True):
             for start in range(tensor.start, tensor.stop, _PIECE):
                 yield slice(start, min(start + _PIECE, tensor.stop)), bits
 
 
 def _rounded(values: Vector, bits: np.uint32) -> Array:
-    """Their bit patterns, less the low `bits`."""
+    """The bit patterns of the values, rounded and shifted right by `bits`."""
     words: Array = (values.view(np.uint32) + np.uint32(1 << int(bits) >> 1)) >> bits
     return words
 

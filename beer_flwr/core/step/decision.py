@@ -51,7 +51,7 @@ def combine(
 
 
 def decide(last: Settings, proposal: Proposal) -> Decision:
-    """From the last round's settings and the whole fleet's combined proposal."""
+    """A round's decision, from the last round's settings and the fleet's combined proposal."""
     settings = {name: value for name, value in {**last, **proposal.changes}.items() if value}
     return Decision(settings, proposal.idle)
 

@@ -43,7 +43,7 @@ def sizes_of(rows: Vector) -> Array:
 
 
 def distance(first: Vector, second: Vector) -> float:
-    """The size of their difference, without the memory for one."""
+    """The rounded norm of `first - second`, computed without a whole temporary vector."""
     pieces = (slice(start, start + _PIECE) for start in range(0, first.size, _PIECE))
     squares = np.array([_squares(first[piece] - second[piece]) for piece in pieces], np.float64)
     return float(_rounded_roots(squares.sum(axis=0))[0])
@@ -64,7 +64,7 @@ def _rounded_roots(squares: Array) -> Array:
 
 
 def rounded_size(size: float) -> float:
-    """As `sizes_of` would round it."""
+    """A norm rounded up to four bits, as `sizes_of` rounds them."""
     return float(_rounded_roots(np.square([min(size, 1e38)]))[0])
 
 
@@ -73,12 +73,13 @@ def size_of(vector: Vector) -> float:
 
 
 def most_strikes(recipe: Recipe) -> int:
+    """How many strikes set a node aside. Long rounds are few, so they allow fewer."""
     return _STRIKES_IN_LONG_ROUNDS if recipe.long_rounds else _STRIKES
 
 
 @dataclass
 class Watch:
-    """What is kept of a node while its gradients are large."""
+    """What the guard remembers of a node while its gradients are large."""
 
     passed: Vector | None = None  # what it last shared, unless that was erratic
     raw: Vector | None = None  # its last gradient, if that was clipped
@@ -88,7 +89,10 @@ class Watch:
 
 
 class Guard:
-    """For one node, or for a fleet with a row each."""
+    """Clips a node's own gradient if it is far larger than its peers'.
+
+    It serves one node, or a whole fleet whose arrays have a row for each node.
+    """
 
     def __init__(self, recipe: Recipe, nodes: int = 1) -> None:
         self.sizes = np.zeros(nodes)  # of each node's last gradient
@@ -139,6 +143,7 @@ class Guard:
         round_: int,
         anchor: Vector | None,
     ) -> Standing:
+        """Passes, clips or zeroes a gradient that is over the limit, and returns which it was."""
         if watch.aside_until:
             if round_ < watch.aside_until or round_ > _LAST_RETRY * self.recipe.rounds:
                 return self._set_aside(watch, gradient)

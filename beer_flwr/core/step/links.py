@@ -55,7 +55,10 @@ class Neighbour:
 
 @dataclass(frozen=True)
 class Links:
-    """Those of one node or of all. Sums run in their order, which fixes the rounding."""
+    """The links of one node or of a whole fleet, as the arrays that the kernels take.
+
+    Sums run in the order of the links, which fixes their rounding.
+    """
 
     firsts: Sequence[int] | Array  # where each node's links begin, and where the last's end
     weights: Array
@@ -97,7 +100,10 @@ class Links:
         return typical
 
     def around(self, own: Array) -> Array:
-        """What a hub with a small gradient tells its leaves, which have only its size to go by."""
+        """The typical size that a hub reports if its own gradient is small, and else 0.
+
+        A leaf hears only its hub, so it would otherwise take its own gradient for too large.
+        """
         typical = self.typical
         is_small_hub = (np.diff(self.firsts) >= _HUB_LINKS) & (typical > _SMALL_HUB * own)
         return sizes_of((typical * is_small_hub)[:, None])
@@ -108,26 +114,32 @@ class Links:
         kernels.chosen.add_pulls(total, ours, self.firsts, theirs, weights, factor)
 
     def advance_flows(self, v: Vector, g: Vector, gamma: float) -> None:
-        """And then adds `sum(r_j * flow_j)` to `v`."""
+        """Adds `gamma * w_j * (g_j - g)` to each flow, and then `sum(r_j * flow_j)` to `v`."""
         flows = self.flows, self.ratios
         kernels.chosen.add_pulls(v, g, self.firsts, self.g, gamma * self.weights, flows=flows)
 
 
 def ratios(ours: Weight, theirs: Array) -> Array:
-    """A node without examples follows its neighbours, and pulls at none that has some."""
+    """Each link's `r_j`. So a node without examples follows, and moves no node that has some."""
     shares: Array = np.divide(theirs, ours, out=np.ones(theirs.shape), where=theirs < ours)
     return shares
 
 
 def allowances(ours: Weight, theirs: Array) -> Array:
-    """More examples make for more local steps, and a node with fewer sways its neighbour less."""
+    """The factors that make neighbours' gradient sizes comparable with this node's.
+
+    More examples make for more local steps, and a node with fewer sways its neighbour less.
+    """
     ratio = np.divide(theirs, ours, out=np.ones(theirs.shape), where=(theirs > 0) & (ours > 0))
     allowed: Array = np.maximum(ratio, ratio**-0.5)
     return allowed
 
 
 class Learner:
-    """It updates `model` in place. After a DivergedError it is of no further use."""
+    """Takes BEER's rounds on a graph, updating `model` in place.
+
+    After a DivergedError it is of no further use.
+    """
 
     def __init__(
         self,

@@ -138,7 +138,10 @@ class Common:
 
 
 class Member:
-    """What one member keeps to itself. In each round: `start`, `publish`, `settle`, `fade`."""
+    """A member's private state: its estimate `g`, its backlog `e` and its guard.
+
+    Each round calls `start`, `publish`, `settle` and `fade`, in that order.
+    """
 
     def __init__(self, common: Common, seed: Seeds) -> None:
         self.common = common
@@ -160,7 +163,7 @@ class Member:
         return self.guard.standings.get(0, Standing.NORMAL)
 
     def standing_after(self, kept: float) -> Standing:
-        """By its own guard, or else by the share of its delta that its aggregator has kept."""
+        """The member's standing, once its aggregator has kept that share of its delta."""
         return self.standing or (Standing(kept < 1) if kept else Standing.ASIDE)
 
     def held_back(self) -> list[str]:
@@ -168,7 +171,7 @@ class Member:
         return [*compress(self._names, self._norms(self.e) > _HELD_BACK * self._sent)]
 
     def start(self) -> Model:
-        """Where to compute the gradient. A task may change its buffers, but not its `x`."""
+        """The model at which to compute the gradient. A task may change only its buffers."""
         model = self.common.model
         x = model.x
         if self.common.recipe.ahead and self.weight:
@@ -194,7 +197,10 @@ class Member:
 
     @np.errstate(over="ignore", invalid="ignore")
     def publish(self, gradient: Vector, buffers: Vector, weight: float, missed: int = 0) -> Delta:
-        """Books a gradient in `g` and `e`, and takes over its memory. `missed` rounds went by."""
+        """Turns a gradient into the round's delta, and books that in `g` and `e`.
+
+        The gradient is overwritten. `missed` is how many rounds went by while it was computed.
+        """
         common, recipe, round_ = self.common, self.common.recipe, self.common.round + 1
         if not weight:  # it rests, and keeps its backlog for later
             return Delta.passing(round_)
@@ -231,7 +237,7 @@ class Member:
 
     @np.errstate(over="ignore", invalid="ignore")
     def settle(self, delta: Delta, kept: float) -> None:
-        """Once its aggregator has summed that share of the delta."""
+        """Takes out of `g` and `e` what the aggregator has clipped from the delta."""
         if kept < 1 and not delta.is_pass:
             self.common.codec.add_all(self.g, [delta.q], [self.common.recipe.beta * (kept - 1)])
             self.e *= np.float32(kept)  # to send the rest again would only get it clipped again
@@ -261,7 +267,7 @@ class Member:
         return bytes(levels.get(name, 0) for name in self._names).rstrip(b"\0")
 
     def _send(self, z: Vector, flush: float) -> Payload:
-        """It takes over `z`."""
+        """Compresses `z`, books what was sent, and returns the payload. `z` is overwritten."""
         common, q = self.common, self._compress(z, flush)
         common.codec.sum_all(z, [q], [1.0])
         kernels.chosen.book(z, self.g, self.e, common.recipe.beta)

@@ -51,6 +51,8 @@ _SHORT_ROUND_FLOORS = _Floors(share=0.3, lags=30, payload_bytes=100, exact_value
 
 @dataclass(frozen=True)
 class Variant:
+    """Which of BEER's parts an algorithm uses."""
+
     tracking: bool
     compressed: bool  # by `training.compressor`
     server: bool = False  # it has no use for the graph
@@ -124,7 +126,10 @@ class Preferences:
 
     @classmethod
     def of_fleet(cls, nodes: Sequence["Preferences"]) -> "Preferences":
-        """The most common, and among equals the first. One optimizer or loop is enough to count."""
+        """The nodes' most common preferences, or the first of equally common ones.
+
+        The fleet has an optimizer or a loop of its own if any node has.
+        """
         [(common, _)] = Counter(replace(each, loop=False) for each in nodes).most_common(1)
         own_optimizer = any(each.own_optimizer for each in nodes)
         return replace(common, own_optimizer=own_optimizer, loop=any(each.loop for each in nodes))
@@ -206,7 +211,10 @@ class Recipe:
         return 1.0 if self.own_optimizer else self.lr_factor(round_)
 
     def rescheduled(self, wanted: "Recipe", after: int, *, stop: bool) -> "Recipe":
-        """With the rounds, lr and schedule of `wanted` from `after` on, or with its end there."""
+        """This recipe with the rounds, lr and schedule of `wanted` from round `after` on.
+
+        With `stop`, the run ends after that round instead.
+        """
         phases, rounds = self.schedule, max(1, after if stop else max(after, wanted.rounds))
         scale = wanted.lr / self.lr if self.lr else 1.0
         new = Phase(after, scale, wanted.rounds * wanted.decay, wanted.gives_way)
@@ -230,7 +238,7 @@ class Recipe:
         return examples
 
     def require_same_descent(self, node: str, has_optimizer: bool) -> None:
-        """With one step a round, the members of a mesh stay equal only if all descend alike."""
+        """Refuses a mesh member whose kind of step differs from the run's, or it would drift."""
         if self.mesh and self.local_steps == 1 and has_optimizer != self.own_optimizer:
             kinds = ["by plain SGD", "by a PyTorch optimizer"]
             raise ConfigError(
@@ -240,7 +248,7 @@ class Recipe:
             )
 
     def settings(self) -> dict[str, Any]:
-        """By the keys of a fleet file, less those that this run has no use for."""
+        """The values that this run uses, under the keys of a fleet file."""
         keys = [
             "compressor",
             "rounds",
@@ -285,7 +293,7 @@ NO_EXAMPLES = (
 
 
 def require_examples(weights: Iterable[float]) -> None:
-    """At the start of a run."""
+    """Refuses to start a run in which no node has any weight."""
     if not any(weights):
         raise ConfigError(NO_EXAMPLES)
 
@@ -316,7 +324,7 @@ def choose_route(training: Training, topology: str | None) -> tuple[str, str | N
 def resolve(
     training: Training, preferences: Preferences, nodes: int, spectrum: Spectrum, layout: Layout
 ) -> Recipe:
-    """`training` has the algorithm that `choose_route` gave."""
+    """Gives every `auto` its value. `training` must have the algorithm that `choose_route` gave."""
     assert training.algorithm
     algorithm, app = training.algorithm, preferences.app
     variant = ALGORITHMS[algorithm]
@@ -411,11 +419,12 @@ def _on_a_graph(
 
 
 def _on_the_mesh(recipe: Recipe, training: Training, layout: Layout, rests: bool) -> Recipe:
-    """What a member holds back arrives late, and steps on late news overshoot.
+    """The recipe with the mesh's rates.
 
-    In long rounds, a member prevents that by training from where its backlog will take the model.
-    With one step a round it trains on the shared model, and so lets the backlog out gradually.
-    So does an aggregator, whose backlog no member can see.
+    What a member holds back arrives late, and steps on late news overshoot. In long rounds, a
+    member prevents that by training from where its backlog will take the model. With one step a
+    round it trains on the shared model, and so lets the backlog out gradually. So does an
+    aggregator, whose backlog no member can see.
     """
     recipe = with_sums(recipe, layout)
     if rests:  # an estimate would be stale, and a backlog may wait for many rounds
@@ -434,7 +443,10 @@ def _on_the_mesh(recipe: Recipe, training: Training, layout: Layout, rests: bool
 
 
 def with_sums(recipe: Recipe, layout: Layout) -> Recipe:
-    """With an aggregator's settings. The two lags add up, so a sum gets more bits than a delta."""
+    """The recipe with an aggregator's compressor and rate.
+
+    The member's lag and the aggregator's add up, so a sum gets more bits than a delta.
+    """
 
     codec = make_codec(recipe.compressor, layout)
     if not isinstance(codec, LowRank):

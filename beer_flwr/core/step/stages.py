@@ -31,14 +31,14 @@ def for_missed_steps(share_done: float) -> float:
 
 
 def copied(vector: Vector, spent: Vector | None) -> Vector:
-    """Into the memory of `spent`, if there is one."""
+    """A copy of the vector, which reuses the memory of `spent` if that is given."""
     copy = np.empty_like(vector) if spent is None else spent
     copy[...] = vector
     return copy
 
 
 class Average:
-    """m = momentum * m + (1 - momentum) * outer_lr * grad"""
+    """The moving average of gradients: `m = momentum * m + (1 - momentum) * outer_lr * grad`."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.m: Vector | None = None  # until the first gradient

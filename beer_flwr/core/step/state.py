@@ -18,7 +18,7 @@ Weight = float | Array
 
 
 class Compressors(NamedTuple):
-    """Of the two payloads of a delta on a graph."""
+    """The compressors of the two payloads of a delta on a graph."""
 
     model: Compressor
     tracker: Compressor
@@ -46,7 +46,7 @@ class Delta:
 
     @classmethod
     def passing(cls, round_: int, weight: float = 0) -> "Delta":
-        """On the mesh: the delta of a member that rests or is set aside."""
+        """A delta without news, from a mesh member that rests or is set aside."""
         return cls(round_, np.zeros(0, np.uint8), None, np.zeros(0, np.float32), weight)
 
     @property

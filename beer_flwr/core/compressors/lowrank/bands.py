@@ -28,7 +28,7 @@ class Bands:
         self.whole = prepare(EVERYWHERE, values) if values.size < WHOLE_VALUES else None
 
     def map(self, function: Callable[[Place, Vector], T]) -> Iterator[T]:
-        """Calls it with each band's rows and columns, and its values, which it must not change."""
+        """Calls the function with each band's place and values, which it must not change."""
         if self.whole is not None:
             return iter([function(EVERYWHERE, self.whole)])
         width = max(_LEAST_WIDTH, _BAND_VALUES // min(self.shape))

@@ -10,7 +10,7 @@ _AMPLE_BITS = 3.2  # a value. No flush takes more
 
 
 def budgets_of(layout: Layout) -> dict[str, float]:
-    """For each tensor that could exceed its budget. A model of under 3 million values has few.
+    """The bits allowed to each tensor that could exceed them. A small model has few such tensors.
 
     Outer products cost in proportion to a matrix's sides, so budgets grow with the root of a size.
     """

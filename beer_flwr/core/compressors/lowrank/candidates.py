@@ -8,12 +8,11 @@ import numpy as np
 
 from beer_flwr.core.compressors.lowrank import patches
 from beer_flwr.core.compressors.lowrank.bands import Bands
-from beer_flwr.core.compressors.lowrank.directions import Leading
+from beer_flwr.core.compressors.lowrank.directions import LeadingDirections
 from beer_flwr.core.compressors.lowrank.parts import (
     MAX_RANK,
     Direct,
     Factors,
-    Levels,
     Part,
     Place,
     nearest_gain,
@@ -32,6 +31,8 @@ _STRONG, _LEAST_USEFUL_RANK = 2, 24
 
 
 class Choice(NamedTuple):
+    """A part, with the energy that it keeps and the bits that it takes."""
+
     part: Part
     kept: float  # energy
     bits: float  # an estimate
@@ -57,29 +58,24 @@ class Plain:
     def _with_levels(self, choice: Choice, step: float) -> Choice:
         """Adds a level for each value that the choice leaves, if they pay for their bits."""
         levels = np.empty(self.matrix.shape, np.int16)
-        scale, kept, bits = self._round(choice.part, step, levels)
+        rest_of = rest_after(choice.part, self.matrix.shape.is_tall)
+
+        def round_band(at: Place, band: Vector) -> Array:
+            levels[at], sums = round_line(rest_of(at, band), step)
+            return sums
+
+        scale, kept, bits = fit(sum(self.matrix.map(round_band), np.zeros(3)), step, _DIRECT_PRICE)
         if not kept:
             return choice
         part = Part(choice.part.factors, Direct(nearest_gain(scale), levels))
         return Choice(part, choice.kept + kept, choice.bits + bits)
-
-    def _round(self, part: Part, step: float, levels: Levels | None) -> tuple[float, float, float]:
-        rest_of = rest_after(part, self.matrix.shape.is_tall)
-
-        def round_band(at: Place, band: Vector) -> Array:
-            own, sums = round_line(rest_of(at, band), step)
-            if levels is not None:
-                levels[at] = own
-            return sums
-
-        return fit(sum(self.matrix.map(round_band), np.zeros(3)), step, _DIRECT_PRICE)
 
 
 class Rotated(Plain):
     """A matrix that is sent as outer products and what they leave, if that is better."""
 
     def __init__(
-        self, matrix: Bands, energy: float, peak: float, leading: Leading, patch: int
+        self, matrix: Bands, energy: float, peak: float, leading: LeadingDirections, patch: int
     ) -> None:
         super().__init__(matrix, peak)
         directions, strengths, _ = leading
@@ -101,8 +97,7 @@ class Rotated(Plain):
         both = self._with_levels(products, step)
         if self.matrix.whole is None:  # levels alone are seldom better, and would take a pass
             return both
-        alone = Choice(Part(), *self._round(Part(), step, None)[1:])
-        return both if both.worth(step) >= alone.worth(step) else super().at(step)
+        return max(both, super().at(step), key=lambda choice: choice.worth(step))
 
     def _as_products(self, step: float) -> Choice:
         found = self._products.at(step)

@@ -1,7 +1,7 @@
 """The compressor as the mesh sees it: vectors in, payloads out, and back."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from itertools import accumulate
 
 import numpy as np
@@ -14,7 +14,7 @@ from beer_flwr.core.compressors.lowrank.parts import Hints, Part, shapes_of, str
 from beer_flwr.core.layout import Layout, Role, Tensor, Vector
 from beer_flwr.core.random import Seeds
 from beer_flwr.core.threads import in_threads
-from beer_flwr.errors import PayloadError, payload_number
+from beer_flwr.errors import PayloadError
 
 SMALL_MODEL = 512  # values. Up to here a round's framing costs about as much as precision does
 _ALMOST_ALL = 1 - 1e-6
@@ -23,7 +23,10 @@ _LENGTH_BYTES = 4
 
 
 class LowRank(Codec):
-    """Payloads vary in length. One of exactly four bytes a value holds the values themselves."""
+    """The `lowrank` codec.
+
+    Payloads vary in length. One of exactly four bytes a value holds the values themselves.
+    """
 
     def __init__(self, layout: Layout, share: float, most: float = 0) -> None:
         if not 0 < share <= 1:
@@ -89,19 +92,14 @@ class LowRank(Codec):
         payload = np.concatenate(pieces)
         return z.astype("<f4").view(np.uint8) if 0 < 4 * z.size <= payload.size else payload
 
-    def add_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:
+    def add_one(self, total: Vector, payload: Payload, weight: float) -> None:
         self._require_vector(total)
         if not total.flags.carray:
             raise ValueError("the total must be writable and contiguous")
-        for index, (payload, weight) in enumerate(zip(payloads, weights, strict=True)):
-            with payload_number(index):
-                if payload.size == 4 * self.dimension:
-                    expand.add_scaled(total, bits.from_bytes(payload, "<f4"), float(weight))
-                else:
-                    self._add_streams(total, self._split(payload), float(weight))
-
-    def _add_streams(self, total: Vector, contents: Sequence[Payload], weight: float) -> None:
-        add = native.add if native.is_built() else expand.add
+        if payload.size == 4 * self.dimension:
+            expand.add_scaled(total, bits.from_bytes(payload, "<f4"), weight)
+            return
+        add, contents = native.add if native.is_built() else expand.add, self._split(payload)
 
         def add_stream(number: int) -> None:
             run = self._streams[number]
@@ -110,7 +108,7 @@ class LowRank(Codec):
         list(in_threads(add_stream, self._order, self.dimension))
 
     def _split(self, payload: Payload) -> list[Payload]:
-        """Its streams. Each but the last comes after its length."""
+        """The payload's streams. Each but the last comes after its length."""
         if not 1 <= payload.size <= self.size:
             raise PayloadError(f"a payload of {payload.size} bytes where 1 to {self.size} are due")
         contents = []

@@ -14,8 +14,8 @@ _SAMPLED = 4  # directions, whose coefficients show how smooth the longer side i
 _NEGLIGIBLE = 1e-12  # of the largest eigenvalue. Below it, float32 products hold only noise
 
 
-class Leading(NamedTuple):
-    """One entry or row for each direction, the strongest first."""
+class LeadingDirections(NamedTuple):
+    """A matrix's leading directions, with an entry or a row for each, the strongest first."""
 
     directions: Vector  # orthonormal
     strengths: Vector  # estimates of the singular values
@@ -24,8 +24,11 @@ class Leading(NamedTuple):
 
 def find(
     name: str, matrix: Bands, share: float, seed: random.Seeds, hints: Hints
-) -> Leading | None:
-    """Along the shorter side, where a line of zeros gets exact zeros. None if there are none."""
+) -> LeadingDirections | None:
+    """The matrix's leading directions along its shorter side, or None if it has none.
+
+    A line of zeros gets exact zeros in every direction.
+    """
     length = min(matrix.shape)
     known, used = hints.pop(f"directions/{name}", None), hints.get(f"rank/{name}")
     if known is None or used is None:
@@ -43,11 +46,11 @@ def find(
 
 
 def note_rank(name: str, rank: int, hints: Hints) -> None:
-    """The next round looks for somewhat more directions than this one sent."""
+    """Notes how many directions were sent. The next round looks for somewhat more."""
     hints[f"rank/{name}"] = np.array(rank)
 
 
-def _power_steps(matrix: Bands, directions: Vector, steps: int) -> Leading | None:
+def _power_steps(matrix: Bands, directions: Vector, steps: int) -> LeadingDirections | None:
     short = int(matrix.shape.is_tall)
     for _ in range(steps):
         coefficients = matrix.times(directions, short)
@@ -58,4 +61,6 @@ def _power_steps(matrix: Bands, directions: Vector, steps: int) -> Leading | Non
             return None
         values, vectors = values[::-1][:count], vectors[:, ::-1][:, :count]
         directions = ((vectors / np.sqrt(values)).T @ images).astype(np.float32)
-    return Leading(directions, (values**0.25).astype(np.float32), coefficients[:_SAMPLED].copy())
+    return LeadingDirections(
+        directions, (values**0.25).astype(np.float32), coefficients[:_SAMPLED].copy()
+    )

@@ -70,7 +70,7 @@ class Zeros(IntEnum):
 
 
 def choose_part(tensor: Tensor, values: Vector, shares: Shares, seed: Seeds, hints: Hints) -> Part:
-    """One that keeps those shares of the energy of `values` in its lines' units."""
+    """A part that keeps those shares of the tensor's energy, measured in its lines' units."""
     energy, peak = measure(values)
     if peak < _CODED_PEAKS[0]:
         return Part()

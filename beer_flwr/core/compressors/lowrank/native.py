@@ -18,7 +18,7 @@ def is_built() -> bool:
 
 
 def call(name: str, *arguments: Array | float | None) -> int:
-    """Arrays go by address. The caller answers for their types and sizes."""
+    """Calls a C function, passing arrays by address. The caller must check types and sizes."""
     plain = [address(each) if isinstance(each, np.ndarray) else each for each in arguments]
     result: int = getattr(kernels.library, f"lowrank_{name}")(*plain)
     if result == _NO_MEMORY:

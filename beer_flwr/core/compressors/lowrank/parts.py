@@ -45,7 +45,7 @@ class Shape(NamedTuple):
 
 
 def shapes_of(layout: Layout) -> list[Shape]:
-    """Of the trained tensors that have values."""
+    """The matrix shapes of the trained tensors that are not empty."""
     shapes = []
     for tensor in layout.select(Role.TRAINED):
         if tensor.size:

@@ -36,7 +36,7 @@ def _whole_basis(side: int) -> Vector:
 
 
 def transform(lines: Vector, side: int) -> Vector:
-    """Each line's lowest frequency for all of its patches, then the next, and so on."""
+    """The lines' spectra: the lowest frequency of all patches first, then the next, and so on."""
     count, area = len(lines), side * side
     if side == 1:
         return lines

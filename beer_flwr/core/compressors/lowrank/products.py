@@ -34,7 +34,10 @@ class _Projection(NamedTuple):
 
 
 class Products:
-    """Each of `directions` runs along the shorter side, and is as long as it is strong."""
+    """Rounds a matrix to outer products, at whichever step the search tries.
+
+    Each of `directions` runs along the shorter side, and is as long as it is strong.
+    """
 
     def __init__(self, matrix: Bands, directions: Vector, patch: int) -> None:
         self._matrix, self._directions, self._patch = matrix, directions, patch
@@ -48,7 +51,7 @@ class Products:
         self._last: Quantized | None = None
 
     def at(self, step: float) -> tuple[Levels, Quantized] | None:
-        """The directions, and the coefficients of each."""
+        """The rounded directions and their coefficients, or None if no direction survives."""
         if self._refits and self._last:
             self._refit(self._last, step)
         elif not 1 / _STALE < step / self._rounded_at < _STALE:
@@ -79,7 +82,10 @@ class Products:
         self._project(step)
 
     def _project(self, step: float) -> None:
-        """A stronger direction is rounded more finely, since its errors lose more."""
+        """Rounds the directions, and projects the matrix on those that survive.
+
+        A stronger direction is rounded more finely, since its errors lose more.
+        """
         rounded = quantize(self._directions, _DIRECTION_STEP * step, _DIRECTION_PRICE)
         rows = rounded.kept.nonzero()[0]
         self._rounded_at, self._projection = step, None

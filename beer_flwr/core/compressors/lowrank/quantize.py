@@ -39,7 +39,7 @@ _RULE = np.array([BUSY, _ROUNDING, _LEVEL_BITS, _LINE_BITS, *_THRESHOLDS, *_BLOC
 
 
 class Quantized(NamedTuple):
-    """One entry or row for each line. One that keeps no energy is not to be sent."""
+    """Rounded lines, with an entry or a row for each. One that keeps no energy is not sent."""
 
     levels: Levels
     scales: Doubles
@@ -64,10 +64,10 @@ def quantize(
     extra_bits: Doubles | None = None,
     gram: Doubles | None = None,
 ) -> Quantized:
-    """A line is dropped unless it pays `price` for each of its own bits and its `extra_bits`.
+    """Rounds each line, and drops it unless it pays `price` for its bits and its `extra_bits`.
 
-    With `gram`, the lines are a matrix's products with directions that have this Gram matrix.
-    Those need not be orthogonal: each line makes up for what the earlier ones have left.
+    With `gram`, the lines are a matrix's products with directions that have this Gram matrix. Those
+    need not be orthogonal: each line makes up for what the earlier ones have left.
     """
     count, length = lines.shape
     levels, results = np.empty(lines.shape, np.int16), np.zeros((3, count))
@@ -90,7 +90,10 @@ def quantize(
 def fit(
     sums: Doubles, step: float, price: float, weight: float = 1, extra_bits: float = 0
 ) -> tuple[float, float, float]:
-    """From `round_line`'s sums: the best scale, the energy kept and the bits, or else zeros."""
+    """A line's best scale, the energy that it keeps and its bits, or zeros if it does not pay.
+
+    `sums` are those of `round_line`.
+    """
     dot, square, bits = sums.tolist()
     scale = scale_of(nearest_gain(dot / (square * weight))) if square else 0
     energy, bits = scale * (2 * dot - scale * weight * square), bits + _LINE_BITS + extra_bits
@@ -124,5 +127,5 @@ def _block_magnitudes(values: Vector) -> Vector:
 
 
 def _sum(blocks: Doubles) -> float:
-    """In the order of the compiled twin: down each lane, and then across the lanes."""
+    """Sums in the order of the compiled twin: down each lane, and then across the lanes."""
     return float(np.cumsum(blocks.sum(axis=0))[-1])

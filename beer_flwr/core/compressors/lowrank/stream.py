@@ -37,7 +37,7 @@ _CLASSES = 24
 
 def write(shapes: Sequence[Shape], parts: Sequence[Part]) -> Array:
     writer = Writer()
-    stream = Stream(writer)
+    stream = StreamCoder(writer)
     for shape, part in zip(shapes, parts, strict=True):
         stream.part(shape, part)
     return np.frombuffer(writer.finish().rstrip(b"\0") or bytearray(1), np.uint8)
@@ -45,7 +45,7 @@ def write(shapes: Sequence[Shape], parts: Sequence[Part]) -> Array:
 
 def read(shapes: Sequence[Shape], payload: Array) -> Iterator[Part]:
     reader = Reader(payload.tobytes())
-    stream = Stream(reader)
+    stream = StreamCoder(reader)
     for shape in shapes:
         yield stream.part(shape, Part())
     reader.finish()
@@ -72,8 +72,11 @@ class _LevelContexts:
         self.sign = [Context(seen=32) for _ in range(3)]
 
 
-class Stream:
-    """Each method takes what to write, which a reader ignores, and returns what is there."""
+class StreamCoder:
+    """Writes or reads one stream's parts.
+
+    Each method takes what to write, which a reader ignores, and returns what the stream holds.
+    """
 
     def __init__(self, coder: Coder) -> None:
         self._coder = coder
@@ -145,7 +148,7 @@ class Stream:
     def _levels(
         self, contexts: _LevelContexts, given: Levels | None, count: int, sums: list[int]
     ) -> Levels:
-        """`sums` has, for each column, the magnitudes that earlier lines had there."""
+        """Codes `count` levels. `sums` has the magnitudes of earlier lines in each column."""
         result = np.zeros(count, np.int16) if given is None else given
         levels, bit = result.ravel().data, self._coder.bit
         recent, usual = 1 << 15, (sums[0] + 3) << 8  # moving means of the sizes, and of `sums`

@@ -14,7 +14,7 @@ _ENOUGH_VALUES = 16  # to tell a line's size. A shorter line is averaged over se
 
 
 def note_idle_lines(name: str, update: Vector, hints: Hints) -> None:
-    """What is left of an idle line shrinks as it is sent, so it says nothing of the line's unit."""
+    """Notes the lines without an update. Their shrinking backlog says nothing of their unit."""
     is_zero = update == 0
     for axis in (0, 1):
         hints[f"idle/{axis}/{name}"] = is_zero.all(axis=1 - axis)
@@ -48,7 +48,7 @@ def balance(name: str, matrix: Vector, peak: float, hints: Hints) -> Exponents:
 
 
 def _adjust(exponents: Levels, usual: Vector, energies: Vector, length: int, rounds: int) -> bool:
-    """Updates the first two for the lines that have energy. Returns whether an exponent changed."""
+    """Updates `exponents` and the `usual` sizes, and returns whether an exponent has changed."""
     known = energies.nonzero()[0]
     if not known.size:
         return False
