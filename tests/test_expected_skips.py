@@ -21,8 +21,10 @@ def test_a_skip_that_is_not_expected_fails(tmp_path):
     shutil.copy(ROOT / "tests" / "conftest.py", tmp_path)
     (tmp_path / "test_some.py").write_text(TESTS)
     (tmp_path / "test_all.py").write_text("import pytest\npytest.importorskip('no_such_module')")
+    # With the usual temporary folder, it would spend its time removing what earlier runs have left.
+    options = ["--continue-on-collection-errors", "--basetemp", tmp_path / "temporary"]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--continue-on-collection-errors"],
+        [sys.executable, "-m", "pytest", "-q", *options],
         cwd=tmp_path,
         env=os.environ | {"BEER_EXPECTED_SKIPS": "a moon|a star", "PYTHONPATH": str(ROOT)},
         capture_output=True,

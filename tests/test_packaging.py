@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from tests.support.processes import ROOT, beer
+from tests.support.processes import BEER, ROOT, beer
 
 HEAVY = {"torch", "flwr", "matplotlib", "scipy"}
 
@@ -31,13 +31,13 @@ def test_a_wheel_from_the_dockerfiles_sources_trains(tmp_path, compiler):
     assert (site / "beer_flwr/core/libkernels.so").exists() == compiled
     assert wheel.name.endswith("-py3-none-any.whl") != compiled
     assert (site / "beer_flwr/py.typed").exists()
-    shown = beer("--version", cwd=site).stdout
+    shown = subprocess.check_output([*BEER, "--version"], cwd=site, text=True)
     assert shown.startswith(f"beer-flwr {wheel.name.split('-')[1]}\n")
     assert ("kernels: compiled" if compiled else "kernels: not compiled") in shown
 
     command = ["simulate", "--engine", "vector", "--out", "run", "--set", "training.rounds=150"]
     command += ["--set", "fleet.nodes=4"]  # without the kernels, each node's coding takes seconds
-    subprocess.run([sys.executable, "-m", "beer_flwr", *command], cwd=site, check=True)
+    subprocess.run([*BEER, *command], cwd=site, check=True)
     assert json.loads((site / "run/summary.json").read_text())["metrics"]["accuracy"] > 0.93
     assert (site / "run/report.html").exists()
 
