@@ -5,6 +5,8 @@ from copy import copy
 from dataclasses import replace
 from typing import cast
 
+import numpy as np
+
 from beer_flwr.conformance.fleet import Fleet, Signing
 from beer_flwr.core.layout import Payload, Role
 from beer_flwr.core.step.mesh import Common, Sum
@@ -98,6 +100,7 @@ class LogWriter:
         pieces = pieces_of(self.common.layout).items()
         left_out = {name for name, each in pieces if each.tensor.role is Role.FROZEN and not whole}
         manifest, parts = pb.Manifest(position=self.position, ticket=ticket), self.parts()
+        parts |= {"unknown": np.zeros(3, np.uint8)}  # A member has to pass over such a part.
         for name, part in parts.items():
             size = (part.size + TAG_BYTES) * (name not in left_out)
             manifest.parts.add(name=name, size=size, mark=mark_of(part, self.keys.salt))

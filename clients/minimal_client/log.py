@@ -72,7 +72,9 @@ class Log:
     def is_at_the_end(self):  # H9
         position, view = self.position, self.node.view
         is_last = self.is_checked and position.round >= self.mesh.recipe.rounds
-        return is_last and (view.ended or position.term == view.era)
+        if view.ended:
+            return is_last and position.round >= view.recipe.rounds
+        return is_last and position.term == view.era
 
     def on_view(self, anew):  # H2, H8, H9
         view, old, self.view = self.node.view, self.view, self.node.view

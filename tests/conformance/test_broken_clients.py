@@ -193,6 +193,15 @@ OF_A_MEMBER = {
     "finishes-before-the-check": Fault(
         "self.is_checked and position.round", "position.round", "final-check", "rule H9"
     ),
+    "finishes-at-the-rounds-of-an-old-term": Fault(
+        " and position.round >= view.recipe.rounds", "", "misses-an-extension", "means failure"
+    ),
+    "refuses-an-unknown-part": Fault(
+        'and "state" in parts)',
+        'and "state" in parts and "unknown" not in parts)',
+        "lost-branch",
+        "following=CAUGHT_UP round=5",
+    ),
     "checks-no-signature-of-a-snapshot": Fault(
         'require(is_signed(leader, b"beer snapshot',
         '((leader, b"beer snapshot',

@@ -17,6 +17,7 @@ from beer_flwr.core.layout import Role
 from beer_flwr.core.step.decision import Proposal
 from beer_flwr.protocol.charter import Roll
 from beer_flwr.protocol.log.entries import TERM_SHIFT
+from beer_flwr.protocol.log.snapshots import head_size
 from beer_flwr.protocol.log.store import INCOMING
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.chunks import SMALL_CHUNK_BYTES, chunks_of
@@ -202,7 +203,7 @@ class MemberScript(MemberWatch):
     ) -> None:
         """The relay gets a snapshot of the log's head."""
         data = bytearray(self.writer.forger(fault).snapshot(self._draw(), whole=whole))
-        data[-1] ^= fault == "altered"
+        data[head_size(bytes(data))] ^= fault == "altered"  # in the first tensor
         self.store.files.append(INCOMING, bytes(data))
         self.store.adopt_snapshot()
         self.feed.tell()
