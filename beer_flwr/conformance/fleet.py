@@ -29,6 +29,10 @@ _KEYLESS = "c"  # a plan has only the fingerprint of this node, as of one from r
 _PORTS = range(20_000, 32_000)
 _ports: Iterator[int] = cycle(random.SystemRandom().sample(_PORTS, len(_PORTS)))
 
+# An authority's log keys take longer to derive than most cases take to play. They are cached, so
+# a case that has ended leaves its fleet's id and authority to a later one.
+_spare_authorities: list[tuple[str, KeyPair]] = []
+
 
 def _free_address() -> str:
     for _ in _PORTS:
@@ -38,13 +42,19 @@ def _free_address() -> str:
     raise ConfigError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free on 127.0.0.1.")
 
 
+def _take_authority() -> tuple[str, KeyPair]:
+    if _spare_authorities:
+        return _spare_authorities.pop()
+    fleet_id = secrets.token_hex(6)
+    return fleet_id, new_authority(fleet_id)
+
+
 class Fleet:
     """It issues keys and signs plans as an admin would, or wrongly if a case asks for that."""
 
     def __init__(self, folder: Path, relays: int) -> None:
         self.bundle = folder / "bundle"
-        self.id = secrets.token_hex(6)
-        self.authority = new_authority(self.id)
+        self.id, self.authority = _take_authority()
         self.relays = [
             RelayAddress(name=f"relay-{i}", address=_free_address()) for i in range(relays)
         ]
@@ -138,6 +148,7 @@ class Fleet:
         )
 
     def clear(self) -> None:
-        """Removes this fleet's state on systems where `beer` ignores XDG_STATE_HOME."""
+        """Ends the fleet. Where `beer` ignores XDG_STATE_HOME, that removes its state."""
         if self._default_state and self._default_state.parent.name == self.id:
             shutil.rmtree(self._default_state.parent, ignore_errors=True)
+        _spare_authorities.append((self.id, self.authority))
