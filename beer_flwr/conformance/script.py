@@ -87,7 +87,10 @@ def show(value: object) -> str:
 
 
 def describe(message: Message, prefix: str = "") -> dict[str, object]:
-    """A message's single numbers and words. Nested ones have names such as `head.round`."""
+    """A message's single fields. Nested ones have names such as `head.round`.
+
+    Bytes count as a little-endian number, so a case writes a bit string as the sum of its bits.
+    """
     described: dict[str, object] = {}
     for field in message.DESCRIPTOR.fields:
         name, value = prefix + field.name, getattr(message, field.name)
@@ -95,7 +98,7 @@ def describe(message: Message, prefix: str = "") -> dict[str, object]:
             described[name] = field.enum_type.values_by_number[value].name.partition("_")[2]
         elif isinstance(value, int | float | str):
             described[name] = value
-        elif name == "lacking":  # a bit string, which a case writes as a number
+        elif isinstance(value, bytes):
             described[name] = int.from_bytes(value, "little")
         elif isinstance(value, Message) and message.HasField(field.name):
             described |= describe(value, f"{name}.")

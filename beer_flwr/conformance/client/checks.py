@@ -1,6 +1,8 @@
 """Comparing what the subject has sent with what its mirror has computed."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -67,3 +69,26 @@ def require_encoding(
         require(after <= most, "Z8", f"an error of at most {most:.6g} in {what}", after)
     if seed is not None and isinstance(codec, Compressor):
         require_bits(unpack(payloads[0], codec.size), codec.encode(z, seed), "C4", what)
+
+
+@dataclass
+class CheckingCodec:
+    """Stands in for a codec in a mirror's step, and in place of encoding checks the `seen` payload.
+
+    The step then goes on with that payload. An `exact` one must have the reference's bits.
+    """
+
+    codec: Codec
+    seen: Payload
+    what: str
+    exact: bool
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.codec, name)
+
+    def compress(self, z: Vector, seed: Seeds, *_: object, **__: object) -> Payload:
+        require_encoding(self.codec, [self.seen], z, self.what, seed if self.exact else None)
+        return self.seen
+
+    def encode_lag(self, public: Vector, private: Vector, seeds: Seeds) -> Payload:
+        return self.compress(private - public, seeds)

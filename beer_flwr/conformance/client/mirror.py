@@ -4,9 +4,12 @@ A mirror runs the core's own step, but with the payloads that the subject has re
 checks any encoder, and does not drift from a subject that rounds differently.
 """
 
-from beer_flwr.conformance.client.checks import require_size
+from typing import Any
+
+from beer_flwr.conformance.client.checks import CheckingCodec, require_size
 from beer_flwr.conformance.client.recipes import INDEX
 from beer_flwr.conformance.script import require_equal
+from beer_flwr.core.compressors import Codec, Payload
 from beer_flwr.core.layout import Model, Vector
 from beer_flwr.core.random import node_seed
 from beer_flwr.core.step.settings import Recipe
@@ -30,6 +33,10 @@ class Mirror:
         """The gradient of the next round. The task changes the buffers of `start`."""
         steps = LocalSteps.of(self.recipe, self.round + 1, correction)
         return self._objective.gradient(start, steps)[1]
+
+    def checking(self, codec: Codec, seen: Payload, name: str) -> Any:
+        """A stand-in for the codec, which checks this payload of the next round."""
+        return CheckingCodec(codec, seen, f"the {name} of round {self.round + 1}", self.exact)
 
     def check_header(self, seen: Delta, gradient: Vector) -> None:
         """Checks the weight and the size that a delta declares."""

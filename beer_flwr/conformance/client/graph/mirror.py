@@ -4,38 +4,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from beer_flwr.conformance.client.checks import require_bits, require_close, require_encoding
+from beer_flwr.conformance.client.checks import require_bits, require_close
 from beer_flwr.conformance.client.mirror import Mirror
 from beer_flwr.conformance.script import require, require_equal, valid
-from beer_flwr.core.compressors import Payload
 from beer_flwr.core.compressors.packing import unpack
 from beer_flwr.core.layout import Model, Role, Vector
 from beer_flwr.core.step.closing import Closing, Mean
 from beer_flwr.core.step.links import Learner, Links, Neighbour
 from beer_flwr.core.step.settings import Recipe
-from beer_flwr.core.step.stages import round_seeds, sgd
-from beer_flwr.core.step.state import Compressors, Delta, PublicCopy
+from beer_flwr.core.step.stages import sgd
+from beer_flwr.core.step.state import Compressors, PublicCopy
 from beer_flwr.tasks.conformance import Conformance
+from beer_flwr.wire.codec import NOTHING
 from beer_flwr.wire.parcels import Parcel, decode_delta
 
 
-class _Checker(Learner):
-    """Where the step would encode, it checks the payload in `seen` and goes on with that."""
-
-    seen: Delta
-    exact: bool
-
-    def _encode_lag(self, public: Vector, private: Vector, round_: int, stream: int) -> Payload:
-        what = f"the {'q_g' if stream else 'q'} of round {round_}"
-        payload = self.seen.q_g if stream else self.seen.q
-        assert payload is not None
-        seed = round_seeds(self._seeds, round_, stream) if self.exact else None
-        require_encoding(self.compressors[stream], [payload], private - public, what, seed)
-        return payload
-
-
 class GraphMirror(Mirror):
-    _learner: _Checker  # from `take_up` on
+    _learner: Learner  # from `take_up` on
 
     def __init__(self, task: Conformance, recipe: Recipe, *, exact: bool) -> None:
         super().__init__(task, recipe, exact=exact)
@@ -64,7 +49,7 @@ class GraphMirror(Mirror):
         """The subject begins to train from the model that it holds."""
         recipe, self.round = self.recipe, min(self.round, self.recipe.rounds)
         weight = self.weight if self.round < recipe.rounds else 0
-        self._learner = _Checker(
+        self._learner = Learner(
             recipe, self.layout, self.model, seeds=self.seed, round_=self.round, weight=weight
         )
         self.publics, self._unmixed = {self.round: self._learner.public.snapshot()}, False
@@ -80,7 +65,13 @@ class GraphMirror(Mirror):
         links = self._finish_round(neighbours)
         gradient = self.gradient(self.model)
         self.check_header(seen, gradient)
-        learner.recipe, learner.seen, learner.exact = self.recipe, seen, self.exact
+        learner.recipe = self.recipe
+        learner.compressors = Compressors(
+            self.checking(self.compressors.model, seen.q, "q"),
+            self.checking(
+                self.compressors.tracker, NOTHING if seen.q_g is None else seen.q_g, "q_g"
+            ),
+        )
         learner.train(links, gradient, self.weight, sgd(self.recipe.lr))
         require_close(seen.buffers, self.model.buffers, "A8", f"the buffers of round {t}")
         learner.public.buffers, learner.public.size = seen.buffers, seen.size
