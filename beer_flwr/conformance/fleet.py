@@ -49,7 +49,7 @@ def _take_authority() -> tuple[str, KeyPair]:
     return fleet_id, new_authority(fleet_id)
 
 
-class Fleet:
+class CaseFleet:
     """It issues keys and signs plans as an admin would, or wrongly if a case asks for that."""
 
     def __init__(self, folder: Path, relays: int) -> None:

@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from beer_flwr.conformance.fleet import Fleet, Signing
+from beer_flwr.conformance.fleet import CaseFleet, Signing
 from beer_flwr.core.layout import Payload, Role
 from beer_flwr.core.step.mesh import Common, Sum
 from beer_flwr.protocol.charter import Roll
@@ -32,7 +32,7 @@ class LogWriter:
 
     term: Term  # from the first opening on
 
-    def __init__(self, fleet: Fleet, plan: pb.Plan, common: Common) -> None:
+    def __init__(self, fleet: CaseFleet, plan: pb.Plan, common: Common) -> None:
         self.common, self._fleet = common, fleet
         self.keys = LogKeys.issue(fleet.authority.signer, plan.run, 100)  # No case gets that far.
         self.signer = fleet.authority.signer

@@ -21,7 +21,7 @@ from pydantic import TypeAdapter
 from pydantic_core import ArgsKwargs, CoreSchema, core_schema
 
 from beer_flwr.conformance.catalog import Case
-from beer_flwr.conformance.fleet import Fleet
+from beer_flwr.conformance.fleet import CaseFleet
 from beer_flwr.conformance.subject import Subject
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire.codec import printable
@@ -154,7 +154,7 @@ class Script(ABC):
 
     def __init__(self, case: Case, settings: Settings, folder: Path) -> None:
         self.case, self.settings = case, settings
-        self.fleet = Fleet(folder, case.relays)
+        self.fleet = CaseFleet(folder, case.relays)
         self.subject = Subject(settings.command, self.fleet.bundle, folder)
         self.step = ""
         self.may_exit = False

@@ -23,7 +23,7 @@ _BEAT_SECONDS = 0.5
 _MAX_PARCEL_BYTES = 1 << 24
 
 
-class Stream:
+class ScriptedStream:
     """A gRPC call or servicer context over bytes, with the frames that have come along it."""
 
     def __init__(self, call: Any, outgoing: Callable[..., Any]) -> None:

@@ -10,7 +10,7 @@ import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from beer_flwr.conformance.streams import Stream
+from beer_flwr.conformance.streams import ScriptedStream
 from tests.conformance.support import play_all
 
 
@@ -41,12 +41,12 @@ class LateCall:
 @contextmanager
 def lagging(draw_delays):
     """Each new stream of the runner reads and writes late, by the two delays drawn for it."""
-    right = Stream.__init__
+    right = ScriptedStream.__init__
 
     def init(self, call, outgoing):
         right(self, call and LateCall(call, *draw_delays()), outgoing)
 
-    with patch.object(Stream, "__init__", init):
+    with patch.object(ScriptedStream, "__init__", init):
         yield
 
 

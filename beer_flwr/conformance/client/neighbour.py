@@ -51,7 +51,7 @@ class Noise:
         )
 
 
-class Neighbour(Party, ABC):
+class PlayedNeighbour(Party, ABC):
     """The far end of one link.
 
     It sends numbered parcels, each of which the subject needs before it may go on: deltas on a

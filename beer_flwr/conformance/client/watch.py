@@ -12,7 +12,7 @@ from google.protobuf.json_format import ParseDict
 
 from beer_flwr.conformance.catalog import Case
 from beer_flwr.conformance.client.mirror import Mirror
-from beer_flwr.conformance.client.neighbour import Neighbour
+from beer_flwr.conformance.client.neighbour import PlayedNeighbour
 from beer_flwr.conformance.client.process import Process
 from beer_flwr.conformance.client.recipes import INDEX, NAME, NODES, SEED, recipe_of
 from beer_flwr.conformance.script import (
@@ -26,7 +26,7 @@ from beer_flwr.conformance.script import (
     show,
     valid,
 )
-from beer_flwr.conformance.streams import Stream
+from beer_flwr.conformance.streams import ScriptedStream
 from beer_flwr.fleet.bundle import NodeSettings
 from beer_flwr.fleet.certificates import identify, public_key
 from beer_flwr.protocol.keyring import WRAP_BYTES, Peer
@@ -38,12 +38,12 @@ from beer_flwr.wire.parcels import Parcel, Sizes
 from beer_flwr.wire.seal import decrypt, read
 from beer_flwr.wire.signatures import Purpose, is_signed
 
-N = TypeVar("N", bound=Neighbour)
+N = TypeVar("N", bound=PlayedNeighbour)
 
 NAMES = ["a", "b", "c", NAME, "z", "Y"]  # As bytes Y is the first, and in any locale it is not.
 
 
-class Call(Stream):
+class Call(ScriptedStream):
     """A stream that the subject has opened."""
 
     def __init__(self, context: Any) -> None:

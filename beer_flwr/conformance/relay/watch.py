@@ -8,7 +8,7 @@ from pathlib import Path
 from google.protobuf.json_format import ParseDict
 
 from beer_flwr.conformance.catalog import Case
-from beer_flwr.conformance.fleet import Fleet
+from beer_flwr.conformance.fleet import CaseFleet
 from beer_flwr.conformance.script import (
     RUN,
     VERSION,
@@ -24,7 +24,7 @@ from beer_flwr.conformance.script import (
     require_equal,
     show,
 )
-from beer_flwr.conformance.streams import Stream
+from beer_flwr.conformance.streams import ScriptedStream
 from beer_flwr.protocol.keyring import Keyring
 from beer_flwr.protocol.node.trust import Trust
 from beer_flwr.protocol.relay.directory import Directory
@@ -60,20 +60,21 @@ _PLAN = {
 _MAX_FRAME_BYTES, _SMALL_FRAME_BYTES, _BYTES_A_LINK = 64 << 10, 8 << 10, 128
 
 
-class Endpoint(Party):
+class StreamParty(Party):
     """A node, the other relay or the admin, with its present stream to the subject."""
 
     def __init__(self, label: str) -> None:
-        self.label, self.stream = label, Stream(None, pb.PeerFrame)  # Until it dials, none runs.
+        self.label = label
+        self.stream = ScriptedStream(None, pb.PeerFrame)  # Until it dials, none runs.
         self.due: dict[str, deque[pb.Chunk]] = defaultdict(deque)  # its chunks, by their sender
 
 
-class Node(Endpoint):
+class PlayedNode(StreamParty):
     """A node's process. The label `a2` is that of another process with the bundle of `a`."""
 
     trust: Trust  # what the relay has proven on the present stream
 
-    def __init__(self, label: str, fleet: Fleet) -> None:
+    def __init__(self, label: str, fleet: CaseFleet) -> None:
         super().__init__(label)
         self.name, self.session = label.rstrip("0123456789"), 1 + secrets.randbelow(2**64 - 1)
         keys = fleet.keys(self.name, "node")
@@ -85,7 +86,7 @@ class Node(Endpoint):
         self.report: Fields | None = None  # None keeps it from reporting.
         self.serial = 0
 
-    def link_to(self, other: "Node") -> int:
+    def link_to(self, other: "PlayedNode") -> int:
         link = {entry.name: entry.link for entry in self.view.neighbours}.get(other.name)
         return require(link, None, f"{self.name} to have a link to {other.name}", self.view)
 
@@ -115,8 +116,8 @@ class RelayWatch(Script):
         self.task = Conformance(NodeInfo("", 0, 1, options=case.options))
         self.edges = [] if case.mesh else case.edges
         self.layout, self.plan = self.task.layout, self._make_plan()
-        self.nodes: dict[str, Node] = {}
-        self.peer, self.admin = Endpoint("peer"), Endpoint("admin")
+        self.nodes: dict[str, PlayedNode] = {}
+        self.peer, self.admin = StreamParty("peer"), StreamParty("admin")
         self.membership = pb.Membership()  # as the other relay knows it
         self.recipes: dict[str, pb.Recipe] = {}  # the first of each run
         self._wrapping_keys: dict[int, bytes] = {}  # by session
@@ -135,11 +136,11 @@ class RelayWatch(Script):
         return plan
 
     @property
-    def parties(self) -> dict[str, Endpoint]:
+    def parties(self) -> dict[str, StreamParty]:
         return {**self.nodes, "peer": self.peer, "admin": self.admin}
 
-    def new_node(self, label: str) -> Node:
-        node = self.nodes[label] = Node(label, self.fleet)
+    def new_node(self, label: str) -> PlayedNode:
+        node = self.nodes[label] = PlayedNode(label, self.fleet)
         self._wrapping_keys[node.session] = node.keyring.credentials.wrapping_key
         return node
 
@@ -153,7 +154,7 @@ class RelayWatch(Script):
                 seen = next(map(show, party.stream.frames["refusal"]), "it ended")
                 raise Failure(f"the stream of {label} to stay open", seen)
 
-    def send_report(self, node: Node) -> None:
+    def send_report(self, node: PlayedNode) -> None:
         """Reports for a node. By default a member has a round and waits, and any other joins."""
         view = node.view
         if not view.epoch or node.report is None or node.name not in self.plan.nodes:
@@ -178,7 +179,7 @@ class RelayWatch(Script):
 
     # Frames
 
-    def to_node(self, node: Node, stream: Stream, data: bytes) -> None:
+    def to_node(self, node: PlayedNode, stream: ScriptedStream, data: bytes) -> None:
         if stream is not node.stream:
             return
         frame, small = parse(pb.RelayFrame, data), node.hello.small_frames
@@ -192,7 +193,7 @@ class RelayWatch(Script):
         most += _BYTES_A_LINK * len(node.view.neighbours)
         require(len(data) <= most, rule, f"a frame of at most {most} bytes", len(data))
 
-    def _on_node_frame(self, node: Node, frame: pb.RelayFrame) -> None:
+    def _on_node_frame(self, node: PlayedNode, frame: pb.RelayFrame) -> None:
         trust = node.trust
         match node.stream.keep(frame, "welcome", "S2"):
             case "welcome":
@@ -215,7 +216,7 @@ class RelayWatch(Script):
             case "log":
                 _on_log(node.stream, frame.log)
 
-    def to_peer(self, stream: Stream, data: bytes) -> None:
+    def to_peer(self, stream: ScriptedStream, data: bytes) -> None:
         if stream is not self.peer.stream:
             return
         frame = parse(pb.PeerFrame, data)
@@ -230,7 +231,7 @@ class RelayWatch(Script):
             case "membership":
                 self.take_membership(frame.membership)
 
-    def to_admin(self, admin: Endpoint, data: bytes) -> None:
+    def to_admin(self, admin: StreamParty, data: bytes) -> None:
         frame = parse(pb.RelayFrame, data)
         if frame.HasField("chunk"):
             _on_chunk(admin, "", frame.chunk, "D4")
@@ -239,7 +240,7 @@ class RelayWatch(Script):
 
     # Views
 
-    def view_of(self, node: Node) -> pb.View:
+    def view_of(self, node: PlayedNode) -> pb.View:
         """The view that rule R1 makes of the membership."""
         return Directory(self.membership).view(node.name, node.session, self.plan)
 
@@ -250,7 +251,7 @@ class RelayWatch(Script):
             if node.is_remote:
                 self.take_view(node, self.view_of(node))
 
-    def take_view(self, node: Node, view: pb.View) -> None:
+    def take_view(self, node: PlayedNode, view: pb.View) -> None:
         """Checks a node's new view against the plan and all earlier views, and follows it."""
         old, node.view = node.view, view
         require(view.run in (node.run, self.plan.run), "R1", f"the run {self.plan.run}", view)
@@ -283,7 +284,7 @@ class RelayWatch(Script):
             true = peers[entry.name].wrapping_key == self._wrapping_keys.get(entry.session)
             require(true, "U3", f"the present process of {entry.name}", "another")
 
-    def _check_era(self, node: Node, old: pb.View, view: pb.View) -> None:
+    def _check_era(self, node: PlayedNode, old: pb.View, view: pb.View) -> None:
         links = sorted((entry.link, entry.kin) for entry in view.neighbours)
         what = f"incarnation and links of {node.name} in era {view.era}"
         self._require_fixed(view, what, (view.incarnation, links), "K17")
@@ -291,7 +292,7 @@ class RelayWatch(Script):
         fresh = view.era >= least and view.era not in dict(links)
         require(fresh, "K17", f"an era from {least} on, which is no link's id", view)
 
-    def _check_link(self, node: Node, view: pb.View, entry: pb.Neighbour) -> None:
+    def _check_link(self, node: PlayedNode, view: pb.View, entry: pb.Neighbour) -> None:
         ends, link = sorted((node.name, entry.name)), entry.link
         if planned := next((weight for *pair, weight in self.edges if pair == ends), None):
             require_equal(entry.weight, planned, "K5", "the weight")
@@ -307,13 +308,13 @@ class RelayWatch(Script):
         require_equal(seen, first, rule, f"the {what} to stay")
 
 
-def _on_chunk(party: Endpoint, sender: str, chunk: pb.Chunk, rule: str) -> None:
+def _on_chunk(party: StreamParty, sender: str, chunk: pb.Chunk, rule: str) -> None:
     """The chunk must be the next one that is due from this sender."""
     if not (queue := party.due[sender]):
         raise Failure(f"no chunk for {party.label}", _brief(chunk))
     due, length = queue.popleft(), len(chunk.data)
     chunk.links.sort()
-    if isinstance(party, Node) and party.hello.small_frames and 0 < length < len(due.data):
+    if isinstance(party, PlayedNode) and party.hello.small_frames and 0 < length < len(due.data):
         # The relay may cut it anywhere. The rest is then the next one due.
         rest = pb.Chunk(links=due.links, serial=due.serial, offset=due.offset + length)
         due.size = 0 if due.offset else whole_size(due)
@@ -323,7 +324,7 @@ def _on_chunk(party: Endpoint, sender: str, chunk: pb.Chunk, rule: str) -> None:
         raise Failure(f"for {party.label}, {_brief(due)}", _brief(chunk), rule)
 
 
-def _on_log(stream: Stream, frame: pb.LogFrame) -> None:
+def _on_log(stream: ScriptedStream, frame: pb.LogFrame) -> None:
     """Files a frame of the log under its own kind, and an entry or a snapshot once it is whole."""
     kind = frame.WhichOneof("kind") or ""
     if kind not in ("entry", "snapshot"):

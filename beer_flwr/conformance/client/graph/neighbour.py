@@ -1,7 +1,7 @@
 """A neighbour on a graph, which has a public state of its own."""
 
 from beer_flwr.conformance.client.graph.mirror import GraphMirror
-from beer_flwr.conformance.client.neighbour import EXAMPLES, SIZE, Neighbour
+from beer_flwr.conformance.client.neighbour import EXAMPLES, SIZE, PlayedNeighbour
 from beer_flwr.conformance.client.process import Process
 from beer_flwr.core.step import links
 from beer_flwr.core.step.closing import Mean
@@ -12,7 +12,7 @@ from beer_flwr.wire.parcels import Parcel, encode_delta
 _WEIGHTS = {"a": 0.3, "b": 0.2, "c": 0.15, "z": 0.1, "Y": 0.12}
 
 
-class GraphNeighbour(Neighbour):
+class GraphNeighbour(PlayedNeighbour):
     """Its numbered parcels are its deltas."""
 
     def __init__(self, process: Process, link: int, mirror: GraphMirror) -> None:

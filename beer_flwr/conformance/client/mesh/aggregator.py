@@ -11,9 +11,9 @@ from beer_flwr.conformance.client.checks import (
     require_close,
     require_encoding,
 )
-from beer_flwr.conformance.client.mesh.neighbours import Child
+from beer_flwr.conformance.client.mesh.neighbours import PlayedChild
 from beer_flwr.conformance.client.mesh.steps import MemberScript
-from beer_flwr.conformance.client.neighbour import Neighbour
+from beer_flwr.conformance.client.neighbour import PlayedNeighbour
 from beer_flwr.conformance.client.recipes import NAME
 from beer_flwr.conformance.script import Settings, require, require_equal, show, valid
 from beer_flwr.core.compressors import make_codec
@@ -40,12 +40,12 @@ class AggregatorWatch(MemberScript):
         self.written: list[bytes] = []  # its entries
 
     @property
-    def children(self) -> list[Child]:
-        return [each for each in self.neighbours.values() if isinstance(each, Child)]
+    def children(self) -> list[PlayedChild]:
+        return [each for each in self.neighbours.values() if isinstance(each, PlayedChild)]
 
-    def _on_parcel(self, parcel: Parcel, receivers: list[Neighbour]) -> None:
+    def _on_parcel(self, parcel: Parcel, receivers: list[PlayedNeighbour]) -> None:
         header, [child, *_] = parcel.header, receivers
-        if not isinstance(child, Child):
+        if not isinstance(child, PlayedChild):
             super()._on_parcel(parcel, receivers)
         elif not header.HasField("sync"):
             require(header.HasField("receipt"), "I2", "only Syncs and receipts for a child", header)
@@ -184,11 +184,11 @@ class AggregatorScript(AggregatorWatch):
         self.mirror.member.take_over(self.backlog)
         self.do_links(parent)
 
-    def do_propose(self, child: Child, idle: int = 0, behind: int = 0, lr: float = 0) -> None:
+    def do_propose(self, child: PlayedChild, idle: int = 0, behind: int = 0, lr: float = 0) -> None:
         """The child's deltas have this proposal from now on."""
         child.proposal = Proposal({"lr": lr} if lr else {}, idle, behind)
 
-    async def do_sum(self, *senders: Child, count: int = 1) -> None:
+    async def do_sum(self, *senders: PlayedChild, count: int = 1) -> None:
         """These children, or else all, send what they have not sent yet, and get their receipts."""
         children = senders or self.children
         for _ in range(count):
@@ -231,7 +231,7 @@ class AggregatorScript(AggregatorWatch):
     async def do_expect_snapshot(self, ticket: int) -> None:
         await self.until(lambda: ticket in self.snapshots, f"a snapshot with the ticket {ticket}")
 
-    def _new_neighbour(self, name: str, link: int) -> Neighbour:
+    def _new_neighbour(self, name: str, link: int) -> PlayedNeighbour:
         if name == self.parent_name:
             return super()._new_neighbour(name, link)
-        return Child(self.processes[name], link, self.mirror)
+        return PlayedChild(self.processes[name], link, self.mirror)

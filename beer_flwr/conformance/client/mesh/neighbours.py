@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from beer_flwr.conformance.client.mesh.mirror import MeshMirror
-from beer_flwr.conformance.client.neighbour import EXAMPLES, SIZE, Neighbour, Noise
+from beer_flwr.conformance.client.neighbour import EXAMPLES, SIZE, Noise, PlayedNeighbour
 from beer_flwr.conformance.client.process import Process
 from beer_flwr.core.step.aggregation import Input
 from beer_flwr.core.step.clipping import Typical
@@ -24,7 +24,7 @@ def noisy_sum(noise: Noise, mirror: MeshMirror, weight: float) -> Sum:
     return Sum(round_, payloads, weight, buffers, weight * bool(buffers.size), typical, Proposal())
 
 
-class Parent(Neighbour):
+class PlayedParent(PlayedNeighbour):
     """Its numbered parcels are the receipts for the subject's inputs, which count from 1."""
 
     def __init__(self, process: Process, link: int, receipts: list[pb.Receipt]) -> None:
@@ -47,7 +47,7 @@ class Parent(Neighbour):
         return parcel
 
 
-class Child(Neighbour):
+class PlayedChild(PlayedNeighbour):
     """Its numbered parcels are its deltas, or its sums if it aggregates."""
 
     def __init__(self, process: Process, link: int, mirror: MeshMirror) -> None:

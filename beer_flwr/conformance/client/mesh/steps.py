@@ -7,9 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from beer_flwr.conformance.client.mesh.neighbours import Parent, noisy_sum
+from beer_flwr.conformance.client.mesh.neighbours import PlayedParent, noisy_sum
 from beer_flwr.conformance.client.mesh.watch import MemberWatch
-from beer_flwr.conformance.client.neighbour import Neighbour, golden
+from beer_flwr.conformance.client.neighbour import PlayedNeighbour, golden
 from beer_flwr.conformance.client.steps.stream import SILENCE
 from beer_flwr.conformance.script import fill, require_equal
 from beer_flwr.conformance.streams import UNKNOWN_FIELD
@@ -34,7 +34,7 @@ class MemberScript(MemberWatch):
         await self.do_open(self.parent)
         await self.do_train(1)
 
-    async def do_open(self, parent: Neighbour) -> None:
+    async def do_open(self, parent: PlayedNeighbour) -> None:
         """The parent answers the subject's first Sync."""
         await self.do_expect_ask(parent)
         self.do_sync(parent)
@@ -208,7 +208,7 @@ class MemberScript(MemberWatch):
         self.store.adopt_snapshot()
         self.feed.tell()
 
-    async def _probe(self, neighbour: Neighbour) -> None:
+    async def _probe(self, neighbour: PlayedNeighbour) -> None:
         """A child need not answer a Sync, so it is sent a Resync."""
         self.do_resync(neighbour)
         self.call.answered = self.call.sent
@@ -228,10 +228,10 @@ class MemberScript(MemberWatch):
         for chunk in chunks_of([data], len(data), SMALL_CHUNK_BYTES):
             self._send_log(pb.LogFrame(entry=chunk))
 
-    def _new_neighbour(self, name: str, link: int) -> Neighbour:
+    def _new_neighbour(self, name: str, link: int) -> PlayedNeighbour:
         """A new parent. What the last one has not receipted is still due."""
         last = self.parent
-        self.parent = Parent(self.processes[name], link, last.receipts)
+        self.parent = PlayedParent(self.processes[name], link, last.receipts)
         self.parent.supplied = last.supplied
         return self.parent
 

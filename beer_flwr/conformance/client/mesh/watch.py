@@ -6,8 +6,8 @@ from typing import Any
 
 from beer_flwr.conformance.catalog import Case
 from beer_flwr.conformance.client.mesh.mirror import MeshMirror
-from beer_flwr.conformance.client.mesh.neighbours import Parent
-from beer_flwr.conformance.client.neighbour import Neighbour, Noise
+from beer_flwr.conformance.client.mesh.neighbours import PlayedParent
+from beer_flwr.conformance.client.neighbour import Noise, PlayedNeighbour
 from beer_flwr.conformance.client.steps.parcels import ParcelSteps
 from beer_flwr.conformance.client.watch import require_unchanged
 from beer_flwr.conformance.log_writer import LogWriter
@@ -21,7 +21,7 @@ from beer_flwr.wire.chunks import SMALL_CHUNK_BYTES
 from beer_flwr.wire.parcels import Parcel, decode_delta
 
 
-class MemberWatch(ParcelSteps[Neighbour]):
+class MemberWatch(ParcelSteps[PlayedNeighbour]):
     mirror: MeshMirror
     mirror_type = MeshMirror
 
@@ -44,7 +44,7 @@ class MemberWatch(ParcelSteps[Neighbour]):
     def forget_process(self) -> None:
         super().forget_process()
         self.inputs: list[Parcel] = []  # the deltas and sums of the subject's process
-        self.parent = Parent(self.processes["a"], 0, [])  # the last that it has had
+        self.parent = PlayedParent(self.processes["a"], 0, [])  # the last that it has had
 
     async def do_expect_call(self) -> None:
         """Takes up the next stream. What the subject has asked for on its last one is void."""
@@ -85,7 +85,7 @@ class MemberWatch(ParcelSteps[Neighbour]):
             expected = "no FINISHED before a matching digest of the last round in this term"
             require(self.final_term == report.era, "H9", expected, report)
 
-    def _on_parcel(self, parcel: Parcel, receivers: list[Neighbour]) -> None:
+    def _on_parcel(self, parcel: Parcel, receivers: list[PlayedNeighbour]) -> None:
         kind, parent = parcel.header.WhichOneof("kind") or "", self.parent
         if kind == "sync":
             return

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from beer_flwr.conformance.client.neighbour import Neighbour, golden
+from beer_flwr.conformance.client.neighbour import PlayedNeighbour, golden
 from beer_flwr.conformance.client.process import Process
 from beer_flwr.conformance.client.steps.plans import PlanSteps
 from beer_flwr.conformance.client.watch import N
@@ -173,7 +173,7 @@ class ParcelSteps(PlanSteps[N]):
         self.call.answered = self.call.sent
         await self.do_expect(neighbour, "sync")
 
-    def _forger(self, neighbour: Neighbour) -> Process:
+    def _forger(self, neighbour: PlayedNeighbour) -> Process:
         """A copy of the neighbour's process, whose key may be changed."""
         self._grant_if_owed(neighbour)
         neighbour.inbox.clear()
@@ -181,16 +181,16 @@ class ParcelSteps(PlanSteps[N]):
         forger.keyring = copy(forger.keyring)
         return forger
 
-    def _post(self, neighbour: Neighbour, parcel: Parcel) -> None:
+    def _post(self, neighbour: PlayedNeighbour, parcel: Parcel) -> None:
         """Seals a parcel of the neighbour, and delivers it."""
         self._deliver(neighbour.link, *self._seal(neighbour, parcel))
 
-    def _seal(self, neighbour: Neighbour, parcel: Parcel, **how: int) -> list[pb.Chunk]:
+    def _seal(self, neighbour: PlayedNeighbour, parcel: Parcel, **how: int) -> list[pb.Chunk]:
         self._grant_if_owed(neighbour)
         neighbour.last_chunks = neighbour.process.seal(parcel, neighbour.link, **how)
         return neighbour.last_chunks
 
-    def _grant_if_owed(self, neighbour: Neighbour) -> None:
+    def _grant_if_owed(self, neighbour: PlayedNeighbour) -> None:
         if neighbour.process.owes_grant:
             neighbour.process.owes_grant = False
             self._deliver(neighbour.link, neighbour.process.grant(self.own, self.plan.revision))

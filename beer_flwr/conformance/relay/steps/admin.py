@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from beer_flwr.conformance.fleet import Signing
 from beer_flwr.conformance.relay.steps.nodes import Certificate
 from beer_flwr.conformance.relay.steps.peer import PeerSteps
-from beer_flwr.conformance.relay.watch import Endpoint, Node
+from beer_flwr.conformance.relay.watch import PlayedNode, StreamParty
 from beer_flwr.conformance.script import (
     QUIET_SECONDS,
     describe,
@@ -21,7 +21,7 @@ from beer_flwr.conformance.script import (
     require_equal,
     require_fields,
 )
-from beer_flwr.conformance.streams import Stream
+from beer_flwr.conformance.streams import ScriptedStream
 from beer_flwr.net.channels import SERVICE
 from beer_flwr.wire import beer_pb2 as pb
 
@@ -31,7 +31,7 @@ _CHALLENGE = b"a conformance case"
 class AdminSteps(PeerSteps):
     def do_hand_plan(
         self,
-        party: Endpoint,
+        party: StreamParty,
         revision: int,
         signing: Signing = "right",
         whole: bool = True,
@@ -84,11 +84,11 @@ class AdminSteps(PeerSteps):
         """Asks for a node's model, on a new stream whose label is `admin`."""
         pull = self._channel(certificate, "admin", "admin").unary_stream(f"/{SERVICE}/Pull")
         request = pb.PullRequest(node=name, challenge=_CHALLENGE)
-        self.admin = Endpoint("admin")
-        self.admin.stream = Stream(pull(request.SerializeToString()), pb.NodeFrame)
+        self.admin = StreamParty("admin")
+        self.admin.stream = ScriptedStream(pull(request.SerializeToString()), pb.NodeFrame)
         self.spawn(self.admin.stream.run(partial(self.watch, self.to_admin, self.admin)))
 
-    async def do_export(self, node: Node) -> None:
+    async def do_export(self, node: PlayedNode) -> None:
         """Answers an ExportWanted, after sending an export that nobody has asked for."""
         asked = node.stream.frames["export_wanted"]
         [pull, *_] = await self.until(

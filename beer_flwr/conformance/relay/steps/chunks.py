@@ -5,7 +5,7 @@ from copy import copy
 from typing import Literal
 
 from beer_flwr.conformance.relay.steps.nodes import NodeSteps
-from beer_flwr.conformance.relay.watch import Node
+from beer_flwr.conformance.relay.watch import PlayedNode
 from beer_flwr.conformance.script import QUIET_SECONDS, require, show
 from beer_flwr.conformance.streams import cut
 from beer_flwr.wire import beer_pb2 as pb
@@ -23,8 +23,8 @@ _IN_TRANSIT_BYTES = 32 << 20  # in sockets and in gRPC's windows, generously
 class ChunkSteps(NodeSteps):
     def do_send(
         self,
-        node: Node,
-        *receivers: Node,
+        node: PlayedNode,
+        *receivers: PlayedNode,
         size: Size = 700,
         pieces: int = 0,
         marked: str = "",
@@ -43,7 +43,9 @@ class ChunkSteps(NodeSteps):
             self._emit(node, chunk, *closed, *map(node.link_to, receivers), omit=omit)
             omit = omit and "links,serial"
 
-    def do_grant(self, node: Node, *receivers: Node, wraps: int = 1, omit: str = "") -> None:
+    def do_grant(
+        self, node: PlayedNode, *receivers: PlayedNode, wraps: int = 1, omit: str = ""
+    ) -> None:
         """Sends a grant. One of over 32 `wraps` must not reach a node that wants small frames."""
         chunk = pb.Chunk(grant=pb.Grant(key=3, wraps=os.urandom(68 * wraps)))
         self._owe(
@@ -51,14 +53,14 @@ class ChunkSteps(NodeSteps):
         )
         self._emit(node, chunk, *map(node.link_to, receivers), omit=omit)
 
-    def do_trespass(self, node: Node, a: Node, b: Node) -> None:
+    def do_trespass(self, node: PlayedNode, a: PlayedNode, b: PlayedNode) -> None:
         """Sends a parcel along the link of two other nodes."""
         self._emit(node, self._chunks(node, 700)[0], a.link_to(b))
 
     def do_forge(
         self,
-        node: Node,
-        receiver: Node,
+        node: PlayedNode,
+        receiver: PlayedNode,
         fault: Literal["gap", "serial", "empty", "overlong", "oversize"],
     ) -> None:
         """Sends a good first chunk, which may or may not arrive, and then a wrong one."""
@@ -71,7 +73,7 @@ class ChunkSteps(NodeSteps):
         self._emit(node, last, node.link_to(receiver))
 
     def do_exceed(
-        self, node: Node, receiver: Node, how: Literal["size", "smuggled", "grant"]
+        self, node: PlayedNode, receiver: PlayedNode, how: Literal["size", "smuggled", "grant"]
     ) -> None:
         """Sends the start of a parcel, or a grant, that is too large and must not arrive."""
         chunk, later = self._chunks(node, 700, 2)
@@ -89,7 +91,7 @@ class ChunkSteps(NodeSteps):
 
         await self.until(lambda: not owed(), "every chunk", lambda: f"missing: {show(owed())}")
 
-    async def do_flood(self, node: Node, receiver: Node) -> None:
+    async def do_flood(self, node: PlayedNode, receiver: PlayedNode) -> None:
         """The receiver stops reading, and the sender goes on until the subject holds it back."""
         receiver.stream.reading = False
         total, size = 0, 8 * self.layout.size()
@@ -100,16 +102,16 @@ class ChunkSteps(NodeSteps):
             total += size
         receiver.stream.reading = True
 
-    def _chunks(self, node: Node, size: Size, pieces: int = 0) -> list[pb.Chunk]:
+    def _chunks(self, node: PlayedNode, size: Size, pieces: int = 0) -> list[pb.Chunk]:
         """The node's next parcel, of random bytes."""
         node.serial += 1
         body = os.urandom(self._largest(node) if size == "largest" else size)
         return cut(body, node.serial, 3, pieces)
 
-    def _largest(self, node: Node) -> int:
+    def _largest(self, node: PlayedNode) -> int:
         return Sizes(self.layout, decode_recipe(node.view.recipe)).most_bytes + MOST_SEAL_BYTES
 
-    def _owe(self, sender: Node, chunk: pb.Chunk, *receivers: Node) -> None:
+    def _owe(self, sender: PlayedNode, chunk: pb.Chunk, *receivers: PlayedNode) -> None:
         """Notes that the subject has to pass the chunk on to these, or to their relay."""
         for to in receivers:
             if not (to.is_remote or to.stream.may_end):
@@ -118,7 +120,7 @@ class ChunkSteps(NodeSteps):
         if far and not sender.is_remote:
             self.peer.due[sender.name].append(_along(chunk, *far))
 
-    def _emit(self, node: Node, chunk: pb.Chunk, *links: int, omit: str = "") -> None:
+    def _emit(self, node: PlayedNode, chunk: pb.Chunk, *links: int, omit: str = "") -> None:
         """Sends the chunk from the node, or through the other relay if the node is there."""
         chunk = _along(chunk, *links)
         for field in filter(None, omit.split(",")):

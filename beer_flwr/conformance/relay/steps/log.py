@@ -10,7 +10,7 @@ import numpy as np
 
 from beer_flwr.conformance.log_writer import LogWriter
 from beer_flwr.conformance.relay.steps.admin import AdminSteps
-from beer_flwr.conformance.relay.watch import Endpoint, Node
+from beer_flwr.conformance.relay.watch import PlayedNode, StreamParty
 from beer_flwr.conformance.script import fill, require, require_equal
 from beer_flwr.core.step.clipping import Typical
 from beer_flwr.core.step.decision import Proposal
@@ -39,27 +39,29 @@ class RelayScript(AdminSteps):
         """Each position of the log, with the entry that leads there."""
         return [(self.writer.position, b"")]
 
-    def do_open(self, node: Node, at: int = -1) -> None:
+    def do_open(self, node: PlayedNode, at: int = -1) -> None:
         """The node opens the term of its view, after the head or on a branch from `at`."""
         del self.history[at % len(self.history) + 1 :]
         self.writer.position = self.history[-1][0]
         opening = self.writer.opening(node.name, node.view.era, self.plan, node.view.recipe)
         self._write(node, self.writer.open(opening, self.plan.revision))
 
-    def do_append(self, node: Node, count: int = 1) -> None:
+    def do_append(self, node: PlayedNode, count: int = 1) -> None:
         for _ in range(count):
             self._write(node, self.writer.append(self._sum()))
 
-    def do_false_entry(self, node: Node, how: Literal["right", "unsigned", "unlinked"]) -> None:
+    def do_false_entry(
+        self, node: PlayedNode, how: Literal["right", "unsigned", "unlinked"]
+    ) -> None:
         """The node sends a round that must not get into the log."""
         _upload(node, "entry", self.writer.forger(how).append(self._sum()).data)
 
-    def do_snapshot(self, node: Node, ticket: int = 0) -> None:
+    def do_snapshot(self, node: PlayedNode, ticket: int = 0) -> None:
         """The node sends a snapshot of the head, by default with the ticket in its view."""
         self._snapshot = self.writer.snapshot(ticket or node.view.leading.snapshot)
         _upload(node, "snapshot", self._snapshot)
 
-    def do_follow(self, party: Endpoint, at: int | None = None) -> None:
+    def do_follow(self, party: StreamParty, at: int | None = None) -> None:
         """Follows the log from `at`, or else from a position that the log has never had."""
         position = pb.Position(hash=bytes(32)) if at is None else self.history[at][0]
         party.stream.frames["entry"].clear()
@@ -75,14 +77,14 @@ class RelayScript(AdminSteps):
         for _, data in self.history[1:]:
             _upload(self.peer, "entry", data)
 
-    async def do_expect_entries(self, party: Endpoint, at: int) -> None:
+    async def do_expect_entries(self, party: StreamParty, at: int) -> None:
         """The party has been sent the entries from `at` to the head, and no others."""
         seen, due = party.stream.frames["entry"], [data for _, data in self.history[at + 1 :]]
         expected = f"{len(due)} entries for {party.label}, as they were written"
         await self.until(lambda: len(seen) >= len(due), expected, lambda: len(seen))
         require(seen == due, None, expected, f"{len(seen)} that differ")
 
-    async def do_fetch(self, party: Endpoint, *numbers: int, all: bool = False) -> None:
+    async def do_fetch(self, party: StreamParty, *numbers: int, all: bool = False) -> None:
         """Fetches these parts of the last snapshot, or else what comes before its parts."""
         data, seen = self._snapshot, party.stream.frames["snapshot"]
         manifest = parse_manifest(head := data[: head_size(data)])
@@ -98,13 +100,13 @@ class RelayScript(AdminSteps):
         model = self.writer.common.model
         return Sum(0, (model.x.view(np.uint8),), 1, model.buffers, 0, Typical(), Proposal())
 
-    def _write(self, leader: Node, entry: LogEntry) -> None:
+    def _write(self, leader: PlayedNode, entry: LogEntry) -> None:
         """Adds an entry to the log. The subject gets it unless the leader is at the other relay."""
         self.history.append((self.writer.position, entry.data))
         if not leader.is_remote:
             _upload(leader, "entry", entry.data)
 
 
-def _upload(party: Endpoint, kind: str, data: bytes) -> None:
+def _upload(party: StreamParty, kind: str, data: bytes) -> None:
     for chunk in chunks_of([data], len(data)):
         party.stream.send(log={kind: chunk})

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import grpc
 
-from beer_flwr.conformance.relay.watch import Endpoint, Node, RelayWatch
+from beer_flwr.conformance.relay.watch import PlayedNode, RelayWatch, StreamParty
 from beer_flwr.conformance.script import VERSION, describe, fill, require
-from beer_flwr.conformance.streams import UNKNOWN_FIELD, UNKNOWN_FRAME, Stream
+from beer_flwr.conformance.streams import UNKNOWN_FIELD, UNKNOWN_FRAME, ScriptedStream
 from beer_flwr.core.layout import Layout
 from beer_flwr.fleet.certificates import issue, public_key
 from beer_flwr.net.channels import SERVICE, SIZE_OPTIONS
@@ -39,12 +39,14 @@ class NodeSteps(RelayWatch):
         self.subject.kill()
         await self.do_boot()
 
-    def do_dial(self, label: str, certificate: Certificate = "own", fresh: bool = False) -> Node:
+    def do_dial(
+        self, label: str, certificate: Certificate = "own", fresh: bool = False
+    ) -> PlayedNode:
         """Opens a stream, and sends nothing. A `fresh` node is a new process."""
         node = self.new_node(label) if fresh or label not in self.nodes else self.nodes[label]
         node.trust = Trust(node.name, public_key(self.fleet.authority.certificate), node.keyring)
         call = self._channel(certificate, node.name, "node").stream_stream(f"/{SERVICE}/Join")()
-        node.stream = Stream(call, pb.NodeFrame)
+        node.stream = ScriptedStream(call, pb.NodeFrame)
         node.is_remote, node.run, node.view = False, self.plan.run, pb.View()
         self.spawn(node.stream.run(partial(self.watch, self.to_node, node, node.stream)))
         return node
@@ -85,28 +87,28 @@ class NodeSteps(RelayWatch):
         node.hello.MergeFromString(self._suffix)
         node.stream.send(hello=node.hello)
 
-    def do_stop_writing(self, *parties: Endpoint) -> None:
+    def do_stop_writing(self, *parties: StreamParty) -> None:
         """These are about to be refused, and gRPC may lose a Refusal to a write that fails."""
         for party in parties:
             party.stream.may_end, party.stream.beating = True, False
 
-    def do_hang_up(self, *parties: Endpoint) -> None:
+    def do_hang_up(self, *parties: StreamParty) -> None:
         for party in parties:
             party.stream.close()
 
-    async def do_goodbye(self, node: Node) -> None:
+    async def do_goodbye(self, node: PlayedNode) -> None:
         node.stream.send(goodbye=pb.Goodbye(reason="it is done"))
         await self.do_expect_end(node)
 
-    def do_fall_silent(self, node: Node, deaf: bool = False) -> None:
+    def do_fall_silent(self, node: PlayedNode, deaf: bool = False) -> None:
         """The node stops its heartbeats. A `deaf` one goes on, as if it had read nothing."""
         node.stream.beating, node.stream.acknowledging = deaf, False
 
-    def do_frame(self, party: Endpoint, kind: str, **fields: str) -> None:
+    def do_frame(self, party: StreamParty, kind: str, **fields: str) -> None:
         """Sends a frame of this kind, with these fields alone."""
         party.stream.send(**{kind: fill(getattr(party.stream.outgoing(), kind), fields)})
 
-    def do_misbehave(self, node: Node, how: Literal["garbage", "hello", "huge"]) -> None:
+    def do_misbehave(self, node: PlayedNode, how: Literal["garbage", "hello", "huge"]) -> None:
         """Sends a frame that does not parse, its Hello again, or a frame that is too large."""
         frames = {
             "garbage": b"\xff\xff\xff",
@@ -115,13 +117,13 @@ class NodeSteps(RelayWatch):
         }
         node.stream.send_bytes(frames[how])
 
-    def do_speak_newer(self, *nodes: Node) -> None:
+    def do_speak_newer(self, *nodes: PlayedNode) -> None:
         """These send a frame of an unknown kind, and each later Hello has an unknown field."""
         self._suffix = UNKNOWN_FIELD
         for node in nodes:
             node.stream.send_bytes(UNKNOWN_FRAME)
 
-    def do_report(self, node: Node, **fields: str) -> None:
+    def do_report(self, node: PlayedNode, **fields: str) -> None:
         """Reports these fields from now on. `marked` stands for the value in the marked view."""
         node.report = {
             key: getattr(node.marked, key) if word == "marked" else word
@@ -129,7 +131,7 @@ class NodeSteps(RelayWatch):
         }
         self.send_report(node)
 
-    def do_keep_reporting(self, *nodes: Node) -> None:
+    def do_keep_reporting(self, *nodes: PlayedNode) -> None:
         async def repeat() -> None:
             while True:
                 await asyncio.sleep(min(1, self.plan.stall_seconds / 4))
@@ -139,14 +141,14 @@ class NodeSteps(RelayWatch):
         self.spawn(repeat())
 
     def do_complain(
-        self, node: Node, of: Node, violation: bool, link_of: Node | None = None
+        self, node: PlayedNode, of: PlayedNode, violation: bool, link_of: PlayedNode | None = None
     ) -> None:
         """The node complains once of its link to a neighbour, or of the `link-of` another node."""
         link = (link_of or node).link_to(of)
         self.do_report(node, complaints=f'{{link: {link} violation: {violation} reason: "junk"}}')
         node.report = {}
 
-    async def do_expect_refusal(self, party: Endpoint, code: str, says: str = "") -> None:
+    async def do_expect_refusal(self, party: StreamParty, code: str, says: str = "") -> None:
         frames, expected = party.stream.frames, f"a Refusal with CODE_{code} for {party.label}"
         self.do_stop_writing(party)
         # The coordinator's own refusals may follow a Welcome.
@@ -161,7 +163,7 @@ class NodeSteps(RelayWatch):
         require(describe(refusal)["code"] == code, None, expected, refusal)
         require(says in refusal.reason.lower(), None, f"a reason with the word {says!r}", refusal)
 
-    async def do_expect_end(self, node: Node, unwelcomed: bool = False) -> None:
+    async def do_expect_end(self, node: PlayedNode, unwelcomed: bool = False) -> None:
         node.stream.may_end = True
         wrong = node.stream.frames["welcome"] if unwelcomed else []
         await self.until(
@@ -172,7 +174,7 @@ class NodeSteps(RelayWatch):
         )
         require(not wrong, None, f"no Welcome for {node.label}", "a Welcome")
 
-    async def do_expect_heartbeats(self, node: Node, number: int) -> None:
+    async def do_expect_heartbeats(self, node: PlayedNode, number: int) -> None:
         """So many must come within twice the time that they are due in."""
         beats, seconds = node.stream.frames["heartbeat"], 2 * number * node.silence / 4
         beats.clear()

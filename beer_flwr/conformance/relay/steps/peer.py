@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from beer_flwr.conformance.relay.steps.nodes import Certificate
-from beer_flwr.conformance.relay.steps.views import ViewSteps
-from beer_flwr.conformance.relay.watch import Endpoint, Node
+from beer_flwr.conformance.relay.steps.views import RelayViewSteps
+from beer_flwr.conformance.relay.watch import PlayedNode, StreamParty
 from beer_flwr.conformance.script import VERSION, describe, fill, parse, require_equal
-from beer_flwr.conformance.streams import Stream, listen
+from beer_flwr.conformance.streams import ScriptedStream, listen
 from beer_flwr.net.channels import SERVICE
 from beer_flwr.wire import beer_pb2 as pb
 
@@ -18,7 +18,7 @@ _RECIPE = pb.Recipe(
 )
 
 
-class PeerSteps(ViewSteps):
+class PeerSteps(RelayViewSteps):
     def do_peer(
         self, certificate: Certificate = "own", version: int = VERSION, revision: int = 5
     ) -> None:
@@ -35,7 +35,7 @@ class PeerSteps(ViewSteps):
     def _peer_with(
         self, call: Any, version: int = VERSION, revision: int = 5
     ) -> Coroutine[Any, Any, None]:
-        stream = self.peer.stream = Stream(call, pb.PeerFrame)
+        stream = self.peer.stream = ScriptedStream(call, pb.PeerFrame)
         stream.send(hello=pb.PeerHello(versions=[version], revision=revision))
         return stream.run(partial(self.watch, self.to_peer, stream))
 
@@ -65,13 +65,13 @@ class PeerSteps(ViewSteps):
         session = self.nodes.pop(name).session
         self.peer.stream.send(departure=pb.Departure(name=name, session=session, reason="it left"))
 
-    def do_dismiss(self, node: Node, code: str) -> None:
+    def do_dismiss(self, node: PlayedNode, code: str) -> None:
         refusal = fill(pb.Refusal(reason="the conformance case says so"), {"code": code})
         self.peer.stream.send(
             dismissal=pb.Dismissal(name=node.name, session=node.session, refusal=refusal)
         )
 
-    def do_coordinate(self, *members: Node) -> None:
+    def do_coordinate(self, *members: PlayedNode) -> None:
         """Sends a membership of these nodes with their planned links."""
         plan, version = self.plan, self.membership.version + 100
         self.membership = pb.Membership(
@@ -110,7 +110,7 @@ class PeerSteps(ViewSteps):
             if node.is_remote:
                 node.view = self.view_of(node)
 
-    async def do_expect_served(self, node: Node) -> None:
+    async def do_expect_served(self, node: PlayedNode) -> None:
         """The node's view is the one that rule R1 makes of the membership."""
         due = self.view_of(node)
         await self.do_expect_view(node, version=due.version)
@@ -119,7 +119,7 @@ class PeerSteps(ViewSteps):
             view.neighbours.sort(key=lambda entry: entry.name)
         require_equal(seen, due, "R1", "the View")
 
-    async def do_expect_frame(self, party: Endpoint, kind: str, **wanted: str) -> None:
+    async def do_expect_frame(self, party: StreamParty, kind: str, **wanted: str) -> None:
         """Takes the first such frame. The kinds of a LogFrame count as kinds of their own."""
         frames = party.stream.frames[kind]
         index = await self.find(
@@ -129,10 +129,10 @@ class PeerSteps(ViewSteps):
         )
         del frames[index]
 
-    def _details(self, party: Endpoint, message: object) -> dict[str, object]:
+    def _details(self, party: StreamParty, message: object) -> dict[str, object]:
         """What a step may ask of a frame, besides its own numbers and words."""
         match message:
-            case pb.Resync(links=links) if isinstance(party, Node):
+            case pb.Resync(links=links) if isinstance(party, PlayedNode):
                 ends = sorted(entry.name for entry in party.view.neighbours if entry.link in links)
                 return {"to": ",".join(ends)}
             case pb.Arrival(layout=layout, credentials=credentials):

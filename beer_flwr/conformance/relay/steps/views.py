@@ -1,18 +1,18 @@
 """Steps that wait for the views that a relay hands out."""
 
 from beer_flwr.conformance.relay.steps.chunks import ChunkSteps
-from beer_flwr.conformance.relay.watch import Node
+from beer_flwr.conformance.relay.watch import PlayedNode
 from beer_flwr.conformance.script import QUIET_SECONDS, describe, matches, require, require_fields
 from beer_flwr.wire import beer_pb2 as pb
 
 
-class ViewSteps(ChunkSteps):
+class RelayViewSteps(ChunkSteps):
     def do_mark(self) -> None:
         """`incarnation`, `links`, `era` and `epoch` are now `same` or `new` against these views."""
         for node in self.nodes.values():
             node.marked = node.view
 
-    async def do_expect_view(self, *nodes: Node, **wanted: object) -> None:
+    async def do_expect_view(self, *nodes: PlayedNode, **wanted: object) -> None:
         for node in nodes:
             await self.find(
                 f"a View for {node.label}",
@@ -21,7 +21,9 @@ class ViewSteps(ChunkSteps):
                 allow=min(5, self.plan.grace_seconds),
             )
 
-    async def do_hold(self, *nodes: Node, seconds: float = QUIET_SECONDS, **wanted: str) -> None:
+    async def do_hold(
+        self, *nodes: PlayedNode, seconds: float = QUIET_SECONDS, **wanted: str
+    ) -> None:
         """For a while these views must stay so, and no chunk must come that is not owed."""
         await self.do_expect_view(*nodes, **wanted)
         await self.within(
@@ -30,18 +32,18 @@ class ViewSteps(ChunkSteps):
         for node in nodes:
             require_fields(node.describe_view(), wanted, f"the View of {node.label} to keep")
 
-    async def do_expect_recipe(self, node: Node, **wanted: str) -> None:
+    async def do_expect_recipe(self, node: PlayedNode, **wanted: str) -> None:
         await self.do_expect_view(node, member=True)
         recipe = node.view.recipe
         phases = ",".join(f"{each.after}:{each.scale:g}:{each.horizon}" for each in recipe.phases)
         require_fields(describe(recipe) | {"phases": phases}, wanted, "a Recipe with")
 
-    def do_expect_weights(self, node: Node, most: float) -> None:
+    def do_expect_weights(self, node: PlayedNode, most: float) -> None:
         weights = [entry.weight for entry in node.view.neighbours]
         fit = min(weights) > 0 and sum(weights) <= most + 1e-12
         require(fit, None, f"positive weights at {node.label} that sum to at most {most}", weights)
 
-    def do_expect_tree(self, *nodes: Node) -> None:
+    def do_expect_tree(self, *nodes: PlayedNode) -> None:
         """These, or else all nodes, form a tree in which parents and children name each other."""
         views = {node.name: node.view for node in nodes or self.nodes.values()}
         entries = [(name, entry) for name, view in views.items() for entry in view.neighbours]
