@@ -20,14 +20,11 @@ Suite = StrEnum("Suite", "member graph aggregator client relay")
 def conformance(
     suite: Annotated[
         Suite,
-        typer.Argument(
-            metavar="member|graph|aggregator|client|relay",
-            help="What the command is. A client is all of the first three.",
-        ),
+        typer.Argument(metavar="member|graph|aggregator|client|relay"),
     ],
     command: Annotated[
         list[str] | None,
-        typer.Argument(metavar="-- COMMAND...", help="A bundle's path is appended to it."),
+        typer.Argument(metavar="-- COMMAND..."),
     ] = None,
     patterns: Annotated[
         list[str] | None,
@@ -48,6 +45,9 @@ def conformance(
     ] = False,
 ) -> None:
     """Test a client or a relay against the protocol.
+
+    A client is a member, a graph node and an aggregator. The command is run for each case, with a
+    bundle's path appended.
 
     Example: beer conformance client -- beer client
     """

@@ -110,6 +110,8 @@ def _failed(script: Script, error: Exception, seconds: float) -> Result:
         f"seen:     {error.seen}",
         *script.circumstances(),
     ]
+    if needs := script.case.features:
+        details.append(f"If the command lacks {' or '.join(needs)}, leave that out of --features.")
     if (status := script.subject.status) is not None:
         details.append(f"The command has exited with status {status}.")
     if output := script.subject.last_output():

@@ -7,7 +7,7 @@ import pytest
 
 from beer_flwr.tasks import NodeInfo
 from beer_flwr.tasks.conformance import Conformance
-from tests.conformance.support import MINIMAL_CLIENT, assert_conforms, run_documented
+from tests.conformance.support import MINIMAL_CLIENT, assert_conforms, play, run_documented
 from tests.support.manual import Page
 
 README = Page(MINIMAL_CLIENT / "README.md")
@@ -27,6 +27,11 @@ def test_the_command_of_its_page_works():
     )
     assert re.search(r"^passed +member/whole-run", output, re.MULTILINE)
     assert re.search(r"^skipped +member/goodbye +it needs goodbye", output, re.MULTILINE)
+
+
+def test_a_failure_names_the_feature_that_its_case_needs():
+    details = play("member", "step-with-buffers", [MINIMAL_CLIENT / "client.py"]).details
+    assert "If the command lacks buffers, leave that out of --features." in details
 
 
 def start_minimal(deployment, index):
