@@ -35,7 +35,8 @@ def test_a_failure_names_the_feature_that_its_case_needs():
 
 
 def start_minimal(deployment, index):
-    command = [sys.executable, "-X", "importtime", MINIMAL_CLIENT / "client.py"]
+    """In a new interpreter and not a fork, so that its log lists all that it imports."""
+    command = ["env", "PYTHONPROFILEIMPORTTIME=1", sys.executable, MINIMAL_CLIENT / "client.py"]
     return deployment.start("minimal", [*command, deployment.node_bundle(index)])
 
 
