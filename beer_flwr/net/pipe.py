@@ -57,6 +57,7 @@ class Pipe(Generic[Incoming]):
         self.sent = 0
         self.batches = False  # whether the other end reads them
         self.on_room: Callable[[], None] = lambda: None
+        self.on_end: Callable[[], object] = lambda: None  # It may still close the pipe.
         self._call = call
         self._incoming: type[Incoming] = incoming
         self._outgoing = outgoing
@@ -132,12 +133,10 @@ class Pipe(Generic[Incoming]):
                 self._held_back = False
                 self.note_life()
 
-    async def serve(
-        self, job: Coroutine[Any, Any, Any], finish: Callable[[], object], *, listens: bool = True
-    ) -> None:
+    async def serve(self, job: Coroutine[Any, Any, Any], *, listens: bool = True) -> None:
         """Writes while `job` reads, until either ends, the pipe is closed or the peer is silent.
 
-        Then `finish` is called, and the refusal that it or anyone closed the pipe with goes out.
+        Then `on_end` is called, and the refusal that the pipe was closed with goes out.
         """
         self._held_back = not listens
         writer = asyncio.create_task(self._write())
@@ -147,7 +146,7 @@ class Pipe(Generic[Incoming]):
                     job, self._watch(), self._closed.wait(), asyncio.wait([writer])
                 )
             finally:
-                finish()
+                self.on_end()
                 self.close(pb.Refusal(code=pb.Refusal.CODE_UNAVAILABLE, reason="the stream ended"))
             await asyncio.wait([writer], timeout=_FAREWELL_SECONDS)
         finally:

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from beer_flwr.net.channels import StreamCall
 from beer_flwr.net.handshakes import log_refusal
@@ -28,27 +29,22 @@ _REPEAT_SECONDS = 600
 async def serve_node(relay: Relay, call: StreamCall, identity: Identity) -> None:
     """Admits a node by its hello, and hands its frames to the relay until its stream ends."""
     pipe = Pipe(call, pb.NodeFrame, pb.RelayFrame, relay.silence_seconds)
-    node: NodeConnection | None = None
+    await pipe.serve(_read_node(relay, pipe, identity))
 
-    async def read() -> None:
-        nonlocal node
-        try:
-            identity.require("node", relay.state.plan)
-            if (first := await pipe.read()) is not None:
-                node = relay.admit_node(pipe, identity, first, time.monotonic())
-                pipe.batches = first.hello.batches and not first.hello.small_frames
+
+async def _read_node(relay: Relay, pipe: Pipe[pb.NodeFrame], identity: Identity) -> None:
+    with _refusing(pipe, identity):
+        identity.require("node", relay.state.plan)
+        if (first := await pipe.read()) is not None:
+            node = relay.admit_node(pipe, identity, first, time.monotonic())
+            pipe.on_end = lambda: relay.drop_node(
+                node, time.monotonic(), silent=pipe.silent_seconds
+            )
+            pipe.batches = first.hello.batches and not first.hello.small_frames
+            try:
                 await _read_frames(relay, node, pipe)
-        except Refuse as error:
-            if node:
+            except Refuse as error:
                 relay.drop_node(node, time.monotonic(), refusal=error.refusal)
-            else:
-                _refuse(pipe, identity, error)
-
-    def finish() -> None:
-        if node:
-            relay.drop_node(node, time.monotonic(), silent=pipe.silent_seconds)
-
-    await pipe.serve(read(), finish)
 
 
 async def _read_frames(relay: Relay, node: NodeConnection, pipe: Pipe[pb.NodeFrame]) -> None:
@@ -82,7 +78,7 @@ async def serve_peer(relay: Relay, call: StreamCall, identity: Identity) -> str:
 
     async def read() -> None:
         nonlocal peer, trouble
-        try:
+        with _refusing(pipe, identity):
             identity.require("relay", relay.state.plan)
             pipe.send(relay.peer_hello())
             while (frame := await pipe.read()) is not None:
@@ -94,14 +90,13 @@ async def serve_peer(relay: Relay, call: StreamCall, identity: Identity) -> str:
                     await pipe.wait_for_room(relay.from_peer(peer, frame, time.monotonic()))
                 else:
                     peer, trouble = relay.admit_peer(pipe, identity, frame, time.monotonic()), ""
-        except Refuse as error:
-            _refuse(pipe, identity, error)
 
-    def finish() -> None:
+    def drop() -> None:
         if peer:
             relay.drop_peer(peer, time.monotonic(), silent=pipe.silent_seconds)
 
-    await pipe.serve(read(), finish)
+    pipe.on_end = drop
+    await pipe.serve(read())
     return trouble
 
 
@@ -112,17 +107,19 @@ async def serve_pull(
     request: pb.PullRequest,
 ) -> None:
     """Sends what a Pull call asks for, until the caller hangs up."""
-    with ExitStack() as cleanup:
-        try:
-            cleanup.callback(admin_service.pull(identity, request, pipe))
-        except Refuse as error:
-            _refuse(pipe, identity, error)
-        await pipe.serve(asyncio.Event().wait(), lambda: None, listens=False)
+    with _refusing(pipe, identity):
+        pipe.on_end = admin_service.pull(identity, request, pipe)
+    await pipe.serve(asyncio.Event().wait(), listens=False)
 
 
-def _refuse(pipe: Pipe[pb.NodeFrame] | Pipe[pb.PeerFrame], identity: Identity, why: Refuse) -> None:
-    if why.refusal.code == pb.Refusal.CODE_UNAVAILABLE:  # It dials again every second.
-        log_refusal(identity.name, str(why), int(time.monotonic() // _REPEAT_SECONDS))
-    else:
-        log.warning("refused %s: %s", identity.name, why)
-    pipe.close(why.refusal)
+@contextmanager
+def _refusing(pipe: Pipe[pb.NodeFrame] | Pipe[pb.PeerFrame], identity: Identity) -> Iterator[None]:
+    """If the block raises Refuse, logs that and closes the pipe with its refusal."""
+    try:
+        yield
+    except Refuse as error:
+        if error.refusal.code == pb.Refusal.CODE_UNAVAILABLE:  # It dials again every second.
+            log_refusal(identity.name, str(error), int(time.monotonic() // _REPEAT_SECONDS))
+        else:
+            log.warning("refused %s: %s", identity.name, error)
+        pipe.close(error.refusal)
