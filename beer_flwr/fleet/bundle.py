@@ -9,8 +9,8 @@ from platformdirs import user_state_path
 from pydantic import BaseModel, Field, JsonValue, ValidationError
 
 from beer_flwr.errors import ConfigError, PayloadError
-from beer_flwr.fleet.certificates import KeyPair, identify, key_pem, mismatch, public_key, tidied
-from beer_flwr.fleet.plan_files import plan_mark, read_lineage, read_plan, read_signed
+from beer_flwr.fleet.certificates import KeyPair, identify, key_pem, mismatch, public_key, reencoded
+from beer_flwr.fleet.plan_files import plan_hash, read_lineage, read_plan, read_signed
 from beer_flwr.fleet.schema import PrivacySection
 from beer_flwr.fleet.storage import read_bytes, stored_json
 from beer_flwr.fleet.task_source import TaskSource
@@ -105,8 +105,8 @@ class Bundle:
         holder, own = identify(keys.certificate).dns_name, dns_name(manifest.name, role)
         if role == "relay" and holder != own:  # Anyone else is told so by a relay.
             raise _damaged(path, f"its certificate is for {holder}, not {own}")
-        keys = KeyPair(key_pem(keys.signer), tidied(keys.certificate))
-        return cls(path, manifest, tidied(authority), keys)
+        keys = KeyPair(key_pem(keys.signer), reencoded(keys.certificate))
+        return cls(path, manifest, reencoded(authority), keys)
 
     @property
     def name(self) -> str:
@@ -160,18 +160,21 @@ class Bundle:
         return read_plan(path) if path.exists() else self.plan()
 
     def lineage(self) -> list[str]:
-        """The marks of the plans that this admin bundle has written. Release 0.2.0 kept none."""
+        """The hashes of the plans that this admin bundle has written. Release 0.2.0 kept none."""
         if (path := self.path / LINEAGE_FILE).exists():
             return read_lineage(path)
-        return [plan_mark(plan) for plan in (self.applied_plan(), self.plan()) if plan.run]
+        return [plan_hash(plan) for plan in (self.applied_plan(), self.plan()) if plan.run]
 
     def knows(self, live: pb.Plan) -> bool:
         """Whether this admin bundle wrote the fleet's plan, or has applied a later one."""
-        return plan_mark(live) in self.lineage() or live.revision < self.applied_plan().revision
+        return plan_hash(live) in self.lineage() or live.revision < self.applied_plan().revision
 
     def follows(self, plan: pb.Plan) -> bool:
-        """Whether the admin who wrote this relay bundle knew of `plan`, or 0.2.0 left no record."""
-        return not (self.path / LINEAGE_FILE).exists() or plan_mark(plan) in self.lineage()
+        """Whether this relay bundle was written by a copy of the admin bundle that had `plan`.
+
+        A bundle of release 0.2.0 has no lineage, and is taken to follow any plan.
+        """
+        return not (self.path / LINEAGE_FILE).exists() or plan_hash(plan) in self.lineage()
 
     def authority_keys(self) -> KeyPair:
         """The certificate authority, whose key is only in the admin bundle."""

@@ -28,7 +28,7 @@ def bundle_contents(
     *,
     copy_task: bool,
 ) -> Iterator[tuple[Manifest, Files]]:
-    """Each bundle's manifest and files, in the order of `holders`.
+    """Each bundle's manifest and files, in the order of `parties`.
 
     Without `copy_task`, as in a simulation, nodes read the task and the starting model in place.
     """
@@ -62,7 +62,7 @@ def bundle_contents(
         files={Path(name).as_posix(): files.code_digest(code[name]) for name in sorted(code)},
         start_file=None if copy_task else fleet.file.training.start_from or None,
     )
-    # A holder keeps its copy of the starting model if the admin has deleted the file.
+    # A node keeps its copy of the starting model if the admin has deleted the file.
     for_holders = {} if start_file is None else {files.START_FILE: start_file}
     for index, name in enumerate(fleet.names):
         home, node = index % len(relays), settings.model_copy(update={"index": index})

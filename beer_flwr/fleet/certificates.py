@@ -158,7 +158,7 @@ def _certificate(
     return builder.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
-def tidied(certificate_pem: bytes) -> bytes:
+def reencoded(certificate_pem: bytes) -> bytes:
     """The certificate encoded again, since gRPC cannot read one with an editor's BOM."""
     return x509.load_pem_x509_certificate(certificate_pem).public_bytes(serialization.Encoding.PEM)
 

@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 
 from beer_flwr.core.layout import Array, Layout, Model
 from beer_flwr.errors import ConfigError, PayloadError, StorageError
-from beer_flwr.fleet.collapse import LossWatch
+from beer_flwr.fleet.collapse import CollapseDetector
 from beer_flwr.fleet.storage import TensorFile, write_atomically, writing
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_layout, encode_layout
@@ -52,7 +52,7 @@ class Checkpoints:
         self._newest = self.folder / "checkpoint.safetensors"
         self._previous = self.folder / "previous.safetensors"
         self._collapsed = self.folder / "collapsed.safetensors"
-        self.losses = LossWatch()
+        self.losses = CollapseDetector()
         description = encode_layout(layout).SerializeToString(deterministic=True)
         self._description = description.hex()
         self._identity = {"run": run, "layout": hashlib.sha256(description).hexdigest()}
@@ -80,7 +80,7 @@ class Checkpoints:
                     shared=_under(_SHARED, tensors),
                     collapsed=self._collapsed.exists(),
                 )
-                self.losses = LossWatch(
+                self.losses = CollapseDetector(
                     first=float(metadata.get("first_loss", "nan")),
                     calm=float(metadata.get("calm_loss", "inf")),
                 )
@@ -91,7 +91,10 @@ class Checkpoints:
         return None
 
     def save(self, checkpoint: Checkpoint, *, final: bool = False) -> bool:
-        """Returns whether a restart would use it. A StorageError leaves the earlier ones whole."""
+        """Writes a checkpoint, and returns whether a restart would use it.
+
+        It would not while the model has collapsed. A StorageError leaves the earlier ones whole.
+        """
         model = checkpoint.model
         collapsed, was_collapsed = self.losses.end_interval(), self._collapsed.exists()
         if model.frozen and model.frozen is not self._frozen:  # large and constant: written once

@@ -13,7 +13,7 @@ _TIMES_THE_CALM = 3
 _SHARE_OF_THE_FIRST = 0.5  # a small loss may well triple by chance
 
 
-class LossWatch:
+class CollapseDetector:
     """Follows a node's training loss, and says at each checkpoint whether it has jumped.
 
     `first` is the run's first loss, and `calm` the upper quartile of recent healthy intervals.

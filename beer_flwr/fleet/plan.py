@@ -91,8 +91,12 @@ def inherit_trainings(plan: pb.Plan, earlier: pb.Plan) -> None:
 
 
 def next_plan(fleet: Fleet, digest: str, old: pb.Plan, runs: list[pb.Plan]) -> pb.Plan:
-    """The plan after `old`, less its roster: for the first of `runs` that fits, or a new run."""
-    fitting = ((run, as_in_run(fleet, run)) for run in runs if run.task_digest == digest)
+    """The plan that follows `old`, still without a roster.
+
+    It continues the first of `runs` whose task has this `digest` and whose settings allow that.
+    If there is none, it starts a new run.
+    """
+    fitting = ((run, continuing(fleet, run)) for run in runs if run.task_digest == digest)
     run, going_on = next((pair for pair in fitting if pair[1]), (None, None))
     plan = make_plan(going_on or fleet, old.relays)
     plan.task_digest, plan.automatic[:] = digest, fleet.automatic
@@ -142,9 +146,10 @@ def require_sendable(plan: pb.Plan) -> None:
         )
 
 
-def as_in_run(fleet: Fleet, old: pb.Plan) -> Fleet | None:
-    """The fleet with each "auto" as the run of `old` has it. None if it asks for another run.
+def continuing(fleet: Fleet, old: pb.Plan) -> Fleet | None:
+    """The fleet as it would continue the run of `old`, or None if its settings need a new run.
 
+    Each "auto" keeps the value that it has in that run.
     So neither a larger fleet nor a later release's defaults end a run that is under way.
     """
     was, kept = decode_training(old.training), set(old.automatic) & set(fleet.automatic)

@@ -43,7 +43,7 @@ def read_signed(path: Path) -> pb.SignedPlan:
         return json_format.ParseDict(document["signed"], pb.SignedPlan())
 
 
-def plan_mark(plan: pb.Plan) -> str:
+def plan_hash(plan: pb.Plan) -> str:
     """The hash that stands for a plan in a lineage."""
     rest = copy(plan)
     rest.ClearField("roster")
@@ -51,8 +51,8 @@ def plan_mark(plan: pb.Plan) -> str:
     return hashlib.sha256(rest.SerializeToString() + roster).hexdigest()[:16]
 
 
-def lineage_json(marks: Iterable[str], *added: pb.Plan) -> bytes:
-    plans = dict.fromkeys([*marks, *map(plan_mark, added)])
+def lineage_json(hashes: Iterable[str], *added: pb.Plan) -> bytes:
+    plans = dict.fromkeys([*hashes, *map(plan_hash, added)])
     return checked_json({"format": LINEAGE_FORMAT, "plans": [*plans]})
 
 

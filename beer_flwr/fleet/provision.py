@@ -23,7 +23,7 @@ from beer_flwr.fleet.plan import (
     upgrade,
 )
 from beer_flwr.fleet.plan_files import plan_json
-from beer_flwr.fleet.roster import ADMIN, Holder, enrol, holders
+from beer_flwr.fleet.roster import ADMIN, Party, enrol, parties
 from beer_flwr.fleet.start import StartFrom
 from beer_flwr.fleet.storage import read_bytes, write_atomically, writing
 from beer_flwr.protocol.identity import Identity, Role
@@ -74,8 +74,13 @@ def provision(
 ) -> Provisioned:
     """Writes or updates every bundle under `out`, and says what changed.
 
-    The run goes on unless its task has changed, or a key of `[training]` that cannot in mid-run.
-    `requests` has the keys that devices have made themselves. Those in `renew` get new ones.
+    The run goes on, unless the task has changed or a key of `[training]` that is fixed for a run.
+
+    Args:
+        new_run: starts a new run in any case.
+        copy_task: False if the nodes read the task where it is, as in a simulation.
+        requests: the public keys that devices have made themselves, by name.
+        renew: the devices and relays whose keys are revoked and replaced.
     """
     fleet.training.require_real_nodes()
     code = {
@@ -105,8 +110,8 @@ def provision(
     going_on = next((run for run in runs if run.run == plan.run), None)
     plan.MergeFrom(pb.Plan(start=start.planned(going_on, [old, applied])))
 
-    def on_file(holder: Holder) -> bytes | None:
-        path = bundle_path(out, *holder) / files.CERTIFICATE_FILE
+    def on_file(party: Party) -> bytes | None:
+        path = bundle_path(out, *party) / files.CERTIFICATE_FILE
         return read_bytes(path) if path.exists() else None
 
     issued = enrol(
@@ -131,10 +136,10 @@ def provision(
     bundles = bundle_contents(fleet, admin, plan, applied, code, start.content, copy_task=copy_task)
     # One sync of all files is far quicker than thousands. The admin's bundle, the record, is last.
     sync_each = len(plan.nodes) < _MANY_BUNDLES or not hasattr(os, "sync")
-    for holder, (manifest, contents) in zip(track(holders(plan), "bundles"), bundles, strict=True):
+    for party, (manifest, contents) in zip(track(parties(plan), "bundles"), bundles, strict=True):
         if manifest.role == "admin" and not sync_each and is_changed:
             os.sync()
-        folder, keys = bundle_path(out, *holder), issued.get(holder)
+        folder, keys = bundle_path(out, *party), issued.get(party)
         label = folder.relative_to(out).as_posix()
         if not keys and not folder.exists():
             result.elsewhere.append(label)

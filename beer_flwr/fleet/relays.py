@@ -48,7 +48,7 @@ def targets(relay: pb.RelayAddress) -> Iterator[Target]:
         yield Target(relay.name, address, server_names(relay)[-1])
 
 
-def itinerary(
+def dial_order(
     relays: Sequence[pb.RelayAddress], own: Sequence[pb.RelayAddress] = ()
 ) -> list[Target]:
     """The addresses to try in order: the relays' present ones, and then those that they have left.

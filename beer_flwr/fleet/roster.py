@@ -11,10 +11,10 @@ from beer_flwr.wire.signatures import PublicKey, encode_key
 
 ADMIN = "admin"
 
-Holder = tuple[Role, str]
+Party = tuple[Role, str]
 
 
-def holders(plan: pb.Plan) -> list[Holder]:
+def parties(plan: pb.Plan) -> list[Party]:
     """Everyone who gets a certificate and a bundle under this plan.
 
     The admin is last, since its plan is the record of what was issued.
@@ -33,15 +33,15 @@ def enrol(
     *,
     requests: Mapping[str, PublicKey],
     renew: Collection[str],
-    on_file: Callable[[Holder], bytes | None],
+    on_file: Callable[[Party], bytes | None],
     track: Track,
-) -> dict[Holder, KeyPair]:
+) -> dict[Party, KeyPair]:
     """Fills in the plan's roster and keys, and returns the certificates that it had to issue.
 
-    `on_file` gives the certificate in a holder's bundle. A name that was off the roster gets a new
+    `on_file` gives the certificate in a party's bundle. A name that was off the roster gets a new
     key, so that a revoked one stays revoked.
     """
-    names = [name for role, name in holders(plan) if role != "admin"]
+    names = [name for role, name in parties(plan) if role != "admin"]
     if unknown := sorted(set(renew) - set(names)):
         raise ConfigError(
             f"--renew: the fleet has no {unknown[0]!r}. {suggestion(unknown[0], names[:20])}"
@@ -50,7 +50,7 @@ def enrol(
     keys = {dns_name(name, "node"): key for name, key in zip(old.nodes, old.keys, strict=False)}
     keys[dns_name(ADMIN, "admin")] = old.admin_key
     relays = {relay.name: relay for relay in plan.relays}
-    for role, name in track(holders(plan), "certificates"):
+    for role, name in track(parties(plan), "certificates"):
         listed = dns_name(name, role)
         own_key = requests.get(name) if role == "node" else None
         if listed in old.roster and not keys.get(listed) and role != "relay":

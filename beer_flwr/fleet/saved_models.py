@@ -56,7 +56,7 @@ def _values(data: bytes, dtype: str) -> Array:
     return table[np.frombuffer(data, np.uint8)]
 
 
-def fitted(
+def load_by_name(
     layout: Layout,
     own: Model,
     saved: Mapping[str, Array],

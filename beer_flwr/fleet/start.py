@@ -14,7 +14,7 @@ from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.bundle import START_FILE, Bundle
 from beer_flwr.fleet.checkpoints import newest_tensors
 from beer_flwr.fleet.config import Fleet
-from beer_flwr.fleet.saved_models import decode_tensors, fitted
+from beer_flwr.fleet.saved_models import decode_tensors, load_by_name
 from beer_flwr.fleet.schema import LAST
 from beer_flwr.fleet.storage import read_bytes
 from beer_flwr.wire import beer_pb2 as pb
@@ -37,7 +37,10 @@ class StartFrom:
         self._digest = hashlib.sha256(self.content or b"").digest()
 
     def allows(self, run: pb.Plan) -> bool:
-        """Whether that run can go on. Its file may have been deleted since it began."""
+        """Whether that run started from what the fleet file names, and so can go on.
+
+        A file that has been deleted since is known by its name alone.
+        """
         if self._source == LAST:
             return bool(run.start.runs)
         if self.content is not None:
@@ -47,7 +50,12 @@ class StartFrom:
         )
 
     def planned(self, run: pb.Plan | None, earlier: Sequence[pb.Plan]) -> pb.Start | None:
-        """The plan's `start`: for `run`, which goes on, or else for one after the `earlier`."""
+        """The `start` field of the next plan, or None if the fleet file has no `start-from`.
+
+        Args:
+            run: the plan of the run that goes on, or None for a new run.
+            earlier: the plans whose runs "last" may mean, newest first.
+        """
         if not self._source:
             return None
         names, without = self._fleet.names, self._fleet.file.training.start_without
@@ -90,7 +98,7 @@ def simulated_start(fleet: Fleet, layout: Layout, own: Model) -> Model:
         return own
     source = f"{_KEY}: {path}"
     saved = decode_tensors(read_bytes(path), source)
-    return fitted(layout, own, saved, source, fleet.file.training.start_without)
+    return load_by_name(layout, own, saved, source, fleet.file.training.start_without)
 
 
 def device_start(
@@ -102,13 +110,15 @@ def device_start(
         if hashlib.sha256(content := read_bytes(path)).digest() == start.digest:
             log.info("%s holds %s, which the run starts from", bundle.name, start.name)
             saved = decode_tensors(content, source)
-            return fitted(layout, own, saved, source, start.without), pb.Origin()
+            return load_by_name(layout, own, saved, source, start.without), pb.Origin()
         log.warning("%s is not the file that the run starts from. Copy the bundle again.", path)
     for rank, run in enumerate(start.runs):
         if state and (found := newest_tensors(state, run, layout)):
             round_, saved = found
             log.info("%s holds round %d of run %s, to start from", bundle.name, round_, run)
-            model = fitted(layout, own, saved, f"{_KEY}: the model of run {run}", start.without)
+            model = load_by_name(
+                layout, own, saved, f"{_KEY}: the model of run {run}", start.without
+            )
             return model, pb.Origin(rank=rank, round=round_)
     return own, None
 

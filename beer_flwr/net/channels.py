@@ -12,7 +12,7 @@ from beer_flwr.errors import RefusedError, UnreachableError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.relays import Target
 from beer_flwr.net.addresses import proxy_for
-from beer_flwr.net.handshakes import knock
+from beer_flwr.net.handshakes import probe_tls
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import MAX_FRAME_BYTES, printable
 
@@ -26,7 +26,7 @@ StreamCall = Any
 CLOSED = "the connection was closed"
 _FOREIGN = "its certificate is from another fleet, so one of the two bundles is the wrong one"
 _TLS_ONLY = "it takes only TLS with a certificate. Leave out --insecure"
-INCURABLE = {_FOREIGN, _TLS_ONLY}
+PERMANENT_CAUSES = {_FOREIGN, _TLS_ONLY}
 _PORTAL = "a captive portal, which wants a login first"
 _UNTRUSTED = (
     f"what answers there is no relay. It may be {_PORTAL}, or a balancer or firewall that opens TLS"
@@ -108,14 +108,16 @@ class Dialer:
         return channel.stream_stream(f"/{SERVICE}/{method}")(metadata=self.metadata)
 
     async def explain(self, relay: Target, details: str) -> str:
-        """Puts the details of a gRPC error into words. A retry cures none of INCURABLE."""
+        """Puts the details of a gRPC error into words. Retrying cannot cure PERMANENT_CAUSES."""
         known = [*(_PROXY_CAUSES.items() if _is_proxied(relay.address) else ()), *_CAUSES.items()]
         causes = (cause for pattern, cause in known if re.search(pattern, details))
         cause = next(causes, printable(details) or CLOSED)
         # Only a relay's answer is final. Whatever else is there may be gone in a minute.
         if cause == _UNTRUSTED:
-            fleet = await asyncio.to_thread(knock, relay, as_stranger=True)
+            fleet = await asyncio.to_thread(probe_tls, relay, as_stranger=True)
             return cause if fleet in (None, self._bundle.manifest.fleet) else _FOREIGN
         if cause == CLOSED and self._insecure:
-            return _TLS_ONLY if await asyncio.to_thread(knock, relay, as_stranger=False) else cause
+            return (
+                _TLS_ONLY if await asyncio.to_thread(probe_tls, relay, as_stranger=False) else cause
+            )
         return cause

@@ -30,7 +30,7 @@ _REASONS = {
 # The relay says in its own words that it cannot listen, or that a proxy is in its way.
 _SAID_OTHERWISE = r"add_port\.cc|HTTP proxy handshake|Source Location Trace|^src/core/\S+$|^$"
 _REPEAT_SECONDS = 10
-_KNOCK_SECONDS = 3
+_PROBE_SECONDS = 3
 
 
 def log_failed_handshakes() -> None:
@@ -62,11 +62,11 @@ def log_refusal(who: str, reason: str, period: int) -> None:
     log.warning("refused %s: %s", who, reason)
 
 
-def knock(relay: Target, *, as_stranger: bool) -> str | None:
+def probe_tls(relay: Target, *, as_stranger: bool) -> str | None:
     """Opens TLS without our keys, and returns the fleet that the server claims to be of.
 
-    A client that rejects a relay hangs up before the relay has seen a certificate. Knocking as a
-    stranger, with a throwaway one, leaves the reason in the relay's log too.
+    A client that rejects a relay hangs up before the relay has seen a certificate. With
+    `as_stranger` the probe shows a throwaway one, so that the relay logs the reason too.
     """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
@@ -90,8 +90,8 @@ def _route_to(address: str) -> HTTPConnection:
     """A TCP connection along gRPC's route: direct, or through the proxy's tunnel."""
     proxy = proxy_for(address)
     if not (proxy and proxy.address):
-        return HTTPConnection(*split(address), _KNOCK_SECONDS)
-    route = HTTPConnection(*split(proxy.address), _KNOCK_SECONDS)
+        return HTTPConnection(*split(address), _PROBE_SECONDS)
+    route = HTTPConnection(*split(proxy.address), _PROBE_SECONDS)
     login = {"Proxy-Authorization": f"Basic {b64encode(unquote_to_bytes(proxy.login)).decode()}"}
     route.set_tunnel(*split(address), login if proxy.login else None)
     return route

@@ -17,7 +17,7 @@ from beer_flwr.fleet.plan import make_plan, require_sendable
 from beer_flwr.fleet.provision import provision
 from beer_flwr.fleet.relay_state import RelayStore
 from beer_flwr.fleet.requests import read_requests, write_request
-from beer_flwr.net.client.plan_keeper import PlanKeeper
+from beer_flwr.net.client.plan_store import PlanStore
 from beer_flwr.protocol.charter import is_complete
 from beer_flwr.protocol.identity import dns_name
 from beer_flwr.protocol.plans import review
@@ -252,12 +252,12 @@ def test_a_relay_keeps_its_name_when_others_go_and_when_it_moves(tmp_path):
 
 def test_a_device_finds_a_moved_relay_and_asks_for_its_newest_key(tmp_path):
     relays(tmp_path, "a")
-    keeper = PlanKeeper(Bundle.load(tmp_path / "nodes/node-0", "node"), None)
-    [before] = keeper.relays()
+    plans = PlanStore(Bundle.load(tmp_path / "nodes/node-0", "node"), None)
+    [before] = plans.relays()
     relays(tmp_path, "b", renew=["relay-0"])
-    keeper.trust.offer(Bundle.load(tmp_path / "relays/relay-0", "relay").signed_plan()[0])
-    assert [each.address for each in keeper.relays()] == ["b:1", "a:1"]
-    assert before.server_name not in {each.server_name for each in keeper.relays()}
+    plans.trust.offer(Bundle.load(tmp_path / "relays/relay-0", "relay").signed_plan()[0])
+    assert [each.address for each in plans.relays()] == ["b:1", "a:1"]
+    assert before.server_name not in {each.server_name for each in plans.relays()}
 
 
 def test_a_requested_key_never_reaches_the_admin(tmp_path):
@@ -308,7 +308,7 @@ def test_a_new_device_takes_no_plan_from_before_its_certificate(tmp_path):
     init(tmp_path)
     old = Bundle.load(tmp_path / "relays/relay-0", "relay").signed_plan()[0]
     init(tmp_path, "fleet.nodes=4")
-    trust = PlanKeeper(Bundle.load(tmp_path / "nodes/node-3", "node"), None).trust
+    trust = PlanStore(Bundle.load(tmp_path / "nodes/node-3", "node"), None).trust
     assert not trust.offer(old) and "older than this node" in trust.rejection
 
 

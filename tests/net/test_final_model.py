@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from beer_flwr.errors import RefusedError, UnreachableError
 from beer_flwr.fleet.bundle import Bundle
-from beer_flwr.fleet.relays import itinerary
+from beer_flwr.fleet.relays import dial_order
 from beer_flwr.net.admin.pull import pull_models
 from beer_flwr.net.channels import Dialer
 from beer_flwr.net.downloads import download
@@ -119,7 +119,7 @@ def test_a_device_that_is_added_after_the_end_gets_the_result_but_not_the_admins
     bundle = Bundle.load(deployment.node_bundle(1), "node")
     request = pb.PullRequest(log=pb.LogFrame(fetch=pb.Fetch()))
     with pytest.raises(RefusedError, match="role 'admin'"):
-        asyncio.run(download(Dialer(bundle), itinerary(bundle.relays, [])[0], request, 40))
+        asyncio.run(download(Dialer(bundle), dial_order(bundle.relays, [])[0], request, 40))
     deployment.init({"fleet.nodes": 3})
     deployment.apply()
     assert "takes the final model" in deployment.client(2).ends()

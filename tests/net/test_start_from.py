@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from beer_flwr.core.layout import Layout, Model, Role, Tensor
 from beer_flwr.errors import ConfigError
-from beer_flwr.fleet.saved_models import fitted
+from beer_flwr.fleet.saved_models import load_by_name
 from tests.support import scored
 from tests.support.processes import beer, eventually, settings, simulate
 from tests.support.scored import COUNTING
@@ -119,9 +119,9 @@ GOOD = {"w": np.array([1.0, 2.0]), "mean": np.array([3], np.float16), "count": n
 
 
 def test_tensors_are_matched_by_name():
-    model = fitted(LAYOUT, OWN, GOOD, "it")
+    model = load_by_name(LAYOUT, OWN, GOOD, "it")
     assert [*model.x, *model.buffers] == [1, 2, 3] and model.frozen is OWN.frozen
-    assert fitted(LAYOUT, OWN, GOOD | {"base": np.ones(1)}, "it").frozen["base"] == 1
+    assert load_by_name(LAYOUT, OWN, GOOD | {"base": np.ones(1)}, "it").frozen["base"] == 1
     assert not OWN.x.any()
 
 
@@ -136,7 +136,7 @@ def test_tensors_are_matched_by_name():
 )
 def test_a_model_that_does_not_fit_is_refused(tensors, without, message):
     with pytest.raises(ConfigError, match=message):
-        fitted(LAYOUT, OWN, tensors, "it", without)
+        load_by_name(LAYOUT, OWN, tensors, "it", without)
 
 
 def test_comparing(tmp_path, saved):

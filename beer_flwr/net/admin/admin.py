@@ -15,7 +15,7 @@ from beer_flwr.core.layout import Array
 from beer_flwr.errors import PayloadError, RefusedError, UnreachableError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.certificates import public_key
-from beer_flwr.fleet.relays import Target, itinerary
+from beer_flwr.fleet.relays import Target, dial_order
 from beer_flwr.net.channels import SERVICE, Dialer
 from beer_flwr.net.downloads import download, first_answer
 from beer_flwr.protocol.charter import export_signer, open_plan
@@ -38,7 +38,7 @@ class Admin:
         self._applied = bundle.applied_plan()
         # A relay that the plan drops serves until the plan is applied.
         relays = {relay.name: relay for relay in (*self._applied.relays, *self.plan.relays)}
-        self._targets = itinerary([*relays.values()], bundle.relays)
+        self._targets = dial_order([*relays.values()], bundle.relays)
         self._found: dict[str, Target] = {}
 
     @property

@@ -69,7 +69,7 @@ class _Pull:
         self._best, self._base = best, base
         plans = admin.live_plan(status), admin.bundle.applied_plan()
         self._plan = max(plans, key=lambda plan: plan.revision)
-        self._believe(status)
+        self._accept(status)
         if best and not status.best.round:
             raise BeerError(
                 "the fleet has no best model: "
@@ -109,7 +109,7 @@ class _Pull:
     def discard(self) -> None:
         shutil.rmtree(self._folder.path / "nodes", ignore_errors=True)
 
-    def _believe(self, status: pb.StatusResponse) -> None:
+    def _accept(self, status: pb.StatusResponse) -> None:
         """Takes a relay's word only for a run and an end that the admin has signed."""
         plan, rounds = self._plan, status.recipe.rounds
         has_stopped = plan.stop and status.revision >= plan.revision
@@ -140,7 +140,7 @@ class _Pull:
         while status.results.under_way:
             await asyncio.sleep(_POLL_SECONDS)
             status = await self._admin.status(with_plan=True)
-        self._believe(status)
+        self._accept(status)
 
     # From the devices
 

@@ -12,7 +12,7 @@ from beer_flwr.core.step.stages import sgd
 from beer_flwr.errors import ConfigError, PayloadError, UnreachableError
 from beer_flwr.fleet.certificates import public_key
 from beer_flwr.fleet.relays import Target
-from beer_flwr.fleet.saved_models import fitted
+from beer_flwr.fleet.saved_models import load_by_name
 from beer_flwr.net.admin.admin import Admin
 from beer_flwr.net.downloads import download, pulled_frames
 from beer_flwr.progress import log_bar
@@ -59,7 +59,7 @@ class Replay:
 
     @property
     def tensors(self) -> dict[str, Array]:
-        """The model by the layout's names, less a frozen base that is not to be had."""
+        """The model by the layout's names, without frozen tensors that nobody has supplied."""
         return self._common.model.named(self._layout)
 
     @property
@@ -142,7 +142,7 @@ class Replay:
         layout, zeros = self._layout, self._common.model
         zeros.frozen = {t.name: np.zeros(t.shape, np.float32) for t in layout.select(Role.FROZEN)}
         if not parts:
-            return fitted(layout, zeros, base, "--base")
+            return load_by_name(layout, zeros, base, "--base")
         # No file has new layers or rows. The snapshot does, except where all have made them alike.
         start, new = dict(base), []
         for tensor in layout.tensors:
@@ -152,7 +152,7 @@ class Replay:
             elif base[key].size < tensor.size and base[key].dtype.kind == "f":
                 padding = 0, tensor.size - base[key].size
                 start[tensor.name] = np.pad(base[key].ravel(), padding).reshape(tensor.shape)
-        return with_tensors(layout, fitted(layout, zeros, start, "--base", new), parts)
+        return with_tensors(layout, load_by_name(layout, zeros, start, "--base", new), parts)
 
     def _marks(self, model: Model) -> dict[str, bytes]:
         layout = self._layout

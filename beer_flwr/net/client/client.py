@@ -38,9 +38,9 @@ from beer_flwr.wire import beer_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-_LINGER_SECONDS = 1
+_IDLE_SECONDS = 1
 # What the relay is told of the exception that ends a node. The first that fits holds.
-_FAREWELLS = {
+_GOODBYES = {
     BadDataError: "its data gave no finite gradient",
     DivergedError: "it diverged",
     Terminated: "it was stopped",
@@ -123,7 +123,7 @@ class Client:
                     with suppress(StorageError):
                         self._checkpoints.distrust_newest()
             finally:
-                self._host.leave(_farewell(error, self.private))
+                self._host.leave(_goodbye_reason(error, self.private))
             if node and node.round and not node.is_final:
                 self._hooks.unfinished(node.round, node.model)
 
@@ -171,14 +171,15 @@ class Client:
         )
 
     def held_back(self) -> list[str]:
-        """The tensors whose updates have not got through. Closing sends all of a graph's."""
+        """The tensors whose updates the compressor has not got through. A graph has none."""
         with self.holding() as node:
             return node.mesh.member.held_back() if node.mesh else []
 
     def next_round(self) -> Round | None:
         """Takes the round that was submitted, and waits for the next. None after the last.
 
-        Then `model` is final. Raises RunOverError if the run has ended and that is not to be had.
+        Then `model` is final. Raises RunOverError if the node has missed the run's end, and
+        cannot get the final model.
         """
         while True:
             node = self._host.wait(lambda node: node.duty() is not Duty.WAIT)
@@ -237,9 +238,12 @@ class Client:
         odd = self._node.local.health.clipped or self._node.local.health.aside
         return self.recipe.diverged(self.name, self._node.round + 1, error, lr, odd_one_out=odd)
 
-    def linger(self) -> None:
-        """Serves `beer pull` for a while. Raises RunReplacedError for a new start."""
-        self._host.wait(lambda _: False, _LINGER_SECONDS)
+    def idle(self) -> None:
+        """Waits a moment after the run's end, while the network thread serves `beer pull`.
+
+        Raises RunReplacedError once the admin has extended the run or started another.
+        """
+        self._host.wait(lambda _: False, _IDLE_SECONDS)
 
     # The client is the `Runtime` of its node's driver.
 
@@ -328,8 +332,8 @@ class Client:
         return self._host.node
 
 
-def _farewell(error: BaseException | None, private: bool) -> str:
+def _goodbye_reason(error: BaseException | None, private: bool) -> str:
     """Why the node leaves, for the relay. It never quotes an exception, which may hold data."""
     if private and error and type(error) is not DivergedError:
         return "it has left; see its log"  # the kind of a failure may depend on one example
-    return next((why for kind, why in _FAREWELLS.items() if isinstance(error, kind)), LOOP_ENDED)
+    return next((why for kind, why in _GOODBYES.items() if isinstance(error, kind)), LOOP_ENDED)

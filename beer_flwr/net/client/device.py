@@ -49,7 +49,7 @@ def run_client(
             log.info("%s stays, for `beer pull` and for the next run", client.name)
         while stay:
             before = client.progress().deposit_bytes_sent
-            client.linger()
+            client.idle()
             if client.progress().deposit_bytes_sent != before:
                 results.write_summary(device.metrics)
     return summary

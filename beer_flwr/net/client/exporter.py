@@ -10,7 +10,7 @@ from beer_flwr.core.layout import Array, Model, Payload
 from beer_flwr.errors import BeerError, PayloadError, RunOverError
 from beer_flwr.fleet.evaluated_models import EvaluatedModels
 from beer_flwr.fleet.relays import Target
-from beer_flwr.fleet.saved_models import decode_tensors, fitted
+from beer_flwr.fleet.saved_models import decode_tensors, load_by_name
 from beer_flwr.fleet.storage import tensor_bytes
 from beer_flwr.net.client.host import Host
 from beer_flwr.net.downloads import download, first_answer
@@ -30,7 +30,10 @@ _RETRY_SECONDS = 30
 
 
 class Exporter:
-    """Answers a relay's requests for a model. All but `hand_over` runs on the network thread."""
+    """Answers a relay's requests for a model, on the network thread.
+
+    Only `wait_for_deposit` runs on the training thread.
+    """
 
     def __init__(self, host: Host, export: Callable[[Model], Mapping[str, Array]]) -> None:
         self.evaluated: EvaluatedModels | None = None
@@ -50,7 +53,7 @@ class Exporter:
                 self._start(node, wanted)
         self._answered = [*node.view.results.wanted]
 
-    def hand_over(self) -> None:
+    def wait_for_deposit(self) -> None:
         """After the run's end, waits until the relay needs no result from this node."""
         with suppress(BeerError):  # A new run has begun, or the relay has refused the node.
             self._host.wait(
@@ -161,7 +164,7 @@ async def _collect_at(host: Host, node: Node, relay: Target) -> tuple[Model, byt
     def opened() -> tuple[Model, bytes]:
         content = open_export(body, decode_key(signer.key), reader).tobytes()
         file = ModelFile(decode_tensors(content, "the result"))
-        model = fitted(layout, node.model, file.model_tensors(), "the result")
+        model = load_by_name(layout, node.model, file.model_tensors(), "the result")
         if frozen.marks(layout, model.frozen) != file.frozen_marks:
             raise PayloadError("a result that lacks its frozen tensors, and this device has others")
         return model, file.frozen_marks

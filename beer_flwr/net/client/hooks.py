@@ -16,7 +16,10 @@ class Progress(NodeSummary):
 
 
 class Hooks:
-    """The model's owner overrides these. All but `export` run on the training thread."""
+    """What a client calls as the run goes. The code that owns the model overrides them.
+
+    All but `export` run on the training thread.
+    """
 
     def export(self, layout: Layout, model: Model) -> Mapping[str, Array]:
         """The tensors of the model's file, for `beer pull`."""

@@ -20,8 +20,8 @@ from beer_flwr.core.step.settings import Preferences
 from beer_flwr.errors import RunOverError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.net.channels import Dialer
-from beer_flwr.net.client.plan_keeper import PlanKeeper
-from beer_flwr.net.client.uplink import Lost, Uplink
+from beer_flwr.net.client.plan_store import PlanStore
+from beer_flwr.net.client.uplink import StreamLost, Uplink
 from beer_flwr.net.client.watchdog import Watchdog
 from beer_flwr.protocol.node.mesh.follower import Following
 from beer_flwr.protocol.node.node import Duty, Node
@@ -81,7 +81,7 @@ class Host:
         self.has_aggregated = False
         self._failure: BaseException | None = None
         self._bundle, self._name = bundle, bundle.name
-        self.plans = PlanKeeper(bundle, state)
+        self.plans = PlanStore(bundle, state)
         self._trust = self.plans.trust
         self._move_on_at = math.inf
         self._make_node = make_node
@@ -194,7 +194,7 @@ class Host:
     def beat(self) -> None:
         """Reports the node's standing, or gives up on a relay at which nothing has happened."""
         if time.monotonic() > self._move_on_at and len({r.name for r in self.plans.relays()}) > 1:
-            raise Lost("the fleet does not train there")
+            raise StreamLost("the fleet does not train there")
         if not self.node:
             return
         if self.changed.acquire(timeout=0.05):

@@ -138,7 +138,7 @@ class Results:
 
     def conclude(self, metrics: Metrics) -> Summary:
         """Leaves the result at the relay if asked, counts those bytes, and logs the verdict."""
-        self._client.exporter.hand_over()
+        self._client.exporter.wait_for_deposit()
         summary = self.write_summary(metrics)
         for finding in summary.verdict.findings if summary.verdict else ():
             log.info("%s", finding)

@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 
 from beer_flwr.errors import RefusedError
 from beer_flwr.fleet.relays import Target
-from beer_flwr.net.channels import CLOSED, INCURABLE, Dialer, StreamCall, describe
-from beer_flwr.net.client.plan_keeper import PlanKeeper
+from beer_flwr.net.channels import CLOSED, PERMANENT_CAUSES, Dialer, StreamCall, describe
+from beer_flwr.net.client.plan_store import PlanStore
 from beer_flwr.net.pipe import STREAM_ERRORS, until_one_ends
 from beer_flwr.protocol.plans import BEATS_PER_SILENCE, LONGEST_SILENCE, SHORTEST_SILENCE
 from beer_flwr.wire import beer_pb2 as pb
@@ -30,8 +30,8 @@ _JITTER = random.SystemRandom()  # a draw from the global generator would change
 _Inbox = asyncio.Queue[tuple[pb.RelayFrame, int]]  # Frames, with their sizes.
 
 
-class Endpoint(Protocol):
-    """What an uplink carries. `receive` and `beat` raise Lost to have it try the next relay."""
+class FrameHandler(Protocol):
+    """The source and sink of frames. `receive` and `beat` raise StreamLost to change relays."""
 
     async def receive(self, frame: pb.RelayFrame, size: int) -> None: ...
     async def disconnected(self) -> None: ...
@@ -39,21 +39,21 @@ class Endpoint(Protocol):
     def next_frame(self) -> bytes | None: ...
 
 
-class Lost(Exception):
+class StreamLost(Exception):
     """This stream is over, and another may do better."""
 
 
 class Uplink:
-    """Dials the plan's relays in turn, and carries the endpoint's frames on the network thread."""
+    """Dials the plan's relays in turn, and carries the handler's frames on the network thread."""
 
     def __init__(
-        self, dialer: Dialer, plans: PlanKeeper, hello: pb.Hello, endpoint: Endpoint, backlog: int
+        self, dialer: Dialer, plans: PlanStore, hello: pb.Hello, handler: FrameHandler, backlog: int
     ) -> None:
         self.control_bytes_sent = self.control_bytes_received = 0  # the node counts its chunks
         self._dialer = dialer
         self._plans = plans
         self._hello = hello
-        self._endpoint = endpoint
+        self._handler = handler
         self._backlog = backlog
         self._silence = LONGEST_SILENCE  # until a relay has told us its own
         self._control: deque[bytes] = deque()
@@ -71,7 +71,7 @@ class Uplink:
             self.wake()
 
     def wake(self) -> None:
-        """Has the writer ask the endpoint for frames."""
+        """Has the writer ask the handler for frames."""
         self._wakeup.set()
 
     def leave(self, reason: str) -> bool:
@@ -95,11 +95,11 @@ class Uplink:
                 log.warning("%s lost %s: %s. Reconnecting", name, relay.name, trouble)
                 delay, ever_welcomed, self._welcomed = _FIRST_RETRY_SECONDS, True, False
                 troubles.clear()
-                await self._endpoint.disconnected()
+                await self._handler.disconnected()
             elif troubles.get(relay) != trouble:
                 troubles[relay] = trouble
                 where = describe(relay)
-                hopeless = sum(each in INCURABLE for each in troubles.values())
+                hopeless = sum(each in PERMANENT_CAUSES for each in troubles.values())
                 if not ever_welcomed and hopeless == len(relays):
                     raise RefusedError(f"{name} cannot use {where}: {trouble}.")
                 log.warning("%s is not connected to %s, and tries again: %s", name, where, trouble)
@@ -122,7 +122,7 @@ class Uplink:
                     self._deliver(relay, inbox),
                     self._watch(inbox),
                 )
-            except Lost as lost:
+            except StreamLost as lost:
                 return str(lost)
             except grpc.aio.AioRpcError as error:
                 return await self._dialer.explain(relay, error.details() or error.code().name)
@@ -150,12 +150,12 @@ class Uplink:
     def _refused(self, relay: Target, refusal: pb.Refusal) -> Exception:
         reason = printable(refusal.reason)
         if refusal.code == pb.Refusal.CODE_UNAVAILABLE:
-            return Lost("the relay ended the stream" if self._welcomed else reason)
+            return StreamLost("the relay ended the stream" if self._welcomed else reason)
         if refusal.code == pb.Refusal.CODE_DUPLICATE:
             # After a power cut, the other process is our own past self, until it times out.
             self._duplicate_since = self._duplicate_since or time.monotonic()
             if time.monotonic() - self._duplicate_since < 1.5 * self._silence:
-                return Lost(reason)
+                return StreamLost(reason)
         return RefusedError(f"{relay.name} refused {self._hello.name}: {reason}")
 
     async def _write(self, call: StreamCall) -> None:
@@ -163,21 +163,21 @@ class Uplink:
             while True:
                 self._wakeup.clear()
                 self.control_bytes_sent += len(self._control[0]) if self._control else 0
-                data = self._control.popleft() if self._control else self._endpoint.next_frame()
+                data = self._control.popleft() if self._control else self._handler.next_frame()
                 await (self._wakeup.wait() if data is None else call.write(data))
         await asyncio.Event().wait()  # the reader learns why
 
     async def _deliver(self, relay: Target, inbox: _Inbox) -> None:
         while True:
             frame, size = await inbox.get()
-            await self._endpoint.receive(frame, size)
+            await self._handler.receive(frame, size)
             if frame.HasField("plan") and all(
                 each.server_name != relay.server_name for each in self._plans.relays()
             ):
-                raise Lost("the plan has revoked it, or has given it a new key")
+                raise StreamLost("the plan has revoked it, or has given it a new key")
 
     async def _watch(self, inbox: _Inbox) -> None:
-        """Sends heartbeats, and raises Lost once the relay has been silent for too long."""
+        """Sends heartbeats, and raises StreamLost once the relay has been silent for too long."""
         welcome_beats = 0
         while self._silent_for <= self._silence:
             # The relay's patience is not known before its welcome, and may be the shortest.
@@ -188,5 +188,5 @@ class Uplink:
                 self._duplicate_since = None
             self._silent_for += 0 if inbox.full() else beat
             self.send(pb.NodeFrame(heartbeat=pb.Heartbeat(received=self._received)))
-            self._endpoint.beat()
-        raise Lost(f"it was silent for {self._silence:g} s")
+            self._handler.beat()
+        raise StreamLost(f"it was silent for {self._silence:g} s")

@@ -11,7 +11,7 @@ _LOOK_SECONDS = 0.1
 
 
 class Watchdog:
-    """Calls the node's `watch` when that is due, from the time that the fleet has a pace.
+    """Calls the node's `watch` at its deadlines. Its thread starts once the fleet has a pace.
 
     Call its methods with `lock` held.
     """
@@ -19,7 +19,7 @@ class Watchdog:
     def __init__(
         self, lock: threading.Lock, flush: Callable[[], None], fail: Callable[[Exception], None]
     ) -> None:
-        self._stirred = threading.Condition(lock)
+        self._due = threading.Condition(lock)
         self._flush, self._fail = flush, fail
         self._started = self._stopped = False
 
@@ -31,14 +31,14 @@ class Watchdog:
                 target=self._run, args=[node], name="beer-watchdog", daemon=True
             ).start()
         if node.deadline() <= time.monotonic():
-            self._stirred.notify()
+            self._due.notify()
 
     def stop(self) -> None:
         self._stopped = True
-        self._stirred.notify()
+        self._due.notify()
 
     def _run(self, node: Node) -> None:
-        with self._stirred:
+        with self._due:
             while not self._stopped:
                 try:
                     with no_fork():
@@ -48,4 +48,4 @@ class Watchdog:
                     return
                 self._flush()
                 left = node.deadline() - now
-                self._stirred.wait(min(left, _LOOK_SECONDS) if left > 0 else _LOOK_SECONDS)
+                self._due.wait(min(left, _LOOK_SECONDS) if left > 0 else _LOOK_SECONDS)

@@ -18,7 +18,7 @@ from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.certificates import identify, public_key
 from beer_flwr.fleet.folder_files import FolderFiles
 from beer_flwr.fleet.relay_state import RelayStore
-from beer_flwr.fleet.relays import Target, itinerary, number_of
+from beer_flwr.fleet.relays import Target, dial_order, number_of
 from beer_flwr.fleet.storage import lock_folder, writing
 from beer_flwr.net.addresses import is_loopback
 from beer_flwr.net.channels import CLAIMED_NAME, SERVICE, SIZE_OPTIONS, Dialer, describe
@@ -186,7 +186,7 @@ class RelayServer:
             await asyncio.sleep(min(_REDIAL_SECONDS * 2 ** (failures // 20), _LAST_RETRY_SECONDS))
             failures = min(failures + 1, 100) * bool(relay.results.lacking)
             peers = [each for each in relay.state.plan.relays if each.name in relay.peers]
-            for target in itinerary(peers):
+            for target in dial_order(peers):
                 for kind, round_ in relay.results.lacking.items():
                     with suppress(BeerError):
                         await self._copy_result(target, kind, round_)
@@ -205,7 +205,7 @@ class RelayServer:
         told: dict[Target, str] = {}
         while True:
             listed = [r for r in self.relay.state.plan.relays if number_of(r.name) == number]
-            for target in itinerary(listed):
+            for target in dial_order(listed):
                 with suppress(StorageError):
                     trouble = await self._dial(target)
                     if trouble and trouble != told.get(target):

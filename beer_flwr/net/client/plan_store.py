@@ -7,7 +7,7 @@ from beer_flwr.errors import ConfigError, StorageError
 from beer_flwr.fleet.bundle import Bundle
 from beer_flwr.fleet.certificates import identify, public_key
 from beer_flwr.fleet.plan_files import read_signed, signed_json
-from beer_flwr.fleet.relays import Target, itinerary
+from beer_flwr.fleet.relays import Target, dial_order
 from beer_flwr.fleet.storage import write_atomically
 from beer_flwr.protocol.keyring import Keyring
 from beer_flwr.protocol.node.trust import Trust
@@ -15,7 +15,7 @@ from beer_flwr.protocol.node.trust import Trust
 log = logging.getLogger(__name__)
 
 
-class PlanKeeper:
+class PlanStore:
     """Holds the node's `trust`, and stores the plan in it. A failure to load or store is logged."""
 
     def __init__(self, bundle: Bundle, state: Path | None) -> None:
@@ -43,6 +43,6 @@ class PlanKeeper:
         """The addresses to try, with those of the node's home relay first."""
         own, charter = self._bundle.relays, self.trust.charter
         if charter.revision <= self._bundle.manifest.revision:
-            return itinerary(own, own)
+            return dial_order(own, own)
         home = self._bundle.node.index % len(charter.relays)
-        return itinerary([*charter.relays[home:], *charter.relays[:home]], own)
+        return dial_order([*charter.relays[home:], *charter.relays[:home]], own)
