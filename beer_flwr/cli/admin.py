@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from beer_flwr.net.admin.admin import Admin
     from beer_flwr.net.admin.steering import Steering
 
-AdminPath = Annotated[Path, typer.Argument(help="The admin bundle that `beer init` wrote.")]
+AdminPath = Annotated[Path, typer.Argument(metavar="ADMIN_BUNDLE")]
 
 
 def status(
@@ -79,12 +79,11 @@ def stop(admin: AdminPath, insecure: Insecure = False) -> None:
     asyncio.run(_steering(admin, insecure).stop())
 
 
-def promote(
-    admin: AdminPath,
-    relay: Annotated[str, typer.Argument(help="Its name, such as relay-1.")],
-    insecure: Insecure = False,
-) -> None:
-    """Make another relay the coordinator."""
+def promote(admin: AdminPath, relay: str, insecure: Insecure = False) -> None:
+    """Make another relay the coordinator.
+
+    RELAY is its name, such as relay-1.
+    """
     asyncio.run(_steering(admin, insecure).promote(relay))
 
 

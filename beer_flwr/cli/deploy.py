@@ -13,14 +13,15 @@ import typer
 from beer_flwr.cli.common import Insecure, Overrides, State, start_logging, track
 from beer_flwr.errors import ConfigError, Terminated
 
-BundlePath = Annotated[Path, typer.Argument(help="A folder that `beer init` wrote.")]
-
 
 def request(
-    name: Annotated[str, typer.Argument(help="This device's name in the fleet file.")],
+    name: str,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where the key and the request go.")],
 ) -> None:
-    """Make this device's own key, and a request for the admin."""
+    """Make this device's own key, and a request for the admin.
+
+    NAME is the device's name in the fleet file.
+    """
     from beer_flwr.fleet.requests import write_request
 
     key, csr = (shlex.quote(str(path)) for path in write_request(name, out))
@@ -82,7 +83,7 @@ def init(
 
 
 def relay(
-    bundle: BundlePath,
+    bundle: Path,
     listen: Annotated[
         str | None,
         typer.Option(metavar="ADDRESS", help="HOST:PORT. Default: the fleet file's port."),
@@ -94,7 +95,10 @@ def relay(
     state: State = None,
     insecure: Insecure = False,
 ) -> None:
-    """Forward the nodes' messages, and store the log. One relay also coordinates."""
+    """Forward the nodes' messages, and store the log. One relay also coordinates.
+
+    BUNDLE is the folder relays/NAME that `beer init` wrote.
+    """
     from beer_flwr.fleet.bundle import Bundle
     from beer_flwr.fleet.schema import check_address
     from beer_flwr.net.handshakes import log_failed_handshakes
@@ -121,7 +125,7 @@ def relay(
 
 
 def client(
-    bundle: BundlePath,
+    bundle: Path,
     key: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The key that `beer request` wrote.")
     ] = None,
@@ -138,7 +142,10 @@ def client(
     ] = False,
     insecure: Insecure = False,
 ) -> None:
-    """Train on this device, as one node of the fleet."""
+    """Train on this device, as one node of the fleet.
+
+    BUNDLE is the folder nodes/NAME that `beer init` wrote.
+    """
     from beer_flwr.net.client.device import run_client
     from beer_flwr.net.client.host import RunReplacedError
 
