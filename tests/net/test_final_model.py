@@ -198,6 +198,7 @@ def test_pulls_in_mid_run(deployment, tmp_path, topology):
         np.testing.assert_allclose(tensors["x"], round_, atol=0.3)  # both are of one moment
     downloads = deployment.pull()[1].count(": round ")
     assert downloads == (1 if topology == "complete" else 3)
+    assert len([*tmp_path.glob("tmp*/nodes/*")]) == (0 if topology == "complete" else 3)
 
     if topology == "ring":
         folder = RunFolder.create(tmp_path / "cut")

@@ -190,13 +190,13 @@ class _Pull:
                     raise UnreachableError(failure) from None
                 self._say(f"{node.name}: left out: {why}")
                 continue
-            shapes = own
-            self._folder.write_model(tensors, node.name)
-            pulled.append(node.name)
             self._say(f"{node.name}: round {round_}")
             if one:
                 self._save(tensors, [])
                 return
+            shapes = own
+            self._folder.write_model(tensors, node.name)
+            pulled.append(node.name)
         if not pulled:
             raise UnreachableError(failure)
         mean, spread = mean_model(load_file(self._folder.model_path(name)) for name in pulled)
