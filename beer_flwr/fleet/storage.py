@@ -212,7 +212,7 @@ def lock_folder(folder: Path) -> BaseFileLock:
         except Timeout:
             raise ConfigError(
                 f"another process is using the state folder {folder}. "
-                "Stop it first: each bundle runs once."
+                "If it runs the same bundle, stop it first. If not, give each its own --state."
             ) from None
     return lock
 
