@@ -8,7 +8,7 @@ from pathlib import Path
 from beer_flwr.fleet.ledger import NEW_BUDGET
 from beer_flwr.fleet.plan import keyless_warning
 from beer_flwr.fleet.provision import Provisioned, bundle_path
-from beer_flwr.net.addresses import is_loopback
+from beer_flwr.net.addresses import is_local_only
 from beer_flwr.protocol.identity import Role
 from beer_flwr.text import assignments, some
 from beer_flwr.wire.codec import decode_training
@@ -17,7 +17,7 @@ from beer_flwr.wire.codec import decode_training
 def first_steps(result: Provisioned, out: Path, requested: Collection[str]) -> list[str]:
     """Lines that say what to do with a new fleet's bundles. Some may be empty."""
     fleet, first = result.fleet, result.fleet.names[0]
-    local = next(filter(is_loopback, fleet.file.fleet.relays), "")
+    local = next(filter(is_local_only, fleet.file.fleet.relays), "")
     key = f" --key {first}.key" if first in requested else ""
     return [
         f"Wrote {len(result.created)} bundles to {out}, for run {result.run}.",

@@ -144,11 +144,14 @@ def provision(
         if not keys and not folder.exists():
             result.elsewhere.append(label)
             continue
+        before = _settings_in(folder) if manifest.node else None
         if keys or result.first:
             result.created.append(label)
-        elif manifest.node and _is_outdated(folder, manifest.node, contents.get(files.START_FILE)):
+        elif manifest.node and _is_outdated(folder, before, manifest.node, contents):
             result.updated.append(label)
-        contents = _whole(manifest, contents, authority, keys)
+        # A file that the task no longer has could still be imported in place of another.
+        leftovers = dict.fromkeys(before.files if before else ())
+        contents = _whole(manifest, {**leftovers, **contents}, authority, keys)
         _write_changes(folder, contents, sync=sync_each or manifest.role != "node")
     return result
 
@@ -174,6 +177,10 @@ def _admin_bundle(fleet: Fleet, out: Path) -> Bundle:
     path = bundle_path(out, "admin")
     if path.exists():
         return Bundle.load(path, "admin")
+    if (out / files.MANIFEST_FILE).exists():
+        raise ConfigError(
+            f"{out} is one bundle. Give --out the folder that holds them all, as the first time."
+        )
     if (out / "nodes").exists() or (out / "relays").exists():
         raise ConfigError(
             f"{out} holds bundles, but not the admin bundle that issued them. "
@@ -194,15 +201,25 @@ def _admin_bundle(fleet: Fleet, out: Path) -> Bundle:
     return Bundle.load(path, "admin")
 
 
-def _is_outdated(folder: Path, settings: NodeSettings, start: bytes | None) -> bool:
-    """Whether a device needs a new copy of its bundle. It learns of new relays without one."""
+def _settings_in(folder: Path) -> NodeSettings | None:
+    """What a node's bundle says before it is written again, or None if it is new or damaged."""
     with suppress(ConfigError):
-        if start is not None and read_bytes(folder / files.START_FILE) != start:
-            return True
-        if node := read_manifest(folder, "node").node:
-            other_files = node.files not in ({}, settings.files)
-            return other_files or node.task_digest != settings.task_digest
-    return True
+        return read_manifest(folder, "node").node
+    return None
+
+
+def _is_outdated(
+    folder: Path, old: NodeSettings | None, new: NodeSettings, contents: Files
+) -> bool:
+    """Whether a device needs a new copy of its bundle. It learns of new relays without one."""
+    if not old or old.task_digest != new.task_digest or old.files not in ({}, new.files):
+        return True
+    start = contents.get(files.START_FILE)
+    return start is not None and not _has(folder / files.START_FILE, start)
+
+
+def _has(path: Path, content: bytes) -> bool:
+    return path.exists() and read_bytes(path) == content
 
 
 def _write_changes(folder: Path, contents: Files, *, sync: bool = True) -> None:
@@ -212,5 +229,5 @@ def _write_changes(folder: Path, contents: Files, *, sync: bool = True) -> None:
         if content is None:
             with writing(path):
                 path.unlink(missing_ok=True)
-        elif not path.exists() or read_bytes(path) != content:
+        elif not _has(path, content):
             write_atomically(path, content, private=path.name in _SECRET_FILES, sync=sync)

@@ -62,6 +62,8 @@ def _check_relays(addresses: list[str]) -> list[str]:
     addresses = [check_address(address) for address in addresses]
     if len(set(addresses)) < len(addresses):
         raise ConfigError("an address stands twice. Give each relay its own.")
+    if any(int(address.rpartition(":")[2]) == 0 for address in addresses):
+        raise ConfigError("no device can dial port 0. Choose one, such as 9470.")
     return addresses
 
 

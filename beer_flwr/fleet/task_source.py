@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from beer_flwr.errors import ConfigError, suggestion
+from beer_flwr.fleet.storage import read_bytes
 
 BUILT_IN = {
     "digits": "beer_flwr.tasks.digits:Digits",
@@ -72,8 +73,12 @@ class TaskSource:
         return found
 
     def _local(self, module: str) -> list[Path]:
+        """The files in `folder` that importing the module may run."""
         top = self.folder / module.partition(".")[0]
-        return [top.with_suffix(".py")] if top.with_suffix(".py").is_file() else [*_code_under(top)]
+        # As in Python, a package comes before a module, and that before a plain folder.
+        if top.with_suffix(".py").is_file() and not (top / "__init__.py").is_file():
+            return [top.with_suffix(".py")]
+        return [*_code_under(top)]
 
 
 def _code_under(folder: Path) -> Iterator[Path]:
@@ -86,8 +91,10 @@ def _code_under(folder: Path) -> Iterator[Path]:
 
 
 def _imports(path: Path) -> Iterator[str]:
+    if b"\0" in (source := read_bytes(path)):  # As in UTF-16.
+        raise ConfigError(f"{path} is not UTF-8 text. Save it again as UTF-8.")
     try:
-        tree = ast.parse(path.read_bytes())
+        tree = ast.parse(source)
     except SyntaxError as error:
         raise ConfigError(f"{path}, line {error.lineno}: {error.msg}.") from None
     for statement in ast.walk(tree):

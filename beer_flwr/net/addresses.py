@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 _PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
 _EXCEPTION_VARIABLES = ("no_grpc_proxy", "no_proxy")
 
+WILDCARDS = ("::", "0.0.0.0")  # To listen on one is to listen on all interfaces.
+
 
 def split(address: str) -> tuple[str, int]:
     """The host of HOST:PORT, without the brackets of an IPv6 address, and the port."""
@@ -20,6 +22,11 @@ def split(address: str) -> tuple[str, int]:
 def is_loopback(address: str) -> bool:
     host = split(address)[0]
     return host.lower() == "localhost" or _is_in(host, "127.0.0.0/8") or _is_in(host, "::1")
+
+
+def is_local_only(address: str) -> bool:
+    """Whether dialing the address leads to the dialer's own machine, wherever that is."""
+    return is_loopback(address) or split(address)[0] in WILDCARDS
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import socket
 from contextlib import suppress
 
 from beer_flwr.errors import BeerError, ConfigError
-from beer_flwr.net.addresses import split
+from beer_flwr.net.addresses import WILDCARDS, split
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def _bind_errors(address: str) -> set[int | None]:
     codes = set()
     with suppress(socket.gaierror, UnicodeError):
         # Without a host, it gives the wildcard of each family.
-        wanted = None if host in ("::", "0.0.0.0") else host
+        wanted = None if host in WILDCARDS else host
         for family, *_, place in socket.getaddrinfo(wanted, port, flags=socket.AI_PASSIVE):
             try:
                 socket.create_server(place, family=family).close()

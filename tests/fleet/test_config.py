@@ -76,6 +76,7 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path, variant):
         ("[fleet]\nnodes = ['../a']", "'../a' is no name"),
         ("[fleet]\nmin-nodes = 9", "at most 8"),
         ("[fleet]\nrelays = ['example.org']", "is not HOST:PORT"),
+        ("[fleet]\nrelays = ['example.org:0']", "no device can dial port 0"),
         (
             "[fleet]\nnodes = 4\ntopology = [[0, 1], [2, 3]]",
             "disconnected: no path leads from node-0 to node-2",

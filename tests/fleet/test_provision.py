@@ -94,6 +94,32 @@ def test_a_node_gets_the_tasks_code_and_no_data(tmp_path):
     assert copied == {"task.py", "model.py", "layers/dense.py"}
 
 
+def test_a_node_gets_the_package_that_python_would_import_and_loses_it_with_the_task(tmp_path):
+    def copied():
+        init(tmp_path / "out", f"task.use={tmp_path}/task.py:make")
+        folder = tmp_path / "out/nodes/node-0/task"
+        return {path.relative_to(folder).as_posix() for path in contents(folder)}
+
+    (tmp_path / "model").mkdir()
+    for name in ("task.py", "model.py", "model/__init__.py"):
+        (tmp_path / name).write_text("import model")
+    assert copied() == {"task.py", "model/__init__.py"}
+    shutil.rmtree(tmp_path / "model")
+    assert copied() == {"task.py", "model.py"}
+
+
+def test_a_task_in_utf_16_is_refused(tmp_path):
+    (tmp_path / "task.py").write_text("import numpy", "utf-16")
+    with pytest.raises(ConfigError, match="Save it again as UTF-8"):
+        init(tmp_path / "out", f"task.use={tmp_path}/task.py:make")
+
+
+def test_no_second_fleet_is_made_inside_a_bundle(tmp_path):
+    init(tmp_path)
+    with pytest.raises(ConfigError, match="is one bundle"):
+        init(tmp_path / "admin")
+
+
 def test_a_wrong_bundle_says_what_is_wrong(tmp_path):
     init(tmp_path / "a"), init(tmp_path / "b")
     node = tmp_path / "a/nodes/node-0"
@@ -149,7 +175,10 @@ def test_a_bad_authority_key_issues_nothing(tmp_path, foreign):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize(("host", "told"), [("127.0.0.1", True), ("relay.example.org", False)])
+@pytest.mark.parametrize(
+    ("host", "told"),
+    [("127.0.0.1", True), ("0.0.0.0", True), ("[::]", True), ("relay.example.org", False)],
+)
 def test_init_says_when_no_other_machine_can_reach_a_relay(tmp_path, capsys, host, told):
     (tmp_path / "fleet.toml").write_text(f'[fleet]\nnodes = 1\nrelays = ["{host}:9470"]')
     deploy.init(tmp_path / "fleet.toml", tmp_path / "bundles")
