@@ -98,7 +98,8 @@ def test_a_relay_that_restarts_from_a_new_runs_bundle_spares_the_run(
     deployment, index, loses_state
 ):
     addresses = [free_address() for _ in range(index + 1)]
-    first = deployment.init({"fleet.nodes": 1, "fleet.relays": addresses}).run
+    fleet = {"fleet.nodes": 1, "fleet.relays": addresses, "training.rounds": 40}
+    first = deployment.init(fleet).run
     relays = [deployment.relay(each) for each in range(index + 1)]
     client = deployment.client(0, *deployment.gate(5))
     deployment.reach(4)
@@ -109,7 +110,7 @@ def test_a_relay_that_restarts_from_a_new_runs_bundle_spares_the_run(
     deployment.relay(index).says("`beer apply`")
     deployment.open_gate()
     client.ends()
-    assert (deployment.summary(0)["run"], deployment.summary(0)["rounds"]) == (first, 600)
+    assert (deployment.summary(0)["run"], deployment.summary(0)["rounds"]) == (first, 40)
     assert deployment.apply() == [f"start run {second}"]
 
 

@@ -168,7 +168,8 @@ def test_sigterm_checkpoints_and_leaves_at_once(deployment):
 
 
 def test_a_hung_client_is_evicted_and_returns_when_it_wakes(deployment):
-    deployment.init(FLEET | {"fleet.stall": 4, "fleet.grace": 9, "fleet.min-nodes": 3})
+    patience = {"fleet.stall": 4, "fleet.grace": 9, "fleet.min-nodes": 3}
+    deployment.init(FLEET | patience | {"training.rounds": 150})
     relay = deployment.relay()
     clients = [
         deployment.client(0, *deployment.gate(20)),

@@ -31,6 +31,15 @@ OnMesh.digest = lambda mesh, real=OnMesh.digest: Unchecked(real(mesh))
 main()
 """
 
+# A bar shows once a replay decodes a gigabyte, which takes many seconds.
+EAGER_BAR = """
+from beer_flwr.cli import main
+from beer_flwr.net.admin import replay
+
+replay._LONG_REPLAY_BYTES //= 6
+main()
+"""
+
 
 def flip(path, share):
     content = bytearray(path.read_bytes())
@@ -93,11 +102,12 @@ def test_large_models_that_differ_in_most_pieces_travel_whole_and_need_no_base(d
 def test_a_large_model_travels_with_a_progress_bar(deployment, tmp_path):
     fleet = {"fleet.nodes": 1, "fleet.deposit": True, "fleet.evaluate-every": 0}
     fleet |= {"task.options.size": 4_500_000, "training.compressor": "topk:100"}
-    deployment.init(COUNTING | fleet | {"training.rounds": 60})
+    deployment.init(COUNTING | fleet | {"training.rounds": 11})
     deployment.relay()
     sent = deployment.client(0).ends()
     assert "[#####     ] uploading the fleet's snapshot, 18.0 MB" in sent
-    pulled = beer("pull", deployment.bundles / "admin", "--out", tmp_path / "pulled").stderr
+    pull = ["pull", deployment.bundles / "admin", "--out", tmp_path / "pulled"]
+    pulled = deployment.start("pull", [sys.executable, "-c", EAGER_BAR, *pull]).ends()
     for doing in ("downloading the model from relay-0, 18.0 MB", "replaying the log"):
         bars = re.findall(rf"\[(#*) *\] {doing}", pulled)
         assert [len(bar) for bar in bars] == [*range(11)]

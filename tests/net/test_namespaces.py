@@ -48,7 +48,7 @@ def drop(host, packets):
 
 def test_packet_loss_and_a_partition_that_heals(deployment, hosts):
     fleet = {"fleet.nodes": 3, "fleet.relays": ["10.77.0.1:9470"], "fleet.grace": 8}
-    deployment.init(fleet | {"fleet.min-nodes": 3, "training.rounds": 250})
+    deployment.init(fleet | {"fleet.min-nodes": 3, "training.rounds": 150})
     lossy = "numgen random mod 100 < 3"
     for host in hosts:
         drop(host, lossy)

@@ -74,7 +74,7 @@ def test_apply_adds_one_device_and_revokes_another(deployment):
 
 
 def test_a_new_run_on_the_same_certificates_starts_from_nothing(deployment, tmp_path):
-    first = deployment.init({"fleet.nodes": 2, "training.rounds": 100}).run
+    first = deployment.init({"fleet.nodes": 2, "training.rounds": 10}).run
     admin = deployment.bundles / "admin"
     relay = deployment.relay()
     clients = deployment.clients("--stay")

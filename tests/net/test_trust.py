@@ -117,7 +117,7 @@ def test_a_frame_that_does_not_parse(fleet):
 
 
 def test_a_message_for_a_non_neighbour(deployment):
-    deployment.init({"fleet.nodes": 3, "fleet.topology": [[0, 1], [1, 2]]})
+    deployment.init({"fleet.nodes": 3, "fleet.topology": [[0, 1], [1, 2]], "training.rounds": 300})
     relay = deployment.relay()
     clients = [deployment.client(0), deployment.client(1)]
     with RawNode(deployment.node_bundle(2)) as node:
@@ -141,7 +141,7 @@ main()
 
 
 def test_a_second_process_with_the_same_bundle(deployment):
-    deployment.init({"fleet.nodes": 2, "fleet.grace": 9, "training.rounds": 200})
+    deployment.init({"fleet.nodes": 2, "fleet.grace": 9, "training.rounds": 100})
     relay = deployment.relay()
     clients = [deployment.client(0, *deployment.gate(10)), deployment.client(1)]
     deployment.reach(9)
