@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import safetensors.numpy
@@ -202,17 +202,18 @@ def _contiguous(tensors: Mapping[str, Array]) -> dict[str, Array]:
     return {name: np.asarray(array, order="C") for name, array in tensors.items()}
 
 
-def lock_folder(folder: Path) -> BaseFileLock:
-    """Takes a state folder for this process, until the lock is released or the process ends."""
-    lock = FileLock(folder / "lock", thread_local=False)
+def lock_folder(folder: Path, kind: Literal["state", "out"] = "state") -> BaseFileLock:
+    """Takes the folder of the option `--kind`, until the lock is released or the process ends."""
+    # One folder may be of both kinds, and that of the results may have the user's own files.
+    lock = FileLock(folder / ("lock" if kind == "state" else ".beer-lock"), thread_local=False)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         try:
             lock.acquire(blocking=False)
         except Timeout:
             raise ConfigError(
-                f"another process is using the state folder {folder}. "
-                "If it runs the same bundle, stop it first. If not, give each its own --state."
+                f"another process is using the {kind} folder {folder}. "
+                f"If it runs the same bundle, stop it first. If not, give each its own --{kind}."
             ) from None
     return lock
 

@@ -146,10 +146,12 @@ def test_the_rest_go_on_without_a_client_that_is_gone(deployment, how, fleet):
     clients = dict(enumerate(start_held(deployment, 20)))
     deployment.init({"fleet.min-nodes": 3})
     deployment.apply()
-    clients.pop(0).send_signal(how)
+    gone = clients.pop(0)
+    gone.send_signal(how)
     assert_at_optimum(deployment, clients)
     assert "node-0 is out of the fleet: it was not heard from for 5 s" in relay.log
 
+    gone.crash()
     late = deployment.client(0, "--state", deployment.state("other"))
     # On the mesh it finishes by the log.
     assert ("missed the end, and takes the final model" in late.ends()) == (fleet is RING)

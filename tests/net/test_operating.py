@@ -11,6 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from safetensors.numpy import load_file
 
 from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.storage import lock_folder
 from beer_flwr.net.client.training import TaskNode
 from beer_flwr.net.ports import free_address
 from tests.support import quadratic
@@ -150,6 +151,13 @@ def test_a_client_waits_for_its_relay_and_says_so(deployment):
     client.says("nothing listens there")
     deployment.relay(0, "--insecure")
     client.ends()
+
+
+def test_a_client_refuses_an_out_folder_that_another_writes_to(deployment):
+    deployment.init({"fleet.nodes": 1})
+    lock = lock_folder(deployment.out(0), "out")
+    assert "give each its own --out" in deployment.client(0).ends(2)
+    lock.release()
 
 
 def test_dialing_again_leaves_the_global_generator_alone(deployment):

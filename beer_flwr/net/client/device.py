@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 from beer_flwr.core.layout import Model
 from beer_flwr.fleet.bundle import Bundle
+from beer_flwr.fleet.storage import lock_folder
 from beer_flwr.net.client.evaluation import Evaluator
 from beer_flwr.net.client.hooks import Progress
 from beer_flwr.net.client.results import Results
@@ -38,7 +40,9 @@ def run_client(
     loaded = Bundle.load(bundle, "node", key)
     device = _Device(loaded, state or loaded.default_state(), out, overrides, stay, insecure)
     client, results = device.client, device.results
-    with client:
+    with client, ExitStack() as locks:
+        if out:
+            locks.callback(lock_folder(out, "out").release)
         try:
             device.train()
         except BaseException as error:
