@@ -32,6 +32,8 @@ BEER = (
     "beer_flwr.simulate.relay.hosted_node",
     "beer_flwr.simulate.vector.engine",
     "beer_flwr.tasks.conformance",
+    "cryptography.hazmat.backends.openssl.backend",
+    "grpc._channel",
 )
 FLOWER = (*BEER, "beer_flwr.flower.task", "beer_flwr.simulate.grid.engine")
 TORCH = (
