@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import spec_from_loader
 from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar
@@ -48,8 +49,8 @@ class Generators:
         self._python = random.Random(self._seeds[0]).getstate()
         self._numpy = _with_list(np.random.RandomState(self._seeds[1]).get_state())
         self._torch: Any = None
-        if _SeedTorchOnImport not in sys.meta_path:
-            sys.meta_path.insert(0, _SeedTorchOnImport)
+        if _TorchImporter not in sys.meta_path:
+            sys.meta_path.insert(0, _TorchImporter)
 
     def __enter__(self) -> None:
         self._turn.acquire()
@@ -103,24 +104,25 @@ class Generators:
                 torch.set_rng_state(self._torch)
 
 
-class _SeedTorchOnImport:
-    """An import hook that seeds torch as a task imports it, since its next line may draw."""
+class _TorchImporter(SourceFileLoader):
+    """Finds and loads torch as usual, and then seeds it for the node whose task is importing it.
 
-    @staticmethod
+    The task's next line may already draw. Importing torch beforehand would cost every task seconds.
+    """
+
+    @classmethod
     def find_spec(
-        name: str, path: Sequence[str] | None, target: ModuleType | None = None
+        cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == "torch" else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
+        found = PathFinder.find_spec(name, path) if name == "torch" else None
+        if found and isinstance(found.loader, SourceFileLoader):
+            return spec_from_loader(name, cls(name, found.loader.path))
+        return None
 
-            def execute_and_seed(module: ModuleType) -> None:
-                execute(module)
-                if Generators._current:
-                    Generators._current._restore_torch()
-
-            spec.loader.exec_module = execute_and_seed  # type: ignore[method-assign]
-        return spec
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        if Generators._current:
+            Generators._current._restore_torch()
 
 
 @contextmanager

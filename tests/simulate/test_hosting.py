@@ -85,6 +85,28 @@ def test_generators_go_on_from_where_their_node_left_them():
             assert draw() == expected
 
 
+TINY_TORCH = """
+state = "unseeded"
+def manual_seed(seed): global state; state = seed
+def get_rng_state(): return state
+"""
+TWO_NODES = """
+from beer_flwr.simulate.isolation import Generators
+for index in (0, 1, 0):
+    with Generators(0, index):
+        import torch
+        print(torch.state)
+"""
+
+
+def test_torch_is_seeded_for_the_node_that_imports_it(tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch" / "__init__.py").write_text(TINY_TORCH)
+    command = [sys.executable, "-c", TWO_NODES]
+    importing, other, again = subprocess.check_output(command, cwd=tmp_path, text=True).split()
+    assert importing == again != other
+
+
 def test_a_worker_that_dies_is_named_and_the_run_is_recorded(tmp_path, careless):
     arguments = ["--processes", "1", *settings(careless | {"task.options.dying": 1})]
     failed = beer("simulate", "--out", tmp_path / "run", *arguments, status=1)
