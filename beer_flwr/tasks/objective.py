@@ -16,7 +16,6 @@ from beer_flwr.core.step.stages import Descend
 from beer_flwr.errors import ConfigError, DivergedError, TaskError, suggestion
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.tasks.bad_batches import BadBatches
-from beer_flwr.tasks.local_update import LocalUpdate
 from beer_flwr.tasks.task import OwnOptimizer, Privacy, Task
 from beer_flwr.tasks.users_code import users_code
 
@@ -45,48 +44,51 @@ class LocalSteps:
         factor = recipe.lr_factor(round_)
         return cls(recipe.lr * factor, recipe.local_steps, correction, factor)
 
+    @np.errstate(over="ignore", invalid="ignore")  # The caller checks the result.
     def take(
         self,
         one_gradient: Callable[[Model], tuple[Loss, Vector]],
         model: Model,
         own: Descend | None = None,
     ) -> tuple[Loss, Vector]:
-        """The mean loss and the summed gradients along the way, less the corrections."""
-        losses: list[Loss] = []
-        if own and self.count > 1 and self.factor is not None:
-            update = LocalUpdate(model.x, self.lr, self.correction)
-            while not losses or self._go_on(len(losses)):
-                loss, gradient = one_gradient(Model(update.x, model.buffers, model.frozen))
-                own(update.x, gradient, self.factor)
-                del gradient  # the next one takes its memory
-                update.stepped()
-                losses.append(loss)
-            return _known_mean(losses), update.gradient()
-        loss, total = one_gradient(model)
+        """The mean loss and the summed gradients along the way, less the corrections.
+
+        If the task's `own` optimizer takes the steps, the model's change over `lr` is that sum.
+        """
         if self.count == 1:
-            return loss, total
-        ahead, losses = Model(np.empty_like(model.x), model.buffers, model.frozen), [loss]
-        with np.errstate(over="ignore", invalid="ignore"):
+            return one_gradient(model)
+        ahead = Model(model.x.copy(), model.buffers, model.frozen)
+        losses: list[Loss] = []
+        if own and self.factor is not None:
+            while not losses or self._go_on(len(losses)):
+                loss, gradient = one_gradient(ahead)
+                own(ahead.x, gradient, self.factor)
+                del gradient  # the next one takes its memory
+                self._correct(ahead.x, self.lr)  # beside the optimizer, which would rescale it
+                losses.append(loss)
+            total = np.subtract(model.x, ahead.x, out=ahead.x)
+            total /= np.float32(self.lr or np.inf)
+            self._correct(total, len(losses))
+        else:
+            loss, total = one_gradient(model)
+            losses.append(loss)
             while self._go_on(len(losses)):
                 ahead.x[...] = model.x
                 kernels.chosen.descend(ahead.x, total, self.lr)
-                if self.correction is not None:
-                    kernels.chosen.descend(ahead.x, self.correction, self.lr * len(losses))
+                self._correct(ahead.x, self.lr * len(losses))
                 loss, gradient = one_gradient(ahead)
                 total += gradient
                 del gradient
                 losses.append(loss)
-        return _known_mean(losses), total
+        mean: Any = np.nansum(losses, axis=0) / np.sum(~np.isnan(losses), axis=0)  # NaN: skipped
+        return cast(Loss, mean if mean.ndim else float(mean)), total
+
+    def _correct(self, x: Vector, rate: float) -> None:
+        if self.correction is not None:
+            kernels.chosen.descend(x, self.correction, rate)
 
     def _go_on(self, taken: int) -> bool:
         return taken < self.count and not (self.is_time_up and self.is_time_up(taken))
-
-
-@np.errstate(invalid="ignore")
-def _known_mean(losses: list[Loss]) -> Loss:
-    """The mean of the losses, without the NaNs of skipped batches."""
-    mean: Any = np.nansum(losses, axis=0) / np.sum(~np.isnan(losses), axis=0)
-    return cast(Loss, mean if mean.ndim else float(mean))
 
 
 @np.errstate(over="ignore")
