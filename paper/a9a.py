@@ -20,7 +20,7 @@ class A9a:
     def __init__(self, node):
         self.train, self.test = a9a(node.options.get("data"))
         own = partition(self.train[1], node, node.options.get("partition", "by-label"))
-        self.share = Shard(own, node, node.options.get("batch-size", 100))
+        self.shard = Shard(own, node, node.options.get("batch-size", 100))
         self.num_examples = len(own)
         self.node = node
 
@@ -28,7 +28,7 @@ class A9a:
         return {"x": np.random.default_rng(self.node.seed).random(self.train[0].shape[1])}
 
     def gradient(self, parameters):
-        return batch_gradient(parameters, self.train, self.share.batches(1)[0])
+        return batch_gradient(parameters, self.train, self.shard.batches(1)[0])
 
     def evaluate(self, parameters):
         features, labels = self.test
@@ -46,7 +46,7 @@ class A9a:
 class Stack:
     def __init__(self, tasks):
         self.train = tasks[0].train
-        self.batches = stacked_batches([task.share for task in tasks])
+        self.batches = stacked_batches([task.shard for task in tasks])
 
     def gradient(self, parameters):
         x, batches = parameters["x"], next(self.batches)

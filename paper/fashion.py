@@ -13,5 +13,5 @@ from beer_flwr.tasks.classifier import Classifier
 def make(node):
     train, test = fashion_mnist(node.options.get("data"))
     own = partition(train[1], node, node.options.get("partition", "by-label"))
-    share = Shard(own, node, node.options.get("batch-size", 32))
-    return Classifier(node, train, test, share, hidden=node.options.get("hidden", 64))
+    shard = Shard(own, node, node.options.get("batch-size", 32))
+    return Classifier(node, train, test, shard, hidden=node.options.get("hidden", 64))

@@ -40,7 +40,7 @@ def trace(simulation, every=1):
         simulation.step()
         if round_ % every == 0:
             nodes = range(len(simulation.fleet.names))
-            measured = simulation.objectives.judge(simulation.mean_model(), nodes) | {
+            measured = simulation.objectives.fleet_metrics(simulation.mean_model(), nodes) | {
                 "round": round_,
                 "sent": simulation.traffic.sent.mean(),
                 "received": simulation.traffic.received.mean(),

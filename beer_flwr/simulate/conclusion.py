@@ -20,7 +20,7 @@ Scores = tuple[Metrics, dict[str, Metrics]]
 """The metrics of a round's mean model, and some nodes' metrics of their own models."""
 
 
-class Evaluator(Protocol):
+class VerdictEvaluator(Protocol):
     """An engine's extra evaluations. The verdict asks only for those that it depends on."""
 
     def scores(self, round_: int) -> Scores:
@@ -37,7 +37,11 @@ def has_batch_norm(layout: Layout) -> bool:
 
 
 def judge(
-    fleet: Fleet, summary: Summary, losses: Sequence[float], evaluator: Evaluator, buffers: int
+    fleet: Fleet,
+    summary: Summary,
+    losses: Sequence[float],
+    evaluator: VerdictEvaluator,
+    buffers: int,
 ) -> Verdict:
     """The verdict on the nodes that took part to the end."""
     stayed = [node for node in summary.nodes if node.left_at is None] or summary.nodes
@@ -67,7 +71,7 @@ def judge(
 
 
 def _agreement(
-    fleet: Fleet, summary: Summary, nodes: list[NodeSummary], evaluator: Evaluator
+    fleet: Fleet, summary: Summary, nodes: list[NodeSummary], evaluator: VerdictEvaluator
 ) -> Finding:
     """Whether the nodes held nearly one model before closing, or at the end of a run without it."""
     if drifts := [node.drift for node in nodes if node.drift is not None]:
@@ -84,7 +88,11 @@ def _agreement(
 
 
 def _learning(
-    fleet: Fleet, summary: Summary, losses: Sequence[float], evaluator: Evaluator, agreed: Finding
+    fleet: Fleet,
+    summary: Summary,
+    losses: Sequence[float],
+    evaluator: VerdictEvaluator,
+    agreed: Finding,
 ) -> Finding:
     """Whether the run learned: by its losses, or where they do not tell, by its metrics."""
     app = fleet.task.kind == "flower"

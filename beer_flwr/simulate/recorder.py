@@ -7,7 +7,7 @@ from beer_flwr.report import verdict
 from beer_flwr.report.metrics_log import MetricsLog
 from beer_flwr.report.rows import Metrics, Start
 from beer_flwr.report.run_folder import NodeSummary, RunFolder, Summary
-from beer_flwr.simulate.conclusion import Evaluator, judge
+from beer_flwr.simulate.conclusion import VerdictEvaluator, judge
 from beer_flwr.simulate.observer import Observer
 
 
@@ -50,7 +50,7 @@ class Recorder(MetricsLog):
         self,
         nodes: list[NodeSummary],
         metrics: Metrics,
-        evaluator: Evaluator,
+        evaluator: VerdictEvaluator,
         *,
         seconds: float,
         disagreement: float | None,

@@ -23,7 +23,7 @@ class Shard:
         return self.indices[self._rng.integers(len(self.indices), size=(count, self._batch_size))]
 
 
-def stacked_batches(shares: Sequence[Shard]) -> Iterator[Array]:
+def stacked_batches(shards: Sequence[Shard]) -> Iterator[Array]:
     """For ever, every node's next batch, one a row."""
     while True:
-        yield from np.stack([share.batches(_ROUNDS_AHEAD) for share in shares], axis=1)
+        yield from np.stack([shard.batches(_ROUNDS_AHEAD) for shard in shards], axis=1)

@@ -15,22 +15,22 @@ Examples = tuple[Array, Array]
 
 
 class Classifier:
-    """The task of one node, which draws its batches from its own `share` of `train`."""
+    """The task of one node, which draws its batches from its own `shard` of `train`."""
 
     shared_evaluation = True
     max_loss = 100  # after such a step the ReLUs die, and the loss calms down to that of a guess
 
     def __init__(
-        self, node: NodeInfo, train: Examples, test: Examples, share: Shard, hidden: int
+        self, node: NodeInfo, train: Examples, test: Examples, shard: Shard, hidden: int
     ) -> None:
-        self.train, self.share = train, share
-        self._batches = stacked_batches([share])
-        self.num_examples = len(share.indices)
+        self.train, self.shard = train, shard
+        self._batches = stacked_batches([shard])
+        self.num_examples = len(shard.indices)
         self._test, self._hidden, self._seed = test, hidden, node.seed
 
     @property
     def label_counts(self) -> dict[int, int]:
-        return Counter(self.train[1][self.share.indices].tolist())
+        return Counter(self.train[1][self.shard.indices].tolist())
 
     def initial_parameters(self) -> dict[str, Array]:
         rng = np.random.default_rng(self._seed)
@@ -63,7 +63,7 @@ class Classifier:
 class _Stack:
     def __init__(self, tasks: Sequence[Classifier]) -> None:
         self._train = tasks[0].train
-        self._batches = stacked_batches([task.share for task in tasks])
+        self._batches = stacked_batches([task.shard for task in tasks])
 
     def gradient(self, parameters: dict[str, Array]) -> tuple[Array, dict[str, Array]]:
         return _gradient(parameters, self._train, next(self._batches))

@@ -40,7 +40,7 @@ class Digits(Classifier):
                 raise ConfigError(f"task.options.{key}: must be a whole number from 1.")
         options = {**_OPTIONS, **node.options}
         images, labels, test_images, test_labels = _data()
-        share = Shard(partition(labels, node, options["partition"]), node, options["batch-size"])
+        shard = Shard(partition(labels, node, options["partition"]), node, options["batch-size"])
         super().__init__(
-            node, (images, labels), (test_images, test_labels), share, options["hidden"]
+            node, (images, labels), (test_images, test_labels), shard, options["hidden"]
         )

@@ -23,7 +23,7 @@ from beer_flwr.simulate.isolation import Generators, own_import
 from beer_flwr.simulate.relay.faults import Injection
 from beer_flwr.simulate.relay.placement import Footprint
 from beer_flwr.simulate.relay.snapshots import FINAL, MEAN, Snapshots
-from beer_flwr.simulate.relay.worker import Parent
+from beer_flwr.simulate.relay.worker import ParentPipes
 from beer_flwr.tasks.census import census
 from beer_flwr.tasks.objective import LocalSteps
 from beer_flwr.text import counted
@@ -51,7 +51,12 @@ class HostedNode(TaskNode):
     """
 
     def __init__(
-        self, parent: Parent, name: str, scratch: Path, faults: list[Injection], slowness: float
+        self,
+        parent: ParentPipes,
+        name: str,
+        scratch: Path,
+        faults: list[Injection],
+        slowness: float,
     ) -> None:
         self._parent, self._name, self._faults, self._slowness = parent, name, faults, slowness
         self._snapshots, self._links = Snapshots(scratch), LinkChanges(name)

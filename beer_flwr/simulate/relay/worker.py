@@ -47,7 +47,7 @@ def kill_descendants(pid: int) -> None:
                 child.kill()
 
 
-class Parent:
+class ParentPipes:
     """The worker's end of the two pipes."""
 
     def __init__(self) -> None:
@@ -73,7 +73,9 @@ class Parent:
             self.flush()
 
 
-def _serve(parent: Parent, factory: Callable[..., object], inbox: SimpleQueue[Message]) -> None:
+def _serve(
+    parent: ParentPipes, factory: Callable[..., object], inbox: SimpleQueue[Message]
+) -> None:
     """Makes one relay or node, and answers its calls until one fails."""
     try:
         hosted = factory(parent, *inbox.get())
@@ -90,7 +92,7 @@ def _serve(parent: Parent, factory: Callable[..., object], inbox: SimpleQueue[Me
 
 
 def _dispatch(
-    parent: Parent, first: SimpleQueue[Message], serve: Callable[[SimpleQueue[Message]], None]
+    parent: ParentPipes, first: SimpleQueue[Message], serve: Callable[[SimpleQueue[Message]], None]
 ) -> NoReturn:
     """Gives each name a thread and passes its messages on. It ends the process with the pipe."""
     inboxes: dict[str, SimpleQueue[Message]] = {}
@@ -105,7 +107,7 @@ def _dispatch(
 
 
 def main(factory: str) -> None:
-    parent = Parent()
+    parent = ParentPipes()
     logging.basicConfig(level=logging.WARNING, format="%(message)s")
     logging.getLogger("beer_flwr").setLevel(logging.ERROR)  # The parent reports what goes wrong.
     allow_many_connections()

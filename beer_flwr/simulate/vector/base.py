@@ -16,7 +16,7 @@ from beer_flwr.core.step.state import NOT_FINITE
 from beer_flwr.errors import DivergedError
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.simulate.vector.objectives import Objectives
-from beer_flwr.simulate.vector.traffic import Traffic
+from beer_flwr.simulate.vector.traffic import TrafficCounter
 from beer_flwr.tasks.objective import LocalSteps
 
 
@@ -29,7 +29,7 @@ class Setup:
     layout: Layout
     model: Model  # with a row for each node. The algorithm moves it in place
     objectives: Objectives
-    traffic: Traffic  # the algorithm counts what it sends
+    traffic: TrafficCounter  # the algorithm counts what it sends
     seeds: Seeds
 
 
@@ -85,7 +85,7 @@ class Algorithm(ABC):
         return []
 
     def errors(self) -> dict[str, float]:
-        """Those of the four errors in BEER's proof that this algorithm has."""
+        """After a training round, those of the four errors in BEER's proof that it has."""
         return {}
 
 

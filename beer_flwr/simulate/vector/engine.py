@@ -57,7 +57,7 @@ def run_with_vectors(
                 mean, own = evaluator.evaluate(round_)
                 recorder.add(Evaluation.of(round_, mean, [*own.values()]))
                 with np.errstate(over="ignore", invalid="ignore"):
-                    if errors := simulation.algorithm.errors():
+                    if round_ <= recipe.rounds and (errors := simulation.algorithm.errors()):
                         recorder.add(ErrorTerms.model_validate({"round": round_, **errors}))
 
         weights, models = simulation.objectives.weights.tolist(), simulation.models
@@ -90,7 +90,7 @@ class _Evaluator:
         """The metrics of the present models, which are those of this round."""
         run = self._simulation
         nodes = range(len(self._names)) if round_ == run.recipe.last_round else self._sample
-        mean = self._objectives.judge(run.mean_model(), nodes)
+        mean = self._objectives.fleet_metrics(run.mean_model(), nodes)
         if (run.server or run.recipe.mesh) and self._objectives.shared_evaluation:
             self._scores[round_] = mean, {self._names[i]: mean for i in nodes}
         else:
@@ -100,7 +100,10 @@ class _Evaluator:
     def scores(self, round_: int) -> Scores:
         if round_ == INITIAL and round_ not in self._scores:
             with suppress(BeerError):
-                self._scores[round_] = self._objectives.judge(self._initial, self._sample), {}
+                self._scores[round_] = (
+                    self._objectives.fleet_metrics(self._initial, self._sample),
+                    {},
+                )
         return self._scores.get(round_, ({}, {}))
 
     def with_own_statistics(self, batches: int) -> dict[str, Metrics]:

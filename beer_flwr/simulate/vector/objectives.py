@@ -130,7 +130,7 @@ class Objectives:
         with self._for_evaluation, np.errstate(over="ignore", invalid="ignore"):
             return self.all[index].evaluate(model)
 
-    def judge(self, model: Model, nodes: Sequence[int]) -> Metrics:
+    def fleet_metrics(self, model: Model, nodes: Sequence[int]) -> Metrics:
         """The weighted mean of these nodes' metrics of one model."""
         nodes = [0] if self.shared_evaluation else nodes
         return mean_metrics([self.evaluate(i, model) for i in nodes], [*self.weights[[*nodes]]])

@@ -97,8 +97,6 @@ class Gossip(Algorithm):
         self.round += 1
 
     def errors(self) -> dict[str, float]:
-        if self.round > self.recipe.rounds:
-            return {}
         return self._errors_of("model", self.x, self.h)
 
     def _errors_of(self, name: str, private: Vector, public: Vector | None) -> dict[str, float]:
@@ -114,8 +112,8 @@ class RealNodes(Gossip):
     _v: Vector | None = None
 
     def step(self, lr: float) -> None:
-        self._v = None
-        self._v = self.gradients(self.local_steps())  # the step overwrites it
+        self._v = None  # The new gradients take its memory.
+        self._v = self.gradients(self.local_steps())  # The step turns them into its direction.
         if not self.round:
             self.probes = sizes_of(self._v)
         delta = self.learner.train(self.links(), self._v, self.weights, self.descend_each)
@@ -126,7 +124,7 @@ class RealNodes(Gossip):
 
     def errors(self) -> dict[str, float]:
         v, m, g = self._v, self.learner.average.m, self.learner.public.g
-        if v is None or not self.recipe.tracking or self.round > self.recipe.rounds:
+        if v is None or not self.recipe.tracking:
             return super().errors()
         if self.recipe.damping and m is not None:
             v = m.copy()  # the direction is not quite the tracker

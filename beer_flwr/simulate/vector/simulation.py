@@ -16,7 +16,7 @@ from beer_flwr.simulate.vector.algorithms import IMPLEMENTATIONS
 from beer_flwr.simulate.vector.base import Setup, mean_of
 from beer_flwr.simulate.vector.memory import memory_check
 from beer_flwr.simulate.vector.objectives import Objectives
-from beer_flwr.simulate.vector.traffic import Traffic
+from beer_flwr.simulate.vector.traffic import TrafficCounter
 from beer_flwr.tasks.stacked import NodeDivergedError
 
 
@@ -41,7 +41,7 @@ class Simulation:
 
         assert training.algorithm
         self.server = ALGORITHMS[training.algorithm].server
-        self.traffic = Traffic(recipe, layout, topology)
+        self.traffic = TrafficCounter(recipe, layout, topology)
         self.models = Model(
             np.tile(first.initial.x, (topology.nodes, 1)),
             np.tile(first.initial.buffers, (topology.nodes, 1)),

@@ -30,7 +30,7 @@ _CHARTER_BYTES, _ENTRY_BYTES = 300, 45  # These are typical. They depend on the 
 _UP, _DOWN = 0, 1
 
 
-class Traffic:
+class TrafficCounter:
     """Each node's bytes so far. The few small messages that open a graph's link are not counted."""
 
     def __init__(self, recipe: Recipe, layout: Layout, topology: Topology) -> None:

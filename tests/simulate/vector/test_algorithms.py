@@ -240,7 +240,7 @@ def test_it_ends_with_one_model_and_shared_buffers(name):
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_one_node_alone_learns(name):
     run = finished({"fleet.nodes": 1, "training.rounds": 100, "training.algorithm": name})
-    assert run.objectives.judge(run.mean_model(), [0])["accuracy"] > 0.8
+    assert run.objectives.fleet_metrics(run.mean_model(), [0])["accuracy"] > 0.8
 
 
 def test_tracking_does_not_drift_in_a_long_run():
