@@ -138,10 +138,10 @@ class History:
 
     @property
     def traffic(self) -> tuple[float, float]:
-        """A node's bytes sent and received. The verdict's include what followed the last round."""
+        """The nodes' mean bytes sent and received. The verdict's go beyond the last round."""
         last, verdict = self.steps[-1], self.summary and self.summary.verdict
         if verdict and self.outcome == "finished" and not self.faults:  # else it counts fewer
-            return verdict.bytes_sent, verdict.bytes_received
+            return verdict.mean_bytes or (verdict.bytes_sent, verdict.bytes_received)
         return last.bytes_sent, last.bytes_received
 
     def along(self, axis: Axis, rounds: ArrayLike) -> NDArray[np.float64]:

@@ -82,9 +82,10 @@ class Summary(BaseModel):
 
     @property
     def training_bits(self) -> float:
-        """What a node has sent before closing, for each parameter and round."""
+        """What a node has sent before closing, for each parameter and each of its rounds."""
         sent = sum(node.bytes_sent - node.closing_bytes_sent for node in self.nodes)
-        return 8 * sent / max(1, len(self.nodes) * self.rounds * self.parameters)
+        rounds = sum(min(node.left_at or self.rounds, self.rounds) for node in self.nodes)
+        return 8 * sent / max(1, rounds * self.parameters)
 
 
 class RunFolder:

@@ -109,7 +109,9 @@ def traffic_table(history: History) -> Table:
         )
     ]
     note = (
-        "Under FedAvg, every node uploads and downloads the whole model in each round. "
+        "A node's bytes are the mean of all, with any aggregators. "
+        * (nodes > 1)
+        + "Under FedAvg, every node uploads and downloads the whole model in each round. "
         "This compares equal numbers of rounds, not equal accuracy."
     )
     left = " Nodes that left early count until they left, for FedAvg too."
@@ -216,7 +218,7 @@ def result_table(runs: Runs) -> Table:
         rows.append([label, _outcome(repeats), *map(_spread, scores), *traffic])
     headers = ["run", "outcome", *metrics, *([f"worst node's {ranked}"] if ranked else [])]
     note = (
-        "Metrics are those of the mean model, and bytes those of one node. "
+        "Metrics are those of the mean model, and bytes the nodes' mean, with any aggregators. "
         "The last column is the whole model, to and from every node in each round."
     )
     if ranked and any(repeats[0].start.consensus_rounds for repeats in runs.values()):

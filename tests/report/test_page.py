@@ -86,6 +86,23 @@ def test_the_totals_of_a_finished_run_are_those_of_its_verdict(record):
     assert [row[1] for row in tables.traffic_table(history).rows] == ["1.1 kB", "2.2 kB", "8.0 kB"]
 
 
+def test_the_fleets_bytes_include_those_of_its_aggregator(record):
+    told = {"bytes_sent": 1000, "bytes_received": 2000, "fedavg_bytes": 8000}
+    told |= {"aggregator_bytes": (5000, 8000), "mean_bytes": (3000, 5000)}
+    verdict = Verdict(agreed=True, learned=True, findings=[], warnings=[], **told)
+    history = replace(History.load(record()), summary=Summary.model_construct(verdict=verdict))
+    sent, received, _ = tables.traffic_table(history).rows
+    assert (sent[1:3], received[1:3]) == (["3.0 kB", "6.0 kB"], ["5.0 kB", "10.0 kB"])
+
+
+def test_a_node_that_left_does_not_make_the_rounds_look_cheaper():
+    nodes = [
+        NodeSummary(name="a", metrics={}, bytes_sent=2000, bytes_received=0),
+        NodeSummary(name="b", metrics={}, bytes_sent=500, bytes_received=0, left_at=5),
+    ]
+    assert Summary.model_construct(rounds=20, parameters=100, nodes=nodes).training_bits == 8
+
+
 def test_the_page_shows_how_the_nodes_differ(record, read_page):
     path, sent = record(), {"metrics": {}, "bytes_sent": 1, "bytes_received": 1}
     nodes = [
