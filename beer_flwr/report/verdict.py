@@ -28,7 +28,7 @@ Bytes = tuple[int, int]  # sent and received
 
 APP_STEPS = 1000  # stands for the local steps of a Flower app, which nobody counts
 
-_CLOSE, _FAR = 0.01, 0.2  # drifts. Between them, only the metrics can tell
+_CLOSE, _FAR = 0.01, 0.2  # For a drift between these, only the metrics can tell.
 _SLIGHTLY, _CLEARLY, _HALF = 0.01, 0.1, 0.5  # gains of a metric
 _UNCHANGED = 1e-3
 _LONG_ABSENCE = 0.2  # of a run's rounds
@@ -238,7 +238,7 @@ def troubles(nodes: Mapping[str, Health], rounds: int) -> list[Finding]:
 
 
 def held_back(tensors: Iterable[str]) -> list[Finding]:
-    """A warning for any tensors of which some node still held much in its backlog at the end."""
+    """A warning that names these tensors, whose updates were largely unsent at the end."""
     text = (
         "A third or more of the updates of {} had not got through when the run ended. "
         "Leave training.compressor at 'auto' or give it a higher share, or train for more rounds."
@@ -284,6 +284,36 @@ def own_agreement(drift: float | None, *, one_model: bool) -> Finding:
     return Finding(False, f"The nodes disagreed: {facts}. {_MIX_FASTER}")
 
 
+@dataclass(frozen=True)
+class _Trend:
+    """What a run's training losses did, in words and as flags. By default, nothing is known."""
+
+    text: str = ""
+    fell: bool = False
+    is_flat: bool = False
+    blew_up: bool = False
+
+
+def _trend(losses: Sequence[float], local_steps: int) -> _Trend:
+    if len(losses) < 2 or not any(losses):
+        return _Trend()
+    start, tenth = losses[0], math.ceil(len(losses) / 10)
+    end, noise = fmean(losses[-tenth:]), pstdev(losses[-tenth:])
+    least = _UNCHANGED * abs(start)
+    # The fall from the first loss and from the first tenth, in units of their noise.
+    from_first = (start - end) / (3 * noise + least or 1)
+    from_tenth = (fmean(losses[:tenth]) - end) / (4 * noise / tenth**0.5 + least or 1)
+    # A round's loss is a mean along its local steps, which may each have left little of it.
+    blew_up = 0 < _BLOWN_UP * local_steps * start < max(losses) and not end < start / 2
+    peak = f" up to {max(losses):.3g} and then" * (blew_up and max(losses) > 2 * end)
+    return _Trend(
+        f"its training loss went from {start:.3g}{peak} to {end:.3g}",
+        fell=from_first > 1 or (from_tenth > 1 and end < start),
+        is_flat=max(abs(from_first), abs(from_tenth)) < 1,
+        blew_up=blew_up,
+    )
+
+
 def learning(
     losses: Sequence[float] = (),
     *,
@@ -299,39 +329,25 @@ def learning(
     `first` and `last` are the metrics of the initial and the final model. They are needed only
     where the losses do not show that the run learned. `lr` names the setting for the user.
     """
-    facts, fell, flat, blew_up = "", False, False, False
-    if losses[1:] and any(losses):
-        start, tenth = losses[0], math.ceil(len(losses) / 10)
-        end, noise = fmean(losses[-tenth:]), pstdev(losses[-tenth:])
-        least = _UNCHANGED * abs(start)
-        # The fall from the first loss and from the first tenth, in units of their noise.
-        changes = [
-            (start - end) / (3 * noise + least or 1),
-            (fmean(losses[:tenth]) - end) / (4 * noise / tenth**0.5 + least or 1),
-        ]
-        # A round's loss is a mean along its local steps, which may each have left little of it.
-        blew_up = 0 < _BLOWN_UP * local_steps * start < max(losses) and not end < start / 2
-        fell, flat = changes[0] > 1 or (changes[1] > 1 and end < start), max(map(abs, changes)) < 1
-        peak = f" up to {max(losses):.3g} and then" * (blew_up and max(losses) > 2 * end)
-        facts = f"its training loss went from {start:.3g}{peak} to {end:.3g}"
-    if fell and not blew_up:
+    trend = _trend(losses, local_steps)
+    facts = trend.text
+    if trend.fell and not trend.blew_up:
         return Finding(True, f"The run learned: {facts}.")
 
     # A node's own loss need not fall on the way to the fleet's optimum, nor need their mean
     # when it is taken along local steps.
-    failed = not alone and bool(facts) and (blew_up or flat or local_steps == 1)
+    failed = bool(facts) and (trend.blew_up or trend.is_flat or local_steps == 1)
     if first and last and (metric := ranking_metric(key for key in last if key in first)):
         moved = f"its {plain(metric)} went from {first[metric]:.4g} to {last[metric]:.4g}"
-        enough = _CLEARLY if blew_up or worst_end(metric) == "lowest" else _SLIGHTLY
         gain = _gain(metric, first[metric], last[metric])
-        if gain > enough:
+        if gain > (_CLEARLY if trend.blew_up or worst_end(metric) == "lowest" else _SLIGHTLY):
             return Finding(True, f"The run learned: {moved}.")
-        failed = failed or not (alone or gain > _UNCHANGED)
+        failed = failed or not gain > _UNCHANGED
         facts = f"{facts}, and {moved}" if facts else moved
-    if failed:
+    if failed and not alone:
         advice = f"Check the gradients, and try other values of {lr} or more rounds."
-        if blew_up or (losses[1:] and not flat):
-            advice = f"Lower {lr}."
+        if trend.blew_up or (trend.text and not trend.is_flat):
+            advice = f"Lower {lr}. If the loss still rises, check the gradients and their sign."
         return Finding(False, f"The run has not learned: {facts}. {advice}")
     reason = f"{facts}. A node's own loss need not fall where the nodes' data differ"
     if not facts:

@@ -58,6 +58,7 @@ def test_noise_is_not_taken_for_learning_nor_does_it_hide_it(rounds):
     ("losses", "options", "learned", "words"),
     [
         ([2.3, 900, 2.2, 2.2], {}, False, "up to 900 and then to 2.2. Lower the learning rate."),
+        ([1, 1.1, 1.2, 1.3], {}, False, "check the gradients and their sign"),
         ([2.3, 900, 0.2, 0.1], {}, True, "from 2.3 to 0.1"),
         ([2.3] * 4, {"local_steps": 50}, False, "Check the gradients"),
         ([1, 15, 20, 20], {"local_steps": 50}, None, "need not fall"),
