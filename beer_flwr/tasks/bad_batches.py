@@ -16,6 +16,7 @@ class BadBatches:
 
     def __init__(self, node: str) -> None:
         self.count = self.in_a_row = 0
+        self.is_logged = True
         self._node, self._most = node, 1
 
     def prepare(self, recipe: Recipe) -> None:
@@ -28,5 +29,5 @@ class BadBatches:
         if self.in_a_row >= self._most:
             times = f" {counted(self.in_a_row, 'time')} in a row" * (self.in_a_row > 1)
             raise BadDataError(f"its loss or gradient was not finite{times}")
-        if self.count == 1:
+        if self.count == 1 and self.is_logged:
             log.warning("%s skips a batch whose loss or gradient is not finite", self._node)

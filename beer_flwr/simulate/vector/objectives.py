@@ -28,6 +28,7 @@ from beer_flwr.tasks.stacked import NodeDivergedError, StackedObjective
 # A node's own generators cost 50 kB, and a switch as much as a small gradient. So in a larger
 # fleet the nodes share one seeded set, unless their task uses it when made or in the first round.
 _ALWAYS_APART = 256
+_LOGGING_NODES = 8  # When a large fleet diverges, every node would log a bad batch.
 
 
 class Objectives:
@@ -61,6 +62,7 @@ class Objectives:
                 raise ConfigError(f"the model of {name} does not fit the fleet: {difference}.")
             # As in a real fleet, all start from the first node's model.
             objective.layout, objective.initial = self.first.layout, self.first.initial
+            objective.bad_batches.is_logged = index < _LOGGING_NODES
             self.all.append(objective)
         check_memory(len(self.all))
         with self._common:

@@ -133,5 +133,7 @@ class _Stack:
             raise KeyError("no such batch")
         if self.fault == "nan":
             gradient[2, 0] = np.nan
+        if self.fault == "all nan":
+            gradient[:] = np.nan
         losses = 2.0 if self.fault == "one loss" else np.full(self.count, 2.0)
         return losses, {"x": gradient[0] if self.fault == "one row" else gradient}

@@ -15,6 +15,7 @@ from beer_flwr.simulate.observer import Observer
 from beer_flwr.simulate.relay.engine import run_with_relays
 from beer_flwr.simulate.vector.engine import run_with_vectors
 from beer_flwr.simulate.vector.memory import array_bytes
+from beer_flwr.tasks import bad_batches
 from tests.simulate.vector.problems import finished, fleet, simulation, use
 from tests.support.processes import beer, settings, simulate
 
@@ -172,6 +173,14 @@ def test_a_stack_is_used_only_where_it_stands_for_the_gradient(task, fault, loss
 def test_a_faulty_stack_is_explained(fault, kind, words):
     with pytest.raises(kind, match=words):
         finished({"task.use": use("Stackable"), "task.options": {"size": 4, "fault": fault}})
+
+
+def test_a_large_fleet_does_not_flood_the_terminal_with_its_bad_batches(monkeypatch):
+    logged = []
+    monkeypatch.setattr(bad_batches.log, "warning", lambda *line: logged.append(line))
+    values = {"task.use": use("Stackable"), "task.options": {"size": 4, "fault": "all nan"}}
+    simulation(values | {"fleet.nodes": 50, "fleet.topology": "ring"}).step()
+    assert len(logged) == 8
 
 
 def test_models_that_differ_and_missing_counts_are_refused():
