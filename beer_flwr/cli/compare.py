@@ -59,7 +59,10 @@ def compare(
         typer.Option(metavar="DIR", help="Where the results go. Default: a new folder in runs/."),
     ] = None,
 ) -> None:
-    """Compare algorithms or settings on one task."""
+    """Compare algorithms or settings on one task.
+
+    Without FLEET.toml, every key has its default.
+    """
     from beer_flwr.cli.display import LiveProgress, show_study
     from beer_flwr.report.run_folder import RunFolder
     from beer_flwr.simulate.compare import Goal, run_study

@@ -14,9 +14,7 @@ _track_runs = partial(track, many=20)
 
 
 def report(
-    folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="The --out folder of simulate, compare or client.")
-    ],
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
     logs: Annotated[
         Path | None,
         typer.Option(
@@ -27,7 +25,10 @@ def report(
         bool, typer.Option("--follow", help="With --tensorboard: keep writing until the run ends.")
     ] = False,
 ) -> None:
-    """Write a folder's report.html again, however its run ended."""
+    """Write a folder's report.html again, however its run ended.
+
+    DIR is the --out folder of simulate, compare or client.
+    """
     if follow and not logs:
         raise ConfigError("--follow keeps TensorBoard's files up to date. Add --tensorboard LOGS.")
     if logs:

@@ -51,7 +51,10 @@ def simulate(
         typer.Option(min=1, metavar="N", help="How many processes host the nodes. Default: auto."),
     ] = None,
 ) -> None:
-    """Train a whole fleet on this machine."""
+    """Train a whole fleet on this machine.
+
+    Without FLEET.toml, every key has its default.
+    """
     from beer_flwr.cli.display import SimulationProgress, reporting, show_summary
     from beer_flwr.fleet.config import load_fleet
     from beer_flwr.report.run_folder import RunFolder
