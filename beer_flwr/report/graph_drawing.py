@@ -3,7 +3,6 @@
 from collections import Counter
 from dataclasses import dataclass
 
-import networkx as nx
 import numpy as np
 from numpy.typing import NDArray
 
@@ -42,12 +41,7 @@ def draw_graph(graph: Graph, topology: str) -> Drawing:
     elif kind in ("ring", "complete", "grid", "torus") or not 3 < graph.nodes <= _MAX_SPRING_NODES:
         points = _circle(graph.nodes)
     else:
-        start = dict(enumerate(_circle(graph.nodes)))
-        network: nx.Graph[int] = nx.empty_graph(graph.nodes)
-        network.add_edges_from(edges)
-        steps = min(300, _SPRING_PAIRS // graph.nodes**2)
-        places = nx.spring_layout(network, 3 / graph.nodes**0.5, start, iterations=steps, seed=0)
-        points = np.array([*places.values()])
+        points = _by_springs(graph)
     if not columns and kind != "ring":  # all the chords of a large graph are a grey disc
         edges = edges[:: -(-len(edges) // _MAX_CHORDS) or 1]
 
@@ -80,6 +74,16 @@ def draw_graph(graph: Graph, topology: str) -> Drawing:
 def _circle(count: int) -> Points:
     angles = np.arange(count) * 2 * np.pi / count
     return np.stack([np.sin(angles), -np.cos(angles)], axis=1)
+
+
+def _by_springs(graph: Graph) -> Points:
+    import networkx as nx  # It takes longer to import than the rest of a page takes to write.
+
+    network: nx.Graph[int] = nx.empty_graph(graph.nodes)
+    network.add_edges_from(graph.edges)
+    start, steps = dict(enumerate(_circle(graph.nodes))), min(300, _SPRING_PAIRS // graph.nodes**2)
+    places = nx.spring_layout(network, 3 / graph.nodes**0.5, start, iterations=steps, seed=0)
+    return np.array([*places.values()])
 
 
 def _columns(graph: Graph) -> int | None:
