@@ -55,13 +55,15 @@ def test_beer_is_ahead_with_one_class_a_node(paper):
 
 @needs_reference_data
 def test_a9a_as_a_users_task_over_real_relays(tmp_path):
-    def final(algorithm, *arguments):
+    def final(algorithm, rounds, engine):
         values = {"task.options.data": REFERENCE_DATA, "training.algorithm": algorithm}
-        values["training.rounds"] = 800  # both have settled by then
-        file = ROOT / "paper" / "a9a.toml"
-        return simulate(tmp_path / algorithm, values, file, *arguments)["metrics"]
+        values["training.rounds"] = rounds
+        out = tmp_path / f"{algorithm}-{rounds}-{engine}"
+        hosting = ["--processes", "1"] if engine == "relay" else ["--engine", engine]
+        return simulate(out, values, ROOT / "paper" / "a9a.toml", *hosting)["metrics"]
 
-    beer = final("beer", "--engine", "relay", "--processes", "1")
-    choco = final("choco", "--engine", "vector")  # which gives the same bits for less
+    # Real nodes give the bits of the vector engine, which can then go on for much less.
+    assert final("beer", 50, "relay") == final("beer", 50, "vector")
+    beer, choco = (final(name, 800, "vector") for name in ("beer", "choco"))  # Both have settled.
     assert beer["accuracy"] >= 0.785
     assert beer["gradient_norm"] < choco["gradient_norm"] / 5

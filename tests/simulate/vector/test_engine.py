@@ -116,7 +116,7 @@ def test_squarm_pays_only_for_what_it_sends():
 def test_global_random_state_is_seeded_and_evaluations_leave_it_alone(tmp_path, task, nodes):
     def model(name, seed, evaluations):
         values = {"task.use": use(task), "training.rounds": 4, "training.seed": seed}
-        values["fleet.nodes"] = nodes
+        values |= {"fleet.nodes": nodes, "training.compressor": "sign"}  # quicker than lowrank
         run(tmp_path / name, values, evaluations=evaluations)
         return load_file(tmp_path / name / "model.safetensors")["x"]
 
