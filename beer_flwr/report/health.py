@@ -39,15 +39,17 @@ class Health(BaseModel):
 
     @property
     def share(self) -> str:
+        """Its `work` as a percentage."""
         return "" if self.work is None else f"{self.work:.0%}"
 
     @property
     def spent(self) -> str:
-        """Rounded up, since it is a bound."""
+        """Its epsilon as text. That is rounded up, since it is a bound."""
         return "" if self.epsilon is None else f"{math.ceil(100 * self.epsilon) / 100:.2f}"
 
     @property
     def remarks(self) -> str:
+        """All that is amiss with the node, in a few words each."""
         remarks = {
             "slow": self.slow,
             f"clipped in {counted(self.clipped_rounds, 'round')}": self.clipped_rounds,

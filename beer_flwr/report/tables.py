@@ -91,9 +91,13 @@ def _remark(history: History, last: Evaluation, metric: str) -> str:
 
 
 def shares(values: Sequence[float | None]) -> list[float]:
-    """Each value's size as a share of the largest, for bars. One that is not finite has none."""
-    sizes = [abs(value) if value and math.isfinite(value) else 0 for value in values]
-    return [each / (max(sizes) or 1) for each in sizes]
+    """The lengths of bars, from 0 to 1. They begin at 0, or at the lowest value if that is less.
+
+    A value that is not finite has no bar.
+    """
+    known = {value for value in values if value is not None and math.isfinite(value)}
+    low, high = min({0, *known}), max(known, default=0)
+    return [((value or 0) - low) / (high - low or 1) if value in known else 0 for value in values]
 
 
 def traffic_table(history: History) -> Table:

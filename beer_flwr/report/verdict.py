@@ -137,7 +137,7 @@ def fleet_traffic(
 
 
 def bytes_by_role(members: Sequence[Bytes], aggregators: Sequence[Bytes]) -> dict[str, Bytes]:
-    """Of an ordinary member, the busiest aggregator and the mean node. Empty unless both exist."""
+    """The bytes of a "member", the busiest "aggregator" and the "mean", if both roles exist."""
     if not (members and aggregators):
         return {}
     return {
@@ -153,10 +153,12 @@ def _mean_bytes(nodes: Sequence[Bytes]) -> Bytes:
 
 
 def fedavg_bytes(values: int, rounds: float) -> float:
+    """What FedAvg moves each way for a node: the model in float32, in every round."""
     return 4 * values * rounds
 
 
 def beside_fedavg(count: float, fedavg: float) -> str:
+    """The ratio of two byte counts in words, as in "70 times less than FedAvg"."""
     times = max(fedavg / count, count / fedavg)
     if times < 1.05:
         return "about as much as FedAvg"

@@ -24,7 +24,7 @@ class VerdictEvaluator(Protocol):
     """An engine's extra evaluations. The verdict asks only for those that it depends on."""
 
     def scores(self, round_: int) -> Scores:
-        """Of the initial model or of the last training round. They are empty if not known."""
+        """The scores of round `INITIAL` or of the last training round. Empty if not known."""
 
     def with_own_statistics(self, batches: int) -> dict[str, Metrics]:
         """Some nodes' metrics of the final model, after so many of their own batches have moved

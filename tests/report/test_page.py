@@ -119,6 +119,11 @@ def test_the_page_shows_how_the_nodes_differ(record, read_page):
     assert cells[:2] == ["10: 100%", "9: 50%"] and "script" not in dict(page.tags)
 
 
+def test_the_highest_loss_has_the_longest_bar_whatever_its_sign():
+    assert tables.shares([1, 4, None, math.inf]) == [0.25, 1, 0, 0]
+    assert tables.shares([-5, -1, -2]) == [0, 1, 0.75]
+
+
 def test_a_comparison_smooths_the_training_loss(record):
     history = History.load(record(rounds=900, loss=lambda r: 1 + (-1) ** r))
     smoothed = curves.smoothed_loss(history)

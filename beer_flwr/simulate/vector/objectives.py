@@ -42,8 +42,8 @@ class Objectives:
         self._generators: dict[int, Generators] = {}
         self._common = Generators(fleet.training.seed, len(fleet.names))
         self._for_evaluation = Generators(fleet.training.seed, len(fleet.names) + 1)
-        self._plain = False  # making a task touches no generator, and its module keeps none
-        self._apart = True  # gradients need each node's own generators
+        self._making_draws = True  # False once a task was made without touching a generator.
+        self._training_draws = True  # False once a round has passed without touching one.
         self.first = self._make(0)
         self.first.initial = simulated_start(fleet, self.first.layout, self.first.initial)
         self.shared_evaluation = self.first.offers("shared_evaluation", "evaluate")
@@ -113,7 +113,7 @@ class Objectives:
                 losses, gradients = self._stacked.gradient(models, steps)
         else:
             losses, gradients = self._one_by_one(models, steps)
-        self._apart, self.node_losses = bool(self._generators), losses
+        self._training_draws, self.node_losses = bool(self._generators), losses
         if (known := losses[~np.isnan(losses)]).size:  # a node that rests has none
             self._losses.append(float(known.mean()))
         return gradients
@@ -146,7 +146,7 @@ class Objectives:
         options = fleet.file.task.model_copy(deep=True).options  # a task may change its own
         node = NodeInfo(fleet.names[index], index, len(fleet.names), fleet.training.seed, options)
         ledger = Ledger(node.name, fleet.file.privacy) if fleet.file.privacy else None
-        if self._plain:
+        if not self._making_draws:
             with self._common:
                 return Objective(make_task(fleet.task, node), node.name, ledger)
         generators = self._generators[index] = Generators(node.seed, index)
@@ -156,13 +156,13 @@ class Objectives:
             deciding = index == 0 and node.count > _ALWAYS_APART
             unused = deciding and fleet.task.kind != "flower" and generators.untouched()
         if unused and module in sys.modules:  # `own_import` drops one that the nodes cannot share
-            self._plain, self._generators = True, {}
+            self._making_draws, self._generators = False, {}
         return objective
 
     @contextmanager
     def _generators_of(self, index: int) -> Iterator[None]:
         """Enters a node's generators. One that has none keeps a fresh set only if it draws."""
-        if known := self._generators.get(index) if self._apart else self._common:
+        if known := self._generators.get(index) if self._training_draws else self._common:
             with known:
                 yield
             return
