@@ -1,17 +1,16 @@
 """BeerStrategy's `lr`, `schedule`, `momentum` and `weighting`, applied to the nodes' replies."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, Message
+from flwr.app import Message
 
 from beer_flwr.core.layout import Role
 from beer_flwr.core.step.settings import Recipe
 from beer_flwr.core.step.stages import Average
 from beer_flwr.flower.app import model_in
 from beer_flwr.flower.arrays import Schema, from_record, to_record
-from beer_flwr.flower.grid.server import BeerGrid, phase_of
+from beer_flwr.flower.grid.server import BeerGrid, Pending, phase_of
 
 
 class AdjustingGrid(BeerGrid):
@@ -26,24 +25,17 @@ class AdjustingGrid(BeerGrid):
         super().__init__(grid, compressor)
         self._recipe, self._layout, self._weighted_by = recipe, schema.layout, weighted_by
         self._names = schema.names(Role.TRAINED)
-        self._given: dict[int, ArrayRecord] = {}
         self._averages: dict[int, Average] = {}
 
-    def _encode(self, messages: list[Message]) -> list[Message]:
-        training = (message for message in messages if phase_of(message) == "training")
-        self._given |= {message.metadata.dst_node_id: model_in(message) for message in training}
-        return super()._encode(messages)
+    def _restore(self, reply: Message, pending: Pending) -> Message | None:
+        restored = super()._restore(reply, pending)
+        if restored and restored.has_content() and phase_of(restored) == "training":
+            self._adjust(restored, pending.original)
+        return restored
 
-    def _decode(self, received: Iterable[Message]) -> tuple[list[Message], list[Message]]:
-        replies, again = super()._decode(received)
-        for reply in replies:
-            if reply.has_content() and phase_of(reply) == "training":
-                self._adjust(reply)
-        return replies, again
-
-    def _adjust(self, reply: Message) -> None:
-        recipe, layout, node = self._recipe, self._layout, reply.metadata.src_node_id
-        given, returned = from_record(self._given.pop(node)), from_record(record := model_in(reply))
+    def _adjust(self, reply: Message, asked: Message) -> None:
+        recipe, layout, node = self._recipe, self._layout, asked.metadata.dst_node_id
+        given, returned = from_record(model_in(asked)), from_record(record := model_in(reply))
         moves = {n: returned[n] - given[n] if n in returned else np.zeros(()) for n in self._names}
         update = self._averages.setdefault(node, Average(recipe))(layout.flatten(moves))
         steps = layout.views(update * recipe.lr * recipe.lr_factor(self.round))

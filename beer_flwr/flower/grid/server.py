@@ -1,12 +1,14 @@
 """BeerGrid: Flower's Grid, with the models in its messages compressed in both directions."""
 
+import copy
 import threading
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cache
 from logging import WARNING
 from typing import Any
 
-from flwr.app import Error, Message, MessageType
+from flwr.app import Error, Message, MessageType, RecordDict
 from flwr.common import log
 from flwr.serverapp import Grid
 
@@ -14,7 +16,7 @@ from beer_flwr.core.compressors import LOWRANK
 from beer_flwr.errors import BeerError
 from beer_flwr.fleet.config import validate
 from beer_flwr.flower.grid.coding import ANSWER, ORDER, head_of
-from beer_flwr.flower.grid.links import Pending, ServerCodec
+from beer_flwr.flower.grid.server_codec import SentModel, ServerCodec
 from beer_flwr.flower.grid.shares import SMALL_MODEL
 from beer_flwr.flower.internals import encoded_size
 from beer_flwr.flower.proxy import GridProxy
@@ -30,6 +32,15 @@ WRAP_HINT = "Is the ClientApp wrapped, as in `app = beer_flwr.flower.wrap(app)`?
 
 def phase_of(message: Message) -> Phase:
     return _PHASES.get(message.metadata.message_type.partition(".")[0], "other")
+
+
+@dataclass(frozen=True)
+class Pending:
+    """A strategy's message that awaits its reply. `model` is None unless `sent` is compressed."""
+
+    original: Message
+    sent: Message
+    model: SentModel | None
 
 
 class BeerGrid(GridProxy):
@@ -48,7 +59,7 @@ class BeerGrid(GridProxy):
         self._is_idle = name == "none" or isinstance(grid, BeerGrid)
         self._codec = ServerCodec(None if name == LOWRANK else name)
         self._lock = threading.RLock()  # a `server_fn` sends each message from its own thread
-        self._pending: dict[int, Pending] = {}  # by their serials
+        self._pushed: dict[str, Pending] = {}  # by the ids under which they were sent
         self._resent: dict[str, str] = {}  # from a message's id to that of its second try
         self._seen: set[int] = set()  # nodes that have been sent a model
         self._label: object = None  # of the round
@@ -72,44 +83,44 @@ class BeerGrid(GridProxy):
     ) -> list[Message]:
         replies, waiting = [], self._encode(list(messages))
         while waiting:
-            answered, again = self._decode(self.inner.send_and_receive(waiting, *args, **kwargs))
-            with self._lock:
-                for message in waiting:  # those that have timed out
-                    self._pending.pop(_serial(message, ORDER), None)
+            received = self.inner.send_and_receive([each.sent for each in waiting], *args, **kwargs)
+            answered, waiting = self._decode(list(received), _by_id(waiting))
             replies += answered
-            waiting = [*map(self._encode_again, again)]
         return replies
 
-    def push_messages(self, messages: Iterable[Message], *args: Any, **kwargs: Any) -> Any:
-        return self.inner.push_messages(self._encode(list(messages)), *args, **kwargs)
+    def push_messages(self, messages: Iterable[Message], *args: Any, **kwargs: Any) -> list[str]:
+        return self._push(self._encode(list(messages)), *args, **kwargs)
 
     def pull_messages(
         self, message_ids: Iterable[str] | None = None, *args: Any, **kwargs: Any
     ) -> list[Message]:
         if message_ids is not None:
             args = [self._resent.get(each, each) for each in message_ids], *args
-        replies, again = self._decode(self.inner.pull_messages(*args, **kwargs))
-        for message in again:
-            for new_id in self.inner.push_messages([self._encode_again(message)]):
-                self._resent[message.metadata.message_id] = new_id
+        replies, again = self._decode(list(self.inner.pull_messages(*args, **kwargs)), self._pushed)
+        for pending in again:
+            self._push([pending])
+            self._resent[pending.original.metadata.message_id] = pending.sent.metadata.message_id
         return replies
 
-    def _encode(self, messages: list[Message]) -> list[Message]:
+    def _push(self, waiting: list[Pending], *args: Any, **kwargs: Any) -> list[str]:
+        ids = list(self.inner.push_messages([each.sent for each in waiting], *args, **kwargs))
+        self._pushed.update(_by_id(waiting))
+        return ids
+
+    def _encode(self, messages: list[Message]) -> list[Pending]:
         with self._lock:
             if training := [each for each in messages if phase_of(each) == "training"]:
                 self._count_round(training)
             self.traffic.plain_downloaded += sum(map(encoded_size, messages))
-            return [self._compressed(message, message) for message in messages]
+            # A copy has the same metadata, to which the inner Grid adds the message's id.
+            return [self._compress(message, copy.copy(message)) for message in messages]
 
-    def _encode_again(self, message: Message) -> Message:
+    def _encode_again(self, message: Message) -> Pending:
         """The message with the whole model, for a node that has lost its state, as by a restart."""
         old = message.metadata
+        self._codec.nodes.pop(old.dst_node_id, None)
         arguments = message.content, old.dst_node_id, old.message_type
-        with self._lock:
-            self._codec.nodes.pop(old.dst_node_id, None)
-            return self._compressed(
-                Message(*arguments, group_id=old.group_id, ttl=old.ttl), message
-            )
+        return self._compress(message, Message(*arguments, group_id=old.group_id, ttl=old.ttl))
 
     def _count_round(self, training: list[Message]) -> None:
         """Begins a new round, unless these train messages name the same one as the last."""
@@ -123,66 +134,61 @@ class BeerGrid(GridProxy):
             self.round, self._label, self._trained = self.round + 1, label, 0
         self._trained += len(training)
 
-    def _compressed(self, message: Message, original: Message) -> Message:
-        phase, node = phase_of(message), message.metadata.dst_node_id
+    def _compress(self, original: Message, sent: Message) -> Pending:
+        """Compresses the model in `sent`, which is a copy of `original`, and counts the bytes."""
+        phase, node, model = phase_of(sent), sent.metadata.dst_node_id, None
         self.nodes.add(node)
         if not self._is_idle and phase != "other":
-            trains = phase == "training"
-            if pending := self._codec.encode(message, original, self.round, self._every, trains):
-                self._pending[pending.node.serial], message = pending, pending.sent
+            sent.content, trains = RecordDict(dict(sent.content)), phase == "training"
+            if model := self._codec.encode(sent.content, node, self.round, self._every, trains):
                 phase = phase if node in self._seen else "joining"
                 self._seen.add(node)
             elif trains:
                 self._warn_once(_NO_UPDATE)
-        self.traffic.downloaded[phase] += encoded_size(message)
-        return message
+        self.traffic.downloaded[phase] += encoded_size(sent)
+        return Pending(original, sent, model)
 
-    def _decode(self, received: Iterable[Message]) -> tuple[list[Message], list[Message]]:
-        """The replies as the nodes made them, and the messages that must be sent again."""
+    def _decode(
+        self, received: list[Message], waiting: dict[str, Pending]
+    ) -> tuple[list[Message], list[Pending]]:
+        """The replies as the nodes made them, and the messages that must be sent again.
+
+        It takes the messages that are answered out of `waiting`.
+        """
         replies, again = [], []
-        for reply in received:
-            with self._lock:
+        with self._lock:
+            for reply in received:
                 self.traffic.uploaded[phase_of(reply)] += encoded_size(reply)
-                pending = self._pending.pop(self._serial_of(reply), None)
-                restored = self._restored(reply, pending) if pending else reply
-                if restored is not None:
+                pending = waiting.pop(reply.metadata.reply_to_message_id, None)
+                if restored := self._restore(reply, pending) if pending else reply:
                     self.traffic.plain_uploaded += encoded_size(restored)
                     replies.append(restored)
                 elif pending:
-                    again.append(pending.original)
+                    again.append(self._encode_again(pending.original))
         return replies, again
 
-    def _serial_of(self, reply: Message) -> int:
-        """The serial of the message that a reply answers, or 0 if that was not compressed.
-
-        An error carries no serial, and may come from the SuperLink, so it is matched by its id.
-        """
-        pending = self._pending.get(serial := _serial(reply, ANSWER))
-        if pending and pending.sent.metadata.dst_node_id == reply.metadata.src_node_id:
-            return serial
-        asked = reply.metadata.reply_to_message_id
-        return next((n for n, o in self._pending.items() if o.sent.metadata.message_id == asked), 0)
-
-    def _restored(self, reply: Message, pending: Pending) -> Message | None:
+    def _restore(self, reply: Message, pending: Pending) -> Message | None:
         """The reply as the app made it, or None if the node has lost its state."""
-        if reply.has_content() and ANSWER not in reply.content:
+        model, node = pending.model, pending.sent.metadata.dst_node_id
+        if model and reply.has_content() and ANSWER not in reply.content:
             self._warn_once(f"a node's messages were not compressed. {WRAP_HINT}")
-        elif reply.has_content():
+        elif model and reply.has_content():
             try:
                 head = head_of(reply.content, ANSWER)
                 if "lost" in head and "after" in pending.sent.content[ORDER]:
                     return None
-                if not self._codec.decode(pending, head, reply.content) and pending.trains:
-                    self._warn_once(_NO_UPDATE)
+                self._codec.decode(reply.content, node, model, head)
             except (BeerError, KeyError, TypeError, ValueError) as error:
                 reason = f"BEER cannot read its reply: {error}"
                 return Message(Error(0, reason), reply_to=pending.original)
+            if model.trains and "update" not in head:
+                self._warn_once(_NO_UPDATE)
         if pending.sent.metadata is pending.original.metadata:
             return reply
         body: Any = reply.content if reply.has_content() else reply.error
         return Message(body, reply_to=pending.original)
 
 
-def _serial(message: Message, key: str) -> int:
-    head = message.content.config_records.get(key) if message.has_content() else None
-    return serial if head and isinstance(serial := head.get("serial"), int) else 0
+def _by_id(waiting: list[Pending]) -> dict[str, Pending]:
+    """Messages that have been sent, by the ids that their replies name."""
+    return {each.sent.metadata.message_id: each for each in waiting}

@@ -7,19 +7,21 @@ from typing import Any
 
 import numpy as np
 import psutil
-from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.app import ArrayRecord, RecordDict
 
 from beer_flwr.core.compressors import LOWRANK
 from beer_flwr.core.layout import Array, Vector
 from beer_flwr.flower.grid import coding, shares
 from beer_flwr.flower.grid.coding import ORDER, SharedState, SplitRecord, VectorCodec
 
+_MEMORY = psutil.virtual_memory().total
+
 
 @dataclass
 class NodeCopy(SharedState):
     """The server's copy of a node's state.
 
-    Nodes with the same history share its vectors, so it is replaced and never changed.
+    Nodes with the same history share its vectors, so those are replaced and never changed.
     """
 
     target: Vector  # the strategy's model that `model` follows
@@ -29,11 +31,9 @@ class NodeCopy(SharedState):
 
 
 @dataclass(frozen=True)
-class Pending:
-    """A message under way, and the state that its `node` is in once it has answered."""
+class SentModel:
+    """A model that a message has taken to a node, and that `node`'s state once it has answered."""
 
-    original: Message
-    sent: Message
     model: SplitRecord
     node: NodeCopy
     round: int
@@ -65,22 +65,21 @@ class ServerCodec:
         self._integers: set[str] = set()  # the names of such arrays
 
     def encode(
-        self, message: Message, original: Message, round_: int, every: float, trains: bool
-    ) -> Pending | None:
-        """The message in its compressed form, or None if it has no model to compress.
+        self, content: RecordDict, node_id: int, round_: int, every: float, trains: bool
+    ) -> SentModel | None:
+        """Compresses the model in a message's content, in place. None if there is no such model.
 
         `every` says once in how many rounds a node trains, and `trains` whether it does now.
         """
-        records = message.content.array_records
+        records = content.array_records
         key = max(records, key=lambda key: records[key].count_bytes(), default=None)
         if key is None:
             return None
         newest = self._global_model(records[key])
         if newest.floats.layout.size() <= (0 if self._compressor else shares.SMALL_MODEL):
             return None
-        model, node = newest.floats, self.nodes.get(message.metadata.dst_node_id)
-        content = RecordDict(dict(message.content))
-        head = content[ORDER] = coding.make_head(serial=(serial := next(self._serials)), key=key)
+        model, node = newest.floats, self.nodes.get(node_id)
+        head = content[ORDER] = coding.make_head(serial=next(self._serials), key=key)
         if node and self._gets_updates and node.codec.layout == model.layout:
             head["after"], content[key] = node.serial, model.rest
             if model.outline != node.outline:
@@ -91,35 +90,30 @@ class ServerCodec:
         else:
             head["integers"] = sorted(self._integers)
             whole, codec = model.vector, VectorCodec(model.layout)
-            node = NodeCopy(
-                codec, model.outline, whole, np.zeros_like(whole), serial, whole, round_
-            )
+            node = NodeCopy(codec, model.outline, whole, np.zeros_like(whole), 0, whole, round_)
         if trains:
             head["compressor"] = self._compressor or LOWRANK
             head["held-back"] = shares.of_an_update(round_, every, node.course)
-        sent = copy.copy(message)  # with the same metadata, to which the Grid adds an id
-        sent.content = content
-        return Pending(original, sent, model, replace(node, serial=serial), round_, trains)
+        return SentModel(model, node, round_, trains)
 
-    def decode(self, pending: Pending, head: Any, content: RecordDict) -> bool:
-        """Puts the node's model back into its reply. Returns whether that was compressed."""
-        node, compressed = pending.node, "update" in head
-        if compressed and pending.trains:
+    def decode(self, content: RecordDict, node_id: int, sent: SentModel, head: Any) -> None:
+        """Puts the model that `head` stands for back into the content of a node's reply."""
+        node = replace(sent.node, serial=head["serial"])
+        if sent.trains and "update" in head:
             key, news = head["key"], node.codec.decode(head["update"], str(head["compressor"]))
             moves = node.codec.layout.views(np.float32(head["scale"]) * (node.estimate + news))
-            node = replace(node, estimate=node.estimate + coding.BETA * news)
-            arrays = {name: array - moves[name] for name, array in pending.model.arrays.items()}
+            node.estimate = node.estimate + coding.BETA * news
+            arrays = {name: array - moves[name] for name, array in sent.model.arrays.items()}
             outline = head.get("outline") or node.outline
             content[key] = coding.joined(outline, arrays, content.array_records[key])
-            self._updated_in = pending.round
-        if pending.trains:
-            self._gets_updates = self._updated_in >= pending.round
-        self.nodes.pop(node_id := pending.sent.metadata.dst_node_id, None)
+            self._updated_in = sent.round
+        if sent.trains:
+            self._gets_updates = self._updated_in >= sent.round
+        self.nodes.pop(node_id, None)
         self.nodes[node_id] = node
         # A node that is forgotten gets the whole model again.
-        if 3 * node.model.nbytes * len(self.nodes) > psutil.virtual_memory().total / 2:
+        if 3 * node.model.nbytes * len(self.nodes) > _MEMORY / 2:
             del self.nodes[next(iter(self.nodes))]
-        return compressed
 
     def _global_model(self, record: ArrayRecord) -> GlobalModel:
         last = self._global
