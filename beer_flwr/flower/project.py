@@ -1,21 +1,16 @@
 """A Flower app's folder: its components, its run config, and the options that a fleet gives it."""
 
-import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from flwr.app import ArrayRecord, ConfigRecordValues, Context, RecordDict, UserConfig
+from flwr.app import ConfigRecordValues, Context, RecordDict, UserConfig
 from pydantic import TypeAdapter, ValidationError
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
 from beer_flwr.errors import ConfigError, suggestion
 from beer_flwr.fleet.config import Fleet, normal_key, rounds_key
 from beer_flwr.fleet.toml_input import read_toml
 from beer_flwr.flower.aggregation import TRUST
-from beer_flwr.flower.arrays import Arrays, by_position, from_record
 from beer_flwr.flower.internals import RUN_ID, SUPERLINK_NODE_ID, flatten_dict, load_app
 from beer_flwr.flower.local_grid import node_id
 from beer_flwr.flower.script import OPTION, ServerScript
@@ -82,6 +77,7 @@ class Project:
         return True
 
     def context(self, node: NodeInfo) -> Context:
+        """A new Context for a node's ClientApp."""
         own = self.options.get("node-configs", {}).get(node.name, {})
         config: UserConfig = {"partition-id": node.index, "num-partitions": node.count}
         config |= self.table("node-config") | _flat(f"task.options.node-configs.{node.name}", own)
@@ -103,46 +99,13 @@ class Project:
             raise ConfigError(
                 f"{self._path} names no {component} under [tool.flwr.app.components]."
             )
-        app = self._import(f"{self._path}: {component}", self._components[component])
+        app = self.import_name(f"{self._path}: {component}", self._components[component])
         if not isinstance(app, kind):
             raise ConfigError(f"{self._path}: {component} must name a {kind.__name__}.")
         return app
 
-    def initial(self) -> Arrays:
-        """The arrays that the option `initial` names, if it is given."""
-        source = self.options.get("initial")
-        if source is None:
-            return {}
-        if Path(source).suffix.lower() in (".npz", ".safetensors"):
-            return _read(self.folder / Path(source).expanduser())
-        module, _, name = source.rpartition(":")
-        if not module or not name:
-            raise ConfigError(
-                "task.options.initial: must be 'module:function', or a .npz or .safetensors file, "
-                f"not {source!r}."
-            )
-        module = module.removesuffix(".py").removeprefix("./").replace("/", ".")
-        model = self._import("task.options.initial", f"{module}:{name}")
-        if callable(model) and (isinstance(model, type) or not hasattr(model, "state_dict")):
-            wants_context = "context" in inspect.signature(model).parameters
-            model = model(context=self.server_context()) if wants_context else model()
-        return _arrays_of(model)
-
-    def in_order(self, initial: Arrays, servers: Arrays, *, is_legacy: bool) -> Arrays:
-        """The `initial` arrays in the order of `servers`, the ServerApp's model, if they fit."""
-        if initial.keys() == servers.keys():
-            return {name: initial[name] for name in servers}
-        unordered = self.options["initial"].lower().endswith(".safetensors")
-        takes_a_list = is_legacy or (servers and all(map(str.isdigit, servers)))
-        if unordered and takes_a_list and not all(map(str.isdigit, initial)):
-            raise ConfigError(
-                "task.options.initial: the app takes its arrays by position, and a .safetensors "
-                "file keeps their names but not their order. Save them with np.savez(path, "
-                "*arrays), or name a function that loads them into the model."
-            )
-        return initial
-
-    def _import(self, where: str, reference: str) -> Any:
+    def import_name(self, where: str, reference: str) -> Any:
+        """What "module:name" refers to in the app's folder. An error begins with `where`."""
         try:
             return load_app(reference, ConfigError, self.folder)
         except ConfigError as error:
@@ -172,35 +135,3 @@ def _flat(where: str, table: dict[str, Any]) -> UserConfig:
         return flatten_dict(table)
     except ValueError:
         raise ConfigError(f"{where}: values must be text, numbers or booleans.") from None
-
-
-def _read(path: Path) -> Arrays:
-    try:
-        if path.suffix.lower() == ".npz":
-            with np.load(path) as file:
-                return {name.removeprefix("arr_"): file[name] for name in file}
-        arrays = load_file(path)
-    except (OSError, ValueError, TypeError, SafetensorError) as error:
-        raise ConfigError(f"task.options.initial: cannot read {path}: {error}.") from None
-    # This format keeps no order, and a plain list was saved under its positions.
-    return dict(sorted(arrays.items(), key=lambda item: (len(item[0]), item[0])))
-
-
-def _arrays_of(model: Any) -> Arrays:
-    if hasattr(model, "state_dict"):
-        model = model.state_dict()
-    elif hasattr(model, "get_weights"):
-        model = model.get_weights()
-    if isinstance(model, ArrayRecord):
-        return from_record(model)
-    if isinstance(model, list | tuple):
-        model = by_position(model)
-    if not isinstance(model, Mapping) or not model:
-        raise ConfigError(
-            "task.options.initial: must give a model, an ArrayRecord, or a list or dict of "
-            f"arrays, not {model!r:.60}."
-        )
-    return {
-        name: np.asarray(array.detach().cpu() if hasattr(array, "detach") else array)
-        for name, array in model.items()
-    }

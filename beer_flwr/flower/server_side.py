@@ -38,6 +38,7 @@ from beer_flwr.flower.app import NUM_EXAMPLES, App, Request, model_in
 from beer_flwr.flower.arrays import Arrays, Schema, from_record
 from beer_flwr.flower.configuring import TrainingCall, seed_generators
 from beer_flwr.flower.grid.server import BeerGrid, phase_of
+from beer_flwr.flower.initial import in_order, named_model
 from beer_flwr.flower.local_grid import LocalGrid
 from beer_flwr.flower.project import Project
 from beer_flwr.flower.script import EVALUATE, TRAIN, ServerScript, StoredRequest, Timetable
@@ -57,7 +58,10 @@ _ARGUMENTS = {
 
 
 class Stop(BaseException):
-    """Ends the ServerApp, past its own `except Exception`. Its argument is what it has got to."""
+    """Ends the ServerApp, past its own `except Exception`.
+
+    Its argument is the ServerApp's first message, or the arguments of its call to begin training.
+    """
 
 
 class ServerSide:
@@ -77,9 +81,9 @@ class ServerSide:
             client = App(unwrap(project.load("clientapp", ClientApp)), project.context(self._node))
         seed_generators(self._node.seed)
         with users_code("the ServerApp"):
-            named = project.initial()
+            named = named_model(project)
             script, servers = self._script(skips=bool(named and "train-config" in project.options))
-            named = named and project.in_order(named, servers, is_legacy=client.is_legacy)
+            named = named and in_order(project, named, servers, is_legacy=client.is_legacy)
             initial = named or servers or client.own_arrays()
         if not initial:
             raise ConfigError(

@@ -152,6 +152,7 @@ class FlowerTask:
             )
 
     def _drop_the_first_call(self) -> None:
+        """Undoes `_train_ahead`, if its reply has not been used."""
         if self._first_reply:
             self._first_reply, self._app.context.state = None, self._state_before
 

@@ -10,7 +10,7 @@ from beer_flwr.report import verdict
 from beer_flwr.report.rows import Metrics
 from beer_flwr.text import size
 
-Phase = Literal["joining", "training", "evaluation", "closing", "other"]
+MessagePhase = Literal["joining", "training", "evaluation", "closing", "other"]
 
 
 @dataclass
@@ -20,8 +20,8 @@ class ByteCounts:
     The `plain` counts are what Flower alone would have moved for the same messages.
     """
 
-    uploaded: Counter[Phase] = field(default_factory=Counter)
-    downloaded: Counter[Phase] = field(default_factory=Counter)
+    uploaded: Counter[MessagePhase] = field(default_factory=Counter)
+    downloaded: Counter[MessagePhase] = field(default_factory=Counter)
     plain_uploaded: int = 0
     plain_downloaded: int = 0
 

@@ -26,7 +26,7 @@ class GraphGrid(GridProxy):
     def __init__(self, grid: Grid, hub: Hub, weighted_by: str) -> None:
         super().__init__(grid)
         self._hub, self._weighted_by = hub, weighted_by
-        self._listed: set[int] | None = None  # those that the strategy has sampled from
+        self._listed: set[int] | None = None  # the nodes that the strategy has sampled from
         self._replies: list[Message] = []  # to pushed messages
 
     def get_node_ids(self) -> list[int]:
@@ -57,7 +57,7 @@ class GraphGrid(GridProxy):
         requests = {m.metadata.dst_node_id: Request.of(m, self._weighted_by) for m in messages}
         if phase_of(messages[0]) == "evaluation":
             return self._hub.evaluate(requests)
-        # If it asks as many as it first saw, it means all, also those that have come since.
+        # A strategy that asks all the nodes that it saw also means those that have come since.
         if len(requests) < len(listed):
             raise needs_one_model("trains a sample of the nodes")
         replies = self._hub.train(requests)

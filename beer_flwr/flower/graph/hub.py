@@ -152,8 +152,8 @@ class Hub:
     def _step(self, requests: Mapping[int, Request]) -> list[Message]:
         """Has all members train, drops those that fail, and returns the others' replies."""
         serial, deltas, replies = next(self._serials), {}, []
-        outcomes = self.transport.ask("training", self._instructions(serial, requests))
-        for node, (response, arrays, reply) in outcomes.items():
+        answers = self.transport.ask("training", self._instructions(serial, requests))
+        for node, (response, arrays, reply) in answers.items():
             try:
                 self._follow(node, arrays, serial)
             except PayloadError as error:

@@ -20,7 +20,7 @@ from beer_flwr.flower.grid.server import WRAP_HINT
 from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.protocol.graph import links_among, pair
 
-Graph = str | Sequence[Sequence[int | str]]
+GraphSetting = str | Sequence[Sequence[int | str]]
 """A topology's name, or a list of edges."""
 
 # What a plain ClientApp of each API says to our first message.
@@ -28,7 +28,7 @@ _FLOWERS_REFUSALS = ("No query function registered", f"Invalid message type: {QU
 _NO_POSITION = "the topology is an edge list, so each node needs a partition-id of its own in it."
 
 
-def first_topology(graph: Graph, seed: int) -> Topology:
+def first_topology(graph: GraphSetting, seed: int) -> Topology:
     """The topology while the fleet's size is unknown: the edge list's, or one of a single node."""
     if isinstance(graph, str):
         return named_topology(graph.partition(":")[0], 1, seed)
@@ -46,7 +46,7 @@ class GraphMembership:
     Round 1 waits up to `grace` seconds for all nodes.
     """
 
-    def __init__(self, graph: Graph, seed: int, transport: Transport, grace: float) -> None:
+    def __init__(self, graph: GraphSetting, seed: int, transport: Transport, grace: float) -> None:
         self.topology = first_topology(graph, seed)
         self.positions: dict[int, int] = {}
         self.last_failure = "the fleet", Response(reason="no node is connected")

@@ -19,6 +19,8 @@ from beer_flwr.flower.grid.shares import lowrank_for
 
 @dataclass
 class NodeState(SharedState):
+    """All that a node keeps between two messages."""
+
     backlog: Vector  # the `e` of coding.py
 
 
@@ -60,7 +62,7 @@ def answer(app: App, message: Message, state: Any) -> tuple[Message, NodeState |
 def _compress(content: RecordDict, given: Vector, state: NodeState, order: Any) -> Any:
     """Takes the trained model out of a reply, and returns the fields that stand for it."""
     codec, layout, before = state.codec, state.codec.layout, state.codec.layout.views(given)
-    # An app that is sent steps has answered with updates, so there it takes more to doubt one.
+    # Steps are sent only once the app has replied with an update, so the test below is then milder.
     slack = 2 if "after" in order else 1.001
     for key, record in content.array_records.items():
         returned = SplitRecord.of(

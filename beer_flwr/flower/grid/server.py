@@ -20,9 +20,12 @@ from beer_flwr.flower.grid.server_codec import SentModel, ServerCodec
 from beer_flwr.flower.grid.shares import SMALL_MODEL
 from beer_flwr.flower.internals import encoded_size
 from beer_flwr.flower.proxy import GridProxy
-from beer_flwr.flower.traffic import ByteCounts, Phase
+from beer_flwr.flower.traffic import ByteCounts, MessagePhase
 
-_PHASES: dict[str, Phase] = {MessageType.TRAIN: "training", MessageType.EVALUATE: "evaluation"}
+_PHASES: dict[str, MessagePhase] = {
+    MessageType.TRAIN: "training",
+    MessageType.EVALUATE: "evaluation",
+}
 _NO_UPDATE = (
     "messages were not compressed, since their replies hold no update of a model of more than "
     f"{SMALL_MODEL:,} floats. That is so with trees and with secure aggregation."
@@ -30,7 +33,7 @@ _NO_UPDATE = (
 WRAP_HINT = "Is the ClientApp wrapped, as in `app = beer_flwr.flower.wrap(app)`?"
 
 
-def phase_of(message: Message) -> Phase:
+def phase_of(message: Message) -> MessagePhase:
     return _PHASES.get(message.metadata.message_type.partition(".")[0], "other")
 
 

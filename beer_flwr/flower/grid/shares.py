@@ -42,7 +42,7 @@ def of_a_step(round_: int, every: float, course: float) -> float:
 
 
 def _patience(round_: int, every: float) -> float:
-    """How much delay a node can bear that takes part once in `every` rounds, from 0 to 1.
+    """From 0 to 1, how much may be delayed for a node that takes part once in `every` rounds.
 
     What it is not sent, or does not send, stays missing for that long, and its steps are longer.
     The run may end in any round, and the shorter it is, the more does a delay cost.
