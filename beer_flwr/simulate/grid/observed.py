@@ -4,7 +4,8 @@ A Grid sees only messages. The strategy's metrics and its final model stay in th
 objects that Flower fills in round by round. Those are looked at here, and never changed.
 """
 
-import inspect
+import sys
+import traceback
 from typing import Any
 
 from flwr.common import parameters_to_ndarrays
@@ -12,7 +13,7 @@ from flwr.server import History, LegacyContext, Server
 from flwr.serverapp.strategy import Result
 
 from beer_flwr.flower.aggregation import STRATEGIES
-from beer_flwr.flower.arrays import Arrays, from_record
+from beer_flwr.flower.arrays import Arrays, by_position, from_record
 from beer_flwr.flower.internals import MAIN_PARAMS_RECORD
 from beer_flwr.flower.strategy import BeerStrategy
 
@@ -28,10 +29,10 @@ class Observed:
 
     def look(self) -> None:
         """Searches the callers for Flower's own loop. Call it from within the Grid."""
-        for call in inspect.stack(0):
-            if call.function not in ("start", "fit", "__call__"):
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code.co_name not in ("start", "fit", "__call__"):
                 continue
-            names = call.frame.f_locals
+            names = frame.f_locals
             owner, context = names.get("self"), names.get("context")
             found = [each for each in names.values() if isinstance(each, Result | History)]
             if isinstance(context, LegacyContext):
@@ -48,7 +49,7 @@ class Observed:
         """The strategy's present model, without arrays that are not serialized as NumPy's."""
         match holder := self._holder:
             case Server() if holder.parameters.tensor_type == "numpy.ndarray":
-                return {str(i): a for i, a in enumerate(parameters_to_ndarrays(holder.parameters))}
+                return by_position(parameters_to_ndarrays(holder.parameters))
             case LegacyContext():
                 return from_record(holder.state.array_records[MAIN_PARAMS_RECORD], strict=False)
         return from_record(holder.arrays, strict=False) if isinstance(holder, Result) else {}
