@@ -61,11 +61,17 @@ class Timetable(BaseModel):
             asked[0] if len(asked) == nodes and len({*asked.values()}) == 1 else asked
         )
 
-    def of_node(self, round_: int, node: int, default: int | None) -> StoredRequest | None:
-        """A node's message, or else the one at the index `default`. The last round repeats."""
+    def of_node(self, round_: int, node: int, *, or_any: bool) -> StoredRequest | None:
+        """A node's message in a round, or None if it gets none. The last round repeats.
+
+        With `or_any`, it then gets another node's of that round, or else the run's last message.
+        """
         asked = self.rounds[min(round_, len(self.rounds)) - 1]
-        index = asked if isinstance(asked, int) else asked.get(node, default)
-        return None if index is None or not self.messages else self.messages[index]
+        if isinstance(asked, int):
+            return self.messages[asked]
+        if node in asked or (or_any and self.messages):
+            return self.messages[asked.get(node, min(asked.values(), default=-1))]
+        return None
 
 
 class ServerScript(BaseModel):
@@ -113,7 +119,7 @@ class ServerScript(BaseModel):
 
         A node outside the sample evaluates too, if the strategy asks any node to.
         """
-        stored = self.asked[kind].of_node(round_, node, default=-1 if kind == EVALUATE else None)
+        stored = self.asked[kind].of_node(round_, node, or_any=kind == EVALUATE)
         if not stored:
             return None
         records = decode_records(bytes.fromhex(stored.records))

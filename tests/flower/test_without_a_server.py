@@ -45,6 +45,26 @@ def test_a_node_that_rests_still_owes_what_it_held_back(app):
     np.testing.assert_allclose(app.run("vector", rounds=60).model["w"], moves / 2, atol=0.01)
 
 
+def test_a_node_outside_the_sample_evaluates_with_the_config_of_that_round(app):
+    arguments = "fraction_evaluate=0.25, min_evaluate_clients=1, on_evaluate_config_fn=given"
+    before = """
+        given = lambda number: {"for": number}
+
+        def evaluate_noting(self, parameters, config):
+            note("evaluate", config=config["for"])
+            return 0.0, 1, {}
+    """
+    app.write(
+        before=before,
+        end=LEGACY.format(f"FedAvg({arguments})") + "Client.evaluate = evaluate_noting",
+    )
+    task = app.task()
+    for round_ in range(1, 5):
+        task.end_round(round_, task.initial_parameters())
+        task.evaluate(task.initial_parameters())
+    assert [event["config"] for event in app.events("evaluate")] == [1, 2, 3, 4]
+
+
 def test_a_large_fleet_that_samples_takes_the_mesh(app, tmp_path):
     app.write("FedAvg(fraction_train=0.1, fraction_evaluate=0)")
     assert app.run("vector", nodes=40, rounds=2).model["w"].all()
