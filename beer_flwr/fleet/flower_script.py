@@ -22,7 +22,7 @@ _SCRATCH = "beer-script-"
 
 
 def with_its_script(fleet: Fleet) -> tuple[Fleet, bytes]:
-    """The fleet with the app's rounds and the graph that it needs, and the script's file.
+    """The fleet with the app's rounds and its BeerStrategy's settings, and the script's file.
 
     The ServerApp gets a process of its own, and a copy of the app's folder to work in. So what it
     seeds, changes or writes there reaches nothing else.

@@ -73,9 +73,10 @@ class ServerSide:
         self._trusted = bool(self._project.options.get(TRUST))
         self._grid = BeerGrid(LocalGrid(len(fleet.names), _stop_at), "none")
         self._owners: list[Any] = []  # the strategies, Servers and workflows that it has called
+        self._beer: BeerStrategy | None = None
 
     def write_down(self) -> tuple[Fleet, bytes]:
-        """The fleet with the app's rounds, and the content of the script's file."""
+        """The fleet with the app's rounds and settings, and the content of the script's file."""
         project, fleet = self._project, self._fleet
         with users_code("the ClientApp"):  # it may import torch, which is then seeded too
             client = App(unwrap(project.load("clientapp", ClientApp)), project.context(self._node))
@@ -90,7 +91,11 @@ class ServerSide:
                 f"the app in {project.folder} does not tell its initial model. Name a "
                 "function that makes it, as in task.options.initial = 'my_app.task:Net'."
             )
-        fleet = fleet.changed(training={"rounds": script.rounds or fleet.training.rounds})
+        own = self._beer.step_settings if self._beer else {}
+        settings = {key: own[key] for key in own if key in fleet.automatic}
+        fleet = fleet.changed(
+            training=settings | {"rounds": script.rounds or fleet.training.rounds}
+        )
         layout, graph = Schema.of(initial, **project.patterns(script)).layout, fleet.topology
         script.require_fitting(
             resolve(fleet.training, Preferences(1, app=True), graph.nodes, graph.spectrum, layout)
@@ -162,7 +167,7 @@ class ServerSide:
         return ServerScript(strategy="ServerApp", asked=asked), from_record(model_in(message))
 
     def _from_strategy(self, arguments: dict[str, Any]) -> tuple[ServerScript, Arrays]:
-        beer = next((each for each in self._owners if isinstance(each, BeerStrategy)), None)
+        beer = self._beer = next((s for s in self._owners if isinstance(s, BeerStrategy)), None)
         self._trusted |= bool(beer and beer.trust_aggregation)
         start = TrainingCall.of(arguments, self._grid)
         step = server_step(start.strategy)

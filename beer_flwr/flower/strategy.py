@@ -47,11 +47,11 @@ _TRAINING = (
     "momentum",
     "tracker-interval",
     "damping",
-    "ahead",
     "guard",
     "weighting",
     "seed",
 )
+_STEP_SETTINGS = ("lr", "schedule", "momentum", "weighting")
 _ELSEWHERE = {
     "rounds": "Pass num_rounds to start().",
     "local-steps": "The app's train handler takes the local steps.",
@@ -90,7 +90,7 @@ class BeerStrategy(FedAvg):
             )
         if strategy and fedavgs:
             raise ConfigError(f"{min(fedavgs)}: give it to {type(strategy).__name__} instead.")
-        self._strategy, self.trust_aggregation = strategy, trust_aggregation
+        self.strategy, self.trust_aggregation = strategy or self, trust_aggregation
         if not isinstance(retries, int) or retries < 0:
             raise ConfigError(f"retries: must be a whole number from 0, not {retries!r}.")
         if isinstance(topology, list | tuple):
@@ -122,13 +122,12 @@ class BeerStrategy(FedAvg):
                 "odd one. Use one such as FedTrimmedAvg or FedMedian, and leave guard at 'auto'."
             )
         self.patterns: dict[str, Any] = {"frozen": frozen, "buffers": buffers}
+        # These change what is learned, so they also hold where a fleet file decides the rest.
+        self.step_settings = {
+            key: getattr(given, key) for key in _STEP_SETTINGS if getattr(given, key) is not None
+        }
         self.traffic = ByteCounts()
         self.verdict: Verdict | None = None
-
-    @property
-    def strategy(self) -> Strategy:
-        """The strategy that it runs."""
-        return self._strategy or self
 
     @classmethod
     def from_run_config(cls, run_config: Mapping[str, Any], **arguments: Any) -> "BeerStrategy":
@@ -165,12 +164,11 @@ class BeerStrategy(FedAvg):
                 return start(on, initial_arrays, num_rounds, *args, **kwargs)
             return start(on, initial_arrays=initial_arrays, num_rounds=num_rounds, **kwargs)
 
-        if isinstance(grid, BeerGrid):  # as under `beer simulate`, where the fleet file decides
-            return run(grid)
-        if training.algorithm == MESH:
+        # A BeerGrid that it is given, as by `beer simulate`, decides how the models travel.
+        if training.algorithm == MESH or isinstance(grid, BeerGrid):
             compressing = self._beer_grid(grid, training, initial_arrays, weighted_by)
-            self.traffic, result = compressing.traffic, run(compressing)
-            nodes, drifts = len(compressing.nodes), []
+            self.traffic, result = compressing.innermost.traffic, run(compressing)
+            nodes, drifts = len(compressing.innermost.nodes), []
         else:
             hub = self._hub(grid, training, initial_arrays)
             self.traffic, on_graph = hub.transport.traffic, GraphGrid(grid, hub, weighted_by)
@@ -188,7 +186,7 @@ class BeerStrategy(FedAvg):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if self._strategy or not isinstance(grid, GridProxy):
+        if self.strategy is not self or not isinstance(grid, GridProxy):
             raise ConfigError(
                 "BeerStrategy runs only through its own start(). Put it around the outer strategy, "
                 "or give your own loop a BeerGrid(grid)."
@@ -206,9 +204,7 @@ class BeerStrategy(FedAvg):
         self, grid: Grid, training: Training, initial: ArrayRecord, weighted_by: str
     ) -> BeerGrid:
         compressor = training.compressor or "auto"
-        if not (
-            training.lr is not None or training.schedule or training.momentum or training.weighting
-        ):
+        if not self.step_settings:
             return BeerGrid(grid, compressor)
         schema = Schema.of(from_record(initial), **self.patterns)
         recipe = resolve(training, Preferences(lr=1.0, app=True), 1, self._spectrum, schema.layout)

@@ -66,6 +66,19 @@ def test_the_server_app_gets_flowers_model_and_the_run_folder_has_it(app, parts)
     assert len(app.events("finished")) == 1
 
 
+@pytest.mark.parametrize("route", ["grid", "vector"])
+def test_the_settings_of_the_apps_beer_strategy_hold(app, route):
+    app.write("BeerStrategy(lr=0.5, schedule='decay', momentum=0.2, weighting='uniform')")
+    assert_same_model(app.run(route).model, app.run("flower").model)
+
+
+def test_the_apps_beer_strategy_has_its_verdict_and_the_runs_bytes(app):
+    finish = "def finish(_): note('sent', bytes=own.verdict.bytes_sent)"
+    app.write("own", before="own = BeerStrategy()", end=finish)
+    sent = app.run("grid").summary["verdict"]["bytes_sent"]
+    assert app.events("sent")[0]["bytes"] == sent > 0
+
+
 def test_a_start_of_the_apps_own_runs_once(app):
     app.write("Logging()", before=folder.OWN_START)
     outcome = app.run("grid")

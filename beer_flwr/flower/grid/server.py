@@ -59,7 +59,9 @@ class BeerGrid(GridProxy):
         self.traffic = ByteCounts()
         self.round = 0
         self.nodes: set[int] = set()  # all that have been listed or sent a message
-        self._is_idle = name == "none" or isinstance(grid, BeerGrid)
+        # Of several in a row, as under `beer simulate`, only the one next to the nodes compresses.
+        self.innermost: BeerGrid = grid.innermost if isinstance(grid, BeerGrid) else self
+        self._is_idle = name == "none" or self.innermost is not self
         self._codec = ServerCodec(None if name == LOWRANK else name)
         self._lock = threading.RLock()  # a `server_fn` sends each message from its own thread
         self._pushed: dict[str, Pending] = {}  # by the ids under which they were sent
@@ -72,8 +74,7 @@ class BeerGrid(GridProxy):
 
     def summary(self) -> str:
         """A node's bytes so far, beside those of the same messages without BEER."""
-        own = self.inner if isinstance(self.inner, BeerGrid) else self
-        return own.traffic.of_a_node(len(own.nodes) or 1).text
+        return self.innermost.traffic.of_a_node(len(self.innermost.nodes) or 1).text
 
     def get_node_ids(self, *args: Any, **kwargs: Any) -> list[int]:
         nodes = list(self.inner.get_node_ids(*args, **kwargs))
