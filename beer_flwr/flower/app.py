@@ -84,7 +84,7 @@ class App:
         """Passes a strategy's message on, translated if the app is a NumPyClient."""
         key = next(iter(message.content.array_records), "")
         if not (self.is_legacy and key) or key.endswith("ins.parameters"):
-            return self._client_app(message, self.context)
+            return self._handle(message)
         content = self._ask(Request.of(message), from_record(model_in(message)))
         return Message(content or Error(0, "it has no evaluate()"), reply_to=message)
 
@@ -135,12 +135,17 @@ class App:
             self.context.run_id, "", *ends, "", str(group), time.time(), DEFAULT_TTL, kind
         )
         message = Message(content=RecordDict(content), metadata=metadata)  # type: ignore[call-overload]
-        reply = self._client_app(message, self.context)
-        if not isinstance(reply, Message):
-            raise TaskError(f"the app's {kind} handler must return a Message.")
+        reply = self._handle(message)
         if reply.has_error():
             raise RuntimeError(f"the app replied with an error: {reply.error.reason}")
         return reply.content
+
+    def _handle(self, message: Message) -> Message:
+        reply = self._client_app(message, self.context)
+        if not isinstance(reply, Message):
+            kind = message.metadata.message_type
+            raise TaskError(f"the app's {kind} handler must return a Message.")
+        return reply
 
 
 def _arrays(reply: RecordDict) -> list[Array]:

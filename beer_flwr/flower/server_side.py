@@ -190,6 +190,10 @@ class ServerSide:
                 f"task.options.{TRUST} = true, to take them as they are now."
             )
         asked = start.ask(rounds, seed)
+        if not asked[TRAIN].messages:
+            raise ConfigError(
+                "the app's strategy asks no node to train in any round. Check its fraction."
+            )
         return ServerScript(
             strategy=type(start.strategy).__name__,
             rounds=rounds,

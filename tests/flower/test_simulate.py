@@ -220,6 +220,21 @@ def test_a_node_that_fails_is_told_of_and_a_fleet_that_fails_ends_the_run(app):
     assert len(app.events("train")) == 4
 
 
+@pytest.mark.parametrize("route", ["grid", "vector"])
+def test_a_handler_that_returns_nothing_is_told_so(app, route):
+    app.write(train="return")
+    with pytest.raises(TaskError, match="train handler must return a Message"):
+        app.run(route)
+
+
+@pytest.mark.parametrize(
+    ("route", "message"), [("grid", "ends without training"), ("vector", "asks no node to train")]
+)
+def test_a_strategy_that_trains_no_node_is_refused(app, route, message):
+    app.write("FedAvg(fraction_train=0)")
+    assert_refused(app, route, message)
+
+
 def test_a_model_that_is_not_finite_is_a_divergence(app):
     app.write(train="arrays['w'] = arrays['w'] * np.nan")
     with pytest.raises(DivergedError, match="Lower the app's learning rate"):

@@ -50,7 +50,7 @@ def answer(app: App, message: Message, state: Any) -> tuple[Message, NodeState |
 
     message.content = content
     reply = app(message)
-    if not isinstance(reply, Message) or reply.has_error():
+    if reply.has_error():
         return reply, None
     reply.content = RecordDict(dict(reply.content))  # the app may keep the one that it returned
     if "compressor" in order:
