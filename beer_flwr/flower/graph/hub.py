@@ -209,7 +209,7 @@ class Hub:
                 serial=serial,
                 after=member.stamp,
                 mix=member.inbox is not None,
-                links={at[position].name: own[position]["weight"] for position in sorted(own)},
+                links={at[position].name: own[position] for position in sorted(own)},
                 recipe=None if self._recipe == member.recipe else self._recipe,
             )
             arrays = snapshots | (member.inbox or {})

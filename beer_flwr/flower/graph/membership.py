@@ -8,7 +8,6 @@ import time
 from collections.abc import Sequence
 from logging import INFO, WARNING
 
-import networkx as nx
 from flwr.common import log
 
 from beer_flwr.core.topology import Topology, listed_topology, named_topology
@@ -18,7 +17,7 @@ from beer_flwr.flower.graph.messages import QUERY, Instruction, Response
 from beer_flwr.flower.graph.transport import Transport
 from beer_flwr.flower.grid.server import WRAP_HINT
 from beer_flwr.protocol.backoff import Backoff
-from beer_flwr.protocol.graph import links_among, pair
+from beer_flwr.protocol.graph import Pair, groups, links_among, pair
 
 GraphSetting = str | Sequence[Sequence[int | str]]
 """A topology's name, or a list of edges."""
@@ -87,14 +86,18 @@ class GraphMembership:
         partition = self._hellos.get(node, Response()).partition
         return f"node {node}" + ("" if partition is None else f" (partition {partition})")
 
-    def links(self) -> "nx.Graph[int]":
-        """The positions that are taken, and their links' weights. A named graph is bridged."""
-        planned = {pair(str(a), str(b)): w for (a, b), w in self.topology.weights.items()}
-        taken = sorted(self.positions.values())
-        weights = links_among({*map(str, taken)}, planned, bridge=isinstance(self._graph, str))
-        links: nx.Graph[int] = nx.empty_graph(taken)
-        links.add_weighted_edges_from((int(a), int(b), w) for (a, b), w in weights.items())
+    def links(self) -> dict[int, dict[int, float]]:
+        """For each position that is taken, the weights of its links by their other ends."""
+        links: dict[int, dict[int, float]] = {position: {} for position in self.positions.values()}
+        for (a, b), weight in self._weights().items():
+            links[int(a)][int(b)] = links[int(b)][int(a)] = weight
         return links
+
+    def _weights(self) -> dict[Pair, float]:
+        """The links between the positions that are taken. A named graph's gaps are bridged."""
+        planned = {pair(str(a), str(b)): w for (a, b), w in self.topology.weights.items()}
+        taken = {*map(str, self.positions.values())}
+        return links_among(taken, planned, bridge=isinstance(self._graph, str))
 
     def _greet(self, nodes: set[int], round_: int) -> set[int]:
         """Asks those that are not known yet for their partition, and returns them."""
@@ -134,7 +137,8 @@ class GraphMembership:
 
     def _keep_one_part(self, trained: set[int]) -> None:
         """Keeps the connected part with the most positions of `trained`, and then the largest."""
-        parts = nx.connected_components(self.links())
+        named = groups({*map(str, self.positions.values())}, self._weights())
+        parts = sorted(({*map(int, group)} for group in named), key=min)
         main = max(parts, key=lambda part: (len(part & trained), len(part)), default=set())
         for node in [node for node, position in self.positions.items() if position not in main]:
             log(WARNING, "BEER: %s waits: no edge leads to it.", self.label(node))
