@@ -1,5 +1,7 @@
 """Apps made of one function: `step(arrays, node, round)` changes the arrays and returns a count."""
 
+from functools import cache
+
 import numpy as np
 from flwr.app import Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
@@ -43,6 +45,7 @@ def server(step, rounds):
     return app
 
 
+@cache
 def fedavg(step, nodes, rounds):
     result = FedAvg().start(FaultyGrid(client(step), nodes), to_record(step.initial), rounds)
     return from_record(result.arrays)
@@ -83,6 +86,7 @@ def no_data(arrays, node, round_):
     return 0
 
 
+@cache
 def _examples(seed, count=60):
     """Inputs whose features fall off in size, as real ones do, and their outputs."""
     inputs = np.random.default_rng(seed).normal(size=(count, 300)) / np.arange(1, 301)

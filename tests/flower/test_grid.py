@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from functools import cache
 
 import numpy as np
 import pytest
@@ -38,6 +39,11 @@ def trained(grid, rounds=8, strategy=None):
     return from_record(strategy.start(grid, to_record(known.regression.initial), rounds).arrays)[
         "w"
     ]
+
+
+@cache
+def uncompressed():
+    return trained(regression())
 
 
 def assert_as_good(ours, theirs, within=1.3):
@@ -85,7 +91,7 @@ def test_only_a_nodes_first_model_travels_whole_and_every_byte_is_counted():
 
 def test_none_leaves_every_message_as_it_is():
     inner = regression()
-    np.testing.assert_allclose(trained(BeerGrid(inner, "none")), trained(regression()), atol=1e-6)
+    np.testing.assert_allclose(trained(BeerGrid(inner, "none")), uncompressed(), atol=1e-6)
     assert not any(ORDER in call.message.content for call in inner.calls)
 
 
@@ -168,7 +174,7 @@ def test_a_node_that_is_out_of_step_gets_the_model_again_and_trains_once(fault, 
     )
     assert whole_models(inner)[4:] == [(4, 1)]
     assert counts == [4, 4, 3 if fault == "lost reply" else 4, 4, 4, 4, 4, 4]
-    assert_as_good(model, trained(regression()))
+    assert_as_good(model, uncompressed())
 
 
 def test_an_exception_reaches_the_strategy_and_costs_no_whole_model():
@@ -206,7 +212,7 @@ def test_a_reply_that_cannot_be_read_becomes_an_error(damage):
 
 def test_an_app_that_is_not_wrapped_trains_uncompressed_and_is_told_so(caplog):
     model = trained(BeerGrid(FaultyGrid(known.client(known.regression), 4)))
-    np.testing.assert_allclose(model, trained(regression()), atol=1e-6)
+    np.testing.assert_allclose(model, uncompressed(), atol=1e-6)
     assert caplog.text.count("Is the ClientApp wrapped") == 1
 
 
@@ -301,9 +307,7 @@ def test_a_node_that_sends_garbage_costs_the_others_no_whole_model():
             return super().aggregate_train(server_round, sound)
 
     inner = FaultyGrid(wrap(known.client(step)), 5)
-    assert_as_good(
-        trained(BeerGrid(inner), strategy=Careful(fraction_evaluate=0)), trained(regression())
-    )
+    assert_as_good(trained(BeerGrid(inner), strategy=Careful(fraction_evaluate=0)), uncompressed())
     assert len(whole_models(inner)) == 5
 
 
@@ -406,7 +410,7 @@ def test_an_app_with_a_server_fn_needs_only_wrap(caplog):
     models = []
     grid = FaultyGrid(wrap(ClientApp(lambda context: Client(context).to_client())), 4)
     wrap(ServerApp(server_fn=server_fn))(grid, Context(1, 1, {}, RecordDict(), {}))
-    assert_as_good(models[-1], trained(regression()))
+    assert_as_good(models[-1], uncompressed())
     assert len(whole_models(grid)) == 4
     assert "times as much" in caplog.text
 

@@ -1,5 +1,7 @@
 """Small apps of both APIs. Each node pulls the model to its own target, so the optimum is known."""
 
+from functools import cache
+
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.client import NumPyClient
@@ -14,6 +16,7 @@ def initial():
     return [np.full(shape, 0.5, np.float32) for shape in SHAPES]
 
 
+@cache
 def target(partition):
     rng = np.random.default_rng(partition)
     return [rng.normal(size=shape).astype(np.float32) for shape in SHAPES]
