@@ -244,6 +244,29 @@ def test_a_reply_that_is_no_update_and_a_query_travel_as_they_are():
         np.testing.assert_array_equal(returned if kind == "query" else seen[-1], model["w"])
 
 
+@pytest.mark.parametrize("key", ["arrays", "model"])
+def test_a_record_of_the_models_size_before_it_stays_exact(key):
+    """As SCAFFOLD's control variate must. The model is compressed if its key tells it."""
+    app, seen = ClientApp(), []
+
+    @app.train()
+    def train(message, context):
+        seen.append(from_record(message.content["control"])["w"])
+        known.regression(model := from_record(message.content[key]), 0, 0)
+        content = {"control": to_record({"w": 0.9 * seen[-1]}), key: to_record(model)}
+        return Message(RecordDict(content), reply_to=message)
+
+    grid = BeerGrid(inner := FaultyGrid(wrap(app), 1))
+    model = to_record(known.regression.initial)
+    for control in np.random.default_rng(0).normal(size=(3, 300, 32)).astype("f"):
+        content = RecordDict({"control": to_record({"w": control}), key: model})
+        [reply] = grid.send_and_receive([Message(content, *grid.get_node_ids(), "train")])
+        np.testing.assert_array_equal(seen[-1], control)
+        np.testing.assert_array_equal(from_record(reply.content["control"])["w"], 0.9 * control)
+        model = reply.content[key]
+    assert (encoded_size(inner.calls[-1].reply) < 1.5 * DENSE) == (key == "arrays")
+
+
 def test_integers_are_as_the_strategy_makes_them():
     def step(arrays, node, round_):
         arrays["counts"] = arrays["counts"].astype(int) + 2 * node

@@ -64,9 +64,10 @@ def _compress(content: RecordDict, given: Vector, state: NodeState, order: Any) 
     codec, layout, before = state.codec, state.codec.layout, state.codec.layout.views(given)
     # Steps are sent only once the app has replied with an update, so the test below is then milder.
     slack = 2 if "after" in order else 1.001
-    for key, record in content.array_records.items():
+    records = content.array_records
+    for key in [order["key"]] if order["key"] in records else records:
         returned = SplitRecord.of(
-            record, lambda name, a: name in before and before[name].shape == a.shape
+            records[key], lambda name, a: name in before and before[name].shape == a.shape
         )
         update = given - layout.flatten(before | returned.arrays)
         length = _norm(update)

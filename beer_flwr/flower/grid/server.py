@@ -16,7 +16,7 @@ from beer_flwr.core.compressors import LOWRANK
 from beer_flwr.errors import BeerError
 from beer_flwr.fleet.config import validate
 from beer_flwr.flower.grid.coding import ANSWER, ORDER, head_of
-from beer_flwr.flower.grid.server_codec import SentModel, ServerCodec
+from beer_flwr.flower.grid.server_codec import USUAL_KEY, SentModel, ServerCodec
 from beer_flwr.flower.grid.shares import SMALL_MODEL
 from beer_flwr.flower.internals import encoded_size
 from beer_flwr.flower.proxy import GridProxy
@@ -28,7 +28,8 @@ _PHASES: dict[str, MessagePhase] = {
 }
 _NO_UPDATE = (
     "messages were not compressed, since their replies hold no update of a model of more than "
-    f"{SMALL_MODEL:,} floats. That is so with trees and with secure aggregation."
+    f"{SMALL_MODEL:,} floats. That is so with trees and with secure aggregation. Of several large "
+    f"ArrayRecords in a message, the model must be the one named {USUAL_KEY!r}."
 )
 WRAP_HINT = "Is the ClientApp wrapped, as in `app = beer_flwr.flower.wrap(app)`?"
 

@@ -15,6 +15,8 @@ from beer_flwr.flower.grid import coding, shares
 from beer_flwr.flower.grid.coding import ORDER, SharedState, SplitRecord, VectorCodec
 
 _MEMORY = psutil.virtual_memory().total
+_NEARLY_ALL = 0.9
+USUAL_KEY = "arrays"  # under which Flower's strategies send the model
 
 
 @dataclass
@@ -71,11 +73,9 @@ class ServerCodec:
 
         `every` says once in how many rounds a node trains, and `trains` whether it does now.
         """
-        records = content.array_records
-        key = max(records, key=lambda key: records[key].count_bytes(), default=None)
-        if key is None:
+        if (key := _model_key(content)) is None:
             return None
-        newest = self._global_model(records[key])
+        newest = self._global_model(content.array_records[key])
         if newest.floats.layout.size() <= (0 if self._compressor else shares.SMALL_MODEL):
             return None
         model, node = newest.floats, self.nodes.get(node_id)
@@ -167,3 +167,13 @@ class ServerCodec:
             step=(payload, compressor),
             course=course,
         )
+
+
+def _model_key(content: RecordDict) -> str | None:
+    """The key of the record with nearly all of a message's array bytes, or else the usual key.
+
+    Another large record, such as SCAFFOLD's control variate, would be harmed by a model's lag.
+    """
+    sizes = {key: record.count_bytes() for key, record in content.array_records.items()}
+    keys = [key for key in sizes if sizes[key] > _NEARLY_ALL * sum(sizes.values())]
+    return next((key for key in [*keys, USUAL_KEY] if key in sizes), None)
