@@ -5,9 +5,8 @@ import torch
 
 from beer_flwr.core.layout import Vector
 from beer_flwr.protocol.node.exchange import Round
-from beer_flwr.torch.shared.flat_module import as_real, converted, shaped_like, to_array
-from beer_flwr.torch.shared.inventory import working_dtype
 from beer_flwr.torch.shared.stepper import Stepper, Tensors
+from beer_flwr.torch.shared.tensors import as_real, converted, shaped_like, to_array, working_dtype
 
 
 class LocalRound:

@@ -10,37 +10,16 @@ from torch import nn
 
 from beer_flwr.core.layout import Array, Layout, Model, Role, Tensor, Vector, rows_are_cheap
 from beer_flwr.errors import ConfigError
-from beer_flwr.torch.shared.inventory import Inventory, is_dense, is_plain, working_dtype
-
-
-def to_array(tensor: torch.Tensor, *, exact: bool = False) -> Array:
-    """A tensor in its working dtype, sharing memory where it can. With `exact`, float64 stays."""
-    dtype = torch.float64 if exact and tensor.dtype == torch.float64 else working_dtype(tensor)
-    return tensor.detach().to("cpu", dtype).numpy(force=True)
-
-
-def shaped_like(p: torch.Tensor, values: Array) -> torch.Tensor:
-    """Values from the layout, with a parameter's device and strides. It shares memory if it can."""
-    given = torch.from_numpy(values)
-    given = torch.view_as_complex(given) if p.is_complex() else given
-    fits = (p.device, p.stride()) == (given.device, given.stride())
-    return given if fits else torch.empty_like(p, dtype=given.dtype).copy_(given)
-
-
-def converted(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """A copy in `dtype`, or else in the working one.
-
-    On a CPU its memory is NumPy's, whose huge pages cost a tenth of what torch's small ones do.
-    """
-    dtype = dtype or working_dtype(tensor)
-    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.numel()):
-        return tensor.to(dtype, copy=True)
-    memory = torch.from_numpy(np.empty(tensor.numel() * dtype.itemsize, np.uint8))
-    return memory.view(dtype).view(tensor.shape).copy_(tensor)
-
-
-def to_tensor(array: Array) -> torch.Tensor:
-    return torch.from_numpy(np.require(array, requirements="W"))  # torch has no read-only tensors
+from beer_flwr.torch.shared.inventory import Inventory
+from beer_flwr.torch.shared.tensors import (
+    as_real,
+    is_dense,
+    is_plain,
+    shaped_like,
+    to_array,
+    to_tensor,
+    working_dtype,
+)
 
 
 class FlatModule:
@@ -272,10 +251,6 @@ class _LiveArrays(Mapping[str, Array]):
 def _checksum(tensor: torch.Tensor) -> int:
     content = tensor.detach().cpu().contiguous().view(-1)
     return zlib.crc32(content.view(torch.uint8).numpy().data) if content.numel() else 0
-
-
-def as_real(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(tensor) if torch.is_tensor(tensor) and tensor.is_complex() else tensor
 
 
 def _as_saved(array: Array, tensor: torch.Tensor) -> Array:

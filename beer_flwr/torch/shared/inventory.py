@@ -9,6 +9,7 @@ from torch import nn
 from beer_flwr.core.layout import Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.tasks.patterns import matching
+from beer_flwr.torch.shared.tensors import is_dense, is_plain
 
 _EXACT_IN_FLOAT32 = 2**24
 _SHARDED = {"FSDPModule", "FullyShardedDataParallel", "DTensor"}  # by name: they import slowly
@@ -130,28 +131,6 @@ class Inventory:
                 f"{name!r} belongs to a quantization observer that has seen no data, and will "
                 "change its shape. Run the model on one batch first."
             )
-
-
-def working_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """The dtype in which a node holds its values: single precision, unless they are integers."""
-    if tensor.is_complex():
-        return torch.complex64
-    return torch.float32 if tensor.is_floating_point() else tensor.dtype
-
-
-def is_dense(value: object) -> bool:
-    """Whether it is a tensor that NumPy, and so a model's file, can hold."""
-    return (
-        isinstance(value, torch.Tensor)
-        and value.layout is torch.strided
-        and not (value.is_quantized or value.is_nested)
-    )
-
-
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether it holds finite floats, as the wire needs them."""
-    has_floats = is_dense(tensor) and (tensor.is_floating_point() or tensor.is_complex())
-    return has_floats and bool(tensor.to(working_dtype(tensor)).isfinite().all())
 
 
 def _sources(module: nn.Module, tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:

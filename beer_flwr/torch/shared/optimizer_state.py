@@ -21,11 +21,11 @@ from beer_flwr.core.layout import Array, Payload
 from beer_flwr.errors import ConfigError, PayloadError
 from beer_flwr.fleet.storage import tensor_bytes
 from beer_flwr.torch.shared.extra_state import ExtraState
-from beer_flwr.torch.shared.flat_module import to_array, to_tensor
 from beer_flwr.torch.shared.group_settings import another_optimizer
 from beer_flwr.torch.shared.manual_settings import ManualSettings
 from beer_flwr.torch.shared.schedulers import Schedulers
 from beer_flwr.torch.shared.stepper import Stepper
+from beer_flwr.torch.shared.tensors import to_array, to_tensor
 from beer_flwr.wire.parcels import most_optimizer_bytes
 
 log = logging.getLogger(__name__)

@@ -10,10 +10,11 @@ from torch.optim import SparseAdam
 
 from beer_flwr.core.layout import Vector
 from beer_flwr.core.step.decision import Decision, Settings
-from beer_flwr.torch.shared.flat_module import FlatModule, as_real, converted, shaped_like
+from beer_flwr.torch.shared.flat_module import FlatModule
 from beer_flwr.torch.shared.group_settings import GroupSettings
 from beer_flwr.torch.shared.objects import set_until
 from beer_flwr.torch.shared.optimizers import Optimizers
+from beer_flwr.torch.shared.tensors import as_real, converted, shaped_like
 
 Tensors = Mapping[Tensor, Tensor]
 """A tensor for each of some parameters, such as its gradient."""

@@ -13,8 +13,9 @@ from torch.func import functional_call, vmap
 from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.tasks import Stack
-from beer_flwr.torch.shared.data import SplitBatch
-from beer_flwr.torch.shared.flat_module import FlatModule, to_array, to_tensor
+from beer_flwr.torch.shared.flat_module import FlatModule
+from beer_flwr.torch.shared.tensors import to_array, to_tensor
+from beer_flwr.torch.task.batches import SplitBatch
 
 log = logging.getLogger(__name__)
 

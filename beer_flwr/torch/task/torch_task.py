@@ -12,12 +12,12 @@ from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.tasks import Stack
-from beer_flwr.torch.shared.data import SplitBatch, with_own_generator
-from beer_flwr.torch.shared.evaluation import Evaluate, evaluating, score
+from beer_flwr.torch.shared.evaluation import Evaluate, evaluating
 from beer_flwr.torch.shared.flat_module import FlatModule
 from beer_flwr.torch.shared.node_optimizer import NodeOptimizer
 from beer_flwr.torch.shared.optimizers import Optimizers
 from beer_flwr.torch.shared.stepper import Stepper
+from beer_flwr.torch.task.batches import SplitBatch, score, with_own_generator
 from beer_flwr.torch.task.labels import count_labels
 from beer_flwr.torch.task.stack import stack_of
 
