@@ -76,9 +76,10 @@ class Rounds:
         )
 
     def notice_loop(self) -> None:
-        """Finds the script's schedulers and restores its settings, once its loop has begun."""
-        self.state.schedulers.find()
-        self.state.manual.resume()
+        """Until the loop's first step, finds its schedulers and restores its settings."""
+        if not self.state.steps:
+            self.state.schedulers.find()
+            self.state.manual.resume()
 
     def step(self, base: Optimizer) -> None:
         """Collects one optimizer's gradients. Once all have stepped, it calls `finish_step`."""
@@ -152,7 +153,7 @@ class Rounds:
         if not self._background:  # it would keep a copy of a model that is changing
             self.evaluation.at_step(round_)
         self.notice_loop()
-        schedulers.align(steps, has_scaler=bool(self.has_scaler))
+        schedulers.align(steps, is_first=not self.state.steps, has_scaler=bool(self.has_scaler))
         # The rates that a plateau restores have the other schedulers' steps in them already.
         for number, plateau in enumerate(() if self.state.steps else schedulers.plateaus):
             if self.client.ledger:
@@ -161,7 +162,7 @@ class Rounds:
                     "shows in what the node sends. Use a scheduler that counts steps."
                 )
             self.state.extra.register(f"ReduceLROnPlateau {number}", plateau)
-        manual.note_step()
+        manual.note_step(is_first=not self.state.steps)
         if schedulers.counting or schedulers.plateaus or manual.sets_rate:
             self.state.own_factor = recipe.lr_factor(round_.number, own_schedule=True)
         # What a private loop sets by hand may follow its loss, which has no noise.

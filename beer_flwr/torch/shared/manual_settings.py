@@ -24,14 +24,13 @@ class ManualSettings:
             if (shared := [names[p] for p in group["params"] if p in names])
         }
         self._groups = [by_first_name[name] for name in sorted(by_first_name)]
-        self._first, self._has_stepped = self._values(), False
+        self._first = self._values()
         self._resumed: dict[str, float] = {}
         self._mark_rates()
 
-    def note_step(self) -> None:
+    def note_step(self, *, is_first: bool) -> None:
         """Notes whether a rate was assigned since the last call. Call it before each step."""
-        self.sets_rate |= self._has_stepped and bool(self._assigned_rates())
-        self._has_stepped = True
+        self.sets_rate |= not is_first and bool(self._assigned_rates())
         self._mark_rates()
 
     def save(self) -> dict[str, Any]:
@@ -44,15 +43,14 @@ class ManualSettings:
             "scheduled": scheduled,
         }
 
-    def restore(self, saved: Mapping[str, Any] | None) -> None:
+    def restore(self, saved: Mapping[str, Any]) -> None:
         """Notes what `resume` puts back. A value that the script now begins otherwise is left."""
-        if saved and not self._has_stepped:
-            self.sets_rate = bool(saved["by_hand"])
-            self._resumed = {
-                name: float(value)
-                for name, (first, value) in saved["changes"].items()
-                if value != first == self._first.get(name) and not saved["scheduled"]
-            }
+        self.sets_rate = bool(saved.get("by_hand"))
+        self._resumed = {
+            name: float(value)
+            for name, (first, value) in saved.get("changes", {}).items()
+            if value != first == self._first.get(name) and not saved["scheduled"]
+        }
 
     def resume(self) -> None:
         """Puts back what the loop had set by hand, unless it has set that again.

@@ -13,8 +13,7 @@ class NodeOptimizer(OptimizerState):
     def __init__(self, stepper: Stepper, *, has_loop: bool) -> None:
         super().__init__(stepper)
         groups = stepper.optimizers.groups
-        # Under `join`, `Rounds` keeps these three up to date.
-        self.steps = 0
+        # Under `join`, `Rounds` keeps these two up to date.
         self.own_factor: float | None = None  # the schedule's, if the loop sets the rate itself
         self.is_secret = False  # its settings may follow private data, so they must not travel
         self.preferences = Preferences(

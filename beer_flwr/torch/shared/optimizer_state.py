@@ -45,6 +45,7 @@ class OptimizerState:
         self.manual, self.schedulers = ManualSettings(stepper), Schedulers(stepper.optimizers)
         self.extra = ExtraState(stepper.flat)
         self.stepper, self._optimizers = stepper, stepper.optimizers
+        self.steps = 0  # that a loop in `join` has taken in this process
         self._warn_once = cache(log.warning)
 
     def private_state(self) -> dict[str, Array]:
@@ -146,8 +147,9 @@ class OptimizerState:
         for group, saved in zip(self._optimizers.groups, index.get("groups", ()), strict=False):
             group.update({key: saved[key] for key in saved.keys() - {"params", "lr"}})
             self.stepper.groups.state_keys |= saved.keys() - {"params", "lr"}
-        self.manual.restore(index.get("tuning"))
-        self.schedulers.restore(index.get("schedulers", {}))
+        if not self.steps:  # a loop that is under way has a schedule of its own
+            self.manual.restore(index.get("tuning", {}))
+            self.schedulers.saved = index.get("schedulers", {})
 
 
 def _index(arrays: Mapping[str, Array]) -> dict[str, Any]:

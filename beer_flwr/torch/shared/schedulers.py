@@ -18,7 +18,10 @@ _STEADY = 2  # a scheduler that has moved by one at so many steps in a row count
 
 
 class Schedulers:
-    """The schedulers of a loop's optimizers. `find` them, and then `align` them at each step."""
+    """The schedulers of a loop's optimizers. `find` them, and then `align` them at each step.
+
+    `counting` are those that follow a count of their own steps, and `plateaus` follow a metric.
+    """
 
     def __init__(self, optimizers: Optimizers) -> None:
         self.counting: list[LRScheduler] = []
@@ -26,11 +29,10 @@ class Schedulers:
         self.saved: dict[str, Any] = {}  # where they stand, for a checkpoint or a joiner
         self._optimizers = optimizers
         self._origin: tuple[list[Any], list[Any]] = [], []
-        self._has_aligned = False
 
     def find(self) -> None:
-        """Looks for the schedulers among all live objects, until the first step."""
-        if self.counting or self._has_aligned:
+        """Looks for the schedulers among all live objects, unless it has found some already."""
+        if self.counting:
             return
         groups = self._optimizers.groups
         # A ChainedScheduler has no count, so its parts are stepped. A SequentialLR steps its own.
@@ -47,33 +49,34 @@ class Schedulers:
         rates = [{key: g[key] for key in ("lr", "momentum", "betas") if key in g} for g in groups]
         self._origin = deepcopy(([each.state_dict() for each in self.counting], rates))
 
-    def align(self, steps: int, *, has_scaler: bool) -> None:
-        """Before a step, brings the schedulers to where the fleet's number of `steps` puts them."""
-        positions, before = self._positions(), self.saved.get("positions", [])
+    def align(self, steps: int, *, is_first: bool, has_scaler: bool) -> None:
+        """Before a step, brings the schedulers to where the fleet's number of `steps` puts them.
+
+        `is_first` is for the first step of this process. `saved` then tells where they stood before
+        the restart, or on another node.
+        """
+        targets, before = self._positions(), self.saved.get("positions", [])
         steady, uncounted = self.saved.get("steady", 0), self.saved.get("uncounted", 0)
         # A node takes a round's steps again if it was stopped in it, or has lost its gradient.
-        taken = self.saved.get("steps", 0) + self._has_aligned
+        taken = self.saved.get("steps", 0) + (not is_first)
         undone = max(0, taken - steps) if steady >= _STEADY else 0
-        if self._has_aligned:
-            moved = min((new - old for new, old in zip(positions, before, strict=True)), default=0)
+        if not is_first:
+            moved = min((new - old for new, old in zip(targets, before, strict=True)), default=0)
             steady, uncounted = (steady + (moved == 1), uncounted) if moved else (0, uncounted + 1)
-            if undone:
-                self.rewind()
-                self._advance_to([at - undone for at in positions])
-        elif len(before) == len(positions):
-            self._advance_to([at - undone for at in before])
+            targets = [at - undone for at in targets]
+        elif len(before) == len(targets):
+            targets = [max(at, old - undone) for at, old in zip(targets, before, strict=True)]
         if steady >= _STEADY:
             # A step that a GradScaler skips is no round, but the loop steps its scheduler anyway.
-            if has_scaler and max(positions, default=0) > steps - uncounted:
-                self.rewind()
-            self._advance_to([steps - uncounted] * len(positions))
-        self.saved = {"positions": self._positions(), "steady": steady, "uncounted": uncounted}
-        self.saved["steps"] = steps
-        self._has_aligned = True
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        if not self._has_aligned:
-            self.saved = saved
+            due = steps - uncounted
+            targets = [due if has_scaler else max(at, due) for at in targets]
+        self._move_to(targets)
+        self.saved = {
+            "positions": self._positions(),
+            "steady": steady,
+            "uncounted": uncounted,
+            "steps": steps,
+        }
 
     def rewind(self) -> None:
         """Puts the counting schedulers and their rates back to where `find` found them."""
@@ -86,7 +89,10 @@ class Schedulers:
     def _positions(self) -> list[int]:
         return [each.last_epoch for each in self.counting]
 
-    def _advance_to(self, targets: list[int]) -> None:
+    def _move_to(self, targets: list[int]) -> None:
+        """Steps each scheduler to its target. To go back, they all start over."""
+        if any(at < now for at, now in zip(targets, self._positions(), strict=True)):
+            self.rewind()
         lags = [at - now for at, now in zip(targets, self._positions(), strict=True)]
         for done in range(max(lags, default=0)):
             with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
