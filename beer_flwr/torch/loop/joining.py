@@ -217,7 +217,7 @@ class _Session(Hooks):
     def stop(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Ends the block as an `__exit__` would: with the run's results, or else by leaving."""
         if self._private_loop:
-            self._private_loop.mechanism.stop()
+            self._private_loop.mechanism.close()
         if self._rounds.finished:
             metrics = self._rounds.evaluation.after_the_loop()
             self._results.write_summary(metrics)

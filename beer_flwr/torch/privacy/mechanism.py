@@ -100,7 +100,7 @@ class Mechanism:
             return None
         return noisy | self._noisy_mean(found)
 
-    def stop(self) -> None:
+    def close(self) -> None:
         """Leaves the model with no hook, and with no gradient that lacks noise."""
         self._hooks.close()
         self._model.zero_grad()

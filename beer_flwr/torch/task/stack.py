@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,27 +13,14 @@ from torch.func import functional_call, vmap
 from beer_flwr.core.layout import Array, Role
 from beer_flwr.errors import ConfigError
 from beer_flwr.tasks import Stack
-from beer_flwr.torch.shared.flat_module import FlatModule
 from beer_flwr.torch.shared.tensors import to_array, to_tensor
 from beer_flwr.torch.task.batches import SplitBatch
+from beer_flwr.torch.task.gradients import ModuleGradients
 
 log = logging.getLogger(__name__)
 
 
-class Stackable(Protocol):
-    """The part of a TorchTask that a stack uses."""
-
-    flat: FlatModule
-
-    def next_batch(self) -> SplitBatch: ...
-    def load(self, parameters: Mapping[str, Array]) -> None: ...
-    def loss_of(self, output: Any, target: Any) -> torch.Tensor: ...
-    def gradient_on(
-        self, batch: SplitBatch, parameters: Mapping[str, Array]
-    ) -> tuple[float, dict[str, Array]]: ...
-
-
-def stack_of(tasks: Sequence[Stackable]) -> Stack | None:
+def stack_of(tasks: Sequence[ModuleGradients]) -> Stack | None:
     """All nodes' tasks as one. None unless their modules are alike and keep no state."""
     first = tasks[0].flat
     shared = {tensor.name for tensor in first.layout.tensors} - {*first.names(Role.BUFFER)}
@@ -60,7 +47,7 @@ def _settings(model: nn.Module) -> list[object]:
 class VmapStack:
     """Runs the first node's module on all nodes' weights. Each keeps its loader and its loss."""
 
-    def __init__(self, tasks: Sequence[Stackable]) -> None:
+    def __init__(self, tasks: Sequence[ModuleGradients]) -> None:
         self._tasks, self._trained = tasks, tasks[0].flat.trained
         self._vectorized = True
 

@@ -1,6 +1,7 @@
 """A Task made of a module, a loader and a loss, for `beer simulate` and `beer client`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from beer_flwr.core.layout import Array, Role
+from beer_flwr.core.layout import Array
 from beer_flwr.errors import ConfigError
 from beer_flwr.fleet.ledger import Ledger
 from beer_flwr.tasks import Stack
@@ -17,7 +18,8 @@ from beer_flwr.torch.shared.flat_module import FlatModule
 from beer_flwr.torch.shared.node_optimizer import NodeOptimizer
 from beer_flwr.torch.shared.optimizers import Optimizers
 from beer_flwr.torch.shared.stepper import Stepper
-from beer_flwr.torch.task.batches import SplitBatch, score, with_own_generator
+from beer_flwr.torch.task.batches import SplitBatch, score
+from beer_flwr.torch.task.gradients import ModuleGradients
 from beer_flwr.torch.task.labels import count_labels
 from beer_flwr.torch.task.stack import stack_of
 
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from beer_flwr.torch.privacy.mechanism import Mechanism
 
 
-class TorchTask:
+class TorchTask(ModuleGradients):
     """Trains `model` as `join` would: by `optimizer`, or else by plain SGD.
 
     A batch `(*inputs, target)` costs `loss(model(*inputs), target)`, a dict costs
@@ -61,36 +63,29 @@ class TorchTask:
         if optimizer is None and max_grad_norm is not None:
             raise ConfigError("max_grad_norm clips what an optimizer is handed. Pass `optimizer`.")
         self._optimizers = optimizers = None if optimizer is None else Optimizers(optimizer)
-        self.model, self.loss, self.lr = model, loss, lr
-        self.flat = FlatModule(
-            model,
-            optimizers.parameters if optimizers else None,
-            constant=constant,
-            averaged=averaged,
-            local=local,
-        )
-        self._batches = with_own_generator(loader, seed=int(torch.randint(2**62, ())))
-        self._frozen: dict[str, Array | None] = dict.fromkeys(self.flat.names(Role.FROZEN))
-        for name in self.flat.inventory.trained_locally:
+        optimized = optimizers.parameters if optimizers else None
+        flat = FlatModule(model, optimized, constant=constant, averaged=averaged, local=local)
+        super().__init__(model, flat, loader, loss)
+        for name in flat.inventory.trained_locally:
             raise ConfigError(
                 f"{name!r} is trained and local, which only `join` can do. Share it, or freeze it."
             )
-        self.own_optimizer = optimizers and _task_optimizer(self.flat, optimizers, max_grad_norm)
-        self.roles, self.aliases = self.flat.roles, self.flat.aliases
+        self.own_optimizer = optimizers and _task_optimizer(flat, optimizers, max_grad_norm)
+        self.lr, self.roles, self.aliases = lr, flat.roles, flat.aliases
         self.num_examples = _count(loader) if examples is None else examples
         self._mechanism: Mechanism | None = None
         self.label_counts = count_labels(loader)
         self._loader, self._test, self._evaluate = loader, test, evaluate
 
-    def initial_parameters(self) -> dict[str, Array]:
-        parameters = self.flat.model().named(self.flat.layout)
-        self._frozen = {name: parameters[name] for name in self._frozen}
-        return parameters
-
     def gradient(self, parameters: dict[str, Array]) -> tuple[float, dict[str, Array]]:
-        if self._mechanism:
-            return self._private_gradient(self._mechanism, parameters)
-        return self.gradient_on(self.next_batch(), parameters)
+        if not self._mechanism:
+            return self.gradient_on(self.next_batch(), parameters)
+        with closing(self._mechanism) as mechanism:
+            while True:  # past any trial batches that are due
+                self.load(parameters)  # first, since `draw` changes the module for its batch
+                loss = self._backward(SplitBatch.of(mechanism.draw(), self.flat.device))
+                if (noisy := mechanism.gradients()) is not None:
+                    return loss, self._read(noisy, parameters)
 
     def make_private(self, ledger: Ledger) -> "Mechanism":
         """From now on its gradients are those of DP-SGD, for a fleet with [privacy]."""
@@ -117,63 +112,6 @@ class TorchTask:
     def stack(tasks: Sequence["TorchTask"]) -> Stack | None:
         # A subclass may have a gradient of its own.
         return stack_of(tasks) if all(type(task) is TorchTask for task in tasks) else None
-
-    def next_batch(self) -> SplitBatch:
-        return SplitBatch.of(next(self._batches), self.flat.device)
-
-    def gradient_on(
-        self, batch: SplitBatch, parameters: Mapping[str, Array]
-    ) -> tuple[float, dict[str, Array]]:
-        self.load(parameters)
-        loss = self._backward(batch)
-        return loss, self._read({p: p.grad for p in self.flat.trained.values()}, parameters)
-
-    def loss_of(self, output: Any, target: Any) -> torch.Tensor:
-        """The user's loss, checked to be one number."""
-        loss = self.loss(output, target)
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
-            raise ConfigError(f"the loss must be a tensor of one number, not {got}.")
-        return loss.reshape(())
-
-    def load(self, parameters: Mapping[str, Array]) -> None:
-        """Writes the parameters into the module, except the frozen arrays of the last call."""
-        names = (tensor.name for tensor in self.flat.layout.tensors)
-        self.flat.write(
-            {n: parameters[n] for n in names if parameters[n] is not self._frozen.get(n)}
-        )
-        self._frozen = {name: parameters[name] for name in self._frozen}
-
-    @torch.enable_grad()
-    def _backward(self, batch: SplitBatch) -> float:
-        loss = self.loss_of(batch.on(self.model), batch.target)
-        if loss.requires_grad:  # else this batch has reached no trained parameter
-            loss.backward()  # type: ignore[no-untyped-call]
-        return loss.item()
-
-    def _read(
-        self, gradients: Mapping[torch.Tensor, torch.Tensor | None], parameters: Mapping[str, Array]
-    ) -> dict[str, Array]:
-        """The gradients as arrays. The buffers' new values go into `parameters`."""
-        vector = self.flat.gradient(gradients)
-        self.model.zero_grad()
-        self.flat.require_constant()
-        self.flat.read({name: parameters[name] for name in self.flat.names(Role.BUFFER)})
-        return {**self.flat.layout.views(vector)}
-
-    def _private_gradient(
-        self, mechanism: "Mechanism", parameters: Mapping[str, Array]
-    ) -> tuple[float, dict[str, Array]]:
-        """The loss and noisy gradient of a random sample, after any trial batches that are due."""
-        noisy = None
-        try:
-            while noisy is None:
-                self.load(parameters)
-                loss = self._backward(SplitBatch.of(mechanism.draw(), self.flat.device))
-                noisy = mechanism.gradients()
-        finally:
-            mechanism.stop()
-        return loss, self._read(noisy, parameters)
 
 
 def _task_optimizer(flat: FlatModule, optimizers: Optimizers, limit: float | None) -> NodeOptimizer:
