@@ -56,12 +56,6 @@ class LocalRound:
         self.idle &= idle
         self.steps += steps
 
-    def values(self) -> Vector:
-        """A copy of the trained parameters as they stand, unrounded."""
-        flat = self._stepper.flat
-        own = {p: self.masters.get(p, p) for p in flat.trained.values()}
-        return flat.store(np.empty_like(self._round.model.x), own)
-
     @torch.no_grad()
     @np.errstate(over="ignore", invalid="ignore")  # the client checks the round's gradient
     def subtract_from(self, vector: Vector) -> Vector:

@@ -163,9 +163,8 @@ class FleetOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         stepper, states = self._rounds.stepper, state_dict.get("optimizers", [state_dict])
-        with stepper.loading_state():
-            for base, state in zip(self._optimizers.bases, states, strict=True):
-                base.load_state_dict(state)
+        for base, state in zip(self._optimizers.bases, states, strict=True):
+            stepper.load_state(base, state)
         stepper.convert_state(wide=bool(self._optimizers.real_steps))
 
     def add_param_group(self, param_group: Group) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median_low
 
+import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -217,17 +218,16 @@ class Rounds:
         """Submits the local steps. Under `overlap`, the loop then goes on from their result."""
         assert self.local
         recipe, number = self.current.recipe, self.current.number
-        goes_on = self._overlap and recipe.mesh and number < recipe.rounds
-        reached = self.local.values() if goes_on else None
         self._flat.idle = self.local.idle
         self._submit(self.local.gradient(), loss, self.local.steps / recipe.local_steps)
-        if reached is None:
+        if self._overlap and recipe.mesh and number < recipe.rounds:
+            x = self._flat.store_weights(np.empty_like(self.current.model.x), self.local.masters)
+            model = replace(self.current.model, x=x)
+            self.current = replace(self.current, number=number + 1, model=model, member=None)
+            self.local, self._background = None, self.client.exchange_in_background()
+            self._overlap_began = time.monotonic()
+        else:
             self.advance()
-            return
-        model = replace(self.current.model, x=reached)
-        self.current = replace(self.current, number=number + 1, model=model, member=None)
-        self.local, self._background = None, self.client.exchange_in_background()
-        self._overlap_began = time.monotonic()
 
     def _catch_up(self) -> None:
         """Waits for the exchange, and moves the steps taken meanwhile onto the fleet's model."""

@@ -1,7 +1,9 @@
 """A module's tensors as the fleet sees them: named float32 arrays, each with a role."""
 
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import UserDict
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -82,7 +84,7 @@ class FlatModule:
 
     def arrays(self, role: Role) -> Mapping[str, Array]:
         """The tensors of a role, each read from the module when it is looked up."""
-        return _LiveArrays(self, self.names(role))
+        return _LiveArrays({name: partial(self.array, name) for name in self.names(role)})
 
     def model(self) -> Model:
         """The module's present values."""
@@ -165,6 +167,10 @@ class FlatModule:
                 torch.from_numpy(part).copy_(as_real(own.cpu().to_dense().resolve_conj()))
         return x
 
+    def store_weights(self, x: Vector, masters: Mapping[torch.Tensor, torch.Tensor]) -> Vector:
+        """Copies the trained parameters into `x`. One that has a master is taken from that."""
+        return self.store(x, {p: masters.get(p, p) for p in self.trained.values()})
+
     def gradient(self, gradients: Mapping[torch.Tensor, torch.Tensor | None]) -> Vector:
         """The gradients as one vector. Parameters without one get zeros, and become `idle`."""
         self.idle = {p for p in self.trained.values() if gradients.get(p) is None}
@@ -172,14 +178,13 @@ class FlatModule:
 
     def export(self, arrays: Mapping[str, Array], *, frozen: bool = True) -> dict[str, Array]:
         """The module's `state_dict` with the values of `arrays`, less what is local."""
-        inventory = self.inventory
-        left_out = inventory.local.union(() if frozen else self.names(Role.FROZEN))
+        left_out = self.inventory.local.union(() if frozen else self.names(Role.FROZEN))
         return {
             key: _as_saved(
                 self._unpacked(name, arrays[name]) if name in arrays else self.array(name).copy(),
-                inventory.tensor(name),
+                self.inventory.tensor(name),
             )
-            for key, name in inventory.saved_as.items()
+            for key, name in self.inventory.saved_as.items()
             if name not in left_out
         }
 
@@ -232,20 +237,11 @@ class FlatModule:
         return Tensor(name, shape, self.inventory.roles[name], by_row, self.aliases.get(name, ()))
 
 
-class _LiveArrays(Mapping[str, Array]):
-    """Reads each array from the module when it is looked up, so that no copy of it is kept."""
+class _LiveArrays(UserDict[str, Any]):
+    """Holds a function for each name, and calls it on lookup. So no copy of an array is kept."""
 
-    def __init__(self, flat: FlatModule, names: Iterable[str]) -> None:
-        self._flat, self._names = flat, {name: name for name in names}
-
-    def __getitem__(self, name: str) -> Array:
-        return self._flat.array(self._names[name])
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+    def __getitem__(self, name: str) -> Any:
+        return self.data[name]()
 
 
 def _checksum(tensor: torch.Tensor) -> int:
@@ -262,9 +258,9 @@ def _as_saved(array: Array, tensor: torch.Tensor) -> Array:
 
 def _unwrapped(module: nn.Module) -> nn.Module:
     """The module inside torch.compile, DDP or Opacus, whose tensors have their plain names."""
-    inner = getattr(module, "_orig_mod", None)
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        inner = module.module
-    elif type(module).__module__.startswith("opacus."):
-        inner = getattr(module, "_module", None)
+        return _unwrapped(module.module)
+    inner = getattr(
+        module, "_module" if type(module).__module__.startswith("opacus.") else "_orig_mod", None
+    )
     return module if inner is None else _unwrapped(inner)

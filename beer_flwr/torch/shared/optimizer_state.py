@@ -136,14 +136,14 @@ class OptimizerState:
     def _load(self, index: Mapping[str, Any], parameters: Mapping[str, torch.Tensor]) -> None:
         """Loads the state. The groups keep the script's settings, so a restart can change `lr`."""
         names, entries = {p: name for name, p in parameters.items()}, index["state"] or {}
-        with self._optimizers.holding(parameters.values()), self.stepper.loading_state():
+        with self._optimizers.holding(parameters.values()):
             for base in self._optimizers.bases:
                 order = enumerate(p for group in base.param_groups for p in group["params"])
                 states = {
                     i: entries.get(names[p]) if p in names else base.state.get(p) for i, p in order
                 }
                 state = {i: each for i, each in states.items() if each}
-                base.load_state_dict(base.state_dict() | {"state": state})
+                self.stepper.load_state(base, base.state_dict() | {"state": state})
         for group, saved in zip(self._optimizers.groups, index.get("groups", ()), strict=False):
             group.update({key: saved[key] for key in saved.keys() - {"params", "lr"}})
             self.stepper.groups.state_keys |= saved.keys() - {"params", "lr"}

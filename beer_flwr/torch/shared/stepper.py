@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import SparseAdam
+from torch.optim import Optimizer, SparseAdam
 
 from beer_flwr.core.layout import Vector
 from beer_flwr.core.step.decision import Decision, Settings
@@ -48,7 +49,7 @@ class Stepper:
                 gradients[p] = shaped_like(p, part)
         with self.mastering(masters):
             self.step(gradients, lr_factor, decision.settings if decision else {})
-        flat.store(x, {p: masters.get(p, p) for p in flat.trained.values()})
+        flat.store_weights(x, masters)
 
     @contextmanager
     def mastering(self, masters: Tensors) -> Iterator[None]:
@@ -85,23 +86,21 @@ class Stepper:
                     with self.groups.set_to(base, fleet, lr_factor):
                         self.optimizers.real_steps.get(base, base.step)()
 
-    @contextmanager
-    def loading_state(self) -> Iterator[None]:
-        """Lets a `load_state_dict` in the block keep float32, and the optimizers' own objects.
+    def load_state(self, base: Optimizer, state_dict: dict[str, Any]) -> None:
+        """As `base.load_state_dict`, but it keeps float32 and the optimizer's own objects.
 
-        It would round the state to the module's dtype. It would also make new groups and a new
+        That would round the state to the module's dtype. It would also make new groups and a new
         state, while a wrapper may hold on to the old ones.
         """
-        held = [(base, base.param_groups, base.state) for base in self.optimizers.bases]
+        groups, state = base.param_groups, base.state
         with _swapped(self.flat.masters(np.empty(self.flat.layout.size(), np.float32))):
-            yield
-        for base, groups, state in held:
-            for group, loaded in zip(groups, base.param_groups, strict=True):
-                group.update(loaded)
-            entries = dict(base.state)
-            state.clear()
-            state.update(entries)
-            base.param_groups, base.state = groups, state
+            base.load_state_dict(state_dict)
+        for group, loaded in zip(groups, base.param_groups, strict=True):
+            group.update(loaded)
+        entries = dict(base.state)
+        state.clear()
+        state.update(entries)
+        base.param_groups, base.state = groups, state
         self.convert_state(wide=True)
 
     def convert_state(self, *, wide: bool) -> None:
