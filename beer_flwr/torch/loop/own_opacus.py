@@ -42,8 +42,10 @@ def draw_in_secret(optimizers: Optimizers, device: torch.device) -> None:
     users = [(each, device) for each in optimizers.wrappers]
     if samplers := sys.modules.get("opacus.utils.uniform_sampler"):
         # Nothing that `join` is given leads to the loader.
-        kind, cpu = samplers.UniformWithReplacementSampler, torch.device("cpu")
-        users += [(each, cpu) for each in instances(kind)]
+        users += [
+            (each, torch.device("cpu"))
+            for each in instances(samplers.UniformWithReplacementSampler)
+        ]
     for each, place in users:
         if getattr(each, "generator", True) is None:
             each.generator = _secret_generator(place)

@@ -19,8 +19,7 @@ class PrivateLoop:
         self._rounds, self._optimizers = rounds, rounds.stepper.optimizers
         self.mechanism = Mechanism(rounds.stepper.flat, self._optimizers, ledger)
         self._due: set[Optimizer] = set()  # those that have yet to step for the last batch
-        self._gradients: dict[Tensor, Tensor | None] | None = None
-        self._after_trial = False
+        self._gradients: dict[Tensor, Tensor | None] | None = None  # None after a trial
 
     def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         mechanism, rounds = self.mechanism, self._rounds
@@ -28,9 +27,9 @@ class PrivateLoop:
         while True:
             if not rounds.local:
                 mechanism.begin_round(rounds.current.recipe, rounds.current.number)
-            if self._after_trial:
+            if self._gradients is None:  # the loop has stepped its schedulers for no round
                 rounds.state.schedulers.rewind()
-            self._after_trial, self._due = mechanism.in_trial, set(self._optimizers.bases)
+            self._due = set(self._optimizers.bases)
             yield mechanism.draw()
             if self._due:
                 raise ConfigError(

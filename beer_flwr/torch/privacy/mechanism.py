@@ -46,11 +46,6 @@ class Mechanism:
         self._loader: object = None
         self._warn_once = cache(log.warning)  # A count of the cases would have no noise.
 
-    @property
-    def in_trial(self) -> bool:
-        """Whether the next batch is a trial, whose step takes no round."""
-        return not (self._trial and self._trial.over)
-
     def use(self, loader: object) -> None:
         """Sets the loader. A new one gets new trials, since its `collate_fn` may mix examples."""
         if loader is not self._loader:
@@ -64,18 +59,17 @@ class Mechanism:
         """The next batch, which is charged to the budget unless it is a trial."""
         self._hooks.close()
         if not self._trial:
-            self._rows, rate = rows_for(self._budget.record), self._budget.share.sample_rate
-            self._trial = TrialBatches(self._model, self._parameters, self._examples, self._rows)
-            self._batches: Iterator[tuple[Any, Tensor]] = self._examples.batches(rate, self._rows)
+            rows, rate = rows_for(self._budget.record), self._budget.share.sample_rate
+            self._trial = TrialBatches(self._model, self._parameters, self._examples, rows)
+            self._batches: Iterator[tuple[Any, Tensor]] = self._examples.batches(rate, rows)
         self._recorder: GradientRecorder | None = None
-        if self.in_trial or self._budget.spend():
+        if not self._trial.over or self._budget.spend():
             self._recorder = GradientRecorder(self._model, self._parameters.values(), self._hooks)
-        if self.in_trial:
-            batch = self._trial.batch(self._hooks)
-        else:
+        if self._trial.over:
             batch, self._counting = next(self._batches)
-            self._rows = len(self._counting)
-            self._trial.require_like(batch, self._rows)
+            self._trial.require_like(batch, len(self._counting))
+        else:
+            batch, self._counting = self._trial.batch(self._hooks)
         # Models count on zeros there to hide the padding, and compression need not keep them.
         for table, row in self._padding.items():
             table.data[row] = 0
@@ -90,7 +84,7 @@ class Mechanism:
         noisy: dict[Tensor, Tensor | None] = dict.fromkeys(self._parameters.values())
         if not self._recorder:
             return noisy
-        if not (found := self._recorder.gradients(self._rows)):
+        if not (found := self._recorder.gradients(len(self._counting))):
             raise ConfigError(
                 "[privacy]: no gradient has passed through a trained layer's forward(). Call the "
                 "model on each batch, without torch.compile, and call backward() before step()."

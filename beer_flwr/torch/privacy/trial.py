@@ -65,8 +65,11 @@ class TrialBatches:
     def over(self) -> bool:
         return not self._trials
 
-    def batch(self, hooks: ExitStack) -> Any:
-        """The next trial batch. The model is watched and changed until `hooks` is closed."""
+    def batch(self, hooks: ExitStack) -> tuple[Any, Tensor]:
+        """The next trial batch, and the mask of the rows that count, which is all of them.
+
+        The model is watched and changed until `hooks` is closed.
+        """
         self._random_state.close()  # Each trial draws the same random numbers.
         self._random_state.enter_context(preserve_rng(self._model))
         self._buffers = {name: buffer.clone() for name, buffer in self._model.named_buffers()}
@@ -79,8 +82,8 @@ class TrialBatches:
                 noise = torch.randn(p.shape, generator=generator).to(p)
                 set_until(hooks, p, "data", p.data + _NUDGE * noise)
         self._sizes.add(_size(batch := self._collate(self._trials[0][0])))
-        hooks.enter_context(_Watch())
-        return batch
+        hooks.enter_context(_TrialMode())
+        return batch, self._halves.any(0)
 
     def judge(self, found: Mapping[Tensor, Gradients]) -> None:
         """Raises unless the last batch's gradients fit those of the first."""
@@ -141,7 +144,7 @@ class TrialBatches:
                 )
 
 
-class _Watch(TorchFunctionMode):
+class _TrialMode(TorchFunctionMode):
     """Sees torch's calls on a trial batch, in this thread alone.
 
     It turns dropout off, whose masks would differ between batches that are padded differently.

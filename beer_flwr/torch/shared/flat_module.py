@@ -53,8 +53,11 @@ class FlatModule:
         }
         self._checks = 0
         self._packed = {name for name in self._checksums if not is_plain(self[name])}
-        embeddings = (nn.Embedding, nn.EmbeddingBag)
-        tables = {part.weight for part in self.module.modules() if isinstance(part, embeddings)}
+        tables = {
+            part.weight
+            for part in self.module.modules()
+            if isinstance(part, nn.Embedding | nn.EmbeddingBag)
+        }
         # The roles in the words of a Task.
         self.roles = {name: "embedding" for name, p in self.trained.items() if p in tables} | {
             name: role.value for name, role in inventory.roles.items() if role is not Role.TRAINED
@@ -190,9 +193,10 @@ class FlatModule:
 
     def local_entries(self) -> dict[str, Any]:
         """The entries of the module's `state_dict` that stay on this node."""
-        saved_as, local = self.inventory.saved_as, self.inventory.local
         return {
-            k: entry for k, entry in self.module.state_dict().items() if saved_as.get(k) in local
+            key: entry
+            for key, entry in self.module.state_dict().items()
+            if self.inventory.saved_as.get(key) in self.inventory.local
         }
 
     def local_arrays(self) -> dict[str, Array]:
@@ -260,7 +264,6 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     """The module inside torch.compile, DDP or Opacus, whose tensors have their plain names."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return _unwrapped(module.module)
-    inner = getattr(
-        module, "_module" if type(module).__module__.startswith("opacus.") else "_orig_mod", None
-    )
+    is_opacus = type(module).__module__.startswith("opacus.")
+    inner = getattr(module, "_module" if is_opacus else "_orig_mod", None)
     return module if inner is None else _unwrapped(inner)

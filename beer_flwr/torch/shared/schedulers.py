@@ -108,8 +108,10 @@ class Plateau:
     scheduler: ReduceLROnPlateau
 
     def state_dict(self) -> dict[str, Any]:
-        rates = [group["lr"] for group in self.scheduler.optimizer.param_groups]
-        return {"state": self.scheduler.state_dict(), "rates": rates}
+        return {
+            "state": self.scheduler.state_dict(),
+            "rates": [group["lr"] for group in self.scheduler.optimizer.param_groups],
+        }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.scheduler.load_state_dict(saved["state"])

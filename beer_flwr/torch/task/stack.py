@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ from torch import nn
 from torch.func import functional_call, vmap
 
 from beer_flwr.core.layout import Array, Role
-from beer_flwr.errors import ConfigError
 from beer_flwr.tasks import Stack
 from beer_flwr.torch.shared.tensors import to_array, to_tensor
 from beer_flwr.torch.task.batches import SplitBatch
@@ -56,8 +56,6 @@ class VmapStack:
         if self._vectorized:
             try:
                 return self._together(batches, parameters)
-            except ConfigError:
-                raise
             except Exception as error:  # a fault of the user's own comes up again below
                 log.info("vmap cannot run this model, so nodes take turns: %s", error)
                 self._vectorized = False
@@ -104,11 +102,9 @@ class VmapStack:
         }
 
     def _forward(self, weights: dict[str, torch.Tensor], batches: Sequence[SplitBatch]) -> Any:
-        def forward(own: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            return functional_call(self._tasks[0].flat.module, own, args, kwargs)
-
         args = tuple(torch.stack(each) for each in zip(*(b.args for b in batches), strict=True))
         kwargs = {key: torch.stack([b.kwargs[key] for b in batches]) for key in batches[0].kwargs}
+        forward = partial(functional_call, self._tasks[0].flat.module)
         return vmap(forward, randomness="different")(weights, args, kwargs)
 
     def _of_node(self, index: int, parameters: Mapping[str, Array]) -> dict[str, Array]:
