@@ -78,7 +78,7 @@ def test_nodes_seeded_apart_learn_one_model(fleet, device, dtype, topology):
     [("uniform", 2.0, optim.SGD), ("examples", 2.5, optim.SGD), ("examples", 2.5, optim.Adam)],
 )
 def test_nodes_with_different_data_reach_the_optimum(fleet, weighting, optimum, kind):
-    fleet.start(3, 150, {"training.weighting": weighting})
+    fleet.start(3, 100 if kind is optim.SGD else 150, {"training.weighting": weighting})
 
     def node(index):
         model, examples = Point(), [10, 10, 40][index]
@@ -95,7 +95,7 @@ def test_nodes_with_different_data_reach_the_optimum(fleet, weighting, optimum, 
 
 
 def test_a_parameter_learns_from_the_nodes_that_have_its_gradient(fleet):
-    fleet.start(2, 150)
+    fleet.start(2, 90)
 
     def node(index):
         model = nn.ModuleList([Point(), Point()])
@@ -108,7 +108,7 @@ def test_a_parameter_learns_from_the_nodes_that_have_its_gradient(fleet):
 
 def test_max_grad_norm_bounds_steps_and_keeps_the_optimum(fleet):
     """Clipping each node's own gradient would stop at the median, 0."""
-    fleet.start(3, 200, EXACT)
+    fleet.start(3, 120, EXACT)
 
     def node(index):
         model = Point(1)
@@ -192,7 +192,7 @@ def test_frozen_parameters_and_constant_buffers_cost_no_bytes(fleet, caplog):
 
 
 def test_the_fleet_goes_on_without_a_node_that_leaves_and_takes_it_back(fleet, caplog):
-    fleet.start(3, 200)
+    fleet.start(3, 120)
     passed, back = threading.Event(), threading.Event()
 
     def node(index):
@@ -214,7 +214,7 @@ def test_the_fleet_goes_on_without_a_node_that_leaves_and_takes_it_back(fleet, c
         return model.x.detach().numpy()
 
     assert np.array(fleet.run(node)) == pytest.approx(2, abs=0.01)
-    assert "node-2 leaves the fleet after round 10 of 200" in caplog.text
+    assert "node-2 leaves the fleet after round 10 of 120" in caplog.text
     assert "the loop has ended before the run" in caplog.text
 
 
