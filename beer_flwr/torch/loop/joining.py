@@ -188,7 +188,7 @@ class _Session(Hooks):
 
     def start(self) -> FleetOptimizer:
         """Waits for the first round, and makes the optimizer that `join` yields."""
-        client, own_lr = self.client, self._rounds.state.preferences.lr
+        client, own_lr = self.client, self._rounds.optimizer.preferences.lr
         self._rounds.begin(self._state)
         if not self._rounds.finished:
             client.recipe.require_same_descent(client.name, has_optimizer=True)

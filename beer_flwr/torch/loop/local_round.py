@@ -5,7 +5,8 @@ import torch
 
 from beer_flwr.core.layout import Vector
 from beer_flwr.protocol.node.exchange import Round
-from beer_flwr.torch.shared.stepper import Stepper, Tensors
+from beer_flwr.torch.shared.node_optimizer import NodeOptimizer
+from beer_flwr.torch.shared.stepper import Tensors
 from beer_flwr.torch.shared.tensors import as_real, converted, shaped_like, to_array, working_dtype
 
 
@@ -16,10 +17,10 @@ class LocalRound:
     of all, so that what the loop writes to them can be undone.
     """
 
-    def __init__(self, stepper: Stepper, round_: Round, lr_factor: float, private: bool) -> None:
-        """`lr_factor` is the optimizer's. It lacks the round's decay if that has given way."""
-        self._stepper, self._round, self._lr_factor = stepper, round_, lr_factor
-        flat = stepper.flat
+    def __init__(self, optimizer: NodeOptimizer, round_: Round, *, private: bool) -> None:
+        self._stepper, self._round, flat = optimizer.stepper, round_, optimizer.stepper.flat
+        # It lacks the round's decay if that has given way to the loop's own schedule.
+        self._lr_factor = optimizer.lr_factor(round_.lr_factor)
         self.masters = {
             p: shaped_like(p, start.copy())
             for p, start in flat.parts(round_.model.x).items()
@@ -43,18 +44,14 @@ class LocalRound:
         }
         with self._stepper.mastering(self.masters):
             self._stepper.step(wide, self._lr_factor, fleet={})
-            self._correct(1)
-        self.idle.difference_update(gradients)
-        self.steps += 1
+            self._count(1, self.idle.difference(gradients))
 
     def repeat(self, moved: Vector, steps: int, idle: set[torch.Tensor]) -> None:
         """Takes up steps from another start. `moved` is that start, less where they have led."""
         with self._stepper.mastering(self.masters):
             for p, part in self._stepper.flat.parts(moved).items():
                 p.sub_(shaped_like(p, part))
-            self._correct(steps)
-        self.idle &= idle
-        self.steps += steps
+            self._count(steps, idle)
 
     @torch.no_grad()
     @np.errstate(over="ignore", invalid="ignore")  # the client checks the round's gradient
@@ -81,6 +78,9 @@ class LocalRound:
         total /= np.float32(rate or np.inf)
         return total
 
-    def _correct(self, steps: int) -> None:
+    def _count(self, steps: int, idle: set[torch.Tensor]) -> None:
+        """Adds steps that had no gradient for the `idle` parameters, with their corrections."""
+        self.steps += steps
+        self.idle &= idle
         for p, correction in self._corrections.items():
             p.sub_(correction, alpha=steps * self._round.recipe.lr * self._lr_factor)

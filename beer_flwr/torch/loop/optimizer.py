@@ -150,7 +150,7 @@ class FleetOptimizer(Optimizer):
     def keep(self, **things: Stateful) -> None:
         """Puts their `state_dict` into this node's checkpoints, and restores it after a restart."""
         for name, thing in things.items():
-            self._rounds.state.extra.register(name, thing)
+            self._rounds.optimizer.extra.register(name, thing)
             self._rounds.accountants.follow(name, thing)
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:

@@ -28,7 +28,7 @@ class PrivateLoop:
             if not rounds.local:
                 mechanism.begin_round(rounds.current.recipe, rounds.current.number)
             if self._gradients is None:  # the loop has stepped its schedulers for no round
-                rounds.state.schedulers.rewind()
+                rounds.optimizer.schedulers.rewind()
             self._due = set(self._optimizers.bases)
             yield mechanism.draw()
             if self._due:

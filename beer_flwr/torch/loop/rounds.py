@@ -48,7 +48,7 @@ class Rounds:
         examples: int | None,
         overlap: int,
     ) -> None:
-        self.client, self.stepper, self.state = client, optimizer.stepper, optimizer
+        self.client, self.stepper, self.optimizer = client, optimizer.stepper, optimizer
         self.sync, self.evaluation, self._examples = sync, evaluation, examples
         self.finished = False
         self.local: LocalRound | None = None  # in a round of several steps, after the first
@@ -78,9 +78,9 @@ class Rounds:
 
     def notice_loop(self) -> None:
         """Until the loop's first step, finds its schedulers and restores its settings."""
-        if not self.state.steps:
-            self.state.schedulers.find()
-            self.state.manual.resume()
+        if not self.optimizer.steps:
+            self.optimizer.schedulers.find()
+            self.optimizer.manual.resume()
 
     def step(self, base: Optimizer) -> None:
         """Collects one optimizer's gradients. Once all have stepped, it calls `finish_step`."""
@@ -98,7 +98,9 @@ class Rounds:
         if all(map(_is_finite, gradients.values())):
             local = self._flat.inventory.trained_locally.values()
             if unshared := {p: gradients[p] for p in local if p in gradients}:
-                self.stepper.step(unshared, self.state.lr_factor(self.current.lr_factor), fleet={})
+                self.stepper.step(
+                    unshared, self.optimizer.lr_factor(self.current.lr_factor), fleet={}
+                )
             waits = len(self._gradients) < len(self._optimizers.bases)  # the loop may zero them
             self._gradients[base] = {
                 p: gradients[p].to_dense().to(copy=waits)
@@ -122,7 +124,7 @@ class Rounds:
                 gradients, loss = {}, None
             else:
                 self._bad_batches.in_a_row = 0
-            self.state.steps += 1
+            self.optimizer.steps += 1
             if self.current.recipe.local_steps > 1:
                 self._step_locally(gradients, loss)
             else:
@@ -144,7 +146,7 @@ class Rounds:
 
     def _prepare(self, round_: Round) -> None:
         """Before each step, checks the module and reads what the loop has set since the last."""
-        recipe, schedulers, manual = round_.recipe, self.state.schedulers, self.state.manual
+        recipe, schedulers, manual = round_.recipe, self.optimizer.schedulers, self.optimizer.manual
         steps = self.done * recipe.local_steps + (self.local.steps if self.local else 0)
         if self.client.private:  # what the loop or the model has written there has no noise
             for p, value in self.local.masters.items() if self.local else ():
@@ -154,20 +156,20 @@ class Rounds:
         if not self._background:  # it would keep a copy of a model that is changing
             self.evaluation.at_step(round_)
         self.notice_loop()
-        schedulers.align(steps, is_first=not self.state.steps, has_scaler=bool(self.has_scaler))
+        schedulers.align(steps, is_first=not self.optimizer.steps, has_scaler=bool(self.has_scaler))
         # The rates that a plateau restores have the other schedulers' steps in them already.
-        for number, plateau in enumerate(() if self.state.steps else schedulers.plateaus):
+        for number, plateau in enumerate(() if self.optimizer.steps else schedulers.plateaus):
             if self.client.ledger:
                 raise ConfigError(
                     "[privacy]: ReduceLROnPlateau follows a metric that has no noise, and the rate "
                     "shows in what the node sends. Use a scheduler that counts steps."
                 )
-            self.state.extra.register(f"ReduceLROnPlateau {number}", plateau)
-        manual.note_step(is_first=not self.state.steps)
+            self.optimizer.extra.register(f"ReduceLROnPlateau {number}", plateau)
+        manual.note_step(is_first=not self.optimizer.steps)
         if schedulers.counting or schedulers.plateaus or manual.sets_rate:
-            self.state.own_factor = recipe.lr_factor(round_.number, own_schedule=True)
+            self.optimizer.own_factor = recipe.lr_factor(round_.number, own_schedule=True)
         # What a private loop sets by hand may follow its loss, which has no noise.
-        self.state.is_secret = self.client.private and not self._optimizers.scheduled
+        self.optimizer.is_secret = self.client.private and not self._optimizers.scheduled
         if schedulers.counting and 0 < self._length < recipe.rounds:
             log.warning(
                 "the run now has %d rounds in place of %d, and the loop's scheduler goes on as it "
@@ -179,7 +181,7 @@ class Rounds:
     def _exchange(self, gradients: Tensors, loss: float | None) -> None:
         """Takes a round of one step."""
         # A layer that sets itself from its first batch gives each node another model.
-        has_set_weights = self.state.steps == 1 and not self._flat.holds(self.current.model.x)
+        has_set_weights = self.optimizer.steps == 1 and not self._flat.holds(self.current.model.x)
         self._submit(self._without_spike(self._flat.gradient(gradients)), loss, 1.0)
         self.advance()
         if has_set_weights and not self.finished:
@@ -198,7 +200,9 @@ class Rounds:
 
     def _step_locally(self, gradients: Tensors, loss: float | None) -> None:
         """Takes one of a round's several steps, and after the last, the round."""
-        self.local = self.local or self._begin_locally()
+        self.local = self.local or LocalRound(
+            self.optimizer, self.current, private=self.client.private
+        )
         self.local.step(gradients)
         steps = self.current.recipe.local_steps
         # Catching up gives the module the fleet's buffers, so they need later steps to learn.
@@ -211,10 +215,6 @@ class Rounds:
             and (self.local.steps >= steps or self.client.is_time_up(self.local.steps))
         ):
             self._end_locally(loss)
-
-    def _begin_locally(self) -> LocalRound:
-        factor = self.state.lr_factor(self.current.lr_factor)
-        return LocalRound(self.stepper, self.current, factor, self.client.private)
 
     def _end_locally(self, loss: float | None) -> None:
         """Submits the local steps. Under `overlap`, the loop then goes on from their result."""
@@ -242,7 +242,7 @@ class Rounds:
         self.advance()
         if not self.finished:
             self.evaluation.at_step(self.current)
-            self.local = self._begin_locally()
+            self.local = LocalRound(self.optimizer, self.current, private=self.client.private)
             self.local.repeat(*taken)
             with self.client.holding() as node:
                 node.pace.count(seconds)
