@@ -1,5 +1,6 @@
 """Training with Hugging Face's `Trainer` as one node of a fleet."""
 
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -20,7 +21,8 @@ def train(trainer: Any, bundle: Path | str, **options: Any) -> Any:
     """In place of `trainer.train()`, whose result it returns. `options` are those of `join`.
 
     The run's rounds replace the trainer's epochs and steps, also in the schedule that it would
-    make. Its `max_grad_norm` clips the fleet's gradient, as under DDP.
+    make, and where it logs, evaluates or saves after a share of them. Its `max_grad_norm` clips the
+    fleet's gradient, as under DDP.
     """
     args, inner = trainer.args, trainer.create_optimizer()
     options.setdefault("max_grad_norm", args.max_grad_norm or None)
@@ -28,13 +30,21 @@ def train(trainer: Any, bundle: Path | str, **options: Any) -> Any:
         set_until(undo, args, "max_steps", _ENDLESS)
         set_until(undo, args, "max_grad_norm", 0)
         steps = optimizer.rounds * optimizer.recipe.local_steps
-        schedule = args.get_warmup_steps(steps), steps, args.lr_scheduler_kwargs
+        for name in ("logging_steps", "eval_steps", "save_steps"):
+            if 0 < (share := getattr(args, name) or 0) < 1:
+                set_until(undo, args, name, math.ceil(share * steps))
         trainer.lr_scheduler = trainer.lr_scheduler or get_scheduler(
-            args.lr_scheduler_type, inner, *schedule
+            args.lr_scheduler_type,
+            inner,
+            num_warmup_steps=args.get_warmup_steps(steps),
+            num_training_steps=steps,
+            scheduler_specific_kwargs=args.lr_scheduler_kwargs,
         )
-        trainer.add_callback(follower := _Follower(optimizer))
+        trainer.add_callback(follower := _Follower(optimizer, args.gradient_accumulation_steps))
         undo.callback(trainer.remove_callback, follower)
-        undo.enter_context(trainer.model.register_forward_hook(follower.after_forward))
+        undo.enter_context(
+            trainer.model.register_forward_hook(follower.after_forward, with_kwargs=True)
+        )
         return trainer.train()
 
 
@@ -43,10 +53,13 @@ class _Follower(TrainerCallback):
     """Reports the model's loss to the fleet, and stops the trainer when the run has ended."""
 
     optimizer: FleetOptimizer
+    accumulation: int  # batches in a step
 
-    def after_forward(self, model: nn.Module, _: object, output: object) -> None:
-        if model.training and isinstance(output, Mapping):
-            self.optimizer.report(output.get("loss"))
+    def after_forward(self, model: nn.Module, _: object, kwargs: Any, output: object) -> None:
+        if model.training and isinstance(output, Mapping) and output.get("loss") is not None:
+            # A model that is given this count divides by the tokens of all the step's batches.
+            parts = 1 if kwargs.get("num_items_in_batch") is None else self.accumulation
+            self.optimizer.report(parts * output["loss"])
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_training_stop |= self.optimizer.finished
