@@ -98,10 +98,12 @@ def show_summary(summary: Summary, folder: RunFolder) -> None:
         table.add_row(f"and {len(summary.nodes) - _MAX_ROWS:,} more")
     if keys:
         table.add_row("mean model", *_cells(keys, summary.metrics), style="bold")
+    compressor = summary.settings["compressor"]
+    how = "Uncompressed" if compressor == "none" else f"With {compressor}"
     _show(
         table,
         f"{counted(summary.rounds, 'round')}{' and closing' * bool(summary.consensus_rounds)} "
-        f"took {summary.seconds:.1f} s. With {summary.settings['compressor']}, training sent "
+        f"took {summary.seconds:.1f} s. {how}, training sent "
         f"{summary.training_bits:.3g} bits per parameter per round.",
         f"The run is in {folder.path}, and its report is {folder.path / REPORT_FILE}",
         *(summary.verdict.lines if summary.verdict else []),

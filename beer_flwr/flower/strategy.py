@@ -47,6 +47,7 @@ _TRAINING = (
     "momentum",
     "tracker-interval",
     "damping",
+    "ahead",
     "guard",
     "weighting",
     "seed",

@@ -13,10 +13,11 @@ class _Fallback(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if _log.handlers == [self] and not logging.root.handlers:
-            sys.stderr.write(LOG_FORMAT.format(record) + "\n")
+            sys.stderr.write(self.format(record) + "\n")
 
 
 _fallback = _Fallback()
+_fallback.setFormatter(LOG_FORMAT)
 
 
 def show_log() -> None:

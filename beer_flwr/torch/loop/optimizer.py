@@ -206,19 +206,16 @@ class FleetOptimizer(Optimizer):
     def _keep_scaler(self) -> bool:
         """Whether a GradScaler takes this step. It knows an optimizer only while it steps it."""
         ours = {id(each) for each in (self, *self._optimizers.given)}
-        scalers = [
-            scaler
-            for scaler in instances(torch.amp.GradScaler)
-            if ours & getattr(scaler, "_per_optimizer_states", {}).keys()
-        ]
-        if scalers and self._private_loop:
-            raise ConfigError(
-                "[privacy]: a GradScaler skips steps by gradients that have no noise. "
-                "Leave it out, and use bfloat16 or float32."
-            )
-        if scalers:
-            self.keep(GradScaler=scalers[0])
-        return bool(scalers)
+        for scaler in instances(torch.amp.GradScaler):
+            if ours & getattr(scaler, "_per_optimizer_states", {}).keys():
+                if self._private_loop:
+                    raise ConfigError(
+                        "[privacy]: a GradScaler skips steps by gradients that have no noise. "
+                        "Leave it out, and use bfloat16 or float32."
+                    )
+                self.keep(GradScaler=scaler)
+                return True
+        return False
 
     def _restore_final(self) -> None:
         """After the end, undoes what a wrapper or a forward pass has written to the module."""

@@ -42,10 +42,8 @@ def draw_in_secret(optimizers: Optimizers, device: torch.device) -> None:
     users = [(each, device) for each in optimizers.wrappers]
     if samplers := sys.modules.get("opacus.utils.uniform_sampler"):
         # Nothing that `join` is given leads to the loader.
-        users += [
-            (each, torch.device("cpu"))
-            for each in instances(samplers.UniformWithReplacementSampler)
-        ]
+        kind, cpu = samplers.UniformWithReplacementSampler, torch.device("cpu")
+        users += [(each, cpu) for each in instances(kind)]
     for each, place in users:
         if getattr(each, "generator", True) is None:
             each.generator = _secret_generator(place)

@@ -205,15 +205,13 @@ class Rounds:
         )
         self.local.step(gradients)
         steps = self.current.recipe.local_steps
-        # Catching up gives the module the fleet's buffers, so they need later steps to learn.
-        ahead = min(self._overlap, steps // 2 if self.current.model.buffers.size else steps)
-        if self._background and (self.local.steps >= ahead or self._background.done()):
+        if self._background:
+            # Catching up gives the module the fleet's buffers, so they need later steps to learn.
+            most = steps // 2 if self.current.model.buffers.size else steps
+            if self.local.steps < min(self._overlap, most) and not self._background.done():
+                return
             self._catch_up()
-        if (
-            self.local
-            and not self._background
-            and (self.local.steps >= steps or self.client.is_time_up(self.local.steps))
-        ):
+        if self.local and (self.local.steps >= steps or self.client.is_time_up(self.local.steps)):
             self._end_locally(loss)
 
     def _end_locally(self, loss: float | None) -> None:

@@ -15,6 +15,7 @@ from beer_flwr.errors import ConfigError
 from beer_flwr.torch.shared.flat_module import FlatModule
 
 _PREFIX = "kept/"
+_LOCAL = "the model's local entries"
 
 
 class Stateful(Protocol):
@@ -31,8 +32,7 @@ class ExtraState:
         if flat.inventory.local:
             load = partial(flat.module.load_state_dict, strict=False)
             self.register(
-                "the model's local entries",
-                SimpleNamespace(state_dict=flat.local_entries, load_state_dict=load),
+                _LOCAL, SimpleNamespace(state_dict=flat.local_entries, load_state_dict=load)
             )
 
     def register(self, name: str, thing: Stateful) -> None:
@@ -49,24 +49,27 @@ class ExtraState:
             self._claim(name)
 
     def save(self) -> dict[str, Array]:
-        return self._unclaimed | {_PREFIX + name: _stored(it) for name, it in self._objects.items()}
+        states = self._unclaimed | {name: _stored(thing) for name, thing in self._objects.items()}
+        return {_PREFIX + name: content for name, content in states.items()}
 
     def restore(self, arrays: Mapping[str, Array]) -> None:
-        self._unclaimed = {key: arrays[key] for key in arrays if key.startswith(_PREFIX)}
+        self._unclaimed = {
+            k.removeprefix(_PREFIX): arrays[k] for k in arrays if k.startswith(_PREFIX)
+        }
         for name in self._objects:
             self._claim(name)
 
     def _claim(self, name: str) -> None:
-        """Loads the state that the checkpoint has for a registered object, if it has any."""
+        if name not in self._unclaimed:
+            return
         try:
-            if _PREFIX + name in self._unclaimed:
-                self._objects[name].load_state_dict(_loaded(self._unclaimed[_PREFIX + name]))
-                del self._unclaimed[_PREFIX + name]
+            self._objects[name].load_state_dict(_loaded(self._unclaimed[name]))
         except (LookupError, RuntimeError, ValueError, pickle.PickleError) as error:
             raise ConfigError(
                 f"the checkpoint does not fit {name}: {error}. To start afresh on this node, "
                 "give `join` another `state` folder."
             ) from None
+        del self._unclaimed[name]
 
 
 def _stored(thing: Stateful) -> Array:

@@ -1,9 +1,7 @@
 """A module's tensors as the fleet sees them: named float32 arrays, each with a role."""
 
 import zlib
-from collections import UserDict
-from collections.abc import Collection, Iterable, Mapping
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -53,11 +51,8 @@ class FlatModule:
         }
         self._checks = 0
         self._packed = {name for name in self._checksums if not is_plain(self[name])}
-        tables = {
-            part.weight
-            for part in self.module.modules()
-            if isinstance(part, nn.Embedding | nn.EmbeddingBag)
-        }
+        embeddings = (nn.Embedding, nn.EmbeddingBag)
+        tables = {part.weight for part in self.module.modules() if isinstance(part, embeddings)}
         # The roles in the words of a Task.
         self.roles = {name: "embedding" for name, p in self.trained.items() if p in tables} | {
             name: role.value for name, role in inventory.roles.items() if role is not Role.TRAINED
@@ -87,7 +82,7 @@ class FlatModule:
 
     def arrays(self, role: Role) -> Mapping[str, Array]:
         """The tensors of a role, each read from the module when it is looked up."""
-        return _LiveArrays({name: partial(self.array, name) for name in self.names(role)})
+        return _LiveArrays(self, self.names(role))
 
     def model(self) -> Model:
         """The module's present values."""
@@ -193,10 +188,9 @@ class FlatModule:
 
     def local_entries(self) -> dict[str, Any]:
         """The entries of the module's `state_dict` that stay on this node."""
+        saved_as, local = self.inventory.saved_as, self.inventory.local
         return {
-            key: entry
-            for key, entry in self.module.state_dict().items()
-            if self.inventory.saved_as.get(key) in self.inventory.local
+            k: entry for k, entry in self.module.state_dict().items() if saved_as.get(k) in local
         }
 
     def local_arrays(self) -> dict[str, Array]:
@@ -241,11 +235,20 @@ class FlatModule:
         return Tensor(name, shape, self.inventory.roles[name], by_row, self.aliases.get(name, ()))
 
 
-class _LiveArrays(UserDict[str, Any]):
-    """Holds a function for each name, and calls it on lookup. So no copy of an array is kept."""
+class _LiveArrays(Mapping[str, Array]):
+    """Reads each array from the module when it is looked up, so that no copy of it is kept."""
 
-    def __getitem__(self, name: str) -> Any:
-        return self.data[name]()
+    def __init__(self, flat: FlatModule, names: Iterable[str]) -> None:
+        self._flat, self._names = flat, {name: name for name in names}
+
+    def __getitem__(self, name: str) -> Array:
+        return self._flat.array(self._names[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def _checksum(tensor: torch.Tensor) -> int:

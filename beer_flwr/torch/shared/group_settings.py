@@ -81,11 +81,8 @@ class GroupSettings:
                 f"the optimizer's groups have over {_MOST_SETTINGS:,} settings, which do not fit "
                 "into an update. Use fewer groups, or training.local-steps."
             )
-        return settings | {
-            self._kind: 1,
-            "max_grad_norm": self.max_grad_norm,
-            "own_schedule": own_schedule,
-        }
+        common = {self._kind: 1, "max_grad_norm": self.max_grad_norm, "own_schedule": own_schedule}
+        return settings | common
 
     @contextmanager
     def set_to(self, base: Optimizer, fleet: Settings, lr_factor: float) -> Iterator[None]:

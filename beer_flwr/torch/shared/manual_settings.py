@@ -36,8 +36,9 @@ class ManualSettings:
     def save(self) -> dict[str, Any]:
         """For a checkpoint or a joiner: each changed setting, with the value that it began with."""
         values, scheduled = self._values() | self._resumed, self._stepper.optimizers.scheduled
+        changes = {n: [first, values[n]] for n, first in self._first.items() if n in values}
         return {
-            "changes": {n: [first, values[n]] for n, first in self._first.items() if n in values},
+            "changes": changes,
             "by_hand": self.sets_rate and not scheduled,
             "scheduled": scheduled,
         }

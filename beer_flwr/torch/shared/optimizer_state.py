@@ -75,11 +75,12 @@ class OptimizerState:
 
     def shared_state(self) -> Payload:
         """The bytes for a joiner. On the mesh, all nodes have the same for shared parameters."""
+        content = b""
         with suppress(TypeError):  # it holds more than tensors and numbers
             content = tensor_bytes(self._arrays(self._state(self.stepper.flat.trained)))
-            if len(content) <= most_optimizer_bytes(self.stepper.flat.layout):
-                return np.frombuffer(content, np.uint8)
-        return np.frombuffer(tensor_bytes(self._arrays({"state": None})), np.uint8)
+        if not 0 < len(content) <= most_optimizer_bytes(self.stepper.flat.layout):
+            content = tensor_bytes(self._arrays({"state": None}))
+        return np.frombuffer(content, np.uint8)
 
     def adopt_state(self, state: Payload) -> None:
         try:

@@ -20,15 +20,13 @@ Group = dict[str, Any]
 Closure = Callable[[], Any] | None
 
 _BY_DEVICE = {"foreach", "fused", "capturable", "differentiable"}
-_ADD_STATE = "amsgrad", "centered", "momentum"
 _DIVERTED = "step", "_step_supports_amp_scaling"
 
 
 class Optimizers:
     """`given` are the user's optimizers. Those that wrap another are `wrappers`.
 
-    The `bases` are the innermost optimizers, which move the parameters. `kind` has each one's
-    class, and the settings that decide which entries its state has.
+    The `bases` are the innermost optimizers, which move the parameters.
     """
 
     def __init__(self, given: Optimizer | Sequence[Optimizer]) -> None:
@@ -57,15 +55,7 @@ class Optimizers:
                 "Give every parameter to one optimizer."
             )
         self.real_steps: dict[Optimizer, Callable[[], Any]] = {}  # while they are diverted
-        # It is read now, before a scheduler such as OneCycleLR switches momentum on.
-        self.kind = [
-            word
-            for base in self.bases
-            for word in (
-                type(base).__name__,
-                *(key for key in _ADD_STATE if any(group.get(key) for group in base.param_groups)),
-            )
-        ]
+        self.kind = self._kind()  # before a scheduler such as OneCycleLR switches momentum on
 
     @property
     def parameters(self) -> set[torch.Tensor]:
@@ -84,6 +74,18 @@ class Optimizers:
     def private(self) -> bool:
         """Whether the user's own Opacus has been applied to their parameters."""
         return keeps_examples(self.parameters)
+
+    def _kind(self) -> list[str]:
+        """Each base optimizer's class, and the settings that decide which entries its state has."""
+        switches = ("amsgrad", "centered", "momentum")
+        return [
+            word
+            for base in self.bases
+            for word in (
+                type(base).__name__,
+                *(key for key in switches if any(group.get(key) for group in base.param_groups)),
+            )
+        ]
 
     @property
     def variant(self) -> list[str]:

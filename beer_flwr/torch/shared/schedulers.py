@@ -108,10 +108,8 @@ class Plateau:
     scheduler: ReduceLROnPlateau
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "state": self.scheduler.state_dict(),
-            "rates": [group["lr"] for group in self.scheduler.optimizer.param_groups],
-        }
+        rates = [group["lr"] for group in self.scheduler.optimizer.param_groups]
+        return {"state": self.scheduler.state_dict(), "rates": rates}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.scheduler.load_state_dict(saved["state"])

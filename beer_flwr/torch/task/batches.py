@@ -46,6 +46,10 @@ class SplitBatch:
         values = (*self.args, *self.kwargs.values(), self.target)
         return next((len(v) for v in values if isinstance(v, torch.Tensor) and v.ndim), 1)
 
+    def on(self, model: Callable[..., Any]) -> Any:
+        """The model's output for this batch."""
+        return model(*self.args, **self.kwargs)
+
 
 def _to_device(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, torch.Tensor):
@@ -67,7 +71,7 @@ def score(
     """The mean loss, and the accuracy of a classifier."""
     loss = seen = right = labels = 0.0
     for batch in (SplitBatch.of(each, device) for each in loader):
-        output, target = model(*batch.args, **batch.kwargs), batch.target
+        output, target = batch.on(model), batch.target
         loss += loss_of(output, target).item() * batch.size
         seen += batch.size
         if _are_class_scores(output, target):

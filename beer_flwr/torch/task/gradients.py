@@ -50,18 +50,15 @@ class ModuleGradients:
 
     def load(self, parameters: Mapping[str, Array]) -> None:
         """Writes the parameters into the module, except the frozen arrays of the last call."""
+        names = (tensor.name for tensor in self.flat.layout.tensors)
         self.flat.write(
-            {
-                n: parameters[n]
-                for n in self.flat.inventory.roles
-                if parameters[n] is not self._frozen.get(n)
-            }
+            {n: parameters[n] for n in names if parameters[n] is not self._frozen.get(n)}
         )
         self._frozen = {name: parameters[name] for name in self._frozen}
 
     @torch.enable_grad()
     def _backward(self, batch: SplitBatch) -> float:
-        loss = self.loss_of(self.model(*batch.args, **batch.kwargs), batch.target)
+        loss = self.loss_of(batch.on(self.model), batch.target)
         if loss.requires_grad:  # else this batch has reached no trained parameter
             loss.backward()  # type: ignore[no-untyped-call]
         return loss.item()
