@@ -5,6 +5,8 @@ from collections import Counter
 import pytest
 
 from beer_flwr.core.tree import MOST_CHILDREN
+from beer_flwr.wire import beer_pb2 as pb
+from beer_flwr.wire.parcels import Parcel
 from tests.protocol.world import GRACE, World
 from tests.support.quadratic import error
 
@@ -125,3 +127,15 @@ def test_a_steady_fleet_keeps_its_aggregators_through_a_new_plan():
     aggregators = world.aggregators
     world.apply({"lr": 0.1})
     assert final_error(world) < 1e-2 and world.membership.leader == aggregators[0].name
+
+
+def test_a_leader_whose_complaint_is_not_heard_computes_a_new_gradient_for_each_round():
+    world = fleet(4, rounds=1000)
+    world.strict = False
+    world.reach(0, 5)
+    world.coordinator.coordinator._disputes.hear = lambda *_: None
+    world[1].forge = lambda parcel: [Parcel.of(pb.Header(probe=pb.Probe()))]
+    world.until(lambda: any(link.complaint for link in world[0].node.links))
+    round_, gradients = world[0].node.round, world[0].gradients
+    world.reach(0, round_ + 10)
+    assert world.aggregators == [world[0]] and world[0].gradients >= gradients + 9

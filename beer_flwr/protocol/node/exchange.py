@@ -67,7 +67,6 @@ class Round:
     number: int
     model: Model
     recipe: Recipe
-    owner: object  # The gradient is of use for as long as this is the exchange's `owner`.
     member: Member | None = None  # On the mesh. Its vectors stand still until the gradient comes.
 
     def correction(self) -> Vector | None:
@@ -90,7 +89,7 @@ class Gradient:
 
 @dataclass
 class LocalState:
-    """What a node has whether or not it is a member."""
+    """What a node has whether or not it is a member. All of the node's parts share it."""
 
     name: str
     index: int
@@ -107,6 +106,8 @@ class LocalState:
     health: pb.Health = field(default_factory=pb.Health)
     drift: float | None = None  # Closing has moved the model by this share of its norm.
     outbox: Outbox = field(default_factory=Outbox)
+    view: pb.View = field(default_factory=pb.View)  # It follows this one.
+    pace: Pace = field(default_factory=Pace)
 
     @cached_property
     def marks(self) -> bytes:
@@ -135,18 +136,20 @@ class Exchange(ABC):
     """A node's links and rounds: `OnGraph` or `OnMesh`.
 
     Parcels and views only prepare. The model's values change in `step` and `cover` alone.
+    A round's gradient belongs to the exchange that began the round, and is dropped with it.
     """
 
-    def __init__(self, local: LocalState, recipe: Recipe, pace: Pace) -> None:
-        self.local, self.recipe, self._pace = local, recipe, pace
-        self.era = 0  # It has followed a view of this era last.
+    def __init__(self, local: LocalState, recipe: Recipe) -> None:
+        self.local, self.recipe = local, recipe
+        self.computing: Round | None = None  # The task works on this round's gradient.
+        self.gradient: Gradient | None = None
         self.sizes = Sizes(local.layout, recipe)
         self._seed: Seeds = node_seed(recipe.seed, local.index)
 
     @property
     @abstractmethod
-    def owner(self) -> object:
-        """The state that its rounds belong to. None while it has no round."""
+    def has_round(self) -> bool:
+        """Whether the node is a member that holds the fleet's model."""
 
     @property
     @abstractmethod
@@ -158,8 +161,11 @@ class Exchange(ABC):
     def stage(self) -> Stage: ...
 
     @abstractmethod
-    def follow(self, view: pb.View, recipe: Recipe) -> None:
-        """Takes up a view's links and roles. `recipe` is the newest that a view has had."""
+    def follow(self, old: pb.View, recipe: Recipe) -> None:
+        """Takes up the links and roles of `local.view`, which has replaced `old`.
+
+        `recipe` is the newest that a view has had.
+        """
 
     @abstractmethod
     def greet(self, links: Iterable[int], *, repair: bool) -> None:
@@ -174,10 +180,11 @@ class Exchange(ABC):
         """The links that keep it from its next step."""
 
     @abstractmethod
-    def begin_round(self) -> Round: ...
+    def next_round(self) -> Round:
+        """The round whose gradient is due."""
 
     @abstractmethod
-    def step(self, gradient: Gradient | None) -> bool:
+    def step(self) -> bool:
         """Takes the next step, and returns whether that has completed a round."""
 
     @abstractmethod
@@ -185,14 +192,14 @@ class Exchange(ABC):
         """Whether a step is ready. `held` is set in a pause, or under an outdated view."""
 
     @abstractmethod
-    def cover(self, late: Round | None, now: float, *, held: bool) -> None:
-        """Keeps the others going while the training thread is busy, perhaps with `late`.
+    def cover(self, now: float, *, held: bool) -> None:
+        """Keeps the others going while the training thread is busy.
 
         It runs beside the task, so it changes nothing that the task or its optimizer can see.
         """
 
     @abstractmethod
-    def deadline(self, late: Round | None) -> float:
+    def deadline(self) -> float:
         """The time from which `cover` has something to do."""
 
     @property
@@ -200,8 +207,9 @@ class Exchange(ABC):
         """Whether others wait for a step that comes before its next gradient."""
         return False
 
-    def submitted(self, gradient: Gradient) -> None:  # noqa: B027
-        """Notes that a gradient waits for its step."""
+    def submit(self, gradient: Gradient) -> None:
+        """Keeps the gradient of the round `computing` for its step."""
+        self.computing, self.gradient = None, gradient
 
     def complained(self) -> None:  # noqa: B027
         """Notes that a link has drawn a complaint."""

@@ -31,7 +31,6 @@ from beer_flwr.protocol.node.checkpoint_budget import CheckpointBudget
 from beer_flwr.protocol.node.exchange import Exchange, Gradient, LocalState, Round, Stage
 from beer_flwr.protocol.node.graph.on_graph import OnGraph
 from beer_flwr.protocol.node.mesh.on_mesh import OnMesh
-from beer_flwr.protocol.node.pace import Pace
 from beer_flwr.protocol.node.sealing import Sealing
 from beer_flwr.protocol.node.trust import Trust
 from beer_flwr.wire import beer_pb2 as pb
@@ -63,18 +62,15 @@ class Node:
     """It starts from `local`, which has its newest checkpoint, or the initial model at round 0."""
 
     def __init__(self, local: LocalState, trust: Trust) -> None:
-        self.local, self.trust = local, trust
+        self.local, self.trust, self.pace = local, trust, local.pace
         self._sealing = Sealing(trust, local.outbox)
-        self.view = pb.View()
         self.recipe: Recipe | None = None
         self.exchange: Exchange | None = None
         self.bytes_received = 0
         self.rests = 0  # Its task had no examples for so many rounds.
         self.checkpoint = local.round
         self.loss: float | None = None
-        self._computing: Round | None = None
-        self._computed: Gradient | None = None  # It waits for its step.
-        self.pace = Pace()
+        self._computing: Round | None = None  # It may be of an exchange that has gone.
         # It is set while the driver stores a model or runs a hook.
         self.busy_since: float | None = None
         self._told: dict[str, Any] = {}  # `tell` has set these fields of its reports.
@@ -84,7 +80,10 @@ class Node:
         self._saved: object = None  # The model of this `ending` has been saved.
         self._final_round = local.round  # No checkpoint holds a last round that was not agreed.
         self._past_epochs: dict[int, int] = {}  # Each has the last version that was seen.
-        self._greeted_era = 0  # It has last greeted its neighbours in this era.
+
+    @property
+    def view(self) -> pb.View:
+        return self.local.view
 
     @property
     def model(self) -> Model:
@@ -101,7 +100,7 @@ class Node:
 
     @property
     def has_round(self) -> bool:
-        return bool(self.exchange and self.exchange.owner)
+        return bool(self.exchange and self.exchange.has_round)
 
     @property
     def links(self) -> list[Channel]:
@@ -123,10 +122,12 @@ class Node:
         """Whether `model` is new since the last checkpoint, and is no unconfirmed last round."""
         unfinished = not self.recipe or self.round < self.recipe.last_round
         # A new era may have ended with another model, under the same round.
-        ended_anew = (
-            self.exchange and self.exchange.stage is Stage.DONE and self._saved != self.ending
-        )
-        return (self.round != self.checkpoint or bool(ended_anew)) and (unfinished or self.is_final)
+        ended_anew = self._is_done and self._saved != self.ending
+        return (self.round != self.checkpoint or ended_anew) and (unfinished or self.is_final)
+
+    @property
+    def _is_done(self) -> bool:
+        return bool(self.exchange and self.exchange.stage is Stage.DONE)
 
     @property
     def _is_outdated(self) -> bool:
@@ -153,7 +154,7 @@ class Node:
             return Duty.STEP
         if (stage := exchange.stage) is Stage.DONE:
             return Duty.WAIT if self._saved == self.ending else Duty.SAVE
-        if stage is Stage.TRAINING and not self._gradient():
+        if stage is Stage.TRAINING and not exchange.gradient:
             return Duty.COMPUTE  # It needs no neighbour: their messages travel meanwhile.
         return Duty.STEP if exchange.can_step(held=self._is_held) else Duty.WAIT
 
@@ -161,7 +162,7 @@ class Node:
         assert self.exchange
         self.pace.begin(now)
         self._checkpoint_budget.begin(now)
-        self._computed, self._computing = None, self.exchange.begin_round()
+        self._computing = self.exchange.computing = self.exchange.next_round()
         return self._computing
 
     def submit(self, work: Work, now: float) -> None:
@@ -172,36 +173,32 @@ class Node:
         self.rests += not weight
         if work.share_done != 1:
             work.gradient[...] *= np.float32(for_missed_steps(work.share_done))
-        self._computed, self._computing = Gradient(self._computing, work.gradient, weight), None
+        if self.exchange and self.exchange.computing:
+            self.exchange.submit(Gradient(self._computing, work.gradient, weight))
+        self._computing = None
         self.loss, self.local.examples, self.pace.excused = work.loss, work.examples, False
         if weight and work.timed:  # A round of rest says nothing of its pace.
             self.pace.end(now, work.share_done)
         health = self.local.health
         health.work += work.share_done
         health.slow, health.skipped_batches = self.pace.slow, work.skipped_batches
-        if self.exchange and self._gradient():
-            self.exchange.submitted(self._computed)
 
     def step(self) -> bool:
         """Takes the next step, and returns whether that has completed a round."""
         with self._stepping() as exchange:
-            gradient = self._gradient() if exchange.stage is Stage.TRAINING else None
-            completed = exchange.step(gradient)
-        if gradient and not any(link.complaint for link in self.links):
-            self._computed = None
-        return completed
+            return exchange.step()
 
     def deadline(self) -> float:
         """The time from which `watch` has work. It has none while the driver is free."""
         is_busy = self._computing or self.busy_since is not None
-        return self.exchange.deadline(self._computing) if self.exchange and is_busy else math.inf
+        return self.exchange.deadline() if self.exchange and is_busy else math.inf
 
     def watch(self, now: float) -> None:
         """Keeps the fleet going while a gradient is late, be it this node's or a child's."""
         self.pace.excused = self.pace.is_excused(now)
         if self.exchange:
             with self._stepping() as exchange:
-                exchange.cover(self._computing, now, held=self._is_held)
+                exchange.cover(now, held=self._is_held)
 
     @contextmanager
     def _stepping(self) -> Iterator[Exchange]:
@@ -252,13 +249,8 @@ class Node:
         self.local.round, self.local.model, self.local.marks = self.recipe.last_round, model, marks
         self._final_round, self._checkpoint_due, self.exchange = self.round, True, None
 
-    def _gradient(self) -> Gradient | None:
-        """The gradient that waits for its step, unless the node has lost its round since."""
-        gradient, owner = self._computed, self.exchange and self.exchange.owner
-        return gradient if gradient and gradient.round.owner is owner else None
-
     def _note_ending(self) -> None:
-        if self.exchange and self.exchange.stage is Stage.DONE:
+        if self._is_done:
             self._final_round = self.round
 
     # From and to the relay
@@ -268,22 +260,20 @@ class Node:
         if (peers := self.trust.neighbours(view)) is None:
             self.close_routes()
             return False
-        revised = view.revision != self.view.revision
+        old, outbox = self.view, self.local.outbox
         if not self._is_stale(view):
             self._sealing.follow(view, peers)
             self._follow(view)
-        outbox, followed = self.local.outbox, self.view
-        current = (view.epoch, view.revision) == (followed.epoch, followed.revision)
+        current = (view.epoch, view.revision) == (self.view.epoch, self.view.revision)
         before, routes = outbox.routes, {n.link for n in view.neighbours}
         outbox.routes = routes if current and view.incarnation else set()
         if self.mesh:
             self.mesh.follow_log(anew=before is None)
         if self.exchange:
             # A relay that has only now caught up with our view has passed nothing on so far.
-            repair = before is None or view.era == self._greeted_era
-            repair |= revised and bool(self._greeted_era)
+            repair = before is None or view.era == old.era
+            repair |= view.revision != old.revision and bool(old.era)
             self._sealing.greet(self.exchange, outbox.routes - (before or set()), repair=repair)
-            self._greeted_era = self.exchange.era
         return True
 
     def close_routes(self) -> None:
@@ -382,12 +372,11 @@ class Node:
         )
 
     def _activity(self) -> "pb.Report.Activity.ValueType":
-        exchange = self.exchange
         if self._computing or self.busy_since is not None:
             return pb.Report.ACTIVITY_COMPUTING
-        if not exchange or not exchange.owner:
+        if not self.has_round:
             return pb.Report.ACTIVITY_JOINING
-        if exchange.stage is Stage.DONE and self._saved == self.ending:
+        if self._is_done and self._saved == self.ending:
             return pb.Report.ACTIVITY_FINISHED
         return pb.Report.ACTIVITY_WAITING
 
@@ -402,19 +391,19 @@ class Node:
         return news <= self._past_epochs.get(view.epoch, -1)
 
     def _follow(self, view: pb.View) -> None:
-        if view.epoch != self.view.epoch:
-            self._past_epochs[self.view.epoch] = self.view.version
-        reborn = (view.epoch, view.incarnation) != (self.view.epoch, self.view.incarnation)
-        self.view, self.pace.typical = view, view.pace
+        old, self.local.view, self.pace.typical = self.view, view, view.pace
+        if view.epoch != old.epoch:
+            self._past_epochs[old.epoch] = old.version
+        reborn = (view.epoch, view.incarnation) != (old.epoch, old.incarnation)
         if view.HasField("recipe") and (view.incarnation or view.ended or view.recipe.mesh):
             self.recipe = decode_recipe(view.recipe)
         if not (recipe := self.recipe):
             return
         if recipe.mesh and not self.exchange and self.trust.log_keys:
-            self.exchange = OnMesh(self.local, recipe, self.trust, self.pace)
+            self.exchange = OnMesh(self.local, recipe, self.trust)
         elif not recipe.mesh and reborn:
             is_member = view.incarnation and not view.ended
-            self.exchange = OnGraph(self.local, recipe, self.pace, view) if is_member else None
+            self.exchange = OnGraph(self.local, recipe) if is_member else None
         if self.exchange:
-            self.exchange.follow(view, recipe)
+            self.exchange.follow(old, recipe)
         self._note_ending()

@@ -29,7 +29,6 @@ from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.node.channel import Channel
 from beer_flwr.protocol.node.exchange import Exchange, Gradient, LocalState, Round, Stage
 from beer_flwr.protocol.node.graph.link import Link, LinkState
-from beer_flwr.protocol.node.pace import Pace
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import NOTHING, decode_vector, digest, encode_vector
 from beer_flwr.wire.frozen import decode_frozen, encode_frozen
@@ -50,29 +49,30 @@ _PARENT, _CHILD = pb.Neighbour.KIN_PARENT, pb.Neighbour.KIN_CHILD
 
 
 class OnGraph(Exchange):
-    """One admission to a graph, which begins with `view`."""
+    """One admission to a graph, which begins with the node's present view."""
 
     stage = Stage.JOINING
     links: Mapping[int, Link] = {}
 
-    def __init__(self, local: LocalState, recipe: Recipe, pace: Pace, view: pb.View) -> None:
-        super().__init__(local, recipe, pace)
+    def __init__(self, local: LocalState, recipe: Recipe) -> None:
+        super().__init__(local, recipe)
         self.learner: Learner | None = None
         self._donor: Link | None = None
         self._published: deque[Parcel] = deque(maxlen=2)  # Neighbours are at most a round apart.
         self._probe: Parcel | None = None
         self._means: dict[int, Parcel] = {}  # It has sent these in closing this era, by kin.
-        if view.seed:
-            local.round -= bool(view.reopens and local.round)  # Closing was no training.
+        if local.view.seed:
+            local.round -= bool(local.view.reopens and local.round)  # Closing was no training.
             log.info("%s seeds the fleet with its model of round %d", local.name, local.round)
             self._start(min(local.round, recipe.rounds))
 
     @property
-    def owner(self) -> object:
-        return self.learner
+    def has_round(self) -> bool:
+        return bool(self.learner)
 
-    def follow(self, view: pb.View, recipe: Recipe) -> None:
-        self.recipe = recipe  # It differs only in rounds that no member has begun.
+    def follow(self, old: pb.View, recipe: Recipe) -> None:
+        # The recipe differs only in rounds that no member has begun.
+        view, self.recipe = self.local.view, recipe
         if self.learner:
             self.learner.recipe = self.learner.guard.recipe = recipe
         if view.ended:  # The node's results name the links that it ended with.
@@ -81,8 +81,8 @@ class OnGraph(Exchange):
         self.links = {entry.link: self.links.get(entry.link) or Link(entry) for entry in entries}
         for entry in entries:
             self.links[entry.link].kin = entry.kin
-        if view.era != self.era:
-            self.era, self._means = view.era, {}
+        if view.era != old.era:
+            self._means = {}
             if self.stage is Stage.DONE and self.recipe.closes:
                 self.stage = Stage.CLOSING
         self._make_offers()
@@ -116,7 +116,7 @@ class OnGraph(Exchange):
     def waits_for(self) -> list[Channel]:
         if not self.learner:
             return [link for link in self.links.values() if self._donor in (None, link)]
-        round_ = self.learner.public.round + 1
+        round_, era = self.learner.public.round + 1, self.local.view.era
         probing = self._probe and round_ == self.learner.first_round
         due = (_PARENT if _PARENT in self._means else _CHILD) if self.stage is Stage.CLOSING else -1
         return [
@@ -124,16 +124,17 @@ class OnGraph(Exchange):
             for link in self.links.values()
             if not link.allows(round_)
             or (probing and link.counts_in(round_) and not link.knows_size)
-            or (link.kin == due and not (link.mean and link.mean.header.mean.era == self.era))
+            or (link.kin == due and not (link.mean and link.mean.header.mean.era == era))
         ]
 
-    def begin_round(self) -> Round:
+    def next_round(self) -> Round:
         assert self.learner
         model = replace(self.local.model, buffers=self.local.model.buffers.copy())
-        return Round(self.learner.public.round + 1, model, self.recipe, self.learner)
+        return Round(self.learner.public.round + 1, model, self.recipe)
 
-    def submitted(self, gradient: Gradient) -> None:
-        """Tells the neighbours the size of the first gradient, which their guards need."""
+    def submit(self, gradient: Gradient) -> None:
+        """Also tells the neighbours the size of the first gradient, which their guards need."""
+        super().submit(gradient)
         if self.recipe.guard and self.learner and self.local.round < self.learner.first_round:
             probe = pb.Probe(size=encode_size(size_of(gradient.values)))
             self._probe = Parcel.of(pb.Header(probe=probe))
@@ -146,18 +147,17 @@ class OnGraph(Exchange):
             held or cut_off or self.stage in (Stage.JOINING, Stage.DONE) or self.waits_for()
         )
 
-    def deadline(self, late: Round | None) -> float:
-        if not late or late.owner is not self.owner:
-            return math.inf
-        return self._pace.deadline(takes_steps=late.recipe.local_steps > 1)
+    def deadline(self) -> float:
+        takes_steps = self.recipe.local_steps > 1
+        return self.local.pace.deadline(takes_steps=takes_steps) if self.computing else math.inf
 
-    def cover(self, late: Round | None, now: float, *, held: bool) -> None:
-        if not late or now < self.deadline(late):
+    def cover(self, now: float, *, held: bool) -> None:
+        if not (late := self.computing) or now < self.deadline():
             return
         while self.can_step(held=held) and (self.stage is not Stage.TRAINING or self._is_awaited()):
             if self.local.model.x is late.model.x:  # The task still reads that one.
                 self.local.model.x = late.model.x.copy()
-            self.step(None, late)
+            self.step()
 
     def _is_awaited(self) -> bool:
         """Whether a neighbour has gone ahead, and so waits for this node's next delta."""
@@ -167,7 +167,7 @@ class OnGraph(Exchange):
             for link in self.links.values()
         )
 
-    def step(self, gradient: Gradient | None, late: Round | None = None) -> bool:
+    def step(self) -> bool:
         learner = self.learner
         assert learner
         counting = [n for n in self.links.values() if n.counts_in(learner.public.round + 1)]
@@ -183,19 +183,18 @@ class OnGraph(Exchange):
         if self.stage is Stage.MIXING:
             learner.mix(links)
         else:
-            self._publish(learner, self._train(learner, links, gradient, late), counting)
+            self._publish(learner, self._train(learner, links), counting)
             if self.recipe.mix_after:
                 self.stage = Stage.MIXING
                 return False
         self._go_on(learner)
         return True
 
-    def _train(
-        self, learner: Learner, links: Links, gradient: Gradient | None, late: Round | None
-    ) -> Delta:
-        """Takes a round with the gradient, or else without the one that is `late`."""
+    def _train(self, learner: Learner, links: Links) -> Delta:
+        """Takes a round with the gradient, or else without it, since it is late."""
         self.local.health.rounds += 1
-        begun = gradient.round if gradient else late
+        gradient, self.gradient = self.gradient, None
+        begun = gradient.round if gradient else self.computing
         missed = self.local.round + 1 - begun.number if begun else 0
         if gradient is None:
             # A user's optimizer is busy, and a whole local training must not be applied twice.
@@ -256,7 +255,7 @@ class OnGraph(Exchange):
     def _send_mean(self, mean: Mean, kin: int) -> None:
         if any(link.plain for link in self._kin(kin)):
             mean = replace(mean, payload=unpack(mean.payload, Closing(self.local.layout).size))
-        self._means[kin] = encode_mean(mean, self.era)
+        self._means[kin] = encode_mean(mean, self.local.view.era)
         self._send(self._means[kin], *self._kin(kin))
 
     # Joining

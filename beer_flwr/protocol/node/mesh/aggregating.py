@@ -29,13 +29,13 @@ class Aggregating:
     ) -> None:
         self.leader: Leader | None = None
         self._local, self._trust, self._follower, self._tree = local, trust, follower, tree
-        self._digest, self._view = digest, pb.View()
+        self._digest = digest
 
     @property
     def due(self) -> Callable[[], None] | None:
         """The task that can be done now, if there is one."""
-        leader, summing = self.leader, self._tree.summing
-        if not summing or self._view.ended or self._view.revision != self._trust.charter.revision:
+        leader, summing, view = self.leader, self._tree.summing, self._local.view
+        if not summing or view.ended or view.revision != self._trust.charter.revision:
             return None
         if leader and leader.can_open:
             return leader.open
@@ -44,28 +44,29 @@ class Aggregating:
         is_complete = self._is_next_sum_open and not summing.awaited(self._follower.next_round)
         return self._sum if is_complete else None
 
-    def follow(self, view: pb.View) -> bool:
+    def follow(self, old_view: pb.View) -> bool:
         """Takes up or gives up the leader's role. Returns whether the node has given it up."""
-        self._view, old, follower = view, self.leader, self._follower
+        view, old, follower = self._local.view, self.leader, self._follower
         leads = view.HasField("leading")
-        if old and leads and old.view.era == view.era:
-            old.view = view
+        if old and leads and old_view.era == view.era:
             return False
         if old and old.unlogged and follower.awaits:
             self._tree.take_back(old.unlogged)
         self.leader, follower.awaits, follower.leads = None, None, False
         if leads and not view.ended:
-            self.leader = Leader(view, self._local, self._trust, follower, self._digest)
+            self.leader = Leader(self._local, self._trust, follower, self._digest)
         return bool(old)
 
-    def watch(self, now: float, patience: float) -> None:
-        """Stops waiting for the children that are late."""
-        summing, links = self._tree.summing, self._tree.links.values()
-        if summing and self._is_next_sum_open and not self._view.paused:
+    def watch(self, now: float) -> None:
+        """Stops waiting for the children that are late. Without a pace, nobody is."""
+        summing, links, pace = self._tree.summing, self._tree.links.values(), self._local.pace
+        if not (summing and pace.typical):
+            return
+        if self._is_next_sum_open and not self._local.view.paused:
             # The aggregators below have their own deadlines to wait for first.
             is_above = any(link.aggregates and not link.is_parent for link in links)
-            summing.watch(now, (1 + is_above) * patience)
-        elif summing:
+            summing.watch(now, (1 + is_above) * pace.patience)
+        else:
             summing.wait_anew()
 
     def work(self) -> None:
@@ -80,10 +81,10 @@ class Aggregating:
         if not term or round_ > term.recipe.rounds:
             return False
         if self.leader:
-            return self.leader.state is Leading.READY and not self._view.paused
+            return self.leader.state is Leading.READY and not self._local.view.paused
         return not self._tree.is_sum_pending and self._tree.sum_round < round_
 
     def _sum(self) -> None:
         round_, tree = self._follower.next_round, self._tree
         pass_on = self.leader.append if self.leader else tree.send_up
-        tree.sum(round_, pass_on, fades=round_ <= self._view.leading.fade_until)
+        tree.sum(round_, pass_on, fades=round_ <= self._local.view.leading.fade_until)

@@ -46,13 +46,11 @@ class Leader:
 
     def __init__(
         self,
-        view: pb.View,
         local: LocalState,
         trust: Trust,
         follower: Follower,
         digest: Callable[[], bytes],
     ) -> None:
-        self.view = view  # The newest of its term.
         self.wants_check = False
         self.unlogged: Sum | None = None  # The sum in the entry that has not come back yet.
         self.ticket = 0  # Of the last snapshot that it has begun to send on this stream.
@@ -68,7 +66,7 @@ class Leader:
 
     @property
     def can_open(self) -> bool:
-        follower, leading = self._follower, self.view.leading
+        follower, leading = self._follower, self._local.view.leading
         if self.state is not Leading.ELECTED or follower.queue or not self._trust.own_proof:
             return False
         if leading.seed or follower.is_astray:
@@ -81,14 +79,17 @@ class Leader:
     @property
     def can_check(self) -> bool:
         """Whether a check is due: after the last round, or since one has been asked for."""
-        is_wanted = self.wants_check or self._local.round >= self.view.recipe.rounds
+        is_wanted = self.wants_check or self._local.round >= self._local.view.recipe.rounds
         is_new = not (self._follower.queue or self._follower.is_checked)
         return is_wanted and is_new and self.state is Leading.READY
 
     @property
     def owes_snapshot(self) -> bool:
-        follower, is_asked = self._follower, self.view.leading.snapshot not in (0, self.ticket)
-        is_in_term = follower.leads and follower.applied.position.term == self.view.era
+        follower, is_asked = (
+            self._follower,
+            self._local.view.leading.snapshot not in (0, self.ticket),
+        )
+        is_in_term = follower.leads and follower.applied.position.term == self._local.view.era
         return is_asked and is_in_term and follower.state is Following.FED
 
     def open(self) -> None:
@@ -97,13 +98,13 @@ class Leader:
             position = pb.Position(hash=self._digest(), round=self._local.round)
             follower.applied, follower.is_astray = Place(position), False
         opening = pb.Opening(
-            term=self.view.era,
+            term=self._local.view.era,
             previous=follower.tip.position.hash,
             plan=pb.SignedPlan(charter=signed.charter, signature=signed.signature),
             proof=self._trust.own_proof,
-            recipe=self.view.recipe,
+            recipe=self._local.view.recipe,
             salt=os.urandom(KEY_BYTES),
-            restarts=self.view.leading.seed,
+            restarts=self._local.view.leading.seed,
         )
         follower.leads, round_ = True, follower.tip.position.round
         self._write(pb.LogEntry(round=round_, opening=opening, digest=self._digest()))
@@ -127,7 +128,7 @@ class Leader:
 
     def send_snapshot(self, common: Common, marks: Mapping[str, bytes]) -> None:
         """Begins to upload the state that the node has applied, from a copy of it."""
-        local, place, asked = self._local, self._follower.applied, self.view.leading
+        local, place, asked = self._local, self._follower.applied, self._local.view.leading
         assert place.term
         layout, model, pieces = local.layout, common.model, pieces_of(local.layout)
         sent = self._to_send(pieces)
@@ -169,7 +170,7 @@ class Leader:
 
         Until the first round the trained tensors are such a base too, unless most of them differ.
         """
-        layout, asked = self._local.layout, self.view.leading
+        layout, asked = self._local.layout, self._local.view.leading
         bits = int.from_bytes(asked.lacking, "little")
         lacked = {piece for number, piece in enumerate(pieces.values()) if bits >> number & 1}
         differing = sum(piece.size for piece in lacked if piece.tensor.role is Role.TRAINED)

@@ -33,7 +33,6 @@ from beer_flwr.protocol.node.mesh.journal import Journal
 from beer_flwr.protocol.node.mesh.leader import Leading
 from beer_flwr.protocol.node.mesh.state import OPTIMIZER, load_state, state_parts, with_tensors
 from beer_flwr.protocol.node.mesh.tree_links import TreeLinks
-from beer_flwr.protocol.node.pace import Pace
 from beer_flwr.protocol.node.trust import Trust
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import Parcel
@@ -44,9 +43,9 @@ _MANIFEST = "manifest"  # In a checkpoint: the position, and the opening of its 
 
 
 class OnMesh(Exchange):
-    def __init__(self, local: LocalState, recipe: Recipe, trust: Trust, pace: Pace) -> None:
-        super().__init__(local, recipe, pace)
-        self._trust, self._view = trust, pb.View()
+    def __init__(self, local: LocalState, recipe: Recipe, trust: Trust) -> None:
+        super().__init__(local, recipe)
+        self._trust = trust
         self._proposer = local.optimizer if isinstance(local.optimizer, Proposer) else None
         self._marks: Mapping[str, bytes] | None = None  # Of the model as it is.
         self.member = Member(Common(recipe, local.layout, local.model, local.round), self._seed)
@@ -68,12 +67,12 @@ class OnMesh(Exchange):
         return self.tree.links
 
     @property
-    def owner(self) -> object:
-        return self.member if self._view.incarnation and self.follower.applied.term else None
+    def has_round(self) -> bool:
+        return bool(self.local.view.incarnation and self.follower.applied.term)
 
     @property
     def stage(self) -> Stage:
-        follower, view, round_ = self.follower, self._view, self.local.round
+        follower, view, round_ = self.follower, self.local.view, self.local.round
         if follower.queue:
             return Stage.MIXING
         position = follower.applied.position
@@ -81,7 +80,7 @@ class OnMesh(Exchange):
             return Stage.DONE if position.term == view.era or view.ended else Stage.MIXING
         # A revoked aggregator could forge a term under its own plan, but none under a later one.
         is_current = position.term >> TERM_SHIFT == view.revision
-        if not (self.owner and follower.is_caught_up and is_current) or view.ended:
+        if not (self.has_round and follower.is_caught_up and is_current) or view.ended:
             return Stage.JOINING
         has_sent = self.tree.is_delta_pending or round_ < self.tree.delta_round
         return Stage.MIXING if has_sent or round_ >= self.recipe.rounds else Stage.TRAINING
@@ -92,10 +91,10 @@ class OnMesh(Exchange):
 
     # From the relay
 
-    def follow(self, view: pb.View, recipe: Recipe) -> None:
-        """Takes up a view's links and roles. Its recipe counts only once a term opens with it."""
-        old, self._view, follower = self._view, view, self.follower
-        self._must_ask |= self._aggregating.follow(view)
+    def follow(self, old: pb.View, recipe: Recipe) -> None:
+        """Takes up the view's links and roles. Its recipe counts only once a term opens with it."""
+        view, follower = self.local.view, self.follower
+        self._must_ask |= self._aggregating.follow(old)
         if view.ended:
             self._must_ask |= not old.ended
             self.local.collapsed = False
@@ -104,8 +103,7 @@ class OnMesh(Exchange):
         # A model that has collapsed would only collapse again along the same entries.
         if self.local.collapsed and view.era and not view.paused:
             self.local.collapsed, follower.least = False, pb.Position(term=view.era)
-        self._must_ask |= view.era != self.era and follower.state is Following.REJECTING
-        self.era = view.era
+        self._must_ask |= view.era != old.era and follower.state is Following.REJECTING
 
     def follow_log(self, *, anew: bool) -> None:
         """Asks for the log if a view calls for that. `anew` marks a stream's first view."""
@@ -125,7 +123,7 @@ class OnMesh(Exchange):
 
     def receive_log(self, frame: pb.LogFrame) -> None:
         leader = self._aggregating.leader
-        if not (leader and self._view.leading.seed and leader.state is Leading.ELECTED):
+        if not (leader and self.local.view.leading.seed and leader.state is Leading.ELECTED):
             self.follower.receive(frame)
         if leader and frame.HasField("tip"):
             leader.send_entry()
@@ -142,24 +140,23 @@ class OnMesh(Exchange):
 
     def can_step(self, *, held: bool) -> bool:
         """Whether a step is ready. A pause holds back only the leader's sums."""
-        has_work = self.follower.queue or self.stage is Stage.TRAINING
-        return bool(has_work) or self.is_urgent
+        return bool(self.follower.queue) or self.stage is Stage.TRAINING
 
     @property
     def is_urgent(self) -> bool:
         leader = self._aggregating.leader
         return bool(self._aggregating.due or (leader and leader.owes_snapshot))
 
-    def deadline(self, late: Round | None) -> float:
+    def deadline(self) -> float:
         return 0 if self._aggregating.due else math.inf
 
-    def begin_round(self) -> Round:
-        member, self._has_begun = self.member, True
-        return Round(self.local.round + 1, member.start(), self.recipe, member, member)
+    def next_round(self) -> Round:
+        self._has_begun = True
+        return Round(self.local.round + 1, self.member.start(), self.recipe, self.member)
 
-    def step(self, gradient: Gradient | None) -> bool:
-        if gradient:
-            self._publish(gradient)
+    def step(self) -> bool:
+        if self.gradient and self.stage is Stage.TRAINING:
+            self._publish(self.gradient)
         elif (leader := self._aggregating.leader) and leader.owes_snapshot:
             leader.send_snapshot(self.member.common, self._own_marks())
         elif self.follower.queue:
@@ -168,9 +165,8 @@ class OnMesh(Exchange):
             self._aggregating.work()
         return False
 
-    def cover(self, late: Round | None, now: float, *, held: bool) -> None:
-        if self._pace.typical:
-            self._aggregating.watch(now, self._pace.patience)
+    def cover(self, now: float, *, held: bool) -> None:
+        self._aggregating.watch(now)
         self._aggregating.work()
 
     def compare_models(self) -> None:
@@ -202,7 +198,7 @@ class OnMesh(Exchange):
             report.digest = self.digest()
 
     def _publish(self, gradient: Gradient) -> None:
-        journal, summing = self._journal, self.tree.summing
+        journal, summing, self.gradient = self._journal, self.tree.summing, None
         if journal.since is None or journal.began != self.member.common.began:
             journal.since, journal.began = self.local.round, self.member.common.began
         if journal.is_long:
@@ -210,7 +206,8 @@ class OnMesh(Exchange):
         missed = max(0, self.local.round + 1 - gradient.round.number)
         buffers = gradient.round.model.buffers
         delta = self.member.publish(gradient.values, buffers, gradient.weight, missed)
-        is_slow = self._pace.slow and self.recipe.local_steps == 1  # Else it takes fewer steps.
+        # With several local steps, a slow node keeps up by taking fewer of them.
+        is_slow = self.local.pace.slow and self.recipe.local_steps == 1
         self.tree.publish(replace(delta, proposal=self._proposal(delta)), slow=is_slow)
 
     def _proposal(self, delta: Delta) -> Proposal:
@@ -243,7 +240,7 @@ class OnMesh(Exchange):
         elif not entry or entry.message.digest:
             follower.checked = queued.place.position
         is_round = bool(entry and entry.message.sealed) and self._has_begun
-        self.local.health.rounds += is_round and bool(self._view.incarnation)
+        self.local.health.rounds += is_round and bool(self.local.view.incarnation)
         return is_round
 
     def _apply_entry(self, entry: LogEntry, term: Term) -> None:
