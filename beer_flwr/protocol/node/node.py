@@ -146,7 +146,9 @@ class Node:
             return Duty.WAIT
         if self._checkpoint_due and not (exchange and exchange.stage is Stage.MIXING):
             return Duty.CHECKPOINT
-        if self.view.ended and (self.is_final or not (self.mesh and self.mesh.expects_more)):
+        if self.view.ended and (
+            self.is_final or not (self.mesh and self.mesh.follower.expects_more)
+        ):
             return Duty.SAVE if self.is_final and self._saved != self.ending else Duty.LEAVE
         if not exchange:
             return Duty.WAIT

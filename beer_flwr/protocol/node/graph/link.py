@@ -1,17 +1,16 @@
 """One end of a link in a graph.
 
-    state     it lacks                 ends with
-    JOINING   our offer                `offer`, once the node has a round
-    OFFERED   the peer's offer         `accept_offer`
-    STARTED   the peer's snapshot      `accept_snapshot`
-    RUNNING   the peer's next delta    the link's closing
+    state     it lacks                                    ends with
+    joining   our offer, `own_offer`                      `offer`, once the node has a round
+    offered   the peer's offer, and so a `start`          `accept_offer`
+    started   the peer's snapshot, and so a `neighbour`   `accept_snapshot`
+    running   the peer's `next_delta`                     the link's closing
 
 The larger round of the two offers is the link's start. Both ends take a snapshot there, and the
 link counts from the next round on. A complaint stops the link in any state.
 """
 
 from collections import deque
-from enum import Enum, auto
 
 from beer_flwr.core.step.links import Learner, Neighbour
 from beer_flwr.errors import PayloadError
@@ -20,25 +19,17 @@ from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import Parcel, decode_snapshot, follow_delta
 
 
-class LinkState(Enum):
-    JOINING = auto()
-    OFFERED = auto()
-    STARTED = auto()
-    RUNNING = auto()
-
-
 class Link(Channel):
     def __init__(self, entry: pb.Neighbour) -> None:
         super().__init__(entry)
-        self.state = LinkState.JOINING
         self.weight = entry.weight
         self.kin = entry.kin
         self.own_offer: pb.Offer | None = None
         self.peer_offer: pb.Offer | None = None
         self.plain = False  # The peer has said with its offer that it cannot read packed payloads.
         self.deltas: deque[Parcel] = deque()
-        self.start: int | None = None  # It is known from STARTED on.
-        self.neighbour: Neighbour | None = None  # It is known once RUNNING.
+        self.start: int | None = None
+        self.neighbour: Neighbour | None = None
         self.snapshot: Parcel | None = None  # Ours is kept until the peer's next delta confirms it.
         self.snapshot_wanted = False
         self.probe: float | None = None  # This is the size of the peer's first gradient.
@@ -64,12 +55,12 @@ class Link(Channel):
 
     def allows(self, round_: int) -> bool:
         """Whether all that `round_` needs from this link is here."""
-        if self.complaint or self.state in (LinkState.JOINING, LinkState.OFFERED):
+        if self.complaint or self.start is None:
             return False
         return not self.counts_in(round_) or (self.next_delta or 0) >= round_
 
     def offer(self, offer: pb.Offer) -> None:
-        self.state, self.own_offer = LinkState.OFFERED, offer
+        self.own_offer = offer
         self._start_if_offered()
 
     def accept_offer(self, sync: pb.Sync, rounds: int) -> bool:
@@ -83,12 +74,11 @@ class Link(Channel):
         return True
 
     def accept_snapshot(self, parcel: Parcel, learner: Learner) -> None:
-        if self.state is not LinkState.STARTED or parcel.header.snapshot.round != self.start:
+        if self.neighbour or parcel.header.snapshot.round != self.start:
             return
         if not parcel.parts[0].size and not self.same_h:
             raise PayloadError("a snapshot without h, although the offers differ")
         self.neighbour = Neighbour(self.weight, decode_snapshot(parcel, learner.public))
-        self.state = LinkState.RUNNING
 
     def accept_delta(self, parcel: Parcel, published: int) -> None:
         """Queues the delta if it is the next one. `published` is this node's last round."""
@@ -115,6 +105,5 @@ class Link(Channel):
                 self.ask_to_reopen(f"the checksum of round {copy.round} does not match")
 
     def _start_if_offered(self) -> None:
-        if self.state is LinkState.OFFERED and self.own_offer and self.peer_offer:
-            self.state = LinkState.STARTED
+        if self.own_offer and self.peer_offer:
             self.start = max(self.own_offer.round, self.peer_offer.round)

@@ -123,11 +123,11 @@ class Follower:
 
     @property
     def expects_more(self) -> bool:
-        """Whether it has yet to get what the log had when it last asked."""
-        if self.state is Following.FED:
+        """Whether it has yet to get or apply what the log had when it last asked."""
+        if self.state is Following.FED and not self.queue:
             tip, head = self.tip.position, self.head
             return order(tip) <= order(head) and tip.hash != head.hash
-        return self.state not in _REPORTED
+        return bool(self.queue) or self.state not in _REPORTED
 
     def ask(self) -> None:
         """Asks the relay for what follows the tip."""

@@ -1,16 +1,16 @@
 """The aggregator at the root of the tree writes the log for one term, one entry at a time.
 
     state      the leader                              until
-    ELECTED    applies what the log has, or seeds it   it writes its term's opening
-    WRITING    sends its entry again on each tip       that comes back from the relay
-    READY      waits for a sum, or writes a check      it writes the next entry
+    elected    applies what the log has, or seeds it   it writes its term's opening
+    writing    sends its entry again on each tip       that comes back from the relay
+    ready      waits for a sum, or writes a check      it writes the next entry
 
-It uploads a snapshot beside these, whenever the view asks for one.
+Its `Follower` has that state: it `leads` from the opening on, and `awaits` the entry being written.
+The leader uploads a snapshot beside these, whenever the view asks for one.
 """
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from enum import Enum, auto
 
 from beer_flwr.core.layout import Payload, Role
 from beer_flwr.core.step.mesh import Common, Sum
@@ -35,12 +35,6 @@ from beer_flwr.wire.seal import KEY_BYTES, TAG_BYTES
 _WINDOW_BYTES = 256 << 10  # Of a snapshot on its way. More would delay the entries behind it.
 
 
-class Leading(Enum):
-    ELECTED = auto()
-    WRITING = auto()
-    READY = auto()
-
-
 class Leader:
     """Writes entries and snapshots. `digest` gives that of the node's present model."""
 
@@ -59,15 +53,13 @@ class Leader:
         self._uploaded = self._size = 0  # In bytes of that snapshot.
 
     @property
-    def state(self) -> Leading:
-        if not self._follower.leads:
-            return Leading.ELECTED
-        return Leading.WRITING if self._follower.awaits else Leading.READY
+    def is_ready(self) -> bool:
+        return self._follower.leads and not self._follower.awaits
 
     @property
     def can_open(self) -> bool:
         follower, leading = self._follower, self._local.view.leading
-        if self.state is not Leading.ELECTED or follower.queue or not self._trust.own_proof:
+        if follower.leads or follower.queue or not self._trust.own_proof:
             return False
         if leading.seed or follower.is_astray:
             return leading.seed
@@ -81,7 +73,7 @@ class Leader:
         """Whether a check is due: after the last round, or since one has been asked for."""
         is_wanted = self.wants_check or self._local.round >= self._local.view.recipe.rounds
         is_new = not (self._follower.queue or self._follower.is_checked)
-        return is_wanted and is_new and self.state is Leading.READY
+        return is_wanted and is_new and self.is_ready
 
     @property
     def owes_snapshot(self) -> bool:

@@ -30,7 +30,6 @@ from beer_flwr.protocol.node.exchange import Exchange, Gradient, LocalState, Pro
 from beer_flwr.protocol.node.mesh.aggregating import Aggregating
 from beer_flwr.protocol.node.mesh.follower import Follower, Following, Place, Queued
 from beer_flwr.protocol.node.mesh.journal import Journal
-from beer_flwr.protocol.node.mesh.leader import Leading
 from beer_flwr.protocol.node.mesh.state import OPTIMIZER, load_state, state_parts, with_tensors
 from beer_flwr.protocol.node.mesh.tree_links import TreeLinks
 from beer_flwr.protocol.node.trust import Trust
@@ -85,10 +84,6 @@ class OnMesh(Exchange):
         has_sent = self.tree.is_delta_pending or round_ < self.tree.delta_round
         return Stage.MIXING if has_sent or round_ >= self.recipe.rounds else Stage.TRAINING
 
-    @property
-    def expects_more(self) -> bool:
-        return bool(self.follower.queue) or self.follower.expects_more
-
     # From the relay
 
     def follow(self, old: pb.View, recipe: Recipe) -> None:
@@ -99,7 +94,7 @@ class OnMesh(Exchange):
             self._must_ask |= not old.ended
             self.local.collapsed = False
             return
-        self.tree.follow(view)
+        self.tree.follow(old)
         # A model that has collapsed would only collapse again along the same entries.
         if self.local.collapsed and view.era and not view.paused:
             self.local.collapsed, follower.least = False, pb.Position(term=view.era)
@@ -123,7 +118,8 @@ class OnMesh(Exchange):
 
     def receive_log(self, frame: pb.LogFrame) -> None:
         leader = self._aggregating.leader
-        if not (leader and self.local.view.leading.seed and leader.state is Leading.ELECTED):
+        # A seed has no use for the old log, which its opening will replace.
+        if not (leader and self.local.view.leading.seed) or self.follower.leads:
             self.follower.receive(frame)
         if leader and frame.HasField("tip"):
             leader.send_entry()

@@ -55,7 +55,7 @@ class TreeLinks:
         self.sum_round = 0  # Likewise for its last sum.
         self._local, self._member, self._journal, self._seed = local, member, journal, seed
         self._upward: deque[_Unreceipted] = deque()
-        self._serial = self._term = 0
+        self._serial = 0
         self._named: set[str] = set()  # The children that its log has called clipped.
 
     @property
@@ -71,14 +71,13 @@ class TreeLinks:
     def is_sum_pending(self) -> bool:
         return bool(self._upward)
 
-    def follow(self, view: pb.View) -> None:
-        """Takes up the view's links and role."""
-        old, name = self.links, self._local.name
+    def follow(self, old_view: pb.View) -> None:
+        """Takes up the links and the role that the node's view gives it."""
+        view, old, name = self._local.view, self.links, self._local.name
         entries = sorted(view.neighbours, key=lambda entry: entry.name)
         self.links = {entry.link: old.get(entry.link) or TreeLink(entry) for entry in entries}
-        if view.era != self._term and self._upward and isinstance(self._upward[-1].input, Delta):
+        if view.era != old_view.era and self._upward and isinstance(self._upward[-1].input, Delta):
             self._journal.expect_receipt(view.era, self._upward[-1].input.round)
-        self._term = view.era
         if self.summing and not view.aggregates:
             self._stop_summing(self.summing)
         if view.aggregates and not self.summing:
@@ -147,7 +146,7 @@ class TreeLinks:
         self._serial += 1
         self._upward.append(_Unreceipted(self._serial, input_, slow))
         if isinstance(input_, Delta):
-            self._journal.expect_receipt(self._term, input_.round, input_.q)
+            self._journal.expect_receipt(self._local.view.era, input_.round, input_.q)
         if len(self._upward) == 1:
             self._send_first()
 
