@@ -61,28 +61,6 @@ def whole_size(first: pb.Chunk) -> int:
     return first.size or len(first.data)
 
 
-class Assembly:
-    """Puts together the chunks of one message, of at most `most_bytes`."""
-
-    def __init__(self, first: pb.Chunk, most_bytes: int) -> None:
-        if (size := whole_size(first)) > most_bytes:
-            raise PayloadError(f"a parcel of {size} bytes, where the model allows {most_bytes}")
-        self.serial = first.serial
-        self.body: Payload = np.empty(size, np.uint8)
-        self._filled = 0
-
-    def add(self, chunk: pb.Chunk) -> bool:
-        """Adds the chunk if it is the next one, and returns whether `body` is now whole."""
-        if (chunk.serial, chunk.offset) != (self.serial, self._filled):
-            return False
-        data = np.frombuffer(chunk.data, np.uint8)
-        if self._filled + data.size > self.body.size:
-            raise PayloadError("a parcel longer than its first chunk says")
-        self.body[self._filled : self._filled + data.size] = data
-        self._filled += data.size
-        return self._filled == self.body.size
-
-
 class Collector:
     """Puts together one message after another. A first chunk drops one that is unfinished.
 
@@ -90,17 +68,26 @@ class Collector:
     """
 
     def __init__(self, doing: str = "") -> None:
-        self.unfinished: Assembly | None = None
+        self.unfinished: Payload | None = None
         self._doing = doing
+        self._expected = 0, 0  # The next chunk has this serial and offset.
 
     def add(self, chunk: pb.Chunk, most_bytes: int) -> Payload | None:
-        """Adds a chunk, and returns the message once that is whole."""
+        """Adds the chunk if it is the next one, and returns the message once that is whole."""
         if not chunk.offset:
-            self.unfinished = Assembly(chunk, most_bytes)
-        if self.unfinished and self._doing:
-            end = chunk.offset + len(chunk.data)
-            log_transfer(self._doing, chunk.offset, end, self.unfinished.body.size)
-        if not (self.unfinished and self.unfinished.add(chunk)):
+            if (size := whole_size(chunk)) > most_bytes:
+                raise PayloadError(f"a parcel of {size} bytes, where the model allows {most_bytes}")
+            self.unfinished, self._expected = np.empty(size, np.uint8), (chunk.serial, 0)
+        body = self.unfinished
+        if body is None or (chunk.serial, chunk.offset) != self._expected:
             return None
-        body, self.unfinished = self.unfinished.body, None
+        data = np.frombuffer(chunk.data, np.uint8)
+        if (end := chunk.offset + data.size) > body.size:
+            raise PayloadError("a parcel longer than its first chunk says")
+        body[chunk.offset : end], self._expected = data, (chunk.serial, end)
+        if self._doing:
+            log_transfer(self._doing, chunk.offset, end, body.size)
+        if end < body.size:
+            return None
+        self.unfinished = None
         return body

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from beer_flwr.errors import PayloadError
 from beer_flwr.fleet.certificates import new_key
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.chunks import CHUNK_BYTES, Assembly
+from beer_flwr.wire.chunks import CHUNK_BYTES, Collector
 from beer_flwr.wire.exports import export_head, open_export, seal_export
 from beer_flwr.wire.parcels import Parcel
 from beer_flwr.wire.seal import Key, decrypt, read, seal
@@ -25,9 +25,10 @@ def parcel_of(*sizes, kind="model"):
 def assembled(chunks):
     chunks = [pb.Chunk.FromString(chunk.SerializeToString()) for chunk in chunks]
     assert max(len(chunk.data) for chunk in chunks) <= CHUNK_BYTES
-    assembly = Assembly(chunks[0], 1 << 20)
-    assert [assembly.add(chunk) for chunk in chunks] == [False] * (len(chunks) - 1) + [True]
-    return assembly.body
+    collector = Collector()
+    *early, body = (collector.add(chunk, 1 << 20) for chunk in chunks)
+    assert all(each is None for each in early) and body is not None
+    return body
 
 
 @given(st.lists(SIZES, min_size=3, max_size=3), st.sampled_from(["model", "delta"]))
@@ -69,9 +70,9 @@ def test_any_plaintext_is_read_or_refused(text):
 def test_the_tail_of_another_parcel_is_not_spliced_on():
     first, _ = seal(parcel_of(CHUNK_BYTES), KEY, 1)
     _, tail = seal(parcel_of(CHUNK_BYTES), KEY, 2)
-    assembly = Assembly(first, 1 << 20)
-    assert not assembly.add(first)
-    assert not assembly.add(tail)
+    collector = Collector()
+    assert collector.add(first, 1 << 20) is None
+    assert collector.add(tail, 1 << 20) is None
 
 
 def test_an_export_opens_for_its_readers_alone_and_only_as_its_senders():

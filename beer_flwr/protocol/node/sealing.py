@@ -96,7 +96,7 @@ class Sealing:
         peer = self._peers[link.peer]
         fresh = first.serial > peer.serials[-1]
         if fresh and peer.key and first.key == peer.key.number:
-            link.charge_unproven(1 if link.incoming.unfinished else 0)
+            link.charge_unproven(0 if link.incoming.unfinished is None else 1)
             return True
         link.charge_unproven(1 if first.size else _SMALL)
         if not fresh and peer.is_replay(first.serial):
