@@ -346,3 +346,14 @@ def test_a_recipe_that_the_admin_has_not_signed_is_rejected(topology, key, chang
 
     results, rejection = run(lies=True)
     assert rejection.startswith(f"training.{key} = ") and results == run(lies=False)[0]
+
+
+def test_an_aggregator_takes_a_neighbour_without_a_kin_for_a_child():
+    def forget_kin(frame):
+        for entry in frame.view.neighbours:
+            entry.ClearField("kin")
+        return [frame]
+
+    world = fleet("auto")
+    world[0].intercept = forget_kin
+    assert len(set(result_of(world.start()))) == 1 and world.membership.leader == "node-0"

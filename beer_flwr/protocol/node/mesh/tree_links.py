@@ -87,7 +87,7 @@ class TreeLinks:
         if not (summing := self.summing):
             return
         summing.present = {name}
-        for entry in (each for each in entries if each.kin == each.KIN_CHILD):
+        for entry in (each for each in entries if not self.links[each.link].is_parent):
             link = self.links[entry.link]
             summing.present.add(entry.name)
             if entry.link not in old or entry.name not in summing.children:
