@@ -27,7 +27,8 @@ from beer_flwr.protocol.relay.directory import Directory
 from beer_flwr.protocol.relay.forwarder import Forwarder
 from beer_flwr.protocol.relay.log_service import LogService
 from beer_flwr.protocol.relay.peers import PeerRelays
-from beer_flwr.protocol.results import BEST, FINAL, ResultStore
+from beer_flwr.protocol.relay.result_store import ResultStore
+from beer_flwr.protocol.results import BEST, FINAL
 from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import decode_layout, decode_preferences, printable
