@@ -121,6 +121,11 @@ def _values(message: Any, kind: type[Recipe | Phase | Training | Preferences]) -
     }
 
 
+def encode_bits(bits: int) -> bytes:
+    """The shortest bit string in which just the bits of that number are set."""
+    return bits.to_bytes((bits.bit_length() + 7) // 8, "little")
+
+
 def encode_vector(vector: Vector) -> Payload:
     """The vector's bytes, in its own memory."""
     return vector.astype("<f4", copy=False).view(np.uint8)

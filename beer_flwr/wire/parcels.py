@@ -24,7 +24,7 @@ from beer_flwr.core.step.state import Compressors, Delta, PublicCopy
 from beer_flwr.errors import PayloadError
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import frozen
-from beer_flwr.wire.codec import MAX_FRAME_BYTES, NOTHING, decode_vector, encode_vector
+from beer_flwr.wire.codec import MAX_FRAME_BYTES, NOTHING, decode_vector, encode_bits, encode_vector
 
 CHECKSUM_ROUNDS = 16
 # An optimizer's state: so many vectors like the model, and the names and counters of each tensor.
@@ -160,7 +160,7 @@ def decode_typical(head: pb.Sum) -> Typical:
 
 def proposal_fields(proposal: Proposal) -> dict[str, Any]:
     """The fields of a Delta or a Sum that hold a proposal."""
-    idle = proposal.idle.to_bytes((proposal.idle.bit_length() + 7) // 8, "little")
+    idle = encode_bits(proposal.idle)
     return {"changes": proposal.changes, "idle": idle, "behind": proposal.behind}
 
 

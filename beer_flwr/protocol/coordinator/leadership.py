@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Collection, Set
 
-from beer_flwr.core.compressors.bits import packed_size
+from beer_flwr.core.layout import Layout
 from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.protocol.coordinator.fading import Fading
 from beer_flwr.protocol.coordinator.register import Register
@@ -16,7 +16,7 @@ from beer_flwr.protocol.log.store import LogStore, outweighs_a_snapshot
 from beer_flwr.protocol.plans import BEATS_PER_SILENCE, silence_seconds
 from beer_flwr.text import some
 from beer_flwr.wire import beer_pb2 as pb
-from beer_flwr.wire.codec import decode_layout
+from beer_flwr.wire.codec import encode_bits
 from beer_flwr.wire.model_files import LARGE_BYTES
 
 log = logging.getLogger(__name__)
@@ -103,12 +103,12 @@ class Leadership:
         new.leading.seed, new.leading.floor = seed, 0 if seed else self._log.head.round
         self._lost_since.clear()
 
-    def instruct(self, old: pb.Membership, new: pb.Membership, now: float) -> None:
+    def instruct(self, old: pb.Membership, new: pb.Membership, layout: Layout, now: float) -> None:
         """Brings `new.leading` up to date: the snapshot that is wanted, and the fading."""
         leading, ticket = new.leading, self._log.ticket
         if ticket == leading.snapshot:
             leading.snapshot, leading.lacking, leading.partial = 0, b"", False
-        if not leading.snapshot and self._wants_snapshot(new, now):
+        if not leading.snapshot and self._wants_snapshot(leading, layout, now):
             # Of two snapshots at one position, relays keep the one with the higher ticket.
             leading.snapshot = min(max(next_id(new), ticket + 1), _MOST_TICKET)
         self._fading.instruct(old, new, self._log.head, now)
@@ -210,37 +210,34 @@ class Leadership:
             self._asked.strike(name, now, 1)
         return heeded
 
-    def _wants_snapshot(self, new: pb.Membership, now: float) -> bool:
-        """Whether a node needs a snapshot, the log has none, or its entries outweigh one."""
+    def _wants_snapshot(self, leading: pb.Leading, layout: Layout, now: float) -> bool:
+        """Whether a node needs a snapshot, the log has none, or its entries outweigh one.
+
+        For nodes that need one, it names in `leading` what they lack, and what others have before.
+        """
         plan, store = self._plan, self._log
         self._asked.release(now)
         asking = [name for name in self._attendance if self._following(name) == _STRANDED]
         reports = [self._attendance[name].report for name in asking]
+        lacked = _lacked(layout, reports)
         # The first word of what differs cannot wait: after a round, all of the model would travel.
-        is_first = not self._lacking and _lacked(new, reports)
-        if self._heed(asking, now) or is_first:
-            self._name_parts(new, reports)
+        if self._heed(asking, now) or (lacked and not self._lacking):
+            self._lacking |= lacked
+            leading.lacking = encode_bits(self._lacking)
+            is_enough = all(report.HasField("lacking") for report in reports)
+            leading.partial = is_enough and not (store.has_model or plan.eager_deposit)
             return True
-        model_bytes = 4 * decode_layout(new.layout).size()
+        model_bytes = 4 * layout.size()
         is_wanted = plan.eager_deposit or (model_bytes <= LARGE_BYTES and not plan.no_deposit)
         if is_wanted and not store.has_model:
             return True
         since = store.bytes_after(store.manifest.position if store.manifest else None)
         return outweighs_a_snapshot(since, model_bytes)
 
-    def _name_parts(self, new: pb.Membership, reports: list[pb.Report]) -> None:
-        """Tells the leader what these nodes lack, and what others have lacked before."""
-        self._lacking |= _lacked(new, reports)
-        new.leading.lacking = self._lacking.to_bytes(
-            packed_size(self._lacking.bit_length()), "little"
-        )
-        is_enough = all(report.HasField("lacking") for report in reports)
-        new.leading.partial = is_enough and not (self._log.has_model or self._plan.eager_deposit)
 
-
-def _lacked(membership: pb.Membership, reports: list[pb.Report]) -> int:
+def _lacked(layout: Layout, reports: list[pb.Report]) -> int:
     """A bit for each piece of the model that one of these nodes lacks."""
     bits = 0
     for report in reports:
         bits |= int.from_bytes(report.lacking, "little")
-    return bits and bits % (1 << len(pieces_of(decode_layout(membership.layout))))
+    return bits and bits % (1 << len(pieces_of(layout)))

@@ -45,7 +45,7 @@ class MeshCoordinator(Coordinator):
         joining = leadership.joining(present) | {leader} if self._members and not seed else present
         register.admit(new, joining if leader else set(), now)
         self._arrange(old, new, leader, aggregators)
-        if not leader:
+        if not (leader and layout):
             return
         if seed:
             self._log_seed(leader)
@@ -59,7 +59,7 @@ class MeshCoordinator(Coordinator):
         has_lost_one = len(aggregators) < sum(each.aggregates for each in old.members)
         if is_new or has_lost_one or new.recipe != old.recipe or leadership.is_term_stale(old, now):
             leadership.begin_term(new, seed=seed, is_new=is_new)
-        leadership.instruct(old, new, now)
+        leadership.instruct(old, new, layout, now)
 
     def _arrange(
         self, old: pb.Membership, new: pb.Membership, leader: str, aggregators: list[str]
