@@ -20,7 +20,7 @@ from beer_flwr.wire.signatures import PublicKey, Purpose, SigningKey, is_signed,
 
 _SUITE = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_128_GCM)
 _HINT_BYTES, WRAP_BYTES = 4, 68
-_WRAPS_A_GRANT = 256  # A grant must fit in a chunk.
+_WRAPS_A_GRANT = 32  # The protocol allows no more.
 _REMEMBERED_SERIALS = 64
 
 

@@ -66,11 +66,11 @@ class Sealing:
 
     def _grant(self, exchange: Exchange) -> None:
         routes = self._outbox.routes or ()
-        due = [n for n in exchange.links.values() if n.peer in self._owed and n.id in routes]
-        for link in due:
-            for grant in self._keyring.grants([self._peers[link.peer]]):
-                self._outbox.put_grant(grant, link.id)
-        self._owed -= {link.peer for link in due}
+        for link in exchange.links.values():
+            if link.peer in self._owed and link.id in routes:
+                self._owed.remove(link.peer)
+                for grant in self._keyring.grants([self._peers[link.peer]]):
+                    self._outbox.put_grant(grant, link.id)
 
     def _decrypt(self, exchange: Exchange, link: Channel, chunk: pb.Chunk) -> Payload | None:
         """Takes a grant or a piece of a parcel, and returns the plaintext once that is whole."""

@@ -32,10 +32,9 @@ class Trust:
         self.log_keys: LogKeys | None = None  # Of the newest plan that it has had them for.
         self._logged: set[str] = set()
         # Under the present charter:
-        self.own_proof: pb.Proof | None = None  # Of its key, once it leads.
-        self._ordinary: set[str] = set()  # The neighbours that may not aggregate.
-        self._planned: set[str] | None = None
-        self._introduced: dict[tuple[str, int], Peer] = {}
+        self.own_proof: pb.Proof | None = None  # It shows the node's key, and comes once it leads.
+        self._planned: set[str] = set()  # The node's planned neighbours.
+        self._introduced: dict[tuple[str, int], tuple[Peer, pb.Entry]] = {}  # By name and session.
 
     @property
     def salt(self) -> bytes:
@@ -52,8 +51,7 @@ class Trust:
             ahead = charter.revision - self.charter.revision
             if ahead > 0:
                 self.signed, self.charter = copy(signed), charter
-                self._planned, self._introduced = None, {}
-                self.own_proof, self._ordinary = None, set()
+                self.own_proof, self._planned, self._introduced = None, set(), {}
             elif ahead < 0:
                 self.reject(f"plan {charter.revision}, though plan {self.charter.revision} exists")
             if ahead >= 0 and signed.log_key:
@@ -68,10 +66,9 @@ class Trust:
             if entry.key and entry.name == self._name:
                 self.own_proof = introduction.proof
             elif entry.key or entry.fingerprint:
-                self._ordinary |= {entry.name} if entry.may_not_aggregate else set()
                 credentials = introduction.credentials
                 peer = self.keyring.peer(credentials.wrapping_key, signer_of(entry, credentials))
-                self._introduced[entry.name, introduction.session] = peer
+                self._introduced[entry.name, introduction.session] = peer, entry
             elif entry.name == self._name:
                 self._planned = set(entry.neighbours)
 
@@ -86,20 +83,7 @@ class Trust:
             has_key = self.log_keys and self.log_keys.revision == charter.revision
             if view.recipe.mesh and view.incarnation and not (has_key or view.ended):
                 raise PayloadError("a place on the mesh without the key to its log")
-            peers: dict[str, Peer] = {}
-            for entry in view.neighbours:
-                peer = self._introduced.get((entry.name, entry.session))
-                if not peer or entry.name in peers or entry.name == self._name:
-                    raise PayloadError(f"the neighbour {entry.name}, which the plan does not show")
-                sums = entry.aggregates or (view.recipe.mesh and entry.kin == entry.KIN_PARENT)
-                if sums and entry.name in self._ordinary:
-                    raise PayloadError(
-                        f"the aggregator {entry.name}, which the plan does not allow"
-                    )
-                peers[entry.name] = peer
-            if peers and not charter.complete:
-                self._require_planned(set(peers))
-            return peers
+            return self._allowed_neighbours(view)
         return None
 
     def term(self, opening: pb.Opening) -> Term:
@@ -107,11 +91,21 @@ class Trust:
         assert self.log_keys
         return Term.check(opening, self.authority, self.charter.run, self.log_keys)
 
-    def _require_planned(self, names: set[str]) -> None:
-        planned = self._planned or set()
-        bridged = self.charter.bridge and not planned <= names
-        if not bridged and (unplanned := names - planned):
-            raise PayloadError(f"a link to {min(unplanned)}, which the plan does not allow")
+    def _allowed_neighbours(self, view: pb.View) -> dict[str, Peer]:
+        """The view's neighbours by name. Raises PayloadError if the plan does not allow one."""
+        peers: dict[str, Peer] = {}
+        for each in view.neighbours:
+            known = self._introduced.get((each.name, each.session))
+            if not known or each.name in peers or each.name == self._name:
+                raise PayloadError(f"the neighbour {each.name}, which the plan does not show")
+            peers[each.name], entry = known
+            sums = each.aggregates or (view.recipe.mesh and each.kin == each.KIN_PARENT)
+            if sums and entry.may_not_aggregate:
+                raise PayloadError(f"the aggregator {each.name}, which the plan does not allow")
+        is_bridged = self.charter.bridge and not self._planned <= peers.keys()
+        if not (self.charter.complete or is_bridged) and (others := peers.keys() - self._planned):
+            raise PayloadError(f"a link to {min(others)}, which the plan does not allow")
+        return peers
 
     def reject(self, what: object) -> None:
         self.rejected, self.rejection = self.rejected + 1, printable(str(what))
