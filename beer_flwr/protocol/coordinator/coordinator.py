@@ -36,7 +36,10 @@ _REWORD_SECONDS_A_NODE = 0.01
 
 
 class Coordinator(ABC):
-    """The event methods only take notes, and `decide` turns those into the next membership."""
+    """Decides a run's membership.
+
+    `arrived`, `departed`, `reported` and `heard_of` only take notes, which `decide` acts on.
+    """
 
     def __init__(self, state: pb.RelayState, roll: Roll, dismiss: Dismiss, now: float) -> None:
         self.state, self.plan, self.register = state, state.plan, Register(state, dismiss, now)

@@ -12,7 +12,10 @@ from beer_flwr.wire import codec
 
 
 class Election:
-    """`layout` is None until the run has begun. The recipe is in the membership from then on."""
+    """Counts the nodes' votes when a run begins, and later refuses nodes with another model.
+
+    `layout` is None until the run has begun. The recipe is in the membership from then on.
+    """
 
     def __init__(self, state: pb.RelayState, register: Register) -> None:
         stored = state.membership

@@ -13,6 +13,8 @@ from beer_flwr.wire import beer_pb2 as pb
 
 
 class GraphCoordinator(Coordinator):
+    """A member of a graph gets its model from a neighbour, so any node can join at once."""
+
     def _has_finished(self, old: pb.Membership, now: float, *, goes_on: bool) -> bool:
         finished = all(
             self.attendance[n].has_finished(m, old.era) for n, m in self._members.items()

@@ -15,6 +15,8 @@ from beer_flwr.wire import beer_pb2 as pb
 
 
 class MeshCoordinator(Coordinator):
+    """Besides the nodes' reports, it goes by its relay's copy of the log, `store`."""
+
     def __init__(
         self, state: pb.RelayState, roll: Roll, dismiss: Dismiss, now: float, store: LogStore
     ) -> None:

@@ -26,9 +26,11 @@ def outweighs_a_snapshot(entry_bytes: int, model_bytes: int) -> bool:
     return entry_bytes > max(_SNAPSHOT_VECTORS * model_bytes, _LEAST_LOG_BYTES)
 
 
-class _Place(NamedTuple):
+class _Stored(NamedTuple):
+    """A position of the log, and where its entry lies."""
+
     position: pb.Position
-    end: int  # In the file, of the record that leads there.
+    end: int  # The record that leads to the position ends at this offset in the file.
 
 
 class LogStore:
@@ -37,7 +39,7 @@ class LogStore:
     def __init__(self, files: Files, run: str) -> None:
         self.files, self.run = files, run
         self.manifest: pb.Manifest | None = None
-        self._places: list[_Place] = []
+        self._places: list[_Stored] = []
         self._index: dict[bytes, int] = {}
         self._load()
 
@@ -174,7 +176,7 @@ class LogStore:
             self.manifest = None
             self.files.truncate(SNAPSHOT, 0)
 
-    def _rewrite(self, base: pb.Position, kept: list[_Place]) -> None:
+    def _rewrite(self, base: pb.Position, kept: list[_Stored]) -> None:
         """Writes the file anew with the `kept` places, which begin at `base` or are none."""
         first = record(bytes([FORMAT]) + pb.Tip(run=self.run, base=base).SerializeToString())
         start, end = (kept[0].end, kept[-1].end) if kept else (0, 0)
@@ -183,14 +185,14 @@ class LogStore:
         for block in read_blocks(self.files, ENTRIES, start, end, _COPY_BYTES):
             self.files.append(_REWRITTEN, block)
         self.files.replace(_REWRITTEN, ENTRIES)
-        moved = [_Place(each.position, each.end - start + len(first)) for each in kept]
-        self._set(moved or [_Place(base, len(first))])
+        moved = [_Stored(each.position, each.end - start + len(first)) for each in kept]
+        self._set(moved or [_Stored(base, len(first))])
 
-    def _set(self, places: list[_Place]) -> None:
+    def _set(self, places: list[_Stored]) -> None:
         self._places = places
         self._index = {place.position.hash: index for index, place in enumerate(places)}
 
     def _note(self, position: pb.Position, size: int) -> None:
         start = self._places[-1].end if self._places else 0
         self._index[position.hash] = len(self._places)
-        self._places.append(_Place(position, start + RECORD_HEAD_BYTES + size))
+        self._places.append(_Stored(position, start + RECORD_HEAD_BYTES + size))

@@ -1,4 +1,4 @@
-"""What a node does with its links during one admission. Graph and mesh each have their way."""
+"""What a node's part on a graph and its part on the mesh have in common."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -100,7 +100,7 @@ class LocalState:
     optimizer: Optimizer | None = None
     private: bool = False  # Its gradients have noise, and what has none must stay on the device.
     # For the mesh:
-    stored: Mapping[str, Array] = field(default_factory=dict)  # Its checkpoint had these besides.
+    stored: Mapping[str, Array] = field(default_factory=dict)  # Its checkpoint's `shared` parts.
     collapsed: bool = False  # That checkpoint is from before the model collapsed.
     files: Files | None = None  # Its journal is kept here.
     health: pb.Health = field(default_factory=pb.Health)

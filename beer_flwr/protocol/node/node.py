@@ -38,6 +38,8 @@ from beer_flwr.wire.codec import decode_recipe
 
 
 class Duty(Enum):
+    """What a node needs its driver to do next."""
+
     COMPUTE = auto()
     STEP = auto()
     CHECKPOINT = auto()
@@ -59,7 +61,10 @@ class Work:
 
 
 class Node:
-    """It starts from `local`, which has its newest checkpoint, or the initial model at round 0."""
+    """One device's state machine.
+
+    It starts from `local`, which has its newest checkpoint, or the initial model at round 0.
+    """
 
     def __init__(self, local: LocalState, trust: Trust) -> None:
         self.local, self.trust, self.pace = local, trust, local.pace
@@ -78,8 +83,8 @@ class Node:
         self._skipped_checkpoint = False
         self._checkpoint_budget = CheckpointBudget(local.model.x.nbytes)
         self._saved: object = None  # The model of this `ending` has been saved.
-        self._final_round = local.round  # No checkpoint holds a last round that was not agreed.
-        self._past_epochs: dict[int, int] = {}  # Each has the last version that was seen.
+        self._final_round = local.round  # A stored model of the last round is an agreed one.
+        self._past_epochs: dict[int, int] = {}  # The last version that it followed in each.
 
     @property
     def view(self) -> pb.View:
@@ -161,6 +166,7 @@ class Node:
         return Duty.STEP if exchange.can_step(held=self._is_held) else Duty.WAIT
 
     def begin_round(self, now: float) -> Round:
+        """The round to compute a gradient for. Its clock runs until `submit`."""
         assert self.exchange
         self.pace.begin(now)
         self._checkpoint_budget.begin(now)
@@ -252,6 +258,7 @@ class Node:
         self._final_round, self._checkpoint_due, self.exchange = self.round, True, None
 
     def _note_ending(self) -> None:
+        """Records that the model is the one that the fleet has agreed on, if it is."""
         if self._is_done:
             self._final_round = self.round
 
@@ -306,6 +313,7 @@ class Node:
             self.mesh.receive_log(frame)
 
     def report(self, now: float) -> pb.Report:
+        """The node's standing, for the coordinator and the admin."""
         activity = self._activity()
         blocked = activity in (pb.Report.ACTIVITY_WAITING, pb.Report.ACTIVITY_JOINING)
         waits = self.exchange.waits_for() if self.exchange and blocked else []

@@ -12,6 +12,8 @@ _PASS_SECONDS = 1  # A late member's word takes a while to arrive.
 
 
 class Pace:
+    """Times the node's rounds, and sets the deadlines that follow from the fleet's pace."""
+
     def __init__(self) -> None:
         self.typical = 0.0  # The coordinator gives these seconds. While they are 0, nobody is late.
         self._began = 0.0
@@ -20,10 +22,12 @@ class Pace:
 
     @property
     def seconds(self) -> float | None:
+        """How long a round takes this node. None until it has timed one."""
         return median(self._recent) if self._recent else None
 
     @property
     def slow(self) -> bool:
+        """Whether its last round was very late, or all of its recent ones were late."""
         if not (self.typical and self._recent):
             return False
         lasting = len(self._recent) == self._recent.maxlen
@@ -53,6 +57,7 @@ class Pace:
         return now - self._began
 
     def is_excused(self, now: float) -> bool:
+        """Whether an evaluation still accounts for the time that the round has taken."""
         return self.excused and (not self.typical or self.elapsed(now) < self._most)
 
     def is_time_up(self, now: float, steps_taken: int) -> bool:
@@ -71,8 +76,10 @@ class Pace:
 
     @property
     def _most(self) -> float:
+        """The seconds that a single round may take without being late."""
         return max(_LATE_FROM * self.typical, self.typical + _HICCUP_SECONDS)
 
     @property
     def _last_step(self) -> float:
+        """The seconds that are allowed for the local step under way when the time is up."""
         return max(self.typical / 2, _STEP_SECONDS)

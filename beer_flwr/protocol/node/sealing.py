@@ -16,7 +16,7 @@ from beer_flwr.protocol.node.trust import Trust
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire import seal
 
-# Against a link's budget, where a parcel counts 1.
+# These count towards a link's limit on floods, where an ordinary parcel counts 1.
 _SMALL = 0.01  # Each reconnect takes a grant and a Sync, however little is to be repaired.
 _BROKEN = 10
 
@@ -30,12 +30,14 @@ class Sealing:
         self._owed: set[str] = set()  # These neighbours may lack our key.
 
     def follow(self, view: pb.View, peers: Mapping[str, Peer]) -> None:
+        """Takes up a view's neighbours. If they or the plan are new, so is the node's key."""
         self._peers = peers
         if self._keyring.keep_for(peers.values(), view.revision):
             self._owed = set(peers)
         self._outbox.key = self._keyring.key
 
     def greet(self, exchange: Exchange, links: Iterable[int], *, repair: bool) -> None:
+        """Grants the node's key where that is due, and then has the exchange greet these links."""
         links = exchange.links.keys() & set(links)
         if repair:
             self._owed |= {exchange.links[link].peer for link in links}

@@ -1,4 +1,4 @@
-"""A relay's answers to the admin. Each raises Refuse for anyone else."""
+"""A relay's answers to the admin. Each raises Refuse for a caller that may not ask."""
 
 import logging
 from collections.abc import Callable
@@ -22,6 +22,8 @@ _MAX_CHALLENGE_BYTES = 32
 
 
 class AdminService:
+    """Serves the calls Status, Apply and Pull. Nodes and other relays may pull a result too."""
+
     def __init__(self, relay: Relay) -> None:
         self._relay, self._state, self._pull_numbers = relay, relay.state, count(BEST + 1)
 

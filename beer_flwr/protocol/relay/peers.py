@@ -11,7 +11,10 @@ log = logging.getLogger(__name__)
 
 
 class PeerRelays:
-    """Only the coordinator gets a node's reports and whole arrival. The others get its name."""
+    """Keeps the connected relays informed.
+
+    Only the coordinator gets a node's reports and its whole arrival. The others get its name.
+    """
 
     def __init__(self, state: pb.RelayState, nodes: Iterable[NodeConnection]) -> None:
         """`nodes` is a live view of those that are connected here."""

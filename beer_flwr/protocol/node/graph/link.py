@@ -20,6 +20,8 @@ from beer_flwr.wire.parcels import Parcel, decode_snapshot, follow_delta
 
 
 class Link(Channel):
+    """The node's end of a link: both offers, and what it knows of the neighbour."""
+
     def __init__(self, entry: pb.Neighbour) -> None:
         super().__init__(entry)
         self.weight = entry.weight
@@ -37,6 +39,7 @@ class Link(Channel):
 
     @property
     def next_delta(self) -> int | None:
+        """The first round that it has not received. None until the peer's snapshot has come."""
         return self.neighbour.public.round + len(self.deltas) + 1 if self.neighbour else None
 
     @property
@@ -51,6 +54,7 @@ class Link(Channel):
         return bool(published or self.deltas) or self.probe is not None
 
     def counts_in(self, round_: int) -> bool:
+        """Whether that round mixes in the neighbour's state."""
         return self.start is not None and self.start < round_
 
     def allows(self, round_: int) -> bool:

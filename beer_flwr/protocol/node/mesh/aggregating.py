@@ -17,7 +17,7 @@ from beer_flwr.wire import beer_pb2 as pb
 
 
 class Aggregating:
-    """Decides which task is due, and does it. `digest` gives that of the node's present model."""
+    """Decides which task is due, and does it. `digest` returns the digest of the node's model."""
 
     def __init__(
         self,

@@ -68,7 +68,11 @@ class Queued:
 
 
 class Follower:
-    """Follows the log from `place`. `marks` gives those of the pieces that the node holds."""
+    """Follows the log from `place`.
+
+    `marks` returns the mark of each piece of the node's model, so that it fetches only those
+    pieces of a snapshot that differ.
+    """
 
     def __init__(
         self,
@@ -83,17 +87,17 @@ class Follower:
         self.state = Following.ASKING
         self.head = pb.Position()  # The log's, when the relay last told it.
         self.least = pb.Position()  # A log or a snapshot before this is of no use.
-        self.checked: pb.Position | None = None  # The last at which the model was the leader's.
+        self.checked: pb.Position | None = None  # The model last matched the leader's here.
         self.is_astray = False  # The node's model is not that of `applied`.
         self.was_forked = False  # It has applied entries that the log has dropped.
         self.lacking = b""  # What it needed and the last snapshot left out, as in a Report.
         self.leads = False  # As the leader, it takes no snapshot.
-        self.awaits: LogEntry | None = None  # The leader's own, which alone it will take next.
+        self.awaits: LogEntry | None = None  # A leader takes back only this, its own entry.
         self._trust, self._outbox, self._sizes, self._marks = trust, outbox, sizes, marks
         self._queued_bytes, self._has_caught_up = 0, False
         self._entry, self._download = Collector(), Collector("downloading the fleet's snapshot")
         self._reader: SnapshotReader | None = None
-        self._wanted: list[int] = []
+        self._wanted: list[int] = []  # It has asked for these parts of the snapshot.
         self._ticket = 0  # Of the snapshot that it last asked for.
 
     @property

@@ -36,7 +36,7 @@ _WINDOW_BYTES = 256 << 10  # Of a snapshot on its way. More would delay the entr
 
 
 class Leader:
-    """Writes entries and snapshots. `digest` gives that of the node's present model."""
+    """Writes entries and snapshots. `digest` returns the digest of the node's present model."""
 
     def __init__(
         self,
@@ -58,6 +58,7 @@ class Leader:
 
     @property
     def can_open(self) -> bool:
+        """Whether it can begin its term: it seeds the log, or has applied all of it."""
         follower, leading = self._follower, self._local.view.leading
         if follower.leads or follower.queue or not self._trust.own_proof:
             return False
@@ -77,6 +78,7 @@ class Leader:
 
     @property
     def owes_snapshot(self) -> bool:
+        """Whether the view asks for a snapshot that it has not begun to send, and now can."""
         follower, is_asked = (
             self._follower,
             self._local.view.leading.snapshot not in (0, self.ticket),
@@ -85,6 +87,7 @@ class Leader:
         return is_asked and is_in_term and follower.state is Following.FED
 
     def open(self) -> None:
+        """Writes the first entry of its term."""
         follower, signed = self._follower, self._trust.signed
         if follower.is_astray:  # It seeds the log, so its own model is the right one.
             position = pb.Position(hash=self._digest(), round=self._local.round)
@@ -102,6 +105,7 @@ class Leader:
         self._write(pb.LogEntry(round=round_, opening=opening, digest=self._digest()))
 
     def append(self, total: Sum) -> None:
+        """Writes the next round."""
         tip = self._follower.tip
         assert tip.term
         self._write(pb.LogEntry(round=total.round, sealed=tip.term.seal(total, tip.position.hash)))

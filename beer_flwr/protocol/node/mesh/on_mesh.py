@@ -42,11 +42,13 @@ _MANIFEST = "manifest"  # In a checkpoint: the position, and the opening of its 
 
 
 class OnMesh(Exchange):
+    """Applies the log to the node's model, and turns its gradients into deltas."""
+
     def __init__(self, local: LocalState, recipe: Recipe, trust: Trust) -> None:
         super().__init__(local, recipe)
         self._trust = trust
         self._proposer = local.optimizer if isinstance(local.optimizer, Proposer) else None
-        self._marks: Mapping[str, bytes] | None = None  # Of the model as it is.
+        self._marks: Mapping[str, bytes] | None = None  # They are cached until the model changes.
         self.member = Member(Common(recipe, local.layout, local.model, local.round), self._seed)
         self._journal = Journal(local.files, self.member)
         self.tree = TreeLinks(local, self.member, self._journal, self._seed)

@@ -25,12 +25,12 @@ _FORGIVEN_A_ROUND = 0.1  # Of a missed deadline, for each round in which the chi
 
 @dataclass
 class Child:
-    """What an aggregator knows of one node below it, or of its own. It outlasts their link."""
+    """What an aggregator knows of one node below it, or of itself. This outlasts their link."""
 
     session: int = 0
-    held: Input | None = None  # Until it is summed.
-    serial: int = 0  # Of the last that it has sent.
-    receipt: pb.Receipt | None = None  # For that one, once it is summed.
+    held: Input | None = None  # Its input is kept until it is summed.
+    serial: int = 0  # Its last input had this one.
+    receipt: pb.Receipt | None = None  # That input has one once it is summed.
     weight: float = 0
     is_missing: bool = False  # It has sent nothing since it missed a deadline.
     is_slow: bool = False

@@ -29,11 +29,13 @@ log = logging.getLogger(__name__)
 
 
 class TreeLink(Channel):
+    """The link to the node's parent, or to one of its children."""
+
     def __init__(self, entry: pb.Neighbour) -> None:
         super().__init__(entry)
         self.is_parent = entry.kin == entry.KIN_PARENT
         self.aggregates = entry.aggregates
-        self.has_synced = False  # A parent has, so it knows the link.
+        self.has_synced = False  # Nothing goes up until the parent's Sync has come.
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +145,7 @@ class TreeLinks:
             self._send(Parcel.of(pb.Header(sync=pb.Sync(evaluating_seconds=seconds))), self.parent)
 
     def send_up(self, input_: Input, *, slow: bool = False) -> None:
+        """Queues a delta or a sum for the parent, and keeps it until the receipt."""
         self._serial += 1
         self._upward.append(_Unreceipted(self._serial, input_, slow))
         if isinstance(input_, Delta):
@@ -189,7 +192,7 @@ class TreeLinks:
         self._journal.add(total.payloads, -1)
 
     def begin_term(self, round_: int) -> None:
-        """The last leader may have summed an input, and never written the round after this."""
+        """Stops waiting for rounds after this one, which the last leader may never have written."""
         self.delta_round = self.sum_round = 0
         if self.summing:
             self.summing.begin_term(round_, self._local.name)
