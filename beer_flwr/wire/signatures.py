@@ -2,6 +2,7 @@
 
 import hashlib
 from enum import Enum
+from functools import lru_cache
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
@@ -50,6 +51,7 @@ def encode_key(key: PublicKey) -> bytes:
     return key.public_bytes(Encoding.X962, PublicFormat.CompressedPoint)
 
 
+@lru_cache(maxsize=256)
 def decode_key(point: bytes) -> PublicKey:
     return PublicKey.from_encoded_point(ec.SECP256R1(), point)
 

@@ -12,7 +12,7 @@ The run's state is in the stored membership, so it outlasts the relay's process.
 import logging
 import math
 from abc import ABC, abstractmethod
-from copy import copy
+from copy import deepcopy
 
 from beer_flwr.core.layout import Layout
 from beer_flwr.protocol.charter import Roll
@@ -105,7 +105,7 @@ class Coordinator(ABC):
             return None
         self._look_at = now + max(_LOOK_SECONDS, len(self.plan.nodes) * _LOOK_SECONDS_A_NODE)
         self.register.changed = False
-        new = copy(old)
+        new = deepcopy(old)
         new.pace, new.revision = pace, self.plan.revision
         goes_on = is_change_due(self.plan, old) and asks_for_more(self.plan, old)
         if self._has_finished(old, now, goes_on=goes_on) and self._members:
@@ -138,7 +138,7 @@ class Coordinator(ABC):
         goes_on = is_change_due(self.plan, old)  # A promotion may ask for more rounds too.
         if old.revision == self.plan.revision and not goes_on:
             return None
-        new = copy(old)
+        new = deepcopy(old)
         new.revision, new.version = self.plan.revision, old.version + 1
         if goes_on:
             log.info("run %s goes on", old.run)
@@ -156,7 +156,7 @@ class Coordinator(ABC):
         While a large fleet gathers, telling every node of each arrival would swamp the relay.
         """
         if now < self._reword_at and old.paused and new.paused:
-            as_before = copy(new)
+            as_before = deepcopy(new)
             as_before.paused = old.paused
             if as_before == old:
                 return True

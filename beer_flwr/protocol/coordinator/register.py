@@ -11,7 +11,7 @@ A member that has lost its stream stays one for the plan's `grace`.
 
 import logging
 from collections.abc import Callable
-from copy import copy
+from copy import deepcopy
 
 from beer_flwr.protocol.backoff import Backoff
 from beer_flwr.protocol.charter import Roll
@@ -36,7 +36,7 @@ class Register:
     """Admits, evicts and bars nodes. The coordinator makes memberships from its `members`."""
 
     def __init__(self, state: pb.RelayState, dismiss: Dismiss, now: float) -> None:
-        self.members = {member.name: copy(member) for member in state.membership.members}
+        self.members = {member.name: deepcopy(member) for member in state.membership.members}
         self.attendance = {
             name: Attendance(
                 member.session, now, now, credentials=member.credentials, restored=True
@@ -89,7 +89,7 @@ class Register:
         known.relays.add(relay)
         known.layout, known.preferences = layout, preferences
         known.never_aggregates = arrival.never_aggregates
-        known.credentials = copy(arrival.credentials)
+        known.credentials = deepcopy(arrival.credentials)
         known.heard_at = known.moved_at = now
         self.changed = True
         return True

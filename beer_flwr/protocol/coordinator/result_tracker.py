@@ -1,7 +1,7 @@
 """What the coordinator notes about the fleet's models: the best, their keeper, and missing data."""
 
 from collections.abc import Mapping
-from copy import copy
+from copy import deepcopy
 
 from beer_flwr.protocol.coordinator.attendance import Attendance
 from beer_flwr.protocol.coordinator.ranking import rank
@@ -22,7 +22,7 @@ def track_results(
     draft = pb.Membership(ended=base.ended, recipe=base.recipe, evaluations=base.evaluations)
     rank(state.plan, draft, members)
     if draft.evaluations != base.evaluations:
-        new = new or copy(old)
+        new = new or deepcopy(old)
         new.evaluations.CopyFrom(draft.evaluations)
         new.version += 1
     if new and not old.ended:

@@ -358,15 +358,16 @@ class Node:
 
     def news(self) -> object:
         """The facts that cannot wait for the next heartbeat. Report when they change."""
-        activity = self._activity()
+        activity, has_round, mesh = self._activity(), self.has_round, self.mesh
+        view, health = self.local.view, self.local.health
         return (
             # The coordinator admits, pauses, repairs and ends by these.
-            self.view.incarnation,
-            self.view.incarnation and self.view.paused and self.view.version,
-            self.has_round,
-            not self.has_round and activity,
-            activity == pb.Report.ACTIVITY_FINISHED and self.view.era,
-            self.mesh and self.mesh.follower.reported,
+            view.incarnation,
+            view.incarnation and view.paused and view.version,
+            has_round,
+            not has_round and activity,
+            activity == pb.Report.ACTIVITY_FINISHED and view.era,
+            mesh and mesh.follower.reported,
             [link.id for link in self.links if link.complaint],
             # It chooses a seed, the pace and the keeper of the results by these.
             self.checkpoint,
@@ -376,9 +377,9 @@ class Node:
             self.is_final,
             self._told,
             # The admin's status shows these, the last with two decimals.
-            self.local.health.aside,
-            self.local.health.budget_spent,
-            math.ceil(100 * self.local.health.epsilon),
+            health.aside,
+            health.budget_spent,
+            math.ceil(100 * health.epsilon),
         )
 
     def _activity(self) -> "pb.Report.Activity.ValueType":
@@ -386,7 +387,7 @@ class Node:
             return pb.Report.ACTIVITY_COMPUTING
         if not self.has_round:
             return pb.Report.ACTIVITY_JOINING
-        if self._is_done and self._saved == self.ending:
+        if self._saved and self._is_done and self._saved == self.ending:
             return pb.Report.ACTIVITY_FINISHED
         return pb.Report.ACTIVITY_WAITING
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Set
-from copy import copy
+from copy import deepcopy
 
 from beer_flwr.core.compressors import Payload
 from beer_flwr.progress import log_transfer
@@ -34,7 +34,7 @@ class Outbox:
             return
         header = parcel.header
         if not header.HasField("delta"):
-            header = copy(header)
+            header = deepcopy(header)
             header.links[:] = routed
         self._serial += 1
         chunks = seal(Parcel(header, parcel.parts), self.key, self._serial)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import copy
+from copy import deepcopy
 
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.charter import open_charter, proven_entry, signer_of
@@ -33,6 +33,7 @@ class Trust:
         self._logged: set[str] = set()
         # Under the present charter:
         self.own_proof: pb.Proof | None = None  # It shows the node's key, and comes once it leads.
+        self._recipe: pb.Recipe | None = None  # This one has been checked. Most views repeat it.
         self._planned: set[str] = set()  # The node's planned neighbours.
         self._introduced: dict[tuple[str, int], tuple[Peer, pb.Entry]] = {}  # By name and session.
 
@@ -50,8 +51,9 @@ class Trust:
                 raise PayloadError(f"plan {charter.revision}, which is older than this node")
             ahead = charter.revision - self.charter.revision
             if ahead > 0:
-                self.signed, self.charter = copy(signed), charter
-                self.own_proof, self._planned, self._introduced = None, set(), {}
+                self.signed, self.charter = deepcopy(signed), charter
+                self.own_proof, self._recipe, self._planned = None, None, set()
+                self._introduced = {}
             elif ahead < 0:
                 self.reject(f"plan {charter.revision}, though plan {self.charter.revision} exists")
             if ahead >= 0 and signed.log_key:
@@ -78,8 +80,9 @@ class Trust:
             charter = self.charter
             if not charter.revision or (view.run, view.revision) != (charter.run, charter.revision):
                 raise PayloadError("a view under another plan than the newest")
-            if view.HasField("recipe"):
+            if view.HasField("recipe") and view.recipe != self._recipe:
                 signed_recipe(view.recipe, charter)
+                self._recipe = deepcopy(view.recipe)
             has_key = self.log_keys and self.log_keys.revision == charter.revision
             if view.recipe.mesh and view.incarnation and not (has_key or view.ended):
                 raise PayloadError("a place on the mesh without the key to its log")

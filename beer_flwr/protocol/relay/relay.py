@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from copy import copy
+from copy import deepcopy
 
 from beer_flwr.core.step.settings import MESH
 from beer_flwr.protocol.charter import Roll, open_charter
@@ -75,7 +75,7 @@ class Relay:
         self.coordinator: Coordinator | None = None
         self.roll, self._store, self._draw_epoch = Roll(state.plan), store, draw_epoch
         self._stored_checkpoint = state.newest_checkpoint
-        self._index(copy(state.membership))
+        self._index(deepcopy(state.membership))
         if name == self._coordinator_name:
             self._coordinate(now)
 
@@ -245,7 +245,7 @@ class Relay:
         if node.small_frames:
             view.paused, view.notice = view.paused[:_SHORT_TEXT], view.notice[:_SHORT_TEXT]
         if view.recipe.mesh and not view.HasField("leading"):  # Most changes concern few members.
-            last, node.view = node.view, copy(view)
+            last, node.view = node.view, deepcopy(view)
             node.view.version = 0
             if last == node.view:
                 return
@@ -356,7 +356,7 @@ class Relay:
         plan, stored = self.state.plan, stored or self.state.membership
         if (stored.run, stored.term) != (plan.run, plan.term):
             blank = pb.Membership(run=plan.run, task_digest=plan.task_digest)
-            new = copy(stored) if stored.run == plan.run else blank
+            new = deepcopy(stored) if stored.run == plan.run else blank
             # What the last coordinator decided may be news to us, so no id of its is used again.
             del new.members[:], new.links[:]
             new.epoch = new.version = self._draw_epoch()
@@ -407,7 +407,7 @@ class Relay:
             raise Refuse(pb.Refusal.CODE_UNAVAILABLE, "it has gone back to the fleet's plan.")
 
     def adopt_plan(self, signed: pb.SignedPlan, now: float) -> None:
-        old, plan, self.earlier = copy(self.state.plan), self.state.plan, None
+        old, plan, self.earlier = deepcopy(self.state.plan), self.state.plan, None
         self.state.signed.CopyFrom(signed)
         self.state.signed.log_key = b""  # A node's own, if the plan has come from one.
         plan.ParseFromString(signed.plan)

@@ -114,7 +114,7 @@ class Summing:
 
     def _lacking(self) -> list[str]:
         children = self.children
-        return sorted(n for n in self.present if not (children[n].held or children[n].is_ahead))
+        return [n for n in self.present if not (children[n].held or children[n].is_ahead)]
 
     def _note_misses(self, absent: Iterable[Child], round_: int) -> None:
         for child in absent:
