@@ -1,6 +1,7 @@
 """The mesh's log at the relays: it is bounded and replicated, and they cannot change it."""
 
 from copy import copy
+from functools import cache
 
 import pytest
 
@@ -23,6 +24,11 @@ def fleet(rounds=40, nodes=4, **settings):
 def results(world):
     world.finish()
     return {device.result.x.tobytes() for device in world.devices.values()}
+
+
+@cache
+def undisturbed():
+    return results(fleet())
 
 
 def test_the_log_stays_bounded_and_a_latecomer_starts_from_a_snapshot(monkeypatch):
@@ -180,7 +186,7 @@ def test_an_entry_that_the_leader_has_not_signed_is_not_applied(forge):
     world.until(lambda: node.trust.rejected)
     assert "has not signed" in node.trust.rejection
     world.after(GRACE / 2, world.cut, "node-1")  # A device tries another stream after a while.
-    assert results(world) == results(fleet())
+    assert results(world) == undisturbed()
 
 
 def test_a_member_cannot_write_the_log_or_claim_a_later_round():
@@ -203,7 +209,7 @@ def test_a_member_cannot_write_the_log_or_claim_a_later_round():
         return [frame]
 
     node.report, world[1].intercept = boast, write_too
-    assert results(world) == results(fleet())
+    assert results(world) == undisturbed()
 
 
 def test_a_revoked_node_lacks_the_key_of_later_entries():

@@ -1,6 +1,7 @@
 """A relay that reads, alters, replays or invents. It stands between the real one and a node."""
 
 from copy import copy
+from functools import cache
 
 import numpy as np
 import pytest
@@ -26,6 +27,11 @@ def result_of(world):
     return [device.result.x.tobytes() for device in world.devices.values()]
 
 
+@cache
+def undisturbed(topology):
+    return result_of(fleet(topology).start())
+
+
 def lying(topology, lie):
     """Node-0's rejections, in a run that has ended with the bits of an undisturbed one."""
     world = fleet(topology).start()
@@ -34,7 +40,7 @@ def lying(topology, lie):
     world[0].intercept = lambda frame: lie(world, frame) if node.round < 9 else [frame]
     world.until(lambda: node.trust.rejected)
     world.until(lambda: world.status().nodes[0].report.health.rejected)
-    assert result_of(world) == result_of(fleet(topology).start())
+    assert result_of(world) == undisturbed(topology)
     assert not world.membership.notices
     return node.trust.rejection
 
@@ -172,7 +178,7 @@ def test_a_parcel_for_another_link_is_dropped_though_the_key_opens_it():
     world.until(lambda: node.trust.rejected)
     assert "sent along another link" in node.trust.rejection
     world[1].hung = False
-    assert result_of(world) == result_of(fleet("ring").start())
+    assert result_of(world) == undisturbed("ring")
 
 
 @ROUTES
@@ -310,6 +316,16 @@ def test_framing_and_seal_add_at_most_40_bytes_to_a_delta(topology):
 SIGNED = {"lr": 0.25, "momentum": 0.5, "outer-lr": 1.0, "schedule": "constant", "guard": 3.0}
 
 
+def with_a_signed_recipe(topology):
+    training = SIGNED | {"rounds": 8, "compressor": "none"}
+    return World(nodes=3, topology=topology, training=training)
+
+
+@cache
+def by_the_signed_recipe(topology):
+    return result_of(with_a_signed_recipe(topology).start())
+
+
 @ROUTES
 @pytest.mark.parametrize(
     ("key", "change"),
@@ -328,24 +344,18 @@ SIGNED = {"lr": 0.25, "momentum": 0.5, "outer-lr": 1.0, "schedule": "constant", 
     ],
 )
 def test_a_recipe_that_the_admin_has_not_signed_is_rejected(topology, key, change):
-    def run(lies):
-        world = World(
-            nodes=3, topology=topology, training=SIGNED | {"rounds": 8, "compressor": "none"}
-        )
+    def lie(frame):
+        forged = copy(frame)
+        if not frame.view.HasField("recipe"):
+            return [frame]
+        forged.view.recipe.MergeFrom(pb.Recipe(**change))
+        return [forged, frame]  # Followed, it would make the true view look like no news.
 
-        def lie(frame):
-            forged = copy(frame)
-            if not frame.view.HasField("recipe"):
-                return [frame]
-            forged.view.recipe.MergeFrom(pb.Recipe(**change))
-            return [forged, frame]  # Followed, it would make the true view look like no news.
-
-        world[0].intercept = lie if lies else None
-        trust = world.start()[0].node.trust
-        return result_of(world), trust.rejection
-
-    results, rejection = run(lies=True)
-    assert rejection.startswith(f"training.{key} = ") and results == run(lies=False)[0]
+    world = with_a_signed_recipe(topology)
+    world[0].intercept = lie
+    trust = world.start()[0].node.trust
+    assert result_of(world) == by_the_signed_recipe(topology)
+    assert trust.rejection.startswith(f"training.{key} = ")
 
 
 def test_an_aggregator_takes_a_neighbour_without_a_kin_for_a_child():

@@ -17,6 +17,13 @@ def mesh(seed=0, **settings):
     return World(seed, topology="auto", size=SIZE, training=training, **settings)
 
 
+def long_run(**settings):
+    """A mesh whose deltas travel whole. The short runs cover parcels that are cut into chunks."""
+    world = mesh(**settings)
+    world.chunk_bytes = 32 << 10
+    return world.start()
+
+
 def one_model(world, indices):
     [x] = {world[index].result.x.tobytes() for index in indices}
     return np.frombuffer(x, np.float32)
@@ -41,7 +48,7 @@ def test_nodes_that_start_unlike_all_take_the_leaders_model():
 @pytest.mark.parametrize("politely", [False, True])
 @pytest.mark.parametrize("gone", [0, 1], ids=["the leader", "a member"])
 def test_the_rest_reach_their_own_optimum_once_one_has_gone_for_good(gone, politely):
-    world = mesh(nodes=4, training={"compressor": "quant:8", "rounds": 500}).start()
+    world = long_run(nodes=4, training={"compressor": "quant:8", "rounds": 500})
     world.reach(gone, 10)
     world[gone].stop(politely=politely)
     world.finish()
@@ -51,7 +58,7 @@ def test_the_rest_reach_their_own_optimum_once_one_has_gone_for_good(gone, polit
 
 
 def test_a_late_joiner_with_the_starting_model_needs_only_entries_and_nobody_waits():
-    world = mesh(nodes=3, training={"compressor": "topk:30", "rounds": 300}).start()
+    world = long_run(nodes=3, training={"compressor": "topk:30", "rounds": 300})
     world[2].stop()
     world.reach(0, 5)
     world[2].seconds, began = 0.01, world.now
@@ -95,7 +102,7 @@ def test_optimizers_that_round_differently_share_their_state_and_end_with_one_mo
 
 
 def test_a_member_that_sends_an_invalid_payload_is_evicted_and_changes_no_model():
-    world = mesh(nodes=4, training={"compressor": "quant:8", "rounds": 500}).start()
+    world = long_run(nodes=4, training={"compressor": "quant:8", "rounds": 500})
     world.strict = False
 
     def spoil(parcel):
@@ -160,7 +167,7 @@ def test_with_a_fifth_away_at_any_time_all_end_at_everyones_optimum(politely):
 
 
 def test_one_leave_does_not_move_a_model_that_has_converged():
-    world = mesh(nodes=6, training={"compressor": "quant:8", "rounds": 1000}).start()
+    world = long_run(nodes=6, training={"compressor": "quant:8", "rounds": 1000})
     world.reach(0, 120)
     world[3].stop(politely=True)
     for round_ in range(121, 160):
@@ -187,8 +194,7 @@ def test_each_shift_goes_on_from_the_log():
 
 @pytest.mark.parametrize("nodes", [10, 70])
 def test_a_join_or_a_leave_costs_an_ordinary_member_under_5_kb(nodes):
-    world = mesh(nodes=nodes, training={"rounds": 1000}).start()
-    world.chunk_bytes = 32 << 10
+    world = long_run(nodes=nodes, training={"rounds": 1000})
     world.reach(0, 3)
     *ordinary, mover = (each for each in world.devices.values() if each not in world.aggregators)
 

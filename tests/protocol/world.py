@@ -9,7 +9,7 @@ import random
 from collections import Counter
 from contextlib import contextmanager
 from copy import copy
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 from pathlib import Path
 from unittest.mock import patch
@@ -34,7 +34,7 @@ from beer_flwr.wire import VERSIONS
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import encode_layout
 from beer_flwr.wire.parcels import Parcel
-from beer_flwr.wire.signatures import encode_key
+from beer_flwr.wire.signatures import decode_key, encode_key, is_signed
 from tests.support.quadratic import point
 
 SIZE = 20
@@ -50,6 +50,16 @@ AUTHORITY = new_key()
 @cache
 def key_of(name):
     return new_key()
+
+
+@lru_cache(maxsize=256)
+def _verdict(point, *signed):
+    return is_signed(decode_key(point), *signed)
+
+
+def is_signed_once(key, *signed):
+    """All nodes check the same entries and plans. Here they share one machine, and the work."""
+    return _verdict(encode_key(key), *signed)
 
 
 class End:
@@ -68,7 +78,9 @@ class End:
 
     def send(self, frame):
         if self.open:
-            self._later(self.other._receive, copy(frame))
+            sent = type(frame)()
+            sent.CopyFrom(frame)
+            self._later(self.other._receive, sent)
 
     def close(self, refusal):
         self.world.refusals[refusal.code] += self.open
@@ -364,8 +376,8 @@ class Device:
             frame = pb.NodeFrame.FromString(data)
             for each in self.tamper(frame) if self.tamper else [frame]:
                 self.end.send(each)
-        if self._news != node.news():
-            self._news = node.news()
+        if self._news != (news := node.news()):
+            self._news = news
             self.report()
 
     def store(self, round_, model, shared):
@@ -496,7 +508,11 @@ class World:
     def run(self, seconds, until=lambda: False):
         """Whether `until` came true in time."""
         deadline = self.now + seconds
-        with patch("beer_flwr.wire.chunks.CHUNK_BYTES", self.chunk_bytes):
+        with (
+            patch("beer_flwr.wire.chunks.CHUNK_BYTES", self.chunk_bytes),
+            patch("beer_flwr.protocol.charter.is_signed", is_signed_once),
+            patch("beer_flwr.protocol.log.entries.is_signed", is_signed_once),
+        ):
             while not until():
                 if self._events[0][0] > deadline:
                     return False
@@ -564,8 +580,9 @@ class World:
     def record(self, node):
         if not node.has_round:
             return
-        owner = node.view.epoch, node.view.incarnation
-        if (node.view.seed or node.view.leading.seed) and owner not in self._public:
+        view = node.view
+        owner = view.epoch, view.incarnation
+        if owner not in self._public and (view.seed or view.leading.seed):
             self.seedings.append(node.round)
         states = self._public.setdefault(owner, {})
         for link in node.links:
@@ -573,7 +590,8 @@ class World:
             assert not (self.strict and link.complaint), link.complaint
         if not node.mesh:
             own = node.exchange.learner.public
-            assert states.setdefault(own.round, _bits(own)) == _bits(own), "a public copy changed"
+            bits = _bits(own)
+            assert states.setdefault(own.round, bits) == bits, "a public copy changed"
 
     def check_round(self, node):
         view, term = node.view, self.terms[node.view.revision]
