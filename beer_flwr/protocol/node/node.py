@@ -146,14 +146,12 @@ class Node:
     # For the driver
 
     def duty(self) -> Duty:
-        exchange = self.exchange
+        exchange, mesh = self.exchange, self.mesh
         if self._computing:
             return Duty.WAIT
         if self._checkpoint_due and not (exchange and exchange.stage is Stage.MIXING):
             return Duty.CHECKPOINT
-        if self.view.ended and (
-            self.is_final or not (self.mesh and self.mesh.follower.expects_more)
-        ):
+        if self.view.ended and (self.is_final or not (mesh and mesh.follower.expects_more)):
             return Duty.SAVE if self.is_final and self._saved != self.ending else Duty.LEAVE
         if not exchange:
             return Duty.WAIT

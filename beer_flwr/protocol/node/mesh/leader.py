@@ -79,27 +79,25 @@ class Leader:
     @property
     def owes_snapshot(self) -> bool:
         """Whether the view asks for a snapshot that it has not begun to send, and now can."""
-        follower, is_asked = (
-            self._follower,
-            self._local.view.leading.snapshot not in (0, self.ticket),
-        )
-        is_in_term = follower.leads and follower.applied.position.term == self._local.view.era
+        follower, view = self._follower, self._local.view
+        is_asked = view.leading.snapshot not in (0, self.ticket)
+        is_in_term = follower.leads and follower.applied.position.term == view.era
         return is_asked and is_in_term and follower.state is Following.FED
 
     def open(self) -> None:
         """Writes the first entry of its term."""
-        follower, signed = self._follower, self._trust.signed
+        follower, signed, view = self._follower, self._trust.signed, self._local.view
         if follower.is_astray:  # It seeds the log, so its own model is the right one.
             position = pb.Position(hash=self._digest(), round=self._local.round)
             follower.applied, follower.is_astray = Place(position), False
         opening = pb.Opening(
-            term=self._local.view.era,
+            term=view.era,
             previous=follower.tip.position.hash,
             plan=pb.SignedPlan(charter=signed.charter, signature=signed.signature),
             proof=self._trust.own_proof,
-            recipe=self._local.view.recipe,
+            recipe=view.recipe,
             salt=os.urandom(KEY_BYTES),
-            restarts=self._local.view.leading.seed,
+            restarts=view.leading.seed,
         )
         follower.leads, round_ = True, follower.tip.position.round
         self._write(pb.LogEntry(round=round_, opening=opening, digest=self._digest()))
