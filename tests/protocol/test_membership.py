@@ -290,3 +290,19 @@ def test_a_node_is_not_left_waiting_for_loops_that_have_ended(reasons, refused):
         world[index].stop(politely=True, reason=reason)
     world.run(GRACE / 2)
     assert world.refusals[pb.Refusal.CODE_DESERTED] == refused
+
+
+@pytest.mark.parametrize("topology", ["ring", "auto"])
+def test_rounds_before_a_power_cut_are_not_counted_against_the_first_node_to_return(topology):
+    world = World(nodes=3, topology=topology, min_nodes=3).start()
+    world.reach(0, 30)
+    for each in (*world.devices.values(), world.relays["relay-0"]):
+        each.stop()
+    world.relays["relay-0"].start()
+    for index in range(3):
+        world.after(1 + index, world[index].start)
+    world[0].report = lambda: None  # It is still out when the next one reports.
+    world.until(lambda: 1 not in world.members)
+    del world[0].report
+    world.finish()
+    assert max(world.membership.absences.values(), default=0) <= world.plan.checkpoint_rounds

@@ -36,8 +36,9 @@ def _count_absences(
 ) -> None:
     """Counts the rounds since the standing membership against the nodes that it lacks."""
     old, members = state.membership, {member.name for member in state.membership.members}
-    furthest = max((attendance[n].report.round for n in members & attendance.keys()), default=0)
-    reached = min(furthest, old.recipe.rounds)
+    reported = [attendance[name].report.round for name in members & attendance.keys()]
+    # A relay that has just restarted has no reports, but it has stored the newest checkpoint.
+    reached = min(max(state.newest_checkpoint, *reported) if reported else 0, old.recipe.rounds)
     if reached > old.counted_to:
         for name in set(state.plan.nodes) - members:
             new.absences[name] += reached - old.counted_to
