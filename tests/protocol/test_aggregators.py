@@ -48,6 +48,19 @@ def test_a_large_fleet_sums_up_a_tree_and_reaches_the_optimum():
     assert final_error(world) < 1e-2 and world.seen["sum"] == 2 * 40
 
 
+@pytest.mark.parametrize("lost", [1, 3])
+def test_rounds_go_on_if_the_coordinator_dies_with_the_newest_entries(lost):
+    world = fleet(4, rounds=1000, relays=2)
+    world.reach(0, 5)
+    leader, other = world.devices[world.membership.leader], world.relays["relay-1"].relay
+    assert leader.name not in other.nodes
+    world.isolate("relay-0", "relay-1")
+    world.until(lambda: leader.node.round >= other.log.store.head.round + lost)
+    world.relays["relay-0"].stop()
+    later = leader.node.round + 10
+    world.until(lambda: all(device.node.round > later for device in world.devices.values()))
+
+
 def freeze(world, device):
     device.hung = True
     world.offline.add(device.name)

@@ -10,7 +10,9 @@ The leader uploads a snapshot beside these, whenever the view asks for one.
 """
 
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from itertools import dropwhile
 
 from beer_flwr.core.layout import Payload, Role
 from beer_flwr.core.step.mesh import Common, Sum
@@ -32,6 +34,7 @@ from beer_flwr.wire.chunks import chunks_of
 from beer_flwr.wire.model_files import LARGE_BYTES
 from beer_flwr.wire.seal import KEY_BYTES, TAG_BYTES
 
+_MOST_RECENT, _RECENT_BYTES = 64, 4 << 20  # A leader keeps so much of its log, to send it again.
 _WINDOW_BYTES = 256 << 10  # Of a snapshot on its way. More would delay the entries behind it.
 
 
@@ -49,6 +52,7 @@ class Leader:
         self.unlogged: Sum | None = None  # The sum in the entry that has not come back yet.
         self.ticket = 0  # Of the last snapshot that it has begun to send on this stream.
         self._local, self._trust, self._follower, self._digest = local, trust, follower, digest
+        self._recent: deque[LogEntry] = deque(maxlen=_MOST_RECENT)  # It leaves out the opening.
         self._upload: Iterator[pb.Chunk] = iter(())
         self._uploaded = self._size = 0  # In bytes of that snapshot.
 
@@ -114,11 +118,14 @@ class Leader:
         self.wants_check = False
         self._write(pb.LogEntry(round=self._follower.tip.position.round, digest=self._digest()))
 
-    def send_entry(self) -> None:
-        """Sends the entry that has not come back, if there is one."""
-        if entry := self._follower.awaits:
-            chunks = chunks_of([entry.data], len(entry.data))
-            self._local.outbox.put_log(pb.LogFrame(entry=chunk) for chunk in chunks)
+    def send_again(self, head: pb.Position) -> None:
+        """Sends the entries that a relay with this head lacks, or else the one that is awaited.
+
+        After a relay's failure the next one may be behind, and no coordinator there to mend that.
+        """
+        lacking = [*dropwhile(lambda entry: not entry.after(head), self._recent)]
+        for entry in lacking or filter(None, [self._follower.awaits]):
+            self._send(entry)
 
     def send_snapshot(self, common: Common, marks: Mapping[str, bytes]) -> None:
         """Begins to upload the state that the node has applied, from a copy of it."""
@@ -176,5 +183,14 @@ class Leader:
 
     def _write(self, message: pb.LogEntry) -> None:
         previous, signer = self._follower.tip.position.hash, self._trust.keyring.signer
-        self._follower.awaits, self.unlogged = LogEntry.write(message, previous, signer), None
-        self.send_entry()
+        entry = LogEntry.write(message, previous, signer)
+        self._follower.awaits, self.unlogged = entry, None
+        if not entry.opening:
+            self._recent.append(entry)
+        while sum(len(each.data) for each in self._recent) > _RECENT_BYTES + 2 * len(entry.data):
+            self._recent.popleft()
+        self._send(entry)
+
+    def _send(self, entry: LogEntry) -> None:
+        chunks = chunks_of([entry.data], len(entry.data))
+        self._local.outbox.put_log(pb.LogFrame(entry=chunk) for chunk in chunks)

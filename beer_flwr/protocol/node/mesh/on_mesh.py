@@ -124,7 +124,7 @@ class OnMesh(Exchange):
         if not (leader and self.local.view.leading.seed) or self.follower.leads:
             self.follower.receive(frame)
         if leader and frame.HasField("tip"):
-            leader.send_entry()
+            leader.send_again(frame.tip.head)
         elif leader and frame.HasField("arrived"):
             leader.arrived(frame.arrived)
 
