@@ -18,6 +18,6 @@ def log_bar(doing: str, before: int, after: int, total: int) -> None:
 
 
 def log_transfer(doing: str, before: int, after: int, total: int) -> None:
-    """As `log_bar` for bytes, if there are many."""
+    """Logs a progress bar for a transfer, if it has many bytes."""
     if total >= _LONG_BYTES:
         log_bar(f"{doing}, {size(total)}", before, after, total)

@@ -62,7 +62,7 @@ class Case(BaseModel):
 
     @property
     def lines(self) -> list[str]:
-        """Its steps. One that begins with a profile and a colon is played in that profile alone."""
+        """The case's steps. One that begins with a profile and a colon is only for that one."""
         lines = (line.partition("#")[0].strip() for line in self.steps.splitlines())
         own = (line.removeprefix(f"{self.profile}: ") for line in lines if line)
         return [line for line in own if not line.split()[0].endswith(":")]

@@ -50,7 +50,7 @@ def _take_authority() -> tuple[str, KeyPair]:
 
 
 class CaseFleet:
-    """It issues keys and signs plans as an admin would, or wrongly if a case asks for that."""
+    """A case's admin, which issues keys and signs plans, wrongly if the case asks for that."""
 
     def __init__(self, folder: Path, relays: int) -> None:
         self.bundle = folder / "bundle"

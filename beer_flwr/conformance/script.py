@@ -167,7 +167,7 @@ class Script(ABC):
     @property
     @abstractmethod
     def parties(self) -> Mapping[str, Party]:
-        """Those that a step can name."""
+        """The parties that a step can name."""
 
     @abstractmethod
     def circumstances(self) -> list[str]:

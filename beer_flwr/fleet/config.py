@@ -173,7 +173,7 @@ def build_fleet(document: dict[str, Any], folder: Path) -> Fleet:
 
 
 def rounds_key(run_config: Iterable[str]) -> str | None:
-    """Of a Flower app's dotted keys, the one for its rounds, by the names that templates use."""
+    """The key of a Flower app's run config that holds its rounds, by the templates' names."""
     keys = [key for key in run_config if re.search(r"(^|\.)num-(server-)?rounds$", normal_key(key))]
     return min(keys, key=lambda key: ("server" not in key, len(key)), default=None)
 

@@ -39,7 +39,7 @@ class TrainingCall:
 
     @classmethod
     def of(cls, arguments: dict[str, Any], grid: Any) -> "TrainingCall":
-        """From the arguments of a strategy's `start`, a Server's `fit`, or a call of a workflow."""
+        """Reads the arguments of a strategy's `start`, a Server's `fit`, or a workflow's call."""
         owner, context = arguments["self"], arguments.get("context")
         if isinstance(owner, Strategy):
             configs = {kind: arguments.get(f"{kind}_config") or ConfigRecord() for kind in KINDS}

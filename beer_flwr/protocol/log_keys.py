@@ -88,6 +88,9 @@ def _hashed(key: bytes, times: int) -> bytes:
 
 
 def _masked(key: bytes, own: SigningKey, other: PublicKey, run: str, revision: int) -> bytes:
-    """Both wraps and unwraps. Only these two can make the mask, which hides no other key."""
+    """Wraps or unwraps a key, with a mask that only `own` and `other` can make.
+
+    The mask hides no other key.
+    """
     mask = derive(b"beer log wrap", own.exchange(ECDH(), other), revision.to_bytes(8), run.encode())
     return bytes(a ^ b for a, b in zip(key, mask, strict=False))

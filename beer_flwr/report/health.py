@@ -39,12 +39,12 @@ class Health(BaseModel):
 
     @property
     def share(self) -> str:
-        """Its `work` as a percentage."""
+        """The node's `work` as a percentage."""
         return "" if self.work is None else f"{self.work:.0%}"
 
     @property
     def spent(self) -> str:
-        """Its epsilon as text. That is rounded up, since it is a bound."""
+        """The node's epsilon as text, rounded up since it is a bound."""
         return "" if self.epsilon is None else f"{math.ceil(100 * self.epsilon) / 100:.2f}"
 
     @property

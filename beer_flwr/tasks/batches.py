@@ -24,6 +24,6 @@ class Shard:
 
 
 def stacked_batches(shards: Sequence[Shard]) -> Iterator[Array]:
-    """For ever, every node's next batch, one a row."""
+    """Yields every node's next batch, one a row, without end."""
     while True:
         yield from np.stack([shard.batches(_ROUNDS_AHEAD) for shard in shards], axis=1)

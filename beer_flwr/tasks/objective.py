@@ -98,7 +98,7 @@ def _as_sent(frozen: Array) -> Array:
 
 
 def descend_rows(objectives: Sequence["Objective"]) -> Descend | None:
-    """Each node's own optimizer, on its row. None unless all have one."""
+    """A step that runs each node's own optimizer on its row, or None unless all have one."""
 
     def descend(x: Vector, v: Vector, factor: float) -> None:
         for index, objective in enumerate(objectives):

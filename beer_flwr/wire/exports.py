@@ -73,5 +73,8 @@ def _file_start(body: Payload) -> int:
 
 
 def _info(head: pb.Export) -> bytes:
-    """With the name in it, no other node can sign the same file as its own."""
+    """The context that an export is encrypted under.
+
+    With the sender's name in it, no other node can sign the same file as its own.
+    """
     return Purpose.EXPORT.value + head.name.encode()

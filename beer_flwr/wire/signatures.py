@@ -20,7 +20,7 @@ SIGNATURE_BYTES = 2 * _HALF
 
 
 class Purpose(Enum):
-    """Each signed text begins with one, so that a signature serves no other purpose."""
+    """The prefix of each signed text, so that a signature serves no other purpose."""
 
     PLAN = b"beer plan\0"
     WRAPPING_KEY = b"beer wrapping key\0"

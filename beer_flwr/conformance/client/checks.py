@@ -8,7 +8,7 @@ import numpy as np
 
 from beer_flwr.conformance.script import Failure, require, valid
 from beer_flwr.core.compressors import Codec, Compressor, Payload
-from beer_flwr.core.compressors.dense import Gsgd, Identity
+from beer_flwr.core.compressors.dense import Gsgd, Uncompressed
 from beer_flwr.core.compressors.packing import unpack
 from beer_flwr.core.layout import Array, Vector
 from beer_flwr.core.random import Seeds
@@ -59,7 +59,7 @@ def require_encoding(
     """The payloads must add up to a compression of `z`, and with a `seed` to the reference's."""
     values = decoded(codec, payloads, z, what)
     before, after = (float(np.linalg.norm(each)) for each in (z, z - values))
-    if isinstance(codec, Identity):
+    if isinstance(codec, Uncompressed):
         require_close(values, z, None, what)
     elif isinstance(codec, Compressor):
         most = before * (1.1 if isinstance(codec, Gsgd) else 1)  # It contracts only on average.

@@ -73,7 +73,7 @@ class PlayedNeighbour(Party, ABC):
 
     @abstractmethod
     def parcel(self, number: int) -> Parcel:
-        """Its parcel of this number, which is the same whenever it is asked for."""
+        """The neighbour's parcel of this number, which is the same whenever it is asked for."""
 
     @abstractmethod
     def invent(self, number: int) -> Parcel:

@@ -240,7 +240,7 @@ class ClientWatch(Script, Generic[N]):
         """Checks a parcel of the subject against the profile's rules."""
 
     def _on_log(self, frame: pb.LogFrame) -> None:
-        """Only the mesh has a log."""
+        """Checks a frame about the log, which only a profile of the mesh allows."""
 
 
 def require_unchanged(earlier: Parcel, parcel: Parcel, rule: str) -> None:

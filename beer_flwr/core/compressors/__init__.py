@@ -5,7 +5,7 @@ import re
 from fractions import Fraction
 
 from beer_flwr.core.compressors.base import Codec, Compressor, Payload
-from beer_flwr.core.compressors.dense import Gsgd, Identity, Quantize, Sign
+from beer_flwr.core.compressors.dense import Gsgd, Quantize, Sign, Uncompressed
 from beer_flwr.core.compressors.lowrank import LowRank
 from beer_flwr.core.compressors.sparse import RandomK, TopK, TopSign
 from beer_flwr.core.layout import Layout
@@ -23,7 +23,7 @@ __all__ = [
 
 LOWRANK = "lowrank"
 
-_PLAIN: dict[str, type[Identity | Sign]] = {"none": Identity, "sign": Sign}
+_PLAIN: dict[str, type[Uncompressed | Sign]] = {"none": Uncompressed, "sign": Sign}
 _BY_WIDTH: dict[str, tuple[type[Quantize | Gsgd], range]] = {
     "quant": (Quantize, range(2, 17)),
     "gsgd": (Gsgd, range(1, 21)),
@@ -58,7 +58,7 @@ def make_codec(name: str, layout: Layout) -> Codec:
 
 
 def make_compressor(name: str, layout: Layout) -> Compressor:
-    """One whose payloads have a fixed size, as a graph's links need."""
+    """The compressor of that name. Its payloads have a fixed size, as a graph's links need."""
     kind, colon, argument = name.partition(":")
     if kind in _PLAIN:
         if colon:
@@ -71,7 +71,7 @@ def make_compressor(name: str, layout: Layout) -> Compressor:
         return quantizer(layout, int(argument))
     if kind in _BY_COUNT:
         count = _count(kind, argument, layout.block_count if kind == "topsign" else layout.size())
-        return _BY_COUNT[kind](layout, count) if count else Identity(layout)
+        return _BY_COUNT[kind](layout, count) if count else Uncompressed(layout)
     known = [*_PLAIN, *_BY_WIDTH, *_BY_COUNT, LOWRANK]
     raise ConfigError(f"{kind!r} is not a compressor. {suggestion(kind, known)}")
 

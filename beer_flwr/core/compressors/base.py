@@ -42,11 +42,12 @@ class Codec(ABC):
         flush: float = 0,
         budgets: Mapping[str, float] | None = None,
     ) -> Payload:
-        """`z` must be finite. `hints` is what the sender's encoder remembers between rounds.
+        """The payload for `z`, which must be finite.
 
-        A codec whose payloads vary in size sends the tensors named in `exact` as they are, and
-        keeps the share `flush` of the others if that is more than its own. If it has a range of
-        shares, a tensor that is named in `budgets` takes no more than about so many bits.
+        `hints` is what the sender's encoder remembers between rounds. A codec whose payloads vary
+        in size sends the tensors named in `exact` as they are, and keeps the share `flush` of the
+        others if that is more than its own. If it has a range of shares, a tensor that is named in
+        `budgets` takes no more than about so many bits.
         """
 
     def add_all(self, total: Vector, payloads: Sequence[Payload], weights: Sequence[float]) -> None:

@@ -14,7 +14,7 @@ _FLOAT32 = np.finfo(np.float32)
 _PIECE = 2**14  # values, whose temporaries stay in the cache
 
 
-class Identity(Compressor):
+class Uncompressed(Compressor):
     """Float32, as it is."""
 
     temporaries = 2

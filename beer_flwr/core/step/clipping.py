@@ -36,7 +36,7 @@ class Typical(NamedTuple):
         return cls(size, rounded_size(length), weight)
 
     def aged(self) -> "Typical":
-        """For a round with too few deltas. It loosens, so that it cannot hold a fleet for good."""
+        """The medians for a round with too few deltas. They loosen, so that no fleet is stuck."""
         return Typical(rounded_size(2 * self.size), rounded_size(2 * self.length), self.weight)
 
     def capped(self, weight: float) -> float:
@@ -56,8 +56,9 @@ class Typical(NamedTuple):
 
 
 def after_strike(strikes: int, kept: float, most: int) -> int:
-    """From `most` strikes up a member counts for nothing, and it takes as many rounds to return.
+    """A member's strikes after a round in which that share of its delta was kept.
 
+    From `most` strikes up a member counts for nothing, and it takes as many rounds to return.
     Clipping alone would let a member's estimate grow, by a little in each round.
     """
     if kept >= _STRIKE_BELOW:

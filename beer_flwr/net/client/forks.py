@@ -14,7 +14,7 @@ _busy: set[int] = set()
 
 @contextmanager
 def no_fork() -> Iterator[None]:
-    """No other thread forks during the block. Any number of threads may be in one."""
+    """Makes other threads' forks wait for the block's end. Many threads may be in one at once."""
     with _changed:
         _busy.add(threading.get_ident())
     try:

@@ -48,7 +48,10 @@ class RunReplacedError(RunOverError):
 
 @cache
 def _network_loop() -> asyncio.AbstractEventLoop:
-    """One thread serves every node in the process, so heartbeats go on during a long gradient."""
+    """The event loop that all nodes of the process share, on a thread of its own.
+
+    So heartbeats go on during a long gradient.
+    """
     if os.name == "posix":
         # A forked DataLoader worker can crash if it collects what a lost connection has left.
         os.register_at_fork(after_in_child=gc.freeze)

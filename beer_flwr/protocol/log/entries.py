@@ -30,7 +30,7 @@ _LINK_BYTES = 4
 
 
 def order(position: pb.Position) -> tuple[int, int]:
-    """Of two logs, the one whose head has the greater order wins."""
+    """A sort key for positions. Of two logs, the one whose head sorts last wins."""
     return position.term, position.round
 
 

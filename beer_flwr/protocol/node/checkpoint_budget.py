@@ -17,7 +17,7 @@ class CheckpointBudget:
         self._began = math.inf
 
     def begin(self, now: float) -> None:
-        """Only the first call counts, so the wait for the fleet's start earns nothing."""
+        """Starts the clock at the first round, so that waiting for the fleet earns no time."""
         self._began = min(self._began, now)
 
     def allows(self, now: float) -> bool:

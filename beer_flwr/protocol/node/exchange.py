@@ -43,7 +43,7 @@ class Optimizer(Protocol):
     def descend(self, x: Vector, v: Vector, factor: float) -> None: ...
 
     def shared_state(self) -> Payload:
-        """Its state, for snapshots. On the mesh that is the same on every member."""
+        """The optimizer's state for a snapshot. On the mesh it is the same on every member."""
 
     def adopt_state(self, state: Payload) -> None:
         """Takes over another member's `shared_state`, or raises PayloadError."""

@@ -18,7 +18,7 @@ _NUMBERS = {"ROUND": r"([0-9]{1,12})", "FACTOR": r"([0-9]{1,12}(?:\.[0-9]{1,12})
 
 @dataclass(frozen=True)
 class Injection:
-    """After this round the node leaves, as on SIGTERM. A restarted one then joins again."""
+    """A fault to cause: after `round` the node leaves, as on SIGTERM, and may then restart."""
 
     action: Action
     node: str

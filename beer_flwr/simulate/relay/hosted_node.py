@@ -100,7 +100,7 @@ class HostedNode(TaskNode):
         return NodeSummary(**vars(last) | own), last.weight
 
     def evaluate(self, round_: int) -> tuple[Metrics, Metrics]:
-        """Its metrics of its own model of that round, and of the mean model if it was there."""
+        """Evaluates the node's own model of that round, and the mean model if it had not left."""
 
         def metrics_of(name: str) -> Metrics:
             model = self._snapshots.load(round_, name, self.client.model.frozen)
@@ -112,7 +112,7 @@ class HostedNode(TaskNode):
             return metrics_of(self._name), metrics_of(MEAN) if was_there else {}
 
     def evaluate_with_own_statistics(self, batches: int) -> Metrics:
-        """Its metrics of the final model, after its own data have moved the BatchNorm buffers."""
+        """Evaluates the final model, after the node's own data have moved the BatchNorm buffers."""
         if self._left_at is None and has_batch_norm(self.objective.layout):
             with self._generators, redirect_stdout(io.StringIO()), suppress(BeerError):
                 self.objective.gradient(model := self.client.model.copy(), LocalSteps(0, batches))

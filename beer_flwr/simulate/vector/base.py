@@ -85,7 +85,7 @@ class Algorithm(ABC):
         return []
 
     def errors(self) -> dict[str, float]:
-        """After a training round, those of the four errors in BEER's proof that it has."""
+        """The error terms of BEER's proof after a training round, as far as it has them."""
         return {}
 
 

@@ -52,7 +52,7 @@ class TrafficCounter:
     def count_deltas(
         self, round_: int, weights: Array, q: Sequence[int], q_g: Sequence[int] = ()
     ) -> None:
-        """Each node sends its neighbours payloads of these sizes."""
+        """Counts a graph's round, where each node sends its neighbours payloads of these sizes."""
         size = partial(self._delta_bytes, _as_long(round_), round_ % CHECKSUM_ROUNDS == 0)
         deltas = (weights != 1).tolist(), q, q_g or repeat(0)
         up, down = (np.array([*map(size, repeat(way), *deltas)]) for way in (_UP, _DOWN))
@@ -79,7 +79,7 @@ class TrafficCounter:
         self._count_entry(pb.LogEntry(opening=opening, digest=_HASH))
 
     def count_mesh(self, handed: Sequence[Delta | Sum], total: Sum) -> None:
-        """Each node hands its parent a delta or a sum, and `total` goes into the log."""
+        """Counts a round on the mesh: what each node hands its parent, and the log's `total`."""
         round_ = total.round
         parcels = (
             encode_sum(each, round_) if isinstance(each, Sum) else _numbered(each)
@@ -100,14 +100,14 @@ class TrafficCounter:
     def count_served(
         self, round_: int, weights: Array, uploads: Sequence[int], download: int
     ) -> None:
-        """Each node that trains sends a server one payload, and gets one from it."""
+        """Counts a round with a server: one payload each way for every node that trains."""
         size = partial(self._delta_bytes, _as_long(round_), False)
         up = np.array([*map(size, repeat(_UP), (weights != 1).tolist(), uploads, repeat(0))])
         self.sent += up * (weights > 0)
         self.received += size(_DOWN, False, download, 0) * (weights > 0)
 
     def count_mean(self, mean: Mean, sender: int, receivers: list[int]) -> None:
-        """In closing, a node sends some of its neighbours the mean of some models."""
+        """Counts a message of closing, with the mean of some models."""
         if receivers:
             parcel, serial = encode_mean(mean, _ID), self._recipe.last_round
             parcel.header.links[:] = [_ID] * len(receivers)
@@ -117,7 +117,7 @@ class TrafficCounter:
             self.received[receivers] += _framed(parcel, serial, _DOWN)
 
     def _count_tree(self, up: Array, address: int, down: int) -> None:
-        """Each child sends `up` bytes, which arrive with an `address`, and gets `down`."""
+        """Counts each child's `up` bytes, which arrive with an `address`, and its `down` bytes."""
         children = np.flatnonzero(self._parents >= 0)
         self.sent[children] += up[children]
         self.received[children] += down

@@ -19,7 +19,7 @@ from beer_flwr.torch.shared.evaluation import Evaluate, evaluating
 
 
 def numbers(metrics: Mapping[str, Any]) -> Metrics:
-    """Those of a loop's metrics that are single numbers. Another value must not end a run."""
+    """The metrics that are single numbers. Other values are dropped, and do not end the run."""
     found = {}
     for name, value in metrics.items():
         with suppress(TypeError, ValueError, RuntimeError):

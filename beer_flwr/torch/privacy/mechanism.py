@@ -29,7 +29,10 @@ log = logging.getLogger(__name__)
 
 
 class Mechanism:
-    """After `use` and `begin_round`, each step is `draw`, a backward pass, and `gradients`."""
+    """DP-SGD for one module: it samples batches, and clips and noises their gradients.
+
+    After `use` and `begin_round`, each step is `draw`, a backward pass, and `gradients`.
+    """
 
     def __init__(self, flat: FlatModule, optimizers: Optimizers | None, ledger: Ledger) -> None:
         require_fitting(flat, optimizers)

@@ -24,7 +24,7 @@ _DIVERTED = "step", "_step_supports_amp_scaling"
 
 
 class Optimizers:
-    """`given` are the user's optimizers. Those that wrap another are `wrappers`.
+    """The user's optimizers, which are `given`. Those that wrap another are `wrappers`.
 
     The `bases` are the innermost optimizers, which move the parameters.
     """

@@ -13,7 +13,7 @@ _WEIGHTS = {"a": 0.3, "b": 0.2, "c": 0.15, "z": 0.1, "Y": 0.12}
 
 
 class GraphNeighbour(PlayedNeighbour):
-    """Its numbered parcels are its deltas."""
+    """A neighbour on a graph that the runner plays. Its numbered parcels are its deltas."""
 
     def __init__(self, process: Process, link: int, mirror: GraphMirror) -> None:
         super().__init__(process, link)
@@ -51,7 +51,7 @@ class GraphNeighbour(PlayedNeighbour):
         return pb.Sync(offer=self.offer, ask=ask, plain=self.plain)
 
     def parcel(self, number: int, *, tracker: bool = True) -> Parcel:
-        """Its delta of this round. The checksum shows whether the subject decodes to the bit."""
+        """The neighbour's delta of a round. Its checksum shows if the subject decodes exactly."""
         if number not in self._deltas:
             self._deltas[number], self.told_size = self._delta(number, tracker=tracker), True
             self.publics[number] = self.publics[number - 1].snapshot()

@@ -177,7 +177,7 @@ class GraphScript(GraphWatch):
     # Deltas
 
     def do_golden(self, neighbour: GraphNeighbour) -> None:
-        """From now on its payloads are the golden vectors of the recipe's compressor."""
+        """Makes the neighbour send the golden vectors of the recipe's compressor from now on."""
         neighbour.noise.golden = cycle(golden(self.recipe.compressor, valid=True).values())
 
     def do_delta(

@@ -144,7 +144,7 @@ class GraphWatch(ParcelSteps[GraphNeighbour]):
 
 
 def _require_unpacked(parcel: Parcel, sizes: list[int], receivers: list[GraphNeighbour]) -> None:
-    """For a plain receiver, the parcel's payloads must be empty or have these full sizes."""
+    """Requires the payloads for a receiver that cannot unpack to be empty or of full size."""
     if any(n.plain for n in receivers):
         for part, size in zip(parcel.parts, sizes, strict=False):
             require(part.size in (0, size), "P9", f"a payload of {size} bytes", part.size)

@@ -142,7 +142,7 @@ class AggregatorWatch(MemberScript):
         self.writer.position = self.store.head
 
     def _on_snapshot(self, data: bytes) -> None:
-        """It must be of the head, since the cases ask for one only while the log stands still."""
+        """Checks a snapshot against the log's head. Cases ask only while the log stands still."""
         writer, size = self.writer, head_size(data)
         reader = SnapshotReader.check(data[:size], writer.term, writer.keys.salt)
         manifest, body = reader.manifest, np.frombuffer(data[size:], np.uint8).copy()

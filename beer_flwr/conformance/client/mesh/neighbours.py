@@ -25,7 +25,10 @@ def noisy_sum(noise: Noise, mirror: MeshMirror, weight: float) -> Sum:
 
 
 class PlayedParent(PlayedNeighbour):
-    """Its numbered parcels are the receipts for the subject's inputs, which count from 1."""
+    """The subject's aggregator, as the runner plays it.
+
+    Its numbered parcels are the receipts for the subject's inputs, which count from 1.
+    """
 
     def __init__(self, process: Process, link: int, receipts: list[pb.Receipt]) -> None:
         """`receipts` has one for each of the subject's inputs, whether or not it has been sent."""
@@ -48,7 +51,7 @@ class PlayedParent(PlayedNeighbour):
 
 
 class PlayedChild(PlayedNeighbour):
-    """Its numbered parcels are its deltas, or its sums if it aggregates."""
+    """A node below the subject. Its numbered parcels are deltas, or sums if it aggregates."""
 
     def __init__(self, process: Process, link: int, mirror: MeshMirror) -> None:
         super().__init__(process, link)

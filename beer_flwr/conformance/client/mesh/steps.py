@@ -147,7 +147,7 @@ class MemberScript(MemberWatch):
         self.log(self.writer.check())
 
     def do_golden(self) -> None:
-        """From now on the log's payloads are the golden vectors of the recipe's compressor."""
+        """Puts the golden vectors of the recipe's compressor into the log from now on."""
         self.noise.golden = cycle(golden(self.recipe.compressor, valid=True).values())
 
     def do_false_entry(self, how: str) -> None:

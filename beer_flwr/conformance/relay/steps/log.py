@@ -23,7 +23,7 @@ from beer_flwr.wire.codec import decode_recipe
 
 
 class RelayScript(AdminSteps):
-    """With the steps on the log, it has all those of a relay's cases."""
+    """Plays a relay's case. It adds the steps on the log to those of its base classes."""
 
     _snapshot = b""  # the last that was written
 

@@ -175,7 +175,7 @@ class NodeSteps(RelayWatch):
         require(not wrong, None, f"no Welcome for {node.label}", "a Welcome")
 
     async def do_expect_heartbeats(self, node: PlayedNode, number: int) -> None:
-        """So many must come within twice the time that they are due in."""
+        """Requires so many heartbeats, within twice the time that they are due in."""
         beats, seconds = node.stream.frames["heartbeat"], 2 * number * node.silence / 4
         beats.clear()
         in_time = await self.within(seconds, lambda: len(beats) >= number)

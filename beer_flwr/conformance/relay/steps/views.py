@@ -8,7 +8,10 @@ from beer_flwr.wire import beer_pb2 as pb
 
 class RelayViewSteps(ChunkSteps):
     def do_mark(self) -> None:
-        """`incarnation`, `links`, `era` and `epoch` are now `same` or `new` against these views."""
+        """Remembers the views, so that later steps can call a field `same` or `new`.
+
+        Those fields are `incarnation`, `links`, `era` and `epoch`.
+        """
         for node in self.nodes.values():
             node.marked = node.view
 
@@ -24,7 +27,7 @@ class RelayViewSteps(ChunkSteps):
     async def do_hold(
         self, *nodes: PlayedNode, seconds: float = QUIET_SECONDS, **wanted: str
     ) -> None:
-        """For a while these views must stay so, and no chunk must come that is not owed."""
+        """Requires that for so long no view changes, and no chunk comes that is not owed."""
         await self.do_expect_view(*nodes, **wanted)
         await self.within(
             seconds, lambda: not all(matches(node.describe_view(), wanted) for node in nodes)

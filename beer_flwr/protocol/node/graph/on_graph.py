@@ -133,7 +133,7 @@ class OnGraph(Exchange):
         return Round(self.learner.public.round + 1, model, self.recipe)
 
     def submit(self, gradient: Gradient) -> None:
-        """Also tells the neighbours the size of the first gradient, which their guards need."""
+        """Takes a gradient, and tells the neighbours' guards the size of the first one."""
         super().submit(gradient)
         if self.recipe.guard and self.learner and self.local.round < self.learner.first_round:
             probe = pb.Probe(size=encode_size(size_of(gradient.values)))
