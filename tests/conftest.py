@@ -48,10 +48,9 @@ def pytest_make_collect_report():
 
 @pytest.fixture(autouse=True)
 def small_heap():
-    """Hides what imports have made from the garbage collector, which `join` and Flower both run."""
-    if len(gc.get_objects()) > 100_000:
-        gc.collect()
-        gc.freeze()
+    """Hides what is there already from the garbage collector, which `join` and Flower both run."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -142,6 +142,14 @@ def test_a_damaged_estimate_does_not_move_the_optimum(deployment):
     assert quadratic.error(deployment.model(0)["x"], range(2)) < 1e-2
 
 
+def test_a_small_models_estimate_is_not_rewritten_round_after_round(deployment):
+    run = deployment.init({"fleet.nodes": 1, "training.rounds": 30}).run
+    deployment.relay()
+    deployment.client(0).ends()
+    vector_bytes = deployment.model(0)["x"].nbytes
+    assert (deployment.state("node-0") / run / "estimate-1").stat().st_size > 20 * vector_bytes
+
+
 def test_a_second_final_model_is_named_and_never_pulled(deployment):
     fleet = {"fleet.nodes": 3, "fleet.aggregators": ["node-1"], "training.rounds": 5}
     deployment.init(fleet)

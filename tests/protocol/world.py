@@ -510,6 +510,7 @@ class World:
         deadline = self.now + seconds
         with (
             patch("beer_flwr.wire.chunks.CHUNK_BYTES", self.chunk_bytes),
+            patch("beer_flwr.protocol.node.mesh.journal._LEAST_BYTES", 0),  # so it is rewritten
             patch("beer_flwr.protocol.charter.is_signed", is_signed_once),
             patch("beer_flwr.protocol.log.entries.is_signed", is_signed_once),
         ):

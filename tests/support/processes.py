@@ -60,10 +60,12 @@ def summary(folder):
 
 
 def eventually(condition, what="the condition"):
-    deadline = time.monotonic() + PATIENCE
+    """Asks ever more rarely, since a status costs about as much as a round."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE, f"timed out waiting for {what}"
+        time.sleep(min(0.2, max(0.05, waited / 10)))
     return result
 
 

@@ -27,6 +27,7 @@ _NAME, _PARTIAL = "estimate-1", "estimate.partial"  # The number is that of the 
 # the term and the round in which its estimate began. Then those of a delta without a receipt.
 _HEAD = struct.Struct("<ddQQQQQ")
 _MOST_RECORDS, _MOST_VECTORS = 512, 4  # Beyond these, a restart would take long.
+_LEAST_BYTES = 64 << 10  # A rewrite waits for the disk, which a small model would do in each round.
 
 
 class Journal:
@@ -42,7 +43,8 @@ class Journal:
 
     @property
     def is_long(self) -> bool:
-        return self._records > _MOST_RECORDS or self._bytes > _MOST_VECTORS * self._member.g.nbytes
+        most_bytes = max(_LEAST_BYTES, _MOST_VECTORS * self._member.g.nbytes)
+        return self._records > _MOST_RECORDS or self._bytes > most_bytes
 
     def restore(self) -> None:
         """Gives a new member the estimate that the node's last process had."""
