@@ -55,36 +55,17 @@ def _bridges(freed: Mapping[str, float]) -> Iterator[tuple[Pair, float]]:
 
 def groups(nodes: Set[str], links: Mapping[Pair, float]) -> list[set[str]]:
     """The connected groups of `nodes`, in a fixed order."""
-    neighbours = _neighbours((a, b) for a, b in links if a in nodes and b in nodes)
-    found, left = [], set(nodes)
-    for node in sorted(nodes):
-        if node in left:
-            found.append({node, *_parents(node, neighbours)})
-            left -= found[-1]
-    return found
+    import networkx as nx  # Not at the top: a mesh has no graph, and starts sooner without it.
+
+    graph: nx.Graph[str] = nx.empty_graph(sorted(nodes))
+    graph.add_edges_from((a, b) for a, b in links if a in nodes and b in nodes)
+    return list(nx.connected_components(graph))
 
 
 def spanning_tree(links: Iterable[Pair]) -> dict[str, str]:
     """Each node's parent, from the root down. Leaves send least, so a hub is the best root."""
-    neighbours = _neighbours(sorted(set(links)))
-    root = min(neighbours, key=lambda name: (-len(neighbours[name]), name), default="")
-    return _parents(root, neighbours)
+    import networkx as nx
 
-
-def _neighbours(links: Iterable[Pair]) -> defaultdict[str, list[str]]:
-    neighbours = defaultdict(list)
-    for a, b in links:
-        neighbours[a].append(b)
-        neighbours[b].append(a)
-    return neighbours
-
-
-def _parents(root: str, neighbours: Mapping[str, list[str]]) -> dict[str, str]:
-    """The parent of every other node that a breadth-first search from `root` reaches."""
-    parents, queue = {}, [root]
-    for node in queue:
-        for other in neighbours[node]:
-            if other != root and other not in parents:
-                parents[other] = node
-                queue.append(other)
-    return parents
+    graph: nx.Graph[str] = nx.Graph(sorted(links))
+    root = min(graph, key=lambda name: (-graph.degree[name], name), default=None)
+    return {child: parent for parent, child in nx.bfs_edges(graph, root)} if root else {}

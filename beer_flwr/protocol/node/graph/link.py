@@ -1,22 +1,30 @@
 """One end of a link in a graph.
 
-    state     it lacks                                    ends with
-    joining   our offer, `own_offer`                      `offer`, once the node has a round
-    offered   the peer's offer, and so a `start`          `accept_offer`
-    started   the peer's snapshot, and so a `neighbour`   `accept_snapshot`
-    running   the peer's `next_delta`                     the link's closing
+    state     it lacks                 ends with
+    JOINING   our offer                `offer`, once the node has a round
+    OFFERED   the peer's offer         `accept_offer`
+    STARTED   the peer's snapshot      `accept_snapshot`
+    RUNNING   the peer's next delta    the link's closing
 
 The larger round of the two offers is the link's start. Both ends take a snapshot there, and the
 link counts from the next round on. A complaint stops the link in any state.
 """
 
 from collections import deque
+from enum import Enum, auto
 
 from beer_flwr.core.step.links import Learner, Neighbour
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.node.channel import Channel
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.parcels import Parcel, decode_snapshot, follow_delta
+
+
+class LinkState(Enum):
+    JOINING = auto()
+    OFFERED = auto()
+    STARTED = auto()
+    RUNNING = auto()
 
 
 class Link(Channel):
@@ -36,6 +44,12 @@ class Link(Channel):
         self.snapshot_wanted = False
         self.probe: float | None = None  # This is the size of the peer's first gradient.
         self.mean: Parcel | None = None  # This is the newest that the peer has sent in closing.
+
+    @property
+    def state(self) -> LinkState:
+        if self.start is None:
+            return LinkState.OFFERED if self.own_offer else LinkState.JOINING
+        return LinkState.RUNNING if self.neighbour else LinkState.STARTED
 
     @property
     def next_delta(self) -> int | None:
@@ -78,7 +92,7 @@ class Link(Channel):
         return True
 
     def accept_snapshot(self, parcel: Parcel, learner: Learner) -> None:
-        if self.neighbour or parcel.header.snapshot.round != self.start:
+        if self.state is not LinkState.STARTED or parcel.header.snapshot.round != self.start:
             return
         if not parcel.parts[0].size and not self.same_h:
             raise PayloadError("a snapshot without h, although the offers differ")

@@ -28,7 +28,7 @@ from beer_flwr.core.step.state import Delta, PublicCopy
 from beer_flwr.errors import PayloadError
 from beer_flwr.protocol.node.channel import Channel
 from beer_flwr.protocol.node.exchange import Exchange, Gradient, LocalState, Round, Stage
-from beer_flwr.protocol.node.graph.link import Link
+from beer_flwr.protocol.node.graph.link import Link, LinkState
 from beer_flwr.wire import beer_pb2 as pb
 from beer_flwr.wire.codec import NOTHING, decode_vector, digest, encode_vector
 from beer_flwr.wire.frozen import decode_frozen, encode_frozen
@@ -314,7 +314,7 @@ class OnGraph(Exchange):
     # Opening and repairing links
 
     def _make_offers(self) -> None:
-        new = [link for link in self.links.values() if not link.own_offer]
+        new = [link for link in self.links.values() if link.state is LinkState.JOINING]
         if self.learner and new:
             own = self.learner.public
             offer = pb.Offer(round=own.round, digest=digest([own.h]))
@@ -348,7 +348,7 @@ class OnGraph(Exchange):
             self._send(self._probe, link)
         match sync.WhichOneof("need"):
             # An unanswered offer holds this node at its round, so `h` is still the offered one.
-            case "model" if self.learner and link.own_offer and not link.peer_offer:
+            case "model" if self.learner and link.state is LinkState.OFFERED:
                 link.charge()
                 self._send_model(self.learner.public, link, parcel)
             case "snapshot":
@@ -368,7 +368,7 @@ class OnGraph(Exchange):
             parts = [np.frombuffer(self.local.marks, np.uint8)]
         elif link.next_delta:
             sync.delta = link.next_delta
-        elif link.start is not None:
+        elif link.state is LinkState.STARTED:
             sync.snapshot = True
         self._send(Parcel.of(pb.Header(sync=sync), *parts), link)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from beer_flwr.protocol.node.exchange import LocalState
 from beer_flwr.protocol.node.mesh.follower import Follower
-from beer_flwr.protocol.node.mesh.leader import Leader
+from beer_flwr.protocol.node.mesh.leader import Leader, Leading
 from beer_flwr.protocol.node.mesh.tree_links import TreeLinks
 from beer_flwr.protocol.node.trust import Trust
 from beer_flwr.wire import beer_pb2 as pb
@@ -81,7 +81,7 @@ class Aggregating:
         if not term or round_ > term.recipe.rounds:
             return False
         if self.leader:
-            return self.leader.is_ready and not self._local.view.paused
+            return self.leader.state is Leading.READY and not self._local.view.paused
         return not self._tree.is_sum_pending and self._tree.sum_round < round_
 
     def _sum(self) -> None:

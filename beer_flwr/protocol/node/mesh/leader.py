@@ -1,17 +1,17 @@
 """The aggregator at the root of the tree writes the log for one term, one entry at a time.
 
     state      the leader                              until
-    elected    applies what the log has, or seeds it   it writes its term's opening
-    writing    sends its entry again on each tip       that comes back from the relay
-    ready      waits for a sum, or writes a check      it writes the next entry
+    ELECTED    applies what the log has, or seeds it   it writes its term's opening
+    WRITING    sends its entry again on each tip       that comes back from the relay
+    READY      waits for a sum, or writes a check      it writes the next entry
 
-Its `Follower` has that state: it `leads` from the opening on, and `awaits` the entry being written.
 The leader uploads a snapshot beside these, whenever the view asks for one.
 """
 
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from enum import Enum, auto
 from itertools import dropwhile
 
 from beer_flwr.core.layout import Payload, Role
@@ -38,6 +38,12 @@ _MOST_RECENT, _RECENT_BYTES = 64, 4 << 20  # A leader keeps so much of its log, 
 _WINDOW_BYTES = 256 << 10  # Of a snapshot on its way. More would delay the entries behind it.
 
 
+class Leading(Enum):
+    ELECTED = auto()
+    WRITING = auto()
+    READY = auto()
+
+
 class Leader:
     """Writes entries and snapshots. `digest` returns the digest of the node's present model."""
 
@@ -57,14 +63,16 @@ class Leader:
         self._uploaded = self._size = 0  # In bytes of that snapshot.
 
     @property
-    def is_ready(self) -> bool:
-        return self._follower.leads and not self._follower.awaits
+    def state(self) -> Leading:
+        if not self._follower.leads:
+            return Leading.ELECTED
+        return Leading.WRITING if self._follower.awaits else Leading.READY
 
     @property
     def can_open(self) -> bool:
         """Whether it can begin its term: it seeds the log, or has applied all of it."""
         follower, leading = self._follower, self._local.view.leading
-        if follower.leads or follower.queue or not self._trust.own_proof:
+        if self.state is not Leading.ELECTED or follower.queue or not self._trust.own_proof:
             return False
         if leading.seed or follower.is_astray:
             return leading.seed
@@ -78,7 +86,7 @@ class Leader:
         """Whether a check is due: after the last round, or since one has been asked for."""
         is_wanted = self.wants_check or self._local.round >= self._local.view.recipe.rounds
         is_new = not (self._follower.queue or self._follower.is_checked)
-        return is_wanted and is_new and self.is_ready
+        return is_wanted and is_new and self.state is Leading.READY
 
     @property
     def owes_snapshot(self) -> bool:
