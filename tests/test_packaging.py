@@ -50,7 +50,7 @@ def test_a_wheel_from_the_dockerfiles_sources_trains(tmp_path, compiler):
             HEAVY | {"numpy", "grpc", "pydantic", "networkx"},
         ),  # so that --help is quick
         ("beer_flwr.net.client.device", HEAVY | {"networkx"}),
-        ("beer_flwr.net.relay.server", HEAVY),
+        ("beer_flwr.net.relay.server", HEAVY | {"networkx"}),
     ],
 )
 def test_nothing_heavy_is_imported(module, unwanted):

@@ -34,6 +34,8 @@ BEER = (
     "beer_flwr.tasks.conformance",
     "cryptography.hazmat.backends.openssl.backend",
     "grpc._channel",
+    "matplotlib.backends.backend_svg",
+    "networkx",
 )
 FLOWER = (*BEER, "beer_flwr.flower.task", "beer_flwr.simulate.grid.engine")
 TORCH = (
