@@ -12,9 +12,9 @@ from tempfile import TemporaryDirectory
 from safetensors.numpy import load_file
 
 from beer_flwr.core.layout import Model
+from beer_flwr.core.threads import usable_cores
 from beer_flwr.report.averages import mean_model
 from beer_flwr.report.run_folder import RunFolder
-from beer_flwr.simulate.relay.placement import usable_cores
 from beer_flwr.simulate.vector.simulation import Simulation
 from beer_flwr.tasks.objective import LocalSteps, Objective
 from benchmarks import replay, upload

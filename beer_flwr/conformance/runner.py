@@ -14,8 +14,8 @@ from beer_flwr.conformance.client.mesh.aggregator import AggregatorScript
 from beer_flwr.conformance.client.mesh.steps import MemberScript
 from beer_flwr.conformance.relay.steps.log import RelayScript
 from beer_flwr.conformance.script import Failure, Script, Settings, show
+from beer_flwr.core.threads import usable_cores
 from beer_flwr.errors import ConfigError
-from beer_flwr.simulate.relay.placement import usable_cores
 
 _MAX_TIMEOUTS = 5
 _SCRIPTS: dict[Profile, type[Script]] = {

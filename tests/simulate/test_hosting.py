@@ -149,7 +149,7 @@ def test_too_many_connections_are_refused_before_any_process_starts(monkeypatch)
 
 def test_a_users_nodes_share_processes_once_memory_is_short(monkeypatch):
     monkeypatch.setattr(placement, "available_memory", lambda: 8 * 10**9)
-    monkeypatch.setattr(placement.os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    monkeypatch.setattr(placement, "usable_cores", lambda: 2)
     own = Placement(load_fleet(None, [f"task.use={QUADRATIC}"]), None)
     assert own.processes(Footprint()) == 8
     assert own.processes(Footprint(process=10**9)) == 2

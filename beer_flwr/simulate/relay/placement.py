@@ -1,9 +1,9 @@
 """How many processes the relay engine spreads a fleet over, and whether they fit in memory."""
 
-import os
 from dataclasses import dataclass
 
 from beer_flwr.core.step.settings import MESH
+from beer_flwr.core.threads import usable_cores
 from beer_flwr.fleet.config import Fleet
 from beer_flwr.simulate.memory import available_memory, require_memory
 
@@ -14,10 +14,6 @@ _PROCESS_BYTES = 120_000_000  # Python, NumPy and gRPC
 _CONNECTION_BYTES = 700_000  # a node's thread and keys, and both ends of its TLS stream
 _LINK_BYTES = 20_000
 _COMPRESSED_MESSAGE = 0.15  # of a vector
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @dataclass(frozen=True)
