@@ -74,11 +74,7 @@ class Process:
 
     def __init__(self, command, log_path, *, modules=None, seed=0, **options):
         self.log_path, words, start = log_path, [*map(str, command)], subprocess.Popen
-        if (
-            words[0] == sys.executable
-            and words[1] not in ("-c", "-X")
-            and options.keys() <= {"cwd"}
-        ):
+        if words[0] == sys.executable and words[1] != "-c" and options.keys() <= {"cwd"}:
             start = partial(zygote.Forked, stdin=subprocess.DEVNULL, modules=modules, seed=seed)
         with log_path.open("w") as log:
             self._process = start(words, stdout=log, stderr=log, **options)

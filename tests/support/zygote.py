@@ -207,7 +207,8 @@ if __name__ == "__main__":
     atexit.register(_exit_at_once)
     gc.disable()
     for name in sys.argv[2:]:
-        import_module(name)
+        with suppress(ImportError):  # a test that needs it is skipped
+            import_module(name)
     gc.freeze()
     gc.enable()
     try:
