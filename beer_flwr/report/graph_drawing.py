@@ -77,7 +77,7 @@ def _circle(count: int) -> Points:
 
 
 def _by_springs(graph: Graph) -> Points:
-    import networkx as nx  # It takes longer to import than the rest of a page takes to write.
+    import networkx as nx  # Not at the top: a mesh or a ring is drawn sooner without it.
 
     network: nx.Graph[int] = nx.empty_graph(graph.nodes)
     network.add_edges_from(graph.edges)

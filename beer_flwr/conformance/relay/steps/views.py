@@ -27,7 +27,7 @@ class RelayViewSteps(ChunkSteps):
     async def do_hold(
         self, *nodes: PlayedNode, seconds: float = QUIET_SECONDS, **wanted: str
     ) -> None:
-        """Requires that for so long no view changes, and no chunk comes that is not owed."""
+        """Requires that for so long the views keep these fields, and only owed chunks come."""
         await self.do_expect_view(*nodes, **wanted)
         await self.within(
             seconds, lambda: not all(matches(node.describe_view(), wanted) for node in nodes)
